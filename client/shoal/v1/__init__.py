@@ -1,0 +1,1 @@
+"""Generated stubs. Those of inference.proto and admin.proto are public; the rest are internal."""

@@ -1,0 +1,1 @@
+"""What every service needs: settings, serving, telemetry and the batcher."""

@@ -1,0 +1,131 @@
+"""Every service's settings. Each field is a flag, and a variable: `--max-queue` is `SHOAL_MAX_QUEUE`.
+
+The command builds its options from these classes, so this module stays quick to import.
+"""
+
+import math
+import re
+from dataclasses import dataclass, field, fields
+from typing import Any, TypeVar
+
+from shoal.runtime.addresses import is_loopback, split_address
+from shoal.runtime.errors import SetupError
+
+T = TypeVar("T")
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DEFAULT_SCHEDULER = "127.0.0.1:50053"
+_MOST = 2**31 - 1
+
+
+def flag_name(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _flag(default: T, help: str, metavar: str | None = None, **rules: Any) -> T:
+    """Rules: `least`, `choices`, `key` (the field that guards this port), `built` (the values that work)."""
+    return field(default=default, repr=metavar != "KEY", metadata={"help": help, "metavar": metavar, **rules})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    cluster_key: str | None = _flag(None, "The key that the services show each other.", "KEY")
+    trust_network: bool = _flag(False, "Allow ports beyond loopback without their keys.")
+    log_level: str = _flag("info", "How much to log.", choices=("debug", "info", "warning", "error"))
+    drain_timeout: float = _flag(
+        30.0, "How long running requests may go on after SIGTERM.", "SECONDS", least=0
+    )
+    metrics_listen: str | None = _flag(None, "Prometheus metrics. Not built yet.", "HOST:PORT", built=())
+
+    def __post_init__(self) -> None:
+        for each in fields(self):
+            if (value := getattr(self, each.name)) is not None:
+                try:
+                    self._check(value, **each.metadata)
+                except ValueError as error:
+                    shown = "" if each.metadata["metavar"] == "KEY" else f" {value}"
+                    raise SetupError(f"{flag_name(each.name)}{shown}: {error}") from None
+
+    def _check(self, value: Any, metavar: str | None, **rules: Any) -> None:
+        if "choices" in rules and value not in rules["choices"]:
+            raise ValueError(f"choose one of {', '.join(rules['choices'])}")
+        if "least" in rules and not (math.isfinite(value) and rules["least"] <= value <= _MOST):
+            raise ValueError(f"must be between {rules['least']} and {_MOST:,}")
+        if "built" in rules and value not in rules["built"]:
+            working = ", ".join(map(str, rules["built"]))
+            raise ValueError("this is not built yet; " + (f"use {working}" if working else "leave it unset"))
+        if metavar == "KEY" and not re.fullmatch(r"[!-~]+", value):
+            raise ValueError("a key is printable ASCII without spaces")
+        if metavar == "HOST:PORT":
+            host, _ = split_address(value)
+            key = rules.get("key")
+            if key and not (is_loopback(host) or getattr(self, key) or self.trust_network):
+                raise ValueError(f"a port beyond loopback needs {flag_name(key)} or --trust-network")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings(Settings):
+    model: str = _flag(DEFAULT_MODEL, "A model hub name, or a folder.", "NAME_OR_FOLDER")
+    scheduler: str = _flag(DEFAULT_SCHEDULER, "The scheduler's address.", "HOST:PORT")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenizerSettings(ModelSettings):
+    served_model_name: str | None = _flag(None, "The name that callers use. Unset: --model.", "NAME")
+    listen: str = _flag("127.0.0.1:50051", "Where InferenceService listens.", "HOST:PORT", key="api_key")
+    api_key: str | None = _flag(None, "The key that callers of InferenceService must show.", "KEY")
+    scheduler_wait: float = _flag(
+        120.0, "How long a request waits while the scheduler is away.", "SECONDS", least=0
+    )
+    http_listen: str | None = _flag(None, "The OpenAI-style API. Not built yet.", "HOST:PORT", built=())
+
+
+@dataclass(frozen=True, kw_only=True)
+class SchedulerSettings(Settings):
+    admin_listen: str = _flag("127.0.0.1:50052", "Where AdminService listens.", "HOST:PORT", key="admin_key")
+    admin_key: str | None = _flag(None, "The key that callers of AdminService must show.", "KEY")
+    scheduler_listen: str = _flag(
+        DEFAULT_SCHEDULER, "Where the scheduler listens for the other services.", "HOST:PORT", key="cluster_key"
+    )
+    max_queue: int = _flag(10_000, "The most requests that wait in the queue.", "N", least=1)
+    worker_wait: float = _flag(120.0, "How long a request waits with no worker present.", "SECONDS", least=0)
+    max_batch_size: int = _flag(32, "The most requests in one batch to a worker.", "N", least=1)
+    max_batch_tokens: int = _flag(16_384, "The most prompt tokens in one batch.", "N", least=1)
+    batch_wait_timeout: float = _flag(
+        0.002, "How long a batch may wait to fill while its worker is busy.", "SECONDS", least=0
+    )
+    max_concurrent_batches: int = _flag(2, "Batches sent to a worker that it has not started.", "N", least=1)
+    state_dir: str | None = _flag(None, "Where desired state is kept. Not built yet.", "FOLDER", built=())
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerSettings(ModelSettings):
+    worker_listen: str = _flag(
+        "127.0.0.1:0", "Where the worker listens. Port 0 is a free one.", "HOST:PORT", key="cluster_key"
+    )
+    advertise: str | None = _flag(
+        None, "Where the scheduler finds this worker. Unset: the address that it joins from.", "HOST:PORT"
+    )
+    worker_id: str | None = _flag(None, "The worker's name. Unset: a unique one, from the host's.", "ID")
+    device: str = _flag("auto", "cpu, cuda, cuda:N, or auto for the best there is.", "DEVICE")
+    backend: str = _flag(
+        "auto",
+        "The kernels: auto is cpu on a CPU and reference elsewhere.",
+        choices=("auto", "reference", "cpu", "triton"),
+        built=("auto", "reference", "cpu"),
+    )
+    threads: int | None = _flag(None, "CPU threads. Unset: the cores that it may use.", "N", least=1)
+    context_length: int | None = _flag(None, "Serve a shorter context than the model's.", "N", least=2)
+    kv_cache_tokens: int | None = _flag(None, "The KV cache's size. Unset: from free memory.", "N", least=16)
+    max_running: int | None = _flag(
+        None, "The most sequences that run at once. Unset: 64 on a CPU, 256 on a GPU.", "N", least=1
+    )
+    max_step_tokens: int | None = _flag(
+        None, "The most tokens in one forward pass. Unset: 256 on a CPU, 4096 on a GPU.", "N", least=1
+    )
+    random_weights: bool = _flag(False, "For benchmarks: needs only the config and the tokenizer.")
+    tensor_parallel: int = _flag(1, "Devices per model. Only 1 is built.", "N", built=(1,))
+    speculative_tokens: int = _flag(0, "Guesses per pass. Only 0 is built.", "N", built=(0,))
+    grammar_backend: str = _flag(
+        "none", "Structured output. Only none is built.", choices=("llguidance", "none"), built=("none",)
+    )

@@ -1,0 +1,1 @@
+"""Continuous batching over a paged KV cache, free of torch and gRPC."""

@@ -1,0 +1,92 @@
+"""What the engine asks of a model, and what it gets back. All are plain values that can be pickled."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int32]
+
+NO_TOKEN = -1
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """One forward pass. Each sequence feeds a run of rows, which are its last tokens.
+
+    Every row's K and V are stored before any row of that layer attends, so a sequence may read
+    pages that another fills in the same step.
+    """
+
+    tokens: Ints  # [rows]; a negative t stands for the token of the previous step's draw -1 - t
+    positions: Ints  # [rows]
+    slots: Ints  # [rows]: page * page_size + offset, where the row's K and V go
+    starts: Ints  # [sequences + 1]: sequence s feeds rows starts[s] to starts[s + 1]
+    page_table: Ints  # [sequences, most pages], padded with 0
+    logit_rows: Ints  # [draws], ascending: the rows whose logits are wanted
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """Applied in this order: bias, penalties, bans, temperature, top_k, top_p, min_p."""
+
+    temperature: float = 0.0  # 0 is greedy; ties go to the lowest id
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0  # signed, 64 bits
+    repetition_penalty: float = 1.0  # over the prompt and the output
+    frequency_penalty: float = 0.0  # over the output
+    presence_penalty: float = 0.0  # over the output
+    logit_bias: tuple[tuple[int, float], ...] = ()
+
+    @property
+    def penalises(self) -> bool:
+        return self.repetition_penalty != 1 or self.frequency_penalty != 0 or self.presence_penalty != 0
+
+
+class Scoring(NamedTuple):
+    """Asks for a token's log-probability."""
+
+    top: int = 0  # with this many of the likeliest tokens
+    as_sampled: bool = False  # after everything in Sampling, instead of from the plain logits
+
+
+class Draw(NamedTuple):
+    """How to turn one row of logits into a token. The noise is a hash of seed, completion, position, id."""
+
+    sampling: Sampling
+    completion: int = 0
+    position: int = 0  # of the token being drawn, counted from the prompt's start
+    scoring: Scoring | None = None
+    given: int = NO_TOKEN  # score this token instead of drawing one
+    banned: tuple[int, ...] = ()
+    history: Ints | None = None  # the prompt and the output so far, when sampling.penalises
+    prompt_length: int = 0
+
+
+class Score(NamedTuple):
+    logprob: float
+    top_ids: list[int]  # likeliest first; a token that cannot be drawn is left out
+    top_logprobs: list[float]
+
+
+class Drawn(NamedTuple):
+    tokens: list[int]  # one per draw; NO_TOKEN where the logits were NaN or allowed nothing
+    scores: dict[int, Score]  # by the number of each draw that asked
+
+
+class Runner(Protocol):
+    """A model on a device, with its KV cache. Only the engine's thread calls it."""
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether calls return before the device is done, so that planning ahead pays."""
+
+    def forward(self, step: Step) -> None:
+        """Launches a pass."""
+
+    def sample(self, draws: Sequence[Draw]) -> Callable[[], Drawn]:
+        """Launches one draw per logit row of the last pass. The function returned waits for them."""
