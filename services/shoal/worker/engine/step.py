@@ -30,7 +30,7 @@ class Step:
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
-    """Applied in this order: bias, penalties, bans, temperature, top_k, top_p, min_p."""
+    """Applied in this order: bias, penalties, bans and mask, temperature, top_k, top_p, min_p."""
 
     temperature: float = 0.0  # 0 is greedy; ties go to the lowest id
     top_k: int = 0
@@ -63,6 +63,7 @@ class Draw(NamedTuple):
     scoring: Scoring | None = None
     given: int = NO_TOKEN  # score this token instead of drawing one
     banned: tuple[int, ...] = ()
+    allowed: Ints | None = None  # a bit per token: token t may be drawn if bit t % 32 of word t // 32 is set
     history: Ints | None = None  # the prompt and the output so far, when sampling.penalises
     prompt_length: int = 0
 
