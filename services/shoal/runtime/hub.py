@@ -1,0 +1,57 @@
+"""Finds a model's files: in a folder, in the hub's cache, or on the hub."""
+
+import json
+import logging
+from contextlib import suppress
+from pathlib import Path
+
+from shoal.runtime.errors import SetupError
+
+log = logging.getLogger(__name__)
+
+
+def fetch(model: str, weights: bool, *, newest: bool = False) -> Path:
+    """A complete copy in the cache is used without asking the hub, unless `newest`."""
+    try:
+        folder = Path(model).expanduser()
+        if model and folder.is_dir():
+            return folder.resolve()
+        if folder.exists() or not model or model.startswith(("/", ".", "~")) or model.count("/") > 1:
+            raise SetupError(f"{model!r} is not a folder or a model hub name")
+    except (OSError, ValueError, RuntimeError) as error:
+        raise SetupError(f"cannot read {model!r}: {error}") from None
+
+    from huggingface_hub import errors, snapshot_download  # Slow to import, and a folder needs none of it.
+
+    def download(local: bool) -> Path:
+        wanted = ["*.json", "*.jinja"] + ["*.safetensors"] * weights
+        unwanted = ["*/*", "consolidated*"]  # Further copies, in other formats.
+        return Path(
+            snapshot_download(model, allow_patterns=wanted, ignore_patterns=unwanted, local_files_only=local)
+        )
+
+    if not newest:
+        with suppress(Exception):  # Whatever is wrong with the cache, the hub has the answer.
+            if _is_complete(folder := download(local=True), weights):
+                return folder
+    log.info("fetching %s from the model hub", model)
+    try:
+        return download(local=False)
+    except errors.GatedRepoError:
+        raise SetupError(f"{model} is gated: accept its terms on the model hub and set HF_TOKEN") from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise SetupError(
+            f"{model} is neither a folder nor a model on the hub (a private one needs HF_TOKEN)"
+        ) from None
+    except Exception as error:
+        reason = " ".join(str(error).split())[:300]
+        raise SetupError(f"{model} is not a folder, and fetching it from the hub failed: {reason}") from None
+
+
+def _is_complete(folder: Path, weights: bool) -> bool:
+    names = {"config.json", "tokenizer.json", "tokenizer_config.json"}
+    if weights:
+        index = folder / "model.safetensors.index.json"
+        shards = json.loads(index.read_bytes())["weight_map"].values() if index.exists() else None
+        names.update(shards or ["model.safetensors"])
+    return all((folder / name).exists() for name in names)

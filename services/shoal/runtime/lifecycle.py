@@ -1,0 +1,92 @@
+"""A service process from start to end: logging, the event loop and signals."""
+
+import asyncio
+import logging
+import os
+import signal
+import threading
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+import uvloop
+
+from shoal.runtime.settings import Settings
+from shoal.runtime.tracing import Tracing
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+
+class Life:
+    """The first signal asks for a drain, the second ends it, and a vital task's failure ends the process."""
+
+    def __init__(self, drain_timeout: float) -> None:
+        self._drain_timeout = drain_timeout
+        self._serving = False
+        self._asked = asyncio.Event()
+        self._hurried = asyncio.Event()
+        self._tasks: set[asyncio.Future[Any]] = set()
+
+    def signalled(self) -> None:
+        if not self._serving:
+            os._exit(0)  # There is nothing to drain, and a download or a compiler cannot be interrupted.
+        (self._hurried if self._asked.is_set() else self._asked).set()
+
+    def depend_on(self, work: Awaitable[object]) -> asyncio.Future[Any]:
+        """Runs work that the service is useless without, so that its supervisor replaces it."""
+
+        def ended(task: asyncio.Future[Any]) -> None:
+            if not task.cancelled() and task.exception():
+                log.critical("stopping after an internal error", exc_info=task.exception())
+                os._exit(1)
+
+        task = asyncio.ensure_future(work)
+        task.add_done_callback(ended)
+        self._tasks.add(task)
+        return task
+
+    async def until_asked_to_stop(self) -> None:
+        self._serving = True
+        await self._asked.wait()
+
+    async def drain(self, finished: Awaitable[object]) -> None:
+        """Waits for `finished`, the drain timeout or a second signal."""
+        waits = [asyncio.ensure_future(finished), asyncio.ensure_future(self._hurried.wait())]
+        await asyncio.wait(waits, timeout=self._drain_timeout, return_when=asyncio.FIRST_COMPLETED)
+        for wait in waits:
+            wait.cancel()
+
+
+async def in_own_thread(work: Callable[[], T]) -> T:
+    """For long blocking work. Unlike a pool's thread, this one cannot delay the process's exit."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(future)
+
+
+def run_service(
+    name: str, settings: Settings, serve: Callable[[Life, Tracing], Coroutine[Any, Any, None]]
+) -> None:
+    logging.basicConfig(format=f"%(asctime)s {name} %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("shoal").setLevel(settings.log_level.upper())
+    tracing = Tracing.from_environment(f"shoal-{name}")
+
+    async def main() -> None:
+        life = Life(settings.drain_timeout)
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, life.signalled)
+        await serve(life, tracing)
+
+    try:
+        uvloop.run(main())
+    finally:
+        tracing.close()

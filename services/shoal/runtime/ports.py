@@ -1,0 +1,100 @@
+"""gRPC servers and channels, with the options that a cluster needs and gRPC's defaults lack."""
+
+import socket
+from collections.abc import Callable
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from shoal.runtime.addresses import split_address
+from shoal.runtime.errors import SetupError
+
+MAX_MESSAGE_BYTES = 64 * 2**20
+# One job may hold a whole message's worth of request, and the tokens made since.
+_MAX_FRAME_BYTES = 4 * MAX_MESSAGE_BYTES
+
+
+def _limits(between_services: bool) -> list[tuple[str, int]]:
+    """Between services, a frozen peer is noticed within the interval plus the patience."""
+    interval, patience = (3_000, 5_000) if between_services else (60_000, 600_000)
+    return [
+        ("grpc.max_receive_message_length", _MAX_FRAME_BYTES if between_services else MAX_MESSAGE_BYTES),
+        ("grpc.max_send_message_length", -1),
+        ("grpc.keepalive_time_ms", interval),
+        ("grpc.keepalive_timeout_ms", patience),
+        ("grpc.http2.ping_timeout_ms", patience),
+        ("grpc.http2.max_pings_without_data", 0),
+    ]
+
+
+def open_channel(address: str) -> grpc.aio.Channel:
+    """A channel to another service."""
+    return grpc.aio.insecure_channel(
+        address,
+        options=[
+            *_limits(between_services=True),
+            ("grpc.initial_reconnect_backoff_ms", 100),
+            ("grpc.max_reconnect_backoff_ms", 1_000),
+            ("grpc.dns_min_time_between_resolutions_ms", 1_000),
+            ("grpc.enable_http_proxy", 0),
+            ("grpc.enable_retries", 0),
+            ("grpc.use_local_subchannel_pool", 1),
+        ],
+    )
+
+
+def credentials(key: str | None) -> tuple[tuple[str, str], ...]:
+    return (("authorization", f"Bearer {key}"),) if key else ()
+
+
+class Port:
+    """A server for one service, with health and reflection. It is bound at once, and answers when started."""
+
+    def __init__(self, flag: str, address: str, service: str, *, between_services: bool) -> None:
+        self._service = service
+        self._health = health.aio.HealthServicer()  # type: ignore[attr-defined]
+        self._server = grpc.aio.server(
+            options=[
+                *_limits(between_services),
+                ("grpc.so_reuseport", 0),
+                ("grpc.keepalive_permit_without_calls", 1),
+                ("grpc.http2.min_ping_interval_without_data_ms", 1_000),
+                # A burst must reach the queue, which refuses with a reason; gRPC would cancel it.
+                ("grpc.server.max_pending_requests", 100_000),
+                ("grpc.server.max_pending_requests_hard_limit", 100_000),
+            ]
+        )
+        host, port = split_address(address)
+        try:
+            _try_to_bind(host, port)
+            self.number = self._server.add_insecure_port(address)
+        except (OSError, RuntimeError) as error:
+            raise SetupError(f"{flag} {address}: cannot listen there: {error.args[-1]}") from None
+        self.address = f"{host}:{self.number}"
+
+    async def start(self, add: Callable[[Any, grpc.aio.Server], None], servicer: object) -> None:
+        add(servicer, self._server)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        names = (self._service, health.SERVICE_NAME, reflection.SERVICE_NAME)
+        reflection.enable_server_reflection(names, self._server)
+        await self.set_ready(False)
+        await self._server.start()
+
+    async def set_ready(self, ready: bool) -> None:
+        status = health_pb2.HealthCheckResponse
+        await self._health.set(self._service, status.SERVING if ready else status.NOT_SERVING)
+
+    async def fail_liveness(self) -> None:
+        await self._health.enter_graceful_shutdown()
+
+    async def stop(self, grace: float = 1.0) -> None:
+        """Refuses new calls, and cancels those still open after `grace`."""
+        await self._server.stop(grace)
+
+
+def _try_to_bind(host: str, port: int) -> None:
+    """gRPC gives no reason when it fails, and is content with one of a name's addresses."""
+    family, *_, address = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[0]
+    socket.create_server(address[:2], family=family).close()

@@ -1,0 +1,134 @@
+"""A thin layer over OpenTelemetry. Parents are passed as arguments; no span is ever made current."""
+
+import logging
+import os
+import threading
+import time
+from collections.abc import Iterable, Mapping
+
+from opentelemetry import trace
+from opentelemetry.context import Context
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor, ConsoleSpanExporter, SpanExporter
+from opentelemetry.sdk.trace.sampling import ALWAYS_OFF
+from opentelemetry.trace import Link, Span, SpanKind, StatusCode
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+from opentelemetry.util.types import Attributes
+
+from shoal.runtime.errors import Code, SetupError
+
+FLUSH_SECONDS = 2.0
+QUIET_SECONDS = 600.0
+
+_PROPAGATOR = TraceContextTextMapPropagator()
+
+
+class Tracing:
+    def __init__(self, provider: TracerProvider) -> None:
+        self._provider = provider
+        self._tracer = provider.get_tracer("shoal")
+
+    @classmethod
+    def from_environment(cls, service: str) -> "Tracing":
+        """Without an exporter nothing is recorded, but requests still get trace ids."""
+        exporter = _exporter(os.environ)
+        provider = TracerProvider(
+            sampler=None if exporter else ALWAYS_OFF,
+            resource=Resource.create({"service.name": os.environ.get("OTEL_SERVICE_NAME") or service}),
+            shutdown_on_exit=False,
+        )
+        if exporter:
+            provider.add_span_processor(BatchSpanProcessor(exporter))
+            library = logging.getLogger("opentelemetry")
+            library.propagate = False
+            library.addHandler(_Seldom())
+        return cls(provider)
+
+    def start(
+        self,
+        name: str,
+        parent: Span | Mapping[str, str] | None = None,
+        *,
+        kind: SpanKind = SpanKind.INTERNAL,
+        attributes: Attributes = None,
+        links: Iterable[Span] = (),
+        at: float | None = None,
+    ) -> Span:
+        """`parent` may be W3C headers. `at` is a time.monotonic() of the past."""
+        if isinstance(parent, Span):
+            context = trace.set_span_in_context(parent, Context())
+        else:
+            context = _PROPAGATOR.extract(parent or {}, Context())
+        linked = [Link(span.get_span_context()) for span in links]
+        return self._tracer.start_span(
+            name, context, kind, attributes, linked, start_time=None if at is None else wall_time(at)
+        )
+
+    def close(self) -> None:
+        """Sends what is left, but does not wait long for a collector that is down."""
+        flush = threading.Thread(target=self._provider.shutdown, daemon=True)
+        flush.start()
+        flush.join(FLUSH_SECONDS)
+
+
+def wall_time(monotonic: float) -> int:
+    return time.time_ns() - int((time.monotonic() - monotonic) * 1e9)
+
+
+def trace_id(span: Span) -> str:
+    return trace.format_trace_id(span.get_span_context().trace_id)
+
+
+def traceparent(span: Span) -> str:
+    headers: dict[str, str] = {}
+    _PROPAGATOR.inject(headers, trace.set_span_in_context(span, Context()))
+    return headers.get("traceparent", "")
+
+
+def end(span: Span, failure: Code | None = None) -> None:
+    """Records a failure's code alone, since its message may quote the request."""
+    if failure:
+        span.set_attribute("error.type", failure.name)
+    span.set_status(StatusCode.ERROR if failure else StatusCode.OK)
+    span.end()
+
+
+def _exporter(variables: Mapping[str, str]) -> SpanExporter | None:
+    def otlp(name: str) -> str | None:
+        prefix = "OTEL_EXPORTER_OTLP_"
+        return variables.get(f"{prefix}TRACES_{name}") or variables.get(prefix + name)
+
+    match variables.get("OTEL_TRACES_EXPORTER") or ("otlp" if otlp("ENDPOINT") else "none"):
+        case "none":
+            return None
+        case "console":
+            return ConsoleSpanExporter()
+        case "otlp":
+            pass
+        case other:
+            raise SetupError(f"OTEL_TRACES_EXPORTER={other}: choose one of otlp, console, none")
+    match otlp("PROTOCOL") or "grpc":
+        case "grpc":
+            from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as over_grpc
+
+            return over_grpc.OTLPSpanExporter()
+        case "http/protobuf":
+            from opentelemetry.exporter.otlp.proto.http import trace_exporter as over_http
+
+            return over_http.OTLPSpanExporter()
+        case other:
+            raise SetupError(f"OTEL_EXPORTER_OTLP_PROTOCOL={other}: choose one of grpc, http/protobuf")
+
+
+class _Seldom(logging.Handler):
+    """Passes on one of the exporter's complaints now and then."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self._quiet_until = 0.0
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if time.monotonic() >= self._quiet_until:
+            self._quiet_until = time.monotonic() + QUIET_SECONDS
+            logging.getLogger(__name__).warning("traces are not being exported: %s", record.getMessage())
