@@ -1,0 +1,72 @@
+"""Runs a model on any torch device, one operation at a time."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from shoal.runtime.errors import SetupError
+from shoal.worker.engine.step import Draw, Drawn, Step
+from shoal.worker.kernels.drawn_tokens import fill_drawn_tokens
+from shoal.worker.kernels.host_memory import free_host_memory, trim_heap
+from shoal.worker.kernels.interface import PAGE_SIZE, Model
+from shoal.worker.kernels.reference.layers import Linear, TorchKernels, TorchStore
+from shoal.worker.kernels.reference.sampler import sample_row
+from shoal.worker.models.config import ModelConfig
+
+
+class ReferenceExecutor:
+    def __init__(self, config: ModelConfig, model: Model[Linear, torch.Tensor], cache: torch.Tensor) -> None:
+        self._config, self._model, self._cache = config, model, cache
+        self._logits = torch.empty(0)
+        self._drawn: list[int] = []
+
+    def forward(self, step: Step) -> None:
+        step = replace(step, tokens=fill_drawn_tokens(step.tokens, self._drawn))
+        self._logits = self._model.forward(TorchKernels(self._config, self._cache, step))
+
+    def sample(self, draws: Sequence[Draw]) -> Callable[[], Drawn]:
+        results = [sample_row(logits, draw) for logits, draw in zip(self._logits, draws, strict=True)]
+        self._drawn = [token for token, _ in results]
+        drawn = Drawn(list(self._drawn), {row: score for row, (_, score) in enumerate(results) if score})
+        return lambda: drawn
+
+    def logits(self) -> NDArray[np.float32]:
+        return self._logits.cpu().numpy()
+
+
+class ReferenceBackend:
+    def __init__(self, config: ModelConfig, device: str, threads: int) -> None:
+        self._config, self._device = config, torch.device(device)
+        self._page_shape = (config.layers, 2, PAGE_SIZE, config.kv_heads, config.head_size)
+        self.page_bytes = math.prod(self._page_shape) * torch.float32.itemsize
+        self.on_gpu = self._device.type == "cuda"
+        torch.set_num_threads(threads)
+        detail = torch.cuda.get_device_name(self._device) if self.on_gpu else f"{threads} threads"
+        self.description = f"reference ({device}, {detail})"
+
+    def free_memory(self) -> int:
+        return torch.cuda.mem_get_info(self._device)[0] if self.on_gpu else free_host_memory()
+
+    def store(self) -> TorchStore:
+        return TorchStore(self._device)
+
+    def executor(self, model: Model[Linear, torch.Tensor], page_count: int) -> ReferenceExecutor:
+        try:
+            cache = torch.empty((page_count, *self._page_shape), device=self._device)
+        except RuntimeError:  # Another process took the memory after it was measured.
+            size = page_count * self.page_bytes
+            raise SetupError(f"{self._device} has no room for a KV cache of {size / 1e6:,.0f} MB") from None
+        return ReferenceExecutor(self._config, model, cache)
+
+    def trim(self) -> None:
+        trim_heap()
+        if self.on_gpu:
+            torch.cuda.empty_cache()
+
+    def named_ranges(self) -> AbstractContextManager[None]:
+        return nullcontext()  # torch names its own operations.

@@ -1,0 +1,1 @@
+"""What a checkpoint holds, and the one decoder that runs it."""

@@ -1,0 +1,87 @@
+"""Finds and reads the tensors of a safetensors file.
+
+The safetensors library maps a file, and a mapped file that someone truncates kills its reader with SIGBUS.
+A serving worker checks files that a trainer may be rewriting, so this uses plain reads.
+"""
+
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from shoal.runtime.errors import SetupError
+from shoal.worker.models.tensors import BFLOAT16, FLOAT16, FLOAT32, Shape, Tensor
+
+DTYPES: dict[str, np.dtype[Any]] = {"BF16": BFLOAT16, "F16": FLOAT16, "F32": FLOAT32}
+_LARGEST_HEADER = 100_000_000  # the format's own limit
+_BLOCK = 1 << 20
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    path: Path
+    dtype: str
+    shape: Shape
+    start: int
+    size: int  # in bytes
+
+    def read(self) -> Tensor:
+        tensor = np.empty(self.shape, DTYPES[self.dtype])
+        target, at = tensor.data.cast("B"), 0
+        for block in self.blocks():
+            target[at : at + len(block)] = block
+            at += len(block)
+        return tensor
+
+    def blocks(self) -> Iterator[bytes]:
+        try:
+            with self.path.open("rb") as file:
+                file.seek(self.start)
+                for at in range(0, self.size, _BLOCK):
+                    wanted = min(_BLOCK, self.size - at)
+                    if len(block := file.read(wanted)) < wanted:
+                        raise SetupError(f"{self.path} was truncated while it was being read")
+                    yield block
+        except OSError as error:
+            raise SetupError(f"cannot read {self.path}: {error.strerror}") from None
+
+
+def list_tensors(path: Path) -> dict[str, StoredTensor]:
+    """A file is 8 bytes that give the header's length, the header in JSON, and the tensors' bytes."""
+    try:
+        file_size = path.stat().st_size
+        with path.open("rb") as file:
+            lead = file.read(9)
+            if lead.startswith(b"version h"):
+                raise SetupError(f"{path} is a Git LFS pointer, not a safetensors file; run `git lfs pull`")
+            header_size = int.from_bytes(lead[:8], "little")
+            if lead[8:] != b"{" or not 2 <= header_size <= _LARGEST_HEADER:
+                raise SetupError(f"{path} is not a safetensors file")
+            header = lead[8:] + file.read(header_size - 1)
+    except OSError as error:
+        raise SetupError(f"cannot read {path}: {error.strerror}") from None
+    if len(header) < header_size:
+        raise SetupError(f"{path} is truncated: it ends inside its header")
+    try:
+        entries = json.loads(header)
+        entries.pop("__metadata__", None)
+        tensors = {name: _locate(path, 8 + header_size, entry) for name, entry in entries.items()}
+    except (ValueError, TypeError, KeyError, RecursionError):
+        raise SetupError(f"{path} is not a safetensors file: its header is damaged") from None
+    needed = max((tensor.start + tensor.size for tensor in tensors.values()), default=0)
+    if file_size < needed:
+        raise SetupError(f"{path} is truncated: it has {file_size:,} of {needed:,} bytes")
+    return tensors
+
+
+def _locate(path: Path, data_start: int, entry: dict[str, Any]) -> StoredTensor:
+    dtype, shape, (start, end) = str(entry["dtype"]), tuple(entry["shape"]), entry["data_offsets"]
+    if not all(isinstance(number, int) and number >= 0 for number in (*shape, start, end)):
+        raise ValueError
+    if dtype in DTYPES and end - start != math.prod(shape) * DTYPES[dtype].itemsize:
+        raise ValueError
+    return StoredTensor(path, dtype, shape, data_start + start, end - start)

@@ -1,0 +1,27 @@
+"""Tensors on the host, in the checkpoint's own type. numpy has no bfloat16, so those are held as uint16."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Tensor = NDArray[Any]
+Shape = tuple[int, ...]
+
+BFLOAT16 = np.dtype(np.uint16)
+FLOAT16 = np.dtype(np.float16)
+FLOAT32 = np.dtype(np.float32)
+
+
+def widen(tensor: Tensor) -> NDArray[np.float32]:
+    if tensor.dtype == BFLOAT16:
+        return (tensor.astype(np.uint32) << 16).view(np.float32)
+    return tensor.astype(np.float32, copy=False)
+
+
+def join(parts: Sequence[Tensor]) -> Tensor:
+    """Stacks the parts' rows. Parts of different types meet in float32, which holds them all exactly."""
+    if len({part.dtype for part in parts}) > 1:
+        parts = [widen(part) for part in parts]
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)

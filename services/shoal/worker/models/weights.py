@@ -1,0 +1,120 @@
+"""Where weights come from: a checkpoint's files, or a seeded generator."""
+
+import math
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+import xxhash
+
+from shoal.runtime.errors import SetupError
+from shoal.worker.models.config import ModelConfig, read_json
+from shoal.worker.models.safetensors_file import DTYPES, StoredTensor, list_tensors
+from shoal.worker.models.tensors import BFLOAT16, FLOAT16, FLOAT32, Shape, Tensor
+
+_INDEX = "model.safetensors.index.json"
+_PICKLES = ("*.bin", "*.pt", "*.pth", "*.ckpt")
+
+
+class Weights(Protocol):
+    @property
+    def size(self) -> int:
+        """In bytes."""
+
+    def read(self, name: str) -> Tensor:
+        """A copy, which no later change to a file can reach."""
+
+    def fingerprint(self) -> str:
+        """Of the config and the tensors. One that has been read counts as it was read."""
+
+
+class Checkpoint:
+    """The safetensors files of a folder, checked to hold every tensor that the model needs."""
+
+    def __init__(self, folder: Path, config: ModelConfig, shapes: Mapping[str, Shape]) -> None:
+        found = {name: tensor for path in _files(folder) for name, tensor in list_tensors(path).items()}
+        if missing := [name for name in shapes if name not in found]:
+            others = f" and {len(missing) - 1:,} more" if len(missing) > 1 else ""
+            raise SetupError(f"{folder}: the weights are missing the tensor {missing[0]}{others}")
+        for name, shape in shapes.items():
+            _check_tensor(name, found[name], shape)
+        self._config = config
+        self._tensors = {name: found[name] for name in sorted(shapes)}
+        self._digests: dict[str, bytes] = {}
+        self.size = sum(tensor.size for tensor in self._tensors.values())
+
+    def read(self, name: str) -> Tensor:
+        tensor = self._tensors[name].read()
+        self._digests[name] = xxhash.xxh3_128_digest(tensor.data)
+        return tensor
+
+    def fingerprint(self) -> str:
+        whole = xxhash.xxh3_128(repr(self._config).encode())
+        for name, tensor in self._tensors.items():
+            whole.update(tensor.dtype.encode() + (self._digests.get(name) or _digest(tensor.blocks())))
+        return whole.hexdigest()
+
+
+class RandomWeights:
+    """The same on every worker, and scaled so that activations stay in a normal range."""
+
+    def __init__(self, config: ModelConfig, shapes: Mapping[str, Shape]) -> None:
+        self._config, self._shapes = config, shapes
+        self._dtype = {"float32": FLOAT32, "float16": FLOAT16}.get(config.dtype, BFLOAT16)
+        self.size = sum(map(math.prod, shapes.values())) * self._dtype.itemsize
+
+    def read(self, name: str) -> Tensor:
+        shape = self._shapes[name]
+        if name.endswith("norm.weight"):
+            return np.ones(shape, np.float32)
+        # Picking among 256 levels by random bytes is many times quicker than drawing floats.
+        levels = (np.linspace(-1, 1, 256) * math.sqrt(3 / shape[-1])).astype(np.float32)
+        stored = levels.view(np.uint32) >> 16 if self._dtype == BFLOAT16 else levels
+        generator = np.random.default_rng(xxhash.xxh3_64_intdigest(name.encode()))
+        picks = np.frombuffer(generator.bytes(math.prod(shape)), np.uint8)
+        return stored.astype(self._dtype)[picks].reshape(shape)
+
+    def fingerprint(self) -> str:
+        return xxhash.xxh3_128_hexdigest(f"random {self._dtype} {self._config!r}".encode())
+
+
+def _files(folder: Path) -> list[Path]:
+    # As in transformers, a whole file wins over an index that an earlier save left behind.
+    if (whole := folder / "model.safetensors").exists():
+        return [whole]
+    if (folder / _INDEX).exists():
+        places = read_json(folder / _INDEX).get("weight_map")
+        if not isinstance(places, dict) or not all(map(_is_file_name, places.values())):
+            raise SetupError(f"{folder / _INDEX}: weight_map must give each tensor a file in the same folder")
+        return [folder / name for name in sorted(set(places.values()))]
+    if files := sorted(folder.glob("*.safetensors")):
+        return files
+    if pickles := [path.name for pattern in _PICKLES for path in sorted(folder.glob(pattern))]:
+        raise SetupError(
+            f"{folder} has only pickled weights ({pickles[0]}), which can run code; save them as safetensors"
+        )
+    raise SetupError(f"{folder}: the weights are missing; there is no .safetensors file")
+
+
+def _is_file_name(name: object) -> bool:
+    return isinstance(name, str) and name.isprintable() and Path(name).name == name
+
+
+def _check_tensor(name: str, tensor: StoredTensor, shape: Shape) -> None:
+    if tensor.dtype not in DTYPES:
+        raise SetupError(
+            f"{tensor.path}: {name} is {tensor.dtype}; quantized and other types are not supported,"
+            f" only {', '.join(DTYPES)}"
+        )
+    if tensor.shape != shape:
+        raise SetupError(
+            f"{tensor.path}: {name} has the shape {list(tensor.shape)}, but the config needs {list(shape)}"
+        )
+
+
+def _digest(blocks: Iterable[bytes]) -> bytes:
+    digest = xxhash.xxh3_128()
+    for block in blocks:
+        digest.update(block)
+    return digest.digest()

@@ -1,0 +1,150 @@
+"""A model on a device: the engine's Runner, with its limits, its weights and their replacement."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import fields
+from pathlib import Path
+
+import numpy as np
+
+from shoal.runtime.errors import SetupError
+from shoal.runtime.settings import WorkerSettings
+from shoal.worker.engine.step import Draw, Drawn, Sampling, Scoring, Step
+from shoal.worker.kernels.backends import open_backend
+from shoal.worker.kernels.interface import PAGE_SIZE, Executor
+from shoal.worker.models.config import ModelConfig, read_config
+from shoal.worker.models.decoder import Decoder, tensor_shapes
+from shoal.worker.models.tensors import Tensor
+from shoal.worker.models.weights import Checkpoint, RandomWeights, Weights
+
+# A GPU is the worker's own. A host's memory is shared, often with other workers that saw it free too.
+_GPU_CACHE_SHARE = 0.8
+_CPU_CACHE_SHARE = 0.25
+_CPU_CACHE_BYTES = 4 << 30
+_ONE_CONTEXT_SHARE = 0.5  # how far the CPU's share stretches to hold one full context
+
+
+class ModelRunner:
+    """Ready to serve once constructed. Only `check` may be called from a second thread."""
+
+    page_size = PAGE_SIZE
+    overlaps = False
+
+    def __init__(self, folder: Path, settings: WorkerSettings) -> None:
+        self._config = read_config(folder)
+        self._random_weights = settings.random_weights
+        self.vocab_size = self._config.vocab_size
+        self.context_length = _context_length(self._config, settings.context_length)
+        weights = self._open(folder)
+        self._backend = open_backend(self._config, settings)
+        self.description = self._backend.description
+        self.max_running = settings.max_running or (256 if self._backend.on_gpu else 64)
+        self.max_step_tokens = settings.max_step_tokens or (4096 if self._backend.on_gpu else 256)
+        self.page_count = self._size_cache(weights.size, settings.kv_cache_tokens)
+        self._executor: Executor | None = None
+        self._start(weights)
+        self.fingerprint = weights.fingerprint()
+
+    def forward(self, step: Step) -> None:
+        self._loaded().forward(step)
+
+    def sample(self, draws: Sequence[Draw]) -> Callable[[], Drawn]:
+        return self._loaded().sample(draws)
+
+    def logits(self) -> Tensor:
+        """A copy of the last pass's: [logit rows, vocabulary]."""
+        return self._loaded().logits()
+
+    def check(self, folder: Path) -> str:
+        """The fingerprint of a checkpoint that `load` would accept."""
+        return self._open(folder).fingerprint()
+
+    def load(self, folder: Path, fingerprint: str) -> None:
+        """Swaps the weights and empties the KV cache. The old ones go first, as both may not fit."""
+        weights = self._open(folder)
+        self.release()
+        self._require_room(weights.size, pages=1)
+        self._start(weights)
+        if (found := weights.fingerprint()) != fingerprint:
+            self.release()
+            raise SetupError(f"{folder} has changed: its fingerprint is {found}, not {fingerprint}")
+        self.fingerprint = fingerprint
+
+    def release(self) -> None:
+        self._executor = None
+        self._backend.trim()
+
+    @contextmanager
+    def profile(self, path: Path) -> Iterator[None]:
+        """Writes a Chrome trace of the calls made inside."""
+        from torch import profiler  # The cpu back end has no other use for torch.
+
+        try:  # torch only logs a file that it cannot write.
+            path.write_bytes(b"")
+        except OSError as error:
+            raise SetupError(f"cannot write the trace {path}: {error.strerror}") from None
+        with profiler.profile() as trace, self._backend.named_ranges():
+            yield
+        trace.export_chrome_trace(str(path))
+
+    def _loaded(self) -> Executor:
+        if self._executor is None:
+            raise RuntimeError("the model's weights are not loaded")
+        return self._executor
+
+    def _open(self, folder: Path) -> Weights:
+        config = read_config(folder)
+        for each in fields(config):
+            new, old = getattr(config, each.name), getattr(self._config, each.name)
+            if each.compare and new != old:
+                raise SetupError(f"{folder} is another model: its config has {each.name} {new}, not {old}")
+        shapes = tensor_shapes(config)
+        return RandomWeights(config, shapes) if self._random_weights else Checkpoint(folder, config, shapes)
+
+    def _start(self, weights: Weights) -> None:
+        decoder = Decoder(self._config, weights, self._backend.store())
+        executor = self._backend.executor(decoder, self.page_count)
+        # One step, so that no request pays for what a back end does on first use.
+        zero = np.zeros(1, np.int32)
+        executor.forward(Step(zero, zero, zero, np.arange(2, dtype=np.int32), zero[None], zero))
+        executor.sample([Draw(Sampling(temperature=1), scoring=Scoring())])()
+        self._executor = executor
+        self._backend.trim()
+
+    def _size_cache(self, weight_bytes: int, tokens: int | None) -> int:
+        if tokens is not None:
+            self._require_room(weight_bytes, tokens // PAGE_SIZE)
+            return tokens // PAGE_SIZE
+        page_bytes = self._backend.page_bytes
+        room = self._require_room(weight_bytes, pages=1) / page_bytes
+        context = -(-self.context_length // PAGE_SIZE)
+        if self._backend.on_gpu:
+            pages = room * _GPU_CACHE_SHARE
+        else:
+            modest = min(room * _CPU_CACHE_SHARE, _CPU_CACHE_BYTES / page_bytes)
+            pages = max(modest, min(context, room * _ONE_CONTEXT_SHARE))
+        return max(1, min(int(pages), context * self.max_running))
+
+    def _require_room(self, weight_bytes: int, pages: int) -> int:
+        """Returns the bytes that the weights leave free."""
+        free, cache_bytes = self._backend.free_memory(), pages * self._backend.page_bytes
+        if weight_bytes + cache_bytes > free:
+            advice = "lower --kv-cache-tokens" if pages > 1 and weight_bytes < free else "use a smaller model"
+            raise SetupError(
+                f"the model does not fit: its weights ({weight_bytes / 1e6:,.0f} MB) and a KV cache of"
+                f" {pages * PAGE_SIZE:,} tokens ({cache_bytes / 1e6:,.0f} MB) exceed the {free / 1e6:,.0f} MB"
+                f" that are free; {advice}"
+            )
+        return free - weight_bytes
+
+
+def _context_length(config: ModelConfig, asked: int | None) -> int:
+    length = asked or config.context_length
+    if length > config.context_length:
+        raise SetupError(f"--context-length {length}: the model's context is only {config.context_length:,}")
+    if config.sliding_window is not None and config.sliding_window < length:
+        raise SetupError(
+            f"a sliding window ({config.sliding_window:,} tokens) shorter than the context ({length:,}) is"
+            f" not supported; use --context-length {config.sliding_window}"
+        )
+    return length

@@ -1,0 +1,73 @@
+"""Tiny seeded checkpoints, in the layout that transformers saves."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+from shoal.worker.models.config import read_config
+from shoal.worker.models.decoder import tensor_shapes
+from shoal.worker.models.families import FAMILIES
+
+_SIZES = {
+    "vocab_size": 320,
+    "max_position_embeddings": 512,
+    "hidden_size": 64,
+    "intermediate_size": 112,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+}
+
+
+def make_checkpoint(
+    folder: Path,
+    family: str = "llama",
+    seed: int = 0,
+    dtype: torch.dtype = torch.float32,
+    sharded: bool = False,
+    **config_overrides: Any,
+) -> Path:
+    """Writes config.json and the weights, over any that are there. Returns the folder."""
+    config = {
+        "architectures": [FAMILIES[family].architecture],
+        "model_type": family,
+        "dtype": str(dtype).removeprefix("torch."),
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 10_000.0,
+        "sliding_window": None,
+        "tie_word_embeddings": False,
+        **_SIZES,
+        **config_overrides,
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    for stale in folder.glob("model*.safetensors*"):
+        stale.unlink()
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    generator = torch.Generator().manual_seed(seed)
+    tensors = {
+        name: _scaled(name, torch.randn(shape, generator=generator)).to(dtype)
+        for name, shape in tensor_shapes(read_config(folder)).items()
+    }
+    if not sharded:
+        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+        return folder
+    places = {name: f"model-{number % 3 + 1:05}-of-00003.safetensors" for number, name in enumerate(tensors)}
+    for file in set(places.values()):
+        shard = {name: tensor for name, tensor in tensors.items() if places[name] == file}
+        save_file(shard, folder / file, {"format": "pt"})
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))
+    return folder
+
+
+def _scaled(name: str, normal: torch.Tensor) -> torch.Tensor:
+    """Layers outweigh the embedding and attention is sharp, so the next token depends on the context."""
+    if name.endswith("norm.weight"):
+        return 1 + 0.2 * normal
+    if name.endswith("bias"):
+        return 0.2 * normal
+    gain = 1.0 if "mlp" in name else 1.5 if "self_attn" in name else 2.0
+    return normal * gain / normal.shape[1] ** 0.5

@@ -1,0 +1,62 @@
+"""Drives a runner by hand, without the engine."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shoal.runtime.settings import WorkerSettings
+from shoal.worker.engine.step import Draw, Sampling, Step
+from shoal.worker.runner import ModelRunner
+
+BACKENDS = ("reference", "cpu")
+PAGE = ModelRunner.page_size
+
+
+class Feed(NamedTuple):
+    tokens: Sequence[int]
+    start: int  # the first token's position
+    pages: Sequence[int]
+    wanted: Sequence[int] | None = None  # the tokens whose logits are wanted, by index; None is all
+
+
+def open_runner(folder: Path, backend: str = "cpu", **settings: Any) -> ModelRunner:
+    settings = {"device": "cpu", "kv_cache_tokens": 4096, "threads": 2, **settings}
+    return ModelRunner(folder, WorkerSettings(backend=backend, **settings))
+
+
+def make_step(*feeds: Feed) -> Step:
+    tokens, positions, slots, starts, logit_rows = [], [], [], [0], []
+    page_table = np.zeros((len(feeds), max(len(feed.pages) for feed in feeds)), np.int32)
+    for number, feed in enumerate(feeds):
+        span = range(feed.start, feed.start + len(feed.tokens))
+        logit_rows += [len(tokens) + at for at in (range(len(span)) if feed.wanted is None else feed.wanted)]
+        tokens += feed.tokens
+        positions += span
+        slots += [feed.pages[position // PAGE] * PAGE + position % PAGE for position in span]
+        starts.append(len(tokens))
+        page_table[number, : len(feed.pages)] = feed.pages
+    columns = (tokens, positions, slots, starts, page_table, logit_rows)
+    return Step(*(np.array(column, np.int32) for column in columns))
+
+
+def all_logits(runner: ModelRunner, tokens: Sequence[int]) -> np.ndarray:
+    """[tokens, vocabulary], from one step."""
+    runner.forward(make_step(Feed(tokens, 0, range(-(-len(tokens) // PAGE)))))
+    return runner.logits()
+
+
+def greedy(runner: ModelRunner, prompt: Sequence[int], count: int) -> list[int]:
+    """Each step is fed the last one's draw by reference, as an engine that plans ahead does."""
+    pages = range(-(-(len(prompt) + count) // PAGE))
+    feed, made = Feed(prompt, 0, pages, [len(prompt) - 1]), []
+    while len(made) < count:
+        runner.forward(make_step(feed))
+        made += runner.sample([Draw(Sampling())])().tokens
+        feed = Feed([-1], len(prompt) + len(made) - 1, pages)
+    return made
+
+
+def random_tokens(count: int, vocab_size: int, seed: int = 0) -> list[int]:
+    return np.random.default_rng(seed).integers(vocab_size, size=count).tolist()
