@@ -1,0 +1,1 @@
+"""Chats: from messages to a prompt, and from the reply to text, reasoning and tool calls."""

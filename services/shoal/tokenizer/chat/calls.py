@@ -1,0 +1,217 @@
+"""Finds the tool calls in an answer as it is written."""
+
+import json
+import re
+import secrets
+from collections.abc import Callable, Collection
+from typing import Any
+
+from shoal.tokenizer.chat.dialects import Dialect, partial_marker
+from shoal.v1 import inference_pb2 as pb
+
+_STRUCTURE = re.compile(r'["\\{}]')
+_HEAD = re.compile(r'\{"name": "([^"]+)", "\w+":\s*(?=\{)')
+_FIRST_KEYS = ('"name"', '"type"', '"arguments"', '"parameters"')
+
+
+class _Braces:
+    """Follows the nesting of JSON objects across pieces of text."""
+
+    def __init__(self) -> None:
+        self.depth = 0
+        self._in_string = False
+        self._escaped = False
+
+    def advance(self, text: str, start: int) -> int:
+        """Reads up to and including the next brace that is outside a string. Returns where it stopped."""
+        while start < len(text):
+            if self._escaped:
+                self._escaped = False
+                start += 1
+            if not (found := _STRUCTURE.search(text, start)):
+                break
+            start, character = found.end(), found[0]
+            if character == '"':
+                self._in_string = not self._in_string
+            elif character == "\\":
+                self._escaped = self._in_string
+            elif not self._in_string:
+                self.depth += 1 if character == "{" else -1
+                return start
+        return len(text)
+
+
+class CallReader:
+    """A state machine. Each state reads `_text` from `_at`, and returns False when it needs more.
+
+    A `trusted` answer is written under our grammar, so a call's arguments are passed on as they
+    come. Otherwise a call is held until it is whole, and becomes text if it is not well formed.
+    In an `anchored` answer, calls count only before any text.
+    """
+
+    def __init__(self, dialect: Dialect, names: Collection[str], anchored: bool, trusted: bool) -> None:
+        self._dialect = dialect
+        self._names = names
+        self._anchored = anchored
+        self._trusted = trusted
+        self.count = 0  # of whole calls
+
+        self._state: Callable[[], bool] = self._between
+        self._text = ""
+        self._at = 0
+        self._held: list[str] = []  # what precedes the object; it is text unless a call follows
+        self._object: list[str] = []
+        self._braces = _Braces()
+        self._out: list[str] = []
+        self._pieces: list[pb.ToolCall] = []
+
+    def feed(self, text: str, final: bool) -> tuple[str, list[pb.ToolCall]]:
+        self._text, self._at = self._text[self._at :] + text, 0
+        while self._at < len(self._text) and self._state():
+            pass
+        if final:
+            unread = "".join([*self._held, *self._object, self._text[self._at :]])
+            is_trailer = self._state == self._closing or (self.count and not unread.strip())
+            self._out.append("" if is_trailer else unread)
+            self._held, self._object, self._at = [], [], len(self._text)
+        result = "".join(self._out), self._pieces
+        self._out, self._pieces = [], []
+        return result
+
+    def _between(self) -> bool:
+        """At the start or after a call, where whitespace is not worth a text of its own."""
+        self._hold(" \t\r\n;" if self._dialect.bare and self.count else " \t\r\n")
+        opener = self._dialect.opener
+        ahead = self._text[self._at : self._at + len(opener)]
+        if ahead == opener:
+            self._held.append(self._take(len(opener)))
+            self._state = self._opened
+        elif opener.startswith(ahead):
+            return False
+        elif self._dialect.bare:
+            self._state = self._opened
+        else:
+            self._give_up()
+        return True
+
+    def _prose(self) -> bool:
+        end = len(self._text) if self._anchored else self._text.find(self._dialect.opener, self._at)
+        if end < 0:
+            end = len(self._text) - len(partial_marker(self._text[self._at :], self._dialect.opener)[1])
+        else:
+            self._state = self._prose if self._anchored else self._between
+        self._out.append(self._take(end - self._at))
+        return self._state == self._between
+
+    def _opened(self) -> bool:
+        self._hold(" \t\r\n")
+        if self._at == len(self._text):
+            return False
+        if self._text[self._at] == "{":
+            self._braces = _Braces()
+            self._object.append(self._read_to_brace())
+            self._state = self._first_key
+        else:
+            self._give_up()
+        return True
+
+    def _first_key(self) -> bool:
+        """Lets go of other JSON at once, so that it streams as text."""
+        self._hold(" \t\r\n", self._object)
+        ahead = self._text[self._at : self._at + max(map(len, _FIRST_KEYS))]
+        if ahead.startswith(_FIRST_KEYS):
+            self._state = self._body
+        elif any(key.startswith(ahead) for key in _FIRST_KEYS):
+            return False
+        else:
+            self._give_up()
+        return True
+
+    def _body(self) -> bool:
+        depth = self._braces.depth
+        self._object.append(self._read_to_brace())
+        if self._braces.depth == 0:
+            self._end_object()
+        elif self._trusted and self._braces.depth > depth:
+            head = _HEAD.match("".join(self._object))
+            if head and head[1] in self._names:
+                self._begin_call(head[1], "{")
+                self._state = self._arguments
+            else:
+                self._give_up()
+        return True
+
+    def _arguments(self) -> bool:
+        piece = self._read_to_brace()
+        if self._braces.depth == 0:
+            self._end_call()
+        elif self._pieces and self._pieces[-1].index == self.count:
+            self._pieces[-1].arguments += piece
+        else:
+            self._pieces.append(pb.ToolCall(index=self.count, arguments=piece))
+        return True
+
+    def _closing(self) -> bool:
+        """The closer is optional: the call is whole without it, and models often stop there."""
+        self._hold(" \t\r\n")
+        closer = self._dialect.closer
+        ahead = self._text[self._at : self._at + len(closer)]
+        if ahead == closer:
+            self._take(len(closer))
+            self._held = []
+        elif closer.startswith(ahead):
+            return False
+        self._state = self._between
+        return True
+
+    def _end_object(self) -> None:
+        call = _whole_call("".join(self._object))
+        if call and call[0] in self._names:
+            self._begin_call(*call)
+            self._end_call()
+        else:
+            self._give_up()
+
+    def _begin_call(self, name: str, arguments: str) -> None:
+        self._held, self._object = [], []
+        call_id = f"call_{secrets.token_hex(12)}"
+        self._pieces.append(pb.ToolCall(index=self.count, id=call_id, name=name, arguments=arguments))
+
+    def _end_call(self) -> None:
+        self.count += 1
+        self._state = self._closing if self._dialect.closer else self._between
+
+    def _give_up(self) -> None:
+        self._out += self._held + self._object
+        self._held, self._object = [], []
+        self._state = self._prose
+
+    def _read_to_brace(self) -> str:
+        return self._take(self._braces.advance(self._text, self._at) - self._at)
+
+    def _hold(self, characters: str, into: list[str] | None = None) -> None:
+        end = self._at
+        while end < len(self._text) and self._text[end] in characters:
+            end += 1
+        (self._held if into is None else into).append(self._take(end - self._at))
+
+    def _take(self, length: int) -> str:
+        self._at += length
+        return self._text[self._at - length : self._at]
+
+
+def _whole_call(text: str) -> tuple[str, str] | None:
+    """The name and arguments of a call, or None if `text` is not one."""
+    try:
+        call: dict[str, Any] = json.loads(text)
+        name = call.pop("name", None)
+        arguments = call.pop("arguments" if "arguments" in call else "parameters", None)
+        if isinstance(arguments, str):  # some models quote them, as OpenAI's API does
+            arguments = json.loads(arguments)
+        arguments = {} if arguments is None else arguments
+        written = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
+        written.encode()  # half a surrogate pair cannot be sent
+    except (ValueError, RecursionError):
+        return None
+    well_formed = isinstance(name, str) and isinstance(arguments, dict) and call.keys() <= {"type", "id"}
+    return (name, written) if well_formed else None

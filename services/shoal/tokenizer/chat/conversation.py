@@ -1,0 +1,124 @@
+"""A chat that has passed its checks, in the shapes that chat templates expect."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from shoal.runtime.constraints import check_size, parse_object, parse_schema
+from shoal.runtime.errors import invalid
+from shoal.v1 import inference_pb2 as pb
+
+MAX_MESSAGES = 10_000
+MAX_TOOLS = 512
+MAX_CALLS = 1_000
+
+ROLES = ("system", "developer", "user", "assistant", "tool")
+# Templates and grammars put a name between quotes as it is.
+_TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    """What the reply may call."""
+
+    parameters: dict[str, Json]  # by name, for each tool that may be called
+    required: bool = False
+    max_calls: int | None = None
+    enforced: bool = False  # whether the caller asked for anything that takes a grammar
+
+
+@dataclass(frozen=True, slots=True)
+class Conversation:
+    messages: list[Json]
+    tools: list[Json]
+    variables: Json
+    continues: bool
+
+    @property
+    def involves_tools(self) -> bool:
+        return bool(self.tools) or any("tool_calls" in m or m["role"] == "tool" for m in self.messages)
+
+
+def read_conversation(chat: pb.Chat) -> Conversation:
+    if not 1 <= len(chat.messages) <= MAX_MESSAGES:
+        raise invalid(f"chat.messages has {len(chat.messages):,} messages; give 1 to {MAX_MESSAGES:,}")
+    if len(chat.tools) > MAX_TOOLS:
+        raise invalid(f"chat.tools has {len(chat.tools):,} tools; the limit is {MAX_TOOLS}")
+    if chat.continue_final_message and chat.messages[-1].tool_calls:
+        raise invalid("chat.continue_final_message cannot continue a message that has tool_calls")
+    check_size(len(chat.template_arguments), "chat.template_arguments")
+    return Conversation(
+        messages=[_message(message, f"chat.messages[{i}]") for i, message in enumerate(chat.messages)],
+        tools=[_tool(tool, f"chat.tools[{i}]") for i, tool in enumerate(chat.tools)],
+        variables=parse_object(chat.template_arguments or "{}", "chat.template_arguments"),
+        continues=chat.continue_final_message,
+    )
+
+
+def read_choice(choice: pb.ToolChoice, tools: list[Json]) -> Choice:
+    offered: dict[str, Json] = {}
+    for index, tool in enumerate(tools):
+        name = tool["function"]["name"]
+        if name in offered:
+            raise invalid(f"chat.tools[{index}].name repeats {name!r}; each tool needs its own name")
+        offered[name] = tool["function"]["parameters"]
+
+    if choice.mode not in pb.ToolMode.values():
+        raise invalid(f"chat.tool_choice.mode is {choice.mode}, which is not a ToolMode")
+    for name in choice.names:
+        if name not in offered:
+            raise invalid(f"chat.tool_choice.names has {name[:128]!r}, which is not in chat.tools")
+    required = choice.mode == pb.TOOL_MODE_REQUIRED
+    if required and not offered:
+        raise invalid("chat.tool_choice.mode requires a call, but chat.tools is empty")
+    max_calls = choice.max_calls if choice.HasField("max_calls") else None
+    if max_calls is not None and not int(required) <= max_calls <= MAX_CALLS:
+        raise invalid(f"chat.tool_choice.max_calls is {max_calls}; give {int(required)} to {MAX_CALLS:,}")
+
+    if choice.mode == pb.TOOL_MODE_NONE or max_calls == 0 or not offered:
+        return Choice({}, enforced=bool(offered))
+    allowed = {name: offered[name] for name in choice.names} or offered
+    return Choice(allowed, required, max_calls, required or bool(choice.names) or max_calls is not None)
+
+
+def _message(message: pb.Message, field: str) -> Json:
+    if message.role not in ROLES:
+        raise invalid(f"{field}.role is {message.role[:40]!r}; use one of {', '.join(ROLES)}")
+    for name, role in (("tool_calls", "assistant"), ("reasoning", "assistant"), ("tool_call_id", "tool")):
+        if getattr(message, name) and message.role != role:
+            raise invalid(f"{field}.{name} is only for the role {role}")
+    optional = {
+        "name": message.name,
+        "reasoning_content": message.reasoning,
+        "tool_call_id": message.tool_call_id,
+        "tool_calls": [_call(call, f"{field}.tool_calls[{i}]") for i, call in enumerate(message.tool_calls)],
+    }
+    # Templates ask whether a key is there, so an empty one is left out.
+    return {"role": message.role, "content": message.content} | {k: v for k, v in optional.items() if v}
+
+
+def _call(call: pb.ToolCall, field: str) -> Json:
+    arguments = parse_object(call.arguments or "{}", f"{field}.arguments")
+    function = {"name": _name(call.name, field), "arguments": arguments}
+    return {"id": call.id, "type": "function", "function": function}
+
+
+def _tool(tool: pb.Tool, field: str) -> Json:
+    parameters = parse_schema(tool.parameters or "{}", f"{field}.parameters")
+    kind = parameters.get("type", "object")
+    if "object" not in (kind if isinstance(kind, list) else [kind]):
+        raise invalid(f'{field}.parameters must describe an object: its "type" must be "object"')
+    function = {
+        "name": _name(tool.name, field),
+        "description": tool.description,
+        "parameters": parameters or {"type": "object", "properties": {}},
+    }
+    return {"type": "function", "function": function}
+
+
+def _name(name: str, field: str) -> str:
+    if not _TOOL_NAME.fullmatch(name):
+        raise invalid(f"{field}.name must be 1 to 128 letters, digits or characters from _.:/-")
+    return name

@@ -1,0 +1,54 @@
+"""Separates the reasoning with which a reply opens from the answer after it."""
+
+from enum import Enum, auto
+
+from shoal.tokenizer.chat.dialects import END_THINK, THINK, partial_marker
+
+
+class _Place(Enum):
+    START = auto()
+    REASONING = auto()
+    GAP = auto()  # the whitespace after the end marker
+    ANSWER = auto()
+
+
+class ReasoningReader:
+    def __init__(self, begun: bool, trims_answer: bool) -> None:
+        """With `begun`, all is reasoning up to the end marker, whether or not the reply opens it."""
+        self._begun = begun
+        self._trims_answer = trims_answer
+        self._place = _Place.START
+        self._space: list[str] = []
+        self._held = ""
+        self.was_inside = begun
+
+    def feed(self, text: str, final: bool) -> tuple[str, str]:
+        """Returns reasoning and answer."""
+        text, self._held = self._held + text, ""
+        thought = ""
+        if self._place is _Place.START:
+            text = self._open(text, final)
+        self.was_inside = self._place is _Place.REASONING or (self._place is _Place.START and self._begun)
+        if self._place is _Place.REASONING:
+            thought, marker, text = text.partition(END_THINK)
+            if marker:
+                self._place = _Place.GAP if self._trims_answer else _Place.ANSWER
+            elif not final:
+                thought, self._held = partial_marker(thought, END_THINK)
+        if self._place is _Place.GAP:
+            text = text.lstrip()
+            if text:
+                self._place = _Place.ANSWER
+        return thought, text
+
+    def _open(self, text: str, final: bool) -> str:
+        rest = text.lstrip()
+        self._space.append(text[: len(text) - len(rest)])
+        if rest.startswith(THINK):
+            self._place = _Place.REASONING
+            return rest.removeprefix(THINK)
+        if THINK.startswith(rest) and not final:
+            self._held = rest
+            return ""
+        self._place = _Place.REASONING if self._begun else _Place.ANSWER
+        return "".join(self._space) + rest

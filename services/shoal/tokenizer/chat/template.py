@@ -1,0 +1,142 @@
+"""Turns a chat into a prompt with the model's own template, and says what form the reply will take."""
+
+import inspect
+import re
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, cast
+
+from shoal.runtime.errors import RequestError, invalid
+from shoal.tokenizer.chat.control_tokens import ControlTokens
+from shoal.tokenizer.chat.conversation import Conversation, read_choice, read_conversation
+from shoal.tokenizer.chat.dialects import END_THINK, HERMES, LLAMA, MARKERS, THINK, Dialect
+from shoal.tokenizer.chat.layouts import check_nothing_dropped, labelled, layouts
+from shoal.tokenizer.chat.reply import ReplyForm
+from shoal.v1 import inference_pb2 as pb
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_TEMPLATE_NAMES = {"self", "messages", "conversations", "raise_exception", "strftime_now", "namespace"}
+
+_SAMPLE_CALL = pb.Chat(
+    tools=[pb.Tool(name="offered")],
+    messages=[
+        pb.Message(role="user", content="?"),
+        pb.Message(role="assistant", tool_calls=[pb.ToolCall(id="123456789", name="called")]),
+    ],
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Rendered:
+    prompt: str | list[int]  # text is to be encoded without adding special tokens
+    reply: ReplyForm
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+        self._tokenizer = tokenizer
+        templates = tokenizer.chat_template or ""
+        self._source = "".join(templates.values()) if isinstance(templates, dict) else templates
+        self._reserved = {
+            *_TEMPLATE_NAMES,
+            *inspect.signature(tokenizer.apply_chat_template).parameters,
+            *tokenizer.special_tokens_map,
+        }
+
+        added = tokenizer.added_tokens_decoder
+        special = {token.content: number for number, token in added.items() if token.special}
+        names = {token.content for token in added.values() if not token.content.isspace()}
+        control = {name for name in names if name in special or name in MARKERS or name in self._source}
+        self._control = ControlTokens(control, self._encode)
+        self._native = self._find_dialect()
+
+        reasoning_end = END_THINK if END_THINK in names or THINK in self._source else ""
+        self._reply = ReplyForm(reasoning_end=reasoning_end, special=special, dialect=self._native or HERMES)
+        # For text or token input whose constraint waits for the end of the reasoning.
+        self.raw_reply = replace(self._reply, in_reasoning=bool(reasoning_end))
+
+    def render(self, chat: pb.Chat) -> Rendered:
+        if not self._source:
+            raise invalid("chat needs a chat template, and this model has none; send text or tokens instead")
+        conversation = read_conversation(chat)
+        choice = read_choice(chat.tool_choice, conversation.tools)
+        if clashes := self._reserved & conversation.variables.keys():
+            raise invalid(f"chat.template_arguments cannot set {min(clashes)!r}: the server sets it")
+
+        marked, mark = self._control.mark(conversation)
+        prompt = self._render_whole(marked)
+        reasons, in_reasoning = self._reasoning(conversation, prompt)
+        reply = replace(self._reply, reasons=reasons, in_reasoning=in_reasoning).offering(choice)
+        return Rendered(self._control.encode(prompt, mark) if mark and mark in prompt else prompt, reply)
+
+    def _render_whole(self, conversation: Conversation) -> str:
+        """Uses the first layout of which the template loses nothing."""
+        probe, fields = labelled(conversation)
+        refusals = []
+        for trial, real in zip(
+            layouts(probe, self._native), layouts(conversation, self._native), strict=True
+        ):
+            try:
+                check_nothing_dropped(replace(trial, continues=False), fields, self._apply)
+                return self._apply(real)
+            except RequestError as refusal:
+                refusals.append(refusal)
+        raise refusals[0]
+
+    def _apply(self, conversation: Conversation) -> str:
+        messages = conversation.messages
+        if "developer" not in self._source:
+            messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
+        continued = "reasoning_content" if _continues_reasoning(conversation) else conversation.continues
+        try:
+            prompt = self._tokenizer.apply_chat_template(
+                messages,
+                tools=[*conversation.tools] or None,
+                add_generation_prompt=not conversation.continues,
+                continue_final_message=continued,
+                tokenize=False,
+                **conversation.variables,
+            )
+        except Exception as error:  # a template is a program, and can raise anything
+            # One of transformers' messages goes on to quote the whole prompt.
+            reason = str(error).partition("Final message to continue")[0][:400]
+            raise invalid(f"the model's chat template refused chat.messages: {reason}") from None
+        return cast(str, prompt)
+
+    def _reasoning(self, conversation: Conversation, prompt: str) -> tuple[bool, bool]:
+        """Whether the model is going to reason, and whether the prompt has already opened the reasoning."""
+        if not self._reply.reasoning_end:
+            return False, False
+        if conversation.continues:
+            begun = conversation.messages[-1]["content"]
+            opened = _continues_reasoning(conversation) or begun.rfind(THINK) > begun.rfind(END_THINK)
+            return opened, opened
+        ending = prompt[-100:].rstrip()
+        if ending.endswith(THINK):
+            return True, True
+        # Knowing the markers is not enough: some models that never reason share a vocabulary with
+        # ones that do, and a constraint that waited for their marker would never start.
+        switched_on = "enable_thinking" in self._source and conversation.variables.get(
+            "enable_thinking", True
+        )
+        return bool(switched_on) and not ending.endswith(END_THINK), False
+
+    def _find_dialect(self) -> Dialect | None:
+        try:
+            prompt = self._apply(read_conversation(_SAMPLE_CALL))
+        except RequestError:
+            return None
+        call = r'\{\s*"name":\s*"called"'
+        if re.search(rf"{HERMES.opener}\s*{call}", prompt):
+            return HERMES
+        return LLAMA if re.search(rf'{call},\s*"{LLAMA.arguments_key}"', prompt) else None
+
+    def _encode(self, texts: list[str]) -> list[list[int]]:
+        ids: list[list[int]] = self._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+        return ids
+
+
+def _continues_reasoning(conversation: Conversation) -> bool:
+    last = conversation.messages[-1]
+    return conversation.continues and not last["content"] and "reasoning_content" in last
