@@ -1,1 +1,64 @@
-"""The Python client."""
+"""The Python client. Only the names in `__all__` are public.
+
+Each call is written once, in `inference.py` or `admin.py`, as a function from arguments to a `Call`.
+`blocking.py` and `asynchronous.py` know how to send one, and `clients.py` joins the two halves.
+"""
+
+from shoal.client.asynchronous import AsyncStream
+from shoal.client.blocking import Stream
+from shoal.client.clients import Admin, AsyncAdmin, AsyncClient, Client
+from shoal.client.errors import (
+    Cancelled,
+    InvalidRequest,
+    Overloaded,
+    ShoalError,
+    StreamBroken,
+    Timeout,
+    Unavailable,
+)
+from shoal.client.results import (
+    Batching,
+    Cluster,
+    Completion,
+    ControlResult,
+    Diagnostics,
+    Generation,
+    Model,
+    Prompt,
+    TokenDetail,
+    ToolCall,
+    Usage,
+    WeightsSpan,
+    WorkerResult,
+    WorkerStatus,
+)
+
+__all__ = [
+    "Admin",
+    "AsyncAdmin",
+    "AsyncClient",
+    "AsyncStream",
+    "Batching",
+    "Cancelled",
+    "Client",
+    "Cluster",
+    "Completion",
+    "ControlResult",
+    "Diagnostics",
+    "Generation",
+    "InvalidRequest",
+    "Model",
+    "Overloaded",
+    "Prompt",
+    "ShoalError",
+    "Stream",
+    "StreamBroken",
+    "Timeout",
+    "TokenDetail",
+    "ToolCall",
+    "Unavailable",
+    "Usage",
+    "WeightsSpan",
+    "WorkerResult",
+    "WorkerStatus",
+]

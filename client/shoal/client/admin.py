@@ -1,0 +1,168 @@
+"""The calls of AdminService. Each function's parameters are those of the clients' method.
+
+`timeout` bounds the whole call. `worker_timeout` is how long each worker has to answer, after which
+its silence is a failed result. With `no_wait` the call returns at once; `get_operation` has the outcome.
+"""
+
+import os
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from shoal.client import replies
+from shoal.client.arguments import duration, fill, flag, refuse, text
+from shoal.client.calls import Call
+from shoal.client.inference import Json, Schema, set_constraint
+from shoal.client.results import Cluster, ControlResult
+from shoal.v1 import admin_pb2 as pb
+
+_SERVICE = "/shoal.v1.AdminService/"
+_PAUSE_MODES = {
+    "freeze": pb.PAUSE_MODE_FREEZE,
+    "requeue": pb.PAUSE_MODE_REQUEUE,
+    "abort": pb.PAUSE_MODE_ABORT,
+}
+
+
+def _control(
+    request: Any, timeout: float | None, worker_timeout: float | None, no_wait: bool
+) -> Call[ControlResult]:
+    limit = duration(worker_timeout, "worker_timeout")
+    request.options.CopyFrom(pb.ControlOptions(timeout=limit, no_wait=flag(no_wait, "no_wait")))
+    path = _SERVICE + request.DESCRIPTOR.name.removesuffix("Request")
+    return Call(path, request, pb.ControlResponse, replies.control_result, timeout)
+
+
+def get_cluster(*, timeout: float | None = None) -> Call[Cluster]:
+    """Asks every worker for its state."""
+    return Call(
+        _SERVICE + "GetCluster", pb.GetClusterRequest(), pb.GetClusterResponse, replies.cluster, timeout
+    )
+
+
+def get_operation(operation_id: str, *, timeout: float | None = None) -> Call[ControlResult]:
+    """The outcome of a recent call, such as one made with no_wait."""
+    request = pb.GetOperationRequest(operation_id=text(operation_id, "operation_id"))
+    return Call(_SERVICE + "GetOperation", request, pb.ControlResponse, replies.control_result, timeout)
+
+
+def flush_cache(
+    *, timeout: float | None = None, worker_timeout: float | None = None, no_wait: bool = False
+) -> Call[ControlResult]:
+    """Forgets cached prefixes and compiled grammars. Running requests go on."""
+    return _control(pb.FlushCacheRequest(), timeout, worker_timeout, no_wait)
+
+
+def update_weights(
+    source: str | os.PathLike[str],
+    *,
+    version: str | None = None,
+    timeout: float | None = None,
+    worker_timeout: float | None = None,
+    no_wait: bool = False,
+) -> Call[ControlResult]:
+    """Swaps the weights on every worker, or on none. The source is a hub name, or a folder."""
+    request = pb.UpdateWeightsRequest()
+    fill(request, source=os.fspath(source) if isinstance(source, os.PathLike) else source, version=version)
+    return _control(request, timeout, worker_timeout, no_wait)
+
+
+def pause(
+    mode: Literal["freeze", "requeue", "abort"] = "freeze",
+    *,
+    timeout: float | None = None,
+    worker_timeout: float | None = None,
+    no_wait: bool = False,
+) -> Call[ControlResult]:
+    """Stops generation. The mode says what happens to running requests; new ones wait in the queue."""
+    if text(mode, "mode") not in _PAUSE_MODES:
+        refuse("mode", '"freeze", "requeue" or "abort"', mode)
+    return _control(pb.PauseRequest(mode=_PAUSE_MODES[mode]), timeout, worker_timeout, no_wait)
+
+
+def resume(
+    *, timeout: float | None = None, worker_timeout: float | None = None, no_wait: bool = False
+) -> Call[ControlResult]:
+    """Undoes `pause` and `release_memory`."""
+    return _control(pb.ResumeRequest(), timeout, worker_timeout, no_wait)
+
+
+def release_memory(
+    *, timeout: float | None = None, worker_timeout: float | None = None, no_wait: bool = False
+) -> Call[ControlResult]:
+    """Frees a paused cluster's weights and KV cache for another program."""
+    return _control(pb.ReleaseMemoryRequest(), timeout, worker_timeout, no_wait)
+
+
+def abort_requests(
+    id_prefix: str | None = None,
+    *,
+    all: bool = False,
+    timeout: float | None = None,
+    worker_timeout: float | None = None,
+    no_wait: bool = False,
+) -> Call[ControlResult]:
+    """Ends the requests whose ids start with a prefix, or all of them."""
+    request = pb.AbortRequestsRequest()
+    fill(request, id_prefix=id_prefix, all=all)
+    return _control(request, timeout, worker_timeout, no_wait)
+
+
+def configure(
+    *,
+    max_batch_size: int | None = None,
+    max_batch_tokens: int | None = None,
+    batch_wait_timeout: float | None = None,
+    max_concurrent_batches: int | None = None,
+    max_step_tokens: int | None = None,
+    max_running: int | None = None,
+    reset: bool = False,
+    timeout: float | None = None,
+    worker_timeout: float | None = None,
+    no_wait: bool = False,
+) -> Call[ControlResult]:
+    """Changes the limits that are given. With reset, all first return to their start-up values."""
+    limits = pb.Batching(batch_wait_timeout=duration(batch_wait_timeout, "batch_wait_timeout"))
+    fill(limits, max_batch_size=max_batch_size, max_batch_tokens=max_batch_tokens, max_running=max_running)
+    fill(limits, max_concurrent_batches=max_concurrent_batches, max_step_tokens=max_step_tokens)
+    request = pb.ConfigureRequest(batching=limits, reset=flag(reset, "reset"))
+    return _control(request, timeout, worker_timeout, no_wait)
+
+
+def prepare_grammar(
+    *,
+    json_schema: Schema | None = None,
+    regex: str | None = None,
+    ebnf: str | None = None,
+    structural_tag: Json | None = None,
+    choices: Sequence[str] | None = None,
+    timeout: float | None = None,
+    worker_timeout: float | None = None,
+    no_wait: bool = False,
+) -> Call[ControlResult]:
+    """Compiles a grammar on every worker, ahead of its use."""
+    request = pb.PrepareGrammarRequest()
+    set_constraint(request.constraint, json_schema, regex, ebnf, structural_tag, choices)
+    return _control(request, timeout, worker_timeout, no_wait)
+
+
+def profile(
+    steps: int, *, timeout: float | None = None, worker_timeout: float | None = None, no_wait: bool = False
+) -> Call[ControlResult]:
+    """Records this many forward passes in each worker's profile folder."""
+    request = pb.ProfileRequest()
+    fill(request, steps=steps)
+    return _control(request, timeout, worker_timeout, no_wait)
+
+
+def drain(
+    worker_ids: str | Sequence[str],
+    *,
+    undo: bool = False,
+    timeout: float | None = None,
+    worker_timeout: float | None = None,
+    no_wait: bool = False,
+) -> Call[ControlResult]:
+    """Moves these workers' requests away and sends them no more or, with undo, puts them back to work."""
+    request = pb.DrainRequest()
+    fill(request, worker_ids=[worker_ids] if isinstance(worker_ids, str) else worker_ids, undo=undo)
+    return _control(request, timeout, worker_timeout, no_wait)

@@ -1,0 +1,184 @@
+"""Coroutines, tasks and streams for asyncio."""
+
+import asyncio
+import functools
+from collections.abc import Callable, Coroutine
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
+from weakref import WeakSet
+
+import grpc
+
+from shoal.client.calls import Call, Endpoint, Prepared
+from shoal.client.inference import STREAM_PATH
+from shoal.client.results import Completion, Generation
+from shoal.client.transcript import Transcript
+from shoal.v1.inference_pb2 import GenerateChunk
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def _task_is_cancelled() -> bool:
+    """gRPC raises CancelledError for a cancelled call too, which must not end the caller's task."""
+    task = asyncio.current_task()
+    return task is not None and task.cancelling() > 0
+
+
+class AsyncConnection:
+    """A channel belongs to an event loop, so it is opened on first use, in the loop that uses it."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self._opened: tuple[asyncio.AbstractEventLoop, grpc.aio.Channel] | None = None
+        self._rpcs: WeakSet[Any] = WeakSet()
+
+    async def close(self) -> None:
+        """Stops every call in flight, and every later one, with `Cancelled`."""
+        channel = self._current_channel()
+        self._endpoint.closed = True
+        self._opened = None
+        for rpc in list(self._rpcs):
+            rpc.cancel()
+        if channel:
+            await channel.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    def _current_channel(self) -> grpc.aio.Channel | None:
+        if self._opened is None or self._opened[0].is_closed():
+            self._rpcs.clear()
+            return None
+        if self._opened[0] is not asyncio.get_running_loop():
+            raise RuntimeError("this client is in use on another event loop; make one client for each loop")
+        return self._opened[1]
+
+    def _send(self, prepared: Prepared[Any], method: Callable[[grpc.aio.Channel], Any]) -> Any:
+        if self._endpoint.closed:
+            raise prepared.cancelled()
+        if not (channel := self._current_channel()):
+            loop = asyncio.get_running_loop()
+            channel = grpc.aio.insecure_channel(self._endpoint.address, self._endpoint.channel_options)
+            self._opened = loop, channel
+        rpc = prepared.send(method(channel))
+        self._rpcs.add(rpc)
+        return rpc
+
+    async def _call(self, prepared: Prepared[R]) -> R:
+        call = prepared.call
+        rpc = self._send(prepared, lambda it: it.unary_unary(call.path, None, call.reply.FromString))
+        try:
+            return call.read(await rpc)
+        except grpc.aio.AioRpcError as error:
+            raise prepared.failure(error) from None
+        except asyncio.CancelledError:
+            if _task_is_cancelled():
+                raise
+            raise prepared.cancelled() from None
+
+
+class AsyncStream:
+    """Yields pieces of completions. Closing it, dropping it, or cancelling its reader stops the work."""
+
+    def __init__(self, prepared: Prepared[Generation], rpc: Any) -> None:
+        self._prepared = prepared
+        self._rpc = rpc
+        self._loop = asyncio.get_running_loop()
+        self._transcript = Transcript()
+
+    @property
+    def request_id(self) -> str:
+        """Empty until the first piece has been read."""
+        return self._transcript.request_id
+
+    async def result(self) -> Generation:
+        """Reads what is left, and returns the whole answer with its usage."""
+        async for _ in self:
+            pass
+        return self._transcript.generation()
+
+    async def close(self) -> None:
+        """Reading an unfinished stream then raises `Cancelled`."""
+        self._rpc.cancel()
+
+    aclose = close  # The name that contextlib.aclosing calls.
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Completion:
+        try:
+            while self._transcript.is_open():
+                if piece := await self._read():
+                    return piece
+        except BaseException:
+            self._rpc.cancel()
+            raise
+        raise StopAsyncIteration
+
+    async def _read(self) -> Completion | None:
+        try:
+            chunk = await self._rpc.read()
+            if isinstance(chunk, GenerateChunk):
+                return self._transcript.add(chunk)
+            self._transcript.end()
+        except grpc.aio.AioRpcError as error:
+            self._transcript.fail(self._prepared.failure(error), by_caller=self._prepared.endpoint.closed)
+        except asyncio.CancelledError:
+            if _task_is_cancelled():
+                raise
+            self._transcript.fail(self._prepared.cancelled(), by_caller=True)
+        return None
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    def __del__(self) -> None:
+        if not self._rpc.done() and not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(self._rpc.cancel)
+
+
+class AsyncMethod(Generic[P, R]):
+    """A client's method: await its call, or call its `submit` for a task."""
+
+    def __init__(self, connection: AsyncConnection, build: Callable[P, Call[R]]) -> None:
+        self._connection = connection
+        self._prepare = functools.partial(connection._endpoint.prepare, build)
+        functools.update_wrapper(self, build)
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R]:
+        return self._connection._call(self._prepare(*args, **kwargs))
+
+    def submit(self, *args: P.args, **kwargs: P.kwargs) -> asyncio.Task[R]:
+        """Cancelling the task stops the work."""
+        return asyncio.get_running_loop().create_task(self(*args, **kwargs))
+
+
+def unary(build: Callable[P, Call[R]]) -> functools.cached_property[AsyncMethod[P, R]]:
+    method = functools.cached_property(lambda connection: AsyncMethod(connection, build))
+    method.__doc__ = build.__doc__
+    return method
+
+
+def submitting(build: Callable[P, Call[R]]) -> Callable[Concatenate[AsyncConnection, P], asyncio.Task[R]]:
+    def submit(self: AsyncConnection, /, *args: P.args, **kwargs: P.kwargs) -> asyncio.Task[R]:
+        """Takes the arguments of `generate`, and returns a task. Cancelling it stops the work."""
+        return AsyncMethod(self, build).submit(*args, **kwargs)
+
+    return submit
+
+
+def streaming(build: Callable[P, Call[Generation]]) -> Callable[Concatenate[AsyncConnection, P], AsyncStream]:
+    def stream(self: AsyncConnection, /, *args: P.args, **kwargs: P.kwargs) -> AsyncStream:
+        """Takes the arguments of `generate`, and gives the answer in pieces, as it is made."""
+        prepared = self._endpoint.prepare(build, *args, **kwargs)
+        rpc = self._send(prepared, lambda it: it.unary_stream(STREAM_PATH, None, GenerateChunk.FromString))
+        return AsyncStream(prepared, rpc)
+
+    return stream

@@ -1,0 +1,101 @@
+"""The four clients: two sets of calls, each in two manners.
+
+A client's `timeout` is the default for its calls, in seconds; None is no limit.
+"""
+
+from shoal.client import admin, asynchronous, blocking, inference
+from shoal.client.calls import DEFAULT_TIMEOUT, Endpoint
+
+
+class Client(blocking.Connection):
+    """Generates text. The address and key default to SHOAL_ADDRESS (or 127.0.0.1:50051) and SHOAL_API_KEY."""
+
+    def __init__(
+        self,
+        address: str | None = None,
+        *,
+        api_key: str | None = None,
+        timeout: float | None = DEFAULT_TIMEOUT,
+    ) -> None:
+        super().__init__(Endpoint.for_inference(address, api_key, timeout))
+
+    generate = blocking.unary(inference.generate)
+    stream = blocking.streaming(inference.generate)
+    submit = blocking.submitting(inference.generate)
+    tokenize = blocking.unary(inference.tokenize)
+    detokenize = blocking.unary(inference.detokenize)
+    abort = blocking.unary(inference.abort)
+    get_model = blocking.unary(inference.get_model)
+
+
+class AsyncClient(asynchronous.AsyncConnection):
+    """`Client` for asyncio."""
+
+    def __init__(
+        self,
+        address: str | None = None,
+        *,
+        api_key: str | None = None,
+        timeout: float | None = DEFAULT_TIMEOUT,
+    ) -> None:
+        super().__init__(Endpoint.for_inference(address, api_key, timeout))
+
+    generate = asynchronous.unary(inference.generate)
+    stream = asynchronous.streaming(inference.generate)
+    submit = asynchronous.submitting(inference.generate)
+    tokenize = asynchronous.unary(inference.tokenize)
+    detokenize = asynchronous.unary(inference.detokenize)
+    abort = asynchronous.unary(inference.abort)
+    get_model = asynchronous.unary(inference.get_model)
+
+
+class Admin(blocking.Connection):
+    """Controls the cluster. The defaults are SHOAL_ADMIN_ADDRESS (or 127.0.0.1:50052) and SHOAL_ADMIN_KEY."""
+
+    def __init__(
+        self,
+        address: str | None = None,
+        *,
+        admin_key: str | None = None,
+        timeout: float | None = DEFAULT_TIMEOUT,
+    ) -> None:
+        super().__init__(Endpoint.for_admin(address, admin_key, timeout))
+
+    get_cluster = blocking.unary(admin.get_cluster)
+    flush_cache = blocking.unary(admin.flush_cache)
+    update_weights = blocking.unary(admin.update_weights)
+    pause = blocking.unary(admin.pause)
+    resume = blocking.unary(admin.resume)
+    release_memory = blocking.unary(admin.release_memory)
+    abort_requests = blocking.unary(admin.abort_requests)
+    configure = blocking.unary(admin.configure)
+    prepare_grammar = blocking.unary(admin.prepare_grammar)
+    profile = blocking.unary(admin.profile)
+    drain = blocking.unary(admin.drain)
+    get_operation = blocking.unary(admin.get_operation)
+
+
+class AsyncAdmin(asynchronous.AsyncConnection):
+    """`Admin` for asyncio."""
+
+    def __init__(
+        self,
+        address: str | None = None,
+        *,
+        admin_key: str | None = None,
+        timeout: float | None = DEFAULT_TIMEOUT,
+    ) -> None:
+        super().__init__(Endpoint.for_admin(address, admin_key, timeout))
+
+    get_cluster = asynchronous.unary(admin.get_cluster)
+    flush_cache = asynchronous.unary(admin.flush_cache)
+    update_weights = asynchronous.unary(admin.update_weights)
+    pause = asynchronous.unary(admin.pause)
+    resume = asynchronous.unary(admin.resume)
+    release_memory = asynchronous.unary(admin.release_memory)
+    abort_requests = asynchronous.unary(admin.abort_requests)
+    configure = asynchronous.unary(admin.configure)
+    prepare_grammar = asynchronous.unary(admin.prepare_grammar)
+    profile = asynchronous.unary(admin.profile)
+    drain = asynchronous.unary(admin.drain)
+    get_operation = asynchronous.unary(admin.get_operation)
