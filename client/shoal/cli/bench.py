@@ -1,0 +1,99 @@
+"""`shoal bench`: throughput and latency, of Shoal or of any OpenAI-style server."""
+
+import random
+from dataclasses import asdict, dataclass, replace
+from typing import Annotated, Any
+
+from typer import Option
+
+from shoal.cli.flags import DEFAULT_ADDRESS, Address, ApiKey, AsJson, grouped
+from shoal.cli.terminal import CommandError, note, print_json, print_table
+from shoal.cli.workloads import WORKLOADS, Workload
+
+
+@dataclass(frozen=True)
+class SizeFlags:
+    requests: Annotated[int | None, Option(min=1, metavar="N", help="How many requests.")] = None
+    concurrency: Annotated[int | None, Option(min=1, metavar="N", help="How many at once.")] = None
+    shared_tokens: Annotated[int | None, Option(min=0, metavar="N", help="The prefix that all share.")] = None
+    input_tokens: Annotated[int | None, Option(min=1, metavar="N", help="Each one's own tokens.")] = None
+    output_tokens: Annotated[int | None, Option(min=1, metavar="N", help="Each answer's length.")] = None
+
+
+@grouped
+def bench(
+    *,
+    workload: Annotated[
+        list[str] | None,
+        Option(metavar="|".join(WORKLOADS), help="Repeat it. Unset: single, batch and prefix."),
+    ] = None,
+    sizes: SizeFlags,
+    address: Address = DEFAULT_ADDRESS,
+    url: Annotated[
+        str | None, Option("--url", metavar="URL", help="An OpenAI-style server, in place of --address.")
+    ] = None,
+    model: Annotated[
+        str | None, Option("--served-model-name", "--model", metavar="NAME", help="Unset: ask the server.")
+    ] = None,
+    api_key: ApiKey = None,
+    seed: Annotated[int | None, Option(metavar="N", help="Unset: new prompts, so caches are cold.")] = None,
+    timeout: Annotated[float, Option(min=0.001, max=1e6, metavar="SECONDS", help="For each request.")] = 600,
+    as_json: AsJson = False,
+) -> None:
+    """Measure throughput and latency. Size flags change the named workloads or, alone, make a custom one."""
+    import asyncio
+
+    from shoal.cli import load
+
+    if url is not None and not url.startswith(("http://", "https://")):
+        raise CommandError(f"--url {url}: write a URL such as http://127.0.0.1:8000")
+    workloads = _choose(workload, {name: size for name, size in asdict(sizes).items() if size is not None})
+    prompts_seed = random.getrandbits(64) if seed is None else seed
+
+    async def run() -> list[dict[str, Any]]:
+        async with load.connect(url or address, api_key, model, timeout) as target:
+            await load.warm_up(target)
+            reports = []
+            for each in workloads:
+                note(f"{each.name}: {each.requests} requests, {each.concurrency} at once")
+                reports.append(await load.measure(target, each, prompts_seed))
+            return reports
+
+    reports = asyncio.run(run())
+    if as_json:
+        print_json(reports)
+    else:
+        _show(reports)
+    for report in reports:
+        for error, count in list(report["errors"].items())[:5]:
+            note(f"{report['workload']}: {count} failed: {error}")
+    if failed := sum(report["failed"] for report in reports):
+        raise CommandError(f"{failed} of {sum(each.requests for each in workloads)} requests failed")
+
+
+def _choose(names: list[str] | None, sizes: dict[str, Any]) -> list[Workload]:
+    if not names and sizes:
+        return [replace(WORKLOADS["batch"], name="custom", **sizes)]
+    names = list(dict.fromkeys(names or ["single", "batch", "prefix"]))
+    if unknown := [name for name in names if name not in WORKLOADS]:
+        raise CommandError(f"--workload {unknown[0]}: choose one of {', '.join(WORKLOADS)}")
+    return [replace(WORKLOADS[name], **sizes) for name in names]
+
+
+def _show(reports: list[dict[str, Any]]) -> None:
+    def milliseconds(percentiles: dict[str, float]) -> str:
+        times = [1000 * each for each in percentiles.values()]
+        return " / ".join(f"{each:.1f}" if each < 100 else f"{each:.0f}" for each in times) or "-"
+
+    rows = {
+        "output tokens/s": [f"{each['output_tokens_per_second']:.1f}" for each in reports],
+        "seconds": [f"{each['seconds']:.2f}" for each in reports],
+        "requests, failed": [f"{each['requests']}, {each['failed']}" for each in reports],
+        "tokens in, cached": [f"{each['input_tokens']}, {each['cached_tokens']}" for each in reports],
+        "tokens out": [each["output_tokens"] for each in reports],
+        "first token": [milliseconds(each["first_token_seconds"]) for each in reports],
+        "each later token": [milliseconds(each["per_token_seconds"]) for each in reports],
+        "whole request": [milliseconds(each["latency_seconds"]) for each in reports],
+    }
+    print_table(["", *(each["workload"] for each in reports)], [[name, *row] for name, row in rows.items()])
+    print("Times per request are in ms: p50 / p90 / p99.")

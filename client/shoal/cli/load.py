@@ -1,0 +1,184 @@
+"""The load generator: the same greedy, streamed requests over gRPC or OpenAI's /v1/completions."""
+
+import asyncio
+import json
+import random
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import aiohttp
+
+from shoal.cli.terminal import CommandError
+from shoal.cli.workloads import HIGHEST_TOKEN, Answer, Workload, summarize
+from shoal.client import AsyncClient, ShoalError
+
+
+class RequestFailed(Exception):
+    pass
+
+
+class Target(Protocol):
+    @property
+    def vocab_size(self) -> int: ...
+
+    async def ask(self, prompt: list[int], workload: Workload) -> Answer: ...
+
+
+@dataclass(frozen=True)
+class GrpcTarget:
+    client: AsyncClient
+    model: str | None
+    vocab_size: int
+
+    async def ask(self, prompt: list[int], workload: Workload) -> Answer:
+        start, first = time.perf_counter(), None
+        stream = self.client.stream(
+            prompt,
+            max_tokens=workload.output_tokens,
+            temperature=0,
+            ignore_eos=workload.schema is None,
+            json_schema=workload.schema,
+            model=self.model,
+        )
+        try:
+            async for _ in stream:
+                first = first or time.perf_counter()
+        except ShoalError as error:
+            raise RequestFailed(str(error)) from None
+        end, result = time.perf_counter(), await stream.result()
+        _check(workload, result.text, result.finish_reason)
+        return Answer(
+            input_tokens=result.usage.prompt_tokens,
+            cached_tokens=result.usage.cached_tokens,
+            output_tokens=result.usage.completion_tokens,
+            first_token=(first or end) - start,
+            latency=end - start,
+        )
+
+
+@dataclass(frozen=True)
+class HttpTarget:
+    session: aiohttp.ClientSession
+    root: str
+    model: str
+    vocab_size: int = HIGHEST_TOKEN
+
+    async def ask(self, prompt: list[int], workload: Workload) -> Answer:
+        body = {
+            "model": self.model,
+            "prompt": prompt,
+            "max_tokens": workload.output_tokens,
+            "temperature": 0,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+            **({"json_schema": workload.schema} if workload.schema else {"ignore_eos": True}),
+        }
+        start, first = time.perf_counter(), None
+        text, finish_reason, usage = "", None, None
+        async with _request(self.session, "POST", f"{self.root}/completions", json=body) as response:
+            async for line in response.content:
+                if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":
+                    continue
+                event = json.loads(line[5:].decode(errors="replace"))
+                if event.get("error"):
+                    raise RequestFailed(json.dumps(event["error"])[:300])
+                usage = event.get("usage") or usage
+                for choice in event.get("choices") or ():
+                    first = first or time.perf_counter()
+                    text += choice.get("text") or ""
+                    finish_reason = choice.get("finish_reason") or finish_reason
+            end = time.perf_counter()
+            _check(workload, text, finish_reason)
+            if not usage:
+                raise RequestFailed("the server sent no token counts")
+            return Answer(
+                input_tokens=usage["prompt_tokens"],
+                cached_tokens=(usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0,
+                output_tokens=usage["completion_tokens"],
+                first_token=(first or end) - start,
+                latency=end - start,
+            )
+
+
+@asynccontextmanager
+async def _request(
+    session: aiohttp.ClientSession, method: str, url: str, **options: Any
+) -> AsyncIterator[aiohttp.ClientResponse]:
+    try:
+        async with session.request(method, url, **options) as response:
+            if response.status != 200:
+                reason = " ".join((await response.text(errors="replace")).split())[:300]
+                raise RequestFailed(f"{url} answered {response.status}: {reason}")
+            yield response
+    except (aiohttp.ClientError, TimeoutError) as error:
+        raise RequestFailed(f"{url}: {str(error) or 'timed out'}") from None
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise RequestFailed(f"{url} did not answer in OpenAI's form: {error!r}") from None
+
+
+def _check(workload: Workload, text: str, finish_reason: str | None) -> None:
+    """A server that cuts an answer short, or ignores the schema, must not look fast."""
+    if finish_reason not in ("stop", "length"):
+        raise RequestFailed(f"the answer did not finish (finish reason: {finish_reason})")
+    if workload.schema is None:
+        return
+    try:
+        obeyed = text.lstrip().startswith("{") and (
+            finish_reason == "length" or json.loads(text).keys() == workload.schema["properties"].keys()
+        )
+    except ValueError:
+        obeyed = False
+    if not obeyed:
+        raise RequestFailed("the answer does not follow the schema")
+
+
+@asynccontextmanager
+async def connect(server: str, key: str | None, model: str | None, timeout: float) -> AsyncIterator[Target]:
+    """A URL is an OpenAI-style server, with or without its /v1. Anything else is Shoal's gRPC address."""
+    if not server.startswith(("http://", "https://")):
+        async with AsyncClient(server, api_key=key, timeout=timeout) as client:
+            yield GrpcTarget(client, model, (await client.get_model()).vocab_size)
+        return
+    root = server.rstrip("/").removesuffix("/completions").removesuffix("/v1") + "/v1"
+    async with aiohttp.ClientSession(
+        # Reusing a connection races with the server closing it, which would count as its failure.
+        connector=aiohttp.TCPConnector(limit=0, force_close=True),
+        headers={"authorization": f"Bearer {key}"} if key else None,
+        timeout=aiohttp.ClientTimeout(total=timeout),
+    ) as session:
+        if model is None:
+            try:
+                async with _request(session, "GET", f"{root}/models") as response:
+                    model = (await response.json(content_type=None))["data"][0]["id"]
+            except RequestFailed as error:
+                raise CommandError(f"cannot learn the model's name: {error}") from None
+        yield HttpTarget(session, root, model)
+
+
+async def warm_up(target: Target) -> None:
+    """One short request, which pays for whatever the server does only once."""
+    workload = Workload(name="warm-up", requests=1, concurrency=1, input_tokens=8, output_tokens=4)
+    try:
+        await target.ask(workload.prompts(random.getrandbits(64), target.vocab_size)[0], workload)
+    except RequestFailed as error:
+        raise CommandError(f"the warm-up request failed: {error}") from None
+
+
+async def measure(target: Target, workload: Workload, seed: int) -> dict[str, Any]:
+    answers: list[Answer] = []
+    errors: list[str] = []
+
+    async def user(prompts: Iterator[list[int]]) -> None:
+        for prompt in prompts:
+            try:
+                answers.append(await target.ask(prompt, workload))
+            except RequestFailed as error:
+                errors.append(str(error))
+
+    shared = iter(workload.prompts(seed, target.vocab_size))
+    start = time.perf_counter()
+    await asyncio.gather(*(user(shared) for _ in range(min(workload.concurrency, workload.requests))))
+    return summarize(workload, answers, errors, time.perf_counter() - start)

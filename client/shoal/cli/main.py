@@ -1,0 +1,74 @@
+"""Assembles the command. Its modules import gRPC, rich and the services late, so that it starts quickly."""
+
+import os
+import sys
+from importlib import metadata
+from typing import Annotated, Any
+
+import typer
+
+from shoal.cli import admin, bench, generate, health, lifeline, services, up
+from shoal.cli.terminal import CommandError, note
+from shoal.runtime.errors import SetupError
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"shoal {metadata.version('shoal')}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True)
+    ] = False,
+) -> None:
+    """An LLM inference cluster. Every flag is also a variable: --max-queue is SHOAL_MAX_QUEUE."""
+
+
+def _not_built(context: typer.Context) -> None:
+    """Not built yet."""
+    raise CommandError(f"`shoal {context.info_name}` is not built yet")
+
+
+def _read_variables(command: Any) -> None:
+    for child in getattr(command, "commands", {}).values():
+        _read_variables(child)
+        for parameter in child.params:
+            if parameter.param_type_name == "option" and parameter.envvar is None:
+                parameter.envvar = services.variable_name(parameter.opts[0].removeprefix("--"))
+                parameter.show_envvar = False
+
+
+def build() -> Any:
+    app = typer.Typer(callback=_root, no_args_is_help=True, add_completion=False, rich_markup_mode=None)
+    app.command("up")(up.up)
+    for name in services.SERVICES:
+        app.command(name)(services.command(name))
+    for command in (services.fetch, generate.generate, bench.bench, health.health):
+        app.command()(command)
+    app.add_typer(admin.app, name="admin")
+    anything = {"allow_extra_args": True, "ignore_unknown_options": True}
+    for name in ("chat", "batch", "top"):
+        app.command(name, context_settings=anything)(_not_built)
+    root = typer.main.get_command(app)
+    _read_variables(root)
+    return root
+
+
+def main() -> None:
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    supervisor = lifeline.hold()
+    try:
+        build()(prog_name="shoal", max_content_width=120)
+    except Exception as error:
+        from shoal.client import ShoalError
+
+        if not isinstance(error, CommandError | SetupError | ShoalError):
+            raise
+        if supervisor:
+            lifeline.report(str(error))
+        else:
+            note(f"error: {error}")
+        sys.exit(1)

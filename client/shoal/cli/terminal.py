@@ -1,0 +1,48 @@
+"""What the command shows. Text from models, servers and users is never trusted with the terminal."""
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+from typing import Any, TextIO
+
+_CONTROLS = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\n\t"}
+_CONTROLS[ord("\r")] = ""
+
+
+class CommandError(Exception):
+    """The command cannot go on. The message is one line that says why."""
+
+
+def harmless(text: str) -> str:
+    """Spells out control characters. Going by single characters, it catches a code split over chunks."""
+    return text.translate(_CONTROLS)
+
+
+def write(text: str, stream: TextIO) -> None:
+    """A pipe or a file gets the text exactly."""
+    stream.write(harmless(text) if stream.isatty() else text)
+    stream.flush()
+
+
+def note(line: str) -> None:
+    print(harmless(line), file=sys.stderr, flush=True)
+
+
+def print_json(value: Any) -> None:
+    def plain(each: Any) -> Any:
+        return list(each) if isinstance(each, bytes) else asdict(each)
+
+    print(json.dumps(value, default=plain, indent=2), flush=True)
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    table = Table(*(Column(each, overflow="fold") for each in headings), box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*(Text(harmless(str(cell))) for cell in row))
+    # In a pipe, a row stays on one line.
+    Console(width=None if sys.stdout.isatty() else 100_000).print(table)

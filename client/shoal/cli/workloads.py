@@ -1,0 +1,98 @@
+"""What `shoal bench` sends, and the figures that it makes of the answers."""
+
+import random
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+# Prompts are drawn below this id, so that any real vocabulary holds them.
+HIGHEST_TOKEN = 20_000
+
+_PERSON = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "maxLength": 24},
+        "city": {"type": "string", "maxLength": 24},
+        "age": {"type": "integer", "minimum": 0, "maximum": 120},
+        "student": {"type": "boolean"},
+    },
+    "required": ["name", "city", "age", "student"],
+    "additionalProperties": False,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    """Without a schema, every answer runs to `output_tokens`. With one, that is only its limit."""
+
+    name: str
+    requests: int
+    concurrency: int
+    shared_tokens: int = 0
+    input_tokens: int = 64
+    output_tokens: int = 64
+    schema: Mapping[str, Any] | None = None
+
+    def prompts(self, seed: int, vocab_size: int) -> list[list[int]]:
+        """The lowest tenth of the ids is left out, because control tokens live there."""
+        chance, highest = random.Random(f"{self.name} {seed}"), min(vocab_size, HIGHEST_TOKEN)
+        ids = range(highest // 10, highest)
+        shared = chance.choices(ids, k=self.shared_tokens)
+        return [shared + chance.choices(ids, k=self.input_tokens) for _ in range(self.requests)]
+
+
+WORKLOADS = {
+    each.name: each
+    for each in (
+        Workload(name="single", requests=4, concurrency=1),
+        Workload(name="batch", requests=32, concurrency=32),
+        Workload(
+            name="prefix", requests=32, concurrency=16, shared_tokens=512, input_tokens=16, output_tokens=32
+        ),
+        Workload(name="json", requests=16, concurrency=8, output_tokens=128, schema=_PERSON),
+    )
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Answer:
+    """Counts are the server's own. Times are seconds from the request's start."""
+
+    input_tokens: int
+    cached_tokens: int
+    output_tokens: int
+    first_token: float
+    latency: float
+
+
+def summarize(
+    workload: Workload, answers: Sequence[Answer], errors: Sequence[str], seconds: float
+) -> dict[str, Any]:
+    output_tokens = sum(each.output_tokens for each in answers)
+    gaps = [
+        (each.latency - each.first_token) / (each.output_tokens - 1)
+        for each in answers
+        if each.output_tokens > 1
+    ]
+    return {
+        "workload": workload.name,
+        "requests": workload.requests,
+        "concurrency": workload.concurrency,
+        "failed": len(errors),
+        "errors": dict(Counter(errors)),
+        "seconds": seconds,
+        "input_tokens": sum(each.input_tokens for each in answers),
+        "cached_tokens": sum(each.cached_tokens for each in answers),
+        "output_tokens": output_tokens,
+        "output_tokens_per_second": output_tokens / seconds,
+        "first_token_seconds": _percentiles([each.first_token for each in answers]),
+        "per_token_seconds": _percentiles(gaps),
+        "latency_seconds": _percentiles([each.latency for each in answers]),
+    }
+
+
+def _percentiles(values: list[float]) -> dict[str, float]:
+    """By nearest rank, so each figure is one that was measured."""
+    ranked = sorted(values)
+    return {f"p{p}": ranked[(len(ranked) * p - 1) // 100] for p in (50, 90, 99) if ranked}
