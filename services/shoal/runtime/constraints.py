@@ -13,6 +13,8 @@ MAX_CHOICES = 10_000
 MAX_STRUCTURES = 512
 
 BOM = "\ufeff"
+# The first line of a grammar that the tokenizer service wrote for a tool choice.
+TOOLS_HEADER = "// chat.tools"
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +45,13 @@ def check_constraint(constraint: pb.Constraint) -> None:
             check_size(sum(map(len, texts)), "constraint.choices")
         case _:
             raise invalid("constraint has no kind: set json_schema, regex, ebnf, structural_tag or choices")
+
+
+def field_of(constraint: pb.Constraint) -> str:
+    """The field of the caller's request that the constraint came from."""
+    if constraint.ebnf.startswith(TOOLS_HEADER):
+        return "chat.tools"
+    return f"constraint.{constraint.WhichOneof('kind')}"
 
 
 def check_size(characters: int, field: str) -> None:

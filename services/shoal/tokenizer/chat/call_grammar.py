@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 
+from shoal.runtime.constraints import TOOLS_HEADER
 from shoal.tokenizer.chat.conversation import Choice, Json
 from shoal.tokenizer.chat.dialects import Dialect
 
@@ -37,7 +38,7 @@ def call_grammar(
         before, after = "\n", f'"}}\\n" {marker(dialect.closer)}'
 
     if not choice.parameters:
-        return f"start: TEXT?\nTEXT: {text}\n"
+        return f"{TOOLS_HEADER}\nstart: TEXT?\nTEXT: {text}\n"
 
     repeat = "*" if choice.max_calls is None else f"{{0,{choice.max_calls - 1}}}"
     more = "" if choice.max_calls == 1 else f" ({following}){repeat}"
@@ -62,7 +63,7 @@ def call_grammar(
     for index, (name, parameters) in enumerate(choice.parameters.items()):
         head = f'{before}{{"name": "{name}", "{dialect.arguments_key}": '
         rules.append(f"tool_{index}: {_quote(head)} {_arguments(parameters)}")
-    return "\n".join(rules) + "\n"
+    return "\n".join([TOOLS_HEADER, *rules, ""])
 
 
 def _arguments(parameters: Json) -> str:

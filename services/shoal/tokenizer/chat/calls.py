@@ -165,7 +165,8 @@ class CallReader:
         return True
 
     def _end_object(self) -> None:
-        call = _whole_call("".join(self._object))
+        # Under the grammar every call has arguments, so an object that ends here is text.
+        call = None if self._trusted else _whole_call("".join(self._object))
         if call and call[0] in self._names:
             self._begin_call(*call)
             self._end_call()

@@ -1,0 +1,125 @@
+"""Writes every kind of constraint as a Lark grammar, the one form that is compiled."""
+
+import json
+import re
+from collections.abc import Mapping
+
+from llguidance import regex_to_lark
+
+from shoal.runtime.constraints import BOM, Structure, as_schema, parse_json, parse_schema, parse_structures
+from shoal.v1 import inference_pb2 as pb
+from shoal.worker.grammar.gbnf import gbnf_to_lark, is_gbnf, literal
+from shoal.worker.grammar.schemas import json_rule
+
+# Strings, comments and regular expressions are matched only so that nothing is found inside them.
+_PART = re.compile(
+    r"""
+        "(?:[^"\\\n]|\\.)*+"? | (?://|\#)[^\n]* | /(?:[^/\\]|\\.)*+/?
+      | (?P<directive>%json|%llguidance|%regex)\s*
+      | (?P<token><[^<>\s]+>)
+      | [\[,]\s*(?P<option>max_tokens|stop|temperature)\s*=
+    """,
+    re.VERBOSE | re.DOTALL,
+)
+_HARMLESS_OPTIONS = {"no_forcing", "ignore_once", "allow_initial_skip"}
+
+
+class Lark:
+    """`special` gives the ids of the special tokens that a structural tag may name.
+
+    Raises ValueError or RequestError for a constraint that cannot be enforced.
+    """
+
+    def __init__(self, constraint: pb.Constraint, special: Mapping[str, int]) -> None:
+        # Whether the lines are worth quoting in an error: those of a single rule are not.
+        self.has_lines = constraint.WhichOneof("kind") in ("ebnf", "structural_tag")
+        self._tokens: list[str] = []
+        # The grammar, cut at each token that it names.
+        self._pieces = [""]
+        match constraint.WhichOneof("kind"):
+            case "json_schema":
+                schema = parse_schema(constraint.json_schema, "constraint.json_schema")
+                self._pieces = [f"start: {json_rule(schema)}"]
+            case "regex":
+                self._pieces = [f"start: /{regex_to_lark(constraint.regex.removeprefix(BOM), '')}/"]
+            case "choices":
+                self._pieces = [
+                    f"start: CHOICE\nCHOICE: {' | '.join(map(literal, constraint.choices.texts))}"
+                ]
+            case "structural_tag":
+                self._read(_structures(parse_structures(constraint.structural_tag), special))
+            case _:
+                text = constraint.ebnf.removeprefix(BOM).replace("\r\n", "\n")
+                self._read(gbnf_to_lark(text) if is_gbnf(text) else text)
+
+    @property
+    def names_tokens(self) -> bool:
+        return bool(self._tokens)
+
+    @property
+    def text(self) -> str:
+        return "".join(piece + token for piece, token in zip(self._pieces, [*self._tokens, ""], strict=True))
+
+    @property
+    def portable_text(self) -> str:
+        """A grammar of the same shape that compiles with any tokenizer."""
+        return "<[0]>".join(self._pieces)
+
+    def _read(self, text: str) -> None:
+        piece: list[str] = []
+        self._pieces, copied, at = [], 0, 0
+        while found := _PART.search(text, at):
+            at = found.end()
+            if found["option"]:
+                raise ValueError(f"the rule option {found['option']} cannot be enforced")
+            if found["token"]:
+                self._pieces.append("".join([*piece, text[copied : found.start()]]))
+                self._tokens.append(found["token"])
+                piece, copied = [], at
+            elif found["directive"]:
+                rewritten, at = _directive(found["directive"], text, at)
+                piece += [text[copied : found.start()], rewritten]
+                copied = at
+        self._pieces.append("".join([*piece, text[copied:]]))
+
+
+def _directive(name: str, text: str, start: int) -> tuple[str, int]:
+    """Returns the directive whose JSON is at `start`, made safe, and where that JSON ends."""
+    try:
+        end = json.JSONDecoder().raw_decode(text, start)[1]
+        value = parse_json(text[start:end], name)
+        if name == "%json":
+            # Blank lines go inside the directive, to keep the line numbers in error messages.
+            rule = json_rule(as_schema(value, name))
+            return rule[:-1] + "\n" * text.count("\n", start, end) + "}", end
+        if name == "%llguidance" and isinstance(value, dict) and (other := value.keys() - _HARMLESS_OPTIONS):
+            raise ValueError(f"the option {min(other)} is not supported")
+    except (ValueError, RecursionError) as error:
+        line = text[text.rfind("\n", 0, start) + 1 : start].strip()
+        raise ValueError(f"{error}, after: {line[:200]}") from None
+    return f"{name} {text[start:end]}", end
+
+
+def _structures(structures: list[Structure], special: Mapping[str, int]) -> str:
+    """Free text, in which each trigger opens a structure. A lazy lexeme ends the text at the trigger."""
+    tokens = re.compile(f"({'|'.join(map(re.escape, sorted(special, key=len, reverse=True))) or '(?!)'})")
+
+    def spelled(text: str) -> str:
+        parts = [part for part in tokens.split(text) if part]
+        return " ".join(f"({literal(p)} | <[{special[p]}]>)" if p in special else literal(p) for p in parts)
+
+    triggers = list(dict.fromkeys(structure.trigger for structure in structures))
+    rules = [f"start: ({' | '.join(f'tag_{i}' for i in range(len(triggers)))})* TEXT?", "TEXT: /(?s:.*)/"]
+    for index, trigger in enumerate(triggers):
+        opening = f"text_{index}"
+        if (first := tokens.match(trigger)) is not None:
+            opening = f"({opening} | TEXT? <[{special[first[0]]}]> {spelled(trigger[first.end() :])})"
+        bodies = [f"structure_{i}" for i, structure in enumerate(structures) if structure.trigger == trigger]
+        rules.append(f"tag_{index}: {opening} ({' | '.join(bodies)})")
+        rules.append(f"text_{index}[lazy]: TEXT {literal(trigger)}")
+    for index, structure in enumerate(structures):
+        begin = spelled(structure.begin.removeprefix(structure.trigger))
+        rules.append(
+            f"structure_{index}: {begin} %json {json.dumps(structure.schema)} {spelled(structure.end)}"
+        )
+    return "\n".join(rules)

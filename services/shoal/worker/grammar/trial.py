@@ -1,0 +1,49 @@
+"""Tries a heavy grammar in a process of its own, which may crash or be killed at no cost.
+
+llguidance's limits do not cover everything: a long chain of rules overflows its stack, and some
+regular expressions take gigabytes. Neither could be caught inside the worker.
+"""
+
+import os
+import resource
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+
+MAX_MEMORY = 96 << 20
+_STACK = 4 << 20  # half of what a thread of the worker has
+_POLL_SECONDS = 0.05
+
+
+def survives(grammar: str, seconds: float, abandoned: threading.Event) -> bool:
+    """Whether llguidance comes to an end with `grammar`, be it to accept or to refuse it."""
+    command = [sys.executable, "-P", __file__, str(int(seconds) + 2)]
+    quiet = subprocess.DEVNULL
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet) as child:
+        assert child.stdin is not None
+        with suppress(BrokenPipeError), child.stdin:
+            child.stdin.write(grammar.encode())
+        while child.poll() is None:
+            if abandoned.wait(_POLL_SECONDS):
+                child.kill()
+    return child.returncode == 0
+
+
+def _main() -> None:
+    signal.alarm(int(sys.argv[1]))  # in case the worker dies first
+    os.nice(19)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with suppress(ValueError):  # macOS has no such limit
+        resource.setrlimit(resource.RLIMIT_DATA, (MAX_MEMORY, MAX_MEMORY))
+
+    from llguidance import LLMatcher, LLTokenizer
+
+    grammar = sys.stdin.buffer.read().decode()
+    threading.stack_size(_STACK)
+    threading.Thread(target=lambda: LLMatcher(LLTokenizer("byte"), grammar).compute_bitmask()).start()
+
+
+if __name__ == "__main__":
+    _main()

@@ -1,0 +1,142 @@
+"""A model's tokens as a grammar sees them: the bytes that each adds to the visible text."""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from llguidance import LLTokenizer, TokenizerWrapper
+from tokenizers import Tokenizer
+
+from shoal.runtime.errors import Code, RequestError
+from shoal.worker.engine.step import Ints
+
+_SPECIAL = b"\xff"  # how llguidance marks a token that no text matches
+_FORCED_BYTES = 512  # only the first token is used, so the rest of a long text can wait
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+class Vocabulary:
+    """llguidance can read tokenizer.json itself, but it then takes visible tokens such as `<tool_call>`
+    for special ones, and forces a hidden token where a grammar's text happens to spell one.
+    """
+
+    bos_token_id = None
+
+    def __init__(self, folder: Path, size: int, stop_ids: Sequence[int]) -> None:
+        if not stop_ids:
+            raise _unusable("it has no stop token with which to end a constrained answer")
+        self.size = size
+        self.stop_ids = tuple(stop_ids)
+        self._tokenizer = _load(folder)
+
+        added = self._tokenizer.get_added_tokens_decoder()
+        hidden = {number for number, token in added.items() if token.special} | set(stop_ids)
+        to_bytes = _piece_reader(self._tokenizer)
+        self.nameable: dict[str, int] = {}  # the special tokens that do not end the text
+        self.tokens: list[bytes] = []
+        for number in range(size):
+            piece = self._tokenizer.id_to_token(number)
+            if piece is None:  # the logits are wider than the tokenizer
+                self.tokens.append(_SPECIAL + b"<[%d]>" % number)
+            elif number in hidden:
+                if number not in stop_ids:
+                    self.nameable[piece] = number
+                self.tokens.append(_SPECIAL + piece.encode())
+            else:
+                self.tokens.append(piece.encode() if number in added else to_bytes(piece))
+
+        self._single = {token[0]: number for number, token in enumerate(self.tokens) if len(token) == 1}
+        self.visible = self.mask(number for number in range(size) if self.text(number))
+        self.stops = self.mask(stop_ids)
+        self._before_marker: dict[tuple[bytes, bytes], Ints] = {}
+        self.eos_token_id = stop_ids[0]
+        self.llguidance = LLTokenizer(TokenizerWrapper(self), eos_token=list(stop_ids))
+
+    def text(self, token: int) -> bytes:
+        """Empty for a special token."""
+        piece = self.tokens[token]
+        return b"" if piece.startswith(_SPECIAL) and len(piece) > 1 else piece
+
+    def mask(self, tokens: Iterable[int]) -> Ints:
+        bits = np.zeros(-(-self.size // 32) * 32, dtype=np.uint8)
+        bits[list(tokens)] = 1
+        return np.packbits(bits, bitorder="little").view(np.int32)
+
+    def before_marker(self, marker: bytes, begun: bytes) -> Ints:
+        """What may follow free text that ends with `begun`, the start of `marker`.
+
+        A token may not run on past the marker, since no grammar would have seen the rest of it.
+        A special token may not come within it, since the reader of the text may or may not be shown it.
+        """
+        if (marker, begun) not in self._before_marker:
+            last = marker[-1]
+            overruns = [n for n, t in enumerate(self.tokens) if last in t and marker in (begun + t)[:-1]]
+            special = [n for name, n in self.nameable.items() if not begun or name.encode() == marker]
+            self._before_marker[marker, begun] = (self.visible | self.mask(special)) & ~self.mask(overruns)
+        return self._before_marker[marker, begun]
+
+    def __call__(self, text: bytes) -> list[int]:
+        """The tokens with which `text` starts. llguidance asks this at each step of forced text."""
+        text = text[:_FORCED_BYTES]
+        whole = text.decode(errors="ignore")
+        text = text if len(text) < _FORCED_BYTES else whole.encode()
+        # SentencePiece puts a space before each text, which a leading newline absorbs.
+        for lead in ("", "\n"):
+            ids: list[int] = self._tokenizer.encode(lead + whole, add_special_tokens=False).ids
+            start, length = len(ids), 0
+            while start > 0 and length < len(text) and ids[start - 1] < self.size:
+                start -= 1
+                length += len(self.tokens[ids[start]])
+            if b"".join(self.tokens[number] for number in ids[start:]) == text:
+                return ids[start:]
+        # The tokenizer changes this text, as normalization does. A byte that has no token gets one that
+        # no grammar takes, so that the guide fails instead of skipping it.
+        return [self._single.get(byte, self.eos_token_id) for byte in text]
+
+
+def _load(folder: Path) -> Tokenizer:
+    try:
+        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    except Exception as error:  # tokenizers raises nothing narrower
+        raise _unusable(f"its tokenizer.json cannot be read: {error}") from None
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    tokenizer.encode_special_tokens = True
+
+    # transformers hides the tokens named here too, whatever tokenizer.json says of them.
+    path = folder / "tokenizer_config.json"
+    config: dict[str, Any] = json.loads(path.read_bytes()) if path.exists() else {}
+    named = [value for key, value in config.items() if key.endswith("_token")]
+    named += [token for token in config.get("added_tokens_decoder", {}).values() if token.get("special")]
+    for key in ("additional_special_tokens", "extra_special_tokens"):
+        extra = config.get(key) or []
+        named += extra.values() if isinstance(extra, dict) else extra
+    names = [token.get("content") if isinstance(token, dict) else token for token in named]
+    tokenizer.add_special_tokens(
+        [name for name in names if isinstance(name, str) and tokenizer.token_to_id(name) is not None]
+    )
+    return tokenizer
+
+
+def _piece_reader(tokenizer: Tokenizer) -> Callable[[str], bytes]:
+    decoder = repr(tokenizer.decoder)
+    if "ByteLevel" in decoder:
+        # Printable bytes stand for themselves; the others are numbered from U+0100, in order.
+        moved = [byte for byte in range(256) if byte <= 0x20 or 0x7F <= byte <= 0xA0 or byte == 0xAD]
+        table = {0x100 + index: byte for index, byte in enumerate(moved)}
+        return lambda piece: piece.translate(table).encode("latin-1", errors="ignore")
+    if "ByteFallback" in decoder or "Metaspace" in decoder:
+        return _sentencepiece_bytes
+    raise _unusable("its tokenizer is neither byte-level nor of the SentencePiece kind")
+
+
+def _sentencepiece_bytes(piece: str) -> bytes:
+    byte = _BYTE_TOKEN.fullmatch(piece)
+    return bytes.fromhex(byte[1]) if byte else piece.replace("\u2581", " ").encode()
+
+
+def _unusable(reason: str) -> RequestError:
+    return RequestError(Code.INVALID_ARGUMENT, f"constraint cannot be used with this model: {reason}")
