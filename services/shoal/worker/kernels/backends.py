@@ -13,6 +13,11 @@ from shoal.worker.threads import thread_count
 
 def open_backend(config: ModelConfig, settings: WorkerSettings) -> Backend[Any, Any]:
     device = _choose_device(settings)
+    if device == "cpu" and settings.backend != "reference":
+        from shoal.worker.kernels.cpu.backend import CpuBackend
+
+        return CpuBackend(config, thread_count(settings))
+
     from shoal.worker.kernels.reference.backend import ReferenceBackend
 
     return ReferenceBackend(config, device, thread_count(settings))

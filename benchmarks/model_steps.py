@@ -1,0 +1,111 @@
+"""Times single steps of a model, without the engine or any service.
+
+    python benchmarks/model_steps.py [--model NAME_OR_FOLDER] [--backend cpu] [--threads N] [CASE ...]
+
+A case is SEQUENCESxROWS@CONTEXT: that many sequences each feed that many rows after that many cached tokens.
+GB/s counts the weights and each sequence's K and V once. GFLOP/s counts the products, attention's included.
+"""
+
+import argparse
+import math
+import re
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import psutil
+from huggingface_hub import snapshot_download
+
+from shoal.runtime.settings import WorkerSettings
+from shoal.worker.engine.step import Draw, Sampling, Scoring, Step
+from shoal.worker.models.config import ModelConfig, read_config
+from shoal.worker.models.decoder import tensor_shapes
+from shoal.worker.runner import ModelRunner
+from shoal.worker.threads import prepare_process
+
+CASES = ["1x1@96", "1x1@4000", "4x1@96", "8x1@96", "16x1@540", "32x1@96", "1x64@0", "1x256@0", "1x256@3744"]
+DRAWS = {
+    "greedy": Draw(Sampling()),
+    "temperature": Draw(Sampling(temperature=0.8)),
+    "top_p": Draw(Sampling(temperature=0.8, top_p=0.95)),
+    "top_k, top_p, 5 logprobs": Draw(Sampling(temperature=0.8, top_k=50, top_p=0.95), scoring=Scoring(5)),
+}
+PAGE = ModelRunner.page_size
+
+
+def make_step(sequences: int, rows: int, context: int, vocab_size: int) -> Step:
+    table = np.arange(sequences * math.ceil((context + rows) / PAGE)).reshape(sequences, -1)
+    positions = np.arange(context, context + rows)
+    slots = table[:, positions // PAGE] * PAGE + positions % PAGE
+    tokens = np.random.default_rng(0).integers(vocab_size, size=sequences * rows)
+    starts = np.arange(sequences + 1) * rows
+    columns = (tokens, np.tile(positions, sequences), slots.ravel(), starts, table, starts[1:] - 1)
+    return Step(*(column.astype(np.int32) for column in columns))
+
+
+def work_of(config: ModelConfig, sequences: int, rows: int, context: int) -> tuple[float, float]:
+    """The bytes that a step must read, and its floating-point operations."""
+    shapes, head = tensor_shapes(config), config.vocab_size * config.hidden_size
+    layer = sum(math.prod(shape) for name, shape in shapes.items() if name.startswith("model.layers.0."))
+    kv = 2 * config.kv_heads * config.head_size
+    weight_bytes = (config.layers * layer + head) * (4 if config.dtype == "float32" else 2)
+    # In the last layer, only the last row goes on past its Q, K and V.
+    qkv = (config.heads * config.head_size + kv) * config.hidden_size
+    attention = 2 * config.heads * config.head_size * (context + (rows + 1) / 2)
+    products = ((config.layers - 1) * rows + 1) * (layer + attention) + (rows - 1) * qkv + head
+    return weight_bytes + 4 * kv * config.layers * sequences * (context + rows), 2 * sequences * products
+
+
+def timings(run: Callable[[], object], seconds: float) -> list[float]:
+    run()
+    taken: list[float] = []
+    while len(taken) < 3 or sum(taken) < seconds:
+        start = time.perf_counter()
+        run()
+        taken.append(time.perf_counter() - start)
+    return taken
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("cases", nargs="*", default=CASES)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--backend", default="auto")
+    parser.add_argument("--threads", type=int)
+    parser.add_argument("--seconds", type=float, default=1.0, help="for each case")
+    options = parser.parse_args()
+    folder = Path(options.model)
+    if not folder.is_dir():
+        folder = Path(snapshot_download(options.model, allow_patterns=["config.json", "model*.safetensors*"]))
+    settings = WorkerSettings(backend=options.backend, threads=options.threads)
+    prepare_process(settings)
+    start = time.perf_counter()
+    runner, config = ModelRunner(folder, settings), read_config(folder)
+    seconds, resident = time.perf_counter() - start, psutil.Process().memory_info().rss
+    print(f"{runner.description}: ready in {seconds:.1f} s, {resident / 1e6:.0f} MB resident")
+
+    print(f"{'case':>12} {'median ms':>10} {'best ms':>8} {'rows/s':>7} {'GB/s':>5} {'GFLOP/s':>8}")
+    for case in options.cases:
+        sequences, rows, context = map(int, re.split("[x@]", case))
+        step = make_step(sequences, rows, context, runner.vocab_size)
+        # Untouched pages would all be one page of zeros, which is quicker to read than a real cache.
+        for offset in (0, PAGE - 1):
+            runner.forward(make_step(step.page_table.size, 1, offset, runner.vocab_size))
+        taken = timings(partial(runner.forward, step), options.seconds)
+        median, (size, operations) = statistics.median(taken), work_of(config, sequences, rows, context)
+        print(
+            f"{case:>12} {median * 1e3:10.2f} {min(taken) * 1e3:8.2f} {sequences * rows / median:7.0f}"
+            f" {size / median / 1e9:5.1f} {operations / median / 1e9:8.0f}"
+        )
+
+    runner.forward(make_step(32, 1, 0, runner.vocab_size))
+    for name, draw in DRAWS.items():
+        taken = timings(lambda draw=draw: runner.sample([draw] * 32)(), options.seconds / 5)
+        print(f"32 draws, {name}: {statistics.median(taken) * 1e3:.2f} ms")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,29 @@
+"""The host's vector unit, and the tile shapes that fit its registers."""
+
+import platform
+
+import numba
+from llvmlite import binding
+from numba.core.codegen import get_host_cpu_features
+
+LANES = 16  # floats in a vector; LLVM maps one to as many registers as it takes
+TILE_ROWS = 6
+
+# What Numba compiles for: the host, unless NUMBA_CPU_NAME or NUMBA_CPU_FEATURES says otherwise.
+_FEATURES: str = numba.config.CPU_FEATURES
+if _FEATURES is None:
+    _FEATURES = get_host_cpu_features()
+TARGET = f"{numba.config.CPU_NAME or binding.get_host_cpu_name()} {_FEATURES}"
+
+IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
+_X86_UNIT = next((unit for unit in ("avx512f", "avx2", "avx") if f"+{unit}" in _FEATURES.split(",")), "sse")
+VECTOR_UNIT = _X86_UNIT.removesuffix("f") if IS_X86 else platform.machine()
+
+# The panels of LANES columns in a tile, by its rows. AVX-512 has registers for 24 vectors of sums.
+# AVX2 and NEON have them for six.
+TILE_PANELS = (0, 4, 4, 4, 4, 4, 4) if VECTOR_UNIT == "avx512" else (0, 2, 2, 1, 1, 1, 1)
+WIDEST_TILE = max(TILE_PANELS)
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple

@@ -1,0 +1,70 @@
+"""Products with packed weights. A chunk is WIDEST_TILE panels of outputs, for one block of rows."""
+
+from shoal.worker.kernels.cpu.host import LANES, TILE_PANELS, TILE_ROWS, WIDEST_TILE
+from shoal.worker.kernels.cpu.jit import kernel
+from shoal.worker.kernels.cpu.records import Kind, Record, rows_at
+from shoal.worker.kernels.cpu.tiles import weight_tile
+from shoal.worker.kernels.cpu.vectors import Pointer, exp, floats, load, store
+
+_COLUMNS = WIDEST_TILE * LANES
+_BLOCK_FLOATS = 64 << 10  # a block of x should stay in the second-level cache while the weights stream by
+_FEWEST_BLOCK_ROWS = 48  # fewer would wait for the weights
+_MOST_BLOCK_ROWS = 192
+_PREFETCH_BYTES = 2048
+
+SCRATCH_FLOATS = _MOST_BLOCK_ROWS * _COLUMNS
+
+
+@kernel
+def count_projection_chunks(op: Record) -> int:
+    block_rows = min(max(_BLOCK_FLOATS // op.width, _FEWEST_BLOCK_ROWS), _MOST_BLOCK_ROWS)
+    chunks: int = -(-rows_at(op.rows).count // block_rows) * (op.panels // WIDEST_TILE)
+    return chunks
+
+
+@kernel
+def project(op: Record, chunk: int, chunks: int, sums: Pointer) -> None:
+    groups = op.panels // WIDEST_TILE
+    block, blocks, first_panel = chunk // groups, chunks // groups, chunk % groups * WIDEST_TILE
+    first_row = rows_at(op.rows).count * block // blocks
+    rows = rows_at(op.rows).count * (block + 1) // blocks - first_row
+    x = floats(op.source) + first_row * op.source_stride
+
+    # Tiles are as even as can be, since a short one cannot keep the multipliers busy.
+    tiles = -(-rows // TILE_ROWS)
+    height, taller = rows // tiles, rows % tiles
+    panels = TILE_PANELS[height + (taller > 0)]
+    pairs = (op.width + 1) // 2
+    # A lone tile prefetches just ahead of itself. Several share out the prefetching of the next panels.
+    lead = _PREFETCH_BYTES if tiles == 1 else panels * op.panel_bytes
+    ahead_step = -(-op.panel_bytes // (pairs * tiles))
+    for panel in range(0, WIDEST_TILE, panels):
+        weight = op.weight + (first_panel + panel) * op.panel_bytes
+        row = 0
+        for number in range(tiles):
+            count = height + (number < taller)
+            out = sums + (row * _COLUMNS + panel * LANES)
+            tile = out, _COLUMNS, x + row * op.source_stride, op.source_stride, count, panels
+            ahead = weight + lead + number * pairs * ahead_step
+            weight_tile(tile, op.format, weight, op.panel_bytes, pairs, ahead, ahead_step)
+            row += count
+
+    _finish(op, sums, first_row, rows, first_panel * LANES)
+
+
+@kernel
+def _finish(op: Record, sums: Pointer, first_row: int, rows: int, column: int) -> None:
+    """Adds the bias, and writes sums [rows, _COLUMNS] to the target in the operation's way."""
+    for row in range(rows):
+        own, target = sums + row * _COLUMNS, floats(op.target) + (first_row + row) * op.target_stride
+        if op.bias:
+            for at in range(0, _COLUMNS, LANES):
+                store(own + at, load(own + at) + load(floats(op.bias) + (column + at)))
+        if op.kind == Kind.PROJECT_GATED:
+            for at in range(0, _COLUMNS, 2 * LANES):
+                gate, up = load(own + at), load(own + (at + LANES))
+                store(target + (column + at) // 2, gate / (1.0 + exp(0.0 - gate)) * up)
+        else:
+            for at in range(0, _COLUMNS, LANES):
+                out = target + (column + at)
+                store(out, load(out) + load(own + at) if op.kind == Kind.PROJECT_ONTO else load(own + at))

@@ -1,0 +1,92 @@
+"""Lays weights out in the order that tiles read them.
+
+A panel is LANES outputs, stored input by input: [inputs, LANES]. In bfloat16, two inputs share a 32-bit word,
+[inputs / 2, LANES, 2], so that one shift or one mask widens a whole vector. Padding is zero.
+"""
+
+import contextlib
+import math
+import mmap
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from shoal.runtime.errors import SetupError
+from shoal.worker.kernels.cpu.host import LANES, WIDEST_TILE, round_up
+from shoal.worker.kernels.cpu.records import Format, address
+from shoal.worker.models.tensors import BFLOAT16, FLOAT16, FLOAT32, Shape, Tensor, widen
+
+_FORMATS: dict[np.dtype[Any], Format] = {
+    BFLOAT16: Format.BFLOAT16,
+    FLOAT16: Format.FLOAT16,
+    FLOAT32: Format.FLOAT32,
+}
+_HUGE_PAGE = 2 << 20
+_SLAB = 256 << 20
+
+
+def mapped(shape: Shape, dtype: np.dtype[Any] = FLOAT32) -> Tensor:
+    """Zeros that take memory only once touched, in huge pages where there are any, and give it all back."""
+    size = math.prod(shape) * dtype.itemsize
+    try:
+        memory = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except OSError as error:
+        raise SetupError(f"cannot reserve {size / 1e6:,.0f} MB of memory: {error.strerror}") from None
+    if size >= _HUGE_PAGE:
+        with contextlib.suppress(AttributeError, OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    raw = np.frombuffer(memory, np.uint8)
+    start = -address(raw) % _HUGE_PAGE
+    return raw[start : start + size].view(dtype).reshape(shape)
+
+
+@dataclass(frozen=True)
+class Packed:
+    panels: Tensor  # [panels, bytes]
+    format: Format
+    bias: Tensor | None  # [panels * LANES]
+    inputs: int
+    outputs: int
+
+
+class Packer:
+    """Packs matrices end to end into slabs, so that small ones fill huge pages too."""
+
+    def __init__(self) -> None:
+        self._slab: Tensor = np.empty(0, np.uint8)
+
+    def matrix(self, weight: Tensor, bias: Tensor | None) -> Packed:
+        outputs, inputs = weight.shape
+        weight = _pad(weight, round_up(outputs, WIDEST_TILE * LANES), round_up(inputs, 2))
+        units = weight.view(np.uint32) if weight.dtype == BFLOAT16 else weight
+        by_input = units.reshape(-1, LANES, units.shape[1]).transpose(0, 2, 1)
+        panels = self._take(weight.nbytes).reshape(len(by_input), -1)
+        panels.view(units.dtype).reshape(by_input.shape)[:] = by_input
+        bias = None if bias is None else _pad(widen(bias), len(weight))
+        return Packed(panels, _FORMATS[weight.dtype], bias, inputs, outputs)
+
+    def gated_matrix(self, weight: Tensor, bias: Tensor | None) -> Packed:
+        return self.matrix(_alternate(weight), None if bias is None else _alternate(bias))
+
+    def vector(self, values: Tensor) -> Tensor:
+        return widen(values)
+
+    def _take(self, size: int) -> Tensor:
+        if len(self._slab) < size:
+            self._slab = mapped((max(size, _SLAB),), np.dtype(np.uint8))
+        taken, self._slab = self._slab[:size], self._slab[size:]
+        return taken
+
+
+def _pad(tensor: Tensor, *shape: int) -> Tensor:
+    if tensor.shape == shape:
+        return tensor
+    return np.pad(tensor, [(0, new - old) for new, old in zip(shape, tensor.shape, strict=True)])
+
+
+def _alternate(gates_then_ups: Tensor) -> Tensor:
+    """Puts each panel of gates just before its panel of ups."""
+    size, rest = len(gates_then_ups) // 2, gates_then_ups.shape[1:]
+    halves = _pad(gates_then_ups.reshape(2, size, *rest), 2, round_up(size, LANES), *rest)
+    return halves.reshape(2, -1, LANES, *rest).swapaxes(0, 1).reshape(-1, *rest)
