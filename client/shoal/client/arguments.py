@@ -31,10 +31,12 @@ def fill(message: Message, prefix: str = "", /, **values: object) -> None:
 
 
 def put(message: Message, field: str, value: object, name: str) -> None:
-    """None leaves the field unset."""
+    """A default is not written, because writing any field brings its message into being."""
     if value is None:
         return
     descriptor = message.DESCRIPTOR.fields_by_name[field]
+    if value is False and descriptor.type == FieldDescriptor.TYPE_BOOL and not descriptor.has_presence:
+        return
     if descriptor.is_repeated:
         checked = [
             _scalar(descriptor.type, each, f"{name}[{i}]") for i, each in enumerate(items(value, name))

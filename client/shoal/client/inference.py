@@ -96,12 +96,12 @@ def generate(
     if flag(logprobs, "logprobs"):
         request.logprobs.SetInParent()
     put(request.logprobs, "top", top_logprobs, "top_logprobs")
-    fill(request.logprobs, "logprob_", details=_if_set(logprob_details))
-    fill(request.logprobs, "logprobs_", as_sampled=_if_set(logprobs_as_sampled))
+    fill(request.logprobs, "logprob_", details=logprob_details)
+    fill(request.logprobs, "logprobs_", as_sampled=logprobs_as_sampled)
     if flag(prompt_logprobs, "prompt_logprobs"):
         request.prompt_logprobs.SetInParent()
     put(request.prompt_logprobs, "top", top_prompt_logprobs, "top_prompt_logprobs")
-    fill(request.prompt_logprobs, "prompt_logprob_", details=_if_set(prompt_logprob_details))
+    fill(request.prompt_logprobs, "prompt_logprob_", details=prompt_logprob_details)
     fill(request.prompt_logprobs, "prompt_logprobs_", start=prompt_logprobs_start)
 
     fill(request.diffusion, "diffusion_", threshold=diffusion_threshold)
@@ -166,11 +166,6 @@ def set_constraint(
     if choices is not None:
         target.choices.SetInParent()
         put(target.choices, "texts", choices, "choices")
-
-
-def _if_set(value: object) -> object:
-    """Writing False to a field would bring its message into being."""
-    return None if value is False else value
 
 
 def _chat(
