@@ -1,0 +1,22 @@
+import sys
+from subprocess import CompletedProcess
+
+import pytest
+
+from shoal.cli.main import main
+from tests.client.conftest import server
+
+__all__ = ["server"]
+
+
+@pytest.fixture
+def shoal(capsys, monkeypatch):
+    """Runs the command in this process, which is far quicker than starting another."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["shoal", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return CompletedProcess(arguments, ended.value.code, *capsys.readouterr())
+
+    return run

@@ -1,0 +1,65 @@
+"""Real `shoal` processes."""
+
+import re
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+
+import psutil
+
+SHOAL = (sys.executable, "-m", "shoal.cli")
+FREE_PORTS = ("--listen", "127.0.0.1:0", "--admin-listen", "127.0.0.1:0")
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def until(condition, patience: float = 120):
+    deadline = time.monotonic() + patience
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.05)
+    return value
+
+
+def gone(processes) -> bool:
+    def ended(process):
+        try:
+            return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    return all(map(ended, processes))
+
+
+class Up:
+    def __init__(self, process: subprocess.Popen) -> None:
+        self.process = process
+        self.banner = ""
+        while "generate" not in self.banner:
+            line = process.stdout.readline()
+            assert line, "shoal up ended before it was ready"
+            self.banner += line
+        self.address = re.search(r"inference +(\S+)", self.banner)[1]
+        self.admin_address = re.search(r"admin +(\S+)", self.banner)[1]
+
+    def children(self, command: str | None = None) -> list[psutil.Process]:
+        children = psutil.Process(self.process.pid).children()
+        return [each for each in children if command is None or each.cmdline()[-1:] == [command]]
+
+
+@contextmanager
+def up(*flags, command=SHOAL, **options):
+    """A ready cluster. The reference back end spares it the compiling of kernels."""
+    arguments = [*command, "up", *FREE_PORTS, "--backend", "reference", *map(str, flags)]
+    with subprocess.Popen(
+        arguments, stdout=subprocess.PIPE, text=True, process_group=0, **options
+    ) as process:
+        try:
+            yield Up(process)
+        finally:
+            process.kill()

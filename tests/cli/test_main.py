@@ -1,0 +1,90 @@
+"""The command as a whole: its start, its variables, and its one-line errors."""
+
+import socket
+import subprocess
+import sys
+from dataclasses import fields
+
+import pytest
+
+from shoal.cli.main import build
+from shoal.cli.services import SERVICES
+from shoal.runtime.settings import flag_name
+from tests.cli.processes import free_port
+
+
+def test_help_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "shoal.cli", "up", "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "typer" in imported
+    assert not imported & {"grpc", "aiohttp", "asyncio", "torch", "transformers", "huggingface_hub"}
+
+
+@pytest.mark.parametrize("service", SERVICES)
+def test_every_setting_is_a_flag_and_a_variable_of_its_service_and_of_up(service):
+    expected = {(flag_name(each.name), f"SHOAL_{each.name.upper()}") for each in fields(SERVICES[service])}
+    for name in (service, "up"):
+        assert expected <= {(each.opts[0], each.envvar) for each in build().commands[name].params}
+
+
+def test_a_flag_beats_its_variable_and_an_empty_variable_is_unset(shoal, monkeypatch):
+    monkeypatch.setenv("SHOAL_MAX_QUEUE", "-1")
+    monkeypatch.setenv("SHOAL_WORKER_WAIT", "")
+    assert shoal("scheduler").stderr.startswith("error: --max-queue -1: ")
+    assert shoal("scheduler", "--max-queue", "-2").stderr.startswith("error: --max-queue -2: ")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["chat", "--anything"], "`shoal chat` is not built yet"),
+        (["batch", "in.jsonl", "-o", "out.jsonl"], "`shoal batch` is not built yet"),
+        (["top"], "`shoal top` is not built yet"),
+        (["worker", "--model", ""], "--model is empty"),
+        (["up", "--api-key", ""], "--api-key is empty"),
+        (["up", "--threads", "0", "--listen", "127.0.0.1:0", "--admin-listen", "127.0.0.1:0"], "--threads 0"),
+        (["tokenizer", "--listen", "0.0.0.0:0"], "needs --api-key or --trust-network"),
+        (["fetch", "--model", "/no/such/folder"], "is not a folder"),
+        (["generate", "x", "--raw", "--system", "y"], "--system needs the chat template"),
+        (["generate", "x", "--address", "nowhere"], "address must be HOST:PORT"),
+        (["health", "--address", "nowhere"], "HOST:PORT"),
+        (["bench", "--workload", "huge"], "--workload huge: choose one of"),
+        (["bench", "--url", "localhost:8000"], "write a URL such as"),
+    ],
+)
+def test_a_mistake_gets_one_line(shoal, arguments, message):
+    result = shoal(*arguments)
+    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (1, "", 1)
+    assert message in result.stderr
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["generate", "x", "--address={}"],
+        ["admin", "get-cluster", "--admin-address={}"],
+        ["bench", "--address={}"],
+        ["bench", "--url=http://{}"],
+        ["health", "--address={}"],
+    ],
+)
+def test_a_cluster_that_is_down_gets_one_line(shoal, arguments):
+    address = f"127.0.0.1:{free_port()}"
+    result = shoal(*(each.format(address) for each in arguments))
+    assert (result.returncode, result.stderr.count("\n")) == (1, 1)
+    assert address in result.stderr
+
+
+def test_up_names_a_port_in_use_before_it_starts_anything(shoal):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        address = f"127.0.0.1:{taken.getsockname()[1]}"
+        result = shoal("up", "--listen", address, "--admin-listen", "127.0.0.1:0")
+    assert result.stderr == f"error: --listen {address}: cannot listen there: Address already in use\n"
+
+
+def test_health_tells_liveness_readiness_and_unknown_names_apart(shoal, cluster):
+    for service in ("", "shoal.v1.InferenceService"):
+        assert shoal("health", "--address", cluster.address, "--service", service).returncode == 0
+    result = shoal("health", "--address", cluster.address, "--service", "shoal.v1.Other")
+    assert (result.returncode, "no service named shoal.v1.Other" in result.stderr) == (1, True)

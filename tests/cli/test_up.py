@@ -1,0 +1,93 @@
+"""`shoal up`, with real services on the tiny model."""
+
+import json
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+
+import pytest
+
+from shoal.cli import up as planning
+from shoal.cli.health import probe
+from shoal.cli.terminal import CommandError
+from shoal.client import Client
+from tests.cli.processes import FREE_PORTS, SHOAL, gone, until, up
+
+ANY_PORTS = {"listen": "127.0.0.1:0", "admin_listen": "127.0.0.1:0"}
+
+
+@pytest.mark.parametrize(
+    ("workers", "threads", "share"), [(1, None, 8), (3, None, 2), (9, None, 1), (3, 5, 5)]
+)
+def test_workers_share_the_cores_unless_told_otherwise(monkeypatch, workers, threads, share):
+    monkeypatch.setattr(planning, "usable_cores", lambda: 8)
+    *_, replicas = planning.plan(workers, {**ANY_PORTS, "threads": threads})
+    assert [each.threads for each in replicas] == [share] * workers
+
+
+def test_services_are_pointed_at_the_scheduler_and_workers_get_their_own_names():
+    tokenizer, scheduler, replicas = planning.plan(2, {**ANY_PORTS, "worker_id": "w"})
+    assert {each.scheduler for each in (tokenizer, *replicas)} == {scheduler.scheduler_listen}
+    assert len({tokenizer.listen, scheduler.admin_listen, scheduler.scheduler_listen, "127.0.0.1:0"}) == 4
+    assert [each.worker_id for each in replicas] == ["w-1", "w-2"]
+
+
+def test_several_workers_cannot_share_a_port():
+    with pytest.raises(CommandError, match="--worker-listen names one port"):
+        planning.plan(2, {**ANY_PORTS, "worker_listen": "127.0.0.1:5000"})
+
+
+def test_a_cluster_serves_outlives_a_worker_and_drains_on_ctrl_c(tiny_model):
+    with up("--model", tiny_model, "--api-key", "secret", "--cluster-key", "secret") as cluster:
+        assert not any("secret" in word for child in cluster.children() for word in child.cmdline())
+        suggested = shlex.split(cluster.banner.splitlines()[-1].replace("YOUR_KEY", "secret"))
+        subprocess.run([*suggested, "--max-tokens", "2"], check=True, cwd="/", stdout=subprocess.DEVNULL)
+
+        with Client(cluster.address, api_key="secret") as client:
+            [first] = client.generate("Hello", max_tokens=1).diagnostics.worker_ids
+            [worker] = cluster.children("worker")
+            worker.kill()
+            assert client.generate("Hello", max_tokens=1).diagnostics.worker_ids[-1] != first
+
+            # The worker is held still, so that the drain begins with the request open.
+            children, [worker] = cluster.children(), cluster.children("worker")
+            stream = client.stream("Hello", max_tokens=200, ignore_eos=True)
+            next(stream)
+            worker.suspend()
+            os.killpg(cluster.process.pid, signal.SIGINT)
+            until(lambda: probe(cluster.address, "shoal.v1.InferenceService", 10))
+            worker.resume()
+            assert stream.result().usage.completion_tokens == 200
+        assert cluster.process.wait() == 0
+        assert gone(children)
+
+
+def test_nothing_outlives_a_supervisor_that_is_killed(tiny_model):
+    with up("--model", tiny_model, "--workers", 2) as cluster:
+        children = cluster.children()
+        assert len(children) == 4
+        cluster.process.kill()
+        until(lambda: gone(children))
+
+
+def test_a_model_that_is_not_there_gets_one_line(tmp_path):
+    result = subprocess.run(
+        [*SHOAL, "up", *FREE_PORTS, "--model", tmp_path / "no"], capture_output=True, text=True
+    )
+    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (1, "", 1)
+    assert "is not a folder" in result.stderr
+
+
+def test_a_service_that_cannot_start_ends_the_cluster_with_its_reason(tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    config = json.loads((model / "config.json").read_text())
+    config.update(model_type="mamba", architectures=["MambaForCausalLM"])
+    (model / "config.json").write_text(json.dumps(config))
+    # The pipes close only when every process that inherited them has ended.
+    result = subprocess.run([*SHOAL, "up", *FREE_PORTS, "--model", model], capture_output=True, text=True)
+    last = result.stderr.splitlines()[-1]
+    assert (result.returncode, result.stdout, "Traceback" in result.stderr) == (1, "", False)
+    assert "could not start" in last
+    assert "mamba" in last.lower()
