@@ -1,0 +1,44 @@
+# Needs only make and Python 3.11 or later. `make run ARGS="--workers 2"` passes flags to `shoal up`,
+# and ARGS goes to pytest in the test targets.
+
+NEW_ENOUGH = import sys; sys.exit(sys.version_info < (3, 11))
+PYTHON ?= $(shell for p in python3 python3.11 python3.12 python3.13 python3.14; do \
+	$$p -c '$(NEW_ENOUGH)' 2>/dev/null && echo $$p && break; done)
+# On Linux, PyPI's torch is the CUDA build. TORCH_INDEX=https://download.pytorch.org/whl/cpu saves 3 GB.
+TORCH_INDEX ?=
+
+BIN = .venv/bin
+INSTALL = $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
+
+.PHONY: run test lint stubs test-compose
+.PRECIOUS: .venv/installed-%
+
+run: .venv/installed-server
+	@exec $(BIN)/shoal up $(ARGS)
+
+test: lint
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+stubs: .venv/installed-dev
+	$(BIN)/python scripts/generate_stubs.py
+
+test-compose: .venv/installed-dev
+	$(BIN)/pytest -m compose tests/compose $(ARGS)
+
+$(BIN)/pip:
+	@"$(or $(PYTHON),false)" -c '$(NEW_ENOUGH)' || \
+		{ echo "Shoal needs Python 3.11 or later. Name one with PYTHON=/path/to/python."; exit 1; }
+	"$(PYTHON)" -m venv .venv
+
+# The build back end is installed like the rest, because pip's isolated builds escape the constraints.
+.venv/installed-%: pyproject.toml constraints.txt | $(BIN)/pip
+	$(if $(TORCH_INDEX),$(INSTALL) --index-url "$(TORCH_INDEX)" --no-deps torch)
+	$(INSTALL) hatchling editables
+	$(INSTALL) --no-build-isolation --editable '.[$*]'
+	touch $@
