@@ -1,0 +1,42 @@
+# Built from the repository's root. The targets are `front` (tokenizer and scheduler, without torch)
+# and `worker`. Libraries are installed before Shoal, so that a change of source rebuilds little.
+
+FROM python:3.11-slim AS base
+ENV PIP_CONSTRAINT=/opt/shoal/constraints.txt \
+    PIP_DISABLE_PIP_VERSION_CHECK=1 \
+    PIP_NO_CACHE_DIR=1 \
+    PIP_ROOT_USER_ACTION=ignore \
+    PYTHONUNBUFFERED=1 \
+    HF_HOME=/cache/huggingface \
+    NUMBA_CACHE_DIR=/cache/numba
+# A new volume takes the owner of the folder that it covers.
+RUN useradd --uid 10001 --create-home shoal && install -d -o shoal -g shoal /cache /state
+COPY constraints.txt /opt/shoal/
+ENTRYPOINT ["shoal"]
+
+FROM base AS wheel
+COPY pyproject.toml README.md /src/
+COPY client /src/client
+COPY services /src/services
+RUN pip wheel --no-deps --wheel-dir /dist /src
+
+# The project without its source installs just the libraries.
+FROM base AS front-libraries
+COPY pyproject.toml /opt/shoal/
+RUN touch /opt/shoal/README.md && pip install '/opt/shoal[front]'
+
+FROM front-libraries AS front
+COPY --from=wheel /dist /opt/shoal/dist
+RUN pip install --no-deps --force-reinstall /opt/shoal/dist/*.whl
+USER 10001
+CMD ["tokenizer"]
+
+FROM front-libraries AS worker
+# Without libgomp1, Numba falls back to much slower threads and does not say so.
+RUN apt-get update && apt-get install -y --no-install-recommends libgomp1 && rm -rf /var/lib/apt/lists/*
+ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
+RUN pip install --no-deps --index-url "$TORCH_INDEX" torch && pip install '/opt/shoal[server]'
+COPY --from=wheel /dist /opt/shoal/dist
+RUN pip install --no-deps --force-reinstall /opt/shoal/dist/*.whl
+USER 10001
+CMD ["worker"]

@@ -1,0 +1,95 @@
+# docker compose up --scale worker=2
+# A variable without a value passes through from the shell or from .env.
+
+x-service: &service
+  init: true
+  restart: unless-stopped
+  stop_grace_period: 45s # Longer than the drain of 30 s.
+  cap_drop: [ALL]
+
+x-environment: &environment
+  SHOAL_TRUST_NETWORK: "true" # The network is private, and ports are published on loopback only.
+  SHOAL_CLUSTER_KEY:
+  SHOAL_LOG_LEVEL:
+  OTEL_EXPORTER_OTLP_ENDPOINT: ${OTEL_EXPORTER_OTLP_ENDPOINT-http://jaeger:4317}
+
+x-model: &model
+  SHOAL_SCHEDULER: scheduler:50053
+  SHOAL_MODEL:
+  HF_TOKEN:
+
+x-model-volumes: &model-volumes
+  - cache:/cache
+  - ./models:/models:ro
+
+x-check: &check
+  interval: 30s
+  timeout: 15s
+  start_period: 30m # A first start downloads the model.
+
+# depends_on is here for its reverse: on the way down, a service outlives those that need it.
+services:
+  tokenizer:
+    <<: *service
+    build: { context: ., dockerfile: deploy/Dockerfile, target: front }
+    command: [tokenizer]
+    environment:
+      <<: [*environment, *model]
+      SHOAL_LISTEN: 0.0.0.0:50051
+      SHOAL_API_KEY:
+      SHOAL_SERVED_MODEL_NAME:
+    ports: ["127.0.0.1:${SHOAL_PUBLISHED_PORT:-50051}:50051"]
+    volumes: *model-volumes
+    depends_on: [worker]
+    healthcheck:
+      <<: *check
+      test: [CMD, shoal, health, --address, "127.0.0.1:50051", --service, shoal.v1.InferenceService]
+
+  scheduler:
+    <<: *service
+    build: { context: ., dockerfile: deploy/Dockerfile, target: front }
+    command: [scheduler]
+    environment:
+      <<: *environment
+      SHOAL_ADMIN_LISTEN: 0.0.0.0:50052
+      SHOAL_SCHEDULER_LISTEN: 0.0.0.0:50053
+      SHOAL_STATE_DIR: /state
+      SHOAL_ADMIN_KEY:
+      SHOAL_MAX_QUEUE:
+    ports: ["127.0.0.1:${SHOAL_PUBLISHED_ADMIN_PORT:-50052}:50052"]
+    volumes: ["state:/state"]
+    healthcheck:
+      <<: *check
+      test: [CMD, shoal, health, --address, "127.0.0.1:50052"]
+      start_period: 1m
+
+  worker:
+    <<: *service
+    build:
+      context: .
+      dockerfile: deploy/Dockerfile
+      target: worker
+      args: [TORCH_INDEX]
+    command: [worker]
+    environment:
+      <<: [*environment, *model]
+      SHOAL_WORKER_LISTEN: 0.0.0.0:50054
+      # A fixed size, because replicas that each size theirs from free memory would count it several times.
+      SHOAL_KV_CACHE_TOKENS: ${SHOAL_KV_CACHE_TOKENS:-16384}
+      SHOAL_CONTEXT_LENGTH:
+      SHOAL_THREADS:
+    volumes: *model-volumes
+    depends_on: [scheduler]
+    healthcheck:
+      <<: *check
+      test: [CMD, shoal, health, --address, "127.0.0.1:50054", --service, shoal.v1.WorkerService]
+
+  # Traces, at http://127.0.0.1:16686. The cluster runs just as well without it.
+  jaeger:
+    image: jaegertracing/jaeger:2.19.0
+    restart: unless-stopped
+    ports: ["127.0.0.1:16686:16686"]
+
+volumes:
+  cache: # Downloaded models, and Numba's compiled kernels.
+  state: # The scheduler's desired state.
