@@ -1,0 +1,68 @@
+"""Compares a running Shoal with a running OpenAI-style peer that serves the same model.
+
+    python benchmarks/against_peer.py 127.0.0.1:50051 http://127.0.0.1:8080 --rounds 5
+
+Both get the same new prompts in each round, and take turns at going first, so that a machine whose
+speed drifts favours neither.
+"""
+
+import argparse
+import asyncio
+import random
+import statistics
+import sys
+
+from shoal.cli import load
+from shoal.cli.terminal import CommandError, note, print_table
+from shoal.cli.workloads import WORKLOADS, Workload
+from shoal.client import ShoalError
+
+
+async def compare(servers: dict[str, load.Target], workload: Workload, rounds: int) -> list[str]:
+    rates: dict[str, list[float]] = {name: [] for name in servers}
+    for number in range(rounds):
+        seed = random.getrandbits(64)
+        for name in sorted(servers, reverse=number % 2 == 0):
+            report = await load.measure(servers[name], workload, seed)
+            if report["failed"]:
+                raise CommandError(f"{name} failed requests of {workload.name}: {report['errors']}")
+            rates[name].append(report["output_tokens_per_second"])
+            counts = "{output_tokens} out, {input_tokens} in, {cached_tokens} cached".format(**report)
+            note(f"{workload.name}, round {number + 1}, {name}: {rates[name][-1]:.1f} tokens/s ({counts})")
+    ours, theirs = statistics.median(rates["shoal"]), statistics.median(rates["peer"])
+    ratios = [a / b for a, b in zip(rates["shoal"], rates["peer"], strict=True)]
+    spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
+    return [workload.name, f"{ours:.1f}", f"{theirs:.1f}", f"{ours / theirs:.2f}", spread]
+
+
+async def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("shoal", help="Shoal's gRPC address, or its URL")
+    parser.add_argument("peer", help="the peer's URL")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument(
+        "--workload", action="append", choices=WORKLOADS, help="default: single, batch, prefix"
+    )
+    arguments = parser.parse_args()
+    if arguments.rounds < 1:
+        parser.error("--rounds must be at least 1")
+
+    async with (
+        load.connect(arguments.shoal, key=None, model=None, timeout=600) as shoal,
+        load.connect(arguments.peer, key=None, model=None, timeout=600) as peer,
+    ):
+        await load.warm_up(shoal)
+        await load.warm_up(peer)
+        rows = [
+            await compare({"shoal": shoal, "peer": peer}, WORKLOADS[name], arguments.rounds)
+            for name in arguments.workload or ["single", "batch", "prefix"]
+        ]
+    print(f"Output tokens/s, medians of {arguments.rounds} rounds")
+    print_table(["workload", "shoal", "peer", "ratio", "ratio by round"], rows)
+
+
+if __name__ == "__main__":
+    try:
+        asyncio.run(main())
+    except (CommandError, ShoalError) as error:
+        sys.exit(f"error: {error}")
