@@ -55,7 +55,7 @@ def bench(
             await load.warm_up(target)
             reports = []
             for each in workloads:
-                note(f"{each.name}: {each.requests} requests, {each.concurrency} at once")
+                note(f"{each.name}: {each.requests} requests, up to {each.concurrency} at once")
                 reports.append(await load.measure(target, each, prompts_seed))
             return reports
 
@@ -77,6 +77,8 @@ def _choose(names: list[str] | None, sizes: dict[str, Any]) -> list[Workload]:
     names = list(dict.fromkeys(names or ["single", "batch", "prefix"]))
     if unknown := [name for name in names if name not in WORKLOADS]:
         raise CommandError(f"--workload {unknown[0]}: choose one of {', '.join(WORKLOADS)}")
+    if "json" in names and sizes.keys() & {"input_tokens", "shared_tokens"}:
+        raise CommandError("--workload json has its own prompts, so no --input-tokens and --shared-tokens")
     return [replace(WORKLOADS[name], **sizes) for name in names]
 
 

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import aiohttp
 
 from shoal.cli.terminal import CommandError
-from shoal.cli.workloads import HIGHEST_TOKEN, Answer, Workload, summarize
+from shoal.cli.workloads import HIGHEST_TOKEN, Answer, Prompt, Workload, summarize
 from shoal.client import AsyncClient, ShoalError
 
 
@@ -24,7 +24,7 @@ class Target(Protocol):
     @property
     def vocab_size(self) -> int: ...
 
-    async def ask(self, prompt: list[int], workload: Workload) -> Answer: ...
+    async def ask(self, prompt: Prompt, workload: Workload) -> Answer: ...
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class GrpcTarget:
     model: str | None
     vocab_size: int
 
-    async def ask(self, prompt: list[int], workload: Workload) -> Answer:
+    async def ask(self, prompt: Prompt, workload: Workload) -> Answer:
         start, first = time.perf_counter(), None
         stream = self.client.stream(
             prompt,
@@ -66,7 +66,7 @@ class HttpTarget:
     model: str
     vocab_size: int = HIGHEST_TOKEN
 
-    async def ask(self, prompt: list[int], workload: Workload) -> Answer:
+    async def ask(self, prompt: Prompt, workload: Workload) -> Answer:
         body = {
             "model": self.model,
             "prompt": prompt,
@@ -171,7 +171,7 @@ async def measure(target: Target, workload: Workload, seed: int) -> dict[str, An
     answers: list[Answer] = []
     errors: list[str] = []
 
-    async def user(prompts: Iterator[list[int]]) -> None:
+    async def user(prompts: Iterator[Prompt]) -> None:
         for prompt in prompts:
             try:
                 answers.append(await target.ask(prompt, workload))

@@ -24,10 +24,10 @@ from shoal.runtime.settings import SchedulerSettings, Settings, TokenizerSetting
 
 S = TypeVar("S", bound=Settings)
 
-_FIELDS = services.fields_of(*services.SERVICES.values())
 _OWN_DEFAULTS = {
     "scheduler_listen": "Where the scheduler listens for the other services. Unset: a free port.",
     "scheduler": "Where the other services find the scheduler. Unset: where it listens.",
+    "state_dir": "Where weights, pause and limits are remembered. Unset: a temporary folder.",
     "threads": "CPU threads for each worker. Unset: an equal share of the cores.",
 }
 
@@ -106,7 +106,7 @@ def _up(workers: int, **values: Any) -> None:
 
     services.refuse_empty(values.items())
     with ExitStack() as stack:
-        if values["state_dir"] is None and "built" not in _FIELDS["state_dir"].metadata:
+        if values["state_dir"] is None:
             values["state_dir"] = stack.enter_context(tempfile.TemporaryDirectory(prefix="shoal-state-"))
         tokenizer, scheduler, replicas = plan(workers, values)
         supervisor.run(
@@ -117,7 +117,7 @@ def _up(workers: int, **values: Any) -> None:
 def _parameters() -> list[inspect.Parameter]:
     count = Annotated[int, Option(min=1, max=1024, metavar="N", help="How many workers to start.")]
     parameters = [inspect.Parameter("workers", inspect.Parameter.KEYWORD_ONLY, default=1, annotation=count)]
-    for name, field in _FIELDS.items():
+    for name, field in services.fields_of(*services.SERVICES.values()).items():
         parameter = services.parameter(field)
         if name in _OWN_DEFAULTS:
             kind: Any = field.type

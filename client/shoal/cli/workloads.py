@@ -9,6 +9,9 @@ from typing import Any
 # Prompts are drawn below this id, so that any real vocabulary holds them.
 HIGHEST_TOKEN = 20_000
 
+Prompt = list[int] | str
+
+_REQUEST = "Member {} of our club, as a JSON object with the keys name, city, age and student:\n"
 _PERSON = {
     "type": "object",
     "properties": {
@@ -24,7 +27,11 @@ _PERSON = {
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
-    """Without a schema, every answer runs to `output_tokens`. With one, that is only its limit."""
+    """Prompts are random tokens, and every answer runs to `output_tokens`.
+
+    With a schema, that is only a limit, and prompts are in words: after random tokens a model fights
+    the schema at every step, which is a slow path in some servers and a rare one in real use.
+    """
 
     name: str
     requests: int
@@ -34,9 +41,11 @@ class Workload:
     output_tokens: int = 64
     schema: Mapping[str, Any] | None = None
 
-    def prompts(self, seed: int, vocab_size: int) -> list[list[int]]:
+    def prompts(self, seed: int, vocab_size: int) -> Sequence[Prompt]:
         """The lowest tenth of the ids is left out, because control tokens live there."""
         chance, highest = random.Random(f"{self.name} {seed}"), min(vocab_size, HIGHEST_TOKEN)
+        if self.schema:
+            return [_REQUEST.format(chance.randrange(10**6, 10**7)) for _ in range(self.requests)]
         ids = range(highest // 10, highest)
         shared = chance.choices(ids, k=self.shared_tokens)
         return [shared + chance.choices(ids, k=self.input_tokens) for _ in range(self.requests)]
