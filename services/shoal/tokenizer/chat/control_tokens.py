@@ -5,17 +5,14 @@ pieces, cut at the marks, so that the tokenizer never sees the spelling whole. U
 `sanitize_control_tokens`, this reaches the keys of objects, and drops no character.
 """
 
-import json
 import re
+import secrets
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any
 
-from shoal.runtime.errors import invalid
 from shoal.tokenizer.chat.conversation import Conversation, Json
 from shoal.tokenizer.chat.dialects import END_THINK, THINK
-
-_PRIVATE_USE = range(0xF0000, 0x10FFFE)
 
 
 class ControlTokens:
@@ -30,10 +27,8 @@ class ControlTokens:
         parts = [conversation.messages, conversation.tools, conversation.variables]
         if not _spells(parts, self._spelling):
             return conversation, ""
-        used = set(json.dumps(parts, ensure_ascii=False))
-        mark = next((chr(point) for point in _PRIVATE_USE if chr(point) not in used), "")
-        if not mark:
-            raise invalid("chat spells a control token and also holds every private-use character")
+        # No caller can guess it, and no template's escaping changes it.
+        mark = secrets.token_hex(12)
         marked = replace(
             conversation,
             messages=[self._marked_message(message, mark) for message in conversation.messages],

@@ -72,10 +72,8 @@ class ReplyForm:
         text = "\n".join(named)
         return frozenset(token for token in self.special if token in text) if text else frozenset()
 
-    def parser(self, constrained_from_start: bool = False) -> ReplyParser:
-        """A new parser, for one completion. The flag says that a constraint unknown to this form applies."""
-        if constrained_from_start and self.own is None:
-            return ReplyParser()
+    def parser(self) -> ReplyParser:
+        """A new parser, for one completion."""
         constrained = self.constraint is not None
         waits = self.constraint is not None and self.constraint.after_reasoning
         reasoning = calls = None

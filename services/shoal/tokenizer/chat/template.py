@@ -55,6 +55,7 @@ class ChatTemplate:
         self._reply = ReplyForm(reasoning_end=reasoning_end, special=special, dialect=self._native or HERMES)
         # For text or token input whose constraint waits for the end of the reasoning.
         self.raw_reply = replace(self._reply, in_reasoning=bool(reasoning_end))
+        # For other text or token input.
         self.plain_reply = ReplyForm(special=special)
 
     def render(self, chat: pb.Chat) -> Rendered:

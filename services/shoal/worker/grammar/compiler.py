@@ -7,48 +7,24 @@ the lowest priority and tries it in a separate process first.
 
 import asyncio
 import hashlib
-import json
-import os
-import re
-import sys
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from queue import SimpleQueue
-from typing import Any, TypeVar
-
-from llguidance import LLMatcher, LLParserLimits
 
 from shoal.runtime.constraints import check_constraint, field_of
 from shoal.runtime.errors import Code, RequestError, invalid
 from shoal.v1 import inference_pb2 as pb
-from shoal.worker.grammar import trial
-from shoal.worker.grammar.guides import Grammar, reason_of
+from shoal.worker.grammar.guides import Grammar
+from shoal.worker.grammar.lane import Lane
 from shoal.worker.grammar.lark import Lark
+from shoal.worker.grammar.matchers import build, build_heavy, is_heavy
 from shoal.worker.grammar.vocabulary import Vocabulary
-
-T = TypeVar("T")
 
 MAX_CACHED = 128
 MAX_CACHED_HEAVY = 4  # each may hold tens of megabytes
-
-_QUICK_CHARACTERS = 16_000
-_QUICK_LIMITS = LLParserLimits(
-    initial_lexer_fuel=50_000, max_grammar_size=20_000, max_lexer_states=5_000, verbose_errors=False
-)
-_LIMITS = LLParserLimits(max_lexer_states=100_000, verbose_errors=False)
-_OVER_A_LIMIT = re.compile(r"fuel|too (big|many|complex|expensive)|limit", re.IGNORECASE)
-_REWORDINGS = {
-    r"oneOf constraints are not supported.*": "oneOf has alternatives that may overlap; try anyOf",
-    r"Resource ('.*') is not present in a registry.*": r"$ref leads outside the schema, to \1",
-    r"(Pointer '.*' does not exist)": r"$ref: \1",
-    r"Unable to determine if regex is empty": "pattern is too complex to combine with other keywords",
-    r"lexer precomputation failed.*": "its regular expressions are too large",
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,8 +48,8 @@ class Grammars:
         self._timeout = timeout
         self._cache: OrderedDict[bytes, _Compiled] = OrderedDict()  # least recently used first
         self._running: dict[bytes, _Compile] = {}
-        self._quick = _Lane("grammar-quick", niceness=0)
-        self._slow = _Lane("grammar-slow", niceness=19)
+        self._quick = Lane("grammar-quick", niceness=0)
+        self._slow = Lane("grammar-slow", niceness=19)
 
     async def get(self, constraint: pb.Constraint) -> Grammar:
         key = _key(constraint)
@@ -117,7 +93,7 @@ class Grammars:
             if grammar is not None:
                 compiled = _Compiled(grammar)
             else:
-                heavy = await self._slow.run(lambda: self._try_slowly(vocabulary, lark, abandoned))
+                heavy = await self._slow.run(lambda: build_heavy(vocabulary, lark, abandoned))
                 compiled = _Compiled(heavy, heavy=True)
         except ValueError as error:
             compiled = _Compiled(f"{field_of(constraint)} cannot be enforced: {error}")
@@ -138,20 +114,7 @@ class Grammars:
         check_constraint(constraint)
         vocabulary = self._vocabulary = self._vocabulary or self._load()
         lark = Lark(constraint, vocabulary.nameable)
-        if len(lark.text) > _QUICK_CHARACTERS:
-            return vocabulary, lark, None
-        # A matcher keeps its limits for life, so the one that is kept is built anew.
-        probe = _matcher(vocabulary, lark, _QUICK_LIMITS)
-        if probe.is_error() and _OVER_A_LIMIT.search(reason_of(probe).partition("\n")[0]):
-            return vocabulary, lark, None
-        return vocabulary, lark, _grammar(vocabulary, lark)
-
-    def _try_slowly(self, vocabulary: Vocabulary, lark: Lark, abandoned: threading.Event) -> Grammar:
-        if not trial.survives(_source(lark.portable_text), self._timeout, abandoned):
-            raise ValueError(
-                f"it is too large: compiling it overflows the stack or {trial.MAX_MEMORY >> 20} MiB of memory"
-            )
-        return _grammar(vocabulary, lark)
+        return vocabulary, lark, None if is_heavy(vocabulary, lark) else build(vocabulary, lark)
 
 
 def _key(constraint: pb.Constraint) -> bytes:
@@ -159,66 +122,3 @@ def _key(constraint: pb.Constraint) -> bytes:
     bare.CopyFrom(constraint)
     bare.ClearField("after_reasoning")
     return hashlib.sha256(bare.SerializeToString()).digest()
-
-
-def _source(lark: str) -> str:
-    # Given bare, a grammar that starts with a brace would be read as llguidance's own JSON format.
-    return json.dumps({"grammars": [{"lark_grammar": lark}]}, ensure_ascii=False)
-
-
-def _matcher(vocabulary: Vocabulary, lark: Lark, limits: LLParserLimits) -> LLMatcher:
-    matcher = LLMatcher(vocabulary.llguidance, _source(lark.text), log_level=0, limits=limits)
-    matcher.compute_bitmask()  # finds faults that show only now, and does the work for every copy
-    return matcher
-
-
-def _grammar(vocabulary: Vocabulary, lark: Lark) -> Grammar:
-    matcher = _matcher(vocabulary, lark, _LIMITS)
-    if matcher.is_error():
-        raise ValueError(_explain(reason_of(matcher), lark))
-    if warnings := matcher.get_grammar_warnings():
-        raise ValueError(warnings[0])
-    return Grammar(matcher, vocabulary, lark.names_tokens)
-
-
-def _explain(reason: str, lark: Lark) -> str:
-    """llguidance's reason, without its excerpt of the grammar and in the schema's own terms."""
-    reason = re.split(r"\n +\d+ \| ", reason)[0]
-    for theirs, ours in _REWORDINGS.items():
-        reason = re.sub(theirs, ours, reason)
-    place = re.match(r"(?:at )?(\d+)\(\d+\): (?:failed to compile JSON schema: )?", reason)
-    reason = reason[place.end() :] if place else reason
-    reason = reason if len(reason) < 600 else f"{reason[:300]} … {reason[-300:]}"
-    if place is None or not lark.has_lines:
-        return reason
-    line = "".join(lark.text.split("\n")[int(place[1]) - 1 : int(place[1])])
-    return f"{reason}, in: {line.partition('%json')[0].strip()[:200]}"
-
-
-class _Lane:
-    """A thread that runs jobs in turn. Unlike an executor's, it does not hold up the process's exit."""
-
-    def __init__(self, name: str, niceness: int) -> None:
-        self._jobs: SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = SimpleQueue()
-        self._thread = threading.Thread(target=self._work, args=(niceness,), name=name, daemon=True)
-
-    def run(self, job: Callable[[], T]) -> asyncio.Future[T]:
-        if self._thread.ident is None:
-            self._thread.start()
-        future: Future[T] = Future()
-        self._jobs.put((future, job))
-        return asyncio.wrap_future(future)
-
-    def _work(self, niceness: int) -> None:
-        if sys.platform == "linux":  # elsewhere this would lower the whole process
-            os.nice(niceness)
-        while True:
-            self._run(*self._jobs.get())
-
-    @staticmethod
-    def _run(future: Future[T], job: Callable[[], T]) -> None:
-        if future.set_running_or_notify_cancel():
-            try:
-                future.set_result(job())
-            except Exception as error:
-                future.set_exception(error)

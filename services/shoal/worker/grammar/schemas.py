@@ -4,7 +4,6 @@ Each change here only narrows what may be written. What cannot be made safe rais
 """
 
 import json
-import math
 import re
 from typing import Any
 from urllib.parse import unquote
@@ -127,11 +126,10 @@ def _repair_bound(node: Json, inclusive: str, exclusive: str, outward: int) -> N
                 raise ValueError(f"{key} is beyond ±{_EXACT}, and cannot be enforced exactly")
             node[key] = _EXACT * outward
 
-    # 1.00000000000000000001 is above 1 until it is parsed.
+    # 1.00000000000000000001 is above 1 until it is parsed, and llguidance lets 0 into (0, 0.5].
     bound = node.get(inclusive) if node.get(exclusive) is True else node.get(exclusive)
-    is_fractional = node.get("type") != "integer" and "multipleOf" not in node
-    if isinstance(bound, int | float) and bound != 0 and is_fractional:
-        _also(node, {inclusive: math.nextafter(bound, -outward * math.inf)})
+    if isinstance(bound, int | float) and node.get("type") != "integer":
+        _also(node, {inclusive: float(f"{bound - outward * (abs(bound) or 1) * 1e-13:.14g}")})
 
 
 def _also(node: Json, condition: Json) -> None:

@@ -6,7 +6,6 @@ regular expressions take gigabytes. Neither could be caught inside the worker.
 
 import os
 import resource
-import signal
 import subprocess
 import sys
 import threading
@@ -17,9 +16,9 @@ _STACK = 4 << 20  # half of what a thread of the worker has
 _POLL_SECONDS = 0.05
 
 
-def survives(grammar: str, seconds: float, abandoned: threading.Event) -> bool:
+def survives(grammar: str, abandoned: threading.Event) -> bool:
     """Whether llguidance comes to an end with `grammar`, be it to accept or to refuse it."""
-    command = [sys.executable, "-P", __file__, str(int(seconds) + 2)]
+    command = [sys.executable, "-P", __file__]
     quiet = subprocess.DEVNULL
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet) as child:
         assert child.stdin is not None
@@ -32,7 +31,7 @@ def survives(grammar: str, seconds: float, abandoned: threading.Event) -> bool:
 
 
 def _main() -> None:
-    signal.alarm(int(sys.argv[1]))  # in case the worker dies first
+    worker = os.getppid()
     os.nice(19)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with suppress(ValueError):  # macOS has no such limit
@@ -42,7 +41,12 @@ def _main() -> None:
 
     grammar = sys.stdin.buffer.read().decode()
     threading.stack_size(_STACK)
-    threading.Thread(target=lambda: LLMatcher(LLTokenizer("byte"), grammar).compute_bitmask()).start()
+    compiling = threading.Thread(
+        target=lambda: LLMatcher(LLTokenizer("byte"), grammar).compute_bitmask(), daemon=True
+    )
+    compiling.start()
+    while compiling.is_alive() and os.getppid() == worker:  # an orphan gives up
+        compiling.join(timeout=1)
 
 
 if __name__ == "__main__":

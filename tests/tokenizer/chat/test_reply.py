@@ -1,0 +1,242 @@
+import json
+import random
+from functools import cache
+from itertools import pairwise
+from typing import NamedTuple
+
+import jsonschema
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from shoal.runtime.errors import RequestError
+from shoal.tokenizer.chat.reply import ReplyForm
+from shoal.v1 import inference_pb2 as pb
+from tests.tokenizer.chat.templates import CITY, DEEPSEEK, LLAMA, QWEN, TOOLS, chat, chat_template, tokenizer
+from tests.worker.grammar.walking import Walker, schema
+
+REQUIRED = pb.TOOL_MODE_REQUIRED
+NO_THINKING = '{"enable_thinking": false}'
+ARGUMENTS = r'{"city": "東京 \"}\" \\ </tool_call> {"}'
+WEATHER = f'<tool_call>\n{{"name": "weather", "arguments": {ARGUMENTS}}}\n</tool_call>'
+TIME = '<tool_call>\n{"name": "time", "arguments": {}}\n</tool_call>'
+BARE_WEATHER = f'{{"name": "weather", "parameters": {ARGUMENTS}}}'
+BARE_TIME = '{"name": "time", "parameters": {}}'
+BOTH = [("weather", ARGUMENTS), ("time", "{}")]
+
+
+class Read(NamedTuple):
+    text: str = ""
+    reasoning: str = ""
+    calls: list[tuple[str, str]] = []  # noqa: RUF012
+    called: bool = False
+
+
+def form(template, arguments="", **choice) -> ReplyForm:
+    request = chat(tools=TOOLS, tool_choice=pb.ToolChoice(**choice), template_arguments=arguments)
+    return chat_template(template).render(request).reply
+
+
+def read_pieces(reply, pieces):
+    parser = reply.parser()
+    parts = [*map(parser.feed, pieces), parser.feed("", final=True)]
+    calls = []
+    for piece in (piece for part in parts for piece in part.tool_calls):
+        is_first = piece.index == len(calls)
+        assert bool(piece.id) == bool(piece.name) == is_first
+        calls += [(piece.name, "")] * is_first
+        calls[piece.index] = (calls[piece.index][0], calls[piece.index][1] + piece.arguments)
+    return Read("".join(p.text for p in parts), "".join(p.reasoning for p in parts), calls, parser.called)
+
+
+def read(reply, text):
+    """Reads `text` whole, by characters and cut at random, which must all agree."""
+    whole = read_pieces(reply, [text])
+    cuts = sorted(random.Random(text).choices(range(len(text) + 1), k=6))
+    assert read_pieces(reply, text) == whole
+    assert read_pieces(reply, [text[a:b] for a, b in pairwise([0, *cuts, len(text)])]) == whole
+    return whole
+
+
+@pytest.mark.parametrize("choice", [{}, {"max_calls": 5}], ids=["free", "enforced"])
+@pytest.mark.parametrize(
+    ("template", "text", "expected"),
+    [
+        ("", f"{WEATHER}\n{TIME}", Read("", "", BOTH, True)),
+        ("", f"Is 1 < 2? {TIME}\n", Read("Is 1 < 2? ", "", BOTH[1:], True)),
+        (QWEN, f"<think>{TIME}</think>\n\n{WEATHER}", Read("", TIME, BOTH[:1], True)),
+        (LLAMA, f"<|python_tag|>{BARE_WEATHER}; {BARE_TIME}", Read("", "", BOTH, True)),
+        (LLAMA, BARE_TIME, Read("", "", BOTH[1:], True)),
+        (LLAMA, f"Like {BARE_TIME}", Read(f"Like {BARE_TIME}")),
+        (LLAMA, ' {"name": "Ann"}', Read(' {"name": "Ann"}')),
+    ],
+)
+def test_calls_are_read_however_they_are_split(template, text, expected, choice):
+    assert read(form(template, **choice), text) == expected
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '<tool_call>{"name":"time"}</tool_call>',
+        '<tool_call> {"arguments": "{}", "name": "time"}',
+        '<tool_call>{"type": "function", "name": "time", "parameters": null}\n</tool',
+    ],
+)
+def test_a_model_left_free_may_vary_the_form(text):
+    assert read(form(""), text) == Read(calls=[("time", "{}")], called=True)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        " <tool_ca",
+        "<tool_call>\nsorry",
+        WEATHER[:60],
+        TIME.replace("time", "news"),
+        TIME.replace("{}", "{'a': 1}"),
+        TIME.replace("{}", "[]"),
+        TIME.replace("{}", '{"a": NaN}'),
+        TIME.replace("{}", '{"a": "\\ud800"}'),
+        TIME.replace("{}", '{}, "city": "Oslo"'),
+    ],
+)
+def test_what_is_not_a_call_stays_text(text):
+    assert read(form(""), text) == Read(text)
+
+
+def test_enforced_arguments_stream_and_a_cut_call_does_not_count():
+    parser = form("", mode=REQUIRED).parser()
+    (first,) = parser.feed('<tool_call>\n{"name": "weather", "arguments": {"ci').tool_calls
+    (second,) = parser.feed("ty", final=True).tool_calls
+    assert (first.name, first.arguments, second.arguments) == ("weather", '{"ci', "ty")
+    assert not parser.called
+
+
+FRAGMENTS = [
+    *(WEATHER, TIME, BARE_TIME, "<tool_call>", "</tool_call>", "<|python_tag|>", "<think>", "</think>"),
+    *('{"name": "time", "arguments": {', '"name"', *'{}"\\<; \na'),
+]
+
+
+@settings(max_examples=300, derandomize=True, database=None, deadline=None)
+@given(st.lists(st.sampled_from(FRAGMENTS), max_size=8), st.sampled_from([QWEN, LLAMA]), st.booleans())
+def test_any_split_gives_the_same_result_and_loses_nothing(fragments, template, enforced):
+    text = "".join(fragments)
+    result = read(form(template, **{"max_calls": 9} if enforced else {}), text)
+    if not result.calls and "think>" not in text:
+        assert result.text + result.reasoning == text
+
+
+@pytest.mark.parametrize(
+    ("template", "text", "expected"),
+    [
+        (QWEN, "\n<think>a </t b</think>\n\nc </think>", Read("c </think>", "a </t b")),
+        (QWEN, " <thing> <think>", Read(" <thing> <think>")),
+        (QWEN, "<think>cut </thi", Read("", "cut </thi")),
+        (DEEPSEEK, "a</think> b", Read("b", "a")),
+        ("", "<think>a</think>", Read("<think>a</think>")),
+    ],
+)
+def test_reasoning_is_split_from_the_answer(template, text, expected):
+    assert read(chat_template(template).render(chat()).reply, text) == expected
+
+
+def test_reasoning_tokens_include_the_markers():
+    parser = form(QWEN).parser()
+    flags = [parser.feed(token) and parser.reasoning for token in ("<think>", "a", "", "</think>", "\n", "b")]
+    assert flags == [True] * 4 + [False] * 2
+
+
+def test_constrained_text_is_passed_on_untouched():
+    reply = form(QWEN, mode=pb.TOOL_MODE_NONE)
+    later = reply.under(pb.Constraint(regex=".*"))
+    assert later.constraint == pb.Constraint(regex=".*", after_reasoning=True)
+    assert read(later, f"a</think> {TIME}") == Read(f" {TIME}", "a")
+
+    at_once = reply.under(pb.Constraint(regex=".*", after_reasoning=False))
+    assert read(at_once, f"<think>a</think>{TIME}") == Read(f"<think>a</think>{TIME}")
+
+
+@pytest.mark.parametrize(
+    ("template", "choice", "constraint", "message"),
+    [
+        ("", {"mode": REQUIRED}, schema({}), "requires a call"),
+        ("", {}, pb.Constraint(regex="a"), "cannot be told apart"),
+        (LLAMA, {}, schema({}), "cannot be told apart"),
+        ("", {"max_calls": 0}, pb.Constraint(regex="a", after_reasoning=True), "after_reasoning needs"),
+    ],
+)
+def test_a_constraint_that_cannot_hold_is_refused(template, choice, constraint, message):
+    with pytest.raises(RequestError, match=message):
+        form(template, **choice).under(constraint)
+
+
+def test_the_special_tokens_that_matter_are_shown():
+    assert form(QWEN).visible == {"<think>", "</think>"}
+    assert form(LLAMA).visible == {"<|python_tag|>"}
+    named = pb.Constraint(ebnf='start: <file_sep> "a"')
+    assert chat_template().plain_reply.under(named).visible == {"<file_sep>"}
+
+
+@pytest.fixture(scope="module")
+def walker_for(tmp_path_factory):
+    @cache
+    def make(template):
+        folder = tmp_path_factory.mktemp("tokenizer")
+        tokenizer(template).save_pretrained(folder)
+        return Walker(folder)
+
+    return make
+
+
+@pytest.mark.parametrize("template", ["", QWEN, LLAMA], ids=["smol", "qwen", "llama"])
+class TestTheGrammarOfAToolChoice:
+    async def test_whatever_stops_is_the_calls_asked_for(self, walker_for, template):
+        walker, reply = walker_for(template), form(template, NO_THINKING, mode=REQUIRED, max_calls=2)
+        seen = set()
+        for output in await walker.outputs(reply.constraint, count=24):
+            result = read(reply, walker.tokenizer.decode(output, skip_special_tokens=False))
+            assert (result.text, result.called) == ("", True)
+            seen |= {len(result.calls), *(name for name, _ in result.calls)}
+            for name, arguments in result.calls:
+                expected = CITY | {"additionalProperties": False} if name == "weather" else {"const": {}}
+                jsonschema.validate(json.loads(arguments), expected)
+        assert seen == {1, 2, "weather", "time"}
+
+    async def test_only_what_the_choice_allows_can_be_written(self, walker_for, template):
+        weather, time = (BARE_WEATHER, f"<|python_tag|>{BARE_TIME}") if template == LLAMA else (WEATHER, TIME)
+        replies = {"text": "{ 1 < 2", "weather": weather, "time": time, "two": f"{time}\n{weather}"}
+        replies["invalid"] = weather.replace("city", "town")
+        for choice, expected in [
+            ({"mode": pb.TOOL_MODE_NONE}, {"text"}),
+            ({"mode": REQUIRED}, {"weather", "time", "two"}),
+            ({"names": ["time"]}, {"text", "time"}),
+            ({"max_calls": 1}, {"text", "weather", "time"}),
+        ]:
+            grammar = form(template, NO_THINKING, **choice).constraint
+            accepted = {k for k, text in replies.items() if await walker_for(template).accepts(grammar, text)}
+            assert accepted == expected, choice
+
+
+async def test_with_a_schema_the_reply_is_a_call_or_a_document(walker_for):
+    reply, document = form("").under(schema({"type": "string"})), json.dumps(TIME)
+    for text, good in [(TIME, True), (document, True), ("Hello", False), (document + TIME, False)]:
+        assert await walker_for("").accepts(reply.constraint, text) == good
+    assert read(reply, document) == Read(document)
+    assert read(reply, TIME).called
+
+
+async def test_a_call_may_follow_the_reasoning(walker_for):
+    reply = form(QWEN, mode=REQUIRED)
+    assert reply.constraint.after_reasoning
+    assert await walker_for(QWEN).accepts(
+        reply.constraint, f"<think>a</think>\n\n{TIME}", reply.reasoning_end
+    )
+
+
+async def test_a_tool_that_cannot_be_enforced_is_named(walker_for):
+    tool = pb.Tool(name="tag", parameters='{"properties": {"tags": {"uniqueItems": true}}}')
+    reply = chat_template().render(chat(tools=[*TOOLS, tool], tool_choice=pb.ToolChoice(mode=REQUIRED))).reply
+    with pytest.raises(RequestError, match=r"chat\.tools cannot be enforced: .*uniqueItems.*tag"):
+        await walker_for("").grammars.get(reply.constraint)

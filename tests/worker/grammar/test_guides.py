@@ -1,0 +1,93 @@
+import json
+
+import pytest
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
+
+from shoal.runtime.errors import Code, RequestError
+from shoal.v1 import inference_pb2 as pb
+from tests.worker.grammar.walking import OTHER_STOP, STOP, WIDTH, Walker, allowed_ids, schema
+
+PERSON = schema({"properties": {"name": {"type": "string"}}, "required": ["name"], "type": "object"})
+DIGITS = pb.Constraint(regex="[0-9]{2}")
+
+
+async def test_a_finished_grammar_allows_the_stop_tokens_alone(smol):
+    guide = (await smol.grammars.get(DIGITS)).guide()
+    assert guide.allowed([]).shape == (-(-WIDTH // 32),)
+    assert [smol.decode([token]) for token in allowed_ids(guide, smol.encode("1"))] == list("0123456789")
+    assert allowed_ids(guide, smol.encode("12")) == [OTHER_STOP, STOP]
+
+
+async def test_a_resumed_sequence_gets_the_masks_that_it_would_have_had(smol):
+    grammar = await smol.grammars.get(PERSON)
+    for output in await smol.outputs(PERSON, count=2):
+        stepwise = grammar.guide()
+        for length in range(len(output) + 1):
+            assert (stepwise.allowed(output[:length]) == grammar.guide().allowed(output[:length])).all()
+
+
+@pytest.mark.parametrize("prefix", ["1x", "123", "1<|im_end|>"])
+async def test_a_prefix_that_breaks_the_grammar_is_the_callers_fault(smol, prefix):
+    with pytest.raises(RequestError, match="output_prefix") as refusal:
+        (await smol.grammars.get(DIGITS)).guide().allowed(smol.encode(prefix))
+    assert refusal.value.code == Code.INVALID_ARGUMENT
+
+
+@pytest.mark.parametrize("grammar", ["start: /[ab]/ /[^\\s\\S]/", 'start: /[ab]/ <|im_end|> "c"'])
+async def test_a_grammar_that_cannot_go_on_fails_instead_of_stopping(smol, grammar):
+    compiled = await smol.grammars.get(pb.Constraint(ebnf=grammar))
+    guide = compiled.guide()
+    guide.allowed([])
+    with pytest.raises(RequestError, match="no token of this model") as failure:
+        guide.allowed(smol.encode("a"))
+    assert failure.value.code == Code.INTERNAL
+    assert smol.encode("b")[0] in allowed_ids(compiled.guide(), [])
+
+
+async def test_a_grammar_may_end_with_a_stop_token(smol):
+    grammar = await smol.grammars.get(pb.Constraint(ebnf='start: "a" <|im_end|>'))
+    assert allowed_ids(grammar.guide(), smol.encode("a")) == [STOP]
+
+
+@pytest.mark.parametrize("grammar", ["start: /(?s:.+)/", 'start: A\nA: ~"" & ~"x"'])
+async def test_free_text_admits_shown_tokens_but_not_hidden_ones(marked, grammar):
+    allowed = set(allowed_ids((await marked.grammars.get(pb.Constraint(ebnf=grammar))).guide(), []))
+    assert allowed.issuperset(marked.encode("<tool_call>"))
+    assert allowed.isdisjoint([*marked.encode("<|im_start|><think><|im_end|>"), WIDTH - 1])
+
+
+@pytest.mark.parametrize("walker", ["smol", "marked"])
+async def test_reasoning_is_free_and_may_not_stop(request, walker):
+    walker = request.getfixturevalue(walker)
+    assert await walker.accepts(DIGITS, "<think>any </thin words\n</think>12", "</think>")
+    for text in ("12", "<think>12", "</think>", "</think>\n12", "</think>1</think>12"):
+        assert not await walker.accepts(DIGITS, text, "</think>")
+    assert len(allowed_ids((await walker.grammars.get(DIGITS)).guide("</think>"), [])) > 49_000
+
+
+async def test_no_token_runs_past_a_spelled_marker(smol):
+    grammar = await smol.grammars.get(DIGITS)
+    begun, (overrun,), (exact,) = smol.encode("</think"), smol.encode("><"), smol.encode(">")
+    allowed = allowed_ids(grammar.guide("</think>"), begun)
+    assert exact in allowed
+    assert overrun not in allowed
+    assert smol.encode("<|im_start|>")[0] not in allowed
+    assert overrun in allowed_ids(grammar.guide("</think>"), smol.encode("think"))
+    with pytest.raises(RequestError, match="output_prefix"):
+        grammar.guide("</think>").allowed([*begun, overrun])
+
+
+async def test_forced_text_is_exact_with_a_sentencepiece_tokenizer(tmp_path):
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁a", "ab"]
+    vocabulary = {piece: number for number, piece in enumerate(pieces)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [("▁", "a"), ("a", "b")], byte_fallback=True))
+    tokenizer.normalizer = normalizers.NFC()
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback()])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"bos_token": "<s>", "unk_token": "<unk>"}))
+    walker = Walker(tmp_path, len(pieces), [2])
+
+    for text in ("ab a魚", " ab", "cafe\u0301 ab", "a" * 510 + "魚b"):
+        assert await walker.texts(pb.Constraint(choices=pb.Choices(texts=[text])), count=1) == [text]
+    assert min(allowed_ids((await walker.grammars.get(pb.Constraint(regex=".+"))).guide(), [])) == 3
