@@ -37,3 +37,5 @@ class Lane:
                 future.set_result(job())
             except Exception as error:
                 future.set_exception(error)
+            except BaseException as panic:  # what a Rust library's panic becomes
+                future.set_exception(RuntimeError(repr(panic)))
