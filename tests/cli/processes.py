@@ -1,29 +1,14 @@
 """Real `shoal` processes."""
 
 import re
-import socket
 import subprocess
 import sys
-import time
 from contextlib import contextmanager
 
 import psutil
 
 SHOAL = (sys.executable, "-m", "shoal.cli")
 FREE_PORTS = ("--listen", "127.0.0.1:0", "--admin-listen", "127.0.0.1:0")
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
-
-def until(condition, patience: float = 120):
-    deadline = time.monotonic() + patience
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.05)
-    return value
 
 
 def gone(processes) -> bool:

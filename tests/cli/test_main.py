@@ -10,7 +10,7 @@ import pytest
 from shoal.cli.main import build
 from shoal.cli.services import SERVICES
 from shoal.runtime.settings import flag_name
-from tests.cli.processes import free_port
+from tests.harness import free_address
 
 
 def test_help_imports_nothing_heavy():
@@ -70,7 +70,7 @@ def test_a_mistake_gets_one_line(shoal, arguments, message):
     ],
 )
 def test_a_cluster_that_is_down_gets_one_line(shoal, arguments):
-    address = f"127.0.0.1:{free_port()}"
+    address = free_address()
     result = shoal(*(each.format(address) for each in arguments))
     assert (result.returncode, result.stderr.count("\n")) == (1, 1)
     assert address in result.stderr

@@ -10,10 +10,10 @@ import subprocess
 import pytest
 
 from shoal.cli import up as planning
-from shoal.cli.health import probe
 from shoal.cli.terminal import CommandError
 from shoal.client import Client
-from tests.cli.processes import FREE_PORTS, SHOAL, gone, until, up
+from tests.cli.processes import FREE_PORTS, SHOAL, gone, up
+from tests.harness import is_serving, wait_until
 
 ANY_PORTS = {"listen": "127.0.0.1:0", "admin_listen": "127.0.0.1:0"}
 
@@ -57,7 +57,7 @@ def test_a_cluster_serves_outlives_a_worker_and_drains_on_ctrl_c(tiny_model):
             next(stream)
             worker.suspend()
             os.killpg(cluster.process.pid, signal.SIGINT)
-            until(lambda: probe(cluster.address, "shoal.v1.InferenceService", 10))
+            wait_until(lambda: not is_serving(cluster.address, "shoal.v1.InferenceService"))
             worker.resume()
             assert stream.result().usage.completion_tokens == 200
         assert cluster.process.wait() == 0
@@ -69,7 +69,7 @@ def test_nothing_outlives_a_supervisor_that_is_killed(tiny_model):
         children = cluster.children()
         assert len(children) == 4
         cluster.process.kill()
-        until(lambda: gone(children))
+        wait_until(lambda: gone(children))
 
 
 def test_a_model_that_is_not_there_gets_one_line(tmp_path):

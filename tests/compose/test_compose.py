@@ -10,16 +10,12 @@ from pathlib import Path
 
 import pytest
 
-from shoal.cli.health import probe
 from shoal.client import Admin, Client
-from shoal.runtime import hub
-from tests.cli.processes import free_port, until
+from tests.harness import free_address, is_serving, wait_until
 
 pytestmark = [pytest.mark.compose, pytest.mark.timeout(3600)]
 
 ROOT = Path(__file__).parent.parent.parent
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PATIENCE = 600
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
 
@@ -31,13 +27,12 @@ class Compose:
     def __init__(self, model: str) -> None:
         plugin = subprocess.run(["docker", "compose", "version"], capture_output=True).returncode == 0
         self._command = ["docker", "compose"] if plugin else ["docker-compose"]
-        port, admin_port = free_port(), free_port()
-        self.address, self.admin_address = f"127.0.0.1:{port}", f"127.0.0.1:{admin_port}"
+        self.address, self.admin_address = free_address(), free_address()
         self._variables = {
             "COMPOSE_PROJECT_NAME": "shoal-test",
             "SHOAL_MODEL": model,
-            "SHOAL_PUBLISHED_PORT": str(port),
-            "SHOAL_PUBLISHED_ADMIN_PORT": str(admin_port),
+            "SHOAL_PUBLISHED_PORT": self.address.partition(":")[2],
+            "SHOAL_PUBLISHED_ADMIN_PORT": self.admin_address.partition(":")[2],
         }
 
     def __call__(self, *arguments: str) -> str:
@@ -52,15 +47,15 @@ class Compose:
 
 
 @pytest.fixture(scope="module")
-def compose():
+def compose(real_model):
     with tempfile.TemporaryDirectory(dir=ROOT / "models") as folder:
-        shutil.copytree(hub.fetch(MODEL, weights=True), folder, dirs_exist_ok=True)
+        shutil.copytree(real_model, folder, dirs_exist_ok=True)
         output("chmod", "-R", "a+rX", folder)
         compose = Compose(f"/models/{Path(folder).name}")
         try:
             compose("build")
             compose.scale(1)
-            until(lambda: not probe(compose.address, "shoal.v1.InferenceService", 5), PATIENCE)
+            wait_until(lambda: is_serving(compose.address, "shoal.v1.InferenceService"))
             yield compose
         finally:
             print(compose("logs", "--no-color"))
@@ -70,7 +65,7 @@ def compose():
 def test_the_cluster_answers_and_every_container_turns_healthy(compose):
     with Client(compose.address) as client:
         assert "Paris" in client.generate(QUESTION, temperature=0, max_tokens=24).text
-    until(lambda: compose.inspect("{{.State.Health.Status}}") == ["healthy"] * 3, PATIENCE)
+    wait_until(lambda: compose.inspect("{{.State.Health.Status}}") == ["healthy"] * 3)
 
 
 def test_no_service_is_root_and_only_workers_have_torch(compose):
@@ -107,11 +102,11 @@ def test_scaling_from_1_to_3_and_back_under_load_changes_no_answer(compose):
         users = [pool.submit(keep_asking, number) for number in range(6)]
         try:
             compose.scale(3)
-            until(lambda: len(workers_since(0)) == 3, PATIENCE)
+            wait_until(lambda: len(workers_since(0)) == 3)
             compose.scale(1)
-            until(lambda: len(admin.get_cluster().workers) == 1, PATIENCE)
+            wait_until(lambda: len(admin.get_cluster().workers) == 1)
             mark = len(results) + 6  # What is in flight may have begun on a worker that has left.
-            until(lambda: workers_since(mark), PATIENCE)
+            wait_until(lambda: workers_since(mark))
         finally:
             enough.set()
         for user in users:

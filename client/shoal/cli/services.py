@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import logging
 from collections.abc import Iterable
 from dataclasses import Field, fields
 from typing import Annotated, Any
@@ -83,6 +84,8 @@ def fetch(
     """Download a model into the cache, and print its folder."""
     from shoal.runtime import hub
 
+    logging.basicConfig(format="%(message)s")
+    hub.log.setLevel(logging.INFO)
     try:
         print(hub.fetch(model, weights=not random_weights))
     except ModuleNotFoundError as error:
