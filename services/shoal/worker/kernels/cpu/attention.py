@@ -30,7 +30,8 @@ from shoal.worker.kernels.cpu.vectors import (
 )
 from shoal.worker.kernels.interface import PAGE_SIZE
 
-_BLOCK = 8 * PAGE_SIZE
+_BLOCK_PAGES = 8
+_BLOCK = _BLOCK_PAGES * PAGE_SIZE
 _SPAN_LINES = 48
 _STATE = 2 * LANES  # per line: its highest score so far, in every lane, then its weights' sum by lane
 
@@ -49,10 +50,9 @@ def attend(op: Record, chunk: int, scratch: Pointer) -> None:
     kv_head, span = chunk // rows.span_count, chunk % rows.span_count
     first = np.int64(ints(rows.spans)[span])
     count, positions = ints(rows.spans)[span + 1] - first, ints(rows.positions) + first
-    pages = ints(rows.page_table) + ints(rows.sequences)[first] * rows.table_width
+    pages, following = _pages_of(rows, first), min(first + count, rows.count - 1)
     group, size, padded = model.group, model.head_size, model.padded_head_size
     keys, lines = head_in_cache(op, kv_head), count * group
-    values = keys + PAGE_SIZE * padded
 
     queries = scratch  # [lines, padded]
     mixed = queries + lines * padded  # [lines, padded]
@@ -79,13 +79,27 @@ def attend(op: Record, chunk: int, scratch: Pointer) -> None:
             seen = min(positions[row] + 1 - start, _BLOCK)
             for line in range(row * group, (row + 1) * group):
                 _soften(scores + line * _BLOCK, seen, states + line * _STATE, mixed + line * padded, padded)
+        # What this thread will likely score next: the next block, or else the next span's first.
+        ahead = block + _BLOCK_PAGES, pages_left - _BLOCK_PAGES - 1
+        if pages_left <= _BLOCK_PAGES:
+            ahead = _pages_of(rows, following), ints(rows.positions)[following] // PAGE_SIZE
         # The keys that every row sees go through whole tiles, and then each row takes its own last few.
         shared = min(positions[live] + 1 - start, _BLOCK)
-        _mix(model, mixed + top * padded, scores + top * _BLOCK, lines - top, values, block, 0, shared)
-        for row in range(live + 1, count):
-            seen, line = min(positions[row] + 1 - start, _BLOCK), row * group
-            if seen > shared:
-                _mix(model, mixed + line * padded, scores + line * _BLOCK, group, values, block, shared, seen)
+        for row in range(live, count):
+            line, seen = row * group, min(positions[row] + 1 - start, _BLOCK)
+            height, done = (lines - top, 0) if row == live else (group, shared)
+            if seen > done:
+                _mix(
+                    model,
+                    mixed + line * padded,
+                    scores + line * _BLOCK,
+                    height,
+                    keys,
+                    block,
+                    done,
+                    seen,
+                    ahead,
+                )
 
     for row in range(count):
         target = floats(op.target) + ((first + row) * op.target_stride + kv_head * group * size)
@@ -97,19 +111,23 @@ def attend(op: Record, chunk: int, scratch: Pointer) -> None:
 
 
 @kernel
+def _pages_of(rows: Record, row: int) -> Pointer:
+    return ints(rows.page_table) + ints(rows.sequences)[row] * rows.table_width
+
+
+@kernel
 def _score(
     model: Record, scores: Pointer, queries: Pointer, lines: int, keys: Pointer, pages: Pointer, left: int
 ) -> None:
     """Scores whole pages, of which `left` remain in the sequence. Scores of unused slots are never read."""
-    padded, page, end = model.padded_head_size, 0, min(left, _BLOCK // PAGE_SIZE)
+    padded, page, end = model.padded_head_size, 0, min(left, _BLOCK_PAGES)
     widest = TILE_PANELS[min(lines, TILE_ROWS)]
     while page < end:
         panels = widest if page + widest <= end else 1
-        coming = pages + min(page + panels, left - panels)
         for line in range(0, lines, TILE_ROWS):
             out, height = scores + (line * _BLOCK + page * PAGE_SIZE), min(TILE_ROWS, lines - line)
             tile = out, _BLOCK, queries + line * padded, padded, height, panels
-            key_tile(tile, keys, pages + page, model.page_floats, model.head_size, PAGE_SIZE * padded, coming)
+            key_tile(tile, keys, pages + page, model.page_floats, model.head_size, PAGE_SIZE * padded)
         page += panels
 
 
@@ -139,10 +157,11 @@ def _mix(
     mixed: Pointer,
     weights: Pointer,
     lines: int,
-    values: Pointer,
+    keys: Pointer,
     pages: Pointer,
     first: int,
     end: int,
+    ahead: tuple[Pointer, int],
 ) -> None:
     padded, at = model.padded_head_size, 0
     widest = TILE_PANELS[min(lines, TILE_ROWS)]
@@ -151,5 +170,6 @@ def _mix(
         for line in range(0, lines, TILE_ROWS):
             out, height = mixed + (line * padded + at), min(TILE_ROWS, lines - line)
             tile = out, padded, weights + line * _BLOCK, _BLOCK, height, panels
-            value_tile(tile, values + at, pages, model.page_floats, padded, first, end)
+            values, coming = keys + (PAGE_SIZE * padded + at), (keys + at, ahead[0], ahead[1])
+            value_tile(tile, values, pages, model.page_floats, padded, first, end, coming)
         at += panels * LANES

@@ -82,6 +82,9 @@ class CpuExecutor:
         """Kernels trust their indices, so a faulty step must stop here, before it can corrupt memory."""
         if not len(tokens) == len(positions) == len(slots) == len(sequences):
             raise ValueError("a step's tokens, positions, slots and starts disagree about its rows")
+        gaps = (positions[1:] - positions[:-1] != 1) & (sequences[1:] == sequences[:-1])
+        if gaps.any() or (chosen[1:] <= chosen[:-1]).any():
+            raise ValueError("a sequence's positions must be consecutive, and logit rows must ascend")
         for name, indices, limit in (
             ("token", tokens, self._config.vocab_size),
             ("position", positions, table.shape[1] * PAGE_SIZE),

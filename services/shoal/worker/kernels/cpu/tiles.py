@@ -7,6 +7,7 @@ the tile's shape. The variants differ only in where a panel's w[k] comes from.
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import product
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -34,8 +35,8 @@ _BYTES = ir.IntType(8).as_pointer()
 _HALVES = ir.VectorType(ir.HalfType(), LANES)
 _LINE = 64
 
-# Given the loop's counter and the number of panels, yields each k of that turn with its w[k] per panel.
-Columns = Callable[[ir.Value, int], Iterator[tuple[ir.Value, list[ir.Value]]]]
+# Given the number of panels, emits the loops over k. Inside them, it yields k and each panel's w[k].
+Sweep = Callable[[int], Iterator[tuple[ir.Value, list[ir.Value]]]]
 
 
 class _Tile(NamedTuple):
@@ -50,11 +51,10 @@ class _Tile(NamedTuple):
 
 
 _tile = types.Tuple([float_pointer, types.int64, float_pointer, types.int64, types.int64, types.int64])
+_pages_ahead = types.Tuple([float_pointer, int_pointer, types.int64])  # keys, pages, the last page's index
 
 
-def _emit_tiles(
-    builder: ir.IRBuilder, fields: ir.Value, first: ir.Value, end: ir.Value, columns: Columns, resumes: bool
-) -> None:
+def _emit_tiles(builder: ir.IRBuilder, fields: ir.Value, sweep: Sweep, resumes: bool) -> None:
     """One loop for each shape, and a switch between them. A tile that resumes starts from the sums in out."""
     tile = _Tile(*cgutils.unpack_tuple(builder, fields))
     done = builder.append_basic_block()
@@ -68,18 +68,17 @@ def _emit_tiles(
                 (row, panel): builder.gep(
                     tile.out, [_linear(builder, I64(panel * LANES), tile.out_stride, I64(row))]
                 )
-                for row in range(rows)
                 for panel in range(panels)
+                for row in range(rows)
             }
             sums = {
                 place: cgutils.alloca_once_value(builder, emit_load(builder, out) if resumes else FLOATS(0.0))
                 for place, out in outs.items()
             }
-            with cgutils.for_range(builder, end, start=first) as loop:
-                for k, ws in columns(loop.index, panels):
-                    splats = [emit_splat(builder, builder.load(builder.gep(x, [k]))) for x in xs]
-                    for (row, panel), total in sums.items():
-                        builder.store(emit_fma(builder, splats[row], ws[panel], builder.load(total)), total)
+            for k, ws in sweep(panels):
+                splats = [emit_splat(builder, builder.load(builder.gep(x, [k]))) for x in xs]
+                for (row, panel), total in sums.items():
+                    builder.store(emit_fma(builder, splats[row], ws[panel], builder.load(total)), total)
             for place, out in outs.items():
                 emit_store(builder, out, builder.load(sums[place]))
             builder.branch(done)
@@ -129,20 +128,21 @@ def weight_tile(
 ) -> None:
     """Over 2 * pairs inputs. Each turn also prefetches, from `ahead` on, `ahead_step` bytes further."""
 
-    def columns(each: Format, pair: ir.Value, panels: int) -> Iterator[tuple[ir.Value, list[ir.Value]]]:
-        places = []
-        for panel in range(panels):
-            start = builder.mul(panel_bytes, I64(panel))
-            places.append(_linear(builder, builder.add(weight, start), pair, I64(_pair_bytes(each))))
-            coming = _linear(builder, builder.add(ahead, start), pair, ahead_step)
-            for line in range(0, _pair_bytes(each), _LINE):
-                _prefetch(builder, builder.inttoptr(builder.add(coming, I64(line)), _BYTES))
-        for half in range(2):
-            k = _linear(builder, I64(half), pair, I64(2))
-            yield k, [_emit_widened(builder, each, place, half) for place in places]
+    def sweep(each: Format, panels: int) -> Iterator[tuple[ir.Value, list[ir.Value]]]:
+        starts = [builder.mul(panel_bytes, I64(panel)) for panel in range(panels)]
+        with cgutils.for_range(builder, pairs) as pair:
+            here = _linear(builder, weight, pair.index, I64(_pair_bytes(each)))
+            coming = _linear(builder, ahead, pair.index, ahead_step)
+            for start, line in product(starts, range(0, _pair_bytes(each), _LINE)):
+                _prefetch(
+                    builder, builder.inttoptr(builder.add(builder.add(coming, start), I64(line)), _BYTES)
+                )
+            for half in range(2):
+                ws = [_emit_widened(builder, each, builder.add(here, start), half) for start in starts]
+                yield _linear(builder, I64(half), pair.index, I64(2)), ws
 
     def emit(each: Format) -> None:
-        _emit_tiles(builder, tile, I64(0), pairs, partial(columns, each), resumes=False)
+        _emit_tiles(builder, tile, partial(sweep, each), resumes=False)
 
     _for_each_format(builder, stored, emit)
 
@@ -169,7 +169,7 @@ def _page(
     return builder.gep(head, [builder.mul(number, size)])
 
 
-@instruction(types.void, _tile, float_pointer, int_pointer, *[types.int64] * 3, int_pointer)
+@instruction(types.void, _tile, float_pointer, int_pointer, *[types.int64] * 3)
 def key_tile(
     builder: ir.IRBuilder,
     tile: ir.Value,
@@ -178,22 +178,21 @@ def key_tile(
     page_floats: ir.Value,
     head_size: ir.Value,
     to_values: ir.Value,
-    coming_pages: ir.Value,
 ) -> None:
-    """Queries times keys, where a panel is a page. Prefetches those pages' values, and the coming keys."""
+    """Queries times keys, where a panel is a page. Prefetches those pages' values."""
 
-    def columns(k: ir.Value, panels: int) -> Iterator[tuple[ir.Value, list[ir.Value]]]:
-        line = builder.gep(keys, [builder.mul(k, I64(PAGE_SIZE))])
-        places = [_page(builder, line, pages, I64(panel), page_floats) for panel in range(panels)]
-        for panel, place in enumerate(places):
-            _prefetch(builder, builder.gep(place, [to_values]))
-            _prefetch(builder, _page(builder, line, coming_pages, I64(panel), page_floats))
-        yield k, [emit_load(builder, place) for place in places]
+    def sweep(panels: int) -> Iterator[tuple[ir.Value, list[ir.Value]]]:
+        starts = [_page(builder, keys, pages, I64(panel), page_floats) for panel in range(panels)]
+        with cgutils.for_range(builder, head_size) as dimension:
+            lines = [builder.gep(start, [builder.mul(dimension.index, I64(PAGE_SIZE))]) for start in starts]
+            for line in lines:
+                _prefetch(builder, builder.gep(line, [to_values]))
+            yield dimension.index, [emit_load(builder, line) for line in lines]
 
-    _emit_tiles(builder, tile, I64(0), head_size, columns, resumes=False)
+    _emit_tiles(builder, tile, sweep, resumes=False)
 
 
-@instruction(types.void, _tile, float_pointer, int_pointer, *[types.int64] * 4)
+@instruction(types.void, _tile, float_pointer, int_pointer, *[types.int64] * 4, _pages_ahead)
 def value_tile(
     builder: ir.IRBuilder,
     tile: ir.Value,
@@ -203,12 +202,29 @@ def value_tile(
     slot_floats: ir.Value,
     first: ir.Value,
     end: ir.Value,
+    ahead: ir.Value,
 ) -> None:
-    """Adds weights times the values from `first` to `end`, where a panel is LANES of a head's dimensions."""
+    """Adds weights times the values from `first` to `end`, where a panel is LANES of a head's dimensions.
 
-    def columns(k: ir.Value, panels: int) -> Iterator[tuple[ir.Value, list[ir.Value]]]:
-        page = _page(builder, values, pages, builder.udiv(k, I64(PAGE_SIZE)), page_floats)
-        slot = builder.gep(page, [builder.mul(builder.urem(k, I64(PAGE_SIZE)), slot_floats)])
-        yield k, [emit_load(builder, builder.gep(slot, [I64(panel * LANES)])) for panel in range(panels)]
+    Prefetches as much of the keys ahead, so that memory is as busy as it was during the scoring.
+    """
+    coming_keys, coming_pages, last_coming = cgutils.unpack_tuple(builder, ahead)
 
-    _emit_tiles(builder, tile, first, end, columns, resumes=True)
+    def sweep(panels: int) -> Iterator[tuple[ir.Value, list[ir.Value]]]:
+        size = I64(PAGE_SIZE)
+        page_end = builder.udiv(builder.add(end, I64(PAGE_SIZE - 1)), size)
+        with cgutils.for_range(builder, page_end, start=builder.udiv(first, size)) as page:
+            here = _page(builder, values, pages, page.index, page_floats)
+            index = call(builder, "llvm.smin.i64", I64, page.index, last_coming)
+            coming = _page(builder, coming_keys, coming_pages, index, page_floats)
+            base = builder.mul(page.index, size)
+            low = call(builder, "llvm.smax.i64", I64, builder.sub(first, base), I64(0))
+            high = call(builder, "llvm.smin.i64", I64, builder.sub(end, base), size)
+            with cgutils.for_range(builder, high, start=low) as slot:
+                offsets = [_linear(builder, I64(at * LANES), slot.index, slot_floats) for at in range(panels)]
+                for offset in offsets:
+                    _prefetch(builder, builder.gep(coming, [offset]))
+                ws = [emit_load(builder, builder.gep(here, [offset])) for offset in offsets]
+                yield builder.add(base, slot.index), ws
+
+    _emit_tiles(builder, tile, sweep, resumes=True)

@@ -1,0 +1,84 @@
+"""The decoder against transformers, on both back ends."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from huggingface_hub import snapshot_download
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tests.checkpoints import make_checkpoint
+from tests.worker.models.driving import BACKENDS, all_logits, greedy, open_runner, random_tokens
+
+# No size divides a vector or a tile.
+ODD = {"hidden_size": 69, "intermediate_size": 101, "vocab_size": 333, "head_dim": 22}
+ODD |= {"num_attention_heads": 3, "num_key_value_heads": 1}
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+VARIANTS = {
+    "llama": ("llama", {}),
+    "llama, odd sizes, tied": ("llama", {**ODD, "tie_word_embeddings": True}),
+    "llama, biases": ("llama", {**ODD, "attention_bias": True, "mlp_bias": True}),
+    "llama 3 rope": ("llama", {"rope_scaling": LLAMA3, "rope_theta": 500_000.0}),
+    "linear rope": (
+        "llama",
+        {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 900.0}},
+    ),
+    "mistral, no groups": ("mistral", {"num_key_value_heads": 4, "sliding_window": 512}),
+    "qwen2, groups of 7": ("qwen2", {"num_attention_heads": 14, "hidden_size": 224}),
+    "qwen3, wide heads": ("qwen3", {"head_dim": 80}),
+    "qwen3, odd sizes": ("qwen3", ODD),
+}
+
+
+def assert_logits_match_transformers(folder: Path) -> None:
+    oracle = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    tokens = random_tokens(150, oracle.config.vocab_size)
+    with torch.no_grad():
+        expected = oracle(torch.tensor([tokens])).logits[0].numpy()
+    for backend in BACKENDS:
+        found = all_logits(open_runner(folder, backend), tokens)
+        np.testing.assert_allclose(found, expected, rtol=0, atol=3e-4, err_msg=backend)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_logits_match_transformers(tmp_path, variant, dtype):
+    family, overrides = VARIANTS[variant]
+    sharded = dtype == torch.float16
+    assert_logits_match_transformers(make_checkpoint(tmp_path, family, 1, dtype, sharded, **overrides))
+
+
+def test_a_checkpoint_may_mix_types(tmp_path):
+    file = make_checkpoint(tmp_path, "qwen2") / "model.safetensors"
+    dtypes = (torch.bfloat16, torch.float16, torch.float32)
+    tensors = {name: tensor.to(dtypes[at % 3]) for at, (name, tensor) in enumerate(load_file(file).items())}
+    save_file(tensors, file, {"format": "pt"})
+    assert_logits_match_transformers(tmp_path)
+
+
+def test_a_checkpoint_saved_by_transformers_runs(tmp_path):
+    made = make_checkpoint(tmp_path / "made", rope_scaling=LLAMA3, tie_word_embeddings=True)
+    AutoModelForCausalLM.from_pretrained(made).save_pretrained(tmp_path / "saved", max_shard_size="100KB")
+    assert_logits_match_transformers(tmp_path / "saved")
+    assert open_runner(made).check(tmp_path / "saved") == open_runner(made).fingerprint
+
+
+def test_the_real_model_is_greedy_as_in_transformers():
+    name, wanted = "HuggingFaceTB/SmolLM2-135M-Instruct", ["*.json", "model.safetensors"]
+    folder = Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=["*/*"]))
+    chat = [{"role": "user", "content": "Why do fish swim in shoals?"}]
+    prompt = AutoTokenizer.from_pretrained(folder).apply_chat_template(chat, add_generation_prompt=True)
+    prompt = prompt["input_ids"]
+    oracle = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    expected = oracle.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=32)[0, len(prompt) :]
+    assert len(expected) == 32
+    assert greedy(open_runner(folder, "cpu"), prompt, 32) == expected.tolist()
+    assert greedy(open_runner(folder, "reference"), prompt, 8) == expected[:8].tolist()

@@ -1,0 +1,92 @@
+import json
+import os
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from shoal.runtime.errors import SetupError
+from shoal.worker.models.config import read_config
+from shoal.worker.models.decoder import tensor_shapes
+from shoal.worker.models.weights import Checkpoint
+from tests.checkpoints import make_checkpoint
+
+FILE = "model.safetensors"
+NORM = "model.norm.weight"
+
+
+def open_checkpoint(folder):
+    config = read_config(folder)
+    return Checkpoint(folder, config, tensor_shapes(config))
+
+
+def rewrite(file, changes):
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()} | changes
+    save_file({name: tensor for name, tensor in tensors.items() if tensor is not None}, file)
+
+
+def replace_bytes(file, old, new):
+    file.write_bytes(file.read_bytes().replace(old, new, 1))
+
+
+def test_the_fingerprint_follows_contents_not_files(tmp_path):
+    def fingerprint(name, **options):
+        return open_checkpoint(make_checkpoint(tmp_path / name, **options)).fingerprint()
+
+    plain = fingerprint("plain")
+    assert fingerprint("sharded", sharded=True) == plain
+    assert fingerprint("annotated", transformers_version="4.0", use_cache=False) == plain
+    others = fingerprint("a", seed=1), fingerprint("b", dtype=torch.float16), fingerprint("c", rope_theta=500)
+    assert len({plain, *others}) == 4
+
+    file = tmp_path / "plain" / FILE
+    contents = file.read_bytes()
+    file.write_bytes(contents[:-1] + bytes([contents[-1] ^ 1]))
+    assert open_checkpoint(file.parent).fingerprint() != plain
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda file: file.unlink(), "no .safetensors file"),
+        (
+            lambda file: file.rename(file.with_name("pytorch_model.bin")),
+            r"pickled weights \(pytorch_model.bin",
+        ),
+        (lambda file: os.truncate(file, file.stat().st_size - 1), "is truncated: it has"),
+        (lambda file: os.truncate(file, 100), "is truncated: it ends inside its header"),
+        (lambda file: os.truncate(file, 0), "not a safetensors file"),
+        (lambda file: torch.save({}, file), "not a safetensors file"),
+        (lambda file: file.write_text("version https://git-lfs.github.com/spec/v1"), "Git LFS pointer"),
+        (lambda file: replace_bytes(file, b'"shape"', b'"shope"'), "header is damaged"),
+        (lambda file: replace_bytes(file, b'"F32"', b'"F16"'), "header is damaged"),
+        (lambda file: rewrite(file, {NORM: None}), f"missing the tensor {NORM}"),
+        (lambda file: rewrite(file, {NORM: torch.ones(65)}), r"shape \[65\], but the config needs \[64\]"),
+        (lambda file: rewrite(file, {NORM: torch.ones(64, dtype=torch.int8)}), "is I8; quantized"),
+    ],
+)
+def test_damaged_weights_are_refused_by_cause(tmp_path, damage, cause):
+    damage(make_checkpoint(tmp_path) / FILE)
+    with pytest.raises(SetupError, match=cause):
+        open_checkpoint(tmp_path)
+
+
+def test_a_missing_shard_is_named(tmp_path):
+    (make_checkpoint(tmp_path, sharded=True) / "model-00002-of-00003.safetensors").unlink()
+    with pytest.raises(SetupError, match=r"cannot read .*model-00002-of-00003"):
+        open_checkpoint(tmp_path)
+
+
+def test_an_index_cannot_point_outside_its_folder(tmp_path):
+    make_checkpoint(tmp_path / "other")
+    index = make_checkpoint(tmp_path / "model", sharded=True) / f"{FILE}.index.json"
+    index.write_text(json.dumps({"weight_map": {NORM: f"../other/{FILE}"}}))
+    with pytest.raises(SetupError, match="in the same folder"):
+        open_checkpoint(index.parent)
+
+
+def test_a_file_cut_short_after_it_was_opened_is_an_error_not_a_crash(tmp_path):
+    checkpoint = open_checkpoint(make_checkpoint(tmp_path))
+    os.truncate(tmp_path / FILE, 5000)
+    with pytest.raises(SetupError, match="truncated while"):
+        checkpoint.read(NORM)

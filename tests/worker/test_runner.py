@@ -1,0 +1,174 @@
+import json
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import psutil
+import pytest
+import torch
+
+from shoal.runtime.errors import SetupError
+from shoal.runtime.settings import WorkerSettings
+from shoal.worker.engine.step import Draw, Drawn, Sampling
+from shoal.worker.threads import prepare_process
+from tests.checkpoints import make_checkpoint
+from tests.worker.models.driving import BACKENDS, Feed, all_logits, greedy, make_step, open_runner
+
+PROMPT = [5, 17, 200, 3]
+both_backends = pytest.mark.parametrize("backend", BACKENDS)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return make_checkpoint(tmp_path / "first")
+
+
+def resident_megabytes():
+    return psutil.Process().memory_info().rss / 1e6
+
+
+def test_limits_come_from_settings_or_defaults(folder):
+    runner = open_runner(folder, "auto", kv_cache_tokens=None, threads=1)
+    assert (runner.vocab_size, runner.context_length) == (320, 512)
+    assert (runner.max_running, runner.max_step_tokens) == (64, 256)
+    assert runner.page_count == 64 * 512 // 16
+    assert runner.description.startswith("cpu (")
+    runner = open_runner(folder, context_length=99, kv_cache_tokens=100, max_running=3, max_step_tokens=7)
+    assert (runner.context_length, runner.page_count) == (99, 6)
+    assert (runner.max_running, runner.max_step_tokens) == (3, 7)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"device": "tpu"}, "--device tpu: use cpu"),
+        ({"device": "cuda:99", "backend": "auto"}, "--device cuda:99: torch finds"),
+        ({"device": "cuda", "backend": "cpu"}, "--backend cpu cannot run"),
+        ({"context_length": 513}, "context is only 512"),
+        ({"kv_cache_tokens": 2**31 - 16}, r"does not fit.* 2,147,483,632 tokens \(1,099,512 MB\).* lower"),
+    ],
+)
+def test_unusable_settings_are_refused(folder, settings, cause):
+    with pytest.raises(SetupError, match=cause):
+        open_runner(folder, **settings)
+
+
+def test_a_model_that_does_not_fit_is_refused_before_it_is_loaded(folder):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"vocab_size": 2**30, "hidden_size": 4096}))
+    with pytest.raises(SetupError, match=r"does not fit: its weights \(35,184,3\d\d MB\).* smaller model"):
+        open_runner(folder, random_weights=True)
+
+
+def test_a_sliding_window_is_served_only_as_far_as_it_reaches(tmp_path):
+    folder = make_checkpoint(tmp_path, "mistral", sliding_window=128)
+    with pytest.raises(SetupError, match=r"sliding window \(128 tokens\).* --context-length 128"):
+        open_runner(folder)
+    assert open_runner(folder, context_length=128).context_length == 128
+
+
+@both_backends
+def test_a_step_may_want_no_logits(folder, backend):
+    runner = open_runner(folder, backend)
+    expected = greedy(runner, PROMPT, 1)
+    runner.forward(make_step(Feed(PROMPT[:3], 0, [4], [])))
+    assert runner.sample([])() == Drawn([], {})
+    runner.forward(make_step(Feed(PROMPT[3:], 3, [4])))
+    assert runner.sample([Draw(Sampling())])().tokens == expected
+
+
+@both_backends
+def test_negative_tokens_are_the_previous_draws(folder, backend):
+    runner = open_runner(folder, backend)
+    expected = all_logits(runner, [33, 9, 11])
+    runner.sample([Draw(Sampling(), given=token) for token in (11, 22, 33)])()
+    np.testing.assert_array_equal(all_logits(runner, [-3, 9, -1]), expected)
+
+
+@both_backends
+def test_loaded_weights_answer_as_a_fresh_runner_does(folder, tmp_path, backend):
+    second = make_checkpoint(tmp_path / "second", seed=1, dtype=torch.bfloat16, sharded=True)
+    runner, fresh = open_runner(folder, backend), open_runner(second, backend)
+    before = greedy(runner, PROMPT, 12)
+    with ThreadPoolExecutor(1) as other_thread:
+        checked = other_thread.submit(runner.check, second)
+        assert greedy(runner, PROMPT, 12) == before
+    assert checked.result() == fresh.fingerprint != runner.fingerprint
+    runner.load(second, fresh.fingerprint)
+    assert runner.fingerprint == fresh.fingerprint
+    assert greedy(runner, PROMPT, 12) == greedy(fresh, PROMPT, 12) != before
+
+
+def test_another_model_fails_the_check(folder, tmp_path):
+    with pytest.raises(SetupError, match="another model: its config has layers 3, not 2"):
+        open_runner(folder).check(make_checkpoint(tmp_path / "deeper", num_hidden_layers=3))
+
+
+@both_backends
+def test_rewriting_the_files_disturbs_nothing_but_a_load_of_what_was_checked(folder, backend):
+    runner = open_runner(folder, backend)
+    before, checked = greedy(runner, PROMPT, 12), runner.check(folder)
+    os.truncate(folder / "model.safetensors", 0)
+    assert greedy(runner, PROMPT, 12) == before
+    with pytest.raises(SetupError, match="has changed"):
+        runner.load(make_checkpoint(folder, seed=1), checked)
+    with pytest.raises(RuntimeError, match="not loaded"):
+        greedy(runner, PROMPT, 1)
+    runner.load(make_checkpoint(folder), checked)
+    assert greedy(runner, PROMPT, 12) == before
+
+
+@both_backends
+def test_memory_holds_one_copy_of_tied_weights_and_only_the_pages_in_use(tmp_path, backend):
+    sizes = {"vocab_size": 100_000, "hidden_size": 512, "tie_word_embeddings": True}  # 102 MB
+    folder = make_checkpoint(tmp_path, dtype=torch.bfloat16, **sizes)
+    runner = open_runner(folder, backend, kv_cache_tokens=1_000_000)  # 512 MB
+    before, loaded = greedy(runner, PROMPT, 2), resident_megabytes()
+    runner.release()
+    assert 95 < loaded - resident_megabytes() < 140
+    runner.load(folder, runner.fingerprint)
+    assert greedy(runner, PROMPT, 2) == before
+
+
+def test_random_weights_need_no_files_and_are_alike_everywhere(folder):
+    real = open_runner(folder).fingerprint
+    (folder / "model.safetensors").unlink()
+    first, second = (open_runner(folder, backend, random_weights=True) for backend in BACKENDS)
+    assert first.fingerprint == second.fingerprint != real
+    logits = all_logits(first, PROMPT)
+    assert 0.1 < logits.std() < 10
+    np.testing.assert_allclose(all_logits(second, PROMPT), logits, atol=1e-4)
+
+
+@pytest.mark.parametrize(("backend", "name"), [("cpu", "shoal::attend"), ("reference", "aten::linear")])
+def test_a_profile_names_the_kernels_and_changes_no_token(folder, tmp_path, backend, name):
+    runner, path = open_runner(folder, backend), tmp_path / "trace.json"
+    with runner.profile(path):
+        profiled = greedy(runner, PROMPT, 3)
+    assert profiled == greedy(runner, PROMPT, 3)
+    events = json.loads(path.read_text())["traceEvents"]
+    assert sum(event["name"] == name and event["dur"] > 0 for event in events) >= 3 * 2
+    with (
+        pytest.raises(SetupError, match="cannot write the trace"),
+        runner.profile(tmp_path / "no" / "t.json"),
+    ):
+        pass
+
+
+def test_helper_threads_end_with_their_runner(folder):
+    before = set(threading.enumerate())
+    runner = open_runner(folder, threads=4)
+    helpers = set(threading.enumerate()) - before
+    assert len(helpers) == 3
+    del runner
+    assert not any(helper.is_alive() for helper in helpers)
+
+
+def test_a_process_whose_cache_folders_are_unwritable_gets_another(tmp_path, monkeypatch):
+    (blocked := tmp_path / "a file").touch()
+    monkeypatch.setattr(os, "environ", {"NUMBA_CACHE_DIR": str(blocked), "XDG_CACHE_HOME": str(blocked)})
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    prepare_process(WorkerSettings(threads=3))
+    assert os.environ["NUMBA_CACHE_DIR"] == str(tmp_path / f"shoal-kernels-{os.getuid()}")
+    assert (os.environ["OMP_NUM_THREADS"], os.environ["GOMP_SPINCOUNT"]) == ("3", "1000")
