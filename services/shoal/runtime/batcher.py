@@ -192,7 +192,9 @@ class Batcher(Generic[Item, Result]):
         for results, pending in self._pending.items():
             if pending.deadline is not None and pending.deadline <= now:
                 expired.append(results)
-            elif batch and (len(batch) >= self._limits.max_items or size + pending.size > self._limits.max_size):
+            elif batch and (
+                len(batch) >= self._limits.max_items or size + pending.size > self._limits.max_size
+            ):
                 break
             else:
                 batch[results] = pending.item

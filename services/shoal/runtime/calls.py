@@ -32,6 +32,11 @@ class Call:
     span: Span
     deadline: float | None  # on time.monotonic()
 
+    def interruption(self) -> Code:
+        """Why a caller is gone. Its own timer, which cancels the call, runs a little ahead of ours."""
+        expired = self.deadline is not None and time.monotonic() > self.deadline - 0.05
+        return Code.DEADLINE_EXCEEDED if expired else Code.CANCELLED
+
 
 @dataclass(frozen=True)
 class Door:
@@ -54,17 +59,19 @@ class Door:
         span = self.tracing.start(name, headers, kind=SpanKind.SERVER, attributes=attributes)
         trailers: tuple[tuple[str, str | bytes], ...] = ((TRACE_ID, tracing.trace_id(span)),)
         remaining = context.time_remaining()
-        deadline = None if remaining is None else time.monotonic() + remaining
+        call = Call(span, None if remaining is None else time.monotonic() + remaining)
         failure: Code | None = None
         try:
             if not self._has_key(headers):
                 raise RequestError(Code.UNAUTHENTICATED, "the key is missing or wrong")
-            yield Call(span, deadline)
+            yield call
             context.set_trailing_metadata(trailers)
         except asyncio.CancelledError:
-            expired = deadline is not None and time.monotonic() > deadline - 0.05  # The caller's clock leads.
-            failure = Code.DEADLINE_EXCEEDED if expired else Code.CANCELLED
+            failure = call.interruption()
             raise
+        except grpc.aio.InternalError:  # A write learnt first that the caller is gone.
+            failure = call.interruption()
+            raise asyncio.CancelledError from None
         except Exception as error:
             if not isinstance(error, RequestError):
                 log.exception("%s failed, in trace %s", name, tracing.trace_id(span))

@@ -33,7 +33,7 @@ def read_card(folder: Path) -> ModelCard:
         every = (each for ids in named for each in (ids if isinstance(ids, list) else [ids]))
         vocab_size = int(config["vocab_size"])
         eos_ids = tuple(sorted({each for each in every if each is not None and 0 <= each < vocab_size}))
-        meaning = json.dumps([vocab_size, eos_ids, tokenizer["model"]["vocab"], added], sort_keys=True)
+        meaning = json.dumps([vocab_size, tokenizer["model"]["vocab"], added], sort_keys=True)
         return ModelCard(
             vocab_size=vocab_size,
             context_length=int(config["max_position_embeddings"]),

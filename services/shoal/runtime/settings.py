@@ -85,9 +85,13 @@ class SchedulerSettings(Settings):
     admin_listen: str = _flag("127.0.0.1:50052", "Where AdminService listens.", "HOST:PORT", key="admin_key")
     admin_key: str | None = _flag(None, "The key that callers of AdminService must show.", "KEY")
     scheduler_listen: str = _flag(
-        DEFAULT_SCHEDULER, "Where the scheduler listens for the other services.", "HOST:PORT", key="cluster_key"
+        DEFAULT_SCHEDULER,
+        "Where the scheduler listens for the other services.",
+        "HOST:PORT",
+        key="cluster_key",
     )
     max_queue: int = _flag(10_000, "The most requests that wait in the queue.", "N", least=1)
+    max_queue_tokens: int = _flag(50_000_000, "The most prompt tokens that wait in the queue.", "N", least=1)
     worker_wait: float = _flag(120.0, "How long a request waits with no worker present.", "SECONDS", least=0)
     max_batch_size: int = _flag(32, "The most requests in one batch to a worker.", "N", least=1)
     max_batch_tokens: int = _flag(16_384, "The most prompt tokens in one batch.", "N", least=1)
@@ -95,7 +99,9 @@ class SchedulerSettings(Settings):
         0.002, "How long a batch may wait to fill while its worker is busy.", "SECONDS", least=0
     )
     max_concurrent_batches: int = _flag(2, "Batches sent to a worker that it has not started.", "N", least=1)
-    state_dir: str | None = _flag(None, "Where desired state is kept. Not built yet.", "FOLDER", built=())
+    state_dir: str | None = _flag(
+        None, "Where weights, pause and limits are remembered. Unset: the user's state folder.", "FOLDER"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,6 +132,8 @@ class WorkerSettings(ModelSettings):
     random_weights: bool = _flag(False, "For benchmarks: needs only the config and the tokenizer.")
     tensor_parallel: int = _flag(1, "Devices per model. Only 1 is built.", "N", built=(1,))
     speculative_tokens: int = _flag(0, "Guesses per pass. Only 0 is built.", "N", built=(0,))
-    grammar_backend: str = _flag(
-        "none", "Structured output. Only none is built.", choices=("llguidance", "none"), built=("none",)
+    grammar_backend: str = _flag("llguidance", "What enforces constraints.", choices=("llguidance", "none"))
+    grammar_timeout: float = _flag(30.0, "How long a grammar may take to compile.", "SECONDS", least=0.001)
+    profile_dir: str | None = _flag(
+        None, "Where Profile writes. Unset: shoal-profiles in the temporary folder.", "FOLDER"
     )

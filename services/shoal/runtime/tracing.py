@@ -4,7 +4,8 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 
 from opentelemetry import trace
 from opentelemetry.context import Context
@@ -16,7 +17,7 @@ from opentelemetry.trace import Link, Span, SpanKind, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 from opentelemetry.util.types import Attributes
 
-from shoal.runtime.errors import Code, SetupError
+from shoal.runtime.errors import Code, RequestError, SetupError
 
 FLUSH_SECONDS = 2.0
 QUIET_SECONDS = 600.0
@@ -65,6 +66,20 @@ class Tracing:
             name, context, kind, attributes, linked, start_time=None if at is None else wall_time(at)
         )
 
+    @contextmanager
+    def stage(self, name: str, parent: Span) -> Iterator[None]:
+        """A span around a block, with the block's outcome as its status."""
+        span = self.start(name, parent) if parent.is_recording() else trace.INVALID_SPAN
+        failure: Code | None = Code.CANCELLED
+        try:
+            yield
+            failure = None
+        except Exception as error:
+            failure = error.code if isinstance(error, RequestError) else Code.INTERNAL
+            raise
+        finally:
+            end(span, failure)
+
     def close(self) -> None:
         """Sends what is left, but does not wait long for a collector that is down."""
         flush = threading.Thread(target=self._provider.shutdown, daemon=True)
@@ -86,12 +101,12 @@ def traceparent(span: Span) -> str:
     return headers.get("traceparent", "")
 
 
-def end(span: Span, failure: Code | None = None) -> None:
+def end(span: Span, failure: Code | None = None, at: float | None = None) -> None:
     """Records a failure's code alone, since its message may quote the request."""
     if failure:
         span.set_attribute("error.type", failure.name)
     span.set_status(StatusCode.ERROR if failure else StatusCode.OK)
-    span.end()
+    span.end(None if at is None else wall_time(at))
 
 
 def _exporter(variables: Mapping[str, str]) -> SpanExporter | None:

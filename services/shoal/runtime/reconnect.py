@@ -1,0 +1,49 @@
+"""Keeps a call to the scheduler open, whatever happens to the scheduler."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING
+
+import grpc
+
+from shoal.runtime.ports import credentials, open_channel
+from shoal.runtime.settings import ModelSettings
+from shoal.v1 import cluster_pb2_grpc
+
+if TYPE_CHECKING:
+    from shoal.v1.cluster_pb2_grpc import SchedulerServiceAsyncStub
+
+log = logging.getLogger(__name__)
+
+Key = tuple[tuple[str, str], ...]
+
+FIRST_DELAY = 0.05
+LONGEST_DELAY = 1.0
+
+
+async def stay_connected(
+    settings: ModelSettings, call: Callable[["SchedulerServiceAsyncStub", Key], Awaitable[None]]
+) -> None:
+    """Repeats `call` for ever. Each new reason for failing is logged once."""
+    delay, complaint = FIRST_DELAY, None
+    while True:
+        began = time.monotonic()
+        try:
+            # A new channel looks the name up again, and has no backoff of its own to sit out.
+            async with open_channel(settings.scheduler) as channel:
+                await call(cluster_pb2_grpc.SchedulerServiceStub(channel), credentials(settings.cluster_key))
+        except grpc.aio.AioRpcError as error:
+            if time.monotonic() - began > LONGEST_DELAY:
+                delay = FIRST_DELAY
+            away = error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
+            reason = "" if away else error.details()
+            if reason != complaint or delay == FIRST_DELAY:
+                if away:
+                    log.info("waiting for the scheduler at %s", settings.scheduler)
+                else:
+                    log.error("the scheduler at %s refuses: %s; trying again", settings.scheduler, reason)
+            complaint = reason
+        await asyncio.sleep(delay)
+        delay = min(2 * delay, LONGEST_DELAY)

@@ -1,0 +1,194 @@
+"""Every request's way through the scheduler: queue, then routing, then a worker's lane.
+
+The scheduler keeps none of a request's output. When a worker is lost or must be emptied, its
+requests are returned to their tokenizers, which send them again with the tokens so far.
+"""
+
+import asyncio
+import itertools
+import time
+
+from shoal.runtime.errors import Code, RequestError, invalid
+from shoal.runtime.failures import failure_of
+from shoal.runtime.settings import SchedulerSettings
+from shoal.runtime.tracing import Tracing
+from shoal.scheduler.member import Member
+from shoal.scheduler.queue import Queue
+from shoal.scheduler.routing import choose
+from shoal.scheduler.ticket import Origin, Ticket
+from shoal.v1.cluster_pb2 import Capacity, Close, Job, Notice, Order, Report, Returned
+
+RETRY_AFTER_SECONDS = 1.0
+
+
+class Dispatcher:
+    def __init__(self, settings: SchedulerSettings, tracer: Tracing) -> None:
+        self.members: dict[str, Member] = {}
+        self.tickets: dict[int, Ticket] = {}  # queued, at a worker, or returned
+        self.queue = Queue()
+        self.paused = False
+        self._settings, self._tracing = settings, tracer
+        self._by_request_id: dict[str, Ticket] = {}
+        self._origins: dict[int, Origin] = {}
+        self._origin_numbers = itertools.count(1)
+        self._capacity: Capacity | None = None  # None while no worker is present
+        self._announced: Capacity | None = None
+        self._workerless_since: float | None = None
+        self._give_up_timer: asyncio.TimerHandle | None = None
+
+    def connect(self, vocabulary: str) -> Origin:
+        origin = Origin(next(self._origin_numbers), vocabulary)
+        self._origins[origin.number] = origin
+        if self._announced:
+            origin.notices.put(Notice(capacity=self._announced))
+        return origin
+
+    def disconnect(self, origin: Origin) -> None:
+        del self._origins[origin.number]
+        for ticket in [ticket for ticket in self.tickets.values() if ticket.origin is origin]:
+            self._remove(ticket, Code.CANCELLED)
+        self.dispatch()
+
+    def submit(self, job: Job, origin: Origin) -> None:
+        if earlier := self.tickets.get(job.id):
+            self._remove(earlier, None)
+        ticket = Ticket(job, origin, self._tracing)
+        if error := self._never(ticket) or (None if job.resumed else self._not_now(ticket)):
+            origin.notices.put(Notice(failure=failure_of(job.id, error)))
+            ticket.end(error.code)
+            return
+        self.tickets[ticket.id] = ticket
+        self._by_request_id.setdefault(job.request_id, ticket)
+        self.queue.add(ticket)
+        ticket.enter("queue")
+        origin.notices.put(Notice(accepted=job.id))
+
+    def close(self, close: Close) -> None:
+        if (ticket := self.tickets.get(close.id)) is None:
+            return
+        if not close.HasField("completion"):
+            self._remove(ticket, Code(close.code) if close.code else None)
+        elif ticket.sent and ticket.worker_id:
+            self.members[ticket.worker_id].lane.orders.put(Order(close=close))
+
+    def find(self, request_id: str) -> Ticket | None:
+        return self._by_request_id.get(request_id)
+
+    def abort(self, tickets: list[Ticket]) -> None:
+        for ticket in tickets:
+            ticket.origin.notices.put(Notice(aborted=ticket.id))
+            self._remove(ticket, Code.CANCELLED)
+        self.dispatch()
+
+    def recall(self, member: Member, lost: bool = False) -> None:
+        """Takes every request away from a worker."""
+        for ticket in list(member.lane.tickets.values()):
+            returned = Returned(id=ticket.id, attempt=ticket.job.attempt, lost=lost and ticket.sent)
+            ticket.origin.notices.put(Notice(returned=returned))
+            member.lane.remove(ticket, Code.CANCELLED)
+            ticket.span.add_event("worker lost" if lost else "recalled")
+            ticket.end(Code.UNAVAILABLE if lost else None)
+
+    def report(self, member: Member, report: Report) -> None:
+        for delivery in report.deliveries:
+            if origin := self._origins.get(delivery.origin):
+                origin.notices.put(Notice(outputs=delivery.outputs))
+        member.lane.report(report.room)
+        if report.leaving and not member.leaving:
+            member.leaving = True
+            self.members_changed()
+
+    def members_changed(self) -> None:
+        present = [member for member in self.members.values() if member.present]
+        before, self._capacity = self._capacity, None
+        if present:
+            largest = max(present, key=lambda member: member.capacity)
+            self._capacity = Capacity(
+                sequence_tokens=largest.capacity, vocabulary=largest.identity.vocabulary
+            )
+        if self._capacity != before:
+            for ticket in list(self.queue):
+                if error := self._never(ticket):
+                    self._fail(ticket, error)
+        if self._capacity != self._announced and any(member.settled for member in present):
+            self._announced = self._capacity
+            for origin in self._origins.values():
+                origin.notices.put(Notice(capacity=self._capacity))
+        for member in self.members.values():
+            if member.leaving and (present or self.paused):  # The last worker finishes what it has.
+                self.recall(member)
+        self.dispatch()
+
+    def dispatch(self) -> None:
+        """Call it after anything that brings work or makes room."""
+        while not self.paused and (ticket := self.queue.first()):
+            if ticket.deadline is not None and ticket.deadline <= time.monotonic():
+                self._fail(ticket, RequestError(Code.DEADLINE_EXCEEDED, "the deadline passed in the queue"))
+            elif member := choose(ticket, self.members.values()):
+                self.queue.discard(ticket)
+                member.lane.add(ticket)
+            else:
+                break
+        if self._capacity or self.paused:
+            self._workerless_since = None
+        elif self._workerless_since is None:
+            self._workerless_since = time.monotonic()
+        if self._workerless_since is not None and not self._give_up_timer:
+            self._give_up()
+
+    def _give_up(self) -> None:
+        """Fails the requests that have waited long enough for a worker, and sets a timer for the next."""
+        self._give_up_timer, wait = None, self._settings.worker_wait
+        while self._workerless_since is not None and (ticket := next(iter(self.queue), None)):
+            if (left := max(ticket.queued_at, self._workerless_since) + wait - time.monotonic()) > 0:
+                self._give_up_timer = asyncio.get_running_loop().call_later(left, self._give_up)
+                return
+            why = "".join(f"; {each.id}: {each.problem}" for each in self.members.values() if each.problem)
+            message = f"no worker was available for {wait:g} s (--worker-wait){why}"
+            self._fail(ticket, RequestError(Code.UNAVAILABLE, message, reason="NO_WORKER"))
+
+    def _never(self, ticket: Ticket) -> RequestError | None:
+        """Why no present worker could ever run it."""
+        if self._capacity is None:
+            return None
+        if ticket.origin.vocabulary != self._capacity.vocabulary:
+            message = "the tokenizer and the workers have different vocabularies; give them the same --model"
+            return RequestError(Code.UNAVAILABLE, message, reason="MODEL_MISMATCH")
+        if ticket.length > (most := self._capacity.sequence_tokens):
+            prompt = ticket.job.prompt_tokens
+            rest = "max_tokens" if ticket.job.HasField("max_tokens") else "the least output"
+            return invalid(
+                f"prompt ({prompt:,} tokens) and {rest} ({ticket.length - prompt:,}) exceed the {most:,}"
+                " tokens that a worker can hold (--kv-cache-tokens, --context-length)"
+            )
+        return None
+
+    def _not_now(self, ticket: Ticket) -> RequestError | None:
+        if (request_id := ticket.job.request_id) in self._by_request_id:
+            return RequestError(Code.ALREADY_EXISTS, f"request_id {request_id!r} is still running")
+        if self._is_full(ticket):
+            self.dispatch()  # Its frame may have brought others that need not wait.
+        if self._is_full(ticket):
+            message = (
+                f"the queue is full, with {len(self.queue):,} requests of {self.queue.tokens:,} tokens"
+                " (--max-queue, --max-queue-tokens)"
+            )
+            return RequestError(Code.RESOURCE_EXHAUSTED, message, "QUEUE_FULL", RETRY_AFTER_SECONDS)
+        return None
+
+    def _is_full(self, ticket: Ticket) -> bool:
+        too_long = self.queue.tokens + ticket.tokens > self._settings.max_queue_tokens
+        return len(self.queue) >= (1 if too_long else self._settings.max_queue)
+
+    def _fail(self, ticket: Ticket, error: RequestError) -> None:
+        ticket.origin.notices.put(Notice(failure=failure_of(ticket.id, error)))
+        self._remove(ticket, error.code)
+
+    def _remove(self, ticket: Ticket, failure: Code | None) -> None:
+        del self.tickets[ticket.id]
+        if self._by_request_id.get(ticket.job.request_id) is ticket:
+            del self._by_request_id[ticket.job.request_id]
+        self.queue.discard(ticket)
+        if ticket.worker_id:
+            self.members[ticket.worker_id].lane.remove(ticket, failure)
+        ticket.end(failure)

@@ -1,0 +1,108 @@
+"""One call to many workers: taking turns, sharing a round, the deadline, and the merged result."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
+from copy import deepcopy
+from typing import Any, Generic, TypeVar
+
+from opentelemetry.trace import Span, SpanKind
+
+from shoal.runtime import tracing
+from shoal.runtime.errors import Code, RequestError
+from shoal.runtime.tracing import Tracing
+from shoal.scheduler.member import Member
+from shoal.v1.admin_pb2 import ControlResponse
+from shoal.v1.cluster_pb2 import CommandResult
+
+T = TypeVar("T")
+Results = dict[str, CommandResult]  # by worker id
+Question = Callable[[Member, str], Awaitable[CommandResult]]  # takes the traceparent to send
+
+
+class Queueing:
+    """Runs calls one at a time, in the order of arrival."""
+
+    def __init__(self, max_waiting: int = 1_000) -> None:
+        self._max_waiting = max_waiting
+        self._turn = asyncio.Lock()
+        self._waiting: set[asyncio.Task[Any]] = set()
+
+    def enqueue(self, work: Callable[[], Awaitable[T]], deadline: float | None = None) -> asyncio.Task[T]:
+        """If `deadline`, on time.monotonic(), passes before its turn, the work is never begun."""
+
+        async def run() -> T:
+            async with self._turn:
+                self._waiting.discard(task)
+                if deadline is not None and deadline <= time.monotonic():
+                    raise RequestError(
+                        Code.DEADLINE_EXCEEDED, "the deadline passed behind other control calls"
+                    )
+                return await work()
+
+        if len(self._waiting) >= self._max_waiting:
+            message = f"{self._max_waiting:,} control calls are already waiting"
+            raise RequestError(Code.RESOURCE_EXHAUSTED, message, retry_after=1.0)
+        task = asyncio.create_task(run())
+        self._waiting.add(task)
+        task.add_done_callback(self._waiting.discard)
+        return task
+
+    async def wait(self, task: asyncio.Task[T]) -> T:
+        """A caller that hangs up takes its call out of the queue, but does not stop one that has begun."""
+        try:
+            return await asyncio.shield(task)
+        except asyncio.CancelledError:
+            if task in self._waiting:
+                task.cancel()
+            raise
+
+
+class Watching(Generic[T]):
+    """Concurrent callers share one round, and each gets its own copy of the result."""
+
+    def __init__(self) -> None:
+        self._round: asyncio.Task[T] | None = None
+
+    async def watch(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        if self._round is None or self._round.done():
+            self._round = asyncio.create_task(work())
+        return deepcopy(await asyncio.shield(self._round))
+
+
+async def ask_each(
+    members: Iterable[Member], question: Question, timeout: float, tracer: Tracing, parent: Span
+) -> Results:
+    """Asks all at once. Each has a call of its own, so a late answer can count for no other."""
+
+    async def ask(member: Member) -> tuple[str, CommandResult]:
+        span = tracer.start(
+            "control", parent, kind=SpanKind.CLIENT, attributes={"shoal.worker.id": member.id}
+        )
+        failure: Code | None = Code.CANCELLED
+        try:
+            async with asyncio.timeout(timeout):
+                result = await question(member, tracing.traceparent(span))
+            failure = None if result.success else Code.INTERNAL
+        except TimeoutError:
+            result, failure = silence(member.id, timeout), Code.DEADLINE_EXCEEDED
+        finally:
+            tracing.end(span, failure)
+        return member.id, result
+
+    return dict(await asyncio.gather(*map(ask, members)))
+
+
+def silence(worker_id: str, timeout: float) -> CommandResult:
+    return CommandResult(success=False, message=f"{worker_id} did not answer within {timeout:.3g} s")
+
+
+def merge(results: Mapping[str, CommandResult], without_workers: str = "") -> ControlResponse:
+    response = ControlResponse(done=True, success=bool(results))
+    for worker_id, result in sorted(results.items()):
+        response.results.add(worker_id=worker_id, success=result.success, message=result.message)
+        response.success &= result.success
+    response.message = " | ".join(result.message for result in response.results)
+    if not results:
+        response.message = "there are no workers" + without_workers
+    return response

@@ -1,0 +1,113 @@
+"""The way to one worker: its batcher, the requests that it holds, and the room that it has left."""
+
+import asyncio
+from collections import Counter, deque
+from collections.abc import AsyncGenerator, Callable
+from typing import NamedTuple
+
+from shoal.runtime import tracing
+from shoal.runtime.batcher import Batcher, Limits, Mark, Results, Round
+from shoal.runtime.errors import Code
+from shoal.runtime.outbox import Outbox
+from shoal.runtime.tracing import Tracing
+from shoal.scheduler.ticket import Ticket
+from shoal.v1.cluster_pb2 import Close, Order, Room
+
+
+class _Batch(NamedTuple):
+    number: int
+    tickets: list[Ticket]
+    started: asyncio.Event
+
+
+class Lane:
+    def __init__(
+        self, worker_id: str, limits: Limits, tracer: Tracing, on_death: Callable[[], object]
+    ) -> None:
+        self.orders: Outbox[Order] = Outbox()
+        self.tickets: dict[int, Ticket] = {}
+        self.sequences_by_priority: Counter[int] = Counter()
+        self.empty = asyncio.Event()
+        self.empty.set()
+        self.batcher: Batcher[Ticket, None] = Batcher(
+            f"the batcher of {worker_id}",
+            self._send,
+            limits,
+            size=lambda ticket: ticket.tokens,
+            idle=lambda: not (self._room.stepping or self._batches),
+            on_death=on_death,
+        )
+        # What it last reported, less what it has not started.
+        self.free_sequences = 0
+        self.free_tokens = 0
+        self._worker_id, self._tracing = worker_id, tracer
+        self._room = Room()
+        self._unstarted: dict[Ticket, Results[None]] = {}
+        self._batches: deque[_Batch] = deque()
+        self._sent = 0
+
+    def add(self, ticket: Ticket) -> None:
+        ticket.worker_id = self._worker_id
+        ticket.span.set_attribute("shoal.worker.id", self._worker_id)
+        ticket.enter("dispatch")
+        self.tickets[ticket.id] = ticket
+        self.empty.clear()
+        self.sequences_by_priority[ticket.priority] += ticket.sequences
+        self._unstarted[ticket] = self.batcher.submit(ticket, ticket.deadline)
+        self.free_sequences -= ticket.sequences
+        self.free_tokens -= ticket.tokens
+
+    def remove(self, ticket: Ticket, failure: Code | None) -> None:
+        del self.tickets[ticket.id]
+        self.sequences_by_priority -= Counter({ticket.priority: ticket.sequences})
+        if ticket.sent:
+            self.orders.put(Order(close=Close(id=ticket.id, code=failure or 0)))
+        elif results := self._unstarted.get(ticket):
+            results.cancel()
+        self._discount(ticket)
+        ticket.worker_id = None
+        if not self.tickets:
+            self.empty.set()
+
+    def report(self, room: Room) -> None:
+        self.free_sequences += room.sequences - self._room.sequences
+        self.free_tokens += room.tokens - self._room.tokens
+        self._room = room
+        while self._batches and self._batches[0].number <= room.batches_started:
+            batch = self._batches.popleft()
+            batch.started.set()
+            for ticket in batch.tickets:
+                if self._discount(ticket):
+                    ticket.enter(None)
+        if not room.stepping:
+            self.batcher.nudge()
+
+    def _discount(self, ticket: Ticket) -> bool:
+        if self._unstarted.pop(ticket, None) is None:
+            return False
+        self.free_sequences += ticket.sequences
+        self.free_tokens += ticket.tokens
+        return True
+
+    async def _send(self, tickets: list[Ticket]) -> AsyncGenerator[Round[None], None]:
+        """A batch keeps its slot until the worker has started it."""
+        for ticket in tickets:
+            self.orders.put(Order(job=ticket.order()))
+            ticket.sent = True
+            ticket.job.ClearField("task")  # Another attempt would bring its own.
+        self._sent += 1
+        self.orders.put(Order(batch_end=self._sent))
+        self._batches.append(batch := _Batch(self._sent, tickets, asyncio.Event()))
+        traced = [ticket.span for ticket in tickets if ticket.span.is_recording()]
+        attributes: dict[str, str | int] = {
+            "shoal.worker.id": self._worker_id,
+            "shoal.batch.requests": len(tickets),
+            "shoal.batch.tokens": sum(ticket.tokens for ticket in tickets),
+        }
+        span = self._tracing.start("batch", links=traced, attributes=attributes) if traced else None
+        try:
+            await batch.started.wait()
+        finally:
+            if span:
+                tracing.end(span, None if batch.started.is_set() else Code.UNAVAILABLE)
+        yield [Mark.END] * len(tickets)

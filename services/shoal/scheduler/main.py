@@ -1,0 +1,57 @@
+"""The scheduler service: the queue, routing, membership and control."""
+
+import asyncio
+import logging
+from functools import partial
+from pathlib import Path
+
+from shoal.runtime.calls import Door
+from shoal.runtime.lifecycle import Life, run_service
+from shoal.runtime.ports import Port
+from shoal.runtime.settings import SchedulerSettings
+from shoal.runtime.tracing import Tracing
+from shoal.scheduler.admin import AdminService
+from shoal.scheduler.desired import StateFile, default_folder
+from shoal.scheduler.dispatcher import Dispatcher
+from shoal.scheduler.fleet import Fleet
+from shoal.scheduler.service import SchedulerService
+from shoal.v1 import admin_pb2_grpc, cluster_pb2_grpc
+
+log = logging.getLogger(__name__)
+
+ADMIN = "shoal.v1.AdminService"
+SERVICE = "shoal.v1.SchedulerService"
+
+
+def run(settings: SchedulerSettings) -> None:
+    run_service("scheduler", settings, partial(serve, settings))
+
+
+async def serve(settings: SchedulerSettings, life: Life, tracing: Tracing) -> None:
+    inner = Port("--scheduler-listen", settings.scheduler_listen, SERVICE, between_services=True)
+    admin = Port("--admin-listen", settings.admin_listen, ADMIN, between_services=False)
+    ports = (inner, admin)
+
+    def fail_liveness() -> None:
+        for port in ports:
+            life.depend_on(port.fail_liveness())
+
+    file = StateFile(Path(settings.state_dir) if settings.state_dir else default_folder(inner.number))
+    dispatcher = Dispatcher(settings, tracing)
+    fleet = Fleet(settings, file, dispatcher, tracing, fail_liveness)
+    await inner.start(
+        cluster_pb2_grpc.add_SchedulerServiceServicer_to_server,
+        SchedulerService(fleet, dispatcher, Door(SERVICE, settings.cluster_key, tracing)),
+    )
+    await admin.start(
+        admin_pb2_grpc.add_AdminServiceServicer_to_server,
+        AdminService(fleet, dispatcher, Door(ADMIN, settings.admin_key, tracing, shows_tracebacks=True)),
+    )
+    for port in ports:
+        await port.set_ready(True)
+    log.info("listening on %s for services and on %s for admin calls", inner.address, admin.address)
+
+    await life.until_asked_to_stop()
+    # It holds nothing that the tokenizers cannot send to its successor, so a quick exit is the best drain.
+    await asyncio.gather(admin.stop(), inner.stop(grace=0))
+    file.close()

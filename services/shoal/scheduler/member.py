@@ -1,0 +1,102 @@
+"""A worker as the scheduler knows it, and the means of bringing it to the state that it should have."""
+
+import asyncio
+import itertools
+import logging
+from collections.abc import Awaitable, Callable
+
+from shoal.scheduler.desired import Weights
+from shoal.scheduler.lane import Lane
+from shoal.v1 import admin_pb2
+from shoal.v1.cluster_pb2 import Command, CommandResult, Desired, JoinRequest
+
+log = logging.getLogger(__name__)
+
+# Sends a command with a timeout. Silence and broken connections are results too.
+Ask = Callable[[Command, float], Awaitable[CommandResult]]
+
+LONGEST_CHANGE = 3600.0  # It may have to download a checkpoint.
+LONGEST_RETRY_DELAY = 10.0
+
+
+class Member:
+    def __init__(
+        self, identity: JoinRequest, address: str, lane: Lane, ask: Ask, on_change: Callable[[], None]
+    ) -> None:
+        self.identity, self.address, self.lane, self.ask = identity, address, lane, ask
+        self.id = identity.worker_id
+        self.capacity = min(identity.context_length, identity.kv_capacity_tokens)  # for one sequence
+        self.max_running = identity.max_running
+        self.weights = Weights()  # those that it should have, which in an update lag the cluster's
+        self.drained = identity.drained
+        self.leaving = False
+        self.updating = False
+        self.settled = False  # it has confirmed all that was asked of it
+        self.problem = ""  # why its last try at that failed
+        self.confirmed: Desired | None = None
+        self._on_change = on_change
+        self._serials = itertools.count(1)
+        self._converging: asyncio.Task[None] | None = None
+
+    @property
+    def present(self) -> bool:
+        """It takes requests, or soon will."""
+        return not (self.drained or self.leaving or self.problem)
+
+    @property
+    def serving(self) -> bool:
+        return self.settled and self.present and not self.updating
+
+    @property
+    def state(self) -> admin_pb2.WorkerState.ValueType:
+        if self.leaving:
+            return admin_pb2.WORKER_STATE_DRAINING
+        if self.confirmed is None:
+            return admin_pb2.WORKER_STATE_STARTING
+        if self.updating or self.problem or self.confirmed.weights_fingerprint != self.weights.fingerprint:
+            return admin_pb2.WORKER_STATE_UPDATING
+        if self.drained:
+            return (
+                admin_pb2.WORKER_STATE_DRAINED if self.confirmed.drained else admin_pb2.WORKER_STATE_DRAINING
+            )
+        if self.confirmed.released:
+            return admin_pb2.WORKER_STATE_RELEASED
+        return admin_pb2.WORKER_STATE_PAUSED if self.confirmed.paused else admin_pb2.WORKER_STATE_READY
+
+    def become(self, desired: Desired, traceparent: str = "") -> "asyncio.Future[CommandResult]":
+        """Returns the first try's result. It gets no request until a try has worked."""
+        self.close()
+        self.settled = False
+        desired.serial = next(self._serials)
+        first: asyncio.Future[CommandResult] = asyncio.get_running_loop().create_future()
+        self._converging = asyncio.create_task(self._converge(desired, traceparent, first))
+
+        def ended(_: object) -> None:
+            if not first.done():
+                first.set_result(CommandResult(message=f"{self.id} left before it answered"))
+
+        self._converging.add_done_callback(ended)
+        return first
+
+    def close(self) -> None:
+        if self._converging:
+            self._converging.cancel()
+
+    async def _converge(
+        self, desired: Desired, traceparent: str, first: "asyncio.Future[CommandResult]"
+    ) -> None:
+        delay = 0.25
+        while True:
+            result = await self.ask(Command(become=desired, traceparent=traceparent), LONGEST_CHANGE)
+            if not result.success and result.message != self.problem:
+                log.error("%s serves nothing until this is put right: %s", self.id, result.message)
+            self.settled, self.problem = result.success, "" if result.success else result.message
+            if result.success:
+                self.confirmed = desired
+            if not first.done():
+                first.set_result(result)
+            self._on_change()
+            if result.success:
+                return
+            await asyncio.sleep(delay)
+            delay, traceparent = min(2 * delay, LONGEST_RETRY_DELAY), ""

@@ -1,0 +1,125 @@
+"""SchedulerService: the tokenizers' streams, and each worker's lease and stream."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from typing import TYPE_CHECKING
+from urllib.parse import unquote
+
+import grpc
+
+from shoal.runtime.calls import Context, Door
+from shoal.runtime.errors import SetupError
+from shoal.runtime.ports import credentials, open_channel
+from shoal.scheduler.dispatcher import Dispatcher
+from shoal.scheduler.fanout import silence
+from shoal.scheduler.fleet import Fleet
+from shoal.scheduler.member import Member
+from shoal.v1 import admin_pb2, cluster_pb2_grpc, inference_pb2
+from shoal.v1 import cluster_pb2 as pb
+
+if TYPE_CHECKING:
+    from shoal.v1.cluster_pb2_grpc import WorkerServiceAsyncStub
+
+log = logging.getLogger(__name__)
+
+DIAL_SECONDS = 10.0
+
+
+class SchedulerService(cluster_pb2_grpc.SchedulerServiceServicer):
+    def __init__(self, fleet: Fleet, dispatcher: Dispatcher, door: Door) -> None:
+        self._fleet, self._dispatcher, self._door = fleet, dispatcher, door
+
+    async def Exchange(self, frames: AsyncIterator[pb.OrderFrame], context: Context) -> None:  # type: ignore[override]
+        await self._door.admit(context)
+        dispatcher, frame = self._dispatcher, await anext(frames, None)
+        if frame is None:
+            return
+        await context.write(pb.NoticeFrame())
+        origin = dispatcher.connect(frame.items[0].hello)
+        pump = asyncio.create_task(
+            origin.notices.pump(lambda items: context.write(pb.NoticeFrame(items=items)))
+        )
+        try:
+            while frame is not None:
+                for order in frame.items:
+                    if order.HasField("job"):
+                        # A copy, as a part would keep its whole frame alive.
+                        dispatcher.submit(pb.Job.FromString(order.job.SerializeToString()), origin)
+                    elif order.HasField("close"):
+                        dispatcher.close(order.close)
+                dispatcher.dispatch()
+                frame = await anext(frames, None)
+        finally:
+            pump.cancel()
+            dispatcher.disconnect(origin)
+
+    async def Abort(
+        self, request: inference_pb2.AbortRequest, context: Context
+    ) -> inference_pb2.AbortResponse:
+        await self._door.admit(context)
+        if ticket := self._dispatcher.find(request.request_id):
+            self._dispatcher.abort([ticket])
+        return inference_pb2.AbortResponse(found=ticket is not None)
+
+    async def Join(self, identity: pb.JoinRequest, context: Context) -> None:  # type: ignore[override]
+        await self._door.admit(context)
+        host = identity.host or unquote(context.peer()).partition(":")[2].rpartition(":")[0]
+        address = f"{host}:{identity.port}"
+        async with open_channel(address) as channel:
+            worker = _Worker(cluster_pb2_grpc.WorkerServiceStub(channel), identity, self._door.key)
+            try:
+                greeting = await worker.ask(pb.Command(status=admin_pb2.GetClusterRequest()), DIAL_SECONDS)
+                if not greeting.success:
+                    raise SetupError(f"it cannot call back at {address} (--advertise): {greeting.message}")
+                member = self._fleet.admit(identity, address, worker.ask)
+            except SetupError as error:
+                await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
+            try:
+                await context.write(pb.JoinResponse())
+                await self._work_with(member, worker)
+            finally:
+                self._fleet.remove(member)
+
+    async def _work_with(self, member: Member, worker: "_Worker") -> None:
+        """Returns when the worker's stream ends, or when it is leaving and holds nothing."""
+        call, lane = worker.stub.Work(metadata=worker.key), member.lane
+
+        async def let_go() -> None:
+            await lane.empty.wait()
+            await call.done_writing()
+
+        lane.orders.put(pb.Order(hello=member.identity.lease))
+        tasks = [asyncio.create_task(lane.orders.pump(lambda items: call.write(pb.OrderFrame(items=items))))]
+        try:
+            async for frame in call:
+                for report in frame.items:
+                    self._dispatcher.report(member, report)
+                self._dispatcher.dispatch()
+                if member.leaving and len(tasks) == 1:
+                    tasks.append(asyncio.create_task(let_go()))
+        except grpc.aio.AioRpcError as error:
+            log.debug("the stream to %s broke: %s", member.id, error.details())
+        finally:
+            call.cancel()
+            for task in tasks:
+                task.cancel()
+
+
+class _Worker:
+    def __init__(self, stub: "WorkerServiceAsyncStub", identity: pb.JoinRequest, key: str | None) -> None:
+        self.stub, self.key = stub, credentials(key)
+        self._identity = identity
+
+    async def ask(self, command: pb.Command, timeout: float) -> pb.CommandResult:
+        worker_id, command.lease = self._identity.worker_id, self._identity.lease
+        try:
+            return await self.stub.Control(command, timeout=timeout, metadata=self.key)
+        except grpc.aio.AioRpcError as error:
+            if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+                return silence(worker_id, timeout)
+            return pb.CommandResult(message=f"{worker_id} cannot be reached: {error.details()}")
+        except (asyncio.CancelledError, grpc.aio.UsageError):
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            return pb.CommandResult(message=f"{worker_id} left before it answered")  # Its channel is closed.

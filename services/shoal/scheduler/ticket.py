@@ -1,0 +1,65 @@
+"""The scheduler's record of one attempt at a request, and of the tokenizer that sent it."""
+
+import time
+from dataclasses import dataclass, field
+
+from opentelemetry.trace import Span, SpanKind
+
+from shoal.runtime import tracing
+from shoal.runtime.errors import Code
+from shoal.runtime.outbox import Outbox
+from shoal.runtime.tracing import Tracing
+from shoal.v1.cluster_pb2 import Job, Notice
+
+
+@dataclass(eq=False)
+class Origin:
+    number: int
+    vocabulary: str
+    notices: Outbox[Notice] = field(default_factory=Outbox)
+
+
+class Ticket:
+    def __init__(self, job: Job, origin: Origin, tracer: Tracing) -> None:
+        self.job, self.origin = job, origin
+        self.id, self.priority, self.sequences = job.id, job.priority, job.sequences
+        self.queued_at = time.monotonic()
+        self.arrival = self.queued_at - job.age_seconds
+        self.deadline = self.queued_at + job.seconds_left if job.HasField("seconds_left") else None
+        self.tokens = job.prompt_tokens + job.output_tokens  # the KV cache that it needs to start
+        rest = job.max_tokens if job.HasField("max_tokens") else job.longest_output + 1
+        self.length = job.prompt_tokens + rest  # what a worker must be able to hold for one sequence
+        self.worker_id: str | None = None
+        self.sent = False
+        self._tracing = tracer
+        self.span = tracer.start(
+            "schedule",
+            {"traceparent": job.traceparent},
+            kind=SpanKind.PRODUCER,
+            attributes={"shoal.attempt": job.attempt, "shoal.priority": job.priority},
+        )
+        self._stage: Span | None = None
+        self._open = True
+
+    def enter(self, stage: str | None) -> None:
+        """Ends the span of the stage that it was in, and starts the next one's."""
+        if self._stage:
+            tracing.end(self._stage)
+        self._stage = self._tracing.start(stage, self.span) if stage and self.span.is_recording() else None
+
+    def order(self) -> Job:
+        """The job as its worker gets it."""
+        job, now = self.job, time.monotonic()
+        job.origin, job.age_seconds = self.origin.number, now - self.arrival
+        job.traceparent = tracing.traceparent(self.span)
+        if self.deadline is not None:
+            job.seconds_left = self.deadline - now
+        return job
+
+    def end(self, failure: Code | None) -> None:
+        if self._open:
+            self._open = False
+            if self._stage:
+                tracing.end(self._stage, failure or Code.CANCELLED)
+                self._stage = None
+            tracing.end(self.span, failure)

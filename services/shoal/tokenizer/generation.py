@@ -1,0 +1,226 @@
+"""A request in progress. This is the only copy of its output, and any attempt can be rebuilt from it."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Callable, Sequence
+
+from shoal.runtime import tracing
+from shoal.runtime.calls import Call
+from shoal.runtime.errors import Code, RequestError
+from shoal.runtime.failures import error_of
+from shoal.tokenizer.completion import Completion
+from shoal.tokenizer.logprobs import add_score
+from shoal.tokenizer.validation import Plan
+from shoal.v1 import inference_pb2 as pb
+from shoal.v1.cluster_pb2 import Close, Job, Output, Returned, Task
+
+# After this many workers have died under it without a token in between, a request runs alone.
+STRIKES = 2
+
+
+class Generation:
+    def __init__(self, plan: Plan, pieces: Sequence[bytes], call: Call, streamed: bool) -> None:
+        self.id = secrets.randbits(64)
+        self.plan = plan
+        self.completions = [Completion(index, plan, pieces) for index in range(plan.n)]
+        self.close: Callable[[Close], None] = lambda _: None  # set by the link that carries it
+        self.over = False
+        self._pieces, self._call, self._streamed = pieces, call, streamed
+        self._arrival = time.monotonic()
+        self._attempt = 0
+        self._accepted = self._started = self._progressed = False
+        self._strikes = 0
+        self._version = ""
+        self._unfinished = plan.n
+        self._error: RequestError | None = None
+        self._fresh: dict[int, Completion] = {}  # those with something to take
+        self._changed = asyncio.Event()
+        self._prompt = pb.Prompt(token_ids=plan.prompt if plan.returns_prompt else None)
+        self._diagnostics = pb.Diagnostics(trace_id=tracing.trace_id(call.span))
+        self._worker_id = ""
+        self._cached_tokens = 0
+        self._decoding_since: float | None = None
+
+    # For the caller.
+
+    async def started(self) -> None:
+        """Returns once it has passed every check, the scheduler's and its grammar's included."""
+        while not (self._started or self.over):
+            await self._change()
+        if self._error and not self._started:
+            raise self._error
+
+    async def deltas(self) -> list[pb.Completion]:
+        """What the completions have gained; empty at the end. A slow reader gets fewer, larger ones."""
+        while not (self._fresh or self.over):
+            await self._change()
+        fresh, self._fresh = self._fresh, {}
+        if self._error and not fresh:
+            raise self._error
+        return [completion.take() for completion in fresh.values()]
+
+    async def whole(self) -> list[pb.Completion]:
+        while not self.over:
+            await self._change()
+        if self._error:
+            raise self._error
+        return [completion.take() for completion in self.completions]
+
+    def usage(self) -> pb.Usage:
+        return pb.Usage(
+            prompt_tokens=len(self.plan.prompt),
+            completion_tokens=sum(len(each.tokens) for each in self.completions)
+            - len(self.plan.output_prefix),
+            cached_tokens=min(self._cached_tokens, len(self.plan.prompt)),
+            decode_passes=sum(each.passes for each in self.completions),
+            reasoning_tokens=sum(each.reasoning_tokens for each in self.completions),
+        )
+
+    def prompt(self) -> pb.Prompt | None:
+        return (
+            self._prompt if self.plan.returns_prompt or self.plan.task.HasField("prompt_logprobs") else None
+        )
+
+    def diagnostics(self) -> pb.Diagnostics:
+        return self._diagnostics
+
+    def abort(self) -> None:
+        if not self.over:
+            for completion in self.completions:
+                if not completion.finish_reason:
+                    completion.finish(pb.FINISH_REASON_ABORTED)
+                    self._fresh[completion.index] = completion
+            self._end(Code.CANCELLED)
+
+    def fail(self, error: RequestError) -> None:
+        if not self.over:
+            self._error = error
+            self._end(error.code)
+
+    # For the link to the scheduler.
+
+    def next_attempt(self) -> Job:
+        plan, now = self.plan, time.monotonic()
+        self._attempt += 1
+        self._progressed = False
+        unfinished = [each for each in self.completions if not each.finish_reason]
+        task = Task(prompt=plan.prompt.tobytes())
+        task.MergeFrom(plan.task)
+        for completion in unfinished:
+            task.sequences.add(completion=completion.index, tokens=completion.tokens)
+        if self._unscored() < len(plan.prompt):
+            self._prompt.ClearField("logprobs")  # From the start again, so that one version scores it all.
+        else:
+            task.ClearField("prompt_logprobs")
+        return Job(
+            id=self.id,
+            attempt=self._attempt,
+            request_id=plan.request_id,
+            priority=plan.priority,
+            age_seconds=now - self._arrival,
+            seconds_left=None if self._call.deadline is None else self._call.deadline - now,
+            traceparent=tracing.traceparent(self._call.span),
+            resumed=self._accepted,
+            alone=self._strikes >= STRIKES,
+            weights_version=self._version,
+            prompt_tokens=len(plan.prompt),
+            max_tokens=plan.max_tokens,
+            sequences=len(unfinished),
+            output_tokens=sum(len(each.tokens) for each in unfinished),
+            longest_output=max(len(each.tokens) for each in unfinished),
+            task=task.SerializeToString(),
+        )
+
+    def accepted(self) -> None:
+        self._accepted = True
+        if not self.plan.task.HasField("constraint"):
+            self._start()
+
+    def returned(self, returned: Returned) -> bool:
+        """Whether to try again."""
+        if returned.attempt != self._attempt:
+            return False
+        self._strikes = 0 if self._progressed else self._strikes + returned.lost
+        if self._strikes > STRIKES:
+            message = f"{self._strikes} workers died under this request, the last while it ran alone"
+            self.fail(RequestError(Code.INTERNAL, message, reason="KILLS_WORKERS"))
+        return not self.over
+
+    def receive(self, output: Output, worker_id: str, version: str) -> None:
+        if output.attempt != self._attempt:
+            return
+        if worker_id != self._worker_id:
+            self._moved(worker_id)
+        if output.HasField("failure"):
+            self.fail(error_of(output.failure))
+            return
+        self._start()
+        if output.preemptions or output.grammar_seconds:
+            self._diagnostics.preemptions += output.preemptions
+            self._diagnostics.grammar_seconds += output.grammar_seconds
+        for score in output.prompt_scores:
+            token, options = self.plan.prompt[self._unscored()], self.plan.task.prompt_logprobs
+            add_score(self._prompt.logprobs, token, score, options, self._pieces)
+            self._prompt.weights_version = version
+        completion = self.completions[output.completion]
+        if (output.tokens or output.finish_reason) and not completion.finish_reason:
+            if output.offset != len(completion.tokens):
+                self.fail(RequestError(Code.INTERNAL, "a worker's output was out of order"))
+                return
+            if self._decoding_since is None:
+                self._cached_tokens = output.prefill.cached_tokens
+                self._end_waiting(output.prefill.seconds)
+            self._progressed, self._version = True, version
+            self._advance(completion, output)
+
+    def _advance(self, completion: Completion, output: Output) -> None:
+        completion.add(output, self._version)
+        self._fresh[completion.index] = completion
+        if self._streamed:
+            self._changed.set()
+        if completion.finish_reason:
+            self._unfinished -= 1
+            if not self._unfinished:
+                self._end(None)
+            elif not output.finish_reason:
+                self.close(Close(id=self.id, completion=completion.index))
+
+    def _unscored(self) -> int:
+        """The next position of the prompt to be scored."""
+        if not self.plan.task.HasField("prompt_logprobs"):
+            return len(self.plan.prompt)
+        return max(1, self.plan.task.prompt_logprobs.start) + len(self._prompt.logprobs.values)
+
+    def _moved(self, worker_id: str) -> None:
+        if self._worker_id:
+            self._diagnostics.moves += 1
+            self._call.span.add_event("moved", {"shoal.worker.id": worker_id})
+        self._worker_id = worker_id
+        if worker_id not in self._diagnostics.worker_ids:
+            self._diagnostics.worker_ids.append(worker_id)
+
+    def _start(self) -> None:
+        if not self._started:
+            self._started = True
+            if self._streamed:
+                self._changed.set()
+
+    def _end_waiting(self, prefill_seconds: float) -> float:
+        self._decoding_since, times = time.monotonic(), self._diagnostics
+        times.prefill_seconds = prefill_seconds
+        times.queue_seconds = max(
+            0, self._decoding_since - self._arrival - prefill_seconds - times.grammar_seconds
+        )
+        return self._decoding_since
+
+    def _end(self, failure: Code | None) -> None:
+        since = self._decoding_since or self._end_waiting(0)
+        self._diagnostics.decode_seconds = time.monotonic() - since
+        self.over = True
+        self._changed.set()
+        self.close(Close(id=self.id, code=failure or 0))
+
+    async def _change(self) -> None:
+        self._changed.clear()
+        await self._changed.wait()

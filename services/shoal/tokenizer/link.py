@@ -1,0 +1,138 @@
+"""The tokenizer's one stream to the scheduler. Open requests outlive it, and are sent again on the next."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import grpc
+
+from shoal.runtime.errors import Code, RequestError
+from shoal.runtime.failures import error_of
+from shoal.runtime.outbox import Outbox
+from shoal.runtime.reconnect import Key, stay_connected
+from shoal.runtime.settings import TokenizerSettings
+from shoal.tokenizer.generation import Generation
+from shoal.v1 import cluster_pb2 as pb
+from shoal.v1.inference_pb2 import AbortRequest
+
+if TYPE_CHECKING:
+    from shoal.v1.cluster_pb2_grpc import SchedulerServiceAsyncStub
+
+log = logging.getLogger(__name__)
+
+MAX_WAITING_FOR_SCHEDULER = 10_000
+ABORT_SECONDS = 10.0
+
+
+class Link:
+    def __init__(self, settings: TokenizerSettings, vocabulary: str, on_ready: Callable[[], object]) -> None:
+        self.sequence_tokens: int | None = None  # the most that a worker can hold, as last heard
+        self._settings, self._vocabulary, self._on_ready = settings, vocabulary, on_ready
+        self._open: dict[int, Generation] = {}
+        self._by_request_id: dict[str, Generation] = {}
+        self._patience: dict[int, asyncio.TimerHandle] = {}  # of those that wait for the scheduler
+        self._orders: Outbox[pb.Order] | None = None
+        self._scheduler: tuple[SchedulerServiceAsyncStub, Key] | None = None
+
+    async def run(self) -> None:
+        await stay_connected(self._settings, self._exchange)
+
+    def submit(self, generation: Generation) -> None:
+        if (request_id := generation.plan.request_id) in self._by_request_id:
+            raise RequestError(Code.ALREADY_EXISTS, f"request_id {request_id!r} is still running")
+        if len(self._patience) >= MAX_WAITING_FOR_SCHEDULER:
+            message = f"{len(self._patience):,} requests are already waiting for the scheduler"
+            raise RequestError(Code.RESOURCE_EXHAUSTED, message, "QUEUE_FULL", retry_after=1.0)
+        self._open[generation.id] = self._by_request_id[request_id] = generation
+        generation.close = self._close
+        self._send(generation)
+
+    async def abort(self, request: AbortRequest) -> bool:
+        if generation := self._by_request_id.get(request.request_id):
+            generation.abort()
+            return True
+        if self._scheduler:
+            stub, key = self._scheduler
+            try:
+                return (await stub.Abort(request, metadata=key, timeout=ABORT_SECONDS)).found
+            except grpc.aio.AioRpcError as error:
+                log.debug("an abort failed: %s", error.details())
+        message = "this replica does not have the request, and the scheduler is away"
+        raise RequestError(Code.UNAVAILABLE, message, reason="NO_SCHEDULER")
+
+    def fail_all(self, error: RequestError) -> None:
+        for generation in list(self._open.values()):
+            generation.fail(error)
+
+    def _send(self, generation: Generation) -> None:
+        if self._orders:
+            self._orders.put(pb.Order(job=generation.next_attempt()))
+            return
+        address, wait = self._settings.scheduler, self._settings.scheduler_wait
+        message = f"the scheduler at {address} was away for {wait:g} s (--scheduler-wait)"
+        error = RequestError(Code.UNAVAILABLE, message, reason="NO_SCHEDULER")
+        self._patience[generation.id] = asyncio.get_running_loop().call_later(wait, generation.fail, error)
+
+    def _close(self, close: pb.Close) -> None:
+        if self._orders:
+            self._orders.put(pb.Order(close=close))
+        if not close.HasField("completion"):
+            del self._by_request_id[self._open.pop(close.id).plan.request_id]
+            if timer := self._patience.pop(close.id, None):
+                timer.cancel()
+
+    async def _exchange(self, stub: "SchedulerServiceAsyncStub", key: Key) -> None:
+        call = stub.Exchange(metadata=key)
+        orders: Outbox[pb.Order] = Outbox()
+        orders.put(pb.Order(hello=self._vocabulary))
+        pump = asyncio.create_task(orders.pump(lambda items: call.write(pb.OrderFrame(items=items))))
+        try:
+            async for frame in call:
+                if not self._orders:  # The first frame says that the scheduler is there.
+                    log.info("connected to the scheduler at %s", self._settings.scheduler)
+                    self._scheduler = stub, key
+                    self._switch_to(orders)
+                for notice in frame.items:
+                    self._take(notice)
+        finally:
+            pump.cancel()
+            if self._orders:
+                self._scheduler = None
+                self._switch_to(None)
+
+    def _switch_to(self, orders: Outbox[pb.Order] | None) -> None:
+        self._orders = orders
+        while self._patience:
+            self._patience.popitem()[1].cancel()
+        for generation in self._open.values():
+            self._send(generation)
+
+    def _take(self, notice: pb.Notice) -> None:
+        match notice.WhichOneof("kind"):
+            case "outputs":
+                self._deliver(pb.Outputs.FromString(notice.outputs))
+            case "accepted" if generation := self._open.get(notice.accepted):
+                generation.accepted()
+            case "aborted" if generation := self._open.get(notice.aborted):
+                generation.abort()
+            case "failure" if generation := self._open.get(notice.failure.id):
+                generation.fail(error_of(notice.failure))
+            case "returned" if generation := self._open.get(notice.returned.id):
+                if generation.returned(notice.returned):
+                    self._send(generation)
+            case "capacity" if notice.capacity.vocabulary == self._vocabulary:
+                self.sequence_tokens = notice.capacity.sequence_tokens
+                self._on_ready()
+            case "capacity":
+                log.error("the workers have another vocabulary than %s; check --model", self._settings.model)
+
+    def _deliver(self, outputs: pb.Outputs) -> None:
+        worker_id, version = outputs.worker_id, outputs.weights_version
+        for output in outputs.items:
+            if generation := self._open.get(output.id):
+                try:
+                    generation.receive(output, worker_id, version)
+                except Exception as error:  # The others share this stream.
+                    log.exception("a request failed, in trace %s", generation.diagnostics().trace_id)
+                    generation.fail(RequestError(Code.INTERNAL, f"internal error: {type(error).__name__}"))

@@ -1,0 +1,190 @@
+"""Checks a GenerateRequest, once, and turns it into a Plan. Nothing behind the front door checks again."""
+
+import secrets
+import uuid
+from array import array
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+
+from shoal.runtime.constraints import check_constraint
+from shoal.runtime.errors import invalid
+from shoal.tokenizer.chat.reply import ReplyForm
+from shoal.tokenizer.vocabulary import Vocabulary
+from shoal.v1 import inference_pb2 as pb
+from shoal.v1.cluster_pb2 import Task
+
+MAX_NAME_LENGTH = 1_024  # of request_id and cache_salt
+MAX_COMPLETIONS = 256
+MAX_STOP_STRINGS = 256
+MAX_STOP_LENGTH = 1_024
+MAX_STOP_IDS = 1_024
+MAX_BIASES = 32_768
+MAX_BIAS = 1e6
+MAX_TOP = 20
+
+# For each sampling field: the least, the most, and the value that has no effect.
+_SAMPLING = {
+    "temperature": (0, 1_000, 1.0),
+    "top_p": (0, 1, 1.0),
+    "top_k": (0, 2**31 - 1, 0),
+    "min_p": (0, 1, 0.0),
+    "repetition_penalty": (0.01, 100, 1.0),
+    "frequency_penalty": (-100, 100, 0.0),
+    "presence_penalty": (-100, 100, 0.0),
+}
+_ONLY_WHEN_SAMPLED = {"seed", "top_p", "top_k", "min_p"}
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    request_id: str
+    prompt: "array[int]"
+    task: Task  # without the prompt and the sequences, which each attempt adds
+    n: int
+    max_tokens: int | None
+    priority: int
+    output_prefix: Sequence[int]
+    stop_strings: Sequence[str]  # sorted
+    stop_ids: dict[int, str]  # with the stop string that each stands for, if any
+    reply: ReplyForm
+    hidden: frozenset[int]  # tokens that have no text
+    returns_prompt: bool
+
+
+def check_fields(request: pb.GenerateRequest, vocab_size: int) -> None:
+    """All that needs no tokenizing, so that a refusal is quick."""
+    if not request.WhichOneof("input"):
+        raise invalid("input is missing: set one of text, chat and tokens")
+    if request.HasField("diffusion"):
+        raise invalid("diffusion is for block-diffusion models, and this one is autoregressive")
+    if request.add_special_tokens and not request.HasField("text"):
+        raise invalid("add_special_tokens applies only to text input")
+    _at_most("request_id", request.request_id, MAX_NAME_LENGTH, "characters")
+    _at_most("cache_salt", request.cache_salt, MAX_NAME_LENGTH, "characters")
+    _within("max_tokens", request.max_tokens, 0, 2**31 - 1)
+    if request.HasField("n"):
+        _within("n", request.n, 1, MAX_COMPLETIONS)
+    if request.output_prefix and request.n > 1:
+        raise invalid(f"output_prefix needs n of 1, not {request.n}")
+    _within("logprobs.top", request.logprobs.top, 0, MAX_TOP)
+    _within("prompt_logprobs.top", request.prompt_logprobs.top, 0, MAX_TOP)
+
+    sampling, stopping = request.sampling, request.stopping
+    for field, value in sampling.ListFields():
+        if field.name in _SAMPLING:
+            _within(f"sampling.{field.name}", value, *_SAMPLING[field.name][:2])
+    if sampling.HasField("top_p") and sampling.top_p == 0:
+        raise invalid("sampling.top_p must be above 0; for the likeliest token alone, set temperature to 0")
+    _at_most("sampling.logit_bias", sampling.logit_bias, MAX_BIASES, "entries")
+    check_ids("sampling.logit_bias", sampling.logit_bias, vocab_size)
+    for token, bias in sampling.logit_bias.items():
+        _within(f"sampling.logit_bias[{token}]", bias, -MAX_BIAS, MAX_BIAS)
+
+    _at_most("stopping.strings", stopping.strings, MAX_STOP_STRINGS, "entries")
+    for number, string in enumerate(stopping.strings):
+        if not string:
+            raise invalid(f"stopping.strings[{number}] is empty")
+        _at_most(f"stopping.strings[{number}]", string, MAX_STOP_LENGTH, "characters")
+    _at_most("stopping.token_ids", stopping.token_ids, MAX_STOP_IDS, "entries")
+    check_ids("stopping.token_ids", stopping.token_ids, vocab_size)
+    most = request.max_tokens if request.HasField("max_tokens") else 2**31 - 1
+    _within("stopping.min_tokens", stopping.min_tokens, 0, most)
+
+
+def check_ids(name: str, ids: Iterable[int], vocab_size: int) -> None:
+    for extreme in (min(ids, default=0), max(ids, default=0)):
+        if not 0 <= extreme < vocab_size:
+            raise invalid(f"{name} has the token id {extreme}, outside the vocabulary of {vocab_size:,}")
+
+
+def make_plan(
+    request: pb.GenerateRequest, prompt: Sequence[int], reply: ReplyForm, vocabulary: Vocabulary
+) -> Plan:
+    card, stopping = vocabulary.card, request.stopping
+    _check_lengths(request, len(prompt), card.context_length)
+    check_ids(request.WhichOneof("input") or "input", prompt, card.vocab_size)
+    check_ids("output_prefix", request.output_prefix, card.vocab_size)
+
+    if request.HasField("constraint"):
+        check_constraint(request.constraint)
+        reply = reply.under(request.constraint)
+    if reply.constraint is not None and (fields := stopping.ListFields()):
+        what = "constraint" if request.HasField("constraint") else "chat.tool_choice"
+        raise invalid(f"stopping.{fields[0][0].name} cannot go with {what}, whose grammar decides the end")
+
+    stop_ids = dict.fromkeys([*stopping.token_ids, *(() if stopping.ignore_eos else card.eos_ids)], "")
+    # A control token has no text in which its spelling could be found.
+    stop_ids |= {vocabulary.special[each]: each for each in stopping.strings if each in vocabulary.special}
+    if not stop_ids.keys().isdisjoint(request.output_prefix):
+        raise invalid("output_prefix holds a stop token, so its completion is already finished")
+
+    task = Task(
+        sampling=_filled(request, card.generation),
+        stop_ids=stop_ids,
+        min_tokens=stopping.min_tokens,
+        logprobs=request.logprobs if request.HasField("logprobs") else None,
+        prompt_logprobs=request.prompt_logprobs if request.HasField("prompt_logprobs") else None,
+        cache_salt=request.cache_salt,
+        constraint=reply.constraint,
+    )
+    if task.constraint.after_reasoning:
+        task.reasoning_end = reply.reasoning_end
+    visible = reply.visible
+    return Plan(
+        request_id=request.request_id or uuid.uuid4().hex,
+        prompt=array("i", prompt),
+        task=task,
+        n=request.n or 1,
+        max_tokens=request.max_tokens if request.HasField("max_tokens") else None,
+        priority=request.priority,
+        output_prefix=tuple(request.output_prefix),
+        stop_strings=sorted(stopping.strings),
+        stop_ids=stop_ids,
+        reply=reply,
+        hidden=vocabulary.special_ids - {vocabulary.special[name] for name in visible}
+        if visible
+        else vocabulary.special_ids,
+        returns_prompt=request.return_prompt_token_ids,
+    )
+
+
+def _check_lengths(request: pb.GenerateRequest, prompt: int, context: int) -> None:
+    if not prompt:
+        raise invalid(f"{request.WhichOneof('input')} is empty: the model needs at least one token")
+    _within("prompt_logprobs.start", request.prompt_logprobs.start, 0, prompt)
+    made = len(request.output_prefix)
+    if request.HasField("max_tokens"):
+        name, rest = "max_tokens", request.max_tokens
+        _at_most("output_prefix", request.output_prefix, rest, "tokens, which is max_tokens")
+    elif request.stopping.min_tokens > made:
+        name, rest = "stopping.min_tokens", request.stopping.min_tokens
+    else:
+        name, rest = "output_prefix with one more token" if made else "the least output", made + 1
+    if prompt + rest > context:
+        raise invalid(f"prompt ({prompt:,} tokens) and {name} ({rest:,}) exceed the context of {context:,}")
+
+
+def _filled(request: pb.GenerateRequest, generation: dict[str, object]) -> pb.Sampling:
+    """A model that does not ask for sampling is greedy, unless the request makes sense only when sampled."""
+    asked = request.sampling
+    values: dict[str, object] = {name: neutral for name, (_, _, neutral) in _SAMPLING.items()}
+    if not asked.HasField("temperature"):
+        for name, (least, most, neutral) in _SAMPLING.items():
+            if isinstance(value := generation.get(name), int | float) and least <= value <= most:
+                values[name] = type(neutral)(value)
+        hints = request.n > 1 or any(field.name in _ONLY_WHEN_SAMPLED for field, _ in asked.ListFields())
+        if not (hints or generation.get("do_sample", "temperature" in generation)):
+            values["temperature"] = 0.0
+    sampling = pb.Sampling(seed=secrets.randbits(63), **values)  # type: ignore[arg-type]
+    sampling.MergeFrom(asked)
+    return sampling
+
+
+def _within(name: str, value: float, least: float, most: float) -> None:
+    if not least <= value <= most:  # NaN fails too.
+        raise invalid(f"{name} ({value:,}) must be between {least:,} and {most:,}")
+
+
+def _at_most(name: str, items: Collection[object], most: int, unit: str) -> None:
+    if len(items) > most:
+        raise invalid(f"{name} has {len(items):,}, over the limit of {most:,} {unit}")

@@ -1,0 +1,175 @@
+"""The engine: continuous batching over one model. One thread owns it, and calls `turn` over and over."""
+
+import time
+from array import array
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from shoal.runtime.errors import Code, RequestError
+from shoal.worker.engine.decoding import Decoding, Feed
+from shoal.worker.engine.planner import Planner
+from shoal.worker.engine.sequence import Finish, Output, Prefill, Sequence
+from shoal.worker.engine.step import Drawn, Ints, Runner, Step
+
+Masks = dict[Sequence, Ints | RequestError]
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    stepping: bool = False
+    running_requests: int = 0
+    waiting_requests: int = 0
+    free_slots: int = 0  # both less what its waiting sequences will take
+    free_tokens: int = 0
+    used_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    preemptions: int = 0
+
+
+class _InFlight(NamedTuple):
+    feeds: list[Feed]
+    wait: Callable[[], Drawn]
+
+
+class Engine:
+    def __init__(self, runner: Runner, planner: Planner, decoding: Decoding) -> None:
+        self.planner = planner
+        self.paused = False
+        self.steps = 0
+        self._runner = runner
+        self._decoding = decoding
+        self._by_request: dict[int, list[Sequence]] = {}
+        self._in_flight: _InFlight | None = None
+        self._outputs: list[Output] = []
+        self._generated = 0
+        self._masker = ThreadPoolExecutor(1, "masks")
+
+    def add(self, sequence: Sequence) -> None:
+        if self._decoding.gap(sequence) <= 0:
+            self._outputs.append(
+                Output(sequence.request.key, sequence.completion, sequence.made, finish=Finish.LENGTH)
+            )
+            return
+        self._by_request.setdefault(sequence.request.key, []).append(sequence)
+        self.planner.add(sequence)
+
+    def drop(self, key: int, completion: int | None = None) -> None:
+        for sequence in list(self._by_request.get(key, ())):
+            if completion in (None, sequence.completion):
+                self._end(sequence)
+
+    def turn(self, publish: Callable[[list[Output], Load], None]) -> bool:
+        """Plans a step, hands over what is ready, and launches the step. False when there is none."""
+        feeds = [] if self.paused else self.planner.plan()
+        busy = bool(feeds or self._in_flight)
+        publish(self.take_outputs(), self.load(busy))
+        if feeds:
+            self._launch(feeds)
+        if not (feeds and self._runner.overlaps):
+            self.settle()
+        return busy
+
+    def settle(self) -> None:
+        """Waits for the step in flight, if any, and takes in its tokens."""
+        if self._in_flight is None:
+            return
+        (feeds, wait), self._in_flight = self._in_flight, None
+        drawn, first = wait(), 0
+        for feed in feeds:
+            numbers = range(first, first := first + len(feed.scored) + len(feed.drawn))
+            if numbers and not feed.sequence.ended:
+                tokens, scores = drawn.tokens[numbers.start : first], list(map(drawn.scores.get, numbers))
+                self._emit(feed.sequence, self._decoding.digest(feed, tokens, scores))
+
+    def take_outputs(self) -> list[Output]:
+        outputs, self._outputs = self._outputs, []
+        return outputs
+
+    def load(self, stepping: bool) -> Load:
+        planner, pool, size = self.planner, self.planner.pool, self.planner.page_size
+        running = len({sequence.request.key for sequence in planner.running})
+        waiting = sum(len(sequence.tokens) + size for sequence in planner.sequences if not sequence.running)
+        return Load(
+            stepping=stepping,
+            running_requests=running,
+            waiting_requests=len(self._by_request) - running,
+            free_slots=planner.slots - len(planner.sequences),
+            free_tokens=(pool.available - len(planner.running)) * size - waiting,
+            used_tokens=(pool.page_count - pool.available) * size,
+            cached_tokens=pool.cached * size,
+            generated_tokens=self._generated,
+            preemptions=planner.preemptions,
+        )
+
+    def _launch(self, feeds: list[Feed]) -> None:
+        """Masks are made during the forward pass: beside a runner that blocks, or after one that returns."""
+        masking = None if self._in_flight else self._start_masks(feeds)
+        self._runner.forward(_step(feeds, self.planner.page_size))
+        self.steps += 1
+        if self._in_flight:
+            self.settle()
+            masking = self._start_masks(feeds)
+        masks, draws = masking.result() if masking else {}, []
+        for feed in feeds:
+            mask = masks.get(feed.sequence)
+            if isinstance(mask, RequestError):
+                sequence = feed.sequence
+                self._emit(sequence, Output(sequence.request.key, sequence.completion, 0, error=mask))
+                mask = None
+            draws += self._decoding.draws(feed, mask)
+        self._in_flight = _InFlight(feeds, self._runner.sample(draws))
+
+    def _start_masks(self, feeds: list[Feed]) -> Future[Masks] | None:
+        guided = [feed for feed in feeds if feed.sequence.guide and feed.drawn and not feed.sequence.ended]
+        return self._masker.submit(self._masks, guided) if guided else None
+
+    def _masks(self, feeds: list[Feed]) -> Masks:
+        masks: Masks = {}
+        for feed in feeds:
+            try:
+                masks[feed.sequence] = self._decoding.mask(feed)
+            except RequestError as error:
+                masks[feed.sequence] = error
+            except Exception as error:  # One grammar's fault must not end the others' streams.
+                masks[feed.sequence] = RequestError(Code.INTERNAL, f"the grammar failed: {error!r}")
+        return masks
+
+    def _emit(self, sequence: Sequence, output: Output) -> None:
+        output.preemptions, sequence.unreported_preemptions = sequence.unreported_preemptions, 0
+        if (output.tokens or output.finish) and not sequence.prefill_reported:
+            assert sequence.admitted_at is not None
+            output.prefill = Prefill(sequence.admitted_at, time.monotonic(), sequence.cached_tokens)
+            sequence.prefill_reported = True
+        if output.finish or output.error:
+            self._end(sequence)
+        self._generated += len(output.tokens)
+        self._outputs.append(output)
+
+    def _end(self, sequence: Sequence) -> None:
+        sequence.ended = True
+        self.planner.remove(sequence)
+        siblings = self._by_request[sequence.request.key]
+        siblings.remove(sequence)
+        if not siblings:
+            del self._by_request[sequence.request.key]
+
+
+def _step(feeds: list[Feed], page_size: int) -> Step:
+    tokens, positions, starts, logit_rows = array("i"), array("i"), [0], array("i")
+    table = np.zeros((len(feeds), max(len(feed.sequence.pages) for feed in feeds)), np.int32)
+    for number, feed in enumerate(feeds):
+        shift = len(tokens) - feed.start
+        logit_rows.extend([position + shift for position in (*feed.scored, *feed.drawn)])
+        tokens += feed.tokens
+        positions.extend(range(feed.start, feed.start + len(feed.tokens)))
+        starts.append(len(tokens))
+        table[number, : len(feed.sequence.pages)] = feed.sequence.pages
+    at, bounds = np.array(positions), np.array(starts, np.int32)
+    owners = np.repeat(np.arange(len(feeds)), bounds[1:] - bounds[:-1])
+    slots = table[owners, at // page_size] * page_size + at % page_size
+    return Step(np.array(tokens), at, slots, bounds, table, np.array(logit_rows))

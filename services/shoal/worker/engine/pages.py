@@ -1,0 +1,86 @@
+"""The KV cache's pages: who holds them, and which prefix each one ends."""
+
+import hashlib
+import heapq
+from collections import OrderedDict
+from collections.abc import Iterable, Reversible
+
+
+def page_hash(previous: bytes, tokens: bytes) -> bytes:
+    """`previous` is the hash of the page before, or the salt's. A collision would mix up callers' text."""
+    return hashlib.blake2b(previous + tokens, digest_size=16).digest()
+
+
+def salt_hash(salt: bytes) -> bytes:
+    return hashlib.blake2b(salt, digest_size=16, person=b"salt").digest()
+
+
+class PagePool:
+    """A page is free, held by one or more sequences, or cached: held by none, and found by its hash."""
+
+    def __init__(self, page_count: int) -> None:
+        self.page_count = page_count
+        self._free = list(range(page_count))  # A heap: using low pages first leaves the rest untouched.
+        self._holders = [0] * page_count
+        self._cached: OrderedDict[int, None] = OrderedDict()  # the longest unused first
+        self._page_of: dict[bytes, int] = {}
+        self._hash_of: dict[int, bytes] = {}
+
+    @property
+    def available(self) -> int:
+        return len(self._free) + len(self._cached)
+
+    @property
+    def cached(self) -> int:
+        return len(self._cached)
+
+    def find(self, hashes: Iterable[bytes]) -> list[int]:
+        """The pages of the longest known prefix."""
+        pages = []
+        for each in hashes:
+            if (page := self._page_of.get(each)) is None:
+                break
+            pages.append(page)
+        return pages
+
+    def count_held(self, pages: Iterable[int]) -> int:
+        return sum(self._holders[page] > 0 for page in pages)
+
+    def hold(self, pages: Iterable[int]) -> None:
+        for page in pages:
+            self._holders[page] += 1
+            self._cached.pop(page, None)
+
+    def take(self) -> int:
+        """A page to write in. One must be available."""
+        if self._free:
+            page = heapq.heappop(self._free)
+        else:
+            page, _ = self._cached.popitem(last=False)
+            del self._page_of[self._hash_of.pop(page)]
+        self._holders[page] = 1
+        return page
+
+    def share(self, page: int, its_hash: bytes) -> None:
+        """Lets others find a full page, unless they can already find one like it."""
+        if self._page_of.setdefault(its_hash, page) == page:
+            self._hash_of[page] = its_hash
+
+    def release(self, pages: Reversible[int]) -> None:
+        for page in reversed(pages):  # A prefix is of use only from its start, so its end is evicted first.
+            self._holders[page] -= 1
+            if self._holders[page] == 0:
+                if page in self._hash_of:
+                    self._cached[page] = None
+                else:
+                    heapq.heappush(self._free, page)
+
+    def forget(self) -> int:
+        """Empties the prefix cache and returns how many pages that freed. Held pages stay held."""
+        freed = len(self._cached)
+        self._free += self._cached
+        heapq.heapify(self._free)
+        self._cached.clear()
+        self._page_of.clear()
+        self._hash_of.clear()
+        return freed

@@ -1,0 +1,147 @@
+"""Decides what each step computes.
+
+There is no prefill phase and no decode phase. Sequences are visited by priority and then by arrival,
+and each spends the step's token budget on the gap between the tokens it knows and those computed.
+
+A device runs steps in the order of their launch, so a page that an earlier step still uses may
+already be given to a later one.
+"""
+
+import bisect
+import time
+from array import array
+from operator import attrgetter
+
+from shoal.worker.engine.decoding import Decoding, Feed
+from shoal.worker.engine.pages import PagePool, page_hash, salt_hash
+from shoal.worker.engine.sequence import Sequence
+
+_RANK = attrgetter("rank")
+
+
+class Planner:
+    def __init__(
+        self, pool: PagePool, page_size: int, decoding: Decoding, max_running: int, max_step_tokens: int
+    ) -> None:
+        self.pool = pool
+        self.page_size = page_size
+        self.max_running = max_running
+        self.max_step_tokens = max_step_tokens
+        self.sequences: list[Sequence] = []  # by rank
+        self.running: list[Sequence] = []  # those that hold pages, by rank
+        self.preemptions = 0
+        self._decoding = decoding
+
+    @property
+    def slots(self) -> int:
+        """Every running sequence needs a row in every step."""
+        return min(self.max_running, self.max_step_tokens)
+
+    def add(self, sequence: Sequence) -> None:
+        bisect.insort(self.sequences, sequence, key=_RANK)
+
+    def remove(self, sequence: Sequence) -> None:
+        self.sequences.remove(sequence)
+        if sequence.running:
+            self._evict(sequence)
+
+    def preempt_beyond(self, count: int) -> None:
+        while len(self.running) > count:
+            self._preempt_last()
+
+    def plan(self) -> list[Feed]:
+        self.preempt_beyond(self.slots)
+        feeds: list[Feed] = []
+        budget, draws = self.max_step_tokens, 0
+        visited = 0  # running sequences; a row is kept back for each of the others
+        admitting = True  # until one cannot have all that it wants, since none may overtake it
+        for sequence in self.sequences:
+            if budget <= 0 or not (admitting or visited < len(self.running)):
+                break
+            if not sequence.running:
+                has_row = budget > len(self.running) - visited or self._outranks_last(sequence)
+                admitting = admitting and has_row and self._admit(sequence)
+                if not admitting:
+                    continue
+            visited += 1
+            rows = self._decoding.fit(sequence, max(1, budget - (len(self.running) - visited)))
+            if not self._grow(sequence, sequence.computed + rows):
+                rows = 0
+            admitting = admitting and rows == self._decoding.gap(sequence)
+            if rows:
+                feeds.append(feed := self._decoding.feed(sequence, rows, draws))
+                self._share(sequence, self._decoding.settled(feed))
+                budget -= rows
+                draws += len(feed.scored) + len(feed.drawn)
+        return feeds
+
+    def _admit(self, sequence: Sequence) -> bool:
+        """Gives it pages for all its tokens, at the cost of sequences of a lower priority."""
+        lower = [each for each in self.running if each.request.priority < sequence.request.priority]
+        if len(self.running) - len(lower) >= self.slots:
+            return False
+        found = self.pool.find(self._hashes(sequence, self._decoding.reusable(sequence)))
+        total = self._pages_for(self._decoding.gap(sequence))
+
+        def missing() -> int:
+            # A page is kept back for each running sequence, or its next tokens would push this one out.
+            return total - self.pool.count_held(found) + len(self.running) - self.pool.available
+
+        if missing() > sum(len(each.pages) + 1 for each in lower):
+            return False
+        while missing() > 0 or len(self.running) >= self.slots:
+            if not self._outranks_last(sequence):
+                return False
+            self._preempt_last()
+        self.pool.hold(found)
+        sequence.pages = array("i", found + [self.pool.take() for _ in range(total - len(found))])
+        sequence.computed, sequence.shared = len(found) * self.page_size, len(found)
+        sequence.running = True
+        bisect.insort(self.running, sequence, key=_RANK)
+        if sequence.admitted_at is None:
+            sequence.admitted_at, sequence.cached_tokens = time.monotonic(), sequence.computed
+        return True
+
+    def _outranks_last(self, sequence: Sequence) -> bool:
+        return bool(self.running) and self.running[-1].request.priority < sequence.request.priority
+
+    def _grow(self, sequence: Sequence, tokens: int) -> bool:
+        """Takes pages from those behind it if need be. The last in line waits instead."""
+        while len(sequence.pages) * self.page_size < tokens:
+            if self.pool.available:
+                sequence.pages.append(self.pool.take())
+            elif self.running[-1] is sequence:
+                return False
+            else:
+                self._preempt_last()
+        return True
+
+    def _share(self, sequence: Sequence, settled: int) -> None:
+        """Offers pages as soon as they are planned, so that a prefix that many bring is computed once."""
+        if settled // self.page_size > sequence.shared:
+            hashes = self._hashes(sequence, settled)
+            for number in range(sequence.shared, len(hashes)):
+                self.pool.share(sequence.pages[number], hashes[number])
+            sequence.shared = len(hashes)
+
+    def _hashes(self, sequence: Sequence, tokens: int) -> list[bytes]:
+        """Of the full pages among its first tokens."""
+        hashes, size = sequence.hashes, self.page_size
+        for number in range(len(hashes), tokens // size):
+            previous = hashes[-1] if hashes else salt_hash(sequence.request.salt)
+            hashes.append(page_hash(previous, sequence.tokens[number * size : (number + 1) * size].tobytes()))
+        return hashes[: tokens // size]
+
+    def _pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_size)
+
+    def _preempt_last(self) -> None:
+        sequence = self.running[-1]
+        self._evict(sequence)
+        sequence.unreported_preemptions += 1
+        self.preemptions += 1
+
+    def _evict(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self.pool.release(sequence.pages)
+        sequence.running, sequence.pages, sequence.computed = False, array("i"), 0

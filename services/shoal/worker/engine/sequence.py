@@ -1,0 +1,92 @@
+"""A request as the engine sees it, its sequences, and what they give back."""
+
+from array import array
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import NamedTuple
+
+from shoal.runtime.errors import RequestError
+from shoal.worker.engine.guide import Guide
+from shoal.worker.engine.step import Sampling, Score, Scoring
+
+
+class Finish(Enum):
+    STOP = "stop"
+    LENGTH = "length"
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    key: int
+    prompt: "array[int]"
+    max_tokens: int  # within what this worker can hold
+    sampling: Sampling = field(default_factory=Sampling)
+    priority: int = 0
+    arrival: float = 0.0
+    stop_ids: tuple[int, ...] = ()
+    min_tokens: int = 0
+    scoring: Scoring | None = None
+    salt: bytes = b""
+
+
+class Sequence:
+    """One completion in the making. Its request and its tokens are enough to rebuild the rest."""
+
+    def __init__(
+        self,
+        request: Request,
+        completion: int = 0,
+        output: Iterable[int] = (),
+        *,
+        guide: Guide | None = None,
+        prompt_scoring: Scoring | None = None,
+        score_from: int = 1,
+    ) -> None:
+        self.request = request
+        self.completion = completion
+        self.rank = (-request.priority, request.arrival, request.key, completion)  # the lowest goes first
+        self.guide = guide
+        # While a draw is in flight, the last token is the negative number that a Step knows it by.
+        self.tokens = request.prompt + array("i", output)
+        self.prompt_scoring = prompt_scoring
+        self.unscored = max(1, score_from) if prompt_scoring else len(request.prompt)  # the next to score
+        self.ended = False
+
+        # Its place in the KV cache, which the planner keeps.
+        self.running = False
+        self.pages = array("i")
+        self.computed = 0  # tokens whose K and V are stored, once the steps in flight have run
+        self.hashes: list[bytes] = []  # of its first pages
+        self.shared = 0  # how many of those pages the prefix cache has been offered
+
+        self.admitted_at: float | None = None
+        self.cached_tokens = 0  # at its first admission
+        self.unreported_preemptions = 0
+        self.prefill_reported = False
+
+    @property
+    def made(self) -> int:
+        return len(self.tokens) - len(self.request.prompt)
+
+
+class Prefill(NamedTuple):
+    began: float  # on time.monotonic()
+    ended: float
+    cached_tokens: int
+
+
+@dataclass(slots=True)
+class Output:
+    """What one sequence gained in one step."""
+
+    key: int
+    completion: int
+    offset: int
+    tokens: list[int] = field(default_factory=list)
+    scores: list[Score] = field(default_factory=list)
+    prompt_scores: list[Score] = field(default_factory=list)
+    finish: Finish | None = None
+    error: RequestError | None = None
+    prefill: Prefill | None = None
+    preemptions: int = 0

@@ -1,0 +1,128 @@
+"""One attempt at a request on this worker: its translation to and from the engine, and its spans."""
+
+import asyncio
+import time
+from array import array
+from collections.abc import Callable
+
+from opentelemetry.trace import SpanKind
+
+from shoal.runtime import tracing
+from shoal.runtime.errors import Code, RequestError
+from shoal.runtime.failures import failure_of
+from shoal.runtime.tracing import Tracing
+from shoal.v1 import cluster_pb2, inference_pb2
+from shoal.worker.engine.guide import Guide
+from shoal.worker.engine.sequence import Finish, Output, Prefill, Request, Sequence
+from shoal.worker.engine.step import Sampling, Score, Scoring
+
+_REASONS = {
+    None: inference_pb2.FINISH_REASON_UNSPECIFIED,
+    Finish.STOP: inference_pb2.FINISH_REASON_STOP,
+    Finish.LENGTH: inference_pb2.FINISH_REASON_LENGTH,
+}
+
+
+class Job:
+    def __init__(self, order: cluster_pb2.Job, key: int, worker_id: str, tracer: Tracing) -> None:
+        self.key = key  # the engine's name for it: a later attempt has the same id, and another key
+        self.id, self.attempt, self.origin = order.id, order.attempt, order.origin
+        self.task = cluster_pb2.Task.FromString(order.task)
+        self.unfinished = {progress.completion for progress in self.task.sequences}
+        self.compiling: asyncio.Task[None] | None = None
+        self.expiry: asyncio.TimerHandle | None = None
+        self._max_tokens = order.max_tokens if order.HasField("max_tokens") else None
+        self._priority, self._arrival = order.priority, time.monotonic() - order.age_seconds
+        self._tracing = tracer
+        self._prefill: Prefill | None = None
+        self.span = tracer.start(
+            "generate",
+            {"traceparent": order.traceparent},
+            kind=SpanKind.CONSUMER,
+            attributes={"shoal.worker.id": worker_id, "shoal.attempt": order.attempt},
+        )
+
+    def sequences(self, capacity: int, guide: Callable[[], Guide | None]) -> list[Sequence]:
+        """`capacity` is the most tokens that one sequence can hold here."""
+        task, prompt = self.task, array("i", self.task.prompt)
+        room = capacity - len(prompt)
+        request = Request(
+            key=self.key,
+            prompt=prompt,
+            max_tokens=room if self._max_tokens is None else min(room, self._max_tokens),
+            sampling=_sampling(task.sampling),
+            priority=self._priority,
+            arrival=self._arrival,
+            stop_ids=tuple(task.stop_ids),
+            min_tokens=task.min_tokens,
+            scoring=Scoring(task.logprobs.top, task.logprobs.as_sampled)
+            if task.HasField("logprobs")
+            else None,
+            salt=task.cache_salt.encode(),
+        )
+        prompt_scoring = Scoring(task.prompt_logprobs.top) if task.HasField("prompt_logprobs") else None
+        return [
+            Sequence(
+                request,
+                progress.completion,
+                progress.tokens,
+                guide=guide(),
+                prompt_scoring=None if number else prompt_scoring,
+                score_from=task.prompt_logprobs.start,
+            )
+            for number, progress in enumerate(task.sequences)
+            if progress.completion in self.unfinished
+        ]
+
+    def translate(self, output: Output) -> cluster_pb2.Output:
+        message = cluster_pb2.Output(
+            id=self.id,
+            attempt=self.attempt,
+            completion=output.completion,
+            offset=output.offset,
+            tokens=output.tokens,
+            finish_reason=_REASONS[output.finish],
+        )
+        if output.scores or output.prompt_scores:
+            message.scores.extend(map(_score, output.scores))
+            message.prompt_scores.extend(map(_score, output.prompt_scores))
+        if prefill := output.prefill:
+            self._prefill = self._prefill or prefill
+            message.prefill.seconds = prefill.ended - prefill.began
+            message.prefill.cached_tokens = prefill.cached_tokens
+        if output.preemptions:
+            message.preemptions = output.preemptions
+            self.span.add_event("preempted", {"shoal.completion": output.completion})
+        return message
+
+    def failed(self, error: RequestError) -> cluster_pb2.Output:
+        return cluster_pb2.Output(id=self.id, attempt=self.attempt, failure=failure_of(self.id, error))
+
+    def end(self, failure: Code | None) -> None:
+        for waiting in (self.compiling, self.expiry):
+            if waiting:
+                waiting.cancel()
+        if (prefill := self._prefill) and self.span.is_recording():
+            cached = {"gen_ai.usage.cache_read.input_tokens": prefill.cached_tokens}
+            span = self._tracing.start("prefill", self.span, attributes=cached, at=prefill.began)
+            tracing.end(span, at=prefill.ended)
+            tracing.end(self._tracing.start("decode", self.span, at=prefill.ended), failure)
+        tracing.end(self.span, failure)
+
+
+def _sampling(sampling: inference_pb2.Sampling) -> Sampling:
+    return Sampling(
+        temperature=sampling.temperature,
+        top_k=sampling.top_k,
+        top_p=sampling.top_p,
+        min_p=sampling.min_p,
+        seed=sampling.seed,
+        repetition_penalty=sampling.repetition_penalty,
+        frequency_penalty=sampling.frequency_penalty,
+        presence_penalty=sampling.presence_penalty,
+        logit_bias=tuple(sorted(sampling.logit_bias.items())),
+    )
+
+
+def _score(score: Score) -> cluster_pb2.Score:
+    return cluster_pb2.Score(logprob=score.logprob, top_ids=score.top_ids, top_logprobs=score.top_logprobs)

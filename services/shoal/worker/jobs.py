@@ -1,0 +1,189 @@
+"""The requests on this worker: from the scheduler's orders to the engine, and from its outputs back."""
+
+import asyncio
+import itertools
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import partial
+
+from shoal.runtime.errors import Code, RequestError, invalid
+from shoal.runtime.outbox import Outbox
+from shoal.runtime.tracing import Tracing
+from shoal.v1 import cluster_pb2, inference_pb2
+from shoal.worker.engine.loop import Load
+from shoal.worker.engine.sequence import Sequence
+from shoal.worker.engine_thread import EngineThread, Turn
+from shoal.worker.grammar.compiler import Grammars
+from shoal.worker.grammar.guides import Grammar
+from shoal.worker.job import Job
+from shoal.worker.runner import ModelRunner
+
+log = logging.getLogger(__name__)
+
+# This many requests may wait for their grammars without taking up room that others could use.
+GRAMMAR_QUEUE = 256
+
+
+class Jobs:
+    """Lives on the event loop. Without a stream from the scheduler it holds no request."""
+
+    def __init__(
+        self, worker_id: str, thread: EngineThread[ModelRunner], grammars: Grammars | None, tracer: Tracing
+    ) -> None:
+        self.load = Load()
+        self.compiling = 0
+        self.leaving = False
+        self._worker_id, self._thread, self._grammars, self._tracing = worker_id, thread, grammars, tracer
+        runner = thread.runner
+        self._capacity = min(runner.context_length, runner.page_count * runner.page_size)
+        self._keys = itertools.count()
+        self._by_id: dict[int, Job] = {}
+        self._by_key: dict[int, Job] = {}
+        self._outbox: Outbox[cluster_pb2.Report] | None = None
+        self._batches_before = 0  # those of earlier streams
+        self._batches = 0
+        self._batches_started = 0
+        thread.on_turn = self._on_turn
+
+    def connect(self) -> Outbox[cluster_pb2.Report]:
+        self.disconnect(self._outbox)
+        self._outbox, self._batches_before = Outbox(), self._batches
+        self._thread.send(lambda: None)  # The turn that follows reports the room.
+        return self._outbox
+
+    def disconnect(self, outbox: Outbox[cluster_pb2.Report] | None) -> None:
+        if outbox is self._outbox:
+            self._outbox = None
+            for job in list(self._by_id.values()):
+                self._drop(job, Code.UNAVAILABLE)
+
+    def leave(self) -> None:
+        self.leaving = True
+        self._report({})
+
+    def obey(self, orders: Iterable[cluster_pb2.Order]) -> None:
+        """A frame's new sequences reach the engine together, so that they share their first step."""
+        arrivals: list[Job] = []
+        batches = self._batches
+        for order in orders:
+            match order.WhichOneof("kind"):
+                case "job":
+                    arrivals.append(self._take(order.job))
+                case "close":
+                    self._close(order.close)
+                case "batch_end":
+                    self._batches = self._batches_before + order.batch_end
+        sequences = [
+            sequence
+            for job in arrivals
+            if job.key in self._by_key and not job.compiling
+            for sequence in job.sequences(self._capacity, lambda: None)
+        ]
+        if sequences or batches != self._batches:
+            self._thread.send(partial(self._start, sequences, self._batches))
+
+    async def grammar(self, constraint: inference_pb2.Constraint) -> Grammar:
+        if self._grammars is None:
+            raise invalid("constraint: structured output is off, as workers run with --grammar-backend none")
+        return await self._grammars.get(constraint)
+
+    def forget_grammars(self) -> int:
+        return self._grammars.clear() if self._grammars else 0
+
+    def _start(self, sequences: list[Sequence], batches: int) -> None:
+        for sequence in sequences:
+            self._thread.engine.add(sequence)
+        self._thread.batches_started = batches
+
+    def _take(self, order: cluster_pb2.Job) -> Job:
+        job = Job(order, next(self._keys), self._worker_id, self._tracing)
+        self._by_id[job.id] = self._by_key[job.key] = job
+        if order.HasField("seconds_left"):
+            late = RequestError(Code.DEADLINE_EXCEEDED, "the deadline passed")
+            job.expiry = asyncio.get_running_loop().call_later(order.seconds_left, self._fail, job, late)
+        if job.task.HasField("constraint"):
+            self.compiling += 1
+            job.compiling = asyncio.create_task(self._wait_for_grammar(job))
+            job.compiling.add_done_callback(self._left_grammar_queue)
+        return job
+
+    async def _wait_for_grammar(self, job: Job) -> None:
+        began = time.monotonic()
+        try:
+            with self._tracing.stage("grammar", job.span):
+                grammar = await self.grammar(job.task.constraint)
+            sequences = job.sequences(self._capacity, partial(grammar.guide, job.task.reasoning_end))
+        except RequestError as error:
+            self._fail(job, error)
+        except Exception as error:
+            log.exception("a grammar failed")
+            self._fail(job, RequestError(Code.INTERNAL, f"the grammar failed: {error!r}"))
+        else:
+            seconds = time.monotonic() - began
+            compiled = cluster_pb2.Output(id=job.id, attempt=job.attempt, grammar_seconds=seconds)
+            self._report({job.origin: [compiled]})
+            self._thread.send(partial(self._start, sequences, self._batches))
+
+    def _left_grammar_queue(self, _: object) -> None:
+        self.compiling -= 1
+        if self.compiling >= GRAMMAR_QUEUE:
+            self._report({})
+
+    def _close(self, close: cluster_pb2.Close) -> None:
+        if (job := self._by_id.get(close.id)) is None:
+            return
+        if not close.HasField("completion"):
+            self._drop(job, Code(close.code) if close.code else None)
+            return
+        self._thread.send(partial(self._thread.engine.drop, job.key, close.completion))
+        self._finished(job, close.completion)
+
+    def _finished(self, job: Job, completion: int) -> None:
+        job.unfinished.discard(completion)
+        if not job.unfinished:
+            self._forget(job, None)
+
+    def _fail(self, job: Job, error: RequestError) -> None:
+        self._report({job.origin: [job.failed(error)]})
+        self._drop(job, error.code)
+
+    def _drop(self, job: Job, why: Code | None) -> None:
+        self._thread.send(partial(self._thread.engine.drop, job.key))
+        self._forget(job, why)
+
+    def _forget(self, job: Job, failure: Code | None) -> None:
+        del self._by_id[job.id], self._by_key[job.key]
+        job.end(failure)
+
+    def _on_turn(self, turn: Turn) -> None:
+        self.load, self._batches_started = turn.load, turn.batches_started
+        by_origin: defaultdict[int, list[cluster_pb2.Output]] = defaultdict(list)
+        for output in turn.outputs:
+            if (job := self._by_key.get(output.key)) is None:
+                continue
+            if output.error:
+                self._fail(job, output.error)
+                continue
+            by_origin[job.origin].append(job.translate(output))
+            if output.finish:
+                self._finished(job, output.completion)
+        self._report(by_origin, turn.weights_version)
+
+    def _report(self, by_origin: dict[int, list[cluster_pb2.Output]], version: str = "") -> None:
+        if self._outbox is None:
+            return
+        report = cluster_pb2.Report(
+            room=cluster_pb2.Room(
+                batches_started=self._batches_started - self._batches_before,
+                sequences=self.load.free_slots - max(0, self.compiling - GRAMMAR_QUEUE),
+                tokens=self.load.free_tokens,
+                stepping=self.load.stepping,
+            ),
+            leaving=self.leaving,
+        )
+        for origin, items in by_origin.items():
+            outputs = cluster_pb2.Outputs(worker_id=self._worker_id, weights_version=version, items=items)
+            report.deliveries.add(origin=origin, outputs=outputs.SerializeToString())
+        self._outbox.put(report)

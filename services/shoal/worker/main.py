@@ -1,0 +1,84 @@
+"""The worker service: one replica of the model."""
+
+import asyncio
+import gc
+import logging
+import secrets
+import socket
+import time
+from functools import partial
+
+from shoal.runtime import hub
+from shoal.runtime.addresses import is_wildcard, split_address
+from shoal.runtime.calls import Door
+from shoal.runtime.lifecycle import Life, in_own_thread, run_service
+from shoal.runtime.model_card import read_card
+from shoal.runtime.ports import Port
+from shoal.runtime.settings import WorkerSettings
+from shoal.runtime.tracing import Tracing
+from shoal.v1 import cluster_pb2, cluster_pb2_grpc
+from shoal.worker.threads import prepare_process
+
+log = logging.getLogger(__name__)
+
+SERVICE = "shoal.v1.WorkerService"
+
+
+def run(settings: WorkerSettings) -> None:
+    prepare_process(settings)
+    run_service("worker", settings, partial(serve, settings))
+
+
+async def serve(settings: WorkerSettings, life: Life, tracing: Tracing) -> None:
+    # These load the numerical libraries, which read their thread settings as they are imported.
+    from shoal.worker.control import Control
+    from shoal.worker.engine_thread import EngineThread
+    from shoal.worker.grammar.compiler import Grammars
+    from shoal.worker.jobs import Jobs
+    from shoal.worker.runner import ModelRunner
+    from shoal.worker.service import WorkerService
+
+    began = time.monotonic()
+    port = Port("--worker-listen", settings.worker_listen, SERVICE, between_services=True)
+    folder = await in_own_thread(lambda: hub.fetch(settings.model, weights=not settings.random_weights))
+    card = read_card(folder)
+    log.info("loading %s (a first start also compiles kernels, which takes a minute)", settings.model)
+    thread = EngineThread(lambda: ModelRunner(folder, settings))
+    await thread.loaded()
+    ended = life.depend_on(thread.ended())
+    runner = thread.runner
+
+    host, number = split_address(settings.advertise or port.address)
+    identity = cluster_pb2.JoinRequest(
+        worker_id=settings.worker_id or f"{socket.gethostname()}-{secrets.token_hex(2)}",
+        host="" if is_wildcard(host) else host,
+        port=number or port.number,
+        hostname=socket.gethostname(),
+        device=runner.description,
+        checkpoint=runner.fingerprint,
+        vocabulary=card.vocabulary,
+        context_length=runner.context_length,
+        kv_capacity_tokens=runner.page_count * runner.page_size,
+        max_running=runner.max_running,
+        max_step_tokens=runner.max_step_tokens,
+    )
+    grammars = None
+    if settings.grammar_backend != "none":
+        grammars = Grammars(folder, card.vocab_size, card.eos_ids, settings.grammar_timeout)
+    jobs = Jobs(identity.worker_id, thread, grammars, tracing)
+    control = Control(settings, identity, thread, jobs)
+    service = WorkerService(identity, jobs, control, Door(SERVICE, settings.cluster_key, tracing))
+    await port.start(cluster_pb2_grpc.add_WorkerServiceServicer_to_server, service)
+    await port.set_ready(True)
+    message = "loaded in %.1f s on %s, with a KV cache of %s tokens"
+    log.info(message, time.monotonic() - began, runner.description, f"{identity.kv_capacity_tokens:,}")
+    gc.freeze()  # A full collection would walk every library, and stall every stream.
+    lease = life.depend_on(service.hold_lease(settings))
+
+    await life.until_asked_to_stop()
+    await port.set_ready(False)
+    await life.drain(service.leave())
+    lease.cancel()
+    await port.stop(grace=0)
+    thread.stop()
+    await asyncio.wait([ended], timeout=settings.drain_timeout)

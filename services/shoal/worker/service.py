@@ -1,0 +1,99 @@
+"""The worker's two ties to the scheduler: the lease that it holds, and WorkerService."""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import AsyncIterator
+from typing import TYPE_CHECKING
+
+import grpc
+from opentelemetry.trace import SpanKind
+
+from shoal.runtime import tracing
+from shoal.runtime.calls import Context, Door
+from shoal.runtime.errors import Code
+from shoal.runtime.reconnect import Key, stay_connected
+from shoal.runtime.settings import WorkerSettings
+from shoal.v1 import cluster_pb2, cluster_pb2_grpc
+from shoal.worker.control import Control
+from shoal.worker.jobs import Jobs
+
+if TYPE_CHECKING:
+    from shoal.v1.cluster_pb2_grpc import SchedulerServiceAsyncStub
+
+log = logging.getLogger(__name__)
+
+
+class WorkerService(cluster_pb2_grpc.WorkerServiceServicer):
+    def __init__(self, identity: cluster_pb2.JoinRequest, jobs: Jobs, control: Control, door: Door) -> None:
+        self._identity, self._jobs, self._control, self._door = identity, jobs, control, door
+        self._lease = ""
+        self._outside = asyncio.Event()
+        self._outside.set()
+
+    async def hold_lease(self, settings: WorkerSettings) -> None:
+        async def join(scheduler: "SchedulerServiceAsyncStub", key: Key) -> None:
+            if self._jobs.leaving:
+                await asyncio.Event().wait()
+            desired, request = self._control.desired, cluster_pb2.JoinRequest()
+            request.CopyFrom(self._identity)
+            request.lease = self._lease = secrets.token_hex(8)
+            request.cluster_checkpoint, request.drained = desired.checkpoint, desired.drained
+            desired.serial = 0
+            try:
+                async for _ in scheduler.Join(request, metadata=key):
+                    self._outside.clear()
+                    log.info("joined the scheduler at %s as %s", settings.scheduler, request.worker_id)
+            finally:
+                self._lease = ""
+                self._outside.set()
+
+        await stay_connected(settings, join)
+
+    async def leave(self) -> None:
+        """Returns once the scheduler has moved its requests, or they have ended."""
+        self._jobs.leave()
+        await self._outside.wait()
+
+    async def Work(self, frames: AsyncIterator[cluster_pb2.OrderFrame], context: Context) -> None:  # type: ignore[override]
+        await self._door.admit(context)
+        first = await anext(frames)
+        await self._check_lease(first.items[0].hello, context)
+        outbox = self._jobs.connect()
+        pump = asyncio.create_task(
+            outbox.pump(lambda items: context.write(cluster_pb2.ReportFrame(items=items)))
+        )
+        try:
+            self._jobs.obey(first.items)
+            async for frame in frames:
+                self._jobs.obey(frame.items)
+        finally:
+            pump.cancel()
+            self._jobs.disconnect(outbox)
+
+    async def Control(self, command: cluster_pb2.Command, context: Context) -> cluster_pb2.CommandResult:
+        await self._door.admit(context)
+        await self._check_lease(command.lease, context)
+        if not command.traceparent:
+            return await self._control.obey(command, context.time_remaining())
+        name = f"{self._door.service}/Control"
+        attributes = {
+            "rpc.system.name": "grpc",
+            "rpc.method": name,
+            "shoal.worker.id": self._identity.worker_id,
+        }
+        span = self._door.tracing.start(
+            name, {"traceparent": command.traceparent}, kind=SpanKind.SERVER, attributes=attributes
+        )
+        failure: Code | None = Code.CANCELLED
+        try:
+            result = await self._control.obey(command, context.time_remaining())
+            failure = None if result.success else Code.INTERNAL
+            return result
+        finally:
+            tracing.end(span, failure)
+
+    async def _check_lease(self, lease: str, context: Context) -> None:
+        if not lease or lease != self._lease:
+            message = f"this is {self._identity.worker_id}, which does not hold that lease; check --advertise"
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, message)

@@ -1,0 +1,178 @@
+"""A cluster of real processes on loopback, which a test can kill, freeze and restart."""
+
+import itertools
+import os
+import random
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from shoal.client import Admin, Client
+from shoal.v1 import admin_pb2_grpc, inference_pb2_grpc
+
+PATIENCE = 120  # Only a failing test waits this long. A first start compiles the kernels.
+
+
+def wait_until(condition, what="the condition"):
+    """Returns the condition's first true value."""
+    deadline = time.monotonic() + PATIENCE
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.01)
+    return value
+
+
+def free_address():
+    """Below the ports that the kernel hands out, so that it stays free across a restart."""
+    while True:
+        port = random.SystemRandom().randrange(15_000, 32_000)
+        with socket.socket() as probe:
+            try:
+                probe.bind(("127.0.0.1", port))
+            except OSError:
+                continue
+        return f"127.0.0.1:{port}"
+
+
+def is_serving(address, service=""):
+    with grpc.insecure_channel(address, [("grpc.use_local_subchannel_pool", 1)]) as channel:
+        try:
+            request = health_pb2.HealthCheckRequest(service=service)
+            response = health_pb2_grpc.HealthStub(channel).Check(request, timeout=5)
+        except grpc.RpcError:
+            return False
+    return response.status == health_pb2.HealthCheckResponse.SERVING
+
+
+class Service:
+    """One process. Its settings are keywords: `max_queue=2` is `--max-queue 2`."""
+
+    def __init__(self, kind, log, settings, env):
+        self.kind, self.settings, self._log, self._env = kind, settings, log, env
+        self.start()
+
+    def start(self):
+        env = {name: value for name, value in os.environ.items() if not name.startswith(("SHOAL_", "OTEL_"))}
+        env |= {f"SHOAL_{name.upper()}": str(value) for name, value in self.settings.items()} | self._env
+        with self._log.open("a") as log:
+            command = [sys.executable, "-m", "shoal.cli", self.kind]
+            self.process = subprocess.Popen(command, env=env, stdout=log, stderr=log)
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def freeze(self):
+        self.process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self.process.pid, os.WSTOPPED)
+
+    def thaw(self):
+        self.process.send_signal(signal.SIGCONT)
+
+    def terminate(self):
+        self.process.terminate()
+
+    def exit_code(self):
+        return self.process.wait(PATIENCE)
+
+
+class Cluster:
+    """`worker`, `scheduler` and `tokenizer` are each service's settings. Workers are named w1, w2 and so on."""
+
+    def __init__(
+        self, folder: Path, model, workers=1, *, worker=None, scheduler=None, tokenizer=None, env=None
+    ):
+        self.folder, self.model = folder, model
+        self.admin_address, self.scheduler_address = free_address(), free_address()
+        self.workers, self.services = {}, []
+        self._env, self._worker, self._tokenizer = env or {}, worker or {}, tokenizer or {}
+        self._numbers = itertools.count(1)
+        ports = {"admin_listen": self.admin_address, "scheduler_listen": self.scheduler_address}
+        self.scheduler = self._start("scheduler", ports | {"state_dir": folder / "state"} | (scheduler or {}))
+        self.tokenizer = self.add_tokenizer()
+        self.address = self.tokenizer.settings["listen"]
+        for _ in range(workers):
+            self.add_worker()
+        self.client = Client(self.address, api_key=self._tokenizer.get("api_key"))
+        self.admin = Admin(self.admin_address, admin_key=(scheduler or {}).get("admin_key"))
+        options = [("grpc.max_receive_message_length", -1), ("grpc.max_reconnect_backoff_ms", 100)]
+        self._channels = [grpc.insecure_channel(each, options) for each in (self.address, self.admin_address)]
+        self.stub = inference_pb2_grpc.InferenceServiceStub(self._channels[0])
+        self.admin_stub = admin_pb2_grpc.AdminServiceStub(self._channels[1])
+
+    def add_worker(self, **settings):
+        """Returns at once; `wait_ready` waits for it."""
+        defaults = {"model": self.model, "scheduler": self.scheduler_address, "threads": 1}
+        settings = defaults | {"worker_id": f"w{next(self._numbers)}"} | self._worker | settings
+        self.workers[settings["worker_id"]] = worker = self._start("worker", settings)
+        return worker
+
+    def add_tokenizer(self, **settings):
+        defaults = {"model": self.model, "scheduler": self.scheduler_address, "listen": free_address()}
+        return self._start("tokenizer", defaults | self._tokenizer | settings)
+
+    def wait_ready(self, workers=None, state="ready"):
+        """Waits until that many workers, by default all that are alive, are in that state."""
+        if workers is None:
+            workers = sum(each.process.poll() is None for each in self.workers.values())
+        alive = [each for each in self.services if each.process.poll() is None]
+
+        def ready():
+            for service in alive:
+                assert service.process.poll() is None, f"the {service.kind} ended:\n{service.log}"
+            return (
+                is_serving(self.admin_address)
+                and is_serving(self.address, "shoal.v1.InferenceService" if workers else "")
+                and [each.state for each in self.status().workers] == [state] * workers
+            )
+
+        wait_until(ready, f"{workers} workers to be {state}")
+        return self
+
+    def status(self):
+        # A new connection, since an old one may be sitting out its backoff after a restart.
+        with Admin(self.admin_address, admin_key=self.scheduler.settings.get("admin_key")) as admin:
+            return admin.get_cluster()
+
+    def busy_worker(self):
+        """Waits until a worker is running a request, and returns its id."""
+        return wait_until(
+            lambda: [each.worker_id for each in self.status().workers if each.running_requests]
+        )[0]
+
+    def wait_idle(self):
+        """Idle means empty: no request and no page is held anywhere."""
+
+        def idle():
+            status = self.status()
+            held = [
+                each.running_requests + each.waiting_requests + each.kv_used_tokens for each in status.workers
+            ]
+            return not status.queued_requests and not any(held)
+
+        wait_until(idle, "the cluster to be empty")
+
+    def close(self):
+        for each in (self.client, self.admin, *self._channels):
+            each.close()
+        for service in self.services:
+            service.kill()
+        for service in self.services:
+            print(f"--- {service.kind}\n{service.log}")  # pytest shows it when a test fails.
+        for service in self.services:
+            assert "Traceback" not in service.log, f"the {service.kind} logged a traceback"
+
+    def _start(self, kind, settings):
+        log = self.folder / f"{len(self.services)}-{kind}.log"
+        self.services.append(service := Service(kind, log, settings, self._env))
+        return service
