@@ -5,7 +5,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from shoal.runtime.errors import Code, RequestError
 from shoal.v1 import inference_pb2 as pb
-from tests.worker.grammar.walking import OTHER_STOP, STOP, WIDTH, Walker, allowed_ids, schema
+from tests.worker.grammar.walking import OTHER_STOP, STOP, WIDTH, Walker, allowed_ids, schema, smol_folder
 
 PERSON = schema({"properties": {"name": {"type": "string"}}, "required": ["name"], "type": "object"})
 DIGITS = pb.Constraint(regex="[0-9]{2}")
@@ -91,3 +91,13 @@ async def test_forced_text_is_exact_with_a_sentencepiece_tokenizer(tmp_path):
     for text in ("ab a魚", " ab", "cafe\u0301 ab", "a" * 510 + "魚b"):
         assert await walker.texts(pb.Constraint(choices=pb.Choices(texts=[text])), count=1) == [text]
     assert min(allowed_ids((await walker.grammars.get(pb.Constraint(regex=".+"))).guide(), [])) == 3
+
+
+async def test_added_tokens_are_those_that_transformers_would_show(tmp_path):
+    tokenizer = Tokenizer.from_file(str(smol_folder() / "tokenizer.json"))
+    tokenizer.add_tokens(["<listed>", "<special>", "<unlisted>"])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    listed = {49152: {"content": "<listed>"}, 49153: {"content": "<special>", "special": True}}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"added_tokens_decoder": listed}))
+    grammar = await Walker(tmp_path).grammars.get(pb.Constraint(regex=".+"))
+    assert [token for token in allowed_ids(grammar.guide(), []) if token >= 49152] == [49152]

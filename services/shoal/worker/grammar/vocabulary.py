@@ -32,13 +32,13 @@ class Vocabulary:
         self.stop_ids = tuple(stop_ids)
         self._tokenizer = _load(folder)
 
-        added = self._tokenizer.get_added_tokens_decoder()
-        hidden = {number for number, token in added.items() if token.special} | set(stop_ids)
+        added, special = _added_tokens(folder, self._tokenizer)
+        hidden = special | set(stop_ids)
         to_bytes = _piece_reader(self._tokenizer)
         self.nameable: dict[str, int] = {}  # the special tokens that do not end the text
         self.tokens: list[bytes] = []
         for number in range(size):
-            piece = self._tokenizer.id_to_token(number)
+            piece = added.get(number) or self._tokenizer.model.id_to_token(number)
             if piece is None:  # the logits are wider than the tokenizer
                 self.tokens.append(_SPECIAL + b"<[%d]>" % number)
             elif number in hidden:
@@ -105,20 +105,27 @@ def _load(folder: Path) -> Tokenizer:
     tokenizer.no_padding()
     tokenizer.no_truncation()
     tokenizer.encode_special_tokens = True
+    return tokenizer
 
-    # transformers hides the tokens named here too, whatever tokenizer.json says of them.
+
+def _added_tokens(folder: Path, tokenizer: Tokenizer) -> tuple[dict[int, str], set[int]]:
+    """Their texts, and which are special, as transformers has them: tokenizer_config.json comes first."""
     path = folder / "tokenizer_config.json"
     config: dict[str, Any] = json.loads(path.read_bytes()) if path.exists() else {}
+    if "added_tokens_decoder" in config:
+        listed = {int(n): (t["content"], t.get("special")) for n, t in config["added_tokens_decoder"].items()}
+    else:
+        listed = {n: (t.content, t.special) for n, t in tokenizer.get_added_tokens_decoder().items()}
+
     named = [value for key, value in config.items() if key.endswith("_token")]
-    named += [token for token in config.get("added_tokens_decoder", {}).values() if token.get("special")]
     for key in ("additional_special_tokens", "extra_special_tokens"):
         extra = config.get(key) or []
         named += extra.values() if isinstance(extra, dict) else extra
-    names = [token.get("content") if isinstance(token, dict) else token for token in named]
-    tokenizer.add_special_tokens(
-        [name for name in names if isinstance(name, str) and tokenizer.token_to_id(name) is not None]
-    )
-    return tokenizer
+    for token in named:
+        name = token.get("content") if isinstance(token, dict) else token
+        if isinstance(name, str) and (number := tokenizer.token_to_id(name)) is not None:
+            listed[number] = (name, True)
+    return {n: text for n, (text, _) in listed.items()}, {n for n, (_, special) in listed.items() if special}
 
 
 def _piece_reader(tokenizer: Tokenizer) -> Callable[[str], bytes]:
