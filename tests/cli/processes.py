@@ -1,8 +1,10 @@
 """Real `shoal` processes."""
 
+import os
 import re
 import subprocess
 import sys
+import tempfile
 from contextlib import contextmanager
 
 import psutil
@@ -41,10 +43,11 @@ class Up:
 def up(*flags, command=SHOAL, **options):
     """A ready cluster. The reference back end spares it the compiling of kernels."""
     arguments = [*command, "up", *FREE_PORTS, "--backend", "reference", *map(str, flags)]
-    with subprocess.Popen(
-        arguments, stdout=subprocess.PIPE, text=True, process_group=0, **options
-    ) as process:
-        try:
-            yield Up(process)
-        finally:
-            process.kill()
+    with tempfile.TemporaryDirectory() as scratch:  # A killed supervisor cannot remove its state folder.
+        options |= {"env": os.environ | {"TMPDIR": scratch}, "process_group": 0}
+        with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True, **options) as process:
+            try:
+                yield Up(process)
+            finally:
+                process.kill()
+                process.stdout.read()  # It ends when every service has gone.

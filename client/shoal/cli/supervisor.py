@@ -72,7 +72,7 @@ class Child:
 
 class Supervisor:
     def __init__(self, stages: Sequence[Sequence[Child]]) -> None:
-        self._stages = stages  # From the front door to the back.
+        self._stages = stages  # In the order of stopping.
         self._ready = False
         self._stopping = asyncio.Event()
         self._draining: set[Child] = set()
@@ -132,8 +132,8 @@ def run(
 ) -> None:
     stages = [
         [Child("tokenizer", tokenizer)],
-        [Child("scheduler", scheduler)],
         [Child("worker", each) for each in workers],
+        [Child("scheduler", scheduler)],  # Last, so that it sees its workers leave and not get lost.
     ]
     try:
         with suppress(asyncio.CancelledError):

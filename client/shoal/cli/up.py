@@ -87,7 +87,7 @@ def _banner(tokenizer: TokenizerSettings, scheduler: SchedulerSettings) -> str:
     script = Path(sysconfig.get_path("scripts")) / "shoal"
     words = [str(script)] if script.exists() else [sys.executable, "-m", "shoal.cli"]
     words += ["generate", "Why is the sky blue?"]
-    if (address := reachable(tokenizer.listen)) != (os.environ.get("SHOAL_ADDRESS") or DEFAULT_ADDRESS):
+    if (address := reachable(tokenizer.listen)) != DEFAULT_ADDRESS or os.environ.get("SHOAL_ADDRESS"):
         words += ["--address", address]
     if tokenizer.api_key:
         words += ["--api-key", "YOUR_KEY"]
