@@ -123,8 +123,9 @@ def test_a_sequence_reads_pages_that_a_later_one_fills_in_the_same_step(folder, 
         ("positions", [15, 16], "position outside"),
         ("positions", [1, 0], "consecutive"),
         ("page_table", [[-1]], "page outside"),
-        ("logit_rows", [2], "logit row outside"),
-        ("logit_rows", [1, 0], "ascend"),
+        ("starts", [0, 3], "starts"),
+        ("logit_rows", [2], "logit rows"),
+        ("logit_rows", [1, 0], "logit rows"),
     ],
 )
 def test_a_faulty_step_never_reaches_the_kernels(tmp_path, field, values, cause):

@@ -22,7 +22,9 @@ class Feed(NamedTuple):
 
 
 def open_runner(folder: Path, backend: str = "cpu", **settings: Any) -> ModelRunner:
-    settings = {"device": "cpu", "kv_cache_tokens": 4096, "threads": 2, **settings}
+    # torch was imported without prepare_process, so its threads would spin against any other busy process.
+    threads = 1 if backend == "reference" else 2
+    settings = {"device": "cpu", "kv_cache_tokens": 4096, "threads": threads, **settings}
     return ModelRunner(folder, WorkerSettings(backend=backend, **settings))
 
 

@@ -16,7 +16,7 @@ import numpy as np
 from shoal.runtime.errors import SetupError
 from shoal.worker.models.tensors import BFLOAT16, FLOAT16, FLOAT32, Shape, Tensor
 
-DTYPES: dict[str, np.dtype[Any]] = {"BF16": BFLOAT16, "F16": FLOAT16, "F32": FLOAT32}
+DTYPES = {"BF16": BFLOAT16, "F16": FLOAT16, "F32": FLOAT32}
 _LARGEST_HEADER = 100_000_000  # the format's own limit
 _BLOCK = 1 << 20
 

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 Tensor = NDArray[Any]
 Shape = tuple[int, ...]
 
-BFLOAT16 = np.dtype(np.uint16)
-FLOAT16 = np.dtype(np.float16)
-FLOAT32 = np.dtype(np.float32)
+BFLOAT16: np.dtype[Any] = np.dtype(np.uint16)
+FLOAT16: np.dtype[Any] = np.dtype(np.float16)
+FLOAT32: np.dtype[Any] = np.dtype(np.float32)
 
 
 def widen(tensor: Tensor) -> NDArray[np.float32]:

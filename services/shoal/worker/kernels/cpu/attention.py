@@ -7,8 +7,6 @@ own position, not even times zero. So a row's result cannot depend on its span, 
 
 import math
 
-import numpy as np
-
 from shoal.worker.kernels.cpu.host import LANES, TILE_PANELS, TILE_ROWS
 from shoal.worker.kernels.cpu.jit import kernel
 from shoal.worker.kernels.cpu.records import Record, model_at, rows_at
@@ -48,7 +46,7 @@ def scratch_floats(group: int, padded_head_size: int) -> int:
 def attend(op: Record, chunk: int, scratch: Pointer) -> None:
     model, rows = model_at(op.model), rows_at(op.rows)
     kv_head, span = chunk // rows.span_count, chunk % rows.span_count
-    first = np.int64(ints(rows.spans)[span])
+    first = ints(rows.spans)[span]
     count, positions = ints(rows.spans)[span + 1] - first, ints(rows.positions) + first
     pages, following = _pages_of(rows, first), min(first + count, rows.count - 1)
     group, size, padded = model.group, model.head_size, model.padded_head_size
@@ -170,6 +168,6 @@ def _mix(
         for line in range(0, lines, TILE_ROWS):
             out, height = mixed + (line * padded + at), min(TILE_ROWS, lines - line)
             tile = out, padded, weights + line * _BLOCK, _BLOCK, height, panels
-            values, coming = keys + (PAGE_SIZE * padded + at), (keys + at, ahead[0], ahead[1])
-            value_tile(tile, values, pages, model.page_floats, padded, first, end, coming)
+            values, coming = keys + PAGE_SIZE * (padded + at), (keys + PAGE_SIZE * at, ahead[0], ahead[1])
+            value_tile(tile, values, pages, model.page_floats, first, end, coming)
         at += panels * LANES

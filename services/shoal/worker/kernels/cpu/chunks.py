@@ -2,6 +2,7 @@
 
 from shoal.worker.kernels.cpu.attention import attend
 from shoal.worker.kernels.cpu.jit import inlined, kernel
+from shoal.worker.kernels.cpu.layout import lay_out
 from shoal.worker.kernels.cpu.linear import count_projection_chunks, project
 from shoal.worker.kernels.cpu.records import Kind, Record, model_at, rows_at
 from shoal.worker.kernels.cpu.rowwise import CHUNK_ROWS, angles, embed, keep_logit_row, norm, rotate_and_store
@@ -21,6 +22,8 @@ def count_chunks(op: Record) -> int:
         chunks *= kv_heads
     elif op.kind == Kind.SAMPLE:
         chunks = rows.count
+    elif op.kind == Kind.LAY_OUT:
+        chunks = 1
     return chunks
 
 
@@ -32,6 +35,8 @@ def run_chunk(op: Record, chunk: int, chunks: int, scratch: Pointer) -> None:
         attend(op, chunk, scratch)
     elif op.kind == Kind.SAMPLE:
         sample(op, chunk, scratch)
+    elif op.kind == Kind.LAY_OUT:
+        lay_out(op)
     else:
         _run_rows(op, chunk, scratch)
 

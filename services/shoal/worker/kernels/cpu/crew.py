@@ -9,8 +9,9 @@ wakes late, holds up nothing but the chunk in its hands. Between programs, the h
 import os
 import threading
 import weakref
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache, partial
 
 import numpy as np
 from llvmlite import ir
@@ -18,15 +19,17 @@ from numba import types
 from numba.core import cgutils
 
 from shoal.worker.kernels.cpu.chunks import count_chunks, run_chunk
-from shoal.worker.kernels.cpu.host import IS_X86
+from shoal.worker.kernels.cpu.host import IS_X86, round_up
 from shoal.worker.kernels.cpu.jit import call, entry_point, inlined, instruction, kernel
-from shoal.worker.kernels.cpu.records import OPERATION, address, operation_at
+from shoal.worker.kernels.cpu.mapping import mapped
+from shoal.worker.kernels.cpu.program import Operations
+from shoal.worker.kernels.cpu.records import OPERATION, Kind, address, operation_at
 from shoal.worker.kernels.cpu.vectors import I32, I64, floats
 from shoal.worker.models.tensors import Tensor
 
 # The board is 64-bit words, by their offsets in bytes. Those that threads write often have a line each.
 _LINE = 128
-_CURRENT, _CHUNKS, _END, _THREADS, _SCRATCH, _SCRATCH_BYTES, _BELL = range(0, 56, 8)
+_CURRENT, _CHUNKS, _END, _THREADS, _SCRATCH, _SCRATCH_BYTES, _BELL, _ROPE = range(0, 64, 8)
 _UNFINISHED = _LINE
 _RUNS = 2 * _LINE  # per thread: its run's end in the high half, and its next chunk in the low half
 
@@ -34,53 +37,66 @@ _OPERATION_BYTES = OPERATION.itemsize
 _SPINS = 4000  # about 100 microseconds. A longer wait suggests that the awaited thread needs this core.
 _NAP_MICROSECONDS = 20
 
+Watch = Callable[[Kind], AbstractContextManager[object]]
+
 
 class Crew:
     """The calling thread, and threads - 1 helpers that live as long as this object."""
 
-    def __init__(self, threads: int) -> None:
-        self.threads = threads
-        self._take_part = _compile()
-        self._board = np.zeros((_RUNS + threads * _LINE) // 8, np.int64)
-        self._board[_THREADS // 8] = threads
-        self._board[_BELL // 8], self._rope = os.pipe()
+    def __init__(self, threads: int, scratch_floats: int) -> None:
+        self._scratch = mapped((threads, round_up(scratch_floats, _LINE)))
+        board = mapped(((_RUNS + threads * _LINE) // 8,), np.dtype(np.int64))
+        board[_SCRATCH // 8], board[_SCRATCH_BYTES // 8] = address(self._scratch), self._scratch.strides[0]
+        board[_BELL // 8], board[_ROPE // 8] = os.pipe()
+        board[_THREADS // 8] = threads
+        self._take_part = partial(_compile(), address(board))
+        self._watch: Watch | None = None
         helpers = [
-            threading.Thread(
-                target=self._take_part, args=(address(self._board), number, 0, 0, 0), daemon=True
-            )
+            threading.Thread(target=self._take_part, args=(number, 0, 0), name="shoal-kernels", daemon=True)
             for number in range(1, threads)
         ]
         for helper in helpers:
-            helper.name = "shoal-kernels"
             helper.start()
-        weakref.finalize(self, _dismiss, helpers, self._board, self._rope)
+        weakref.finalize(self, _dismiss, helpers, board)
 
-    def run(self, program: Tensor, scratch: Tensor) -> None:
-        """scratch: [threads, floats]"""
-        self._board[_SCRATCH // 8], self._board[_SCRATCH_BYTES // 8] = address(scratch), scratch.strides[0]
-        self._take_part(address(self._board), 0, address(program), len(program), self._rope)
+    def run(self, operations: Operations) -> None:
+        if self._watch is None:
+            self._take_part(0, operations.address, len(operations.records))
+            return
+        for number, kind in enumerate(operations.records["kind"].tolist()):
+            with self._watch(Kind(kind)):
+                self._take_part(0, operations.address + number * _OPERATION_BYTES, 1)
+
+    @contextmanager
+    def watched(self, watch: Watch) -> Iterator[None]:
+        """Meanwhile, operations run one at a time, each inside a context that `watch` gives."""
+        self._watch = watch
+        try:
+            yield
+        finally:
+            self._watch = None
 
 
-def _dismiss(helpers: list[threading.Thread], board: Tensor, rope: int) -> None:
-    os.close(rope)
+def _dismiss(helpers: list[threading.Thread], board: Tensor) -> None:
+    os.close(board[_ROPE // 8])
     for helper in helpers:
         helper.join()
     os.close(board[_BELL // 8])
 
 
 @cache
-def _compile() -> Callable[[int, int, int, int, int], None]:
-    return entry_point(_take_part, types.void(*[types.int64] * 5))
+def _compile() -> Callable[[int, int, int, int], None]:
+    return entry_point(_take_part, types.void(*[types.int64] * 4))
 
 
-def _take_part(board: int, thread: int, program: int, length: int, rope: int) -> None:
+def _take_part(board: int, thread: int, program: int, length: int) -> None:
     """Thread 0 runs a program and returns. A helper joins each program until the pipe is closed."""
     if thread == 0:
         _write(board + _END, program + length * _OPERATION_BYTES)
         _deal(board, program)
         if length > 1 or _read(board + _CHUNKS) > 1:
             for _ in range(1, _read(board + _THREADS)):
-                _ring(rope)
+                _ring(_read(board + _ROPE))
     while thread == 0 or _sleep_until_rung(_read(board + _BELL)) != 0:
         waited = 0
         while _read(board + _CURRENT):

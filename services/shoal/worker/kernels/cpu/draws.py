@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from shoal.worker.engine.step import NO_TOKEN, Draw, Drawn, Score
-from shoal.worker.kernels.cpu.records import DRAW, address
+from shoal.worker.kernels.cpu.records import address
 from shoal.worker.kernels.noise import coldness, noise_key
 from shoal.worker.models.tensors import Tensor
 
@@ -17,20 +17,21 @@ _BIAS = np.dtype([("token", np.int32), ("bias", np.float32)])
 class DrawRecords:
     """Keeps alive the arrays that its records point to."""
 
-    def __init__(self, draws: Sequence[Draw], vocab_size: int) -> None:
+    def __init__(self, draws: Sequence[Draw], records: Tensor, vocab_size: int) -> None:
         self._arrays: list[Tensor] = []
         self._tops: dict[int, tuple[Tensor, Tensor]] = {}
-        for draw in draws:
+        self._records = records[: len(draws)]
+        for number, draw in enumerate(draws):
             if not NO_TOKEN <= draw.given < vocab_size:
                 raise ValueError(f"token {draw.given} is outside the vocabulary")
-        self.records = np.array([self._record(*each) for each in enumerate(draws)], DRAW)
+            records[number] = self._record(number, draw)
 
     def results(self) -> Drawn:
         scores = {}
         for number, (ids, logprobs) in self._tops.items():
-            logprob, found = float(np.float32(self.records["logprob"][number])), ids != NO_TOKEN
+            logprob, found = float(np.float32(self._records["logprob"][number])), ids != NO_TOKEN
             scores[number] = Score(logprob, ids[found].tolist(), logprobs[found].tolist())
-        return Drawn(self.records["token"].tolist(), scores)
+        return Drawn(self._records["token"].tolist(), scores)
 
     def _record(self, number: int, draw: Draw) -> tuple[float, ...]:
         sampling, scoring = draw.sampling, (-1, 0, 0, 0)

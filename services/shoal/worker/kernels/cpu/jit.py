@@ -17,6 +17,9 @@ from shoal.worker.threads import kernel_cache_folder
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+# Kernels take a few constants from the folder above this one, too.
+_SOURCES = [*Path(__file__).parent.glob("*.py"), *Path(__file__).parents[1].glob("*.py")]
+
 # Kernels only touch memory that Python owns, so they need no reference counts and raise nothing.
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
 
@@ -63,7 +66,7 @@ def entry_point(function: F, signature: Any) -> F:
     at once can mix them up. So each version of the sources, on each kind of processor, gets its own folder.
     """
     version = xxhash.xxh3_64(f"{TARGET} {numba.__version__} {llvmlite.__version__}".encode())
-    for source in sorted(Path(__file__).parents[1].rglob("*.py")):
+    for source in sorted(_SOURCES):
         version.update(source.read_bytes())
     compiled: Any = numba.njit(nogil=True, **_OPTIONS)(function)
     config: Any = numba.config

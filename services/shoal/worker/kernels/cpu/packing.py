@@ -4,41 +4,17 @@ A panel is LANES outputs, stored input by input: [inputs, LANES]. In bfloat16, t
 [inputs / 2, LANES, 2], so that one shift or one mask widens a whole vector. Padding is zero.
 """
 
-import contextlib
-import math
-import mmap
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from shoal.runtime.errors import SetupError
 from shoal.worker.kernels.cpu.host import LANES, WIDEST_TILE, round_up
-from shoal.worker.kernels.cpu.records import Format, address
-from shoal.worker.models.tensors import BFLOAT16, FLOAT16, FLOAT32, Shape, Tensor, widen
+from shoal.worker.kernels.cpu.mapping import mapped
+from shoal.worker.kernels.cpu.records import Format
+from shoal.worker.models.tensors import BFLOAT16, FLOAT16, FLOAT32, Tensor, widen
 
-_FORMATS: dict[np.dtype[Any], Format] = {
-    BFLOAT16: Format.BFLOAT16,
-    FLOAT16: Format.FLOAT16,
-    FLOAT32: Format.FLOAT32,
-}
-_HUGE_PAGE = 2 << 20
+_FORMATS = {BFLOAT16: Format.BFLOAT16, FLOAT16: Format.FLOAT16, FLOAT32: Format.FLOAT32}
 _SLAB = 256 << 20
-
-
-def mapped(shape: Shape, dtype: np.dtype[Any] = FLOAT32) -> Tensor:
-    """Zeros that take memory only once touched, in huge pages where there are any, and give it all back."""
-    size = math.prod(shape) * dtype.itemsize
-    try:
-        memory = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    except OSError as error:
-        raise SetupError(f"cannot reserve {size / 1e6:,.0f} MB of memory: {error.strerror}") from None
-    if size >= _HUGE_PAGE:
-        with contextlib.suppress(AttributeError, OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE)
-    raw = np.frombuffer(memory, np.uint8)
-    start = -address(raw) % _HUGE_PAGE
-    return raw[start : start + size].view(dtype).reshape(shape)
 
 
 @dataclass(frozen=True)

@@ -1,52 +1,72 @@
-"""Records a model's forward pass as an array of operations, over buffers for up to `capacity` rows."""
+"""Records a model's forward pass as an array of operations, over buffers of a fixed capacity."""
 
 from typing import NamedTuple
 
 import numpy as np
 
+from shoal.worker.kernels.cpu.attention import span_rows
 from shoal.worker.kernels.cpu.host import LANES, WIDEST_TILE, round_up
-from shoal.worker.kernels.cpu.packing import Packed, mapped
-from shoal.worker.kernels.cpu.records import MODEL, OPERATION, ROWS, Kind, address
+from shoal.worker.kernels.cpu.mapping import mapped
+from shoal.worker.kernels.cpu.packing import Packed
+from shoal.worker.kernels.cpu.records import DRAW, MODEL, OPERATION, ROWS, Kind, address, make_record
 from shoal.worker.kernels.interface import PAGE_SIZE, Model
 from shoal.worker.models.config import ModelConfig
 from shoal.worker.models.tensors import Tensor
 
 
+class Capacity(NamedTuple):
+    rows: int
+    inbox: int
+
+
 class Buffer(NamedTuple):
-    array: Tensor  # [capacity, stride]
+    array: Tensor  # [rows, stride]
     width: int
 
 
+class Operations(NamedTuple):
+    """With their address at hand, since numpy is slow to give one."""
+
+    records: Tensor
+    address: int
+
+
 class Program:
-    """Owns all that its operations point to, but for a step's own arrays, which `rows` records lead to."""
+    """Owns the memory that its operations point to, but for the weights and the cache."""
 
     def __init__(
-        self, config: ModelConfig, model: Model[Packed, Tensor], cache: Tensor, capacity: int
+        self, config: ModelConfig, model: Model[Packed, Tensor], cache: Tensor, capacity: Capacity
     ) -> None:
-        self.capacity = capacity
-        self.all_rows, self.logit_rows = np.zeros(1, ROWS), np.zeros(1, ROWS)
-        self._config = config
+        self.capacity, self._config = capacity, config
+        self.inbox = mapped((capacity.inbox,), np.dtype(np.int32))
+        self.draws = mapped((capacity.rows,), DRAW)
         self._frequencies = config.rope.frequencies(config.head_size)
-        self._angles = mapped((capacity, config.head_size))
-        self._model = np.zeros(1, MODEL)
-        self._model[0] = (
-            address(cache),
-            cache[0].size,
-            config.kv_heads,
-            config.heads // config.kv_heads,
-            config.head_size,
-            cache.shape[-1] // PAGE_SIZE,
-            address(self._frequencies),
-            address(self._angles),
-            config.norm_epsilon,
+        self._angles = mapped((capacity.rows, config.head_size))
+        self._model = make_record(
+            MODEL,
+            cache=address(cache),
+            page_count=len(cache),
+            page_floats=cache[0].size,
+            vocab_size=config.vocab_size,
+            kv_heads=config.kv_heads,
+            group=config.heads // config.kv_heads,
+            head_size=config.head_size,
+            padded_head_size=cache.shape[-1] // PAGE_SIZE,
+            span_rows=span_rows(config.heads // config.kv_heads),
+            frequencies=address(self._frequencies),
+            angles=address(self._angles),
+            norm_epsilon=config.norm_epsilon,
         )
+        self._all_rows, self._logit_rows = make_record(ROWS), make_record(ROWS)
+        self._rows = self._all_rows
         self._buffers: dict[tuple[str, int], Buffer] = {}
-        self._rows = self.all_rows
-        self._recorded: list[tuple[int, ...]] = []
+        self._recorded: list[Tensor] = []
+
+        self._record(Kind.LAY_OUT, source=address(self.inbox), target=address(self._logit_rows))
         self.logits = model.forward(self)
-        self._record(Kind.SAMPLE, self.logits)
-        operations = np.array(self._recorded, OPERATION)
-        self.forward, self.sample = operations[:-1], operations[-1:]
+        self.forward = self._finish()
+        self._record(Kind.SAMPLE, self.logits, target=address(self.draws))
+        self.sample = self._finish()
 
     def embed(self, table: Packed) -> Buffer:
         self._record(Kind.ANGLES)
@@ -84,7 +104,7 @@ class Program:
         return attended
 
     def keep_logit_rows(self, hidden: Buffer, queries: Buffer) -> tuple[Buffer, Buffer]:
-        self._rows = self.logit_rows
+        self._rows = self._logit_rows
         kept = self._buffer("kept hidden", hidden.width), self._buffer("kept queries", queries.width)
         self._record(Kind.KEEP_LOGIT_ROWS, hidden, kept[0])
         self._record(Kind.KEEP_LOGIT_ROWS, queries, kept[1])
@@ -95,20 +115,20 @@ class Program:
         if (role, width) not in self._buffers:
             # Kernels read and write whole tiles. One vector more keeps rows from sharing a cache set.
             stride = round_up(width, WIDEST_TILE * LANES) + LANES
-            self._buffers[role, width] = Buffer(mapped((self.capacity, stride)), width)
+            self._buffers[role, width] = Buffer(mapped((self.capacity.rows, stride)), width)
         return self._buffers[role, width]
 
-    def _record(
-        self, kind: Kind, source: Buffer | None = None, target: Buffer | None = None, **fields: int
-    ) -> None:
-        known = {"kind": kind, "model": address(self._model), "rows": address(self._rows)}
-        if source:
-            known |= {"source": address(source.array), "source_stride": source.array.shape[1]}
-            known["width"] = source.width
-        if target:
-            known |= {"target": address(target.array), "target_stride": target.array.shape[1]}
-        known |= fields
-        self._recorded.append(tuple(known.get(name, 0) for name in OPERATION.names or ()))
+    def _record(self, kind: Kind, x: Buffer | None = None, y: Buffer | None = None, **given: int) -> None:
+        fields = {"kind": kind, "model": address(self._model), "rows": address(self._rows)}
+        if x:
+            fields.update(source=address(x.array), source_stride=x.array.shape[1], width=x.width)
+        if y:
+            fields.update(target=address(y.array), target_stride=y.array.shape[1])
+        self._recorded.append(make_record(OPERATION, **fields | given))
+
+    def _finish(self) -> Operations:
+        records, self._recorded = np.concatenate(self._recorded), []
+        return Operations(records, address(records))
 
 
 def _matrix_fields(matrix: Packed) -> dict[str, int]:

@@ -24,6 +24,7 @@ class Kind(IntEnum):
     ATTEND = 7
     KEEP_LOGIT_ROWS = 8
     SAMPLE = 9
+    LAY_OUT = 10
 
 
 class Format(IntEnum):
@@ -39,20 +40,23 @@ def _record(integers: str, reals: str = "") -> np.dtype[np.void]:
 
 # One kernel call. `source` and `target` are float32 [rows, stride], of which `width` columns are read.
 # `weight` is a packed matrix of `panels` panels, or a norm's scale. `key_weight` is the keys' norm.
+# LAY_OUT goes from a step's inbox to its logit rows' record, and SAMPLE's target is its draws.
 OPERATION = _record(
     "kind model rows source source_stride target target_stride width"
     " weight format panels panel_bytes bias key_weight layer"
 )
 
 # What is the same in every step. The cache is [pages, layers, kv_heads, 2, PAGE_SIZE * padded_head_size],
-# where K is [head_size, PAGE_SIZE] and V is [PAGE_SIZE, padded_head_size].
+# where K is [head_size, PAGE_SIZE] and V is [padded_head_size / LANES, PAGE_SIZE, LANES].
 MODEL = _record(
-    "cache page_floats kv_heads group head_size padded_head_size frequencies angles", "norm_epsilon"
+    "cache page_count page_floats vocab_size kv_heads group head_size padded_head_size span_rows"
+    " frequencies angles",
+    "norm_epsilon",
 )
 
 # The rows that an operation covers: all of a step's, or its logit rows, which are `chosen` from those.
 # Span s is the rows from spans[s] to spans[s + 1], which are of one sequence and attend together.
-ROWS = _record("count tokens positions slots chosen sequences page_table spans table_width span_count draws")
+ROWS = _record("count tokens positions slots chosen sequences page_table table_width spans span_count")
 
 # `top` is -1 when no score is wanted, and `allowed_words` is -1 without a mask. A coldness of 0 is greedy.
 DRAW = _record(
@@ -60,6 +64,14 @@ DRAW = _record(
     " bias bias_count banned banned_count allowed allowed_words history history_length prompt_length",
     "coldness top_p min_p repetition_penalty frequency_penalty presence_penalty logprob",
 )
+
+
+def make_record(dtype: np.dtype[np.void], **fields: float) -> np.ndarray[Any, Any]:
+    """An array of one. Fields that are not given are 0."""
+    record = np.zeros(1, dtype)
+    for name, value in fields.items():
+        record[name] = value
+    return record
 
 
 def address(array: np.ndarray[Any, Any] | None) -> int:

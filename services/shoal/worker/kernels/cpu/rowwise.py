@@ -2,13 +2,23 @@
 
 import math
 
-import numpy as np
-
 from shoal.worker.kernels.cpu.host import LANES
 from shoal.worker.kernels.cpu.jit import kernel
 from shoal.worker.kernels.cpu.records import Record, model_at, rows_at
 from shoal.worker.kernels.cpu.tiles import widen_pair
-from shoal.worker.kernels.cpu.vectors import Pointer, first_lanes, floats, fma, full, ints, load, sum_lanes
+from shoal.worker.kernels.cpu.vectors import (
+    Pointer,
+    first_lanes,
+    float32,
+    float64,
+    floats,
+    fma,
+    full,
+    ints,
+    load,
+    store,
+    sum_lanes,
+)
 from shoal.worker.kernels.interface import PAGE_SIZE
 
 CHUNK_ROWS = 16
@@ -28,10 +38,10 @@ def embed(op: Record, row: int, scratch: Pointer) -> None:
 @kernel
 def angles(op: Record, row: int) -> None:
     """The row's cosines, then its sines, for every layer to use."""
-    model, position = model_at(op.model), np.float32(ints(rows_at(op.rows).positions)[row])
+    model, position = model_at(op.model), float32(ints(rows_at(op.rows).positions)[row])
     target, half = floats(model.angles) + row * model.head_size, model.head_size // 2
     for at in range(half):
-        angle = np.float64(position * floats(model.frequencies)[at])
+        angle = float64(position * floats(model.frequencies)[at])
         target[at], target[half + at] = math.cos(angle), math.sin(angle)
 
 
@@ -49,7 +59,7 @@ def norm(source: Pointer, target: Pointer, size: int, scale: Pointer, epsilon: f
     for at in range(0, size, LANES):
         x = first_lanes(load(source + at), size - at, 0.0)
         squares = fma(x, x, squares)
-    factor = np.float32(1 / math.sqrt(sum_lanes(squares) / size + epsilon))
+    factor = float32(1 / math.sqrt(sum_lanes(squares) / size + epsilon))
     for at in range(size):
         target[at] = source[at] * factor * scale[at]
 
@@ -62,7 +72,7 @@ def rotate_and_store(op: Record, row: int, kv_head: int, scratch: Pointer) -> No
     qkv, turn = floats(op.source) + row * op.source_stride, floats(model.angles) + row * size
     slot = ints(rows_at(op.rows).slots)[row]
     keys = head_in_cache(op, kv_head) + slot // PAGE_SIZE * model.page_floats
-    values = keys + (PAGE_SIZE + slot % PAGE_SIZE) * model.padded_head_size
+    values = keys + (PAGE_SIZE * model.padded_head_size + slot % PAGE_SIZE * LANES)
 
     key, value = qkv + (heads + kv_head) * size, qkv + (heads + model.kv_heads + kv_head) * size
     for member in range(model.group + 1):
@@ -79,8 +89,8 @@ def rotate_and_store(op: Record, row: int, kv_head: int, scratch: Pointer) -> No
             head[half + at] = scratch[half + at] * turn[at] + scratch[at] * turn[half + at]
     for at in range(size):
         keys[at * PAGE_SIZE + slot % PAGE_SIZE] = key[at]
-    for at in range(size):
-        values[at] = value[at]
+    for at in range(0, size, LANES):
+        store(values + at * PAGE_SIZE, load(value + at))
 
 
 @kernel

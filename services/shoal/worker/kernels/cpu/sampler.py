@@ -1,26 +1,27 @@
 """Turns a row of logits into a token and its score. A chunk is one draw.
 
-Nothing is sorted. Each filter becomes a floor under the logits, found by bisection, and the Gumbel-max draw
-is made in its equivalent form: the largest weight / -log(1 - uniform).
+A token's weight is exp((logit - peak) / temperature). The Gumbel-max draw is made in an equivalent form that
+needs few logarithms: a race, won by the largest weight / -log(1 - uniform).
 """
 
 import math
 
-import numpy as np
 from llvmlite import ir
 from numba import types
 
 from shoal.worker.engine.step import NO_TOKEN
+from shoal.worker.kernels.cpu.filters import find_floor, weigh
 from shoal.worker.kernels.cpu.host import LANES
 from shoal.worker.kernels.cpu.jit import instruction, kernel
-from shoal.worker.kernels.cpu.records import DRAW, Record, draw_at, rows_at
+from shoal.worker.kernels.cpu.records import DRAW, Record, draw_at
 from shoal.worker.kernels.cpu.vectors import (
     FLOATS,
     WORDS,
     Pointer,
     any_above,
     emit_splat,
-    exp,
+    float32,
+    float64,
     floats,
     full,
     if_at_least,
@@ -29,23 +30,21 @@ from shoal.worker.kernels.cpu.vectors import (
     max_lane,
     maximum,
     store,
-    sum_lanes,
     vector,
 )
 from shoal.worker.kernels.noise import FIRST_MULTIPLIER, LARGEST, SECOND_MULTIPLIER
 
 _DRAW_BYTES = DRAW.itemsize
-_RUN = 64 * LANES  # float32 adds up this many weights, and float64 adds up the runs
 
 
 def scratch_floats(vocab_size: int) -> int:
-    return 2 * (vocab_size + 2 * LANES)
+    return 3 * (vocab_size + 2 * LANES)
 
 
 @kernel
 def sample(op: Record, row: int, scratch: Pointer) -> None:
     """Fills in the draw's token, and its score if it asks. The token comes in as the given one, if any."""
-    draw = draw_at(rows_at(op.rows).draws + row * _DRAW_BYTES)
+    draw = draw_at(op.target + row * _DRAW_BYTES)
     logits, size = floats(op.source) + row * op.source_stride, -(-op.width // LANES) * LANES
     for at in range(op.width, size):
         logits[at] = -math.inf
@@ -73,14 +72,15 @@ def sample(op: Record, row: int, scratch: Pointer) -> None:
                 if draw.top > 0:
                     ints(draw.top_ids)[0], floats(draw.top_logprobs)[0] = best, 0.0
         else:
-            floor, total = _filter(draw, edited, size, peak, weights)
+            floor = find_floor(draw, edited, size, peak, weights)
+            total = weigh(edited, size, peak, draw.coldness, floor, weights)
             if token == NO_TOKEN:
                 token = _race(draw, weights, size)
             if draw.as_sampled:
                 _score(draw, token, edited, size, peak, draw.coldness, floor, total)
     if draw.top >= 0 and not draw.as_sampled:
-        floor, coldness = np.float32(-LARGEST), np.float64(1)
-        total = _weigh(logits, size, plain_peak, coldness, floor, weights)
+        floor, coldness = float32(-LARGEST), float64(1)
+        total = weigh(logits, size, plain_peak, coldness, floor, weights)
         _score(draw, token, logits, size, plain_peak, coldness, floor, total)
     draw.token = token
 
@@ -123,7 +123,7 @@ def _adjust(draw: Record, logits: Pointer, vocab_size: int, counts: Pointer) -> 
     for at in range(draw.history_length):
         token = history[at]
         if 0 <= token < vocab_size and counts[token] >= 0:
-            logit, count = np.float64(logits[token]), counts[token]
+            logit, count = float64(logits[token]), counts[token]
             logit = logit / draw.repetition_penalty if logit > 0 else logit * draw.repetition_penalty
             logit -= draw.frequency_penalty * count + (draw.presence_penalty if count else 0.0)
             logits[token], counts[token] = min(logit, LARGEST), -1
@@ -142,70 +142,17 @@ def _forbid(draw: Record, logits: Pointer, vocab_size: int) -> None:
 
 
 @kernel
-def _filter(draw: Record, logits: Pointer, size: int, peak: float, weights: Pointer) -> tuple[float, float]:
-    """Returns the lowest logit that may be drawn and the weights' sum, and leaves the weights."""
-    floor = np.float32(-LARGEST)
-    if 0 < draw.top_k < size:
-        for at in range(0, size, LANES):
-            store(weights + at, 1.0)
-        floor = _floor_that_holds(np.float64(draw.top_k), logits, weights, size, floor, peak)
-    if draw.top_p < 1:
-        total = _weigh(logits, size, peak, draw.coldness, floor, weights)
-        floor = _floor_that_holds(draw.top_p * total, logits, weights, size, floor, peak)
-    if draw.min_p > 0:
-        floor = max(floor, np.float32(peak + math.log(min(draw.min_p, 1.0)) / draw.coldness))
-    return floor, _weigh(logits, size, peak, draw.coldness, floor, weights)
-
-
-@kernel
-def _weigh(logits: Pointer, size: int, peak: float, coldness: float, floor: float, weights: Pointer) -> float:
-    total = 0.0
-    for run in range(0, size, _RUN):
-        part = full(0.0)
-        for at in range(run, min(run + _RUN, size), LANES):
-            x = load(logits + at)
-            weight = if_at_least(x, floor, exp((x - peak) * coldness), 0.0)
-            store(weights + at, weight)
-            part = part + weight
-        total += sum_lanes(part)
-    return total
-
-
-@kernel
-def _floor_that_holds(
-    wanted: float, logits: Pointer, weights: Pointer, size: int, low: float, high: float
-) -> float:
-    """The highest logit, from low to high, such that the tokens at or above it weigh `wanted`."""
-    while low < high:
-        middle = np.float32(low / 2 + high / 2)
-        middle = middle if middle > low else high
-        # Bounds jump to the nearest logits, so the search ends when one is left, not after 32 halvings.
-        held, below, above_negated = 0.0, full(low), full(-high)
-        for run in range(0, size, _RUN):
-            part = full(0.0)
-            for at in range(run, min(run + _RUN, size), LANES):
-                x = load(logits + at)
-                part = part + if_at_least(x, middle, load(weights + at), 0.0)
-                below = maximum(if_at_least(x, middle, low, x), below)
-                above_negated = maximum(if_at_least(x, middle, 0.0 - x, -high), above_negated)
-            held += sum_lanes(part)
-        if held >= wanted:
-            low = -max_lane(above_negated)
-        else:
-            high = max_lane(below)
-    return low
-
-
-@kernel
 def _race(draw: Record, weights: Pointer, size: int) -> int:
     winner, best, uniforms = 0, 0.0, weights + size
     for at in range(0, size, LANES):
+        if not any_above(load(weights + at), 0.0):
+            continue
         uniform = _uniforms(at, draw.first_key, draw.second_key)
         # -log(1 - u) is at least u, so few tokens get as far as the logarithm.
         if any_above(load(weights + at), uniform * best):
             store(uniforms, uniform)
             for lane in range(LANES):
-                speed = weights[at + lane] / -math.log1p(-min(np.float64(uniforms[lane]), 1 - 2.0**-32))
+                speed = weights[at + lane] / -math.log1p(-min(float64(uniforms[lane]), 1 - 2.0**-32))
                 if speed > best:
                     winner, best = at + lane, speed
     return winner
@@ -222,11 +169,11 @@ def _score(
     floor: float,
     total: float,
 ) -> None:
-    shift, scale = math.log(total), np.float32(coldness)
+    shift, scale = math.log(total), float32(coldness)
     draw.logprob = (logits[token] - peak) * scale - shift if logits[token] >= floor else -math.inf
     if draw.top == 0:
         return
-    ids, kept, bar = ints(draw.top_ids), 0, np.float32(-math.inf)
+    ids, kept, bar = ints(draw.top_ids), 0, float32(-math.inf)
     for at in range(0, size, LANES):
         if any_above(load(logits + at), bar):
             for candidate in range(at, at + LANES):

@@ -192,14 +192,13 @@ def key_tile(
     _emit_tiles(builder, tile, sweep, resumes=False)
 
 
-@instruction(types.void, _tile, float_pointer, int_pointer, *[types.int64] * 4, _pages_ahead)
+@instruction(types.void, _tile, float_pointer, int_pointer, *[types.int64] * 3, _pages_ahead)
 def value_tile(
     builder: ir.IRBuilder,
     tile: ir.Value,
     values: ir.Value,
     pages: ir.Value,
     page_floats: ir.Value,
-    slot_floats: ir.Value,
     first: ir.Value,
     end: ir.Value,
     ahead: ir.Value,
@@ -221,7 +220,10 @@ def value_tile(
             low = call(builder, "llvm.smax.i64", I64, builder.sub(first, base), I64(0))
             high = call(builder, "llvm.smin.i64", I64, builder.sub(end, base), size)
             with cgutils.for_range(builder, high, start=low) as slot:
-                offsets = [_linear(builder, I64(at * LANES), slot.index, slot_floats) for at in range(panels)]
+                offsets = [
+                    _linear(builder, I64(at * PAGE_SIZE * LANES), slot.index, I64(LANES))
+                    for at in range(panels)
+                ]
                 for offset in offsets:
                     _prefetch(builder, builder.gep(coming, [offset]))
                 ws = [emit_load(builder, builder.gep(here, [offset])) for offset in offsets]

@@ -24,7 +24,7 @@ I32, I64, F32 = ir.IntType(32), ir.IntType(64), ir.FloatType()
 FLOATS, WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 
 
-class _VectorType(types.Type):
+class _VectorType(types.Type):  # type: ignore[misc]
     def can_convert_from(self, context: Any, other: Any) -> Any:
         return context.can_convert(other, types.float32) if isinstance(other, types.Number) else None
 
@@ -95,6 +95,8 @@ load = instruction(vector, float_pointer)(lambda builder, pointer: emit_load(bui
 store = instruction(types.void, float_pointer, vector)(emit_store)
 fma = instruction(vector, vector, vector, vector)(emit_fma)
 maximum = instruction(vector, vector, vector)(_emit_maximum)
+float32 = instruction(types.float32, types.float32)(lambda builder, number: number)
+float64 = instruction(types.float64, types.float64)(lambda builder, number: number)
 
 
 @instruction(float_pointer, types.int64)

@@ -46,7 +46,7 @@ class ReferenceBackend:
         self.page_bytes = math.prod(self._page_shape) * torch.float32.itemsize
         self.on_gpu = self._device.type == "cuda"
         torch.set_num_threads(threads)
-        detail = torch.cuda.get_device_name(self._device) if self.on_gpu else f"{threads} threads"
+        detail = torch.cuda.get_device_name(self._device) if self.on_gpu else f"threads: {threads}"
         self.description = f"reference ({device}, {detail})"
 
     def free_memory(self) -> int:

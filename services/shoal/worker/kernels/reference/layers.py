@@ -57,7 +57,7 @@ class TorchKernels:
         return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + self._config.norm_epsilon) * scale
 
     def project(self, x: torch.Tensor, matrix: Linear) -> torch.Tensor:
-        slices = matrix.weight.split(max(1, _SLICE // x.shape[1]))
+        slices = torch.split(matrix.weight, max(1, _SLICE // x.shape[1]))
         y = torch.cat([functional.linear(x, weight.float()) for weight in slices], dim=1)
         return y if matrix.bias is None else y + matrix.bias
 
@@ -72,8 +72,8 @@ class TorchKernels:
         self, qkv: torch.Tensor, layer: int, norms: tuple[torch.Tensor, torch.Tensor] | None
     ) -> torch.Tensor:
         config = self._config
-        heads = qkv.unflatten(1, (-1, config.head_size))
-        queries, keys, values = heads.split([config.heads, config.kv_heads, config.kv_heads], dim=1)
+        heads = torch.unflatten(qkv, 1, (-1, config.head_size))
+        queries, keys, values = torch.split(heads, [config.heads, config.kv_heads, config.kv_heads], dim=1)
         if norms:
             queries, keys = self.norm(queries, norms[0]), self.norm(keys, norms[1])
         pages, offsets = self._slots // PAGE_SIZE, self._slots % PAGE_SIZE
