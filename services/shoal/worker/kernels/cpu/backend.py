@@ -25,6 +25,12 @@ _FIRST_CAPACITY = Capacity(rows=256, inbox=1 << 16)
 class CpuExecutor:
     def __init__(self, config: ModelConfig, crew: Crew, model: Model[Packed, Tensor], cache: Tensor) -> None:
         self._config, self._crew = config, crew
+        scratch_floats = max(
+            linear.SCRATCH_FLOATS,
+            attention.scratch_floats(config.heads // config.kv_heads, round_up(config.head_size, LANES)),
+            sampler.scratch_floats(config.vocab_size),
+        )
+        crew.reserve_scratch(scratch_floats)
         self._record = partial(Program, config, model, cache)
         self._program = self._record(_FIRST_CAPACITY)
         self._logit_count = 0
@@ -58,12 +64,7 @@ class CpuBackend:
     on_gpu = False
 
     def __init__(self, config: ModelConfig, threads: int) -> None:
-        scratch_floats = max(
-            linear.SCRATCH_FLOATS,
-            attention.scratch_floats(config.heads // config.kv_heads, round_up(config.head_size, LANES)),
-            sampler.scratch_floats(config.vocab_size),
-        )
-        self._config, self._crew = config, Crew(threads, scratch_floats)
+        self._config, self._crew = config, Crew(threads)
         self._page_shape = (config.layers, config.kv_heads, 2, PAGE_SIZE * round_up(config.head_size, LANES))
         self.page_bytes = math.prod(self._page_shape) * FLOAT32.itemsize
         self.description = f"cpu ({VECTOR_UNIT}, {threads} thread{'s' if threads > 1 else ''})"

@@ -43,10 +43,8 @@ Watch = Callable[[Kind], AbstractContextManager[object]]
 class Crew:
     """The calling thread, and threads - 1 helpers that live as long as this object."""
 
-    def __init__(self, threads: int, scratch_floats: int) -> None:
-        self._scratch = mapped((threads, round_up(scratch_floats, _LINE)))
-        board = mapped(((_RUNS + threads * _LINE) // 8,), np.dtype(np.int64))
-        board[_SCRATCH // 8], board[_SCRATCH_BYTES // 8] = address(self._scratch), self._scratch.strides[0]
+    def __init__(self, threads: int) -> None:
+        self._board = board = mapped(((_RUNS + threads * _LINE) // 8,), np.dtype(np.int64))
         board[_BELL // 8], board[_ROPE // 8] = os.pipe()
         board[_THREADS // 8] = threads
         self._take_part = partial(_compile(), address(board))
@@ -58,6 +56,10 @@ class Crew:
         for helper in helpers:
             helper.start()
         weakref.finalize(self, _dismiss, helpers, board)
+
+    def reserve_scratch(self, floats_per_thread: int) -> None:
+        self._scratch = scratch = mapped((self._board[_THREADS // 8], round_up(floats_per_thread, _LINE)))
+        self._board[_SCRATCH // 8], self._board[_SCRATCH_BYTES // 8] = address(scratch), scratch.strides[0]
 
     def run(self, operations: Operations) -> None:
         if self._watch is None:
