@@ -17,11 +17,14 @@ def real_model():
 @pytest.fixture(scope="session")
 def make_tiny_model(real_model):
     """Writes seeded random weights into a folder, beside the real model's tokenizer and chat template."""
+    import torch
+
     from tests.checkpoints import make_checkpoint
 
     def make(folder, seed=0, **config):
-        sizes = {"vocab_size": 49152, "max_position_embeddings": 32768, "tie_word_embeddings": True}
-        make_checkpoint(folder, seed=seed, **{"bos_token_id": 1, "eos_token_id": 2, **sizes, **config})
+        sizes = {"vocab_size": 49152, "max_position_embeddings": 32768, "hidden_size": 32}
+        rest = {"bos_token_id": 1, "eos_token_id": 2, "dtype": torch.bfloat16}
+        make_checkpoint(folder, seed=seed, **sizes | rest | config)
         for name in ("tokenizer.json", "tokenizer_config.json"):
             shutil.copyfile(real_model / name, folder / name)
         return folder

@@ -18,6 +18,9 @@ from shoal.v1 import admin_pb2_grpc, inference_pb2_grpc
 
 PATIENCE = 120  # Only a failing test waits this long. A first start compiles the kernels.
 
+# A request that outlasts any test, and gives the same tokens every time.
+ENDLESS = {"max_tokens": 30_000, "ignore_eos": True, "seed": 1}
+
 
 def wait_until(condition, what="the condition"):
     """Returns the condition's first true value."""
@@ -87,7 +90,7 @@ class Service:
 
 
 class Cluster:
-    """`worker`, `scheduler` and `tokenizer` are each service's settings. Workers are named w1, w2 and so on."""
+    """`worker`, `scheduler` and `tokenizer` are each service's settings. Workers are named w1, w2, ..."""
 
     def __init__(
         self, folder: Path, model, workers=1, *, worker=None, scheduler=None, tokenizer=None, env=None
@@ -149,6 +152,31 @@ class Cluster:
         return wait_until(
             lambda: [each.worker_id for each in self.status().workers if each.running_requests]
         )[0]
+
+    def tokens_made(self):
+        return sum(each.generated_tokens for each in self.status().workers)
+
+    def start_endless(self, **fields):
+        """A stream that has begun to answer."""
+        stream = self.client.stream("a", logprobs=True, **ENDLESS | fields)
+        next(stream)
+        return stream
+
+    def finish_endless(self, stream):
+        """Sees that the stream is still being fed, and then ends it and returns all that it got."""
+        made = self.tokens_made()
+        wait_until(lambda: self.tokens_made() > made + 20, "more tokens")
+        assert self.client.abort(stream.request_id)
+        return stream.result()
+
+    def check_undisturbed(self, stream):
+        """Finishes the stream, and compares it bit for bit with one that nothing happened to."""
+        answer = self.finish_endless(stream)
+        got = answer.completions[0]
+        again = self.client.generate("a", logprobs=True, **ENDLESS | {"max_tokens": len(got.token_ids)})
+        wanted = again.completions[0]
+        assert (got.token_ids, got.text, got.logprobs) == (wanted.token_ids, wanted.text, wanted.logprobs)
+        return answer
 
     def wait_idle(self):
         """Idle means empty: no request and no page is held anywhere."""

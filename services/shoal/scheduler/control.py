@@ -66,7 +66,9 @@ class Control:
         weights = Weights(source, fingerprint, version or default_version(fingerprint))
         self.fleet.save(replace(self.fleet.desired, weights=weights))
         results: Results = {}
-        for member in sorted(self.fleet.members.values(), key=lambda member: member.serving):
+        waiting = list(self.fleet.members.values())
+        while waiting:  # Those with the least to finish go first, so that the new weights are soon in use.
+            waiting.remove(member := min(waiting, key=lambda each: (each.serving, len(each.lane.tickets))))
             results |= await self._swap(member, weights)
         return merge(results, _KEPT)
 

@@ -1,0 +1,224 @@
+"""UpdateWeights, and the desired state that outlives workers and the scheduler."""
+
+import itertools
+import os
+import runpy
+import shutil
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.harness import wait_until
+
+PROMPT = list(range(100, 140))
+FIELDS = {"max_tokens": 40, "seed": 1, "ignore_eos": True, "logprobs": True}
+
+
+@pytest.fixture(scope="module")
+def models(tiny_model, make_tiny_model, tmp_path_factory):
+    return {"a": tiny_model} | {
+        name: make_tiny_model(tmp_path_factory.mktemp(name), seed) for seed, name in enumerate("bc", 1)
+    }
+
+
+@pytest.fixture(scope="module")
+def fresh(models, start_module_cluster):
+    """What a cluster that was started from each model answers."""
+    cluster, answers = start_module_cluster(workers=0), {}
+    for name, folder in models.items():
+        worker = cluster.add_worker(model=folder)
+        answers[name] = bits(cluster.wait_ready().client.generate(PROMPT, **FIELDS))
+        worker.kill()
+        wait_until(lambda: not cluster.status().workers)
+    assert len(set(answers.values())) == len(models)
+    return answers
+
+
+@pytest.fixture(scope="module")
+def pair(start_module_cluster):
+    return start_module_cluster(workers=2)
+
+
+def bits(answer):
+    return answer.token_ids, answer.completions[0].logprobs
+
+
+def versions(answer):
+    return [each.version for each in answer.completions[0].weights]
+
+
+def serves(cluster, version, expected):
+    status, answer = cluster.status(), cluster.client.generate(PROMPT, **FIELDS)
+    assert {status.weights_version, *(each.weights_version for each in status.workers)} == {version}
+    assert (versions(answer), bits(answer)) == ([version], expected)
+    return answer
+
+
+def test_twenty_updates_under_eight_streams_fail_nothing_and_each_answer_is_its_versions(pair, models, fresh):
+    assert pair.admin.update_weights(models["a"], version="a0").success
+    done, answers = threading.Event(), []
+
+    def keep_streaming():
+        while not done.is_set():
+            answers.append(pair.client.stream(PROMPT, **FIELDS).result())
+
+    with ThreadPoolExecutor(8) as threads:
+        streams = [threads.submit(keep_streaming) for _ in range(8)]
+        try:
+            for number, name in zip(range(1, 21), itertools.cycle("bca"), strict=False):
+                result = pair.admin.update_weights(models[name], version=(version := f"{name}{number}"))
+                assert (result.success, len(result.results)) == (True, 2)
+                wait_until(lambda version=version: [version] in map(versions, answers))
+        finally:
+            done.set()
+    assert [each.result() for each in streams] == [None] * 8
+    for answer in answers:
+        [version] = versions(answer)
+        assert bits(answer) == fresh[version[0]]
+
+
+def test_no_cache_survives_an_update_and_a_rewritten_folder_is_read_again(pair, models, fresh, tmp_path):
+    labels = []
+    for name in "bc":
+        shutil.copytree(models[name], tmp_path, dirs_exist_ok=True)
+        assert pair.admin.update_weights(tmp_path).success
+        labels.append(pair.status().weights_version)
+        assert serves(pair, labels[-1], fresh[name]).usage.cached_tokens == 0
+    assert labels[0] != labels[1]
+    os.truncate(tmp_path / "model.safetensors", 0)
+    serves(pair, labels[-1], fresh["c"])
+
+
+@pytest.mark.parametrize("fault", ["missing", "truncated", "shapes", "pickle", "vocabulary"])
+def test_a_checkpoint_that_cannot_be_used_changes_nothing(
+    pair, models, fresh, make_tiny_model, tmp_path, fault
+):
+    pair.admin.update_weights(models["b"], version="good")
+    folder = make_tiny_model(tmp_path / "new", 5, **({"intermediate_size": 48} if fault == "shapes" else {}))
+    weights, tokenizer = folder / "model.safetensors", folder / "tokenizer.json"
+    match fault:
+        case "missing":
+            shutil.rmtree(folder)
+        case "truncated":
+            os.truncate(weights, weights.stat().st_size - 100)
+        case "pickle":
+            weights.rename(folder / "pytorch_model.bin")
+        case "vocabulary":
+            tokenizer.write_text(tokenizer.read_text().replace("<reponame>", "<other>"))
+    result = pair.admin.update_weights(folder, version="bad")
+    cause = {"missing": "not a folder", "shapes": "another model", "pickle": "safetensors"}.get(fault, fault)
+    assert (result.success, len(result.results)) == (False, 2)
+    assert cause in result.message.replace(str(tmp_path), "")
+    assert "nothing changed" in result.message
+    serves(pair, "good", fresh["b"])
+
+
+def test_one_worker_that_cannot_check_stops_the_update_for_all(pair, models, fresh):
+    pair.admin.update_weights(models["b"], version="good")
+    pair.workers["w2"].freeze()
+    try:
+        result = pair.admin.update_weights(models["c"], worker_timeout=1)
+    finally:
+        pair.workers["w2"].thaw()
+    assert (result.success, [each.success for each in result.results]) == (False, [True, False])
+    serves(pair, "good", fresh["b"])
+
+
+@pytest.mark.parametrize("why", ["timeout", "pause", "release"])
+def test_a_stream_that_must_go_on_with_new_weights_says_where(pair, models, why):
+    pair.admin.update_weights(models["a"], version="old")
+    stream = pair.start_endless()
+    if why != "timeout":
+        pair.admin.pause()
+    if why == "release":
+        pair.admin.release_memory()
+    assert pair.admin.update_weights(models["b"], version="new", worker_timeout=1.5).success
+    assert pair.admin.resume().success
+    answer = pair.finish_endless(stream)
+    assert versions(answer) == ["old", "new"]
+    cut = answer.completions[0].weights[1].first_token
+    fields = FIELDS | {"output_prefix": answer.token_ids[:cut], "max_tokens": len(answer.token_ids)}
+    assert pair.client.generate("a", **fields).token_ids == answer.token_ids[cut:]
+
+
+def test_an_update_waits_for_a_running_stream_while_the_rest_serve_and_outlives_its_caller(
+    pair, models, fresh
+):
+    pair.admin.update_weights(models["a"], version="old")
+    stream = pair.start_endless()
+    call = pair.admin.update_weights.submit(models["b"], version="new")
+    states = [("ready", "new"), ("updating", "old")]
+    wait_until(lambda: sorted((each.state, each.weights_version) for each in pair.status().workers) == states)
+    call.cancel()
+    assert bits(pair.client.generate(PROMPT, **FIELDS)) == fresh["b"]
+    assert pair.admin.abort_requests(all=True).success
+    assert versions(stream.result()) == ["old"]
+    assert pair.admin.flush_cache().success  # It queues behind the update.
+    serves(pair, "new", fresh["b"])
+
+
+def test_a_worker_whose_swap_finds_other_contents_serves_nothing_until_they_are_right(
+    start_cluster, models, fresh, tmp_path
+):
+    cluster = start_cluster()
+    shutil.copytree(models["b"], tmp_path, dirs_exist_ok=True)
+    stream = cluster.start_endless()
+    call = cluster.admin.update_weights.submit(tmp_path, version="new")
+    wait_until(lambda: cluster.status().weights_version == "new")
+    shutil.copytree(models["c"], tmp_path, dirs_exist_ok=True)
+    stream.close()
+    assert (call.result().success, "has changed" in call.result().message) == (False, True)
+    waiting = cluster.client.submit(PROMPT, **FIELDS)
+    wait_until(lambda: cluster.status().queued_requests == 1)
+    assert cluster.status().workers[0].state == "updating"
+    shutil.copytree(models["b"], tmp_path, dirs_exist_ok=True)
+    assert bits(waiting.result()) == fresh["b"]
+
+
+def test_desired_state_survives_a_restart_in_mid_update_and_one_of_the_whole_cluster(
+    start_cluster, models, fresh
+):
+    cluster = start_cluster(workers=2)
+    cluster.admin.configure(max_running=5, max_batch_size=3)
+    stream = cluster.start_endless()
+    cluster.admin.update_weights(models["b"], version="new", no_wait=True)
+    wait_until(lambda: cluster.status().weights_version == "new")
+    cluster.scheduler.kill()
+    cluster.scheduler.start()
+    cluster.wait_ready()
+    assert versions(cluster.finish_endless(stream))[-1] == "new"
+    serves(cluster, "new", fresh["b"])
+
+    cluster.admin.pause()
+    for service in (everything := [cluster.scheduler, *cluster.workers.values()]):
+        service.kill()
+    for service in everything:
+        service.start()
+    status = cluster.wait_ready(state="paused").status()
+    assert (status.paused, status.batching.max_running, status.batching.max_batch_size) == (True, 5, 3)
+    cluster.admin.resume()
+    serves(cluster, "new", fresh["b"])
+
+    # The saved weights belong to the model that the cluster was started from.
+    for worker in cluster.workers.values():
+        worker.kill()
+    cluster.add_worker(model=models["c"])
+    assert bits(cluster.wait_ready().client.generate(PROMPT, **FIELDS)) == fresh["c"]
+
+    cluster.scheduler.kill()
+    (cluster.folder / "state" / "state.json").write_text('{"format": 1, "check')
+    cluster.scheduler.start()
+    assert cluster.scheduler.exit_code() == 1
+    assert "state.json is damaged" in cluster.scheduler.log.splitlines()[-1]
+
+
+def test_the_rollout_example_runs(pair, models, monkeypatch, capsys):
+    pair.admin.update_weights(models["a"])
+    monkeypatch.setenv("SHOAL_ADDRESS", pair.address)
+    monkeypatch.setenv("SHOAL_ADMIN_ADDRESS", pair.admin_address)
+    monkeypatch.setattr(sys, "argv", ["rollout_loop.py", "--rounds", "2"])
+    runpy.run_path("examples/rollout_loop.py", run_name="__main__")
+    assert "weights round-1" in capsys.readouterr().out
+    assert pair.status().weights_version == "round-2"

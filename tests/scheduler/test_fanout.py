@@ -1,0 +1,107 @@
+import asyncio
+import time
+from types import SimpleNamespace
+
+import pytest
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.trace import INVALID_SPAN
+
+from shoal.runtime.errors import Code, RequestError
+from shoal.runtime.tracing import Tracing
+from shoal.scheduler.fanout import Queueing, Watching, ask_each, merge
+from shoal.scheduler.operations import HISTORY, Operations
+from shoal.v1.admin_pb2 import ControlResponse
+from shoal.v1.cluster_pb2 import CommandResult
+
+
+async def settle():
+    for _ in range(10):
+        await asyncio.sleep(0)
+
+
+async def test_queued_calls_run_in_order_and_none_that_fails_or_goes_blocks_the_rest():
+    queue, gate, log = Queueing(), asyncio.Event(), []
+
+    def call(name, deadline=None):
+        async def work():
+            log.append(name)
+            await gate.wait()
+            log.append(f"{name} ended")
+            return 1 / 0 if name == "failing" else name
+
+        return asyncio.create_task(queue.wait(queue.enqueue(work, deadline)))
+
+    begun, failing, cancelled = call("begun"), call("failing"), call("cancelled")
+    expired, last = call("expired", time.monotonic()), call("last")
+    await settle()
+    begun.cancel()
+    cancelled.cancel()
+    await settle()
+    gate.set()
+    assert await last == "last"
+    assert log == ["begun", "begun ended", "failing", "failing ended", "last", "last ended"]
+    assert (type(failing.exception()), expired.exception().code) == (
+        ZeroDivisionError,
+        Code.DEADLINE_EXCEEDED,
+    )
+
+
+async def test_the_queue_of_calls_is_bounded():
+    queue = Queueing(max_waiting=2)
+    tasks = [queue.enqueue(settle) for _ in range(2)]
+    with pytest.raises(RequestError, match="already waiting"):
+        queue.enqueue(settle)
+    await asyncio.gather(*tasks)
+    await queue.enqueue(settle)
+
+
+async def test_watchers_share_a_round_get_separate_copies_and_outlive_the_one_that_began_it():
+    watching, gate, rounds = Watching(), asyncio.Event(), []
+
+    async def work():
+        rounds.append(1)
+        await gate.wait()
+        return [[len(rounds)]]
+
+    first, second, third = (asyncio.create_task(watching.watch(work)) for _ in range(3))
+    await settle()
+    first.cancel()
+    gate.set()
+    (await second)[0].append("changed")
+    assert await third == [[1]]
+    assert await watching.watch(work) == [[2]]
+
+
+async def test_silence_is_a_failed_result_beside_the_real_ones():
+    async def question(member, traceparent):
+        if member.id == "b":
+            await asyncio.Event().wait()
+        return CommandResult(success=True, message=f"{member.id} did")
+
+    async def ask(names):
+        members = [SimpleNamespace(id=name) for name in names]
+        return merge(await ask_each(members, question, 0.01, Tracing(TracerProvider()), INVALID_SPAN))
+
+    response = await ask("cba")
+    assert (response.success, response.message) == (False, "a did | b did not answer within 0.01 s | c did")
+    assert [(each.worker_id, each.success) for each in response.results] == [("a", 1), ("b", 0), ("c", 1)]
+    assert ((await ask("ca")).success, (await ask("")).success) == (True, False)
+
+
+async def test_the_history_is_bounded_but_keeps_what_is_unfinished():
+    operations, gate = Operations(), asyncio.Event()
+
+    async def work(slow=False):
+        if slow:
+            await gate.wait()
+        return ControlResponse(success=True)
+
+    slow = operations.track(asyncio.create_task(work(slow=True)))
+    quick = [operations.track(asyncio.create_task(work())) for _ in range(HISTORY + 1)]
+    await settle()
+    with pytest.raises(RequestError, match="not among the last"):
+        operations.get(quick[0])
+    assert (operations.get(quick[1]).done, operations.get(slow).done) == (True, False)
+    gate.set()
+    await settle()
+    assert operations.get(slow) == ControlResponse(success=True, done=True, operation_id=slow)

@@ -1,0 +1,111 @@
+"""A model that can be checked by hand: the next token is a hash of all that attention would read."""
+
+import zlib
+from array import array
+
+import numpy as np
+
+from shoal.worker.engine.decoding import NextToken
+from shoal.worker.engine.loop import Engine
+from shoal.worker.engine.pages import PagePool
+from shoal.worker.engine.planner import Planner
+from shoal.worker.engine.sequence import Request, Sequence
+from shoal.worker.engine.step import NO_TOKEN, Drawn, Score
+
+PAGE = 4
+VOCABULARY = 23
+POISON = 99  # Makes the logits useless.
+
+
+def state_of(tokens):
+    state = 0
+    for token in tokens:
+        state = zlib.crc32(bytes([token]), state)
+    return state
+
+
+def next_token(state, completion):
+    return (state + completion) % VOCABULARY
+
+
+def expected(prompt, count, completion=0, stop_ids=()):
+    tokens = list(prompt)
+    while len(tokens) < len(prompt) + count and (len(tokens) == len(prompt) or tokens[-1] not in stop_ids):
+        tokens.append(next_token(state_of(tokens), completion))
+    return tokens[len(prompt) :]
+
+
+class FakeRunner:
+    """Keeps tokens where a model keeps K and V, so a wrong page gives a wrong answer."""
+
+    def __init__(self, pages, overlaps):
+        self.overlaps = overlaps
+        self.cache = np.full(pages * PAGE, POISON)
+        self.rows = []
+        self._drawn = []
+
+    def forward(self, step):
+        self.rows.append(len(step.tokens))
+        assert len(set(step.slots)) == len(step.slots)
+        self.cache[step.slots] = [token if token >= 0 else self._drawn[-1 - token] for token in step.tokens]
+        self._contexts = []
+        for row in step.logit_rows:
+            pages = step.page_table[np.searchsorted(step.starts, row, "right") - 1]
+            seen = np.arange(step.positions[row] + 1)
+            self._contexts.append(self.cache[pages[seen // PAGE] * PAGE + seen % PAGE].tolist())
+
+    def sample(self, draws):
+        tokens, scores = [], {}
+        for number, (draw, context) in enumerate(zip(draws, self._contexts, strict=True)):
+            state = state_of(context)
+            token = draw.given if draw.given != NO_TOKEN else next_token(state, draw.completion)
+            if draw.allowed is not None:
+                token = int(draw.allowed[0]).bit_length() - 1
+            tokens.append(NO_TOKEN if POISON in context else token)
+            if draw.scoring:
+                scores[number] = Score(state, [], [])
+        self._drawn = [max(0, token) for token in tokens]
+        return lambda: Drawn(tokens, scores)
+
+
+class Bench:
+    """An engine with its outputs gathered by (key, completion)."""
+
+    def __init__(self, pages=64, max_running=8, max_step_tokens=32, overlaps=False):
+        self.runner, self.pool, decoding = FakeRunner(pages, overlaps), PagePool(pages), NextToken()
+        self.planner = Planner(self.pool, PAGE, decoding, max_running, max_step_tokens)
+        self.engine = Engine(self.runner, self.planner, decoding)
+        self.outputs = {}
+        self.finished = []
+        self._keys = 0
+
+    def add(self, prompt, max_tokens, n=1, output=(), sequence=None, **fields):
+        self._keys += 1
+        request = Request(self._keys, array("i", prompt), max_tokens, **{"arrival": self._keys, **fields})
+        for completion in range(n):
+            self.engine.add(Sequence(request, completion, output, **(sequence or {})))
+        return request.key
+
+    def turn(self):
+        def publish(outputs, load):
+            self.load = load
+            for output in outputs:
+                self.outputs.setdefault((output.key, output.completion), []).append(output)
+                if output.finish:
+                    self.finished.append(output.key)
+
+        return self.engine.turn(publish)
+
+    def run(self):
+        for _ in range(20_000):
+            if not self.turn():
+                assert not self.planner.sequences, "the engine is stuck"
+                assert self.pool.available == self.pool.page_count, "a page leaked"
+                return
+        raise AssertionError("the engine never finishes")
+
+    def tokens(self, key, completion=0):
+        return [token for output in self.outputs.get((key, completion), ()) for token in output.tokens]
+
+    def cached(self, key):
+        return next(output.prefill.cached_tokens for output in self.outputs[key, 0] if output.prefill)
