@@ -80,7 +80,7 @@ async def test_callers_share_a_compile_and_one_may_leave(grammars, gate):
     gate.opened.set()
     first, second = await asyncio.gather(*stayers)
     assert first is second
-    assert gate.niceness == [19 if sys.platform == "linux" else os.nice(0)]
+    assert gate.niceness == [min(19, os.nice(0) + trial.NICENESS) if sys.platform == "linux" else os.nice(0)]
 
 
 async def test_an_ordinary_grammar_does_not_wait_for_a_slow_one(grammars, gate):

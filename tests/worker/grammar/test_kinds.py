@@ -61,7 +61,6 @@ async def test_gbnf_and_lark(smol, grammar, good, bad):
         (pb.Constraint(ebnf='start: a\na[capture, stop="b"]: /a*/'), "stop"),
         (pb.Constraint(ebnf='%llguidance {"allow_invalid_utf8": true}\nstart: /./'), "allow_invalid_utf8"),
         (pb.Constraint(ebnf='{"grammars": [{"json_schema": {}}]}'), "constraint.ebnf cannot be enforced"),
-        (pb.Constraint(), "no kind"),
     ],
 )
 async def test_a_broken_grammar_is_refused_with_the_reason(smol, constraint, reason):

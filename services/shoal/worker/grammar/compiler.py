@@ -2,7 +2,7 @@
 
 There are two lanes, each a thread. Every grammar starts in the quick one, where it gets a few
 milliseconds' worth of llguidance's fuel. One that needs more moves to the slow lane, which runs at
-the lowest priority and tries it in a separate process first.
+low priority and tries it in a separate process first.
 """
 
 import asyncio
@@ -14,13 +14,14 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from shoal.runtime.constraints import check_constraint, field_of
+from shoal.runtime.constraints import field_of
 from shoal.runtime.errors import Code, RequestError, invalid
 from shoal.v1 import inference_pb2 as pb
 from shoal.worker.grammar.guides import Grammar
 from shoal.worker.grammar.lane import Lane
 from shoal.worker.grammar.lark import Lark
 from shoal.worker.grammar.matchers import build, build_heavy, is_heavy
+from shoal.worker.grammar.trial import NICENESS
 from shoal.worker.grammar.vocabulary import Vocabulary
 
 MAX_CACHED = 128
@@ -49,9 +50,10 @@ class Grammars:
         self._cache: OrderedDict[bytes, _Compiled] = OrderedDict()  # least recently used first
         self._running: dict[bytes, _Compile] = {}
         self._quick = Lane("grammar-quick", niceness=0)
-        self._slow = Lane("grammar-slow", niceness=19)
+        self._slow = Lane("grammar-slow", niceness=NICENESS)
 
     async def get(self, constraint: pb.Constraint) -> Grammar:
+        """The constraint has passed `check_constraint`."""
         key = _key(constraint)
         if key in self._cache:
             self._cache.move_to_end(key)
@@ -111,7 +113,6 @@ class Grammars:
         return compiled
 
     def _try_quickly(self, constraint: pb.Constraint) -> tuple[Vocabulary, Lark, Grammar | None]:
-        check_constraint(constraint)
         vocabulary = self._vocabulary = self._vocabulary or self._load()
         lark = Lark(constraint, vocabulary.nameable)
         return vocabulary, lark, None if is_heavy(vocabulary, lark) else build(vocabulary, lark)

@@ -22,6 +22,8 @@ _OPTIONAL = re.compile(r"[?*]|\{[0,]")
 _OVER_A_LIMIT = re.compile(r"fuel|too (big|many|complex|expensive)|limit", re.IGNORECASE)
 _REWORDINGS = {
     r"oneOf constraints are not supported.*": "oneOf has alternatives that may overlap; try anyOf",
+    r"json-schema:///": "",
+    r"\s+while processing (.*)": r" (at \1)",
     r"Resource ('.*') is not present in a registry.*": r"$ref leads outside the schema, to \1",
     r"(Pointer '.*' does not exist)": r"$ref: \1",
     r"Unable to determine if regex is empty": "pattern is too complex to combine with other keywords",

@@ -33,6 +33,7 @@ _FIRST_DRAFT = {
 
 # llguidance keeps numbers as doubles, which hold integers exactly only up to here.
 _EXACT = 2**53 - 1
+_BOUNDS = (("maximum", "exclusiveMaximum", 1), ("minimum", "exclusiveMinimum", -1))
 
 # Its formats let through the year 0000, 29 February in any year and a 60th second in any minute.
 _YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
@@ -112,8 +113,9 @@ def _repair(node: Json, draft: int) -> None:
     for key in ("const", "enum"):
         if key in node and _holds_inexact(node[key]):
             raise ValueError(f"{key} holds a number beyond ±{_EXACT}, which cannot be enforced exactly")
-    _repair_bound(node, "maximum", "exclusiveMaximum", 1)
-    _repair_bound(node, "minimum", "exclusiveMinimum", -1)
+    for inclusive, exclusive, outward in _BOUNDS:
+        if inclusive in node or exclusive in node:
+            _repair_bound(node, inclusive, exclusive, outward)
     if isinstance(name := node.get("format"), str) and name in _FORMAT_REPAIRS:
         _also(node, _FORMAT_REPAIRS[name])
 

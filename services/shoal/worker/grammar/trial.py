@@ -12,6 +12,7 @@ import threading
 from contextlib import suppress
 
 MAX_MEMORY = 96 << 20
+NICENESS = 15  # about 3% of a contested core: streams keep their pace, and the compile still ends
 _STACK = 4 << 20  # half of what a thread of the worker has
 _POLL_SECONDS = 0.05
 
@@ -27,12 +28,14 @@ def survives(grammar: str, abandoned: threading.Event) -> bool:
         while child.poll() is None:
             if abandoned.wait(_POLL_SECONDS):
                 child.kill()
+    if child.returncode > 0:  # a crash or a kill ends it by a signal instead
+        raise RuntimeError(f"the trial of a grammar could not run: exit status {child.returncode}")
     return child.returncode == 0
 
 
 def _main() -> None:
     worker = os.getppid()
-    os.nice(19)
+    os.nice(max(0, NICENESS - os.nice(0)))  # on Linux it has come with the lane's
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with suppress(ValueError):  # macOS has no such limit
         resource.setrlimit(resource.RLIMIT_DATA, (MAX_MEMORY, MAX_MEMORY))
