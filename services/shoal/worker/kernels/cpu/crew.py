@@ -34,7 +34,9 @@ _UNFINISHED = _LINE
 _RUNS = 2 * _LINE  # per thread: its run's end in the high half, and its next chunk in the low half
 
 _OPERATION_BYTES = OPERATION.itemsize
-_SPINS = 4000  # about 100 microseconds. A longer wait suggests that the awaited thread needs this core.
+# A waiting thread holds no chunk, so it is the cheapest one for another process to take a core from.
+_SPINS_TO_GIVE_WAY = 64
+_SPINS_TO_NAP = 4000  # over 100 microseconds: the awaited thread has likely lost its core and needs this one
 _NAP_MICROSECONDS = 20
 
 Watch = Callable[[Kind], AbstractContextManager[object]]
@@ -107,10 +109,12 @@ def _take_part(board: int, thread: int, program: int, length: int) -> None:
             if finished:
                 if _add(board + _UNFINISHED, -finished) == finished:
                     _deal(board, _read(board + _CURRENT) + _OPERATION_BYTES)
-            elif waited < _SPINS:
-                _pause()
-            else:
+            elif waited > _SPINS_TO_NAP:
                 _nap(_NAP_MICROSECONDS)
+            elif waited % _SPINS_TO_GIVE_WAY == 0:
+                _give_way()
+            else:
+                _pause()
         if thread == 0:
             break
 
@@ -174,6 +178,11 @@ def _add(builder: ir.IRBuilder, place: ir.Value, value: ir.Value) -> ir.Value:
 def _pause(builder: ir.IRBuilder) -> None:
     if IS_X86:
         call(builder, "llvm.x86.sse2.pause", ir.VoidType())
+
+
+@instruction(types.void)
+def _give_way(builder: ir.IRBuilder) -> None:
+    call(builder, "sched_yield", I32)
 
 
 @instruction(types.void, types.int32)

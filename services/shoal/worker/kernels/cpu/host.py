@@ -7,7 +7,6 @@ from llvmlite import binding
 from numba.core.codegen import get_host_cpu_features
 
 LANES = 16  # floats in a vector; LLVM maps one to as many registers as it takes
-TILE_ROWS = 6
 
 # What Numba compiles for: the host, unless NUMBA_CPU_NAME or NUMBA_CPU_FEATURES says otherwise.
 _FEATURES: str = numba.config.CPU_FEATURES
@@ -19,9 +18,10 @@ IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 _X86_UNIT = next((unit for unit in ("avx512f", "avx2", "avx") if f"+{unit}" in _FEATURES.split(",")), "sse")
 VECTOR_UNIT = _X86_UNIT.removesuffix("f") if IS_X86 else platform.machine()
 
-# The panels of LANES columns in a tile, by its rows. AVX-512 has registers for 24 vectors of sums.
-# AVX2 and NEON have them for six.
-TILE_PANELS = (0, 4, 4, 4, 4, 4, 4) if VECTOR_UNIT == "avx512" else (0, 2, 2, 1, 1, 1, 1)
+# The panels of LANES columns in a tile, by its rows. Beside the operands, AVX-512 has registers for 16
+# vectors of sums. AVX2 and NEON have them for six.
+TILE_PANELS = (0, 2, 2, 2, 2, 2, 2, 2, 2) if VECTOR_UNIT == "avx512" else (0, 2, 2, 1, 1, 1, 1)
+TILE_ROWS = len(TILE_PANELS) - 1
 WIDEST_TILE = max(TILE_PANELS)
 
 

@@ -68,17 +68,19 @@ def _emit_tiles(builder: ir.IRBuilder, fields: ir.Value, sweep: Sweep, resumes: 
                 (row, panel): builder.gep(
                     tile.out, [_linear(builder, I64(panel * LANES), tile.out_stride, I64(row))]
                 )
-                for panel in range(panels)
                 for row in range(rows)
+                for panel in range(panels)
             }
             sums = {
                 place: cgutils.alloca_once_value(builder, emit_load(builder, out) if resumes else FLOATS(0.0))
                 for place, out in outs.items()
             }
             for k, ws in sweep(panels):
-                splats = [emit_splat(builder, builder.load(builder.gep(x, [k]))) for x in xs]
-                for (row, panel), total in sums.items():
-                    builder.store(emit_fma(builder, splats[row], ws[panel], builder.load(total)), total)
+                for row, x in enumerate(xs):
+                    splat = emit_splat(builder, builder.load(builder.gep(x, [k])))
+                    for panel, w in enumerate(ws):
+                        total = sums[row, panel]
+                        builder.store(emit_fma(builder, splat, w, builder.load(total)), total)
             for place, out in outs.items():
                 emit_store(builder, out, builder.load(sums[place]))
             builder.branch(done)
