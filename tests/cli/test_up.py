@@ -72,6 +72,18 @@ def test_nothing_outlives_a_supervisor_that_is_killed(tiny_model):
         wait_until(lambda: gone(children))
 
 
+def test_a_second_signal_does_not_wait_for_a_stuck_service(tiny_model):
+    with up("--model", tiny_model, "--drain-timeout", 3600) as cluster:
+        children, [tokenizer], [worker] = map(cluster.children, (None, "tokenizer", "worker"))
+        worker.suspend()
+        cluster.process.terminate()
+        wait_until(lambda: gone([tokenizer]))
+        assert cluster.process.poll() is None
+        cluster.process.terminate()
+        assert cluster.process.wait() == 0
+        assert gone(children)
+
+
 def test_a_model_that_is_not_there_gets_one_line(tmp_path):
     result = subprocess.run(
         [*SHOAL, "up", *FREE_PORTS, "--model", tmp_path / "no"], capture_output=True, text=True

@@ -12,18 +12,22 @@ from shoal.runtime.addresses import split_address
 def probe(address: str, service: str, timeout: float) -> str | None:
     """What is wrong, or None when the service is SERVING."""
     import grpc
-    from grpc_health.v1 import health_pb2, health_pb2_grpc
+    from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
     options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
     with grpc.insecure_channel(address, options) as channel:
+        check = channel.unary_unary(
+            "/grpc.health.v1.Health/Check",
+            HealthCheckRequest.SerializeToString,
+            HealthCheckResponse.FromString,
+        )
         try:
-            request = health_pb2.HealthCheckRequest(service=service)
-            status = health_pb2_grpc.HealthStub(channel).Check(request, timeout=timeout).status
+            status = check(HealthCheckRequest(service=service), timeout=timeout).status
         except grpc.RpcError as error:
             if error.code() is grpc.StatusCode.NOT_FOUND:
                 return f"{address} has no service named {service}"
             return f"{address} does not answer ({error.code().name})"
-    name = health_pb2.HealthCheckResponse.ServingStatus.Name(status)
+    name = HealthCheckResponse.ServingStatus.Name(status)
     return None if name == "SERVING" else f"{service or 'the server'} at {address} is {name}"
 
 
