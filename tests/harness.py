@@ -58,13 +58,14 @@ class Service:
 
     def __init__(self, kind, log, settings, env):
         self.kind, self.settings, self._log, self._env = kind, settings, log, env
+        self._module = settings.pop("module", "shoal.cli")  # Another may plant a fault, and then run it.
         self.start()
 
     def start(self):
         env = {name: value for name, value in os.environ.items() if not name.startswith(("SHOAL_", "OTEL_"))}
         env |= {f"SHOAL_{name.upper()}": str(value) for name, value in self.settings.items()} | self._env
         with self._log.open("a") as log:
-            command = [sys.executable, "-m", "shoal.cli", self.kind]
+            command = [sys.executable, "-m", self._module, self.kind]
             self.process = subprocess.Popen(command, env=env, stdout=log, stderr=log)
 
     @property
@@ -122,6 +123,7 @@ class Cluster:
 
     def add_tokenizer(self, **settings):
         defaults = {"model": self.model, "scheduler": self.scheduler_address, "listen": free_address()}
+        defaults["http_listen"] = free_address()
         return self._start("tokenizer", defaults | self._tokenizer | settings)
 
     def wait_ready(self, workers=None, state="ready"):

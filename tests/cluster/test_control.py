@@ -163,7 +163,7 @@ def test_a_profile_is_a_trace_of_that_many_steps_and_an_idle_worker_says_that_it
     for each in result.results:
         assert "wrote 3 steps" in each.message
         events = json.loads(Path(each.message.split(" to ")[1]).read_text())["traceEvents"]
-        assert any("attention" in event["name"] and event["dur"] > 0 for event in events)
+        assert any("shoal::attend" in event["name"] and event["dur"] > 0 for event in events)
     pair.wait_idle()
     idle = pair.admin.profile(1, worker_timeout=1)
     assert (idle.success, "no step ran" in idle.message) == (False, True)

@@ -124,7 +124,7 @@ async def test_more_slots_apply_at_once_and_bad_limits_change_nothing(make):
         batcher.submit(item)
     await settle()
     for bad in ({"max_concurrent": 0}, {"wait": float("nan")}):
-        with pytest.raises(ValueError, match="limit|wait"):
+        with pytest.raises(ValueError, match=r"limit|wait"):
             batcher.limits = replace(batcher.limits, **bad)
     batcher.limits = replace(batcher.limits, max_concurrent=2)
     await settle()

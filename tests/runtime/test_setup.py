@@ -40,10 +40,10 @@ def test_keys_are_left_out_when_settings_are_printed():
 
 
 async def test_a_second_server_on_a_port_fails():
-    first = Port("--listen", "127.0.0.1:0", "a", between_services=False)
+    first = Port.public("--listen", "127.0.0.1:0", "a", TokenizerSettings())
     await first.start(lambda *_: None, None)
     with pytest.raises(SetupError, match=f"--listen {first.address}: .*already in use"):
-        Port("--listen", first.address, "a", between_services=False)
+        Port.public("--listen", first.address, "a", TokenizerSettings())
     with pytest.raises(OSError, match="already in use"):
         socket.create_server(("127.0.0.1", first.number), reuse_port=True)
     await first.stop(0)

@@ -178,6 +178,7 @@ class Job(_message.Message):
     OUTPUT_TOKENS_FIELD_NUMBER: _builtins.int
     LONGEST_OUTPUT_FIELD_NUMBER: _builtins.int
     TASK_FIELD_NUMBER: _builtins.int
+    PAGES_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     attempt: _builtins.int
     request_id: _builtins.str
@@ -202,6 +203,8 @@ class Job(_message.Message):
     longest_output: _builtins.int
     task: _builtins.bytes
     """A Task. The scheduler passes it on unread."""
+    pages: _builtins.bytes
+    """The first 8 bytes of the hash of each full page of the prompt."""
     def __init__(
         self,
         *,
@@ -222,10 +225,11 @@ class Job(_message.Message):
         output_tokens: _builtins.int = ...,
         longest_output: _builtins.int = ...,
         task: _builtins.bytes = ...,
+        pages: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "_seconds_left", b"_seconds_left", "max_tokens", b"max_tokens", "seconds_left", b"seconds_left"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "_seconds_left", b"_seconds_left", "age_seconds", b"age_seconds", "alone", b"alone", "attempt", b"attempt", "id", b"id", "longest_output", b"longest_output", "max_tokens", b"max_tokens", "origin", b"origin", "output_tokens", b"output_tokens", "priority", b"priority", "prompt_tokens", b"prompt_tokens", "request_id", b"request_id", "resumed", b"resumed", "seconds_left", b"seconds_left", "sequences", b"sequences", "task", b"task", "traceparent", b"traceparent", "weights_version", b"weights_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "_seconds_left", b"_seconds_left", "age_seconds", b"age_seconds", "alone", b"alone", "attempt", b"attempt", "id", b"id", "longest_output", b"longest_output", "max_tokens", b"max_tokens", "origin", b"origin", "output_tokens", b"output_tokens", "pages", b"pages", "priority", b"priority", "prompt_tokens", b"prompt_tokens", "request_id", b"request_id", "resumed", b"resumed", "seconds_left", b"seconds_left", "sequences", b"sequences", "task", b"task", "traceparent", b"traceparent", "weights_version", b"weights_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_tokens: _TypeAlias = _typing.Literal["max_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_tokens: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens"]  # noqa: Y015
@@ -375,13 +379,20 @@ Global___ReportFrame: _TypeAlias = ReportFrame  # noqa: Y015
 
 @_typing.final
 class Report(_message.Message):
+    """Sent once per step, and at least every second while the worker holds a request."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     DELIVERIES_FIELD_NUMBER: _builtins.int
     ROOM_FIELD_NUMBER: _builtins.int
     LEAVING_FIELD_NUMBER: _builtins.int
+    PAGES_GAINED_FIELD_NUMBER: _builtins.int
+    PAGES_LOST_FIELD_NUMBER: _builtins.int
     leaving: _builtins.bool
     """It was told to stop, and wants no more work."""
+    pages_gained: _builtins.bytes
+    """Changes to its prefix cache, in the form of Job.pages."""
+    pages_lost: _builtins.bytes
     @_builtins.property
     def deliveries(self) -> _containers.RepeatedCompositeFieldContainer[Global___Delivery]: ...
     @_builtins.property
@@ -392,10 +403,12 @@ class Report(_message.Message):
         deliveries: _abc.Iterable[Global___Delivery] | None = ...,
         room: Global___Room | None = ...,
         leaving: _builtins.bool = ...,
+        pages_gained: _builtins.bytes = ...,
+        pages_lost: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["room", b"room"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["deliveries", b"deliveries", "leaving", b"leaving", "room", b"room"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["deliveries", b"deliveries", "leaving", b"leaving", "pages_gained", b"pages_gained", "pages_lost", b"pages_lost", "room", b"room"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

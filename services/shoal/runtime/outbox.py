@@ -11,6 +11,9 @@ Item = TypeVar("Item", bound=Message)
 
 FRAME_BYTES = 2**20
 
+# A worker that holds requests reports at least this often, even in the middle of a long step.
+HEARTBEAT_SECONDS = 1.0
+
 
 class Outbox(Generic[Item]):
     """Gathers all that is ready into one frame. Putting never waits.

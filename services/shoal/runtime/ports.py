@@ -8,8 +8,10 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from shoal.runtime import tls
 from shoal.runtime.addresses import split_address
 from shoal.runtime.errors import SetupError
+from shoal.runtime.settings import PublicSettings, Settings
 
 MAX_MESSAGE_BYTES = 64 * 2**20
 # One job may hold a whole message's worth of request, and the tokens made since.
@@ -29,20 +31,22 @@ def _limits(between_services: bool) -> list[tuple[str, int]]:
     ]
 
 
-def open_channel(address: str) -> grpc.aio.Channel:
+def open_channel(address: str, settings: Settings) -> grpc.aio.Channel:
     """A channel to another service."""
-    return grpc.aio.insecure_channel(
-        address,
-        options=[
-            *_limits(between_services=True),
-            ("grpc.initial_reconnect_backoff_ms", 100),
-            ("grpc.max_reconnect_backoff_ms", 1_000),
-            ("grpc.dns_min_time_between_resolutions_ms", 1_000),
-            ("grpc.enable_http_proxy", 0),
-            ("grpc.enable_retries", 0),
-            ("grpc.use_local_subchannel_pool", 1),
-        ],
-    )
+    options: list[tuple[str, int | str]] = [
+        *_limits(between_services=True),
+        ("grpc.initial_reconnect_backoff_ms", 100),
+        ("grpc.max_reconnect_backoff_ms", 1_000),
+        ("grpc.dns_min_time_between_resolutions_ms", 1_000),
+        ("grpc.enable_http_proxy", 0),
+        ("grpc.enable_retries", 0),
+        ("grpc.use_local_subchannel_pool", 1),
+    ]
+    if secure := tls.cluster_channel_credentials(settings):
+        # Workers are dialled by whatever address they have today, which no certificate can list.
+        options.append(("grpc.ssl_target_name_override", settings.cluster_tls_name))
+        return grpc.aio.secure_channel(address, secure, options)
+    return grpc.aio.insecure_channel(address, options)
 
 
 def credentials(key: str | None) -> tuple[tuple[str, str], ...]:
@@ -52,9 +56,24 @@ def credentials(key: str | None) -> tuple[tuple[str, str], ...]:
 class Port:
     """A server for one service, with health and reflection. It is bound at once, and answers when started."""
 
-    def __init__(self, flag: str, address: str, service: str, *, between_services: bool) -> None:
+    @classmethod
+    def public(cls, flag: str, address: str, service: str, settings: PublicSettings) -> "Port":
+        return cls(flag, address, service, False, tls.public_credentials(settings.tls_cert, settings.tls_key))
+
+    @classmethod
+    def inner(cls, flag: str, address: str, service: str, settings: Settings) -> "Port":
+        return cls(flag, address, service, True, tls.cluster_server_credentials(settings))
+
+    def __init__(
+        self,
+        flag: str,
+        address: str,
+        service: str,
+        between_services: bool,
+        secure: grpc.ServerCredentials | None,
+    ) -> None:
         self._service = service
-        self._health = health.aio.HealthServicer()  # type: ignore[attr-defined]
+        self._health = health.aio.HealthServicer()
         self._server = grpc.aio.server(
             options=[
                 *_limits(between_services),
@@ -69,7 +88,10 @@ class Port:
         host, port = split_address(address)
         try:
             _try_to_bind(host, port)
-            self.number = self._server.add_insecure_port(address)
+            server = self._server
+            self.number = (
+                server.add_secure_port(address, secure) if secure else server.add_insecure_port(address)
+            )
         except (OSError, RuntimeError) as error:
             raise SetupError(f"{flag} {address}: cannot listen there: {error.args[-1]}") from None
         self.address = f"{host}:{self.number}"

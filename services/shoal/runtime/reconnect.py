@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import grpc
 
+from shoal.runtime.errors import SetupError
 from shoal.runtime.ports import credentials, open_channel
 from shoal.runtime.settings import ModelSettings
 from shoal.v1 import cluster_pb2_grpc
@@ -32,18 +33,19 @@ async def stay_connected(
         began = time.monotonic()
         try:
             # A new channel looks the name up again, and has no backoff of its own to sit out.
-            async with open_channel(settings.scheduler) as channel:
+            async with open_channel(settings.scheduler, settings) as channel:
                 await call(cluster_pb2_grpc.SchedulerServiceStub(channel), credentials(settings.cluster_key))
         except grpc.aio.AioRpcError as error:
             if time.monotonic() - began > LONGEST_DELAY:
                 delay = FIRST_DELAY
-            away = error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
-            reason = "" if away else error.details()
-            if reason != complaint or delay == FIRST_DELAY:
-                if away:
-                    log.info("waiting for the scheduler at %s", settings.scheduler)
+            if (reason := error.details()) != complaint or delay == FIRST_DELAY:
+                if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
+                    cause = (reason or "").rpartition("last error: ")[2]
+                    log.info("waiting for the scheduler at %s (%s)", settings.scheduler, cause)
                 else:
                     log.error("the scheduler at %s refuses: %s; trying again", settings.scheduler, reason)
             complaint = reason
+        except SetupError as error:  # A certificate is being replaced.
+            log.error("%s; trying again", error)
         await asyncio.sleep(delay)
         delay = min(2 * delay, LONGEST_DELAY)

@@ -23,19 +23,33 @@ def flag_name(name: str) -> str:
 
 
 def _flag(default: T, help: str, metavar: str | None = None, **rules: Any) -> T:
-    """Rules: `least`, `choices`, `key` (the field that guards this port), `built` (the values that work)."""
+    """Rules: `least`, `choices`, `needs` and `key` (other fields), `built` (the values that work)."""
     return field(default=default, repr=metavar != "KEY", metadata={"help": help, "metavar": metavar, **rules})
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     cluster_key: str | None = _flag(None, "The key that the services show each other.", "KEY")
+    cluster_tls_ca: str | None = _flag(
+        None,
+        "Turns on mutual TLS between services: who signs their certificates.",
+        "FILE",
+        needs="cluster_tls_cert",
+    )
+    cluster_tls_cert: str | None = _flag(None, "This service's certificate.", "FILE", needs="cluster_tls_key")
+    cluster_tls_key: str | None = _flag(
+        None, "That certificate's private key.", "FILE", needs="cluster_tls_ca"
+    )
+    cluster_tls_name: str = _flag("shoal", "The DNS name that every service's certificate holds.", "NAME")
     trust_network: bool = _flag(False, "Allow ports beyond loopback without their keys.")
     log_level: str = _flag("info", "How much to log.", choices=("debug", "info", "warning", "error"))
+    log_format: str = _flag("text", "How log lines are written.", choices=("text", "json"))
     drain_timeout: float = _flag(
         30.0, "How long running requests may go on after SIGTERM.", "SECONDS", least=0
     )
-    metrics_listen: str | None = _flag(None, "Prometheus metrics. Not built yet.", "HOST:PORT", built=())
+    metrics_listen: str | None = _flag(
+        None, "Where Prometheus finds metrics. Unset: off.", "HOST:PORT", key="cluster_key"
+    )
 
     def __post_init__(self) -> None:
         for each in fields(self):
@@ -54,6 +68,8 @@ class Settings:
         if "built" in rules and value not in rules["built"]:
             working = ", ".join(map(str, rules["built"]))
             raise ValueError("this is not built yet; " + (f"use {working}" if working else "leave it unset"))
+        if "needs" in rules and not getattr(self, rules["needs"]):
+            raise ValueError(f"it needs {flag_name(rules['needs'])} too")
         if metavar == "KEY" and not re.fullmatch(r"[!-~]+", value):
             raise ValueError("a key is printable ASCII without spaces")
         if metavar == "HOST:PORT":
@@ -70,18 +86,26 @@ class ModelSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TokenizerSettings(ModelSettings):
+class PublicSettings(Settings):
+    tls_cert: str | None = _flag(None, "Turns on TLS for callers: a PEM chain.", "FILE", needs="tls_key")
+    tls_key: str | None = _flag(None, "That certificate's private key.", "FILE", needs="tls_cert")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenizerSettings(ModelSettings, PublicSettings):
     served_model_name: str | None = _flag(None, "The name that callers use. Unset: --model.", "NAME")
     listen: str = _flag("127.0.0.1:50051", "Where InferenceService listens.", "HOST:PORT", key="api_key")
     api_key: str | None = _flag(None, "The key that callers of InferenceService must show.", "KEY")
     scheduler_wait: float = _flag(
         120.0, "How long a request waits while the scheduler is away.", "SECONDS", least=0
     )
-    http_listen: str | None = _flag(None, "The OpenAI-style API. Not built yet.", "HOST:PORT", built=())
+    http_listen: str = _flag(
+        "127.0.0.1:8000", "Where the OpenAI-style API listens.", "HOST:PORT", key="api_key"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
-class SchedulerSettings(Settings):
+class SchedulerSettings(PublicSettings):
     admin_listen: str = _flag("127.0.0.1:50052", "Where AdminService listens.", "HOST:PORT", key="admin_key")
     admin_key: str | None = _flag(None, "The key that callers of AdminService must show.", "KEY")
     scheduler_listen: str = _flag(
@@ -92,6 +116,7 @@ class SchedulerSettings(Settings):
     )
     max_queue: int = _flag(10_000, "The most requests that wait in the queue.", "N", least=1)
     max_queue_tokens: int = _flag(50_000_000, "The most prompt tokens that wait in the queue.", "N", least=1)
+    ageing: float = _flag(60.0, "How long a wait is worth one level of priority.", "SECONDS", least=0.001)
     worker_wait: float = _flag(120.0, "How long a request waits with no worker present.", "SECONDS", least=0)
     max_batch_size: int = _flag(32, "The most requests in one batch to a worker.", "N", least=1)
     max_batch_tokens: int = _flag(16_384, "The most prompt tokens in one batch.", "N", least=1)
@@ -128,6 +153,9 @@ class WorkerSettings(ModelSettings):
     )
     max_step_tokens: int | None = _flag(
         None, "The most tokens in one forward pass. Unset: 256 on a CPU, 4096 on a GPU.", "N", least=1
+    )
+    stall_timeout: float = _flag(
+        7.0, "How long a step may make no progress before the worker ends itself.", "SECONDS", least=1
     )
     random_weights: bool = _flag(False, "For benchmarks: needs only the config and the tokenizer.")
     tensor_parallel: int = _flag(1, "Devices per model. Only 1 is built.", "N", built=(1,))

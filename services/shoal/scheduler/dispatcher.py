@@ -14,7 +14,7 @@ from shoal.runtime.settings import SchedulerSettings
 from shoal.runtime.tracing import Tracing
 from shoal.scheduler.member import Member
 from shoal.scheduler.queue import Queue
-from shoal.scheduler.routing import choose
+from shoal.scheduler.routing import choose, takers
 from shoal.scheduler.ticket import Origin, Ticket
 from shoal.v1.cluster_pb2 import Capacity, Close, Job, Notice, Order, Report, Returned
 
@@ -52,7 +52,7 @@ class Dispatcher:
     def submit(self, job: Job, origin: Origin) -> None:
         if earlier := self.tickets.get(job.id):
             self._remove(earlier, None)
-        ticket = Ticket(job, origin, self._tracing)
+        ticket = Ticket(job, origin, self._settings.ageing, self._tracing)
         if error := self._never(ticket) or (None if job.resumed else self._not_now(ticket)):
             origin.notices.put(Notice(failure=failure_of(job.id, error)))
             ticket.end(error.code)
@@ -93,7 +93,9 @@ class Dispatcher:
         for delivery in report.deliveries:
             if origin := self._origins.get(delivery.origin):
                 origin.notices.put(Notice(outputs=delivery.outputs))
-        member.lane.report(report.room)
+        member.lane.report(report)
+        if (first := self.queue.first()) and takers(first, [member]):
+            self.dispatch()
         if report.leaving and not member.leaving:
             member.leaving = True
             self.members_changed()
@@ -124,9 +126,9 @@ class Dispatcher:
         while not self.paused and (ticket := self.queue.first()):
             if ticket.deadline is not None and ticket.deadline <= time.monotonic():
                 self._fail(ticket, RequestError(Code.DEADLINE_EXCEEDED, "the deadline passed in the queue"))
-            elif member := choose(ticket, self.members.values()):
+            elif members := takers(ticket, self.members.values()):
                 self.queue.discard(ticket)
-                member.lane.add(ticket)
+                choose(ticket, members).lane.add(ticket)
             else:
                 break
         if self._capacity or self.paused:

@@ -1,6 +1,7 @@
 """The way to one worker: its batcher, the requests that it holds, and the room that it has left."""
 
 import asyncio
+import time
 from collections import Counter, deque
 from collections.abc import AsyncGenerator, Callable
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from shoal.runtime.errors import Code
 from shoal.runtime.outbox import Outbox
 from shoal.runtime.tracing import Tracing
 from shoal.scheduler.ticket import Ticket
-from shoal.v1.cluster_pb2 import Close, Order, Room
+from shoal.v1.cluster_pb2 import Close, Order, Report, Room
 
 
 class _Batch(NamedTuple):
@@ -27,6 +28,8 @@ class Lane:
         self.orders: Outbox[Order] = Outbox()
         self.tickets: dict[int, Ticket] = {}
         self.sequences_by_priority: Counter[int] = Counter()
+        self.cached_pages: set[int] = set()
+        self.silent_beats = 0  # heartbeats since its last report, while it held requests
         self.empty = asyncio.Event()
         self.empty.set()
         self.batcher: Batcher[Ticket, None] = Batcher(
@@ -46,7 +49,17 @@ class Lane:
         self._batches: deque[_Batch] = deque()
         self._sent = 0
 
+    def has_room(self, ticket: Ticket) -> bool:
+        return not self.tickets or (self.free_sequences > 0 and self.free_tokens >= ticket.tokens)
+
     def add(self, ticket: Ticket) -> None:
+        now = time.monotonic()
+        ticket.waited = now - ticket.queued_at
+        if not self.has_room(ticket):
+            lower = [each for each in self.tickets.values() if each.priority < ticket.priority]
+            # The worker preempts the latest of the lowest.
+            if loser := max(lower, key=lambda each: (-each.priority, each.arrival), default=None):
+                loser.displaced_at = loser.displaced_at or now
         ticket.worker_id = self._worker_id
         ticket.span.set_attribute("shoal.worker.id", self._worker_id)
         ticket.enter("dispatch")
@@ -69,7 +82,11 @@ class Lane:
         if not self.tickets:
             self.empty.set()
 
-    def report(self, room: Room) -> None:
+    def report(self, report: Report) -> None:
+        room, self.silent_beats = report.room, 0
+        if report.pages_gained or report.pages_lost:
+            self.cached_pages.difference_update(memoryview(report.pages_lost).cast("Q"))
+            self.cached_pages.update(memoryview(report.pages_gained).cast("Q"))
         self.free_sequences += room.sequences - self._room.sequences
         self.free_tokens += room.tokens - self._room.tokens
         self._room = room

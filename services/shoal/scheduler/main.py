@@ -28,8 +28,8 @@ def run(settings: SchedulerSettings) -> None:
 
 
 async def serve(settings: SchedulerSettings, life: Life, tracing: Tracing) -> None:
-    inner = Port("--scheduler-listen", settings.scheduler_listen, SERVICE, between_services=True)
-    admin = Port("--admin-listen", settings.admin_listen, ADMIN, between_services=False)
+    inner = Port.inner("--scheduler-listen", settings.scheduler_listen, SERVICE, settings)
+    admin = Port.public("--admin-listen", settings.admin_listen, ADMIN, settings)
     ports = (inner, admin)
 
     def fail_liveness() -> None:
@@ -41,7 +41,7 @@ async def serve(settings: SchedulerSettings, life: Life, tracing: Tracing) -> No
     fleet = Fleet(settings, file, dispatcher, tracing, fail_liveness)
     await inner.start(
         cluster_pb2_grpc.add_SchedulerServiceServicer_to_server,
-        SchedulerService(fleet, dispatcher, Door(SERVICE, settings.cluster_key, tracing)),
+        SchedulerService(settings, fleet, dispatcher, Door(SERVICE, settings.cluster_key, tracing)),
     )
     await admin.start(
         admin_pb2_grpc.add_AdminServiceServicer_to_server,

@@ -28,6 +28,7 @@ class Member:
         self.capacity = min(identity.context_length, identity.kv_capacity_tokens)  # for one sequence
         self.max_running = identity.max_running
         self.weights = Weights()  # those that it should have, which in an update lag the cluster's
+        self.history = 0.0  # a fading count of the requests routed to it
         self.drained = identity.drained
         self.leaving = False
         self.updating = False

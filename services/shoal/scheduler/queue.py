@@ -1,4 +1,7 @@
-"""The cluster's one queue: by priority, and first come first served within a priority."""
+"""The cluster's one queue: by priority, and first come first served within a priority.
+
+Waiting is worth priority, so a request is overtaken only by those that come soon enough after it.
+"""
 
 import heapq
 import itertools
@@ -13,7 +16,7 @@ class Queue:
         self._numbers = itertools.count()
         self._tickets: dict[int, Ticket] = {}  # by number, so in the order of their joining
         self._number_of: dict[Ticket, int] = {}
-        self._heap: list[tuple[int, float, int]] = []  # may name tickets that have left
+        self._heap: list[tuple[float, float, int]] = []  # may name tickets that have left
 
     def __len__(self) -> int:
         return len(self._tickets)
@@ -26,7 +29,7 @@ class Queue:
         self._number_of[ticket] = number = next(self._numbers)
         self._tickets[number] = ticket
         self.tokens += ticket.tokens
-        heapq.heappush(self._heap, (-ticket.priority, ticket.arrival, number))
+        heapq.heappush(self._heap, (ticket.rank, ticket.arrival, number))
 
     def discard(self, ticket: Ticket) -> None:
         if (number := self._number_of.pop(ticket, None)) is None:

@@ -1,27 +1,63 @@
-"""Which worker a request goes to."""
+"""Which worker a request goes to: the one that has most of its prompt cached, unless that one is busier."""
 
+import time
+from bisect import bisect_left
 from collections.abc import Iterable
 
 from shoal.scheduler.member import Member
 from shoal.scheduler.ticket import Ticket
 
+# A worker's cost is in prompts: having none of this one cached costs 1. Against that are weighed
+# its lack of room now, and its share of recent requests. Without the latter, a quiet cluster would
+# send everything to whichever worker first saw the common system prompt, and use only its cache.
+LOAD_WEIGHT = 0.5
+LOAD_SLACK = 4  # sequences: so few cost a step next to nothing
+HISTORY_WEIGHT = 0.25
+HISTORY_PER_WORKER = 25  # requests
 
-def choose(ticket: Ticket, members: Iterable[Member]) -> Member | None:
-    """The one with the most room, or None if the request must wait."""
+
+def takers(ticket: Ticket, members: Iterable[Member]) -> list[Member]:
+    """Those that it may go to now. If there are none, it waits."""
     able = [member for member in members if member.serving and member.capacity >= ticket.length]
-    same_weights = [member for member in able if member.weights.version == ticket.job.weights_version]
-    if same_weights and len(same_weights) < len(able):
-        # It waits its turn there rather than here, where it would hold up those that can go anywhere.
-        return max((member for member in same_weights if _is_open(member, ticket)), key=_room, default=None)
-    able = [member for member in able if _is_open(member, ticket)]
-    takers = [member for member in able if _has_room(member, ticket)]
-    return max(
-        takers or [member for member in able if _would_preempt(member, ticket)], key=_room, default=None
-    )
+    if version := ticket.job.weights_version:
+        same = [member for member in able if member.weights.version == version]
+        if 0 < len(same) < len(able):
+            # It waits its turn there rather than here, where it would hold up those that can go anywhere.
+            return [member for member in same if _is_open(member, ticket)]
+    with_room = [member for member in able if member.lane.has_room(ticket) and _is_open(member, ticket)]
+    return with_room or [
+        member for member in able if _would_preempt(member, ticket) and _is_open(member, ticket)
+    ]
 
 
-def _room(member: Member) -> tuple[int, int]:
-    return member.lane.free_sequences, member.lane.free_tokens
+def choose(ticket: Ticket, members: list[Member]) -> Member:
+    """One of its takers. The choice counts towards their history."""
+    if len(members) == 1:
+        best = members[0]
+    else:
+        per_sequence = LOAD_WEIGHT / (
+            sum(len(each.lane.tickets) for each in members) / len(members) + LOAD_SLACK
+        )
+        per_request = HISTORY_WEIGHT / (sum(each.history for each in members) / len(members) + 1)
+
+        def cost(member: Member) -> float:
+            cached = _cached_share(ticket, member.lane.cached_pages)
+            return member.history * per_request - member.lane.free_sequences * per_sequence - cached
+
+        best = min(members, key=cost)
+    fade = 1 - 1 / (HISTORY_PER_WORKER * len(members))
+    for member in members:
+        member.history *= fade
+    best.history += 1
+    return best
+
+
+def _cached_share(ticket: Ticket, cached: set[int]) -> float:
+    """Prefixes are evicted from their ends, so the pages that a worker has are the first ones."""
+    pages = ticket.pages
+    if not pages or pages[0] not in cached:
+        return 0.0
+    return bisect_left(pages, True, key=lambda page: page not in cached) / len(pages)
 
 
 def _is_open(member: Member, ticket: Ticket) -> bool:
@@ -29,12 +65,13 @@ def _is_open(member: Member, ticket: Ticket) -> bool:
     return held is None or not (ticket.job.alone or held.job.alone or member.lane.batcher.full)
 
 
-def _has_room(member: Member, ticket: Ticket) -> bool:
-    lane = member.lane
-    return not lane.tickets or (lane.free_sequences > 0 and lane.free_tokens >= ticket.tokens)
-
-
 def _would_preempt(member: Member, ticket: Ticket) -> bool:
     counts = member.lane.sequences_by_priority
     ahead = sum(count for priority, count in counts.items() if priority >= ticket.priority)
-    return ahead < min(member.max_running, counts.total())
+    if ahead >= min(member.max_running, counts.total()):
+        return False
+    # One that has aged to this priority is not put aside again.
+    now = time.monotonic()
+    return not any(
+        each.priority < ticket.priority <= each.standing(now) for each in member.lane.tickets.values()
+    )

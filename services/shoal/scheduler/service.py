@@ -10,7 +10,9 @@ import grpc
 
 from shoal.runtime.calls import Context, Door
 from shoal.runtime.errors import SetupError
+from shoal.runtime.outbox import HEARTBEAT_SECONDS
 from shoal.runtime.ports import credentials, open_channel
+from shoal.runtime.settings import Settings
 from shoal.scheduler.dispatcher import Dispatcher
 from shoal.scheduler.fanout import silence
 from shoal.scheduler.fleet import Fleet
@@ -24,11 +26,12 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 DIAL_SECONDS = 10.0
+MISSED_HEARTBEATS = 8
 
 
 class SchedulerService(cluster_pb2_grpc.SchedulerServiceServicer):
-    def __init__(self, fleet: Fleet, dispatcher: Dispatcher, door: Door) -> None:
-        self._fleet, self._dispatcher, self._door = fleet, dispatcher, door
+    def __init__(self, settings: Settings, fleet: Fleet, dispatcher: Dispatcher, door: Door) -> None:
+        self._settings, self._fleet, self._dispatcher, self._door = settings, fleet, dispatcher, door
 
     async def Exchange(self, frames: AsyncIterator[pb.OrderFrame], context: Context) -> None:  # type: ignore[override]
         await self._door.admit(context)
@@ -66,7 +69,7 @@ class SchedulerService(cluster_pb2_grpc.SchedulerServiceServicer):
         await self._door.admit(context)
         host = identity.host or unquote(context.peer()).partition(":")[2].rpartition(":")[0]
         address = f"{host}:{identity.port}"
-        async with open_channel(address) as channel:
+        async with open_channel(address, self._settings) as channel:
             worker = _Worker(cluster_pb2_grpc.WorkerServiceStub(channel), identity, self._door.key)
             try:
                 greeting = await worker.ask(pb.Command(status=admin_pb2.GetClusterRequest()), DIAL_SECONDS)
@@ -82,24 +85,38 @@ class SchedulerService(cluster_pb2_grpc.SchedulerServiceServicer):
                 self._fleet.remove(member)
 
     async def _work_with(self, member: Member, worker: "_Worker") -> None:
-        """Returns when the worker's stream ends, or when it is leaving and holds nothing."""
+        """Returns when the worker's stream ends or falls silent, or when it is leaving and holds nothing."""
         call, lane = worker.stub.Work(metadata=worker.key), member.lane
 
         async def let_go() -> None:
             await lane.empty.wait()
             await call.done_writing()
 
+        async def listen_for_heartbeats() -> None:
+            """gRPC answers pings by itself, even for a worker whose interpreter hangs."""
+            while lane.silent_beats < MISSED_HEARTBEATS:
+                await asyncio.sleep(HEARTBEAT_SECONDS)
+                holds_any = any(ticket.sent for ticket in lane.tickets.values())
+                lane.silent_beats = lane.silent_beats + 1 if holds_any else 0
+            log.warning("%s holds requests and has been silent for %d s", member.id, MISSED_HEARTBEATS)
+            call.cancel()
+
         lane.orders.put(pb.Order(hello=member.identity.lease))
-        tasks = [asyncio.create_task(lane.orders.pump(lambda items: call.write(pb.OrderFrame(items=items))))]
+        tasks = [
+            asyncio.create_task(lane.orders.pump(lambda items: call.write(pb.OrderFrame(items=items)))),
+            asyncio.create_task(listen_for_heartbeats()),
+        ]
         try:
             async for frame in call:
                 for report in frame.items:
                     self._dispatcher.report(member, report)
-                self._dispatcher.dispatch()
-                if member.leaving and len(tasks) == 1:
+                if member.leaving and len(tasks) == 2:
                     tasks.append(asyncio.create_task(let_go()))
         except grpc.aio.AioRpcError as error:
             log.debug("the stream to %s broke: %s", member.id, error.details())
+        except asyncio.CancelledError:
+            if lane.silent_beats < MISSED_HEARTBEATS:
+                raise
         finally:
             call.cancel()
             for task in tasks:

@@ -20,7 +20,7 @@ class Origin:
 
 
 class Ticket:
-    def __init__(self, job: Job, origin: Origin, tracer: Tracing) -> None:
+    def __init__(self, job: Job, origin: Origin, ageing: float, tracer: Tracing) -> None:
         self.job, self.origin = job, origin
         self.id, self.priority, self.sequences = job.id, job.priority, job.sequences
         self.queued_at = time.monotonic()
@@ -29,6 +29,12 @@ class Ticket:
         self.tokens = job.prompt_tokens + job.output_tokens  # the KV cache that it needs to start
         rest = job.max_tokens if job.HasField("max_tokens") else job.longest_output + 1
         self.length = job.prompt_tokens + rest  # what a worker must be able to hold for one sequence
+        self.pages = memoryview(job.pages).cast("Q")
+        job.ClearField("pages")
+        self.rank = self.arrival - self.priority * ageing  # the lowest goes first
+        self.waited = 0.0  # in the queue
+        self.displaced_at: float | None = None  # when a higher priority first took its place at a worker
+        self._ageing = ageing
         self.worker_id: str | None = None
         self.sent = False
         self._tracing = tracer
@@ -40,6 +46,11 @@ class Ticket:
         )
         self._stage: Span | None = None
         self._open = True
+
+    def standing(self, now: float) -> float:
+        """Its priority, raised by its waiting. This protects it from others, and never lets it preempt."""
+        waited = self.waited + (0 if self.displaced_at is None else now - self.displaced_at)
+        return self.priority + waited / self._ageing
 
     def enter(self, stage: str | None) -> None:
         """Ends the span of the stage that it was in, and starts the next one's."""

@@ -9,6 +9,7 @@ from shoal.runtime import tracing
 from shoal.runtime.calls import Call
 from shoal.runtime.errors import Code, RequestError
 from shoal.runtime.failures import error_of
+from shoal.runtime.page_hashes import PAGE_SIZE, extend_hashes, hints
 from shoal.tokenizer.completion import Completion
 from shoal.tokenizer.logprobs import add_score
 from shoal.tokenizer.validation import Plan
@@ -27,6 +28,11 @@ class Generation:
         self.close: Callable[[Close], None] = lambda _: None  # set by the link that carries it
         self.over = False
         self._pieces, self._call, self._streamed = pieces, call, streamed
+        hashes: list[bytes] = []
+        extend_hashes(
+            hashes, plan.prompt, plan.task.cache_salt.encode(), len(plan.prompt) // PAGE_SIZE, PAGE_SIZE
+        )
+        self._pages = hints(hashes)
         self._arrival = time.monotonic()
         self._attempt = 0
         self._accepted = self._started = self._progressed = False
@@ -130,6 +136,7 @@ class Generation:
             output_tokens=sum(len(each.tokens) for each in unfinished),
             longest_output=max(len(each.tokens) for each in unfinished),
             task=task.SerializeToString(),
+            pages=self._pages,
         )
 
     def accepted(self) -> None:

@@ -36,7 +36,7 @@ def run(settings: TokenizerSettings) -> None:
 
 
 async def serve(settings: TokenizerSettings, life: Life, tracing: Tracing) -> None:
-    port = Port("--listen", settings.listen, SERVICE, between_services=False)
+    port = Port.public("--listen", settings.listen, SERVICE, settings)
     vocabulary = await in_own_thread(lambda: Vocabulary(hub.fetch(settings.model, weights=False)))
     template = ChatTemplate(vocabulary.tokenizer)
     gc.freeze()  # A full collection would walk all of transformers, and stall every stream.

@@ -1,6 +1,7 @@
 """What a worker does when the scheduler fans out a control call."""
 
 import asyncio
+import importlib
 import logging
 import re
 import tempfile
@@ -155,6 +156,7 @@ class Control:
 
         self._profiling = True
         try:
+            await in_own_thread(lambda: importlib.import_module("torch.profiler"))  # It takes seconds.
             await thread.call(start)
             with suppress(TimeoutError):
                 async with asyncio.timeout_at(deadline):

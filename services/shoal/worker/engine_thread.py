@@ -3,6 +3,7 @@
 import asyncio
 import queue
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -24,6 +25,9 @@ class SizedRunner(Runner, Protocol):
     max_running: int
     max_step_tokens: int
 
+    def progress(self) -> object:
+        """Changes as a pass goes on. Any thread may ask."""
+
 
 R = TypeVar("R", bound=SizedRunner)
 
@@ -36,6 +40,8 @@ class Turn:
     load: Load
     weights_version: str
     batches_started: int
+    pages_gained: list[bytes]
+    pages_lost: list[bytes]
 
 
 class EngineThread(Generic[R]):
@@ -49,6 +55,7 @@ class EngineThread(Generic[R]):
         self.after_step: Callable[[], None] = lambda: None  # runs on this thread
         self.weights_version = ""
         self.batches_started = 0
+        self._turning = False
         self._loop = asyncio.get_running_loop()
         self._inbox: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._loaded: Future[None] = Future()
@@ -65,6 +72,14 @@ class EngineThread(Generic[R]):
 
     def send(self, work: Callable[[], object]) -> None:
         self._inbox.put(work)
+
+    def report_afresh(self) -> None:
+        """For a scheduler that knows nothing of this worker's room and cache."""
+        self.send(lambda: self._publish([], self.engine.load(stepping=True), every_page=True))
+
+    def progress(self) -> object | None:
+        """A value that keeps changing while a step gets anywhere; None between steps. For any thread."""
+        return (self.engine.steps, time.process_time()) if self._turning else None
 
     def stop(self) -> None:
         self._inbox.put(None)
@@ -98,7 +113,9 @@ class EngineThread(Generic[R]):
             self._loaded.set_result(None)
             waiting, busy = self._ended, False
             while self._receive(block=not busy):
+                self._turning = True
                 busy = self.engine.turn(self._publish)
+                self._turning = False
                 self.after_step()
             self._ended.set_result(None)
         except BaseException as error:
@@ -115,6 +132,7 @@ class EngineThread(Generic[R]):
     def _report(self) -> None:
         self._publish(self.engine.take_outputs(), self.engine.load(stepping=True))
 
-    def _publish(self, outputs: list[Output], load: Load) -> None:
-        turn = Turn(outputs, load, self.weights_version, self.batches_started)
+    def _publish(self, outputs: list[Output], load: Load, every_page: bool = False) -> None:
+        pages = self.engine.planner.pool.take_changes(every_page)
+        turn = Turn(outputs, load, self.weights_version, self.batches_started, *pages)
         self._loop.call_soon_threadsafe(self.on_turn, turn)

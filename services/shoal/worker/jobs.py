@@ -10,6 +10,7 @@ from functools import partial
 
 from shoal.runtime.errors import Code, RequestError, invalid
 from shoal.runtime.outbox import Outbox
+from shoal.runtime.page_hashes import hints
 from shoal.runtime.tracing import Tracing
 from shoal.v1 import cluster_pb2, inference_pb2
 from shoal.worker.engine.loop import Load
@@ -50,7 +51,7 @@ class Jobs:
     def connect(self) -> Outbox[cluster_pb2.Report]:
         self.disconnect(self._outbox)
         self._outbox, self._batches_before = Outbox(), self._batches
-        self._thread.send(lambda: None)  # The turn that follows reports the room.
+        self._thread.report_afresh()
         return self._outbox
 
     def disconnect(self, outbox: Outbox[cluster_pb2.Report] | None) -> None:
@@ -62,6 +63,10 @@ class Jobs:
     def leave(self) -> None:
         self.leaving = True
         self._report({})
+
+    def beat(self) -> None:
+        if self._by_id:
+            self._report({})
 
     def obey(self, orders: Iterable[cluster_pb2.Order]) -> None:
         """A frame's new sequences reach the engine together, so that they share their first step."""
@@ -114,7 +119,14 @@ class Jobs:
         try:
             with self._tracing.stage("grammar", job.span):
                 grammar = await self.grammar(job.task.constraint)
-            sequences = job.sequences(self._capacity, partial(grammar.guide, job.task.reasoning_end))
+                sequences = job.sequences(self._capacity, partial(grammar.guide, job.task.reasoning_end))
+                for sequence in sequences:
+                    if (
+                        sequence.guide and sequence.made
+                    ):  # It may refuse those tokens, or take long over them.
+                        await asyncio.to_thread(
+                            sequence.guide.allowed, sequence.tokens[-sequence.made :].tolist()
+                        )
         except RequestError as error:
             self._fail(job, error)
         except Exception as error:
@@ -124,6 +136,7 @@ class Jobs:
             seconds = time.monotonic() - began
             compiled = cluster_pb2.Output(id=job.id, attempt=job.attempt, grammar_seconds=seconds)
             self._report({job.origin: [compiled]})
+            sequences = [each for each in sequences if each.completion in job.unfinished]
             self._thread.send(partial(self._start, sequences, self._batches))
 
     def _left_grammar_queue(self, _: object) -> None:
@@ -169,9 +182,9 @@ class Jobs:
             by_origin[job.origin].append(job.translate(output))
             if output.finish:
                 self._finished(job, output.completion)
-        self._report(by_origin, turn.weights_version)
+        self._report(by_origin, turn)
 
-    def _report(self, by_origin: dict[int, list[cluster_pb2.Output]], version: str = "") -> None:
+    def _report(self, by_origin: dict[int, list[cluster_pb2.Output]], turn: Turn | None = None) -> None:
         if self._outbox is None:
             return
         report = cluster_pb2.Report(
@@ -183,6 +196,9 @@ class Jobs:
             ),
             leaving=self.leaving,
         )
+        if turn and (turn.pages_gained or turn.pages_lost):
+            report.pages_gained, report.pages_lost = hints(turn.pages_gained), hints(turn.pages_lost)
+        version = turn.weights_version if turn else ""
         for origin, items in by_origin.items():
             outputs = cluster_pb2.Outputs(worker_id=self._worker_id, weights_version=version, items=items)
             report.deliveries.add(origin=origin, outputs=outputs.SerializeToString())

@@ -18,6 +18,7 @@ from shoal.runtime.settings import WorkerSettings
 from shoal.runtime.tracing import Tracing
 from shoal.v1 import cluster_pb2, cluster_pb2_grpc
 from shoal.worker.threads import prepare_process
+from shoal.worker.watchdog import watch
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +40,7 @@ async def serve(settings: WorkerSettings, life: Life, tracing: Tracing) -> None:
     from shoal.worker.service import WorkerService
 
     began = time.monotonic()
-    port = Port("--worker-listen", settings.worker_listen, SERVICE, between_services=True)
+    port = Port.inner("--worker-listen", settings.worker_listen, SERVICE, settings)
     folder = await in_own_thread(lambda: hub.fetch(settings.model, weights=not settings.random_weights))
     card = read_card(folder)
     log.info("loading %s (a first start also compiles kernels, which takes a minute)", settings.model)
@@ -72,6 +73,7 @@ async def serve(settings: WorkerSettings, life: Life, tracing: Tracing) -> None:
     await port.set_ready(True)
     message = "loaded in %.1f s on %s, with a KV cache of %s tokens"
     log.info(message, time.monotonic() - began, runner.description, f"{identity.kv_capacity_tokens:,}")
+    life.depend_on(watch(thread.progress, jobs.beat, settings.stall_timeout))
     gc.freeze()  # A full collection would walk every library, and stall every stream.
     lease = life.depend_on(service.hold_lease(settings))
 

@@ -1,18 +1,8 @@
 """The KV cache's pages: who holds them, and which prefix each one ends."""
 
-import hashlib
 import heapq
 from collections import OrderedDict
 from collections.abc import Iterable, Reversible
-
-
-def page_hash(previous: bytes, tokens: bytes) -> bytes:
-    """`previous` is the hash of the page before, or the salt's. A collision would mix up callers' text."""
-    return hashlib.blake2b(previous + tokens, digest_size=16).digest()
-
-
-def salt_hash(salt: bytes) -> bytes:
-    return hashlib.blake2b(salt, digest_size=16, person=b"salt").digest()
 
 
 class PagePool:
@@ -25,6 +15,7 @@ class PagePool:
         self._cached: OrderedDict[int, None] = OrderedDict()  # the longest unused first
         self._page_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
+        self._changes: dict[bytes, bool] = {}  # whether each hash was gained, since the last report
 
     @property
     def available(self) -> int:
@@ -57,7 +48,8 @@ class PagePool:
             page = heapq.heappop(self._free)
         else:
             page, _ = self._cached.popitem(last=False)
-            del self._page_of[self._hash_of.pop(page)]
+            del self._page_of[its_hash := self._hash_of.pop(page)]
+            self._changes[its_hash] = False
         self._holders[page] = 1
         return page
 
@@ -65,6 +57,7 @@ class PagePool:
         """Lets others find a full page, unless they can already find one like it."""
         if self._page_of.setdefault(its_hash, page) == page:
             self._hash_of[page] = its_hash
+            self._changes[its_hash] = True
 
     def release(self, pages: Reversible[int]) -> None:
         for page in reversed(pages):  # A prefix is of use only from its start, so its end is evicted first.
@@ -81,6 +74,15 @@ class PagePool:
         self._free += self._cached
         heapq.heapify(self._free)
         self._cached.clear()
+        self._changes |= dict.fromkeys(self._page_of, False)
         self._page_of.clear()
         self._hash_of.clear()
         return freed
+
+    def take_changes(self, everything: bool = False) -> tuple[list[bytes], list[bytes]]:
+        """The hashes gained and those lost since the last call, or since the pool was made."""
+        changes, self._changes = self._changes, {}
+        if everything:
+            changes |= dict.fromkeys(self._page_of, True)
+        gained = [each for each, known in changes.items() if known]
+        return gained, [each for each, known in changes.items() if not known]

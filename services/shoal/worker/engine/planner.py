@@ -12,8 +12,9 @@ import time
 from array import array
 from operator import attrgetter
 
+from shoal.runtime.page_hashes import extend_hashes
 from shoal.worker.engine.decoding import Decoding, Feed
-from shoal.worker.engine.pages import PagePool, page_hash, salt_hash
+from shoal.worker.engine.pages import PagePool
 from shoal.worker.engine.sequence import Sequence
 
 _RANK = attrgetter("rank")
@@ -126,11 +127,9 @@ class Planner:
 
     def _hashes(self, sequence: Sequence, tokens: int) -> list[bytes]:
         """Of the full pages among its first tokens."""
-        hashes, size = sequence.hashes, self.page_size
-        for number in range(len(hashes), tokens // size):
-            previous = hashes[-1] if hashes else salt_hash(sequence.request.salt)
-            hashes.append(page_hash(previous, sequence.tokens[number * size : (number + 1) * size].tobytes()))
-        return hashes[: tokens // size]
+        count = tokens // self.page_size
+        extend_hashes(sequence.hashes, sequence.tokens, sequence.request.salt, count, self.page_size)
+        return sequence.hashes[:count]
 
     def _pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)

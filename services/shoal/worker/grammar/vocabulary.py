@@ -1,8 +1,7 @@
 """A model's tokens as a grammar sees them: the bytes that each adds to the visible text."""
 
 import json
-import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +10,11 @@ from llguidance import LLTokenizer, TokenizerWrapper
 from tokenizers import Tokenizer
 
 from shoal.runtime.errors import Code, RequestError
+from shoal.runtime.token_bytes import byte_reader
 from shoal.worker.engine.step import Ints
 
 _SPECIAL = b"\xff"  # how llguidance marks a token that no text matches
 _FORCED_BYTES = 512  # only the first token is used, so the rest of a long text can wait
-_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
 class Vocabulary:
@@ -34,7 +33,10 @@ class Vocabulary:
 
         added, special = _added_tokens(folder, self._tokenizer)
         hidden = special | set(stop_ids)
-        to_bytes = _piece_reader(self._tokenizer)
+        try:
+            to_bytes = byte_reader(self._tokenizer.decoder)
+        except ValueError as error:
+            raise _unusable(str(error)) from None
         self.nameable: dict[str, int] = {}  # the special tokens that do not end the text
         self.tokens: list[bytes] = []
         for number in range(size):
@@ -126,23 +128,6 @@ def _added_tokens(folder: Path, tokenizer: Tokenizer) -> tuple[dict[int, str], s
         if isinstance(name, str) and (number := tokenizer.token_to_id(name)) is not None:
             listed[number] = (name, True)
     return {n: text for n, (text, _) in listed.items()}, {n for n, (_, special) in listed.items() if special}
-
-
-def _piece_reader(tokenizer: Tokenizer) -> Callable[[str], bytes]:
-    decoder = repr(tokenizer.decoder)
-    if "ByteLevel" in decoder:
-        # Printable bytes stand for themselves; the others are numbered from U+0100, in order.
-        moved = [byte for byte in range(256) if byte <= 0x20 or 0x7F <= byte <= 0xA0 or byte == 0xAD]
-        table = {0x100 + index: byte for index, byte in enumerate(moved)}
-        return lambda piece: piece.translate(table).encode("latin-1", errors="ignore")
-    if "ByteFallback" in decoder or "Metaspace" in decoder:
-        return _sentencepiece_bytes
-    raise _unusable("its tokenizer is neither byte-level nor of the SentencePiece kind")
-
-
-def _sentencepiece_bytes(piece: str) -> bytes:
-    byte = _BYTE_TOKEN.fullmatch(piece)
-    return bytes.fromhex(byte[1]) if byte else piece.replace("\u2581", " ").encode()
 
 
 def _unusable(reason: str) -> RequestError:

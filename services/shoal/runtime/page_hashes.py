@@ -1,0 +1,21 @@
+"""Names for prompt prefixes, one per KV page. Workers find pages by them, and the scheduler routes by them."""
+
+import hashlib
+from array import array
+
+PAGE_SIZE = 16
+
+# Routing uses only a hash's start. A collision there costs a cache miss, and nothing more.
+HINT_BYTES = 8
+
+
+def extend_hashes(hashes: list[bytes], tokens: "array[int]", salt: bytes, count: int, page_size: int) -> None:
+    """Brings `hashes` up to `count` pages. Each covers the salt and every token up to its page's end."""
+    for number in range(len(hashes), count):
+        before = hashes[-1] if hashes else hashlib.blake2b(salt, digest_size=16, person=b"salt").digest()
+        page = tokens[number * page_size : (number + 1) * page_size].tobytes()
+        hashes.append(hashlib.blake2b(before + page, digest_size=16).digest())
+
+
+def hints(hashes: list[bytes]) -> bytes:
+    return b"".join([each[:HINT_BYTES] for each in hashes])

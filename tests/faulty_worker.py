@@ -1,0 +1,34 @@
+"""The command, with a model that misbehaves when a prompt holds one of these tokens."""
+
+import ctypes
+import os
+import threading
+
+CRASH, HANG, HANG_HOLDING_THE_GIL = 40_001, 40_002, 40_003
+
+
+def plant():
+    from shoal.worker.runner import ModelRunner
+
+    forward = ModelRunner.forward
+
+    def faulty(self, step):
+        first = set(step.tokens[step.positions == 0].tolist())
+        if CRASH in first:
+            os._exit(3)
+        if HANG in first:
+            threading.Event().wait()
+        if HANG_HOLDING_THE_GIL in first:
+            ctypes.PyDLL(None).sleep(600)
+        forward(self, step)
+
+    ModelRunner.forward = faulty
+
+
+if __name__ == "__main__":
+    from shoal.cli.main import main
+    from shoal.worker import main as worker
+
+    prepare = worker.prepare_process
+    worker.prepare_process = lambda settings: (prepare(settings), plant())
+    main()
