@@ -237,6 +237,8 @@ class WorkerStatus(_message.Message):
     PREEMPTIONS_FIELD_NUMBER: _builtins.int
     HOSTNAME_FIELD_NUMBER: _builtins.int
     ADDRESS_FIELD_NUMBER: _builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+    CACHED_PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     state: Global___WorkerState.ValueType
     device: _builtins.str
@@ -253,6 +255,9 @@ class WorkerStatus(_message.Message):
     preemptions: _builtins.int
     hostname: _builtins.str
     address: _builtins.str
+    prompt_tokens: _builtins.int
+    """Counted since the worker started: prompt tokens, and those of them found in the prefix cache."""
+    cached_prompt_tokens: _builtins.int
     def __init__(
         self,
         *,
@@ -269,10 +274,12 @@ class WorkerStatus(_message.Message):
         preemptions: _builtins.int = ...,
         hostname: _builtins.str = ...,
         address: _builtins.str = ...,
+        prompt_tokens: _builtins.int = ...,
+        cached_prompt_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "device", b"device", "generated_tokens", b"generated_tokens", "hostname", b"hostname", "kv_cached_tokens", b"kv_cached_tokens", "kv_capacity_tokens", b"kv_capacity_tokens", "kv_used_tokens", b"kv_used_tokens", "preemptions", b"preemptions", "running_requests", b"running_requests", "state", b"state", "waiting_requests", b"waiting_requests", "weights_version", b"weights_version", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "cached_prompt_tokens", b"cached_prompt_tokens", "device", b"device", "generated_tokens", b"generated_tokens", "hostname", b"hostname", "kv_cached_tokens", b"kv_cached_tokens", "kv_capacity_tokens", b"kv_capacity_tokens", "kv_used_tokens", b"kv_used_tokens", "preemptions", b"preemptions", "prompt_tokens", b"prompt_tokens", "running_requests", b"running_requests", "state", b"state", "waiting_requests", b"waiting_requests", "weights_version", b"weights_version", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,4 +1,4 @@
-"""Names for prompt prefixes, one per KV page. Workers find pages by them, and the scheduler routes by them."""
+"""Names for prompt prefixes, one per KV page. Workers find pages by them; the scheduler routes by them."""
 
 import hashlib
 from array import array

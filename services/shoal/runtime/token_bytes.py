@@ -9,7 +9,7 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
 def byte_reader(decoder: Any) -> Callable[[str], bytes]:
-    """Takes a `tokenizers` decoder. A SentencePiece token keeps its space: an answer goes on from a prompt."""
+    """Takes a `tokenizers` decoder. A SentencePiece token keeps its space: answers go on from prompts."""
     config = json.loads(decoder.__getstate__()) if decoder else {}
     steps = {step.get("type") for step in config.get("decoders") or [config]}
     if "ByteLevel" in steps:

@@ -72,6 +72,8 @@ class Control:
             kv_cached_tokens=load.cached_tokens,
             generated_tokens=load.generated_tokens,
             preemptions=load.preemptions,
+            prompt_tokens=self._jobs.prompt_tokens,
+            cached_prompt_tokens=self._jobs.cached_prompt_tokens,
         )
 
     async def _flush(self) -> str:

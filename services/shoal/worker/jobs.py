@@ -36,6 +36,7 @@ class Jobs:
         self.load = Load()
         self.compiling = 0
         self.leaving = False
+        self.prompt_tokens = self.cached_prompt_tokens = 0
         self._worker_id, self._thread, self._grammars, self._tracing = worker_id, thread, grammars, tracer
         runner = thread.runner
         self._capacity = min(runner.context_length, runner.page_count * runner.page_size)
@@ -179,6 +180,9 @@ class Jobs:
             if output.error:
                 self._fail(job, output.error)
                 continue
+            if output.prefill and output.completion == job.task.sequences[0].completion:
+                self.prompt_tokens += (length := len(job.task.prompt) // 4)
+                self.cached_prompt_tokens += min(length, output.prefill.cached_tokens)
             by_origin[job.origin].append(job.translate(output))
             if output.finish:
                 self._finished(job, output.completion)
