@@ -1,0 +1,46 @@
+"""A failure as OpenAI's status and error object."""
+
+import re
+
+from shoal.openai_format.fields import Json
+
+_KINDS = {
+    "INVALID_ARGUMENT": (400, "invalid_request_error", None),
+    "FAILED_PRECONDITION": (400, "invalid_request_error", None),
+    "UNAUTHENTICATED": (401, "invalid_request_error", "invalid_api_key"),
+    "NOT_FOUND": (404, "invalid_request_error", "model_not_found"),
+    "ALREADY_EXISTS": (409, "invalid_request_error", "already_exists"),
+    "RESOURCE_EXHAUSTED": (429, "rate_limit_error", "rate_limit_exceeded"),
+    "UNAVAILABLE": (503, "server_error", "unavailable"),
+    "DEADLINE_EXCEEDED": (504, "server_error", "timeout"),
+}
+# The server's messages name the proto's fields. Most lose only their prefix; these have other names too.
+_PROTO_FIELD = re.compile(
+    r"(?<![\w.'\"])(?:sampling|stopping|chat|constraint|logprobs)\.(\w+)|^(text|tokens)\b"
+)
+_NAMES = {
+    "strings": "stop",
+    "token_ids": "stop_token_ids",
+    "template_arguments": "chat_template_kwargs",
+    "ebnf": "grammar",
+    "top": "logprobs",
+    "text": "prompt",
+    "tokens": "prompt",
+}
+
+
+def error_reply(status: str, message: str, param: str | None = None) -> tuple[int, Json]:
+    """`status` is a gRPC status's name. Without `param`, the message is the server's own."""
+    number, kind, code = _KINDS.get(status, (500, "server_error", None))
+    if param is None and number == 400:
+        if field := _PROTO_FIELD.match(message):
+            param = _renamed(field)
+        message = _PROTO_FIELD.sub(_renamed, message)
+        if "the context of" in message:  # Frameworks look for this code, and then shorten the history.
+            code = "context_length_exceeded"
+    return number, {"error": {"message": message, "type": kind, "param": param or None, "code": code}}
+
+
+def _renamed(field: re.Match[str]) -> str:
+    name = field[1] or field[2]
+    return _NAMES.get(name, name)
