@@ -116,6 +116,7 @@ class SchedulerSettings(PublicSettings):
     )
     max_queue: int = _flag(10_000, "The most requests that wait in the queue.", "N", least=1)
     max_queue_tokens: int = _flag(50_000_000, "The most prompt tokens that wait in the queue.", "N", least=1)
+    routing: str = _flag("cache", "Weigh cached prefixes against load, or load alone.", choices=("cache", "load"))
     ageing: float = _flag(60.0, "How long a wait is worth one level of priority.", "SECONDS", least=0.001)
     worker_wait: float = _flag(120.0, "How long a request waits with no worker present.", "SECONDS", least=0)
     max_batch_size: int = _flag(32, "The most requests in one batch to a worker.", "N", least=1)

@@ -52,6 +52,8 @@ class Dispatcher:
     def submit(self, job: Job, origin: Origin) -> None:
         if earlier := self.tickets.get(job.id):
             self._remove(earlier, None)
+        if self._settings.routing == "load":
+            job.ClearField("pages")
         ticket = Ticket(job, origin, self._settings.ageing, self._tracing)
         if error := self._never(ticket) or (None if job.resumed else self._not_now(ticket)):
             origin.notices.put(Notice(failure=failure_of(job.id, error)))
