@@ -38,9 +38,7 @@ def test_a_flag_beats_its_variable_and_an_empty_variable_is_unset(shoal, monkeyp
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["chat", "--anything"], "`shoal chat` is not built yet"),
-        (["batch", "in.jsonl", "-o", "out.jsonl"], "`shoal batch` is not built yet"),
-        (["top"], "`shoal top` is not built yet"),
+        (["batch", "/no/such.jsonl", "-o", "-"], "cannot read /no/such.jsonl: No such file"),
         (["worker", "--model", ""], "--model is empty"),
         (["up", "--api-key", ""], "--api-key is empty"),
         (["up", "--threads", "0", "--listen", "127.0.0.1:0", "--admin-listen", "127.0.0.1:0"], "--threads 0"),
@@ -64,6 +62,9 @@ def test_a_mistake_gets_one_line(shoal, arguments, message):
     [
         ["generate", "x", "--address={}"],
         ["admin", "get-cluster", "--admin-address={}"],
+        ["chat", "--address={}"],
+        ["batch", __file__, "-o", "-", "--address={}"],
+        ["top", "--admin-address={}"],
         ["bench", "--address={}"],
         ["bench", "--url=http://{}"],
         ["health", "--address={}"],

@@ -7,26 +7,19 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 from typer import Argument, Option
 
-from shoal.cli.flags import AsJson, ConstraintFlags, Timeout, grouped
+from shoal.cli.flags import AdminPortFlags, AsJson, ConstraintFlags, Timeout, grouped
 from shoal.cli.terminal import CommandError, harmless, print_json, print_table
 
 if TYPE_CHECKING:
-    from shoal.client import Admin, ControlResult
+    from shoal.client import ControlResult
 
 app = typer.Typer(help="Inspect and control the cluster.", no_args_is_help=True, rich_markup_mode=None)
 
 
 @dataclass(frozen=True)
-class AdminFlags:
+class AdminFlags(AdminPortFlags):
     as_json: AsJson = False
-    admin_address: Annotated[str, Option(metavar="HOST:PORT", help="The admin port.")] = "127.0.0.1:50052"
-    admin_key: Annotated[str | None, Option(metavar="KEY", help="The key that it asks for.")] = None
     timeout: Timeout = None
-
-    def connect(self) -> "Admin":
-        from shoal.client import Admin
-
-        return Admin(self.admin_address, admin_key=self.admin_key, timeout=self.timeout)
 
     def show(self, result: "ControlResult") -> None:
         if self.as_json:
@@ -57,7 +50,7 @@ class ControlFlags(AdminFlags):
     no_wait: Annotated[bool, Option("--no-wait", help="Return at once, with the operation's id.")] = False
 
     def call(self, method: str, **arguments: Any) -> None:
-        with self.connect() as admin:
+        with self.connect(self.timeout) as admin:
             self.show(
                 getattr(admin, method)(worker_timeout=self.worker_timeout, no_wait=self.no_wait, **arguments)
             )
@@ -84,7 +77,7 @@ class LimitFlags:
 @grouped
 def get_cluster(flags: AdminFlags) -> None:
     """Show every worker's state."""
-    with flags.connect() as admin:
+    with flags.connect(flags.timeout) as admin:
         cluster = admin.get_cluster()
     if flags.as_json:
         print_json(cluster)
@@ -230,5 +223,5 @@ def get_operation(
     operation_id: Annotated[str, Argument(metavar="ID", help="What --no-wait printed.")], flags: AdminFlags
 ) -> None:
     """Show the outcome of a recent call."""
-    with flags.connect() as admin:
+    with flags.connect(flags.timeout) as admin:
         flags.show(admin.get_operation(operation_id))

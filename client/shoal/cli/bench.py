@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from shoal.cli.flags import DEFAULT_ADDRESS, Address, ApiKey, AsJson, grouped
+from shoal.cli.flags import AsJson, InferenceFlags, grouped
 from shoal.cli.terminal import CommandError, note, print_json, print_table
 from shoal.cli.workloads import WORKLOADS, Workload
 
@@ -28,14 +28,13 @@ def bench(
         Option(metavar="|".join(WORKLOADS), help="Repeat it. Unset: single, batch and prefix."),
     ] = None,
     sizes: SizeFlags,
-    address: Address = DEFAULT_ADDRESS,
+    server: InferenceFlags,
     url: Annotated[
         str | None, Option("--url", metavar="URL", help="An OpenAI-style server, in place of --address.")
     ] = None,
     model: Annotated[
         str | None, Option("--served-model-name", "--model", metavar="NAME", help="Unset: ask the server.")
     ] = None,
-    api_key: ApiKey = None,
     seed: Annotated[int | None, Option(metavar="N", help="Unset: new prompts, so caches are cold.")] = None,
     timeout: Annotated[float, Option(min=0.001, max=1e6, metavar="SECONDS", help="For each request.")] = 600,
     as_json: AsJson = False,
@@ -51,7 +50,7 @@ def bench(
     prompts_seed = random.getrandbits(64) if seed is None else seed
 
     async def run() -> list[dict[str, Any]]:
-        async with load.connect(url or address, api_key, model, timeout) as target:
+        async with load.connect(url or server.address, server.api_key, model, timeout) as target:
             await load.warm_up(target)
             reports = []
             for each in workloads:

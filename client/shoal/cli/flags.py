@@ -4,19 +4,82 @@ import functools
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, is_dataclass
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 from shoal.cli.files import grammar_argument, json_argument
 
+if TYPE_CHECKING:
+    from shoal.client import Admin, Client
+    from shoal.client.tls import Tls
+
 Command = Callable[..., None]
 
-Address = Annotated[str, Option(metavar="HOST:PORT", help="The tokenizer service's address.")]
 DEFAULT_ADDRESS = "127.0.0.1:50051"
-ApiKey = Annotated[str | None, Option(metavar="KEY", help="The key that the server asks for.")]
 AsJson = Annotated[bool, Option("--json", help="Print the whole result as JSON.")]
 Timeout = Annotated[float | None, Option(metavar="SECONDS", help="Give up after this long. Unset: never.")]
+
+
+@dataclass(frozen=True)
+class TlsFlags:
+    tls: Annotated[bool, Option("--tls", help="Use TLS, trusting the system's roots.")] = False
+    tls_ca: Annotated[str | None, Option(metavar="FILE", help="Use TLS, trusting these roots.")] = None
+    tls_name: Annotated[str | None, Option(metavar="NAME", help="The name in its certificate.")] = None
+
+    def tls_arguments(self) -> dict[str, Any]:
+        return {"tls": self.tls or None, "tls_ca": self.tls_ca, "tls_name": self.tls_name}
+
+    def trust(self) -> "Tls | None":
+        from shoal.client.tls import Tls
+
+        return Tls.choose(self.tls or None, self.tls_ca, self.tls_name)
+
+
+@dataclass(frozen=True)
+class InferenceFlags(TlsFlags):
+    address: Annotated[str, Option(metavar="HOST:PORT", help="The inference port.")] = DEFAULT_ADDRESS
+    api_key: Annotated[str | None, Option(metavar="KEY", help="The key that it asks for.")] = None
+
+    def connect(self, timeout: float | None) -> "Client":
+        from shoal.client import Client
+
+        return Client(self.address, api_key=self.api_key, timeout=timeout, **self.tls_arguments())
+
+
+@dataclass(frozen=True)
+class AdminPortFlags(TlsFlags):
+    admin_address: Annotated[str, Option(metavar="HOST:PORT", help="The admin port.")] = "127.0.0.1:50052"
+    admin_key: Annotated[str | None, Option(metavar="KEY", help="The key that it asks for.")] = None
+
+    def connect(self, timeout: float | None) -> "Admin":
+        from shoal.client import Admin
+
+        return Admin(self.admin_address, admin_key=self.admin_key, timeout=timeout, **self.tls_arguments())
+
+
+@dataclass(frozen=True)
+class SamplingFlags:
+    """Named as the client's arguments are."""
+
+    max_tokens: Annotated[int | None, Option(metavar="N", help="Unset: until the model stops.")] = None
+    temperature: Annotated[float | None, Option(metavar="X", help="0 is greedy. Unset: the model's.")] = None
+    top_p: Annotated[float | None, Option(metavar="X", help="Keep this much of the probability.")] = None
+    top_k: Annotated[int | None, Option(metavar="N", help="Keep this many of the likeliest tokens.")] = None
+    min_p: Annotated[float | None, Option(metavar="X", help="Drop tokens below this share of the best.")] = (
+        None
+    )
+    seed: Annotated[int | None, Option(metavar="N", help="The same seed gives the same answer.")] = None
+    repetition_penalty: Annotated[float | None, Option(metavar="X", help="Above 1 discourages.")] = None
+    frequency_penalty: Annotated[float | None, Option(metavar="X", help="Taken off for each use.")] = None
+    presence_penalty: Annotated[float | None, Option(metavar="X", help="Taken off after any use.")] = None
+    stop: Annotated[list[str] | None, Option(metavar="TEXT", help="End before this text. Repeat it.")] = None
+    stop_token_ids: Annotated[
+        list[int] | None, Option("--stop-token-id", metavar="ID", help="End at this token. Repeat it.")
+    ] = None
+    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past the model's end token.")] = False
+    min_tokens: Annotated[int | None, Option(metavar="N", help="Do not stop before this many.")] = None
+    priority: Annotated[int, Option(metavar="N", help="Higher runs first.")] = 0
 
 
 @dataclass(frozen=True)

@@ -4,45 +4,43 @@ from typing import Annotated
 
 from typer import Option
 
-from shoal.cli.flags import DEFAULT_ADDRESS
+from shoal.cli.flags import DEFAULT_ADDRESS, TlsFlags, grouped
 from shoal.cli.terminal import CommandError
-from shoal.runtime.addresses import split_address
 
 
-def probe(address: str, service: str, timeout: float) -> str | None:
-    """What is wrong, or None when the service is SERVING."""
+def probe(address: str, service: str, timeout: float, tls: TlsFlags | None = None) -> str | None:
+    """What is wrong, or None when the service is SERVING. Without `tls` it speaks plain text."""
     import grpc
     from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
-    options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
-    with grpc.insecure_channel(address, options) as channel:
-        check = channel.unary_unary(
-            "/grpc.health.v1.Health/Check",
-            HealthCheckRequest.SerializeToString,
-            HealthCheckResponse.FromString,
-        )
+    from shoal.client import ShoalError, blocking
+    from shoal.client.calls import Call, Endpoint
+
+    def check() -> Call[str]:
+        request, names = HealthCheckRequest(service=service), HealthCheckResponse.ServingStatus
+        path = "/grpc.health.v1.Health/Check"
+        return Call(path, request, HealthCheckResponse, lambda it: names.Name(it.status), None)
+
+    with blocking.Connection(Endpoint(address, None, timeout, tls.trust() if tls else None)) as connection:
         try:
-            status = check(HealthCheckRequest(service=service), timeout=timeout).status
-        except grpc.RpcError as error:
-            if error.code() is grpc.StatusCode.NOT_FOUND:
-                return f"{address} has no service named {service}"
-            return f"{address} does not answer ({error.code().name})"
-    name = HealthCheckResponse.ServingStatus.Name(status)
-    return None if name == "SERVING" else f"{service or 'the server'} at {address} is {name}"
+            status = blocking.Method(connection, check)()
+        except ShoalError as error:
+            unknown = error.code is grpc.StatusCode.NOT_FOUND
+            return f"{address} has no service named {service}" if unknown else str(error)
+    return None if status == "SERVING" else f"{service or 'the server'} at {address} is {status}"
 
 
+@grouped
 def health(
+    *,
     address: Annotated[str, Option(metavar="HOST:PORT", help="Any of the gRPC ports.")] = DEFAULT_ADDRESS,
     service: Annotated[
         str, Option(metavar="NAME", help="Such as shoal.v1.InferenceService, for readiness. Unset: liveness.")
     ] = "",
     timeout: Annotated[float, Option(min=0, max=3600, metavar="SECONDS", help="How long to wait.")] = 5,
+    tls: TlsFlags,
 ) -> None:
     """Exit with 0 if a service is healthy, and with 1 if not."""
-    try:
-        split_address(address)
-    except ValueError as error:
-        raise CommandError(f"--address {address}: {error}") from None
-    if problem := probe(address, service, timeout):
+    if problem := probe(address, service, timeout, tls):
         raise CommandError(problem)
     print("SERVING")

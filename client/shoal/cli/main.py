@@ -7,7 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
-from shoal.cli import admin, bench, generate, health, lifeline, services, up
+from shoal.cli import admin, bench, chat, generate, health, lifeline, services, top, up
+from shoal.cli.batch.command import batch
 from shoal.cli.terminal import CommandError, note
 from shoal.runtime.errors import SetupError
 
@@ -26,11 +27,6 @@ def _root(
     """An LLM inference cluster. Every flag is also a variable: --max-queue is SHOAL_MAX_QUEUE."""
 
 
-def _not_built(context: typer.Context) -> None:
-    """Not built yet."""
-    raise CommandError(f"`shoal {context.info_name}` is not built yet")
-
-
 def _read_variables(command: Any) -> None:
     for child in getattr(command, "commands", {}).values():
         _read_variables(child)
@@ -45,12 +41,9 @@ def build() -> Any:
     app.command("up")(up.up)
     for name in services.SERVICES:
         app.command(name)(services.command(name))
-    for command in (services.fetch, generate.generate, bench.bench, health.health):
+    for command in (services.fetch, generate.generate, chat.chat, batch, top.top, bench.bench, health.health):
         app.command()(command)
     app.add_typer(admin.app, name="admin")
-    anything = {"allow_extra_args": True, "ignore_unknown_options": True}
-    for name in ("chat", "batch", "top"):
-        app.command(name, context_settings=anything)(_not_built)
     root = typer.main.get_command(app)
     _read_variables(root)
     return root

@@ -61,7 +61,7 @@ class AsyncConnection:
             raise prepared.cancelled()
         if not (channel := self._current_channel()):
             loop = asyncio.get_running_loop()
-            channel = grpc.aio.insecure_channel(self._endpoint.address, self._endpoint.channel_options)
+            channel = self._endpoint.open(grpc.aio)
             self._opened = loop, channel
         rpc = prepared.send(method(channel))
         self._rpcs.add(rpc)

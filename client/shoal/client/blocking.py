@@ -21,7 +21,7 @@ R = TypeVar("R")
 class Connection:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
-        self._channel = grpc.insecure_channel(endpoint.address, endpoint.channel_options)
+        self._channel: grpc.Channel = endpoint.open(grpc)
         self._pending: dict[Future[Any], Prepared[Any]] = {}
         # A future's callbacks run here. On gRPC's one thread, a slow one would hold up every call.
         self._callbacks = ThreadPoolExecutor(thread_name_prefix="shoal-client")

@@ -13,6 +13,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from shoal.client.arguments import LONGEST_SECONDS, refuse, seconds, text
 from shoal.client.errors import Cancelled, InvalidRequest, ShoalError, Timeout, from_status
+from shoal.client.tls import Tls, explain
 
 R = TypeVar("R")
 
@@ -49,33 +50,49 @@ class Call(Generic[R]):
 class Endpoint:
     """Where a client's calls go, and what they carry unless told otherwise."""
 
-    def __init__(self, address: str, key: str | None, timeout: float | None) -> None:
+    def __init__(self, address: str, key: str | None, timeout: float | None, tls: Tls | None) -> None:
         match = _TARGET.fullmatch(text(address, "address"))
         if not match or int(match["port"] or 0) > 65535:
             refuse("address", "HOST:PORT, such as 127.0.0.1:50051", address)
         if key is not None and not (isinstance(key, str) and re.fullmatch(r"[!-~]+", key)):
             raise InvalidRequest("a key must be printable ASCII without spaces")
         self.address = address
+        self.tls = tls
         self.timeout = float("inf") if timeout is None else seconds(timeout, "timeout")
         self.closed = False
         self._authorization = {"authorization": f"Bearer {key}"} if key else {}
         # gRPC would send even a loopback call to the proxy in http_proxy.
         local = address.startswith(("localhost:", "127.", "[::1]:"))
-        self.channel_options = (*_CHANNEL_OPTIONS, ("grpc.enable_http_proxy", int(not local)))
+        self._options: list[tuple[str, int | str]] = [
+            *_CHANNEL_OPTIONS,
+            ("grpc.enable_http_proxy", int(not local)),
+        ]
+        if tls and tls.name:
+            self._options.append(("grpc.ssl_target_name_override", tls.name))
 
     @classmethod
-    def for_inference(cls, address: str | None, key: str | None, timeout: float | None) -> "Endpoint":
+    def for_inference(
+        cls, address: str | None, key: str | None, timeout: float | None, tls: Tls | None
+    ) -> "Endpoint":
         default = os.environ.get("SHOAL_ADDRESS") or "127.0.0.1:50051"
         return cls(
-            default if address is None else address, key or os.getenv("SHOAL_API_KEY") or None, timeout
+            default if address is None else address, key or os.getenv("SHOAL_API_KEY") or None, timeout, tls
         )
 
     @classmethod
-    def for_admin(cls, address: str | None, key: str | None, timeout: float | None) -> "Endpoint":
+    def for_admin(
+        cls, address: str | None, key: str | None, timeout: float | None, tls: Tls | None
+    ) -> "Endpoint":
         default = os.environ.get("SHOAL_ADMIN_ADDRESS") or "127.0.0.1:50052"
         return cls(
-            default if address is None else address, key or os.getenv("SHOAL_ADMIN_KEY") or None, timeout
+            default if address is None else address, key or os.getenv("SHOAL_ADMIN_KEY") or None, timeout, tls
         )
+
+    def open(self, api: Any) -> Any:
+        """A channel of `grpc`, or of `grpc.aio`."""
+        if self.tls:
+            return api.secure_channel(self.address, self.tls.credentials(), self._options)
+        return api.insecure_channel(self.address, self._options)
 
     def prepare(self, build: Callable[..., Call[R]], /, *args: Any, **kwargs: Any) -> "Prepared[R]":
         """Starts the clock and takes the trace context now, however late the call is sent."""
@@ -129,7 +146,7 @@ class Prepared(Generic[R]):
         if code is grpc.StatusCode.UNAVAILABLE:
             refused = "Connection refused" in message
             return f"cannot reach {address}: " + (
-                "connection refused; is Shoal running?" if refused else message
+                "connection refused; is Shoal running?" if refused else explain(message, self.endpoint.tls)
             )
         if code is grpc.StatusCode.UNIMPLEMENTED and message in ("", "Method not found!"):
             return f"{address} does not serve {self.call.path[1:]}; is that the right port?"

@@ -1,10 +1,12 @@
 """The four clients: two sets of calls, each in two manners.
 
-A client's `timeout` is the default for its calls, in seconds; None is no limit.
+A client's `timeout` is the default for its calls, in seconds; None is no limit. `tls=True` trusts the
+system's roots, `tls_ca` those in a file, and `tls_name` is the certificate's name if the address has another.
 """
 
 from shoal.client import admin, asynchronous, blocking, inference
 from shoal.client.calls import DEFAULT_TIMEOUT, Endpoint
+from shoal.client.tls import File, Tls
 
 
 class Client(blocking.Connection):
@@ -16,8 +18,11 @@ class Client(blocking.Connection):
         *,
         api_key: str | None = None,
         timeout: float | None = DEFAULT_TIMEOUT,
+        tls: bool | None = None,
+        tls_ca: File | None = None,
+        tls_name: str | None = None,
     ) -> None:
-        super().__init__(Endpoint.for_inference(address, api_key, timeout))
+        super().__init__(Endpoint.for_inference(address, api_key, timeout, Tls.choose(tls, tls_ca, tls_name)))
 
     generate = blocking.unary(inference.generate)
     stream = blocking.streaming(inference.generate)
@@ -37,8 +42,11 @@ class AsyncClient(asynchronous.AsyncConnection):
         *,
         api_key: str | None = None,
         timeout: float | None = DEFAULT_TIMEOUT,
+        tls: bool | None = None,
+        tls_ca: File | None = None,
+        tls_name: str | None = None,
     ) -> None:
-        super().__init__(Endpoint.for_inference(address, api_key, timeout))
+        super().__init__(Endpoint.for_inference(address, api_key, timeout, Tls.choose(tls, tls_ca, tls_name)))
 
     generate = asynchronous.unary(inference.generate)
     stream = asynchronous.streaming(inference.generate)
@@ -58,8 +66,11 @@ class Admin(blocking.Connection):
         *,
         admin_key: str | None = None,
         timeout: float | None = DEFAULT_TIMEOUT,
+        tls: bool | None = None,
+        tls_ca: File | None = None,
+        tls_name: str | None = None,
     ) -> None:
-        super().__init__(Endpoint.for_admin(address, admin_key, timeout))
+        super().__init__(Endpoint.for_admin(address, admin_key, timeout, Tls.choose(tls, tls_ca, tls_name)))
 
     get_cluster = blocking.unary(admin.get_cluster)
     flush_cache = blocking.unary(admin.flush_cache)
@@ -84,8 +95,11 @@ class AsyncAdmin(asynchronous.AsyncConnection):
         *,
         admin_key: str | None = None,
         timeout: float | None = DEFAULT_TIMEOUT,
+        tls: bool | None = None,
+        tls_ca: File | None = None,
+        tls_name: str | None = None,
     ) -> None:
-        super().__init__(Endpoint.for_admin(address, admin_key, timeout))
+        super().__init__(Endpoint.for_admin(address, admin_key, timeout, Tls.choose(tls, tls_ca, tls_name)))
 
     get_cluster = asynchronous.unary(admin.get_cluster)
     flush_cache = asynchronous.unary(admin.flush_cache)

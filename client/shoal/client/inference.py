@@ -16,6 +16,7 @@ Schema = Json | type[Any]  # The class is a pydantic model.
 ToolChoice = Literal["auto", "none", "required"] | Mapping[str, Any]
 
 _SERVICE = "/shoal.v1.InferenceService/"
+GENERATE_PATH = _SERVICE + "Generate"
 STREAM_PATH = _SERVICE + "StreamGenerate"
 
 
@@ -107,7 +108,7 @@ def generate(
     fill(request.diffusion, "diffusion_", threshold=diffusion_threshold)
     fill(request.diffusion, "diffusion_", edit_threshold=diffusion_edit_threshold)
     fill(request.diffusion, "diffusion_", max_edit_passes=diffusion_max_edit_passes)
-    return Call(_SERVICE + "Generate", request, pb.GenerateResponse, replies.generation, timeout)
+    return Call(GENERATE_PATH, request, pb.GenerateResponse, replies.generation, timeout)
 
 
 def tokenize(

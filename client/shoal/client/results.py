@@ -156,6 +156,8 @@ class WorkerStatus:
     preemptions: int
     hostname: str
     address: str
+    prompt_tokens: int
+    cached_prompt_tokens: int
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -1,0 +1,143 @@
+"""What a line of the input asks for, and what its line of the output says."""
+
+import difflib
+import hashlib
+import inspect
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from shoal import openai_format
+from shoal.cli.records import Record
+from shoal.cli.terminal import CommandError
+from shoal.client import InvalidRequest, ShoalError, inference, replies
+from shoal.openai_format import BadField
+from shoal.v1 import inference_pb2 as pb
+
+Json = dict[str, Any]
+
+_COPIED = ("id", "custom_id", "metadata")
+_ARGUMENTS = [name for name in inspect.signature(inference.generate).parameters if name != "timeout"]
+_CONSTRAINTS = {"json_schema", "regex", "ebnf", "structural_tag", "choices"}
+
+
+@dataclass(frozen=True)
+class Plan:
+    requests: Sequence[pb.GenerateRequest]
+    result: Callable[[Sequence[pb.GenerateResponse]], Json]
+
+
+class Reader:
+    """Reads lines as the command's flags say. `defaults` are arguments of the client's `generate`."""
+
+    def __init__(self, defaults: Json, chat: bool, any_model: bool) -> None:
+        self._defaults = {name: value for name, value in defaults.items() if value is not None}
+        self._chat, self._any_model = chat, any_model
+        self._default_request = _request("x", self._defaults)
+        self._default_request.ClearField("text")
+        self._flags = self._default_request.SerializeToString(deterministic=True) + bytes([chat])
+
+    def digest(self, record: Record) -> str:
+        """Covers all that decides the answer, and nothing of how the file was saved."""
+        text = json.dumps(record.value, sort_keys=True)
+        return hashlib.blake2b(self._flags + text.encode(), digest_size=8).hexdigest()
+
+    def plan(self, record: Record, model: str) -> Plan:
+        """Raises InvalidRequest or BadField."""
+        if record.problem:
+            raise InvalidRequest(record.problem)
+        line = {"prompt": record.value} if isinstance(record.value, str) else record.value
+        if not isinstance(line, dict):
+            raise InvalidRequest('a request is a text or an object, such as {"prompt": "..."}')
+        plan = self._openai(record, model) if _is_openai(line) else self._native(line)
+        for request in plan.requests:
+            request.request_id = line.get("request_id") or ""
+            if self._any_model:
+                request.model = ""
+        return plan
+
+    def _native(self, line: Json) -> Plan:
+        given = {name: value for name, value in line.items() if value is not None and name not in _COPIED}
+        for name in given:
+            if name not in (known := [*_ARGUMENTS, "messages"]):
+                near = difflib.get_close_matches(name.lower(), known, 1, 0.75)
+                advice = f"did you mean {near[0]}?" if near else "data of your own goes under metadata"
+                raise InvalidRequest(f"unknown key {name[:100]!r}; {advice}")
+        if ("prompt" in given) == ("messages" in given):
+            raise InvalidRequest("a request needs either prompt or messages")
+        if not isinstance(given.get("messages", []), list):
+            raise InvalidRequest("messages must be a list of objects with a role and a content")
+        prompt = given.pop("prompt" if "prompt" in given else "messages")
+        if self._chat and isinstance(prompt, str):
+            prompt = [{"role": "user", "content": prompt}]
+        if isinstance(biases := given.get("logit_bias"), dict):  # JSON's keys are always texts.
+            given["logit_bias"] = {int(k) if k.isdecimal() and len(k) < 12 else k: biases[k] for k in biases}
+        overruled = _CONSTRAINTS if given.keys() & _CONSTRAINTS else set()
+        defaults = {name: value for name, value in self._defaults.items() if name not in overruled}
+        return Plan([_request(prompt, defaults | given)], lambda each: _copied(line) | _answer(each[0]))
+
+    def _openai(self, record: Record, model: str) -> Plan:
+        line = record.value
+        if self._default_request.ByteSize():
+            raise CommandError(
+                f"line {record.line} is an OpenAI request, which sampling and constraint flags do not change"
+            )
+        if unknown := line.keys() - {"method", "url", "body", *_COPIED}:
+            raise BadField(min(unknown)[:100], "is not a key of an OpenAI batch request")
+        if line.get("method", "POST") != "POST":
+            raise BadField("method", "must be POST")
+        if not (read := openai_format.READERS.get(str(line.get("url")))):
+            raise BadField("url", f"must be {' or '.join(openai_format.READERS)}")
+        query = read(line.get("body"))
+        if query.stream:
+            raise BadField("stream", "has no place in a batch")
+        if query.echo and any(each.HasField("logprobs") or not each.text for each in query.requests):
+            raise BadField("echo", "works in a batch only for a text prompt without logprobs")
+        reply = openai_format.Reply(query, model)
+        return Plan(query.requests, lambda each: _response(line, 200, reply.whole(each)))
+
+
+def failure(record: Record, error: ShoalError | BadField) -> Json:
+    line = record.value if isinstance(record.value, dict) else {}
+    status = error.code.name if isinstance(error, ShoalError) else "INVALID_ARGUMENT"
+    result, message = _copied(line), str(error)
+    if _is_openai(line):
+        number, body = openai_format.error_reply(status, message, getattr(error, "param", None))
+        result, message = _response(line, number, body), body["error"]["message"]
+    if status == "NOT_FOUND":
+        message += "; --any-model runs it on the model being served"
+    return result | {"error": {"line": record.line, "code": status.lower(), "message": message}}
+
+
+def _is_openai(line: Json) -> bool:
+    return "body" in line or "url" in line
+
+
+def _request(prompt: Any, arguments: Mapping[str, Any]) -> pb.GenerateRequest:
+    request = inference.generate(prompt, **arguments).request
+    assert isinstance(request, pb.GenerateRequest)
+    return request
+
+
+def _copied(line: Json) -> Json:
+    return {name: line[name] for name in _COPIED if name in line}
+
+
+def _response(line: Json, status: int, body: Json) -> Json:
+    response = {"status_code": status, "request_id": body.get("id"), "body": body}
+    return {"id": body.get("id")} | _copied(line) | {"response": response, "error": None}
+
+
+def _answer(response: pb.GenerateResponse) -> Json:
+    """Leaves out what is empty, and what differs from one run to the next."""
+    whole = replies.generation(response)
+    completions = [
+        {"text": each.text} | {k: v for k, v in asdict(each).items() if v and k not in ("index", "weights")}
+        for each in whole.completions
+    ]
+    answer = completions[0] if len(completions) == 1 else {"completions": completions}
+    if prompt := {k: v for k, v in asdict(whole.prompt).items() if v and k != "weights_version"}:
+        answer["prompt"] = prompt
+    usage = {"prompt_tokens": whole.usage.prompt_tokens, "completion_tokens": whole.usage.completion_tokens}
+    return answer | {"usage": usage}

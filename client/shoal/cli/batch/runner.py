@@ -1,0 +1,97 @@
+"""Keeps lines in flight, retries what the cluster could not take, and hands results over in order."""
+
+import asyncio
+import random
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+
+from grpc import StatusCode
+
+from shoal.cli.batch.lines import Json, Reader, failure
+from shoal.cli.batch.output import Output
+from shoal.cli.records import Record
+from shoal.cli.terminal import CommandError, note
+from shoal.client import AsyncClient, Cancelled, Overloaded, ShoalError, Unavailable, asynchronous, inference
+from shoal.client.calls import Call
+from shoal.openai_format import BadField
+from shoal.v1 import inference_pb2 as pb
+
+# How far the run may get ahead of a slow line, in multiples of the concurrency. It bounds the memory.
+LOOKAHEAD = 8
+FIRST_PAUSE, LONGEST_PAUSE = 0.05, 5.0
+
+
+def _as_it_is(request: pb.GenerateRequest) -> Call[pb.GenerateResponse]:
+    return Call(inference.GENERATE_PATH, request, pb.GenerateResponse, lambda it: it, None)
+
+
+class Sender(AsyncClient):
+    send = asynchronous.unary(_as_it_is)
+
+
+class Runner:
+    def __init__(self, sender: Sender, reader: Reader, model: str, concurrency: int, patience: float) -> None:
+        self._sender, self._reader, self._model, self._patience = sender, reader, model, patience
+        self._window, self._slots = LOOKAHEAD * concurrency, asyncio.Semaphore(concurrency)
+        self._refused_since: float | None = None
+        self._noted: set[StatusCode] = set()
+
+    async def run(self, records: Iterable[Record], output: Output, finished: Callable[[], None]) -> None:
+        waiting: deque[tuple[str, asyncio.Task[Json]]] = deque()
+
+        async def work(record: Record) -> Json:
+            async with self._slots:
+                result = await self._result(record)
+            finished()
+            return result
+
+        async def write_until(left: int) -> None:
+            while len(waiting) > left:
+                digest, task = waiting.popleft()
+                output.add(digest, await task)
+
+        try:
+            async with asyncio.TaskGroup() as group:
+                for record in records:
+                    waiting.append((self._reader.digest(record), group.create_task(work(record))))
+                    await write_until(self._window - 1)
+                await write_until(0)
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+
+    async def _result(self, record: Record) -> Json:
+        try:
+            plan = self._reader.plan(record, self._model)
+            return plan.result([await self._send(each) for each in plan.requests])
+        except (ShoalError, BadField) as error:
+            return failure(record, error)
+
+    async def _send(self, request: pb.GenerateRequest) -> pb.GenerateResponse:
+        """What is no fault of the line's never becomes its result: it is retried, or it stops the run."""
+        pause = FIRST_PAUSE
+        while True:
+            try:
+                response = await self._sender.send(request)
+                break
+            except (Overloaded, Unavailable, Cancelled) as error:
+                self._refused(error)
+                await asyncio.sleep(max(pause, getattr(error, "retry_after", 0)) * random.uniform(1, 1.5))
+                pause = min(2 * pause, LONGEST_PAUSE)
+            except ShoalError as error:
+                if error.code in (StatusCode.UNAUTHENTICATED, StatusCode.UNIMPLEMENTED):
+                    raise CommandError(str(error)) from None
+                raise
+        self._refused_since = None
+        if any(each.finish_reason == pb.FINISH_REASON_ABORTED for each in response.completions):
+            raise Cancelled("the request was aborted")
+        return response
+
+    def _refused(self, error: ShoalError) -> None:
+        now = time.monotonic()
+        self._refused_since = self._refused_since or now
+        if now - self._refused_since >= self._patience:
+            raise CommandError(f"gave up after {self._patience:g} s of retries: {error}")
+        if error.code not in self._noted:
+            self._noted.add(error.code)
+            note(f"retrying: {error}")

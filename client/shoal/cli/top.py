@@ -1,0 +1,135 @@
+"""`shoal top`: the cluster at a glance, from one GetCluster after another."""
+
+import os
+import select
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from shoal.cli.flags import AdminPortFlags, grouped
+from shoal.cli.terminal import harmless
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+    from shoal.client import Cluster, WorkerStatus
+
+_NUMBERS = ("running", "waiting", "KV used", "KV cached", "cache hits", "in/s", "out/s")
+
+
+@dataclass(frozen=True)
+class Sample:
+    cluster: "Cluster"
+    time: float
+
+
+@grouped
+def top(
+    *,
+    interval: Annotated[float, Option(min=0.05, max=3600, metavar="SECONDS", help="Between updates.")] = 1,
+    once: Annotated[bool, Option("--once", help="Print one view and end, as in a pipe.")] = False,
+    port: AdminPortFlags,
+) -> None:
+    """Watch the workers, the queue, KV use, cache hits and tokens a second. q leaves."""
+    from rich.console import Console
+    from rich.live import Live
+
+    from shoal.client import ShoalError
+
+    with port.connect(30) as admin:
+
+        def sample() -> Sample:
+            asked = time.monotonic()  # A frozen worker delays the reply, but not the others' counts.
+            return Sample(admin.get_cluster(), asked)
+
+        last = before = sample()
+        console = Console(width=None if sys.stdout.isatty() else 200)
+        if once or not console.is_interactive:
+            time.sleep(interval)
+            console.print(view(port.admin_address, sample(), before))
+            return
+        first = view(port.admin_address, last, before)
+        with _keys() as wants_out, Live(first, console=console, screen=True, auto_refresh=False) as live:
+            while not wants_out(interval):
+                problem = ""
+                try:
+                    before, last = last, sample()
+                except ShoalError as error:
+                    before, problem = last, f"{time.monotonic() - last.time:.0f} s out of date: {error}"
+                live.update(view(port.admin_address, last, before, problem), refresh=True)
+
+
+def view(address: str, now: Sample, before: Sample, problem: str = "") -> "RenderableType":
+    from rich.console import Group
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    cluster = now.cluster
+    numbers = (Column(name.replace(" ", "\n"), justify="right", no_wrap=True) for name in _NUMBERS)
+    table = Table(Column("worker", overflow="fold"), Column("state", no_wrap=True), *numbers)
+    table.box, table.pad_edge, table.collapse_padding = None, False, True
+    # The total comes first, where a long list cannot push it off the screen.
+    table.add_row("all", "", *_figures(cluster.workers, now, before), style="bold")
+    for each in cluster.workers:
+        state = Text(each.state, {"ready": "green", "unresponsive": "red"}.get(each.state, "yellow"))
+        table.add_row(Text(harmless(each.worker_id)), state, *_figures([each], now, before))
+    facts = [
+        address,
+        "PAUSED" if cluster.paused else "running",
+        f"workers {len(cluster.workers)}",
+        f"queue {cluster.queued_requests:,}",
+        f"weights {cluster.weights_version or '-'}",
+    ]
+    return Group(Text(harmless("   ".join(facts)), "bold"), Text(harmless(problem), "red"), table)
+
+
+def _figures(workers: Sequence["WorkerStatus"], now: Sample, before: Sample) -> list[str]:
+    def total(name: str) -> int:
+        return sum(getattr(each, name) for each in workers)
+
+    def share(part: str, whole: str) -> str:
+        return f"{total(part) / total(whole):.0%}" if total(whole) else "-"
+
+    def rate(name: str) -> str:
+        """A worker that is new, has restarted, or was silent in either sample has no rate."""
+        old = {each.worker_id: each for each in before.cluster.workers if each.state != "unresponsive"}
+        pairs = [(each, old.get(each.worker_id)) for each in workers if each.state != "unresponsive"]
+        gains = [getattr(new, name) - getattr(was, name) for new, was in pairs if was]
+        gains = [gain for gain in gains if gain >= 0]
+        return f"{sum(gains) / (now.time - before.time):,.0f}" if gains and now.time > before.time else "-"
+
+    return [
+        *(f"{total(name):,}" for name in ("running_requests", "waiting_requests")),
+        *(share(name, "kv_capacity_tokens") for name in ("kv_used_tokens", "kv_cached_tokens")),
+        share("cached_prompt_tokens", "prompt_tokens"),
+        *(rate(name) for name in ("prompt_tokens", "generated_tokens")),
+    ]
+
+
+@contextmanager
+def _keys() -> Iterator[Callable[[float], bool | None]]:
+    """Gives a function that waits so many seconds, and returns true as soon as q is pressed."""
+    if sys.platform == "win32" or not sys.stdin.isatty():
+        yield time.sleep
+        return
+    import termios
+    import tty
+
+    def wants_out(seconds: float) -> bool:
+        end = time.monotonic() + seconds
+        while select.select([sys.stdin], [], [], max(0, end - time.monotonic()))[0]:
+            if not (keys := os.read(sys.stdin.fileno(), 100)) or b"q" in keys.lower():
+                return True
+        return False
+
+    saved = termios.tcgetattr(sys.stdin)
+    try:
+        tty.setcbreak(sys.stdin)
+        yield wants_out
+    finally:
+        termios.tcsetattr(sys.stdin, termios.TCSADRAIN, saved)

@@ -1,0 +1,88 @@
+"""Whether a client speaks TLS, whom it trusts, and what a failed handshake means."""
+
+import codecs
+import os
+import ssl
+from dataclasses import dataclass
+from pathlib import Path
+
+import grpc
+
+from shoal.client.arguments import flag, refuse, text
+from shoal.client.errors import InvalidRequest
+
+File = str | os.PathLike[str]
+
+_WORDS = {
+    **dict.fromkeys(("1", "true", "t", "yes", "y", "on"), True),
+    **dict.fromkeys(("0", "false", "f", "no", "n", "off"), False),
+}
+
+
+@dataclass(frozen=True)
+class Tls:
+    roots: bytes | None
+    """PEM. None on a system that keeps no such file, where gRPC's own list serves."""
+    name: str | None
+
+    @classmethod
+    def choose(cls, wanted: bool | None, ca: File | None, name: str | None) -> "Tls | None":
+        """None is plain text. A CA file or a name turns TLS on; `wanted=False` overrules the variables."""
+        if wanted is None or flag(wanted, "tls"):
+            ca = os.getenv("SHOAL_TLS_CA") or None if ca is None else ca
+            name = os.getenv("SHOAL_TLS_NAME") or None if name is None else name
+        if wanted is None and (word := os.getenv("SHOAL_TLS")):
+            if word.lower() not in _WORDS:
+                refuse("SHOAL_TLS", "true or false", word)
+            wanted = _WORDS[word.lower()]
+        if ca is None and name is None and not wanted:
+            return None
+        if wanted is False:
+            raise InvalidRequest("TLS is turned off, yet a CA file or a name is given for it")
+        if name is not None and not text(name, "tls_name"):
+            refuse("tls_name", "a host's name", name)
+        if ca is None:
+            system = ssl.get_default_verify_paths().cafile
+            return cls(_read_roots(system) if system else None, name)
+        return cls(_read_roots(ca), name)
+
+    def credentials(self) -> grpc.ChannelCredentials:
+        return grpc.ssl_channel_credentials(self.roots)
+
+    def context(self) -> ssl.SSLContext:
+        """The same trust, for HTTPS."""
+        context = ssl.create_default_context(cadata=self.roots and self.roots.decode())
+        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+        return context
+
+
+def _read_roots(path: File) -> bytes:
+    """Checked here, because gRPC reports a bad file only as a connection that fails."""
+    if not isinstance(path, str | os.PathLike):
+        refuse("tls_ca", "a file's name", path)
+    try:
+        pem = Path(path).read_bytes().removeprefix(codecs.BOM_UTF8).decode("ascii", "ignore")
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=pem)
+    except (ssl.SSLError, ValueError):
+        raise InvalidRequest(f"the CA file {path} holds no PEM certificate") from None
+    except OSError as error:
+        raise InvalidRequest(f"cannot read the CA file {path}: {error.strerror}") from None
+    return pem.encode()
+
+
+def explain(message: str, tls: Tls | None) -> str:
+    """Rewords gRPC's account of a connection that it could not make."""
+    if "failed to connect" not in message:
+        return message
+    cause = message.rpartition("last error: ")[2]
+    if tls is None:
+        hung_up = any(each in cause for each in ("Socket closed", "reset by peer", "Broken pipe", "End of"))
+        return "it closed the connection; if it uses TLS, give --tls or --tls-ca" if hung_up else cause
+    if "WRONG_VERSION_NUMBER" in cause:
+        return "it does not use TLS"
+    if "CERTIFICATE_VERIFY_FAILED" in cause:
+        reason = cause.rpartition("CERTIFICATE_VERIFY_FAILED")[2].strip(":() ")
+        return f"its certificate is not trusted ({reason}); --tls-ca names who signed it"
+    if "Hostname Verification" in cause or "not in peer certificate" in cause:
+        return "its certificate is for another name; give that as --tls-name"
+    return cause
