@@ -10,7 +10,7 @@ TORCH_INDEX ?=
 BIN = .venv/bin
 INSTALL = $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: run test lint stubs test-compose
+.PHONY: run test lint stubs test-compose chaos
 .PRECIOUS: .venv/installed-%
 
 run: .venv/installed-server
@@ -30,6 +30,9 @@ stubs: .venv/installed-dev
 
 test-compose: .venv/installed-dev
 	$(BIN)/pytest -m compose tests/compose $(ARGS)
+
+chaos: .venv/installed-dev
+	$(BIN)/pytest -m chaos -rP --show-capture=stdout tests/cluster/test_chaos.py $(ARGS)
 
 $(BIN)/pip:
 	@"$(or $(PYTHON),false)" -c '$(NEW_ENOUGH)' || \

@@ -3,8 +3,9 @@
 import ctypes
 import os
 import threading
+import time
 
-CRASH, HANG, HANG_HOLDING_THE_GIL = 40_001, 40_002, 40_003
+CRASH, HANG, HANG_HOLDING_THE_GIL, SLOW = 40_001, 40_002, 40_003, 40_004
 
 
 def plant():
@@ -20,6 +21,9 @@ def plant():
             threading.Event().wait()
         if HANG_HOLDING_THE_GIL in first:
             ctypes.PyDLL(None).sleep(600)
+        until = time.monotonic() + 3.5 * (SLOW in first)
+        while time.monotonic() < until:
+            forward(self, step)
         forward(self, step)
 
     ModelRunner.forward = faulty

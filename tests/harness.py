@@ -198,7 +198,7 @@ class Cluster:
         for service in self.services:
             service.kill()
         for service in self.services:
-            print(f"--- {service.kind}\n{service.log}")  # pytest shows it when a test fails.
+            print(f"--- {service.kind}\n{service.log}", file=sys.stderr)  # pytest shows it on a failure.
         for service in self.services:
             assert "Traceback" not in service.log, f"the {service.kind} logged a traceback"
 

@@ -1,12 +1,18 @@
 """Names for prompt prefixes, one per KV page. Workers find pages by them; the scheduler routes by them."""
 
 import hashlib
+import math
 from array import array
 
 PAGE_SIZE = 16
 
 # Routing uses only a hash's start. A collision there costs a cache miss, and nothing more.
 HINT_BYTES = 8
+
+
+def page_size_for(block_size: int) -> int:
+    """A token's K and V depend on its whole block, so a page holds whole blocks."""
+    return math.lcm(PAGE_SIZE, block_size)
 
 
 def extend_hashes(hashes: list[bytes], tokens: "array[int]", salt: bytes, count: int, page_size: int) -> None:

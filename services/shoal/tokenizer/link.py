@@ -125,7 +125,8 @@ class Link:
                 self.sequence_tokens = notice.capacity.sequence_tokens
                 self._on_ready()
             case "capacity":
-                log.error("the workers have another vocabulary than %s; check --model", self._settings.model)
+                message = "the workers have another vocabulary than %s; check --model and --block-size"
+                log.error(message, self._settings.model)
 
     def _deliver(self, outputs: pb.Outputs) -> None:
         worker_id, version = outputs.worker_id, outputs.weights_version

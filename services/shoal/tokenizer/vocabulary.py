@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from shoal.runtime.errors import SetupError
 from shoal.runtime.model_card import read_card
+from shoal.runtime.settings import ModelSettings
 from shoal.runtime.token_bytes import byte_reader
 
 if TYPE_CHECKING:
@@ -13,10 +14,10 @@ if TYPE_CHECKING:
 
 
 class Vocabulary:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, settings: ModelSettings | None = None) -> None:
         from transformers import AutoTokenizer  # Slow to import.
 
-        self.card = read_card(folder)
+        self.card = read_card(folder, settings)
         try:
             self.tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
                 folder, local_files_only=True, trust_remote_code=False

@@ -84,7 +84,8 @@ class Control:
     def _check(self, source: str) -> str:
         folder = hub.fetch(source, weights=not self._settings.random_weights, newest=True)
         fingerprint = self._thread.runner.check(folder)
-        if (folder / "tokenizer.json").exists() and read_card(folder).vocabulary != self._identity.vocabulary:
+        card = read_card(folder, self._settings) if (folder / "tokenizer.json").exists() else None
+        if card and card.vocabulary != self._identity.vocabulary:
             raise SetupError(f"{source} has another vocabulary than the model being served")
         return fingerprint
 

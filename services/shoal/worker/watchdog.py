@@ -1,13 +1,13 @@
 """Tells a slow step from a stuck one, by whether the model is still getting anywhere."""
 
 import asyncio
+import logging
+import os
 from collections.abc import Callable
 
 from shoal.runtime.outbox import HEARTBEAT_SECONDS
 
-
-class StuckError(Exception):
-    """A thread cannot be stopped, so the process must end. Its requests then go on elsewhere."""
+log = logging.getLogger(__name__)
 
 
 async def watch(
@@ -20,4 +20,5 @@ async def watch(
         now = progress()
         last, still = now, still + 1 if now is not None and now == last else 0
         beat()
-    raise StuckError(f"a step has made no progress for {stall_timeout:g} s (--stall-timeout)")
+    log.critical("stopping: a step has made no progress for %g s (--stall-timeout)", stall_timeout)
+    os._exit(1)  # A thread cannot be stopped. The requests go on elsewhere.

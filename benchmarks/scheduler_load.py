@@ -1,0 +1,90 @@
+"""What one scheduler process carries, from stand-in workers at a GPU's pace.
+
+python -m benchmarks.scheduler_load
+"""
+
+import asyncio
+import statistics
+import tempfile
+import time
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import psutil
+import uvloop
+
+from benchmarks.stand_ins import Tokenizer, Worker
+from shoal.client import AsyncAdmin
+from tests.harness import Service, free_address, is_serving, wait_until
+
+SLOTS, STEP_SECONDS, OUTPUT_TOKENS = 160, 0.02, 256
+
+
+@asynccontextmanager
+async def scheduler_with(workers: int):
+    with tempfile.TemporaryDirectory() as folder:
+        inner, outer = free_address(), free_address()
+        settings = {"scheduler_listen": inner, "admin_listen": outer, "state_dir": folder, "max_queue": 10**5}
+        service = Service("scheduler", Path(folder, "log"), settings, {})
+        try:
+            wait_until(lambda: is_serving(outer))
+            async with asyncio.TaskGroup() as group, AsyncAdmin(outer) as admin:
+                tokenizer = Tokenizer(OUTPUT_TOKENS)
+                parts = [tokenizer, *(Worker(f"w{n}", SLOTS, STEP_SECONDS) for n in range(workers))]
+                tasks = [group.create_task(each.serve(inner)) for each in parts]
+                while sum(each.state == "ready" for each in (await admin.get_cluster()).workers) < workers:
+                    await asyncio.sleep(0.1)
+                yield psutil.Process(service.process.pid), admin, tokenizer
+                for task in tasks:
+                    task.cancel()
+        finally:
+            service.kill()
+
+
+async def control_calls() -> None:
+    async with scheduler_with(64) as (_, admin, _):
+        for name in ("flush_cache", "get_cluster", "resume"):
+            seconds = []
+            for _ in range(30):
+                began = time.perf_counter()
+                await getattr(admin, name)()
+                seconds.append(time.perf_counter() - began)
+            median, worst = statistics.median(seconds) * 1e3, max(seconds) * 1e3
+            print(f"{name} to 64 workers: median {median:.0f} ms, worst {worst:.0f} ms of 30 calls")
+
+
+async def throughput() -> None:
+    async with scheduler_with(32) as (process, _, tokenizer):
+        print(f"32 workers that can make {32 * SLOTS / STEP_SECONDS:,.0f} tokens/s in all")
+        print("queued  tokens/s  requests/s  cores  CPU us/request  RSS MB  requests so far")
+        while tokenizer.finished < 100_000:
+            for queued in (1_000, 10_000):
+                tokenizer.keep_open(32 * SLOTS + queued)
+                await asyncio.sleep(10)  # Going down, the queue takes this long to shrink.
+
+                def reading():
+                    return (
+                        time.perf_counter(),
+                        sum(process.cpu_times()[:2]),
+                        tokenizer.tokens,
+                        tokenizer.finished,
+                    )
+
+                before = reading()
+                await asyncio.sleep(8)
+                seconds, cpu, tokens, requests = (b - a for a, b in zip(before, reading(), strict=True))
+                print(
+                    f"{queued:6,}  {tokens / seconds:8,.0f}  {requests / seconds:10,.0f}  {cpu / seconds:5.2f}"
+                    f"  {cpu / requests * 1e6:14,.0f}  {process.memory_info().rss / 1e6:6.0f}"
+                    f"  {tokenizer.finished:15,}",
+                    flush=True,
+                )
+
+
+async def main() -> None:
+    await control_calls()
+    await throughput()
+
+
+if __name__ == "__main__":
+    uvloop.run(main())

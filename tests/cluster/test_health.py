@@ -1,0 +1,71 @@
+"""Workers that hang while their ports still answer, and requests that kill workers."""
+
+import grpc
+import pytest
+
+from shoal.client import ShoalError
+from tests.faulty_worker import CRASH, HANG, HANG_HOLDING_THE_GIL, SLOW
+from tests.harness import is_serving, wait_until
+
+FAULTY = {"module": "tests.faulty_worker"}
+
+
+@pytest.fixture(scope="module")
+def cluster(start_module_cluster):
+    return start_module_cluster(workers=0)
+
+
+@pytest.fixture(autouse=True)
+def _no_worker_is_left(cluster):
+    yield
+    for worker in cluster.workers.values():
+        worker.kill()
+    cluster.wait_ready(0)
+
+
+@pytest.mark.parametrize("token", [HANG, HANG_HOLDING_THE_GIL])
+def test_a_worker_whose_step_hangs_is_taken_out_and_its_streams_move(cluster, token):
+    faulty = cluster.add_worker(**FAULTY, stall_timeout=3)
+    address = cluster.wait_ready().status().workers[0].address
+    stream = cluster.start_endless()
+    trigger = cluster.client.submit([token], max_tokens=2)
+    if token == HANG:
+        wait_until(lambda: cluster.status().workers[0].running_requests == 2)
+        assert is_serving(address)
+    healthy = cluster.add_worker().settings["worker_id"]
+    assert trigger.result().diagnostics.worker_ids == (healthy,)
+    assert cluster.check_undisturbed(stream).diagnostics.moves == 1
+    if token == HANG:
+        assert (faulty.exit_code(), "no progress for 3 s" in faulty.log) == (1, True)
+
+
+def test_a_slow_step_is_not_a_hang(cluster):
+    worker = cluster.add_worker(**FAULTY, stall_timeout=1)
+    answer = cluster.wait_ready().client.generate([SLOW], max_tokens=2)
+    assert (answer.diagnostics.prefill_seconds > 3, answer.diagnostics.moves, worker.process.poll()) == (
+        True,
+        0,
+        None,
+    )
+
+
+def test_a_request_that_kills_workers_is_isolated_and_failed_and_its_neighbours_finish(cluster):
+    cluster.admin.pause()
+    prompts = [[5], [CRASH], [6]]
+    futures = [cluster.client.submit(each, max_tokens=20, seed=1) for each in prompts]
+    wait_until(lambda: cluster.status().queued_requests == 3)
+    cluster.admin.resume()
+    worker, deaths = cluster.add_worker(**FAULTY), 0
+    while deaths < 3:
+        assert worker.exit_code() == 3
+        deaths += 1
+        worker.start()
+    with pytest.raises(ShoalError, match="3 workers died") as failure:
+        futures[1].result()
+    assert (failure.value.code, failure.value.reason) == (grpc.StatusCode.INTERNAL, "KILLS_WORKERS")
+    for number in (0, 2):
+        assert (
+            futures[number].result().text
+            == cluster.client.generate(prompts[number], max_tokens=20, seed=1).text
+        )
+    assert worker.process.poll() is None

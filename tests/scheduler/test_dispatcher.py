@@ -1,0 +1,190 @@
+"""Queueing and routing, with no sockets: workers are reports that the test writes."""
+
+import asyncio
+from array import array
+from collections import Counter
+
+import pytest
+from opentelemetry.sdk.trace import TracerProvider
+
+from shoal.runtime.errors import Code
+from shoal.runtime.settings import SchedulerSettings
+from shoal.runtime.tracing import Tracing
+from shoal.scheduler.desired import StateFile, Weights
+from shoal.scheduler.dispatcher import Dispatcher
+from shoal.scheduler.fleet import Fleet
+from shoal.v1.cluster_pb2 import Close, CommandResult, Job, JoinRequest, Report, Room
+
+
+class Scene:
+    def __init__(self, folder, **settings):
+        settings, tracing = SchedulerSettings(**settings), Tracing(TracerProvider())
+        self.file, self.dispatcher = StateFile(folder), Dispatcher(settings, tracing)
+        self.fleet = Fleet(settings, self.file, self.dispatcher, tracing, lambda: None)
+        self.origin, self.count = self.dispatcher.connect("words"), 0
+
+    async def join(self, *names, slots=64, vocabulary="words"):
+        async def ask(command, timeout):
+            return CommandResult(success=True)
+
+        for name in names:
+            sizes = {"context_length": 4096, "kv_capacity_tokens": 10**6, "max_running": slots}
+            self.fleet.admit(
+                JoinRequest(worker_id=name, checkpoint="c", vocabulary=vocabulary, **sizes), "", ask
+            )
+            self.report(name, slots)
+        await asyncio.sleep(0)
+
+    def report(self, name, slots, started=0, gained=(), lost=()):
+        room = Room(sequences=slots, tokens=10**6, batches_started=started)
+        pages = {"pages_gained": array("Q", gained).tobytes(), "pages_lost": array("Q", lost).tobytes()}
+        self.dispatcher.report(self.fleet.members[name], Report(room=room, **pages))
+
+    def submit(self, pages=(), **fields):
+        """Returns its ticket, or None if it was refused."""
+        self.count += 1
+        fields = {
+            "id": self.count,
+            "request_id": str(self.count),
+            "prompt_tokens": 10,
+            "sequences": 1,
+        } | fields
+        self.dispatcher.submit(Job(pages=array("Q", pages).tobytes(), **fields), self.origin)
+        self.dispatcher.dispatch()
+        return self.dispatcher.tickets.get(fields["id"])
+
+    def finish(self, ticket):
+        worker_id = ticket.worker_id
+        self.dispatcher.close(Close(id=ticket.id))
+        self.dispatcher.dispatch()
+        return worker_id
+
+    async def failures(self):
+        return [each.failure for each in await self.origin.notices.take() if each.HasField("failure")]
+
+
+@pytest.fixture
+async def make(tmp_path):
+    scenes = []
+    yield lambda **settings: scenes.append(Scene(tmp_path, **settings)) or scenes[-1]
+    for scene in scenes:
+        for member in list(scene.fleet.members.values()):
+            scene.fleet.remove(member)
+        scene.file.close()
+
+
+async def test_a_request_goes_to_the_longest_cached_prefix_as_workers_report_it(make):
+    await (scene := make()).join("a", "b", "c")
+    scene.report("a", 64, gained=[1, 2])
+    scene.report("b", 64, gained=[1, 2, 3, 4, 5, 6])
+    assert scene.finish(scene.submit(range(1, 8))) == "b"
+    scene.report("b", 64, lost=[2, 3, 4, 5, 6])
+    assert scene.finish(scene.submit(range(1, 8))) == "a"
+
+
+async def test_with_one_system_prompt_for_64_requests_affinity_yields_to_load(make):
+    await (scene := make()).join(*"abcd")
+    scene.report("a", 64, gained=range(100))
+    shares = Counter(scene.submit(range(100)).worker_id for _ in range(64))
+    assert shares.most_common(1)[0][0] == "a"
+    assert min(shares[name] for name in "abcd") >= 4
+
+
+async def test_a_short_common_prefix_does_not_draw_a_quiet_clusters_every_request(make):
+    await (scene := make()).join("a", "b")
+    scene.report("a", 64, gained=[0])
+    shares = Counter(scene.finish(scene.submit([0, *range(n, n + 19)])) for n in range(100, 10_100, 100))
+    assert shares["b"] >= 35
+
+
+async def test_work_waits_in_the_queue_and_goes_to_the_most_room(make):
+    scene = make()
+    await scene.join("small", slots=1)
+    await scene.join("large", slots=3)
+    tickets = [scene.submit() for _ in range(6)]
+    assert tickets[0].worker_id == "large"
+    assert Counter(each.worker_id for each in tickets) == {"large": 3, "small": 1, None: 2}
+    await scene.join("late")
+    assert [each.worker_id for each in tickets[4:]] == ["late", "late"]
+
+
+async def test_arrivals_gather_into_one_batch_until_the_worker_has_started_the_last(make):
+    await (scene := make(max_concurrent_batches=1)).join("a")
+    orders = scene.fleet.members["a"].lane.orders
+    scene.submit()
+    assert [each.WhichOneof("kind") for each in await orders.take()] == ["job", "batch_end"]
+    tickets = [scene.submit() for _ in range(3)]
+    await asyncio.sleep(0.01)
+    scene.finish(tickets[1])
+    scene.report("a", 63, started=1)
+    assert [each.job.id or -each.batch_end for each in await orders.take()] == [2, 4, -2]
+
+
+async def test_the_queue_is_bounded_in_tokens_but_not_for_a_resumed_or_a_lone_request(make):
+    scene = make(max_queue_tokens=100)
+    assert scene.submit(prompt_tokens=500)
+    assert not scene.submit()
+    assert scene.submit(resumed=True)
+    [failure] = await scene.failures()
+    assert (failure.code, failure.retry_after_seconds > 0) == (Code.RESOURCE_EXHAUSTED, True)
+
+
+async def test_low_priority_ages_past_later_arrivals_but_never_preempts(make):
+    await (scene := make(ageing=10)).join("a", slots=2)
+    scene.report("a", 1)
+    running = scene.submit()
+    young, old = scene.submit(), scene.submit(priority=-1, age_seconds=11)
+    assert (scene.dispatcher.queue.first(), old.worker_id, young.worker_id) == (old, None, None)
+    assert scene.submit(priority=-1, age_seconds=9).rank > young.rank
+    scene.finish(running)
+    assert old.worker_id == "a"
+
+
+@pytest.mark.parametrize("wait", ["queued_at", "displaced_at"])
+async def test_a_request_that_has_waited_long_is_not_put_aside_again(make, wait):
+    await (scene := make(ageing=10)).join("a", slots=2)
+    scene.report("a", 1)
+    first = scene.submit(priority=int(wait == "queued_at"))
+    second = scene.submit(priority=int(wait == "displaced_at"))
+    low, high = (second, first) if wait == "queued_at" else (first, second)
+    setattr(low, wait, getattr(low, wait) - 11)
+    scene.finish(high)
+    assert low.worker_id == "a"
+    assert (scene.submit(priority=1).worker_id, scene.submit(priority=2).worker_id) == (None, "a")
+
+
+async def test_a_resumed_request_stays_with_its_weights_and_a_suspect_runs_alone(make):
+    await (scene := make()).join("new", "old")
+    scene.fleet.members["old"].weights = Weights(version="v0")
+    held = [scene.submit(resumed=True, weights_version="v0") for _ in range(5)]
+    assert {each.worker_id for each in held} == {"old"}
+    assert scene.submit(alone=True, resumed=True).worker_id == "new"
+    assert {scene.submit().worker_id for _ in range(5)} == {"old"}
+    assert scene.submit(alone=True, resumed=True).worker_id is None
+
+
+async def test_what_can_never_run_fails_when_the_first_worker_comes_and_blocks_nothing(make):
+    scene = make()
+    scene.submit(prompt_tokens=4000, max_tokens=97)
+    scene.submit(seconds_left=0)
+    kept = scene.submit()
+    await scene.join("a")
+    assert [each.code for each in await scene.failures()] == [Code.INVALID_ARGUMENT, Code.DEADLINE_EXCEEDED]
+    assert list(scene.dispatcher.tickets.values()) == [kept]
+
+
+async def test_a_tokenizer_with_another_vocabulary_gets_no_worker(make):
+    await (scene := make()).join("a", vocabulary="other")
+    assert not scene.submit()
+    assert "different vocabularies" in (await scene.failures())[0].message
+
+
+async def test_the_wait_for_a_worker_does_not_run_during_a_pause(make):
+    scene = make(worker_wait=0)
+    scene.dispatcher.paused = True
+    ticket = scene.submit()
+    await asyncio.sleep(0.01)
+    assert scene.dispatcher.queue.first() is ticket
+    scene.dispatcher.paused = False
+    scene.dispatcher.dispatch()
+    assert [each.reason for each in await scene.failures()] == ["NO_WORKER"]
