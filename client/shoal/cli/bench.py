@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from shoal.cli import plot, replays
 from shoal.cli.flags import AsJson, InferenceFlags, grouped
 from shoal.cli.terminal import CommandError, note, print_json, print_table
 from shoal.cli.workloads import WORKLOADS, Workload
@@ -20,6 +21,19 @@ class SizeFlags:
     output_tokens: Annotated[int | None, Option(min=1, metavar="N", help="Each answer's length.")] = None
 
 
+@dataclass(frozen=True)
+class FileFlags:
+    prompts: Annotated[str | None, Option(metavar="FILE", help="JSON Lines: prompt, messages or turns.")] = (
+        None
+    )
+    trace: Annotated[str | None, Option(metavar="FILE", help="A trace in Mooncake's format.")] = None
+    block_tokens: Annotated[
+        int | None,
+        Option(min=1, max=2**16, metavar="N", help="Scale a trace: tokens for each 512 of its own."),
+    ] = None
+    speed: Annotated[float | None, Option(metavar="X", help="Replay a trace this many times as fast.")] = None
+
+
 @grouped
 def bench(
     *,
@@ -28,6 +42,11 @@ def bench(
         Option(metavar="|".join(WORKLOADS), help="Repeat it. Unset: single, batch and prefix."),
     ] = None,
     sizes: SizeFlags,
+    rate: Annotated[
+        list[float] | None,
+        Option(metavar="X", help="Requests a second, at random times. Repeat it to sweep."),
+    ] = None,
+    files: FileFlags,
     server: InferenceFlags,
     url: Annotated[
         str | None, Option("--url", metavar="URL", help="An OpenAI-style server, in place of --address.")
@@ -38,6 +57,9 @@ def bench(
     seed: Annotated[int | None, Option(metavar="N", help="Unset: new prompts, so caches are cold.")] = None,
     timeout: Annotated[float, Option(min=0.001, max=1e6, metavar="SECONDS", help="For each request.")] = 600,
     as_json: AsJson = False,
+    picture: Annotated[
+        str | None, Option("--plot", metavar="FILE", help="Also draw a PNG, SVG or PDF.")
+    ] = None,
 ) -> None:
     """Measure throughput and latency. Size flags change the named workloads or, alone, make a custom one."""
     import asyncio
@@ -46,15 +68,30 @@ def bench(
 
     if url is not None and not url.startswith(("http://", "https://")):
         raise CommandError(f"--url {url}: write a URL such as http://127.0.0.1:8000")
-    workloads = _choose(workload, {name: size for name, size in asdict(sizes).items() if size is not None})
+    if picture is not None:
+        plot.check(picture)
+    for flag, value in (("--speed", files.speed), *(("--rate", each) for each in rate or ())):
+        if value is not None and not value >= 0.0001:
+            raise CommandError(f"{flag} {value:g}: must be at least 0.0001")
+    if files.speed and rate:
+        raise CommandError("--rate replaces a trace's own times, so there is nothing for --speed to change")
+    given = {name: size for name, size in asdict(sizes).items() if size is not None}
+    workloads = [_from_file(files, workload, given)] if files != FileFlags() else _choose(workload, given)
+    if rate:
+        workloads = [
+            replace(each, name=f"{each.name} at {pace:g}/s", rate=pace, concurrency=sizes.concurrency)
+            for each in workloads
+            for pace in rate
+        ]
     prompts_seed = random.getrandbits(64) if seed is None else seed
 
     async def run() -> list[dict[str, Any]]:
-        async with load.connect(url or server.address, server.api_key, model, timeout) as target:
+        async with load.connect(url or server.address, server.api_key, model, timeout, server) as target:
             await load.warm_up(target)
             reports = []
             for each in workloads:
-                note(f"{each.name}: {each.requests} requests, up to {each.concurrency} at once")
+                limit = f", up to {each.concurrency} at once" if each.concurrency else ""
+                note(f"{each.name}: {each.requests} requests{limit}")
                 reports.append(await load.measure(target, each, prompts_seed))
             return reports
 
@@ -63,6 +100,8 @@ def bench(
         print_json(reports)
     else:
         _show(reports)
+    if picture is not None:
+        plot.draw(reports, picture)
     for report in reports:
         for error, count in list(report["errors"].items())[:5]:
             note(f"{report['workload']}: {count} failed: {error}")
@@ -81,6 +120,26 @@ def _choose(names: list[str] | None, sizes: dict[str, Any]) -> list[Workload]:
     return [replace(WORKLOADS[name], **sizes) for name in names]
 
 
+def _from_file(files: FileFlags, names: list[str] | None, sizes: dict[str, Any]) -> Workload:
+    if files.trace is None and (files.block_tokens or files.speed):
+        raise CommandError("--block-tokens and --speed need --trace")
+    if names or sizes.keys() & {"input_tokens", "shared_tokens"} or None not in (files.trace, files.prompts):
+        raise CommandError("choose one source of prompts: --trace, --prompts, or --workload and its sizes")
+    if files.trace is None:
+        prompts = replays.read_prompts(files.prompts or "", sizes.get("requests"))
+        sizes = {"requests": len(prompts), "concurrency": WORKLOADS["batch"].concurrency} | sizes
+        return replays.Prompts(name="prompts", prompts=prompts, **sizes)
+    arrivals = replays.read_trace(files.trace, sizes.get("requests"))
+    return replays.Trace(
+        name="trace",
+        arrivals=arrivals,
+        block_tokens=files.block_tokens or replays.TRACE_BLOCK,
+        speed=files.speed or 1,
+        fixed_output="output_tokens" in sizes,
+        **{"requests": len(arrivals), "concurrency": None} | sizes,
+    )
+
+
 def _show(reports: list[dict[str, Any]]) -> None:
     def milliseconds(percentiles: dict[str, float]) -> str:
         times = [1000 * each for each in percentiles.values()]
@@ -88,6 +147,7 @@ def _show(reports: list[dict[str, Any]]) -> None:
 
     rows = {
         "output tokens/s": [f"{each['output_tokens_per_second']:.1f}" for each in reports],
+        "requests/s": [f"{each['requests_per_second']:.2f}" for each in reports],
         "seconds": [f"{each['seconds']:.2f}" for each in reports],
         "requests, failed": [f"{each['requests']}, {each['failed']}" for each in reports],
         "tokens in, cached": [f"{each['input_tokens']}, {each['cached_tokens']}" for each in reports],

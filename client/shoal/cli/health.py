@@ -1,15 +1,18 @@
 """`shoal health`: the standard gRPC health check, for containers and scripts."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from shoal.cli.flags import DEFAULT_ADDRESS, TlsFlags, grouped
 from shoal.cli.terminal import CommandError
 
+if TYPE_CHECKING:
+    from shoal.client.tls import Tls
 
-def probe(address: str, service: str, timeout: float, tls: TlsFlags | None = None) -> str | None:
-    """What is wrong, or None when the service is SERVING. Without `tls` it speaks plain text."""
+
+def probe(address: str, service: str, timeout: float, tls: "Tls | None") -> str | None:
+    """What is wrong, or None when the service is SERVING."""
     import grpc
     from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
@@ -21,7 +24,7 @@ def probe(address: str, service: str, timeout: float, tls: TlsFlags | None = Non
         path = "/grpc.health.v1.Health/Check"
         return Call(path, request, HealthCheckResponse, lambda it: names.Name(it.status), None)
 
-    with blocking.Connection(Endpoint(address, None, timeout, tls.trust() if tls else None)) as connection:
+    with blocking.Connection(Endpoint(address, None, timeout, tls)) as connection:
         try:
             status = blocking.Method(connection, check)()
         except ShoalError as error:
@@ -41,6 +44,6 @@ def health(
     tls: TlsFlags,
 ) -> None:
     """Exit with 0 if a service is healthy, and with 1 if not."""
-    if problem := probe(address, service, timeout, tls):
+    if problem := probe(address, service, timeout, tls.trust()):
         raise CommandError(problem)
     print("SERVING")

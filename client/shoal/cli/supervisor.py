@@ -12,9 +12,11 @@ from contextlib import suppress
 from dataclasses import asdict
 
 from shoal.cli import lifeline
+from shoal.cli.flags import InferenceFlags
 from shoal.cli.health import probe
 from shoal.cli.services import variable_name
 from shoal.cli.terminal import CommandError, note, write
+from shoal.client.tls import Tls
 from shoal.runtime.settings import SchedulerSettings, Settings, TokenizerSettings, WorkerSettings
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.5, 30.0
@@ -77,7 +79,7 @@ class Supervisor:
         self._stopping = asyncio.Event()
         self._draining: set[Child] = set()
 
-    async def run(self, download: Child, address: str, banner: str) -> None:
+    async def run(self, download: Child, door: InferenceFlags, banner: str) -> None:
         """Cancelling it kills whatever still runs."""
         main = asyncio.current_task()
         assert main is not None
@@ -87,9 +89,10 @@ class Supervisor:
         # In a process of its own, the download leaves no memory behind and can be interrupted.
         if reason := await download.run():
             raise CommandError(reason)
+        tls = Tls.trusting(door.tls_ca, door.tls_name) if door.tls_ca else None
         async with asyncio.TaskGroup() as group:
             keepers = [group.create_task(self._keep(child)) for stage in self._stages for child in stage]
-            while await asyncio.to_thread(probe, address, "shoal.v1.InferenceService", 1.0):
+            while await asyncio.to_thread(probe, door.address, "shoal.v1.InferenceService", 1.0, tls):
                 await asyncio.sleep(0.1)
             self._ready = True
             write(banner + "\n", sys.stdout)
@@ -127,7 +130,7 @@ def run(
     tokenizer: TokenizerSettings,
     scheduler: SchedulerSettings,
     workers: Sequence[WorkerSettings],
-    address: str,
+    door: InferenceFlags,
     banner: str,
 ) -> None:
     stages = [
@@ -137,6 +140,6 @@ def run(
     ]
     try:
         with suppress(asyncio.CancelledError):
-            asyncio.run(Supervisor(stages).run(Child("fetch", workers[0]), address, banner))
+            asyncio.run(Supervisor(stages).run(Child("fetch", workers[0]), door, banner))
     except ExceptionGroup as group:
         raise group.exceptions[0] from None

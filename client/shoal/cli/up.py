@@ -16,7 +16,7 @@ from typing import Annotated, Any, TypeVar
 from typer import Option
 
 from shoal.cli import services
-from shoal.cli.flags import DEFAULT_ADDRESS, with_parameters
+from shoal.cli.flags import DEFAULT_ADDRESS, InferenceFlags, with_parameters
 from shoal.cli.terminal import CommandError
 from shoal.runtime.addresses import is_wildcard, split_address
 from shoal.runtime.cores import usable_cores
@@ -27,6 +27,7 @@ S = TypeVar("S", bound=Settings)
 _OWN_DEFAULTS = {
     "scheduler_listen": "Where the scheduler listens for the other services. Unset: a free port.",
     "scheduler": "Where the other services find the scheduler. Unset: where it listens.",
+    "metrics_listen": "The tokenizer's metrics. The scheduler, then each worker, take the next ports.",
     "state_dir": "Where weights, pause and limits are remembered. Unset: a temporary folder.",
     "threads": "CPU threads for each worker. Unset: an equal share of the cores.",
 }
@@ -41,17 +42,24 @@ def plan(
         values["threads"] if values.get("threads") is not None else max(1, usable_cores() // workers)
     )
     with ExitStack() as held:  # Each port is held until all are chosen, so that no two are the same.
-        scheduler = _claim_ports(_settings(SchedulerSettings, values), held)
+        scheduler = _claim_ports(_shift_metrics(_settings(SchedulerSettings, values), 1), held)
         values["scheduler"] = values.get("scheduler") or reachable(scheduler.scheduler_listen)
         tokenizer = _claim_ports(_settings(TokenizerSettings, values), held)
-    worker = _settings(WorkerSettings, values)
+        worker = _settings(WorkerSettings, values)
+        replicas = [
+            _claim_ports(_shift_metrics(worker, 2 + i), held, "metrics_listen") for i in range(workers)
+        ]
     if workers == 1:
-        return tokenizer, scheduler, [worker]
+        return tokenizer, scheduler, replicas
     if worker.advertise or split_address(worker.worker_listen)[1]:
         flag = "--advertise" if worker.advertise else "--worker-listen"
         raise CommandError(f"{flag} names one port, which {workers} workers cannot share")
     ids = [worker.worker_id and f"{worker.worker_id}-{number}" for number in range(1, workers + 1)]
-    return tokenizer, scheduler, [replace(worker, worker_id=each) for each in ids]
+    return (
+        tokenizer,
+        scheduler,
+        [replace(one, worker_id=each) for one, each in zip(replicas, ids, strict=True)],
+    )
 
 
 def reachable(address: str) -> str:
@@ -65,11 +73,18 @@ def _settings(kind: type[S], values: Mapping[str, Any]) -> S:
     )
 
 
-def _claim_ports(settings: S, held: ExitStack) -> S:
+def _shift_metrics(settings: S, places: int) -> S:
+    if not settings.metrics_listen:
+        return settings
+    host, port = split_address(settings.metrics_listen)
+    return replace(settings, metrics_listen=f"{host}:{port and port + places}")
+
+
+def _claim_ports(settings: S, held: ExitStack, ending: str = "listen") -> S:
     """Settles port 0, and finds a port in use now: its owner's health could pass for this cluster's."""
     chosen: dict[str, Any] = {}
     for field in fields(settings):
-        if field.name.endswith("listen") and (address := getattr(settings, field.name)):
+        if field.name.endswith(ending) and (address := getattr(settings, field.name)):
             host, port = split_address(address)
             try:
                 family, *_, where = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[0]
@@ -83,17 +98,32 @@ def _claim_ports(settings: S, held: ExitStack) -> S:
     return replace(settings, **chosen)
 
 
-def _banner(tokenizer: TokenizerSettings, scheduler: SchedulerSettings) -> str:
+def _front_door(tokenizer: TokenizerSettings) -> InferenceFlags:
+    """How this machine reaches the cluster. It trusts the very certificate that the cluster shows."""
+    door = InferenceFlags(address=reachable(tokenizer.listen))
+    if not (tokenizer.tls_cert and tokenizer.tls_key):
+        return door
+    from shoal.runtime.tls import public_names
+
+    names = public_names(tokenizer.tls_cert, tokenizer.tls_key)
+    name = None if split_address(door.address)[0] in names else names[0].replace("*", "shoal")
+    return replace(door, tls_ca=str(Path(tokenizer.tls_cert).absolute()), tls_name=name)
+
+
+def _banner(tokenizer: TokenizerSettings, scheduler: SchedulerSettings, door: InferenceFlags) -> str:
     script = Path(sysconfig.get_path("scripts")) / "shoal"
     words = [str(script)] if script.exists() else [sys.executable, "-m", "shoal.cli"]
     words += ["generate", "Why is the sky blue?"]
-    if (address := reachable(tokenizer.listen)) != DEFAULT_ADDRESS or os.environ.get("SHOAL_ADDRESS"):
-        words += ["--address", address]
+    if door.address != DEFAULT_ADDRESS or os.environ.get("SHOAL_ADDRESS"):
+        words += ["--address", door.address]
+    for flag, value in (("--tls-ca", door.tls_ca), ("--tls-name", door.tls_name)):
+        words += [flag, value] if value else []
     if tokenizer.api_key:
         words += ["--api-key", "YOUR_KEY"]
     return (
         f"\nShoal is ready, serving {tokenizer.served_model_name or tokenizer.model}\n"
         f"  inference  {tokenizer.listen}\n"
+        f"  OpenAI API {'https' if tokenizer.tls_cert else 'http'}://{reachable(tokenizer.http_listen)}/v1\n"
         f"  admin      {scheduler.admin_listen}\n"
         f"  scheduler  {scheduler.scheduler_listen}\n"
         f"Ctrl-C stops it. In another terminal, try:\n  {shlex.join(words)}\n"
@@ -109,9 +139,8 @@ def _up(workers: int, **values: Any) -> None:
         if values["state_dir"] is None:
             values["state_dir"] = stack.enter_context(tempfile.TemporaryDirectory(prefix="shoal-state-"))
         tokenizer, scheduler, replicas = plan(workers, values)
-        supervisor.run(
-            tokenizer, scheduler, replicas, reachable(tokenizer.listen), _banner(tokenizer, scheduler)
-        )
+        door = _front_door(tokenizer)
+        supervisor.run(tokenizer, scheduler, replicas, door, _banner(tokenizer, scheduler, door))
 
 
 def _parameters() -> list[inspect.Parameter]:

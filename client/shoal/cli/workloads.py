@@ -2,14 +2,15 @@
 
 import random
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, count
 from typing import Any
 
 # Prompts are drawn below this id, so that any real vocabulary holds them.
 HIGHEST_TOKEN = 20_000
 
-Prompt = list[int] | str
+Prompt = list[int] | str | list[dict[str, Any]]
 
 _REQUEST = "Member {} of our club, as a JSON object with the keys name, city, age and student:\n"
 _PERSON = {
@@ -25,6 +26,19 @@ _PERSON = {
 }
 
 
+def ordinary_ids(vocab_size: int) -> range:
+    """The lowest tenth of the ids is left out, because control tokens live there."""
+    highest = min(vocab_size, HIGHEST_TOKEN)
+    return range(highest // 10, highest)
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Prompt
+    output_tokens: int
+    schema: Mapping[str, Any] | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Workload:
     """Prompts are random tokens, and every answer runs to `output_tokens`.
@@ -35,20 +49,30 @@ class Workload:
 
     name: str
     requests: int
-    concurrency: int
+    concurrency: int | None
+    rate: float | None = None
     shared_tokens: int = 0
     input_tokens: int = 64
     output_tokens: int = 64
     schema: Mapping[str, Any] | None = None
 
-    def prompts(self, seed: int, vocab_size: int) -> Sequence[Prompt]:
-        """The lowest tenth of the ids is left out, because control tokens live there."""
-        chance, highest = random.Random(f"{self.name} {seed}"), min(vocab_size, HIGHEST_TOKEN)
-        if self.schema:
-            return [_REQUEST.format(chance.randrange(10**6, 10**7)) for _ in range(self.requests)]
-        ids = range(highest // 10, highest)
+    def times(self, seed: int) -> Iterator[float] | None:
+        """When each request arrives, in seconds. None: each as soon as `concurrency` lets it."""
+        if not (rate := self.rate):
+            return None
+        chance = random.Random(seed)
+        return accumulate((chance.expovariate(rate) for _ in count()), initial=0.0)
+
+    def plan(self, seed: int, vocab_size: int) -> Iterator[Request]:
+        chance, ids = random.Random(f"{self.name} {seed}"), ordinary_ids(vocab_size)
         shared = chance.choices(ids, k=self.shared_tokens)
-        return [shared + chance.choices(ids, k=self.input_tokens) for _ in range(self.requests)]
+        for _ in range(self.requests):
+            if self.schema:
+                yield Request(
+                    _REQUEST.format(chance.randrange(10**6, 10**7)), self.output_tokens, self.schema
+                )
+            else:
+                yield Request(shared + chance.choices(ids, k=self.input_tokens), self.output_tokens)
 
 
 WORKLOADS = {
@@ -66,7 +90,7 @@ WORKLOADS = {
 
 @dataclass(frozen=True, kw_only=True)
 class Answer:
-    """Counts are the server's own. Times are seconds from the request's start."""
+    """Counts are the server's own. Times are seconds from the request's arrival."""
 
     input_tokens: int
     cached_tokens: int
@@ -88,12 +112,14 @@ def summarize(
         "workload": workload.name,
         "requests": workload.requests,
         "concurrency": workload.concurrency,
+        "rate": workload.rate,
         "failed": len(errors),
         "errors": dict(Counter(errors)),
         "seconds": seconds,
         "input_tokens": sum(each.input_tokens for each in answers),
         "cached_tokens": sum(each.cached_tokens for each in answers),
         "output_tokens": output_tokens,
+        "requests_per_second": len(answers) / seconds,
         "output_tokens_per_second": output_tokens / seconds,
         "first_token_seconds": _percentiles([each.first_token for each in answers]),
         "per_token_seconds": _percentiles(gaps),

@@ -41,10 +41,11 @@ class Tls:
             raise InvalidRequest("TLS is turned off, yet a CA file or a name is given for it")
         if name is not None and not text(name, "tls_name"):
             refuse("tls_name", "a host's name", name)
-        if ca is None:
-            system = ssl.get_default_verify_paths().cafile
-            return cls(_read_roots(system) if system else None, name)
-        return cls(_read_roots(ca), name)
+        return cls.trusting(ssl.get_default_verify_paths().cafile if ca is None else ca, name)
+
+    @classmethod
+    def trusting(cls, ca: File | None, name: str | None) -> "Tls":
+        return cls(None if ca is None else _read_roots(ca), name)
 
     def credentials(self) -> grpc.ChannelCredentials:
         return grpc.ssl_channel_credentials(self.roots)
