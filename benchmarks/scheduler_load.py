@@ -74,7 +74,8 @@ async def throughput() -> None:
                 await asyncio.sleep(8)
                 seconds, cpu, tokens, requests = (b - a for a, b in zip(before, reading(), strict=True))
                 print(
-                    f"{queued:6,}  {tokens / seconds:8,.0f}  {requests / seconds:10,.0f}  {cpu / seconds:5.2f}"
+                    f"{queued:6,}  {tokens / seconds:8,.0f}  {requests / seconds:10,.0f}"
+                    f"  {cpu / seconds:5.2f}"
                     f"  {cpu / requests * 1e6:14,.0f}  {process.memory_info().rss / 1e6:6.0f}"
                     f"  {tokenizer.finished:15,}",
                     flush=True,

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from shoal.runtime.batcher import Limits
+from shoal.runtime.batcher import Limits, Record
 from shoal.runtime.errors import Code, RequestError, SetupError
 from shoal.runtime.settings import SchedulerSettings
 from shoal.runtime.tracing import Tracing
@@ -33,6 +33,7 @@ class Fleet:
     ) -> None:
         self._settings, self._file, self._dispatcher, self._tracing = settings, file, dispatcher, tracer
         self._on_death = on_death
+        self.on_batch: Callable[[Record], None] | None = None
         self.members = dispatcher.members
         self.desired = file.read()
         dispatcher.paused = self.desired.paused
@@ -52,6 +53,7 @@ class Fleet:
             raise SetupError(f"another worker has the --worker-id {identity.worker_id}")
         self._check_model(identity)
         lane = Lane(identity.worker_id, self._batch_limits(identity), self._tracing, self._on_death)
+        lane.batcher.on_batch = self.on_batch
         member = Member(identity, address, lane, ask, self._dispatcher.members_changed)
         member.weights = self.desired.weights
         self.members[member.id] = member

@@ -135,5 +135,5 @@ class Link:
                 try:
                     generation.receive(output, worker_id, version)
                 except Exception as error:  # The others share this stream.
-                    log.exception("a request failed, in trace %s", generation.diagnostics().trace_id)
+                    log.exception("a request failed", extra={"trace_id": generation.diagnostics().trace_id})
                     generation.fail(RequestError(Code.INTERNAL, f"internal error: {type(error).__name__}"))

@@ -11,7 +11,7 @@ from functools import partial
 from shoal.runtime.errors import Code, RequestError, invalid
 from shoal.runtime.outbox import Outbox
 from shoal.runtime.page_hashes import hints
-from shoal.runtime.tracing import Tracing
+from shoal.runtime.tracing import Tracing, trace_id
 from shoal.v1 import cluster_pb2, inference_pb2
 from shoal.worker.engine.loop import Load
 from shoal.worker.engine.sequence import Sequence
@@ -131,7 +131,7 @@ class Jobs:
         except RequestError as error:
             self._fail(job, error)
         except Exception as error:
-            log.exception("a grammar failed")
+            log.exception("a grammar failed", extra={"trace_id": trace_id(job.span)})
             self._fail(job, RequestError(Code.INTERNAL, f"the grammar failed: {error!r}"))
         else:
             seconds = time.monotonic() - began
