@@ -256,6 +256,7 @@ class Task(_message.Message):
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     CONSTRAINT_FIELD_NUMBER: _builtins.int
     REASONING_END_FIELD_NUMBER: _builtins.int
+    DIFFUSION_FIELD_NUMBER: _builtins.int
     prompt: _builtins.bytes
     """Little-endian int32 token ids."""
     min_tokens: _builtins.int
@@ -280,6 +281,8 @@ class Task(_message.Message):
 
     @_builtins.property
     def constraint(self) -> _inference_pb2.Constraint: ...
+    @_builtins.property
+    def diffusion(self) -> _inference_pb2.Diffusion: ...
     def __init__(
         self,
         *,
@@ -293,10 +296,11 @@ class Task(_message.Message):
         cache_salt: _builtins.str = ...,
         constraint: _inference_pb2.Constraint | None = ...,
         reasoning_end: _builtins.str = ...,
+        diffusion: _inference_pb2.Diffusion | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["constraint", b"constraint", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["constraint", b"constraint", "diffusion", b"diffusion", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "constraint", b"constraint", "logprobs", b"logprobs", "min_tokens", b"min_tokens", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "reasoning_end", b"reasoning_end", "sampling", b"sampling", "sequences", b"sequences", "stop_ids", b"stop_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "constraint", b"constraint", "diffusion", b"diffusion", "logprobs", b"logprobs", "min_tokens", b"min_tokens", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "reasoning_end", b"reasoning_end", "sampling", b"sampling", "sequences", b"sequences", "stop_ids", b"stop_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -654,6 +658,7 @@ class Output(_message.Message):
     PREEMPTIONS_FIELD_NUMBER: _builtins.int
     GRAMMAR_SECONDS_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
+    PASSES_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     attempt: _builtins.int
     completion: _builtins.int
@@ -663,6 +668,8 @@ class Output(_message.Message):
     preemptions: _builtins.int
     """Since its last output."""
     grammar_seconds: _builtins.float
+    passes: _builtins.int
+    """Those that drew tokens for it, since its last output."""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -690,10 +697,11 @@ class Output(_message.Message):
         preemptions: _builtins.int = ...,
         grammar_seconds: _builtins.float = ...,
         failure: Global___Failure | None = ...,
+        passes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "prefill", b"prefill"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "completion", b"completion", "failure", b"failure", "finish_reason", b"finish_reason", "grammar_seconds", b"grammar_seconds", "id", b"id", "offset", b"offset", "preemptions", b"preemptions", "prefill", b"prefill", "prompt_scores", b"prompt_scores", "scores", b"scores", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "completion", b"completion", "failure", b"failure", "finish_reason", b"finish_reason", "grammar_seconds", b"grammar_seconds", "id", b"id", "offset", b"offset", "passes", b"passes", "preemptions", b"preemptions", "prefill", b"prefill", "prompt_scores", b"prompt_scores", "scores", b"scores", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

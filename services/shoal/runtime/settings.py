@@ -15,6 +15,7 @@ T = TypeVar("T")
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_SCHEDULER = "127.0.0.1:50053"
+MAX_EDIT_PASSES = 256
 _MOST = 2**31 - 1
 
 
@@ -23,7 +24,7 @@ def flag_name(name: str) -> str:
 
 
 def _flag(default: T, help: str, metavar: str | None = None, **rules: Any) -> T:
-    """Rules: `least`, `choices`, `needs` and `key` (other fields), `built` (the values that work)."""
+    """Rules: `least`, `most`, `choices`, `needs` and `key` (other fields), `built` (the values that work)."""
     return field(default=default, repr=metavar != "KEY", metadata={"help": help, "metavar": metavar, **rules})
 
 
@@ -63,8 +64,9 @@ class Settings:
     def _check(self, value: Any, metavar: str | None, **rules: Any) -> None:
         if "choices" in rules and value not in rules["choices"]:
             raise ValueError(f"choose one of {', '.join(rules['choices'])}")
-        if "least" in rules and not (math.isfinite(value) and rules["least"] <= value <= _MOST):
-            raise ValueError(f"must be between {rules['least']} and {_MOST:,}")
+        most = rules.get("most", _MOST)
+        if "least" in rules and not (math.isfinite(value) and rules["least"] <= value <= most):
+            raise ValueError(f"must be between {rules['least']} and {most:,}")
         if "built" in rules and value not in rules["built"]:
             working = ", ".join(map(str, rules["built"]))
             raise ValueError("this is not built yet; " + (f"use {working}" if working else "leave it unset"))
@@ -83,6 +85,8 @@ class Settings:
 class ModelSettings(Settings):
     model: str = _flag(DEFAULT_MODEL, "A model hub name, or a folder.", "NAME_OR_FOLDER")
     scheduler: str = _flag(DEFAULT_SCHEDULER, "The scheduler's address.", "HOST:PORT")
+    block_size: int | None = _flag(None, "A diffusion model's block. Unset: the model's own.", "N", least=2)
+    mask_token_id: int | None = _flag(None, "Its mask token. Unset: the model's own.", "ID", least=0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,7 +120,9 @@ class SchedulerSettings(PublicSettings):
     )
     max_queue: int = _flag(10_000, "The most requests that wait in the queue.", "N", least=1)
     max_queue_tokens: int = _flag(50_000_000, "The most prompt tokens that wait in the queue.", "N", least=1)
-    routing: str = _flag("cache", "Weigh cached prefixes against load, or load alone.", choices=("cache", "load"))
+    routing: str = _flag(
+        "cache", "Weigh cached prefixes against load, or load alone.", choices=("cache", "load")
+    )
     ageing: float = _flag(60.0, "How long a wait is worth one level of priority.", "SECONDS", least=0.001)
     worker_wait: float = _flag(120.0, "How long a request waits with no worker present.", "SECONDS", least=0)
     max_batch_size: int = _flag(32, "The most requests in one batch to a worker.", "N", least=1)
@@ -161,6 +167,20 @@ class WorkerSettings(ModelSettings):
     random_weights: bool = _flag(False, "For benchmarks: needs only the config and the tokenizer.")
     tensor_parallel: int = _flag(1, "Devices per model. Only 1 is built.", "N", built=(1,))
     speculative_tokens: int = _flag(0, "Guesses per pass. Only 0 is built.", "N", built=(0,))
+    diffusion_threshold: float | None = _flag(
+        None, "A pass fills the open positions more confident than this. Unset: 0.95.", "P", least=0, most=1
+    )
+    diffusion_edit_threshold: float | None = _flag(
+        None,
+        "A pass rewrites the filled positions more confident than this. Unset: none.",
+        "P",
+        least=0,
+        most=1,
+    )
+    diffusion_max_edit_passes: int | None = _flag(
+        None, "Passes for rewriting a full block. Unset: 16.", "N", least=0, most=MAX_EDIT_PASSES
+    )
+    diffusion_synchronous: bool = _flag(False, "Start no block until every open one is done.")
     grammar_backend: str = _flag("llguidance", "What enforces constraints.", choices=("llguidance", "none"))
     grammar_timeout: float = _flag(30.0, "How long a grammar may take to compile.", "SECONDS", least=0.001)
     profile_dir: str | None = _flag(

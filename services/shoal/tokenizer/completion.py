@@ -41,7 +41,7 @@ class Completion:
     def add(self, output: Output, version: str) -> None:
         """The worker runs ahead, so whatever follows a stop string is left out."""
         if output.tokens:
-            self.passes += 1
+            self.passes += output.passes
             if version != self._version:
                 self._version = version
                 self._delta.weights.add(version=version, first_token=len(self.tokens))

@@ -9,8 +9,6 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from opentelemetry.trace import Span
-
 from shoal.runtime.calls import Call
 from shoal.runtime.errors import Code, RequestError, invalid
 from shoal.runtime.tracing import Tracing
@@ -18,6 +16,7 @@ from shoal.tokenizer.chat.template import ChatTemplate
 from shoal.tokenizer.encoder import Encoded, Encoder
 from shoal.tokenizer.generation import Generation
 from shoal.tokenizer.link import Link
+from shoal.tokenizer.records import Records
 from shoal.tokenizer.validation import check_fields, check_ids, make_plan
 from shoal.tokenizer.vocabulary import Vocabulary
 from shoal.v1 import inference_pb2 as pb
@@ -25,7 +24,7 @@ from shoal.v1 import inference_pb2 as pb
 MAX_DETOKENIZE_IDS = 2**21
 
 # A request larger than this is checked and replayed on a thread, so that streams keep their pace.
-_QUICK_BYTES = 2**12
+QUICK_BYTES = 2**12
 
 
 class Front:
@@ -37,9 +36,11 @@ class Front:
         encoder: Encoder,
         link: Link,
         tracer: Tracing,
+        records: Records,
     ) -> None:
-        self._name, self._vocabulary, self._template = name, vocabulary, template
+        self.name, self._vocabulary, self._template = name, vocabulary, template
         self._encoder, self._link, self._tracing = encoder, link, tracer
+        self._records = records
         self._closing = False
         self._calls = 0
         self._quiet = asyncio.Event()
@@ -49,17 +50,20 @@ class Front:
         self, request: pb.GenerateRequest, call: Call, streamed: bool
     ) -> AsyncIterator[Generation]:
         """Leaving the block, for any reason, stops the work."""
-        if self._closing:
-            raise _shutting_down()
+        began = time.monotonic()
         self._calls += 1
         try:
-            generation = await self._prepare(request, call, streamed)
-            self._link.submit(generation)
+            try:
+                generation = await self._prepare(request, call, streamed)
+                self._link.submit(generation)
+            except RequestError as error:
+                self._records.refused(request, call.span, began, error.code)
+                raise
             try:
                 yield generation
             finally:
                 generation.fail(RequestError(call.interruption(), "the caller is gone"))
-                self._describe(call.span, request, generation)
+                self._records.ended(request, call.span, began, generation)
         finally:
             self._calls -= 1
             if self._closing and not self._calls:
@@ -87,13 +91,17 @@ class Front:
 
         return await asyncio.to_thread(decode)
 
+    def check_model(self, name: str) -> None:
+        if name and name != self.name:
+            raise RequestError(Code.NOT_FOUND, f"model {name[:200]!r} is not served; {self.name!r} is")
+
     def describe_model(self) -> pb.GetModelResponse:
         card = self._vocabulary.card
         return pb.GetModelResponse(
-            name=self._name,
+            name=self.name,
             context_length=min(card.context_length, self._link.sequence_tokens or card.context_length),
             vocab_size=card.vocab_size,
-            block_size=1,
+            block_size=card.block_size,
             bos_token_id=card.bos_id,
             eos_token_ids=card.eos_ids,
         )
@@ -108,11 +116,10 @@ class Front:
         self._link.fail_all(_shutting_down())
 
     async def _prepare(self, request: pb.GenerateRequest, call: Call, streamed: bool) -> Generation:
-        if request.model and request.model != self._name:
-            raise RequestError(
-                Code.NOT_FOUND, f"model {request.model[:200]!r} is not served; {self._name!r} is"
-            )
-        check_fields(request, self._vocabulary.card.vocab_size)
+        if self._closing:
+            raise _shutting_down()
+        self.check_model(request.model)
+        check_fields(request, self._vocabulary.card)
         if request.HasField("tokens"):
             ids, reply = Encoded(request.tokens.ids, self._template.plain_reply)
         else:
@@ -124,7 +131,7 @@ class Front:
             plan = make_plan(request, ids, reply, self._vocabulary)
             return Generation(plan, self._vocabulary.pieces, call, streamed)
 
-        generation = build() if request.ByteSize() < _QUICK_BYTES else await asyncio.to_thread(build)
+        generation = build() if request.ByteSize() < QUICK_BYTES else await asyncio.to_thread(build)
         if call.deadline is not None and call.deadline <= time.monotonic():
             raise RequestError(Code.DEADLINE_EXCEEDED, "the deadline passed before the request was queued")
         return generation
@@ -132,33 +139,6 @@ class Front:
     async def _encode(self, request: pb.GenerateRequest | pb.TokenizeRequest, call: Call) -> Encoded:
         with self._tracing.stage("encode", call.span):
             return await self._encoder.encode(request, call.deadline)
-
-    def _describe(self, span: Span, request: pb.GenerateRequest, generation: Generation) -> None:
-        if not span.is_recording():
-            return
-        plan, usage = generation.plan, generation.usage()
-        reasons = [
-            pb.FinishReason.Name(each.finish_reason) for each in generation.completions if each.finish_reason
-        ]
-        span.set_attributes(
-            {
-                "gen_ai.operation.name": "chat" if request.HasField("chat") else "text_completion",
-                "gen_ai.provider.name": "shoal",
-                "gen_ai.request.model": self._name,
-                "gen_ai.request.temperature": plan.task.sampling.temperature,
-                "gen_ai.request.top_p": plan.task.sampling.top_p,
-                "gen_ai.request.seed": plan.task.sampling.seed,
-                "gen_ai.response.id": plan.request_id,
-                "gen_ai.response.finish_reasons": [
-                    name.removeprefix("FINISH_REASON_").lower() for name in reasons
-                ],
-                "gen_ai.usage.input_tokens": usage.prompt_tokens,
-                "gen_ai.usage.output_tokens": usage.completion_tokens,
-                "gen_ai.usage.cache_read.input_tokens": usage.cached_tokens,
-            }
-        )
-        if plan.max_tokens is not None:
-            span.set_attribute("gen_ai.request.max_tokens", plan.max_tokens)
 
 
 def _shutting_down() -> RequestError:

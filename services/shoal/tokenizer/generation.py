@@ -9,7 +9,7 @@ from shoal.runtime import tracing
 from shoal.runtime.calls import Call
 from shoal.runtime.errors import Code, RequestError
 from shoal.runtime.failures import error_of
-from shoal.runtime.page_hashes import PAGE_SIZE, extend_hashes, hints
+from shoal.runtime.page_hashes import extend_hashes, hints
 from shoal.tokenizer.completion import Completion
 from shoal.tokenizer.logprobs import add_score
 from shoal.tokenizer.validation import Plan
@@ -29,11 +29,10 @@ class Generation:
         self.over = False
         self._pieces, self._call, self._streamed = pieces, call, streamed
         hashes: list[bytes] = []
-        extend_hashes(
-            hashes, plan.prompt, plan.task.cache_salt.encode(), len(plan.prompt) // PAGE_SIZE, PAGE_SIZE
-        )
+        salt, size = plan.task.cache_salt.encode(), plan.page_size
+        extend_hashes(hashes, plan.prompt, salt, len(plan.prompt) // size, size)
         self._pages = hints(hashes)
-        self._arrival = time.monotonic()
+        self.arrival = time.monotonic()
         self._attempt = 0
         self._accepted = self._started = self._progressed = False
         self._strikes = 0
@@ -66,12 +65,22 @@ class Generation:
             raise self._error
         return [completion.take() for completion in fresh.values()]
 
-    async def whole(self) -> list[pb.Completion]:
+    async def response(self) -> pb.GenerateResponse:
         while not self.over:
             await self._change()
         if self._error:
             raise self._error
-        return [completion.take() for completion in self.completions]
+        return pb.GenerateResponse(
+            request_id=self.plan.request_id,
+            completions=[completion.take() for completion in self.completions],
+            usage=self.usage(),
+            prompt=self.prompt(),
+            diagnostics=self._diagnostics,
+        )
+
+    @property
+    def failure(self) -> Code | None:
+        return self._error.code if self._error else None
 
     def usage(self) -> pb.Usage:
         return pb.Usage(
@@ -124,7 +133,7 @@ class Generation:
             attempt=self._attempt,
             request_id=plan.request_id,
             priority=plan.priority,
-            age_seconds=now - self._arrival,
+            age_seconds=now - self.arrival,
             seconds_left=None if self._call.deadline is None else self._call.deadline - now,
             traceparent=tracing.traceparent(self._call.span),
             resumed=self._accepted,
@@ -217,7 +226,7 @@ class Generation:
         self._decoding_since, times = time.monotonic(), self._diagnostics
         times.prefill_seconds = prefill_seconds
         times.queue_seconds = max(
-            0, self._decoding_since - self._arrival - prefill_seconds - times.grammar_seconds
+            0, self._decoding_since - self.arrival - prefill_seconds - times.grammar_seconds
         )
         return self._decoding_since
 

@@ -4,20 +4,28 @@ import asyncio
 import gc
 import logging
 import os
+import resource
 import sys
+from contextlib import suppress
 from functools import partial
+
+from aiohttp import web
 
 from shoal.runtime import hub
 from shoal.runtime.calls import Door
 from shoal.runtime.cores import usable_cores
 from shoal.runtime.lifecycle import Life, in_own_thread, run_service
+from shoal.runtime.metrics import Metrics, batch_recorder
 from shoal.runtime.ports import Port
 from shoal.runtime.settings import TokenizerSettings
 from shoal.runtime.tracing import Tracing
+from shoal.runtime.web import WebPort, probe, scrape, serve_metrics
 from shoal.tokenizer.chat.template import ChatTemplate
 from shoal.tokenizer.encoder import Encoder
 from shoal.tokenizer.front import Front
+from shoal.tokenizer.http.api import Api
 from shoal.tokenizer.link import Link
+from shoal.tokenizer.records import Records
 from shoal.tokenizer.service import InferenceService
 from shoal.tokenizer.vocabulary import Vocabulary
 from shoal.v1 import inference_pb2_grpc
@@ -32,23 +40,37 @@ def run(settings: TokenizerSettings) -> None:
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     os.environ.setdefault("RAYON_NUM_THREADS", str(min(usable_cores(), 8)))
+    with suppress(ValueError, OSError):  # Each HTTP stream is a socket, and the usual soft limit is 1,024.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     run_service("tokenizer", settings, partial(serve, settings))
 
 
 async def serve(settings: TokenizerSettings, life: Life, tracing: Tracing) -> None:
     port = Port.public("--listen", settings.listen, SERVICE, settings)
-    vocabulary = await in_own_thread(lambda: Vocabulary(hub.fetch(settings.model, weights=False)))
+    http = WebPort("--http-listen", settings.http_listen, settings.tls_cert, settings.tls_key)
+    metrics = Metrics("tokenizer")
+    if settings.metrics_listen:
+        await serve_metrics(settings.metrics_listen, settings.cluster_key, metrics, port)
+    vocabulary = await in_own_thread(lambda: Vocabulary(hub.fetch(settings.model, weights=False), settings))
     template = ChatTemplate(vocabulary.tokenizer)
     gc.freeze()  # A full collection would walk all of transformers, and stall every stream.
 
     first_worker = asyncio.Event()
     link = Link(settings, vocabulary.card.vocabulary, first_worker.set)
     encoder = Encoder(vocabulary, template, on_death=lambda: life.depend_on(port.fail_liveness()))
+    encoder.batcher.on_batch = batch_recorder(metrics, lambda: [encoder.batcher])
     name = settings.served_model_name or settings.model
-    front = Front(name, vocabulary, template, encoder, link, tracing)
-    service = InferenceService(front, Door(SERVICE, settings.api_key, tracing))
-    await port.start(inference_pb2_grpc.add_InferenceServiceServicer_to_server, service)
-    log.info("listening on %s", port.address)
+    front = Front(name, vocabulary, template, encoder, link, tracing, Records(name, metrics))
+    door = Door(SERVICE, settings.api_key, tracing, on_close=metrics.count_call)
+    await http.start(
+        [
+            web.get("/health", probe(lambda: port.alive and port.ready)),
+            web.get("/metrics", scrape(metrics, settings.api_key)),
+            *Api(front, door, vocabulary.pieces).routes(),
+        ]
+    )
+    await port.start(inference_pb2_grpc.add_InferenceServiceServicer_to_server, InferenceService(front, door))
+    log.info("listening on %s for gRPC and on %s", port.address, http.url)
 
     async def announce() -> None:
         await first_worker.wait()
@@ -61,5 +83,5 @@ async def serve(settings: TokenizerSettings, life: Life, tracing: Tracing) -> No
     await port.set_ready(False)
     await life.drain(front.close())
     front.cut_off()
-    await port.stop()
+    await asyncio.gather(port.stop(), http.stop())
     linked.cancel()

@@ -8,6 +8,9 @@ from dataclasses import dataclass
 
 from shoal.runtime.constraints import check_constraint
 from shoal.runtime.errors import invalid
+from shoal.runtime.model_card import ModelCard
+from shoal.runtime.page_hashes import page_size_for
+from shoal.runtime.settings import MAX_EDIT_PASSES
 from shoal.tokenizer.chat.reply import ReplyForm
 from shoal.tokenizer.vocabulary import Vocabulary
 from shoal.v1 import inference_pb2 as pb
@@ -33,6 +36,7 @@ _SAMPLING = {
     "presence_penalty": (-100, 100, 0.0),
 }
 _ONLY_WHEN_SAMPLED = {"seed", "top_p", "top_k", "min_p"}
+_PENALTIES = ("repetition_penalty", "frequency_penalty", "presence_penalty")
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,13 +53,16 @@ class Plan:
     reply: ReplyForm
     hidden: frozenset[int]  # tokens that have no text
     returns_prompt: bool
+    page_size: int
 
 
-def check_fields(request: pb.GenerateRequest, vocab_size: int) -> None:
+def check_fields(request: pb.GenerateRequest, card: ModelCard) -> None:
     """All that needs no tokenizing, so that a refusal is quick."""
     if not request.WhichOneof("input"):
         raise invalid("input is missing: set one of text, chat and tokens")
-    if request.HasField("diffusion"):
+    if card.blocks:
+        _check_diffusion(request, card.blocks.mask_id)
+    elif request.HasField("diffusion"):
         raise invalid("diffusion is for block-diffusion models, and this one is autoregressive")
     if request.add_special_tokens and not request.HasField("text"):
         raise invalid("add_special_tokens applies only to text input")
@@ -76,7 +83,7 @@ def check_fields(request: pb.GenerateRequest, vocab_size: int) -> None:
     if sampling.HasField("top_p") and sampling.top_p == 0:
         raise invalid("sampling.top_p must be above 0; for the likeliest token alone, set temperature to 0")
     _at_most("sampling.logit_bias", sampling.logit_bias, MAX_BIASES, "entries")
-    check_ids("sampling.logit_bias", sampling.logit_bias, vocab_size)
+    check_ids("sampling.logit_bias", sampling.logit_bias, card.vocab_size)
     for token, bias in sampling.logit_bias.items():
         _within(f"sampling.logit_bias[{token}]", bias, -MAX_BIAS, MAX_BIAS)
 
@@ -86,9 +93,25 @@ def check_fields(request: pb.GenerateRequest, vocab_size: int) -> None:
             raise invalid(f"stopping.strings[{number}] is empty")
         _at_most(f"stopping.strings[{number}]", string, MAX_STOP_LENGTH, "characters")
     _at_most("stopping.token_ids", stopping.token_ids, MAX_STOP_IDS, "entries")
-    check_ids("stopping.token_ids", stopping.token_ids, vocab_size)
+    check_ids("stopping.token_ids", stopping.token_ids, card.vocab_size)
     most = request.max_tokens if request.HasField("max_tokens") else 2**31 - 1
     _within("stopping.min_tokens", stopping.min_tokens, 0, most)
+
+
+def _check_diffusion(request: pb.GenerateRequest, mask_id: int) -> None:
+    _within("diffusion.threshold", request.diffusion.threshold, 0, 1)
+    _within("diffusion.edit_threshold", request.diffusion.edit_threshold, 0, 1)
+    _within("diffusion.max_edit_passes", request.diffusion.max_edit_passes, 0, MAX_EDIT_PASSES)
+    if request.HasField("prompt_logprobs"):
+        raise invalid("prompt_logprobs has no meaning for a block-diffusion model, where a token sees itself")
+    for field, value in request.sampling.ListFields():
+        if field.name in _PENALTIES and value != _SAMPLING[field.name][2]:
+            raise invalid(
+                f"sampling.{field.name} has no meaning for a block-diffusion model, which draws a block's"
+                " tokens together"
+            )
+    if request.sampling.logit_bias.get(mask_id, 0) > 0:
+        raise invalid(f"sampling.logit_bias favours the mask token ({mask_id}), which is never drawn")
 
 
 def check_ids(name: str, ids: Iterable[int], vocab_size: int) -> None:
@@ -108,9 +131,14 @@ def make_plan(
     if request.HasField("constraint"):
         check_constraint(request.constraint)
         reply = reply.under(request.constraint)
-    if reply.constraint is not None and (fields := stopping.ListFields()):
+    if reply.constraint is not None:
         what = "constraint" if request.HasField("constraint") else "chat.tool_choice"
-        raise invalid(f"stopping.{fields[0][0].name} cannot go with {what}, whose grammar decides the end")
+        if fields := stopping.ListFields():
+            raise invalid(
+                f"stopping.{fields[0][0].name} cannot go with {what}, whose grammar decides the end"
+            )
+        if request.diffusion.HasField("edit_threshold") and request.diffusion.edit_threshold < 1:
+            raise invalid(f"diffusion.edit_threshold cannot go with {what}, under which every token is final")
 
     stop_ids = dict.fromkeys([*stopping.token_ids, *(() if stopping.ignore_eos else card.eos_ids)], "")
     # A control token has no text in which its spelling could be found.
@@ -119,13 +147,14 @@ def make_plan(
         raise invalid("output_prefix holds a stop token, so its completion is already finished")
 
     task = Task(
-        sampling=_filled(request, card.generation),
+        sampling=_filled(request, card),
         stop_ids=stop_ids,
         min_tokens=stopping.min_tokens,
         logprobs=request.logprobs if request.HasField("logprobs") else None,
         prompt_logprobs=request.prompt_logprobs if request.HasField("prompt_logprobs") else None,
         cache_salt=request.cache_salt,
         constraint=reply.constraint,
+        diffusion=request.diffusion if card.blocks else None,
     )
     if task.constraint.after_reasoning:
         task.reasoning_end = reply.reasoning_end
@@ -145,6 +174,7 @@ def make_plan(
         if visible
         else vocabulary.special_ids,
         returns_prompt=request.return_prompt_token_ids,
+        page_size=page_size_for(card.block_size),
     )
 
 
@@ -164,9 +194,12 @@ def _check_lengths(request: pb.GenerateRequest, prompt: int, context: int) -> No
         raise invalid(f"prompt ({prompt:,} tokens) and {name} ({rest:,}) exceed the context of {context:,}")
 
 
-def _filled(request: pb.GenerateRequest, generation: dict[str, object]) -> pb.Sampling:
+def _filled(request: pb.GenerateRequest, card: ModelCard) -> pb.Sampling:
     """A model that does not ask for sampling is greedy, unless the request makes sense only when sampled."""
     asked = request.sampling
+    generation = {
+        key: value for key, value in card.generation.items() if not (card.blocks and key in _PENALTIES)
+    }
     values: dict[str, object] = {name: neutral for name, (_, _, neutral) in _SAMPLING.items()}
     if not asked.HasField("temperature"):
         for name, (least, most, neutral) in _SAMPLING.items():

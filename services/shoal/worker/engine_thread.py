@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
-from shoal.worker.engine.decoding import NextToken
+from shoal.worker.engine.decoding import Decoding
 from shoal.worker.engine.loop import Engine, Load
 from shoal.worker.engine.pages import PagePool
 from shoal.worker.engine.planner import Planner
@@ -50,7 +50,7 @@ class EngineThread(Generic[R]):
     runner: R
     engine: Engine
 
-    def __init__(self, make_runner: Callable[[], R]) -> None:
+    def __init__(self, make_runner: Callable[[], R], decoding: Decoding) -> None:
         self.on_turn: Callable[[Turn], None] = lambda _: None  # runs on the event loop
         self.after_step: Callable[[], None] = lambda: None  # runs on this thread
         self.weights_version = ""
@@ -61,7 +61,7 @@ class EngineThread(Generic[R]):
         self._loaded: Future[None] = Future()
         self._ended: Future[None] = Future()
         self._ended.set_running_or_notify_cancel()
-        threading.Thread(target=self._run, args=(make_runner,), name="engine", daemon=True).start()
+        threading.Thread(target=self._run, args=(make_runner, decoding), name="engine", daemon=True).start()
 
     async def loaded(self) -> None:
         await asyncio.wrap_future(self._loaded)
@@ -103,11 +103,11 @@ class EngineThread(Generic[R]):
         self.send(run)
         return await asyncio.wrap_future(future)
 
-    def _run(self, make_runner: Callable[[], R]) -> None:
+    def _run(self, make_runner: Callable[[], R], decoding: Decoding) -> None:
         waiting: Future[Any] = self._loaded
         try:
             self.runner = runner = make_runner()
-            decoding, pool = NextToken(), PagePool(runner.page_count)
+            pool = PagePool(runner.page_count)
             planner = Planner(pool, runner.page_size, decoding, runner.max_running, runner.max_step_tokens)
             self.engine = Engine(runner, planner, decoding)
             self._loaded.set_result(None)

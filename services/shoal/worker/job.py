@@ -59,6 +59,7 @@ class Job:
             if task.HasField("logprobs")
             else None,
             salt=task.cache_salt.encode(),
+            filling={field.name: value for field, value in task.diffusion.ListFields()},
         )
         prompt_scoring = Scoring(task.prompt_logprobs.top) if task.HasField("prompt_logprobs") else None
         return [
@@ -82,6 +83,7 @@ class Job:
             offset=output.offset,
             tokens=output.tokens,
             finish_reason=_REASONS[output.finish],
+            passes=output.passes,
         )
         if output.scores or output.prompt_scores:
             message.scores.extend(map(_score, output.scores))

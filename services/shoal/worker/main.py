@@ -33,6 +33,7 @@ def run(settings: WorkerSettings) -> None:
 async def serve(settings: WorkerSettings, life: Life, tracing: Tracing) -> None:
     # These load the numerical libraries, which read their thread settings as they are imported.
     from shoal.worker.control import Control
+    from shoal.worker.engine.diffusion import choose_decoding
     from shoal.worker.engine_thread import EngineThread
     from shoal.worker.grammar.compiler import Grammars
     from shoal.worker.jobs import Jobs
@@ -41,10 +42,16 @@ async def serve(settings: WorkerSettings, life: Life, tracing: Tracing) -> None:
 
     began = time.monotonic()
     port = Port.inner("--worker-listen", settings.worker_listen, SERVICE, settings)
+    if settings.metrics_listen:  # Before the model, so that probes are answered while it loads.
+        from shoal.runtime.metrics import Metrics
+        from shoal.runtime.web import serve_metrics
+        from shoal.worker.metrics import measure
+
+        await serve_metrics(settings.metrics_listen, settings.cluster_key, metrics := Metrics("worker"), port)
     folder = await in_own_thread(lambda: hub.fetch(settings.model, weights=not settings.random_weights))
-    card = read_card(folder)
+    card = read_card(folder, settings)
     log.info("loading %s (a first start also compiles kernels, which takes a minute)", settings.model)
-    thread = EngineThread(lambda: ModelRunner(folder, settings))
+    thread = EngineThread(lambda: ModelRunner(folder, settings), choose_decoding(card.blocks, settings))
     await thread.loaded()
     ended = life.depend_on(thread.ended())
     runner = thread.runner
@@ -67,6 +74,8 @@ async def serve(settings: WorkerSettings, life: Life, tracing: Tracing) -> None:
     if settings.grammar_backend != "none":
         grammars = Grammars(folder, card.vocab_size, card.eos_ids, settings.grammar_timeout)
     jobs = Jobs(identity.worker_id, thread, grammars, tracing)
+    if settings.metrics_listen:
+        measure(metrics, jobs, thread.engine, identity.kv_capacity_tokens)
     control = Control(settings, identity, thread, jobs)
     service = WorkerService(identity, jobs, control, Door(SERVICE, settings.cluster_key, tracing))
     await port.start(cluster_pb2_grpc.add_WorkerServiceServicer_to_server, service)

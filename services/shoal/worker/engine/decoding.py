@@ -5,9 +5,9 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from shoal.runtime.errors import Code, RequestError
+from shoal.worker.engine.guide import allowed_by
 from shoal.worker.engine.sequence import Finish, Output, Sequence
-from shoal.worker.engine.step import NO_TOKEN, Draw, Ints, Sampling, Score
+from shoal.worker.engine.step import Draw, Ints, Sampling, Score
 
 _PLAIN = Sampling()
 
@@ -19,15 +19,29 @@ class Feed(NamedTuple):
     start: int  # the first row's position
     tokens: "array[int]"
     scored: range  # the positions whose logits score the prompt's next token
-    drawn: range  # the positions whose logits make new tokens
+    drawn: range | list[int]  # the positions whose logits make new tokens
+
+
+class Proposal(NamedTuple):
+    """One draw's result."""
+
+    token: int
+    score: Score | None
+    confidence: float
 
 
 class Decoding(Protocol):
+    least_rows: int  # what every running sequence is offered in every step
+    plans_ahead: bool  # whether a step can be planned before the last one is digested
+
+    def lineup(self, sequences: list[Sequence]) -> list[Sequence]:
+        """Those that may take part in the next step, in the same order."""
+
     def gap(self, sequence: Sequence) -> int:
         """How many rows it could feed now."""
 
     def fit(self, sequence: Sequence, budget: int) -> int:
-        """How many it feeds when offered `budget`, which is at least 1."""
+        """How many it feeds when offered `budget`, which is at least `least_rows`."""
 
     def reusable(self, sequence: Sequence) -> int:
         """How many of its first tokens may come from the prefix cache."""
@@ -44,12 +58,18 @@ class Decoding(Protocol):
     def draws(self, feed: Feed, mask: Ints | None) -> list[Draw]:
         """One for each scored position, and then for each drawn one."""
 
-    def digest(self, feed: Feed, tokens: list[int], scores: list[Score | None]) -> Output:
-        """Takes in the results of those draws."""
+    def digest(self, feed: Feed, proposals: list[Proposal]) -> Output | None:
+        """Takes in the results of those draws. A RequestError ends the sequence."""
 
 
 class NextToken:
     """Autoregressive decoding: the last token's logits draw the next."""
+
+    least_rows = 1
+    plans_ahead = True
+
+    def lineup(self, sequences: list[Sequence]) -> list[Sequence]:
+        return sequences
 
     def gap(self, sequence: Sequence) -> int:
         if sequence.made < sequence.request.max_tokens:
@@ -82,8 +102,8 @@ class NextToken:
     def mask(self, feed: Feed) -> Ints:
         sequence = feed.sequence
         assert sequence.guide
-        return sequence.guide.allowed(
-            sequence.tokens[len(sequence.request.prompt) : feed.drawn.stop].tolist()
+        return allowed_by(
+            sequence.guide, sequence.tokens[len(sequence.request.prompt) : feed.drawn[0] + 1].tolist()
         )
 
     def draws(self, feed: Feed, mask: Ints | None) -> list[Draw]:
@@ -93,7 +113,7 @@ class NextToken:
             for position in feed.scored
         ]
         if feed.drawn:
-            position, prompt_length = feed.drawn.stop, len(request.prompt)
+            position, prompt_length = feed.drawn[0] + 1, len(request.prompt)
             draws.append(
                 Draw(
                     request.sampling,
@@ -108,18 +128,15 @@ class NextToken:
             )
         return draws
 
-    def digest(self, feed: Feed, tokens: list[int], scores: list[Score | None]) -> Output:
+    def digest(self, feed: Feed, proposals: list[Proposal]) -> Output:
         sequence, request = feed.sequence, feed.sequence.request
-        offset = feed.drawn.stop - len(request.prompt) if feed.drawn else 0
+        offset = feed.drawn[0] + 1 - len(request.prompt) if feed.drawn else 0
         output = Output(request.key, sequence.completion, offset)
-        if NO_TOKEN in tokens:
-            cause = "the model's logits were not numbers, or no token was allowed"
-            output.error = RequestError(Code.INTERNAL, cause, reason="NO_TOKEN")
-            return output
-        output.prompt_scores = [score for score in scores[: len(feed.scored)] if score]
+        output.prompt_scores = [each.score for each in proposals[: len(feed.scored)] if each.score]
         if feed.drawn:
-            sequence.tokens[feed.drawn.stop] = token = tokens[-1]
-            output.tokens, output.scores = [token], [scores[-1]] if scores[-1] else []
+            token, score, _ = proposals[-1]
+            sequence.tokens[feed.drawn[0] + 1] = token
+            output.tokens, output.scores = [token], [score] if score else []
             if token in request.stop_ids:
                 output.finish = Finish.STOP
             elif offset + 1 >= request.max_tokens:

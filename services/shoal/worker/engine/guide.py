@@ -2,6 +2,7 @@
 
 from typing import Protocol
 
+from shoal.runtime.errors import Code, RequestError
 from shoal.worker.engine.step import Ints
 
 
@@ -11,6 +12,16 @@ class Guide(Protocol):
     def allowed(self, tokens: list[int]) -> Ints:
         """The mask for the token after `tokens`, the whole output so far, in the form of `Draw.allowed`.
 
-        Each call's `tokens` begin with those of the call before. A stop token is allowed only where
-        the output satisfies the grammar. Raises RequestError if the grammar cannot go on.
+        It is quickest when `tokens` begin with those of the call before. A stop token is
+        allowed only where the output satisfies the grammar. Raises RequestError if the grammar cannot go on.
         """
+
+
+def allowed_by(guide: Guide, tokens: list[int]) -> Ints:
+    """Raises nothing but RequestError, since one grammar's fault must not end the others' streams."""
+    try:
+        return guide.allowed(tokens)
+    except RequestError:
+        raise
+    except Exception as error:
+        raise RequestError(Code.INTERNAL, f"the grammar failed: {error!r}") from error

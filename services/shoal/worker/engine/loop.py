@@ -5,15 +5,16 @@ from array import array
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
 
 from shoal.runtime.errors import Code, RequestError
-from shoal.worker.engine.decoding import Decoding, Feed
+from shoal.worker.engine.decoding import Decoding, Feed, Proposal
 from shoal.worker.engine.planner import Planner
 from shoal.worker.engine.sequence import Finish, Output, Prefill, Sequence
-from shoal.worker.engine.step import Drawn, Ints, Runner, Step
+from shoal.worker.engine.step import NO_TOKEN, Drawn, Ints, Runner, Step
 
 Masks = dict[Sequence, Ints | RequestError]
 
@@ -70,7 +71,7 @@ class Engine:
         publish(self.take_outputs(), self.load(busy))
         if feeds:
             self._launch(feeds)
-        if not (feeds and self._runner.overlaps):
+        if not (feeds and self._runner.overlaps and self._decoding.plans_ahead):
             self.settle()
         return busy
 
@@ -80,11 +81,12 @@ class Engine:
             return
         (feeds, wait), self._in_flight = self._in_flight, None
         drawn, first = wait(), 0
+        scores = map(drawn.scores.get, range(len(drawn.tokens)))
+        proposals = list(map(Proposal, drawn.tokens, scores, drawn.confidences or repeat(0.0)))
         for feed in feeds:
-            numbers = range(first, first := first + len(feed.scored) + len(feed.drawn))
-            if numbers and not feed.sequence.ended:
-                tokens, scores = drawn.tokens[numbers.start : first], list(map(drawn.scores.get, numbers))
-                self._emit(feed.sequence, self._decoding.digest(feed, tokens, scores))
+            own = proposals[first : (first := first + len(feed.scored) + len(feed.drawn))]
+            if own and not feed.sequence.ended:
+                self._digest(feed, own)
 
     def take_outputs(self) -> list[Output]:
         outputs, self._outputs = self._outputs, []
@@ -118,8 +120,7 @@ class Engine:
         for feed in feeds:
             mask = masks.get(feed.sequence)
             if isinstance(mask, RequestError):
-                sequence = feed.sequence
-                self._emit(sequence, Output(sequence.request.key, sequence.completion, 0, error=mask))
+                self._fail(feed.sequence, mask)
                 mask = None
             draws += self._decoding.draws(feed, mask)
         self._in_flight = _InFlight(feeds, self._runner.sample(draws))
@@ -135,12 +136,25 @@ class Engine:
                 masks[feed.sequence] = self._decoding.mask(feed)
             except RequestError as error:
                 masks[feed.sequence] = error
-            except Exception as error:  # One grammar's fault must not end the others' streams.
-                masks[feed.sequence] = RequestError(Code.INTERNAL, f"the grammar failed: {error!r}")
         return masks
+
+    def _digest(self, feed: Feed, proposals: list[Proposal]) -> None:
+        feed.sequence.unreported_passes += bool(feed.drawn)
+        try:
+            if any(each.token == NO_TOKEN for each in proposals):
+                cause = "the model's logits were not numbers, or no token was allowed"
+                raise RequestError(Code.INTERNAL, cause, reason="NO_TOKEN")
+            if output := self._decoding.digest(feed, proposals):
+                self._emit(feed.sequence, output)
+        except RequestError as error:
+            self._fail(feed.sequence, error)
+
+    def _fail(self, sequence: Sequence, error: RequestError) -> None:
+        self._emit(sequence, Output(sequence.request.key, sequence.completion, 0, error=error))
 
     def _emit(self, sequence: Sequence, output: Output) -> None:
         output.preemptions, sequence.unreported_preemptions = sequence.unreported_preemptions, 0
+        output.passes, sequence.unreported_passes = sequence.unreported_passes, 0
         if (output.tokens or output.finish) and not sequence.prefill_reported:
             assert sequence.admitted_at is not None
             output.prefill = Prefill(sequence.admitted_at, time.monotonic(), sequence.cached_tokens)

@@ -35,8 +35,8 @@ class Planner:
 
     @property
     def slots(self) -> int:
-        """Every running sequence needs a row in every step."""
-        return min(self.max_running, self.max_step_tokens)
+        """Every running sequence needs its rows in every step."""
+        return min(self.max_running, max(1, self.max_step_tokens // self._decoding.least_rows))
 
     def add(self, sequence: Sequence) -> None:
         bisect.insort(self.sequences, sequence, key=_RANK)
@@ -53,19 +53,20 @@ class Planner:
     def plan(self) -> list[Feed]:
         self.preempt_beyond(self.slots)
         feeds: list[Feed] = []
-        budget, draws = self.max_step_tokens, 0
-        visited = 0  # running sequences; a row is kept back for each of the others
+        least = self._decoding.least_rows
+        budget, draws = max(self.max_step_tokens, least), 0
+        visited = 0  # running sequences; the least rows are kept back for each of the others
         admitting = True  # until one cannot have all that it wants, since none may overtake it
-        for sequence in self.sequences:
-            if budget <= 0 or not (admitting or visited < len(self.running)):
+        for sequence in self._decoding.lineup(self.sequences):
+            if budget < least or not (admitting or visited < len(self.running)):
                 break
             if not sequence.running:
-                has_row = budget > len(self.running) - visited or self._outranks_last(sequence)
-                admitting = admitting and has_row and self._admit(sequence)
+                has_rows = budget // least > len(self.running) - visited or self._outranks_last(sequence)
+                admitting = admitting and has_rows and self._admit(sequence)
                 if not admitting:
                     continue
             visited += 1
-            rows = self._decoding.fit(sequence, max(1, budget - (len(self.running) - visited)))
+            rows = self._decoding.fit(sequence, max(least, budget - least * (len(self.running) - visited)))
             if not self._grow(sequence, sequence.computed + rows):
                 rows = 0
             admitting = admitting and rows == self._decoding.gap(sequence)
@@ -144,3 +145,4 @@ class Planner:
         self.running.remove(sequence)
         self.pool.release(sequence.pages)
         sequence.running, sequence.pages, sequence.computed = False, array("i"), 0
+        sequence.draft = None

@@ -1,10 +1,10 @@
 """A request as the engine sees it, its sequences, and what they give back."""
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shoal.runtime.errors import RequestError
 from shoal.worker.engine.guide import Guide
@@ -28,6 +28,7 @@ class Request:
     min_tokens: int = 0
     scoring: Scoring | None = None
     salt: bytes = b""
+    filling: Mapping[str, Any] = field(default_factory=dict)  # what it changes in the worker's Filling
 
 
 class Sequence:
@@ -51,6 +52,7 @@ class Sequence:
         self.tokens = request.prompt + array("i", output)
         self.prompt_scoring = prompt_scoring
         self.unscored = max(1, score_from) if prompt_scoring else len(request.prompt)  # the next to score
+        self.draft: Any = None  # what its way of decoding keeps between steps; it goes with the pages
         self.ended = False
 
         # Its place in the KV cache, which the planner keeps.
@@ -62,7 +64,7 @@ class Sequence:
 
         self.admitted_at: float | None = None
         self.cached_tokens = 0  # at its first admission
-        self.unreported_preemptions = 0
+        self.unreported_preemptions = self.unreported_passes = 0
         self.prefill_reported = False
 
     @property
@@ -89,4 +91,5 @@ class Output:
     finish: Finish | None = None
     error: RequestError | None = None
     prefill: Prefill | None = None
-    preemptions: int = 0
+    preemptions: int = 0  # both since the sequence's last output
+    passes: int = 0  # that drew tokens for it

@@ -66,6 +66,8 @@ class Draw(NamedTuple):
     allowed: Ints | None = None  # a bit per token: token t may be drawn if bit t % 32 of word t // 32 is set
     history: Ints | None = None  # the prompt and the output so far, when sampling.penalises
     prompt_length: int = 0
+    block_pass: int = 0  # how many passes a diffusion block has had, so that each gets new noise
+    wants_confidence: bool = False
 
 
 class Score(NamedTuple):
@@ -77,6 +79,8 @@ class Score(NamedTuple):
 class Drawn(NamedTuple):
     tokens: list[int]  # one per draw; NO_TOKEN where the logits were NaN or allowed nothing
     scores: dict[int, Score]  # by the number of each draw that asked
+    # One per draw, if any asked: the token's probability by the plain logits, at the temperature unless 0.
+    confidences: Sequence[float] = ()
 
 
 class Runner(Protocol):

@@ -17,8 +17,7 @@ class Grammar:
 
     def guide(self, reasoning_end: str = "") -> Guide:
         """With a marker, the output is free until that text has appeared, and may not stop before."""
-        reasoning = _Reasoning(self._vocabulary, reasoning_end.encode()) if reasoning_end else None
-        return _Guide(self._matcher, self._vocabulary, self._names_tokens, reasoning)
+        return _Guide(self._matcher, self._vocabulary, self._names_tokens, reasoning_end.encode())
 
 
 def reason_of(matcher: LLMatcher) -> str:
@@ -49,17 +48,23 @@ class _Reasoning:
 
 
 class _Guide:
-    def __init__(
-        self, start: LLMatcher, vocabulary: Vocabulary, names_tokens: bool, reasoning: _Reasoning | None
-    ) -> None:
-        self._matcher = start.deep_copy()
+    def __init__(self, start: LLMatcher, vocabulary: Vocabulary, names_tokens: bool, marker: bytes) -> None:
+        self._start, self._marker = start, marker
         self._vocabulary = vocabulary
         self._names_tokens = names_tokens
-        self._reasoning = reasoning
-        self._seen = 0
+        self._asked: list[int] = []
         self._has_masked = False
+        self._rewind()
+
+    def _rewind(self) -> None:
+        self._matcher = self._start.deep_copy()
+        self._reasoning = _Reasoning(self._vocabulary, self._marker) if self._marker else None
+        self._seen = 0
 
     def allowed(self, tokens: list[int]) -> Ints:
+        if tokens[: len(self._asked)] != self._asked:  # A diffusion block was started again.
+            self._rewind()
+        self._asked = tokens.copy()
         while self._reasoning is not None and self._seen < len(tokens):
             self._seen += 1
             if self._reasoning.ends_with(tokens[self._seen - 1]):

@@ -1,0 +1,209 @@
+"""Block diffusion: a sequence denoises one block at a time, and its tokens grow by whole blocks.
+
+A pass that fills a position still saw a mask there, so a finished block's K and V are stale. They are made
+again as the first rows of the next block's first pass. That commit is just like a prompt's last chunk.
+"""
+
+from array import array
+from dataclasses import dataclass, fields, replace
+
+from shoal.runtime.errors import SetupError
+from shoal.runtime.model_card import Blocks
+from shoal.runtime.settings import WorkerSettings, flag_name
+from shoal.worker.engine.decoding import Decoding, Feed, NextToken, Proposal
+from shoal.worker.engine.guide import allowed_by
+from shoal.worker.engine.sequence import Finish, Output, Sequence
+from shoal.worker.engine.step import Draw, Ints, Score
+
+
+@dataclass(frozen=True, slots=True)
+class Filling:
+    threshold: float = 0.95
+    edit_threshold: float = 1.0  # Nothing is more confident than 1, so this turns edits off.
+    max_edit_passes: int = 16
+
+
+class OpenBlock:
+    """A position is open while it is not in `filled`, whatever token it holds."""
+
+    def __init__(self, sequence: Sequence, start: int, fixed_end: int, size: int, filling: Filling) -> None:
+        self.positions = range(start, start + size)
+        self.free = range(max(start, fixed_end), start + size)
+        self.filled = {at: sequence.tokens[at] for at in range(start, self.free.start)}
+        self.scores: dict[int, Score | None] = {}  # from the pass that wrote each token
+        self.filling = replace(filling, **sequence.request.filling)
+        self.edits = self.filling.edit_threshold < 1 and not sequence.guide
+        self.passes = self.edit_passes = 0
+
+    def write(self, at: int, proposal: Proposal) -> None:
+        self.filled[at], self.scores[at] = proposal.token, proposal.score
+
+
+class Diffusion:
+    """First done, first out: each step is one pass, and a sequence whose block is done goes straight on."""
+
+    plans_ahead = False
+
+    def __init__(self, blocks: Blocks, filling: Filling) -> None:
+        self.least_rows = 2 * blocks.size  # so that a commit never needs a pass of its own
+        self._size, self._mask_id, self._filling = blocks.size, blocks.mask_id, filling
+
+    def lineup(self, sequences: list[Sequence]) -> list[Sequence]:
+        return sequences
+
+    def gap(self, sequence: Sequence) -> int:
+        if sequence.made >= sequence.request.max_tokens:
+            return 0
+        return self.reusable(sequence) + self._size - sequence.computed
+
+    def fit(self, sequence: Sequence, budget: int) -> int:
+        return min(self.gap(sequence), budget - budget % self._size)
+
+    def reusable(self, sequence: Sequence) -> int:
+        return len(sequence.tokens) - len(sequence.tokens) % self._size
+
+    def feed(self, sequence: Sequence, rows: int, first_draw: int) -> Feed:
+        start, end = sequence.computed, sequence.computed + rows
+        sequence.computed = min(end, self.reusable(sequence))
+        tokens, drawn = sequence.tokens[start : sequence.computed], []
+        if end > sequence.computed:
+            block = sequence.draft = sequence.draft or self._open(sequence, len(sequence.request.prompt))
+            tokens += array("i", [block.filled.get(at, self._mask_id) for at in block.positions])
+            drawn = [at for at in block.free if block.edits or at not in block.filled]
+        return Feed(sequence, start, tokens, range(0), drawn)
+
+    def settled(self, feed: Feed) -> int:
+        return feed.sequence.computed
+
+    def mask(self, feed: Feed) -> Ints:
+        return self._allowed(feed.sequence, feed.drawn[0])
+
+    def draws(self, feed: Feed, mask: Ints | None) -> list[Draw]:
+        sequence, request = feed.sequence, feed.sequence.request
+        first_stop = len(request.prompt) + request.min_tokens
+        return [
+            Draw(
+                request.sampling,
+                sequence.completion,
+                at,
+                request.scoring,
+                banned=(self._mask_id, *request.stop_ids) if at < first_stop else (self._mask_id,),
+                allowed=mask if at == feed.drawn[0] else None,
+                block_pass=sequence.draft.passes if sequence.draft else 0,
+                wants_confidence=True,
+            )
+            for at in feed.drawn
+        ]
+
+    def digest(self, feed: Feed, proposals: list[Proposal]) -> Output | None:
+        sequence, by_position = feed.sequence, dict(zip(feed.drawn, proposals, strict=True))
+        block: OpenBlock = sequence.draft
+        block.passes += 1
+        block.edit_passes += len(block.filled) == self._size
+        changed = True
+        if sequence.guide:
+            self._fill_in_order(sequence, block, by_position)
+        else:
+            changed = _fill(block, by_position)
+        if block.edits and changed:
+            if len(block.filled) < self._size or block.edit_passes < block.filling.max_edit_passes:
+                return None
+        elif not changed:
+            sequence.computed = block.positions.stop  # This pass saw the final tokens, so it was the commit.
+        return self._close(sequence, block)
+
+    def _open(self, sequence: Sequence, fixed_end: int) -> OpenBlock:
+        return OpenBlock(sequence, self.reusable(sequence), fixed_end, self._size, self._filling)
+
+    def _allowed(self, sequence: Sequence, position: int) -> Ints:
+        block: OpenBlock = sequence.draft
+        before = sequence.tokens[len(sequence.request.prompt) : block.free.start].tolist()
+        assert sequence.guide
+        return allowed_by(
+            sequence.guide, before + [block.filled[at] for at in range(block.free.start, position)]
+        )
+
+    def _fill_in_order(self, sequence: Sequence, block: OpenBlock, proposals: dict[int, Proposal]) -> None:
+        """Under a grammar, tokens become final from left to right. Only the first was drawn by its mask."""
+        for number, (at, proposal) in enumerate(proposals.items()):
+            word, bit = divmod(proposal.token, 32)
+            if number and not (
+                proposal.confidence > block.filling.threshold and self._allowed(sequence, at)[word] >> bit & 1
+            ):
+                return
+            block.write(at, proposal)
+            if _finish(sequence, at, proposal.token):
+                return
+
+    def _close(self, sequence: Sequence, block: OpenBlock) -> Output | None:
+        """Hands the block over, unless a position is open before its end or the sequence's."""
+        known, finish = len(sequence.tokens), None
+        for last in block.free:
+            if last not in block.filled:
+                return None
+            if last < known and block.filled[last] != sequence.tokens[last]:
+                # A caller's prefix that ends in mid-block is denoised afresh, since only that goes on as if
+                # uninterrupted. The model did not write this one, so it is held fixed like a prompt.
+                sequence.draft, sequence.computed = self._open(sequence, known), block.positions.start
+                return None
+            if finish := _finish(sequence, last, block.filled[last]):
+                break
+        new = range(known, last + 1)
+        output = Output(sequence.request.key, sequence.completion, sequence.made, finish=finish)
+        output.tokens = [block.filled[at] for at in new]
+        output.scores = [score for at in new if (score := block.scores[at])]
+        sequence.tokens.extend(output.tokens)
+        sequence.draft = None
+        return output
+
+
+class SynchronousDiffusion(Diffusion):
+    """No sequence joins or starts a block while any block is open. Those that are done cost no rows."""
+
+    def lineup(self, sequences: list[Sequence]) -> list[Sequence]:
+        if not any(each.draft for each in sequences):
+            return sequences
+        return [each for each in sequences if each.draft or (each.running and self._prefills(each))]
+
+    def _prefills(self, sequence: Sequence) -> bool:
+        return self.gap(sequence) > self.least_rows
+
+
+def choose_decoding(blocks: Blocks | None, settings: WorkerSettings) -> Decoding:
+    values = {each.name: getattr(settings, f"diffusion_{each.name}") for each in fields(Filling)}
+    given = {name: value for name, value in values.items() if value is not None}
+    if blocks:
+        return (SynchronousDiffusion if settings.diffusion_synchronous else Diffusion)(
+            blocks, Filling(**given)
+        )
+    if given or settings.diffusion_synchronous:
+        flag = flag_name(f"diffusion_{next(iter(given), 'synchronous')}")
+        raise SetupError(f"{flag} is for block-diffusion models, and this one is autoregressive")
+    return NextToken()
+
+
+def _fill(block: OpenBlock, proposals: dict[int, Proposal]) -> bool:
+    """Returns whether anything changed. A tie for the most confident goes to the leftmost."""
+    filling, filled = block.filling, block.filled
+    best = max(
+        (at for at in proposals if at not in filled), key=lambda at: proposals[at].confidence, default=-1
+    )
+    chosen = [
+        at
+        for at, (token, _, confidence) in proposals.items()
+        if at == best
+        or (
+            token != filled.get(at)
+            and confidence > (filling.edit_threshold if at in filled else filling.threshold)
+        )
+    ]
+    for at in chosen:
+        block.write(at, proposals[at])
+    return bool(chosen)
+
+
+def _finish(sequence: Sequence, position: int, token: int) -> Finish | None:
+    request = sequence.request
+    if token in request.stop_ids:
+        return Finish.STOP
+    return Finish.LENGTH if position + 1 - len(request.prompt) >= request.max_tokens else None
