@@ -1,3 +1,4 @@
+import io
 import sys
 from subprocess import CompletedProcess
 
@@ -13,7 +14,9 @@ __all__ = ["server"]
 def shoal(capsys, monkeypatch):
     """Runs the command in this process, which is far quicker than starting another."""
 
-    def run(*arguments):
+    def run(*arguments, stdin=None):
+        if stdin is not None:
+            monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin.encode())))
         monkeypatch.setattr(sys, "argv", ["shoal", *map(str, arguments)])
         with pytest.raises(SystemExit) as ended:
             main()
