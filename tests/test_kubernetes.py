@@ -1,0 +1,118 @@
+"""The manifests, held against Kubernetes' schemas and against the services' own settings."""
+
+import re
+from dataclasses import fields
+from pathlib import Path
+
+import kubernetes_validate
+import pytest
+import yaml
+
+from shoal.cli.services import SERVICES, variable_name
+from shoal.v1 import cluster_pb2, inference_pb2
+
+ROOT = Path(__file__).parent.parent
+FOLDER = ROOT / "deploy/kubernetes"
+KUSTOMIZATION = yaml.safe_load((FOLDER / "kustomization.yaml").read_text())
+OBJECTS = [
+    each for name in KUSTOMIZATION["resources"] for each in yaml.safe_load_all((FOLDER / name).read_text())
+]
+SHARED = dict(each.split("=", 1) for each in KUSTOMIZATION["configMapGenerator"][0]["literals"])
+COMPONENT = "app.kubernetes.io/component"
+
+
+def of_kind(*kinds):
+    return {each["metadata"]["name"]: each["spec"] for each in OBJECTS if each["kind"] in kinds}
+
+
+def pod(service):
+    return of_kind("Deployment", "StatefulSet")[f"shoal-{service}"]["template"]["spec"]
+
+
+def variables(service):
+    """A value that Kubernetes fills in gets a stand-in."""
+    own = {each["name"]: each.get("value", "10.0.0.1") for each in pod(service)["containers"][0]["env"]}
+    return SHARED | {name: re.sub(r"\$\((\w+)\)", lambda it: own[it[1]], own[name]) for name in own}
+
+
+def settings(service):
+    given, values = variables(service), {}
+    for field in fields(SERVICES[service]):
+        if (value := given.get(variable_name(field.name))) is not None:
+            values[field.name] = float(value) if "least" in field.metadata else value
+    return SERVICES[service](**values)
+
+
+def port(address):
+    return int(address.rpartition(":")[2])
+
+
+def test_every_file_is_used():
+    assert {each.name for each in FOLDER.iterdir()} == {"kustomization.yaml", *KUSTOMIZATION["resources"]}
+
+
+@pytest.mark.parametrize("manifest", OBJECTS, ids=lambda it: f"{it['kind']}/{it['metadata']['name']}")
+def test_the_schemas_accept_it(manifest):
+    kubernetes_validate.validate(manifest, kubernetes_validate.latest_version(), strict=True)
+
+
+def test_every_variable_is_a_setting():
+    known = {name: {variable_name(each.name) for each in fields(kind)} for name, kind in SERVICES.items()}
+    assert SHARED.keys() <= set().union(*known.values())
+    for service in SERVICES:
+        assert {name for name in variables(service) if name.startswith("SHOAL_")} - SHARED.keys() <= known[
+            service
+        ]
+        assert pod(service)["enableServiceLinks"] is False
+
+
+@pytest.mark.parametrize("service", SERVICES)
+def test_a_service_accepts_its_settings_and_has_time_to_drain(service):
+    chosen, [container] = settings(service), pod(service)["containers"]
+    assert container["args"] == [service]
+    assert not chosen.trust_network
+    delay = container.get("lifecycle", {}).get("preStop", {}).get("sleep", {}).get("seconds", 0)
+    assert pod(service)["terminationGracePeriodSeconds"] > delay + chosen.drain_timeout
+    keys = [each for each in container["env"] if each["name"].endswith("_KEY")]
+    assert all("secretKeyRef" in each["valueFrom"] for each in keys)
+    assert not any(name.endswith("_KEY") for name in SHARED)
+
+
+@pytest.mark.parametrize(
+    ("service", "listen", "protos"),
+    [
+        ("tokenizer", "listen", inference_pb2),
+        ("scheduler", "scheduler_listen", cluster_pb2),
+        ("worker", "worker_listen", cluster_pb2),
+    ],
+)
+def test_ports_and_probes_are_where_the_service_listens(service, listen, protos):
+    chosen, [container] = vars(settings(service)), pod(service)["containers"]
+    listening = {port(address) for name, address in chosen.items() if name.endswith("listen")}
+    assert {each["containerPort"] for each in container["ports"]} == listening
+    for probe in ("startupProbe", "livenessProbe", "readinessProbe"):
+        assert container[probe]["grpc"]["port"] == port(chosen[listen])
+    names = {each.full_name for each in protos.DESCRIPTOR.services_by_name.values()}
+    assert container["readinessProbe"]["grpc"]["service"] in names
+
+
+def test_the_services_can_reach_each_other_and_strangers_cannot():
+    def callers(service, address):
+        rules = of_kind("NetworkPolicy")[f"shoal-{service}"]["ingress"]
+        [rule] = [each for each in rules if {"port": port(address)} in each["ports"]]
+        return {each["podSelector"]["matchLabels"][COMPONENT] for each in rule["from"]}
+
+    worker, listen = settings("worker"), settings("scheduler").scheduler_listen
+    name = worker.scheduler.partition(":")[0]
+    assert of_kind("Service")[name]["selector"] == {COMPONENT: "scheduler"}
+    assert port(worker.scheduler) == port(listen)
+    assert port(worker.advertise) == port(worker.worker_listen)
+    assert callers("scheduler", listen) == {"tokenizer", "worker"}
+    assert callers("worker", worker.worker_listen) == {"scheduler"}
+
+
+def test_there_is_one_scheduler_and_its_state_is_on_a_volume():
+    scheduler = of_kind("StatefulSet")["shoal-scheduler"]
+    [claim], [mount] = scheduler["volumeClaimTemplates"], pod("scheduler")["containers"][0]["volumeMounts"]
+    assert scheduler["replicas"] == 1
+    assert mount == {"name": claim["metadata"]["name"], "mountPath": settings("scheduler").state_dir}
