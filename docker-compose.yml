@@ -11,6 +11,8 @@ x-environment: &environment
   SHOAL_TRUST_NETWORK: "true" # The network is private, and ports are published on loopback only.
   SHOAL_CLUSTER_KEY:
   SHOAL_LOG_LEVEL:
+  SHOAL_LOG_FORMAT:
+  SHOAL_METRICS_LISTEN: 0.0.0.0:9464
   OTEL_EXPORTER_OTLP_ENDPOINT: ${OTEL_EXPORTER_OTLP_ENDPOINT-http://jaeger:4317}
 
 x-model: &model
@@ -36,9 +38,12 @@ services:
     environment:
       <<: [*environment, *model]
       SHOAL_LISTEN: 0.0.0.0:50051
+      SHOAL_HTTP_LISTEN: 0.0.0.0:8000
       SHOAL_API_KEY:
       SHOAL_SERVED_MODEL_NAME:
-    ports: ["127.0.0.1:${SHOAL_PUBLISHED_PORT:-50051}:50051"]
+    ports:
+      - "127.0.0.1:${SHOAL_PUBLISHED_PORT:-50051}:50051"
+      - "127.0.0.1:${SHOAL_PUBLISHED_HTTP_PORT:-8000}:8000"
     volumes: *model-volumes
     depends_on: [worker]
     healthcheck:
@@ -89,6 +94,31 @@ services:
     image: jaegertracing/jaeger:2.19.0
     restart: unless-stopped
     ports: ["127.0.0.1:16686:16686"]
+
+  # docker compose --profile observability up: a dashboard at http://127.0.0.1:3000.
+  prometheus:
+    profiles: [observability]
+    image: prom/prometheus:v3.5.0
+    restart: unless-stopped
+    # Prometheus reads a key from a file, not from a variable.
+    entrypoint: [sh, -c, 'printf %s "$$SHOAL_CLUSTER_KEY" > /tmp/cluster-key && exec prometheus "$$@"', sh]
+    command: [--config.file=/etc/prometheus/prometheus.yml, --storage.tsdb.path=/prometheus]
+    environment:
+      SHOAL_CLUSTER_KEY: ${SHOAL_CLUSTER_KEY:-none}
+    ports: ["127.0.0.1:9090:9090"]
+    volumes: ["./deploy/observability/prometheus.yml:/etc/prometheus/prometheus.yml:ro"]
+
+  grafana:
+    profiles: [observability]
+    image: grafana/grafana:12.1.0
+    restart: unless-stopped
+    environment:
+      GF_AUTH_ANONYMOUS_ENABLED: "true"
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/provisioning/dashboards/shoal.json
+    ports: ["127.0.0.1:3000:3000"]
+    volumes:
+      - ./deploy/observability/grafana/datasources:/etc/grafana/provisioning/datasources:ro
+      - ./deploy/observability/grafana/dashboards:/etc/grafana/provisioning/dashboards:ro
 
 volumes:
   cache: # Downloaded models, and Numba's compiled kernels.

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import psutil
 
 SHOAL = (sys.executable, "-m", "shoal.cli")
-FREE_PORTS = ("--listen", "127.0.0.1:0", "--admin-listen", "127.0.0.1:0")
+FREE_PORTS = ("--listen", "127.0.0.1:0", "--admin-listen", "127.0.0.1:0", "--http-listen", "127.0.0.1:0")
 
 
 def gone(processes) -> bool:

@@ -10,6 +10,7 @@ import pytest
 from shoal.cli.main import build
 from shoal.cli.services import SERVICES
 from shoal.runtime.settings import flag_name
+from tests.cli.processes import FREE_PORTS
 from tests.harness import free_address
 
 
@@ -41,7 +42,7 @@ def test_a_flag_beats_its_variable_and_an_empty_variable_is_unset(shoal, monkeyp
         (["batch", "/no/such.jsonl", "-o", "-"], "cannot read /no/such.jsonl: No such file"),
         (["worker", "--model", ""], "--model is empty"),
         (["up", "--api-key", ""], "--api-key is empty"),
-        (["up", "--threads", "0", "--listen", "127.0.0.1:0", "--admin-listen", "127.0.0.1:0"], "--threads 0"),
+        (["up", "--threads", "0", *FREE_PORTS], "--threads 0"),
         (["tokenizer", "--listen", "0.0.0.0:0"], "needs --api-key or --trust-network"),
         (["fetch", "--model", "/no/such/folder"], "is not a folder"),
         (["generate", "x", "--raw", "--system", "y"], "--system needs the chat template"),

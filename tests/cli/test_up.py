@@ -15,7 +15,7 @@ from shoal.client import Client
 from tests.cli.processes import FREE_PORTS, SHOAL, gone, up
 from tests.harness import is_serving, wait_until
 
-ANY_PORTS = {"listen": "127.0.0.1:0", "admin_listen": "127.0.0.1:0"}
+ANY_PORTS = {"listen": "127.0.0.1:0", "admin_listen": "127.0.0.1:0", "http_listen": "127.0.0.1:0"}
 
 
 @pytest.mark.parametrize(
@@ -32,6 +32,11 @@ def test_services_are_pointed_at_the_scheduler_and_workers_get_their_own_names()
     assert {each.scheduler for each in (tokenizer, *replicas)} == {scheduler.scheduler_listen}
     assert len({tokenizer.listen, scheduler.admin_listen, scheduler.scheduler_listen, "127.0.0.1:0"}) == 4
     assert [each.worker_id for each in replicas] == ["w-1", "w-2"]
+
+
+def test_each_service_gets_a_metrics_port_of_its_own():
+    tokenizer, scheduler, replicas = planning.plan(2, {**ANY_PORTS, "metrics_listen": "127.0.0.1:0"})
+    assert len({each.metrics_listen for each in (tokenizer, scheduler, *replicas)} - {"127.0.0.1:0"}) == 4
 
 
 def test_several_workers_cannot_share_a_port():

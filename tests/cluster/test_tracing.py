@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import grpc
+import openai
 import pytest
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 from opentelemetry.proto.trace.v1.trace_pb2 import Status
@@ -112,6 +113,24 @@ def test_one_request_is_one_trace_that_continues_the_callers_and_holds_no_text(t
     batches = wait_until(lambda: [each for each in traced.collector.spans if each.span.name == "batch"])
     assert [link.span_id for each in batches for link in each.span.links] == [request_span]
     assert not any("Health" in each.span.name for each in traced.collector.spans)
+
+
+def test_an_http_request_is_the_same_trace_with_a_span_for_each_of_several_prompts(traced):
+    url = f"http://{traced.tokenizer.settings['http_listen']}/v1"
+    with openai.OpenAI(base_url=url, api_key="none") as client:
+        for digit, prompt in (("a", "one"), ("b", ["one", "two"])):
+            headers = dict(continuing(digit))
+            client.completions.create(model="", prompt=prompt, max_tokens=2, extra_headers=headers)
+    call, spans = "POST /v1/completions", traced.collector.trace("a" * 32, len(TREE))
+    assert tree(spans) == {tuple(call if part == CALL else part for part in each) for each in TREE}
+    wanted = {
+        "http.response.status_code": 200,
+        "http.route": "/v1/completions",
+        "gen_ai.usage.input_tokens": 1,
+    }
+    assert wanted.items() <= named(spans, call).attributes.items()
+    spans = traced.collector.trace("b" * 32, 2 * len(TREE) + 1)
+    assert len({each.attributes["gen_ai.response.id"] for each in spans if each.span.name == "prompt"}) == 2
 
 
 def test_a_cancelled_request_and_a_refused_one_leave_closed_spans_with_a_status(traced):

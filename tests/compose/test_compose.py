@@ -32,6 +32,7 @@ class Compose:
             "COMPOSE_PROJECT_NAME": "shoal-test",
             "SHOAL_MODEL": model,
             "SHOAL_PUBLISHED_PORT": self.address.partition(":")[2],
+            "SHOAL_PUBLISHED_HTTP_PORT": free_address().partition(":")[2],
             "SHOAL_PUBLISHED_ADMIN_PORT": self.admin_address.partition(":")[2],
         }
 

@@ -16,14 +16,15 @@ _KINDS = {
 }
 # The server's messages name the proto's fields. Most lose only their prefix; these have other names too.
 _PROTO_FIELD = re.compile(
-    r"(?<![\w.'\"])(?:sampling|stopping|chat|constraint|logprobs)\.(\w+)|^(text|tokens)\b"
+    r"(?<![\w.'\"])(?:sampling|stopping|chat|constraint|logprobs)\.(\w+)|^(text|tokens|n|max_tokens)\b"
 )
+_TOO_LONG = re.compile("the context of|tokens that a worker can hold")
 _NAMES = {
     "strings": "stop",
     "token_ids": "stop_token_ids",
     "template_arguments": "chat_template_kwargs",
     "ebnf": "grammar",
-    "top": "logprobs",
+    "top": "top_logprobs",
     "text": "prompt",
     "tokens": "prompt",
 }
@@ -36,7 +37,7 @@ def error_reply(status: str, message: str, param: str | None = None) -> tuple[in
         if field := _PROTO_FIELD.match(message):
             param = _renamed(field)
         message = _PROTO_FIELD.sub(_renamed, message)
-        if "the context of" in message:  # Frameworks look for this code, and then shorten the history.
+        if _TOO_LONG.search(message):  # Frameworks look for this code, and then shorten the history.
             code = "context_length_exceeded"
     return number, {"error": {"message": message, "type": kind, "param": param or None, "code": code}}
 

@@ -35,6 +35,15 @@ class Limits:
     max_pending: int  # items that are in no batch yet
 
 
+@dataclass(frozen=True)
+class Record:
+    """A batch that has ended."""
+
+    waits: list[float]  # seconds, for each of its items
+    seconds: float
+    fullness: float  # the share that it took of the nearer of its two limits
+
+
 class Results(Generic[Result]):
     """One item's stream. Cancelling the task that reads it cancels the item."""
 
@@ -100,6 +109,7 @@ class Batcher(Generic[Item, Result]):
     ) -> None:
         self._name, self._handler, self._size, self._idle = name, handler, size, idle
         self._on_death = on_death
+        self.on_batch: Callable[[Record], None] | None = None
         self._pending: dict[Results[Result], _Pending[Item]] = {}
         self._pending_size = 0
         self._running: dict[asyncio.Task[None], float] = {}
@@ -128,6 +138,10 @@ class Batcher(Generic[Item, Result]):
     @property
     def alive(self) -> bool:
         return not self._task.done()
+
+    @property
+    def waiting(self) -> int:
+        return len(self._pending)
 
     @property
     def full(self) -> bool:
@@ -201,12 +215,17 @@ class Batcher(Generic[Item, Result]):
                 size += pending.size
         for results in expired:
             results.put(RequestError(Code.DEADLINE_EXCEEDED, f"the deadline passed in {self._name}"))
+        if not batch:
+            return
+        task = asyncio.create_task(self._run(batch))
+        self._running[task] = now
+        task.add_done_callback(lambda _: self._ran(task, list(batch)))
+        if record := self.on_batch:
+            waits = [now - self._pending[results].arrival for results in batch]
+            fullness = min(1, max(len(batch) / self._limits.max_items, size / self._limits.max_size))
+            task.add_done_callback(lambda _: record(Record(waits, time.monotonic() - now, fullness)))
         for results in batch:
             self._withdraw(results)
-        if batch:
-            task = asyncio.create_task(self._run(batch))
-            self._running[task] = now
-            task.add_done_callback(lambda _: self._ran(task, list(batch)))
 
     async def _run(self, batch: dict[Results[Result], Item]) -> None:
         streams = [results for results in batch if not results.ended]  # Some go before this task starts.

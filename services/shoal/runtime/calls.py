@@ -5,7 +5,7 @@ import hmac
 import logging
 import time
 import traceback
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -29,6 +29,7 @@ _STATUSES = {status.value[0]: status for status in grpc.StatusCode}
 
 @dataclass(frozen=True)
 class Call:
+    name: str
     span: Span
     deadline: float | None  # on time.monotonic()
 
@@ -36,6 +37,13 @@ class Call:
         """Why a caller is gone. Its own timer, which cancels the call, runs a little ahead of ours."""
         expired = self.deadline is not None and time.monotonic() > self.deadline - 0.05
         return Code.DEADLINE_EXCEEDED if expired else Code.CANCELLED
+
+    def explain(self, error: Exception) -> RequestError:
+        """What the caller is told. An error that nobody foresaw is logged."""
+        if isinstance(error, RequestError):
+            return error
+        log.error("%s failed", self.name, exc_info=error, extra={"trace_id": tracing.trace_id(self.span)})
+        return RequestError(Code.INTERNAL, f"internal error: {type(error).__name__}")
 
 
 @dataclass(frozen=True)
@@ -46,24 +54,37 @@ class Door:
     key: str | None
     tracing: Tracing
     shows_tracebacks: bool = False
+    on_close: Callable[[str, Code | None], None] | None = None
+
+    def open(
+        self, name: str, headers: Mapping[str, str], attributes: dict[str, str], seconds: float | None = None
+    ) -> Call:
+        span = self.tracing.start(name, headers, kind=SpanKind.SERVER, attributes=attributes)
+        return Call(name, span, None if seconds is None else time.monotonic() + seconds)
+
+    def check_key(self, headers: Mapping[str, str]) -> None:
+        if not shows_key(headers, self.key):
+            raise RequestError(Code.UNAUTHENTICATED, "the key is missing or wrong")
+
+    def close(self, call: Call, failure: Code | None) -> None:
+        tracing.end(call.span, failure)
+        if self.on_close:
+            self.on_close(call.name, failure)
 
     async def admit(self, context: Context) -> None:
         """For calls between services, which are traced per request and not per call."""
-        if not self._has_key(_headers(context)):
+        if not shows_key(_headers(context), self.key):
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, "--cluster-key is missing or wrong")
 
     @asynccontextmanager
     async def call(self, method: str, context: Context) -> AsyncIterator[Call]:
         name, headers = f"{self.service}/{method}", _headers(context)
         attributes = {"rpc.system.name": "grpc", "rpc.method": name}
-        span = self.tracing.start(name, headers, kind=SpanKind.SERVER, attributes=attributes)
-        trailers: tuple[tuple[str, str | bytes], ...] = ((TRACE_ID, tracing.trace_id(span)),)
-        remaining = context.time_remaining()
-        call = Call(span, None if remaining is None else time.monotonic() + remaining)
+        call = self.open(name, headers, attributes, context.time_remaining())
+        trailers: tuple[tuple[str, str | bytes], ...] = ((TRACE_ID, tracing.trace_id(call.span)),)
         failure: Code | None = None
         try:
-            if not self._has_key(headers):
-                raise RequestError(Code.UNAUTHENTICATED, "the key is missing or wrong")
+            self.check_key(headers)
             yield call
             context.set_trailing_metadata(trailers)
         except asyncio.CancelledError:
@@ -73,22 +94,19 @@ class Door:
             failure = call.interruption()
             raise asyncio.CancelledError from None
         except Exception as error:
-            if not isinstance(error, RequestError):
-                log.exception("%s failed, in trace %s", name, tracing.trace_id(span))
-                error = RequestError(Code.INTERNAL, f"internal error: {type(error).__name__}")
+            error = call.explain(error)
             failure = error.code
             status = _status(error, traceback.format_exc() if self.shows_tracebacks else "")
             trailers += (("grpc-status-details-bin", status.SerializeToString()),)
             await context.abort(_STATUSES[error.code], status.message, trailers)
         finally:
-            span.set_attribute("rpc.response.status_code", failure.name if failure else "OK")
-            tracing.end(span, failure)
+            call.span.set_attribute("rpc.response.status_code", failure.name if failure else "OK")
+            self.close(call, failure)
 
-    def _has_key(self, headers: dict[str, str]) -> bool:
-        scheme, _, shown = headers.get("authorization", "").partition(" ")
-        return not self.key or (
-            scheme.lower() == "bearer" and hmac.compare_digest(shown.encode(), self.key.encode())
-        )
+
+def shows_key(headers: Mapping[str, str], key: str | None) -> bool:
+    scheme, _, shown = headers.get("authorization", "").partition(" ")
+    return not key or (scheme.lower() == "bearer" and shown.isascii() and hmac.compare_digest(shown, key))
 
 
 def _headers(context: Context) -> dict[str, str]:

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import uvloop
 
+from shoal.runtime import logs
 from shoal.runtime.settings import Settings
 from shoal.runtime.tracing import Tracing
 
@@ -76,8 +77,7 @@ async def in_own_thread(work: Callable[[], T]) -> T:
 def run_service(
     name: str, settings: Settings, serve: Callable[[Life, Tracing], Coroutine[Any, Any, None]]
 ) -> None:
-    logging.basicConfig(format=f"%(asctime)s {name} %(levelname)s %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("shoal").setLevel(settings.log_level.upper())
+    logs.configure(name, settings.log_level, settings.log_format)
     tracing = Tracing.from_environment(f"shoal-{name}")
 
     async def main() -> None:

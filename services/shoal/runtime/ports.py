@@ -72,6 +72,7 @@ class Port:
         between_services: bool,
         secure: grpc.ServerCredentials | None,
     ) -> None:
+        self.alive, self.ready = True, False
         self._service = service
         self._health = health.aio.HealthServicer()
         self._server = grpc.aio.server(
@@ -105,10 +106,11 @@ class Port:
         await self._server.start()
 
     async def set_ready(self, ready: bool) -> None:
-        status = health_pb2.HealthCheckResponse
+        self.ready, status = ready, health_pb2.HealthCheckResponse
         await self._health.set(self._service, status.SERVING if ready else status.NOT_SERVING)
 
     async def fail_liveness(self) -> None:
+        self.alive = False
         await self._health.enter_graceful_shutdown()
 
     async def stop(self, grace: float = 1.0) -> None:

@@ -67,12 +67,13 @@ class Tracing:
         )
 
     @contextmanager
-    def stage(self, name: str, parent: Span) -> Iterator[None]:
+    def stage(self, name: str, parent: Span) -> Iterator[Span]:
         """A span around a block, with the block's outcome as its status."""
-        span = self.start(name, parent) if parent.is_recording() else trace.INVALID_SPAN
+        recorded = parent.is_recording()
+        span = self.start(name, parent) if recorded else trace.NonRecordingSpan(parent.get_span_context())
         failure: Code | None = Code.CANCELLED
         try:
-            yield
+            yield span
             failure = None
         except Exception as error:
             failure = error.code if isinstance(error, RequestError) else Code.INTERNAL
@@ -93,6 +94,11 @@ def wall_time(monotonic: float) -> int:
 
 def trace_id(span: Span) -> str:
     return trace.format_trace_id(span.get_span_context().trace_id)
+
+
+def ids(span: Span, request_id: str) -> dict[str, str]:
+    """For the `extra` of a log line about a request."""
+    return {"request_id": request_id, "trace_id": trace_id(span)}
 
 
 def traceparent(span: Span) -> str:

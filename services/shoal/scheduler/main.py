@@ -39,6 +39,11 @@ async def serve(settings: SchedulerSettings, life: Life, tracing: Tracing) -> No
     file = StateFile(Path(settings.state_dir) if settings.state_dir else default_folder(inner.number))
     dispatcher = Dispatcher(settings, tracing)
     fleet = Fleet(settings, file, dispatcher, tracing, fail_liveness)
+    if settings.metrics_listen:
+        from shoal.runtime.web import serve_metrics
+        from shoal.scheduler.metrics import measure
+
+        await serve_metrics(settings.metrics_listen, settings.cluster_key, measure(dispatcher, fleet), inner)
     await inner.start(
         cluster_pb2_grpc.add_SchedulerServiceServicer_to_server,
         SchedulerService(settings, fleet, dispatcher, Door(SERVICE, settings.cluster_key, tracing)),
@@ -52,6 +57,7 @@ async def serve(settings: SchedulerSettings, life: Life, tracing: Tracing) -> No
     log.info("listening on %s for services and on %s for admin calls", inner.address, admin.address)
 
     await life.until_asked_to_stop()
+    await inner.set_ready(False)
     # It holds nothing that the tokenizers cannot send to its successor, so a quick exit is the best drain.
     await asyncio.gather(admin.stop(), inner.stop(grace=0))
     file.close()

@@ -33,7 +33,7 @@ class Encoder:
         self, vocabulary: Vocabulary, template: ChatTemplate, on_death: Callable[[], object]
     ) -> None:
         self._vocabulary, self._template = vocabulary, template
-        self._batcher: Batcher[_Input, Encoded] = Batcher(
+        self.batcher: Batcher[_Input, Encoded] = Batcher(
             "the tokenizer", self._handle, _LIMITS, size=lambda each: each.size, on_death=on_death
         )
 
@@ -53,7 +53,7 @@ class Encoder:
             and item.size > context * self._vocabulary.longest_piece + 2**16
         ):
             raise invalid(f"{name} ({item.size:,} bytes) is far beyond the context of {context:,} tokens")
-        return await anext(self._batcher.submit(item, deadline))
+        return await anext(self.batcher.submit(item, deadline))
 
     async def _handle(self, items: list[_Input]) -> AsyncGenerator[Round[Encoded], None]:
         yield await asyncio.get_running_loop().run_in_executor(None, self._encode, items)

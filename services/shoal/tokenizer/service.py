@@ -18,13 +18,7 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
             self._door.call("Generate", context) as call,
             self._front.generate(request, call, streamed=False) as generation,
         ):
-            return pb.GenerateResponse(
-                request_id=generation.plan.request_id,
-                completions=await generation.whole(),
-                usage=generation.usage(),
-                prompt=generation.prompt(),
-                diagnostics=generation.diagnostics(),
-            )
+            return await generation.response()
 
     async def StreamGenerate(self, request: pb.GenerateRequest, context: Context) -> None:  # type: ignore[override]
         async with (

@@ -1,0 +1,92 @@
+"""Metrics through the OpenTelemetry SDK, in Prometheus's format.
+
+What a service already counts is read when Prometheus asks, so nothing is recorded per token or step.
+"""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from opentelemetry.exporter.prometheus import PrometheusMetricReader
+from opentelemetry.metrics import CallbackT, Histogram, Observation
+from opentelemetry.sdk.metrics import AlwaysOffExemplarFilter, MeterProvider
+from opentelemetry.sdk.resources import Resource
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+
+from shoal.runtime.batcher import Batcher, Record
+from shoal.runtime.errors import Code
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+SECONDS = (*(round(step * 10**power, 4) for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 6)), 1_000)
+
+# One value, or one for each value of a label.
+Reading = Callable[[], float | Mapping[str, float]]
+
+
+class Metrics:
+    def __init__(self, service: str) -> None:
+        self._registry = CollectorRegistry()
+        ProcessCollector(registry=self._registry)
+        provider = MeterProvider(
+            [PrometheusMetricReader(scope_info_enabled=False, registry=self._registry)],
+            Resource.create({"service.name": os.environ.get("OTEL_SERVICE_NAME") or f"shoal-{service}"}),
+            AlwaysOffExemplarFilter(),
+            shutdown_on_exit=False,
+        )
+        self.meter = provider.get_meter("shoal")
+        self._calls = self.meter.create_counter("shoal.calls", description="Calls, by how they ended.")
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def count_call(self, method: str, failure: Code | None) -> None:
+        self._calls.add(1, {"method": method, "status": failure.name if failure else "OK"})
+
+    def gauge(self, name: str, description: str, read: Reading, label: str = "") -> None:
+        self.meter.create_observable_gauge(name, [_observer(read, label)], description=description)
+
+    def total(self, name: str, description: str, read: Reading) -> None:
+        self.meter.create_observable_counter(name, [_observer(read, "")], description=description)
+
+    def histogram(self, name: str, description: str, buckets: Sequence[float] = SECONDS) -> Histogram:
+        unit = "s" if buckets is SECONDS else ""
+        return self.meter.create_histogram(
+            name, unit, description, explicit_bucket_boundaries_advisory=buckets
+        )
+
+
+def batch_recorder(
+    metrics: Metrics, batchers: Callable[[], Iterable[Batcher[Any, Any]]]
+) -> Callable[[Record], None]:
+    """For `Batcher.on_batch`. A service's batchers add up, so that workers who leave strand no series."""
+    metrics.gauge(
+        "shoal.batcher.queue_length",
+        "Items that are in no batch yet.",
+        lambda: sum(batcher.waiting for batcher in batchers()),
+    )
+    wait = metrics.histogram("shoal.batcher.wait", "How long an item waited for its batch.")
+    execution = metrics.histogram("shoal.batcher.execution", "How long a batch held its slot.")
+    size = metrics.histogram("shoal.batcher.batch_size", "Items in a batch.", [2**n for n in range(9)])
+    utilization = metrics.histogram(
+        "shoal.batcher.utilization_ratio", "How full a batch was.", (0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 1)
+    )
+    batches = metrics.meter.create_counter("shoal.batcher.batches", description="Batches processed.")
+
+    def record(batch: Record) -> None:
+        for seconds in batch.waits:
+            wait.record(seconds)
+        execution.record(batch.seconds)
+        size.record(len(batch.waits))
+        utilization.record(batch.fullness)
+        batches.add(1)
+
+    return record
+
+
+def _observer(read: Reading, label: str) -> CallbackT:
+    def observe(_: object) -> list[Observation]:
+        if isinstance(value := read(), Mapping):
+            return [Observation(each, {label: name}) for name, each in value.items()]
+        return [Observation(value)]
+
+    return observe

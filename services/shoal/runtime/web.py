@@ -1,0 +1,91 @@
+"""HTTP servers: how one is bound and stopped, and the one at --metrics-listen."""
+
+import logging
+import socket
+import ssl
+from collections.abc import Awaitable, Callable, Iterable
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from shoal.runtime.addresses import split_address
+from shoal.runtime.calls import shows_key
+from shoal.runtime.errors import SetupError
+from shoal.runtime.metrics import CONTENT_TYPE, Metrics
+from shoal.runtime.ports import Port
+
+Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+log = logging.getLogger(__name__)
+
+MAX_BODY_BYTES = 16 * 2**20
+_BACKLOG = 4_096  # A burst must reach the queue, which refuses with a reason.
+
+
+class WebPort:
+    """It is bound at once, and answers when started. A caller's hang-up cancels its handler."""
+
+    def __init__(self, flag: str, address: str, cert: str | None = None, key: str | None = None) -> None:
+        self._tls = None
+        if cert:
+            self._tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+            self._tls.load_cert_chain(cert, key)
+        host, port = split_address(address)
+        try:
+            family, *_, where = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[0]
+            self._socket = socket.create_server(where[:2], family=family, dualstack_ipv6=host == "[::]")
+        except (OSError, UnicodeError) as error:
+            reason = str(error.args[-1]).partition(" (while")[0]
+            raise SetupError(f"{flag} {address}: cannot listen there: {reason}") from None
+        self.url = f"{'https' if cert else 'http'}://{host}:{self._socket.getsockname()[1]}"
+        self._application = web.Application(client_max_size=MAX_BODY_BYTES)
+        self._runner = web.AppRunner(
+            self._application, handler_cancellation=True, shutdown_timeout=1.0, access_log=None
+        )
+
+    async def start(self, routes: Iterable[web.RouteDef]) -> None:
+        logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
+        self._application.add_routes(routes)
+        await self._runner.setup()
+        await web.SockSite(self._runner, self._socket, ssl_context=self._tls, backlog=_BACKLOG).start()
+
+    async def stop(self) -> None:
+        """Refuses new connections, and breaks those that are still being answered after a moment."""
+        await self._runner.cleanup()
+
+
+def probe(condition: Callable[[], bool]) -> Handler:
+    async def answer(_: web.Request) -> web.Response:
+        return web.Response(text="ok\n") if condition() else web.Response(status=503, text="unavailable\n")
+
+    return answer
+
+
+def scrape(metrics: Metrics, key: str | None) -> Handler:
+    async def answer(request: web.Request) -> web.Response:
+        if not shows_key(request.headers, key):
+            raise web.HTTPUnauthorized(
+                text="the key is missing or wrong\n", headers={"WWW-Authenticate": "Bearer"}
+            )
+        return web.Response(body=metrics.render(), headers={"Content-Type": CONTENT_TYPE})
+
+    return answer
+
+
+async def serve_metrics(address: str, key: str | None, metrics: Metrics, watched: Port) -> None:
+    """Until the process ends, so that a drain can be watched. The probes mirror a gRPC port's health."""
+    port = WebPort("--metrics-listen", address)
+    await port.start(
+        [
+            web.get("/metrics", scrape(metrics, key)),
+            web.get("/health", probe(lambda: watched.alive)),
+            web.get("/ready", probe(lambda: watched.alive and watched.ready)),
+        ]
+    )
+    log.info("metrics are at %s/metrics", port.url)
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """aiohttp answers malformed HTTP with 400, but also logs a traceback that quotes it."""
+    return not (
+        record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError)
+    )

@@ -1,0 +1,35 @@
+"""One worker's load, for Prometheus. It comes from the engine's last report, and waits for no step."""
+
+from shoal.runtime.metrics import Metrics
+from shoal.worker.engine.loop import Engine
+from shoal.worker.jobs import Jobs
+
+
+def measure(metrics: Metrics, jobs: Jobs, engine: Engine, capacity: int) -> None:
+    gauge, total = metrics.gauge, metrics.total
+    gauge("shoal.kv_cache.capacity_tokens", "The KV cache's size.", lambda: capacity)
+    gauge(
+        "shoal.kv_cache.usage_ratio",
+        "The share of the KV cache that requests hold.",
+        lambda: jobs.load.used_tokens / capacity,
+    )
+    gauge(
+        "shoal.kv_cache.reusable_ratio",
+        "The share of the KV cache that is free and still holds a prefix.",
+        lambda: jobs.load.cached_tokens / capacity,
+    )
+    gauge(
+        "shoal.worker.requests",
+        "Requests at this worker.",
+        lambda: {
+            "running": jobs.load.running_requests,
+            "waiting": jobs.load.waiting_requests,
+            "compiling": jobs.compiling,
+        },
+        label="state",
+    )
+    total("shoal.prompt_tokens", "Prompt tokens taken in.", lambda: jobs.prompt_tokens)
+    total("shoal.cached_prompt_tokens", "Those found in the cache.", lambda: jobs.cached_prompt_tokens)
+    total("shoal.generated_tokens", "Tokens made.", lambda: jobs.load.generated_tokens)
+    total("shoal.preemptions", "Sequences that had to give up their pages.", lambda: jobs.load.preemptions)
+    total("shoal.steps", "Forward passes.", lambda: engine.steps)

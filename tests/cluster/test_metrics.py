@@ -1,0 +1,169 @@
+"""Metrics, probes and JSON logs of all three services, and the dashboard against a real Prometheus."""
+
+import json
+import shutil
+import subprocess
+from pathlib import Path
+from urllib.error import HTTPError, URLError
+from urllib.parse import urlencode
+from urllib.request import ProxyHandler, Request, build_opener
+
+import openai
+import pytest
+import yaml
+from prometheus_client.parser import text_string_to_metric_families
+
+from shoal.client import InvalidRequest
+from tests.harness import ENDLESS, free_address, wait_until
+
+DEPLOYED = Path(__file__).parents[2] / "deploy" / "observability"
+KINDS = ("tokenizer", "scheduler", "worker")
+KEY = "between-us"
+
+
+def get(address, path, key=None):
+    request = Request(f"http://{address}{path}", headers={"Authorization": f"Bearer {key}"} if key else {})
+    try:
+        with build_opener(ProxyHandler({})).open(request) as response:
+            return response.status, response.read().decode()
+    except HTTPError as error:
+        return error.code, error.read().decode()
+    except URLError:
+        return None, ""
+
+
+def read(cluster, kind, name, **labels):
+    _, text = get(cluster.metrics[kind], "/metrics", KEY)
+    samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
+    assert name in {each.name for each in samples}
+    return sum(each.value for each in samples if each.name == name and labels.items() <= each.labels.items())
+
+
+@pytest.fixture(scope="module")
+def watched(start_module_cluster):
+    """It starts without a worker. One request runs at a time, and one may wait."""
+    addresses = {kind: free_address() for kind in KINDS}
+    settings = {kind: {"metrics_listen": addresses[kind]} for kind in KINDS}
+    settings["worker"]["max_running"] = settings["scheduler"]["max_queue"] = 1
+    cluster = start_module_cluster(0, env={"SHOAL_CLUSTER_KEY": KEY, "SHOAL_LOG_FORMAT": "json"}, **settings)
+    cluster.metrics, cluster.http = addresses, cluster.tokenizer.settings["http_listen"]
+    cluster.before_any_worker = [get(addresses["tokenizer"], path)[0] for path in ("/health", "/ready")]
+    cluster.before_any_worker.append(get(cluster.http, "/health")[0])
+    cluster.add_worker()
+    cluster.wait_ready().client.generate("Warm up", max_tokens=2)
+    return cluster
+
+
+def test_probes_are_open_and_metrics_need_the_key(watched):
+    assert watched.before_any_worker == [200, 503, 503]
+    for address in watched.metrics.values():
+        assert [get(address, path)[0] for path in ("/health", "/ready", "/metrics")] == [200, 200, 401]
+    assert get(watched.http, "/health")[0] == 200
+    assert "gen_ai_server_request_duration_seconds_bucket" in get(watched.http, "/metrics")[1]
+
+
+def test_a_request_is_counted_once_by_each_service(watched):
+    names = {
+        ("tokenizer", "gen_ai_server_request_duration_seconds_count"): 1,
+        ("tokenizer", "gen_ai_server_time_to_first_token_seconds_count"): 1,
+        ("tokenizer", "gen_ai_server_time_per_output_token_seconds_count"): 1,
+        ("tokenizer", "shoal_calls_total"): 1,
+        ("tokenizer", "shoal_batcher_batches_total"): 1,
+        ("scheduler", "shoal_batcher_batches_total"): 1,
+        ("scheduler", "shoal_batcher_batch_size_sum"): 1,
+        ("scheduler", "shoal_batcher_wait_seconds_count"): 1,
+        ("worker", "shoal_prompt_tokens_total"): 2,
+        ("worker", "shoal_generated_tokens_total"): 5,
+    }
+    times = ("request_duration", "time_to_first_token", "time_per_output_token")
+    sums = [("tokenizer", f"gen_ai_server_{name}_seconds_sum") for name in times]
+    before = {each: read(watched, *each) for each in (*names, *sums)}
+    watched.client.generate("Hello there", max_tokens=5, ignore_eos=True)
+    gained = {each: read(watched, *each) - value for each, value in before.items()}
+    whole, first, pace = map(gained.pop, sums)
+    assert gained == names
+    assert 0 < first < first + 4 * pace <= whole
+
+    with pytest.raises(InvalidRequest):
+        watched.client.generate("Hello", temperature=-1)
+    assert read(watched, "tokenizer", "shoal_calls_total", status="INVALID_ARGUMENT") == 1
+    refused = {"error_type": "INVALID_ARGUMENT", "le": "+Inf"}
+    assert read(watched, "tokenizer", "gen_ai_server_request_duration_seconds_bucket", **refused) == 1
+
+
+def test_the_gauges_for_autoscalers_follow_the_load_and_a_full_queue_is_429(watched):
+    def load():
+        requests = [read(watched, "scheduler", f"shoal_requests_{state}") for state in ("running", "waiting")]
+        return *requests, read(watched, "worker", "shoal_kv_cache_usage_ratio")
+
+    with watched.start_endless(), watched.client.stream("b", **ENDLESS):
+        wait_until(lambda: watched.status().queued_requests)
+        running, waiting, share = load()
+        assert (running, waiting, 0 < share < 1) == (1, 1, True)
+        client = openai.OpenAI(base_url=f"http://{watched.http}/v1", api_key="none", max_retries=0)
+        with client, pytest.raises(openai.RateLimitError, match="the queue is full") as refused:
+            client.completions.create(model="", prompt="c", stream=True)
+        assert refused.value.response.headers["retry-after"] == "1"
+    wait_until(lambda: load() == (0, 0, 0))
+    assert read(watched, "scheduler", "shoal_workers", state="ready") == 1
+
+
+def test_logs_are_json_with_a_requests_ids_and_none_of_its_text(watched):
+    answer = watched.client.generate("my secret", max_tokens=4, request_id="a\nb")
+    lines = [json.loads(line) for service in watched.services for line in service.log.splitlines()]
+    assert {line["service"] for line in lines} == set(KINDS)
+    [line] = [line for line in lines if line.get("request_id") == "a\nb"]
+    wanted = {
+        "trace_id": answer.diagnostics.trace_id,
+        "status": "OK",
+        "completion_tokens": 4,
+        "workers": "w1",
+    }
+    assert wanted.items() <= line.items()
+    assert "secret" not in str(lines)
+
+
+def test_text_logs_carry_the_ids_and_an_id_cannot_forge_a_line(cluster):
+    trace_id = cluster.client.generate("a", max_tokens=1, request_id="a\nb").diagnostics.trace_id
+    assert f' request_id="a\\nb" trace_id={trace_id}\n' in cluster.tokenizer.log
+
+
+@pytest.fixture
+def query(watched, tmp_path):
+    """Asks a Prometheus with the deployed configuration, but fixed addresses in place of Compose's DNS."""
+    config = yaml.safe_load((DEPLOYED / "prometheus.yml").read_text())
+    [job] = config["scrape_configs"]
+    job["static_configs"] = [
+        {"targets": [watched.metrics[name]], "labels": {"__meta_dns_name": name}}
+        for name in job.pop("dns_sd_configs")[0]["names"]
+    ]
+    job |= {"authorization": {"credentials": KEY}, "scrape_interval": "200ms"}
+    (tmp_path / "prometheus.yml").write_text(yaml.safe_dump(config))
+    address = free_address()
+    flags = ["--config.file=prometheus.yml", "--storage.tsdb.path=data", f"--web.listen-address={address}"]
+
+    def ask(expression):
+        status, text = get(address, "/api/v1/query?" + urlencode({"query": expression}))
+        assert status == 200, text
+        return [each for each in json.loads(text)["data"]["result"] if each["value"][1] != "NaN"]
+
+    with subprocess.Popen(["prometheus", *flags], cwd=tmp_path) as process:
+        try:
+            wait_until(lambda: get(address, "/-/ready")[0] == 200, "Prometheus")
+            yield ask
+        finally:
+            process.kill()
+
+
+@pytest.mark.skipif(not shutil.which("prometheus"), reason="prometheus is not on PATH")
+def test_every_query_of_the_dashboard_finds_data_in_prometheus(watched, query):
+    panels = json.loads((DEPLOYED / "grafana" / "dashboards" / "shoal.json").read_text())["panels"]
+    queries = [
+        each["expr"].replace("$__rate_interval", "1m") for panel in panels for each in panel["targets"]
+    ]
+    wait_until(
+        lambda: {each["metric"]["service"] for each in query("up == 1")} == set(KINDS), "three scrapes"
+    )
+    watched.client.generate("Hello there", max_tokens=3, ignore_eos=True)
+    for each in queries:
+        wait_until(lambda each=each: query(each), each)
