@@ -20,12 +20,17 @@ from shoal.client import ShoalError
 
 async def compare(servers: dict[str, load.Target], workload: Workload, rounds: int) -> list[str]:
     rates: dict[str, list[float]] = {name: [] for name in servers}
-    for number in range(rounds):
-        seed = random.getrandbits(64)
-        for name in sorted(servers, reverse=number % 2 == 0):
-            report = await load.measure(servers[name], workload, seed)
-            if report["failed"]:
-                raise CommandError(f"{name} failed requests of {workload.name}: {report['errors']}")
+    repeats = 0
+    while (number := len(rates["shoal"])) < rounds:
+        seed, order = random.getrandbits(64), sorted(servers, reverse=number % 2 == 0)
+        reports = {name: await load.measure(servers[name], workload, seed) for name in order}
+        if reports["shoal"]["failed"] or reports["peer"]["failed"]:
+            # llama.cpp fails a request whose random prompt draws broken UTF-8, which would flatter Shoal.
+            if reports["shoal"]["failed"] or (repeats := repeats + 1) > 2 * rounds:
+                raise CommandError(f"requests of {workload.name} failed, as noted above")
+            note(f"{workload.name}: the peer failed a request, so the round is repeated with new prompts")
+            continue
+        for name, report in reports.items():
             rates[name].append(report["output_tokens_per_second"])
             counts = "{output_tokens} out, {input_tokens} in, {cached_tokens} cached".format(**report)
             note(f"{workload.name}, round {number + 1}, {name}: {rates[name][-1]:.1f} tokens/s ({counts})")
