@@ -1,13 +1,18 @@
 """Real `shoal` processes."""
 
 import os
+import pty
 import re
+import select
 import subprocess
 import sys
 import tempfile
+import termios
 from contextlib import contextmanager
 
 import psutil
+
+from tests.harness import PATIENCE
 
 SHOAL = (sys.executable, "-m", "shoal.cli")
 FREE_PORTS = ("--listen", "127.0.0.1:0", "--admin-listen", "127.0.0.1:0", "--http-listen", "127.0.0.1:0")
@@ -51,3 +56,36 @@ def up(*flags, command=SHOAL, **options):
             finally:
                 process.kill()
                 process.stdout.read()  # It ends when every service has gone.
+
+
+class Terminal:
+    """A command on a terminal of its own, where a test can type."""
+
+    def __init__(self, *arguments) -> None:
+        self._keyboard, theirs = pty.openpty()
+        termios.tcsetwinsize(theirs, (24, 80))
+        self.process = subprocess.Popen(
+            [*SHOAL, *map(str, arguments)],
+            env=os.environ | {"TERM": "xterm"},
+            preexec_fn=lambda: os.login_tty(theirs),
+        )
+        os.close(theirs)
+        self.shown, self._seen = b"", 0
+
+    def type(self, keys: str) -> None:
+        os.write(self._keyboard, keys.encode())
+
+    def expect(self, text: str) -> None:
+        """Waits for text that comes after whatever was expected last."""
+        while (found := self.shown.find(text.encode(), self._seen)) < 0:
+            assert select.select([self._keyboard], [], [], PATIENCE)[0], f"no {text!r} in {self.shown!r}"
+            self.shown += os.read(self._keyboard, 4096)
+        self._seen = found + len(text.encode())
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_) -> None:
+        self.process.kill()
+        self.process.wait()
+        os.close(self._keyboard)

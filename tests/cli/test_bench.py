@@ -1,10 +1,17 @@
+import asyncio
 import json
 import threading
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import islice, pairwise
+from statistics import mean, stdev
+from types import SimpleNamespace
 
 import pytest
 
-from shoal.cli.workloads import WORKLOADS, Answer, summarize
+from shoal.cli.load import measure
+from shoal.cli.replays import Arrival, Trace
+from shoal.cli.workloads import WORKLOADS, Answer, Workload, summarize
 
 USAGE = {"choices": [], "usage": {"prompt_tokens": 5, "completion_tokens": 3}}
 WHOLE = [{"choices": [{"text": "a"}]}, {"choices": [{"text": "b", "finish_reason": "length"}]}, USAGE]
@@ -105,3 +112,51 @@ def test_a_real_cluster_answers_every_request_to_its_full_length(shoal, cluster)
     assert (report["workload"], report["failed"]) == ("custom", 0)
     assert (report["input_tokens"], report["output_tokens"]) == (6 * 52, 6 * 5)
     assert report["cached_tokens"] > 0
+
+
+def test_a_trace_keeps_its_shared_prefixes_when_it_is_scaled_down(shoal, cluster, tmp_path):
+    lines = [
+        {"timestamp": 0, "input_length": 1_280, "output_length": 64, "hash_ids": [0, 1, 2]},
+        {"timestamp": 1, "input_length": 1_536, "output_length": 1, "hash_ids": [0, 1, 3]},
+        {"timestamp": 2, "input_length": 1_024, "output_length": 32},
+    ]
+    (path := tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    flags = ["--trace", path, "--block-tokens", 32, "--concurrency", 1, "--json"]
+    [report] = json.loads(shoal("bench", "--address", cluster.address, *flags).stdout)
+    assert (report["input_tokens"], report["cached_tokens"]) == (80 + 96 + 64, 64)
+    assert report["output_tokens"] == 4 + 1 + 2
+
+
+def test_a_prompt_file_is_swept_over_rates_with_cold_caches_and_drawn(shoal, cluster, tmp_path):
+    text = "word " * 40
+    lines = [text, {"turns": ["A " + text, "more"]}, {"messages": [{"role": "system", "content": text}]}]
+    (path := tmp_path / "prompts.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    flags = ["--prompts", path, "--output-tokens", 2, "--rate", 100, "--rate", 200, "--json"]
+    result = shoal("bench", "--address", cluster.address, *flags, "--plot", tmp_path / "plot.svg")
+    reports = json.loads(result.stdout)
+    figures = [(each["rate"], each["output_tokens"], each["cached_tokens"]) for each in reports]
+    assert figures == [(100, 6, 0), (200, 6, 0)]
+    assert "prompts at 200/s" in (tmp_path / "plot.svg").read_text()
+
+
+def test_arrivals_follow_the_rate_or_the_trace():
+    times = list(islice(replace(WORKLOADS["batch"], rate=50).times(seed=1), 5_000))
+    gaps = [later - earlier for earlier, later in pairwise(times)]
+    assert (mean(gaps), stdev(gaps)) == pytest.approx((1 / 50, 1 / 50), rel=0.1)
+    arrivals = [Arrival(each, 1, 1, []) for each in (1_000, 4_000)]
+    sizes = {"requests": 2, "concurrency": None, "block_tokens": 16, "fixed_output": False}
+    assert list(Trace(name="trace", arrivals=arrivals, speed=2, **sizes).times(seed=1)) == [0, 1.5]
+
+
+async def test_a_request_that_is_held_back_is_timed_from_when_it_was_due():
+    starts = []
+
+    async def ask(request, start):
+        starts.append(start)
+        await asyncio.sleep(0.01)
+        return Answer(input_tokens=1, cached_tokens=0, output_tokens=1, first_token=0, latency=0)
+
+    workload = Workload(name="held", requests=5, concurrency=1, rate=10_000)
+    await measure(SimpleNamespace(ask=ask, vocab_size=100), workload, seed=1)
+    due = list(islice(workload.times(seed=1), 5))
+    assert [each - starts[0] for each in starts] == pytest.approx(due, abs=1e-6)

@@ -6,6 +6,8 @@ import shlex
 import shutil
 import signal
 import subprocess
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
@@ -108,3 +110,28 @@ def test_a_service_that_cannot_start_ends_the_cluster_with_its_reason(tiny_model
     assert (result.returncode, result.stdout, "Traceback" in result.stderr) == (1, "", False)
     assert "could not start" in last
     assert "mamba" in last.lower()
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "message"),
+    [(403, "GatedRepo", "is gated: accept its terms"), (404, "RepoNotFound", "nor a model on the hub")],
+)
+def test_a_model_that_the_hub_withholds_gets_one_line(tmp_path, status, code, message):
+    class Hub(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(status)
+            self.send_header("X-Error-Code", code)
+            self.end_headers()
+
+        do_HEAD = do_GET
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, args=[0.01]).start()
+        variables = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)}
+        env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")} | variables
+        command = [*SHOAL, "up", *FREE_PORTS, "--model", "some/model"]
+        result = subprocess.run(command, env=env, capture_output=True, text=True)
+        hub.shutdown()
+    notice, error = result.stderr.splitlines()
+    assert (result.returncode, notice) == (1, "fetching some/model from the model hub")
+    assert message in error

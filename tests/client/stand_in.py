@@ -56,10 +56,11 @@ class StandIn:
     """Answers every method of both services by playing `script`: replies, a `Failure`, or `HANG`.
 
     A hanging call ends only when its caller gives up. With no script, a unary call gets an empty reply.
+    A script may also be a function from the request to such a list.
     """
 
     def __init__(self, address: str = "127.0.0.1:0") -> None:
-        self.script: list[Any] = []
+        self.script: Any = []
         self.calls: queue.Queue[Received] = queue.Queue()
         self._server = grpc.server(ThreadPoolExecutor(16))
         for service in SERVICES:
@@ -89,7 +90,7 @@ class StandIn:
         call = Received(method, request, dict(context.invocation_metadata()), context.time_remaining())
         if not context.add_callback(call.ended.set):
             call.ended.set()
-        script = self.script
+        script = self.script(request) if callable(self.script) else self.script
         self.calls.put(call)
         for step in script:
             if step is HANG:

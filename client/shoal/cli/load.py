@@ -44,6 +44,7 @@ class GrpcTarget:
                 ignore_eos=request.schema is None,
                 json_schema=request.schema,
                 model=self.model,
+                cache_salt=request.cache_salt,
             )
             async for _ in stream:
                 first = first or time.perf_counter()
@@ -79,6 +80,7 @@ class HttpTarget:
             "stream": True,
             "stream_options": {"include_usage": True},
             **({"json_schema": request.schema} if request.schema else {"ignore_eos": True}),
+            **({"cache_salt": request.cache_salt} if request.cache_salt else {}),
         }
         text, first, finish_reason, usage = "", None, None, None
         async with _request(self.session, "POST", url, self.tls_name, json=body) as response:

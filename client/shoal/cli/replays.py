@@ -56,7 +56,8 @@ class Prompts(Workload):
     prompts: Sequence[Prompt]
 
     def plan(self, seed: int, vocab_size: int) -> Iterator[Request]:
-        return (Request(each, self.output_tokens) for each in self.prompts)
+        """The prompts are the same in every run, so a salt keeps them out of earlier runs' caches."""
+        return (Request(each, self.output_tokens, cache_salt=f"{self.name} {seed}") for each in self.prompts)
 
 
 def read_trace(path: str, limit: int | None) -> list[Arrival]:

@@ -37,6 +37,7 @@ class Request:
     prompt: Prompt
     output_tokens: int
     schema: Mapping[str, Any] | None = None
+    cache_salt: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -86,5 +86,7 @@ def batch(
                 note(done)
                 raise Exit(130) from None
     if results.failed:
-        raise CommandError(f"{results.failed:,} of {total:,} requests failed, first {results.first_failure}")
+        raise CommandError(
+            f"{results.failed:,} of {total:,} requests failed, first on {results.first_failure}"
+        )
     note(f"all {total:,} requests succeeded")

@@ -4,6 +4,7 @@ import difflib
 import hashlib
 import inspect
 import json
+import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -36,7 +37,7 @@ class Reader:
         self._chat, self._any_model = chat, any_model
         self._default_request = _request("x", self._defaults)
         self._default_request.ClearField("text")
-        self._flags = self._default_request.SerializeToString(deterministic=True) + bytes([chat])
+        self._flags = self._default_request.SerializeToString(deterministic=True) + bytes([chat, any_model])
 
     def digest(self, record: Record) -> str:
         """Covers all that decides the answer, and nothing of how the file was saved."""
@@ -51,9 +52,8 @@ class Reader:
         if not isinstance(line, dict):
             raise InvalidRequest('a request is a text or an object, such as {"prompt": "..."}')
         plan = self._openai(record, model) if _is_openai(line) else self._native(line)
-        for request in plan.requests:
-            request.request_id = line.get("request_id") or ""
-            if self._any_model:
+        if self._any_model:
+            for request in plan.requests:
                 request.model = ""
         return plan
 
@@ -62,8 +62,8 @@ class Reader:
         for name in given:
             if name not in (known := [*_ARGUMENTS, "messages"]):
                 near = difflib.get_close_matches(name.lower(), known, 1, 0.75)
-                advice = f"did you mean {near[0]}?" if near else "data of your own goes under metadata"
-                raise InvalidRequest(f"unknown key {name[:100]!r}; {advice}")
+                guess = f" (did you mean {near[0]}?)" if near else ""
+                raise InvalidRequest(f"unknown key {name[:100]!r}{guess}; your own data goes under metadata")
         if ("prompt" in given) == ("messages" in given):
             raise InvalidRequest("a request needs either prompt or messages")
         if not isinstance(given.get("messages", []), list):
@@ -94,6 +94,9 @@ class Reader:
             raise BadField("stream", "has no place in a batch")
         if query.echo and any(each.HasField("logprobs") or not each.text for each in query.requests):
             raise BadField("echo", "works in a batch only for a text prompt without logprobs")
+        if not line["body"].get("request_id"):  # A retry under the same id could meet its forerunner.
+            for request in query.requests:
+                request.request_id = ""
         reply = openai_format.Reply(query, model)
         return Plan(query.requests, lambda each: _response(line, 200, reply.whole(each)))
 
@@ -125,8 +128,9 @@ def _copied(line: Json) -> Json:
 
 
 def _response(line: Json, status: int, body: Json) -> Json:
-    response = {"status_code": status, "request_id": body.get("id"), "body": body}
-    return {"id": body.get("id")} | _copied(line) | {"response": response, "error": None}
+    own_id = f"batch_req_{uuid.uuid4().hex}"
+    response = {"status_code": status, "request_id": body.get("id", own_id), "body": body}
+    return {"id": own_id} | _copied(line) | {"response": response, "error": None}
 
 
 def _answer(response: pb.GenerateResponse) -> Json:

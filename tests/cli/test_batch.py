@@ -1,0 +1,178 @@
+import json
+import signal
+import subprocess
+from datetime import timedelta
+
+import pytest
+from google.rpc.error_details_pb2 import RetryInfo
+from grpc import StatusCode
+
+from shoal.cli.batch.runner import LOOKAHEAD
+from shoal.v1 import inference_pb2 as pb
+from tests.cli.processes import SHOAL
+from tests.client.stand_in import HANG, Failure
+from tests.harness import wait_until
+
+CHAT = [{"role": "user", "content": "Hello"}]
+FULL = Failure(StatusCode.RESOURCE_EXHAUSTED, "full", (RetryInfo(retry_delay=timedelta(milliseconds=1)),))
+
+
+class Job:
+    """A server that answers each prompt with itself, after playing whatever `mishaps` holds for it."""
+
+    def __init__(self, folder, server):
+        self.source, self.output = folder / "in.jsonl", folder / "out.jsonl"
+        self.command = ["batch", self.source, "-o", self.output, "--address", server.address]
+        self.asked, self.mishaps = [], {}
+        server.script = self._script
+
+    def _script(self, request):
+        if not isinstance(request, pb.GenerateRequest):
+            return []
+        self.asked.append(request.text)
+        if mishaps := self.mishaps.get(request.text):
+            return [mishaps.pop(0)]
+        return [pb.GenerateResponse(completions=[{"text": request.text, "finish_reason": 1}])]
+
+    def write(self, lines):
+        self.source.write_text("".join(json.dumps(each) + "\n" for each in lines))
+
+    def results(self):
+        return [json.loads(line) for line in self.output.read_text().splitlines()]
+
+    def texts(self):
+        return [each.get("text") for each in self.results()]
+
+
+@pytest.fixture
+def job(tmp_path, server):
+    job = Job(tmp_path, server)
+    job.write("abc")
+    return job
+
+
+def test_every_kind_of_line_gets_what_the_client_gets(shoal, cluster, job):
+    options = {"max_tokens": 6, "temperature": 0}
+    body = {"model": "theirs", "messages": CHAT, **options}
+    job.write(
+        [
+            {"id": 7, "prompt": "Hello", "metadata": {"mine": 1}, "logit_bias": {"99": 100}, **options},
+            {"messages": CHAT, **options},
+            {"prompt": [5, 6], "json_schema": {"const": 12}, "temperature": 0},
+            {"custom_id": "c", "method": "POST", "url": "/v1/chat/completions", "body": body},
+        ]
+    )
+    result = shoal(*job.command, "--address", cluster.address, "--any-model")
+    assert (result.returncode, result.stdout) == (0, ""), result.stderr
+    prompt, chat, constrained, theirs = job.results()
+    assert (prompt["id"], prompt["metadata"], prompt["token_ids"]) == (7, {"mine": 1}, [99] * 6)
+    assert json.loads(constrained["text"]) == 12
+    assert (theirs["custom_id"], theirs["error"], theirs["response"]["status_code"]) == ("c", None, 200)
+    message = theirs["response"]["body"]["choices"][0]["message"]
+    assert chat["text"] == message["content"] == cluster.client.generate(CHAT, **options).text
+
+
+def test_flags_are_defaults_that_a_line_overrules(shoal, job, server):
+    job.write(["a", {"prompt": "b", "max_tokens": 1, "choices": ["x"]}])
+    shoal(*job.command, "--max-tokens", 9, "--regex", "y", "--chat", "--concurrency", 1)
+    _, one, two = (server.received().request for _ in range(3))
+    assert (one.chat.messages[0].content, one.max_tokens, one.constraint.regex) == ("a", 9, "y")
+    assert (two.max_tokens, two.constraint.WhichOneof("kind")) == (1, "choices")
+
+
+def test_a_bad_line_gets_its_number_and_the_rest_run(shoal, job):
+    job.mishaps["no"] = [Failure(StatusCode.INVALID_ARGUMENT, "too long")]
+    lines = ['"a"', "", "{oops", '{"promt": "x"}', '"no"', '{"custom_id": "c", "url": "/v1/x"}', "7", '"b"']
+    job.source.write_text("\n".join(lines))
+    for _ in range(2):  # The second run has nothing to do, and must give the same verdict.
+        result = shoal(*job.command)
+        assert result.returncode == 1
+        assert "5 of 7 requests failed, first on line 3" in result.stderr
+    assert job.texts() == ["a", None, None, None, None, None, "b"]
+    errors = {each["error"]["line"]: each["error"]["message"] for each in job.results() if "error" in each}
+    expected = {
+        3: "not valid JSON",
+        4: "did you mean prompt",
+        5: "too long",
+        6: "url must be",
+        7: "an object",
+    }
+    assert errors.keys() == expected.keys()
+    assert all(expected[line] in errors[line] for line in errors)
+
+
+def test_overload_and_absence_are_retried(shoal, job):
+    job.mishaps = {"a": [FULL, FULL], "b": [Failure(StatusCode.UNAVAILABLE, "draining")]}
+    assert shoal(*job.command).returncode == 0
+    assert (job.texts(), sorted(job.asked)) == (list("abc"), list("aaabbc"))
+
+
+@pytest.mark.parametrize("mishap", [FULL, Failure(StatusCode.UNAUTHENTICATED, "wrong key")])
+def test_what_is_no_fault_of_a_lines_stops_the_run_and_is_not_recorded(shoal, job, mishap):
+    job.mishaps["b"] = [mishap]
+    result = shoal(*job.command, "--retry-for", 0, "--concurrency", 1)
+    assert (result.returncode, result.stderr.count("\n"), job.texts()) == (1, 1, ["a"])
+    assert mishap.message in result.stderr
+    assert (shoal(*job.command).returncode, job.texts()) == (0, list("abc"))
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_a_slow_line_bounds_the_run_and_an_interruption_loses_nothing(shoal, job, number):
+    prompts = [str(each) for each in range(100)]
+    job.write(prompts)
+    job.mishaps["20"] = [HANG]
+    with subprocess.Popen([*SHOAL, *job.command, "--concurrency", "2"], stderr=subprocess.PIPE) as process:
+        try:
+            wait_until(lambda: len(job.asked) >= 20 + 2 * LOOKAHEAD)
+            assert "another run is writing" in shoal(*job.command, "--overwrite").stderr
+        finally:
+            process.send_signal(number)
+        said = process.stderr.read()
+    if number == signal.SIGINT:
+        assert (process.returncode, said.partition(b";")[0]) == (130, b"stopped after 20 of 100 results")
+    assert (len(job.asked), job.texts()) == (20 + 2 * LOOKAHEAD, prompts[:20])
+    job.asked.clear()
+    assert shoal(*job.command).returncode == 0
+    assert (job.texts(), sorted(job.asked)) == (prompts, sorted(prompts[20:]))
+
+
+def test_an_output_that_is_torn_anywhere_is_completed(shoal, job):
+    job.write(["é", "你"])
+    shoal(*job.command)
+    whole = job.output.read_bytes()
+    line = whole.index(b"\n")
+    for cut in (0, 1, 20, whole.index("é".encode()) + 1, line, line + 1, line + 30, len(whole) - 1):
+        job.output.write_bytes(whole[:cut])
+        assert (shoal(*job.command).returncode, job.output.read_bytes()) == (0, whole)
+
+
+def test_an_input_that_was_saved_again_or_has_grown_resumes(shoal, job):
+    shoal(*job.command)
+    job.source.write_text(json.dumps(list("abcd"), indent=2), encoding="utf-16")
+    assert (shoal(*job.command).returncode, job.texts(), sorted(job.asked)) == (0, list("abcd"), list("abcd"))
+
+
+@pytest.mark.parametrize(("lines", "flags"), [("axc", []), ("ab", []), ("abc", ["--seed", 1])])
+def test_an_output_of_other_requests_is_left_alone(shoal, job, lines, flags):
+    shoal(*job.command)
+    job.write(lines)
+    result = shoal(*job.command, *flags)
+    assert (result.returncode, job.texts()) == (1, list("abc"))
+    assert "was made from other requests or flags" in result.stderr
+    assert (shoal(*job.command, *flags, "--overwrite").returncode, job.texts()) == (0, list(lines))
+
+
+def test_neither_the_input_nor_a_strangers_file_is_touched(shoal, job):
+    job.output.write_text("notes, with no newline")
+    assert (shoal(*job.command).returncode, job.output.read_text()) == (1, "notes, with no newline")
+    job.output.unlink()
+    job.output.hardlink_to(job.source)
+    assert "is the input" in shoal(*job.command, "--overwrite").stderr
+    assert job.source.read_text() == '"a"\n"b"\n"c"\n'
+
+
+def test_a_pipe_works_at_both_ends_and_carries_no_control_character(shoal, job):
+    text = "\x1b[2J\x9b\u2028é"
+    result = shoal("batch", "-", "-o", "-", *job.command[-2:], stdin=json.dumps(text))
+    assert result.stdout.removesuffix("\n").isprintable()
+    assert json.loads(result.stdout)["text"] == text

@@ -1,0 +1,56 @@
+from rich.console import Console
+
+from shoal.cli.top import Sample, view
+from shoal.client import replies
+from shoal.v1 import admin_pb2
+from tests.cli.processes import Terminal
+from tests.client.stand_in import PATIENCE
+
+READY = {"state": admin_pb2.WORKER_STATE_READY, "kv_capacity_tokens": 1_000}
+
+
+def sample(time, **workers):
+    statuses = [READY | fields | {"worker_id": name} for name, fields in workers.items()]
+    return Sample(replies.cluster(admin_pb2.GetClusterResponse(workers=statuses)), time)
+
+
+def test_rates_come_only_from_workers_that_were_there_to_count():
+    silent = {"state": admin_pb2.WORKER_STATE_UNRESPONSIVE}
+    before = sample(10, a={"generated_tokens": 100}, restarted={"generated_tokens": 900}, back=silent)
+    busy = {"running_requests": 3, "kv_used_tokens": 400, "prompt_tokens": 80, "cached_prompt_tokens": 20}
+    others = {name: {"generated_tokens": 50} for name in ("restarted", "back", "new")}
+    now = sample(12, a=busy | {"generated_tokens": 160}, **others)
+    console = Console(width=80)
+    with console.capture() as shown:
+        console.print(view("here", now, before))
+    rows = {words[0]: words[1:] for words in map(str.split, shown.get().splitlines()) if words}
+    assert rows["a"] == ["ready", "3", "0", "40%", "0%", "25%", "40", "30"]
+    assert rows["all"] == ["3", "0", "10%", "0%", "25%", "40", "30"]
+    assert [rows[name][-1] for name in others] == ["-"] * 3
+
+
+def test_the_view_follows_the_cluster_and_outlives_it(server):
+    worker = READY | {"worker_id": "[red]\x1b]0;x"}
+    server.script = [admin_pb2.GetClusterResponse(workers=[worker], queued_requests=1)]
+    with Terminal("top", "--admin-address", server.address, "--interval", 0.05) as terminal:
+        terminal.expect("[red]\\x1b]0;x")
+        server.script = [admin_pb2.GetClusterResponse(queued_requests=2, paused=True)]
+        terminal.expect("PAUSED   workers 0   queue 2")
+        server.stop()
+        terminal.expect("out of date")
+        terminal.type("q")
+        terminal.expect("\x1b[?1049l")  # The screen is given back.
+        assert terminal.process.wait(PATIENCE) == 0
+
+
+def test_a_real_clusters_cache_hits_show_in_a_pipe(shoal, cluster):
+    for _ in range(2):
+        cluster.client.generate([7] * 200, max_tokens=1)
+    [worker] = cluster.status().workers
+    assert worker.cached_prompt_tokens >= 150
+    result = shoal("top", "--admin-address", cluster.admin_address, "--interval", 0.05)
+    row = result.stdout.splitlines()[-1].split()
+    assert (row[:2], row[-3]) == (
+        ["w1", "ready"],
+        f"{worker.cached_prompt_tokens / worker.prompt_tokens:.0%}",
+    )
