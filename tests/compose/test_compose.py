@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import tempfile
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -31,6 +32,7 @@ class Compose:
         self._variables = {
             "COMPOSE_PROJECT_NAME": "shoal-test",
             "SHOAL_MODEL": model,
+            "SHOAL_THREADS": "1",
             "SHOAL_PUBLISHED_PORT": self.address.partition(":")[2],
             "SHOAL_PUBLISHED_HTTP_PORT": free_address().partition(":")[2],
             "SHOAL_PUBLISHED_ADMIN_PORT": self.admin_address.partition(":")[2],
@@ -78,41 +80,91 @@ def test_no_service_is_root_and_only_workers_have_torch(compose):
     assert found == {"tokenizer": "True False", "scheduler": "True False", "worker": "True True"}
 
 
-def test_scaling_from_1_to_3_and_back_under_load_changes_no_answer(compose):
-    results, enough = [], threading.Event()
+class Load:
+    """Six users who ask the same again and again. None may fail, or get another answer than at first."""
 
-    def ask(number):
-        return client.stream(f"Story {number}:", temperature=0, max_tokens=32, ignore_eos=True).result()
+    def __init__(self, client: Client, pool: ThreadPoolExecutor) -> None:
+        self._client, self.enough, self.results = client, threading.Event(), []
+        undisturbed = [self._ask(number).token_ids for number in range(6)]
+        self.users = [pool.submit(self._keep_asking, *each) for each in enumerate(undisturbed)]
 
-    def keep_asking(number):
-        while not enough.is_set():
-            results.append((number, ask(number)))
+    def _ask(self, number):
+        return self._client.stream(f"Story {number}:", temperature=0, max_tokens=32, ignore_eos=True).result()
 
-    def workers_since(start):
-        for user in users:
-            if user.done():
-                user.result()  # Raises what a request failed with.
-        return {worker for _, result in results[start:] for worker in result.diagnostics.worker_ids}
+    def _keep_asking(self, number, expected):
+        while not self.enough.is_set():
+            sent, result = time.monotonic(), self._ask(number)
+            self.results.append((sent, result))
+            assert result.token_ids == expected
 
-    with (
-        Client(compose.address) as client,
-        Admin(compose.admin_address) as admin,
-        ThreadPoolExecutor(6) as pool,
-    ):
-        expected = [ask(number).token_ids for number in range(6)]
-        users = [pool.submit(keep_asking, number) for number in range(6)]
-        try:
-            compose.scale(3)
-            wait_until(lambda: len(workers_since(0)) == 3)
-            compose.scale(1)
-            wait_until(lambda: len(admin.get_cluster().workers) == 1)
-            mark = len(results) + 6  # What is in flight may have begun on a worker that has left.
-            wait_until(lambda: workers_since(mark))
-        finally:
-            enough.set()
-        for user in users:
+    def fresh_answers(self, condition=bool):
+        """Waits until the answers to requests that were sent from now on meet the condition."""
+        now = time.monotonic()
+
+        def met():
+            for user in self.users:
+                if user.done():
+                    user.result()  # Raises what a request failed with.
+            return condition([result for sent, result in self.results if sent > now])
+
+        wait_until(met)
+
+
+def workers_of(results):
+    return {worker for result in results for worker in result.diagnostics.worker_ids}
+
+
+@pytest.fixture
+def load(compose):
+    with Client(compose.address) as client, ThreadPoolExecutor(6) as pool:
+        load = Load(client, pool)
+        yield load
+        load.enough.set()
+        for user in load.users:
             user.result()
-    print(f"{len(results)} requests")
-    assert len(workers_since(mark)) == 1
-    assert all(result.token_ids == expected[number] for number, result in results)
+    print(f"{len(load.results)} requests, {sum(each.diagnostics.moves for _, each in load.results)} moves")
+
+
+@pytest.fixture
+def admin(compose):
+    with Admin(compose.admin_address) as admin:
+        yield admin
+
+
+def test_scaling_from_1_to_3_and_back_under_load_changes_no_answer(compose, admin, load):
+    compose.scale(3)
+    load.fresh_answers(lambda results: len(workers_of(results)) == 3)
+    compose.scale(1)
+    wait_until(lambda: len(admin.get_cluster().workers) == 1)
+    load.fresh_answers(lambda results: len(workers_of(results)) == 1)
     assert compose.inspect("{{.RestartCount}}") == ["0"] * 3
+
+
+def test_a_killed_workers_streams_go_on_at_another(compose, admin, load):
+    compose.scale(2)
+    load.fresh_answers(lambda results: len(workers_of(results)) == 2)
+    options = {"temperature": 0, "max_tokens": 200, "ignore_eos": True}
+    with Client(compose.address) as client:
+        expected = client.generate("Once", **options).token_ids
+        # With the other worker drained, the witness is sure to be on the one that is killed.
+        victim, survivor = admin.get_cluster().workers
+        assert admin.drain([survivor.worker_id]).success
+        stream = client.stream("Once", **options)
+        next(stream)
+        assert admin.drain([survivor.worker_id], undo=True).success
+        output("docker", "kill", "--signal", "KILL", victim.hostname)
+        result = stream.result()
+    assert result.diagnostics.worker_ids == (victim.worker_id, survivor.worker_id)
+    assert result.token_ids == expected
+    load.fresh_answers()
+
+
+def test_a_rolling_restart_of_workers_and_scheduler_fails_nothing(compose, load):
+    compose.scale(2)
+    for service in ("worker", "scheduler"):
+        for container in compose("ps", "-q", service).split():
+            load.fresh_answers(lambda results: len(workers_of(results)) == 2)
+            output("docker", "stop", container)
+            assert output("docker", "inspect", "--format", "{{.State.ExitCode}}", container) == "0"
+            output("docker", "start", container)
+    load.fresh_answers(lambda results: len(workers_of(results)) == 2)
