@@ -21,6 +21,24 @@ _SIZES = {
     "num_key_value_heads": 2,
     "head_dim": 16,
 }
+_EXPERTS = {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 40, "norm_topk_prob": True}
+_FAMILY_SIZES = {
+    "qwen3_moe": _EXPERTS,
+    "sdar": {"mask_token_id": 7},
+    "sdar_moe": {"mask_token_id": 7, **_EXPERTS},
+    "llada2_moe": {
+        "mask_token_id": 7,
+        **_EXPERTS,
+        "num_hidden_layers": 3,
+        "first_k_dense_replace": 1,
+        "partial_rotary_factor": 0.5,
+        "n_group": 4,
+        "topk_group": 2,
+        "num_shared_experts": 1,
+        "routed_scaling_factor": 2.5,
+        "score_function": "sigmoid",
+    },
+}
 
 
 def make_checkpoint(
@@ -41,6 +59,7 @@ def make_checkpoint(
         "sliding_window": None,
         "tie_word_embeddings": False,
         **_SIZES,
+        **_FAMILY_SIZES.get(family, {}),
         **config_overrides,
     }
     folder.mkdir(parents=True, exist_ok=True)

@@ -69,6 +69,22 @@ def test_a_sliding_window_is_served_only_as_far_as_it_reaches(tmp_path):
 
 
 @both_backends
+def test_progress_changes_within_a_pass_and_not_between_passes(tmp_path, backend):
+    sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 4}
+    runner, seen = open_runner(make_checkpoint(tmp_path, **sizes), backend, threads=1), set()
+    step = make_step(Feed([1] * 512, 0, range(32)))
+    with ThreadPoolExecutor(1) as thread:
+        for _ in range(100):
+            passing, seen = thread.submit(runner.forward, step), set()
+            while not passing.done():
+                seen.add(runner.progress())
+            if len(seen) > 3:
+                break
+    assert len(seen) > 3
+    assert len({runner.progress() for _ in range(1000)}) == 1
+
+
+@both_backends
 def test_a_step_may_want_no_logits(folder, backend):
     runner = open_runner(folder, backend)
     expected = greedy(runner, PROMPT, 1)

@@ -3,7 +3,6 @@
 import asyncio
 import queue
 import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -79,7 +78,7 @@ class EngineThread(Generic[R]):
 
     def progress(self) -> object | None:
         """A value that keeps changing while a step gets anywhere; None between steps. For any thread."""
-        return (self.engine.steps, time.process_time()) if self._turning else None
+        return (self.engine.steps, self.runner.progress()) if self._turning else None
 
     def stop(self) -> None:
         self._inbox.put(None)

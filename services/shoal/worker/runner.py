@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 
 import numpy as np
 
 from shoal.runtime.errors import SetupError
+from shoal.runtime.page_hashes import page_size_for
 from shoal.runtime.settings import WorkerSettings
 from shoal.worker.engine.step import Draw, Drawn, Sampling, Scoring, Step
 from shoal.worker.kernels.backends import open_backend
@@ -25,31 +26,36 @@ _ONE_CONTEXT_SHARE = 0.5  # how far the CPU's share stretches to hold one full c
 
 
 class ModelRunner:
-    """Ready to serve once constructed. Only `check` may be called from a second thread."""
+    """Ready to serve once constructed. Only `check` and `progress` may be called from a second thread."""
 
-    page_size = PAGE_SIZE
+    page_size = PAGE_SIZE  # With larger blocks, an engine's page is several of the kernels'.
     overlaps = False
 
     def __init__(self, folder: Path, settings: WorkerSettings) -> None:
-        self._config = read_config(folder)
-        self._random_weights = settings.random_weights
+        self._config = read_config(folder, settings)
+        self._settings = settings
+        self.page_size = page_size_for(self._config.block_size)
+        self._parts = self.page_size // PAGE_SIZE
         self.vocab_size = self._config.vocab_size
         self.context_length = _context_length(self._config, settings.context_length)
         weights = self._open(folder)
         self._backend = open_backend(self._config, settings)
         self.description = self._backend.description
-        self.max_running = settings.max_running or (256 if self._backend.on_gpu else 64)
-        self.max_step_tokens = settings.max_step_tokens or (4096 if self._backend.on_gpu else 256)
+        self.max_running, self.max_step_tokens = _limits(self._config, settings, self._backend.on_gpu)
         self.page_count = self._size_cache(weights.size, settings.kv_cache_tokens)
         self._executor: Executor | None = None
         self._start(weights)
         self.fingerprint = weights.fingerprint()
 
     def forward(self, step: Step) -> None:
-        self._loaded().forward(step)
+        self._loaded().forward(self._in_kernel_pages(step))
 
     def sample(self, draws: Sequence[Draw]) -> Callable[[], Drawn]:
         return self._loaded().sample(draws)
+
+    def progress(self) -> object:
+        """Keeps changing while a pass gets anywhere, and stays equal when it is stuck."""
+        return self._backend.progress()
 
     def logits(self) -> Tensor:
         """A copy of the last pass's: [logit rows, vocabulary]."""
@@ -92,32 +98,45 @@ class ModelRunner:
             raise RuntimeError("the model's weights are not loaded")
         return self._executor
 
+    def _in_kernel_pages(self, step: Step) -> Step:
+        if self._parts == 1:
+            return step
+        table = step.page_table[..., None] * self._parts + np.arange(self._parts)
+        return replace(step, page_table=table.reshape(len(table), -1).astype(np.int32))
+
     def _open(self, folder: Path) -> Weights:
-        config = read_config(folder)
+        config = read_config(folder, self._settings)
         for each in fields(config):
             new, old = getattr(config, each.name), getattr(self._config, each.name)
             if each.compare and new != old:
                 raise SetupError(f"{folder} is another model: its config has {each.name} {new}, not {old}")
         shapes = tensor_shapes(config)
-        return RandomWeights(config, shapes) if self._random_weights else Checkpoint(folder, config, shapes)
+        return (
+            RandomWeights(config, shapes)
+            if self._settings.random_weights
+            else Checkpoint(folder, config, shapes)
+        )
 
     def _start(self, weights: Weights) -> None:
         decoder = Decoder(self._config, weights, self._backend.store())
-        executor = self._backend.executor(decoder, self.page_count)
+        executor = self._backend.executor(decoder, self.page_count * self._parts)
         # One step, so that no request pays for what a back end does on first use.
-        zero = np.zeros(1, np.int32)
-        executor.forward(Step(zero, zero, zero, np.arange(2, dtype=np.int32), zero[None], zero))
+        zero, block = np.zeros(1, np.int32), np.arange(self._config.block_size, dtype=np.int32)
+        step = Step(0 * block, block, block, np.array([0, len(block)], np.int32), zero[None], zero)
+        executor.forward(self._in_kernel_pages(step))
         executor.sample([Draw(Sampling(temperature=1), scoring=Scoring())])()
         self._executor = executor
         self._backend.trim()
 
     def _size_cache(self, weight_bytes: int, tokens: int | None) -> int:
         if tokens is not None:
-            self._require_room(weight_bytes, tokens // PAGE_SIZE)
-            return tokens // PAGE_SIZE
-        page_bytes = self._backend.page_bytes
+            if tokens < self.page_size:
+                raise SetupError(f"--kv-cache-tokens {tokens}: one page of this model is {self.page_size}")
+            self._require_room(weight_bytes, tokens // self.page_size)
+            return tokens // self.page_size
+        page_bytes = self._backend.page_bytes * self._parts
         room = self._require_room(weight_bytes, pages=1) / page_bytes
-        context = -(-self.context_length // PAGE_SIZE)
+        context = -(-self.context_length // self.page_size)
         if self._backend.on_gpu:
             pages = room * _GPU_CACHE_SHARE
         else:
@@ -127,15 +146,27 @@ class ModelRunner:
 
     def _require_room(self, weight_bytes: int, pages: int) -> int:
         """Returns the bytes that the weights leave free."""
-        free, cache_bytes = self._backend.free_memory(), pages * self._backend.page_bytes
+        free, cache_bytes = self._backend.free_memory(), pages * self._parts * self._backend.page_bytes
         if weight_bytes + cache_bytes > free:
             advice = "lower --kv-cache-tokens" if pages > 1 and weight_bytes < free else "use a smaller model"
             raise SetupError(
                 f"the model does not fit: its weights ({weight_bytes / 1e6:,.0f} MB) and a KV cache of"
-                f" {pages * PAGE_SIZE:,} tokens ({cache_bytes / 1e6:,.0f} MB) exceed the {free / 1e6:,.0f} MB"
-                f" that are free; {advice}"
+                f" {pages * self.page_size:,} tokens ({cache_bytes / 1e6:,.0f} MB) exceed the"
+                f" {free / 1e6:,.0f} MB that are free; {advice}"
             )
         return free - weight_bytes
+
+
+def _limits(config: ModelConfig, settings: WorkerSettings, on_gpu: bool) -> tuple[int, int]:
+    """max_running and max_step_tokens. A running diffusion sequence takes up to two blocks of each step."""
+    running, tokens = (256, 4096) if on_gpu else (64, 256)
+    if config.blocks:
+        rows = 2 * config.block_size
+        tokens = settings.max_step_tokens or max(tokens, rows * (settings.max_running or running // 4))
+        if tokens < rows:
+            raise SetupError(f"--max-step-tokens {tokens}: this model needs two blocks, which is {rows}")
+        running = min(running, tokens // rows)
+    return settings.max_running or running, settings.max_step_tokens or tokens
 
 
 def _context_length(config: ModelConfig, asked: int | None) -> int:
@@ -147,4 +178,6 @@ def _context_length(config: ModelConfig, asked: int | None) -> int:
             f"a sliding window ({config.sliding_window:,} tokens) shorter than the context ({length:,}) is"
             f" not supported; use --context-length {config.sliding_window}"
         )
-    return length
+    if length < config.block_size:
+        raise SetupError(f"a context of {length} tokens is shorter than a block of {config.block_size}")
+    return length - length % config.block_size

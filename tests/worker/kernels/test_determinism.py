@@ -30,6 +30,7 @@ SHAPES = {
     "mistral": (torch.float16, {"num_key_value_heads": 4, "head_dim": 48}),
     "qwen2": (torch.float32, {"num_attention_heads": 14, "intermediate_size": 1500}),
     "qwen3": (torch.bfloat16, {"head_dim": 70}),
+    "qwen3_moe": (torch.bfloat16, {"hidden_size": 69, "moe_intermediate_size": 21}),
 }
 
 

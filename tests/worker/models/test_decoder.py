@@ -35,11 +35,16 @@ VARIANTS = {
     "qwen2, groups of 7": ("qwen2", {"num_attention_heads": 14, "hidden_size": 224}),
     "qwen3, wide heads": ("qwen3", {"head_dim": 80}),
     "qwen3, odd sizes": ("qwen3", ODD),
+    "qwen3_moe, odd sizes": ("qwen3_moe", {**ODD, "num_experts": 37, "moe_intermediate_size": 21}),
+    "qwen3_moe, a dense layer": (
+        "qwen3_moe",
+        {"mlp_only_layers": [0], "norm_topk_prob": False, "num_experts": 4},
+    ),
 }
 
 
 def assert_logits_match_transformers(folder: Path) -> None:
-    oracle = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    oracle = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
     tokens = random_tokens(150, oracle.config.vocab_size)
     with torch.no_grad():
         expected = oracle(torch.tensor([tokens])).logits[0].numpy()

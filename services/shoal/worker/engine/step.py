@@ -79,7 +79,7 @@ class Score(NamedTuple):
 class Drawn(NamedTuple):
     tokens: list[int]  # one per draw; NO_TOKEN where the logits were NaN or allowed nothing
     scores: dict[int, Score]  # by the number of each draw that asked
-    # One per draw, if any asked: the token's probability by the plain logits, at the temperature unless 0.
+    # By draw, where it asked: the token's probability by the plain logits, at the temperature unless 0.
     confidences: Sequence[float] = ()
 
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Protocol, TypeVar
+from dataclasses import dataclass
+from typing import Generic, Protocol, TypeVar
 
+from shoal.runtime.page_hashes import PAGE_SIZE as PAGE_SIZE
 from shoal.worker.engine.step import Draw, Drawn, Step
 from shoal.worker.models.tensors import Tensor
-
-PAGE_SIZE = 16
 
 Matrix = TypeVar("Matrix")  # a linear layer's weight, in the checkpoint's type, and its bias
 Vector = TypeVar("Vector")  # a norm's scale
@@ -16,6 +16,21 @@ _MatrixIn = TypeVar("_MatrixIn", contravariant=True)
 _VectorIn = TypeVar("_VectorIn", contravariant=True)
 _MatrixOut = TypeVar("_MatrixOut", covariant=True)
 _VectorOut = TypeVar("_VectorOut", covariant=True)
+
+
+@dataclass(frozen=True)
+class Mlp(Generic[_MatrixOut]):
+    gate_up: _MatrixOut
+    down: _MatrixOut
+
+
+@dataclass(frozen=True)
+class Mixture(Generic[_MatrixOut, _VectorOut]):
+    """One layer's experts. models/experts.py says how a row chooses among them."""
+
+    router: _MatrixOut
+    bias: _VectorOut | None
+    experts: Sequence[Mlp[_MatrixOut]]
 
 
 class Store(Protocol[_MatrixOut, _VectorOut]):
@@ -46,11 +61,14 @@ class Kernels(Protocol[_MatrixIn, _VectorIn, Rows]):
     def project_onto(self, x: Rows, matrix: _MatrixIn, residual: Rows) -> Rows:
         """residual + matrix(x), which replaces the residual."""
 
+    def mix_onto(self, x: Rows, mixture: Mixture[_MatrixIn, _VectorIn], residual: Rows) -> Rows:
+        """residual + the weighted outputs of each row's experts, which replaces the residual."""
+
     def rotate_and_store(self, qkv: Rows, layer: int, norms: tuple[_VectorIn, _VectorIn] | None) -> Rows:
         """Norms and rotates each head of Q and K, and stores K and V in their slots. Q replaces qkv."""
 
     def attend(self, queries: Rows, layer: int) -> Rows:
-        """Each row attends to its sequence's keys, up to its own position."""
+        """Each row attends to its sequence's keys, up to the end of its own block."""
 
     def keep_logit_rows(self, hidden: Rows, queries: Rows) -> tuple[Rows, Rows]:
         """Narrows the step to its logit rows, for these two and for every later operation."""
@@ -90,6 +108,9 @@ class Backend(Protocol[Matrix, Vector]):
     def store(self) -> Store[Matrix, Vector]: ...
 
     def executor(self, model: Model[Matrix, Vector], page_count: int) -> Executor: ...
+
+    def progress(self) -> object:
+        """Keeps changing while a pass gets anywhere, and not otherwise. Any thread may ask."""
 
     def trim(self) -> None:
         """Hands back to the system what the allocator kept of dropped executors."""

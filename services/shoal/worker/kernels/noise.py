@@ -24,7 +24,8 @@ LARGEST = 3.4028234663852886e38  # of float32
 
 
 def noise_key(draw: Draw) -> tuple[int, int]:
-    key = xxhash.xxh3_64_intdigest(struct.pack("<qqq", draw.sampling.seed, draw.completion, draw.position))
+    parts = struct.pack("<qqii", draw.sampling.seed, draw.completion, draw.position, draw.block_pass)
+    key = xxhash.xxh3_64_intdigest(parts)
     return key & WORD, key >> 32
 
 

@@ -2,11 +2,14 @@
 
 import json
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from shoal.runtime.errors import SetupError
+from shoal.runtime.model_card import Blocks, read_blocks
+from shoal.runtime.settings import ModelSettings
+from shoal.worker.models.experts import Experts
 from shoal.worker.models.families import FAMILIES, Family
 from shoal.worker.models.rope import Llama3Bands, Rope
 
@@ -32,8 +35,15 @@ class ModelConfig:
     output_bias: bool
     mlp_bias: bool
     qk_norm: bool
+    experts: Experts | None
+    blocks: Blocks | None
     # Only random weights take this type. Real ones keep their own, so it is no part of the model's identity.
     dtype: str = field(compare=False, repr=False)
+
+    @property
+    def block_size(self) -> int:
+        """A query sees a key when key // block_size <= query // block_size."""
+        return self.blocks.size if self.blocks else 1
 
 
 def read_json(path: Path) -> Json:
@@ -48,16 +58,16 @@ def read_json(path: Path) -> Json:
     return value
 
 
-def read_config(folder: Path) -> ModelConfig:
+def read_config(folder: Path, settings: ModelSettings | None = None) -> ModelConfig:
     path = folder / "config.json"
     written = read_json(path)
     try:
-        return _parse(written)
+        return _parse(written, settings)
     except ValueError as error:
         raise SetupError(f"{path}: {error}") from None
 
 
-def _parse(written: Json) -> ModelConfig:
+def _parse(written: Json, settings: ModelSettings | None) -> ModelConfig:
     name, family = _family(written)
     # A null is not a missing field: Mistral's window is 4,096 when left out, and absent when null.
     given = {key: value for key, value in {**family.defaults, **written}.items() if value is not None}
@@ -66,6 +76,8 @@ def _parse(written: Json) -> ModelConfig:
         raise ValueError(f"the checkpoint is quantized ({method}); use one in bfloat16, float16 or float32")
     if (activation := given.get("hidden_act", "silu")) not in ("silu", "swish"):
         raise ValueError(f"the activation {activation!r} is not supported; only silu is")
+    if given.get("norm_head"):
+        raise ValueError("norm_head is not supported")
 
     hidden_size, heads = _count(given, "hidden_size"), _count(given, "num_attention_heads")
     kv_heads = _count(given, "num_key_value_heads", heads)
@@ -90,13 +102,15 @@ def _parse(written: Json) -> ModelConfig:
         kv_heads=kv_heads,
         head_size=head_size,
         norm_epsilon=_number(given, "rms_norm_eps", 1e-6),
-        rope=_rope(given),
+        rope=replace(_rope(given), share=_rope_share(given, family, head_size)),
         sliding_window=_window(given, layers) if option(family.windowed) else None,
         tied_embeddings=option("tie_word_embeddings"),
         qkv_bias=option(family.qkv_bias),
         output_bias=option(family.output_bias),
         mlp_bias=option(family.mlp_bias),
         qk_norm=option(family.qk_norm),
+        experts=_experts(given, family, layers),
+        blocks=read_blocks(given, settings),
         dtype=str(given.get("dtype") or given.get("torch_dtype") or "bfloat16"),
     )
 
@@ -119,8 +133,6 @@ def _family(written: Json) -> tuple[str, Family]:
 def _rope(given: Json) -> Rope:
     written = _object(given, "rope_scaling") or _object(given, "rope_parameters")
     rope = given | {key: value for key, value in written.items() if value is not None}
-    if _number(rope, "partial_rotary_factor", 1) != 1:
-        raise ValueError("a partial_rotary_factor other than 1 is not supported")
     theta = _number(rope, "rope_theta", _object(given, "rope_parameters").get("rope_theta", 10_000))
     match written.get("rope_type") or written.get("type") or "default":
         case "default":
@@ -135,6 +147,42 @@ def _rope(given: Json) -> Rope:
             return Rope(theta, _number(rope, "factor"), bands)
         case kind:
             raise ValueError(f"the rope type {kind!r} is not supported; these are: default, linear, llama3")
+
+
+def _rope_share(given: Json, family: Family, head_size: int) -> float:
+    written = _object(given, "rope_scaling") | _object(given, "rope_parameters")
+    usual = given.get("partial_rotary_factor", _count(given, "rotary_dim", head_size) / head_size)
+    share = _number(written, "partial_rotary_factor", usual)
+    if share != 1 and not family.partial_rope:
+        raise ValueError(f"a partial_rotary_factor other than 1 is not supported for {family.architecture}")
+    if int(head_size * share) not in range(2, head_size + 1, 2):
+        raise ValueError(
+            f"partial_rotary_factor ({share:g}) must turn an even part of head_dim ({head_size})"
+        )
+    return share
+
+
+def _experts(given: Json, family: Family, layers: int) -> Experts | None:
+    if family.router is None:
+        return None
+    if (function := given.get("score_function", family.router)) != family.router:
+        raise ValueError(f"the score_function {function!r} is not supported; only {family.router} is")
+    if not isinstance(dense := given.get("mlp_only_layers", []), list):
+        raise ValueError(f"mlp_only_layers must be a list, not {dense!r}")
+    first, step = _count_or_0(given, "first_k_dense_replace"), _count(given, "decoder_sparse_step", 1)
+    return Experts(
+        layers=tuple(at for at in range(first, layers) if (at + 1) % step == 0 and at not in dense),
+        count=_count(given, "num_experts", given.get("num_local_experts")),
+        chosen=_count(given, "num_experts_per_tok"),
+        mlp_size=_count(given, "moe_intermediate_size"),
+        normalised=bool(given.get("norm_topk_prob")),
+        sigmoid=family.router == "sigmoid",
+        biased=bool(given.get("moe_router_enable_expert_bias")),
+        scale=_number(given, "routed_scaling_factor", 1),
+        groups=_count(given, "n_group", 1),
+        chosen_groups=_count(given, "topk_group", 1),
+        shared=_count_or_0(given, "num_shared_experts"),
+    )
 
 
 def _window(given: Json, layers: int) -> int | None:
@@ -165,3 +213,7 @@ def _count(given: Json, key: str, default: int | None = None) -> int:
     if value != math.floor(value) or value >= 2**31:
         raise ValueError(f"{key} must be a whole number below 2**31, not {value:g}")
     return int(value)
+
+
+def _count_or_0(given: Json, key: str) -> int:
+    return _count(given, key) if given.get(key, 0) != 0 else 0

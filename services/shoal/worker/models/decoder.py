@@ -3,36 +3,49 @@
 from dataclasses import dataclass
 from typing import Generic
 
-from shoal.worker.kernels.interface import Kernels, Matrix, Rows, Store, Vector
+from shoal.worker.kernels.interface import Kernels, Matrix, Mixture, Mlp, Rows, Store, Vector
 from shoal.worker.models.config import ModelConfig
+from shoal.worker.models.families import FAMILIES
 from shoal.worker.models.tensors import Shape, Tensor, join
 from shoal.worker.models.weights import Weights
 
 
 def tensor_shapes(config: ModelConfig) -> dict[str, Shape]:
     """Every tensor that the decoder reads. A matrix is [outputs, inputs]."""
-    hidden, mlp = config.hidden_size, config.mlp_size
+    names, hidden, experts = FAMILIES[config.family].names, config.hidden_size, config.experts
     queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
-    layer: dict[str, Shape] = {"input_layernorm.weight": (hidden,)}
-    layer["post_attention_layernorm.weight"] = (hidden,)
-    for name, outputs, inputs, biased in (
-        ("self_attn.q_proj", queries, hidden, config.qkv_bias),
-        ("self_attn.k_proj", keys, hidden, config.qkv_bias),
-        ("self_attn.v_proj", keys, hidden, config.qkv_bias),
-        ("self_attn.o_proj", hidden, queries, config.output_bias),
-        ("mlp.gate_proj", mlp, hidden, config.mlp_bias),
-        ("mlp.up_proj", mlp, hidden, config.mlp_bias),
-        ("mlp.down_proj", hidden, mlp, config.mlp_bias),
-    ):
-        layer[f"{name}.weight"] = (outputs, inputs)
-        if biased:
-            layer[f"{name}.bias"] = (outputs,)
-    if config.qk_norm:
-        layer["self_attn.q_norm.weight"] = layer["self_attn.k_norm.weight"] = (config.head_size,)
+    shapes: dict[str, Shape] = {f"{names.embedding}.weight": (config.vocab_size, hidden)}
 
-    shapes: dict[str, Shape] = {"model.embed_tokens.weight": (config.vocab_size, hidden)}
+    def linear(name: str, outputs: int, inputs: int, biased: bool) -> None:
+        shapes[f"{name}.weight"] = (outputs, inputs)
+        if biased:
+            shapes[f"{name}.bias"] = (outputs,)
+
+    def mlp(name: str, size: int) -> None:
+        linear(f"{name}.gate_proj", size, hidden, config.mlp_bias)
+        linear(f"{name}.up_proj", size, hidden, config.mlp_bias)
+        linear(f"{name}.down_proj", hidden, size, config.mlp_bias)
+
     for number in range(config.layers):
-        shapes |= {f"model.layers.{number}.{name}": shape for name, shape in layer.items()}
+        layer = f"model.layers.{number}"
+        for name in ("input_layernorm", "post_attention_layernorm"):
+            shapes[f"{layer}.{name}.weight"] = (hidden,)
+        widths = (queries, keys, keys) if len(names.qkv) > 1 else (queries + 2 * keys,)
+        for name, width in zip(names.qkv, widths, strict=True):
+            linear(f"{layer}.{name}", width, hidden, config.qkv_bias)
+        linear(f"{layer}.{names.output}", hidden, queries, config.output_bias)
+        if experts and number in experts.layers:
+            shapes[f"{layer}.mlp.gate.weight"] = (experts.count, hidden)
+            if experts.biased:
+                shapes[f"{layer}.mlp.gate.expert_bias"] = (experts.count,)
+            for expert in range(experts.count):
+                mlp(f"{layer}.mlp.experts.{expert}", experts.mlp_size)
+            if experts.shared:
+                mlp(f"{layer}.mlp.shared_experts", experts.shared * experts.mlp_size)
+        else:
+            mlp(f"{layer}.mlp", config.mlp_size)
+        if config.qk_norm:
+            shapes |= {f"{layer}.{name}.weight": (config.head_size,) for name in names.qk_norms}
     shapes["model.norm.weight"] = (hidden,)
     if not config.tied_embeddings:
         shapes["lm_head.weight"] = (config.vocab_size, hidden)
@@ -46,13 +59,13 @@ class Layer(Generic[Matrix, Vector]):
     qk_norms: tuple[Vector, Vector] | None
     output: Matrix
     mlp_norm: Vector
-    gate_up: Matrix
-    down: Matrix
+    mlp: Mlp[Matrix] | None  # beside a mixture, its shared experts
+    mixture: Mixture[Matrix, Vector] | None
 
 
 class Decoder(Generic[Matrix, Vector]):
     def __init__(self, config: ModelConfig, weights: Weights, store: Store[Matrix, Vector]) -> None:
-        shapes = tensor_shapes(config)
+        shapes, names, experts = tensor_shapes(config), FAMILIES[config.family].names, config.experts
 
         def linear(*names: str) -> tuple[Tensor, Tensor | None]:
             biases = [weights.read(f"{name}.bias") for name in names if f"{name}.bias" in shapes]
@@ -61,25 +74,35 @@ class Decoder(Generic[Matrix, Vector]):
         def scale(name: str) -> Vector:
             return store.vector(weights.read(f"{name}.weight"))
 
-        def layer(name: str) -> Layer[Matrix, Vector]:
-            attention, mlp = f"{name}.self_attn", f"{name}.mlp"
-            qk_norms = None
-            if config.qk_norm:
-                qk_norms = scale(f"{attention}.q_norm"), scale(f"{attention}.k_norm")
+        def mlp(name: str) -> Mlp[Matrix]:
+            gate_up = store.gated_matrix(*linear(f"{name}.gate_proj", f"{name}.up_proj"))
+            return Mlp(gate_up, store.matrix(*linear(f"{name}.down_proj")))
+
+        def layer(number: int) -> Layer[Matrix, Vector]:
+            name = f"model.layers.{number}"
+            query_norm, key_norm = (f"{name}.{each}" for each in names.qk_norms)
+            dense, mixture = f"{name}.mlp", None
+            if experts and number in experts.layers:
+                mixture = Mixture(
+                    store.matrix(*linear(f"{name}.mlp.gate")),
+                    store.vector(weights.read(f"{name}.mlp.gate.expert_bias")) if experts.biased else None,
+                    [mlp(f"{name}.mlp.experts.{expert}") for expert in range(experts.count)],
+                )
+                dense = f"{name}.mlp.shared_experts" if experts.shared else ""
             return Layer(
                 attention_norm=scale(f"{name}.input_layernorm"),
-                qkv=store.matrix(*linear(*(f"{attention}.{part}_proj" for part in "qkv"))),
-                qk_norms=qk_norms,
-                output=store.matrix(*linear(f"{attention}.o_proj")),
+                qkv=store.matrix(*linear(*(f"{name}.{each}" for each in names.qkv))),
+                qk_norms=(scale(query_norm), scale(key_norm)) if config.qk_norm else None,
+                output=store.matrix(*linear(f"{name}.{names.output}")),
                 mlp_norm=scale(f"{name}.post_attention_layernorm"),
-                gate_up=store.gated_matrix(*linear(f"{mlp}.gate_proj", f"{mlp}.up_proj")),
-                down=store.matrix(*linear(f"{mlp}.down_proj")),
+                mlp=mlp(dense) if dense else None,
+                mixture=mixture,
             )
 
         # The largest tensors come first, while there is most room for the copy that is being read.
-        self.embedding = store.matrix(*linear("model.embed_tokens"))
+        self.embedding = store.matrix(*linear(names.embedding))
         self.head = self.embedding if config.tied_embeddings else store.matrix(*linear("lm_head"))
-        self.layers = [layer(f"model.layers.{number}") for number in range(config.layers)]
+        self.layers = [layer(number) for number in range(config.layers)]
         self.final_norm = scale("model.norm")
 
     def forward(self, kernels: Kernels[Matrix, Vector, Rows]) -> Rows:
@@ -91,6 +114,9 @@ class Decoder(Generic[Matrix, Vector]):
             if layer is self.layers[-1]:  # The other rows were needed only for their K and V.
                 hidden, queries = kernels.keep_logit_rows(hidden, queries)
             hidden = kernels.project_onto(kernels.attend(queries, number), layer.output, hidden)
-            gated = kernels.project_gated(kernels.norm(hidden, layer.mlp_norm), layer.gate_up)
-            hidden = kernels.project_onto(gated, layer.down, hidden)
+            normed = kernels.norm(hidden, layer.mlp_norm)
+            if mlp := layer.mlp:
+                hidden = kernels.project_onto(kernels.project_gated(normed, mlp.gate_up), mlp.down, hidden)
+            if layer.mixture:
+                hidden = kernels.mix_onto(normed, layer.mixture, hidden)
         return kernels.project(kernels.norm(hidden, self.final_norm), self.head)

@@ -20,10 +20,12 @@ class Rope:
     theta: float
     slowdown: float = 1.0
     bands: Llama3Bands | None = None
+    share: float = 1.0  # of a head's dimensions, from its start; the rest do not turn
 
     def frequencies(self, head_size: int) -> NDArray[np.float32]:
-        """[head_size / 2], in radians per position. Dimension i pairs with i + head_size / 2."""
-        plain = self.theta ** -(np.arange(0, head_size, 2) / head_size)
+        """[pairs], in radians per position. Dimension i pairs with i + pairs."""
+        turning = int(head_size * self.share)
+        plain = self.theta ** -(np.arange(0, turning, 2) / turning)
         kept = np.zeros_like(plain)
         if bands := self.bands:
             turns = bands.original_context * plain / (2 * np.pi)

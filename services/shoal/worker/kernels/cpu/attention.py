@@ -2,7 +2,7 @@
 
 The span's query heads are the lines of the tiles, so they share each read of K and V. Keys are taken a block
 at a time, with a running softmax. Blocks start at fixed positions, and no line's sums take in a key past its
-own position, not even times zero. So a row's result cannot depend on its span, or on what else a page holds.
+horizon, not even times zero. So a row's result cannot depend on its span, or on what else a page holds.
 """
 
 import math
@@ -47,7 +47,7 @@ def attend(op: Record, chunk: int, scratch: Pointer) -> None:
     model, rows = model_at(op.model), rows_at(op.rows)
     kv_head, span = chunk // rows.span_count, chunk % rows.span_count
     first = ints(rows.spans)[span]
-    count, positions = ints(rows.spans)[span + 1] - first, ints(rows.positions) + first
+    count, horizons = ints(rows.spans)[span + 1] - first, ints(rows.horizons) + first
     pages, following = _pages_of(rows, first), min(first + count, rows.count - 1)
     group, size, padded = model.group, model.head_size, model.padded_head_size
     keys, lines = head_in_cache(op, kv_head), count * group
@@ -66,25 +66,25 @@ def attend(op: Record, chunk: int, scratch: Pointer) -> None:
             store(states + line * _STATE, -math.inf)
             store(states + (line * _STATE + LANES), 0.0)
 
-    length, live = positions[count - 1] + 1, 0
+    length, live = horizons[count - 1] + 1, 0
     for start in range(0, length, _BLOCK):
-        while positions[live] < start:
+        while horizons[live] < start:
             live += 1
         block, top = pages + start // PAGE_SIZE, live * group
         pages_left = -((start - length) // PAGE_SIZE)
         _score(model, scores + top * _BLOCK, queries + top * padded, lines - top, keys, block, pages_left)
         for row in range(live, count):
-            seen = min(positions[row] + 1 - start, _BLOCK)
+            seen = min(horizons[row] + 1 - start, _BLOCK)
             for line in range(row * group, (row + 1) * group):
                 _soften(scores + line * _BLOCK, seen, states + line * _STATE, mixed + line * padded, padded)
         # What this thread will likely score next: the next block, or else the next span's first.
         ahead = block + _BLOCK_PAGES, pages_left - _BLOCK_PAGES - 1
         if pages_left <= _BLOCK_PAGES:
-            ahead = _pages_of(rows, following), ints(rows.positions)[following] // PAGE_SIZE
+            ahead = _pages_of(rows, following), ints(rows.horizons)[following] // PAGE_SIZE
         # The keys that every row sees go through whole tiles, and then each row takes its own last few.
-        shared = min(positions[live] + 1 - start, _BLOCK)
+        shared = min(horizons[live] + 1 - start, _BLOCK)
         for row in range(live, count):
-            line, seen = row * group, min(positions[row] + 1 - start, _BLOCK)
+            line, seen = row * group, min(horizons[row] + 1 - start, _BLOCK)
             height, done = (lines - top, 0) if row == live else (group, shared)
             if seen > done:
                 _mix(

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from functools import partial
 
 from shoal.worker.engine.step import Draw, Drawn, Step
-from shoal.worker.kernels.cpu import attention, layout, linear, sampler
+from shoal.worker.kernels.cpu import attention, experts, layout, linear, sampler
 from shoal.worker.kernels.cpu.crew import Crew
 from shoal.worker.kernels.cpu.draws import DrawRecords
 from shoal.worker.kernels.cpu.host import LANES, VECTOR_UNIT, round_up
@@ -28,6 +28,7 @@ class CpuExecutor:
         scratch_floats = max(
             linear.SCRATCH_FLOATS,
             attention.scratch_floats(config.heads // config.kv_heads, round_up(config.head_size, LANES)),
+            experts.scratch_floats(config.experts.count) if config.experts else 0,
             sampler.scratch_floats(config.vocab_size),
         )
         crew.reserve_scratch(scratch_floats)
@@ -77,6 +78,9 @@ class CpuBackend:
 
     def executor(self, model: Model[Packed, Tensor], page_count: int) -> CpuExecutor:
         return CpuExecutor(self._config, self._crew, model, mapped((page_count, *self._page_shape)))
+
+    def progress(self) -> bytes:
+        return self._crew.progress()
 
     def trim(self) -> None:
         trim_heap()

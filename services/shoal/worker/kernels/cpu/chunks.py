@@ -1,6 +1,7 @@
 """How each kind of operation splits into chunks, and the kernel that runs one."""
 
 from shoal.worker.kernels.cpu.attention import attend
+from shoal.worker.kernels.cpu.experts import gather, route, scatter, sort_by_expert
 from shoal.worker.kernels.cpu.jit import inlined, kernel
 from shoal.worker.kernels.cpu.layout import lay_out
 from shoal.worker.kernels.cpu.linear import count_projection_chunks, project
@@ -22,7 +23,7 @@ def count_chunks(op: Record) -> int:
         chunks *= kv_heads
     elif op.kind == Kind.SAMPLE:
         chunks = rows.count
-    elif op.kind == Kind.LAY_OUT:
+    elif op.kind == Kind.LAY_OUT or op.kind == Kind.SORT_BY_EXPERT:
         chunks = 1
     return chunks
 
@@ -37,6 +38,8 @@ def run_chunk(op: Record, chunk: int, chunks: int, scratch: Pointer) -> None:
         sample(op, chunk, scratch)
     elif op.kind == Kind.LAY_OUT:
         lay_out(op)
+    elif op.kind == Kind.SORT_BY_EXPERT:
+        sort_by_expert(op)
     else:
         _run_rows(op, chunk, scratch)
 
@@ -57,5 +60,11 @@ def _run_rows(op: Record, chunk: int, scratch: Pointer) -> None:
             embed(op, row, scratch)
         elif op.kind == Kind.ANGLES:
             angles(op, row)
+        elif op.kind == Kind.ROUTE:
+            route(op, row, scratch)
+        elif op.kind == Kind.SCATTER:
+            scatter(op, row)
+        elif op.kind == Kind.GATHER:
+            gather(op, row)
         else:
             keep_logit_row(op, row)

@@ -71,6 +71,10 @@ class Crew:
             with self._watch(Kind(kind)):
                 self._take_part(0, operations.address + number * _OPERATION_BYTES, 1)
 
+    def progress(self) -> bytes:
+        """Changes with every chunk that a thread takes. Waiting writes nothing."""
+        return self._board.tobytes()
+
     @contextmanager
     def watched(self, watch: Watch) -> Iterator[None]:
         """Meanwhile, operations run one at a time, each inside a context that `watch` gives."""

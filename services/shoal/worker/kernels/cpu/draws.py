@@ -31,7 +31,7 @@ class DrawRecords:
         for number, (ids, logprobs) in self._tops.items():
             logprob, found = float(np.float32(self._records["logprob"][number])), ids != NO_TOKEN
             scores[number] = Score(logprob, ids[found].tolist(), logprobs[found].tolist())
-        return Drawn(self._records["token"].tolist(), scores)
+        return Drawn(self._records["token"].tolist(), scores, tuple(self._records["confidence"].tolist()))
 
     def _record(self, number: int, draw: Draw) -> tuple[float, ...]:
         sampling, scoring = draw.sampling, (-1, 0, 0, 0)
@@ -49,6 +49,7 @@ class DrawRecords:
             *((0, -1) if draw.allowed is None else self._keep(draw.allowed)),
             *self._keep(draw.history if sampling.penalises else None),
             max(draw.prompt_length, 0),
+            draw.wants_confidence,
             coldness(sampling.temperature) if sampling.temperature else 0,
             sampling.top_p,
             sampling.min_p,
@@ -56,6 +57,7 @@ class DrawRecords:
             sampling.frequency_penalty,
             sampling.presence_penalty,
             math.nan,
+            0.0,
         )
 
     def _keep(self, values: Sequence[Any] | Tensor | None, dtype: Any = np.int32) -> tuple[int, int]:

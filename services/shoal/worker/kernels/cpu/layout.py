@@ -24,15 +24,16 @@ _FAULTS = (
     "a position outside its page table",
     "a sequence whose positions are not consecutive",
     "logit rows that do not ascend within its rows",
+    "a sequence whose rows end in mid-block",
 )
-_STARTS, _TOKEN, _SLOT, _PAGE, _POSITION, _GAP, _LOGIT_ROW = range(1, len(_FAULTS))
+_STARTS, _TOKEN, _SLOT, _PAGE, _POSITION, _GAP, _LOGIT_ROW, _MID_BLOCK = range(1, len(_FAULTS))
 
 
 def inbox_size(step: Step) -> int:
-    """The step, then each row's sequence and span, and each logit row's position, sequence and span."""
+    """The step, then a horizon, a sequence and a span for each row and each logit row."""
     return (
         _HEADER
-        + 5 * len(step.tokens)
+        + 6 * len(step.tokens)
         + len(step.starts)
         + step.page_table.size
         + 4 * len(step.logit_rows)
@@ -74,10 +75,11 @@ def lay_out(op: Record) -> None:
     starts = every.slots + row_bytes
     every.page_table = kept.page_table = starts + 4 * (sequence_count + 1)
     kept.chosen = every.page_table + 4 * sequence_count * every.table_width
-    every.sequences = kept.chosen + kept_bytes
+    every.horizons = kept.chosen + kept_bytes
+    every.sequences = every.horizons + row_bytes
     every.spans = every.sequences + row_bytes
-    kept.positions = every.spans + row_bytes + 4
-    kept.sequences = kept.positions + kept_bytes
+    kept.horizons = every.spans + row_bytes + 4
+    kept.sequences = kept.horizons + kept_bytes
     kept.spans = kept.sequences + kept_bytes
 
     model = model_at(op.model)
@@ -87,8 +89,11 @@ def lay_out(op: Record) -> None:
     for sequence in range(sequence_count):
         for row in range(ints(starts)[sequence], ints(starts)[sequence + 1]):
             ints(every.sequences)[row] = sequence
+            ints(every.horizons)[row] = (
+                ints(every.positions)[row] // model.block_size + 1
+            ) * model.block_size - 1
     for row in range(kept.count):
-        ints(kept.positions)[row] = ints(every.positions)[ints(kept.chosen)[row]]
+        ints(kept.horizons)[row] = ints(every.horizons)[ints(kept.chosen)[row]]
         ints(kept.sequences)[row] = ints(every.sequences)[ints(kept.chosen)[row]]
     _cut_spans(every, model.span_rows)
     _cut_spans(kept, model.span_rows)
@@ -111,6 +116,8 @@ def _find_fault(model: Record, every: Record, kept: Record, starts_address: int,
                 return _POSITION
             if row > starts[sequence] and positions[row] != positions[row - 1] + 1:
                 return _GAP
+            if row + 1 == starts[sequence + 1] and (positions[row] + 1) % model.block_size:
+                return _MID_BLOCK
     for at in range(sequence_count * every.table_width):
         if not 0 <= ints(every.page_table)[at] < model.page_count:
             return _PAGE

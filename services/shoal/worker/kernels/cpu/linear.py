@@ -1,16 +1,20 @@
-"""Products with packed weights. A chunk is WIDEST_TILE panels of outputs, for one block of rows."""
+"""Products with packed weights. A chunk is WIDEST_TILE panels of outputs, for one block of rows.
+
+In a product over experts, the blocks are the rows' spans, and each has its own matrix.
+"""
 
 from shoal.worker.kernels.cpu.host import LANES, TILE_PANELS, TILE_ROWS, WIDEST_TILE
 from shoal.worker.kernels.cpu.jit import kernel
-from shoal.worker.kernels.cpu.records import Kind, Record, rows_at
+from shoal.worker.kernels.cpu.records import OPERATION, Kind, Record, operation_at, rows_at
 from shoal.worker.kernels.cpu.tiles import weight_tile
-from shoal.worker.kernels.cpu.vectors import Pointer, exp, floats, load, store
+from shoal.worker.kernels.cpu.vectors import Pointer, exp, floats, ints, load, store
 
 _COLUMNS = WIDEST_TILE * LANES
 _BLOCK_FLOATS = 64 << 10  # a block of x should stay in the second-level cache while the weights stream by
 _FEWEST_BLOCK_ROWS = 48  # fewer would wait for the weights
 _MOST_BLOCK_ROWS = 192
 _PREFETCH_BYTES = 2048
+_OPERATION_BYTES = OPERATION.itemsize
 
 SCRATCH_FLOATS = _MOST_BLOCK_ROWS * _COLUMNS
 
@@ -18,7 +22,8 @@ SCRATCH_FLOATS = _MOST_BLOCK_ROWS * _COLUMNS
 @kernel
 def count_projection_chunks(op: Record) -> int:
     block_rows = min(max(_BLOCK_FLOATS // op.width, _FEWEST_BLOCK_ROWS), _MOST_BLOCK_ROWS)
-    chunks: int = -(-rows_at(op.rows).count // block_rows) * (op.panels // WIDEST_TILE)
+    blocks = rows_at(op.rows).span_count if op.experts else -(-rows_at(op.rows).count // block_rows)
+    chunks: int = blocks * (op.panels // WIDEST_TILE)
     return chunks
 
 
@@ -26,8 +31,12 @@ def count_projection_chunks(op: Record) -> int:
 def project(op: Record, chunk: int, chunks: int, sums: Pointer) -> None:
     groups = op.panels // WIDEST_TILE
     block, blocks, first_panel = chunk // groups, chunks // groups, chunk % groups * WIDEST_TILE
-    first_row = rows_at(op.rows).count * block // blocks
-    rows = rows_at(op.rows).count * (block + 1) // blocks - first_row
+    every, matrix = rows_at(op.rows), op
+    first_row, end = every.count * block // blocks, every.count * (block + 1) // blocks
+    if op.experts:
+        first_row, end = ints(every.spans)[block], ints(every.spans)[block + 1]
+        matrix = operation_at(op.experts + ints(every.chosen)[block] * _OPERATION_BYTES)
+    rows, panel_bytes = end - first_row, matrix.panel_bytes
     x = floats(op.source) + first_row * op.source_stride
 
     # Tiles are as even as can be, since a short one cannot keep the multipliers busy.
@@ -36,17 +45,17 @@ def project(op: Record, chunk: int, chunks: int, sums: Pointer) -> None:
     panels = TILE_PANELS[height + (taller > 0)]
     pairs = (op.width + 1) // 2
     # A lone tile prefetches just ahead of itself. Several share out the prefetching of the next panels.
-    lead = _PREFETCH_BYTES if tiles == 1 else panels * op.panel_bytes
-    ahead_step = -(-op.panel_bytes // (pairs * tiles))
+    lead = _PREFETCH_BYTES if tiles == 1 else panels * panel_bytes
+    ahead_step = -(-panel_bytes // (pairs * tiles))
     for panel in range(0, WIDEST_TILE, panels):
-        weight = op.weight + (first_panel + panel) * op.panel_bytes
+        weight = matrix.weight + (first_panel + panel) * panel_bytes
         row = 0
         for number in range(tiles):
             count = height + (number < taller)
             out = sums + (row * _COLUMNS + panel * LANES)
             tile = out, _COLUMNS, x + row * op.source_stride, op.source_stride, count, panels
             ahead = weight + lead + number * pairs * ahead_step
-            weight_tile(tile, op.format, weight, op.panel_bytes, pairs, ahead, ahead_step)
+            weight_tile(tile, matrix.format, weight, panel_bytes, pairs, ahead, ahead_step)
             row += count
 
     _finish(op, sums, first_row, rows, first_panel * LANES)

@@ -8,9 +8,10 @@ from shoal.worker.kernels.cpu.attention import span_rows
 from shoal.worker.kernels.cpu.host import LANES, WIDEST_TILE, round_up
 from shoal.worker.kernels.cpu.mapping import mapped
 from shoal.worker.kernels.cpu.packing import Packed
-from shoal.worker.kernels.cpu.records import DRAW, MODEL, OPERATION, ROWS, Kind, address, make_record
-from shoal.worker.kernels.interface import PAGE_SIZE, Model
+from shoal.worker.kernels.cpu.records import DRAW, MODEL, OPERATION, ROUTER, ROWS, Kind, address, make_record
+from shoal.worker.kernels.interface import PAGE_SIZE, Mixture, Model
 from shoal.worker.models.config import ModelConfig
+from shoal.worker.models.experts import Experts
 from shoal.worker.models.tensors import Tensor
 
 
@@ -29,6 +30,25 @@ class Operations(NamedTuple):
 
     records: Tensor
     address: int
+
+
+class Routing:
+    """The memory that every layer's experts use in turn, for a step of up to `rows`."""
+
+    def __init__(self, experts: Experts, rows: int) -> None:
+        self.chosen = experts.chosen
+        self._arrays = mapped((6, max(rows * experts.chosen + 1, experts.count)), np.dtype(np.int32))
+        choices, weights, places, cursors, spans, chosen = map(address, self._arrays)
+        self.copies = make_record(ROWS, spans=spans, chosen=chosen)
+        self.router = make_record(
+            ROUTER,
+            **{name: value for name, value in vars(experts).items() if name in (ROUTER.names or ())},
+            choices=choices,
+            weights=weights,
+            places=places,
+            cursors=cursors,
+            copies=address(self.copies),
+        )
 
 
 class Program:
@@ -53,6 +73,8 @@ class Program:
             head_size=config.head_size,
             padded_head_size=cache.shape[-1] // PAGE_SIZE,
             span_rows=span_rows(config.heads // config.kv_heads),
+            block_size=config.block_size,
+            turning_pairs=len(self._frequencies),
             frequencies=address(self._frequencies),
             angles=address(self._angles),
             norm_epsilon=config.norm_epsilon,
@@ -61,6 +83,8 @@ class Program:
         self._rows = self._all_rows
         self._buffers: dict[tuple[str, int], Buffer] = {}
         self._recorded: list[Tensor] = []
+        self._routing = config.experts and Routing(config.experts, capacity.rows)
+        self._expert_tables: list[Tensor] = []
 
         self._record(Kind.LAY_OUT, source=address(self.inbox), target=address(self._logit_rows))
         self.logits = model.forward(self)
@@ -93,6 +117,25 @@ class Program:
         self._record(Kind.PROJECT_ONTO, x, residual, **_matrix_fields(matrix))
         return residual
 
+    def mix_onto(self, x: Buffer, mixture: Mixture[Packed, Tensor], residual: Buffer) -> Buffer:
+        assert self._routing
+        router, chosen = address(self._routing.router), self._routing.chosen
+        copies, results = (self._buffer(role, x.width, chosen) for role in ("copies", "experts' results"))
+        gated = self._buffer("experts' gated", mixture.experts[0].gate_up.outputs // 2, chosen)
+        self._record(Kind.ROUTE, self.project(x, mixture.router), router=router, bias=address(mixture.bias))
+        self._record(Kind.SORT_BY_EXPERT, router=router)
+        self._record(Kind.SCATTER, x, copies, router=router)
+        for kind, source, target, matrices in (
+            (Kind.PROJECT_GATED, copies, gated, [each.gate_up for each in mixture.experts]),
+            (Kind.PROJECT, gated, results, [each.down for each in mixture.experts]),
+        ):
+            table = np.concatenate([make_record(OPERATION, **_matrix_fields(each)) for each in matrices])
+            self._expert_tables.append(table)
+            over = {"rows": address(self._routing.copies), "experts": address(table)}
+            self._record(kind, source, target, **_matrix_fields(matrices[0]), **over)
+        self._record(Kind.GATHER, results, residual, router=router)
+        return residual
+
     def rotate_and_store(self, qkv: Buffer, layer: int, norms: tuple[Tensor, Tensor] | None) -> Buffer:
         weight, key_weight = map(address, norms or (None, None))
         self._record(Kind.ROTATE_AND_STORE, qkv, layer=layer, weight=weight, key_weight=key_weight)
@@ -110,12 +153,12 @@ class Program:
         self._record(Kind.KEEP_LOGIT_ROWS, queries, kept[1])
         return kept
 
-    def _buffer(self, role: str, width: int) -> Buffer:
+    def _buffer(self, role: str, width: int, copies: int = 1) -> Buffer:
         """Every layer uses the same one for a role, so it stays in the processor's cache."""
         if (role, width) not in self._buffers:
             # Kernels read and write whole tiles. One vector more keeps rows from sharing a cache set.
             stride = round_up(width, WIDEST_TILE * LANES) + LANES
-            self._buffers[role, width] = Buffer(mapped((self.capacity.rows, stride)), width)
+            self._buffers[role, width] = Buffer(mapped((self.capacity.rows * copies, stride)), width)
         return self._buffers[role, width]
 
     def _record(self, kind: Kind, x: Buffer | None = None, y: Buffer | None = None, **given: int) -> None:

@@ -39,7 +39,7 @@ def embed(op: Record, row: int, scratch: Pointer) -> None:
 def angles(op: Record, row: int) -> None:
     """The row's cosines, then its sines, for every layer to use."""
     model, position = model_at(op.model), float32(ints(rows_at(op.rows).positions)[row])
-    target, half = floats(model.angles) + row * model.head_size, model.head_size // 2
+    target, half = floats(model.angles) + row * model.head_size, model.turning_pairs
     for at in range(half):
         angle = float64(position * floats(model.frequencies)[at])
         target[at], target[half + at] = math.cos(angle), math.sin(angle)
@@ -68,7 +68,7 @@ def norm(source: Pointer, target: Pointer, size: int, scale: Pointer, epsilon: f
 def rotate_and_store(op: Record, row: int, kv_head: int, scratch: Pointer) -> None:
     """One KV head and its group of query heads. The queries stay where they are."""
     model = model_at(op.model)
-    size, half, heads = model.head_size, model.head_size // 2, model.kv_heads * model.group
+    size, half, heads = model.head_size, model.turning_pairs, model.kv_heads * model.group
     qkv, turn = floats(op.source) + row * op.source_stride, floats(model.angles) + row * size
     slot = ints(rows_at(op.rows).slots)[row]
     keys = head_in_cache(op, kv_head) + slot // PAGE_SIZE * model.page_floats
@@ -87,6 +87,8 @@ def rotate_and_store(op: Record, row: int, kv_head: int, scratch: Pointer) -> No
             head[at] = scratch[at] * turn[at] - scratch[half + at] * turn[half + at]
         for at in range(half):
             head[half + at] = scratch[half + at] * turn[at] + scratch[at] * turn[half + at]
+        for at in range(2 * half, size):
+            head[at] = scratch[at]
     for at in range(size):
         keys[at * PAGE_SIZE + slot % PAGE_SIZE] = key[at]
     for at in range(0, size, LANES):

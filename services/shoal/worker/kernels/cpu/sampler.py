@@ -78,8 +78,13 @@ def sample(op: Record, row: int, scratch: Pointer) -> None:
                 token = _race(draw, weights, size)
             if draw.as_sampled:
                 _score(draw, token, edited, size, peak, draw.coldness, floor, total)
+    floor = float32(-LARGEST)
+    if draw.wants_confidence:
+        coldness = draw.coldness if draw.coldness else float64(1)
+        total = weigh(logits, size, plain_peak, coldness, floor, weights)
+        draw.confidence = min(weights[token] / total, 1.0)
     if draw.top >= 0 and not draw.as_sampled:
-        floor, coldness = float32(-LARGEST), float64(1)
+        coldness = float64(1)
         total = weigh(logits, size, plain_peak, coldness, floor, weights)
         _score(draw, token, logits, size, plain_peak, coldness, floor, total)
     draw.token = token

@@ -15,24 +15,36 @@ from shoal.worker.kernels.drawn_tokens import fill_drawn_tokens
 from shoal.worker.kernels.host_memory import free_host_memory, trim_heap
 from shoal.worker.kernels.interface import PAGE_SIZE, Model
 from shoal.worker.kernels.reference.layers import Linear, TorchKernels, TorchStore
-from shoal.worker.kernels.reference.sampler import sample_row
+from shoal.worker.kernels.reference.sampler import confidence, sample_row
 from shoal.worker.models.config import ModelConfig
 
 
 class ReferenceExecutor:
-    def __init__(self, config: ModelConfig, model: Model[Linear, torch.Tensor], cache: torch.Tensor) -> None:
-        self._config, self._model, self._cache = config, model, cache
+    def __init__(
+        self,
+        config: ModelConfig,
+        model: Model[Linear, torch.Tensor],
+        cache: torch.Tensor,
+        tick: Callable[[], None],
+    ) -> None:
+        self._config, self._model, self._cache, self._tick = config, model, cache, tick
         self._logits = torch.empty(0)
         self._drawn: list[int] = []
 
     def forward(self, step: Step) -> None:
         step = replace(step, tokens=fill_drawn_tokens(step.tokens, self._drawn))
-        self._logits = self._model.forward(TorchKernels(self._config, self._cache, step))
+        self._logits = self._model.forward(TorchKernels(self._config, self._cache, step, self._tick))
 
     def sample(self, draws: Sequence[Draw]) -> Callable[[], Drawn]:
-        results = [sample_row(logits, draw) for logits, draw in zip(self._logits, draws, strict=True)]
-        self._drawn = [token for token, _ in results]
-        drawn = Drawn(list(self._drawn), {row: score for row, (_, score) in enumerate(results) if score})
+        self._drawn, scores, confidences = [], {}, []
+        for row, (logits, draw) in enumerate(zip(self._logits, draws, strict=True)):
+            self._tick()
+            token, score = sample_row(logits, draw)
+            self._drawn.append(token)
+            confidences.append(confidence(logits, draw.sampling, token) if draw.wants_confidence else 0.0)
+            if score:
+                scores[row] = score
+        drawn = Drawn(list(self._drawn), scores, tuple(confidences))
         return lambda: drawn
 
     def logits(self) -> NDArray[np.float32]:
@@ -45,6 +57,7 @@ class ReferenceBackend:
         self._page_shape = (config.layers, 2, PAGE_SIZE, config.kv_heads, config.head_size)
         self.page_bytes = math.prod(self._page_shape) * torch.float32.itemsize
         self.on_gpu = self._device.type == "cuda"
+        self._operations = 0
         torch.set_num_threads(threads)
         detail = torch.cuda.get_device_name(self._device) if self.on_gpu else f"threads: {threads}"
         self.description = f"reference ({device}, {detail})"
@@ -61,7 +74,13 @@ class ReferenceBackend:
         except RuntimeError:  # Another process took the memory after it was measured.
             size = page_count * self.page_bytes
             raise SetupError(f"{self._device} has no room for a KV cache of {size / 1e6:,.0f} MB") from None
-        return ReferenceExecutor(self._config, model, cache)
+        return ReferenceExecutor(self._config, model, cache, self._tick)
+
+    def progress(self) -> int:
+        return self._operations
+
+    def _tick(self) -> None:
+        self._operations += 1
 
     def trim(self) -> None:
         trim_heap()

@@ -35,6 +35,11 @@ def sample_row(logits: torch.Tensor, draw: Draw) -> tuple[int, Score | None]:
     return token, _score(scored, token, draw.scoring.top) if draw.scoring else None
 
 
+def confidence(logits: torch.Tensor, sampling: Sampling, token: int) -> float:
+    shaped = (logits - logits.max()) * coldness(sampling.temperature or 1)
+    return float(shaped.double().softmax(0)[token])
+
+
 def _edit(logits: torch.Tensor, draw: Draw) -> torch.Tensor:
     """Bias, penalties, bans and the mask."""
     sampling, edited, size = draw.sampling, logits.double(), len(logits)

@@ -1,0 +1,75 @@
+"""The block-diffusion families against transformers' classes under a block mask."""
+
+from array import array
+
+import numpy as np
+import pytest
+import torch
+
+from shoal.runtime.errors import SetupError
+from shoal.runtime.model_card import Blocks
+from shoal.worker.engine.diffusion import Diffusion, Filling
+from shoal.worker.engine.loop import Engine
+from shoal.worker.engine.pages import PagePool
+from shoal.worker.engine.planner import Planner
+from shoal.worker.engine.sequence import Request, Sequence
+from tests.checkpoints import make_checkpoint
+from tests.denoising import Oracle
+from tests.worker.models.driving import BACKENDS, all_logits, open_runner, random_tokens
+
+SIZES = {"sdar": 4, "sdar_moe": 4, "llada2_moe": 32}
+FILLINGS = [{}, {"threshold": 0.1}, {"threshold": 0.12, "edit_threshold": 0.05, "max_edit_passes": 2}]
+
+
+@pytest.fixture(scope="module", params=SIZES)
+def model(request, tmp_path_factory):
+    torch.set_num_threads(1)
+    folder = make_checkpoint(tmp_path_factory.mktemp(request.param), request.param, 2, torch.bfloat16)
+    return folder, Oracle(folder, SIZES[request.param])
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_logits_match_transformers(model, backend):
+    (folder, oracle), tokens = model, random_tokens(160, 320)
+    runner = open_runner(folder, backend)
+    np.testing.assert_allclose(all_logits(runner, tokens), oracle.logits(tokens), rtol=0, atol=3e-4)
+
+
+def test_tokens_match_a_cacheless_loop_for_prompts_of_any_length(model):
+    folder, oracle = model
+    size, mask_id = oracle.size, oracle.mask_id
+    prompts = [[11], random_tokens(size, 320), [*random_tokens(2 * size + 1, 320), mask_id, 11]]
+    cases = [(prompt, filling) for prompt in prompts for filling in FILLINGS[size == 32 :]]
+    wanted = [oracle.denoise(prompt, size + 6, **filling) for prompt, filling in cases]
+    assert len(set(map(tuple, wanted))) > len(prompts), "the ways of filling should matter"
+    for backend in BACKENDS:
+        runner, decoding = open_runner(folder, backend), Diffusion(Blocks(size, mask_id), Filling())
+        engine = Engine(
+            runner, Planner(PagePool(runner.page_count), runner.page_size, decoding, 4, 6 * size), decoding
+        )
+        sequences = [
+            Sequence(Request(key, array("i", prompt), size + 6, filling=filling))
+            for key, (prompt, filling) in enumerate(cases)
+        ]
+        for sequence in sequences:
+            engine.add(sequence)
+        while engine.turn(lambda *_: None):
+            pass
+        assert [each.tokens[-each.made :].tolist() for each in sequences] == wanted, backend
+
+
+def test_a_step_that_ends_in_mid_block_never_reaches_the_kernels(model):
+    with pytest.raises(ValueError, match="mid-block"):
+        all_logits(open_runner(model[0]), [1, 2, 3])
+
+
+def test_limits_are_in_whole_blocks(tmp_path):
+    folder = make_checkpoint(tmp_path, "llada2_moe")
+    runner = open_runner(folder, context_length=100, kv_cache_tokens=100)
+    assert (runner.context_length, runner.page_size, runner.page_count) == (96, 32, 3)
+    assert (runner.max_running, runner.max_step_tokens) == (16, 1024)
+    assert open_runner(folder, max_running=40).max_step_tokens == 40 * 64
+    assert open_runner(folder, block_size=8).fingerprint != runner.fingerprint
+    for limit in ("context_length", "kv_cache_tokens", "max_step_tokens"):
+        with pytest.raises(SetupError, match=r"32|64"):
+            open_runner(folder, **{limit: 20})
