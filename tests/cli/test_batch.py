@@ -73,7 +73,7 @@ def test_every_kind_of_line_gets_what_the_client_gets(shoal, cluster, job):
 
 
 def test_flags_are_defaults_that_a_line_overrules(shoal, job, server):
-    job.write(["a", {"prompt": "b", "max_tokens": 1, "choices": ["x"]}])
+    job.write(["a", {"prompt": "b", "max_tokens": 1.0, "choices": ["x"]}])
     shoal(*job.command, "--max-tokens", 9, "--regex", "y", "--chat", "--concurrency", 1)
     _, one, two = (server.received().request for _ in range(3))
     assert (one.chat.messages[0].content, one.max_tokens, one.constraint.regex) == ("a", 9, "y")

@@ -59,7 +59,9 @@ class Reader:
 
     def _native(self, line: Json) -> Plan:
         given = {name: value for name, value in line.items() if value is not None and name not in _COPIED}
-        for name in given:
+        for name, value in given.items():
+            if isinstance(value, float) and value.is_integer():  # As data frames write whole numbers.
+                given[name] = int(value)
             if name not in (known := [*_ARGUMENTS, "messages"]):
                 near = difflib.get_close_matches(name.lower(), known, 1, 0.75)
                 guess = f" (did you mean {near[0]}?)" if near else ""
