@@ -76,6 +76,8 @@ def explain(message: str, tls: Tls | None) -> str:
     if "failed to connect" not in message:
         return message
     cause = message.rpartition("last error: ")[2]
+    if "http1.x server" in cause:
+        return "that is an HTTP port, and this needs the gRPC one"
     if tls is None:
         hung_up = any(each in cause for each in ("Socket closed", "reset by peer", "Broken pipe", "End of"))
         return "it closed the connection; if it uses TLS, give --tls or --tls-ca" if hung_up else cause

@@ -94,7 +94,8 @@ class Port:
                 server.add_secure_port(address, secure) if secure else server.add_insecure_port(address)
             )
         except (OSError, RuntimeError) as error:
-            raise SetupError(f"{flag} {address}: cannot listen there: {error.args[-1]}") from None
+            reason = str(error.args[-1]).partition(" (while")[0]
+            raise SetupError(f"{flag} {address}: cannot listen there: {reason}") from None
         self.address = f"{host}:{self.number}"
 
     async def start(self, add: Callable[[Any, grpc.aio.Server], None], servicer: object) -> None:

@@ -89,4 +89,4 @@ def batch(
         raise CommandError(
             f"{results.failed:,} of {total:,} requests failed, first on {results.first_failure}"
         )
-    note(f"all {total:,} requests succeeded")
+    note(f"{total:,} of {total:,} requests succeeded")
