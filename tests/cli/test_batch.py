@@ -1,3 +1,4 @@
+import asyncio
 import json
 import signal
 import subprocess
@@ -8,6 +9,7 @@ from google.rpc.error_details_pb2 import RetryInfo
 from grpc import StatusCode
 
 from shoal.cli.batch.runner import LOOKAHEAD
+from shoal.cli.batch.slots import Slots
 from shoal.v1 import inference_pb2 as pb
 from tests.cli.processes import SHOAL
 from tests.client.stand_in import HANG, Failure
@@ -105,6 +107,28 @@ def test_overload_and_absence_are_retried(shoal, job):
     job.mishaps = {"a": [FULL, FULL], "b": [Failure(StatusCode.UNAVAILABLE, "draining")]}
     assert shoal(*job.command).returncode == 0
     assert (job.texts(), sorted(job.asked)) == (list("abc"), list("aaabbc"))
+
+
+async def test_a_full_queue_is_kept_full_without_starving_early_lines():
+    slots, inside, order, crowds, refusals = Slots(50), set(), [], [], []
+
+    async def send(place):
+        while True:
+            async with slots.take(place):
+                if len(inside) < 4:
+                    inside.add(place)
+                    crowds.append(len(inside))
+                    for _ in range(10):
+                        await asyncio.sleep(0)
+                    inside.remove(place)
+                    order.append(place)
+                    return slots.answered()
+                refusals.append(place)
+                slots.refused()
+
+    await asyncio.gather(*map(send, range(200)))
+    assert max(abs(place - rank) for rank, place in enumerate(order)) <= 4
+    assert (len(refusals) < 110, crowds.count(4) >= 40) == (True, True)
 
 
 @pytest.mark.parametrize("mishap", [FULL, Failure(StatusCode.UNAUTHENTICATED, "wrong key")])

@@ -45,17 +45,18 @@ def test_an_array_may_be_cut_into_pieces_anywhere(read, monkeypatch):
 
 def test_a_bad_line_spoils_no_other(read, monkeypatch):
     monkeypatch.setattr(records, "LONGEST", 10_000)
-    found = read(b'[1]\n{"a": }\n"caf\xe9"\n' + b"x" * 30_000 + b"\n" + b"[" * 9_000 + b'\n"fine"')
+    found = read(b'["1"]\n{"a": }\n"caf\xe9"\n' + b"x" * 30_000 + b"\n" + b"[" * 9_000 + b'\n"fine"')
     assert [each.line for each in found] == [1, 2, 3, 4, 5, 6]
     problems = ["column 7", "not UTF-8", "longer than", "nested too deeply"]
     assert all(part in each.problem for part, each in zip(problems, found[1:5], strict=True))
-    assert (found[0].value, found[-1].value) == ([1], "fine")
+    assert (found[0].value, found[-1].value) == (["1"], "fine")
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
         (b'[\n"a",\n{"b": oops}\n]', "line 3: not valid JSON"),
+        (b'```json\n[\n  "a"\n]\n```', "line 1: not valid JSON"),
         (b'[\n"a"\n"b"]', "line 3: the array needs a comma"),
         (b'[\n"a",\n"b"', "line 3: the array needs a comma or its closing bracket"),
         (b'[\n"a"\n]\n"b"', "line 4: there is more"),

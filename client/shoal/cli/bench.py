@@ -130,13 +130,14 @@ def _from_file(files: FileFlags, names: list[str] | None, sizes: dict[str, Any])
         sizes = {"requests": len(prompts), "concurrency": WORKLOADS["batch"].concurrency} | sizes
         return replays.Prompts(name="prompts", prompts=prompts, **sizes)
     arrivals = replays.read_trace(files.trace, sizes.get("requests"))
+    sizes = {"requests": len(arrivals), "concurrency": None} | sizes
     return replays.Trace(
         name="trace",
         arrivals=arrivals,
         block_tokens=files.block_tokens or replays.TRACE_BLOCK,
         speed=files.speed or 1,
         fixed_output="output_tokens" in sizes,
-        **{"requests": len(arrivals), "concurrency": None} | sizes,
+        **sizes,
     )
 
 

@@ -19,6 +19,9 @@ _PIECE = 2**16
 _BLANK = " \t\n\ufeff"  # Files that were joined have a BOM in the middle.
 _NOT_BLANK = re.compile(f"[^{_BLANK}]")
 _UNDECODED = re.compile("[\udc80-\udcff]")
+_ARRAY = re.compile(r'\[[ \t]*[\n{"\]]')
+# Also after a comment or a fence: read line by line, its inner strings would pass for requests.
+_INDENTED = re.compile(r'(?:[^\[{"\n].*\n|\n)*+[\[{][ \t]*\n[ \t]+[{"]')
 _DECODER = json.JSONDecoder()
 
 
@@ -41,9 +44,9 @@ class Records:
             self._text.seek(0)
             head = self._text.read(16 * _PIECE).lstrip(_BLANK)
             self._text.seek(0)
-            if head.startswith("[") and not _first_of_several(head):
+            if _ARRAY.match(head) and not _first_of_several(head):
                 yield from _Values(self._text, self.name).of_array()
-            elif re.match(r'\{[ \t]*\n\s*"', head):
+            elif _INDENTED.match(head):
                 yield from _Values(self._text, self.name).in_a_row()
             else:
                 yield from _lines(self._text)

@@ -142,7 +142,7 @@ def _answer(response: pb.GenerateResponse) -> Json:
         {"text": each.text} | {k: v for k, v in asdict(each).items() if v and k not in ("index", "weights")}
         for each in whole.completions
     ]
-    answer = completions[0] if len(completions) == 1 else {"completions": completions}
+    answer: Json = completions[0] if len(completions) == 1 else {"completions": completions}
     if prompt := {k: v for k, v in asdict(whole.prompt).items() if v and k != "weights_version"}:
         answer["prompt"] = prompt
     usage = {"prompt_tokens": whole.usage.prompt_tokens, "completion_tokens": whole.usage.completion_tokens}

@@ -10,6 +10,7 @@ from grpc import StatusCode
 
 from shoal.cli.batch.lines import Json, Reader, failure
 from shoal.cli.batch.output import Output
+from shoal.cli.batch.slots import Slots
 from shoal.cli.records import Record
 from shoal.cli.terminal import CommandError, note
 from shoal.client import AsyncClient, Cancelled, Overloaded, ShoalError, Unavailable, asynchronous, inference
@@ -33,16 +34,15 @@ class Sender(AsyncClient):
 class Runner:
     def __init__(self, sender: Sender, reader: Reader, model: str, concurrency: int, patience: float) -> None:
         self._sender, self._reader, self._model, self._patience = sender, reader, model, patience
-        self._window, self._slots = LOOKAHEAD * concurrency, asyncio.Semaphore(concurrency)
+        self._window, self._slots = LOOKAHEAD * concurrency, Slots(concurrency)
         self._refused_since: float | None = None
         self._noted: set[StatusCode] = set()
 
     async def run(self, records: Iterable[Record], output: Output, finished: Callable[[], None]) -> None:
         waiting: deque[tuple[str, asyncio.Task[Json]]] = deque()
 
-        async def work(record: Record) -> Json:
-            async with self._slots:
-                result = await self._result(record)
+        async def work(place: int, record: Record) -> Json:
+            result = await self._result(place, record)
             finished()
             return result
 
@@ -53,35 +53,41 @@ class Runner:
 
         try:
             async with asyncio.TaskGroup() as group:
-                for record in records:
-                    waiting.append((self._reader.digest(record), group.create_task(work(record))))
+                for place, record in enumerate(records):
+                    waiting.append((self._reader.digest(record), group.create_task(work(place, record))))
                     await write_until(self._window - 1)
                 await write_until(0)
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
 
-    async def _result(self, record: Record) -> Json:
+    async def _result(self, place: int, record: Record) -> Json:
         try:
             plan = self._reader.plan(record, self._model)
-            return plan.result([await self._send(each) for each in plan.requests])
+            return plan.result([await self._send(place, each) for each in plan.requests])
         except (ShoalError, BadField) as error:
             return failure(record, error)
 
-    async def _send(self, request: pb.GenerateRequest) -> pb.GenerateResponse:
+    async def _send(self, place: int, request: pb.GenerateRequest) -> pb.GenerateResponse:
         """What is no fault of the line's never becomes its result: it is retried, or it stops the run."""
         pause = FIRST_PAUSE
         while True:
-            try:
-                response = await self._sender.send(request)
-                break
-            except (Overloaded, Unavailable, Cancelled) as error:
-                self._refused(error)
-                await asyncio.sleep(max(pause, getattr(error, "retry_after", 0)) * random.uniform(1, 1.5))
-                pause = min(2 * pause, LONGEST_PAUSE)
-            except ShoalError as error:
-                if error.code in (StatusCode.UNAUTHENTICATED, StatusCode.UNIMPLEMENTED):
-                    raise CommandError(str(error)) from None
-                raise
+            async with self._slots.take(place):
+                try:
+                    response = await self._sender.send(request)
+                    self._slots.answered()
+                    break
+                except (Overloaded, Unavailable, Cancelled) as error:
+                    self._refused(error)
+                    if isinstance(error, Overloaded):
+                        self._slots.refused()
+                        if self._slots.taken > 1:  # The end of another request will make room.
+                            continue
+                    await asyncio.sleep(max(pause, getattr(error, "retry_after", 0)) * random.uniform(1, 1.5))
+                    pause = min(2 * pause, LONGEST_PAUSE)
+                except ShoalError as error:
+                    if error.code in (StatusCode.UNAUTHENTICATED, StatusCode.UNIMPLEMENTED):
+                        raise CommandError(str(error)) from None
+                    raise
         self._refused_since = None
         if any(each.finish_reason == pb.FINISH_REASON_ABORTED for each in response.completions):
             raise Cancelled("the request was aborted")
