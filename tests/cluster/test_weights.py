@@ -159,22 +159,47 @@ def test_an_update_waits_for_a_running_stream_while_the_rest_serve_and_outlives_
     serves(pair, "new", fresh["b"])
 
 
-def test_a_worker_whose_swap_finds_other_contents_serves_nothing_until_they_are_right(
-    start_cluster, models, fresh, tmp_path
+def test_a_worker_whose_swap_finds_other_contents_serves_nothing_and_the_rest_go_on_until_they_are_right(
+    pair, models, fresh, tmp_path
 ):
-    cluster = start_cluster()
+    pair.admin.update_weights(models["a"], version="old")
     shutil.copytree(models["b"], tmp_path, dirs_exist_ok=True)
-    stream = cluster.start_endless()
-    call = cluster.admin.update_weights.submit(tmp_path, version="new")
-    wait_until(lambda: cluster.status().weights_version == "new")
+    streams = [pair.start_endless(), pair.start_endless()]
+    call = pair.admin.update_weights.submit(tmp_path, version="new")
+    wait_until(lambda: pair.status().weights_version == "new")
     shutil.copytree(models["c"], tmp_path, dirs_exist_ok=True)
-    stream.close()
-    assert (call.result().success, "has changed" in call.result().message) == (False, True)
-    waiting = cluster.client.submit(PROMPT, **FIELDS)
-    wait_until(lambda: cluster.status().queued_requests == 1)
-    assert cluster.status().workers[0].state == "updating"
+    for stream in streams:
+        stream.close()
+    assert [each.success for each in call.result().results] == [False, False]
+    assert "has changed" in call.result().message
+    states = {each.state: each.worker_id for each in pair.status().workers}
+    assert states.keys() == {"updating", "ready"}
+    for answer in [each.result() for each in [pair.client.submit(PROMPT, **FIELDS) for _ in range(4)]]:
+        assert (answer.diagnostics.worker_ids, versions(answer), bits(answer)) == (
+            (states["ready"],),
+            ["old"],
+            fresh["a"],
+        )
     shutil.copytree(models["b"], tmp_path, dirs_exist_ok=True)
-    assert bits(waiting.result()) == fresh["b"]
+    wait_until(
+        lambda: {(each.state, each.weights_version) for each in pair.status().workers} == {("ready", "new")}
+    )
+    serves(pair, "new", fresh["b"])
+
+
+def test_a_worker_that_dies_before_its_swap_is_a_failed_result_and_comes_back_updated(pair, models, fresh):
+    stream = pair.start_endless()
+    victim = pair.workers[pair.busy_worker()]
+    call = pair.admin.update_weights.submit(models["c"], version="newer")
+    wait_until(lambda: "newer" in [each.weights_version for each in pair.status().workers])
+    victim.kill()
+    assert (sorted(each.success for each in call.result().results), "was lost" in call.result().message) == (
+        [False, True],
+        True,
+    )
+    stream.close()
+    victim.start()
+    serves(pair.wait_ready(2), "newer", fresh["c"])
 
 
 def test_desired_state_survives_a_restart_in_mid_update_and_one_of_the_whole_cluster(

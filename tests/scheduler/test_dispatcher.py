@@ -3,14 +3,15 @@
 import asyncio
 from array import array
 from collections import Counter
+from contextlib import closing
 
 import pytest
 from opentelemetry.sdk.trace import TracerProvider
 
-from shoal.runtime.errors import Code
+from shoal.runtime.errors import Code, SetupError
 from shoal.runtime.settings import SchedulerSettings
 from shoal.runtime.tracing import Tracing
-from shoal.scheduler.desired import StateFile, Weights
+from shoal.scheduler.desired import DesiredState, StateFile, Weights
 from shoal.scheduler.dispatcher import Dispatcher
 from shoal.scheduler.fleet import Fleet
 from shoal.v1.cluster_pb2 import Close, CommandResult, Job, JoinRequest, Report, Room
@@ -23,14 +24,14 @@ class Scene:
         self.fleet = Fleet(settings, self.file, self.dispatcher, tracing, lambda: None)
         self.origin, self.count = self.dispatcher.connect("words"), 0
 
-    async def join(self, *names, slots=64, vocabulary="words"):
+    async def join(self, *names, slots=64, vocabulary="words", context=4096, checkpoint="c"):
         async def ask(command, timeout):
             return CommandResult(success=True)
 
         for name in names:
-            sizes = {"context_length": 4096, "kv_capacity_tokens": 10**6, "max_running": slots}
+            sizes = {"context_length": context, "kv_capacity_tokens": 10**6, "max_running": slots}
             self.fleet.admit(
-                JoinRequest(worker_id=name, checkpoint="c", vocabulary=vocabulary, **sizes), "", ask
+                JoinRequest(worker_id=name, checkpoint=checkpoint, vocabulary=vocabulary, **sizes), "", ask
             )
             self.report(name, slots)
         await asyncio.sleep(0)
@@ -134,7 +135,7 @@ async def test_low_priority_ages_past_later_arrivals_but_never_preempts(make):
     scene.report("a", 1)
     running = scene.submit()
     young, old = scene.submit(), scene.submit(priority=-1, age_seconds=11)
-    assert (scene.dispatcher.queue.first(), old.worker_id, young.worker_id) == (old, None, None)
+    assert (scene.dispatcher.queue.main.first(), old.worker_id, young.worker_id) == (old, None, None)
     assert scene.submit(priority=-1, age_seconds=9).rank > young.rank
     scene.finish(running)
     assert old.worker_id == "a"
@@ -153,14 +154,58 @@ async def test_a_request_that_has_waited_long_is_not_put_aside_again(make, wait)
     assert (scene.submit(priority=1).worker_id, scene.submit(priority=2).worker_id) == (None, "a")
 
 
-async def test_a_resumed_request_stays_with_its_weights_and_a_suspect_runs_alone(make):
+async def test_a_resumed_request_stays_with_its_weights(make):
     await (scene := make()).join("new", "old")
     scene.fleet.members["old"].weights = Weights(version="v0")
-    held = [scene.submit(resumed=True, weights_version="v0") for _ in range(5)]
-    assert {each.worker_id for each in held} == {"old"}
-    assert scene.submit(alone=True, resumed=True).worker_id == "new"
-    assert {scene.submit().worker_id for _ in range(5)} == {"old"}
-    assert scene.submit(alone=True, resumed=True).worker_id is None
+    assert {scene.submit(resumed=True, weights_version="v0").worker_id for _ in range(5)} == {"old"}
+
+
+async def test_a_suspect_gets_the_emptiest_worker_to_itself_until_it_has_made_a_token(make):
+    await (scene := make()).join("a", "b")
+    tickets = [scene.submit() for _ in range(3)]
+    [(fuller, _), (emptier, _)] = Counter(each.worker_id for each in tickets).most_common()
+    suspect = scene.submit(alone=True, resumed=True)
+    assert list(scene.fleet.members[emptier].lane.tickets.values()) == [suspect]
+    assert {scene.submit().worker_id for _ in range(5)} == {fuller}
+    scene.dispatcher.acquit(suspect.id)
+    assert scene.submit().worker_id == emptier
+
+
+async def test_a_request_that_only_a_large_worker_can_hold_waits_for_one_and_blocks_nobody(make):
+    scene = make(worker_wait=0.01)
+    await scene.join("small", context=100)
+    await scene.join("large", slots=1)
+    running, waiting = scene.submit(max_tokens=1000), scene.submit(max_tokens=1000)
+    assert (running.worker_id, waiting.worker_id, scene.submit().worker_id) == ("large", None, "small")
+    scene.fleet.remove(scene.fleet.members["large"])
+    resumed = scene.submit(id=running.id, max_tokens=1000, resumed=True)
+    assert (await scene.failures(), scene.submit().worker_id) == ([], "small")
+    await scene.join("again", slots=1)
+    assert {resumed.worker_id, waiting.worker_id} == {"again", None}
+
+    scene.fleet.remove(scene.fleet.members["again"])
+    while not (failures := await scene.failures()):
+        pass
+    assert (failures[0].code, "that can hold 1,010 tokens" in failures[0].message) == (Code.UNAVAILABLE, True)
+
+
+async def test_one_that_has_aged_to_the_front_holds_up_no_preemption(make):
+    await (scene := make(ageing=10)).join("a", slots=2)
+    scene.report("a", 1)
+    scene.submit()
+    assert (scene.submit(age_seconds=400).worker_id, scene.submit(priority=5).worker_id) == (None, "a")
+
+
+async def test_after_a_restart_a_stranger_cannot_take_the_cluster_before_its_own_workers_are_back(
+    make, tmp_path
+):
+    with closing(StateFile(tmp_path)) as file:
+        file.write(saved := DesiredState("c", Weights("/new", "f", "v3")))
+    scene = make()
+    with pytest.raises(SetupError, match="not the one that the others started from"):
+        await scene.join("stranger", checkpoint="x")
+    await scene.join("own")
+    assert scene.file.read() == saved
 
 
 async def test_what_can_never_run_fails_when_the_first_worker_comes_and_blocks_nothing(make):
@@ -184,7 +229,7 @@ async def test_the_wait_for_a_worker_does_not_run_during_a_pause(make):
     scene.dispatcher.paused = True
     ticket = scene.submit()
     await asyncio.sleep(0.01)
-    assert scene.dispatcher.queue.first() is ticket
+    assert list(scene.dispatcher.queue) == [ticket]
     scene.dispatcher.paused = False
     scene.dispatcher.dispatch()
     assert [each.reason for each in await scene.failures()] == ["NO_WORKER"]

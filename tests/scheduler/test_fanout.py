@@ -63,13 +63,13 @@ async def test_watchers_share_a_round_get_separate_copies_and_outlive_the_one_th
         await gate.wait()
         return [[len(rounds)]]
 
-    first, second, third = (asyncio.create_task(watching.watch(work)) for _ in range(3))
+    first, second, third = (asyncio.create_task(watching.watch("w", work)) for _ in range(3))
     await settle()
     first.cancel()
     gate.set()
     (await second)[0].append("changed")
     assert await third == [[1]]
-    assert await watching.watch(work) == [[2]]
+    assert await watching.watch("w", work) == [[2]]
 
 
 async def test_silence_is_a_failed_result_beside_the_real_ones():

@@ -129,10 +129,13 @@ class Order(_message.Message):
     JOB_FIELD_NUMBER: _builtins.int
     CLOSE_FIELD_NUMBER: _builtins.int
     BATCH_END_FIELD_NUMBER: _builtins.int
+    ACQUITTED_FIELD_NUMBER: _builtins.int
     hello: _builtins.str
     """First on a stream: a tokenizer's vocabulary, or the worker's lease."""
     batch_end: _builtins.int
     """The number of the batch that the jobs before it formed."""
+    acquitted: _builtins.int
+    """This job, which ran alone, has made a token and may have company again."""
     @_builtins.property
     def job(self) -> Global___Job: ...
     @_builtins.property
@@ -144,12 +147,13 @@ class Order(_message.Message):
         job: Global___Job | None = ...,
         close: Global___Close | None = ...,
         batch_end: _builtins.int = ...,
+        acquitted: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["batch_end", b"batch_end", "close", b"close", "hello", b"hello", "job", b"job", "kind", b"kind"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["acquitted", b"acquitted", "batch_end", b"batch_end", "close", b"close", "hello", b"hello", "job", b"job", "kind", b"kind"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_end", b"batch_end", "close", b"close", "hello", b"hello", "job", b"job", "kind", b"kind"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acquitted", b"acquitted", "batch_end", b"batch_end", "close", b"close", "hello", b"hello", "job", b"job", "kind", b"kind"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["hello", "job", "close", "batch_end"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["hello", "job", "close", "batch_end", "acquitted"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -383,7 +387,7 @@ Global___ReportFrame: _TypeAlias = ReportFrame  # noqa: Y015
 
 @_typing.final
 class Report(_message.Message):
-    """Sent once per step, and at least every second while the worker holds a request."""
+    """Sent once per step, and at least every second."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

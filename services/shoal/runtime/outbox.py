@@ -5,13 +5,14 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Generic, TypeVar
 
+import grpc
 from google.protobuf.message import Message
 
 Item = TypeVar("Item", bound=Message)
 
 FRAME_BYTES = 2**20
 
-# A worker that holds requests reports at least this often, even in the middle of a long step.
+# A worker reports at least this often, even in the middle of a long step.
 HEARTBEAT_SECONDS = 1.0
 
 
@@ -46,5 +47,5 @@ class Outbox(Generic[Item]):
             items = await self.take()
             try:
                 await write(items)
-            except Exception:
+            except (grpc.aio.BaseError, asyncio.InvalidStateError):
                 return

@@ -12,7 +12,7 @@ from google.protobuf.duration_pb2 import Duration
 from shoal.runtime.calls import Call, Context, Door
 from shoal.runtime.constraints import check_constraint
 from shoal.runtime.errors import Code, RequestError, SetupError, invalid
-from shoal.scheduler.control import Control
+from shoal.scheduler.control import STATUS_SECONDS, Control
 from shoal.scheduler.desired import check_limits
 from shoal.scheduler.dispatcher import Dispatcher
 from shoal.scheduler.fanout import Queueing, Watching
@@ -20,11 +20,11 @@ from shoal.scheduler.fleet import Fleet
 from shoal.scheduler.operations import Operations
 from shoal.v1 import admin_pb2 as pb
 from shoal.v1 import admin_pb2_grpc
-from shoal.v1.cluster_pb2 import Command
+from shoal.v1.cluster_pb2 import Command, CommandResult
 
 Work = Callable[[Control], Awaitable[pb.ControlResponse]]
 
-STATUS_SECONDS = 2.0
+CATCH_UP_SECONDS = 2.0
 QUICK_SECONDS = 30.0
 LOAD_SECONDS = 600.0
 MAX_TIMEOUT_SECONDS = 86_400
@@ -53,14 +53,15 @@ class AdminService(admin_pb2_grpc.AdminServiceServicer):
     def __init__(self, fleet: Fleet, dispatcher: Dispatcher, door: Door) -> None:
         self._fleet, self._dispatcher, self._door = fleet, dispatcher, door
         self._changes = Queueing()
-        self._statuses: Watching[list[pb.WorkerStatus]] = Watching()
+        self._statuses: Watching[CommandResult] = Watching()
+        self._catching_up: asyncio.Task[None] | None = None
         self._operations = Operations()
 
     async def GetCluster(self, request: pb.GetClusterRequest, context: Context) -> pb.GetClusterResponse:
         async with self._door.call("GetCluster", context) as call:
             control = self._control(call, _within(STATUS_SECONDS, call.deadline))
             return pb.GetClusterResponse(
-                workers=await self._statuses.watch(control.statuses),
+                workers=await control.statuses(self._statuses),
                 queued_requests=len(self._dispatcher.queue),
                 paused=self._fleet.desired.paused,
                 weights_version=self._fleet.desired.weights.version,
@@ -83,7 +84,21 @@ class AdminService(admin_pb2_grpc.AdminServiceServicer):
                 )
             if len(request.version) > MAX_VERSION_LENGTH:
                 raise invalid(f"version is over {MAX_VERSION_LENGTH} characters")
-            return await run(lambda control: control.update_weights(request.source, request.version))
+
+            async def update(control: Control) -> pb.ControlResponse:
+                response = await control.update_weights(request.source, request.version)
+                if self._catching_up is None or self._catching_up.done():
+                    self._catching_up = asyncio.create_task(self._catch_up(control))
+                return response
+
+            return await run(update)
+
+    async def _catch_up(self, control: Control) -> None:
+        """Swaps the workers that an update had to leave behind, once none is still failing at it."""
+        while self._fleet.behind():
+            await asyncio.sleep(CATCH_UP_SECONDS)
+            if not any(member.problem for member in self._fleet.members.values()):
+                await self._changes.enqueue(lambda: control.roll(self._fleet.behind(), wary=True))
 
     async def Pause(self, request: pb.PauseRequest, context: Context) -> pb.ControlResponse:
         async with self._call("Pause", context, request.options, _CHANGE) as run:

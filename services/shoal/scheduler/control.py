@@ -12,12 +12,14 @@ from shoal.runtime.errors import Code, RequestError
 from shoal.runtime.tracing import Tracing
 from shoal.scheduler.desired import Weights
 from shoal.scheduler.dispatcher import Dispatcher
-from shoal.scheduler.fanout import Results, ask_each, merge
+from shoal.scheduler.fanout import Results, Watching, ask_each, merge
 from shoal.scheduler.fleet import Fleet, default_version
 from shoal.scheduler.member import Member
 from shoal.v1 import admin_pb2
 from shoal.v1.admin_pb2 import ControlResponse
 from shoal.v1.cluster_pb2 import Command, CommandResult
+
+STATUS_SECONDS = 2.0
 
 _KEPT = "; the change is kept for those that join"
 _STATUS = Command(status=admin_pb2.GetClusterRequest())
@@ -36,9 +38,16 @@ class Control:
     async def broadcast(self, command: Command) -> ControlResponse:
         return merge(await self._ask(command))
 
-    async def statuses(self) -> list[admin_pb2.WorkerStatus]:
+    async def statuses(self, rounds: Watching[CommandResult]) -> list[admin_pb2.WorkerStatus]:
+        """Callers share each worker's answer, and each waits for it only as long as it has."""
+
+        async def question(member: Member, traceparent: str) -> CommandResult:
+            command = Command(status=_STATUS.status, traceparent=traceparent)
+            return await rounds.watch(member.id, lambda: member.ask(command, STATUS_SECONDS))
+
+        results = await ask_each(self.fleet.members.values(), question, self.timeout, self.tracing, self.span)
         statuses = []
-        for worker_id, result in sorted((await self._ask(_STATUS)).items()):
+        for worker_id, result in sorted(results.items()):
             if member := self.fleet.members.get(worker_id):
                 status, identity = result.status, member.identity
                 status.state = member.state if result.success else admin_pb2.WORKER_STATE_UNRESPONSIVE
@@ -65,12 +74,25 @@ class Control:
         fingerprint = fingerprints.pop()
         weights = Weights(source, fingerprint, version or default_version(fingerprint))
         self.fleet.save(replace(self.fleet.desired, weights=weights))
+        return merge(await self.roll(list(self.fleet.members.values())), _KEPT)
+
+    async def roll(self, waiting: list[Member], wary: bool = False) -> Results:
+        """Swaps one at a time. Once one has failed, no more are given up for files that have changed."""
+        weights = self.fleet.desired.weights
         results: Results = {}
-        waiting = list(self.fleet.members.values())
         while waiting:  # Those with the least to finish go first, so that the new weights are soon in use.
             waiting.remove(member := min(waiting, key=lambda each: (each.serving, len(each.lane.tickets))))
+            if wary and member.serving:
+                check = await self._ask(Command(check_weights=weights.source), [member])
+                if check[member.id].fingerprint != weights.fingerprint:
+                    message = (
+                        f"{member.id} serves {member.weights.version} until {weights.source} is as it was"
+                    )
+                    results[member.id] = CommandResult(message=message)
+                    continue
             results |= await self._swap(member, weights)
-        return merge(results, _KEPT)
+            wary |= not all(result.success for result in results.values())
+        return results
 
     async def _swap(self, member: Member, weights: Weights) -> Results:
         member.updating = True
@@ -81,7 +103,10 @@ class Control:
                         await asyncio.wait_for(member.lane.empty.wait(), self.timeout)
                 self.dispatcher.recall(member)
             if self.fleet.members.get(member.id) is not member:
-                return {}  # If it comes back, it joins with the new weights.
+                lost = CommandResult(
+                    message=f"{member.id} was lost; if it comes back, it gets the new weights"
+                )
+                return {} if member.leaving else {member.id: lost}
             member.weights = weights
             return await self._converge([member])
         finally:
@@ -140,13 +165,14 @@ class Control:
         response.success |= not results
         return response
 
-    async def _ask(self, command: Command) -> Results:
+    async def _ask(self, command: Command, members: Iterable[Member] | None = None) -> Results:
         async def question(member: Member, traceparent: str) -> CommandResult:
             own = Command(traceparent=traceparent)
             own.MergeFrom(command)
             return await member.ask(own, self.timeout)
 
-        return await ask_each(self.fleet.members.values(), question, self.timeout, self.tracing, self.span)
+        chosen = self.fleet.members.values() if members is None else members
+        return await ask_each(chosen, question, self.timeout, self.tracing, self.span)
 
     async def _converge(self, members: Iterable[Member] | None = None) -> Results:
         async def question(member: Member, traceparent: str) -> CommandResult:

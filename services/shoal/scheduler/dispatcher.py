@@ -14,7 +14,7 @@ from shoal.runtime.settings import SchedulerSettings
 from shoal.runtime.tracing import Tracing
 from shoal.scheduler.member import Member
 from shoal.scheduler.queue import Queue
-from shoal.scheduler.routing import choose, takers
+from shoal.scheduler.routing import choose, emptiest, takers
 from shoal.scheduler.ticket import Origin, Ticket
 from shoal.v1.cluster_pb2 import Capacity, Close, Job, Notice, Order, Report, Returned
 
@@ -33,7 +33,8 @@ class Dispatcher:
         self._origin_numbers = itertools.count(1)
         self._capacity: Capacity | None = None  # None while no worker is present
         self._announced: Capacity | None = None
-        self._workerless_since: float | None = None
+        self._smallest = 0  # of the present workers' capacities
+        self._unpaused_since: float | None = None
         self._give_up_timer: asyncio.TimerHandle | None = None
 
     def connect(self, vocabulary: str) -> Origin:
@@ -61,7 +62,7 @@ class Dispatcher:
             return
         self.tickets[ticket.id] = ticket
         self._by_request_id.setdefault(job.request_id, ticket)
-        self.queue.add(ticket)
+        self._enqueue(ticket)
         ticket.enter("queue")
         origin.notices.put(Notice(accepted=job.id))
 
@@ -72,6 +73,10 @@ class Dispatcher:
             self._remove(ticket, Code(close.code) if close.code else None)
         elif ticket.sent and ticket.worker_id:
             self.members[ticket.worker_id].lane.orders.put(Order(close=close))
+
+    def acquit(self, job_id: int) -> None:
+        if ticket := self.tickets.get(job_id):
+            ticket.alone = False
 
     def find(self, request_id: str) -> Ticket | None:
         return self._by_request_id.get(request_id)
@@ -96,7 +101,7 @@ class Dispatcher:
             if origin := self._origins.get(delivery.origin):
                 origin.notices.put(Notice(outputs=delivery.outputs))
         member.lane.report(report)
-        if (first := self.queue.first()) and takers(first, [member]):
+        if self.queue and any(takers(ticket, [member]) for ticket in self.queue.heads()):
             self.dispatch()
         if report.leaving and not member.leaving:
             member.leaving = True
@@ -104,16 +109,19 @@ class Dispatcher:
 
     def members_changed(self) -> None:
         present = [member for member in self.members.values() if member.present]
-        before, self._capacity = self._capacity, None
+        before, self._capacity = (self._capacity, self._smallest), None
+        self._smallest = min((member.capacity for member in present), default=0)
         if present:
             largest = max(present, key=lambda member: member.capacity)
             self._capacity = Capacity(
                 sequence_tokens=largest.capacity, vocabulary=largest.identity.vocabulary
             )
-        if self._capacity != before:
+        if (self._capacity, self._smallest) != before:
             for ticket in list(self.queue):
                 if error := self._never(ticket):
                     self._fail(ticket, error)
+                else:
+                    self._enqueue(ticket)
         if self._capacity != self._announced and any(member.settled for member in present):
             self._announced = self._capacity
             for origin in self._origins.values():
@@ -125,40 +133,63 @@ class Dispatcher:
 
     def dispatch(self) -> None:
         """Call it after anything that brings work or makes room."""
-        while not self.paused and (ticket := self.queue.first()):
-            if ticket.deadline is not None and ticket.deadline <= time.monotonic():
-                self._fail(ticket, RequestError(Code.DEADLINE_EXCEEDED, "the deadline passed in the queue"))
-            elif members := takers(ticket, self.members.values()):
-                self.queue.discard(ticket)
-                choose(ticket, members).lane.add(ticket)
-            else:
-                break
-        if self._capacity or self.paused:
-            self._workerless_since = None
-        elif self._workerless_since is None:
-            self._workerless_since = time.monotonic()
-        if self._workerless_since is not None and not self._give_up_timer:
+        if self.paused:
+            self._unpaused_since = None
+            return
+        self._unpaused_since = self._unpaused_since or time.monotonic()
+        queue, members = self.queue, list(self.members.values())
+        while (ticket := queue.large.first()) and self._place(ticket, members):
+            pass
+        if ticket and (kept := emptiest(ticket, members)):
+            members.remove(kept)  # Or else smaller requests would take each bit of room as it came.
+        while (ticket := queue.main.first()) and self._place(ticket, members):
+            pass
+        # One that has aged to the front holds up no preemption.
+        while (ticket := queue.urgent.first()) and self._place(
+            ticket, [member for member in members if not member.lane.has_room(ticket)]
+        ):
+            pass
+        if queue.stranded and not self._give_up_timer:
             self._give_up()
+
+    def _enqueue(self, ticket: Ticket) -> None:
+        fits = self._capacity is not None and ticket.length <= self._capacity.sequence_tokens
+        ticket.has_fitted |= fits
+        self.queue.put(ticket, large=ticket.length > self._smallest, stranded=not fits)
+
+    def _place(self, ticket: Ticket, members: list[Member]) -> bool:
+        """Whether it left the queue."""
+        if ticket.deadline is not None and ticket.deadline <= time.monotonic():
+            self._fail(ticket, RequestError(Code.DEADLINE_EXCEEDED, "the deadline passed in the queue"))
+            return True
+        if ticket.alone and (cleared := emptiest(ticket, members)):
+            self.recall(cleared)  # It needs the worker only until its first token.
+        if not (able := takers(ticket, members)):
+            return False
+        self.queue.discard(ticket)
+        choose(ticket, able).lane.add(ticket)
+        return True
 
     def _give_up(self) -> None:
         """Fails the requests that have waited long enough for a worker, and sets a timer for the next."""
-        self._give_up_timer, wait = None, self._settings.worker_wait
-        while self._workerless_since is not None and (ticket := next(iter(self.queue), None)):
-            if (left := max(ticket.queued_at, self._workerless_since) + wait - time.monotonic()) > 0:
+        self._give_up_timer, wait, stranded = None, self._settings.worker_wait, self.queue.stranded
+        while self._unpaused_since is not None and (ticket := next(iter(stranded), None)):
+            if (left := max(stranded[ticket], self._unpaused_since) + wait - time.monotonic()) > 0:
                 self._give_up_timer = asyncio.get_running_loop().call_later(left, self._give_up)
                 return
+            which = f"that can hold {ticket.length:,} tokens " if self._capacity else ""
             why = "".join(f"; {each.id}: {each.problem}" for each in self.members.values() if each.problem)
-            message = f"no worker was available for {wait:g} s (--worker-wait){why}"
+            message = f"no worker {which}was available for {wait:g} s (--worker-wait){why}"
             self._fail(ticket, RequestError(Code.UNAVAILABLE, message, reason="NO_WORKER"))
 
     def _never(self, ticket: Ticket) -> RequestError | None:
-        """Why no present worker could ever run it."""
+        """Why it cannot run in this cluster. One that a worker could once hold waits for such a worker."""
         if self._capacity is None:
             return None
         if ticket.origin.vocabulary != self._capacity.vocabulary:
             message = "the tokenizer and the workers have different vocabularies; give them the same --model"
             return RequestError(Code.UNAVAILABLE, message, reason="MODEL_MISMATCH")
-        if ticket.length > (most := self._capacity.sequence_tokens):
+        if not ticket.has_fitted and ticket.length > (most := self._capacity.sequence_tokens):
             prompt = ticket.job.prompt_tokens
             rest = "max_tokens" if ticket.job.HasField("max_tokens") else "the least output"
             return invalid(

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from copy import deepcopy
 from typing import Any, Generic, TypeVar
 
@@ -59,15 +59,16 @@ class Queueing:
 
 
 class Watching(Generic[T]):
-    """Concurrent callers share one round, and each gets its own copy of the result."""
+    """Concurrent callers share one call to each worker, and each gets its own copy of the result."""
 
     def __init__(self) -> None:
-        self._round: asyncio.Task[T] | None = None
+        self._rounds: dict[str, asyncio.Future[T]] = {}
 
-    async def watch(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        if self._round is None or self._round.done():
-            self._round = asyncio.create_task(work())
-        return deepcopy(await asyncio.shield(self._round))
+    async def watch(self, worker_id: str, work: Callable[[], Awaitable[T]]) -> T:
+        if (shared := self._rounds.get(worker_id)) is None:
+            shared = self._rounds[worker_id] = asyncio.ensure_future(work())
+            shared.add_done_callback(lambda _: self._rounds.pop(worker_id))
+        return deepcopy(await asyncio.shield(shared))
 
 
 async def ask_each(

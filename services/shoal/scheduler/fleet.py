@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
@@ -16,6 +17,9 @@ from shoal.scheduler.member import Ask, Member
 from shoal.v1.cluster_pb2 import CommandResult, Desired, JoinRequest
 
 log = logging.getLogger(__name__)
+
+# A cluster counts as empty only when its own workers have had this long to come back.
+REJOIN_SECONDS = 5.0
 
 
 def default_version(fingerprint: str) -> str:
@@ -37,6 +41,7 @@ class Fleet:
         self.members = dispatcher.members
         self.desired = file.read()
         dispatcher.paused = self.desired.paused
+        self._kept_until = time.monotonic() + REJOIN_SECONDS * bool(self.desired.checkpoint)
         if self.desired.weights.source:
             log.info("%s names the weights %s", file.path, self.desired.weights.version)
         if self.desired.paused:
@@ -65,6 +70,8 @@ class Fleet:
     def remove(self, member: Member) -> None:
         self._dispatcher.recall(member, lost=True)
         del self.members[member.id]
+        if self.desired.weights.source or self._dispatcher.tickets:  # A stranger could spoil these.
+            self._kept_until = time.monotonic() + REJOIN_SECONDS
         member.close()
         member.lane.batcher.close()
         self._dispatcher.members_changed()
@@ -87,6 +94,9 @@ class Fleet:
             max_step_tokens=self.worker_limit("max_step_tokens", member.identity),
         )
         return member.become(desired, traceparent)
+
+    def behind(self) -> list[Member]:
+        return [member for member in self.members.values() if member.weights != self.desired.weights]
 
     def named(self, worker_ids: Iterable[str]) -> list[Member]:
         if unknown := sorted(set(worker_ids) - self.members.keys()):
@@ -116,7 +126,7 @@ class Fleet:
         desired = self.desired
         belongs = desired.checkpoint in {identity.checkpoint, identity.cluster_checkpoint} - {""}
         if not belongs and identity.checkpoint != desired.weights.fingerprint:
-            if self.members:
+            if self.members or time.monotonic() < self._kept_until:
                 raise SetupError(
                     f"this worker's checkpoint ({default_version(identity.checkpoint)}) is not the one that"
                     f" the others started from ({default_version(desired.checkpoint)}); check --model"

@@ -19,7 +19,7 @@ HISTORY_PER_WORKER = 25  # requests
 def takers(ticket: Ticket, members: Iterable[Member]) -> list[Member]:
     """Those that it may go to now. If there are none, it waits."""
     able = [member for member in members if member.serving and member.capacity >= ticket.length]
-    if version := ticket.job.weights_version:
+    if (version := ticket.job.weights_version) and not ticket.alone:
         same = [member for member in able if member.weights.version == version]
         if 0 < len(same) < len(able):
             # It waits its turn there rather than here, where it would hold up those that can go anywhere.
@@ -52,6 +52,13 @@ def choose(ticket: Ticket, members: list[Member]) -> Member:
     return best
 
 
+def emptiest(ticket: Ticket, members: Iterable[Member]) -> Member | None:
+    """Where room for it is soonest made."""
+    able = [member for member in members if member.serving and member.capacity >= ticket.length]
+    free = [member for member in able if not any(each.alone for each in member.lane.tickets.values())]
+    return min(free, key=lambda member: len(member.lane.tickets), default=None)
+
+
 def _cached_share(ticket: Ticket, cached: set[int]) -> float:
     """Prefixes are evicted from their ends, so the pages that a worker has are the first ones."""
     pages = ticket.pages
@@ -62,7 +69,7 @@ def _cached_share(ticket: Ticket, cached: set[int]) -> float:
 
 def _is_open(member: Member, ticket: Ticket) -> bool:
     held = next(iter(member.lane.tickets.values()), None)
-    return held is None or not (ticket.job.alone or held.job.alone or member.lane.batcher.full)
+    return held is None or not (ticket.alone or held.alone or member.lane.batcher.full)
 
 
 def _would_preempt(member: Member, ticket: Ticket) -> bool:

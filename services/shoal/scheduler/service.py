@@ -51,6 +51,8 @@ class SchedulerService(cluster_pb2_grpc.SchedulerServiceServicer):
                         dispatcher.submit(pb.Job.FromString(order.job.SerializeToString()), origin)
                     elif order.HasField("close"):
                         dispatcher.close(order.close)
+                    elif order.HasField("acquitted"):
+                        dispatcher.acquit(order.acquitted)
                 dispatcher.dispatch()
                 frame = await anext(frames, None)
         finally:

@@ -35,6 +35,8 @@ class Ticket:
         self.waited = 0.0  # in the queue
         self.displaced_at: float | None = None  # when a higher priority first took its place at a worker
         self._ageing = ageing
+        self.alone = job.alone
+        self.has_fitted = job.resumed  # some worker's cache
         self.worker_id: str | None = None
         self.sent = False
         self._tracing = tracer

@@ -32,6 +32,7 @@ class Link:
         self._open: dict[int, Generation] = {}
         self._by_request_id: dict[str, Generation] = {}
         self._patience: dict[int, asyncio.TimerHandle] = {}  # of those that wait for the scheduler
+        self._suspects: set[int] = set()
         self._orders: Outbox[pb.Order] | None = None
         self._scheduler: tuple[SchedulerServiceAsyncStub, Key] | None = None
 
@@ -67,7 +68,9 @@ class Link:
 
     def _send(self, generation: Generation) -> None:
         if self._orders:
-            self._orders.put(pb.Order(job=generation.next_attempt()))
+            self._orders.put(pb.Order(job=(job := generation.next_attempt())))
+            if job.alone:
+                self._suspects.add(job.id)
             return
         address, wait = self._settings.scheduler, self._settings.scheduler_wait
         message = f"the scheduler at {address} was away for {wait:g} s (--scheduler-wait)"
@@ -79,6 +82,7 @@ class Link:
             self._orders.put(pb.Order(close=close))
         if not close.HasField("completion"):
             del self._by_request_id[self._open.pop(close.id).plan.request_id]
+            self._suspects.discard(close.id)
             if timer := self._patience.pop(close.id, None):
                 timer.cancel()
 
@@ -131,6 +135,9 @@ class Link:
     def _deliver(self, outputs: pb.Outputs) -> None:
         worker_id, version = outputs.worker_id, outputs.weights_version
         for output in outputs.items:
+            if output.id in self._suspects and output.tokens and self._orders:
+                self._suspects.remove(output.id)
+                self._orders.put(pb.Order(acquitted=output.id))
             if generation := self._open.get(output.id):
                 try:
                     generation.receive(output, worker_id, version)

@@ -66,8 +66,7 @@ class Jobs:
         self._report({})
 
     def beat(self) -> None:
-        if self._by_id:
-            self._report({})
+        self._report({})
 
     def obey(self, orders: Iterable[cluster_pb2.Order]) -> None:
         """A frame's new sequences reach the engine together, so that they share their first step."""
