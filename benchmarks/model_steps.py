@@ -4,6 +4,7 @@
 
 A case is SEQUENCESxROWS@CONTEXT: that many sequences each feed that many rows after that many cached tokens.
 GB/s counts the weights and each sequence's K and V once. GFLOP/s counts the products, attention's included.
+Of a mixture of experts, it counts those that rows would choose if they chose evenly.
 """
 
 import argparse
@@ -49,9 +50,12 @@ def make_step(sequences: int, rows: int, context: int, vocab_size: int) -> Step:
 def work_of(config: ModelConfig, sequences: int, rows: int, context: int) -> tuple[float, float]:
     """The bytes that a step must read, and its floating-point operations."""
     shapes, head = tensor_shapes(config), config.vocab_size * config.hidden_size
-    layer = sum(math.prod(shape) for name, shape in shapes.items() if name.startswith("model.layers.0."))
+    sizes = {name: math.prod(shape) / config.layers for name, shape in shapes.items() if ".layers." in name}
+    experts = sum(size for name, size in sizes.items() if ".experts." in name)
+    unchosen = 1 - config.experts.chosen / config.experts.count if config.experts else 0
+    layer, read = (sum(sizes.values()) - experts * unchosen**each for each in (1, sequences * rows))
     kv = 2 * config.kv_heads * config.head_size
-    weight_bytes = (config.layers * layer + head) * (4 if config.dtype == "float32" else 2)
+    weight_bytes = (config.layers * read + head) * (4 if config.dtype == "float32" else 2)
     # In the last layer, only the last row goes on past its Q, K and V.
     qkv = (config.heads * config.head_size + kv) * config.hidden_size
     attention = 2 * config.heads * config.head_size * (context + (rows + 1) / 2)
@@ -76,11 +80,14 @@ def main() -> None:
     parser.add_argument("--backend", default="auto")
     parser.add_argument("--threads", type=int)
     parser.add_argument("--seconds", type=float, default=1.0, help="for each case")
+    parser.add_argument("--random-weights", action="store_true")
     options = parser.parse_args()
     folder = Path(options.model)
     if not folder.is_dir():
         folder = Path(snapshot_download(options.model, allow_patterns=["config.json", "model*.safetensors*"]))
-    settings = WorkerSettings(backend=options.backend, threads=options.threads)
+    settings = WorkerSettings(
+        backend=options.backend, threads=options.threads, random_weights=options.random_weights
+    )
     prepare_process(settings)
     start = time.perf_counter()
     runner, config = ModelRunner(folder, settings), read_config(folder)

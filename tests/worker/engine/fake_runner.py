@@ -1,5 +1,6 @@
 """A model that can be checked by hand: the next token is a hash of all that attention would read."""
 
+import random
 import zlib
 from array import array
 
@@ -28,6 +29,12 @@ def next_token(state, completion):
     return (state + completion) % VOCABULARY
 
 
+def proposal(state, completion, position, block_pass):
+    """For a diffusion model: a token, and a confidence below 0.999."""
+    bits = random.Random(f"{state} {completion} {position} {block_pass}")
+    return bits.randrange(VOCABULARY), bits.uniform(0.001, 0.999)
+
+
 def expected(prompt, count, completion=0, stop_ids=()):
     tokens = list(prompt)
     while len(tokens) < len(prompt) + count and (len(tokens) == len(prompt) or tokens[-1] not in stop_ids):
@@ -38,8 +45,8 @@ def expected(prompt, count, completion=0, stop_ids=()):
 class FakeRunner:
     """Keeps tokens where a model keeps K and V, so a wrong page gives a wrong answer."""
 
-    def __init__(self, pages, overlaps):
-        self.overlaps = overlaps
+    def __init__(self, pages, overlaps, block_size):
+        self.overlaps, self._block_size = overlaps, block_size
         self.cache = np.full(pages * PAGE, POISON)
         self.rows = []
         self._drawn = []
@@ -51,28 +58,34 @@ class FakeRunner:
         self._contexts = []
         for row in step.logit_rows:
             pages = step.page_table[np.searchsorted(step.starts, row, "right") - 1]
-            seen = np.arange(step.positions[row] + 1)
+            seen = np.arange((step.positions[row] // self._block_size + 1) * self._block_size)
             self._contexts.append(self.cache[pages[seen // PAGE] * PAGE + seen % PAGE].tolist())
 
     def sample(self, draws):
-        tokens, scores = [], {}
+        tokens, scores, confidences = [], {}, []
         for number, (draw, context) in enumerate(zip(draws, self._contexts, strict=True)):
             state = state_of(context)
             token = draw.given if draw.given != NO_TOKEN else next_token(state, draw.completion)
+            if draw.wants_confidence:
+                token, confidence = proposal(state, draw.completion, draw.position, draw.block_pass)
+                confidences.append(confidence)
             if draw.allowed is not None:
                 token = int(draw.allowed[0]).bit_length() - 1
             tokens.append(NO_TOKEN if POISON in context else token)
             if draw.scoring:
                 scores[number] = Score(state, [], [])
         self._drawn = [max(0, token) for token in tokens]
-        return lambda: Drawn(tokens, scores)
+        return lambda: Drawn(tokens, scores, confidences)
 
 
 class Bench:
     """An engine with its outputs gathered by (key, completion)."""
 
-    def __init__(self, pages=64, max_running=8, max_step_tokens=32, overlaps=False):
-        self.runner, self.pool, decoding = FakeRunner(pages, overlaps), PagePool(pages), NextToken()
+    def __init__(
+        self, pages=64, max_running=8, max_step_tokens=32, overlaps=False, decoding=None, block_size=1
+    ):
+        self.runner, self.pool = FakeRunner(pages, overlaps, block_size), PagePool(pages)
+        decoding = decoding or NextToken()
         self.planner = Planner(self.pool, PAGE, decoding, max_running, max_step_tokens)
         self.engine = Engine(self.runner, self.planner, decoding)
         self.outputs = {}

@@ -212,3 +212,14 @@ def test_nan_logits_give_no_token_and_the_next_step_may_still_name_it(sample):
     assert sample.runner.sample(draws)().tokens == [NO_TOKEN] * 3
     sample.runner.forward(make_step(Feed([-2], 0, [1]), Feed([7], 0, [0])))
     assert sample.runner.sample(draws[:1] * 2)().tokens[1] == sample.ranked[0]
+
+
+@pytest.mark.parametrize("temperature", [0, 0.5, 2])
+def test_confidence_is_over_the_whole_vocabulary_before_any_filter(sample, temperature):
+    sampling, banned = Sampling(temperature=temperature, top_k=5), (sample.ranked[0],)
+    drawn = sample(
+        *[Draw(sampling, banned=banned, block_pass=each, wants_confidence=True) for each in range(20)]
+    )
+    weights = np.exp(sample.logits / (temperature or 1))
+    np.testing.assert_allclose(drawn.confidences, weights[drawn.tokens] / weights.sum(), rtol=1e-4)
+    assert (len(set(drawn.tokens)) > 1) == (temperature > 0), "each pass has its own noise"

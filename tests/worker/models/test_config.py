@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from shoal.runtime.errors import SetupError
+from shoal.runtime.settings import ModelSettings
 from shoal.worker.models.config import read_config
 from shoal.worker.models.rope import Llama3Bands, Rope
 
@@ -17,6 +18,8 @@ SMALLEST = {
     "num_attention_heads": 8,
 }
 LLAMA3 = {"factor": 32, "low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192}
+MOE = {"model_type": "llada2_moe", "vocab_size": 157184, "max_position_embeddings": 512}
+MOE |= {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 
 
 @pytest.fixture
@@ -33,6 +36,17 @@ def test_both_spellings_of_a_config_read_alike(read):
     new = read(rope_parameters={"rope_type": "llama3", "rope_theta": 5e5, **LLAMA3}, dtype="float16")
     assert old.rope == Rope(5e5, 32, Llama3Bands(8192, 1, 4))
     assert (old, repr(old), old.dtype) == (new, repr(new), "float16")
+
+
+def test_blocks_come_from_a_flag_or_else_the_config_or_else_the_family(read, tmp_path):
+    assert read(**MOE).blocks == (32, 156895)
+    assert read(**MOE | {"model_type": "sdar_moe"}).blocks == (4, 151669)
+    assert read(**MOE | {"model_type": None, "architectures": ["SDARForCausalLM"]}).blocks == (4, 151669)
+    assert read(**MOE, block_size=16, mask_token_id=5).blocks == (16, 5)
+    assert read_config(tmp_path, ModelSettings(block_size=8, mask_token_id=0)).blocks == (8, 0)
+    assert read(block_size=16).blocks is None
+    with pytest.raises(SetupError, match="--block-size is for block-diffusion models"):
+        read_config(tmp_path, ModelSettings(block_size=8))
 
 
 def test_nulls_and_a_byte_order_mark_are_harmless(read):
@@ -79,6 +93,14 @@ def test_a_window_counts_only_if_a_layer_uses_it(read, fields, window):
         ({"num_hidden_layers": 2.5}, "num_hidden_layers must be a whole number"),
         ({"num_key_value_heads": 3}, "no multiple"),
         ({"head_dim": 7}, "must be even"),
+        (MOE | {"partial_rotary_factor": 0.4}, "even part of head_dim"),
+        (MOE | {"score_function": "softmax"}, "score_function"),
+        (MOE | {"norm_head": True}, "norm_head"),
+        (MOE | {"num_experts_per_tok": 9}, "exceeds the 8 experts"),
+        (MOE | {"n_group": 3}, "n_group"),
+        (MOE | {"n_group": 8}, "n_group"),
+        (MOE | {"block_size": "4"}, "block_size"),
+        (MOE | {"vocab_size": 100}, r"mask_token_id \(156895\)"),
     ],
 )
 def test_what_cannot_run_is_refused_by_name(read, fields, cause):

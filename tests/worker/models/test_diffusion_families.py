@@ -5,6 +5,7 @@ from array import array
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from shoal.runtime.errors import SetupError
 from shoal.runtime.model_card import Blocks
@@ -14,8 +15,8 @@ from shoal.worker.engine.pages import PagePool
 from shoal.worker.engine.planner import Planner
 from shoal.worker.engine.sequence import Request, Sequence
 from tests.checkpoints import make_checkpoint
-from tests.denoising import Oracle
 from tests.worker.models.driving import BACKENDS, all_logits, open_runner, random_tokens
+from tests.worker.models.oracle import Oracle
 
 SIZES = {"sdar": 4, "sdar_moe": 4, "llada2_moe": 32}
 FILLINGS = [{}, {"threshold": 0.1}, {"threshold": 0.12, "edit_threshold": 0.05, "max_edit_passes": 2}]
@@ -23,7 +24,6 @@ FILLINGS = [{}, {"threshold": 0.1}, {"threshold": 0.12, "edit_threshold": 0.05, 
 
 @pytest.fixture(scope="module", params=SIZES)
 def model(request, tmp_path_factory):
-    torch.set_num_threads(1)
     folder = make_checkpoint(tmp_path_factory.mktemp(request.param), request.param, 2, torch.bfloat16)
     return folder, Oracle(folder, SIZES[request.param])
 
@@ -61,6 +61,20 @@ def test_tokens_match_a_cacheless_loop_for_prompts_of_any_length(model):
 def test_a_step_that_ends_in_mid_block_never_reaches_the_kernels(model):
     with pytest.raises(ValueError, match="mid-block"):
         all_logits(open_runner(model[0]), [1, 2, 3])
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_an_expert_that_no_row_chose_is_not_read(tmp_path, backend):
+    file, tokens = make_checkpoint(tmp_path, "llada2_moe") / "model.safetensors", random_tokens(64, 320)
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    tensors["model.layers.1.mlp.gate.expert_bias"][:3] = -10
+    save_file(tensors, file)
+    wanted = all_logits(open_runner(tmp_path, backend), tokens)
+    tensors["model.layers.1.mlp.experts.1.down_proj.weight"][:] = torch.nan
+    # An expert may also have a type of its own.
+    tensors["model.layers.1.mlp.experts.0.down_proj.weight"] = torch.ones(64, 40, dtype=torch.bfloat16)
+    save_file(tensors, file)
+    assert np.array_equal(all_logits(open_runner(tmp_path, backend), tokens), wanted)
 
 
 def test_limits_are_in_whole_blocks(tmp_path):
