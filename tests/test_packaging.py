@@ -94,11 +94,14 @@ def test_the_server_install_serves_the_plain_one(wheel, tiny_model, tmp_path):
     def run(*arguments):
         return subprocess.run([plain, *arguments], cwd=tmp_path, capture_output=True, text=True)
 
+    (tmp_path / "in.jsonl").write_text('"Hello"\n')
     with up("--model", tiny_model, command=[server], cwd=tmp_path) as cluster:
         assert str(server) in cluster.banner
         for arguments in (
             ["generate", "Hello", "--max-tokens", "2", "--address", cluster.address],
             ["bench", "--requests", "1", "--output-tokens", "2", "--address", cluster.address],
+            ["batch", "in.jsonl", "-o", "-", "--max-tokens", "2", "--address", cluster.address],
+            ["top", "--interval", "0.05", "--admin-address", cluster.admin_address],
             ["health", "--address", cluster.address],
             ["admin", "flush-cache", "--admin-address", cluster.admin_address],
         ):

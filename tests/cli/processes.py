@@ -16,6 +16,8 @@ from tests.harness import PATIENCE
 
 SHOAL = (sys.executable, "-m", "shoal.cli")
 FREE_PORTS = ("--listen", "127.0.0.1:0", "--admin-listen", "127.0.0.1:0", "--http-listen", "127.0.0.1:0")
+# Not a preexec_fn, which would fork a process that has gRPC's threads.
+_ON_ITS_TERMINAL = "import os; os.login_tty(0); from shoal.cli.main import main; main()"
 
 
 def gone(processes) -> bool:
@@ -65,9 +67,9 @@ class Terminal:
         self._keyboard, theirs = pty.openpty()
         termios.tcsetwinsize(theirs, (24, 80))
         self.process = subprocess.Popen(
-            [*SHOAL, *map(str, arguments)],
+            [sys.executable, "-c", _ON_ITS_TERMINAL, *map(str, arguments)],
             env=os.environ | {"TERM": "xterm"},
-            preexec_fn=lambda: os.login_tty(theirs),
+            stdin=theirs,
         )
         os.close(theirs)
         self.shown, self._seen = b"", 0
