@@ -70,6 +70,8 @@ class Terminal:
             [sys.executable, "-c", _ON_ITS_TERMINAL, *map(str, arguments)],
             env=os.environ | {"TERM": "xterm"},
             stdin=theirs,
+            stdout=theirs,
+            stderr=theirs,
         )
         os.close(theirs)
         self.shown, self._seen = b"", 0
