@@ -86,6 +86,16 @@ def test_a_second_live_request_with_one_id_is_refused_and_the_first_goes_on(smal
     assert tokens == small.client.generate("a", **ENDLESS | {"max_tokens": len(tokens)}).token_ids
 
 
+def test_large_inputs_hold_up_only_each_other_and_can_be_aborted_while_they_wait(small):
+    large = [small.client.tokenize.submit("1234 " * 100_000) for _ in range(3)]
+    assert small.client.generate("a", max_tokens=1).token_ids
+    waiting = small.client.submit(" information" * 8_000, request_id="early")
+    wait_until(lambda: small.client.abort("early"))
+    assert not all(each.done() for each in large)
+    assert (waiting.result().finish_reason, waiting.result().diagnostics.worker_ids) == ("aborted", ())
+    assert [len(each.result()) for each in large] == [500_000] * 3
+
+
 def test_an_id_can_be_used_again_at_once(small):
     for _ in range(50):
         assert small.client.generate("a", request_id="again", max_tokens=1).request_id == "again"

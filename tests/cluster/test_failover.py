@@ -3,8 +3,8 @@
 import grpc
 import pytest
 
-from shoal.client import StreamBroken, Unavailable
-from tests.harness import is_serving, wait_until
+from shoal.client import Client, StreamBroken, Unavailable
+from tests.harness import ENDLESS, is_serving, wait_until
 
 
 @pytest.fixture(scope="module")
@@ -45,6 +45,22 @@ def test_the_wait_for_an_absent_scheduler_has_an_end(start_cluster):
     cluster.scheduler.kill()
     with pytest.raises(Unavailable, match=r"scheduler .* was away"):
         cluster.client.generate("a")
+
+
+def test_a_draining_tokenizer_sends_its_callers_to_another_replica(pair):
+    leaving = pair.add_tokenizer()
+    wait_until(lambda: is_serving(leaving.settings["listen"], "shoal.v1.InferenceService"))
+    with Client(f"ipv4:{leaving.settings['listen']},{pair.address}") as client:
+        stream = client.stream("a", logprobs=True, **ENDLESS)
+        next(stream)
+        assert stream.request_id not in pair.tokenizer.log
+        leaving.terminate()
+        wait_until(lambda: not is_serving(leaving.settings["listen"]))
+        for _ in range(50):
+            request_id = client.generate("a", max_tokens=1).request_id
+        wait_until(lambda: request_id in pair.tokenizer.log)
+        pair.check_undisturbed(stream)
+    assert leaving.exit_code() == 0
 
 
 def test_the_last_worker_and_the_tokenizer_finish_what_they_can_and_end_the_rest_explicitly(start_cluster):

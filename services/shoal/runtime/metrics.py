@@ -64,6 +64,11 @@ def batch_recorder(
         "Items that are in no batch yet.",
         lambda: sum(batcher.waiting for batcher in batchers()),
     )
+    metrics.gauge(
+        "shoal.batcher.oldest_batch_seconds",
+        "The age of the oldest running batch.",
+        lambda: max((age for batcher in batchers() for age in batcher.running_ages()), default=0),
+    )
     wait = metrics.histogram("shoal.batcher.wait", "How long an item waited for its batch.")
     execution = metrics.histogram("shoal.batcher.execution", "How long a batch held its slot.")
     size = metrics.histogram("shoal.batcher.batch_size", "Items in a batch.", [2**n for n in range(9)])

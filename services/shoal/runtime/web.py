@@ -48,6 +48,11 @@ class WebPort:
         await self._runner.setup()
         await web.SockSite(self._runner, self._socket, ssl_context=self._tls, backlog=_BACKLOG).start()
 
+    def hang_up(self) -> None:
+        """Closes each connection once it is idle, so that its caller's next goes through the balancer again."""
+        if self._runner.server:
+            self._runner.server.pre_shutdown()
+
     async def stop(self) -> None:
         """Refuses new connections, and breaks those that are still being answered after a moment."""
         await self._runner.cleanup()

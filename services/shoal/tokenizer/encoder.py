@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from shoal.runtime.batcher import Batcher, Limits, Round
 from shoal.runtime.errors import invalid
+from shoal.runtime.heap import trim_heap
 from shoal.tokenizer.chat.reply import ReplyForm
 from shoal.tokenizer.chat.template import ChatTemplate, Rendered
 from shoal.tokenizer.vocabulary import Vocabulary
@@ -15,6 +16,9 @@ MAX_INPUT_BYTES = 8 * 2**20
 
 # Nothing waits for a batch to fill: what arrives while both threads are busy forms the next one.
 _LIMITS = Limits(max_items=64, max_size=2**16, wait=0, max_concurrent=2, max_pending=20_000)
+# An input larger than a batch takes a while, and up to 200 bytes of memory for each of its own.
+# Those go one at a time, and hold up only each other.
+_LARGE_LIMITS = Limits(max_items=1, max_size=MAX_INPUT_BYTES, wait=0, max_concurrent=1, max_pending=1_000)
 
 
 class Encoded(NamedTuple):
@@ -33,9 +37,10 @@ class Encoder:
         self, vocabulary: Vocabulary, template: ChatTemplate, on_death: Callable[[], object]
     ) -> None:
         self._vocabulary, self._template = vocabulary, template
-        self.batcher: Batcher[_Input, Encoded] = Batcher(
-            "the tokenizer", self._handle, _LIMITS, size=lambda each: each.size, on_death=on_death
-        )
+        self.batchers: list[Batcher[_Input, Encoded]] = [
+            Batcher("the tokenizer", self._handle, limits, size=lambda each: each.size, on_death=on_death)
+            for limits in (_LIMITS, _LARGE_LIMITS)
+        ]
 
     async def encode(
         self, request: pb.GenerateRequest | pb.TokenizeRequest, deadline: float | None
@@ -53,10 +58,13 @@ class Encoder:
             and item.size > context * self._vocabulary.longest_piece + 2**16
         ):
             raise invalid(f"{name} ({item.size:,} bytes) is far beyond the context of {context:,} tokens")
-        return await anext(self.batcher.submit(item, deadline))
+        return await anext(self.batchers[item.size > _LIMITS.max_size].submit(item, deadline))
 
     async def _handle(self, items: list[_Input]) -> AsyncGenerator[Round[Encoded], None]:
-        yield await asyncio.get_running_loop().run_in_executor(None, self._encode, items)
+        results = await asyncio.to_thread(self._encode, items)
+        if items[0].size > 2**20:
+            await asyncio.to_thread(trim_heap)
+        yield results
 
     def _encode(self, items: list[_Input]) -> list[Encoded | Exception]:
         results: dict[int, Encoded | Exception] = {}

@@ -6,8 +6,8 @@ job, and feeds it the workers' tokens. The caller reads text from it, whole or i
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 
 from shoal.runtime.calls import Call
 from shoal.runtime.errors import Code, RequestError, invalid
@@ -41,6 +41,7 @@ class Front:
         self.name, self._vocabulary, self._template = name, vocabulary, template
         self._encoder, self._link, self._tracing = encoder, link, tracer
         self._records = records
+        self._expected: dict[str, asyncio.Event] = {}
         self._closing = False
         self._calls = 0
         self._quiet = asyncio.Event()
@@ -54,8 +55,12 @@ class Front:
         self._calls += 1
         try:
             try:
-                generation = await self._prepare(request, call, streamed)
-                self._link.submit(generation)
+                with self._expecting(request.request_id) as aborted:
+                    generation = await self._prepare(request, call, streamed)
+                if aborted.is_set():
+                    generation.abort()
+                else:
+                    self._link.submit(generation)
             except RequestError as error:
                 self._records.refused(request, call.span, began, error.code)
                 raise
@@ -72,6 +77,9 @@ class Front:
     async def abort(self, request: pb.AbortRequest) -> bool:
         if not request.request_id:
             raise invalid("request_id is empty")
+        if aborted := self._expected.get(request.request_id):
+            aborted.set()
+            return True
         return await self._link.abort(request)
 
     async def tokenize(self, request: pb.TokenizeRequest, call: Call) -> pb.TokenizeResponse:
@@ -114,6 +122,19 @@ class Front:
 
     def cut_off(self) -> None:
         self._link.fail_all(_shutting_down())
+
+    @contextmanager
+    def _expecting(self, request_id: str) -> Iterator[asyncio.Event]:
+        """Holds an id while its request is being encoded, so that an abort can find it."""
+        if request_id in self._expected or self._link.has(request_id):
+            raise RequestError(Code.ALREADY_EXISTS, f"request_id {request_id!r} is still running")
+        aborted = asyncio.Event()
+        if request_id:
+            self._expected[request_id] = aborted
+        try:
+            yield aborted
+        finally:
+            self._expected.pop(request_id, None)
 
     async def _prepare(self, request: pb.GenerateRequest, call: Call, streamed: bool) -> Generation:
         if self._closing:

@@ -19,6 +19,9 @@ from shoal.v1.cluster_pb2 import Close, Job, Output, Returned, Task
 # After this many workers have died under it without a token in between, a request runs alone.
 STRIKES = 2
 
+# The most tokens and alternatives that may wait for one caller to read them.
+MAX_UNREAD = 2**22
+
 
 class Generation:
     def __init__(self, plan: Plan, pieces: Sequence[bytes], call: Call, streamed: bool) -> None:
@@ -35,7 +38,7 @@ class Generation:
         self.arrival = time.monotonic()
         self._attempt = 0
         self._accepted = self._started = self._progressed = False
-        self._strikes = 0
+        self._strikes = self._unread = 0
         self._version = ""
         self._unfinished = plan.n
         self._error: RequestError | None = None
@@ -60,7 +63,7 @@ class Generation:
         """What the completions have gained; empty at the end. A slow reader gets fewer, larger ones."""
         while not (self._fresh or self.over):
             await self._change()
-        fresh, self._fresh = self._fresh, {}
+        fresh, self._fresh, self._unread = self._fresh, {}, 0
         if self._error and not fresh:
             raise self._error
         return [completion.take() for completion in fresh.values()]
@@ -201,6 +204,11 @@ class Generation:
                 self._end(None)
             elif not output.finish_reason:
                 self.close(Close(id=self.id, completion=completion.index))
+        self._unread += len(output.tokens) * (1 + self.plan.task.logprobs.top)
+        if self._unread > MAX_UNREAD:
+            advice = "read the stream sooner" if self._streamed else "stream it, or lower n or logprobs.top"
+            message = f"over {MAX_UNREAD:,} tokens and alternatives of this answer are unread; {advice}"
+            self.fail(RequestError(Code.RESOURCE_EXHAUSTED, message, reason="UNREAD"))
 
     def _unscored(self) -> int:
         """The next position of the prompt to be scored."""

@@ -39,13 +39,14 @@ class Link:
     async def run(self) -> None:
         await stay_connected(self._settings, self._exchange)
 
+    def has(self, request_id: str) -> bool:
+        return request_id in self._by_request_id
+
     def submit(self, generation: Generation) -> None:
-        if (request_id := generation.plan.request_id) in self._by_request_id:
-            raise RequestError(Code.ALREADY_EXISTS, f"request_id {request_id!r} is still running")
         if len(self._patience) >= MAX_WAITING_FOR_SCHEDULER:
             message = f"{len(self._patience):,} requests are already waiting for the scheduler"
             raise RequestError(Code.RESOURCE_EXHAUSTED, message, "QUEUE_FULL", retry_after=1.0)
-        self._open[generation.id] = self._by_request_id[request_id] = generation
+        self._open[generation.id] = self._by_request_id[generation.plan.request_id] = generation
         generation.close = self._close
         self._send(generation)
 

@@ -33,6 +33,7 @@ from shoal.v1 import inference_pb2_grpc
 log = logging.getLogger(__name__)
 
 SERVICE = "shoal.v1.InferenceService"
+ARRIVAL_SECONDS = 0.1  # for the calls that were on their way when a drain began
 
 
 def run(settings: TokenizerSettings) -> None:
@@ -58,7 +59,9 @@ async def serve(settings: TokenizerSettings, life: Life, tracing: Tracing) -> No
     first_worker = asyncio.Event()
     link = Link(settings, vocabulary.card.vocabulary, first_worker.set)
     encoder = Encoder(vocabulary, template, on_death=lambda: life.depend_on(port.fail_liveness()))
-    encoder.batcher.on_batch = batch_recorder(metrics, lambda: [encoder.batcher])
+    record = batch_recorder(metrics, lambda: encoder.batchers)
+    for batcher in encoder.batchers:
+        batcher.on_batch = record
     name = settings.served_model_name or settings.model
     front = Front(name, vocabulary, template, encoder, link, tracing, Records(name, metrics))
     door = Door(SERVICE, settings.api_key, tracing, on_close=metrics.count_call)
@@ -80,8 +83,12 @@ async def serve(settings: TokenizerSettings, life: Life, tracing: Tracing) -> No
     linked, announcing = life.depend_on(link.run()), life.depend_on(announce())
     await life.until_asked_to_stop()
     announcing.cancel()
+    # A connection outlives this replica's place in a balancer, so its caller is told to make another.
+    going_away = asyncio.create_task(port.stop(grace=settings.drain_timeout + 60))
+    http.hang_up()
+    await asyncio.sleep(ARRIVAL_SECONDS)
     await port.set_ready(False)
     await life.drain(front.close())
     front.cut_off()
-    await asyncio.gather(port.stop(), http.stop())
+    await asyncio.gather(port.stop(), http.stop(), going_away)
     linked.cancel()

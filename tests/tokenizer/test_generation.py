@@ -1,0 +1,63 @@
+"""What a request makes of its workers' output, whatever attempt that comes from."""
+
+import pytest
+from opentelemetry.trace import INVALID_SPAN
+
+from shoal.runtime.calls import Call
+from shoal.runtime.errors import RequestError
+from shoal.runtime.settings import TokenizerSettings
+from shoal.tokenizer import generation as module
+from shoal.tokenizer.chat.reply import ReplyForm
+from shoal.tokenizer.validation import make_plan
+from shoal.tokenizer.vocabulary import Vocabulary
+from shoal.v1.cluster_pb2 import Output, Returned, Task
+from shoal.v1.inference_pb2 import GenerateRequest
+
+
+@pytest.fixture(scope="module")
+def vocabulary(real_model):
+    return Vocabulary(real_model, TokenizerSettings())
+
+
+@pytest.fixture
+def generation(vocabulary):
+    plan = make_plan(GenerateRequest(text="x"), [1], ReplyForm(), vocabulary)
+    return module.Generation(plan, vocabulary.pieces, Call("Generate", INVALID_SPAN, None), streamed=True)
+
+
+def give(generation, attempt, offset, token):
+    generation.receive(Output(attempt=attempt, offset=offset, tokens=[token]), "w", "v")
+
+
+async def test_a_new_attempt_goes_on_from_the_tokens_so_far_and_the_old_ones_output_is_dropped(generation):
+    give(generation, generation.next_attempt().attempt, 0, 500)
+    job = generation.next_attempt()
+    assert (list(Task.FromString(job.task).sequences[0].tokens), job.weights_version) == ([500], "v")
+    give(generation, 1, 1, 501)
+    give(generation, 2, 1, 502)
+    assert not generation.returned(Returned(attempt=1, lost=True))
+    assert [list(each.token_ids) for each in await generation.deltas()] == [[500, 502]]
+
+
+def test_only_deaths_without_a_token_in_between_are_strikes(generation):
+    alone = []
+    for token, lost in [(None, True), (500, True), (None, False), (None, True), (None, True), (None, True)]:
+        job = generation.next_attempt()
+        alone.append(job.alone)
+        if token:
+            give(generation, job.attempt, 0, token)
+        again = generation.returned(Returned(attempt=job.attempt, lost=lost))
+    assert (alone, again) == ([False] * 5 + [True], False)
+
+
+async def test_unread_output_is_bounded_and_what_there_is_still_arrives(generation, monkeypatch):
+    monkeypatch.setattr(module, "MAX_UNREAD", 3)
+    generation.next_attempt()
+    for offset in range(7):
+        assert not generation.over
+        give(generation, 1, offset, 500)
+        if offset == 2:
+            await generation.deltas()
+    assert len((await generation.deltas())[0].token_ids) == 4
+    with pytest.raises(RequestError, match="unread; read the stream sooner"):
+        await generation.deltas()
