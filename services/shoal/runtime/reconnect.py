@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 import time
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
@@ -41,7 +42,9 @@ async def stay_connected(
             if (reason := error.details()) != complaint or delay == FIRST_DELAY:
                 if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
                     cause = (reason or "").rpartition("last error: ")[2]
-                    log.info("waiting for the scheduler at %s (%s)", settings.scheduler, cause)
+                    shut_out = "last error" in (reason or "") and re.search("(?i)ssl|tls|closed|reset", cause)
+                    hint = "; check that both have the same --cluster-tls flags" if shut_out else ""
+                    log.info("waiting for the scheduler at %s (%s)%s", settings.scheduler, cause, hint)
                 else:
                     log.error("the scheduler at %s refuses: %s; trying again", settings.scheduler, reason)
             complaint = reason

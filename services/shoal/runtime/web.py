@@ -49,7 +49,7 @@ class WebPort:
         await web.SockSite(self._runner, self._socket, ssl_context=self._tls, backlog=_BACKLOG).start()
 
     def hang_up(self) -> None:
-        """Closes each connection once it is idle, so that its caller's next goes through the balancer again."""
+        """Closes each connection once it is idle, so that its caller goes to the balancer again."""
         if self._runner.server:
             self._runner.server.pre_shutdown()
 

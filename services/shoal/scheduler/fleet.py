@@ -39,6 +39,7 @@ class Fleet:
         self._on_death = on_death
         self.on_batch: Callable[[Record], None] | None = None
         self.members = dispatcher.members
+        self.closing = False
         self.desired = file.read()
         dispatcher.paused = self.desired.paused
         self._kept_until = time.monotonic() + REJOIN_SECONDS * bool(self.desired.checkpoint)
@@ -68,15 +69,16 @@ class Fleet:
         return member
 
     def remove(self, member: Member) -> None:
-        self._dispatcher.recall(member, lost=True)
+        self._dispatcher.recall(member, lost=not self.closing)
         del self.members[member.id]
         if self.desired.weights.source or self._dispatcher.tickets:  # A stranger could spoil these.
             self._kept_until = time.monotonic() + REJOIN_SECONDS
         member.close()
         member.lane.batcher.close()
         self._dispatcher.members_changed()
-        level, verb = (logging.INFO, "left") if member.leaving else (logging.WARNING, "was lost")
-        log.log(level, "%s %s; workers: %d", member.id, verb, len(self.members))
+        if not self.closing:
+            level, verb = (logging.INFO, "left") if member.leaving else (logging.WARNING, "was lost")
+            log.log(level, "%s %s; workers: %d", member.id, verb, len(self.members))
 
     def converge(self, member: Member, traceparent: str = "") -> "asyncio.Future[CommandResult]":
         member.max_running = self.worker_limit("max_running", member.identity)

@@ -58,6 +58,7 @@ async def serve(settings: SchedulerSettings, life: Life, tracing: Tracing) -> No
 
     await life.until_asked_to_stop()
     await inner.set_ready(False)
+    fleet.closing = True
     # It holds nothing that the tokenizers cannot send to its successor, so a quick exit is the best drain.
     await asyncio.gather(admin.stop(), inner.stop(grace=0))
     file.close()

@@ -122,6 +122,13 @@ def test_a_higher_priority_preempts_and_an_equal_one_waits(limit):
     assert bench.planner.preemptions == 1
 
 
+def test_a_step_scores_few_prompt_tokens_however_large_its_budget():
+    bench = Bench(pages=200, max_step_tokens=4096)
+    key = bench.add(prompt_of(601), 0, sequence={"prompt_scoring": Scoring()})
+    bench.run()
+    assert [len(each.prompt_scores) for each in bench.outputs[key, 0]] == [256, 256, 88]
+
+
 def test_a_resumed_sequence_goes_on_from_its_offset():
     bench, whole = Bench(), expected(prompt_of(5), 9)
     resumed, done = bench.add(prompt_of(5), 9, output=whole[:4]), bench.add(prompt_of(5), 9, output=whole)

@@ -17,6 +17,9 @@ from shoal.worker.engine.decoding import Decoding, Feed
 from shoal.worker.engine.pages import PagePool
 from shoal.worker.engine.sequence import Sequence
 
+# Scoring a prompt takes a whole row of logits for each token, so a step does only this many.
+MAX_SCORED_ROWS = 256
+
 _RANK = attrgetter("rank")
 
 
@@ -54,7 +57,7 @@ class Planner:
         self.preempt_beyond(self.slots)
         feeds: list[Feed] = []
         least = self._decoding.least_rows
-        budget, draws = max(self.max_step_tokens, least), 0
+        budget, draws, scored = max(self.max_step_tokens, least), 0, 0
         visited = 0  # running sequences; the least rows are kept back for each of the others
         admitting = True  # until one cannot have all that it wants, since none may overtake it
         for sequence in self._decoding.lineup(self.sequences):
@@ -66,7 +69,10 @@ class Planner:
                 if not admitting:
                     continue
             visited += 1
-            rows = self._decoding.fit(sequence, max(least, budget - least * (len(self.running) - visited)))
+            offered = budget - least * (len(self.running) - visited)
+            if sequence.unscored < len(sequence.request.prompt):
+                offered = min(offered, MAX_SCORED_ROWS - scored)
+            rows = self._decoding.fit(sequence, max(least, offered))
             if not self._grow(sequence, sequence.computed + rows):
                 rows = 0
             admitting = admitting and rows == self._decoding.gap(sequence)
@@ -74,6 +80,7 @@ class Planner:
                 feeds.append(feed := self._decoding.feed(sequence, rows, draws))
                 self._share(sequence, self._decoding.settled(feed))
                 budget -= rows
+                scored += len(feed.scored)
                 draws += len(feed.scored) + len(feed.drawn)
         return feeds
 
