@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from shoal.runtime.errors import SetupError
+from shoal.runtime.tokenizer_files import has_tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +25,7 @@ def fetch(model: str, weights: bool, *, newest: bool = False) -> Path:
     from huggingface_hub import errors, snapshot_download  # Slow to import, and a folder needs none of it.
 
     def download(local: bool) -> Path:
-        wanted = ["*.json", "*.jinja"] + ["*.safetensors"] * weights
+        wanted = ["*.json", "*.jinja", "merges.txt"] + ["*.safetensors"] * weights
         unwanted = ["*/*", "consolidated*"]  # Further copies, in other formats.
         return Path(
             snapshot_download(model, allow_patterns=wanted, ignore_patterns=unwanted, local_files_only=local)
@@ -51,9 +52,9 @@ def fetch(model: str, weights: bool, *, newest: bool = False) -> Path:
 
 
 def _is_complete(folder: Path, weights: bool) -> bool:
-    names = {"config.json", "tokenizer.json", "tokenizer_config.json"}
+    names = {"config.json", "tokenizer_config.json"}
     if weights:
         index = folder / "model.safetensors.index.json"
         shards = json.loads(index.read_bytes())["weight_map"].values() if index.exists() else None
         names.update(shards or ["model.safetensors"])
-    return all((folder / name).exists() for name in names)
+    return has_tokenizer(folder) and all((folder / name).exists() for name in names)

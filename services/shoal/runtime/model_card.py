@@ -9,6 +9,7 @@ import xxhash
 
 from shoal.runtime.errors import SetupError
 from shoal.runtime.settings import ModelSettings
+from shoal.runtime.tokenizer_files import converted, needs_converting
 
 _LARGEST_BLOCK = 128
 
@@ -45,7 +46,9 @@ class ModelCard:
 
 def read_card(folder: Path, settings: ModelSettings | None = None) -> ModelCard:
     config = _read(folder / "config.json")
-    tokenizer = _read(folder / "tokenizer.json")
+    tokenizer = (
+        json.loads(converted(folder)) if needs_converting(folder) else _read(folder / "tokenizer.json")
+    )
     generation = _read(folder / "generation_config.json", optional=True)
     tokenizer_config = _read(folder / "tokenizer_config.json", optional=True)
     try:

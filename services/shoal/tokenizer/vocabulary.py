@@ -7,21 +7,17 @@ from shoal.runtime.errors import SetupError
 from shoal.runtime.model_card import read_card
 from shoal.runtime.settings import ModelSettings
 from shoal.runtime.token_bytes import byte_reader
+from shoal.runtime.tokenizer_files import load_tokenizer
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
-    from transformers import PreTrainedTokenizerBase
 
 
 class Vocabulary:
     def __init__(self, folder: Path, settings: ModelSettings | None = None) -> None:
-        from transformers import AutoTokenizer  # Slow to import.
-
         self.card = read_card(folder, settings)
+        self.tokenizer = load_tokenizer(folder)
         try:
-            self.tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
-                folder, local_files_only=True, trust_remote_code=False
-            )
             self.backend: Tokenizer = self.tokenizer.backend_tokenizer
             to_bytes = byte_reader(self.backend.decoder)
         except Exception as error:

@@ -14,6 +14,7 @@ from shoal.runtime.errors import RequestError, SetupError
 from shoal.runtime.lifecycle import in_own_thread
 from shoal.runtime.model_card import read_card
 from shoal.runtime.settings import WorkerSettings
+from shoal.runtime.tokenizer_files import has_tokenizer
 from shoal.v1 import admin_pb2
 from shoal.v1.cluster_pb2 import Command, CommandResult, Desired, JoinRequest
 from shoal.worker.engine_thread import EngineThread
@@ -84,7 +85,7 @@ class Control:
     def _check(self, source: str) -> str:
         folder = hub.fetch(source, weights=not self._settings.random_weights, newest=True)
         fingerprint = self._thread.runner.check(folder)
-        card = read_card(folder, self._settings) if (folder / "tokenizer.json").exists() else None
+        card = read_card(folder, self._settings) if has_tokenizer(folder) else None
         if card and card.vocabulary != self._identity.vocabulary:
             raise SetupError(f"{source} has another vocabulary than the model being served")
         return fingerprint

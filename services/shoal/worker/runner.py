@@ -162,7 +162,7 @@ def _limits(config: ModelConfig, settings: WorkerSettings, on_gpu: bool) -> tupl
     running, tokens = (256, 4096) if on_gpu else (64, 256)
     if config.blocks:
         rows = 2 * config.block_size
-        tokens = settings.max_step_tokens or max(tokens, rows * (settings.max_running or running // 4))
+        tokens = settings.max_step_tokens or max(tokens, rows * (settings.max_running or running // 2))
         if tokens < rows:
             raise SetupError(f"--max-step-tokens {tokens}: this model needs two blocks, which is {rows}")
         running = min(running, tokens // rows)

@@ -81,7 +81,7 @@ def test_limits_are_in_whole_blocks(tmp_path):
     folder = make_checkpoint(tmp_path, "llada2_moe")
     runner = open_runner(folder, context_length=100, kv_cache_tokens=100)
     assert (runner.context_length, runner.page_size, runner.page_count) == (96, 32, 3)
-    assert (runner.max_running, runner.max_step_tokens) == (16, 1024)
+    assert (runner.max_running, runner.max_step_tokens) == (32, 2048)
     assert open_runner(folder, max_running=40).max_step_tokens == 40 * 64
     assert open_runner(folder, block_size=8).fingerprint != runner.fingerprint
     for limit in ("context_length", "kv_cache_tokens", "max_step_tokens"):

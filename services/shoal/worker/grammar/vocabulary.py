@@ -11,6 +11,7 @@ from tokenizers import Tokenizer
 
 from shoal.runtime.errors import Code, RequestError
 from shoal.runtime.token_bytes import byte_reader
+from shoal.runtime.tokenizer_files import converted, needs_converting
 from shoal.worker.engine.step import Ints
 
 _SPECIAL = b"\xff"  # how llguidance marks a token that no text matches
@@ -101,7 +102,10 @@ class Vocabulary:
 
 def _load(folder: Path) -> Tokenizer:
     try:
-        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        path = str(folder / "tokenizer.json")
+        tokenizer = (
+            Tokenizer.from_str(converted(folder)) if needs_converting(folder) else Tokenizer.from_file(path)
+        )
     except Exception as error:  # tokenizers raises nothing narrower
         raise _unusable(f"its tokenizer.json cannot be read: {error}") from None
     tokenizer.no_padding()
