@@ -121,6 +121,14 @@ def test_a_tool_call_streams_and_can_be_sent_back(api, create, model):
         assert create(messages=[*CHAT, sent, result], tools=tools, max_tokens=1).usage.completion_tokens == 1
 
 
+def test_a_strict_tool_is_enforced_when_the_model_chooses_to_call_it(create, cluster):
+    opening = cluster.client.tokenize("<tool_call>")
+    biases = {str(token): 100 - 10 * place for place, token in enumerate(opening)}
+    options = {"logit_bias": biases, "frequency_penalty": 100, "temperature": 0, "max_tokens": 200}
+    [choice] = create(tools=[openai.pydantic_function_tool(Fish)], **options).choices
+    assert json.loads(choice.message.tool_calls[0].function.arguments)["name"] == AWKWARD
+
+
 def test_the_tools_that_may_be_called_and_their_number_are_enforced(create):
     tools = [{"type": "function", "function": {"name": name}} for name in "abc"]
     allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": tools[:2]}}
