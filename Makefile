@@ -17,7 +17,7 @@ run: .venv/installed-server
 	@exec $(BIN)/shoal up $(ARGS)
 
 test: lint
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check

@@ -46,8 +46,8 @@ def fetch(model: str, weights: bool, *, newest: bool = False) -> Path:
         ) from None
     except Exception as error:
         reason = " ".join(str(error).split())[:300]
-        if isinstance(error, errors.HfHubHTTPError):
-            reason = f"it answered {error.response.status_code}; check the name and HF_TOKEN"
+        if isinstance(answer := error.__cause__ or error, errors.HfHubHTTPError):
+            reason = f"it answered {answer.response.status_code}; check the name and HF_TOKEN"
         raise SetupError(f"{model} is not a folder, and fetching it from the hub failed: {reason}") from None
 
 
