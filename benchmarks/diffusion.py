@@ -4,11 +4,12 @@
 
 For the schedules, 16 streams share a fixed list of requests. Half are easy, with about one pass per block.
 Half are hard: at threshold 1, each pass fills one position. The worker has one thread.
-The table gives the median latency of each half, the 95th percentile of all, and the worker's CPU time.
+The table gives the median latency of each half, the p95 of all, and the worker's steps and CPU time.
 """
 
 import json
 import random
+import re
 import shutil
 import statistics
 import sys
@@ -20,12 +21,13 @@ from contextlib import closing, contextmanager, redirect_stderr
 from io import StringIO
 from pathlib import Path
 from typing import Any
+from urllib.request import ProxyHandler, build_opener
 
 import psutil
 
 from scripts.train_tiny_diffusion import BLOCK, FOLDER, draw_case
 from shoal.client import Generation
-from tests.harness import Cluster
+from tests.harness import Cluster, free_address
 
 STREAMS = 16
 _WIDE = {
@@ -44,7 +46,8 @@ RANDOM_MODELS = {
 
 @contextmanager
 def serving(folder: Path, model: Path, **worker: Any) -> Iterator[Cluster]:
-    cluster = Cluster(Path(tempfile.mkdtemp(dir=folder)), model, worker=worker | {"max_running": STREAMS})
+    worker["metrics_listen"] = free_address()
+    cluster = Cluster(Path(tempfile.mkdtemp(dir=folder)), model, worker=worker)
     with redirect_stderr(StringIO()), closing(cluster):
         yield cluster.wait_ready()
 
@@ -64,10 +67,17 @@ def run(cluster: Cluster, requests: list[dict[str, Any]]) -> tuple[list[Generati
         return cluster.client.generate(**request), time.perf_counter() - began
 
     with ThreadPoolExecutor(STREAMS) as streams:
-        list(streams.map(timed, [each | {"cache_salt": "warm-up"} for each in requests[:4]]))
         began = time.perf_counter()
         answers, seconds = zip(*streams.map(timed, requests), strict=True)
         return list(answers), list(seconds), time.perf_counter() - began
+
+
+def spent(cluster: Cluster) -> tuple[float, float]:
+    """The steps and the CPU seconds of its worker so far."""
+    *_, worker = cluster.workers.values()
+    with build_opener(ProxyHandler({})).open(f"http://{worker.settings['metrics_listen']}/metrics") as page:
+        [steps] = re.findall(r"^shoal_steps_total\S* (\S+)", page.read().decode(), re.MULTILINE)
+    return float(steps), sum(psutil.Process(worker.process.pid).cpu_times()[:2])
 
 
 def compare_commits(cluster: Cluster, cases: list[tuple[str, str]]) -> None:
@@ -99,19 +109,17 @@ def compare_schedules(name: str, cluster: Cluster, requests: list[dict[str, Any]
     for mode in ("first done", "synchronous"):
         if texts:
             swap_worker(cluster, diffusion_synchronous=True)
-        worker = psutil.Process([*cluster.workers.values()][-1].process.pid)
-        before = sum(worker.cpu_times()[:2])
+        steps_before, cpu_before = spent(cluster)
         answers, seconds, total = run(cluster, requests)
-        used = sum(worker.cpu_times()[:2]) - before
+        steps, cpu = spent(cluster)
         texts.append([each.token_ids for each in answers])
         by_kind = [
             [each for each, slow in zip(seconds, hard, strict=True) if slow == kind] for kind in (0, 1)
         ]
         figures = [*map(statistics.median, by_kind), statistics.quantiles(seconds, n=20)[-1]]
         milliseconds = "".join(f"{each * 1000:9,.0f}" for each in figures)
-        print(
-            f"{name:18}{mode:13}{sum(map(len, texts[-1])) / total:9,.0f}{milliseconds}{used:9.1f}", flush=True
-        )
+        cost = f"{steps - steps_before:9,.0f}{cpu - cpu_before:9.1f}"
+        print(f"{name:18}{mode:13}{sum(map(len, texts[-1])) / total:9,.0f}{milliseconds}{cost}", flush=True)
     assert texts[0] == texts[1], "the two modes gave different tokens"
 
 
@@ -123,7 +131,7 @@ def main() -> None:
         with serving(folder, FOLDER) as cluster:
             compare_commits(cluster, cases)
             swap_worker(cluster)
-            print(f"{'model':18}{'schedule':13} tokens/s  easy ms  hard ms   p95 ms    CPU s")
+            print(f"{'model':18}{'schedule':13} tokens/s  easy ms  hard ms   p95 ms    steps    CPU s")
             compare_schedules("trained, 0.14M", cluster, [{"prompt": f"{each}="} for each, _ in cases])
         for label, changes in RANDOM_MODELS.items():
             model = shutil.copytree(FOLDER, folder / label, ignore=shutil.ignore_patterns("*.safetensors"))
