@@ -1,6 +1,5 @@
-"""The host's memory: how much is free, and giving it back."""
+"""How much of the host's memory is free."""
 
-import ctypes
 from pathlib import Path
 
 import psutil
@@ -27,9 +26,3 @@ def free_host_memory(cgroup: Path = CGROUP) -> int:
         cached = sum(int(counts.get(prefix + kind, 0)) for kind in ("active_file", "inactive_file"))
         return max(0, min(free, left + cached))
     return free
-
-
-def trim_heap() -> None:
-    """glibc keeps freed blocks of up to 32 MB for itself until it is asked for them."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)

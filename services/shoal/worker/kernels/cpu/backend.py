@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 
+from shoal.runtime.heap import trim_heap
 from shoal.worker.engine.step import Draw, Drawn, Step
 from shoal.worker.kernels.cpu import attention, experts, layout, linear, sampler
 from shoal.worker.kernels.cpu.crew import Crew
@@ -14,7 +15,7 @@ from shoal.worker.kernels.cpu.mapping import mapped
 from shoal.worker.kernels.cpu.packing import Packed, Packer
 from shoal.worker.kernels.cpu.program import Capacity, Program
 from shoal.worker.kernels.drawn_tokens import fill_drawn_tokens
-from shoal.worker.kernels.host_memory import free_host_memory, trim_heap
+from shoal.worker.kernels.host_memory import free_host_memory
 from shoal.worker.kernels.interface import PAGE_SIZE, Model
 from shoal.worker.models.config import ModelConfig
 from shoal.worker.models.tensors import FLOAT32, Tensor

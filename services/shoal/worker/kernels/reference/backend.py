@@ -10,9 +10,10 @@ import torch
 from numpy.typing import NDArray
 
 from shoal.runtime.errors import SetupError
+from shoal.runtime.heap import trim_heap
 from shoal.worker.engine.step import Draw, Drawn, Step
 from shoal.worker.kernels.drawn_tokens import fill_drawn_tokens
-from shoal.worker.kernels.host_memory import free_host_memory, trim_heap
+from shoal.worker.kernels.host_memory import free_host_memory
 from shoal.worker.kernels.interface import PAGE_SIZE, Model
 from shoal.worker.kernels.reference.layers import Linear, TorchKernels, TorchStore
 from shoal.worker.kernels.reference.sampler import confidence, sample_row
