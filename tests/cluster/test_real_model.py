@@ -4,6 +4,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from tests.conftest import REAL_MODEL
+
 QUESTIONS = [
     "What is the capital of France?",
     "Write a haiku about fish, with emoji.",
@@ -33,6 +35,24 @@ def test_a_greedy_chat_has_the_tokens_text_and_logprobs_of_transformers(real_clu
         logprobs = model(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])[:, 0]
     got = [*answer.prompt.logprobs, *answer.completions[0].logprobs]
     assert got == pytest.approx(logprobs.tolist(), abs=1e-3)
+
+
+def test_speculation_saves_passes_and_changes_no_bit_of_an_answer(real_cluster, start_cluster):
+    plain = start_cluster(model=REAL_MODEL, worker={"speculative_tokens": 0}).client
+    prompt = "The tide comes in, and the boats go out. " * 3
+    for arguments in (
+        {"temperature": 0},
+        {"temperature": 0.7, "top_p": 0.9, "seed": 1, "n": 2},
+        {"temperature": 0.5, "seed": 2, "frequency_penalty": 0.05, "min_tokens": 20, "stop_token_ids": [30]},
+        {"temperature": 0, "stop": "and the boats go"},
+        {"temperature": 1, "seed": 3, "regex": "(The tide [a-z]{2,6} in, and the [a-z]{2,6} go out. ){2}"},
+    ):
+        on, off = (
+            client.generate(prompt, max_tokens=32, logprobs=True, top_logprobs=2, **arguments)
+            for client in (real_cluster.client, plain)
+        )
+        assert on.completions == off.completions
+        assert on.usage.decode_passes < off.usage.decode_passes
 
 
 def test_without_max_tokens_it_runs_to_the_models_end(real_cluster):

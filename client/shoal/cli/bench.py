@@ -115,8 +115,11 @@ def _choose(names: list[str] | None, sizes: dict[str, Any]) -> list[Workload]:
     names = list(dict.fromkeys(names or ["single", "batch", "prefix"]))
     if unknown := [name for name in names if name not in WORKLOADS]:
         raise CommandError(f"--workload {unknown[0]}: choose one of {', '.join(WORKLOADS)}")
-    if "json" in names and sizes.keys() & {"input_tokens", "shared_tokens"}:
-        raise CommandError("--workload json has its own prompts, so no --input-tokens and --shared-tokens")
+    worded = [name for name in names if WORKLOADS[name].text]
+    if worded and sizes.keys() & {"input_tokens", "shared_tokens"}:
+        raise CommandError(
+            f"--workload {worded[0]} has its own prompts, so no --input-tokens and --shared-tokens"
+        )
     return [replace(WORKLOADS[name], **sizes) for name in names]
 
 

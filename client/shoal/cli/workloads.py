@@ -12,7 +12,26 @@ HIGHEST_TOKEN = 20_000
 
 Prompt = list[int] | str | list[dict[str, Any]]
 
-_REQUEST = "Member {} of our club, as a JSON object with the keys name, city, age and student:\n"
+_DRAFT = """Correct the spelling in draft {}:
+
+The harbour wakes before the sun does. By five o'clock the first boats are back, and their crews carry \
+boxs of herring and cod up the wet stone steps. A bell rings when the market opens. Buyers from the hotels \
+walk betwen the rows, lift the lids, and write their offers on slips of paper. Most of the catch is sold \
+within an hour, and the rest goes to the smokehouse at the end of the pier.
+
+Later in the morning the harbour belongs to the repairers. They spread the nets over the sea wall and look \
+for holes, while a mecanic goes from boat to boat with a bag of tools. Children on their way to school \
+stop to watch the gulls fight over the scraps. The cafe beside the customs house serves soup and strong \
+cofee, and its owner knows the name of every skipper on the coast.
+
+In the afternoon the ferry arives from the islands. It brings letters, sheep, and a few visitors with \
+heavy packs, and it leaves again with flour, fuel and medicine. When the weather is bad it may stay for \
+two or three days, and then the little inn is full.
+
+Toward evening the wind usualy drops. The crews check their lamps, load fresh ice, and listen to the \
+forecast on the radio. One after another the boats pass the lighthouse and turn north, and the harbour is \
+quiet again until morning."""
+_MEMBER = "Member {} of our club, as a JSON object with the keys name, city, age and student:\n"
 _PERSON = {
     "type": "object",
     "properties": {
@@ -42,7 +61,7 @@ class Request:
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
-    """Prompts are random tokens, and every answer runs to `output_tokens`.
+    """Prompts are random tokens, or `text` with a random number in it. Answers run to `output_tokens`.
 
     With a schema, that is only a limit, and prompts are in words: after random tokens a model fights
     the schema at every step, which is a slow path in some servers and a rare one in real use.
@@ -55,6 +74,7 @@ class Workload:
     shared_tokens: int = 0
     input_tokens: int = 64
     output_tokens: int = 64
+    text: str | None = None
     schema: Mapping[str, Any] | None = None
 
     def times(self, seed: int) -> Iterator[float] | None:
@@ -68,10 +88,10 @@ class Workload:
         chance, ids = random.Random(f"{self.name} {seed}"), ordinary_ids(vocab_size)
         shared = chance.choices(ids, k=self.shared_tokens)
         for _ in range(self.requests):
-            if self.schema:
-                yield Request(
-                    _REQUEST.format(chance.randrange(10**6, 10**7)), self.output_tokens, self.schema
-                )
+            if self.text:
+                text = self.text.format(chance.randrange(10**6, 10**7))
+                chat = [{"role": "user", "content": text}]
+                yield Request(text if self.schema else chat, self.output_tokens, self.schema)
             else:
                 yield Request(shared + chance.choices(ids, k=self.input_tokens), self.output_tokens)
 
@@ -84,7 +104,8 @@ WORKLOADS = {
         Workload(
             name="prefix", requests=32, concurrency=16, shared_tokens=512, input_tokens=16, output_tokens=32
         ),
-        Workload(name="json", requests=16, concurrency=8, output_tokens=128, schema=_PERSON),
+        Workload(name="json", requests=16, concurrency=8, output_tokens=128, text=_MEMBER, schema=_PERSON),
+        Workload(name="edit", requests=2, concurrency=1, output_tokens=285, text=_DRAFT),
     )
 }
 

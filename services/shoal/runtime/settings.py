@@ -166,7 +166,9 @@ class WorkerSettings(ModelSettings):
     )
     random_weights: bool = _flag(False, "For benchmarks: needs only the config and the tokenizer.")
     tensor_parallel: int = _flag(1, "Devices per model. Only 1 is built.", "N", built=(1,))
-    speculative_tokens: int = _flag(0, "Guesses per pass. Only 0 is built.", "N", built=(0,))
+    speculative_tokens: int | None = _flag(
+        None, "The most guesses that a sequence checks in a pass; 0 is off. Unset: 7.", "N", least=0, most=64
+    )
     diffusion_threshold: float | None = _flag(
         None, "A pass fills the open positions more confident than this. Unset: 0.95.", "P", least=0, most=1
     )

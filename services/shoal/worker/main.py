@@ -33,7 +33,7 @@ def run(settings: WorkerSettings) -> None:
 async def serve(settings: WorkerSettings, life: Life, tracing: Tracing) -> None:
     # These load the numerical libraries, which read their thread settings as they are imported.
     from shoal.worker.control import Control
-    from shoal.worker.engine.diffusion import choose_decoding
+    from shoal.worker.engine.strategies import choose_decoding
     from shoal.worker.engine_thread import EngineThread
     from shoal.worker.grammar.compiler import Grammars
     from shoal.worker.jobs import Jobs

@@ -42,6 +42,7 @@ class ModelRunner:
         self._backend = open_backend(self._config, settings)
         self.description = self._backend.description
         self.max_running, self.max_step_tokens = _limits(self._config, settings, self._backend.on_gpu)
+        self.cheap_rows = 128 if self._backend.on_gpu else 8
         self.page_count = self._size_cache(weights.size, settings.kv_cache_tokens)
         self._executor: Executor | None = None
         self._start(weights)

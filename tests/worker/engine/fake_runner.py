@@ -1,4 +1,4 @@
-"""A model that can be checked by hand: the next token is a hash of all that attention would read."""
+"""A model that can be checked by hand: the next token depends on a hash of all that attention would read."""
 
 import random
 import zlib
@@ -25,8 +25,10 @@ def state_of(tokens):
     return state
 
 
-def next_token(state, completion):
-    return (state + completion) % VOCABULARY
+def next_token(context, completion):
+    """It often repeats itself, so that guesses are right and wrong by turns."""
+    state = state_of(context)
+    return context[-3] if state % 7 and len(context) > 3 else (state // 7 + completion) % VOCABULARY
 
 
 def proposal(state, completion, position, block_pass):
@@ -38,12 +40,14 @@ def proposal(state, completion, position, block_pass):
 def expected(prompt, count, completion=0, stop_ids=()):
     tokens = list(prompt)
     while len(tokens) < len(prompt) + count and (len(tokens) == len(prompt) or tokens[-1] not in stop_ids):
-        tokens.append(next_token(state_of(tokens), completion))
+        tokens.append(next_token(tokens, completion))
     return tokens[len(prompt) :]
 
 
 class FakeRunner:
     """Keeps tokens where a model keeps K and V, so a wrong page gives a wrong answer."""
+
+    cheap_rows = 64
 
     def __init__(self, pages, overlaps, block_size):
         self.overlaps, self._block_size = overlaps, block_size
@@ -65,12 +69,12 @@ class FakeRunner:
         tokens, scores, confidences = [], {}, []
         for number, (draw, context) in enumerate(zip(draws, self._contexts, strict=True)):
             state = state_of(context)
-            token = draw.given if draw.given != NO_TOKEN else next_token(state, draw.completion)
+            token = draw.given if draw.given != NO_TOKEN else next_token(context, draw.completion)
             if draw.wants_confidence:
                 token, confidence = proposal(state, draw.completion, draw.position, draw.block_pass)
                 confidences.append(confidence)
             if draw.allowed is not None:
-                token = int(draw.allowed[0]).bit_length() - 1
+                token = int(draw.allowed[0]).bit_length() - 1  # NO_TOKEN if none is allowed
             tokens.append(NO_TOKEN if POISON in context else token)
             if draw.scoring:
                 scores[number] = Score(state, [], [])

@@ -7,9 +7,10 @@ import pytest
 from shoal.runtime.errors import Code, SetupError
 from shoal.runtime.model_card import Blocks
 from shoal.runtime.settings import WorkerSettings
-from shoal.worker.engine.diffusion import Diffusion, Filling, SynchronousDiffusion, choose_decoding
+from shoal.worker.engine.diffusion import Diffusion, Filling, SynchronousDiffusion
 from shoal.worker.engine.sequence import Finish
 from shoal.worker.engine.step import Scoring
+from shoal.worker.engine.strategies import choose_decoding
 from tests.denoising import denoise
 from tests.worker.engine.fake_runner import PAGE, POISON, VOCABULARY, Bench, proposal, state_of
 

@@ -6,6 +6,7 @@ import pytest
 
 from shoal.runtime.errors import Code, invalid
 from shoal.worker.engine.sequence import Finish
+from shoal.worker.engine.speculation import Speculation
 from shoal.worker.engine.step import Scoring
 from tests.worker.engine.fake_runner import PAGE, POISON, VOCABULARY, Bench, expected, state_of
 
@@ -17,10 +18,12 @@ def prompt_of(length, seed=0):
 
 
 @both_loops
+@pytest.mark.parametrize("guesses", [0, 5])
 @pytest.mark.parametrize("seed", range(60))
-def test_whatever_happens_around_it_a_sequence_gets_its_own_tokens_and_scores(seed, overlaps):
-    chance = random.Random(seed)
-    bench = Bench(chance.randint(12, 40), chance.randint(1, 8), chance.choice([1, 3, 16, 64]), overlaps)
+def test_whatever_happens_around_it_a_sequence_gets_its_own_tokens_and_scores(seed, guesses, overlaps):
+    chance, decoding = random.Random(seed), Speculation(guesses) if guesses else None
+    limits = chance.randint(12, 40), chance.randint(1, 8), chance.choice([1, 3, 16, 64])
+    bench = Bench(*limits, overlaps, decoding)
     stems = [prompt_of(24, seed * 3 + number) for number in range(3)]
     wanted, wanted_scores, dropped = {}, {}, set()
     for _ in range(120):
@@ -55,7 +58,7 @@ def test_whatever_happens_around_it_a_sequence_gets_its_own_tokens_and_scores(se
     for (key, completion), tokens in wanted.items():
         got, outputs = bench.tokens(key, completion), bench.outputs.get((key, completion), [])
         assert got == (tokens[: len(got)] if key in dropped else tokens)
-        assert [output.offset for output in outputs if output.tokens] == list(range(len(got)))
+        assert [each.offset + at for each in outputs for at in range(len(each.tokens))] == [*range(len(got))]
         if key not in dropped:
             assert [bool(output.finish) for output in outputs] == [False] * (len(outputs) - 1) + [True]
             assert [score.logprob for each in outputs for score in each.prompt_scores] == wanted_scores[key]

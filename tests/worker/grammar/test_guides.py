@@ -26,6 +26,25 @@ async def test_a_resumed_sequence_gets_the_masks_that_it_would_have_had(smol):
             assert (stepwise.allowed(output[:length]) == grammar.guide().allowed(output[:length])).all()
 
 
+async def test_looking_ahead_gives_the_true_masks_and_moves_nothing(smol):
+    grammar, (wrong,) = await smol.grammars.get(PERSON), smol.encode("<|im_start|>")
+    for output in await smol.outputs(PERSON, count=2):
+        guide, plain = grammar.guide(), grammar.guide()
+        masks = [plain.allowed(output[:length]).tolist() for length in range(len(output) + 1)]
+        for length in range(len(output) - 2):
+            guide.forced(output[:length])
+            assert guide.allowed(output[:length]).tolist() == masks[length]
+            ahead = guide.allowed_ahead([*output[length : length + 2], wrong, output[0]])
+            assert [mask.tolist() for mask in ahead] == masks[length + 1 : length + 3]
+
+
+async def test_text_is_forced_where_there_is_no_choice_and_never_in_reasoning(smol):
+    grammar = await smol.grammars.get(pb.Constraint(regex="[ab] is the answer [0-9]"))
+    assert grammar.guide().forced([]) == []
+    assert smol.decode(grammar.guide().forced(smol.encode("a"))).rstrip() == " is the answer"
+    assert grammar.guide("</think>").forced(smol.encode("a")) == []
+
+
 @pytest.mark.parametrize("prefix", ["1x", "123", "1<|im_end|>"])
 async def test_a_prefix_that_breaks_the_grammar_is_the_callers_fault(smol, prefix):
     with pytest.raises(RequestError, match="output_prefix") as refusal:

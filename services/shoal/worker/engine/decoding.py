@@ -1,15 +1,18 @@
 """How a sequence advances. The planner and the loop know only `Decoding`."""
 
 from array import array
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from shoal.worker.engine.guide import allowed_by
+from shoal.runtime.errors import Code, RequestError
+from shoal.worker.engine.guide import guarded
 from shoal.worker.engine.sequence import Finish, Output, Sequence
-from shoal.worker.engine.step import Draw, Ints, Sampling, Score
+from shoal.worker.engine.step import NO_TOKEN, Draw, Ints, Sampling, Score
 
 _PLAIN = Sampling()
+_NOTHING = np.zeros(1, np.int32)  # as a mask
 
 
 class Feed(NamedTuple):
@@ -30,9 +33,17 @@ class Proposal(NamedTuple):
     confidence: float
 
 
+def require_tokens(proposals: list[Proposal]) -> None:
+    if any(each.token == NO_TOKEN for each in proposals):
+        cause = "the model's logits were not numbers, or no token was allowed"
+        raise RequestError(Code.INTERNAL, cause, reason="NO_TOKEN")
+
+
 class Decoding(Protocol):
     least_rows: int  # what every running sequence is offered in every step
-    plans_ahead: bool  # whether a step can be planned before the last one is digested
+
+    def plans_ahead(self, feeds: list[Feed]) -> bool:
+        """Whether the next step is to be planned before this one is digested."""
 
     def lineup(self, sequences: list[Sequence]) -> list[Sequence]:
         """Those that may take part in the next step, in the same order."""
@@ -52,10 +63,13 @@ class Decoding(Protocol):
     def settled(self, feed: Feed) -> int:
         """How many of the sequence's first tokens have their final K and V after this step."""
 
-    def mask(self, feed: Feed) -> Ints:
-        """What the guide allows. It is asked once every earlier step is digested, on another thread."""
+    def stretch(self, feeds: list[Feed], cheap_rows: int, lend: Callable[[Feed, int], int]) -> list[Feed]:
+        """May add rows to a planned step. `lend` grants up to so many more to a feed."""
 
-    def draws(self, feed: Feed, mask: Ints | None) -> list[Draw]:
+    def masks(self, feed: Feed) -> list[Ints]:
+        """What the guide allows its first draws. Asked on another thread, once earlier steps are digested."""
+
+    def draws(self, feed: Feed, masks: list[Ints]) -> list[Draw]:
         """One for each scored position, and then for each drawn one."""
 
     def digest(self, feed: Feed, proposals: list[Proposal]) -> Output | None:
@@ -63,10 +77,12 @@ class Decoding(Protocol):
 
 
 class NextToken:
-    """Autoregressive decoding: the last token's logits draw the next."""
+    """Autoregressive decoding: the last token's logits draw the next. So do those of any guess after it."""
 
     least_rows = 1
-    plans_ahead = True
+
+    def plans_ahead(self, feeds: list[Feed]) -> bool:
+        return True
 
     def lineup(self, sequences: list[Sequence]) -> list[Sequence]:
         return sequences
@@ -99,48 +115,47 @@ class NextToken:
     def settled(self, feed: Feed) -> int:
         return feed.start + len(feed.tokens) - (feed.tokens[-1] < 0)
 
-    def mask(self, feed: Feed) -> Ints:
-        sequence = feed.sequence
-        assert sequence.guide
-        return allowed_by(
-            sequence.guide, sequence.tokens[len(sequence.request.prompt) : feed.drawn[0] + 1].tolist()
-        )
+    def stretch(self, feeds: list[Feed], cheap_rows: int, lend: Callable[[Feed, int], int]) -> list[Feed]:
+        return feeds
 
-    def draws(self, feed: Feed, mask: Ints | None) -> list[Draw]:
+    def masks(self, feed: Feed) -> list[Ints]:
+        sequence, guide, guesses = feed.sequence, feed.sequence.guide, _guesses(feed).tolist()
+        assert guide
+        output = sequence.tokens[len(sequence.request.prompt) : feed.drawn[0] + 1].tolist()
+        masks = [guarded(guide.allowed, output), *(guarded(guide.allowed_ahead, guesses) if guesses else ())]
+        return masks + [_NOTHING] * (len(feed.drawn) - len(masks))
+
+    def draws(self, feed: Feed, masks: list[Ints]) -> list[Draw]:
         sequence, request = feed.sequence, feed.sequence.request
         draws = [
             Draw(_PLAIN, scoring=sequence.prompt_scoring, given=request.prompt[position + 1])
             for position in feed.scored
         ]
-        if feed.drawn:
-            position, prompt_length = feed.drawn[0] + 1, len(request.prompt)
+        history, prompt_length = None, len(request.prompt)
+        if feed.drawn and request.sampling.penalises:
+            history = np.array(sequence.tokens[: feed.drawn[0] + 1] + _guesses(feed))
+        for number, at in enumerate(feed.drawn):
             draws.append(
                 Draw(
                     request.sampling,
                     sequence.completion,
-                    position,
+                    at + 1,
                     request.scoring,
-                    banned=request.stop_ids if position - prompt_length < request.min_tokens else (),
-                    allowed=mask,
-                    history=np.array(sequence.tokens[:position]) if request.sampling.penalises else None,
+                    banned=request.stop_ids if at + 1 - prompt_length < request.min_tokens else (),
+                    allowed=masks[number] if masks else None,
+                    history=None if history is None else history[: at + 1],
                     prompt_length=prompt_length,
                 )
             )
         return draws
 
     def digest(self, feed: Feed, proposals: list[Proposal]) -> Output:
-        sequence, request = feed.sequence, feed.sequence.request
-        offset = feed.drawn[0] + 1 - len(request.prompt) if feed.drawn else 0
-        output = Output(request.key, sequence.completion, offset)
-        output.prompt_scores = [each.score for each in proposals[: len(feed.scored)] if each.score]
+        sequence, request, scored = feed.sequence, feed.sequence.request, len(feed.scored)
+        require_tokens(proposals[: scored + 1])
+        output = Output(request.key, sequence.completion, 0)
+        output.prompt_scores = [each.score for each in proposals[:scored] if each.score]
         if feed.drawn:
-            token, score, _ = proposals[-1]
-            sequence.tokens[feed.drawn[0] + 1] = token
-            output.tokens, output.scores = [token], [score] if score else []
-            if token in request.stop_ids:
-                output.finish = Finish.STOP
-            elif offset + 1 >= request.max_tokens:
-                output.finish = Finish.LENGTH
+            _advance(feed, proposals[scored:], output)
         elif (
             feed.scored.stop == len(request.prompt) - 1
             and sequence.tokens[-1] >= 0
@@ -148,3 +163,23 @@ class NextToken:
         ):
             output.offset, output.finish = sequence.made, Finish.LENGTH  # It wanted only the prompt's scores.
         return output
+
+
+def _guesses(feed: Feed) -> "array[int]":
+    return feed.tokens[feed.drawn[0] + 1 - feed.start :]
+
+
+def _advance(feed: Feed, proposals: list[Proposal], output: Output) -> None:
+    """Takes the first draw, and each one that follows a right guess."""
+    sequence, first = feed.sequence, feed.drawn[0] + 1
+    output.offset = first - len(sequence.request.prompt)
+    for (token, score, _), guess in zip(proposals, (*_guesses(feed), None), strict=True):
+        if token == NO_TOKEN:  # The next step draws it again, and can tell why.
+            break
+        output.finish = sequence.request.finish_at(first + len(output.tokens), token)
+        output.tokens.append(token)
+        output.scores += [score] if score else []
+        if output.finish or token != guess:
+            break
+    sequence.tokens[first : first + 1] = array("i", output.tokens)
+    sequence.computed += len(output.tokens) - 1

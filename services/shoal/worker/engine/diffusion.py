@@ -5,14 +5,13 @@ again as the first rows of the next block's first pass. That commit is just like
 """
 
 from array import array
-from dataclasses import dataclass, fields, replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
-from shoal.runtime.errors import SetupError
 from shoal.runtime.model_card import Blocks
-from shoal.runtime.settings import WorkerSettings, flag_name
-from shoal.worker.engine.decoding import Decoding, Feed, NextToken, Proposal
-from shoal.worker.engine.guide import allowed_by
-from shoal.worker.engine.sequence import Finish, Output, Sequence
+from shoal.worker.engine.decoding import Feed, Proposal, require_tokens
+from shoal.worker.engine.guide import guarded
+from shoal.worker.engine.sequence import Output, Sequence
 from shoal.worker.engine.step import Draw, Ints, Score
 
 
@@ -42,11 +41,12 @@ class OpenBlock:
 class Diffusion:
     """First done, first out: each step is one pass, and a sequence whose block is done goes straight on."""
 
-    plans_ahead = False
-
     def __init__(self, blocks: Blocks, filling: Filling) -> None:
         self.least_rows = 2 * blocks.size  # so that a commit never needs a pass of its own
         self._size, self._mask_id, self._filling = blocks.size, blocks.mask_id, filling
+
+    def plans_ahead(self, feeds: list[Feed]) -> bool:
+        return False
 
     def lineup(self, sequences: list[Sequence]) -> list[Sequence]:
         return sequences
@@ -75,10 +75,13 @@ class Diffusion:
     def settled(self, feed: Feed) -> int:
         return feed.sequence.computed
 
-    def mask(self, feed: Feed) -> Ints:
-        return self._allowed(feed.sequence, feed.drawn[0])
+    def stretch(self, feeds: list[Feed], cheap_rows: int, lend: Callable[[Feed, int], int]) -> list[Feed]:
+        return feeds
 
-    def draws(self, feed: Feed, mask: Ints | None) -> list[Draw]:
+    def masks(self, feed: Feed) -> list[Ints]:
+        return [self._allowed(feed.sequence, feed.drawn[0])]
+
+    def draws(self, feed: Feed, masks: list[Ints]) -> list[Draw]:
         sequence, request = feed.sequence, feed.sequence.request
         first_stop = len(request.prompt) + request.min_tokens
         return [
@@ -88,7 +91,7 @@ class Diffusion:
                 at,
                 request.scoring,
                 banned=(self._mask_id, *request.stop_ids) if at < first_stop else (self._mask_id,),
-                allowed=mask if at == feed.drawn[0] else None,
+                allowed=masks[0] if masks and at == feed.drawn[0] else None,
                 block_pass=sequence.draft.passes if sequence.draft else 0,
                 wants_confidence=True,
             )
@@ -96,6 +99,7 @@ class Diffusion:
         ]
 
     def digest(self, feed: Feed, proposals: list[Proposal]) -> Output | None:
+        require_tokens(proposals)
         sequence, by_position = feed.sequence, dict(zip(feed.drawn, proposals, strict=True))
         block: OpenBlock = sequence.draft
         block.passes += 1
@@ -119,8 +123,8 @@ class Diffusion:
         block: OpenBlock = sequence.draft
         before = sequence.tokens[len(sequence.request.prompt) : block.free.start].tolist()
         assert sequence.guide
-        return allowed_by(
-            sequence.guide, before + [block.filled[at] for at in range(block.free.start, position)]
+        return guarded(
+            sequence.guide.allowed, before + [block.filled[at] for at in range(block.free.start, position)]
         )
 
     def _fill_in_order(self, sequence: Sequence, block: OpenBlock, proposals: dict[int, Proposal]) -> None:
@@ -132,7 +136,7 @@ class Diffusion:
             ):
                 return
             block.write(at, proposal)
-            if _finish(sequence, at, proposal.token):
+            if sequence.request.finish_at(at, proposal.token):
                 return
 
     def _close(self, sequence: Sequence, block: OpenBlock) -> Output | None:
@@ -146,7 +150,7 @@ class Diffusion:
                 # uninterrupted. The model did not write this one, so it is held fixed like a prompt.
                 sequence.draft, sequence.computed = self._open(sequence, known), block.positions.start
                 return None
-            if finish := _finish(sequence, last, block.filled[last]):
+            if finish := sequence.request.finish_at(last, block.filled[last]):
                 break
         new = range(known, last + 1)
         output = Output(sequence.request.key, sequence.completion, sequence.made, finish=finish)
@@ -169,19 +173,6 @@ class SynchronousDiffusion(Diffusion):
         return self.gap(sequence) > self.least_rows
 
 
-def choose_decoding(blocks: Blocks | None, settings: WorkerSettings) -> Decoding:
-    values = {each.name: getattr(settings, f"diffusion_{each.name}") for each in fields(Filling)}
-    given = {name: value for name, value in values.items() if value is not None}
-    if blocks:
-        return (SynchronousDiffusion if settings.diffusion_synchronous else Diffusion)(
-            blocks, Filling(**given)
-        )
-    if given or settings.diffusion_synchronous:
-        flag = flag_name(f"diffusion_{next(iter(given), 'synchronous')}")
-        raise SetupError(f"{flag} is for block-diffusion models, and this one is autoregressive")
-    return NextToken()
-
-
 def _fill(block: OpenBlock, proposals: dict[int, Proposal]) -> bool:
     """Returns whether anything changed. A tie for the most confident goes to the leftmost."""
     filling, filled = block.filling, block.filled
@@ -200,10 +191,3 @@ def _fill(block: OpenBlock, proposals: dict[int, Proposal]) -> bool:
     for at in chosen:
         block.write(at, proposals[at])
     return bool(chosen)
-
-
-def _finish(sequence: Sequence, position: int, token: int) -> Finish | None:
-    request = sequence.request
-    if token in request.stop_ids:
-        return Finish.STOP
-    return Finish.LENGTH if position + 1 - len(request.prompt) >= request.max_tokens else None

@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shoal.runtime.errors import Code, RequestError
+from shoal.runtime.errors import RequestError
 from shoal.worker.engine.decoding import Decoding, Feed, Proposal
 from shoal.worker.engine.planner import Planner
 from shoal.worker.engine.sequence import Finish, Output, Prefill, Sequence
-from shoal.worker.engine.step import NO_TOKEN, Drawn, Ints, Runner, Step
+from shoal.worker.engine.step import Drawn, Ints, Runner, Step
 
-Masks = dict[Sequence, Ints | RequestError]
+Masks = dict[Sequence, list[Ints] | RequestError]
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,12 +66,12 @@ class Engine:
 
     def turn(self, publish: Callable[[list[Output], Load], None]) -> bool:
         """Plans a step, hands over what is ready, and launches the step. False when there is none."""
-        feeds = [] if self.paused else self.planner.plan()
+        feeds = [] if self.paused else self.planner.plan(self._runner.cheap_rows)
         busy = bool(feeds or self._in_flight)
         publish(self.take_outputs(), self.load(busy))
         if feeds:
             self._launch(feeds)
-        if not (feeds and self._runner.overlaps and self._decoding.plans_ahead):
+        if not (feeds and self._runner.overlaps and self._decoding.plans_ahead(feeds)):
             self.settle()
         return busy
 
@@ -118,11 +118,11 @@ class Engine:
             masking = self._start_masks(feeds)
         masks, draws = masking.result() if masking else {}, []
         for feed in feeds:
-            mask = masks.get(feed.sequence)
-            if isinstance(mask, RequestError):
-                self._fail(feed.sequence, mask)
-                mask = None
-            draws += self._decoding.draws(feed, mask)
+            own = masks.get(feed.sequence, [])
+            if isinstance(own, RequestError):
+                self._fail(feed.sequence, own)
+                own = []
+            draws += self._decoding.draws(feed, own)
         self._in_flight = _InFlight(feeds, self._runner.sample(draws))
 
     def _start_masks(self, feeds: list[Feed]) -> Future[Masks] | None:
@@ -133,7 +133,7 @@ class Engine:
         masks: Masks = {}
         for feed in feeds:
             try:
-                masks[feed.sequence] = self._decoding.mask(feed)
+                masks[feed.sequence] = self._decoding.masks(feed)
             except RequestError as error:
                 masks[feed.sequence] = error
         return masks
@@ -141,9 +141,6 @@ class Engine:
     def _digest(self, feed: Feed, proposals: list[Proposal]) -> None:
         feed.sequence.unreported_passes += bool(feed.drawn)
         try:
-            if any(each.token == NO_TOKEN for each in proposals):
-                cause = "the model's logits were not numbers, or no token was allowed"
-                raise RequestError(Code.INTERNAL, cause, reason="NO_TOKEN")
             if output := self._decoding.digest(feed, proposals):
                 self._emit(feed.sequence, output)
         except RequestError as error:

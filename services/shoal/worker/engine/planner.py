@@ -53,7 +53,7 @@ class Planner:
         while len(self.running) > count:
             self._preempt_last()
 
-    def plan(self) -> list[Feed]:
+    def plan(self, cheap_rows: int) -> list[Feed]:
         self.preempt_beyond(self.slots)
         feeds: list[Feed] = []
         least = self._decoding.least_rows
@@ -82,7 +82,18 @@ class Planner:
                 budget -= rows
                 scored += len(feed.scored)
                 draws += len(feed.scored) + len(feed.drawn)
-        return feeds
+
+        def lend(feed: Feed, wanted: int) -> int:
+            """Rows that the plan left over, on pages that no running sequence is about to need."""
+            nonlocal budget
+            pages, end = feed.sequence.pages, feed.start + len(feed.tokens)
+            spare = len(pages) + max(0, self.pool.available - len(self.running))
+            rows = max(0, min(wanted, budget, spare * self.page_size - end))
+            self._grow(feed.sequence, end + rows)
+            budget -= rows
+            return rows
+
+        return self._decoding.stretch(feeds, cheap_rows, lend) if feeds else []
 
     def _admit(self, sequence: Sequence) -> bool:
         """Gives it pages for all its tokens, at the cost of sequences of a lower priority."""

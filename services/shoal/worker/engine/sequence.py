@@ -30,6 +30,11 @@ class Request:
     salt: bytes = b""
     filling: Mapping[str, Any] = field(default_factory=dict)  # what it changes in the worker's Filling
 
+    def finish_at(self, position: int, token: int) -> Finish | None:
+        if token in self.stop_ids:
+            return Finish.STOP
+        return Finish.LENGTH if position + 1 - len(self.prompt) >= self.max_tokens else None
+
 
 class Sequence:
     """One completion in the making. Its request and its tokens are enough to rebuild the rest."""

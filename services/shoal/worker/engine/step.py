@@ -90,6 +90,10 @@ class Runner(Protocol):
     def overlaps(self) -> bool:
         """Whether calls return before the device is done, so that planning ahead pays."""
 
+    @property
+    def cheap_rows(self) -> int:
+        """About how many rows' arithmetic takes as long as reading the weights once."""
+
     def forward(self, step: Step) -> None:
         """Launches a pass."""
 

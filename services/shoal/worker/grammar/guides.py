@@ -1,5 +1,8 @@
 """A compiled grammar, and one sequence's way through it."""
 
+from contextlib import suppress
+from copy import copy
+
 import numpy as np
 from llguidance import LLMatcher
 
@@ -62,6 +65,23 @@ class _Guide:
         self._seen = 0
 
     def allowed(self, tokens: list[int]) -> Ints:
+        self._move_to(tokens)
+        self._has_masked = True
+        return self._mask() if self._reasoning is None else self._reasoning.allowed()
+
+    def forced(self, tokens: list[int]) -> list[int]:
+        self._move_to(tokens)
+        return [] if self._reasoning else self._matcher.compute_ff_tokens()
+
+    def allowed_ahead(self, guesses: list[int]) -> list[Ints]:
+        scout, masks = copy(self), []  # A matcher cannot step back out of an error.
+        scout._matcher, scout._reasoning = self._matcher.deep_copy(), copy(self._reasoning)
+        with suppress(RequestError):
+            for guess in guesses:
+                masks.append(scout.allowed([*scout._asked, guess]))
+        return masks
+
+    def _move_to(self, tokens: list[int]) -> None:
         if tokens[: len(self._asked)] != self._asked:  # A diffusion block was started again.
             self._rewind()
         self._asked = tokens.copy()
@@ -72,8 +92,6 @@ class _Guide:
                 self._reasoning = None
         if self._reasoning is None:
             self._consume(tokens[self._seen :])
-        self._has_masked = True
-        return self._mask() if self._reasoning is None else self._reasoning.allowed()
 
     def _check_nothing_follows_marker(self, token: int, allowed: Ints) -> None:
         if not allowed[token // 32] >> (token % 32) & 1:

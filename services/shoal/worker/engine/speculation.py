@@ -1,0 +1,120 @@
+"""Speculation without a second model: a sequence feeds guesses after its last token.
+
+A guess stands if it is the token that sampling draws there. Noise depends only on position, so guesses
+change how many steps an answer takes, and nothing else.
+"""
+
+from array import array
+from collections.abc import Callable
+
+from shoal.runtime.errors import RequestError
+from shoal.worker.engine.decoding import Feed, NextToken
+from shoal.worker.engine.guide import guarded
+from shoal.worker.engine.sequence import Sequence
+
+_LONGEST_MATCH = 12
+_LEARNING_RATE = 0.15
+_HOPELESS = 0.88  # A step that only surer guesses would pay in is bound by arithmetic already.
+_LEAST_GAIN = 0.15  # in tokens per sequence; less is not worth waiting for a step before planning the next
+
+
+class Echo:
+    """Guesses that a sequence goes on as it did after the longest earlier match of its last tokens.
+
+    It learns its odds from every token, guessed or not. So backing off costs no rows, and neither does
+    finding out when to start again.
+    """
+
+    def __init__(self) -> None:
+        self._known = 0  # the tokens that it has seen
+        self._next = 0  # the position after the match
+        self._length = 0  # of the match
+        self._odds = [length / (length + 3) for length in range(_LONGEST_MATCH + 1)]
+
+    def guesses(self, tokens: "array[int]", known: int, most: int, least_odds: float) -> dict[int, float]:
+        """The chance of getting as far as each guess, by the position of the token to copy."""
+        self._follow(tokens, known)
+        chances, chance = {}, 1.0
+        for ahead in range(most if self._length else 0):
+            chance *= self._odds[min(self._length + ahead, _LONGEST_MATCH)]
+            if chance < least_odds:
+                break
+            chances[self._next + ahead] = chance
+        return chances
+
+    def _follow(self, tokens: "array[int]", known: int) -> None:
+        while self._length and self._known < known:
+            right = tokens[self._next] == tokens[self._known]
+            self._odds[self._length] += _LEARNING_RATE * (right - self._odds[self._length])
+            self._length = min(self._length + 1, _LONGEST_MATCH) if right else 0
+            self._next, self._known = self._next + 1, self._known + 1
+        if not self._length:
+            self._search(tokens, known)
+
+    def _search(self, tokens: "array[int]", known: int) -> None:
+        """One scan from the end: a longer match can only lie before the latest shorter one."""
+        self._known, size = known, tokens.itemsize
+        text, end = tokens.tobytes(), (known - 1) * size
+        for _ in range(min(_LONGEST_MATCH, known - 1)):
+            suffix = text[(known - self._length - 1) * size : known * size]
+            if (found := text.rfind(suffix, 0, end)) < 0:
+                return
+            end = found + len(suffix)
+            if found % size:  # The bytes match by chance, across tokens.
+                end -= 1
+            else:
+                self._next, self._length = end // size, self._length + 1
+
+
+class Speculation(NextToken):
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._recent_gain = 0.0
+
+    def plans_ahead(self, feeds: list[Feed]) -> bool:
+        return self._recent_gain < _LEAST_GAIN and all(len(feed.drawn) < 2 for feed in feeds)
+
+    def stretch(self, feeds: list[Feed], cheap_rows: int, lend: Callable[[Feed, int], int]) -> list[Feed]:
+        """A step's time goes as rows + cheap_rows, so a guess pays if its chance beats the rows' share."""
+        rows = sum(len(feed.tokens) for feed in feeds)
+        if (least_odds := rows / (rows + cheap_rows)) > _HOPELESS:
+            self._recent_gain = 0.0
+            return feeds
+        offers = [self._guess(feed, least_odds) if feed.drawn else ([], 0.0) for feed in feeds]
+        gain = sum(expected for _, expected in offers) / len(feeds)
+        self._recent_gain += 0.25 * (gain - self._recent_gain)
+        if gain < _LEAST_GAIN:
+            return feeds
+        return [
+            _with_guesses(feed, guesses[: lend(feed, len(guesses))])
+            if guesses and feed.tokens[-1] >= 0
+            else feed
+            for feed, (guesses, _) in zip(feeds, offers, strict=True)
+        ]
+
+    def _guess(self, feed: Feed, least_odds: float) -> tuple[list[int], float]:
+        """Guesses, and how many should stand. With a draw in flight, they only show what waiting gains."""
+        sequence = feed.sequence
+        known = feed.drawn[0] + (feed.tokens[-1] >= 0)
+        most = min(self._most, sequence.request.max_tokens - sequence.made)
+        if forced := _forced(sequence, known)[:most]:
+            return forced, len(forced)
+        sequence.draft = echo = sequence.draft or Echo()
+        chances, guesses = echo.guesses(sequence.tokens, known, most, least_odds), list[int]()
+        for at in chances:
+            guesses.append(sequence.tokens[at] if at < known else guesses[at - known])
+        return guesses, sum(chances.values())
+
+
+def _forced(sequence: Sequence, known: int) -> list[int]:
+    if sequence.guide is None:
+        return []
+    try:
+        return guarded(sequence.guide.forced, sequence.tokens[len(sequence.request.prompt) : known].tolist())
+    except RequestError:  # Its mask will say so.
+        return []
+
+
+def _with_guesses(feed: Feed, guesses: list[int]) -> Feed:
+    drawn = range(feed.drawn[0], feed.drawn[0] + 1 + len(guesses))
+    return feed._replace(tokens=feed.tokens + array("i", guesses), drawn=drawn)

@@ -1,0 +1,28 @@
+"""Chooses a worker's way of decoding."""
+
+from dataclasses import fields
+
+from shoal.runtime.errors import SetupError
+from shoal.runtime.model_card import Blocks
+from shoal.runtime.settings import WorkerSettings, flag_name
+from shoal.worker.engine.decoding import Decoding, NextToken
+from shoal.worker.engine.diffusion import Diffusion, Filling, SynchronousDiffusion
+from shoal.worker.engine.speculation import Speculation
+
+_GUESSES = 7
+
+
+def choose_decoding(blocks: Blocks | None, settings: WorkerSettings) -> Decoding:
+    values = {each.name: getattr(settings, f"diffusion_{each.name}") for each in fields(Filling)}
+    given = {name: value for name, value in values.items() if value is not None}
+    if blocks:
+        if settings.speculative_tokens:
+            raise SetupError("--speculative-tokens is for autoregressive models, and this one is not")
+        kind = SynchronousDiffusion if settings.diffusion_synchronous else Diffusion
+        return kind(blocks, Filling(**given))
+    if given or settings.diffusion_synchronous:
+        flag = flag_name(f"diffusion_{next(iter(given), 'synchronous')}")
+        raise SetupError(f"{flag} is for block-diffusion models, and this one is autoregressive")
+    if settings.speculative_tokens == 0:
+        return NextToken()
+    return Speculation(settings.speculative_tokens or _GUESSES)

@@ -1,0 +1,113 @@
+import random
+from array import array
+
+import numpy as np
+import pytest
+
+from shoal.runtime.errors import Code, SetupError, invalid
+from shoal.runtime.model_card import Blocks
+from shoal.runtime.settings import WorkerSettings
+from shoal.worker.engine.speculation import Echo, Speculation
+from shoal.worker.engine.strategies import choose_decoding
+from tests.worker.engine import fake_runner
+from tests.worker.engine.fake_runner import Bench, expected
+
+both_loops = pytest.mark.parametrize("overlaps", [False, True])
+PROMPT = [1, 2, 3, 4, 5]
+
+
+def guessed(tokens, most=3):
+    return [tokens[at] for at in Echo().guesses(array("i", tokens), len(tokens), most, 0) if at < len(tokens)]
+
+
+def test_a_guess_follows_the_longest_match_and_then_the_latest():
+    assert guessed([1, 2, 3, 7, 8, 9, 3, 4, 5, 6, 2, 3]) == [7, 8, 9]
+    assert guessed([3, 7, 8, 9, 3, 4, 5, 6, 3]) == [4, 5, 6]
+    assert guessed([1, 2, 3]) == guessed([1]) == []
+
+
+def test_bytes_that_match_across_two_tokens_are_no_match():
+    assert guessed([256, 256, 9, 1]) == []
+    assert guessed([1, 7, 256, 256, 9, 1], most=1) == [7]
+
+
+@both_loops
+def test_a_sequence_that_repeats_itself_takes_few_steps(overlaps, monkeypatch):
+    monkeypatch.setattr(fake_runner, "next_token", lambda context, _: context[-5])
+    bench = Bench(overlaps=overlaps, decoding=Speculation(7))
+    key = bench.add(PROMPT, 200)
+    bench.run()
+    assert bench.tokens(key) == PROMPT * 40
+    assert sum(output.passes for output in bench.outputs[key, 0]) == len(bench.runner.rows) < 32
+    assert max(bench.runner.rows) == 8
+
+
+@both_loops
+def test_guesses_stop_while_they_fail_and_start_again_when_they_would_stand(overlaps, monkeypatch):
+    def next_token(context, _):
+        return random.Random(len(context)).randrange(23) if len(context) < 300 else context[-30]
+
+    monkeypatch.setattr(fake_runner, "next_token", next_token)
+    bench = Bench(pages=200, overlaps=overlaps, decoding=Speculation(7))
+    key = bench.add(PROMPT, 595)
+    bench.runner.cheap_rows = 8
+    while len(bench.tokens(key)) < 295:
+        bench.turn()
+    failing = len(bench.runner.rows)
+    bench.run()
+    assert sum(bench.runner.rows[100:failing]) < 1.2 * (failing - 100)
+    assert len(bench.runner.rows) - failing < 50
+    assert bench.tokens(key) == expected(PROMPT, 595)
+
+
+def test_a_step_that_is_bound_by_arithmetic_takes_no_guesses(monkeypatch):
+    monkeypatch.setattr(fake_runner, "next_token", lambda context, _: context[-5])
+    bench = Bench(pages=400, max_running=16, max_step_tokens=256, decoding=Speculation(7))
+    bench.runner.cheap_rows = 2
+    bench.add(PROMPT, 40, n=16)
+    bench.run()
+    assert bench.runner.rows[1:] == [16] * 39
+
+
+def test_guesses_preempt_nobody(monkeypatch):
+    monkeypatch.setattr(fake_runner, "next_token", lambda context, _: context[-5])
+    bench = Bench(pages=12, decoding=Speculation(30), max_step_tokens=64)
+    keys = [bench.add([first, 2, 3, 4, 5] * 3, 9) for first in (0, 1)]
+    bench.run()
+    assert [len(bench.tokens(key)) for key in keys] == [9, 9]
+    assert bench.planner.preemptions == 0
+
+
+class Script:
+    """Forces 0, 1, 2 and so on, and breaks after `length` of them."""
+
+    def __init__(self, length):
+        self.length = length
+
+    def allowed(self, tokens):
+        assert tokens == list(range(len(tokens)))
+        self.seen = len(tokens)
+        if self.seen == self.length:
+            raise invalid("no")
+        return np.array([1 << self.seen], np.int32)
+
+    def forced(self, tokens):
+        return list(range(len(tokens), 30))
+
+    def allowed_ahead(self, guesses):
+        return [np.array([2 << guess], np.int32) for guess in guesses if guess + 1 < self.length]
+
+
+@both_loops
+def test_forced_text_is_guessed_and_a_grammar_fails_only_where_it_would_have(overlaps):
+    bench = Bench(overlaps=overlaps, decoding=Speculation(7))
+    whole, broken = (bench.add(PROMPT, 24, sequence={"guide": Script(length)}) for length in (30, 11))
+    bench.run()
+    assert [len(output.tokens) for output in bench.outputs[whole, 0]] == [8, 8, 8]
+    assert (bench.tokens(whole), bench.tokens(broken)) == (list(range(24)), list(range(11)))
+    assert bench.outputs[broken, 0][-1].error.code == Code.INVALID_ARGUMENT
+
+
+def test_a_diffusion_model_refuses_guesses():
+    with pytest.raises(SetupError, match="--speculative-tokens"):
+        choose_decoding(Blocks(4, 0), WorkerSettings(speculative_tokens=3))
