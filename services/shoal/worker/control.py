@@ -138,11 +138,12 @@ class Control:
         deadline = loop.time() + max(seconds_left / 2, seconds_left - _TRACE_WRITING_SECONDS)
         recording, enough = ExitStack(), asyncio.Event()
         first = recorded = 0
+        paths: list[Path] = []
         failures: list[Exception] = []
 
         def start() -> None:
             nonlocal first
-            recording.enter_context(thread.runner.profile(path))
+            paths.extend(recording.enter_context(thread.runner.profile(path)))
             first, thread.after_step = thread.engine.steps, count
 
         def count() -> None:
@@ -169,9 +170,10 @@ class Control:
             self._profiling = False
             await thread.call(stop)
         if failures or not recorded:
-            path.unlink(missing_ok=True)
+            for each in paths:
+                each.unlink(missing_ok=True)
             raise SetupError(f"cannot write {path}: {failures[0]}" if failures else "no step ran in time")
-        return f"wrote {recorded} steps to {path}"
+        return f"wrote {recorded} steps to {', '.join(map(str, paths))}"
 
     def _profile_path(self) -> Path:
         folder = Path(

@@ -1,7 +1,7 @@
-"""A model on a device: the engine's Runner, with its limits, its weights and their replacement."""
+"""The engine's Runner: a model with its limits, the size of its cache, and the replacement of its weights."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import fields, replace
 from pathlib import Path
 
@@ -10,11 +10,11 @@ import numpy as np
 from shoal.runtime.errors import SetupError
 from shoal.runtime.page_hashes import page_size_for
 from shoal.runtime.settings import WorkerSettings
+from shoal.worker.device import Device
 from shoal.worker.engine.step import Draw, Drawn, Sampling, Scoring, Step
-from shoal.worker.kernels.backends import open_backend
-from shoal.worker.kernels.interface import PAGE_SIZE, Executor
+from shoal.worker.kernels.interface import PAGE_SIZE
 from shoal.worker.models.config import ModelConfig, read_config
-from shoal.worker.models.decoder import Decoder, tensor_shapes
+from shoal.worker.models.decoder import tensor_shapes
 from shoal.worker.models.tensors import Tensor
 from shoal.worker.models.weights import Checkpoint, RandomWeights, Weights
 
@@ -31,7 +31,12 @@ class ModelRunner:
     page_size = PAGE_SIZE  # With larger blocks, an engine's page is several of the kernels'.
     overlaps = False
 
-    def __init__(self, folder: Path, settings: WorkerSettings) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        settings: WorkerSettings,
+        open_device: Callable[[ModelConfig, WorkerSettings], Device] = Device,
+    ) -> None:
         self._config = read_config(folder, settings)
         self._settings = settings
         self.page_size = page_size_for(self._config.block_size)
@@ -39,65 +44,49 @@ class ModelRunner:
         self.vocab_size = self._config.vocab_size
         self.context_length = _context_length(self._config, settings.context_length)
         weights = self._open(folder)
-        self._backend = open_backend(self._config, settings)
-        self.description = self._backend.description
-        self.max_running, self.max_step_tokens = _limits(self._config, settings, self._backend.on_gpu)
-        self.cheap_rows = 128 if self._backend.on_gpu else 8
-        self.page_count = self._size_cache(weights.size, settings.kv_cache_tokens)
-        self._executor: Executor | None = None
-        self._start(weights)
-        self.fingerprint = weights.fingerprint()
+        self._device = device = open_device(self._config, settings)
+        self.description = device.description
+        self.max_running, self.max_step_tokens = _limits(self._config, settings, device.on_gpu)
+        self.cheap_rows = 128 if device.on_gpu else 8
+        self.page_count = self._size_cache(device.weight_bytes(weights), settings.kv_cache_tokens)
+        self.fingerprint = device.read(weights)
+        self._start()
 
     def forward(self, step: Step) -> None:
-        self._loaded().forward(self._in_kernel_pages(step))
+        self._device.forward(self._in_kernel_pages(step))
 
     def sample(self, draws: Sequence[Draw]) -> Callable[[], Drawn]:
-        return self._loaded().sample(draws)
+        return self._device.sample(draws)
 
     def progress(self) -> object:
         """Keeps changing while a pass gets anywhere, and stays equal when it is stuck."""
-        return self._backend.progress()
+        return self._device.progress()
 
     def logits(self) -> Tensor:
         """A copy of the last pass's: [logit rows, vocabulary]."""
-        return self._loaded().logits()
+        return self._device.logits()
 
     def check(self, folder: Path) -> str:
         """The fingerprint of a checkpoint that `load` would accept."""
-        return self._open(folder).fingerprint()
+        return self._device.fingerprint(self._open(folder))
 
     def load(self, folder: Path, fingerprint: str) -> None:
         """Swaps the weights and empties the KV cache. The old ones go first, as both may not fit."""
         weights = self._open(folder)
         self.release()
-        self._require_room(weights.size, pages=1)
-        self._start(weights)
-        if (found := weights.fingerprint()) != fingerprint:
+        self._require_room(self._device.weight_bytes(weights), pages=1)
+        if (found := self._device.read(weights)) != fingerprint:
             self.release()
             raise SetupError(f"{folder} has changed: its fingerprint is {found}, not {fingerprint}")
+        self._start()
         self.fingerprint = fingerprint
 
     def release(self) -> None:
-        self._executor = None
-        self._backend.trim()
+        self._device.release()
 
-    @contextmanager
-    def profile(self, path: Path) -> Iterator[None]:
-        """Writes a Chrome trace of the calls made inside."""
-        from torch import profiler  # The cpu back end has no other use for torch.
-
-        try:  # torch only logs a file that it cannot write.
-            path.write_bytes(b"")
-        except OSError as error:
-            raise SetupError(f"cannot write the trace {path}: {error.strerror}") from None
-        with profiler.profile() as trace, self._backend.named_ranges():
-            yield
-        trace.export_chrome_trace(str(path))
-
-    def _loaded(self) -> Executor:
-        if self._executor is None:
-            raise RuntimeError("the model's weights are not loaded")
-        return self._executor
+    def profile(self, path: Path) -> AbstractContextManager[list[Path]]:
+        """Writes Chrome traces of the calls made inside, one for each device. Gives their paths."""
+        return self._device.profile(path)
 
     def _in_kernel_pages(self, step: Step) -> Step:
         if self._parts == 1:
@@ -118,16 +107,14 @@ class ModelRunner:
             else Checkpoint(folder, config, shapes)
         )
 
-    def _start(self, weights: Weights) -> None:
-        decoder = Decoder(self._config, weights, self._backend.store())
-        executor = self._backend.executor(decoder, self.page_count * self._parts)
+    def _start(self) -> None:
+        self._device.start(self.page_count * self._parts)
         # One step, so that no request pays for what a back end does on first use.
         zero, block = np.zeros(1, np.int32), np.arange(self._config.block_size, dtype=np.int32)
         step = Step(0 * block, block, block, np.array([0, len(block)], np.int32), zero[None], zero)
-        executor.forward(self._in_kernel_pages(step))
-        executor.sample([Draw(Sampling(temperature=1), scoring=Scoring())])()
-        self._executor = executor
-        self._backend.trim()
+        self._device.forward(self._in_kernel_pages(step))
+        self._device.sample([Draw(Sampling(temperature=1), scoring=Scoring())])()
+        self._device.trim()
 
     def _size_cache(self, weight_bytes: int, tokens: int | None) -> int:
         if tokens is not None:
@@ -135,10 +122,10 @@ class ModelRunner:
                 raise SetupError(f"--kv-cache-tokens {tokens}: one page of this model is {self.page_size}")
             self._require_room(weight_bytes, tokens // self.page_size)
             return tokens // self.page_size
-        page_bytes = self._backend.page_bytes * self._parts
+        page_bytes = self._device.page_bytes * self._parts
         room = self._require_room(weight_bytes, pages=1) / page_bytes
         context = -(-self.context_length // self.page_size)
-        if self._backend.on_gpu:
+        if self._device.on_gpu:
             pages = room * _GPU_CACHE_SHARE
         else:
             modest = min(room * _CPU_CACHE_SHARE, _CPU_CACHE_BYTES / page_bytes)
@@ -147,7 +134,7 @@ class ModelRunner:
 
     def _require_room(self, weight_bytes: int, pages: int) -> int:
         """Returns the bytes that the weights leave free."""
-        free, cache_bytes = self._backend.free_memory(), pages * self._parts * self._backend.page_bytes
+        free, cache_bytes = self._device.free_memory(), pages * self._parts * self._device.page_bytes
         if weight_bytes + cache_bytes > free:
             advice = "lower --kv-cache-tokens" if pages > 1 and weight_bytes < free else "use a smaller model"
             raise SetupError(
