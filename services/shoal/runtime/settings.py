@@ -165,7 +165,7 @@ class WorkerSettings(ModelSettings):
         7.0, "How long a step may make no progress before the worker ends itself.", "SECONDS", least=1
     )
     random_weights: bool = _flag(False, "For benchmarks: needs only the config and the tokenizer.")
-    tensor_parallel: int = _flag(1, "Devices per model. Only 1 is built.", "N", built=(1,))
+    tensor_parallel: int = _flag(1, "How many devices the worker splits its model over.", "N", least=1)
     speculative_tokens: int | None = _flag(
         None, "The most guesses that a sequence checks in a pass; 0 is off. Unset: 7.", "N", least=0, most=64
     )

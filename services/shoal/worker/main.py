@@ -37,6 +37,7 @@ async def serve(settings: WorkerSettings, life: Life, tracing: Tracing) -> None:
     from shoal.worker.engine_thread import EngineThread
     from shoal.worker.grammar.compiler import Grammars
     from shoal.worker.jobs import Jobs
+    from shoal.worker.parallel.placement import open_device
     from shoal.worker.runner import ModelRunner
     from shoal.worker.service import WorkerService
 
@@ -51,7 +52,8 @@ async def serve(settings: WorkerSettings, life: Life, tracing: Tracing) -> None:
     folder = await in_own_thread(lambda: hub.fetch(settings.model, weights=not settings.random_weights))
     card = read_card(folder, settings)
     log.info("loading %s (a first start also compiles kernels, which takes a minute)", settings.model)
-    thread = EngineThread(lambda: ModelRunner(folder, settings), choose_decoding(card.blocks, settings))
+    decoding = choose_decoding(card.blocks, settings)
+    thread = EngineThread(lambda: ModelRunner(folder, settings, open_device), decoding)
     await thread.loaded()
     ended = life.depend_on(thread.ended())
     runner = thread.runner

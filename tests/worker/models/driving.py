@@ -28,7 +28,7 @@ def open_runner(folder: Path, backend: str = "cpu", **settings: Any) -> ModelRun
     return ModelRunner(folder, WorkerSettings(backend=backend, **settings))
 
 
-def make_step(*feeds: Feed) -> Step:
+def make_step(*feeds: Feed, page: int = PAGE) -> Step:
     tokens, positions, slots, starts, logit_rows = [], [], [], [0], []
     page_table = np.zeros((len(feeds), max(len(feed.pages) for feed in feeds)), np.int32)
     for number, feed in enumerate(feeds):
@@ -36,7 +36,7 @@ def make_step(*feeds: Feed) -> Step:
         logit_rows += [len(tokens) + at for at in (range(len(span)) if feed.wanted is None else feed.wanted)]
         tokens += feed.tokens
         positions += span
-        slots += [feed.pages[position // PAGE] * PAGE + position % PAGE for position in span]
+        slots += [feed.pages[position // page] * page + position % page for position in span]
         starts.append(len(tokens))
         page_table[number, : len(feed.pages)] = feed.pages
     columns = (tokens, positions, slots, starts, page_table, logit_rows)

@@ -7,7 +7,7 @@ from shoal.worker.kernels.interface import Kernels, Matrix, Mixture, Mlp, Rows, 
 from shoal.worker.models.config import ModelConfig
 from shoal.worker.models.families import FAMILIES
 from shoal.worker.models.tensors import Shape, Tensor, join
-from shoal.worker.models.weights import Weights
+from shoal.worker.models.weights import Tensors
 
 
 def tensor_shapes(config: ModelConfig) -> dict[str, Shape]:
@@ -64,7 +64,7 @@ class Layer(Generic[Matrix, Vector]):
 
 
 class Decoder(Generic[Matrix, Vector]):
-    def __init__(self, config: ModelConfig, weights: Weights, store: Store[Matrix, Vector]) -> None:
+    def __init__(self, config: ModelConfig, weights: Tensors, store: Store[Matrix, Vector]) -> None:
         shapes, names, experts = tensor_shapes(config), FAMILIES[config.family].names, config.experts
 
         def linear(*names: str) -> tuple[Tensor, Tensor | None]:

@@ -6,7 +6,9 @@ A serving worker checks files that a trainer may be rewriting, so this uses plai
 
 import json
 import math
+import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,11 +16,12 @@ from typing import Any
 import numpy as np
 
 from shoal.runtime.errors import SetupError
-from shoal.worker.models.tensors import BFLOAT16, FLOAT16, FLOAT32, Shape, Tensor
+from shoal.worker.models.tensors import BFLOAT16, FLOAT16, FLOAT32, Cut, Shape, Tensor
 
 DTYPES = {"BF16": BFLOAT16, "F16": FLOAT16, "F32": FLOAT32}
 _LARGEST_HEADER = 100_000_000  # the format's own limit
 _BLOCK = 1 << 20
+_DISK_PAGE = 4096
 
 
 @dataclass(frozen=True)
@@ -29,25 +32,41 @@ class StoredTensor:
     start: int
     size: int  # in bytes
 
-    def read(self) -> Tensor:
-        tensor = np.empty(self.shape, DTYPES[self.dtype])
-        target, at = tensor.data.cast("B"), 0
-        for block in self.blocks():
-            target[at : at + len(block)] = block
-            at += len(block)
+    def read(self, cut: Cut | None = None) -> Tensor:
+        axis, start, stop = cut or (0, 0, self.shape[0])
+        row = self.size // self.shape[0]
+        if cut and axis and row <= _DISK_PAGE:  # A disk gives no less, so a call per row would save nothing.
+            return cut.of(self.read())
+        tensor = np.empty((*self.shape[:axis], stop - start, *self.shape[axis + 1 :]), DTYPES[self.dtype])
+        if not tensor.size:
+            return tensor
+        runs = tensor.reshape(self.shape[0] if axis else 1, -1).view(np.uint8)
+        first = self.start + start * (tensor.itemsize if axis else row)
+        with self._opened() as file:
+            for number, run in enumerate(runs):
+                self._fill(run.data, file, first + number * row)
         return tensor
 
-    def blocks(self) -> Iterator[bytes]:
+    def blocks(self) -> Iterator[bytearray]:
+        with self._opened() as file:
+            for at in range(0, self.size, _BLOCK):
+                block = bytearray(min(_BLOCK, self.size - at))
+                self._fill(memoryview(block), file, self.start + at)
+                yield block
+
+    @contextmanager
+    def _opened(self) -> Iterator[int]:
         try:
-            with self.path.open("rb") as file:
-                file.seek(self.start)
-                for at in range(0, self.size, _BLOCK):
-                    wanted = min(_BLOCK, self.size - at)
-                    if len(block := file.read(wanted)) < wanted:
-                        raise SetupError(f"{self.path} was truncated while it was being read")
-                    yield block
+            with self.path.open("rb", buffering=0) as file:
+                yield file.fileno()
         except OSError as error:
             raise SetupError(f"cannot read {self.path}: {error.strerror}") from None
+
+    def _fill(self, target: memoryview, file: int, at: int) -> None:
+        while target:
+            if not (count := os.preadv(file, [target[:_BLOCK]], at)):
+                raise SetupError(f"{self.path} was truncated while it was being read")
+            target, at = target[count:], at + count
 
 
 def list_tensors(path: Path) -> dict[str, StoredTensor]:

@@ -1,7 +1,7 @@
 """Tensors on the host, in the checkpoint's own type. numpy has no bfloat16, so those are held as uint16."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,17 @@ Shape = tuple[int, ...]
 BFLOAT16: np.dtype[Any] = np.dtype(np.uint16)
 FLOAT16: np.dtype[Any] = np.dtype(np.float16)
 FLOAT32: np.dtype[Any] = np.dtype(np.float32)
+
+
+class Cut(NamedTuple):
+    """A run of a tensor's rows (axis 0) or of a matrix's columns (axis 1)."""
+
+    axis: int
+    start: int
+    stop: int
+
+    def of(self, tensor: Tensor) -> Tensor:
+        return (tensor[:, self.start : self.stop] if self.axis else tensor[self.start : self.stop]).copy()
 
 
 def widen(tensor: Tensor) -> NDArray[np.float32]:

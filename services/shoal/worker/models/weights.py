@@ -11,29 +11,37 @@ import xxhash
 from shoal.runtime.errors import SetupError
 from shoal.worker.models.config import ModelConfig, read_json
 from shoal.worker.models.safetensors_file import DTYPES, StoredTensor, list_tensors
-from shoal.worker.models.tensors import BFLOAT16, FLOAT16, FLOAT32, Shape, Tensor
+from shoal.worker.models.tensors import BFLOAT16, FLOAT16, FLOAT32, Cut, Shape, Tensor
 
 _INDEX = "model.safetensors.index.json"
 _PICKLES = ("*.bin", "*.pt", "*.pth", "*.ckpt")
 
 
-class Weights(Protocol):
+class Tensors(Protocol):
+    def read(self, name: str) -> Tensor:
+        """A copy, which no later change to a file can reach."""
+
+
+class Weights(Tensors, Protocol):
     @property
     def size(self) -> int:
         """In bytes."""
 
-    def read(self, name: str) -> Tensor:
-        """A copy, which no later change to a file can reach."""
+    def read_cut(self, name: str, cut: Cut) -> Tensor: ...
 
-    def fingerprint(self) -> str:
-        """Of the config and the tensors. One that has been read counts as it was read."""
+    def digests(self, part: int, parts: int) -> dict[str, bytes]:
+        """One process's part of the work behind a fingerprint."""
+
+    def fingerprint(self, digests: Mapping[str, bytes] | None = None) -> str:
+        """Of the config and the tensors. One that has been read whole counts as it was read."""
 
 
 class Checkpoint:
     """The safetensors files of a folder, checked to hold every tensor that the model needs."""
 
     def __init__(self, folder: Path, config: ModelConfig, shapes: Mapping[str, Shape]) -> None:
-        found = {name: tensor for path in _files(folder) for name, tensor in list_tensors(path).items()}
+        self._stamps = {path: _stamp(path) for path in _files(folder)}
+        found = {name: tensor for path in self._stamps for name, tensor in list_tensors(path).items()}
         if missing := [name for name in shapes if name not in found]:
             others = f" and {len(missing) - 1:,} more" if len(missing) > 1 else ""
             raise SetupError(f"{folder}: the weights are missing the tensor {missing[0]}{others}")
@@ -49,10 +57,20 @@ class Checkpoint:
         self._digests[name] = xxhash.xxh3_128_digest(tensor.data)
         return tensor
 
-    def fingerprint(self) -> str:
-        whole = xxhash.xxh3_128(repr(self._config).encode())
+    def read_cut(self, name: str, cut: Cut) -> Tensor:
+        return self._tensors[name].read(cut)
+
+    def digests(self, part: int, parts: int) -> dict[str, bytes]:
+        names = sorted(self._tensors, key=lambda name: self._tensors[name].size)[part::parts]
+        return {name: _digest(self._tensors[name].blocks()) for name in names}
+
+    def fingerprint(self, digests: Mapping[str, bytes] | None = None) -> str:
+        # Digests that were made apart from the reading speak for what was read only if no file has changed.
+        if digests and (changed := [path for path, was in self._stamps.items() if _stamp(path) != was]):
+            raise SetupError(f"{changed[0]} has changed while it was being read")
+        whole, known = xxhash.xxh3_128(repr(self._config).encode()), digests or self._digests
         for name, tensor in self._tensors.items():
-            whole.update(tensor.dtype.encode() + (self._digests.get(name) or _digest(tensor.blocks())))
+            whole.update(tensor.dtype.encode() + (known.get(name) or _digest(tensor.blocks())))
         return whole.hexdigest()
 
 
@@ -75,7 +93,13 @@ class RandomWeights:
         picks = np.frombuffer(generator.bytes(math.prod(shape)), np.uint8)
         return stored.astype(self._dtype)[picks].reshape(shape)
 
-    def fingerprint(self) -> str:
+    def read_cut(self, name: str, cut: Cut) -> Tensor:
+        return cut.of(self.read(name))
+
+    def digests(self, part: int, parts: int) -> dict[str, bytes]:
+        return {}
+
+    def fingerprint(self, digests: Mapping[str, bytes] | None = None) -> str:
         return xxhash.xxh3_128_hexdigest(f"random {self._dtype} {self._config!r}".encode())
 
 
@@ -97,6 +121,14 @@ def _files(folder: Path) -> list[Path]:
     raise SetupError(f"{folder}: the weights are missing; there is no .safetensors file")
 
 
+def _stamp(path: Path) -> tuple[int, ...] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
 def _is_file_name(name: object) -> bool:
     return isinstance(name, str) and name.isprintable() and Path(name).name == name
 
@@ -113,7 +145,7 @@ def _check_tensor(name: str, tensor: StoredTensor, shape: Shape) -> None:
         )
 
 
-def _digest(blocks: Iterable[bytes]) -> bytes:
+def _digest(blocks: Iterable[bytearray]) -> bytes:
     digest = xxhash.xxh3_128()
     for block in blocks:
         digest.update(block)

@@ -1,0 +1,95 @@
+"""The process of a rank other than 0. It runs the calls that rank 0 sends, and decides nothing."""
+
+import ctypes
+import logging
+import os
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple, NoReturn
+
+from shoal.runtime import logs
+from shoal.runtime.errors import SetupError
+from shoal.runtime.settings import WorkerSettings
+from shoal.worker.parallel import pulse
+
+log = logging.getLogger(__name__)
+
+MODULE = "shoal.worker.parallel"
+# For a live rank to catch up with the others while they start, load or compile. Steps have --stall-timeout.
+LONGEST_WAIT = 600.0
+_PR_SET_PDEATHSIG = 1
+
+
+class Call(NamedTuple):
+    method: Callable[..., Any]  # of the rank's Shard, or the class itself to make one
+    arguments: tuple[object, ...]
+    answered: bool
+
+
+class Follower:
+    def __init__(self, rank: int, settings: WorkerSettings) -> None:
+        self._rank, self._settings = rank, settings
+        self._shard: object = None
+
+    def serve(self, line: Connection) -> NoReturn:
+        """Between calls it waits on the socket, where no collective's timeout runs and no CPU is used."""
+        try:
+            while True:
+                call = line.recv()
+                if call.answered:
+                    line.send(self._answer(call))
+                else:
+                    self._run(call)
+        except SetupError as error:
+            log.critical("stopping: %s", error)
+        except Exception:
+            time.sleep(2 * pulse.BEAT_SECONDS)  # If another rank has died, this one is killed meanwhile.
+            log.exception("stopping after an internal error")
+        os._exit(1)
+
+    def _answer(self, call: Call) -> object:
+        try:
+            return self._run(call)
+        except SetupError as error:
+            return error
+        except Exception as error:
+            log.exception("a call failed")
+            return SetupError(f"internal error: {error!r}")
+
+    def _run(self, call: Call) -> object:
+        if isinstance(call.method, type):
+            self._shard = call.method(*call.arguments, self._rank, self._settings)
+            return None
+        return call.method(self._shard, *call.arguments)
+
+
+def main(rank: int, leader: int, steps_file: int, checks_file: int, beats_file: int, meeting: int) -> None:
+    # The kernel's own signal ends even a frozen rank.
+    if ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL)) or os.getppid() != leader:
+        os._exit(1)
+    for number in (signal.SIGINT, signal.SIGTERM):  # These often go to a whole group, and rank 0 must drain.
+        signal.signal(number, signal.SIG_IGN)
+    steps, joined = Connection(steps_file), threading.Event()
+    settings: WorkerSettings = steps.recv()
+    logs.configure(f"worker-rank{rank}", settings.log_level, settings.log_format)
+    peer = pulse.Peer(0, leader, socket.socket(fileno=beats_file))
+    threading.Thread(target=_guard, args=(peer, settings.stall_timeout, joined), daemon=True).start()
+
+    from shoal.worker.parallel.collectives import join_group  # Importing torch takes seconds.
+
+    join_group(meeting, rank, settings.tensor_parallel, settings.device, LONGEST_WAIT)
+    joined.set()
+    follower = Follower(rank, settings)
+    threading.Thread(target=follower.serve, args=(Connection(checks_file),), daemon=True).start()
+    follower.serve(steps)
+
+
+def _guard(leader: pulse.Peer, stall_timeout: float, joined: threading.Event) -> None:
+    if pulse.watch([leader], stall_timeout, joined).frozen:
+        log.critical("stopping: rank 0 has been frozen for %g s (--stall-timeout)", stall_timeout)
+        os.kill(leader.pid, signal.SIGKILL)
+    os._exit(1)

@@ -1,0 +1,83 @@
+"""Rank 0's device, which stands for all of them."""
+
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
+from typing import TypeVar
+
+from shoal.worker.engine.step import Draw, Drawn, Step
+from shoal.worker.kernels.drawn_tokens import fill_drawn_tokens
+from shoal.worker.models.config import ModelConfig
+from shoal.worker.models.weights import Weights
+from shoal.worker.parallel.ranks import Ranks
+from shoal.worker.parallel.shard import Shard
+
+T = TypeVar("T")
+
+
+class Leader(Shard):
+    """It alone samples. The others get steps whose tokens are known, so they have nothing to disagree on."""
+
+    def __init__(self, whole: ModelConfig, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._drawn: Callable[[], Drawn] = lambda: Drawn([], {})
+        ranks.steps.ask(partial(super().__init__, whole, 0, ranks.places[0]), Shard, whole)
+        self.description = f"{len(ranks.places)} ranks of {self.description}"
+
+    def free_memory(self) -> int:
+        """For each rank. On a CPU they all see the same memory."""
+        return min(self._ask(Shard.free_memory)) // (1 if self.on_gpu else self._share.ranks)
+
+    def weight_bytes(self, weights: Weights) -> int:
+        return int(weights.size * self._share.fraction)
+
+    def fingerprint(self, weights: Weights) -> str:
+        digests = self._ranks.checks.ask(partial(self.digests, weights), Shard.digests, weights)
+        return weights.fingerprint(ChainMap(*digests))
+
+    def read(self, weights: Weights) -> str:
+        try:
+            self._ask(Shard.read_slices, weights)
+            return self.fingerprint(weights)
+        except Exception:
+            self.release()  # All or none.
+            raise
+
+    def start(self, page_count: int) -> None:
+        self._in_step(Shard.start, page_count)
+
+    def release(self) -> None:
+        self._drawn = lambda: Drawn([], {})  # The last one may hold on to the executor.
+        self._ask(Shard.release)
+
+    def trim(self) -> None:
+        self._ask(Shard.trim)
+
+    def forward(self, step: Step) -> None:
+        """Waits for the last step, so that no rank gets ahead. This one was planned while that one ran."""
+        self._started()
+        self._in_step(
+            Shard.forward, replace(step, tokens=fill_drawn_tokens(step.tokens, self._drawn().tokens))
+        )
+
+    def sample(self, draws: Sequence[Draw]) -> Callable[[], Drawn]:
+        self._drawn = cache(super().sample(draws))
+        return self._drawn
+
+    @contextmanager
+    def profile(self, path: Path) -> Iterator[list[Path]]:
+        try:
+            yield self._ask(Shard.start_profile, path)
+        finally:
+            self._ask(Shard.stop_profile)
+
+    def _ask(self, method: Callable[..., T], *arguments: object) -> list[T]:
+        return self._ranks.steps.ask(partial(method, self, *arguments), method, *arguments)
+
+    def _in_step(self, method: Callable[..., None], *arguments: object) -> None:
+        with self._ranks.together():
+            self._ranks.steps.tell(method, *arguments)
+            method(self, *arguments)

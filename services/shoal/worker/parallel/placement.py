@@ -1,0 +1,42 @@
+"""Chooses between one device and several, and gives each rank its own."""
+
+import sys
+from dataclasses import replace
+
+from shoal.runtime.errors import SetupError
+from shoal.runtime.settings import WorkerSettings
+from shoal.worker.device import Device
+from shoal.worker.kernels.backends import _choose_device, _count_gpus
+from shoal.worker.models.config import ModelConfig
+from shoal.worker.parallel.slices import require_divisible
+from shoal.worker.threads import thread_count
+
+
+def open_device(config: ModelConfig, settings: WorkerSettings) -> Device:
+    if settings.tensor_parallel == 1:
+        return Device(config, settings)
+    require_divisible(config, settings.tensor_parallel)
+    places = place_ranks(settings)
+
+    from shoal.worker.parallel.leader import Leader  # These import torch.
+    from shoal.worker.parallel.ranks import Ranks
+
+    return Leader(config, Ranks(places))
+
+
+def place_ranks(settings: WorkerSettings) -> list[WorkerSettings]:
+    """Each rank's settings: consecutive GPUs from `--device` on, and an equal share of the threads."""
+    count, flag = settings.tensor_parallel, f"--tensor-parallel {settings.tensor_parallel}"
+    if sys.platform != "linux":
+        raise SetupError(f"{flag} needs Linux")
+    if settings.backend == "cpu":
+        raise SetupError(f"--backend cpu cannot run with {flag}; use --backend reference, or more workers")
+    own = replace(settings, threads=max(1, thread_count(settings) // count))
+    if (device := _choose_device(settings)) == "cpu":
+        return count * [replace(own, device=device, backend=settings.backend.replace("auto", "reference"))]
+    first, found = int(device.removeprefix("cuda:")), _count_gpus()
+    if first + count > found:
+        raise SetupError(
+            f"{flag} needs cuda:{first} to cuda:{first + count - 1}, but torch finds {found} GPU(s)"
+        )
+    return [replace(own, device=f"cuda:{first + rank}") for rank in range(count)]

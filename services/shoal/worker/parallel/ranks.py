@@ -1,0 +1,139 @@
+"""Starts the other ranks, calls them, and ends the worker when one is lost.
+
+Calls are pickles, over socket pairs that only parent and child hold. There is no port for them.
+"""
+
+import atexit
+import logging
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection, Pipe
+from typing import Any, NoReturn, TypeVar
+
+from shoal.runtime.errors import SetupError
+from shoal.runtime.settings import WorkerSettings
+from shoal.worker.parallel import follower, pulse
+from shoal.worker.parallel.collectives import join_group
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+
+class Line:
+    """A way to one thread of every other rank. A call is a method of `Shard`, and its arguments."""
+
+    def __init__(self, ranks: "Ranks") -> None:
+        self.connections: list[Connection] = []
+        self._ranks, self._asking = ranks, threading.Lock()
+
+    def tell(self, method: Callable[..., object], *arguments: object, answered: bool = False) -> None:
+        """Unless the call is answered, a rank where it fails ends the worker."""
+        message = pickle.dumps(follower.Call(method, arguments, answered))
+        for connection in self.connections:
+            connection.send_bytes(message)
+
+    def ask(self, own: Callable[[], T], method: Callable[..., T], *arguments: object) -> list[T]:
+        """Runs `own` while the others run the method. Waits for all, and then raises any rank's failure."""
+        with self._asking:
+            with self._ranks.together():
+                self.tell(method, *arguments, answered=True)
+            try:
+                first = own()
+            finally:
+                with self._ranks.together():
+                    answers = [self._answer(rank) for rank in range(1, len(self.connections) + 1)]
+        for rank, answer in enumerate(answers, 1):
+            if isinstance(answer, SetupError):
+                raise SetupError(f"rank {rank}: {answer}")
+        return [first, *answers]
+
+    def _answer(self, rank: int) -> Any:
+        if not self.connections[rank - 1].poll(follower.LONGEST_WAIT):
+            self._ranks.end(f"rank {rank} has not answered for {follower.LONGEST_WAIT:g} s")
+        return self.connections[rank - 1].recv()
+
+
+class Ranks:
+    """Makes this process rank 0, for the rest of its life."""
+
+    def __init__(self, places: Sequence[WorkerSettings]) -> None:
+        self.places = places
+        self.steps, self.checks = Line(self), Line(self)  # Checkpoints are checked while steps run.
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self._meeting = tempfile.TemporaryFile()  # noqa: SIM115  NCCL goes on using it.
+        self._joined, self._ending = threading.Event(), threading.Lock()
+        spawned: Future[None] = Future()
+        threading.Thread(target=self._guard, args=(spawned,), name="ranks", daemon=True).start()
+        spawned.result()
+        atexit.register(self._kill)
+        with self.together():
+            join_group(self._meeting.fileno(), 0, len(places), places[0].device, follower.LONGEST_WAIT)
+        self._joined.set()
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """For work that no rank can leave halfway without leaving the others waiting."""
+        try:
+            yield
+        except SetupError as error:
+            self.end(str(error))
+        except Exception as error:
+            time.sleep(pulse.BEAT_SECONDS)  # If a rank has died, the guard has the better reason.
+            self.end("rank 0 is out of step with the others", error)
+
+    def end(self, reason: str, error: Exception | None = None) -> NoReturn:
+        self._kill()
+        log.critical("stopping: %s", reason, exc_info=error)
+        os._exit(1)  # The engine's thread may be inside a collective. The requests go on elsewhere.
+
+    def _kill(self) -> None:
+        self._ending.acquire()  # For good: the first reason is the true one, and later callers stop here.
+        for process in self._processes:
+            process.kill()
+        deadline = time.monotonic() + pulse.BEAT_SECONDS
+        for process in self._processes:
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(deadline - time.monotonic())
+
+    def _guard(self, spawned: Future[None]) -> None:
+        """Linux kills the ranks when the thread that started them ends, so it must be one that never does."""
+        try:
+            peers = [self._spawn(rank) for rank in range(1, len(self.places))]
+        except OSError as error:
+            spawned.set_exception(SetupError(f"cannot start the ranks: {error}"))
+            return
+        spawned.set_result(None)
+        seconds = self.places[0].stall_timeout
+        peer, frozen = pulse.watch(peers, seconds, self._joined)
+        if frozen:
+            self.end(f"rank {peer.rank} has been frozen for {seconds:g} s (--stall-timeout)")
+        self.end(f"rank {peer.rank} {_fate(self._processes[peer.rank - 1])}")
+
+    def _spawn(self, rank: int) -> pulse.Peer:
+        (steps, far_steps), (checks, far_checks), (beats, far_beats) = Pipe(), Pipe(), socket.socketpair()
+        steps.send(self.places[rank])
+        with far_steps, far_checks, far_beats:
+            files = [each.fileno() for each in (far_steps, far_checks, far_beats, self._meeting)]
+            command = [sys.executable, "-P", "-m", follower.MODULE, *map(str, (rank, os.getpid(), *files))]
+            self._processes.append(subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=files))
+        self.steps.connections.append(steps)
+        self.checks.connections.append(checks)
+        return pulse.Peer(rank, self._processes[-1].pid, beats)
+
+
+def _fate(process: subprocess.Popen[bytes]) -> str:
+    try:
+        code = process.wait(pulse.BEAT_SECONDS / 2)
+    except subprocess.TimeoutExpired:  # Freeing a GPU takes a while.
+        return "has died"
+    return f"exited with status {code}" if code >= 0 else f"died: {signal.strsignal(-code)}"

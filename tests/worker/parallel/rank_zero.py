@@ -1,0 +1,22 @@
+"""Runs in a process of its own, whose ranks serve one model after another. Starting them costs seconds."""
+
+from functools import cache
+
+from shoal.runtime.settings import WorkerSettings
+from shoal.worker.parallel.leader import Leader
+from shoal.worker.parallel.placement import place_ranks
+from shoal.worker.parallel.ranks import Ranks
+from shoal.worker.runner import ModelRunner
+
+
+@cache
+def _ranks(settings):
+    return Ranks(place_ranks(settings))
+
+
+def run(count, folder, work, backend="auto"):
+    """Returns work(runner)."""
+    settings = WorkerSettings(
+        device="cpu", backend=backend, threads=1, kv_cache_tokens=1024, tensor_parallel=count
+    )
+    return work(ModelRunner(folder, settings, lambda config, _: Leader(config, _ranks(settings))))
