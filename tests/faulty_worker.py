@@ -5,7 +5,12 @@ import os
 import threading
 import time
 
-CRASH, HANG, HANG_HOLDING_THE_GIL, SLOW = 40_001, 40_002, 40_003, 40_004
+CRASH, HANG, HANG_HOLDING_THE_GIL, SLOW, HANG_OTHER_RANKS = range(40_001, 40_006)
+
+
+class _SleepsWhenReceived:
+    def __reduce__(self):
+        return time.sleep, (600,)
 
 
 def plant():
@@ -21,6 +26,8 @@ def plant():
             threading.Event().wait()
         if HANG_HOLDING_THE_GIL in first:
             ctypes.PyDLL(None).sleep(600)
+        if HANG_OTHER_RANKS in first:
+            self._device._ranks.steps.tell(print, _SleepsWhenReceived())
         until = time.monotonic() + 3.5 * (SLOW in first)
         while time.monotonic() < until:
             forward(self, step)

@@ -136,9 +136,11 @@ class ModelRunner:
         """Returns the bytes that the weights leave free."""
         free, cache_bytes = self._device.free_memory(), pages * self._parts * self._device.page_bytes
         if weight_bytes + cache_bytes > free:
-            advice = "lower --kv-cache-tokens" if pages > 1 and weight_bytes < free else "use a smaller model"
+            smaller = "use a smaller model" + ", or raise --tensor-parallel" * self._device.on_gpu
+            advice = "lower --kv-cache-tokens" if pages > 1 and weight_bytes < free else smaller
+            where = " each rank" * (self._settings.tensor_parallel > 1)
             raise SetupError(
-                f"the model does not fit: its weights ({weight_bytes / 1e6:,.0f} MB) and a KV cache of"
+                f"the model does not fit{where}: its weights ({weight_bytes / 1e6:,.0f} MB) and a KV cache of"
                 f" {pages * self.page_size:,} tokens ({cache_bytes / 1e6:,.0f} MB) exceed the"
                 f" {free / 1e6:,.0f} MB that are free; {advice}"
             )

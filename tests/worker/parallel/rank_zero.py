@@ -14,9 +14,9 @@ def _ranks(settings):
     return Ranks(place_ranks(settings))
 
 
-def run(count, folder, work, backend="auto"):
+def run(count, backend, folder, work):
     """Returns work(runner)."""
     settings = WorkerSettings(
-        device="cpu", backend=backend, threads=1, kv_cache_tokens=1024, tensor_parallel=count
+        device="cpu", backend=backend, threads=1, kv_cache_tokens=1024, stall_timeout=3, tensor_parallel=count
     )
     return work(ModelRunner(folder, settings, lambda config, _: Leader(config, _ranks(settings))))

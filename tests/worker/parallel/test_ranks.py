@@ -1,16 +1,20 @@
 """Real ranks over gloo give what one device gives."""
 
 import multiprocessing
+import os
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing
 from functools import partial
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from tokenizers import Tokenizer
 
 from tests.checkpoints import make_checkpoint
+from tests.cli.processes import gone
+from tests.harness import wait_until
 from tests.worker.models.driving import open_runner
 from tests.worker.parallel import rank_zero
 from tests.worker.parallel.work import answers, three_steps
@@ -28,27 +32,68 @@ MODELS = {
 }
 
 
-@contextmanager
-def started(count):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        yield lambda *arguments: process.submit(rank_zero.run, count, *arguments).result()
+class Group:
+    """Rank 0 is a child of this process, because it ends when a rank is lost."""
+
+    def __init__(self, count, backend="auto"):
+        self._process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        self._run = partial(rank_zero.run, count, backend)
+
+    def run(self, folder, work):
+        return self._process.submit(self._run, folder, work).result()
+
+    def processes(self, folder):
+        self.run(make_checkpoint(folder), bool)
+        leader = psutil.Process(self._process.submit(os.getpid).result())
+        return [leader, *leader.children()]
+
+    def close(self):
+        self._process.shutdown()
 
 
-@pytest.fixture(scope="module", params=[2, 4])
-def on_ranks(request):
-    with started(request.param) as run:
-        yield run
-
-
-@pytest.mark.parametrize("model", MODELS)
-def test_logits_and_the_fingerprint_match_one_device(on_ranks, tmp_path, model):
+def check_logits(group, folder, model):
     family, config = MODELS[model]
-    folder = make_checkpoint(tmp_path, family, dtype=torch.bfloat16, sharded=True, **config)
-    (fingerprint, *wanted), got = three_steps(open_runner(folder, "reference")), on_ranks(folder, three_steps)
+    make_checkpoint(folder, family, dtype=torch.bfloat16, sharded=True, **config)
+    fingerprint, *wanted = three_steps(open_runner(folder, "reference"))
+    got = group.run(folder, three_steps)
     assert got[0] == fingerprint
     for own, whole in zip(got[1:], wanted, strict=True):
-        assert own.shape == whole.shape
-        np.testing.assert_allclose(own, whole, rtol=0, atol=1e-4)
+        np.testing.assert_allclose(own, whole, rtol=0, atol=1e-4, strict=True)
+
+
+class SharedRanks:
+    """Each subclass ends its ranks in its own test, which comes last."""
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def group(cls):
+        with closing(Group(cls.count)) as group:
+            yield group
+
+    @pytest.mark.parametrize("model", MODELS)
+    def test_logits_and_the_fingerprint_match_one_device(self, group, tmp_path, model):
+        check_logits(group, tmp_path, model)
+
+
+class TestTwoRanks(SharedRanks):
+    count = 2
+
+    def test_not_even_a_frozen_rank_outlives_a_killed_rank_0(self, group, tmp_path):
+        leader, follower = group.processes(tmp_path)
+        follower.suspend()
+        wait_until(lambda: follower.status() == psutil.STATUS_STOPPED)
+        leader.kill()
+        wait_until(lambda: gone([follower]))
+
+
+class TestFourRanks(SharedRanks):
+    count = 4
+
+    def test_an_idle_rank_that_freezes_ends_them_all(self, group, tmp_path):
+        processes = group.processes(tmp_path)
+        assert len(processes) == 4
+        processes[2].suspend()
+        wait_until(lambda: gone(processes))
 
 
 def test_the_real_model_gives_the_same_greedy_answers_on_three_ranks(real_model):
@@ -56,7 +101,7 @@ def test_the_real_model_gives_the_same_greedy_answers_on_three_ranks(real_model)
     chat = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
     questions = ["What is the capital of France?", "Write a haiku about fish."]
     work = partial(answers, [tokenizer.encode(chat.format(each)).ids for each in questions], 8)
-    with started(3) as on_ranks:
-        got = on_ranks(real_model, work)
+    with closing(Group(3)) as group:
+        got = group.run(real_model, work)
     assert got == work(open_runner(real_model))
     assert "Paris" in tokenizer.decode(got[0])

@@ -29,7 +29,9 @@ class Leader(Shard):
 
     def free_memory(self) -> int:
         """For each rank. On a CPU they all see the same memory."""
-        return min(self._ask(Shard.free_memory)) // (1 if self.on_gpu else self._share.ranks)
+        return (
+            min(self._ask(Shard.free_memory)) if self.on_gpu else super().free_memory() // self._share.ranks
+        )
 
     def weight_bytes(self, weights: Weights) -> int:
         return int(weights.size * self._share.fraction)
