@@ -15,6 +15,7 @@ from shoal.worker.models.tensors import BFLOAT16, FLOAT16, FLOAT32, Cut, Shape, 
 
 _INDEX = "model.safetensors.index.json"
 _PICKLES = ("*.bin", "*.pt", "*.pth", "*.ckpt")
+_RANDOM_PERIOD = 1_000_003  # Larger tensors repeat their values. It is prime, so that no two rows are alike.
 
 
 class Tensors(Protocol):
@@ -90,8 +91,8 @@ class RandomWeights:
         levels = (np.linspace(-1, 1, 256) * math.sqrt(3 / shape[-1])).astype(np.float32)
         stored = levels.view(np.uint32) >> 16 if self._dtype == BFLOAT16 else levels
         generator = np.random.default_rng(xxhash.xxh3_64_intdigest(name.encode()))
-        picks = np.frombuffer(generator.bytes(math.prod(shape)), np.uint8)
-        return stored.astype(self._dtype)[picks].reshape(shape)
+        picks = np.frombuffer(generator.bytes(min(math.prod(shape), _RANDOM_PERIOD)), np.uint8)
+        return np.resize(stored.astype(self._dtype)[picks], shape)
 
     def read_cut(self, name: str, cut: Cut) -> Tensor:
         return cut.of(self.read(name))
