@@ -156,7 +156,7 @@ class WorkerSettings(ModelSettings):
     context_length: int | None = _flag(None, "Serve a shorter context than the model's.", "N", least=2)
     kv_cache_tokens: int | None = _flag(None, "The KV cache's size. Unset: from free memory.", "N", least=16)
     max_running: int | None = _flag(
-        None, "The most sequences that run at once. Unset: 64 on a CPU, 256 on a GPU.", "N", least=1
+        None, "The most sequences that run at once. Unset: 64 on a CPU, 512 on a GPU.", "N", least=1
     )
     max_step_tokens: int | None = _flag(
         None, "The most tokens in one forward pass. Unset: 256 on a CPU, 4096 on a GPU.", "N", least=1

@@ -23,7 +23,7 @@ class Device:
         self._config = config
         self._backend = backend = open_backend(config, settings)
         self.description, self.on_gpu = backend.description, backend.on_gpu
-        self.page_bytes = backend.page_bytes
+        self.page_bytes, self.overlaps = backend.page_bytes, backend.overlaps
         self._model: Model[Any, Any] | None = None
         self._executor: Executor | None = None
 

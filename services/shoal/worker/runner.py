@@ -13,13 +13,14 @@ from shoal.runtime.settings import WorkerSettings
 from shoal.worker.device import Device
 from shoal.worker.engine.step import Draw, Drawn, Sampling, Scoring, Step
 from shoal.worker.kernels.interface import PAGE_SIZE
+from shoal.worker.limits import step_limits
 from shoal.worker.models.config import ModelConfig, read_config
 from shoal.worker.models.decoder import tensor_shapes
 from shoal.worker.models.tensors import Tensor
 from shoal.worker.models.weights import Checkpoint, RandomWeights, Weights
 
 # A GPU is the worker's own. A host's memory is shared, often with other workers that saw it free too.
-_GPU_CACHE_SHARE = 0.8
+_GPU_CACHE_SHARE = 0.95
 _CPU_CACHE_SHARE = 0.25
 _CPU_CACHE_BYTES = 4 << 30
 _ONE_CONTEXT_SHARE = 0.5  # how far the CPU's share stretches to hold one full context
@@ -29,7 +30,6 @@ class ModelRunner:
     """Ready to serve once constructed. Only `check` and `progress` may be called from a second thread."""
 
     page_size = PAGE_SIZE  # With larger blocks, an engine's page is several of the kernels'.
-    overlaps = False
 
     def __init__(
         self,
@@ -45,8 +45,8 @@ class ModelRunner:
         self.context_length = _context_length(self._config, settings.context_length)
         weights = self._open(folder)
         self._device = device = open_device(self._config, settings)
-        self.description = device.description
-        self.max_running, self.max_step_tokens = _limits(self._config, settings, device.on_gpu)
+        self.description, self.overlaps = device.description, device.overlaps
+        self.max_running, self.max_step_tokens = step_limits(self._config, settings, device.on_gpu)
         self.cheap_rows = 128 if device.on_gpu else 8
         self.page_count = self._size_cache(device.weight_bytes(weights), settings.kv_cache_tokens)
         self.fingerprint = device.read(weights)
@@ -145,18 +145,6 @@ class ModelRunner:
                 f" {free / 1e6:,.0f} MB that are free; {advice}"
             )
         return free - weight_bytes
-
-
-def _limits(config: ModelConfig, settings: WorkerSettings, on_gpu: bool) -> tuple[int, int]:
-    """max_running and max_step_tokens. A running diffusion sequence takes up to two blocks of each step."""
-    running, tokens = (256, 4096) if on_gpu else (64, 256)
-    if config.blocks:
-        rows = 2 * config.block_size
-        tokens = settings.max_step_tokens or max(tokens, rows * (settings.max_running or running // 2))
-        if tokens < rows:
-            raise SetupError(f"--max-step-tokens {tokens}: this model needs two blocks, which is {rows}")
-        running = min(running, tokens // rows)
-    return settings.max_running or running, settings.max_step_tokens or tokens
 
 
 def _context_length(config: ModelConfig, asked: int | None) -> int:

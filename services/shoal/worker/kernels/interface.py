@@ -11,7 +11,7 @@ from shoal.worker.models.tensors import Tensor
 
 Matrix = TypeVar("Matrix")  # a linear layer's weight, in the checkpoint's type, and its bias
 Vector = TypeVar("Vector")  # a norm's scale
-Rows = TypeVar("Rows")  # [rows, width] in float32
+Rows = TypeVar("Rows")  # [rows, width], in the type that the back end computes in
 _MatrixIn = TypeVar("_MatrixIn", contravariant=True)
 _VectorIn = TypeVar("_VectorIn", contravariant=True)
 _MatrixOut = TypeVar("_MatrixOut", covariant=True)
@@ -100,10 +100,15 @@ class Backend(Protocol[Matrix, Vector]):
     def on_gpu(self) -> bool: ...
 
     @property
+    def overlaps(self) -> bool:
+        """Whether `forward` and `sample` only launch their work."""
+
+    @property
     def page_bytes(self) -> int:
         """The size of one page of K and V, over all layers."""
 
-    def free_memory(self) -> int: ...
+    def free_memory(self) -> int:
+        """What weights and a KV cache may take."""
 
     def store(self) -> Store[Matrix, Vector]: ...
 

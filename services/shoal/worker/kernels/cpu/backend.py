@@ -63,7 +63,7 @@ class CpuExecutor:
 
 
 class CpuBackend:
-    on_gpu = False
+    on_gpu = overlaps = False
 
     def __init__(self, config: ModelConfig, threads: int) -> None:
         self._config, self._crew = config, Crew(threads)

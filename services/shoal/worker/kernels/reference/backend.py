@@ -53,6 +53,8 @@ class ReferenceExecutor:
 
 
 class ReferenceBackend:
+    overlaps = False
+
     def __init__(self, config: ModelConfig, device: str, threads: int) -> None:
         self._config, self._device = config, torch.device(device)
         self._page_shape = (config.layers, 2, PAGE_SIZE, config.kv_heads, config.head_size)
@@ -64,7 +66,10 @@ class ReferenceBackend:
         self.description = f"reference ({device}, {detail})"
 
     def free_memory(self) -> int:
-        return torch.cuda.mem_get_info(self._device)[0] if self.on_gpu else free_host_memory()
+        if not self.on_gpu:
+            return free_host_memory()
+        free, total = torch.cuda.mem_get_info(self._device)
+        return max(0, free - total // 8)  # A step's float32 tensors need the rest.
 
     def store(self) -> TorchStore:
         return TorchStore(self._device)
