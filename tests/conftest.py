@@ -1,3 +1,4 @@
+import os
 import shutil
 from contextlib import ExitStack
 
@@ -5,6 +6,10 @@ import pytest
 
 from shoal.runtime import hub
 from tests.harness import Cluster
+
+# Only `make test-gpu` uses a card. Triton fixes its mode on import, which transformers may do first.
+if os.environ.setdefault("TEST_DEVICE", "cpu") == "cpu":
+    os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

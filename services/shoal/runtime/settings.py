@@ -148,9 +148,8 @@ class WorkerSettings(ModelSettings):
     device: str = _flag("auto", "cpu, cuda, cuda:N, or auto for the best there is.", "DEVICE")
     backend: str = _flag(
         "auto",
-        "The kernels: auto is cpu on a CPU and reference elsewhere.",
+        "The kernels: auto is cpu on a CPU and triton on a GPU.",
         choices=("auto", "reference", "cpu", "triton"),
-        built=("auto", "reference", "cpu"),
     )
     threads: int | None = _flag(None, "CPU threads. Unset: the cores that it may use.", "N", least=1)
     context_length: int | None = _flag(None, "Serve a shorter context than the model's.", "N", least=2)

@@ -1,18 +1,30 @@
 """Chooses the device and the back end. Only the chosen one is imported: `cpu` runs without torch."""
 
 import ctypes
+import importlib.util
+import logging
+import os
 import re
 from typing import Any
 
 from shoal.runtime.errors import SetupError
 from shoal.runtime.settings import WorkerSettings
 from shoal.worker.kernels.interface import Backend
+from shoal.worker.limits import step_limits
 from shoal.worker.models.config import ModelConfig
-from shoal.worker.threads import thread_count
+from shoal.worker.threads import kernel_cache_folder, thread_count
+
+log = logging.getLogger(__name__)
 
 
 def open_backend(config: ModelConfig, settings: WorkerSettings) -> Backend[Any, Any]:
     device = _choose_device(settings)
+    if settings.backend == "triton" or (settings.backend == "auto" and device != "cpu"):
+        if not (obstacle := _obstacle_to_triton(device)):
+            return _open_triton(config, settings, device)
+        if settings.backend == "triton":
+            raise SetupError(f"--backend triton: {obstacle}")
+        log.warning("using the reference back end, which is slow: %s", obstacle)
     if device == "cpu" and settings.backend != "reference":
         from shoal.worker.kernels.cpu.backend import CpuBackend
 
@@ -23,10 +35,39 @@ def open_backend(config: ModelConfig, settings: WorkerSettings) -> Backend[Any, 
     return ReferenceBackend(config, device, thread_count(settings))
 
 
+def _obstacle_to_triton(device: str) -> str | None:
+    if not importlib.util.find_spec("triton"):
+        return "Triton is not installed; torch's CUDA build for Linux brings it, as does `pip install triton`"
+    import torch
+
+    if device != "cpu" and torch.cuda.get_device_capability(device) < (8, 0):
+        return f"the {torch.cuda.get_device_name(device)} has no bfloat16; that takes an Ampere card or later"
+    return None
+
+
+def _open_triton(config: ModelConfig, settings: WorkerSettings, device: str) -> Backend[Any, Any]:
+    os.environ["TRITON_INTERPRET"] = "1" if device == "cpu" else "0"  # Triton reads it as it is imported.
+    os.environ.setdefault("TRITON_CACHE_DIR", str(kernel_cache_folder() / "triton"))
+
+    from shoal.worker.kernels.triton.backend import TritonBackend
+    from shoal.worker.kernels.triton.devices import Cuda, Interpreter
+
+    _, most_rows = step_limits(config, settings, on_gpu=device != "cpu")
+    return TritonBackend(
+        config, Interpreter(thread_count(settings)) if device == "cpu" else Cuda(device), most_rows
+    )
+
+
 def _choose_device(settings: WorkerSettings) -> str:
     device = settings.device
     if device == "auto":
-        return "cuda:0" if settings.backend != "cpu" and _count_gpus() else "cpu"
+        if settings.backend != "cpu" and _count_gpus():
+            return "cuda:0"
+        if settings.backend == "triton":
+            raise SetupError(
+                "--backend triton: torch finds no CUDA device; --device cpu interprets it, slowly"
+            )
+        return "cpu"
     if device == "cpu":
         return device
     if not (match := re.fullmatch(r"cuda(?::([0-9]{1,4}))?", device)):

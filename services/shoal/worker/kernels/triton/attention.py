@@ -1,0 +1,149 @@
+"""Paged attention, for prefill, decoding and diffusion blocks alike.
+
+A program takes one tile and one KV head. Its queries are all the heads of that group for each of the tile's
+rows, so K and V are read once for them all. When a step has too few tiles to fill the device, several
+programs split each tile's keys, and a second kernel merges what they found.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton.language as tl
+
+from shoal.worker.kernels.triton import layout
+from shoal.worker.kernels.triton.jit import INFINITY, PAGE_SIZE, kernel, pieces, power_of_two
+from shoal.worker.kernels.triton.layout import Fields, Shape
+from shoal.worker.models.config import ModelConfig
+
+_MOST_SPLITS = 32
+_LEAST = 16  # of each side of a tl.dot
+_TILE_WORDS = tl.constexpr(layout.TILE_WORDS)
+
+
+class Tiling(NamedTuple):
+    rows: int
+    queries: int  # at least rows * heads in a group
+    keys: int  # in one turn of the loop
+    warps: int
+
+
+class Attention:
+    def __init__(self, config: ModelConfig, dtype: torch.dtype) -> None:
+        self._config, self._width = config, max(_LEAST, power_of_two(config.head_size))
+        group = config.heads // config.kv_heads
+        # The sizes suit heads of 256 bytes. Larger ones must shrink them to fit in registers.
+        shrink = max(1, self._width * dtype.itemsize // 256)
+
+        def tiling(queries: int, warps: int) -> Tiling:
+            queries = max(_LEAST, queries // shrink, power_of_two(group))
+            return Tiling(queries // group, queries, max(_LEAST, 64 // shrink), warps)
+
+        self.narrow = tiling(min(64, power_of_two(group * config.block_size)), 4)
+        self.wide = tiling(128, 8)
+
+    def splits(self, rows: int, programs: int) -> int:
+        wanted = programs // (rows * self._config.kv_heads)
+        return min(power_of_two(wanted + 1) // 2 or 1, _MOST_SPLITS)
+
+    def __call__(
+        self, queries: torch.Tensor, cache: torch.Tensor, step: Fields[torch.Tensor], shape: Shape
+    ) -> torch.Tensor:
+        """Queries are [rows, heads * head_size]. A padding row's output is left unwritten."""
+        config, out, splits = self._config, torch.empty_like(queries), shape.splits
+        count, size, width = len(queries) * config.heads, config.head_size, self._width
+        sizes = (config.kv_heads, config.heads // config.kv_heads, size, width, config.block_size)
+        scale = math.log2(math.e) / math.sqrt(size)
+        parts, sums = out, None
+        if splits > 1:
+            parts = queries.new_empty((count, splits, size), dtype=torch.float32)
+            sums = parts.new_empty(count, splits)
+        for tiling, tiles in ((self.wide, step.wide), (self.narrow, step.narrow)):
+            if programs := tiles.numel() // layout.TILE_WORDS * config.kv_heads:
+                tensors = (queries, cache, step.positions, tiles, step.page_table, parts, sums)
+                _attend[(programs, splits)](
+                    *tensors, scale, *sizes, tiling.queries, tiling.keys, num_warps=tiling.warps, num_stages=3
+                )
+        if splits > 1:
+            each = max(1, 2048 // (splits * width))
+            _merge[(pieces(count, each),)](parts, sums, out, count, size, width, splits, each)
+        return out
+
+
+@kernel
+def _attend(
+    queries: tl.tensor,
+    cache: tl.tensor,
+    positions: tl.tensor,
+    tiles: tl.tensor,
+    page_table: tl.tensor,
+    out: tl.tensor,
+    log_sums: tl.tensor,
+    scale: float,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    """Scores are in powers of 2. `out` is [rows, heads, splits, SIZE]."""
+    tile, kv_head = tiles + tl.program_id(0) // KV_HEADS * _TILE_WORDS, tl.program_id(0) % KV_HEADS
+    first, count, pages, length = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2), tl.load(tile + 3)
+    if count == 0:
+        return
+    items, dimensions = tl.arange(0, QUERIES), tl.arange(0, WIDTH)[None, :]
+    rows, real = first + items // GROUP, items < count * GROUP
+    heads = (rows.to(tl.int64) * KV_HEADS + kv_head) * GROUP + items % GROUP
+    inside = real[:, None] & (dimensions < SIZE)
+    q = tl.load(queries + heads[:, None] * SIZE + dimensions, inside, 0)
+    ends = tl.minimum((tl.load(positions + rows, real, 0) // BLOCK + 1) * BLOCK, length)
+
+    split, splits = tl.program_id(1), tl.num_programs(1)
+    share = (length + splits * KEYS - 1) // (splits * KEYS) * KEYS
+    peak = tl.full([QUERIES], -1e30, tl.float32)  # Finite, so that a query that sees no key gets no NaN.
+    total, mixed = tl.full([QUERIES], 0, tl.float32), tl.full([QUERIES, WIDTH], 0, tl.float32)
+    for start in range(split * share, tl.minimum(length, (split + 1) * share), KEYS):
+        keys = start + tl.arange(0, KEYS)
+        page = tl.load(page_table + pages + keys // PAGE_SIZE, keys < length, 0).to(tl.int64)
+        lines = (page * 2 * KV_HEADS + kv_head) * PAGE_SIZE + keys % PAGE_SIZE
+        # The rest of a page may hold anything, NaN included, so it is not even read.
+        at, stored = (
+            cache + lines[:, None] * SIZE + dimensions,
+            (keys[:, None] < length) & (dimensions < SIZE),
+        )
+        k, v = tl.load(at, stored, 0), tl.load(at + KV_HEADS * PAGE_SIZE * SIZE, stored, 0)
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
+        scores = tl.where(keys[None, :] < ends[:, None], scores, -INFINITY)
+        higher = tl.maximum(peak, tl.max(scores, 1))
+        weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
+        mixed = tl.dot(weights.to(v.dtype), v, mixed * fade[:, None], input_precision="ieee")
+        peak, total = higher, total * fade + tl.sum(weights, 1)
+
+    total = tl.where(total == 0, 1, total)
+    heads = heads * splits + split
+    tl.store(out + heads[:, None] * SIZE + dimensions, mixed / total[:, None], inside)
+    if log_sums is not None:
+        tl.store(log_sums + heads, peak + tl.log2(total), real)
+
+
+@kernel
+def _merge(
+    parts: tl.tensor,
+    log_sums: tl.tensor,
+    out: tl.tensor,
+    count: int,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SPLITS: tl.constexpr,
+    EACH: tl.constexpr,
+) -> None:
+    heads = tl.program_id(0) * EACH + tl.arange(0, EACH)[:, None]
+    at, dimensions = heads * SPLITS + tl.arange(0, SPLITS)[None, :], tl.arange(0, WIDTH)[None, :]
+    inside = (heads < count) & (dimensions < SIZE)
+    sums = tl.load(log_sums + at, heads < count, 0)
+    values = tl.load(parts + at[:, :, None] * SIZE + dimensions[:, None, :], inside[:, None, :], 0)
+    weights = tl.exp2(sums - tl.max(sums, 1, keep_dims=True))
+    mixed = tl.sum(values * weights[:, :, None], 1) / tl.sum(weights, 1, keep_dims=True)
+    tl.store(out + heads * SIZE + dimensions, mixed, inside)

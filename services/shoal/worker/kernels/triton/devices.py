@@ -1,0 +1,136 @@
+"""Where kernels run: on a card, or in Triton's interpreter. Nothing else in the back end calls CUDA."""
+
+import gc
+import logging
+import os
+import subprocess
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import torch
+import triton
+
+from shoal.runtime.errors import SetupError
+from shoal.runtime.heap import trim_heap
+from shoal.worker.engine.step import Ints
+from shoal.worker.kernels.host_memory import free_host_memory
+
+log = logging.getLogger(__name__)
+
+Work = Callable[[], object]
+
+
+class Device(Protocol):
+    """Work runs in the order of its launch."""
+
+    place: torch.device
+    name: str
+    programs: int  # how many of a kernel's programs it takes to keep the device busy
+
+    def upload(self, words: Ints, target: torch.Tensor) -> None:
+        """Queues a copy to the start of `target`."""
+
+    def download(self, words: torch.Tensor) -> Callable[[], Ints]:
+        """Queues a copy to the host. The function returned waits for it, and for no later work."""
+
+    def warm(self, work: Work) -> None:
+        """Has every kernel that `work` launches compiled and loaded."""
+
+    def record(self, works: Sequence[Work]) -> list[Work]:
+        """Replays of `works`, which come largest first and leave their results in tensors made before."""
+
+    def free_memory(self) -> int: ...
+
+    def trim(self) -> None: ...
+
+
+class Interpreter:
+    def __init__(self, threads: int) -> None:
+        torch.set_num_threads(threads)
+        self.place, self.name, self.programs = torch.device("cpu"), "interpreted", 8
+
+    def upload(self, words: Ints, target: torch.Tensor) -> None:
+        target[: len(words)].copy_(torch.from_numpy(words))
+
+    def download(self, words: torch.Tensor) -> Callable[[], Ints]:
+        return words.clone().numpy
+
+    def warm(self, work: Work) -> None:
+        """It compiles nothing."""
+
+    def record(self, works: Sequence[Work]) -> list[Work]:
+        return list(works)
+
+    def free_memory(self) -> int:
+        return free_host_memory()
+
+    def trim(self) -> None:
+        trim_heap()
+
+
+class Cuda:
+    """For the thread that made it, since the current device is a thread's own."""
+
+    def __init__(self, name: str) -> None:
+        self.place = torch.device(name)
+        torch.cuda.set_device(self.place)
+        card = torch.cuda.get_device_properties(self.place)
+        self.name, self.programs = card.name, 8 * card.multi_processor_count
+        # cuBLAS keeps a workspace for each stream that it has seen, so one stream serves every recording.
+        self._recorder = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        try:
+            triton.runtime.driver.active.get_current_target()
+        except (RuntimeError, AssertionError, OSError, subprocess.CalledProcessError) as error:
+            raise SetupError(
+                f"Triton cannot start; it needs a C compiler, Python's headers and libcuda.so.1: {error}"
+            ) from None
+
+    def upload(self, words: Ints, target: torch.Tensor) -> None:
+        # torch hands out no pinned block again until the copies queued on it are done.
+        staged = torch.empty(len(words), dtype=torch.int32, pin_memory=True)
+        staged.numpy()[:] = words
+        target[: len(words)].copy_(staged, non_blocking=True)
+
+    def download(self, words: torch.Tensor) -> Callable[[], Ints]:
+        staged = torch.empty(words.shape, dtype=torch.int32, pin_memory=True)
+        staged.copy_(words, non_blocking=True)
+        copied = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
+        copied.record()
+
+        def wait() -> Ints:
+            copied.synchronize()
+            return staged.numpy()
+
+        return wait
+
+    def warm(self, work: Work) -> None:
+        work()
+        torch.cuda.synchronize()
+
+    def record(self, works: Sequence[Work]) -> list[Work]:
+        """The graphs share their scratch memory, which is safe because they run one at a time."""
+        pool, replays = torch.cuda.graph_pool_handle(), list[Work]()
+        gc.collect()  # An old graph that was collected during a capture would spoil it.
+        torch.cuda.synchronize()
+        for work in works:
+            with torch.cuda.stream(self._recorder):
+                self.warm(work)  # Nothing may be loaded or set up during a capture.
+            graph = torch.cuda.CUDAGraph()
+            # Other threads, such as NCCL's watchdog, may go on calling CUDA.
+            with torch.cuda.graph(graph, pool, self._recorder, capture_error_mode="thread_local"):
+                work()
+            replays.append(graph.replay)
+        return replays
+
+    def free_memory(self) -> int:
+        return torch.cuda.mem_get_info(self.place)[0]
+
+    def trim(self) -> None:
+        """A step's error ends the worker, but a load's does not, and each load starts here."""
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError as error:
+            log.critical("stopping: %s has failed, and stays so for this process: %s", self.place, error)
+            os._exit(1)
+        torch.cuda.empty_cache()
+        trim_heap()

@@ -1,0 +1,26 @@
+"""What every kernel's file needs from Triton."""
+
+from collections.abc import Callable
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from shoal.worker.kernels import interface
+
+PAGE_SIZE = tl.constexpr(interface.PAGE_SIZE)
+INFINITY = tl.constexpr(float("inf"))
+
+
+def kernel(function: Callable[..., object]) -> Any:
+    """triton.jit, except that no value of an `int` argument can make it compile again in mid-step."""
+    varying = [name for name, kind in function.__annotations__.items() if kind is int]
+    return triton.jit(function, do_not_specialize=varying)
+
+
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+def pieces(total: int, size: int) -> int:
+    return -(-total // size)

@@ -1,0 +1,91 @@
+"""A step as one array of int32, padded to a shape, so that one copy takes it to the device.
+
+Attention is planned here too, as tiles: a tile is some neighbouring rows of one sequence. Wide tiles suit
+prefill, and narrow ones decoding. Padding rows have no slot and are in no tile, and padding
+tiles have no rows.
+"""
+
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from shoal.worker.engine.step import Ints, Step
+
+Array = TypeVar("Array", Ints, torch.Tensor)
+
+NO_SLOT = -1
+TILE_WORDS = (
+    4  # its first row, its rows, where its sequence's pages start in the table, the keys that it sees
+)
+
+
+class Shape(NamedTuple):
+    """All that the host knows of a step while it launches kernels."""
+
+    rows: int
+    logit_rows: int
+    narrow: int
+    wide: int
+    splits: int = 1  # how many programs share a narrow tile's keys
+
+
+@dataclass(frozen=True)
+class Fields(Generic[Array]):
+    tokens: Array
+    positions: Array
+    slots: Array
+    logit_rows: Array
+    narrow: Array
+    wide: Array
+    page_table: Array  # flat
+
+
+def fields(words: Array, shape: Shape) -> Fields[Array]:
+    *starts, table = _starts(shape)
+    parts = [words[at : at + size] for at, size in zip(starts, _sizes(shape), strict=True)]
+    tokens, positions, slots, logit_rows, narrow, wide = parts
+    return Fields(tokens, positions, slots, logit_rows, narrow, wide, words[table:])
+
+
+def blank(shape: Shape, table_words: int = 1) -> Ints:
+    """A step that is all padding."""
+    words = np.zeros(_starts(shape)[-1] + table_words, np.int32)
+    fields(words, shape).slots[:] = NO_SLOT
+    return words
+
+
+def pack(step: Step, narrow: Ints, wide: Ints, shape: Shape) -> Ints:
+    words = blank(shape, step.page_table.size)
+    targets = vars(fields(words, shape)).values()
+    sources = (step.tokens, step.positions, step.slots, step.logit_rows, narrow, wide, step.page_table)
+    for target, source in zip(targets, sources, strict=True):
+        target[: source.size] = source.ravel()
+    return words
+
+
+def cut_tiles(step: Step, chosen: NDArray[np.bool_], tile_rows: int, block_size: int) -> Ints:
+    """The chosen sequences' tiles. Those with most keys come first, or they would run alone at the end."""
+    if not len(sequences := np.flatnonzero(chosen)):
+        return np.zeros((0, TILE_WORDS), np.int32)
+    starts, ends = step.starts[sequences], step.starts[sequences + 1]
+    counts = -((starts - ends) // tile_rows)
+    owners = np.repeat(np.arange(len(sequences)), counts)
+    first = starts[owners] + (np.arange(len(owners)) - (counts.cumsum() - counts)[owners]) * tile_rows
+    last = np.minimum(first + tile_rows, ends[owners]) - 1
+    block_ends = (step.positions[last] // block_size + 1) * block_size
+    keys = np.minimum(block_ends, step.positions[ends[owners] - 1] + 1)
+    tiles = np.stack([first, last + 1 - first, sequences[owners] * step.page_table.shape[1], keys], axis=1)
+    return tiles[np.argsort(-keys, kind="stable")].astype(np.int32)
+
+
+def _sizes(shape: Shape) -> list[int]:
+    return [*[shape.rows] * 3, shape.logit_rows, shape.narrow * TILE_WORDS, shape.wide * TILE_WORDS]
+
+
+def _starts(shape: Shape) -> list[int]:
+    """Multiples of 16 bytes: Triton would compile a kernel again for any other address."""
+    return list(accumulate((size + -size % 4 for size in _sizes(shape)), initial=0))

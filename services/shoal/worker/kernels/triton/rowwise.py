@@ -1,0 +1,137 @@
+"""The kernels between the products. Each reads and writes the model's type, and computes in float32."""
+
+import torch
+import triton.language as tl
+
+from shoal.worker.kernels.triton.jit import PAGE_SIZE, kernel, pieces, power_of_two
+from shoal.worker.models.config import ModelConfig
+
+_VALUES = 2048  # for each program
+
+
+def fill_drawn(tokens: torch.Tensor, drawn: torch.Tensor) -> None:
+    """Replaces each negative t by drawn[-1 - t]. A failed draw feeds token 0: nobody reads that row."""
+    _fill_drawn[(pieces(len(tokens), 256),)](tokens, drawn, len(tokens), drawn.stride(0), 256)
+
+
+@kernel
+def _fill_drawn(tokens: tl.tensor, drawn: tl.tensor, count: int, stride: int, ROWS: tl.constexpr) -> None:
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    token = tl.load(tokens + rows, rows < count, 0)
+    tl.store(tokens + rows, tl.maximum(tl.load(drawn + (-1 - token) * stride, token < 0, 0), 0), token < 0)
+
+
+def norm(x: torch.Tensor, scale: torch.Tensor, epsilon: float) -> torch.Tensor:
+    (count, size), out = x.shape, torch.empty_like(x)
+    width = power_of_two(size)
+    rows, warps = max(1, _VALUES // width), min(max(4, width // 512), 16)
+    _norm[(pieces(count, rows),)](x, scale, out, count, epsilon, size, width, rows, num_warps=warps)
+    return out
+
+
+@kernel
+def _norm(
+    x: tl.tensor,
+    scale: tl.tensor,
+    out: tl.tensor,
+    count: int,
+    epsilon: float,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.arange(0, WIDTH)[None, :]
+    at, inside = rows * SIZE + columns, (rows < count) & (columns < SIZE)
+    values = tl.load(x + at, inside, 0).to(tl.float32)
+    scales = tl.load(scale + columns, columns < SIZE, 0)
+    shrink = tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / SIZE + epsilon)
+    tl.store(out + at, values * shrink * scales, inside)
+
+
+def gate(gate_up: torch.Tensor) -> torch.Tensor:
+    count, size = len(gate_up), gate_up.shape[1] // 2
+    out, width = gate_up.new_empty(count, size), min(power_of_two(size), _VALUES)
+    rows = _VALUES // width
+    _gate[(pieces(count, rows) * pieces(size, width),)](gate_up, out, count, size, width, rows)
+    return out
+
+
+@kernel
+def _gate(
+    gate_up: tl.tensor,
+    out: tl.tensor,
+    count: int,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    ACROSS: tl.constexpr = (SIZE + WIDTH - 1) // WIDTH
+    rows = (tl.program_id(0) // ACROSS).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.program_id(0) % ACROSS * WIDTH + tl.arange(0, WIDTH)[None, :]
+    at, inside = gate_up + rows * 2 * SIZE + columns, (rows < count) & (columns < SIZE)
+    gates, ups = tl.load(at, inside, 0).to(tl.float32), tl.load(at + SIZE, inside, 0).to(tl.float32)
+    tl.store(out + rows * SIZE + columns, gates / (1 + tl.exp(-gates)) * ups, inside)
+
+
+def rotate_and_store(
+    config: ModelConfig,
+    qkv: torch.Tensor,
+    norms: tuple[torch.Tensor, torch.Tensor] | None,
+    turns: tuple[torch.Tensor, torch.Tensor],
+    slots: torch.Tensor,
+    cache: torch.Tensor,
+) -> torch.Tensor:
+    """`turns` are cosines and sines, [rows, pairs]. The cache is [pages, 2, kv_heads, page, head_size]."""
+    queries = qkv.new_empty(len(qkv), config.heads * config.head_size)
+    count, width = qkv.numel() // config.head_size, power_of_two(config.head_size)
+    each = max(1, _VALUES // width)
+    tensors = (qkv, *(norms or (None, None)), *turns, slots, queries, cache)
+    sizes = (config.heads, config.kv_heads, config.head_size, turns[0].shape[1], width, each)
+    _rotate_and_store[(pieces(count, each),)](*tensors, count, config.norm_epsilon, *sizes, num_warps=8)
+    return queries
+
+
+@kernel
+def _rotate_and_store(
+    qkv: tl.tensor,
+    query_scale: tl.tensor,
+    key_scale: tl.tensor,
+    cosines: tl.tensor,
+    sines: tl.tensor,
+    slots: tl.tensor,
+    queries: tl.tensor,
+    cache: tl.tensor,
+    count: int,
+    epsilon: float,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    PAIRS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    EACH: tl.constexpr,
+) -> None:
+    """A program takes EACH heads, which may be of Q, of K and of V."""
+    items = tl.program_id(0) * EACH + tl.arange(0, EACH)[:, None]
+    row, head = (items // (HEADS + 2 * KV_HEADS)).to(tl.int64), items % (HEADS + 2 * KV_HEADS)
+    dimensions = tl.arange(0, WIDTH)[None, :]
+    partners = (dimensions + PAIRS) % (2 * PAIRS)
+    inside, is_query, is_value = (items < count) & (dimensions < SIZE), head < HEADS, head >= HEADS + KV_HEADS
+    turning = inside & ~is_value & (dimensions < 2 * PAIRS)
+    source = qkv + items.to(tl.int64) * SIZE
+    x = tl.load(source + dimensions, inside, 0).to(tl.float32)
+    partner = tl.load(source + partners, turning, 0).to(tl.float32)
+    if query_scale is not None:
+        shrink = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / SIZE + epsilon)
+        own = tl.minimum(dimensions, SIZE - 1)
+        x *= tl.where(
+            is_value, 1, shrink * tl.where(is_query, tl.load(query_scale + own), tl.load(key_scale + own))
+        )
+        partner *= shrink * tl.where(is_query, tl.load(query_scale + partners), tl.load(key_scale + partners))
+    angle = row * PAIRS + dimensions % PAIRS
+    cosine, sine = tl.load(cosines + angle, turning, 1), tl.load(sines + angle, turning, 0)
+    x = x * cosine + partner * tl.where(dimensions < PAIRS, -sine, sine)
+    tl.store(queries + (row * HEADS + head) * SIZE + dimensions, x, inside & is_query)
+    slot = tl.load(slots + row, items < count, -1).to(tl.int64)
+    line = (slot // PAGE_SIZE * 2 * KV_HEADS + head - HEADS) * PAGE_SIZE + slot % PAGE_SIZE
+    tl.store(cache + line * SIZE + dimensions, x, inside & ~is_query & (slot >= 0))

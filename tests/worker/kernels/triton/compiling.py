@@ -1,0 +1,116 @@
+"""Starts the real back end on tensors without memory, and compiles each kernel that it would launch.
+
+    python -m tests.worker.kernels.triton.compiling CAPABILITY MODEL ...
+
+It prints a line of JSON for each. This takes a process of its own, where the interpreter is off.
+"""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+
+_SMALL = {"num_hidden_layers": 1, "max_position_embeddings": 131072, "dtype": "bfloat16"}
+
+
+def _sizes(family, vocabulary, hidden, mlp, heads, kv_heads, head_size, **more):
+    names = ("vocab_size", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
+    sizes = dict(zip(names, (vocabulary, hidden, mlp, heads, kv_heads), strict=True))
+    return {"model_type": family, "head_dim": head_size, **sizes, **_SMALL, **more}
+
+
+_EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+_LLADA = {"num_experts": 256, "moe_intermediate_size": 512, "n_group": 8, "topk_group": 4}
+_LLADA |= {"partial_rotary_factor": 0.5, "score_function": "sigmoid", "num_shared_experts": 1}
+MODELS = {
+    "llama-8b": _sizes("llama", 128256, 4096, 14336, 32, 8, 128),
+    "llada2-mini": _sizes("llada2_moe", 157184, 2048, 5120, 16, 4, 128, **_EXPERTS | _LLADA, mask_token_id=7),
+    "qwen3-30b": _sizes("qwen3_moe", 151936, 2048, 6144, 32, 4, 128, **_EXPERTS),
+    "qwen2-7b-float16": _sizes("qwen2", 152064, 3584, 18944, 28, 4, 128, dtype="float16"),
+    "smollm2-360m": _sizes("llama", 49152, 960, 2560, 15, 5, 64),
+    "odd-float32": _sizes("qwen3_moe", 333, 69, 101, 3, 1, 22, **_EXPERTS, dtype="float32"),
+}
+
+
+def compile_for(capability, names):
+    os.environ["TRITON_INTERPRET"] = "0"
+    import torch
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from shoal.worker.engine.step import Draw, Sampling, Scoring
+    from shoal.worker.kernels.triton.backend import TritonBackend
+    from shoal.worker.models.config import read_config
+    from shoal.worker.models.decoder import Decoder, tensor_shapes
+    from tests.worker.models.driving import Feed, make_step
+
+    card = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        get_current_device=lambda: 0,
+        get_current_stream=lambda _: 0,
+    )
+    triton.runtime.driver.set_active(card)
+    launch, seen, now = triton.JITFunction.run, set(), {}
+
+    def compile_only(function, *arguments, grid, warmup, **options):
+        assert 0 < grid[0] < 2**31, grid
+        assert all(0 < each < 2**16 for each in grid[1:]), grid
+        kernel = launch(function, *arguments, grid=grid, warmup=True, **options)
+        if kernel.hash not in seen:
+            seen.add(kernel.hash)
+            print(json.dumps(now | _resources(kernel, triton.knobs.nvidia.cuobjdump.path)), flush=True)
+
+    triton.JITFunction.run = compile_only
+    # Any wait for a value, which a capture forbids, raises on a tensor that has none.
+    device = SimpleNamespace(
+        place=torch.device("meta"),
+        name="none",
+        programs=8 * 132,
+        upload=lambda words, target: target[: len(words)].copy_(torch.from_numpy(words)),
+        download=lambda words: None,
+        warm=lambda work: work(),
+        record=lambda works: [work() or (lambda: None) for work in works],
+    )
+    for name in names:
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "config.json").write_text(json.dumps(MODELS[name]))
+            config = read_config(Path(folder))
+        backend, shapes = TritonBackend(config, device, 4096), tensor_shapes(config)
+        weights = SimpleNamespace(read=lambda name, shapes=shapes: np.empty(shapes[name], np.uint16))
+        now.update(model=name, serving=False)
+        executor = backend.executor(Decoder(config, weights, backend.store()), 30_000)
+        now.update(serving=True)
+        fancy = Draw(Sampling(0.7, top_p=0.9), scoring=Scoring(7), banned=(1, 2, 3), wants_confidence=True)
+        for runs in ([1], [1] * 33, [7, 8, 1], [65], [129, 1, 1], [1024, 3], [1] * 1040):
+            step = make_step(*(Feed([-1 if len(runs) > 1 else 0] * rows, 0, range(64)) for rows in runs))
+            executor.forward(step)
+            executor.sample([fancy if len(runs) % 2 else Draw(Sampling())] * len(step.logit_rows))
+
+
+def _resources(kernel, cuobjdump):
+    with tempfile.NamedTemporaryFile() as binary:
+        binary.write(kernel.asm["cubin"])
+        binary.flush()
+        usage = subprocess.check_output([cuobjdump, "--dump-resource-usage", binary.name], text=True)
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    ptx = kernel.asm["ptx"]
+    return {
+        "kernel": kernel.name,
+        "warps": kernel.metadata.num_warps,
+        "shared": kernel.metadata.shared,
+        "registers": registers,
+        "spilled": stack,
+        "tensor_cores": "mma" in ptx,
+        "prefetches": bool(re.search(r"cp\.async\.cg\.shared\.global.*, 0x10,", ptx)),
+        "narrow_loads": len(re.findall(r"ld\.global\.b16", ptx)),
+    }
+
+
+if __name__ == "__main__":
+    compile_for(int(sys.argv[1]), sys.argv[2:] or MODELS)

@@ -1,0 +1,40 @@
+"""What Triton's compiler and ptxas make of the kernels, at real models' sizes. This needs no card."""
+
+import json
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+from tests.worker.kernels.triton.compiling import MODELS
+
+SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}  # for one program, by compute capability
+EVERYDAY = [(90, "llama-8b"), (90, "llada2-mini")]
+OTHERS = [(90, name) for name in MODELS if (90, name) not in EVERYDAY]
+OTHERS += [(capability, name) for capability in (80, 89) for _, name in EVERYDAY]
+
+
+@cache
+def compiled(capability, *models):
+    command = [sys.executable, "-m", "tests.worker.kernels.triton.compiling", str(capability), *models]
+    lines = subprocess.check_output(command, text=True, cwd=Path(__file__).parents[4])
+    return list(map(json.loads, lines.splitlines()))
+
+
+@pytest.mark.parametrize(
+    ("capability", "model"), [*EVERYDAY, *(pytest.param(*each, marks=pytest.mark.gpu) for each in OTHERS)]
+)
+def test_kernels_compile_before_serving_and_fit_the_card(capability, model):
+    together = [name for _, name in EVERYDAY] if (capability, model) in EVERYDAY else [model]
+    kernels = [each for each in compiled(capability, *together) if each["model"] == model]
+    products = [each for each in kernels if each["kernel"] in ("_attend", "_grouped_product")]
+    assert len(products) == (7 if "num_experts" in MODELS[model] else 3)
+    for kernel in kernels:
+        assert not kernel["serving"], f"a request would wait for the compiler: {kernel}"
+        assert kernel["shared"] <= SHARED_BYTES[capability], kernel
+        assert not kernel["spilled"], kernel
+    if MODELS[model]["dtype"] != "float32":
+        for kernel in products:
+            assert (kernel["tensor_cores"], kernel["prefetches"], kernel["narrow_loads"]) == (True, True, 0), kernel
