@@ -13,7 +13,7 @@ unexport PYTHONDONTWRITEBYTECODE
 BIN = .venv/bin
 INSTALL = $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: run test lint stubs test-compose chaos
+.PHONY: run test lint stubs test-compose test-gpu chaos
 .PRECIOUS: .venv/installed-%
 
 run: .venv/installed-server
@@ -33,6 +33,10 @@ stubs: .venv/installed-dev
 
 test-compose: .venv/installed-dev
 	$(BIN)/pytest -m compose tests/compose $(ARGS)
+
+test-gpu: .venv/installed-dev
+	@test "$$($(BIN)/python -m shoal.worker.gpus)" -gt 0 || { echo "torch finds no CUDA device."; exit 1; }
+	TEST_DEVICE=cuda $(BIN)/pytest -m "gpu or not gpu" tests/worker/kernels/triton $(ARGS)
 
 chaos: .venv/installed-dev
 	$(BIN)/pytest -m chaos -rP --show-capture=stdout tests/cluster/test_chaos.py $(ARGS)

@@ -1,5 +1,5 @@
-# Built from the repository's root. The targets are `front` (tokenizer and scheduler, without torch)
-# and `worker`. Libraries are installed before Shoal, so that a change of source rebuilds little.
+# Built from the repository's root. The targets are `front` (tokenizer and scheduler, without torch),
+# `worker` and `gpu-worker`. Libraries are installed before Shoal, so that a change of source rebuilds little.
 
 FROM python:3.11-slim AS base
 ENV PIP_CONSTRAINT=/opt/shoal/constraints.txt \
@@ -30,6 +30,19 @@ COPY --from=wheel /dist /opt/shoal/dist
 RUN pip install --no-deps --force-reinstall /opt/shoal/dist/*.whl
 USER 10001
 CMD ["tokenizer"]
+
+# PyPI's torch brings Triton and CUDA's libraries. The driver comes from the host.
+FROM front-libraries AS gpu-worker
+# Triton compiles a little C when it starts.
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev libgomp1 \
+    && rm -rf /var/lib/apt/lists/*
+RUN pip install '/opt/shoal[server]'
+COPY --from=wheel /dist /opt/shoal/dist
+RUN pip install --no-deps --force-reinstall /opt/shoal/dist/*.whl
+COPY deploy/claim-gpus /usr/local/bin/
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+USER 10001
+CMD ["worker"]
 
 FROM front-libraries AS worker
 # Without libgomp1, Numba falls back to much slower threads and does not say so.

@@ -41,6 +41,29 @@ def test_each_service_gets_a_metrics_port_of_its_own():
     assert len({each.metrics_listen for each in (tokenizer, scheduler, *replicas)} - {"127.0.0.1:0"}) == 4
 
 
+@pytest.mark.parametrize(
+    ("gpus", "flags", "devices"),
+    [
+        (0, {}, ["auto"] * 3),
+        (4, {}, ["cuda:0", "cuda:1", "cuda:2"]),
+        (8, {"device": "cuda", "tensor_parallel": 2}, ["cuda:0", "cuda:2", "cuda:4"]),
+        (2, {"kv_cache_tokens": 4096}, ["cuda:0", "cuda:1", "cuda:0"]),
+        (4, {"kv_cache_tokens": 4096, "device": "cuda:3"}, ["cuda:3"] * 3),
+        (4, {"device": "cpu"}, ["cpu"] * 3),
+        (4, {"backend": "cpu"}, ["auto"] * 3),
+    ],
+)
+def test_workers_take_the_gpus_in_turn(monkeypatch, gpus, flags, devices):
+    monkeypatch.setattr(planning, "_count_gpus", lambda: gpus)
+    assert [each.device for each in planning.plan(3, ANY_PORTS | flags)[2]] == devices
+
+
+def test_workers_that_share_a_gpu_need_a_cache_size(monkeypatch):
+    monkeypatch.setattr(planning, "_count_gpus", lambda: 2)
+    with pytest.raises(CommandError, match="set --kv-cache-tokens, or use --workers 2"):
+        planning.plan(3, ANY_PORTS)
+
+
 def test_several_workers_cannot_share_a_port():
     with pytest.raises(CommandError, match="--worker-listen names one port"):
         planning.plan(2, {**ANY_PORTS, "worker_listen": "127.0.0.1:5000"})

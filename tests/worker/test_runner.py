@@ -45,6 +45,7 @@ def test_limits_come_from_settings_or_defaults(folder):
         ({"device": "tpu"}, "--device tpu: use cpu"),
         ({"device": "cuda:99", "backend": "auto"}, "--device cuda:99: torch finds"),
         ({"device": "cuda", "backend": "cpu"}, "--backend cpu cannot run"),
+        ({"device": "auto", "backend": "triton"}, "finds no CUDA device; --device cpu"),
         ({"context_length": 513}, "context is only 512"),
         ({"kv_cache_tokens": 2**31 - 16}, r"does not fit.* 2,147,483,632 tokens \(1,099,512 MB\).* lower"),
     ],

@@ -4,6 +4,7 @@ import inspect
 import os
 import shlex
 import socket
+import subprocess
 import sys
 import sysconfig
 import tempfile
@@ -30,6 +31,7 @@ _OWN_DEFAULTS = {
     "metrics_listen": "The tokenizer's metrics. The scheduler, then each worker, take the next ports.",
     "state_dir": "Where weights, pause and limits are remembered. Unset: a temporary folder.",
     "threads": "CPU threads for each worker. Unset: an equal share of the cores.",
+    "device": "cpu, or cuda:N for all workers. Unset: the GPUs in turn, or else the CPU.",
 }
 
 
@@ -55,11 +57,27 @@ def plan(
         flag = "--advertise" if worker.advertise else "--worker-listen"
         raise CommandError(f"{flag} names one port, which {workers} workers cannot share")
     ids = [worker.worker_id and f"{worker.worker_id}-{number}" for number in range(1, workers + 1)]
-    return (
-        tokenizer,
-        scheduler,
-        [replace(one, worker_id=each) for one, each in zip(replicas, ids, strict=True)],
-    )
+    own = zip(replicas, ids, _devices(workers, worker), strict=True)
+    return tokenizer, scheduler, [replace(one, worker_id=name, device=device) for one, name, device in own]
+
+
+def _devices(workers: int, worker: WorkerSettings) -> list[str]:
+    """A worker's ranks take consecutive GPUs, from its device on."""
+    devices, ranks = [worker.device] * workers, worker.tensor_parallel
+    if worker.device in ("auto", "cuda") and worker.backend != "cpu" and (places := _count_gpus() // ranks):
+        devices = [f"cuda:{number % places * ranks}" for number in range(workers)]
+    if devices[0].startswith("cuda:") and len(set(devices)) < workers and not worker.kv_cache_tokens:
+        raise CommandError(
+            f"--workers {workers}: some would share a GPU, and each would take all its free memory;"
+            f" set --kv-cache-tokens, or use --workers {len(set(devices))} or --device cpu"
+        )
+    return devices
+
+
+def _count_gpus() -> int:
+    """In another process, since it may take torch. If that fails, so will a worker, which says why."""
+    asked = subprocess.run([sys.executable, "-P", "-m", "shoal.worker.gpus"], capture_output=True)
+    return 0 if asked.returncode else int(asked.stdout.split()[-1])
 
 
 def reachable(address: str) -> str:

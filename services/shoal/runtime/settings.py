@@ -24,7 +24,7 @@ def flag_name(name: str) -> str:
 
 
 def _flag(default: T, help: str, metavar: str | None = None, **rules: Any) -> T:
-    """Rules: `least`, `most`, `choices`, `needs` and `key` (other fields), `built` (the values that work)."""
+    """Rules: `least`, `most`, `choices`, `needs` and `key` (other fields)."""
     return field(default=default, repr=metavar != "KEY", metadata={"help": help, "metavar": metavar, **rules})
 
 
@@ -67,9 +67,6 @@ class Settings:
         most = rules.get("most", _MOST)
         if "least" in rules and not (math.isfinite(value) and rules["least"] <= value <= most):
             raise ValueError(f"must be between {rules['least']} and {most:,}")
-        if "built" in rules and value not in rules["built"]:
-            working = ", ".join(map(str, rules["built"]))
-            raise ValueError("this is not built yet; " + (f"use {working}" if working else "leave it unset"))
         if "needs" in rules and not getattr(self, rules["needs"]):
             raise ValueError(f"it needs {flag_name(rules['needs'])} too")
         if metavar == "KEY" and not re.fullmatch(r"[!-~]+", value):

@@ -1,6 +1,5 @@
 """Chooses the device and the back end. Only the chosen one is imported: `cpu` runs without torch."""
 
-import ctypes
 import importlib.util
 import logging
 import os
@@ -9,6 +8,7 @@ from typing import Any
 
 from shoal.runtime.errors import SetupError
 from shoal.runtime.settings import WorkerSettings
+from shoal.worker.gpus import count_gpus
 from shoal.worker.kernels.interface import Backend
 from shoal.worker.limits import step_limits
 from shoal.worker.models.config import ModelConfig
@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 def open_backend(config: ModelConfig, settings: WorkerSettings) -> Backend[Any, Any]:
-    device = _choose_device(settings)
+    device = choose_device(settings)
     if settings.backend == "triton" or (settings.backend == "auto" and device != "cpu"):
         if not (obstacle := _obstacle_to_triton(device)):
             return _open_triton(config, settings, device)
@@ -58,10 +58,10 @@ def _open_triton(config: ModelConfig, settings: WorkerSettings, device: str) -> 
     )
 
 
-def _choose_device(settings: WorkerSettings) -> str:
+def choose_device(settings: WorkerSettings) -> str:
     device = settings.device
     if device == "auto":
-        if settings.backend != "cpu" and _count_gpus():
+        if settings.backend != "cpu" and count_gpus():
             return "cuda:0"
         if settings.backend == "triton":
             raise SetupError(
@@ -73,18 +73,8 @@ def _choose_device(settings: WorkerSettings) -> str:
     if not (match := re.fullmatch(r"cuda(?::([0-9]{1,4}))?", device)):
         raise SetupError(f"--device {device}: use cpu, cuda, cuda:N or auto")
     if settings.backend == "cpu":
-        raise SetupError(f"--backend cpu cannot run on --device {device}; use --backend reference")
-    number, count = int(match[1] or 0), _count_gpus()
+        raise SetupError(f"--backend cpu cannot run on --device {device}; use --backend auto")
+    number, count = int(match[1] or 0), count_gpus()
     if number >= count:
         raise SetupError(f"--device {device}: torch finds {count or 'no'} CUDA device(s); use --device cpu")
     return f"cuda:{number}"
-
-
-def _count_gpus() -> int:
-    try:
-        ctypes.CDLL("libcuda.so.1")
-    except OSError:  # Without a driver, asking torch would cost seconds and 200 MB for nothing.
-        return 0
-    import torch
-
-    return torch.cuda.device_count() if torch.cuda.is_available() else 0

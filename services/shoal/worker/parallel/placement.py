@@ -6,7 +6,8 @@ from dataclasses import replace
 from shoal.runtime.errors import SetupError
 from shoal.runtime.settings import WorkerSettings
 from shoal.worker.device import Device
-from shoal.worker.kernels.backends import _choose_device, _count_gpus
+from shoal.worker.gpus import count_gpus
+from shoal.worker.kernels.backends import choose_device
 from shoal.worker.models.config import ModelConfig
 from shoal.worker.parallel.slices import require_divisible
 from shoal.worker.threads import thread_count
@@ -32,9 +33,9 @@ def place_ranks(settings: WorkerSettings) -> list[WorkerSettings]:
     if settings.backend == "cpu":
         raise SetupError(f"--backend cpu cannot run with {flag}; use --backend reference, or more workers")
     own = replace(settings, threads=max(1, thread_count(settings) // count))
-    if (device := _choose_device(settings)) == "cpu":
+    if (device := choose_device(settings)) == "cpu":
         return count * [replace(own, device=device, backend=settings.backend.replace("auto", "reference"))]
-    first, found = int(device.removeprefix("cuda:")), _count_gpus()
+    first, found = int(device.removeprefix("cuda:")), count_gpus()
     if first + count > found:
         raise SetupError(
             f"{flag} needs cuda:{first} to cuda:{first + count - 1}, but torch finds {found} GPU(s)"

@@ -37,4 +37,8 @@ def test_kernels_compile_before_serving_and_fit_the_card(capability, model):
         assert not kernel["spilled"], kernel
     if MODELS[model]["dtype"] != "float32":
         for kernel in products:
-            assert (kernel["tensor_cores"], kernel["prefetches"], kernel["narrow_loads"]) == (True, True, 0), kernel
+            assert (kernel["tensor_cores"], kernel["prefetches"], kernel["narrow_loads"]) == (
+                True,
+                True,
+                0,
+            ), kernel
