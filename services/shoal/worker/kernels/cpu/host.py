@@ -24,6 +24,10 @@ TILE_PANELS = (0, 2, 2, 2, 2, 2, 2, 2, 2) if VECTOR_UNIT == "avx512" else (0, 2,
 TILE_ROWS = len(TILE_PANELS) - 1
 WIDEST_TILE = max(TILE_PANELS)
 
+# The places in memory that one panel's weights come from in turn. A Xeon's core needs several to reach its
+# bandwidth: a quarter more with eight at once than with two.
+STREAMS = 4 if VECTOR_UNIT == "avx512" else 1
+
 
 def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple

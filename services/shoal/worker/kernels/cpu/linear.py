@@ -3,7 +3,7 @@
 In a product over experts, the blocks are the rows' spans, and each has its own matrix.
 """
 
-from shoal.worker.kernels.cpu.host import LANES, TILE_PANELS, TILE_ROWS, WIDEST_TILE
+from shoal.worker.kernels.cpu.host import LANES, STREAMS, TILE_PANELS, TILE_ROWS, WIDEST_TILE
 from shoal.worker.kernels.cpu.jit import kernel
 from shoal.worker.kernels.cpu.records import OPERATION, Kind, Record, operation_at, rows_at
 from shoal.worker.kernels.cpu.tiles import weight_tile
@@ -23,42 +23,41 @@ SCRATCH_FLOATS = _MOST_BLOCK_ROWS * _COLUMNS
 def count_projection_chunks(op: Record) -> int:
     block_rows = min(max(_BLOCK_FLOATS // op.width, _FEWEST_BLOCK_ROWS), _MOST_BLOCK_ROWS)
     blocks = rows_at(op.rows).span_count if op.experts else -(-rows_at(op.rows).count // block_rows)
-    chunks: int = blocks * (op.panels // WIDEST_TILE)
+    chunks: int = blocks * op.groups
     return chunks
 
 
 @kernel
 def project(op: Record, chunk: int, chunks: int, sums: Pointer) -> None:
-    groups = op.panels // WIDEST_TILE
-    block, blocks, first_panel = chunk // groups, chunks // groups, chunk % groups * WIDEST_TILE
+    block, blocks, group = chunk // op.groups, chunks // op.groups, chunk % op.groups
     every, matrix = rows_at(op.rows), op
     first_row, end = every.count * block // blocks, every.count * (block + 1) // blocks
     if op.experts:
         first_row, end = ints(every.spans)[block], ints(every.spans)[block + 1]
         matrix = operation_at(op.experts + ints(every.chosen)[block] * _OPERATION_BYTES)
-    rows, panel_bytes = end - first_row, matrix.panel_bytes
+    rows, run_bytes, plane_bytes = end - first_row, matrix.run_bytes, matrix.groups * matrix.run_bytes
     x = floats(op.source) + first_row * op.source_stride
 
     # Tiles are as even as can be, since a short one cannot keep the multipliers busy.
     tiles = -(-rows // TILE_ROWS)
     height, taller = rows // tiles, rows % tiles
     panels = TILE_PANELS[height + (taller > 0)]
-    pairs = (op.width + 1) // 2
+    turns = -(-op.width // (2 * STREAMS))
     # A lone tile prefetches just ahead of itself. Several share out the prefetching of the next panels.
-    lead = _PREFETCH_BYTES if tiles == 1 else panels * panel_bytes
-    ahead_step = -(-panel_bytes // (pairs * tiles))
+    lead = _PREFETCH_BYTES if tiles == 1 else run_bytes
+    ahead_step = -(-run_bytes // (turns * tiles))
     for panel in range(0, WIDEST_TILE, panels):
-        weight = matrix.weight + (first_panel + panel) * panel_bytes
+        weight = matrix.weight + panel * STREAMS * plane_bytes + group * run_bytes
         row = 0
         for number in range(tiles):
             count = height + (number < taller)
             out = sums + (row * _COLUMNS + panel * LANES)
             tile = out, _COLUMNS, x + row * op.source_stride, op.source_stride, count, panels
-            ahead = weight + lead + number * pairs * ahead_step
-            weight_tile(tile, matrix.format, weight, panel_bytes, pairs, ahead, ahead_step)
+            ahead = weight + lead + number * turns * ahead_step
+            weight_tile(tile, matrix.format, weight, plane_bytes, turns, ahead, ahead_step)
             row += count
 
-    _finish(op, sums, first_row, rows, first_panel * LANES)
+    _finish(op, sums, first_row, rows, group * _COLUMNS)
 
 
 @kernel

@@ -2,13 +2,16 @@
 
 A panel is LANES outputs, stored input by input: [inputs, LANES]. In bfloat16, two inputs share a 32-bit word,
 [inputs / 2, LANES, 2], so that one shift or one mask widens a whole vector. Padding is zero.
+
+A matrix is [WIDEST_TILE, STREAMS] planes, which a thread reads side by side, each from start to end. Pair p
+of inputs, of panel n, is in plane [n % WIDEST_TILE, p % STREAMS], at [n // WIDEST_TILE, p // STREAMS].
 """
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from shoal.worker.kernels.cpu.host import LANES, WIDEST_TILE, round_up
+from shoal.worker.kernels.cpu.host import LANES, STREAMS, WIDEST_TILE, round_up
 from shoal.worker.kernels.cpu.mapping import mapped
 from shoal.worker.kernels.cpu.records import Format
 from shoal.worker.models.tensors import BFLOAT16, FLOAT16, FLOAT32, Tensor, widen
@@ -19,7 +22,7 @@ _SLAB = 256 << 20
 
 @dataclass(frozen=True)
 class Packed:
-    panels: Tensor  # [panels, bytes]
+    planes: Tensor  # [WIDEST_TILE * STREAMS, panels / WIDEST_TILE, bytes]
     format: Format
     bias: Tensor | None  # [panels * LANES]
     inputs: int
@@ -34,13 +37,14 @@ class Packer:
 
     def matrix(self, weight: Tensor, bias: Tensor | None) -> Packed:
         outputs, inputs = weight.shape
-        weight = _pad(weight, round_up(outputs, WIDEST_TILE * LANES), round_up(inputs, 2))
+        weight = _pad(weight, round_up(outputs, WIDEST_TILE * LANES), round_up(inputs, 2 * STREAMS))
         units = weight.view(np.uint32) if weight.dtype == BFLOAT16 else weight
-        by_input = units.reshape(-1, LANES, units.shape[1]).transpose(0, 2, 1)
-        panels = self._take(weight.nbytes).reshape(len(by_input), -1)
-        panels.view(units.dtype).reshape(by_input.shape)[:] = by_input
+        groups, turns = len(weight) // (WIDEST_TILE * LANES), weight.shape[1] // (2 * STREAMS)
+        by_plane = units.reshape(groups, WIDEST_TILE, LANES, turns, STREAMS, -1).transpose(1, 4, 0, 3, 5, 2)
+        planes = self._take(weight.nbytes).reshape(WIDEST_TILE * STREAMS, groups, -1)
+        planes.view(units.dtype).reshape(by_plane.shape)[:] = by_plane
         bias = None if bias is None else _pad(widen(bias), len(weight))
-        return Packed(panels, _FORMATS[weight.dtype], bias, inputs, outputs)
+        return Packed(planes, _FORMATS[weight.dtype], bias, inputs, outputs)
 
     def gated_matrix(self, weight: Tensor, bias: Tensor | None) -> Packed:
         return self.matrix(_alternate(weight), None if bias is None else _alternate(bias))

@@ -177,9 +177,9 @@ class Program:
 def _matrix_fields(matrix: Packed) -> dict[str, int]:
     return {
         "width": matrix.inputs,
-        "weight": address(matrix.panels),
+        "weight": address(matrix.planes),
         "format": matrix.format,
-        "panels": matrix.panels.shape[0],
-        "panel_bytes": matrix.panels.shape[1],
+        "groups": matrix.planes.shape[1],
+        "run_bytes": matrix.planes.shape[2],
         "bias": address(matrix.bias),
     }

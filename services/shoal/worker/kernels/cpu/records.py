@@ -43,12 +43,12 @@ def _record(integers: str, reals: str = "") -> np.dtype[np.void]:
 
 
 # One kernel call. `source` and `target` are float32 [rows, stride], of which `width` columns are read.
-# `weight` is a packed matrix of `panels` panels, or a norm's scale. `key_weight` is the keys' norm.
+# `weight` is a matrix in planes of [groups, run_bytes], or a norm's scale. `key_weight` is the keys' norm.
 # LAY_OUT goes from a step's inbox to its logit rows' record, and SAMPLE's target is its draws.
 # A product over experts has `experts`, an operation for each, from which it takes the matrix.
 OPERATION = _record(
     "kind model rows source source_stride target target_stride width"
-    " weight format panels panel_bytes bias key_weight layer router experts"
+    " weight format groups run_bytes bias key_weight layer router experts"
 )
 
 # What is the same in every step. The cache is [pages, layers, kv_heads, 2, PAGE_SIZE * padded_head_size],

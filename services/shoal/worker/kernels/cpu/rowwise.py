@@ -2,7 +2,7 @@
 
 import math
 
-from shoal.worker.kernels.cpu.host import LANES
+from shoal.worker.kernels.cpu.host import LANES, STREAMS, WIDEST_TILE
 from shoal.worker.kernels.cpu.jit import kernel
 from shoal.worker.kernels.cpu.records import Record, model_at, rows_at
 from shoal.worker.kernels.cpu.tiles import widen_pair
@@ -28,10 +28,12 @@ CHUNK_ROWS = 16
 def embed(op: Record, row: int, scratch: Pointer) -> None:
     """A token's embedding is one lane of a panel, which lets a tied model keep a single copy."""
     token = ints(rows_at(op.rows).tokens)[row]
-    panel, lane = op.weight + token // LANES * op.panel_bytes, token % LANES
+    panel, lane = token // LANES, token % LANES
     target = floats(op.target) + row * op.target_stride
     for pair in range((op.width + 1) // 2):
-        widen_pair(scratch, op.format, panel, pair)
+        plane = panel % WIDEST_TILE * STREAMS + pair % STREAMS
+        run = op.weight + (plane * op.groups + panel // WIDEST_TILE) * op.run_bytes
+        widen_pair(scratch, op.format, run, pair // STREAMS)
         target[2 * pair], target[2 * pair + 1] = scratch[lane], scratch[LANES + lane]
 
 

@@ -14,7 +14,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from shoal.worker.kernels.cpu.host import LANES, TILE_PANELS, TILE_ROWS
+from shoal.worker.kernels.cpu.host import LANES, STREAMS, TILE_PANELS, TILE_ROWS
 from shoal.worker.kernels.cpu.jit import call, instruction
 from shoal.worker.kernels.cpu.records import Format
 from shoal.worker.kernels.cpu.vectors import (
@@ -63,7 +63,10 @@ def _emit_tiles(builder: ir.IRBuilder, fields: ir.Value, sweep: Sweep, resumes: 
         for panels in sorted({1, TILE_PANELS[rows]}):
             switch.add_case(I64(rows + panels * (TILE_ROWS + 1)), case := builder.append_basic_block())
             builder.position_at_end(case)
-            xs = [builder.gep(tile.x, [builder.mul(tile.x_stride, I64(row))]) for row in range(rows)]
+            xs = [
+                _held(builder, builder.gep(tile.x, [builder.mul(tile.x_stride, I64(row))]))
+                for row in range(rows)
+            ]
             outs = {
                 (row, panel): builder.gep(
                     tile.out, [_linear(builder, I64(panel * LANES), tile.out_stride, I64(row))]
@@ -81,10 +84,21 @@ def _emit_tiles(builder: ir.IRBuilder, fields: ir.Value, sweep: Sweep, resumes: 
                     for panel, w in enumerate(ws):
                         total = sums[row, panel]
                         builder.store(emit_fma(builder, splat, w, builder.load(total)), total)
+                _fence(builder)
             for place, out in outs.items():
                 emit_store(builder, out, builder.load(sums[place]))
             builder.branch(done)
     builder.position_at_end(done)
+
+
+def _held(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    """Hides how a value was made. LLVM would rewrite the loop around it, and run out of registers."""
+    return builder.asm(ir.FunctionType(value.type, [value.type]), "", "=r,0", [value], False)
+
+
+def _fence(builder: ir.IRBuilder) -> None:
+    """Stops LLVM from loading the next input's operands so early that it runs out of registers."""
+    builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], True)
 
 
 def _linear(builder: ir.IRBuilder, base: ir.Value, index: ir.Value, stride: ir.Value) -> ir.Value:
@@ -95,16 +109,19 @@ def _prefetch(builder: ir.IRBuilder, pointer: ir.Value) -> None:
     call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.bitcast(pointer, _BYTES), I32(0), I32(3), I32(1))
 
 
-def _emit_widened(builder: ir.IRBuilder, stored: Format, pair: ir.Value, half: int) -> ir.Value:
-    """One of the two rows of a panel that start at the address `pair`. packing.py has the layouts."""
+def _emit_widened(builder: ir.IRBuilder, stored: Format, pair: ir.Value) -> Iterator[ir.Value]:
+    """The two rows of a panel that start at `pair`. packing.py has the layouts."""
     if stored == Format.BFLOAT16:
-        words = emit_load(builder, builder.inttoptr(pair, _BYTES), WORDS)
-        bits = builder.and_(words, WORDS(-1 << 16)) if half else builder.shl(words, WORDS(16))
-        return builder.bitcast(bits, FLOATS)
-    row = builder.inttoptr(builder.add(pair, I64(half * _pair_bytes(stored) // 2)), _BYTES)
-    if stored == Format.FLOAT16:
-        return builder.fpext(emit_load(builder, row, _HALVES), FLOATS)
-    return emit_load(builder, row)
+        words = emit_load(builder, pair, WORDS)
+        yield builder.bitcast(builder.shl(words, WORDS(16)), FLOATS)
+        yield builder.bitcast(builder.and_(words, WORDS(-1 << 16)), FLOATS)
+        return
+    for half in range(2):
+        row = builder.gep(pair, [I64(half * _pair_bytes(stored) // 2)])
+        if stored == Format.FLOAT16:
+            yield builder.fpext(emit_load(builder, row, _HALVES), FLOATS)
+        else:
+            yield emit_load(builder, row)
 
 
 def _pair_bytes(stored: Format) -> int:
@@ -123,25 +140,33 @@ def weight_tile(
     tile: ir.Value,
     stored: ir.Value,
     weight: ir.Value,
-    panel_bytes: ir.Value,
-    pairs: ir.Value,
+    plane_bytes: ir.Value,
+    turns: ir.Value,
     ahead: ir.Value,
     ahead_step: ir.Value,
 ) -> None:
-    """Over 2 * pairs inputs. Each turn also prefetches, from `ahead` on, `ahead_step` bytes further."""
+    """A turn is a pair of inputs from each stream. It prefetches, from `ahead` on, `ahead_step` further."""
 
     def sweep(each: Format, panels: int) -> Iterator[tuple[ir.Value, list[ir.Value]]]:
-        starts = [builder.mul(panel_bytes, I64(panel)) for panel in range(panels)]
-        with cgutils.for_range(builder, pairs) as pair:
-            here = _linear(builder, weight, pair.index, I64(_pair_bytes(each)))
-            coming = _linear(builder, ahead, pair.index, ahead_step)
-            for start, line in product(starts, range(0, _pair_bytes(each), _LINE)):
-                _prefetch(
-                    builder, builder.inttoptr(builder.add(builder.add(coming, start), I64(line)), _BYTES)
+        starts = [builder.mul(plane_bytes, I64(panel * STREAMS)) for panel in range(panels)]
+        streams = _held(builder, I64(STREAMS)) if STREAMS > 1 else I64(1)
+        with cgutils.for_range(builder, turns) as turn:
+            places = [
+                cgutils.alloca_once_value(
+                    builder, builder.inttoptr(_linear(builder, base, turn.index, step), _BYTES)
                 )
-            for half in range(2):
-                ws = [_emit_widened(builder, each, builder.add(here, start), half) for start in starts]
-                yield _linear(builder, I64(half), pair.index, I64(2)), ws
+                for base, step in ((weight, I64(_pair_bytes(each))), (ahead, ahead_step))
+            ]
+            first = builder.mul(turn.index, I64(STREAMS))
+            with cgutils.for_range(builder, builder.add(first, streams), start=first) as pair:
+                here, coming = (_held(builder, builder.load(place)) for place in places)
+                for start, line in product(starts, range(0, _pair_bytes(each), _LINE)):
+                    _prefetch(builder, builder.gep(builder.gep(coming, [start]), [I64(line)]))
+                rows = [_emit_widened(builder, each, builder.gep(here, [start])) for start in starts]
+                for half, ws in enumerate(zip(*rows, strict=True)):
+                    yield _linear(builder, I64(half), pair.index, I64(2)), list(ws)
+                for place, pointer in zip(places, (here, coming), strict=True):
+                    builder.store(builder.gep(pointer, [plane_bytes]), place)
 
     def emit(each: Format) -> None:
         _emit_tiles(builder, tile, partial(sweep, each), resumes=False)
@@ -150,15 +175,12 @@ def weight_tile(
 
 
 @instruction(types.void, float_pointer, *[types.int64] * 3)
-def widen_pair(
-    builder: ir.IRBuilder, out: ir.Value, stored: ir.Value, panel: ir.Value, pair: ir.Value
-) -> None:
-    """Writes rows 2 * pair and 2 * pair + 1 of a panel as float32 [2, LANES]."""
+def widen_pair(builder: ir.IRBuilder, out: ir.Value, stored: ir.Value, run: ir.Value, turn: ir.Value) -> None:
+    """Writes one turn's two inputs, of a panel's run in one plane, as float32 [2, LANES]."""
 
     def emit(each: Format) -> None:
-        place = _linear(builder, panel, pair, I64(_pair_bytes(each)))
-        for half in range(2):
-            row = _emit_widened(builder, each, place, half)
+        place = builder.inttoptr(_linear(builder, run, turn, I64(_pair_bytes(each))), _BYTES)
+        for half, row in enumerate(_emit_widened(builder, each, place)):
             emit_store(builder, builder.gep(out, [I64(half * LANES)]), row)
 
     _for_each_format(builder, stored, emit)
