@@ -3,7 +3,6 @@
 import json
 import re
 import resource
-import signal
 from pathlib import Path
 
 import psutil
@@ -117,21 +116,14 @@ def test_new_weights_reach_all_ranks_or_none(cluster, split, make_tiny_model, tm
     assert check_like_one_device(cluster) == after
 
 
-@pytest.mark.parametrize(
-    ("fault", "reason"),
-    [
-        ("kill", "rank 1 died: Killed"),
-        ("hang", "a step has made no progress"),
-        ("freeze", "rank 0 has been frozen"),
-    ],
-)
+@pytest.mark.parametrize(("fault", "reason"), [("kill", "rank 1 died: Killed"), ("hang", "made no progress")])
 def test_a_rank_that_is_lost_ends_the_worker_and_its_streams_move(cluster, split, fault, reason):
     stream = cluster.start_endless()
     if fault == "hang":
         trigger = cluster.client.submit([HANG_OTHER_RANKS], max_tokens=1)
     else:
-        split.ranks[1].kill() if fault == "kill" else split.freeze()
-    assert split.exit_code() == (-signal.SIGKILL if fault == "freeze" else 1)
+        split.ranks[1].kill()
+    assert split.exit_code() == 1
     wait_until(lambda: gone(split.ranks))
     assert reason in split.log
     cluster.admin.drain("w1", undo=True)

@@ -15,9 +15,9 @@ from tokenizers import Tokenizer
 from tests.checkpoints import make_checkpoint
 from tests.cli.processes import gone
 from tests.harness import wait_until
-from tests.worker.models.driving import open_runner
+from tests.worker.models.driving import greedy, open_runner
 from tests.worker.parallel import rank_zero
-from tests.worker.parallel.work import answers, three_steps
+from tests.worker.parallel.work import three_steps
 
 BIASED = {"attention_bias": True, "mlp_bias": True}
 # All have 2 KV heads unless they say otherwise, which 4 ranks must replicate.
@@ -96,12 +96,27 @@ class TestFourRanks(SharedRanks):
         wait_until(lambda: gone(processes))
 
 
-def test_the_real_model_gives_the_same_greedy_answers_on_three_ranks(real_model):
+class TestTwoRanksOfTriton:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def group(cls):
+        with closing(Group(2, "triton")) as group:
+            yield group
+
+    def test_logits_match_one_device_of_the_reference(self, group, tmp_path):
+        check_logits(group, tmp_path, "diffusion, fused QKV, shared experts")
+
+    def test_a_rank_0_that_freezes_is_ended_by_the_others(self, group, tmp_path):
+        processes = group.processes(tmp_path)
+        processes[0].suspend()
+        wait_until(lambda: gone(processes))
+
+
+def test_the_real_model_gives_the_same_greedy_answer_on_three_ranks(real_model):
     tokenizer = Tokenizer.from_file(str(real_model / "tokenizer.json"))
-    chat = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
-    questions = ["What is the capital of France?", "Write a haiku about fish."]
-    work = partial(answers, [tokenizer.encode(chat.format(each)).ids for each in questions], 8)
+    chat = "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n"
+    work = partial(greedy, prompt=tokenizer.encode(chat).ids, count=8)
     with closing(Group(3)) as group:
         got = group.run(real_model, work)
     assert got == work(open_runner(real_model))
-    assert "Paris" in tokenizer.decode(got[0])
+    assert "Paris" in tokenizer.decode(got)

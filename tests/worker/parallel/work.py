@@ -1,7 +1,7 @@
-"""What tests ask of a runner, on one device and on several."""
+"""What the tests ask of a runner, on one device and on several."""
 
 from shoal.worker.engine.step import Draw, Sampling
-from tests.worker.models.driving import Feed, greedy, make_step, random_tokens
+from tests.worker.models.driving import Feed, make_step, random_tokens
 
 
 def three_steps(runner):
@@ -20,7 +20,3 @@ def three_steps(runner):
     run(Feed(first[:block], 0, pages, []))
     batch = run(Feed(first[block:], block, pages), Feed(second, 0, [9, 10], [block - 1]))
     return runner.fingerprint, batch, run(Feed([-1] * block, 3 * block, pages))
-
-
-def answers(prompts, count, runner):
-    return [greedy(runner, prompt, count) for prompt in prompts]

@@ -8,8 +8,10 @@ from functools import cache, partial
 from pathlib import Path
 from typing import TypeVar
 
+from shoal.runtime.errors import SetupError
 from shoal.worker.engine.step import Draw, Drawn, Step
 from shoal.worker.kernels.drawn_tokens import fill_drawn_tokens
+from shoal.worker.limits import step_limits
 from shoal.worker.models.config import ModelConfig
 from shoal.worker.models.weights import Weights
 from shoal.worker.parallel.ranks import Ranks
@@ -25,13 +27,17 @@ class Leader(Shard):
         self._ranks = ranks
         self._drawn: Callable[[], Drawn] = lambda: Drawn([], {})
         ranks.steps.ask(partial(super().__init__, whole, 0, ranks.places[0]), Shard, whole)
+        if len(set(names := self._ask(Shard.backend_name))) > 1:  # They would sum rows of different types.
+            raise SetupError(f"the ranks' GPUs need different back ends ({', '.join(names)}); set --backend")
+        # Gathering takes up to two more copies of a step's logits, in 16 bits.
+        self._gather_bytes = 4 * whole.vocab_size * step_limits(whole, ranks.places[0], self.on_gpu)[1]
         self.description = f"{len(ranks.places)} ranks of {self.description}"
 
     def free_memory(self) -> int:
-        """For each rank. On a CPU they all see the same memory."""
-        return (
-            min(self._ask(Shard.free_memory)) if self.on_gpu else super().free_memory() // self._share.ranks
-        )
+        """For each rank."""
+        if not self.on_gpu:
+            return super().free_memory() // self._share.ranks
+        return max(0, min(self._ask(Shard.free_memory)) - self._gather_bytes)
 
     def weight_bytes(self, weights: Weights) -> int:
         return int(weights.size * self._share.fraction)

@@ -22,6 +22,9 @@ class Shard(Device):
         self._recording = ExitStack()
         super().__init__(self._share.config, settings)
 
+    def backend_name(self) -> str:
+        return self._backend.description.split()[0]
+
     def read_slices(self, weights: Weights) -> None:
         decoder = Decoder(self._config, Slices(weights, self._share), self._backend.store())
         self._model = JoinedModel(decoder, self._share)
