@@ -39,7 +39,7 @@ test-gpu: .venv/installed-dev
 	TEST_DEVICE=cuda $(BIN)/pytest -m "gpu or not gpu" tests/worker/kernels/triton $(ARGS)
 
 chaos: .venv/installed-dev
-	$(BIN)/pytest -m chaos -rP --show-capture=stdout tests/cluster/test_chaos.py $(ARGS)
+	$(BIN)/pytest -m chaos -rP --show-capture=stdout tests/cluster $(ARGS)
 
 $(BIN)/pip:
 	@"$(or $(PYTHON),false)" -c '$(NEW_ENOUGH)' || \

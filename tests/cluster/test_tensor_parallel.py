@@ -1,4 +1,4 @@
-"""A worker of two ranks, behind the other services."""
+"""A worker of two ranks, behind the other services. Tests that must start it again are marked as long."""
 
 import json
 import re
@@ -116,7 +116,10 @@ def test_new_weights_reach_all_ranks_or_none(cluster, split, make_tiny_model, tm
     assert check_like_one_device(cluster) == after
 
 
-@pytest.mark.parametrize(("fault", "reason"), [("kill", "rank 1 died: Killed"), ("hang", "made no progress")])
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [("kill", "rank 1 died: Killed"), pytest.param("hang", "made no progress", marks=pytest.mark.chaos)],
+)
 def test_a_rank_that_is_lost_ends_the_worker_and_its_streams_move(cluster, split, fault, reason):
     stream = cluster.start_endless()
     if fault == "hang":
@@ -132,6 +135,7 @@ def test_a_rank_that_is_lost_ends_the_worker_and_its_streams_move(cluster, split
     assert cluster.finish_endless(stream).diagnostics.worker_ids == ("split", "w1")
 
 
+@pytest.mark.chaos
 def test_a_profile_has_a_trace_of_each_rank(cluster, split):
     cluster.workers["w1"].kill()  # The call would wait for its steps too.
     wait_until(lambda: "w1" not in states(cluster))
@@ -144,6 +148,7 @@ def test_a_profile_has_a_trace_of_each_rank(cluster, split):
         assert "gloo:all_reduce" in {each["name"] for each in json.loads(path.read_text())["traceEvents"]}
 
 
+@pytest.mark.chaos
 def test_sigterm_to_every_rank_lets_the_last_stream_finish(cluster, split):
     stream = cluster.start_endless(max_tokens=40)
     for rank in split.ranks:
