@@ -17,14 +17,17 @@ import psutil
 
 from shoal.cli import load
 from shoal.cli.workloads import WORKLOADS
+from shoal.runtime.cores import usable_cores
 from tests.harness import Cluster, wait_until
 
 
 @contextmanager
-def started(model: str, workers: int, threads: int):
+def started(model: str, workers: int = 1, env: dict[str, str] | None = None, **worker: object):
+    """By default, one worker that has every core and does not speculate."""
+    worker = {"threads": usable_cores(), "speculative_tokens": 0} | worker
     with tempfile.TemporaryDirectory() as folder, redirect_stderr(StringIO()):
         began = time.monotonic()
-        with closing(Cluster(Path(folder), model, workers, worker={"threads": threads})) as cluster:
+        with closing(Cluster(Path(folder), model, workers, worker=worker, env=env)) as cluster:
             cluster.wait_ready()
             yield cluster, time.monotonic() - began
 
@@ -37,7 +40,7 @@ async def batch_rate(cluster: Cluster) -> float:
 
 
 def footprint(model: str) -> None:
-    with started(model, 1, psutil.cpu_count() or 1) as (cluster, seconds):
+    with started(model) as (cluster, seconds):
         print(f"ready in {seconds:.1f} s")
         asyncio.run(batch_rate(cluster))
         cluster.client.generate("a", regex="a", max_tokens=2)
@@ -52,7 +55,7 @@ def footprint(model: str) -> None:
 
 
 def scaling(model: str, rounds: int) -> None:
-    with started(model, 2, 1) as (cluster, _):
+    with started(model, 2, threads=1) as (cluster, _):
         rates: dict[int, list[float]] = {1: [], 2: []}
         for _ in range(rounds):
             for workers in rates:

@@ -47,10 +47,8 @@ def expected(prompt, count, completion=0, stop_ids=()):
 class FakeRunner:
     """Keeps tokens where a model keeps K and V, so a wrong page gives a wrong answer."""
 
-    cheap_rows = 64
-
-    def __init__(self, pages, overlaps, block_size):
-        self.overlaps, self._block_size = overlaps, block_size
+    def __init__(self, pages, overlaps, block_size, cheap_rows):
+        self.overlaps, self._block_size, self.cheap_rows = overlaps, block_size, cheap_rows
         self.cache = np.full(pages * PAGE, POISON)
         self.rows = []
         self._drawn = []
@@ -86,9 +84,16 @@ class Bench:
     """An engine with its outputs gathered by (key, completion)."""
 
     def __init__(
-        self, pages=64, max_running=8, max_step_tokens=32, overlaps=False, decoding=None, block_size=1
+        self,
+        pages=64,
+        max_running=8,
+        max_step_tokens=32,
+        overlaps=False,
+        decoding=None,
+        block_size=1,
+        cheap_rows=64,
     ):
-        self.runner, self.pool = FakeRunner(pages, overlaps, block_size), PagePool(pages)
+        self.runner, self.pool = FakeRunner(pages, overlaps, block_size, cheap_rows), PagePool(pages)
         decoding = decoding or NextToken()
         self.planner = Planner(self.pool, PAGE, decoding, max_running, max_step_tokens)
         self.engine = Engine(self.runner, self.planner, decoding)

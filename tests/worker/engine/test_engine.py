@@ -1,10 +1,12 @@
 import random
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from shoal.runtime.errors import Code, invalid
+from shoal.worker.engine import loop
 from shoal.worker.engine.sequence import Finish
 from shoal.worker.engine.speculation import Speculation
 from shoal.worker.engine.step import Scoring
@@ -23,7 +25,7 @@ def prompt_of(length, seed=0):
 def test_whatever_happens_around_it_a_sequence_gets_its_own_tokens_and_scores(seed, guesses, overlaps):
     chance, decoding = random.Random(seed), Speculation(guesses) if guesses else None
     limits = chance.randint(12, 40), chance.randint(1, 8), chance.choice([1, 3, 16, 64])
-    bench = Bench(*limits, overlaps, decoding)
+    bench = Bench(*limits, overlaps, decoding, cheap_rows=chance.choice([4, 64]))
     stems = [prompt_of(24, seed * 3 + number) for number in range(3)]
     wanted, wanted_scores, dropped = {}, {}, set()
     for _ in range(120):
@@ -110,6 +112,15 @@ def test_a_long_prompt_is_cut_into_chunks_beside_running_sequences():
     while not bench.tokens(long):
         bench.turn()
     assert len(bench.tokens(short)) == 1 + 150 // 15
+
+
+def test_steps_shrink_to_a_quarter_second_only_while_a_stream_waits_on_them(monkeypatch):
+    bench = Bench(pages=400, max_step_tokens=400, cheap_rows=4)
+    monkeypatch.setattr(loop, "time", SimpleNamespace(monotonic=lambda: sum(bench.runner.rows) / 256))
+    bench.add(prompt_of(600), 6)
+    bench.add(prompt_of(900, 1), 1)
+    bench.run()
+    assert bench.runner.rows == [400, 400, *[64] * 5, 385]
 
 
 @pytest.mark.parametrize("limit", [{"max_running": 1}, {"pages": 10}, {"max_step_tokens": 1}])

@@ -48,9 +48,8 @@ def test_guesses_stop_while_they_fail_and_start_again_when_they_would_stand(over
         return random.Random(len(context)).randrange(23) if len(context) < 300 else context[-30]
 
     monkeypatch.setattr(fake_runner, "next_token", next_token)
-    bench = Bench(pages=200, overlaps=overlaps, decoding=Speculation(7))
+    bench = Bench(pages=200, overlaps=overlaps, decoding=Speculation(7), cheap_rows=8)
     key = bench.add(PROMPT, 595)
-    bench.runner.cheap_rows = 8
     while len(bench.tokens(key)) < 295:
         bench.turn()
     failing = len(bench.runner.rows)
@@ -62,8 +61,7 @@ def test_guesses_stop_while_they_fail_and_start_again_when_they_would_stand(over
 
 def test_a_step_that_is_bound_by_arithmetic_takes_no_guesses(monkeypatch):
     monkeypatch.setattr(fake_runner, "next_token", lambda context, _: context[-5])
-    bench = Bench(pages=400, max_running=16, max_step_tokens=256, decoding=Speculation(7))
-    bench.runner.cheap_rows = 2
+    bench = Bench(pages=400, max_running=16, max_step_tokens=256, decoding=Speculation(7), cheap_rows=2)
     bench.add(PROMPT, 40, n=16)
     bench.run()
     assert bench.runner.rows[1:] == [16] * 39

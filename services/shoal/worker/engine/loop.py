@@ -12,6 +12,7 @@ import numpy as np
 
 from shoal.runtime.errors import RequestError
 from shoal.worker.engine.decoding import Decoding, Feed, Proposal
+from shoal.worker.engine.pace import Pace
 from shoal.worker.engine.planner import Planner
 from shoal.worker.engine.sequence import Finish, Output, Prefill, Sequence
 from shoal.worker.engine.step import Drawn, Ints, Runner, Step
@@ -44,6 +45,7 @@ class Engine:
         self.steps = 0
         self._runner = runner
         self._decoding = decoding
+        self._pace = Pace(runner.cheap_rows)
         self._by_request: dict[int, list[Sequence]] = {}
         self._in_flight: _InFlight | None = None
         self._outputs: list[Output] = []
@@ -66,13 +68,15 @@ class Engine:
 
     def turn(self, publish: Callable[[list[Output], Load], None]) -> bool:
         """Plans a step, hands over what is ready, and launches the step. False when there is none."""
-        feeds = [] if self.paused else self.planner.plan(self._runner.cheap_rows)
+        began = time.monotonic()
+        feeds = [] if self.paused else self.planner.plan(self._pace)
         busy = bool(feeds or self._in_flight)
         publish(self.take_outputs(), self.load(busy))
         if feeds:
             self._launch(feeds)
         if not (feeds and self._runner.overlaps and self._decoding.plans_ahead(feeds)):
             self.settle()
+        self._pace.record(sum(len(feed.tokens) for feed in feeds), time.monotonic() - began)
         return busy
 
     def settle(self) -> None:

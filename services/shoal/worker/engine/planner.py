@@ -14,6 +14,7 @@ from operator import attrgetter
 
 from shoal.runtime.page_hashes import extend_hashes
 from shoal.worker.engine.decoding import Decoding, Feed
+from shoal.worker.engine.pace import Pace
 from shoal.worker.engine.pages import PagePool
 from shoal.worker.engine.sequence import Sequence
 
@@ -53,11 +54,13 @@ class Planner:
         while len(self.running) > count:
             self._preempt_last()
 
-    def plan(self, cheap_rows: int) -> list[Feed]:
+    def plan(self, pace: Pace) -> list[Feed]:
         self.preempt_beyond(self.slots)
         feeds: list[Feed] = []
         least = self._decoding.least_rows
         budget, draws, scored = max(self.max_step_tokens, least), 0, 0
+        if any(each.made for each in self.running):
+            budget = min(budget, max(pace.rows, 2 * least * len(self.running)))
         visited = 0  # running sequences; the least rows are kept back for each of the others
         admitting = True  # until one cannot have all that it wants, since none may overtake it
         for sequence in self._decoding.lineup(self.sequences):
@@ -93,7 +96,7 @@ class Planner:
             budget -= rows
             return rows
 
-        return self._decoding.stretch(feeds, cheap_rows, lend) if feeds else []
+        return self._decoding.stretch(feeds, pace.cheap_rows, lend) if feeds else []
 
     def _admit(self, sequence: Sequence) -> bool:
         """Gives it pages for all its tokens, at the cost of sequences of a lower priority."""
