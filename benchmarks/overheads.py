@@ -24,7 +24,7 @@ from shoal.cli.workloads import WORKLOADS, Workload
 from shoal.runtime import hub
 from shoal.runtime.settings import WorkerSettings
 
-FIRST_TOKEN = Workload(name="first token", requests=1, concurrency=1, input_tokens=4, output_tokens=1)
+FIRST_TOKEN = Workload(name="first token", requests=1, concurrency=1, input_tokens=4, output_tokens=2)
 
 
 class Collector(trace_service_pb2_grpc.TraceServiceServicer):
@@ -39,8 +39,10 @@ async def compare(bare: BareEngine, addresses: list[str], rounds: int) -> None:
     async def alone(workload: Workload, seed: int) -> float:
         prompts = [each.prompt for each in workload.plan(seed, bare.runner.vocab_size)]
         began = time.perf_counter()
-        list(bare.serve(prompts, workload.output_tokens, workload.concurrency))
-        return time.perf_counter() - began
+        steps = [
+            time.perf_counter() for _ in bare.serve(prompts, workload.output_tokens, workload.concurrency)
+        ]
+        return steps[0 if workload is FIRST_TOKEN else -1] - began
 
     def through(target: load.Target):
         async def served(workload: Workload, seed: int) -> float:

@@ -33,7 +33,7 @@ R = TypeVar("R", bound=SizedRunner)
 
 @dataclass(frozen=True, slots=True)
 class Turn:
-    """What the thread hands over, once per step."""
+    """What the thread hands over, at most once per step."""
 
     outputs: list[Output]
     load: Load
@@ -49,7 +49,7 @@ class EngineThread(Generic[R]):
     runner: R
     engine: Engine
 
-    def __init__(self, make_runner: Callable[[], R], decoding: Decoding) -> None:
+    def __init__(self, make_runner: Callable[[], R], decoding: Decoding, stream_delay: float) -> None:
         self.on_turn: Callable[[Turn], None] = lambda _: None  # runs on the event loop
         self.after_step: Callable[[], None] = lambda: None  # runs on this thread
         self.weights_version = ""
@@ -60,7 +60,8 @@ class EngineThread(Generic[R]):
         self._loaded: Future[None] = Future()
         self._ended: Future[None] = Future()
         self._ended.set_running_or_notify_cancel()
-        threading.Thread(target=self._run, args=(make_runner, decoding), name="engine", daemon=True).start()
+        arguments = make_runner, decoding, stream_delay
+        threading.Thread(target=self._run, args=arguments, name="engine", daemon=True).start()
 
     async def loaded(self) -> None:
         await asyncio.wrap_future(self._loaded)
@@ -102,13 +103,13 @@ class EngineThread(Generic[R]):
         self.send(run)
         return await asyncio.wrap_future(future)
 
-    def _run(self, make_runner: Callable[[], R], decoding: Decoding) -> None:
+    def _run(self, make_runner: Callable[[], R], decoding: Decoding, stream_delay: float) -> None:
         waiting: Future[Any] = self._loaded
         try:
             self.runner = runner = make_runner()
             pool = PagePool(runner.page_count)
             planner = Planner(pool, runner.page_size, decoding, runner.max_running, runner.max_step_tokens)
-            self.engine = Engine(runner, planner, decoding)
+            self.engine = Engine(runner, planner, decoding, stream_delay)
             self._loaded.set_result(None)
             waiting, busy = self._ended, False
             while self._receive(block=not busy):

@@ -176,14 +176,15 @@ class Jobs:
         for output in turn.outputs:
             if (job := self._by_key.get(output.key)) is None:
                 continue
-            if output.error:
-                self._fail(job, output.error)
-                continue
             if output.prefill and output.completion == job.task.sequences[0].completion:
                 self.prompt_tokens += (length := len(job.task.prompt) // 4)
                 self.cached_prompt_tokens += min(length, output.prefill.cached_tokens)
-            by_origin[job.origin].append(job.translate(output))
-            if output.finish:
+            if output.tokens or not output.error:
+                by_origin[job.origin].append(job.translate(output))
+            if output.error:
+                by_origin[job.origin].append(job.failed(output.error))
+                self._drop(job, output.error.code)
+            elif output.finish:
                 self._finished(job, output.completion)
         self._report(by_origin, turn)
 

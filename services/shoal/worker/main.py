@@ -53,7 +53,7 @@ async def serve(settings: WorkerSettings, life: Life, tracing: Tracing) -> None:
     card = read_card(folder, settings)
     log.info("loading %s (a first start also compiles kernels, which takes a minute)", settings.model)
     decoding = choose_decoding(card.blocks, settings)
-    thread = EngineThread(lambda: ModelRunner(folder, settings, open_device), decoding)
+    thread = EngineThread(lambda: ModelRunner(folder, settings, open_device), decoding, settings.stream_delay)
     await thread.loaded()
     ended = life.depend_on(thread.ended())
     runner = thread.runner

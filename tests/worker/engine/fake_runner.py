@@ -92,11 +92,12 @@ class Bench:
         decoding=None,
         block_size=1,
         cheap_rows=64,
+        stream_delay=0,
     ):
         self.runner, self.pool = FakeRunner(pages, overlaps, block_size, cheap_rows), PagePool(pages)
         decoding = decoding or NextToken()
         self.planner = Planner(self.pool, PAGE, decoding, max_running, max_step_tokens)
-        self.engine = Engine(self.runner, self.planner, decoding)
+        self.engine = Engine(self.runner, self.planner, decoding, stream_delay)
         self.outputs = {}
         self.finished = []
         self._keys = 0

@@ -25,7 +25,7 @@ def prompt_of(length, seed=0):
 def test_whatever_happens_around_it_a_sequence_gets_its_own_tokens_and_scores(seed, guesses, overlaps):
     chance, decoding = random.Random(seed), Speculation(guesses) if guesses else None
     limits = chance.randint(12, 40), chance.randint(1, 8), chance.choice([1, 3, 16, 64])
-    bench = Bench(*limits, overlaps, decoding, cheap_rows=chance.choice([4, 64]))
+    bench = Bench(*limits, overlaps, decoding, cheap_rows=chance.choice([4, 64]), stream_delay=seed % 2)
     stems = [prompt_of(24, seed * 3 + number) for number in range(3)]
     wanted, wanted_scores, dropped = {}, {}, set()
     for _ in range(120):
@@ -123,6 +123,18 @@ def test_steps_shrink_to_a_quarter_second_only_while_a_stream_waits_on_them(monk
     assert bench.runner.rows == [400, 400, *[64] * 5, 385]
 
 
+@pytest.mark.parametrize(("delay", "frames"), [(0, [1] * 9), (0.01, [1] * 9), (0.04, [1, 3, 3, 2])])
+def test_tokens_travel_together_for_the_stream_delay_but_the_first_and_last_never_wait(
+    monkeypatch, delay, frames
+):
+    bench = Bench(stream_delay=delay)
+    monkeypatch.setattr(loop, "time", SimpleNamespace(monotonic=lambda: len(bench.runner.rows) / 64))
+    key = bench.add(prompt_of(3), 9)
+    bench.run()
+    assert [len(each.tokens) for each in bench.outputs[key, 0]] == frames
+    assert [each.passes for each in bench.outputs[key, 0]] == frames
+
+
 @pytest.mark.parametrize("limit", [{"max_running": 1}, {"pages": 10}, {"max_step_tokens": 1}])
 def test_a_higher_priority_preempts_and_an_equal_one_waits(limit):
     bench = Bench(**limit)
@@ -166,7 +178,7 @@ class Counting:
 
 @both_loops
 def test_bad_logits_or_a_broken_guide_fail_their_own_sequence_alone(overlaps):
-    bench = Bench(overlaps=overlaps)
+    bench = Bench(overlaps=overlaps, stream_delay=1)
     plain, poisoned = bench.add(prompt_of(5), 8), bench.add([1, POISON], 8)
     guided, refused, crashed = (
         bench.add(prompt_of(5), 8, sequence={"guide": guide})

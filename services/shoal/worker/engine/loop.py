@@ -1,5 +1,6 @@
 """The engine: continuous batching over one model. One thread owns it, and calls `turn` over and over."""
 
+import math
 import time
 from array import array
 from collections.abc import Callable
@@ -39,24 +40,25 @@ class _InFlight(NamedTuple):
 
 
 class Engine:
-    def __init__(self, runner: Runner, planner: Planner, decoding: Decoding) -> None:
+    def __init__(self, runner: Runner, planner: Planner, decoding: Decoding, stream_delay: float = 0) -> None:
         self.planner = planner
         self.paused = False
         self.steps = 0
         self._runner = runner
         self._decoding = decoding
-        self._pace = Pace(runner.cheap_rows)
+        self._pace = Pace(runner.cheap_rows, stream_delay)
         self._by_request: dict[int, list[Sequence]] = {}
         self._in_flight: _InFlight | None = None
-        self._outputs: list[Output] = []
+        self._outputs: dict[Sequence, Output] = {}
+        self._held_since = math.inf  # of the oldest output; -inf if there is news that cannot wait
         self._generated = 0
         self._masker = ThreadPoolExecutor(1, "masks")
 
     def add(self, sequence: Sequence) -> None:
+        self._held_since = -math.inf
         if self._decoding.gap(sequence) <= 0:
-            self._outputs.append(
-                Output(sequence.request.key, sequence.completion, sequence.made, finish=Finish.LENGTH)
-            )
+            key, completion = sequence.request.key, sequence.completion
+            self._outputs[sequence] = Output(key, completion, sequence.made, finish=Finish.LENGTH)
             return
         self._by_request.setdefault(sequence.request.key, []).append(sequence)
         self.planner.add(sequence)
@@ -71,12 +73,14 @@ class Engine:
         began = time.monotonic()
         feeds = [] if self.paused else self.planner.plan(self._pace)
         busy = bool(feeds or self._in_flight)
-        publish(self.take_outputs(), self.load(busy))
+        rows = sum(len(feed.tokens) for feed in feeds)
+        if not (feeds and self._pace.may_hold(max(0, began - self._held_since), rows)):
+            publish(self.take_outputs(), self.load(busy))
         if feeds:
             self._launch(feeds)
         if not (feeds and self._runner.overlaps and self._decoding.plans_ahead(feeds)):
             self.settle()
-        self._pace.record(sum(len(feed.tokens) for feed in feeds), time.monotonic() - began)
+        self._pace.record(rows, time.monotonic() - began)
         return busy
 
     def settle(self) -> None:
@@ -93,8 +97,8 @@ class Engine:
                 self._digest(feed, own)
 
     def take_outputs(self) -> list[Output]:
-        outputs, self._outputs = self._outputs, []
-        return outputs
+        outputs, self._outputs, self._held_since = self._outputs, {}, math.inf
+        return list(outputs.values())
 
     def load(self, stepping: bool) -> Load:
         planner, pool, size = self.planner, self.planner.pool, self.planner.page_size
@@ -163,10 +167,14 @@ class Engine:
         if output.finish or output.error:
             self._end(sequence)
         self._generated += len(output.tokens)
-        self._outputs.append(output)
+        self._held_since = min(self._held_since, -math.inf if output.prefill else time.monotonic())
+        if held := self._outputs.get(sequence):
+            held.extend(output)
+        else:
+            self._outputs[sequence] = output
 
     def _end(self, sequence: Sequence) -> None:
-        sequence.ended = True
+        sequence.ended, self._held_since = True, -math.inf
         self.planner.remove(sequence)
         siblings = self._by_request[sequence.request.key]
         siblings.remove(sequence)

@@ -1,15 +1,26 @@
-"""Keeps steps short while streams wait on them, on whatever model, context and machine."""
+"""How streams see time: steps that stay short, and frames that come no oftener than is of use."""
+
+import math
 
 STEP_SECONDS = 0.25
 
 
 class Pace:
-    """How many rows fit in STEP_SECONDS, going by the last large step."""
+    """It goes by the steps that it has seen, so it fits any model, context and machine."""
 
-    def __init__(self, cheap_rows: int) -> None:
+    def __init__(self, cheap_rows: int, stream_delay: float) -> None:
         self.cheap_rows = cheap_rows
-        self.rows = self._fewest = 4 * cheap_rows  # With fewer, prompts would mostly wait for the weights.
+        # What fits in STEP_SECONDS. With fewer than the fewest, a prompt would mostly wait for the weights.
+        self.rows = self._fewest = 4 * cheap_rows
+        self._stream_delay = stream_delay
+        self._row_seconds = math.inf
 
     def record(self, rows: int, seconds: float) -> None:
+        if rows:
+            self._row_seconds = seconds / (rows + self.cheap_rows)
         if rows >= self._fewest:
             self.rows = max(self._fewest, int(rows * STEP_SECONDS / max(seconds, 1e-6)))
+
+    def may_hold(self, waited: float, rows: int) -> bool:
+        """Whether a token that has waited so long can also wait for a step of so many rows."""
+        return waited + self._row_seconds * (rows + self.cheap_rows) < self._stream_delay

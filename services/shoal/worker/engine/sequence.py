@@ -85,7 +85,7 @@ class Prefill(NamedTuple):
 
 @dataclass(slots=True)
 class Output:
-    """What one sequence gained in one step."""
+    """What one sequence gained since its last output."""
 
     key: int
     completion: int
@@ -96,5 +96,14 @@ class Output:
     finish: Finish | None = None
     error: RequestError | None = None
     prefill: Prefill | None = None
-    preemptions: int = 0  # both since the sequence's last output
+    preemptions: int = 0
     passes: int = 0  # that drew tokens for it
+
+    def extend(self, later: "Output") -> None:
+        self.offset = self.offset if self.tokens else later.offset
+        self.tokens += later.tokens
+        self.scores += later.scores
+        self.prompt_scores += later.prompt_scores
+        self.finish, self.error, self.prefill = later.finish, later.error, self.prefill or later.prefill
+        self.preemptions += later.preemptions
+        self.passes += later.passes
