@@ -1,6 +1,6 @@
 """How each kind of operation splits into chunks, and the kernel that runs one."""
 
-from shoal.worker.kernels.cpu.attention import attend
+from shoal.worker.kernels.cpu.attention import attend, count_stretches, fold_stretches
 from shoal.worker.kernels.cpu.experts import gather, route, scatter, sort_by_expert
 from shoal.worker.kernels.cpu.jit import inlined, kernel
 from shoal.worker.kernels.cpu.layout import lay_out
@@ -18,7 +18,9 @@ def count_chunks(op: Record) -> int:
     if op.kind == Kind.PROJECT or op.kind == Kind.PROJECT_GATED or op.kind == Kind.PROJECT_ONTO:
         chunks = count_projection_chunks(op)
     elif op.kind == Kind.ATTEND:
-        chunks = rows.span_count * kv_heads
+        chunks = rows.span_count * kv_heads * count_stretches(op)
+    elif op.kind == Kind.FOLD_STRETCHES:
+        chunks = rows.count * kv_heads if count_stretches(op) > 1 else 0
     elif op.kind == Kind.ROTATE_AND_STORE:
         chunks *= kv_heads
     elif op.kind == Kind.SAMPLE:
@@ -34,6 +36,8 @@ def run_chunk(op: Record, chunk: int, chunks: int, scratch: Pointer) -> None:
         project(op, chunk, chunks, scratch)
     elif op.kind == Kind.ATTEND:
         attend(op, chunk, scratch)
+    elif op.kind == Kind.FOLD_STRETCHES:
+        fold_stretches(op, chunk, scratch)
     elif op.kind == Kind.SAMPLE:
         sample(op, chunk, scratch)
     elif op.kind == Kind.LAY_OUT:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shoal.worker.kernels.cpu.attention import span_rows
+from shoal.worker.kernels.cpu.attention import parts_shape, span_rows
 from shoal.worker.kernels.cpu.host import LANES, WIDEST_TILE, round_up
 from shoal.worker.kernels.cpu.mapping import mapped
 from shoal.worker.kernels.cpu.packing import Packed
@@ -62,6 +62,7 @@ class Program:
         self.draws = mapped((capacity.rows,), DRAW)
         self._frequencies = config.rope.frequencies(config.head_size)
         self._angles = mapped((capacity.rows, config.head_size))
+        self._parts = mapped(parts_shape(config.context_length, config.heads, cache.shape[-1] // PAGE_SIZE))
         self._model = make_record(
             MODEL,
             cache=address(cache),
@@ -77,6 +78,8 @@ class Program:
             turning_pairs=len(self._frequencies),
             frequencies=address(self._frequencies),
             angles=address(self._angles),
+            parts=address(self._parts),
+            most_stretches=len(self._parts),
             norm_epsilon=config.norm_epsilon,
         )
         self._all_rows, self._logit_rows = make_record(ROWS), make_record(ROWS)
@@ -144,6 +147,7 @@ class Program:
     def attend(self, queries: Buffer, layer: int) -> Buffer:
         attended = self._buffer("attended", queries.width)
         self._record(Kind.ATTEND, queries, attended, layer=layer)
+        self._record(Kind.FOLD_STRETCHES, queries, attended)
         return attended
 
     def keep_logit_rows(self, hidden: Buffer, queries: Buffer) -> tuple[Buffer, Buffer]:

@@ -29,6 +29,7 @@ class Kind(IntEnum):
     SORT_BY_EXPERT = 12
     SCATTER = 13
     GATHER = 14
+    FOLD_STRETCHES = 15
 
 
 class Format(IntEnum):
@@ -55,7 +56,7 @@ OPERATION = _record(
 # where K is [head_size, PAGE_SIZE] and V is [padded_head_size / LANES, PAGE_SIZE, LANES].
 MODEL = _record(
     "cache page_count page_floats vocab_size kv_heads group head_size padded_head_size span_rows"
-    " block_size turning_pairs frequencies angles",
+    " block_size turning_pairs frequencies angles parts most_stretches",
     "norm_epsilon",
 )
 
