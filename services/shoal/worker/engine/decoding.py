@@ -25,6 +25,10 @@ class Feed(NamedTuple):
     drawn: range | list[int]  # the positions whose logits make new tokens
 
 
+def count_rows(feeds: list[Feed]) -> int:
+    return sum(len(feed.tokens) for feed in feeds)
+
+
 class Proposal(NamedTuple):
     """One draw's result."""
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shoal.runtime.errors import RequestError
-from shoal.worker.engine.decoding import Decoding, Feed, Proposal
+from shoal.worker.engine.decoding import Decoding, Feed, Proposal, count_rows
 from shoal.worker.engine.pace import Pace
 from shoal.worker.engine.planner import Planner
 from shoal.worker.engine.sequence import Finish, Output, Prefill, Sequence
@@ -51,6 +51,7 @@ class Engine:
         self._in_flight: _InFlight | None = None
         self._outputs: dict[Sequence, Output] = {}
         self._held_since = math.inf  # of the oldest output; -inf if there is news that cannot wait
+        self._busy_since = 0.0  # when the device began the step in flight
         self._generated = 0
         self._masker = ThreadPoolExecutor(1, "masks")
 
@@ -69,18 +70,16 @@ class Engine:
                 self._end(sequence)
 
     def turn(self, publish: Callable[[list[Output], Load], None]) -> bool:
-        """Plans a step, hands over what is ready, and launches the step. False when there is none."""
-        began = time.monotonic()
+        """Plans a step, hands over what cannot wait for it, and launches it. False when there is none."""
         feeds = [] if self.paused else self.planner.plan(self._pace)
         busy = bool(feeds or self._in_flight)
-        rows = sum(len(feed.tokens) for feed in feeds)
-        if not (feeds and self._pace.may_hold(max(0, began - self._held_since), rows)):
+        waited = max(0, time.monotonic() - self._held_since)
+        if not (feeds and self._pace.may_hold(waited, count_rows(feeds))):
             publish(self.take_outputs(), self.load(busy))
         if feeds:
             self._launch(feeds)
         if not (feeds and self._runner.overlaps and self._decoding.plans_ahead(feeds)):
             self.settle()
-        self._pace.record(rows, time.monotonic() - began)
         return busy
 
     def settle(self) -> None:
@@ -89,6 +88,8 @@ class Engine:
             return
         (feeds, wait), self._in_flight = self._in_flight, None
         drawn, first = wait(), 0
+        began, self._busy_since = self._busy_since, time.monotonic()
+        self._pace.record(count_rows(feeds), self._busy_since - began)
         scores = map(drawn.scores.get, range(len(drawn.tokens)))
         proposals = list(map(Proposal, drawn.tokens, scores, drawn.confidences or repeat(0.0)))
         for feed in feeds:
@@ -118,7 +119,8 @@ class Engine:
 
     def _launch(self, feeds: list[Feed]) -> None:
         """Masks are made during the forward pass: beside a runner that blocks, or after one that returns."""
-        masking = None if self._in_flight else self._start_masks(feeds)
+        if not self._in_flight:
+            masking, self._busy_since = self._start_masks(feeds), time.monotonic()
         self._runner.forward(_step(feeds, self.planner.page_size))
         self.steps += 1
         if self._in_flight:

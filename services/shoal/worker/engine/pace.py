@@ -16,8 +16,7 @@ class Pace:
         self._row_seconds = math.inf
 
     def record(self, rows: int, seconds: float) -> None:
-        if rows:
-            self._row_seconds = seconds / (rows + self.cheap_rows)
+        self._row_seconds = seconds / (rows + self.cheap_rows)
         if rows >= self._fewest:
             self.rows = max(self._fewest, int(rows * STEP_SECONDS / max(seconds, 1e-6)))
 

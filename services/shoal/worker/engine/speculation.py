@@ -8,7 +8,7 @@ from array import array
 from collections.abc import Callable
 
 from shoal.runtime.errors import RequestError
-from shoal.worker.engine.decoding import Feed, NextToken
+from shoal.worker.engine.decoding import Feed, NextToken, count_rows
 from shoal.worker.engine.guide import guarded
 from shoal.worker.engine.sequence import Sequence
 
@@ -76,7 +76,7 @@ class Speculation(NextToken):
 
     def stretch(self, feeds: list[Feed], cheap_rows: int, lend: Callable[[Feed, int], int]) -> list[Feed]:
         """A step's time goes as rows + cheap_rows, so a guess pays if its chance beats the rows' share."""
-        rows = sum(len(feed.tokens) for feed in feeds)
+        rows = count_rows(feeds)
         if (least_odds := rows / (rows + cheap_rows)) > _HOPELESS:
             self._recent_gain = 0.0
             return feeds
