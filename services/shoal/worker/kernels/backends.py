@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 def open_backend(config: ModelConfig, settings: WorkerSettings) -> Backend[Any, Any]:
     device = choose_device(settings)
     if settings.backend == "triton" or (settings.backend == "auto" and device != "cpu"):
+        os.environ["TRITON_INTERPRET"] = "1" if device == "cpu" else "0"  # Triton reads it as it is imported.
         if not (obstacle := _obstacle_to_triton(device)):
             return _open_triton(config, settings, device)
         if settings.backend == "triton":
@@ -38,6 +39,8 @@ def open_backend(config: ModelConfig, settings: WorkerSettings) -> Backend[Any, 
 def _obstacle_to_triton(device: str) -> str | None:
     if not importlib.util.find_spec("triton"):
         return "Triton is not installed; torch's CUDA build for Linux brings it, as does `pip install triton`"
+    if device == "cpu" and _release("triton") < [3, 7] and _release("numpy") >= [2, 4]:
+        return "Triton's interpreter needs Triton 3.7 or later, or else a numpy before 2.4"
     import torch
 
     if device != "cpu" and torch.cuda.get_device_capability(device) < (8, 0):
@@ -45,8 +48,11 @@ def _obstacle_to_triton(device: str) -> str | None:
     return None
 
 
+def _release(package: str) -> list[int]:
+    return list(map(int, importlib.import_module(package).__version__.split(".")[:2]))
+
+
 def _open_triton(config: ModelConfig, settings: WorkerSettings, device: str) -> Backend[Any, Any]:
-    os.environ["TRITON_INTERPRET"] = "1" if device == "cpu" else "0"  # Triton reads it as it is imported.
     os.environ.setdefault("TRITON_CACHE_DIR", str(kernel_cache_folder() / "triton"))
 
     from shoal.worker.kernels.triton.backend import TritonBackend

@@ -72,6 +72,7 @@ def compile_for(capability, names):
         place=torch.device("meta"),
         name="none",
         programs=8 * 132,
+        generation=capability // 10,
         upload=lambda words, target: target[: len(words)].copy_(torch.from_numpy(words)),
         download=lambda words: None,
         warm=lambda work: work(),

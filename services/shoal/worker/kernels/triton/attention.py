@@ -29,15 +29,17 @@ class Tiling(NamedTuple):
 
 
 class Attention:
-    def __init__(self, config: ModelConfig, dtype: torch.dtype) -> None:
+    def __init__(self, config: ModelConfig, dtype: torch.dtype, generation: int) -> None:
         self._config, self._width = config, max(_LEAST, power_of_two(config.head_size))
         group = config.heads // config.kv_heads
-        # The sizes suit heads of 256 bytes. Larger ones must shrink them to fit in registers.
-        shrink = max(1, self._width * dtype.itemsize // 256)
+        # To fit in registers, tiles shrink for heads wider than 128, and for float32.
+        shrink = max(1, self._width // 128) * dtype.itemsize // 2
 
         def tiling(queries: int, warps: int) -> Tiling:
+            # Before Hopper, a product's operands take registers too.
+            keys = 64 if queries < 64 or generation >= 9 else 32
             queries = max(_LEAST, queries // shrink, power_of_two(group))
-            return Tiling(queries // group, queries, max(_LEAST, 64 // shrink), warps)
+            return Tiling(queries // group, queries, max(_LEAST, keys // shrink), warps)
 
         self.narrow = tiling(min(64, power_of_two(group * config.block_size)), 4)
         self.wide = tiling(128, 8)

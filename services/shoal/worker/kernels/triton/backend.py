@@ -51,9 +51,8 @@ class TritonBackend:
         place, shape = self._device.place, (self._config.layers, page_count, *self._page_shape)
         cache_size = f"{page_count * self.page_bytes / 1e6:,.0f} MB"
         with room_for(f"a KV cache of {cache_size} and steps of {self._most_rows:,} tokens", place):
-            equipment = Equipment(
-                self._config, torch.empty(shape, dtype=self._dtype, device=place), self._tick
-            )
+            cache = torch.empty(shape, dtype=self._dtype, device=place)
+            equipment = Equipment(self._config, cache, self._device.generation, self._tick)
             return TritonExecutor(self._device, model, equipment, self._most_rows)
 
     def progress(self) -> int:

@@ -26,6 +26,7 @@ class Device(Protocol):
     place: torch.device
     name: str
     programs: int  # how many of a kernel's programs it takes to keep the device busy
+    generation: int  # the major part of its compute capability
 
     def upload(self, words: Ints, target: torch.Tensor) -> None:
         """Queues a copy to the start of `target`."""
@@ -47,7 +48,7 @@ class Device(Protocol):
 class Interpreter:
     def __init__(self, threads: int) -> None:
         torch.set_num_threads(threads)
-        self.place, self.name, self.programs = torch.device("cpu"), "interpreted", 8
+        self.place, self.name, self.programs, self.generation = torch.device("cpu"), "interpreted", 8, 9
 
     def upload(self, words: Ints, target: torch.Tensor) -> None:
         target[: len(words)].copy_(torch.from_numpy(words))
@@ -75,7 +76,7 @@ class Cuda:
         self.place = torch.device(name)
         torch.cuda.set_device(self.place)
         card = torch.cuda.get_device_properties(self.place)
-        self.name, self.programs = card.name, 8 * card.multi_processor_count
+        self.name, self.programs, self.generation = card.name, 8 * card.multi_processor_count, card.major
         # cuBLAS keeps a workspace for each stream that it has seen, so one stream serves every recording.
         self._recorder = torch.cuda.Stream()  # type: ignore[no-untyped-call]
         try:

@@ -34,7 +34,7 @@ class Mixer:
             logits, layer.bias, counts, members, shares, rows, experts.scale, *rules, *sizes
         )
 
-        tile = 16 if pairs <= 16 * count else 64
+        tile = 16 if pairs <= 16 * count else 128 // x.itemsize
         tiles = min(pairs, pairs // tile + count)  # the most that any routing can need
         gate_ups, downs = self._addresses(layer)
         hidden, inner = layer.experts[0].down.weight.shape

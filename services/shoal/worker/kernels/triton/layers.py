@@ -16,10 +16,12 @@ from shoal.worker.models.config import ModelConfig
 class Equipment:
     """What the kernels keep from step to step. The cache is [layers, pages, 2, kv_heads, page, head_size]."""
 
-    def __init__(self, config: ModelConfig, cache: torch.Tensor, tick: Callable[[], None]) -> None:
+    def __init__(
+        self, config: ModelConfig, cache: torch.Tensor, generation: int, tick: Callable[[], None]
+    ) -> None:
         self.config, self.caches, self.tick = config, cache.unbind(), tick
         self.frequencies = torch.from_numpy(config.rope.frequencies(config.head_size)).to(cache.device)
-        self.attention = Attention(config, cache.dtype)
+        self.attention = Attention(config, cache.dtype, generation)
         self.mixer = Mixer(config.experts) if config.experts else None
 
 

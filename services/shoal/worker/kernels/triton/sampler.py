@@ -12,6 +12,7 @@ from shoal.worker.kernels.triton.edits import edit, load_float
 from shoal.worker.kernels.triton.jit import INFINITY, kernel, power_of_two
 
 ROWS_AT_ONCE = 256  # This bounds the scratch memory of edits.
+_LAUNCH = {"num_warps": 16, "maxnreg": 128}  # Unasked, ptxas may spill in order to use fewer registers.
 
 
 def sample(
@@ -31,7 +32,7 @@ def sample(
         edited = edit(rows, words, first) if records.edited else words.view(torch.float32)
         for each in (_choose, _score) if tops or confident else (_choose,):
             tick()
-            each[(len(rows),)](words, rows, edited, results, first, width, vocab_size, lanes, num_warps=16)
+            each[(len(rows),)](words, rows, edited, results, first, width, vocab_size, lanes, **_LAUNCH)
     arrived = device.download(results)
     return results[:, draws.TOKEN.value], lambda: draws.read_results(arrived(), tops, confident)
 
