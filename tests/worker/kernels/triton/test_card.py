@@ -64,7 +64,7 @@ def test_no_step_waits_for_the_device(tmp_path, family):
 @needs_card
 def test_the_cache_takes_most_of_the_card_and_a_release_gives_it_back(real_model):
     before = torch.cuda.mem_get_info()[0]
-    runner = open_runner(real_model, "auto", device="auto", kv_cache_tokens=None)
+    runner = open_runner(real_model, "auto", device="auto", kv_cache_tokens=None, max_running=4096)
     assert runner.description.startswith("triton (cuda:0")
     answer, held = greedy(runner, [5, 17], 8), before - torch.cuda.mem_get_info()[0]
     assert held > 0.6 * before

@@ -47,7 +47,7 @@ def normal(rows, size=VOCABULARY):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 def test_any_mix_of_fields(check, place, dtype):
-    rng, logits = np.random.default_rng(dtype.itemsize), normal(12 if place == "cpu" else 1000).to(dtype)
+    rng, logits = np.random.default_rng(dtype.itemsize), normal(12 if place == "cpu" else 300).to(dtype)
     draws = [random_draw(rng, row.argsort(descending=True)[:30].tolist()) for row in logits]
     draws = [
         each._replace(

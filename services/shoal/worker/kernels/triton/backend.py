@@ -55,8 +55,8 @@ class TritonBackend:
             equipment = Equipment(self._config, cache, self._device.generation, self._tick)
             return TritonExecutor(self._device, model, equipment, self._most_rows)
 
-    def progress(self) -> int:
-        return self._launches
+    def progress(self) -> object:
+        return self._launches, self._device.progress()
 
     def _tick(self) -> None:
         self._launches += 1

@@ -9,6 +9,7 @@ from typing import Protocol
 
 import torch
 import triton
+from triton.runtime.interpreter import interpreter_builder
 
 from shoal.runtime.errors import SetupError
 from shoal.runtime.heap import trim_heap
@@ -40,6 +41,9 @@ class Device(Protocol):
     def record(self, works: Sequence[Work]) -> list[Work]:
         """Replays of `works`, which come largest first and leave their results in tensors made before."""
 
+    def progress(self) -> object:
+        """Changes within a launch, where one may take seconds. Any thread may ask."""
+
     def free_memory(self) -> int: ...
 
     def trim(self) -> None: ...
@@ -61,6 +65,9 @@ class Interpreter:
 
     def record(self, works: Sequence[Work]) -> list[Work]:
         return list(works)
+
+    def progress(self) -> object:
+        return getattr(interpreter_builder, "grid_idx", None)  # which program runs, once any has
 
     def free_memory(self) -> int:
         return free_host_memory()
@@ -122,6 +129,9 @@ class Cuda:
                 work()
             replays.append(graph.replay)
         return replays
+
+    def progress(self) -> None:
+        """Its launches are brief."""
 
     def free_memory(self) -> int:
         return torch.cuda.mem_get_info(self.place)[0]
