@@ -121,5 +121,5 @@ services:
       - ./deploy/observability/grafana/dashboards:/etc/grafana/provisioning/dashboards:ro
 
 volumes:
-  cache: # Downloaded models, and Numba's compiled kernels.
+  cache: # Downloaded models, and compiled kernels.
   state: # The scheduler's desired state.

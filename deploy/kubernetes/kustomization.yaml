@@ -16,7 +16,7 @@ labels:
 
 images:
   - { name: shoal-front, newName: registry.example.com/shoal-front, newTag: 0.1.0 }
-  - { name: shoal-worker, newName: registry.example.com/shoal-worker, newTag: 0.1.0 }
+  - { name: shoal-worker, newName: registry.example.com/shoal-gpu-worker, newTag: 0.1.0 }
 
 # Every service reads these, and a change restarts them.
 configMapGenerator:
