@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from shoal.runtime.errors import SetupError
 from shoal.worker.engine.step import NO_TOKEN, Draw, Drawn, Sampling
-from shoal.worker.kernels.triton import backend
+from shoal.worker.kernels.triton import backend, executor
 from tests.checkpoints import make_checkpoint
 from tests.worker.models.driving import Feed, all_logits, greedy, make_step, open_runner, random_tokens
 from tests.worker.models.test_decoder import LLAMA3, ODD
@@ -34,8 +34,9 @@ VARIANTS = {
 
 
 @pytest.fixture
-def open_triton(place):
-    """Its recordings go up to 32 rows."""
+def open_triton(place, monkeypatch):
+    """Its recordings go up to 32 rows, and beyond 8 each has a twin with fewer logits."""
+    monkeypatch.setattr(executor, "_USUAL_LOGITS", 8)
     return lambda folder, **settings: open_runner(
         folder, "triton", **{"device": place, "threads": 1, "max_step_tokens": 32} | settings
     )
@@ -57,7 +58,7 @@ def test_prefill_decoding_and_short_runs_match_the_reference(tmp_path, open_trit
     steps = [
         # Too large for a recording: wide tiles beside narrow ones, with few logit rows.
         [Feed(tokens[:8], 0, short, []), Feed(tokens[8:140], 0, long, [0, 70, 130, 131])],
-        # One recording's padded rows, first with several sequences and several logit rows of each.
+        # Both recordings of 16 rows, first with several sequences and several logit rows of each.
         [
             Feed(tokens[140:148], 132, long),
             Feed(tokens[148:152], 8, short, [1, 3]),
@@ -113,9 +114,9 @@ def test_release_frees_everything_at_once_and_new_weights_get_new_recordings(
 ):
     held, run = [], backend.TritonExecutor.__init__
 
-    def watched(executor, device, model, equipment, most_rows):
-        held.extend(map(weakref.ref, (executor, model, equipment)))
-        run(executor, device, model, equipment, most_rows)
+    def watched(made, device, model, equipment, most_rows):
+        held.extend(map(weakref.ref, (made, model, equipment)))
+        run(made, device, model, equipment, most_rows)
 
     monkeypatch.setattr(backend.TritonExecutor, "__init__", watched)
     first, second = (make_checkpoint(tmp_path / str(seed), seed=seed, **ONE_LAYER) for seed in (0, 1))

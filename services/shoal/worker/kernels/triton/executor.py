@@ -18,6 +18,8 @@ from shoal.worker.models.tensors import Tensor
 
 # The row counts that are recorded. Beyond the last, a step takes so long that launching it costs nothing.
 PADDED_ROWS = (1, 2, 4, *range(8, 64, 8), *range(64, 512, 16), *range(512, 1025, 64))
+# A larger step is usually prompts beside a full batch, so it has a second recording with fewer logits.
+_USUAL_LOGITS = 512
 # A recording has only narrow tiles. They do for a run of this many rows, and for longer runs that have few
 # pairs of a row and a key.
 _SHORT_RUN = 64
@@ -34,12 +36,16 @@ class TritonExecutor:
         self._device, self._equipment = device, equipment
         self._run = run = partial(_run, model, equipment)
         self._short_run = max(_SHORT_RUN, 2 * equipment.config.block_size)
-        self._sizes = PADDED_ROWS[: bisect_left(PADDED_ROWS, most_rows) + 1]
+        sizes = PADDED_ROWS[: bisect_left(PADDED_ROWS, most_rows) + 1]
         splits = partial(equipment.attention.splits, programs=device.programs)
-        self._shapes = [Shape(rows, rows, rows, 0, splits(rows)) for rows in self._sizes]
+        self._shapes = [
+            Shape(rows, logit_rows, rows, 0, splits(rows))
+            for rows in sizes
+            for logit_rows in sorted({min(rows, _USUAL_LOGITS), rows})
+        ]
         # A recording reads and writes fixed addresses: these two.
         self._inbox = torch.zeros(_INBOX_WORDS, dtype=torch.int32, device=device.place)
-        self._outbox = equipment.caches[0].new_zeros(self._sizes[-1], equipment.config.vocab_size)
+        self._outbox = equipment.caches[0].new_zeros(sizes[-1], equipment.config.vocab_size)
         self._logits, self._drawn = self._outbox[:0], self._inbox[:0]
         device.warm(partial(self._rehearse, most_rows))
         # They first run on an inbox of zeros, which in any shape is a step with no tiles that writes slot 0.
@@ -50,10 +56,12 @@ class TritonExecutor:
     def forward(self, step: Step) -> None:
         attention, block_size = self._equipment.attention, self._equipment.config.block_size
         rows, runs = len(step.tokens), np.diff(step.starts)
-        is_long, number = runs > self._short_run, bisect_left(self._sizes, rows)
+        is_long, number = runs > self._short_run, bisect_left(self._shapes, (rows,))
+        if number < len(self._shapes) and self._shapes[number].logit_rows < len(step.logit_rows):
+            number += 1
         pairs = np.dot(runs * is_long, step.positions[step.starts[1:] - 1].astype(np.int64))
         replays = (
-            number < len(self._sizes) and pairs < _FEW_PAIRS and step.page_table.size < _INBOX_WORDS // 2
+            number < len(self._shapes) and pairs < _FEW_PAIRS and step.page_table.size < _INBOX_WORDS // 2
         )
         is_wide = is_long & (not replays)
         narrow = layout.cut_tiles(step, ~is_wide, attention.narrow.rows, block_size)
@@ -105,4 +113,4 @@ def _run_padded(
     outbox: torch.Tensor,
     shape: Shape,
 ) -> None:
-    outbox[: shape.rows].copy_(run(inbox, shape))
+    outbox[: shape.logit_rows].copy_(run(inbox, shape))
