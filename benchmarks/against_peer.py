@@ -1,6 +1,6 @@
 """Compares a running Shoal with a running OpenAI-style peer that serves the same model.
 
-    python benchmarks/against_peer.py 127.0.0.1:50051 http://127.0.0.1:8080 --rounds 5
+    python benchmarks/against_peer.py http://127.0.0.1:8000 http://127.0.0.1:8080 --rounds 5
 
 Both get the same new prompts in each round, and take turns at going first, so that a machine whose
 speed drifts favours neither.
@@ -13,6 +13,7 @@ import statistics
 import sys
 
 from shoal.cli import load
+from shoal.cli.replays import Prompts, read_prompts
 from shoal.cli.terminal import CommandError, note, print_table
 from shoal.cli.workloads import WORKLOADS, Workload
 from shoal.client import ShoalError
@@ -48,9 +49,25 @@ async def main() -> None:
     parser.add_argument(
         "--workload", action="append", choices=WORKLOADS, help="default: single, batch, prefix"
     )
+    sizes = ("REQUESTS", "AT_ONCE", "IN", "OUT")
+    parser.add_argument(
+        "--shape", action="append", nargs=4, type=int, metavar=sizes, help="a custom workload"
+    )
+    parser.add_argument("--prompts", help="a file as for shoal bench; they run 8 at once, to 64 tokens")
     arguments = parser.parse_args()
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
+    workloads = [WORKLOADS[name] for name in arguments.workload or ()]
+    for requests, at_once, tokens_in, out in arguments.shape or ():
+        name = f"{at_once} at once, {tokens_in} in, {out} out"
+        workloads.append(
+            Workload(
+                name=name, requests=requests, concurrency=at_once, input_tokens=tokens_in, output_tokens=out
+            )
+        )
+    if arguments.prompts:
+        prompts = read_prompts(arguments.prompts, None)
+        workloads.append(Prompts(name="prompts", requests=len(prompts), concurrency=8, prompts=prompts))
 
     async with (
         load.connect(arguments.shoal, key=None, model=None, timeout=600) as shoal,
@@ -59,8 +76,8 @@ async def main() -> None:
         await load.warm_up(shoal)
         await load.warm_up(peer)
         rows = [
-            await compare({"shoal": shoal, "peer": peer}, WORKLOADS[name], arguments.rounds)
-            for name in arguments.workload or ["single", "batch", "prefix"]
+            await compare({"shoal": shoal, "peer": peer}, workload, arguments.rounds)
+            for workload in workloads or map(WORKLOADS.get, ("single", "batch", "prefix"))
         ]
     print(f"Output tokens/s, medians of {arguments.rounds} rounds")
     print_table(["workload", "shoal", "peer", "ratio", "ratio by round"], rows)

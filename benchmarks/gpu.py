@@ -14,17 +14,17 @@ import math
 import multiprocessing
 import tempfile
 import time
-from array import array
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from benchmarks.bare_engine import BareEngine
 from shoal.cli import load
 from shoal.cli.workloads import Workload
 from shoal.runtime.settings import WorkerSettings
-from shoal.worker.threads import prepare_process, thread_count
+from shoal.worker.threads import thread_count
 from tests.harness import Cluster
 
 SIZES = (
@@ -95,62 +95,33 @@ def card_limits(setup: Setup) -> None:
     print(f"a square product does {2 * side**3 / product / 1e12:,.1f} TFLOP/s")
 
 
-class BareEngine:
-    """The worker's engine and runner, with no service around them."""
+def count_work(runner) -> Counter:
+    counts, forward = Counter(), runner.forward
 
-    def __init__(self, setup: Setup) -> None:
-        prepare_process(settings := WorkerSettings(**setup.worker))
-        from shoal.worker.engine.decoding import NextToken
-        from shoal.worker.engine.loop import Engine
-        from shoal.worker.engine.pages import PagePool
-        from shoal.worker.engine.planner import Planner
-        from shoal.worker.runner import ModelRunner
+    def counted(step) -> None:
+        lengths = step.positions + 1
+        counts.update(steps=1, rows=len(lengths), logits=len(step.logit_rows))
+        counts.update(pairs=int(lengths.sum()), keys=int(lengths[step.starts[1:] - 1].sum()))
+        forward(step)
 
-        self.runner = runner = ModelRunner(setup.folder, settings)
-        limits, decoding = (runner.max_running, runner.max_step_tokens), NextToken()
-        planner = Planner(PagePool(runner.page_count), runner.page_size, decoding, *limits)
-        self.engine, self.counts, forward = Engine(runner, planner, decoding), Counter(), runner.forward
-
-        def counted(step) -> None:
-            lengths = step.positions + 1
-            self.counts.update(steps=1, rows=len(lengths), logits=len(step.logit_rows))
-            self.counts.update(pairs=int(lengths.sum()), keys=int(lengths[step.starts[1:] - 1].sum()))
-            forward(step)
-
-        runner.forward = counted
-
-    def serve(self, prompts: list[list[int]], workload: Workload):
-        """Yields after every step. As a scheduler does, it lets in only those that have a slot."""
-        from shoal.worker.engine.sequence import Request, Sequence
-
-        engine, waiting = self.engine, list(enumerate(prompts))[::-1]
-        while True:
-            while waiting and len(engine.planner.sequences) < (workload.concurrency or engine.planner.slots):
-                key, prompt = waiting.pop()
-                engine.add(Sequence(Request(key, array("i", prompt), workload.output_tokens)))
-            if not engine.turn(self._take) and not waiting:
-                return
-            yield
-
-    def _take(self, outputs, _) -> None:
-        if errors := [each.error for each in outputs if each.error]:
-            raise errors[0]
-        self.counts["made"] += sum(len(each.tokens) for each in outputs)
+    runner.forward = counted
+    return counts
 
 
 def bare_engine(setup: Setup) -> dict[str, float]:
-    bare, rates, sizes = BareEngine(setup), {}, setup.sizes
+    bare, rates, sizes = BareEngine(setup.folder, WorkerSettings(**setup.worker)), {}, setup.sizes
+    counts = count_work(bare.runner)
     layers, hidden, mlp, heads, kv_heads = (sizes[name] for name in SIZES)
     kv, head = 2 * kv_heads * hidden // heads, sizes["vocab_size"] * hidden
     layer, size = hidden * (2 * hidden + kv + 3 * mlp), 4 if setup.device == "cpu" else 2
     print(f"{bare.runner.description}, {bare.runner.page_count * bare.runner.page_size:,} tokens of KV cache")
     for workload in setup.workloads:
-        prompts, counts = setup.prompts(workload), bare.counts
+        prompts, bare.made = setup.prompts(workload), 0
         counts.clear()
         began = time.perf_counter()
-        list(bare.serve(prompts, workload))
+        list(bare.serve(prompts, workload.output_tokens, workload.concurrency))
         seconds = time.perf_counter() - began
-        rates[workload.name] = counts["made"] / seconds
+        rates[workload.name] = bare.made / seconds
         read = size * (counts["steps"] * (layers * layer + head) + layers * kv * counts["keys"])
         # In the last layer, only logit rows go on past Q, K and V.
         products = (layers * layer - (rest := layer - hidden * (hidden + kv))) * counts["rows"]
@@ -165,8 +136,11 @@ def bare_engine(setup: Setup) -> dict[str, float]:
 def steady_decoding(bare: BareEngine, setup: Setup, workload: Workload) -> None:
     """Profiles the middle of one wave of answers."""
     prompts = setup.prompts(workload, seed=1)[: workload.concurrency or bare.runner.max_running]
-    steps, path = bare.serve(prompts, workload), setup.folder / "trace.json"
-    while any(not each.made for each in bare.engine.planner.sequences) or not bare.engine.planner.sequences:
+    steps, path = (
+        bare.serve(prompts, workload.output_tokens, workload.concurrency),
+        setup.folder / "trace.json",
+    )
+    while any(not each.made for each in bare.planner.sequences) or not bare.planner.sequences:
         next(steps)
     with bare.runner.profile(path):
         for _ in zip(range(min(50, workload.output_tokens // 2)), steps, strict=False):
