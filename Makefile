@@ -7,20 +7,22 @@ PYTHON ?= $(shell for p in python3 python3.11 python3.12 python3.13 python3.14; 
 # On Linux, PyPI's torch is the CUDA build. TORCH_INDEX=https://download.pytorch.org/whl/cpu saves 3 GB.
 TORCH_INDEX ?=
 
-# The tests start hundreds of processes, and each would compile the source again.
+# Modules are compiled on first use, not on install. With this set, every process would compile them again.
 unexport PYTHONDONTWRITEBYTECODE
 
 BIN = .venv/bin
-INSTALL = $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
+INSTALL = $(BIN)/python -m pip install --disable-pip-version-check --no-compile --constraint constraints.txt
 
-.PHONY: run test lint stubs test-compose test-gpu chaos
+.PHONY: run test lint pytest stubs test-compose test-gpu chaos
 .PRECIOUS: .venv/installed-%
 
 run: .venv/installed-server
 	@exec $(BIN)/shoal up $(ARGS)
 
-test: lint
-	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
+test: lint pytest
+
+pytest: .venv/installed-dev
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check

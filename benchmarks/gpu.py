@@ -136,10 +136,7 @@ def bare_engine(setup: Setup) -> dict[str, float]:
 def steady_decoding(bare: BareEngine, setup: Setup, workload: Workload) -> None:
     """Profiles the middle of one wave of answers."""
     prompts = setup.prompts(workload, seed=1)[: workload.concurrency or bare.runner.max_running]
-    steps, path = (
-        bare.serve(prompts, workload.output_tokens, workload.concurrency),
-        setup.folder / "trace.json",
-    )
+    steps, path = bare.serve(prompts, workload.output_tokens, len(prompts)), setup.folder / "trace.json"
     while any(not each.made for each in bare.planner.sequences) or not bare.planner.sequences:
         next(steps)
     with bare.runner.profile(path):

@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 from contextlib import ExitStack
 
 import pytest
@@ -10,6 +11,9 @@ from tests.harness import Cluster
 # Only `make test-gpu` uses a card. Triton fixes its mode on import, which transformers may do first.
 if os.environ.setdefault("TEST_DEVICE", "cpu") == "cpu":
     os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
+
+# A shell starts a background job with SIGINT ignored, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

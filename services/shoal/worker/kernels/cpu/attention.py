@@ -35,7 +35,7 @@ from shoal.worker.kernels.interface import PAGE_SIZE
 _STRETCH_PAGES = 8
 _STRETCH = _STRETCH_PAGES * PAGE_SIZE
 _SPAN_LINES = 48
-_FEW_ROWS = 16
+_FEW_ROWS, _FEW_SPANS = 16, 4
 # A part is its highest score in every lane, its weights' sum by lane, and then the weighted values.
 _TOTAL, _MIXED = LANES, 2 * LANES
 
@@ -57,7 +57,8 @@ def count_stretches(op: Record) -> int:
     """How many chunks each span and KV head make."""
     rows = rows_at(op.rows)
     stretches: int = -(-rows.table_width // _STRETCH_PAGES)
-    return stretches if rows.count <= _FEW_ROWS and 2 < stretches <= model_at(op.model).most_stretches else 1
+    is_small = rows.count <= _FEW_ROWS and rows.span_count <= _FEW_SPANS
+    return stretches if is_small and 2 < stretches <= model_at(op.model).most_stretches else 1
 
 
 @kernel

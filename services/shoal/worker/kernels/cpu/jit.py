@@ -2,12 +2,14 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import llvmlite
 import numba
 import xxhash
+from filelock import FileLock
 from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
@@ -19,6 +21,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # Kernels take a few constants from the folder above this one, too.
 _SOURCES = [*Path(__file__).parent.glob("*.py"), *Path(__file__).parents[1].glob("*.py")]
+
+_COMPILE_SECONDS = 120  # After waiting so long for another process, a worker compiles for itself.
 
 # Kernels only touch memory that Python owns, so they need no reference counts and raise nothing.
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
@@ -70,11 +74,16 @@ def entry_point(function: F, signature: Any) -> F:
         version.update(source.read_bytes())
     compiled: Any = numba.njit(nogil=True, **_OPTIONS)(function)
     config: Any = numba.config
-    usual, config.CACHE_DIR = config.CACHE_DIR, str(kernel_cache_folder() / version.hexdigest())
+    folder = kernel_cache_folder() / version.hexdigest()
+    usual, config.CACHE_DIR = config.CACHE_DIR, str(folder)
     try:
         compiled.enable_caching()
     finally:
         config.CACHE_DIR = usual
-    compiled.compile(signature)
+    with ExitStack() as stack:
+        if not any(folder.rglob("*.nbc")):  # Of workers that start together, one compiles for all.
+            with suppress(OSError):
+                stack.enter_context(FileLock(folder / "lock", timeout=_COMPILE_SECONDS))
+        compiled.compile(signature)
     compiled.disable_compile()
     return cast(F, compiled)

@@ -54,13 +54,15 @@ _tile = types.Tuple([float_pointer, types.int64, float_pointer, types.int64, typ
 _pages_ahead = types.Tuple([float_pointer, int_pointer, types.int64])  # keys, pages, the last page's index
 
 
-def _emit_tiles(builder: ir.IRBuilder, fields: ir.Value, sweep: Sweep, resumes: bool) -> None:
+def _emit_tiles(
+    builder: ir.IRBuilder, fields: ir.Value, sweep: Sweep, resumes: bool, narrowest: int = 1
+) -> None:
     """One loop for each shape, and a switch between them. A tile that resumes starts from the sums in out."""
     tile = _Tile(*cgutils.unpack_tuple(builder, fields))
     done = builder.append_basic_block()
     switch = builder.switch(_linear(builder, tile.rows, tile.panels, I64(TILE_ROWS + 1)), done)
     for rows in range(1, TILE_ROWS + 1):
-        for panels in sorted({1, TILE_PANELS[rows]}):
+        for panels in sorted({narrowest, TILE_PANELS[rows]}):
             switch.add_case(I64(rows + panels * (TILE_ROWS + 1)), case := builder.append_basic_block())
             builder.position_at_end(case)
             xs = [
@@ -169,7 +171,7 @@ def weight_tile(
                     builder.store(builder.gep(pointer, [plane_bytes]), place)
 
     def emit(each: Format) -> None:
-        _emit_tiles(builder, tile, partial(sweep, each), resumes=False)
+        _emit_tiles(builder, tile, partial(sweep, each), resumes=False, narrowest=min(TILE_PANELS[1:]))
 
     _for_each_format(builder, stored, emit)
 
