@@ -21,7 +21,9 @@ run: .venv/installed-server
 
 test: lint pytest
 
+# The kernels compile first, so that no test's patience is spent on that.
 pytest: .venv/installed-dev
+	$(BIN)/python -c 'from shoal.worker.kernels.cpu.crew import Crew; Crew(1)'
 	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: .venv/installed-dev

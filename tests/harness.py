@@ -24,10 +24,10 @@ ENDLESS = {"max_tokens": 30_000, "ignore_eos": True, "seed": 1}
 
 def wait_until(condition, what="the condition"):
     """Returns the condition's first true value."""
-    deadline = time.monotonic() + PATIENCE
+    began = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.01)
+        assert (waited := time.monotonic() - began) < PATIENCE, f"gave up waiting for {what}"
+        time.sleep(min(0.01 + waited / 10, 0.25))  # Asking takes a core from what is awaited.
     return value
 
 
