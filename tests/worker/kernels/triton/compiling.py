@@ -109,6 +109,7 @@ def _resources(kernel, cuobjdump):
         "spilled": stack,
         "tensor_cores": "mma" in ptx,
         "prefetches": bool(re.search(r"cp\.async\.cg\.shared\.global.*, 0x10,", ptx)),
+        "overlaps": bool(re.search(r"cp\.async\.wait_group\s+[1-9]", ptx)),  # loads go on while it computes
         "narrow_loads": len(re.findall(r"ld\.global\.b16", ptx)),
     }
 

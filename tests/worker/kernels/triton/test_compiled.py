@@ -10,10 +10,11 @@ import pytest
 
 from tests.worker.kernels.triton.compiling import MODELS
 
-SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}  # for one program, by compute capability
+SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 120: 99 << 10}  # for one program
+REGISTERS = 1 << 16  # for all the programs on one processor
 EVERYDAY = [(90, "llama-8b"), (90, "llada2-mini")]
 OTHERS = [(90, name) for name in MODELS if (90, name) not in EVERYDAY]
-OTHERS += [(capability, name) for capability in (80, 89) for _, name in EVERYDAY]
+OTHERS += [(capability, name) for capability in (80, 89, 120) for _, name in EVERYDAY]
 
 
 @cache
@@ -42,3 +43,5 @@ def test_kernels_compile_before_serving_and_fit_the_card(capability, model):
                 True,
                 0,
             ), kernel
+            if capability == 90 and 3 * 32 * kernel["warps"] * kernel["registers"] > REGISTERS:
+                assert kernel["overlaps"], f"too few programs fit to hide each other's loads: {kernel}"

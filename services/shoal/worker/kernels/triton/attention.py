@@ -26,6 +26,7 @@ class Tiling(NamedTuple):
     queries: int  # at least rows * heads in a group
     keys: int  # in one turn of the loop
     warps: int
+    stages: int
 
 
 class Attention:
@@ -36,10 +37,13 @@ class Attention:
         shrink = max(1, self._width // 128) * dtype.itemsize // 2
 
         def tiling(queries: int, warps: int) -> Tiling:
-            # Before Hopper, a product's operands take registers too.
-            keys = 64 if queries < 64 or generation >= 9 else 32
+            # Except on Hopper and the B200's kind, a product's operands take registers too.
+            keys = 64 if queries < 64 or generation in (9, 10) else 32
+            # Page numbers take half of the stages, so with 3 a program waits for K and V right after asking.
+            # Other programs fill that time, but few large tiles fit in one processor.
+            stages = 5 if queries >= 64 and generation == 9 else 3
             queries = max(_LEAST, queries // shrink, power_of_two(group))
-            return Tiling(queries // group, queries, max(_LEAST, keys // shrink), warps)
+            return Tiling(queries // group, queries, max(_LEAST, keys // shrink), warps, stages)
 
         self.narrow = tiling(min(64, power_of_two(group * config.block_size)), 4)
         self.wide = tiling(128, 8)
@@ -63,9 +67,8 @@ class Attention:
         for tiling, tiles in ((self.wide, step.wide), (self.narrow, step.narrow)):
             if programs := tiles.numel() // layout.TILE_WORDS * config.kv_heads:
                 tensors = (queries, cache, step.positions, tiles, step.page_table, parts, sums)
-                _attend[(programs, splits)](
-                    *tensors, scale, *sizes, tiling.queries, tiling.keys, num_warps=tiling.warps, num_stages=3
-                )
+                launch = {"num_warps": tiling.warps, "num_stages": tiling.stages}
+                _attend[(programs, splits)](*tensors, scale, *sizes, tiling.queries, tiling.keys, **launch)
         if splits > 1:
             each = max(1, 2048 // (splits * width))
             _merge[(pieces(count, each),)](parts, sums, out, count, size, width, splits, each)
