@@ -73,6 +73,18 @@ def test_prefill_decoding_and_short_runs_match_the_reference(tmp_path, open_trit
         np.testing.assert_allclose(found, expected, rtol=0, atol=0.05 if "dtype" in sizes else 2e-4)
 
 
+def test_experts_are_chosen_by_logits_in_float32(tmp_path, open_triton):
+    """What all experts' logits have in common changes no softmax, but would use up 16 bits."""
+    sizes = {**ONE_LAYER, **FEW_EXPERTS, "num_experts_per_tok": 5}
+    file = make_checkpoint(tmp_path, "qwen3_moe", dtype=torch.float16, **sizes) / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    tensors["model.layers.0.mlp.gate.weight"] += 200
+    save_file(tensors, file)
+    runners, tokens = (open_runner(tmp_path, "reference"), open_triton(tmp_path)), random_tokens(8, 320)
+    expected, found = (all_logits(runner, tokens) for runner in runners)
+    np.testing.assert_allclose(found, expected, rtol=0, atol=0.05)
+
+
 def test_steps_feed_each_other_before_any_is_read(tmp_path, open_triton):
     folder = make_checkpoint(tmp_path, **ONE_LAYER)
     runner, reference = open_triton(folder), open_runner(folder, "reference")

@@ -55,7 +55,11 @@ class TritonKernels:
 
     def mix_onto(self, x: torch.Tensor, mixture: Layer, residual: torch.Tensor) -> torch.Tensor:
         assert self._equipment.mixer
-        return residual.add_(self._equipment.mixer(x, self.project(x, mixture.router), mixture))
+        self._equipment.tick()
+        # In 16 bits, close logits would tie and change the choice. torch has no `out_dtype` on a CPU.
+        router = mixture.router.weight.T
+        logits = x.float() @ router.float() if x.is_cpu else torch.mm(x, router, out_dtype=torch.float32)
+        return residual.add_(self._equipment.mixer(x, logits, mixture))
 
     def rotate_and_store(
         self, qkv: torch.Tensor, layer: int, norms: tuple[torch.Tensor, torch.Tensor] | None
