@@ -17,7 +17,7 @@ from tests.cli.processes import gone
 from tests.harness import wait_until
 from tests.worker.models.driving import greedy, open_runner
 from tests.worker.parallel import rank_zero
-from tests.worker.parallel.work import three_steps
+from tests.worker.parallel.work import three_steps, touch_when_freed
 
 BIASED = {"attention_bias": True, "mlp_bias": True}
 # All have 2 KV heads unless they say otherwise, which 4 ranks must replicate.
@@ -112,11 +112,24 @@ class TestTwoRanksOfTriton:
         wait_until(lambda: gone(processes))
 
 
-def test_the_real_model_gives_the_same_greedy_answer_on_three_ranks(real_model):
-    tokenizer = Tokenizer.from_file(str(real_model / "tokenizer.json"))
-    chat = "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n"
-    work = partial(greedy, prompt=tokenizer.encode(chat).ids, count=8)
-    with closing(Group(3)) as group:
+class TestThreeRanks:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def group(cls):
+        with closing(Group(3)) as group:
+            yield group
+
+    def test_the_real_model_gives_the_same_greedy_answer(self, group, real_model):
+        tokenizer = Tokenizer.from_file(str(real_model / "tokenizer.json"))
+        chat = "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n"
+        work = partial(greedy, prompt=tokenizer.encode(chat).ids, count=8)
         got = group.run(real_model, work)
-    assert got == work(open_runner(real_model))
-    assert "Paris" in tokenizer.decode(got)
+        assert got == work(open_runner(real_model))
+        assert "Paris" in tokenizer.decode(got)
+
+    def test_rank_0_drops_its_graphs_before_it_exits(self, group, tmp_path):
+        make_checkpoint(tmp_path, num_attention_heads=3, num_key_value_heads=1, intermediate_size=96)
+        group.run(tmp_path, partial(touch_when_freed, freed := tmp_path / "freed"))
+        assert not freed.exists()
+        group.close()
+        assert freed.exists()

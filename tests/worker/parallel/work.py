@@ -1,5 +1,8 @@
 """What the tests ask of a runner, on one device and on several."""
 
+import gc
+import weakref
+
 from shoal.worker.engine.step import Draw, Sampling
 from tests.worker.models.driving import Feed, make_step, random_tokens
 
@@ -20,3 +23,9 @@ def three_steps(runner):
     run(Feed(first[:block], 0, pages, []))
     batch = run(Feed(first[block:], block, pages), Feed(second, 0, [9, 10], [block - 1]))
     return runner.fingerprint, batch, run(Feed([-1] * block, 3 * block, pages))
+
+
+def touch_when_freed(file, runner):
+    """Leaves the runner in a frozen cycle, as a worker does."""
+    runner.cycle = runner, weakref.ref(runner._device._executor, lambda _: file.touch())
+    gc.freeze()

@@ -1,5 +1,6 @@
 """Rank 0's device, which stands for all of them."""
 
+import atexit
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -32,6 +33,7 @@ class Leader(Shard):
         # Gathering takes up to two more copies of a step's logits, in 16 bits.
         self._gather_bytes = 4 * whole.vocab_size * step_limits(whole, ranks.places[0], self.on_gpu)[1]
         self.description = f"{len(ranks.places)} ranks of {self.description}"
+        atexit.register(self._drop_graphs)
 
     def free_memory(self) -> int:
         """For each rank."""
@@ -81,6 +83,10 @@ class Leader(Shard):
             yield self._ask(Shard.start_profile, path)
         finally:
             self._ask(Shard.stop_profile)
+
+    def _drop_graphs(self) -> None:
+        """As Python exits, torch closes NCCL, which waits until no CUDA graph of its collectives is left."""
+        self._executor = None
 
     def _ask(self, method: Callable[..., T], *arguments: object) -> list[T]:
         return self._ranks.steps.ask(partial(method, self, *arguments), method, *arguments)
