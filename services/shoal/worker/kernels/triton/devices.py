@@ -116,7 +116,10 @@ class Cuda:
         torch.cuda.synchronize()
 
     def record(self, works: Sequence[Work]) -> list[Work]:
-        """The graphs share their scratch memory, which is safe because they run one at a time."""
+        """The graphs share their scratch memory, which is safe because they run one at a time.
+
+        They must be dropped together: with any one, torch may free the cuBLAS workspace that all use.
+        """
         pool, replays = torch.cuda.graph_pool_handle(), list[Work]()
         gc.collect()  # An old graph that was collected during a capture would spoil it.
         torch.cuda.synchronize()

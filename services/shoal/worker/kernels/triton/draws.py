@@ -1,4 +1,8 @@
-"""Draws as the words that the sampler's kernels read, and its results as they come back."""
+"""Draws as the words that the sampler's kernels read, and its results as they come back.
+
+Triton's cache on disk notices a changed `NAME`, but not a changed `draws.NAME`. So kernels import the two
+sizes by name, and a change to either layout must change its size.
+"""
 
 import math
 import struct

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from shoal.worker.kernels import noise
 from shoal.worker.kernels.triton import draws
+from shoal.worker.kernels.triton.draws import RECORD_WORDS
 from shoal.worker.kernels.triton.jit import INFINITY, kernel, pieces
 
 _LARGEST = tl.constexpr(noise.LARGEST)
@@ -31,7 +32,7 @@ def _scatter(
     words: tl.tensor, biases: tl.tensor, marks: tl.tensor, first: int, VOCAB: tl.constexpr, EACH: tl.constexpr
 ) -> None:
     """A token's mark is twice its count in the output, and 1 more if it is in the prompt."""
-    record, row = words + (first + tl.program_id(0)) * draws.RECORD_WORDS, tl.program_id(0) * VOCAB
+    record, row = words + (first + tl.program_id(0)) * RECORD_WORDS, tl.program_id(0) * VOCAB
     entries, length = words + tl.load(record + draws.BIASES), tl.load(record + draws.BIASES + 1)
     for start in range(0, length, 2 * EACH):
         at = start + 2 * tl.arange(0, EACH)
@@ -59,7 +60,7 @@ def _apply(
     EACH: tl.constexpr,
 ) -> None:
     """`edited` holds the biases on entry."""
-    record = words + (first + tl.program_id(0)) * draws.RECORD_WORDS
+    record = words + (first + tl.program_id(0)) * RECORD_WORDS
     if tl.load(record + draws.EDITED) == 0:
         return
     ids = tl.program_id(1) * EACH + tl.arange(0, EACH)

@@ -8,6 +8,7 @@ import triton.language as tl
 from shoal.worker.engine.step import Draw, Drawn
 from shoal.worker.kernels.triton import draws, scans
 from shoal.worker.kernels.triton.devices import Device
+from shoal.worker.kernels.triton.draws import RECORD_WORDS, RESULT_WORDS
 from shoal.worker.kernels.triton.edits import edit, load_float
 from shoal.worker.kernels.triton.jit import INFINITY, kernel, power_of_two
 
@@ -25,7 +26,7 @@ def sample(
     confident = any(each.wants_confidence for each in asked)
     words = logits.new_empty(len(records.words), dtype=torch.int32)
     device.upload(records.words, words)
-    width = draws.RESULT_WORDS.value + 2 * max(tops.values(), default=0)
+    width = RESULT_WORDS.value + 2 * max(tops.values(), default=0)
     results, lanes = words.new_zeros(len(asked), width), min(power_of_two(vocab_size), 4096)
     for first in range(0, len(asked), ROWS_AT_ONCE):
         rows = logits[first : first + ROWS_AT_ONCE]
@@ -54,7 +55,7 @@ def _choose(
     LANES: tl.constexpr,
 ) -> None:
     number, offset = first + tl.program_id(0), tl.program_id(0) * VOCAB
-    record, result = words + number * draws.RECORD_WORDS, results + number * width
+    record, result = words + number * RECORD_WORDS, results + number * width
     is_edited = tl.load(record + draws.EDITED) != 0
     row, infinity = (logits + offset, edited + offset, is_edited), tl.full([], INFINITY, tl.float32)
     plain_peak, peak_id = scans.likeliest_after((row[0], row[1], False), infinity, -1, VOCAB, LANES)
@@ -98,7 +99,7 @@ def _score(
 ) -> None:
     """Confidences and log-probabilities, from what `_choose` left in the results."""
     number, offset = first + tl.program_id(0), tl.program_id(0) * VOCAB
-    result, record = results + number * width, words + number * draws.RECORD_WORDS
+    result, record = results + number * width, words + number * RECORD_WORDS
     token, top = tl.load(result + draws.TOKEN), tl.load(record + draws.TOP)
     if token < 0:
         return
@@ -128,5 +129,5 @@ def _score(
     for rank in range(top):
         logit, token = scans.likeliest_after(row, logit, token, VOCAB, LANES)
         logprob = tl.where(greedy & (rank > 0), -infinity, scans.shaped(logit, rule) - log_total)
-        tl.store(result + draws.RESULT_WORDS + 2 * rank, token)
-        _store_float(result + draws.RESULT_WORDS + 2 * rank + 1, logprob)
+        tl.store(result + RESULT_WORDS + 2 * rank, token)
+        _store_float(result + RESULT_WORDS + 2 * rank + 1, logprob)
