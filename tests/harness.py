@@ -26,7 +26,8 @@ def wait_until(condition, what="the condition"):
     """Returns the condition's first true value."""
     began = time.monotonic()
     while not (value := condition()):
-        assert (waited := time.monotonic() - began) < PATIENCE, f"gave up waiting for {what}"
+        waited = time.monotonic() - began
+        assert waited < PATIENCE, f"gave up waiting for {what}"
         time.sleep(min(0.01 + waited / 10, 0.25))  # Asking takes a core from what is awaited.
     return value
 
