@@ -70,6 +70,12 @@ def test_a_stream_of_several_prompts_joins_to_the_whole_answer(create):
     assert 0 < min(counts) <= max(counts) == last.usage.completion_tokens == 20
 
 
+def test_every_streamed_echo_has_the_prompts_scores_when_nothing_is_generated(create):
+    options = {"prompt": PROMPTS[0], "n": 2, "echo": True, "logprobs": 0, "max_tokens": 0}
+    streamed = [each.choices[0].logprobs for each in create(stream=True, **options)]
+    assert streamed == [each.logprobs for each in create(**options).choices]
+
+
 def test_the_end_of_sequence_can_be_ignored_or_put_off(create):
     def made(**extras):
         answer = create(prompt="a", logit_bias={"2": 100}, max_tokens=6, extra_body=extras)

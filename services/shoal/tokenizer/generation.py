@@ -60,8 +60,11 @@ class Generation:
             raise self._error
 
     async def deltas(self) -> list[pb.Completion]:
-        """What the completions have gained; empty at the end. A slow reader gets fewer, larger ones."""
-        while not (self._fresh or self.over):
+        """What the completions have gained; empty at the end. A slow reader gets fewer, larger ones.
+
+        None comes before the prompt's scores are whole, since an echo sends them with each completion.
+        """
+        while not (self.over or (self._fresh and self._unscored() >= len(self.plan.prompt))):
             await self._change()
         fresh, self._fresh, self._unread = self._fresh, {}, 0
         if self._error and not fresh:
