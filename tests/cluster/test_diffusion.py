@@ -4,7 +4,9 @@ import random
 import re
 import shutil
 from contextlib import closing
+from functools import partial
 
+import openai
 import pytest
 
 from scripts.train_tiny_diffusion import FOLDER, draw_case
@@ -90,6 +92,18 @@ def test_a_stream_comes_in_whole_blocks_and_passes_are_counted(trained):
     options = {"max_tokens": 17, "ignore_eos": True}
     passes = [trained.client.generate(SORT, diffusion_threshold=each, **options).usage for each in (0, 1)]
     assert [each.decode_passes for each in passes] == [3, 17]
+
+
+def test_an_http_request_may_change_the_filling(trained):
+    url = f"http://{trained.tokenizer.settings['http_listen']}/v1"
+    with openai.OpenAI(base_url=url, api_key="none") as api:
+        create = partial(api.completions.create, model=str(FOLDER), prompt=SORT, logprobs=0)
+        for threshold in (0, 1):
+            [choice] = create(extra_body={"diffusion": {"threshold": threshold}}).choices
+            [wanted] = trained.client.generate(SORT, logprobs=True, diffusion_threshold=threshold).completions
+            assert choice.logprobs.token_logprobs == list(wanted.logprobs)
+        with pytest.raises(openai.BadRequestError, match="echo with logprobs has no meaning"):
+            create(echo=True)
 
 
 def test_every_way_of_stopping_cuts_in_mid_block(trained):

@@ -11,6 +11,8 @@ from shoal.runtime.addresses import split_address
 
 CHAT = {"messages": [{"role": "user", "content": "Hello"}]}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
+BAD_FORMAT = {"type": "json_schema", "json_schema": {"schema": {"type": "fish"}}}
+ALLOWED = {"tools": [{"function": {"name": "f"}}]}
 
 
 def send(cluster, body, path="/v1/completions", method="POST", headers=None):
@@ -44,6 +46,11 @@ def send(cluster, body, path="/v1/completions", method="POST", headers=None):
         ({"regex": "("}, "regex", "regex"),
         ({"regex": "a", "response_format": {"type": "json_object"}}, "regex", "give one constraint"),
         ({"response_format": {"type": "json_schema"}}, "response_format.json_schema.schema", "missing"),
+        ({"response_format": BAD_FORMAT}, "response_format", "response_format cannot be enforced"),
+        ({"max_completion_tokens": -1}, "max_completion_tokens", "must be between"),
+        ({"prompt": "a", "logprobs": 21}, "logprobs", "must be between"),
+        ({"tool_choice": {"allowed_tools": ALLOWED | {"mod": 1}}}, "tool_choice.allowed_tools.mod", "is not"),
+        ({"diffusion": {"steps": 2}}, "diffusion.steps", "is not supported"),
         ({"reasoning_effort": "high"}, "reasoning_effort", "is not supported"),
         ({"best_of": 3}, "best_of", "only as 1"),
         ({"prompt": "a", "suffix": "b"}, "suffix", 'only as ""'),

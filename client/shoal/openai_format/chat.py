@@ -79,10 +79,13 @@ def _choose(body: Fields, choice: pb.ToolChoice) -> None:
         return
     given = body.inner("tool_choice")
     if given.holds("allowed_tools", dict):
+        given.one_of("type", ("allowed_tools",), default="allowed_tools")
         allowed = given.inner("allowed_tools")
         choice.mode = _MODES[allowed.one_of("mode", ("auto", "required"), default="auto")]
         if not (tools := allowed.inners("tools")):
             raise BadField(allowed.param("tools"), 'is empty; to allow no tool, set tool_choice to "none"')
+        allowed.finish()
+        given.finish()
     else:
         choice.mode, choice.max_calls, tools = pb.TOOL_MODE_REQUIRED, 1, [given]
     choice.names.extend(_function(tool).need("name", str) for tool in tools)

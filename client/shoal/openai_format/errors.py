@@ -1,6 +1,7 @@
 """A failure as OpenAI's status and error object."""
 
 import re
+from functools import partial
 
 from shoal.openai_format.fields import Json
 
@@ -16,7 +17,8 @@ _KINDS = {
 }
 # The server's messages name the proto's fields. Most lose only their prefix; these have other names too.
 _PROTO_FIELD = re.compile(
-    r"(?<![\w.'\"])(?:sampling|stopping|chat|constraint|logprobs)\.(\w+)|^(text|tokens|n|max_tokens)\b"
+    r"(?<![\w.'\"])(?:sampling|stopping|chat|constraint|logprobs)\.(\w+)"
+    r"|^(text|tokens|n|max_tokens|prompt_logprobs)\b"
 )
 _TOO_LONG = re.compile("the context of|tokens that a worker can hold")
 _NAMES = {
@@ -27,21 +29,30 @@ _NAMES = {
     "top": "top_logprobs",
     "text": "prompt",
     "tokens": "prompt",
+    "prompt_logprobs": "echo with logprobs",
+}
+# What else a body may have called the same thing.
+_ALIASES = {
+    "top_logprobs": "logprobs",
+    "json_schema": "response_format",
+    "max_tokens": "max_completion_tokens",
 }
 
 
-def error_reply(status: str, message: str, param: str | None = None) -> tuple[int, Json]:
+def error_reply(status: str, message: str, param: str | None, body: object) -> tuple[int, Json]:
     """`status` is a gRPC status's name. Without `param`, the message is the server's own."""
     number, kind, code = _KINDS.get(status, (500, "server_error", None))
     if param is None and number == 400:
+        renamed = partial(_renamed, body if isinstance(body, dict) else {})
         if field := _PROTO_FIELD.match(message):
-            param = _renamed(field)
-        message = _PROTO_FIELD.sub(_renamed, message)
+            param = renamed(field).partition(" ")[0]
+        message = _PROTO_FIELD.sub(renamed, message)
         if _TOO_LONG.search(message):  # Frameworks look for this code, and then shorten the history.
             code = "context_length_exceeded"
     return number, {"error": {"message": message, "type": kind, "param": param or None, "code": code}}
 
 
-def _renamed(field: re.Match[str]) -> str:
-    name = field[1] or field[2]
-    return _NAMES.get(name, name)
+def _renamed(body: Json, field: re.Match[str]) -> str:
+    name = _NAMES.get(own := field[1] or field[2], own)
+    alias = _ALIASES.get(name, name)
+    return alias if body.get(name) is None and body.get(alias) is not None else name

@@ -137,6 +137,7 @@ def _shared(body: Fields) -> pb.GenerateRequest:
         add_special_tokens=body.take("add_special_tokens", bool),
         sampling=_sampling(body),
         constraint=_constraint(body),
+        diffusion=_diffusion(body.inner("diffusion")),
         stopping=pb.Stopping(
             strings=[body.need("stop", str)] if body.holds("stop", str) else body.array("stop", str),
             token_ids=body.array("stop_token_ids", int),
@@ -155,6 +156,16 @@ def _sampling(body: Fields) -> pb.Sampling:
             raise BadField("logit_bias", f"has the key {key[:40]!r}, which is not a token id")
         sampling.logit_bias[int(key)] = checked(bias, float, f"logit_bias[{key}]")
     return sampling
+
+
+def _diffusion(given: Fields) -> pb.Diffusion | None:
+    filling = pb.Diffusion(
+        threshold=given.take("threshold", float),
+        edit_threshold=given.take("edit_threshold", float),
+        max_edit_passes=given.take("max_edit_passes", int),
+    )
+    given.finish()
+    return filling if filling.ListFields() else None
 
 
 def _constraint(body: Fields) -> pb.Constraint | None:

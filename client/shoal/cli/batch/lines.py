@@ -108,7 +108,8 @@ def failure(record: Record, error: ShoalError | BadField) -> Json:
     status = error.code.name if isinstance(error, ShoalError) else "INVALID_ARGUMENT"
     result, message = _copied(line), str(error)
     if _is_openai(line):
-        number, body = openai_format.error_reply(status, message, getattr(error, "param", None))
+        param = getattr(error, "param", None)
+        number, body = openai_format.error_reply(status, message, param, line.get("body"))
         result, message = _response(line, number, body), body["error"]["message"]
     if status == "NOT_FOUND":
         message += "; --any-model runs it on the model being served"

@@ -58,7 +58,9 @@ class Api:
     async def _generate(self, read: Callable[[object], Query], exchange: Exchange) -> None:
         """The answer is written inside the front door, so that a drain waits for it."""
         body = await exchange.body()
-        query = await _run(lambda: read(_parse(body)), slow=len(body) >= QUICK_BYTES)
+        slow = len(body) >= QUICK_BYTES
+        exchange.asked = await _run(lambda: _parse(body), slow)
+        query = await _run(lambda: read(exchange.asked), slow)
         reply = Reply(query, self._front.name, self._pieces)
         async with AsyncExitStack() as stack:
             generations = []

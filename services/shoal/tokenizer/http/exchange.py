@@ -29,6 +29,7 @@ class HttpError(RequestError):
 class Exchange:
     def __init__(self, request: web.Request, call: Call) -> None:
         self.request, self.call = request, call
+        self.asked: object = None  # the parsed body, in whose terms an error is worded
         trace_id = tracing.trace_id(call.span)
         # OpenAI's clients show x-request-id with answers and errors alike.
         self.response = web.StreamResponse(headers={TRACE_ID: trace_id, "x-request-id": trace_id})
@@ -64,7 +65,7 @@ class Exchange:
 
     async def fail(self, error: RequestError, param: str | None) -> None:
         """A stream that has begun ends with the error as its last event, and without [DONE]."""
-        status, body = error_reply(error.code.name, str(error), param)
+        status, body = error_reply(error.code.name, str(error), param, self.asked)
         if self.response.prepared:
             await self.send(encode(body))
             return
