@@ -50,7 +50,7 @@ def peer():
 
 def test_counts_are_the_servers_own_and_prompts_are_new_in_each_run(shoal, peer):
     prompts = []
-    for url in (peer.url, peer.url + "/v1/"):
+    for url in (peer.url, peer.url + "/v1/", peer.url + "/v1/chat/completions"):
         result = shoal("bench", "--url", url, "--workload", "prefix", "--requests", 2, "--json")
         [report] = json.loads(result.stdout)
         assert (result.returncode, report["output_tokens"], report["input_tokens"]) == (0, 6, 10)
@@ -83,6 +83,16 @@ def test_failed_requests_are_reported_and_fail_the_command(shoal, peer, workload
     assert result.returncode == 1
     assert message in result.stderr
     assert result.stderr.endswith("error: 3 of 3 requests failed\n")
+
+
+def test_a_wrong_url_or_rate_gets_one_clear_line(shoal, server):
+    for flags, words in (
+        (["--url", f"http://{server.address}"], "is that the right port?"),
+        (["--url", "http://["], "is not a valid URL"),
+        (["--url", "http://[", "--rate", "inf"], "--rate inf: must be between"),
+    ):
+        [line] = shoal("bench", *flags).stderr.splitlines()
+        assert words in line
 
 
 def test_percentiles_are_measured_values():

@@ -64,3 +64,8 @@ def test_the_oldest_exchanges_make_room_for_an_answer(shoal, sent):
 def test_a_script_stops_at_its_first_error(shoal, sent):
     result = shoal("chat", stdin="bad\nnext\n")
     assert (result.returncode, result.stderr, sent) == (1, "error: refused\n", [["bad"]])
+
+
+def test_a_scripts_last_line_is_sent_even_if_it_ends_with_a_backslash(shoal, sent):
+    assert shoal("chat", stdin="a\\\nb\\\n").returncode == 0
+    assert sent == [["a\nb\\"]]

@@ -71,8 +71,8 @@ def bench(
     if picture is not None:
         plot.check(picture)
     for flag, value in (("--speed", files.speed), *(("--rate", each) for each in rate or ())):
-        if value is not None and not value >= 0.0001:
-            raise CommandError(f"{flag} {value:g}: must be at least 0.0001")
+        if value is not None and not 0.0001 <= value <= 1e6:
+            raise CommandError(f"{flag} {value:g}: must be between 0.0001 and 1,000,000")
     if files.speed and rate:
         raise CommandError("--rate replaces a trace's own times, so there is nothing for --speed to change")
     given = {name: size for name, size in asdict(sizes).items() if size is not None}

@@ -116,8 +116,12 @@ def _read(interactive: bool) -> str:
     if interactive:
         note("")
     lines = [input(">>> " * interactive).removeprefix("\ufeff").removesuffix("\r")]
-    while lines[-1].endswith("\\"):
-        lines[-1:] = [lines[-1][:-1], input("... " * interactive).removesuffix("\r")]
+    try:
+        while lines[-1].endswith("\\"):
+            lines[-1:] = [lines[-1][:-1], input("... " * interactive).removesuffix("\r")]
+    except EOFError:  # A file's last line has nowhere to go on, and is sent as it is.
+        if interactive:
+            raise
     return "\n".join(lines)
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import re
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -121,6 +122,10 @@ async def _request(
                 reason = " ".join((await response.text(errors="replace")).split())[:300]
                 raise RequestFailed(f"{url} answered {response.status}: {reason}")
             yield response
+    except aiohttp.InvalidURL:
+        raise RequestFailed(f"{url} is not a valid URL") from None
+    except aiohttp.ClientResponseError:
+        raise RequestFailed(f"{url} did not answer in HTTP; is that the right port?") from None
     except (aiohttp.ClientError, TimeoutError) as error:
         raise RequestFailed(f"{url}: {str(error) or 'timed out'}") from None
     except (ValueError, LookupError, TypeError, AttributeError) as error:
@@ -157,7 +162,7 @@ async def connect(
     if trust and server.startswith("http://"):
         raise CommandError(f"--url {server}: with TLS, the URL begins with https://")
     name = trust.name if trust else None
-    root = server.rstrip("/").removesuffix("/completions").removesuffix("/v1") + "/v1"
+    root = re.sub(r"(/v1)?((/chat)?/completions)?/*$", "/v1", server, count=1)
     async with aiohttp.ClientSession(
         # Reusing a connection races with the server closing it, which would count as its failure.
         connector=aiohttp.TCPConnector(limit=0, force_close=True, ssl=trust.context() if trust else True),

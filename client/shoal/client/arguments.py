@@ -111,11 +111,11 @@ def duration(value: object, name: str) -> Duration | None:
     return result
 
 
-def items(value: object, name: str) -> list[Any]:
+def items(value: object, name: str, expected: str = "a list") -> list[Any]:
     if hasattr(value, "tolist"):  # A NumPy array or a tensor.
         value = value.tolist()
     if isinstance(value, str | bytes | bytearray | Mapping) or not isinstance(value, Iterable):
-        refuse(name, "a list", value)
+        refuse(name, expected, value)
     return list(value)
 
 

@@ -183,7 +183,7 @@ def _chat(
 def _set_input(request: pb.GenerateRequest | pb.TokenizeRequest, prompt: object, options: pb.Chat) -> None:
     if isinstance(prompt, str):
         request.text = text(prompt, "prompt")
-    elif not (parts := items(prompt, "prompt")):
+    elif not (parts := items(prompt, "prompt", "a string or a list")):
         raise InvalidRequest("prompt is an empty list")
     elif isinstance(parts[0], Mapping):
         request.chat.CopyFrom(options)
