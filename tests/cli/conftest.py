@@ -14,9 +14,11 @@ __all__ = ["server"]
 def shoal(capsys, monkeypatch):
     """Runs the command in this process, which is far quicker than starting another."""
 
-    def run(*arguments, stdin=None):
+    def run(*arguments, stdin=None, encoding="utf-8"):
         if stdin is not None:
-            monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin.encode())))
+            monkeypatch.setattr(
+                sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(stdin.encode(encoding))))
+            )
         monkeypatch.setattr(sys, "argv", ["shoal", *map(str, arguments)])
         with pytest.raises(SystemExit) as ended:
             main()

@@ -170,6 +170,14 @@ def test_an_output_that_is_torn_anywhere_is_completed(shoal, job):
         assert (shoal(*job.command).returncode, job.output.read_bytes()) == (0, whole)
 
 
+def test_an_output_that_an_editor_left_a_blank_line_in_resumes(shoal, job):
+    shoal(*job.command)
+    job.output.write_bytes(before := job.output.read_bytes() + b"\n")
+    job.write("abcd")
+    assert (shoal(*job.command).returncode, sorted(job.asked)) == (0, list("abcd"))
+    assert json.loads(job.output.read_bytes().removeprefix(before))["index"] == 3
+
+
 def test_an_input_that_was_saved_again_or_has_grown_resumes(shoal, job):
     shoal(*job.command)
     job.source.write_text(json.dumps(list("abcd"), indent=2), encoding="utf-16")

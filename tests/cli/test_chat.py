@@ -69,3 +69,14 @@ def test_a_script_stops_at_its_first_error(shoal, sent):
 def test_a_scripts_last_line_is_sent_even_if_it_ends_with_a_backslash(shoal, sent):
     assert shoal("chat", stdin="a\\\nb\\\n").returncode == 0
     assert sent == [["a\nb\\"]]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_script_is_read_as_it_was_saved(shoal, sent, encoding):
+    assert shoal("chat", stdin="魚\r\n", encoding=encoding).returncode == 0
+    assert sent == [["魚"]]
+
+
+def test_a_closed_input_is_an_empty_one(shoal, sent, monkeypatch):
+    monkeypatch.setattr("sys.stdin", None)
+    assert (shoal("chat").returncode, sent) == (0, [])

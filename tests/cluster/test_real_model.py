@@ -52,7 +52,7 @@ def test_speculation_saves_passes_and_changes_no_bit_of_an_answer(real_cluster, 
             for client in (real_cluster.client, plain)
         )
         assert on.completions == off.completions
-        assert on.usage.decode_passes < off.usage.decode_passes
+        assert on.usage.decode_passes < off.usage.decode_passes == off.usage.completion_tokens
 
 
 def test_without_max_tokens_it_runs_to_the_models_end(real_cluster):

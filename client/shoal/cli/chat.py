@@ -1,5 +1,6 @@
 """`shoal chat`: a conversation, in which Ctrl-C stops the answer and not the program."""
 
+import json
 import sys
 from contextlib import suppress
 from dataclasses import asdict
@@ -95,6 +96,8 @@ def chat(
         if interactive:
             _edit_lines()
             note(f"Chatting with {conversation.model.name}. /help lists the commands, and Ctrl-D leaves.")
+        else:
+            _decode_as_saved()
         while True:
             line = None
             try:
@@ -123,6 +126,11 @@ def _read(interactive: bool) -> str:
         if interactive:
             raise
     return "\n".join(lines)
+
+
+def _decode_as_saved() -> None:
+    source: Any = sys.stdin
+    source.reconfigure(encoding=json.detect_encoding(source.buffer.peek(4)[:4]), errors="surrogateescape")
 
 
 def _edit_lines() -> None:

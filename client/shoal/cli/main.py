@@ -3,6 +3,7 @@
 import os
 import sys
 from importlib import metadata
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -52,6 +53,7 @@ def build() -> Any:
 def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    sys.stdin = sys.stdin or Path(os.devnull).open()  # noqa: SIM115  It is None when closed.
     supervisor = lifeline.hold()
     try:
         build()(prog_name="shoal", max_content_width=120)

@@ -672,8 +672,6 @@ class Output(_message.Message):
     preemptions: _builtins.int
     """Since its last output."""
     grammar_seconds: _builtins.float
-    passes: _builtins.int
-    """Those that drew tokens for it, since its last output."""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -686,6 +684,10 @@ class Output(_message.Message):
 
     @_builtins.property
     def failure(self) -> Global___Failure: ...
+    @_builtins.property
+    def passes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each token, the passes that drew for the sequence since the token before."""
+
     def __init__(
         self,
         *,
@@ -701,7 +703,7 @@ class Output(_message.Message):
         preemptions: _builtins.int = ...,
         grammar_seconds: _builtins.float = ...,
         failure: Global___Failure | None = ...,
-        passes: _builtins.int = ...,
+        passes: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "prefill", b"prefill"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...

@@ -159,7 +159,7 @@ class WorkerSettings(ModelSettings):
     )
     stream_delay: float = _flag(
         0.04,
-        "How long a token may wait to travel with the next. A first or last one never does.",
+        "How long a token may wait to travel with the next.",
         "SECONDS",
         least=0,
         most=1,

@@ -40,11 +40,10 @@ class Completion:
 
     def add(self, output: Output, version: str) -> None:
         """The worker runs ahead, so whatever follows a stop string is left out."""
-        if output.tokens:
-            self.passes += output.passes
-            if version != self._version:
-                self._version = version
-                self._delta.weights.add(version=version, first_token=len(self.tokens))
+        if output.tokens and version != self._version:
+            self._version = version
+            self._delta.weights.add(version=version, first_token=len(self.tokens))
+        before = len(self.tokens)
         for number, token in enumerate(output.tokens):
             self._read(token)
             self._delta.token_ids.append(token)
@@ -53,10 +52,10 @@ class Completion:
                     self._delta.logprobs, token, output.scores[number], self._plan.task.logprobs, self._pieces
                 )
             if self._stops.matched:
-                self.finish(pb.FINISH_REASON_STOP)
-                return
-        if output.finish_reason:
-            self.finish(output.finish_reason)
+                break
+        self.passes += sum(output.passes[: len(self.tokens) - before])
+        if reason := pb.FINISH_REASON_STOP if self._stops.matched else output.finish_reason:
+            self.finish(reason)
 
     def finish(self, reason: pb.FinishReason.ValueType) -> None:
         rest = ""

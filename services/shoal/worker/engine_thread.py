@@ -90,7 +90,9 @@ class EngineThread(Generic[R]):
         future.set_running_or_notify_cancel()
 
         def run() -> None:
+            self._turning = True
             self.engine.settle()
+            self._turning = False
             self._report()
             try:
                 result = work()

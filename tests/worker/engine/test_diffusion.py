@@ -88,7 +88,7 @@ def test_a_commit_rides_in_the_next_blocks_first_pass_and_the_last_block_has_non
     key = bench.add(prompt_of(PAGE), 5 * PAGE, filling=filling)
     bench.run()
     assert bench.runner.rows == [2 * PAGE, *[PAGE] * (passes - 1)] * 5
-    assert [(len(each.tokens), each.passes) for each in bench.outputs[key, 0]] == [(PAGE, passes)] * 5
+    assert [(len(each.tokens), sum(each.passes)) for each in bench.outputs[key, 0]] == [(PAGE, passes)] * 5
 
 
 def test_a_pass_that_edits_nothing_is_its_blocks_commit():
@@ -176,7 +176,7 @@ def test_a_guide_holds_within_a_pass_and_a_broken_one_or_bad_logits_fail_their_o
     tokens, outputs = bench.tokens(guided), bench.outputs[guided, 0]
     assert all(token not in tokens[max(0, at - 8) : at] for at, token in enumerate(tokens))
     assert (len(tokens), outputs[-1].finish) == (40, Finish.LENGTH)
-    assert 10 < sum(each.passes for each in outputs) < 30
+    assert 10 < sum(sum(each.passes) for each in outputs) < 30
     assert [bench.outputs[key, 0][-1].error.code for key in (broken, poisoned)] == [Code.INTERNAL] * 2
 
 

@@ -132,7 +132,7 @@ def test_tokens_travel_together_for_the_stream_delay_but_the_first_and_last_neve
     key = bench.add(prompt_of(3), 9)
     bench.run()
     assert [len(each.tokens) for each in bench.outputs[key, 0]] == frames
-    assert [each.passes for each in bench.outputs[key, 0]] == frames
+    assert [each.passes for each in bench.outputs[key, 0]] == [[1] * size for size in frames]
 
 
 @pytest.mark.parametrize("limit", [{"max_running": 1}, {"pages": 10}, {"max_step_tokens": 1}])

@@ -38,7 +38,7 @@ def test_a_sequence_that_repeats_itself_takes_few_steps(overlaps, monkeypatch):
     key = bench.add(PROMPT, 200)
     bench.run()
     assert bench.tokens(key) == PROMPT * 40
-    assert sum(output.passes for output in bench.outputs[key, 0]) == len(bench.runner.rows) < 32
+    assert sum(sum(output.passes) for output in bench.outputs[key, 0]) == len(bench.runner.rows) < 32
     assert max(bench.runner.rows) == 8
 
 
@@ -65,6 +65,15 @@ def test_a_step_that_is_bound_by_arithmetic_takes_no_guesses(monkeypatch):
     bench.add(PROMPT, 40, n=16)
     bench.run()
     assert bench.runner.rows[1:] == [16] * 39
+
+
+def test_a_large_batch_that_gains_nothing_is_seldom_looked_at(monkeypatch):
+    looks = []
+    monkeypatch.setattr(Echo, "guesses", lambda *_: looks.append(1) or {})
+    bench = Bench(pages=2000, max_running=128, max_step_tokens=256, decoding=Speculation(7))
+    bench.add(PROMPT, 40, n=128)
+    bench.run()
+    assert len(looks) == 128 * 40 // 5
 
 
 def test_guesses_preempt_nobody(monkeypatch):

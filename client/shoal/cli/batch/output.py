@@ -33,6 +33,9 @@ class Output:
             return
         whole = self._file.seek(0)
         for written in self._file:
+            if not written.strip(b"\r\n"):
+                whole += len(written)
+                continue
             line, digest = next(requests, (0, ""))
             head = json.dumps({"index": self.count, "digest": digest})[:-1].encode()
             if not line or not head.startswith(written.rstrip(b"\0")[: len(head)]):

@@ -161,7 +161,9 @@ class Engine:
 
     def _emit(self, sequence: Sequence, output: Output) -> None:
         output.preemptions, sequence.unreported_preemptions = sequence.unreported_preemptions, 0
-        output.passes, sequence.unreported_passes = sequence.unreported_passes, 0
+        if output.tokens:
+            output.passes = [sequence.unreported_passes] + [0] * (len(output.tokens) - 1)
+            sequence.unreported_passes = 0
         if (output.tokens or output.finish) and not sequence.prefill_reported:
             assert sequence.admitted_at is not None
             output.prefill = Prefill(sequence.admitted_at, time.monotonic(), sequence.cached_tokens)

@@ -97,7 +97,7 @@ class Output:
     error: RequestError | None = None
     prefill: Prefill | None = None
     preemptions: int = 0
-    passes: int = 0  # that drew tokens for it
+    passes: list[int] = field(default_factory=list)  # by token: those that drew since the one before
 
     def extend(self, later: "Output") -> None:
         self.offset = self.offset if self.tokens else later.offset

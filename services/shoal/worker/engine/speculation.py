@@ -16,6 +16,7 @@ _LONGEST_MATCH = 12
 _LEARNING_RATE = 0.15
 _HOPELESS = 0.88  # A step that only surer guesses would pay in is bound by arithmetic already.
 _LEAST_GAIN = 0.15  # in tokens per sequence; less is not worth waiting for a step before planning the next
+_FRUITLESS_LOOKS = 32  # per step, on average. Looking costs the host microseconds for each sequence.
 
 
 class Echo:
@@ -70,6 +71,7 @@ class Speculation(NextToken):
     def __init__(self, most: int) -> None:
         self._most = most
         self._recent_gain = 0.0
+        self._rest = 0  # steps
 
     def plans_ahead(self, feeds: list[Feed]) -> bool:
         return self._recent_gain < _LEAST_GAIN and all(len(feed.drawn) < 2 for feed in feeds)
@@ -77,13 +79,14 @@ class Speculation(NextToken):
     def stretch(self, feeds: list[Feed], cheap_rows: int, lend: Callable[[Feed, int], int]) -> list[Feed]:
         """A step's time goes as rows + cheap_rows, so a guess pays if its chance beats the rows' share."""
         rows = count_rows(feeds)
-        if (least_odds := rows / (rows + cheap_rows)) > _HOPELESS:
-            self._recent_gain = 0.0
+        if (least_odds := rows / (rows + cheap_rows)) > _HOPELESS or self._rest:
+            self._recent_gain, self._rest = 0.0, max(0, self._rest - 1)
             return feeds
         offers = [self._guess(feed, least_odds) if feed.drawn else ([], 0.0) for feed in feeds]
         gain = sum(expected for _, expected in offers) / len(feeds)
         self._recent_gain += 0.25 * (gain - self._recent_gain)
         if gain < _LEAST_GAIN:
+            self._rest = len(feeds) // _FRUITLESS_LOOKS
             return feeds
         return [
             _with_guesses(feed, guesses[: lend(feed, len(guesses))])
