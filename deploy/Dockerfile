@@ -31,6 +31,17 @@ RUN pip install --no-deps --force-reinstall /opt/shoal/dist/*.whl
 USER 10001
 CMD ["tokenizer"]
 
+FROM front-libraries AS worker
+# For libraries that thread with OpenMP.
+RUN apt-get update && apt-get install -y --no-install-recommends libgomp1 && rm -rf /var/lib/apt/lists/*
+ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
+RUN pip install --no-deps --index-url "$TORCH_INDEX" torch && pip install '/opt/shoal[server]'
+COPY --from=wheel /dist /opt/shoal/dist
+RUN pip install --no-deps --force-reinstall /opt/shoal/dist/*.whl
+USER 10001
+CMD ["worker"]
+
+# Last, because Docker's older builder makes every stage before its target.
 # PyPI's torch brings Triton and CUDA's libraries. The driver comes from the host.
 FROM front-libraries AS gpu-worker
 # Triton compiles a little C when it starts.
@@ -41,15 +52,5 @@ COPY --from=wheel /dist /opt/shoal/dist
 RUN pip install --no-deps --force-reinstall /opt/shoal/dist/*.whl
 COPY deploy/claim-gpus /usr/local/bin/
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
-USER 10001
-CMD ["worker"]
-
-FROM front-libraries AS worker
-# Without libgomp1, Numba falls back to much slower threads and does not say so.
-RUN apt-get update && apt-get install -y --no-install-recommends libgomp1 && rm -rf /var/lib/apt/lists/*
-ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
-RUN pip install --no-deps --index-url "$TORCH_INDEX" torch && pip install '/opt/shoal[server]'
-COPY --from=wheel /dist /opt/shoal/dist
-RUN pip install --no-deps --force-reinstall /opt/shoal/dist/*.whl
 USER 10001
 CMD ["worker"]
