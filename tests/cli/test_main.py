@@ -49,7 +49,7 @@ def test_a_flag_beats_its_variable_and_an_empty_variable_is_unset(shoal, monkeyp
         (["generate", "x", "--address", "nowhere"], "address must be HOST:PORT"),
         (["health", "--address", "nowhere"], "HOST:PORT"),
         (["bench", "--workload", "huge"], "--workload huge: choose one of"),
-        (["bench", "--rate", "0"], "--rate 0: must be at least"),
+        (["bench", "--rate", "0"], "--rate 0: must be between 0.0001 and 1,000,000"),
         (["bench", "--speed", "2"], "need --trace"),
         (["bench", "--trace", __file__], "line 1: not valid JSON"),
         (["bench", "--prompts", __file__, "--workload", "json"], "choose one source of prompts"),
