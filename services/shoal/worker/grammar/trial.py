@@ -12,7 +12,7 @@ import threading
 from contextlib import suppress
 
 MAX_MEMORY = 96 << 20
-NICENESS = 15  # about 3% of a contested core: streams keep their pace, and the compile still ends
+NICENESS = 15  # a small share of a contested core: streams keep their pace, and the compile still ends
 _STACK = 4 << 20  # half of what a thread of the worker has
 _POLL_SECONDS = 0.05
 

@@ -24,6 +24,7 @@ from shoal.worker.kernels.cpu.jit import call, entry_point, inlined, instruction
 from shoal.worker.kernels.cpu.mapping import mapped
 from shoal.worker.kernels.cpu.program import Operations
 from shoal.worker.kernels.cpu.records import OPERATION, Kind, address, operation_at
+from shoal.worker.kernels.cpu.seating import Seating
 from shoal.worker.kernels.cpu.vectors import I32, I64, floats
 from shoal.worker.models.tensors import Tensor
 
@@ -57,6 +58,7 @@ class Crew:
         ]
         for helper in helpers:
             helper.start()
+        self._seating = Seating(helpers)
         weakref.finalize(self, _dismiss, helpers, board)
 
     def reserve_scratch(self, floats_per_thread: int) -> None:
@@ -64,6 +66,7 @@ class Crew:
         self._board[_SCRATCH // 8], self._board[_SCRATCH_BYTES // 8] = address(scratch), scratch.strides[0]
 
     def run(self, operations: Operations) -> None:
+        self._seating.make_room()
         if self._watch is None:
             self._take_part(0, operations.address, len(operations.records))
             return
