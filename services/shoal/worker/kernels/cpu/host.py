@@ -28,6 +28,10 @@ WIDEST_TILE = max(TILE_PANELS)
 # bandwidth: a quarter more with eight at once than with two.
 STREAMS = 4 if VECTOR_UNIT == "avx512" else 1
 
+# Zen 3 reads weights a tenth faster for a row or two, if they are fetched just in time and pass its outer
+# caches by.
+LATE_FETCH_ROWS = 2 if VECTOR_UNIT == "avx2" and TARGET.startswith("znver") else 0
+
 
 def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple

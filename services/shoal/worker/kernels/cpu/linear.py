@@ -3,7 +3,7 @@
 In a product over experts, the blocks are the rows' spans, and each has its own matrix.
 """
 
-from shoal.worker.kernels.cpu.host import LANES, STREAMS, TILE_PANELS, TILE_ROWS, WIDEST_TILE
+from shoal.worker.kernels.cpu.host import LANES, LATE_FETCH_ROWS, STREAMS, TILE_PANELS, TILE_ROWS, WIDEST_TILE
 from shoal.worker.kernels.cpu.jit import kernel
 from shoal.worker.kernels.cpu.records import OPERATION, Kind, Record, operation_at, rows_at
 from shoal.worker.kernels.cpu.tiles import weight_tile
@@ -13,7 +13,7 @@ _COLUMNS = WIDEST_TILE * LANES
 _BLOCK_FLOATS = 64 << 10  # a block of x should stay in the second-level cache while the weights stream by
 _FEWEST_BLOCK_ROWS = 48  # fewer would wait for the weights
 _MOST_BLOCK_ROWS = 192
-_PREFETCH_BYTES = 2048
+_PREFETCH_BYTES, _LATE_PREFETCH_BYTES = 2048, 512
 _OPERATION_BYTES = OPERATION.itemsize
 
 SCRATCH_FLOATS = _MOST_BLOCK_ROWS * _COLUMNS
@@ -44,7 +44,8 @@ def project(op: Record, chunk: int, chunks: int, sums: Pointer) -> None:
     panels = TILE_PANELS[height + (taller > 0)]
     turns = -(-op.width // (2 * STREAMS))
     # A lone tile prefetches just ahead of itself. Several share out the prefetching of the next panels.
-    lead = _PREFETCH_BYTES if tiles == 1 else run_bytes
+    near = _LATE_PREFETCH_BYTES if rows <= LATE_FETCH_ROWS else _PREFETCH_BYTES
+    lead = near if tiles == 1 else run_bytes
     ahead_step = -(-run_bytes // (turns * tiles))
     for panel in range(0, WIDEST_TILE, panels):
         weight = matrix.weight + panel * STREAMS * plane_bytes + group * run_bytes

@@ -14,7 +14,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from shoal.worker.kernels.cpu.host import LANES, STREAMS, TILE_PANELS, TILE_ROWS
+from shoal.worker.kernels.cpu.host import LANES, LATE_FETCH_ROWS, STREAMS, TILE_PANELS, TILE_ROWS
 from shoal.worker.kernels.cpu.jit import call, instruction
 from shoal.worker.kernels.cpu.records import Format
 from shoal.worker.kernels.cpu.vectors import (
@@ -35,8 +35,8 @@ _BYTES = ir.IntType(8).as_pointer()
 _HALVES = ir.VectorType(ir.HalfType(), LANES)
 _LINE = 64
 
-# Given the number of panels, emits the loops over k. Inside them, it yields k and each panel's w[k].
-Sweep = Callable[[int], Iterator[tuple[ir.Value, list[ir.Value]]]]
+# Given a tile's rows and panels, emits the loops over k. Inside them, it yields k and each panel's w[k].
+Sweep = Callable[[int, int], Iterator[tuple[ir.Value, list[ir.Value]]]]
 
 
 class _Tile(NamedTuple):
@@ -80,7 +80,7 @@ def _emit_tiles(
                 place: cgutils.alloca_once_value(builder, emit_load(builder, out) if resumes else FLOATS(0.0))
                 for place, out in outs.items()
             }
-            for k, ws in sweep(panels):
+            for k, ws in sweep(rows, panels):
                 for row, x in enumerate(xs):
                     splat = emit_splat(builder, builder.load(builder.gep(x, [k])))
                     for panel, w in enumerate(ws):
@@ -107,8 +107,9 @@ def _linear(builder: ir.IRBuilder, base: ir.Value, index: ir.Value, stride: ir.V
     return builder.add(base, builder.mul(index, stride))
 
 
-def _prefetch(builder: ir.IRBuilder, pointer: ir.Value) -> None:
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.bitcast(pointer, _BYTES), I32(0), I32(3), I32(1))
+def _prefetch(builder: ir.IRBuilder, pointer: ir.Value, read_once: bool = False) -> None:
+    place, locality = builder.bitcast(pointer, _BYTES), I32(0 if read_once else 3)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), place, I32(0), locality, I32(1))
 
 
 def _emit_widened(builder: ir.IRBuilder, stored: Format, pair: ir.Value) -> Iterator[ir.Value]:
@@ -149,7 +150,7 @@ def weight_tile(
 ) -> None:
     """A turn is a pair of inputs from each stream. It prefetches, from `ahead` on, `ahead_step` further."""
 
-    def sweep(each: Format, panels: int) -> Iterator[tuple[ir.Value, list[ir.Value]]]:
+    def sweep(each: Format, rows: int, panels: int) -> Iterator[tuple[ir.Value, list[ir.Value]]]:
         starts = [builder.mul(plane_bytes, I64(panel * STREAMS)) for panel in range(panels)]
         streams = _held(builder, I64(STREAMS)) if STREAMS > 1 else I64(1)
         with cgutils.for_range(builder, turns) as turn:
@@ -163,9 +164,10 @@ def weight_tile(
             with cgutils.for_range(builder, builder.add(first, streams), start=first) as pair:
                 here, coming = (_held(builder, builder.load(place)) for place in places)
                 for start, line in product(starts, range(0, _pair_bytes(each), _LINE)):
-                    _prefetch(builder, builder.gep(builder.gep(coming, [start]), [I64(line)]))
-                rows = [_emit_widened(builder, each, builder.gep(here, [start])) for start in starts]
-                for half, ws in enumerate(zip(*rows, strict=True)):
+                    later = builder.gep(builder.gep(coming, [start]), [I64(line)])
+                    _prefetch(builder, later, read_once=rows <= LATE_FETCH_ROWS)
+                pairs = [_emit_widened(builder, each, builder.gep(here, [start])) for start in starts]
+                for half, ws in enumerate(zip(*pairs, strict=True)):
                     yield _linear(builder, I64(half), pair.index, I64(2)), list(ws)
                 for place, pointer in zip(places, (here, coming), strict=True):
                     builder.store(builder.gep(pointer, [plane_bytes]), place)
@@ -207,7 +209,7 @@ def key_tile(
 ) -> None:
     """Queries times keys, where a panel is a page. Prefetches those pages' values."""
 
-    def sweep(panels: int) -> Iterator[tuple[ir.Value, list[ir.Value]]]:
+    def sweep(_rows: int, panels: int) -> Iterator[tuple[ir.Value, list[ir.Value]]]:
         starts = [_page(builder, keys, pages, I64(panel), page_floats) for panel in range(panels)]
         with cgutils.for_range(builder, head_size) as dimension:
             lines = [builder.gep(start, [builder.mul(dimension.index, I64(PAGE_SIZE))]) for start in starts]
@@ -235,7 +237,7 @@ def value_tile(
     """
     coming_keys, coming_pages, last_coming = cgutils.unpack_tuple(builder, ahead)
 
-    def sweep(panels: int) -> Iterator[tuple[ir.Value, list[ir.Value]]]:
+    def sweep(_rows: int, panels: int) -> Iterator[tuple[ir.Value, list[ir.Value]]]:
         size = I64(PAGE_SIZE)
         page_end = builder.udiv(builder.add(end, I64(PAGE_SIZE - 1)), size)
         with cgutils.for_range(builder, page_end, start=builder.udiv(first, size)) as page:
