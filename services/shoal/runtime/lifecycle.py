@@ -18,6 +18,9 @@ from shoal.runtime.tracing import Tracing
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 
+_GRPC_CALL = "_schedule_rpc_coro"  # the coroutine in which gRPC runs each call
+_UNWIND_SECONDS = 1.0
+
 
 class Life:
     """The first signal asks for a drain, the second ends it, and a vital task's failure ends the process."""
@@ -85,8 +88,16 @@ def run_service(
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, life.signalled)
         await serve(life, tracing)
+        await _let_calls_unwind()
 
     try:
         uvloop.run(main())
     finally:
         tracing.close()
+
+
+async def _let_calls_unwind() -> None:
+    """gRPC stops before its calls' tasks end, and prints a traceback for each that the loop cancels."""
+    calls = [task for task in asyncio.all_tasks() if getattr(task.get_coro(), "__name__", "") == _GRPC_CALL]
+    if calls:
+        await asyncio.wait(calls, timeout=_UNWIND_SECONDS)
