@@ -10,6 +10,7 @@ import xxhash
 
 from shoal.runtime.errors import SetupError
 from shoal.worker.models.config import ModelConfig, read_json
+from shoal.worker.models.identity import identity_text
 from shoal.worker.models.safetensors_file import DTYPES, StoredTensor, list_tensors
 from shoal.worker.models.tensors import BFLOAT16, FLOAT16, FLOAT32, Cut, Shape, Tensor
 
@@ -69,7 +70,7 @@ class Checkpoint:
         # Digests that were made apart from the reading speak for what was read only if no file has changed.
         if digests and (changed := [path for path, was in self._stamps.items() if _stamp(path) != was]):
             raise SetupError(f"{changed[0]} has changed while it was being read")
-        whole, known = xxhash.xxh3_128(repr(self._config).encode()), digests or self._digests
+        whole, known = xxhash.xxh3_128(identity_text(self._config).encode()), digests or self._digests
         for name, tensor in self._tensors.items():
             whole.update(tensor.dtype.encode() + (known.get(name) or _digest(tensor.blocks())))
         return whole.hexdigest()
@@ -101,7 +102,7 @@ class RandomWeights:
         return {}
 
     def fingerprint(self, digests: Mapping[str, bytes] | None = None) -> str:
-        return xxhash.xxh3_128_hexdigest(f"random {self._dtype} {self._config!r}".encode())
+        return xxhash.xxh3_128_hexdigest(f"random {self._dtype.name} {identity_text(self._config)}".encode())
 
 
 def _files(folder: Path) -> list[Path]:
