@@ -13,6 +13,7 @@ from shoal.cli.flags import Command, with_parameters
 from shoal.cli.terminal import CommandError
 from shoal.runtime.settings import (
     DEFAULT_MODEL,
+    ModelSettings,
     SchedulerSettings,
     Settings,
     TokenizerSettings,
@@ -79,6 +80,9 @@ def fields_of(*kinds: type[Settings]) -> dict[str, Field[Any]]:
 
 def fetch(
     model: Annotated[str, Option(metavar="NAME_OR_FOLDER", help="A model hub name.")] = DEFAULT_MODEL,
+    revision: Annotated[
+        str | None, Option("--revision", metavar="REVISION", help="Its commit, tag or branch. Unset: main.")
+    ] = None,
     random_weights: Annotated[bool, Option("--random-weights", help="Leave out the weights.")] = False,
 ) -> None:
     """Download a model into the cache, and print its folder."""
@@ -87,7 +91,7 @@ def fetch(
     logging.basicConfig(format="%(message)s")
     hub.log.setLevel(logging.INFO)
     try:
-        print(hub.fetch(model, weights=not random_weights))
+        print(hub.fetch(ModelSettings(model=model, revision=revision).source, weights=not random_weights))
     except ModuleNotFoundError as error:
         raise _needs_extra(error) from None
 

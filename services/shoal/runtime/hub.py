@@ -27,8 +27,15 @@ def fetch(model: str, weights: bool, *, newest: bool = False) -> Path:
     def download(local: bool) -> Path:
         wanted = ["*.json", "*.jinja", "merges.txt"] + ["*.safetensors"] * weights
         unwanted = ["*/*", "consolidated*"]  # Further copies, in other formats.
+        name, _, revision = model.partition("@")
         return Path(
-            snapshot_download(model, allow_patterns=wanted, ignore_patterns=unwanted, local_files_only=local)
+            snapshot_download(
+                name,
+                revision=revision or None,
+                allow_patterns=wanted,
+                ignore_patterns=unwanted,
+                local_files_only=local,
+            )
         )
 
     if not newest:
@@ -49,6 +56,11 @@ def fetch(model: str, weights: bool, *, newest: bool = False) -> Path:
         if isinstance(answer := error.__cause__ or error, errors.HfHubHTTPError):
             reason = f"it answered {answer.response.status_code}; check the name and HF_TOKEN"
         raise SetupError(f"{model} is not a folder, and fetching it from the hub failed: {reason}") from None
+
+
+def pinned(source: str, folder: Path) -> str:
+    """A source that will always mean what `fetch` found for it in `folder`: NAME@COMMIT for the hub's."""
+    return source if Path(source).expanduser().is_dir() else f"{source.partition('@')[0]}@{folder.name}"
 
 
 def _is_complete(folder: Path, weights: bool) -> bool:

@@ -81,9 +81,15 @@ class Settings:
 @dataclass(frozen=True, kw_only=True)
 class ModelSettings(Settings):
     model: str = _flag(DEFAULT_MODEL, "A model hub name, or a folder.", "NAME_OR_FOLDER")
+    revision: str | None = _flag(None, "The hub model's commit, tag or branch. Unset: main.", "REVISION")
     scheduler: str = _flag(DEFAULT_SCHEDULER, "The scheduler's address.", "HOST:PORT")
     block_size: int | None = _flag(None, "A diffusion model's block. Unset: the model's own.", "N", least=2)
     mask_token_id: int | None = _flag(None, "Its mask token. Unset: the model's own.", "ID", least=0)
+
+    @property
+    def source(self) -> str:
+        """The model and its revision, as `hub.fetch` takes them."""
+        return f"{self.model}@{self.revision}" if self.revision else self.model
 
 
 @dataclass(frozen=True, kw_only=True)

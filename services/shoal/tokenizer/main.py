@@ -52,7 +52,7 @@ async def serve(settings: TokenizerSettings, life: Life, tracing: Tracing) -> No
     metrics = Metrics("tokenizer")
     if settings.metrics_listen:
         await serve_metrics(settings.metrics_listen, settings.cluster_key, metrics, port)
-    vocabulary = await in_own_thread(lambda: Vocabulary(hub.fetch(settings.model, weights=False), settings))
+    vocabulary = await in_own_thread(lambda: Vocabulary(hub.fetch(settings.source, weights=False), settings))
     template = ChatTemplate(vocabulary.tokenizer)
     gc.freeze()  # A full collection would walk all of transformers, and stall every stream.
 

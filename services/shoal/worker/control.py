@@ -102,7 +102,7 @@ class Control:
             desired, folder = self.desired, None
             if not desired.released and self._loaded != desired.weights_fingerprint:
                 source, real = (
-                    desired.weights_source or self._settings.model,
+                    desired.weights_source or self._settings.source,
                     not self._settings.random_weights,
                 )
                 newest = bool(desired.weights_source)

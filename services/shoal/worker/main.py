@@ -49,7 +49,7 @@ async def serve(settings: WorkerSettings, life: Life, tracing: Tracing) -> None:
         from shoal.worker.metrics import measure
 
         await serve_metrics(settings.metrics_listen, settings.cluster_key, metrics := Metrics("worker"), port)
-    folder = await in_own_thread(lambda: hub.fetch(settings.model, weights=not settings.random_weights))
+    folder = await in_own_thread(lambda: hub.fetch(settings.source, weights=not settings.random_weights))
     card = read_card(folder, settings)
     log.info("loading %s (a first start also compiles kernels, which takes a minute)", settings.model)
     decoding = choose_decoding(card.blocks, settings)
