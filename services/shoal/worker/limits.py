@@ -15,3 +15,12 @@ def step_limits(config: ModelConfig, settings: WorkerSettings, on_gpu: bool) -> 
             raise SetupError(f"--max-step-tokens {tokens}: this model needs two blocks, which is {rows}")
         running = min(running, tokens // rows)
     return settings.max_running or running, settings.max_step_tokens or tokens
+
+
+def most_step_tokens(config: ModelConfig, settings: WorkerSettings, on_gpu: bool) -> int | None:
+    """The largest step that the worker has memory for, or None where a step's memory grows on demand.
+
+    On a GPU the KV cache takes nearly all that the weights and the start-up limit's steps leave. Triton's
+    interpreter shares out its memory in the same way.
+    """
+    return step_limits(config, settings, on_gpu)[1] if on_gpu or settings.backend == "triton" else None

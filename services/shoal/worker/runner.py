@@ -13,7 +13,7 @@ from shoal.runtime.settings import WorkerSettings
 from shoal.worker.device import Device
 from shoal.worker.engine.step import Draw, Drawn, Sampling, Scoring, Step
 from shoal.worker.kernels.interface import PAGE_SIZE
-from shoal.worker.limits import step_limits
+from shoal.worker.limits import most_step_tokens, step_limits
 from shoal.worker.models.config import ModelConfig, read_config
 from shoal.worker.models.decoder import tensor_shapes
 from shoal.worker.models.tensors import Tensor
@@ -47,6 +47,9 @@ class ModelRunner:
         self._device = device = open_device(self._config, settings)
         self.description, self.overlaps = device.description, device.overlaps
         self.max_running, self.max_step_tokens = step_limits(self._config, settings, device.on_gpu)
+        # The highest values that Configure may set. None means that no memory was set aside for the limit.
+        self.most_step_tokens = most_step_tokens(self._config, settings, device.on_gpu)
+        self.most_running: int | None = None  # A sequence takes only cache pages, and rows of a step.
         self.cheap_rows = 128 if device.on_gpu else 8
         self.page_count = self._size_cache(device.weight_bytes(weights), settings.kv_cache_tokens)
         self.fingerprint = device.read(weights)

@@ -147,3 +147,8 @@ def test_release_frees_everything_at_once_and_new_weights_get_new_recordings(
 def test_a_cache_that_does_not_fit_is_refused_with_the_numbers(tmp_path, open_triton):
     with pytest.raises(SetupError, match=r"does not fit.* 2,147,483,632 tokens \(1,099,512 MB\)"):
         open_triton(make_checkpoint(tmp_path), kv_cache_tokens=2**31 - 16)
+
+
+def test_steps_may_be_no_larger_than_those_that_memory_was_set_aside_for(open_triton, tmp_path):
+    runner = open_triton(make_checkpoint(tmp_path, **ONE_LAYER), max_step_tokens=24)
+    assert (runner.most_step_tokens, runner.most_running) == (24, None)
