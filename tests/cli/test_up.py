@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -15,7 +16,8 @@ from shoal.cli import up as planning
 from shoal.cli.terminal import CommandError
 from shoal.client import Client
 from tests.cli.processes import FREE_PORTS, SHOAL, gone, up
-from tests.harness import is_serving, wait_until
+from tests.cluster.test_metrics import get
+from tests.harness import PATIENCE, free_address, is_serving, wait_until
 
 ANY_PORTS = {"listen": "127.0.0.1:0", "admin_listen": "127.0.0.1:0", "http_listen": "127.0.0.1:0"}
 
@@ -91,6 +93,23 @@ def test_a_cluster_serves_outlives_a_worker_and_drains_on_ctrl_c(tiny_model):
             worker.resume()
             assert stream.result().usage.completion_tokens == 200
         assert cluster.process.wait() == 0
+        assert gone(children)
+
+
+def test_a_cluster_whose_log_nobody_reads_serves_restarts_a_worker_and_stops(tiny_model):
+    metrics = free_address()
+    with up("--model", tiny_model, "--metrics-listen", metrics, stderr=subprocess.PIPE) as cluster:
+        with Client(cluster.address) as client:
+            for _ in range(120):  # A line spells each of these characters out in 12 bytes.
+                client.generate("Hello", max_tokens=1, request_id="\N{FISH}" * 1024, timeout=PATIENCE)
+            page = get(metrics, "/metrics")[1]
+            assert float(re.search(r"^shoal_log_lines_dropped_total (.*)", page, re.MULTILINE)[1]) > 0
+            [worker] = cluster.children("worker")
+            worker.kill()
+            assert client.generate("Hello", max_tokens=1, timeout=PATIENCE).usage.completion_tokens == 1
+        children = cluster.children()
+        cluster.process.terminate()
+        assert cluster.process.wait(PATIENCE) == 0
         assert gone(children)
 
 

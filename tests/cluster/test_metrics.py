@@ -58,6 +58,7 @@ def test_probes_are_open_and_metrics_need_the_key(watched):
     assert watched.before_any_worker == [200, 503, 503]
     for address in watched.metrics.values():
         assert [get(address, path)[0] for path in ("/health", "/ready", "/metrics")] == [200, 200, 401]
+    assert [read(watched, kind, "shoal_log_lines_dropped_total") for kind in KINDS] == [0, 0, 0]
     assert get(watched.http, "/health")[0] == 200
     assert "gen_ai_server_request_duration_seconds_bucket" in get(watched.http, "/metrics")[1]
 

@@ -17,6 +17,7 @@ from shoal.cli.health import probe
 from shoal.cli.services import variable_name
 from shoal.cli.terminal import CommandError, note, write
 from shoal.client.tls import Tls
+from shoal.runtime.lossy_output import LossyOutput
 from shoal.runtime.settings import SchedulerSettings, Settings, TokenizerSettings, WorkerSettings
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.5, 30.0
@@ -97,8 +98,7 @@ class Supervisor:
             self._ready = True
             write(banner + "\n", sys.stdout)
             await self._stopping.wait()
-            with suppress(OSError):  # The terminal may be gone.
-                note("stopping once running requests have ended; Ctrl-C again stops at once")
+            note("stopping once running requests have ended; Ctrl-C again stops at once")
             for stage in self._stages:
                 self._draining.update(stage)
                 await asyncio.gather(*(child.drain() for child in stage))
@@ -138,6 +138,11 @@ def run(
         [Child("worker", each) for each in workers],
         [Child("scheduler", scheduler)],  # Last, so that it sees its workers leave and not get lost.
     ]
+    # Waiting for a reader, the supervisor would restart no service and answer no signal.
+    sys.stdout, sys.stderr = (
+        stream and LossyOutput(stream.fileno()).as_text(stream.encoding)
+        for stream in (sys.stdout, sys.stderr)
+    )
     try:
         with suppress(asyncio.CancelledError):
             asyncio.run(Supervisor(stages).run(Child("fetch", workers[0]), door, banner))

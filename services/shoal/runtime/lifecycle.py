@@ -7,7 +7,7 @@ import signal
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import uvloop
 
@@ -20,6 +20,12 @@ log = logging.getLogger(__name__)
 
 _GRPC_CALL = "_schedule_rpc_coro"  # the coroutine in which gRPC runs each call
 _UNWIND_SECONDS = 1.0
+
+
+def die(message: str, *arguments: object, error: BaseException | None = None) -> NoReturn:
+    """Logs why, and ends the process at once, from any thread. A stuck log delays that by a second."""
+    log.critical(message, *arguments, exc_info=error)
+    os._exit(1)
 
 
 class Life:
@@ -42,8 +48,7 @@ class Life:
 
         def ended(task: asyncio.Future[Any]) -> None:
             if not task.cancelled() and task.exception():
-                log.critical("stopping after an internal error", exc_info=task.exception())
-                os._exit(1)
+                die("stopping after an internal error", error=task.exception())
 
         task = asyncio.ensure_future(work)
         task.add_done_callback(ended)

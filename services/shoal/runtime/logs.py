@@ -3,19 +3,49 @@
 import json
 import logging
 import re
+import sys
 from datetime import UTC, datetime
+from typing import TextIO
+
+from shoal.runtime.lossy_output import LossyOutput, dropped_notice, make_pipe_non_blocking
 
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 _PLAIN = re.compile(r"[\w.,:/-]+", re.ASCII)
 
 
 def configure(service: str, level: str, form: str) -> None:
-    handler = logging.StreamHandler()
+    """Takes over standard error, so that no log line, traceback or progress bar waits for a reader."""
     text = f"%(asctime)s {service} %(levelname)s %(message)s"
-    handler.setFormatter(_Json(service) if form == "json" else _Text(text, datefmt="%H:%M:%S"))
-    logging.basicConfig(handlers=[handler])
+    formatter = _Json(service) if form == "json" else _Text(text, datefmt="%H:%M:%S")
+
+    def notice(count: int) -> str:
+        line = {"levelname": "WARNING", "msg": dropped_notice(count), "dropped_lines": count}
+        return formatter.format(logging.makeLogRecord(line))
+
+    if sys.stderr:  # It is None when the process was started with it closed.
+        make_pipe_non_blocking(sys.stderr.fileno())
+        output = LossyOutput(sys.stderr.fileno(), notice)
+        sys.stderr = output.as_text(sys.stderr.encoding)
+        handler = _Handler(output)
+        handler.setFormatter(formatter)
+        logging.basicConfig(handlers=[handler])
     logging.captureWarnings(True)
     logging.getLogger("shoal").setLevel(level.upper())
+
+
+def dropped_lines() -> int:
+    return sum(each.output.dropped_lines for each in logging.root.handlers if isinstance(each, _Handler))
+
+
+class _Handler(logging.StreamHandler[TextIO]):
+    def __init__(self, output: LossyOutput) -> None:
+        super().__init__(sys.stderr)
+        self.output = output
+
+    def emit(self, record: logging.LogRecord) -> None:
+        super().emit(record)
+        if record.levelno >= logging.CRITICAL:  # The process is about to end, perhaps by `os._exit`.
+            self.output.wait_until_written()
 
 
 def _fields(record: logging.LogRecord) -> dict[str, object]:

@@ -13,6 +13,7 @@ from opentelemetry.sdk.metrics import AlwaysOffExemplarFilter, MeterProvider
 from opentelemetry.sdk.resources import Resource
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 
+from shoal.runtime import logs
 from shoal.runtime.batcher import Batcher, Record
 from shoal.runtime.errors import Code
 
@@ -35,6 +36,7 @@ class Metrics:
         )
         self.meter = provider.get_meter("shoal")
         self._calls = self.meter.create_counter("shoal.calls", description="Calls, by how they ended.")
+        self.total("shoal.log_lines_dropped", "Log lines that could not be written.", logs.dropped_lines)
 
     def render(self) -> bytes:
         return generate_latest(self._registry)

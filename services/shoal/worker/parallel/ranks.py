@@ -4,7 +4,6 @@ Calls are pickles, over socket pairs that only parent and child hold. There is n
 """
 
 import atexit
-import logging
 import os
 import pickle
 import signal
@@ -21,12 +20,12 @@ from multiprocessing.connection import Connection, Pipe
 from typing import Any, NoReturn, TypeVar
 
 from shoal.runtime.errors import SetupError
+from shoal.runtime.lifecycle import die
 from shoal.runtime.settings import WorkerSettings
 from shoal.worker.parallel import follower, pulse
 from shoal.worker.parallel.collectives import join_group
 
 T = TypeVar("T")
-log = logging.getLogger(__name__)
 
 
 class Line:
@@ -93,8 +92,8 @@ class Ranks:
 
     def end(self, reason: str, error: Exception | None = None) -> NoReturn:
         self._kill()
-        log.critical("stopping: %s", reason, exc_info=error)
-        os._exit(1)  # The engine's thread may be inside a collective. The requests go on elsewhere.
+        # The engine's thread may be inside a collective. The requests go on elsewhere.
+        die("stopping: %s", reason, error=error)
 
     def _kill(self) -> None:
         self._ending.acquire()  # For good: the first reason is the true one, and later callers stop here.

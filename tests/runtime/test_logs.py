@@ -1,0 +1,117 @@
+"""A service whose standard error is read late, or never."""
+
+import json
+import os
+import pty
+import socket
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+
+import pytest
+
+from shoal.runtime.lossy_output import BACKLOG_BYTES
+from tests.harness import PATIENCE
+
+LINES = 3 * BACKLOG_BYTES // 1000
+# It runs each line of its input, and answers with the number of lines dropped so far.
+SERVICE = f"""
+import logging, os, sys, warnings
+from shoal.runtime import lifecycle, logs
+
+logs.configure("test", "info", "json")
+log = logging.getLogger("shoal.test")
+
+def flood():
+    for number in range({LINES}):
+        log.info("x" * 1000, extra={{"number": number}})
+
+for line in sys.stdin:
+    exec(line)
+    print(logs.dropped_lines(), flush=True)
+"""
+KINDS = {
+    "pipe": os.pipe,
+    "socket": lambda: [each.detach() for each in socket.socketpair()],  # as under systemd
+    "terminal": pty.openpty,
+}
+
+
+@contextmanager
+def service(stderr):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": stderr}
+    with subprocess.Popen([sys.executable, "-c", SERVICE], text=True, bufsize=1, **pipes) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def run(process, code):
+    print(code, file=process.stdin)
+    return int(process.stdout.readline())
+
+
+@pytest.fixture(params=KINDS)
+def ends(request):
+    """The reading end as a file, and the writing end as a descriptor."""
+    reading, writing = KINDS[request.param]()
+    with os.fdopen(reading) as reader:
+        yield reader, writing
+    os.close(writing)
+
+
+def test_each_line_is_either_written_whole_or_counted_where_it_is_missing(ends):
+    reader, writing = ends
+    with service(writing) as process:
+        dropped = run(process, "flood()")
+        expected = reported = 0
+        while expected < LINES:
+            line = json.loads(reader.readline())
+            if "dropped_lines" in line:
+                assert line["message"].startswith(f"{line['dropped_lines']} log lines were dropped")
+                reported += line["dropped_lines"]
+                expected += line["dropped_lines"]
+            else:
+                assert line["number"] == expected
+                expected += 1
+        assert reported == dropped > 0
+        assert os.get_blocking(writing), "other processes that share it would see their writes refused"
+
+
+def test_last_words_reach_a_reader(ends):
+    reader, writing = ends
+    with service(writing) as process:
+        print("lifecycle.die('stuck for %d s', 7)", file=process.stdin)
+        assert process.wait(PATIENCE) == 1
+        assert json.loads(reader.readline())["message"] == "stuck for 7 s"
+
+
+@pytest.mark.parametrize(("ending", "status"), [("lifecycle.die('stuck')", 1), ("sys.exit()", 0)])
+def test_nothing_waits_for_a_reader_that_never_comes(ends, ending, status):
+    with service(ends[1]) as process:
+        run(process, "flood(); warnings.warn('a warning'); print('a bar', end='\\r', file=sys.stderr)")
+        print(ending, file=process.stdin)
+        assert process.wait(PATIENCE) == status
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can open a pipe again")
+def test_grpcs_own_messages_do_not_wait_for_a_full_pipe(monkeypatch):
+    monkeypatch.setenv("GRPC_TRACE", "api")
+    monkeypatch.setenv("GRPC_VERBOSITY", "INFO")
+    with service(subprocess.PIPE) as process:
+        run(process, "import grpc; [grpc.insecure_channel('127.0.0.1:1').close() for _ in range(1000)]")
+        process.kill()
+        assert 0 < process.stderr.read().count("grpc_channel_destroy") < 1000
+
+
+def test_lines_that_a_full_disk_or_a_closed_pipe_refuses_are_counted():
+    reading, writing = os.pipe()
+    os.close(reading)
+    descriptors = [writing]
+    with suppress(FileNotFoundError):
+        descriptors.append(os.open("/dev/full", os.O_WRONLY))
+    for descriptor in descriptors:
+        with service(descriptor) as process:
+            assert run(process, "log.info('one'); log.critical('two')") == 2
+        os.close(descriptor)
