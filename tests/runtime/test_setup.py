@@ -1,11 +1,14 @@
 """Settings, ports and model folders that cannot be used are refused in one clear line."""
 
 import json
+import os
 import shutil
 import socket
+from functools import partial
 
 import pytest
 
+from scripts.train_tiny_diffusion import FOLDER as TINY_DIFFUSION
 from shoal.runtime import hub
 from shoal.runtime.cores import usable_cores
 from shoal.runtime.errors import SetupError
@@ -13,7 +16,10 @@ from shoal.runtime.model_card import read_card
 from shoal.runtime.ports import Port
 from shoal.runtime.settings import SchedulerSettings, TokenizerSettings, WorkerSettings
 from shoal.runtime.tracing import Tracing
+from shoal.tokenizer.vocabulary import Vocabulary
+from shoal.worker.models.config import read_config
 from tests.conftest import REAL_MODEL
+from tests.worker.models.driving import open_runner
 
 
 @pytest.mark.parametrize(
@@ -68,16 +74,70 @@ def test_a_cached_model_needs_no_hub(real_model, caplog):
     assert "fetching" not in caplog.text
 
 
-def test_a_card_gathers_every_stop_token_and_reads_files_as_editors_save_them(tiny_model, tmp_path):
+def test_a_card_gathers_every_stop_token(tiny_model, tmp_path):
     folder = shutil.copytree(tiny_model, tmp_path / "copy")
-    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [7, 0]}), "utf-8-sig")
-    (folder / "config.json").write_text((tiny_model / "config.json").read_text(), "utf-16", newline="\r\n")
-    card = read_card(folder)
-    assert (card.eos_ids, card.vocabulary) == ((0, 2, 7), read_card(tiny_model).vocabulary)
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [7, 0]}))
+    assert read_card(folder).eos_ids == (0, 2, 7)
 
-    (folder / "config.json").write_text("{")
-    with pytest.raises(SetupError, match=r"cannot read .*config\.json"):
-        read_card(folder)
+
+@pytest.fixture
+def small_model(tmp_path):
+    """With an index of its weights and a chat template, so that it has a file of each kind."""
+    folder = shutil.copytree(TINY_DIFFUSION, tmp_path / "model")
+    (folder / "model.safetensors").rename(folder / "shard.safetensors")
+    (folder / "model.safetensors.index.json").write_text('{"weight_map": {"all": "shard.safetensors"}}')
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    return folder
+
+
+def read_as_a_tokenizer(folder):
+    vocabulary = Vocabulary(folder)
+    return vocabulary.card, vocabulary.pieces, vocabulary.special, vocabulary.tokenizer.chat_template
+
+
+def read_as_a_worker(folder):
+    return read_card(folder), open_runner(folder, "reference").fingerprint
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_every_service_reads_json_files_as_editors_save_them(small_model, encoding):
+    expected = read_as_a_tokenizer(small_model), read_as_a_worker(small_model)
+    for file in small_model.glob("*.json"):
+        file.write_text(file.read_text("utf-8"), encoding, newline="\r\n")
+    assert (read_as_a_tokenizer(small_model), read_as_a_worker(small_model)) == expected
+
+
+@pytest.mark.parametrize("read", [read_as_a_tokenizer, read_as_a_worker, read_config])
+@pytest.mark.parametrize("contents", ["{", "[" * 100_000], ids=["cut off", "too deep"])
+def test_every_service_refuses_a_damaged_config_alike(small_model, read, contents):
+    (small_model / "config.json").write_text(contents)
+    with pytest.raises(SetupError, match=r"cannot read .*config\.json: it is not valid JSON"):
+        read(small_model)
+
+
+@pytest.mark.parametrize(
+    ("read", "name"),
+    [
+        (read_config, "config.json"),
+        (read_as_a_worker, "generation_config.json"),
+        (read_as_a_worker, "tokenizer.json"),
+        (read_as_a_worker, "model.safetensors.index.json"),
+        (read_as_a_worker, "shard.safetensors"),
+        (read_as_a_tokenizer, "chat_template.jinja"),
+    ],
+)
+@pytest.mark.parametrize("make", [os.mkfifo, os.mkdir, partial(os.symlink, os.devnull)])
+def test_a_file_that_is_not_regular_is_refused_and_not_waited_for(small_model, read, name, make):
+    (small_model / name).unlink()
+    make(small_model / name)
+    with pytest.raises(SetupError, match=f"{name}: it is not a regular file"):
+        read(small_model)
+
+
+def test_a_json_file_of_gigabytes_is_not_read(small_model):
+    os.truncate(small_model / "config.json", 1 << 32)
+    with pytest.raises(SetupError, match="it has 4,294,967,296 bytes, and the limit is 500,000,000"):
+        read_config(small_model)
 
 
 def test_an_unknown_trace_exporter_is_refused(monkeypatch):

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
+from shoal.runtime.checkpoint_files import read_json
 from shoal.runtime.errors import SetupError
 from shoal.runtime.settings import ModelSettings
 from shoal.runtime.tokenizer_files import converted, needs_converting
@@ -45,12 +46,12 @@ class ModelCard:
 
 
 def read_card(folder: Path, settings: ModelSettings | None = None) -> ModelCard:
-    config = _read(folder / "config.json")
+    config = read_json(folder / "config.json")
     tokenizer = (
-        json.loads(converted(folder)) if needs_converting(folder) else _read(folder / "tokenizer.json")
+        json.loads(converted(folder)) if needs_converting(folder) else read_json(folder / "tokenizer.json")
     )
-    generation = _read(folder / "generation_config.json", optional=True)
-    tokenizer_config = _read(folder / "tokenizer_config.json", optional=True)
+    generation = read_json(folder / "generation_config.json", optional=True)
+    tokenizer_config = read_json(folder / "tokenizer_config.json", optional=True)
     try:
         added = {token["content"]: token["id"] for token in tokenizer.get("added_tokens") or ()}
         eos_token = tokenizer_config.get("eos_token")
@@ -99,17 +100,3 @@ def read_blocks(config: dict[str, Any], settings: ModelSettings | None) -> Block
         choose("block_size", flags[0], usual.size, 2, _LARGEST_BLOCK),
         choose("mask_token_id", flags[1], usual.mask_id, 0, int(config["vocab_size"]) - 1),
     )
-
-
-def _read(path: Path, optional: bool = False) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())  # From bytes, so that a BOM or UTF-16 reads too.
-    except FileNotFoundError:
-        if optional:
-            return {}
-        raise SetupError(f"{path.parent} has no {path.name}") from None
-    except (OSError, ValueError) as error:
-        raise SetupError(f"cannot read {path}: {error}") from None
-    if not isinstance(content, dict):
-        raise SetupError(f"{path} is not a JSON object")
-    return content

@@ -1,19 +1,16 @@
 """Reads config.json, in the spellings of transformers 4 and 5, and refuses what the decoder cannot run."""
 
-import json
 import math
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
+from shoal.runtime.checkpoint_files import Json, read_json
 from shoal.runtime.errors import SetupError
 from shoal.runtime.model_card import Blocks, read_blocks
 from shoal.runtime.settings import ModelSettings
 from shoal.worker.models.experts import Experts
 from shoal.worker.models.families import FAMILIES, Family
 from shoal.worker.models.rope import Llama3Bands, Rope
-
-Json = dict[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,18 +41,6 @@ class ModelConfig:
     def block_size(self) -> int:
         """A query sees a key when key // block_size <= query // block_size."""
         return self.blocks.size if self.blocks else 1
-
-
-def read_json(path: Path) -> Json:
-    try:
-        value = json.loads(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise SetupError(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, RecursionError) as error:
-        raise SetupError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise SetupError(f"{path} must hold a JSON object")
-    return value
 
 
 def read_config(folder: Path, settings: ModelSettings | None = None) -> ModelConfig:

@@ -8,13 +8,13 @@ import json
 import math
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
+from shoal.runtime.checkpoint_files import open_regular
 from shoal.runtime.errors import SetupError
 from shoal.worker.models.tensors import BFLOAT16, FLOAT16, FLOAT32, Cut, Shape, Tensor
 
@@ -42,47 +42,35 @@ class StoredTensor:
             return tensor
         runs = tensor.reshape(self.shape[0] if axis else 1, -1).view(np.uint8)
         first = self.start + start * (tensor.itemsize if axis else row)
-        with self._opened() as file:
+        with open_regular(self.path) as file:
             for number, run in enumerate(runs):
                 self._fill(run.data, file, first + number * row)
         return tensor
 
     def blocks(self) -> Iterator[bytearray]:
-        with self._opened() as file:
+        with open_regular(self.path) as file:
             for at in range(0, self.size, _BLOCK):
                 block = bytearray(min(_BLOCK, self.size - at))
                 self._fill(memoryview(block), file, self.start + at)
                 yield block
 
-    @contextmanager
-    def _opened(self) -> Iterator[int]:
-        try:
-            with self.path.open("rb", buffering=0) as file:
-                yield file.fileno()
-        except OSError as error:
-            raise SetupError(f"cannot read {self.path}: {error.strerror}") from None
-
-    def _fill(self, target: memoryview, file: int, at: int) -> None:
+    def _fill(self, target: memoryview, file: BinaryIO, at: int) -> None:
         while target:
-            if not (count := os.preadv(file, [target[:_BLOCK]], at)):
+            if not (count := os.preadv(file.fileno(), [target[:_BLOCK]], at)):
                 raise SetupError(f"{self.path} was truncated while it was being read")
             target, at = target[count:], at + count
 
 
 def list_tensors(path: Path) -> dict[str, StoredTensor]:
     """A file is 8 bytes that give the header's length, the header in JSON, and the tensors' bytes."""
-    try:
-        file_size = path.stat().st_size
-        with path.open("rb") as file:
-            lead = file.read(9)
-            if lead.startswith(b"version h"):
-                raise SetupError(f"{path} is a Git LFS pointer, not a safetensors file; run `git lfs pull`")
-            header_size = int.from_bytes(lead[:8], "little")
-            if lead[8:] != b"{" or not 2 <= header_size <= _LARGEST_HEADER:
-                raise SetupError(f"{path} is not a safetensors file")
-            header = lead[8:] + file.read(header_size - 1)
-    except OSError as error:
-        raise SetupError(f"cannot read {path}: {error.strerror}") from None
+    with open_regular(path) as file:
+        file_size, lead = os.fstat(file.fileno()).st_size, file.read(9)
+        if lead.startswith(b"version h"):
+            raise SetupError(f"{path} is a Git LFS pointer, not a safetensors file; run `git lfs pull`")
+        header_size = int.from_bytes(lead[:8], "little")
+        if lead[8:] != b"{" or not 2 <= header_size <= _LARGEST_HEADER:
+            raise SetupError(f"{path} is not a safetensors file")
+        header = lead[8:] + file.read(header_size - 1)
     if len(header) < header_size:
         raise SetupError(f"{path} is truncated: it ends inside its header")
     try:

@@ -8,13 +8,13 @@ from typing import Protocol
 import numpy as np
 import xxhash
 
+from shoal.runtime.checkpoint_files import weight_files
 from shoal.runtime.errors import SetupError
-from shoal.worker.models.config import ModelConfig, read_json
+from shoal.worker.models.config import ModelConfig
 from shoal.worker.models.identity import identity_text
 from shoal.worker.models.safetensors_file import DTYPES, StoredTensor, list_tensors
 from shoal.worker.models.tensors import BFLOAT16, FLOAT16, FLOAT32, Cut, Shape, Tensor
 
-_INDEX = "model.safetensors.index.json"
 _PICKLES = ("*.bin", "*.pt", "*.pth", "*.ckpt")
 _RANDOM_PERIOD = 1_000_003  # Larger tensors repeat their values. It is prime, so that no two rows are alike.
 
@@ -106,15 +106,7 @@ class RandomWeights:
 
 
 def _files(folder: Path) -> list[Path]:
-    # As in transformers, a whole file wins over an index that an earlier save left behind.
-    if (whole := folder / "model.safetensors").exists():
-        return [whole]
-    if (folder / _INDEX).exists():
-        places = read_json(folder / _INDEX).get("weight_map")
-        if not isinstance(places, dict) or not all(map(_is_file_name, places.values())):
-            raise SetupError(f"{folder / _INDEX}: weight_map must give each tensor a file in the same folder")
-        return [folder / name for name in sorted(set(places.values()))]
-    if files := sorted(folder.glob("*.safetensors")):
+    if files := weight_files(folder):
         return files
     if pickles := [path.name for pattern in _PICKLES for path in sorted(folder.glob(pattern))]:
         raise SetupError(
@@ -129,10 +121,6 @@ def _stamp(path: Path) -> tuple[int, ...] | None:
     except OSError:
         return None
     return status.st_ino, status.st_size, status.st_mtime_ns
-
-
-def _is_file_name(name: object) -> bool:
-    return isinstance(name, str) and name.isprintable() and Path(name).name == name
 
 
 def _check_tensor(name: str, tensor: StoredTensor, shape: Shape) -> None:
