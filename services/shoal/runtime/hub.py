@@ -1,72 +1,72 @@
-"""Finds a model's files: in a folder, in the hub's cache, or on the hub."""
+"""Finds a model's files: in a folder, in the hub's cache, or on the hub.
 
-import json
+A source is a folder, a hub NAME, or NAME@REVISION with a commit, a tag or a branch.
+"""
+
 import logging
-from contextlib import suppress
+import re
 from pathlib import Path
 
 from shoal.runtime.errors import SetupError
-from shoal.runtime.tokenizer_files import has_tokenizer
 
 log = logging.getLogger(__name__)
 
+_COMMIT = re.compile("[0-9a-f]{40}")
+# What git allows in the name of a branch or a tag, less "@". The cache uses that name as a path.
+_REVISION = re.compile(r"(?!/|.*\.\.)[^\x00-\x20\x7f~^:?*\[\\@]+")
 
-def fetch(model: str, weights: bool, *, newest: bool = False) -> Path:
-    """A complete copy in the cache is used without asking the hub, unless `newest`."""
+
+def fetch(source: str, weights: bool, *, newest: bool = False) -> Path:
+    """The folder of a source's files, which are downloaded if need be.
+
+    A branch or a tag means the commit that the cache has for it, so that a restart loads the same model and
+    needs no network. With `newest` it means the commit that the hub has now, and the hub must answer. That
+    leaves the cache's own branches and tags where they are.
+    """
+    if folder := _local_folder(source):
+        return folder
+    name, at, revision = source.partition("@")
+    if at and not _REVISION.fullmatch(revision):
+        raise SetupError(f"{source!r} is not a folder, and {revision!r} is not one commit, tag or branch")
+
+    from shoal.runtime.hub_repository import Repository  # Slow to import, and a folder needs none of it.
+
+    repository, revision = Repository(name, weights), revision or "main"
+    cached = None if newest and not _COMMIT.fullmatch(revision) else repository.cached(revision)
+    if cached and repository.is_complete(cached):
+        return cached
+    log.info("fetching %s from the model hub", source)
+    if not cached:
+        return repository.download(revision, remember=not newest)
     try:
-        folder = Path(model).expanduser()
-        if model and folder.is_dir():
-            return folder.resolve()
-        if folder.exists() or not model or model.startswith(("/", ".", "~")) or model.count("/") > 1:
-            raise SetupError(f"{model!r} is not a folder or a model hub name")
-    except (OSError, ValueError, RuntimeError) as error:
-        raise SetupError(f"cannot read {model!r}: {error}") from None
-
-    from huggingface_hub import errors, snapshot_download  # Slow to import, and a folder needs none of it.
-
-    def download(local: bool) -> Path:
-        wanted = ["*.json", "*.jinja", "merges.txt"] + ["*.safetensors"] * weights
-        unwanted = ["*/*", "consolidated*"]  # Further copies, in other formats.
-        name, _, revision = model.partition("@")
-        return Path(
-            snapshot_download(
-                name,
-                revision=revision or None,
-                allow_patterns=wanted,
-                ignore_patterns=unwanted,
-                local_files_only=local,
-            )
-        )
-
-    if not newest:
-        with suppress(Exception):  # Whatever is wrong with the cache, the hub has the answer.
-            if _is_complete(folder := download(local=True), weights):
-                return folder
-    log.info("fetching %s from the model hub", model)
-    try:
-        return download(local=False)
-    except errors.GatedRepoError:
-        raise SetupError(f"{model} is gated: accept its terms on the model hub and set HF_TOKEN") from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise SetupError(
-            f"{model} is neither a folder nor a model on the hub (a private one needs HF_TOKEN)"
-        ) from None
-    except Exception as error:
-        reason = " ".join(str(error).split())[:300]
-        if isinstance(answer := error.__cause__ or error, errors.HfHubHTTPError):
-            reason = f"it answered {answer.response.status_code}; check the name and HF_TOKEN"
-        raise SetupError(f"{model} is not a folder, and fetching it from the hub failed: {reason}") from None
+        return repository.download(cached.name, remember=False)  # The rest of the same commit.
+    except SetupError as error:
+        if lacking := repository.lacking(cached):
+            raise SetupError(
+                f"{error}; the cached copy lacks {lacking[0]} (to serve it as it is, name {cached})"
+            ) from None
+        log.warning("%s; using the cached copy, which may lack a chat template", error)
+        return cached
 
 
 def pinned(source: str, folder: Path) -> str:
     """A source that will always mean what `fetch` found for it in `folder`: NAME@COMMIT for the hub's."""
-    return source if Path(source).expanduser().is_dir() else f"{source.partition('@')[0]}@{folder.name}"
+    name = source.partition("@")[0]
+    is_snapshot = folder.parts[-3:-1] == (f"models--{name.replace('/', '--')}", "snapshots")
+    return f"{name}@{folder.name}" if is_snapshot else source
 
 
-def _is_complete(folder: Path, weights: bool) -> bool:
-    names = {"config.json", "tokenizer_config.json"}
-    if weights:
-        index = folder / "model.safetensors.index.json"
-        shards = json.loads(index.read_bytes())["weight_map"].values() if index.exists() else None
-        names.update(shards or ["model.safetensors"])
-    return has_tokenizer(folder) and all((folder / name).exists() for name in names)
+def _local_folder(source: str) -> Path | None:
+    """None if the source can only be a model on the hub."""
+    name, unrevised = source.partition("@")[0], source.rpartition("@")[0]
+    try:
+        path = Path(source).expanduser()
+        if source and path.is_dir():
+            return path.resolve()
+        if unrevised and Path(unrevised).expanduser().is_dir():
+            raise SetupError(f"{unrevised!r} is a folder, and only a model on the hub has a revision")
+        if path.exists() or not name or name.startswith(("/", ".", "~")) or name.count("/") > 1:
+            raise SetupError(f"{source!r} is not a folder or a model hub name")
+    except (OSError, ValueError, RuntimeError) as error:
+        raise SetupError(f"cannot read {source!r}: {error}") from None
+    return None
