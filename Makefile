@@ -1,9 +1,8 @@
-# Needs only make and Python 3.11 or later. `make run ARGS="--workers 2"` passes flags to `shoal up`,
+# Needs only make and Python 3.11 to 3.14. `make run ARGS="--workers 2"` passes flags to `shoal up`,
 # and ARGS goes to pytest in the test targets.
 
-NEW_ENOUGH = import sys; sys.exit(sys.version_info < (3, 11))
-PYTHON ?= $(shell for p in python3 python3.11 python3.12 python3.13 python3.14; do \
-	$$p -c '$(NEW_ENOUGH)' 2>/dev/null && echo $$p && break; done)
+# The first of these that can install Shoal is used. PYTHON=/path/to/python names another.
+PYTHONS = $(if $(PYTHON),"$(PYTHON)",$(BIN)/python python3 python3.14 python3.13 python3.12 python3.11)
 # On Linux, PyPI's torch is the CUDA build. TORCH_INDEX=https://download.pytorch.org/whl/cpu saves 3 GB.
 TORCH_INDEX ?=
 
@@ -13,7 +12,7 @@ unexport PYTHONDONTWRITEBYTECODE
 BIN = .venv/bin
 INSTALL = $(BIN)/python -m pip install --disable-pip-version-check --no-compile --constraint constraints.txt
 
-.PHONY: run test lint pytest stubs test-compose test-gpu chaos
+.PHONY: run test lint pytest stubs test-compose test-gpu chaos always
 .PRECIOUS: .venv/installed-%
 
 run: .venv/installed-server
@@ -45,13 +44,21 @@ test-gpu: .venv/installed-dev
 chaos: .venv/installed-dev
 	$(BIN)/pytest -m chaos -rP --show-capture=stdout tests/cluster $(ARGS)
 
-$(BIN)/pip:
-	@"$(or $(PYTHON),false)" -c '$(NEW_ENOUGH)' || \
-		{ echo "Shoal needs Python 3.11 or later. Name one with PYTHON=/path/to/python."; exit 1; }
-	"$(PYTHON)" -m venv .venv
+# This file changes only when .venv is made anew, and everything is then installed again.
+# SYSTEM_VERSION_COMPAT keeps macOS from telling some builds of Python that its version is 10.16.
+.venv/pyvenv.cfg: always
+	@obstacle=; for python in $(PYTHONS); do \
+		"$$python" -c '' 2>/dev/null || continue; \
+		if said=$$(SYSTEM_VERSION_COMPAT=0 "$$python" scripts/make_venv.py); then \
+			test -z "$$said" || echo "$$said"; exit 0; \
+		fi; \
+		obstacle=$${said:-$$obstacle}; \
+	done; \
+	echo "$${obstacle:-Shoal needs Python 3.11 to 3.14. Name one that runs with PYTHON=/path/to/python.}" >&2; \
+	exit 1
 
 # The build back end is installed like the rest, because pip's isolated builds escape the constraints.
-.venv/installed-%: pyproject.toml constraints.txt | $(BIN)/pip
+.venv/installed-%: pyproject.toml constraints.txt .venv/pyvenv.cfg
 	$(if $(TORCH_INDEX),$(INSTALL) --index-url "$(TORCH_INDEX)" --no-deps torch)
 	$(INSTALL) hatchling editables
 	$(INSTALL) --no-build-isolation --editable '.[$*]'

@@ -1,0 +1,97 @@
+"""How `make` finds a Python, in a copy of the few files that it needs. `echo` stands in for pip."""
+
+import shutil
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from scripts import make_venv
+
+ROOT = Path(__file__).parent.parent
+TOO_NEW = "sys.version_info = (3, 15, 0)"
+MAC = "platform.system = lambda: 'Darwin'; platform.mac_ver = lambda: ({!r}, (), {!r})"
+LINUX = "platform.system = lambda: 'Linux'; platform.libc_ver = lambda: ({!r}, {!r})"
+
+
+@pytest.fixture
+def clone(tmp_path):
+    for name in ("Makefile", "pyproject.toml", "constraints.txt", "scripts/make_venv.py"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(ROOT / name, tmp_path / name)
+    (tmp_path / "path").mkdir()
+    for tool in ("touch", "echo"):
+        (tmp_path / "path" / tool).symlink_to(shutil.which(tool))
+    return tmp_path
+
+
+def disguise(path, change):
+    """Writes a Python that says of itself and its machine what `change` makes it say."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(
+        f"#!{sys.executable}\nimport platform, runpy, shutil, subprocess, sys\n{change}\n"
+        "exec(sys.argv[2]) if sys.argv[1] == '-c' else runpy.run_path(sys.argv[1], run_name='__main__')\n"
+    )
+    path.chmod(0o755)
+
+
+def install(clone, *arguments):
+    command = [shutil.which("make"), "--silent", ".venv/installed-server", "INSTALL=echo pip", *arguments]
+    return subprocess.run(command, cwd=clone, env={"PATH": clone / "path"}, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(
+    ("change", "need"),
+    [
+        (TOO_NEW, "needs CPython 3.11 to 3.14"),
+        ("sys.version_info = (3, 10, 0)", "is CPython 3.10"),
+        (MAC.format("13.6", "arm64"), "needs macOS 14 or later"),
+        (MAC.format("15.1", "x86_64"), "Apple silicon, not macOS 15.1 on x86_64"),
+        (LINUX.format("glibc", "2.17"), "needs glibc 2.28 or later, not glibc 2.17"),
+        ("sys.exit(127)", "Name one that runs"),
+    ],
+)
+def test_without_a_python_that_fits_one_line_says_what_is_needed(clone, change, need):
+    disguise(clone / "path/python3", change)
+    result = install(clone)
+    ours, makes = result.stderr.splitlines()
+    assert (result.returncode, result.stdout, (clone / ".venv").exists()) == (2, "", False)
+    assert need in ours
+    assert "***" in makes
+
+
+def test_a_mac_that_fits_is_let_through(monkeypatch):
+    monkeypatch.setattr("platform.system", lambda: "Darwin")
+    monkeypatch.setattr("platform.mac_ver", lambda: ("14.0", (), "arm64"))
+    assert make_venv.obstacle() is None
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_a_stale_environment_makes_way_for_a_python_that_fits(clone, named):
+    disguise(clone / "path/python3", TOO_NEW)
+    # One that would do is replaced too, if another Python is named.
+    disguise(clone / ".venv/bin/python", "sys.base_prefix = '/elsewhere'" if named else TOO_NEW)
+    for name in ("pyvenv.cfg", "bin/pip", "installed-server", "left-over"):
+        (clone / ".venv" / name).touch()
+    if not named:
+        disguise(clone / "path/python3.12", "")
+    arguments = [f"PYTHON={sys.executable}"] * named
+
+    result = install(clone, *arguments)
+    assert result.returncode == 0, result.stderr
+    assert "pip --no-build-isolation --editable .[server]" in result.stdout
+    assert not (clone / ".venv/left-over").exists()
+    subprocess.run([clone / ".venv/bin/python", "-c", "import pip"], check=True)
+
+    assert [install(clone, *each).stdout for each in (arguments, [])] == ["", ""]
+    assert install(clone, "PYTHON=python3").returncode == 2
+    assert (clone / ".venv/installed-server").exists()
+
+
+def test_the_limits_are_those_of_the_pinned_torch():
+    pins = (ROOT / "constraints.txt").read_text().splitlines()
+    assert f"torch=={make_venv.TORCH}" in pins, "look up the new torch's wheels, for scripts/make_venv.py"
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert project["requires-python"] == f">={make_venv.dotted(make_venv.OLDEST_PYTHON)}"
