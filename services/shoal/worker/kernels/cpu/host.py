@@ -18,6 +18,10 @@ IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 _X86_UNIT = next((unit for unit in ("avx512f", "avx2", "avx") if f"+{unit}" in _FEATURES.split(",")), "sse")
 VECTOR_UNIT = _X86_UNIT.removesuffix("f") if IS_X86 else platform.machine()
 
+# An x86 processor converts float16 with F16C, which is encoded as AVX is. Without it, LLVM would call a
+# library function for each number, which Numba does not provide.
+CONVERTS_FLOAT16 = not IS_X86 or (VECTOR_UNIT != "sse" and "+f16c" in _FEATURES.split(","))
+
 # The panels of LANES columns in a tile, by its rows. Beside the operands, AVX-512 has registers for 16
 # vectors of sums. AVX2 and NEON have them for six.
 TILE_PANELS = (0, 2, 2, 2, 2, 2, 2, 2, 2) if VECTOR_UNIT == "avx512" else (0, 2, 2, 1, 1, 1, 1)

@@ -24,6 +24,7 @@ from shoal.worker.kernels.cpu.vectors import (
     WORDS,
     emit_fma,
     emit_load,
+    emit_load_float16,
     emit_splat,
     emit_store,
     float_pointer,
@@ -32,7 +33,6 @@ from shoal.worker.kernels.cpu.vectors import (
 from shoal.worker.kernels.interface import PAGE_SIZE
 
 _BYTES = ir.IntType(8).as_pointer()
-_HALVES = ir.VectorType(ir.HalfType(), LANES)
 _LINE = 64
 
 # Given a tile's rows and panels, emits the loops over k. Inside them, it yields k and each panel's w[k].
@@ -122,7 +122,7 @@ def _emit_widened(builder: ir.IRBuilder, stored: Format, pair: ir.Value) -> Iter
     for half in range(2):
         row = builder.gep(pair, [I64(half * _pair_bytes(stored) // 2)])
         if stored == Format.FLOAT16:
-            yield builder.fpext(emit_load(builder, row, _HALVES), FLOATS)
+            yield emit_load_float16(builder, row)
         else:
             yield emit_load(builder, row)
 

@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import lower_builtin, lower_cast, models, register_model, type_callable
 
-from shoal.worker.kernels.cpu.host import LANES
+from shoal.worker.kernels.cpu.host import CONVERTS_FLOAT16, LANES
 from shoal.worker.kernels.cpu.jit import call, instruction
 
 # These exist only in compiled code.
@@ -46,6 +46,22 @@ def emit_fma(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> ir
 
 def emit_load(builder: ir.IRBuilder, pointer: ir.Value, kind: ir.Type = FLOATS) -> ir.Value:
     return builder.load(builder.bitcast(pointer, kind.as_pointer()), align=4)
+
+
+def emit_load_float16(builder: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
+    """Every float16 is a float32 too, so both ways give the same numbers."""
+    if CONVERTS_FLOAT16:
+        return builder.fpext(emit_load(builder, pointer, ir.VectorType(ir.HalfType(), LANES)), FLOATS)
+    # A float16 is a sign, 5 bits of exponent with a bias of 15, and 10 bits of fraction.
+    bits = builder.zext(emit_load(builder, pointer, ir.VectorType(ir.IntType(16), LANES)), WORDS)
+    sign = builder.shl(builder.and_(bits, WORDS(0x8000)), WORDS(16))
+    magnitude = builder.and_(bits, WORDS(0x7FFF))
+    is_finite = builder.icmp_signed("<", magnitude, WORDS(31 << 10))
+    exponent_gain = builder.select(is_finite, WORDS((127 - 15) << 23), WORDS((255 - 31) << 23))
+    normal = builder.add(builder.shl(magnitude, WORDS(23 - 10)), exponent_gain)
+    is_subnormal = builder.icmp_signed("<", magnitude, WORDS(1 << 10))
+    subnormal = builder.bitcast(builder.fmul(builder.sitofp(magnitude, FLOATS), FLOATS(2.0**-24)), WORDS)
+    return builder.bitcast(builder.or_(builder.select(is_subnormal, subnormal, normal), sign), FLOATS)
 
 
 def emit_store(builder: ir.IRBuilder, pointer: ir.Value, value: ir.Value) -> None:
