@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from shoal.runtime.cores import usable_cores
@@ -19,11 +20,15 @@ def prepare_process(settings: WorkerSettings) -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # By default an OpenMP thread spins for milliseconds, on a core that another worker needs.
     os.environ.setdefault("GOMP_SPINCOUNT", "1000")
-    os.environ["NUMBA_CACHE_DIR"] = str(kernel_cache_folder())
+    with suppress(OSError):  # Then the kernels are not cached, which is logged as they compile.
+        os.environ["NUMBA_CACHE_DIR"] = str(kernel_cache_folder())
 
 
 def kernel_cache_folder() -> Path:
-    """The first writable place for compiled kernels. They are code, so never a folder of another user's."""
+    """The first writable place for compiled kernels. They are code, so never a folder of another user's.
+
+    Raises OSError if no place is writable.
+    """
     cache_home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
     for name in (os.environ.get("NUMBA_CACHE_DIR"), f"{cache_home}/shoal/kernels"):
         if name and not name.startswith("~") and _is_writable(Path(name)):

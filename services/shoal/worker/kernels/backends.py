@@ -4,6 +4,7 @@ import importlib.util
 import logging
 import os
 import re
+from contextlib import suppress
 from typing import Any
 
 from shoal.runtime.errors import SetupError
@@ -15,6 +16,8 @@ from shoal.worker.models.config import ModelConfig
 from shoal.worker.threads import kernel_cache_folder, thread_count
 
 log = logging.getLogger(__name__)
+
+TRITON_CACHE_MANAGER = "shoal.worker.kernels.triton.disk_cache:CheckedCache"
 
 
 def open_backend(config: ModelConfig, settings: WorkerSettings) -> Backend[Any, Any]:
@@ -53,7 +56,9 @@ def _release(package: str) -> list[int]:
 
 
 def _open_triton(config: ModelConfig, settings: WorkerSettings, device: str) -> Backend[Any, Any]:
-    os.environ.setdefault("TRITON_CACHE_DIR", str(kernel_cache_folder() / "triton"))
+    with suppress(OSError):  # With no writable folder, the cache's manager says what to set.
+        os.environ.setdefault("TRITON_CACHE_DIR", str(kernel_cache_folder() / "triton"))
+    os.environ.setdefault("TRITON_CACHE_MANAGER", TRITON_CACHE_MANAGER)
 
     from shoal.worker.kernels.triton.backend import TritonBackend
     from shoal.worker.kernels.triton.devices import Cuda, Interpreter

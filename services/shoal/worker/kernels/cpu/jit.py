@@ -2,27 +2,16 @@
 
 import inspect
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
-from pathlib import Path
 from typing import Any, TypeVar, cast
 
-import llvmlite
 import numba
-import xxhash
-from filelock import FileLock
 from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from shoal.worker.kernels.cpu.host import TARGET
-from shoal.worker.threads import kernel_cache_folder
+from shoal.worker.kernels.cpu.disk_cache import load_or_compile
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-# Kernels take a few constants from the folder above this one, too.
-_SOURCES = [*Path(__file__).parent.glob("*.py"), *Path(__file__).parents[1].glob("*.py")]
-
-_COMPILE_SECONDS = 120  # After waiting so long for another process, a worker compiles for itself.
 
 # Kernels only touch memory that Python owns, so they need no reference counts and raise nothing.
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
@@ -64,26 +53,7 @@ def inlined(function: F) -> F:
 
 
 def entry_point(function: F, signature: Any) -> F:
-    """Compiles a function for Python to call without the GIL, or loads it from the disk.
-
-    Numba's cache watches only the file of the function itself, and processes that write different versions
-    at once can mix them up. So each version of the sources, on each kind of processor, gets its own folder.
-    """
-    version = xxhash.xxh3_64(f"{TARGET} {numba.__version__} {llvmlite.__version__}".encode())
-    for source in sorted(_SOURCES):
-        version.update(source.read_bytes())
-    compiled: Any = numba.njit(nogil=True, **_OPTIONS)(function)
-    config: Any = numba.config
-    folder = kernel_cache_folder() / version.hexdigest()
-    usual, config.CACHE_DIR = config.CACHE_DIR, str(folder)
-    try:
-        compiled.enable_caching()
-    finally:
-        config.CACHE_DIR = usual
-    with ExitStack() as stack:
-        if not any(folder.rglob("*.nbc")):  # Of workers that start together, one compiles for all.
-            with suppress(OSError):
-                stack.enter_context(FileLock(folder / "lock", timeout=_COMPILE_SECONDS))
-        compiled.compile(signature)
+    """Compiles a function for Python to call without the GIL, or loads it from the disk."""
+    compiled = load_or_compile(lambda: numba.njit(nogil=True, **_OPTIONS)(function), signature)
     compiled.disable_compile()
     return cast(F, compiled)
