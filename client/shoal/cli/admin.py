@@ -11,7 +11,7 @@ from shoal.cli.flags import AdminPortFlags, AsJson, ConstraintFlags, Timeout, gr
 from shoal.cli.terminal import CommandError, harmless, print_json, print_table
 
 if TYPE_CHECKING:
-    from shoal.client import ControlResult
+    from shoal.client import Cluster, ControlResult, WorkerStatus
 
 app = typer.Typer(help="Inspect and control the cluster.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -95,7 +95,7 @@ def get_cluster(flags: AdminFlags) -> None:
     )
     rows = [
         (
-            *(each.worker_id, each.state, each.device, each.weights_version),
+            *(each.worker_id, each.state, each.device, _weights(each)),
             *(each.running_requests, each.waiting_requests),
             f"{each.kv_used_tokens:,}/{each.kv_capacity_tokens:,}",
             *(f"{each.kv_cached_tokens:,}", f"{each.generated_tokens:,}"),
@@ -104,10 +104,16 @@ def get_cluster(flags: AdminFlags) -> None:
     ]
     print_table(headings, rows)
     state = "paused" if cluster.paused else "running"
-    weights = harmless(cluster.weights_version) or "none"
+    weights = harmless(_weights(cluster)) or "none"
     print(f"\n{state}; workers: {len(rows)}; queued requests: {cluster.queued_requests}; weights: {weights}")
     limits = {name: value for name, value in asdict(cluster.batching).items() if value is not None}
     print("limits:", ", ".join(f"{name.replace('_', '-')} {value}" for name, value in limits.items()))
+
+
+def _weights(owner: "Cluster | WorkerStatus") -> str:
+    """A label may be used twice, so the start of the fingerprint goes with it."""
+    label, contents = owner.weights_version, owner.weights_fingerprint[:12]
+    return label if contents in (label, "") else f"{label} ({contents})"
 
 
 @app.command()
@@ -121,7 +127,7 @@ def flush_cache(flags: ControlFlags) -> None:
 @grouped
 def update_weights(
     *,
-    source: Annotated[str, Argument(metavar="SOURCE", help="A hub name, or a folder that workers can read.")],
+    source: Annotated[str, Argument(metavar="SOURCE", help="A hub NAME[@REVISION], or a workers' folder.")],
     version: Annotated[
         str | None,
         Option("--weights-version", "--version", metavar="LABEL", help="What completions will carry."),

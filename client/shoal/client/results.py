@@ -158,6 +158,7 @@ class WorkerStatus:
     address: str
     prompt_tokens: int
     cached_prompt_tokens: int
+    weights_fingerprint: str = ""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -179,3 +180,4 @@ class Cluster:
     paused: bool
     weights_version: str
     batching: Batching
+    weights_fingerprint: str = ""

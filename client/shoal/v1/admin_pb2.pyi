@@ -194,11 +194,14 @@ class GetClusterResponse(_message.Message):
     PAUSED_FIELD_NUMBER: _builtins.int
     WEIGHTS_VERSION_FIELD_NUMBER: _builtins.int
     BATCHING_FIELD_NUMBER: _builtins.int
+    WEIGHTS_FINGERPRINT_FIELD_NUMBER: _builtins.int
     queued_requests: _builtins.int
     """Requests in the scheduler's queue."""
     paused: _builtins.bool
     weights_version: _builtins.str
     """What every worker should have. One that joins is brought to it before it gets requests."""
+    weights_fingerprint: _builtins.str
+    """Names the contents of those weights, as a version label may be used twice."""
     @_builtins.property
     def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___WorkerStatus]: ...
     @_builtins.property
@@ -211,10 +214,11 @@ class GetClusterResponse(_message.Message):
         paused: _builtins.bool = ...,
         weights_version: _builtins.str = ...,
         batching: Global___Batching | None = ...,
+        weights_fingerprint: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["batching", b"batching"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batching", b"batching", "paused", b"paused", "queued_requests", b"queued_requests", "weights_version", b"weights_version", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batching", b"batching", "paused", b"paused", "queued_requests", b"queued_requests", "weights_fingerprint", b"weights_fingerprint", "weights_version", b"weights_version", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -239,6 +243,7 @@ class WorkerStatus(_message.Message):
     ADDRESS_FIELD_NUMBER: _builtins.int
     PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     CACHED_PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+    WEIGHTS_FINGERPRINT_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     state: Global___WorkerState.ValueType
     device: _builtins.str
@@ -258,6 +263,8 @@ class WorkerStatus(_message.Message):
     prompt_tokens: _builtins.int
     """Counted since the worker started: prompt tokens, and those of them found in the prefix cache."""
     cached_prompt_tokens: _builtins.int
+    weights_fingerprint: _builtins.str
+    """Empty, like weights_version, while it has no weights in memory after a failed load."""
     def __init__(
         self,
         *,
@@ -276,10 +283,11 @@ class WorkerStatus(_message.Message):
         address: _builtins.str = ...,
         prompt_tokens: _builtins.int = ...,
         cached_prompt_tokens: _builtins.int = ...,
+        weights_fingerprint: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "cached_prompt_tokens", b"cached_prompt_tokens", "device", b"device", "generated_tokens", b"generated_tokens", "hostname", b"hostname", "kv_cached_tokens", b"kv_cached_tokens", "kv_capacity_tokens", b"kv_capacity_tokens", "kv_used_tokens", b"kv_used_tokens", "preemptions", b"preemptions", "prompt_tokens", b"prompt_tokens", "running_requests", b"running_requests", "state", b"state", "waiting_requests", b"waiting_requests", "weights_version", b"weights_version", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "cached_prompt_tokens", b"cached_prompt_tokens", "device", b"device", "generated_tokens", b"generated_tokens", "hostname", b"hostname", "kv_cached_tokens", b"kv_cached_tokens", "kv_capacity_tokens", b"kv_capacity_tokens", "kv_used_tokens", b"kv_used_tokens", "preemptions", b"preemptions", "prompt_tokens", b"prompt_tokens", "running_requests", b"running_requests", "state", b"state", "waiting_requests", b"waiting_requests", "weights_fingerprint", b"weights_fingerprint", "weights_version", b"weights_version", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -302,7 +310,7 @@ class Batching(_message.Message):
     max_concurrent_batches: _builtins.int
     """Batches sent to one worker that it has not started yet."""
     max_step_tokens: _builtins.int
-    """The most tokens in one of a worker's forward passes."""
+    """The most tokens in one of a worker's forward passes. On a GPU, at most its start-up value."""
     max_running: _builtins.int
     """The most sequences that one worker runs at once."""
     @_builtins.property
@@ -374,7 +382,7 @@ class UpdateWeightsRequest(_message.Message):
     SOURCE_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
     source: _builtins.str
-    """A model hub name, or a folder that the workers can read. Its shapes must match."""
+    """A model hub name, NAME@REVISION, or a folder that the workers can read. Its shapes must match."""
     version: _builtins.str
     """The label that completions will carry. Made by the server when empty."""
     @_builtins.property

@@ -133,6 +133,7 @@ class AdminServiceServicer:
 
     def UpdateWeights(self, request, context):
         """Swaps the weights on every worker, or on none, while the cluster keeps serving.
+        If a worker cannot load them, the update stops and the others return to the old ones.
         It works on a paused or released cluster too.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

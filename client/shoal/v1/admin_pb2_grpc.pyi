@@ -48,6 +48,7 @@ class AdminServiceStub:
     """Forgets cached prefixes and compiled grammars. Running requests go on."""
     UpdateWeights: _grpc.UnaryUnaryMultiCallable[_admin_pb2.UpdateWeightsRequest, _admin_pb2.ControlResponse]
     """Swaps the weights on every worker, or on none, while the cluster keeps serving.
+    If a worker cannot load them, the update stops and the others return to the old ones.
     It works on a paused or released cluster too.
     """
     Pause: _grpc.UnaryUnaryMultiCallable[_admin_pb2.PauseRequest, _admin_pb2.ControlResponse]
@@ -89,6 +90,7 @@ class AdminServiceAsyncStub(AdminServiceStub):
     """Forgets cached prefixes and compiled grammars. Running requests go on."""
     UpdateWeights: _aio.UnaryUnaryMultiCallable[_admin_pb2.UpdateWeightsRequest, _admin_pb2.ControlResponse]  # type: ignore[assignment]
     """Swaps the weights on every worker, or on none, while the cluster keeps serving.
+    If a worker cannot load them, the update stops and the others return to the old ones.
     It works on a paused or released cluster too.
     """
     Pause: _aio.UnaryUnaryMultiCallable[_admin_pb2.PauseRequest, _admin_pb2.ControlResponse]  # type: ignore[assignment]
@@ -145,6 +147,7 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_admin_pb2.ControlResponse, _abc.Awaitable[_admin_pb2.ControlResponse]]:
         """Swaps the weights on every worker, or on none, while the cluster keeps serving.
+        If a worker cannot load them, the update stops and the others return to the old ones.
         It works on a paused or released cluster too.
         """
 

@@ -38,6 +38,8 @@ class JoinRequest(_message.Message):
     MAX_RUNNING_FIELD_NUMBER: _builtins.int
     MAX_STEP_TOKENS_FIELD_NUMBER: _builtins.int
     DRAINED_FIELD_NUMBER: _builtins.int
+    WEIGHTS_FIELD_NUMBER: _builtins.int
+    MOST_STEP_TOKENS_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     lease: _builtins.str
     """Names this call. The worker obeys only streams and commands that quote it."""
@@ -58,6 +60,12 @@ class JoinRequest(_message.Message):
     """Its start-up limits."""
     max_step_tokens: _builtins.int
     drained: _builtins.bool
+    most_step_tokens: _builtins.int
+    """The most that max_step_tokens may be raised to. Unset: it has no limit."""
+    @_builtins.property
+    def weights(self) -> Global___Weights:
+        """Those that an earlier lease gave it, if it still has them."""
+
     def __init__(
         self,
         *,
@@ -75,14 +83,44 @@ class JoinRequest(_message.Message):
         max_running: _builtins.int = ...,
         max_step_tokens: _builtins.int = ...,
         drained: _builtins.bool = ...,
+        weights: Global___Weights | None = ...,
+        most_step_tokens: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_most_step_tokens", b"_most_step_tokens", "most_step_tokens", b"most_step_tokens", "weights", b"weights"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_most_step_tokens", b"_most_step_tokens", "checkpoint", b"checkpoint", "cluster_checkpoint", b"cluster_checkpoint", "context_length", b"context_length", "device", b"device", "drained", b"drained", "host", b"host", "hostname", b"hostname", "kv_capacity_tokens", b"kv_capacity_tokens", "lease", b"lease", "max_running", b"max_running", "max_step_tokens", b"max_step_tokens", "most_step_tokens", b"most_step_tokens", "port", b"port", "vocabulary", b"vocabulary", "weights", b"weights", "worker_id", b"worker_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__most_step_tokens: _TypeAlias = _typing.Literal["most_step_tokens"]  # noqa: Y015
+    _WhichOneofArgType__most_step_tokens: _TypeAlias = _typing.Literal["_most_step_tokens", b"_most_step_tokens"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__most_step_tokens) -> _WhichOneofReturnType__most_step_tokens | None: ...
+
+Global___JoinRequest: _TypeAlias = JoinRequest  # noqa: Y015
+
+@_typing.final
+class Weights(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SOURCE_FIELD_NUMBER: _builtins.int
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    source: _builtins.str
+    """Empty: the worker's --model."""
+    fingerprint: _builtins.str
+    version: _builtins.str
+    def __init__(
+        self,
+        *,
+        source: _builtins.str = ...,
+        fingerprint: _builtins.str = ...,
+        version: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "cluster_checkpoint", b"cluster_checkpoint", "context_length", b"context_length", "device", b"device", "drained", b"drained", "host", b"host", "hostname", b"hostname", "kv_capacity_tokens", b"kv_capacity_tokens", "lease", b"lease", "max_running", b"max_running", "max_step_tokens", b"max_step_tokens", "port", b"port", "vocabulary", b"vocabulary", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "source", b"source", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___JoinRequest: _TypeAlias = JoinRequest  # noqa: Y015
+Global___Weights: _TypeAlias = Weights  # noqa: Y015
 
 @_typing.final
 class JoinResponse(_message.Message):
@@ -130,12 +168,15 @@ class Order(_message.Message):
     CLOSE_FIELD_NUMBER: _builtins.int
     BATCH_END_FIELD_NUMBER: _builtins.int
     ACQUITTED_FIELD_NUMBER: _builtins.int
+    HEARTBEAT_FIELD_NUMBER: _builtins.int
     hello: _builtins.str
     """First on a stream: a tokenizer's vocabulary, or the worker's lease."""
     batch_end: _builtins.int
     """The number of the batch that the jobs before it formed."""
     acquitted: _builtins.int
     """This job, which ran alone, has made a token and may have company again."""
+    heartbeat: _builtins.bool
+    """From a tokenizer, every second while it has requests."""
     @_builtins.property
     def job(self) -> Global___Job: ...
     @_builtins.property
@@ -148,12 +189,13 @@ class Order(_message.Message):
         close: Global___Close | None = ...,
         batch_end: _builtins.int = ...,
         acquitted: _builtins.int = ...,
+        heartbeat: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["acquitted", b"acquitted", "batch_end", b"batch_end", "close", b"close", "hello", b"hello", "job", b"job", "kind", b"kind"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["acquitted", b"acquitted", "batch_end", b"batch_end", "close", b"close", "heartbeat", b"heartbeat", "hello", b"hello", "job", b"job", "kind", b"kind"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acquitted", b"acquitted", "batch_end", b"batch_end", "close", b"close", "hello", b"hello", "job", b"job", "kind", b"kind"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acquitted", b"acquitted", "batch_end", b"batch_end", "close", b"close", "heartbeat", b"heartbeat", "hello", b"hello", "job", b"job", "kind", b"kind"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["hello", "job", "close", "batch_end", "acquitted"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["hello", "job", "close", "batch_end", "acquitted", "heartbeat"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -183,6 +225,7 @@ class Job(_message.Message):
     LONGEST_OUTPUT_FIELD_NUMBER: _builtins.int
     TASK_FIELD_NUMBER: _builtins.int
     PAGES_FIELD_NUMBER: _builtins.int
+    WEIGHTS_FINGERPRINT_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     attempt: _builtins.int
     request_id: _builtins.str
@@ -209,6 +252,7 @@ class Job(_message.Message):
     """A Task. The scheduler passes it on unread."""
     pages: _builtins.bytes
     """The first 8 bytes of the hash of each full page of the prompt."""
+    weights_fingerprint: _builtins.str
     def __init__(
         self,
         *,
@@ -230,10 +274,11 @@ class Job(_message.Message):
         longest_output: _builtins.int = ...,
         task: _builtins.bytes = ...,
         pages: _builtins.bytes = ...,
+        weights_fingerprint: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "_seconds_left", b"_seconds_left", "max_tokens", b"max_tokens", "seconds_left", b"seconds_left"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "_seconds_left", b"_seconds_left", "age_seconds", b"age_seconds", "alone", b"alone", "attempt", b"attempt", "id", b"id", "longest_output", b"longest_output", "max_tokens", b"max_tokens", "origin", b"origin", "output_tokens", b"output_tokens", "pages", b"pages", "priority", b"priority", "prompt_tokens", b"prompt_tokens", "request_id", b"request_id", "resumed", b"resumed", "seconds_left", b"seconds_left", "sequences", b"sequences", "task", b"task", "traceparent", b"traceparent", "weights_version", b"weights_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "_seconds_left", b"_seconds_left", "age_seconds", b"age_seconds", "alone", b"alone", "attempt", b"attempt", "id", b"id", "longest_output", b"longest_output", "max_tokens", b"max_tokens", "origin", b"origin", "output_tokens", b"output_tokens", "pages", b"pages", "priority", b"priority", "prompt_tokens", b"prompt_tokens", "request_id", b"request_id", "resumed", b"resumed", "seconds_left", b"seconds_left", "sequences", b"sequences", "task", b"task", "traceparent", b"traceparent", "weights_fingerprint", b"weights_fingerprint", "weights_version", b"weights_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_tokens: _TypeAlias = _typing.Literal["max_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_tokens: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens"]  # noqa: Y015
@@ -370,16 +415,20 @@ class ReportFrame(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     ITEMS_FIELD_NUMBER: _builtins.int
+    STALLED_FIELD_NUMBER: _builtins.int
+    stalled: _builtins.bool
+    """It has to load weights before it can serve, and that is getting nowhere."""
     @_builtins.property
     def items(self) -> _containers.RepeatedCompositeFieldContainer[Global___Report]: ...
     def __init__(
         self,
         *,
         items: _abc.Iterable[Global___Report] | None = ...,
+        stalled: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["items", b"items"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["items", b"items", "stalled", b"stalled"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -625,8 +674,10 @@ class Outputs(_message.Message):
     WORKER_ID_FIELD_NUMBER: _builtins.int
     WEIGHTS_VERSION_FIELD_NUMBER: _builtins.int
     ITEMS_FIELD_NUMBER: _builtins.int
+    WEIGHTS_FINGERPRINT_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     weights_version: _builtins.str
+    weights_fingerprint: _builtins.str
     @_builtins.property
     def items(self) -> _containers.RepeatedCompositeFieldContainer[Global___Output]: ...
     def __init__(
@@ -635,10 +686,11 @@ class Outputs(_message.Message):
         worker_id: _builtins.str = ...,
         weights_version: _builtins.str = ...,
         items: _abc.Iterable[Global___Output] | None = ...,
+        weights_fingerprint: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["items", b"items", "weights_version", b"weights_version", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["items", b"items", "weights_fingerprint", b"weights_fingerprint", "weights_version", b"weights_version", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -818,14 +870,26 @@ class CommandResult(_message.Message):
     SUCCESS_FIELD_NUMBER: _builtins.int
     MESSAGE_FIELD_NUMBER: _builtins.int
     STATUS_FIELD_NUMBER: _builtins.int
-    FINGERPRINT_FIELD_NUMBER: _builtins.int
+    FOUND_FIELD_NUMBER: _builtins.int
+    UNAPPLIED_FIELD_NUMBER: _builtins.int
+    HELD_FIELD_NUMBER: _builtins.int
     success: _builtins.bool
     message: _builtins.str
-    fingerprint: _builtins.str
-    """Of check_weights."""
     @_builtins.property
     def status(self) -> _admin_pb2.WorkerStatus:
         """Of status."""
+
+    @_builtins.property
+    def found(self) -> Global___Weights:
+        """Of check_weights: what it found, under a source that keeps its meaning and without a version."""
+
+    @_builtins.property
+    def unapplied(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Of check_weights: what differs in the files that an update does not apply."""
+
+    @_builtins.property
+    def held(self) -> Global___Weights:
+        """The weights that it can serve with; empty if it has none. Unset: it did not answer."""
 
     def __init__(
         self,
@@ -833,11 +897,13 @@ class CommandResult(_message.Message):
         success: _builtins.bool = ...,
         message: _builtins.str = ...,
         status: _admin_pb2.WorkerStatus | None = ...,
-        fingerprint: _builtins.str = ...,
+        found: Global___Weights | None = ...,
+        unapplied: _abc.Iterable[_builtins.str] | None = ...,
+        held: Global___Weights | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["status", b"status"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["found", b"found", "held", b"held", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "message", b"message", "status", b"status", "success", b"success"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["found", b"found", "held", b"held", "message", b"message", "status", b"status", "success", b"success", "unapplied", b"unapplied"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -851,9 +917,7 @@ class Desired(_message.Message):
 
     SERIAL_FIELD_NUMBER: _builtins.int
     CHECKPOINT_FIELD_NUMBER: _builtins.int
-    WEIGHTS_SOURCE_FIELD_NUMBER: _builtins.int
-    WEIGHTS_FINGERPRINT_FIELD_NUMBER: _builtins.int
-    WEIGHTS_VERSION_FIELD_NUMBER: _builtins.int
+    WEIGHTS_FIELD_NUMBER: _builtins.int
     PAUSED_FIELD_NUMBER: _builtins.int
     RELEASED_FIELD_NUMBER: _builtins.int
     DRAINED_FIELD_NUMBER: _builtins.int
@@ -863,32 +927,28 @@ class Desired(_message.Message):
     """Grows within a lease, so that a late one cannot undo a newer."""
     checkpoint: _builtins.str
     """The fingerprint of the weights that the cluster started from."""
-    weights_source: _builtins.str
-    """Empty: the worker's --model."""
-    weights_fingerprint: _builtins.str
-    weights_version: _builtins.str
     paused: _builtins.bool
     released: _builtins.bool
     drained: _builtins.bool
     max_running: _builtins.int
     max_step_tokens: _builtins.int
+    @_builtins.property
+    def weights(self) -> Global___Weights: ...
     def __init__(
         self,
         *,
         serial: _builtins.int = ...,
         checkpoint: _builtins.str = ...,
-        weights_source: _builtins.str = ...,
-        weights_fingerprint: _builtins.str = ...,
-        weights_version: _builtins.str = ...,
+        weights: Global___Weights | None = ...,
         paused: _builtins.bool = ...,
         released: _builtins.bool = ...,
         drained: _builtins.bool = ...,
         max_running: _builtins.int = ...,
         max_step_tokens: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["weights", b"weights"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "drained", b"drained", "max_running", b"max_running", "max_step_tokens", b"max_step_tokens", "paused", b"paused", "released", b"released", "serial", b"serial", "weights_fingerprint", b"weights_fingerprint", "weights_source", b"weights_source", "weights_version", b"weights_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "drained", b"drained", "max_running", b"max_running", "max_step_tokens", b"max_step_tokens", "paused", b"paused", "released", b"released", "serial", b"serial", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -18,15 +18,15 @@ from shoal.scheduler.dispatcher import Dispatcher
 from shoal.scheduler.fanout import Queueing, Watching
 from shoal.scheduler.fleet import Fleet
 from shoal.scheduler.operations import Operations
+from shoal.scheduler.rollout import LOAD_SECONDS
+from shoal.scheduler.updates import Updates
 from shoal.v1 import admin_pb2 as pb
 from shoal.v1 import admin_pb2_grpc
 from shoal.v1.cluster_pb2 import Command, CommandResult
 
 Work = Callable[[Control], Awaitable[pb.ControlResponse]]
 
-CATCH_UP_SECONDS = 2.0
 QUICK_SECONDS = 30.0
-LOAD_SECONDS = 600.0
 MAX_TIMEOUT_SECONDS = 86_400
 MAX_PROFILE_STEPS = 10_000
 MAX_UNFINISHED = 2_000
@@ -54,7 +54,7 @@ class AdminService(admin_pb2_grpc.AdminServiceServicer):
         self._fleet, self._dispatcher, self._door = fleet, dispatcher, door
         self._changes = Queueing()
         self._statuses: Watching[CommandResult] = Watching()
-        self._catching_up: asyncio.Task[None] | None = None
+        self._updates = Updates(fleet, dispatcher, door.tracing, self._changes)
         self._operations = Operations()
 
     async def GetCluster(self, request: pb.GetClusterRequest, context: Context) -> pb.GetClusterResponse:
@@ -65,6 +65,7 @@ class AdminService(admin_pb2_grpc.AdminServiceServicer):
                 queued_requests=len(self._dispatcher.queue),
                 paused=self._fleet.desired.paused,
                 weights_version=self._fleet.desired.weights.version,
+                weights_fingerprint=self._fleet.desired.weights.fingerprint,
                 batching=self._batching(),
             )
 
@@ -84,21 +85,7 @@ class AdminService(admin_pb2_grpc.AdminServiceServicer):
                 )
             if len(request.version) > MAX_VERSION_LENGTH:
                 raise invalid(f"version is over {MAX_VERSION_LENGTH} characters")
-
-            async def update(control: Control) -> pb.ControlResponse:
-                response = await control.update_weights(request.source, request.version)
-                if self._catching_up is None or self._catching_up.done():
-                    self._catching_up = asyncio.create_task(self._catch_up(control))
-                return response
-
-            return await run(update)
-
-    async def _catch_up(self, control: Control) -> None:
-        """Swaps the workers that an update had to leave behind, once none is still failing at it."""
-        while self._fleet.behind():
-            await asyncio.sleep(CATCH_UP_SECONDS)
-            if not any(member.problem for member in self._fleet.members.values()):
-                await self._changes.enqueue(lambda: control.roll(self._fleet.behind(), wary=True))
+            return await run(lambda control: self._updates.begin(control, request.source, request.version))
 
     async def Pause(self, request: pb.PauseRequest, context: Context) -> pb.ControlResponse:
         async with self._call("Pause", context, request.options, _CHANGE) as run:
@@ -108,7 +95,7 @@ class AdminService(admin_pb2_grpc.AdminServiceServicer):
 
     async def Resume(self, request: pb.ResumeRequest, context: Context) -> pb.ControlResponse:
         async with self._call("Resume", context, request.options, _LOAD) as run:
-            return await run(Control.resume)
+            return await run(self._updates.resume)
 
     async def ReleaseMemory(self, request: pb.ReleaseMemoryRequest, context: Context) -> pb.ControlResponse:
         async with self._call("ReleaseMemory", context, request.options, _CHANGE) as run:

@@ -1,19 +1,16 @@
-"""What each admin call does to the cluster."""
+"""What each admin call does to the cluster. UpdateWeights is in `updates.py`."""
 
-import asyncio
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from opentelemetry.trace import Span
 
-from shoal.runtime.errors import Code, RequestError
+from shoal.runtime.errors import Code, RequestError, invalid
 from shoal.runtime.tracing import Tracing
-from shoal.scheduler.desired import Weights
 from shoal.scheduler.dispatcher import Dispatcher
 from shoal.scheduler.fanout import Results, Watching, ask_each, merge
-from shoal.scheduler.fleet import Fleet, default_version
+from shoal.scheduler.fleet import Fleet
 from shoal.scheduler.member import Member
 from shoal.v1 import admin_pb2
 from shoal.v1.admin_pb2 import ControlResponse
@@ -21,7 +18,7 @@ from shoal.v1.cluster_pb2 import Command, CommandResult
 
 STATUS_SECONDS = 2.0
 
-_KEPT = "; the change is kept for those that join"
+KEPT = "; the change is kept for those that join"
 _STATUS = Command(status=admin_pb2.GetClusterRequest())
 
 
@@ -36,7 +33,7 @@ class Control:
     timeout: float  # for each worker's answer
 
     async def broadcast(self, command: Command) -> ControlResponse:
-        return merge(await self._ask(command))
+        return merge(await self.ask(command))
 
     async def statuses(self, rounds: Watching[CommandResult]) -> list[admin_pb2.WorkerStatus]:
         """Callers share each worker's answer, and each waits for it only as long as it has."""
@@ -60,59 +57,6 @@ class Control:
                 statuses.append(status)
         return statuses
 
-    async def update_weights(self, source: str, version: str) -> ControlResponse:
-        checks = await self._ask(Command(check_weights=source))
-        fingerprints = {result.fingerprint for result in checks.values() if result.success}
-        if len(fingerprints) != 1 or not all(result.success for result in checks.values()):
-            for result in checks.values():
-                if result.success and len(fingerprints) > 1:
-                    result.success = False
-                    result.message += f", but the workers see different files at {source}"
-                result.message += "; nothing changed"
-            return merge(checks, " to check the weights; nothing changed")
-
-        fingerprint = fingerprints.pop()
-        weights = Weights(source, fingerprint, version or default_version(fingerprint))
-        self.fleet.save(replace(self.fleet.desired, weights=weights))
-        return merge(await self.roll(list(self.fleet.members.values())), _KEPT)
-
-    async def roll(self, waiting: list[Member], wary: bool = False) -> Results:
-        """Swaps one at a time. Once one has failed, no more are given up for files that have changed."""
-        weights = self.fleet.desired.weights
-        results: Results = {}
-        while waiting:  # Those with the least to finish go first, so that the new weights are soon in use.
-            waiting.remove(member := min(waiting, key=lambda each: (each.serving, len(each.lane.tickets))))
-            if wary and member.serving:
-                check = await self._ask(Command(check_weights=weights.source), [member])
-                if check[member.id].fingerprint != weights.fingerprint:
-                    message = (
-                        f"{member.id} serves {member.weights.version} until {weights.source} is as it was"
-                    )
-                    results[member.id] = CommandResult(message=message)
-                    continue
-            results |= await self._swap(member, weights)
-            wary |= not all(result.success for result in results.values())
-        return results
-
-    async def _swap(self, member: Member, weights: Weights) -> Results:
-        member.updating = True
-        try:
-            if member.weights != weights:
-                if not self.fleet.desired.paused:
-                    with suppress(TimeoutError):
-                        await asyncio.wait_for(member.lane.empty.wait(), self.timeout)
-                self.dispatcher.recall(member)
-            if self.fleet.members.get(member.id) is not member:
-                lost = CommandResult(
-                    message=f"{member.id} was lost; if it comes back, it gets the new weights"
-                )
-                return {} if member.leaving else {member.id: lost}
-            member.weights = weights
-            return await self._converge([member])
-        finally:
-            member.updating = False
-            self.dispatcher.dispatch()
-
     async def pause(self, mode: admin_pb2.PauseMode.ValueType) -> ControlResponse:
         self.fleet.save(replace(self.fleet.desired, paused=True))
         for member in self.fleet.members.values():
@@ -120,11 +64,11 @@ class Control:
                 self.dispatcher.recall(member)
             elif mode == admin_pb2.PAUSE_MODE_ABORT:
                 self.dispatcher.abort(list(member.lane.tickets.values()))
-        return merge(await self._converge(), _KEPT)
+        return merge(await self.converge(), KEPT)
 
     async def resume(self) -> ControlResponse:
         self.fleet.save(replace(self.fleet.desired, paused=False, released=False))
-        return merge(await self._converge(), _KEPT)
+        return merge(await self.converge(), KEPT)
 
     async def release_memory(self) -> ControlResponse:
         if not self.fleet.desired.paused:
@@ -134,12 +78,19 @@ class Control:
         self.fleet.save(replace(self.fleet.desired, released=True))
         for member in self.fleet.members.values():
             self.dispatcher.recall(member)
-        return merge(await self._converge(), _KEPT)
+        return merge(await self.converge(), KEPT)
 
     async def configure(self, limits: Mapping[str, float], reset: bool) -> ControlResponse:
+        asked = limits.get("max_step_tokens", 0)
+        for member in self.fleet.members.values():
+            if member.identity.HasField("most_step_tokens") and asked > member.identity.most_step_tokens:
+                raise invalid(
+                    f"batching.max_step_tokens ({asked:,}) is over the {member.identity.most_step_tokens:,}"
+                    f" that {member.id} set memory aside for; restart it with a higher --max-step-tokens"
+                )
         kept = {} if reset else self.fleet.desired.limits
         self.fleet.save(replace(self.fleet.desired, limits={**kept, **limits}))
-        return merge(await self._converge(), _KEPT)
+        return merge(await self.converge(), KEPT)
 
     async def drain(self, worker_ids: Iterable[str], undo: bool) -> ControlResponse:
         members = self.fleet.named(worker_ids)
@@ -147,7 +98,7 @@ class Control:
             member.drained = not undo
             if not undo:
                 self.dispatcher.recall(member)
-        return merge(await self._converge(members))
+        return merge(await self.converge(members))
 
     async def abort_requests(self, id_prefix: str) -> ControlResponse:
         tickets = [
@@ -155,7 +106,7 @@ class Control:
         ]
         counts = Counter(ticket.worker_id for ticket in tickets)
         self.dispatcher.abort(tickets)
-        results = await self._ask(_STATUS)
+        results = await self.ask(_STATUS)
         for worker_id, result in results.items():
             if result.success:
                 result.message = (
@@ -165,7 +116,7 @@ class Control:
         response.success |= not results
         return response
 
-    async def _ask(self, command: Command, members: Iterable[Member] | None = None) -> Results:
+    async def ask(self, command: Command, members: Iterable[Member] | None = None) -> Results:
         async def question(member: Member, traceparent: str) -> CommandResult:
             own = Command(traceparent=traceparent)
             own.MergeFrom(command)
@@ -174,7 +125,7 @@ class Control:
         chosen = self.fleet.members.values() if members is None else members
         return await ask_each(chosen, question, self.timeout, self.tracing, self.span)
 
-    async def _converge(self, members: Iterable[Member] | None = None) -> Results:
+    async def converge(self, members: Iterable[Member] | None = None) -> Results:
         async def question(member: Member, traceparent: str) -> CommandResult:
             if self.fleet.members.get(member.id) is not member:
                 return CommandResult(message=f"{member.id} left before it answered")

@@ -5,10 +5,13 @@ import json
 import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
+from enum import StrEnum
 from pathlib import Path
 from typing import Any, TypeVar
 
 from shoal.runtime.errors import SetupError
+from shoal.runtime.fingerprints import short
+from shoal.v1 import cluster_pb2
 
 T = TypeVar("T")
 
@@ -31,6 +34,31 @@ class Weights:
     fingerprint: str = ""
     version: str = ""
 
+    @classmethod
+    def of(cls, message: cluster_pb2.Weights) -> "Weights | None":
+        return cls(message.source, message.fingerprint, message.version) if message.fingerprint else None
+
+    def message(self) -> cluster_pb2.Weights:
+        return cluster_pb2.Weights(**asdict(self))
+
+    def __str__(self) -> str:
+        contents = short(self.fingerprint)
+        return contents if self.version == contents else f"{self.version} ({contents})"
+
+
+class Stage(StrEnum):
+    ROLLING = "rolling"  # Workers are swapping to the new weights.
+    RETURNING = "returning"  # One could not, and those that did are swapping back.
+    STOPPED = "stopped"  # They could not all return, so each keeps what it has until the next update.
+
+
+@dataclass(frozen=True)
+class Update:
+    """An update that has not left every worker with the same weights. A restarted scheduler goes on."""
+
+    stage: Stage
+    away_from: Weights  # the old weights while rolling, and the new ones while returning
+
 
 @dataclass(frozen=True)
 class DesiredState:
@@ -39,6 +67,7 @@ class DesiredState:
     paused: bool = False
     released: bool = False
     limits: Mapping[str, float] = field(default_factory=dict)  # only those that Configure has set
+    update: Update | None = None
 
 
 def check_limits(limits: Mapping[str, float]) -> None:
@@ -72,7 +101,12 @@ class StateFile:
 
     def read(self) -> DesiredState:
         try:
-            return self._parse(json.loads(self.path.read_bytes()))
+            saved = json.loads(self.path.read_bytes())
+            if (version := _typed(saved, "format", int)) != FORMAT:
+                raise SetupError(
+                    f"{self.path} has format {version}, and this release reads only format {FORMAT}"
+                )
+            return from_json(saved)
         except FileNotFoundError:
             return DesiredState()
         except OSError as error:
@@ -88,7 +122,7 @@ class StateFile:
         temporary = self.path.with_suffix(".new")
         try:
             with temporary.open("w") as file:
-                json.dump({"format": FORMAT, **asdict(state)}, file, indent=2)
+                json.dump(to_json(state), file, indent=2)
                 file.flush()
                 os.fsync(file.fileno())
             temporary.replace(self.path)
@@ -100,21 +134,32 @@ class StateFile:
         except OSError as error:
             raise SetupError(f"cannot write {self.path}: {error.strerror}") from None
 
-    def _parse(self, saved: Any) -> DesiredState:
-        if (version := _typed(saved, "format", int)) != FORMAT:
-            raise SetupError(f"{self.path} has format {version}, and this release reads only format {FORMAT}")
-        weights, limits = _typed(saved, "weights", dict), _typed(saved, "limits", dict)
-        check_limits(limits)
-        state = DesiredState(
-            checkpoint=_typed(saved, "checkpoint", str),
-            weights=Weights(*(_typed(weights, name, str) for name in ("source", "fingerprint", "version"))),
-            paused=_typed(saved, "paused", bool),
-            released=_typed(saved, "released", bool),
-            limits=limits,
-        )
-        if state.released and not state.paused:
-            raise ValueError("it is released but not paused")
-        return state
+
+def to_json(state: DesiredState) -> dict[str, Any]:
+    return {"format": FORMAT} | {name: value for name, value in asdict(state).items() if value is not None}
+
+
+def from_json(saved: Any) -> DesiredState:
+    check_limits(limits := _typed(saved, "limits", dict))
+    update = None
+    if "update" in saved:
+        update = Update(Stage(_typed(saved["update"], "stage", str)), _weights(saved["update"], "away_from"))
+    state = DesiredState(
+        checkpoint=_typed(saved, "checkpoint", str),
+        weights=_weights(saved, "weights"),
+        paused=_typed(saved, "paused", bool),
+        released=_typed(saved, "released", bool),
+        limits=limits,
+        update=update,
+    )
+    if state.released and not state.paused:
+        raise ValueError("it is released but not paused")
+    return state
+
+
+def _weights(saved: Any, name: str) -> Weights:
+    weights = _typed(saved, name, dict)
+    return Weights(*(_typed(weights, key, str) for key in ("source", "fingerprint", "version")))
 
 
 def _typed(saved: Any, name: str, kind: type[T]) -> T:

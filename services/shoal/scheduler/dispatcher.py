@@ -14,7 +14,7 @@ from shoal.runtime.settings import SchedulerSettings
 from shoal.runtime.tracing import Tracing
 from shoal.scheduler.member import Member
 from shoal.scheduler.queue import Queue
-from shoal.scheduler.routing import choose, emptiest, takers
+from shoal.scheduler.routing import choose, emptiest, holders, takers, takers_among_holders
 from shoal.scheduler.ticket import Origin, Ticket
 from shoal.v1.cluster_pb2 import Capacity, Close, Job, Notice, Order, Report, Returned
 
@@ -27,6 +27,7 @@ class Dispatcher:
         self.tickets: dict[int, Ticket] = {}  # queued, at a worker, or returned
         self.queue = Queue()
         self.paused = False
+        self.displaced = 0  # requests that a full queue has dropped for ones of higher priority
         self._settings, self._tracing = settings, tracer
         self._by_request_id: dict[str, Ticket] = {}
         self._origins: dict[int, Origin] = {}
@@ -36,6 +37,7 @@ class Dispatcher:
         self._smallest = 0  # of the present workers' capacities
         self._unpaused_since: float | None = None
         self._give_up_timer: asyncio.TimerHandle | None = None
+        self._expecting: asyncio.TimerHandle | None = None
 
     def connect(self, vocabulary: str) -> Origin:
         origin = Origin(next(self._origin_numbers), vocabulary)
@@ -101,11 +103,28 @@ class Dispatcher:
             if origin := self._origins.get(delivery.origin):
                 origin.notices.put(Notice(outputs=delivery.outputs))
         member.lane.report(report)
-        if self.queue and any(takers(ticket, [member]) for ticket in self.queue.heads()):
+        if self.queue and any(self._takers(ticket, [member]) for ticket in self.queue.heads()):
             self.dispatch()
         if report.leaving and not member.leaving:
             member.leaving = True
             self.members_changed()
+
+    def report_stall(self, member: Member, stalled: bool) -> None:
+        """Requests wait for a slow load however long it takes, but one that stands still is no worker."""
+        if member.stalled != (stalled and not member.settled):
+            member.stalled = not member.stalled
+            self.members_changed()
+
+    def expect_workers(self, seconds: float) -> None:
+        """For that long, a stream waits for a worker with its weights to come back."""
+
+        def stop_expecting() -> None:
+            self._expecting = None
+            self.dispatch()
+
+        if self._expecting:
+            self._expecting.cancel()
+        self._expecting = asyncio.get_running_loop().call_later(seconds, stop_expecting)
 
     def members_changed(self) -> None:
         present = [member for member in self.members.values() if member.present]
@@ -164,11 +183,21 @@ class Dispatcher:
             return True
         if ticket.alone and (cleared := emptiest(ticket, members)):
             self.recall(cleared)  # It needs the worker only until its first token.
-        if not (able := takers(ticket, members)):
+        if not (able := self._takers(ticket, members)):
             return False
         self.queue.discard(ticket)
         choose(ticket, able).lane.add(ticket)
         return True
+
+    def _takers(self, ticket: Ticket, candidates: list[Member]) -> list[Member]:
+        """A stream keeps its weights while any worker has them, unless it is suspected of killing workers."""
+        if ticket.weights and not ticket.alone:
+            same = holders(ticket, everyone := self.members.values())
+            if not same and self._expecting:
+                return []
+            if same and any(each.updating or (each.serving and each not in same) for each in everyone):
+                return takers_among_holders(ticket, [each for each in same if each in candidates])
+        return takers(ticket, candidates)
 
     def _give_up(self) -> None:
         """Fails the requests that have waited long enough for a worker, and sets a timer for the next."""
@@ -178,7 +207,11 @@ class Dispatcher:
                 self._give_up_timer = asyncio.get_running_loop().call_later(left, self._give_up)
                 return
             which = f"that can hold {ticket.length:,} tokens " if self._capacity else ""
-            why = "".join(f"; {each.id}: {each.problem}" for each in self.members.values() if each.problem)
+            why = "".join(
+                f"; {each.id}: {each.problem or 'its load of weights is getting nowhere'}"
+                for each in self.members.values()
+                if each.problem or each.stalled
+            )
             message = f"no worker {which}was available for {wait:g} s (--worker-wait){why}"
             self._fail(ticket, RequestError(Code.UNAVAILABLE, message, reason="NO_WORKER"))
 
@@ -203,17 +236,37 @@ class Dispatcher:
             return RequestError(Code.ALREADY_EXISTS, f"request_id {request_id!r} is still running")
         if self._is_full(ticket):
             self.dispatch()  # Its frame may have brought others that need not wait.
-        if self._is_full(ticket):
-            message = (
-                f"the queue is full, with {len(self.queue):,} requests of {self.queue.tokens:,} tokens"
-                " (--max-queue, --max-queue-tokens)"
-            )
-            return RequestError(Code.RESOURCE_EXHAUSTED, message, "QUEUE_FULL", RETRY_AFTER_SECONDS)
+        if self._is_full(ticket) and not self._make_room(ticket):
+            return self._queue_full()
         return None
 
-    def _is_full(self, ticket: Ticket) -> bool:
-        too_long = self.queue.tokens + ticket.tokens > self._settings.max_queue_tokens
-        return len(self.queue) >= (1 if too_long else self._settings.max_queue)
+    def _is_full(self, ticket: Ticket, less_requests: int = 0, less_tokens: int = 0) -> bool:
+        too_long = self.queue.tokens - less_tokens + ticket.tokens > self._settings.max_queue_tokens
+        return len(self.queue) - less_requests >= (1 if too_long else self._settings.max_queue)
+
+    def _make_room(self, ticket: Ticket) -> bool:
+        """Drops requests of lower priority from the back of the queue, but only if that is enough."""
+        losers, tokens = [], 0
+        for each in self.queue.displaceable:
+            if each.priority >= ticket.priority or each.rank <= ticket.rank:
+                break
+            losers.append(each)
+            tokens += each.tokens
+            if not self._is_full(ticket, len(losers), tokens):
+                error = self._queue_full(", and a request of higher priority took this one's place")
+                self.displaced += len(losers)
+                for loser in losers:
+                    loser.span.add_event("displaced")
+                    self._fail(loser, error)
+                return True
+        return False
+
+    def _queue_full(self, consequence: str = "") -> RequestError:
+        message = (
+            f"the queue is full, with {len(self.queue):,} requests of {self.queue.tokens:,} tokens"
+            f" (--max-queue, --max-queue-tokens){consequence}"
+        )
+        return RequestError(Code.RESOURCE_EXHAUSTED, message, "QUEUE_FULL", RETRY_AFTER_SECONDS)
 
     def _fail(self, ticket: Ticket, error: RequestError) -> None:
         ticket.origin.notices.put(Notice(failure=failure_of(ticket.id, error)))

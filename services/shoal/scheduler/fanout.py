@@ -48,6 +48,11 @@ class Queueing:
         task.add_done_callback(self._waiting.discard)
         return task
 
+    async def in_turn(self, work: Callable[[], Awaitable[T]]) -> T:
+        """For the scheduler's own work, which the bound on callers must not refuse."""
+        async with self._turn:
+            return await work()
+
     async def wait(self, task: asyncio.Task[T]) -> T:
         """A caller that hangs up takes its call out of the queue, but does not stop one that has begun."""
         try:

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from shoal.runtime.batcher import Limits, Record
 from shoal.runtime.errors import Code, RequestError, SetupError
+from shoal.runtime.fingerprints import is_known_as, short
 from shoal.runtime.settings import SchedulerSettings
 from shoal.runtime.tracing import Tracing
 from shoal.scheduler.desired import DesiredState, StateFile, Weights
@@ -18,12 +19,8 @@ from shoal.v1.cluster_pb2 import CommandResult, Desired, JoinRequest
 
 log = logging.getLogger(__name__)
 
-# A cluster counts as empty only when its own workers have had this long to come back.
+# How long workers get to come back, after the scheduler has started or has lost sight of them.
 REJOIN_SECONDS = 5.0
-
-
-def default_version(fingerprint: str) -> str:
-    return fingerprint[:12]
 
 
 class Fleet:
@@ -38,13 +35,17 @@ class Fleet:
         self._settings, self._file, self._dispatcher, self._tracing = settings, file, dispatcher, tracer
         self._on_death = on_death
         self.on_batch: Callable[[Record], None] | None = None
+        self.on_join: Callable[[], None] = lambda: None
         self.members = dispatcher.members
         self.closing = False
         self.desired = file.read()
         dispatcher.paused = self.desired.paused
         self._kept_until = time.monotonic() + REJOIN_SECONDS * bool(self.desired.checkpoint)
+        self._missing_until = self._kept_until
+        if self.desired.update:
+            dispatcher.expect_workers(REJOIN_SECONDS)
         if self.desired.weights.source:
-            log.info("%s names the weights %s", file.path, self.desired.weights.version)
+            log.info("%s names the weights %s", file.path, self.desired.weights)
         if self.desired.paused:
             log.warning("the cluster is paused, as %s says; `shoal admin resume` ends that", file.path)
 
@@ -54,25 +55,47 @@ class Fleet:
         self.desired = desired
         self._dispatcher.paused = desired.paused
 
+    def record(self, desired: DesiredState) -> None:
+        """For a later stage of a change that was saved. The fleet must reach it even if the disk refuses."""
+        try:
+            self.save(desired)
+        except SetupError as error:
+            log.error("%s; after a restart, the scheduler would repeat a stage of this update", error)
+            self.desired = desired
+
+    async def wait_for_the_missing(self) -> None:
+        """Returns when workers that were only cut off, or that outlived the last scheduler, would be back."""
+        if (seconds := self._missing_until - time.monotonic()) > 0:
+            await asyncio.sleep(seconds)
+
     def admit(self, identity: JoinRequest, address: str, ask: Ask) -> Member:
         if identity.worker_id in self.members:
             raise SetupError(f"another worker has the --worker-id {identity.worker_id}")
         self._check_model(identity)
         lane = Lane(identity.worker_id, self._batch_limits(identity), self._tracing, self._on_death)
         lane.batcher.on_batch = self.on_batch
-        member = Member(identity, address, lane, ask, self._dispatcher.members_changed)
-        member.weights = self.desired.weights
+        member = Member(identity, address, lane, ask, self._answered)
+        member.weights = self._weights_for(member)
+        asked = self.desired.limits.get("max_step_tokens", 0)
+        if asked > (limit := self.worker_limit("max_step_tokens", identity)):
+            log.warning("%s has memory for a max_step_tokens of %d, not %d", member.id, limit, asked)
         self.members[member.id] = member
         self.converge(member)
         self._dispatcher.members_changed()
         log.info("%s joined from %s; workers: %d", member.id, address, len(self.members))
+        self.on_join()
         return member
 
     def remove(self, member: Member) -> None:
         self._dispatcher.recall(member, lost=not self.closing)
         del self.members[member.id]
-        if self.desired.weights.source or self._dispatcher.tickets:  # A stranger could spoil these.
+        # A worker of another model that took over the empty cluster would drop its weights and requests.
+        if self.desired.weights.source or self._dispatcher.tickets:
             self._kept_until = time.monotonic() + REJOIN_SECONDS
+        if not member.leaving:
+            self._missing_until = time.monotonic() + REJOIN_SECONDS
+        if self.desired.update and not self.members:
+            self._dispatcher.expect_workers(REJOIN_SECONDS)
         member.close()
         member.lane.batcher.close()
         self._dispatcher.members_changed()
@@ -86,9 +109,7 @@ class Fleet:
             member.lane.batcher.limits = limits
         desired = Desired(
             checkpoint=self.desired.checkpoint,
-            weights_source=member.weights.source,
-            weights_fingerprint=member.weights.fingerprint,
-            weights_version=member.weights.version,
+            weights=member.weights.message(),
             paused=self.desired.paused,
             released=self.desired.released,
             drained=member.drained,
@@ -96,9 +117,6 @@ class Fleet:
             max_step_tokens=self.worker_limit("max_step_tokens", member.identity),
         )
         return member.become(desired, traceparent)
-
-    def behind(self) -> list[Member]:
-        return [member for member in self.members.values() if member.weights != self.desired.weights]
 
     def named(self, worker_ids: Iterable[str]) -> list[Member]:
         if unknown := sorted(set(worker_ids) - self.members.keys()):
@@ -112,7 +130,35 @@ class Fleet:
         return self.desired.limits.get(name, getattr(self._settings, name))
 
     def worker_limit(self, name: str, identity: JoinRequest) -> int:
-        return int(self.desired.limits.get(name, getattr(identity, name)))
+        limit = int(self.desired.limits.get(name, getattr(identity, name)))
+        if name == "max_step_tokens" and identity.HasField("most_step_tokens"):
+            return min(limit, identity.most_step_tokens)
+        return limit
+
+    def _weights_for(self, newcomer: Member) -> Weights:
+        """Until an update has ended well, only the update takes working weights from a worker."""
+        desired, held = self.desired, newcomer.held
+        if held and desired.update and newcomer.identity.cluster_checkpoint == desired.checkpoint:
+            return held
+        if held and held != desired.weights:
+            why = "names no update, so it goes back to" if not desired.weights.source else "names"
+            log.warning(
+                "%s has the weights %s, but %s %s %s",
+                newcomer.id,
+                held,
+                self._file.path,
+                why,
+                desired.weights,
+            )
+        return desired.weights
+
+    def _answered(self, member: Member) -> None:
+        """In an update, a worker that fails to swap goes on with what it has, rather than trying again."""
+        fallback = member.held or self.desired.weights
+        if member.problem and self.desired.update and member.weights != fallback:
+            member.weights = fallback
+            self.converge(member)
+        self._dispatcher.members_changed()
 
     def _batch_limits(self, identity: JoinRequest) -> Limits:
         return Limits(
@@ -126,18 +172,18 @@ class Fleet:
     def _check_model(self, identity: JoinRequest) -> None:
         """A worker belongs if it started from the cluster's checkpoint, or from its current weights."""
         desired = self.desired
-        belongs = desired.checkpoint in {identity.checkpoint, identity.cluster_checkpoint} - {""}
-        if not belongs and identity.checkpoint != desired.weights.fingerprint:
+        known = [desired.checkpoint, desired.weights.fingerprint]
+        known += [desired.update.away_from.fingerprint] if desired.update else []
+        was_member = desired.checkpoint and identity.cluster_checkpoint == desired.checkpoint
+        if not (was_member or any(is_known_as(identity.checkpoint, each) for each in known)):
             if self.members or time.monotonic() < self._kept_until:
                 raise SetupError(
-                    f"this worker's checkpoint ({default_version(identity.checkpoint)}) is not the one that"
-                    f" the others started from ({default_version(desired.checkpoint)}); check --model"
+                    f"this worker's checkpoint ({short(identity.checkpoint)}) is not the one that the others"
+                    f" started from ({short(desired.checkpoint)}); check --model and --revision"
                 )
             if desired.weights.source:
-                log.warning(
-                    "the weights %s lapse, as the workers have a new --model", desired.weights.version
-                )
-            weights = Weights("", identity.checkpoint, default_version(identity.checkpoint))
-            self.save(replace(desired, checkpoint=identity.checkpoint, weights=weights))
+                log.warning("the weights %s lapse, as the workers have a new --model", desired.weights)
+            weights = Weights("", identity.checkpoint, short(identity.checkpoint))
+            self.save(replace(desired, checkpoint=identity.checkpoint, weights=weights, update=None))
         if any(member.identity.vocabulary != identity.vocabulary for member in self.members.values()):
             raise SetupError("this worker's vocabulary is not the others'; check --model")

@@ -21,28 +21,36 @@ LONGEST_RETRY_DELAY = 10.0
 
 class Member:
     def __init__(
-        self, identity: JoinRequest, address: str, lane: Lane, ask: Ask, on_change: Callable[[], None]
+        self,
+        identity: JoinRequest,
+        address: str,
+        lane: Lane,
+        ask: Ask,
+        on_answer: Callable[["Member"], None],
     ) -> None:
         self.identity, self.address, self.lane, self.ask = identity, address, lane, ask
         self.id = identity.worker_id
         self.capacity = min(identity.context_length, identity.kv_capacity_tokens)  # for one sequence
         self.max_running = identity.max_running
         self.weights = Weights()  # those that it should have, which in an update lag the cluster's
+        self.held = Weights.of(identity.weights)  # those that it can serve with, as it last said
         self.history = 0.0  # a fading count of the requests routed to it
         self.drained = identity.drained
         self.leaving = False
-        self.updating = False
+        self.updating = False  # it takes no new request, as its weights are about to be swapped
+        self.stalled = False  # its load of weights is getting nowhere
         self.settled = False  # it has confirmed all that was asked of it
         self.problem = ""  # why its last try at that failed
         self.confirmed: Desired | None = None
-        self._on_change = on_change
+        self._on_answer = on_answer
         self._serials = itertools.count(1)
         self._converging: asyncio.Task[None] | None = None
 
     @property
     def present(self) -> bool:
-        """It takes requests, or soon will."""
-        return not (self.drained or self.leaving or self.problem)
+        """It takes requests, or soon will. A newcomer's first load may yet kill it, as often as it joins."""
+        has_worked = bool(self.confirmed or self.held)
+        return has_worked and not (self.drained or self.leaving or self.problem or self.stalled)
 
     @property
     def serving(self) -> bool:
@@ -54,7 +62,7 @@ class Member:
             return admin_pb2.WORKER_STATE_DRAINING
         if self.confirmed is None:
             return admin_pb2.WORKER_STATE_STARTING
-        if self.updating or self.problem or self.confirmed.weights_fingerprint != self.weights.fingerprint:
+        if self.updating or self.problem or self.confirmed.weights.fingerprint != self.weights.fingerprint:
             return admin_pb2.WORKER_STATE_UPDATING
         if self.drained:
             return (
@@ -90,13 +98,15 @@ class Member:
         while True:
             result = await self.ask(Command(become=desired, traceparent=traceparent), LONGEST_CHANGE)
             if not result.success and result.message != self.problem:
-                log.error("%s serves nothing until this is put right: %s", self.id, result.message)
+                log.error("%s cannot serve with the weights %s: %s", self.id, self.weights, result.message)
+            if result.HasField("held"):
+                self.held = Weights.of(result.held)
             self.settled, self.problem = result.success, "" if result.success else result.message
             if result.success:
-                self.confirmed = desired
+                self.confirmed, self.stalled = desired, False
             if not first.done():
                 first.set_result(result)
-            self._on_change()
+            self._on_answer(self)
             if result.success:
                 return
             await asyncio.sleep(delay)

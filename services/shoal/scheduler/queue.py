@@ -38,6 +38,14 @@ class Line:
             heapq.heappop(self._heap)
         return None
 
+    def __iter__(self) -> Iterator[Ticket]:
+        """In order, at little cost for those that are not reached."""
+        if self.first():
+            heap = self._heap.copy()
+            while heap:
+                if ticket := self._tickets.get(heapq.heappop(heap)[2]):
+                    yield ticket
+
 
 class Queue:
     """A request that only some workers can hold, or none, waits apart, so that it blocks no other."""
@@ -48,6 +56,7 @@ class Queue:
         self.urgent = Line(lambda ticket: -ticket.priority)  # the same tickets, without their ageing
         self.large = Line(lambda ticket: ticket.rank)
         self.stranded: dict[Ticket, float] = {}  # since when no worker could hold it, the longest first
+        self.displaceable = Line(lambda ticket: -ticket.rank)  # those without output, from the back
         self._all: dict[Ticket, None] = {}
 
     def __len__(self) -> int:
@@ -63,6 +72,8 @@ class Queue:
         self.discard(ticket)
         self._all[ticket] = None
         self.tokens += ticket.tokens
+        if not ticket.has_output:
+            self.displaceable.add(ticket)
         if stranded:
             self.stranded[ticket] = time.monotonic()
         else:
@@ -74,7 +85,7 @@ class Queue:
             del self._all[ticket]
             self.tokens -= ticket.tokens
             self.stranded.pop(ticket, None)
-            for line in (self.main, self.urgent, self.large):
+            for line in (self.main, self.urgent, self.large, self.displaceable):
                 line.discard(ticket)
 
     def heads(self) -> set[Ticket]:

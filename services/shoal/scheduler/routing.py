@@ -17,17 +17,30 @@ HISTORY_PER_WORKER = 25  # requests
 
 
 def takers(ticket: Ticket, members: Iterable[Member]) -> list[Member]:
-    """Those that it may go to now. If there are none, it waits."""
+    """Those that it may go to now, whatever their weights. If there are none, it waits."""
     able = [member for member in members if member.serving and member.capacity >= ticket.length]
-    if (version := ticket.job.weights_version) and not ticket.alone:
-        same = [member for member in able if member.weights.version == version]
-        if 0 < len(same) < len(able):
-            # It waits its turn there rather than here, where it would hold up those that can go anywhere.
-            return [member for member in same if _is_open(member, ticket)]
     with_room = [member for member in able if member.lane.has_room(ticket) and _is_open(member, ticket)]
     return with_room or [
         member for member in able if _would_preempt(member, ticket) and _is_open(member, ticket)
     ]
+
+
+def holders(ticket: Ticket, members: Iterable[Member]) -> list[Member]:
+    """Those that have the weights which made its last token, even if they take no new request."""
+    return [
+        member
+        for member in members
+        if ticket.weights in (member.weights.version, member.weights.fingerprint)
+        and (member.settled or member.held == member.weights)
+        and member.present
+        and member.capacity >= ticket.length
+    ]
+
+
+def takers_among_holders(ticket: Ticket, members: list[Member]) -> list[Member]:
+    """It waits its turn at one of these, since in the queue it would hold up those that can go anywhere."""
+    open_now = [member for member in members if member.settled and _is_open(member, ticket)]
+    return [member for member in open_now if not member.updating] or open_now
 
 
 def choose(ticket: Ticket, members: list[Member]) -> Member:

@@ -17,6 +17,7 @@ from shoal.scheduler.dispatcher import Dispatcher
 from shoal.scheduler.fanout import silence
 from shoal.scheduler.fleet import Fleet
 from shoal.scheduler.member import Member
+from shoal.scheduler.ticket import Origin
 from shoal.v1 import admin_pb2, cluster_pb2_grpc, inference_pb2
 from shoal.v1 import cluster_pb2 as pb
 
@@ -35,29 +36,53 @@ class SchedulerService(cluster_pb2_grpc.SchedulerServiceServicer):
 
     async def Exchange(self, frames: AsyncIterator[pb.OrderFrame], context: Context) -> None:  # type: ignore[override]
         await self._door.admit(context)
-        dispatcher, frame = self._dispatcher, await anext(frames, None)
-        if frame is None:
+        if (first := await anext(frames, None)) is None:
             return
         await context.write(pb.NoticeFrame())
-        origin = dispatcher.connect(frame.items[0].hello)
-        pump = asyncio.create_task(
-            origin.notices.pump(lambda items: context.write(pb.NoticeFrame(items=items)))
+        origin = self._dispatcher.connect(first.items[0].hello)
+        pump, reading, silent = (
+            asyncio.create_task(
+                origin.notices.pump(lambda items: context.write(pb.NoticeFrame(items=items)))
+            ),
+            asyncio.create_task(self._read_orders(origin, first, frames)),
+            asyncio.create_task(self._until_silent(origin)),
         )
         try:
-            while frame is not None:
-                for order in frame.items:
-                    if order.HasField("job"):
-                        # A copy, as a part would keep its whole frame alive.
-                        dispatcher.submit(pb.Job.FromString(order.job.SerializeToString()), origin)
-                    elif order.HasField("close"):
-                        dispatcher.close(order.close)
-                    elif order.HasField("acquitted"):
-                        dispatcher.acquit(order.acquitted)
-                dispatcher.dispatch()
-                frame = await anext(frames, None)
+            await asyncio.wait([reading, silent], return_when=asyncio.FIRST_COMPLETED)
+            if reading.done():
+                reading.result()
+                return
         finally:
-            pump.cancel()
-            dispatcher.disconnect(origin)
+            for task in (pump, reading, silent):
+                task.cancel()
+            self._dispatcher.disconnect(origin)
+        message = f"holds requests and has been silent for {MISSED_HEARTBEATS} s"
+        log.warning("the tokenizer at %s %s; they are cancelled", unquote(context.peer()), message)
+        await context.abort(grpc.StatusCode.UNAVAILABLE, f"this tokenizer {message}")
+
+    async def _read_orders(
+        self, origin: Origin, frame: pb.OrderFrame | None, frames: AsyncIterator[pb.OrderFrame]
+    ) -> None:
+        dispatcher = self._dispatcher
+        while frame is not None:
+            origin.silent_beats = 0
+            for order in frame.items:
+                if order.HasField("job"):
+                    # A copy, as a part would keep its whole frame alive.
+                    dispatcher.submit(pb.Job.FromString(order.job.SerializeToString()), origin)
+                elif order.HasField("close"):
+                    dispatcher.close(order.close)
+                elif order.HasField("acquitted"):
+                    dispatcher.acquit(order.acquitted)
+            dispatcher.dispatch()
+            frame = await anext(frames, None)
+
+    async def _until_silent(self, origin: Origin) -> None:
+        """gRPC answers pings by itself, even for a tokenizer whose interpreter hangs."""
+        tickets = self._dispatcher.tickets.values()
+        while origin.silent_beats < MISSED_HEARTBEATS or not any(each.origin is origin for each in tickets):
+            origin.silent_beats += 1
+            await asyncio.sleep(HEARTBEAT_SECONDS)
 
     async def Abort(
         self, request: inference_pb2.AbortRequest, context: Context
@@ -112,6 +137,7 @@ class SchedulerService(cluster_pb2_grpc.SchedulerServiceServicer):
             async for frame in call:
                 for report in frame.items:
                     self._dispatcher.report(member, report)
+                self._dispatcher.report_stall(member, frame.stalled)
                 if member.leaving and len(tasks) == 2:
                     tasks.append(asyncio.create_task(let_go()))
         except grpc.aio.AioRpcError as error:

@@ -9,7 +9,7 @@ import grpc
 
 from shoal.runtime.errors import Code, RequestError
 from shoal.runtime.failures import error_of
-from shoal.runtime.outbox import Outbox
+from shoal.runtime.outbox import HEARTBEAT_SECONDS, Outbox
 from shoal.runtime.reconnect import Key, stay_connected
 from shoal.runtime.settings import TokenizerSettings
 from shoal.tokenizer.generation import Generation
@@ -92,6 +92,7 @@ class Link:
         orders: Outbox[pb.Order] = Outbox()
         orders.put(pb.Order(hello=self._vocabulary))
         pump = asyncio.create_task(orders.pump(lambda items: call.write(pb.OrderFrame(items=items))))
+        beating = asyncio.create_task(self._beat(orders))
         try:
             async for frame in call:
                 if not self._orders:  # The first frame says that the scheduler is there.
@@ -102,9 +103,17 @@ class Link:
                     self._take(notice)
         finally:
             pump.cancel()
+            beating.cancel()
             if self._orders:
                 self._scheduler = None
                 self._switch_to(None)
+
+    async def _beat(self, orders: Outbox[pb.Order]) -> None:
+        """The scheduler cancels the requests of a tokenizer that falls silent."""
+        while True:
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            if self._open:
+                orders.put(pb.Order(heartbeat=True))
 
     def _switch_to(self, orders: Outbox[pb.Order] | None) -> None:
         self._orders = orders

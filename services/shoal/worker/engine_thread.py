@@ -54,7 +54,8 @@ class EngineThread(Generic[R]):
         self.after_step: Callable[[], None] = lambda: None  # runs on this thread
         self.weights_version = ""
         self.batches_started = 0
-        self._turning = False
+        self._busy = False
+        self._chores = 0  # turns of the engine and pieces of work that it has begun
         self._loop = asyncio.get_running_loop()
         self._inbox: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._loaded: Future[None] = Future()
@@ -78,8 +79,8 @@ class EngineThread(Generic[R]):
         self.send(lambda: self._publish([], self.engine.load(stepping=True), every_page=True))
 
     def progress(self) -> object | None:
-        """A value that keeps changing while a step gets anywhere; None between steps. For any thread."""
-        return (self.engine.steps, self.runner.progress()) if self._turning else None
+        """A value that keeps changing while the thread gets anywhere; None while it is idle."""
+        return (self._chores, self.runner.progress()) if self._busy else None
 
     def stop(self) -> None:
         self._inbox.put(None)
@@ -90,9 +91,7 @@ class EngineThread(Generic[R]):
         future.set_running_or_notify_cancel()
 
         def run() -> None:
-            self._turning = True
             self.engine.settle()
-            self._turning = False
             self._report()
             try:
                 result = work()
@@ -115,10 +114,8 @@ class EngineThread(Generic[R]):
             self._loaded.set_result(None)
             waiting, busy = self._ended, False
             while self._receive(block=not busy):
-                self._turning = True
-                busy = self.engine.turn(self._publish)
-                self._turning = False
-                self.after_step()
+                busy = self._watched(lambda: self.engine.turn(self._publish))
+                self._watched(self.after_step)
             self._ended.set_result(None)
         except BaseException as error:
             waiting.set_exception(error)
@@ -127,9 +124,16 @@ class EngineThread(Generic[R]):
         while block or not self._inbox.empty():
             if (work := self._inbox.get()) is None:
                 return False
-            work()
+            self._watched(work)
             block = False
         return True
+
+    def _watched(self, work: Callable[[], T]) -> T:
+        self._chores += 1
+        self._busy = True
+        result = work()
+        self._busy = False
+        return result
 
     def _report(self) -> None:
         self._publish(self.engine.take_outputs(), self.engine.load(stepping=True))

@@ -6,6 +6,7 @@ import logging
 import secrets
 import socket
 import time
+from contextlib import ExitStack
 from functools import partial
 
 from shoal.runtime import hub
@@ -18,7 +19,7 @@ from shoal.runtime.settings import WorkerSettings
 from shoal.runtime.tracing import Tracing
 from shoal.v1 import cluster_pb2, cluster_pb2_grpc
 from shoal.worker.threads import prepare_process
-from shoal.worker.watchdog import watch
+from shoal.worker.watchdog import SLOW_PATIENCE, Watchdog
 
 log = logging.getLogger(__name__)
 
@@ -31,13 +32,20 @@ def run(settings: WorkerSettings) -> None:
 
 
 async def serve(settings: WorkerSettings, life: Life, tracing: Tracing) -> None:
+    watchdog = Watchdog(settings.stall_timeout)
+    life.depend_on(watchdog.run())
+    starting = ExitStack()
+    starting.enter_context(watchdog.allowing("starting", SLOW_PATIENCE))
+
     # These load the numerical libraries, which read their thread settings as they are imported.
     from shoal.worker.control import Control
     from shoal.worker.engine.strategies import choose_decoding
     from shoal.worker.engine_thread import EngineThread
     from shoal.worker.grammar.compiler import Grammars
     from shoal.worker.jobs import Jobs
+    from shoal.worker.loading import Loader
     from shoal.worker.parallel.placement import open_device
+    from shoal.worker.profiling import Profiler
     from shoal.worker.runner import ModelRunner
     from shoal.worker.service import WorkerService
 
@@ -65,12 +73,13 @@ async def serve(settings: WorkerSettings, life: Life, tracing: Tracing) -> None:
         port=number or port.number,
         hostname=socket.gethostname(),
         device=runner.description,
-        checkpoint=runner.fingerprint,
+        checkpoint=runner.fingerprint or "",
         vocabulary=card.vocabulary,
         context_length=runner.context_length,
         kv_capacity_tokens=runner.page_count * runner.page_size,
         max_running=runner.max_running,
         max_step_tokens=runner.max_step_tokens,
+        most_step_tokens=runner.most_step_tokens,
     )
     grammars = None
     if settings.grammar_backend != "none":
@@ -78,14 +87,18 @@ async def serve(settings: WorkerSettings, life: Life, tracing: Tracing) -> None:
     jobs = Jobs(identity.worker_id, thread, grammars, tracing)
     if settings.metrics_listen:
         measure(metrics, jobs, thread.engine, identity.kv_capacity_tokens)
-    control = Control(settings, identity, thread, jobs)
+    loader = Loader(settings, folder, card.vocabulary, thread, watchdog)
+    control = Control(
+        thread, jobs, loader, Profiler(settings.profile_dir, identity.worker_id, thread, watchdog)
+    )
     service = WorkerService(identity, jobs, control, Door(SERVICE, settings.cluster_key, tracing))
     await port.start(cluster_pb2_grpc.add_WorkerServiceServicer_to_server, service)
     await port.set_ready(True)
     message = "loaded in %.1f s on %s, with a KV cache of %s tokens"
     log.info(message, time.monotonic() - began, runner.description, f"{identity.kv_capacity_tokens:,}")
-    life.depend_on(watch(thread.progress, jobs.beat, settings.stall_timeout))
+    watchdog.progress, watchdog.on_beat = thread.progress, jobs.beat
     gc.freeze()  # A full collection would walk every library, and stall every stream.
+    starting.close()
     lease = life.depend_on(service.hold_lease(settings))
 
     await life.until_asked_to_stop()
@@ -95,3 +108,4 @@ async def serve(settings: WorkerSettings, life: Life, tracing: Tracing) -> None:
     await port.stop(grace=0)
     thread.stop()
     await asyncio.wait([ended], timeout=settings.drain_timeout)
+    watchdog.allow_exit()

@@ -39,6 +39,7 @@ class WorkerService(cluster_pb2_grpc.WorkerServiceServicer):
             request.CopyFrom(self._identity)
             request.lease = self._lease = secrets.token_hex(8)
             request.cluster_checkpoint, request.drained = desired.checkpoint, desired.drained
+            request.weights.CopyFrom(self._control.loader.held)
             desired.serial = 0
             try:
                 async for _ in scheduler.Join(request, metadata=key):
@@ -60,9 +61,11 @@ class WorkerService(cluster_pb2_grpc.WorkerServiceServicer):
         first = await anext(frames)
         await self._check_lease(first.items[0].hello, context)
         outbox = self._jobs.connect()
-        pump = asyncio.create_task(
-            outbox.pump(lambda items: context.write(cluster_pb2.ReportFrame(items=items)))
-        )
+
+        async def write(reports: list[cluster_pb2.Report]) -> None:
+            await context.write(cluster_pb2.ReportFrame(items=reports, stalled=self._control.loader.stalled))
+
+        pump = asyncio.create_task(outbox.pump(write))
         try:
             self._jobs.obey(first.items)
             async for frame in frames:

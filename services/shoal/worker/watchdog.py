@@ -1,24 +1,70 @@
-"""Tells a slow step from a stuck one, by whether the model is still getting anywhere."""
+"""Ends a worker that is stuck, so that its supervisor starts another. A thread cannot be stopped.
+
+Slow work is told from stuck work by whether it still gets anywhere. The event loop watches the engine's
+thread in that way, and a native thread, which needs no GIL, watches the event loop.
+"""
 
 import asyncio
 import logging
-import os
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
+from shoal.runtime.lifecycle import die
 from shoal.runtime.outbox import HEARTBEAT_SECONDS
+from shoal.worker.dead_mans_switch import DeadMansSwitch
 
-log = logging.getLogger(__name__)
+# As multiples of --stall-timeout. A load ends by compiling and capturing graphs, which shows no progress.
+LOAD_PATIENCE = 10
+SLOW_PATIENCE = 100  # for work that may wait for a cold disk, or for another worker's compiler
 
 
-async def watch(
-    progress: Callable[[], object | None], beat: Callable[[], None], stall_timeout: float
-) -> None:
-    """`progress` is None between steps. Beats are counted, not timed: a thawed process is not stuck."""
-    last, still = None, 0
-    while still * HEARTBEAT_SECONDS < stall_timeout:
-        await asyncio.sleep(HEARTBEAT_SECONDS)
-        now = progress()
-        last, still = now, still + 1 if now is not None and now == last else 0
-        beat()
-    log.critical("stopping: a step has made no progress for %g s (--stall-timeout)", stall_timeout)
-    os._exit(1)  # A thread cannot be stopped. The requests go on elsewhere.
+class Watchdog:
+    def __init__(self, stall_timeout: float) -> None:
+        # A value that changes while work gets anywhere, or None without work. At first, CPU seconds used.
+        self.progress: Callable[[], object | None] = lambda: int(time.process_time())
+        self.on_beat: Callable[[], None] = lambda: None
+        self._stall_timeout = stall_timeout
+        self._activities = [(1, "a step")]  # each with its patience; the most patient one counts
+        self._still_beats = 0
+        self._switch = DeadMansSwitch()
+
+    @contextmanager
+    def allowing(self, activity: str, patience: int) -> Iterator[None]:
+        """Inside, the worker may stand still for `patience` times as long. Any thread may call it."""
+        self._activities.append((patience, activity))
+        self._wind_up()
+        try:
+            yield
+        finally:
+            self._still_beats = 0
+            self._activities.remove((patience, activity))
+
+    def allow_exit(self) -> None:
+        """The event loop is about to end, and what follows may take a while to send the last spans."""
+        self._activities.append((LOAD_PATIENCE, "exiting"))
+        self._wind_up()
+
+    async def run(self) -> None:
+        """Beats are counted, not timed, so a process that was frozen and thawed is not stuck."""
+        last = None
+        while self._still_beats * HEARTBEAT_SECONDS < self._limit():
+            self._wind_up()
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            now = self.progress()
+            last, self._still_beats = now, self._still_beats + 1 if now is not None and now == last else 0
+            self.on_beat()
+        die("stopping: %s has made no progress for %s", max(self._activities)[1], self._limit_text())
+
+    def _limit(self) -> float:
+        return max(self._activities)[0] * self._stall_timeout
+
+    def _limit_text(self) -> str:
+        patience = max(self._activities)[0]
+        return f"{self._limit():g} s ({f'{patience} times ' * (patience > 1)}--stall-timeout)"
+
+    def _wind_up(self) -> None:
+        message = f"stopping: the interpreter hangs from here on, for over {self._limit_text()}"
+        record = logging.makeLogRecord({"levelname": "CRITICAL", "msg": message})
+        line = "".join(f"{handler.format(record)}\n" for handler in logging.root.handlers[:1])
+        self._switch.wind_up(self._limit() + 2 * HEARTBEAT_SECONDS, line)

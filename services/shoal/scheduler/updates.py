@@ -1,0 +1,114 @@
+"""When weights are rolled out: after UpdateWeights has checked them, at Resume, and after a restart."""
+
+import asyncio
+import logging
+from collections import OrderedDict
+from dataclasses import replace
+
+from shoal.runtime import tracing
+from shoal.runtime.errors import Code
+from shoal.runtime.fingerprints import is_known_as, short
+from shoal.runtime.tracing import Tracing
+from shoal.scheduler.control import KEPT, Control
+from shoal.scheduler.desired import Stage, Update, Weights
+from shoal.scheduler.dispatcher import Dispatcher
+from shoal.scheduler.fanout import Queueing, Results, merge
+from shoal.scheduler.fleet import Fleet
+from shoal.scheduler.rollout import LOAD_SECONDS, Rollout
+from shoal.v1.admin_pb2 import ControlResponse
+from shoal.v1.cluster_pb2 import Command
+
+log = logging.getLogger(__name__)
+
+REMEMBERED_LABELS = 10_000
+
+
+class Updates:
+    def __init__(self, fleet: Fleet, dispatcher: Dispatcher, tracer: Tracing, changes: Queueing) -> None:
+        self._fleet, self._dispatcher, self._tracing, self._changes = fleet, dispatcher, tracer, changes
+        self._labels: OrderedDict[str, str] = OrderedDict()  # the fingerprint that each was last given to
+        self._scheduled: asyncio.Task[None] | None = None
+        fleet.on_join = self._go_on_later
+
+    async def begin(self, control: Control, source: str, version: str) -> ControlResponse:
+        checks = await control.ask(Command(check_weights=source))
+        if not _all_agree(checks, source):
+            return merge(checks, " to check the weights; nothing changed")
+        found, desired = checks[min(checks)].found, self._fleet.desired
+        weights = Weights(found.source, found.fingerprint, version or short(found.fingerprint))
+        # Weights that the workers have yet to load, as on a released cluster, are nothing to return to.
+        update = self._unproven() or Update(Stage.ROLLING, away_from=desired.weights)
+        self._fleet.save(replace(desired, weights=weights, update=update))
+
+        remarks = self._remark_on_label(desired.weights, weights)
+        if unapplied := sorted({each for result in checks.values() for each in result.unapplied}):
+            remarks += f"; not applied, as only a new --model changes them: {', '.join(unapplied)}"
+        results = await Rollout(control).run()
+        for result in results.values():
+            result.message += remarks if result.success else ""
+        return merge(results, KEPT)
+
+    async def resume(self, control: Control) -> ControlResponse:
+        """A released cluster first loads the weights of its update here, so here the update may fail."""
+        response = await control.resume()
+        failed = next((member for member in self._fleet.members.values() if member.problem), None)
+        if failed and self._unproven():
+            return merge(await Rollout(control).undo(failed.id, failed.problem))
+        self._go_on_later()
+        return response
+
+    def _remark_on_label(self, old: Weights, new: Weights) -> str:
+        self._labels[old.version] = old.fingerprint
+        earlier = self._labels.pop(new.version, new.fingerprint)
+        self._labels[new.version] = new.fingerprint
+        while len(self._labels) > REMEMBERED_LABELS:
+            self._labels.popitem(last=False)
+        if is_known_as(new.fingerprint, earlier):
+            return ""
+        return (
+            f"; the label {new.version} was used before for other weights ({short(earlier)}), and only their"
+            " fingerprints tell them apart"
+        )
+
+    def _unproven(self) -> Update | None:
+        update = self._fleet.desired.update
+        return update if update and update.stage is Stage.ROLLING else None
+
+    def _is_unfinished(self) -> bool:
+        desired = self._fleet.desired
+        return (
+            desired.update is not None and desired.update.stage is not Stage.STOPPED and not desired.released
+        )
+
+    def _go_on_later(self) -> None:
+        """For an update that no call is waiting on, such as one that the last scheduler began."""
+        if self._is_unfinished() and self._scheduled is None:
+            self._scheduled = asyncio.create_task(self._take_a_turn())
+
+    async def _take_a_turn(self) -> None:
+        # Tokenizers must first send their streams again, or a worker that they need would look idle.
+        await self._fleet.wait_for_the_missing()
+        await self._changes.in_turn(self._go_on)
+
+    async def _go_on(self) -> None:
+        self._scheduled = None
+        if not (self._is_unfinished() and self._fleet.members):
+            return
+        span = self._tracing.start("finish update")
+        control = Control(self._fleet, self._dispatcher, self._tracing, span, LOAD_SECONDS)
+        response = merge(await Rollout(control).run())
+        tracing.end(span, None if response.success else Code.INTERNAL)
+        log.info("went on with an unfinished update: %s", response.message)
+
+
+def _all_agree(checks: Results, source: str) -> bool:
+    """Whether every worker found the same usable weights. If not, their messages are made to say so."""
+    fingerprints = {result.found.fingerprint for result in checks.values() if result.success}
+    if len(fingerprints) == 1 and all(result.success for result in checks.values()):
+        return True
+    for result in checks.values():
+        if result.success and len(fingerprints) > 1:
+            result.success = False
+            result.message += f", but the workers see different files at {source}"
+        result.message += "; nothing changed"
+    return False

@@ -1,0 +1,168 @@
+"""Checks and swaps a worker's weights. It gives up weights that work only for files that it has checked."""
+
+import asyncio
+import logging
+import math
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from shoal.runtime import hub
+from shoal.runtime.errors import SetupError
+from shoal.runtime.fingerprints import is_known_as, short
+from shoal.runtime.lifecycle import in_own_thread
+from shoal.runtime.model_card import read_card
+from shoal.runtime.outbox import HEARTBEAT_SECONDS
+from shoal.runtime.settings import WorkerSettings
+from shoal.runtime.tokenizer_files import has_tokenizer
+from shoal.v1.cluster_pb2 import Weights
+from shoal.worker.engine_thread import EngineThread
+from shoal.worker.runner import ModelRunner
+from shoal.worker.start_up_files import differences, read_start_up_files
+from shoal.worker.watchdog import LOAD_PATIENCE, Watchdog
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+_STALLED_BEATS = 2
+
+
+class Loader:
+    """Lives on the event loop. Files are read on other threads, since a stalled mount hangs its reader."""
+
+    def __init__(
+        self,
+        settings: WorkerSettings,
+        folder: Path,
+        vocabulary: str,
+        thread: EngineThread[ModelRunner],
+        watchdog: Watchdog,
+    ) -> None:
+        self.held = Weights()  # the cluster's weights that are in memory; empty if none are
+        self._settings, self._vocabulary, self._thread, self._watchdog = (
+            settings,
+            vocabulary,
+            thread,
+            watchdog,
+        )
+        self._own_source = hub.pinned(settings.source, folder)
+        self._start_up_files = read_start_up_files(folder)
+        self._in_memory: str | None = thread.runner.fingerprint
+        self._last_check: tuple[object, str] | None = None  # how the files looked, and their fingerprint
+        self._readers: dict[str, asyncio.Future[Any]] = {}  # by source
+        self._swap: asyncio.Future[None] | None = None
+        self._still_beats = 0
+
+    @property
+    def stalled(self) -> bool:
+        return self._still_beats >= _STALLED_BEATS
+
+    async def check(self, source: str) -> tuple[Weights, list[str]]:
+        """Changes nothing. Returns what is there, and what differs in the files that are not applied."""
+
+        def read() -> tuple[Weights, list[str]]:
+            folder = self._fetch(source, newest=bool(source))
+            fingerprint = self._fingerprint(folder)
+            if has_tokenizer(folder) and read_card(folder, self._settings).vocabulary != self._vocabulary:
+                raise SetupError(f"{source} has another vocabulary than the model being served")
+            found = Weights(source=source and hub.pinned(source, folder), fingerprint=fingerprint)
+            return found, differences(self._start_up_files, read_start_up_files(folder))
+
+        return await self._read(source, read)
+
+    async def load(self, weights: Weights) -> None:
+        """Cancelling it abandons the reading of files, but a swap that has begun runs to its end."""
+        await self._finish_swap()
+        if self._in_memory != weights.fingerprint:
+            folder = await self._watch(self._read(weights.source, lambda: self._fetch(weights.source)))
+            if self.held.fingerprint:
+                verifying = self._read(weights.source, lambda: self._verify(folder, weights.fingerprint))
+                await self._watch(verifying, LOAD_PATIENCE * self._settings.stall_timeout)
+            log.info("loading weights %s from %s", weights.version, folder)
+            await self._begin_swap(weights, lambda: self._thread.runner.load(folder, weights.fingerprint))
+        self.held = weights
+
+    async def release(self) -> None:
+        await self._finish_swap()
+        await self._begin_swap(Weights(), self._thread.runner.release)
+
+    async def _begin_swap(self, weights: Weights, change: Callable[[], None]) -> None:
+        def on_engine_thread() -> None:
+            engine = self._thread.engine
+            engine.paused = True  # Until the worker is told again what to be, with weights in memory.
+            engine.planner.preempt_beyond(0)
+            engine.planner.pool.forget()
+            with self._watchdog.allowing("a load of weights", LOAD_PATIENCE):
+                change()
+
+        async def swap() -> None:
+            try:
+                await self._thread.call(on_engine_thread)
+            except Exception:
+                if self._thread.runner.fingerprint:  # The runner refused before it gave anything up.
+                    self.held, self._in_memory = before
+                raise
+            self.held, self._in_memory = weights, weights.fingerprint
+
+        before = self.held, self._in_memory
+        self.held, self._in_memory = Weights(), None
+        self._swap = _detached(swap())
+        await self._watch(asyncio.shield(self._swap))
+
+    async def _finish_swap(self) -> None:
+        if self._swap and not self._swap.done():
+            await self._watch(asyncio.wait([self._swap]))
+
+    async def _watch(self, work: Awaitable[T], give_up_seconds: float = math.inf) -> T:
+        """Waits for a part of a load, and keeps `stalled` up to date."""
+        task, last = asyncio.ensure_future(work), self._thread.runner.progress()
+        try:
+            while not (await asyncio.wait([task], timeout=HEARTBEAT_SECONDS))[0]:
+                now = self._thread.runner.progress()
+                last, self._still_beats = now, self._still_beats + 1 if now == last else 0
+                if self._still_beats * HEARTBEAT_SECONDS >= give_up_seconds:
+                    raise SetupError(f"reading the weights has made no progress for {give_up_seconds:g} s")
+            return task.result()
+        finally:
+            self._still_beats = 0
+            task.cancel()
+
+    async def _read(self, source: str, work: Callable[[], T]) -> T:
+        """One thread at a time reads a source, so that retries on a stalled mount pile up no threads."""
+        while earlier := self._readers.get(source):
+            await asyncio.wait([earlier])
+        reader = _detached(in_own_thread(work))
+        self._readers[source] = reader
+        reader.add_done_callback(lambda _: self._readers.pop(source))
+        return await asyncio.shield(reader)
+
+    def _fetch(self, source: str, newest: bool = False) -> Path:
+        return hub.fetch(source or self._own_source, weights=not self._settings.random_weights, newest=newest)
+
+    def _fingerprint(self, folder: Path) -> str:
+        look = _look_of(folder)
+        fingerprint = self._thread.runner.check(folder)
+        self._last_check = look, fingerprint
+        return fingerprint
+
+    def _verify(self, folder: Path, fingerprint: str) -> None:
+        """Files that look as they did at the last check are not hashed again."""
+        if self._last_check != (_look_of(folder), fingerprint):
+            found = self._fingerprint(folder)
+            if not is_known_as(found, fingerprint):
+                raise SetupError(f"{folder} has changed: it holds {short(found)}, not {short(fingerprint)}")
+
+
+def _look_of(folder: Path) -> object:
+    try:
+        files = {path: path.stat() for path in folder.iterdir() if path.is_file()}
+    except OSError as error:
+        raise SetupError(f"cannot read {error.filename}: {error.strerror}") from None
+    return {path: (status.st_ino, status.st_size, status.st_ctime_ns) for path, status in files.items()}
+
+
+def _detached(work: Awaitable[T]) -> asyncio.Future[T]:
+    """A task that goes on when its waiter gives up. An error that nobody is left to hear is dropped."""
+    task = asyncio.ensure_future(work)
+    task.add_done_callback(lambda done: done.cancelled() or done.exception())
+    return task

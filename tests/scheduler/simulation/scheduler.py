@@ -1,0 +1,57 @@
+"""One life of the real scheduler, less its gRPC servers and its disk."""
+
+import json
+from types import SimpleNamespace
+
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.sampling import ALWAYS_OFF
+
+from shoal.runtime.calls import Door
+from shoal.runtime.errors import SetupError
+from shoal.runtime.settings import SchedulerSettings
+from shoal.runtime.tracing import Tracing
+from shoal.scheduler.admin import AdminService
+from shoal.scheduler.desired import DesiredState, from_json, to_json
+from shoal.scheduler.dispatcher import Dispatcher
+from shoal.scheduler.fleet import Fleet
+
+SETTINGS = SchedulerSettings(max_queue=6, max_batch_size=2)
+TRACING = Tracing(TracerProvider(ALWAYS_OFF))
+
+
+class Refused(Exception):
+    """An admin call ended with a status."""
+
+
+class Scheduler:
+    """It is its own state file, so that once it is dead it writes nothing."""
+
+    path = "state.json"
+
+    def __init__(self, disk):
+        self.alive, self._disk = True, disk
+        self.dispatcher = Dispatcher(SETTINGS, TRACING)
+        self.fleet = Fleet(SETTINGS, self, self.dispatcher, TRACING, on_death=lambda: 1 / 0)
+        self._admin = AdminService(self.fleet, self.dispatcher, Door("admin", None, TRACING))
+
+    def read(self):
+        return from_json(json.loads(self._disk.text)) if self._disk.text else DesiredState()
+
+    def write(self, state):
+        if self._disk.full:
+            raise SetupError("the disk is full")
+        if self.alive:
+            self._disk.text = json.dumps(to_json(state))
+
+    async def call(self, method, request):
+        async def abort(code, message, trailers):
+            raise Refused(code.name, message)
+
+        context = SimpleNamespace(
+            invocation_metadata=tuple,
+            time_remaining=lambda: None,
+            set_trailing_metadata=lambda _: None,
+            peer=lambda: "operator",
+            abort=abort,
+        )
+        return await getattr(self._admin, method)(request, context)
