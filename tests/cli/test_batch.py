@@ -1,31 +1,46 @@
 import asyncio
 import json
+import os
+import shutil
 import signal
 import subprocess
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 from google.rpc.error_details_pb2 import RetryInfo
 from grpc import StatusCode
 
+from shoal.cli.batch.digests import digests_of
 from shoal.cli.batch.runner import LOOKAHEAD
 from shoal.cli.batch.slots import Slots
+from shoal.cli.records import Record
 from shoal.v1 import inference_pb2 as pb
 from tests.cli.processes import SHOAL
 from tests.client.stand_in import HANG, Failure
 from tests.harness import wait_until
 
 CHAT = [{"role": "user", "content": "Hello"}]
+# Inputs, and the outputs that the first release wrote for them, by the flags that it was given.
+RELEASED = Path(__file__).parent / "released_batches"
+RELEASED_FLAGS = {
+    "mixed": [],
+    "flags": ["--chat", "--max-tokens", 4, "--temperature", 0.5, "--json-schema", '{"type": "string"}'],
+}
 FULL = Failure(StatusCode.RESOURCE_EXHAUSTED, "full", (RetryInfo(retry_delay=timedelta(milliseconds=1)),))
 
 
 class Job:
-    """A server that answers each prompt with itself, after playing whatever `mishaps` holds for it."""
+    """A server that answers each prompt with itself, after playing whatever `mishaps` holds for it.
+
+    `meanwhile` holds what to do while a prompt is being answered.
+    """
 
     def __init__(self, folder, server):
         self.source, self.output = folder / "in.jsonl", folder / "out.jsonl"
         self.command = ["batch", self.source, "-o", self.output, "--address", server.address]
         self.asked, self.mishaps = [], {}
+        self.weights, self.meanwhile = ["v1"], {}
         server.script = self._script
 
     def _script(self, request):
@@ -34,7 +49,10 @@ class Job:
         self.asked.append(request.text)
         if mishaps := self.mishaps.get(request.text):
             return [mishaps.pop(0)]
-        return [pb.GenerateResponse(completions=[{"text": request.text, "finish_reason": 1}])]
+        self.meanwhile.pop(request.text, lambda: None)()
+        spans = [{"version": each} for each in self.weights]
+        completion = {"text": request.text, "finish_reason": 1, "weights": spans}
+        return [pb.GenerateResponse(completions=[completion])]
 
     def write(self, lines):
         self.source.write_text("".join(json.dumps(each) + "\n" for each in lines))
@@ -72,6 +90,8 @@ def test_every_kind_of_line_gets_what_the_client_gets(shoal, cluster, job):
     assert (theirs["custom_id"], theirs["error"], theirs["response"]["status_code"]) == ("c", None, 200)
     message = theirs["response"]["body"]["choices"][0]["message"]
     assert chat["text"] == message["content"] == cluster.client.generate(CHAT, **options).text
+    assert [each["weights_versions"] for each in job.results()] == [[cluster.status().weights_version]] * 4
+    assert "weights" not in result.stderr
 
 
 def test_flags_are_defaults_that_a_line_overrules(shoal, job, server):
@@ -208,3 +228,124 @@ def test_a_pipe_works_at_both_ends_and_carries_no_control_character(shoal, job):
     result = shoal("batch", "-", "-o", "-", *job.command[-2:], stdin=json.dumps(text))
     assert result.stdout.removesuffix("\n").isprintable()
     assert json.loads(result.stdout)["text"] == text
+
+
+LONG_INPUT = [{"prompt": f"{number:03}", "id": "x" * 2_000} for number in range(60)]
+
+
+@pytest.mark.parametrize(
+    ("changed", "results", "cause"),
+    [
+        (LONG_INPUT[:40], 40, "it ends after 40 requests"),
+        ([*LONG_INPUT[:40], "other", *LONG_INPUT[41:]], 40, "line 41 is not what it was"),
+        ([LONG_INPUT[1], *LONG_INPUT[1:]], 60, "line 1 is not what it was"),
+        ([*LONG_INPUT, "more"], 60, "it has grown, from line 61 on"),
+    ],
+)
+def test_an_input_that_changes_during_the_run_is_an_error(shoal, job, changed, results, cause):
+    def change():
+        with job.source.open("r+") as file:  # Never empty in between, so that the cause is certain.
+            file.write("".join(json.dumps(each) + "\n" for each in changed))
+            file.truncate()
+
+    job.write(LONG_INPUT)
+    job.meanwhile["000"] = change
+    result = shoal(*job.command, "--concurrency", 1)
+    assert (result.returncode, job.texts()) == (1, [each["prompt"] for each in LONG_INPUT[:results]])
+    assert f"changed during the run: {cause} (the output has results for {results} of the 60" in result.stderr
+    job.write(LONG_INPUT)
+    assert (shoal(*job.command).returncode, len(job.texts()), len(job.asked)) == (0, 60, 60)
+
+
+def test_an_array_that_is_cut_during_the_run_is_an_error(shoal, job):
+    job.source.write_text(json.dumps([each | {"id": "x" * 10_000} for each in LONG_INPUT]))
+    job.meanwhile["000"] = lambda: os.truncate(job.source, 405_000)
+    result = shoal(*job.command, "--concurrency", 1)
+    assert (result.returncode, len(job.texts())) == (1, 40)
+    assert "changed during the run" in result.stderr
+
+
+def lines_with(inner):
+    """Each place where an object reaches the grammar or the prompt as text."""
+    schema = {"type": "object", "properties": inner}
+    call = {"role": "assistant", "tool_calls": [{"name": "f", "arguments": inner}]}
+    bodies = [
+        {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}},
+        {"tools": [{"type": "function", "function": {"name": "f", "parameters": schema}}]},
+        {"chat_template_kwargs": {"documents": [inner]}},
+    ]
+    return [
+        {"prompt": "a", "json_schema": schema},
+        {"prompt": "a", "json_schema": {"properties": {"metadata": schema}}},
+        {"messages": CHAT, "tools": [{"name": "f", "parameters": schema}]},
+        {"messages": [*CHAT, call]},
+        *({"url": "/v1/chat/completions", "body": {"messages": CHAT} | each} for each in bodies),
+    ]
+
+
+IN_ORDER, REORDERED = lines_with({"a": {}, "b": {}}), lines_with({"b": {}, "a": {}})
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [*zip(IN_ORDER, REORDERED, strict=True), *zip(REORDERED, IN_ORDER, strict=True)],
+)
+def test_a_reordering_that_can_change_the_answer_is_seen(shoal, job, before, after):
+    job.write([before])
+    assert [shoal(*job.command).returncode for _ in range(2)] == [0, 0]
+    job.write([after])
+    assert "was made from other requests" in shoal(*job.command).stderr
+
+
+def test_a_reordering_that_cannot_change_the_answer_resumes(shoal, job):
+    body = {"temperature": 0, "messages": CHAT, "logit_bias": {"2": 1, "1": 1}}
+    lines = [{"url": "/v1/chat/completions", "body": body, "metadata": {"b": 1, "a": {"d": 1, "c": 1}}}]
+    job.write(lines)
+    shoal(*job.command)
+    job.source.write_text(json.dumps(lines, sort_keys=True))
+    assert (shoal(*job.command).returncode, len(job.asked)) == (0, 1)
+
+
+def test_a_bad_line_that_was_mended_does_not_keep_its_error(shoal, job):
+    job.source.write_text("hello")
+    shoal(*job.command)
+    job.write(["hello"])
+    assert "was made from other requests" in shoal(*job.command).stderr
+
+
+@pytest.mark.parametrize(("name", "status"), [("mixed", 1), ("flags", 0)])
+def test_an_output_of_the_first_release_resumes_and_none_of_it_is_redone(shoal, job, name, status):
+    written = shutil.copyfile(RELEASED / f"{name}.out.jsonl", job.output).read_bytes()
+    job.source.write_bytes((RELEASED / f"{name}.in.jsonl").read_bytes() + b'"new"\n')
+    for _ in range(2):
+        result = shoal(*job.command, *RELEASED_FLAGS[name])
+        assert (result.returncode, len(job.asked)) == (status, 1), result.stderr
+        assert json.loads(job.output.read_bytes().removeprefix(written))["weights_versions"] == ["v1"]
+        assert "earlier results do not name their weights" in result.stderr
+        assert ("1 of them came from an earlier release" in result.stderr) == (name == "mixed")
+
+
+def test_digests_keep_their_values():
+    line = Record(1, {"prompt": "a", "json_schema": {"type": "object", "properties": {"b": {}, "a": {}}}})
+    found = [digests_of(each, b"\0\0").exact for each in (line, Record(1, "{oops", "not valid JSON"))]
+    assert found == ["123b2a6e8b95e481", "be583b15bf5a86fd"]
+
+
+def test_defaults_for_openai_lines_are_refused_before_anything_runs_with_advice_that_works(shoal, job):
+    job.write(["a", {"url": "/v1/completions", "body": {"prompt": "b"}}])
+    result = shoal(*job.command, "--max-tokens", 5, "--temperature", 0)
+    assert (result.returncode, job.asked, job.output.exists()) == (1, [], False)
+    assert "line 2 is an OpenAI request" in result.stderr
+    assert "leave out the flags or variables that set max_tokens, temperature, and" in result.stderr
+    assert "again" not in result.stderr
+    assert shoal(*job.command).returncode == 0
+
+
+def test_each_result_names_its_weights_and_the_summary_says_when_they_are_mixed(shoal, job):
+    job.write(["a", {"url": "/v1/completions", "body": {"prompt": "b"}}, "c"])
+    job.meanwhile = {"b": lambda: job.weights.append("v2"), "c": lambda: job.weights.remove("v1")}
+    for _ in range(2):  # The second run knows it from the output.
+        result = shoal(*job.command, "--concurrency", 1)
+        assert result.returncode == 0
+        assert "the results mix 2 versions of the weights: v1 (2), v2 (2)" in result.stderr
+    assert [each["weights_versions"] for each in job.results()] == [["v1"], ["v1", "v2"], ["v2"]]

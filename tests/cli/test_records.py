@@ -15,6 +15,9 @@ FORMS = {
     "array": (json.dumps(VALUES) + "\n\n", [1, 1, 1, 1]),
     "indented array": (json.dumps(VALUES, indent=1), [2, 5, 6, 7]),
     "indented values": ("\n".join(json.dumps(each, indent=1) for each in VALUES), [1, 4, 5, 6]),
+    "indented after one-line": ("\n".join([*LINES[:3], json.dumps(VALUES[3], indent=2)]), [1, 2, 3, 4]),
+    "one-line after wrapped": ("\n".join([LINES[0].replace(": ", ":\n\n  "), *LINES[1:]]), [1, 4, 5, 6]),
+    "spread without indent": ("\n".join([*LINES[:3], json.dumps(VALUES[3], indent=0)]), [1, 2, 3, 4]),
 }
 
 
@@ -52,6 +55,27 @@ def test_a_bad_line_spoils_no_other(read, monkeypatch):
     assert (found[0].value, found[-1].value) == (["1"], "fine")
 
 
+def test_a_record_that_was_cut_anywhere_takes_no_other_with_it(read):
+    whole = '{"prompt": "a {[\\"", "messages": [{"n": 1}]}'
+    for cut in range(1, len(whole)):
+        found = read(f'"first"\n{whole[:cut]}\n{whole}\n{whole[:cut]}'.encode())
+        assert [bool(each.problem) for each in found] == [False, True, False, True], whole[:cut]
+
+
+@pytest.mark.parametrize("first", ["Text me later", "prompt, please", 'He said "a","b"'])
+def test_a_first_prompt_that_is_a_little_like_a_table_is_read(read, first):
+    assert read(json.dumps(first).encode()) == [records.Record(1, first)]
+
+
+def test_a_file_named_csv_is_read_only_if_it_holds_objects(tmp_path):
+    (path := tmp_path / "reviews.CSV").write_text('"review"\n"Fine"\n')
+    with records.open_records(str(path)) as found, pytest.raises(CommandError, match="looks like CSV"):
+        list(found)
+    path.write_text(LINES[0])
+    with records.open_records(str(path)) as found:
+        assert [each.value for each in found] == VALUES[:1]
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -60,6 +84,13 @@ def test_a_bad_line_spoils_no_other(read, monkeypatch):
         (b'[\n"a"\n"b"]', "line 3: the array needs a comma"),
         (b'[\n"a",\n"b"', "line 3: the array needs a comma or its closing bracket"),
         (b'[\n"a"\n]\n"b"', "line 4: there is more"),
+        (b'"a"\n{\n  "n": 1\n  "stop": [\n    "b"\n  ]\n}', "line 4: not valid JSON.* that line 2 begins"),
+        (b'"a"\n{prompt: "a", "stop":\n  [\n  "b"\n]}', "line 2: not valid JSON"),
+        (b'"a"\n{"stop": [\n\n"b"\n]', "line 5: not valid JSON"),
+        (b'"prompt"\n"Hello"\n', "looks like CSV"),
+        (b'id,Prompt\n1,"Hello, you"\n', "looks like CSV"),
+        (b'"1";"Say\n""hello""\n"\n', "looks like CSV"),
+        (b'7\t"Hello"\n', "looks like CSV"),
         ('"a"\n"b"\n'.encode("utf-16")[:-1], "not UTF-8 or UTF-16"),
     ],
 )

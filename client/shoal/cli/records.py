@@ -1,5 +1,6 @@
 """A file of JSON values, read in bounded memory: one on each line, an array, or indented in a row."""
 
+import csv
 import io
 import json
 import re
@@ -9,6 +10,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -22,7 +24,10 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 _ARRAY = re.compile(r'\[[ \t]*[\n{"\]]')
 # Also after a comment or a fence: read line by line, its inner strings would pass for requests.
 _INDENTED = re.compile(r'(?:[^\[{"\n].*\n|\n)*+[\[{][ \t]*\n[ \t]+[{"]')
+_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"?')
 _DECODER = json.JSONDecoder()
+_QUOTED_CELLS = re.compile(r'"[^"]*+"[,;\t]++ *+[^\s,;]|\w*+[,;\t]"')  # A quoted cell beside another.
+_HEADINGS = {"prompt", "text", "input", "question", "instruction", "message"}
 
 
 @dataclass(frozen=True)
@@ -48,8 +53,13 @@ class Records:
                 yield from _Values(self._text, self.name).of_array()
             elif _INDENTED.match(head):
                 yield from _Values(self._text, self.name).in_a_row()
+            elif _is_table(head, self.name):
+                raise CommandError(
+                    f"{self.name} looks like CSV, which is not read; write one JSON value on each line,"
+                    ' such as {"prompt": "..."}'
+                )
             else:
-                yield from _lines(self._text)
+                yield from _lines(self._text, self.name)
         except UnicodeError:
             raise CommandError(f"{self.name} is not UTF-8 or UTF-16 text") from None
 
@@ -74,11 +84,25 @@ def open_records(path: str) -> Iterator[Records]:
 def _first_of_several(head: str) -> bool:
     """Whether the opening bracket is only that of the first of several lines."""
     first, _, rest = head.partition("\n")
+    return _is_json(first) and bool(rest.strip(_BLANK))
+
+
+def _is_json(text: str) -> bool:
     try:
-        json.loads(first)
+        json.loads(text)
     except (ValueError, RecursionError):
         return False
-    return bool(rest.strip(_BLANK))
+    return True
+
+
+def _is_table(head: str, name: str) -> bool:
+    """A quoted cell is valid JSON, so a table's heading and parts of its cells could run as prompts."""
+    first = head.partition("\n")[0].rstrip(_BLANK)
+    if first.startswith(("{", "[")) or not first:
+        return False
+    cells = [cell for mark in ",;\t" for cell in next(csv.reader([first[:_PIECE]], delimiter=mark))]
+    headed = any(cell.strip().lower().removesuffix("s") in _HEADINGS for cell in cells)
+    return headed or bool(_QUOTED_CELLS.match(first)) or name.lower().endswith((".csv", ".tsv"))
 
 
 def _record(line: int, source: str, value: Any) -> Record:
@@ -92,18 +116,69 @@ def _invalid(error: Exception) -> str:
     return f"not valid JSON: {reason.removesuffix(' at')}"
 
 
-def _lines(text: TextIO) -> Iterator[Record]:
+def _lines(text: TextIO, name: str) -> Iterator[Record]:
+    """A bad line spoils no other, unless it begins a value of several lines."""
+    windows = pairwise(pairwise(chain(_bounded_lines(text), [(0, "")] * 2)))
+    for ((number, line), _), ((_, second), (_, third)) in windows:
+        if len(line) == LONGEST and not line.endswith("\n"):
+            yield Record(number, line[:_PIECE], f"longer than the limit of {LONGEST:,} characters")
+            continue
+        source = line.strip(_BLANK)
+        try:
+            yield _record(number, source, json.loads(source))
+        except json.JSONDecodeError as error:
+            if _goes_on(line, second, third):
+                yield _spread_value(number, line, (later for (later, _), _ in windows), name)
+            else:
+                yield Record(number, source, f"{_invalid(error)} at column {error.colno}")
+        except (ValueError, RecursionError) as error:
+            yield Record(number, source, _invalid(error))
+
+
+def _bounded_lines(text: TextIO) -> Iterator[tuple[int, str]]:
+    """Those that are not blank, with their numbers, and cut to `LONGEST`."""
     for number, line in enumerate(iter(lambda: text.readline(LONGEST), ""), 1):
         if len(line) == LONGEST and not line.endswith("\n"):
             while (rest := text.readline(_PIECE)) and not rest.endswith("\n"):
                 pass
-            yield Record(number, line[:_PIECE], f"longer than the limit of {LONGEST:,} characters")
-        elif source := line.strip(_BLANK):
-            try:
-                yield _record(number, source, json.loads(source))
-            except (ValueError, RecursionError) as error:
-                column = f" at column {error.colno}" if isinstance(error, json.JSONDecodeError) else ""
-                yield Record(number, source, _invalid(error) + column)
+        if _NOT_BLANK.search(line):
+            yield number, line
+
+
+def _opened_brackets(line: str) -> int:
+    bare = _STRING.sub("", line)
+    return bare.count("{") + bare.count("[") - bare.count("}") - bare.count("]")
+
+
+def _goes_on(line: str, second: str, third: str) -> bool:
+    """Tells, by the next two lines, the start of a longer value from a one-line record that was cut short."""
+    if not second or _opened_brackets(line) <= 0:
+        return False
+    own_indent, next_indent = (len(each) - len(each.lstrip(" \t")) for each in (line, second))
+    if next_indent > own_indent:
+        return True
+    ends_with_bracket = _STRING.sub('""', line).rstrip(_BLANK).endswith(("{", "["))
+    return ends_with_bracket and (not _is_json(second.strip(_BLANK)) or third.lstrip(_BLANK).startswith("]"))
+
+
+def _spread_value(first: int, line: str, later: Iterator[tuple[int, str]], name: str) -> Record:
+    """Takes lines until the brackets close. A fault is fatal, or the value's parts could run as requests."""
+    numbers, lines, depth, size = [first], [line.lstrip(_BLANK)], _opened_brackets(line), len(line)
+    for number, line in later:
+        numbers.append(number)
+        lines.append(line)
+        depth, size = depth + _opened_brackets(line), size + len(line)
+        if depth <= 0 or size > LONGEST:
+            break
+    source = "".join(lines).rstrip(_BLANK)
+    try:
+        return _record(first, source, json.loads(source))
+    except (ValueError, RecursionError) as error:
+        number = numbers[getattr(error, "lineno", 1) - 1]
+        problem = f"longer than the limit of {LONGEST:,} characters" if size > LONGEST else _invalid(error)
+        raise CommandError(
+            f"{name}, line {number}: {problem}, in the value that line {first} begins"
+        ) from None
 
 
 class _Values:

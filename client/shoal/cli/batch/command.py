@@ -3,12 +3,17 @@
 import sys
 from dataclasses import asdict
 from itertools import islice
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
 from shoal.cli.flags import ConstraintFlags, InferenceFlags, SamplingFlags, Timeout, grouped
 from shoal.cli.terminal import CommandError, note
+
+if TYPE_CHECKING:
+    from shoal.cli.batch.output import Output
+
+_VERSIONS_SHOWN = 5
 
 
 @grouped
@@ -42,18 +47,25 @@ def batch(
     from shoal.cli.batch.lines import Reader
     from shoal.cli.batch.output import open_output
     from shoal.cli.batch.runner import Runner, Sender
+    from shoal.cli.batch.source import Source
     from shoal.cli.records import open_records
 
     reader = Reader(asdict(sampling) | constraint.arguments(), chat, any_model)
     with open_records(source) as records:
-        if not (total := sum(1 for _ in records)):
+        requests = Source(records, reader)
+        if not (total := requests.total):
             raise CommandError(f"{records.name} holds no requests")
         with server.connect(30) as client:
             model = client.get_model().name
         with open_output(output, source, overwrite) as results:
-            results.resume((each.line, reader.digest(each)) for each in records)
+            results.resume((each.line, reader.digests(each)) for each in requests)
             if results.count:
                 note(f"resuming: {output} has {results.count:,} of the {total:,} results")
+            if results.order_unchecked:
+                note(
+                    f"{results.order_unchecked:,} of them came from an earlier release, which did not"
+                    " record the order of a schema's keys; if that has changed, give --overwrite"
+                )
             bar = progress.Progress(
                 *(progress.BarColumn(), progress.MofNCompleteColumn(), "{task.fields[failed]} failed"),
                 *(progress.TimeElapsedColumn(), progress.TimeRemainingColumn()),
@@ -70,7 +82,7 @@ def batch(
                 async with Sender(server.address, api_key=server.api_key, timeout=timeout, **tls) as sender:
                     runner = Runner(sender, reader, model, concurrency, retry_for)
                     await runner.run(
-                        islice(records, results.count, None),
+                        islice(requests, results.count, None),
                         results,
                         lambda: bar.update(task, advance=1, failed=results.failed),
                     )
@@ -85,8 +97,23 @@ def batch(
                     raise CommandError(f"{error} ({done})") from None
                 note(done)
                 raise Exit(130) from None
+        _note_weights(results)
+        if change := requests.find_change():
+            raise CommandError(
+                f"{requests.name} changed during the run: {change} (the output has results for"
+                f" {results.count:,} of the {total:,} requests that it held at the start)"
+            )
     if results.failed:
         raise CommandError(
             f"{results.failed:,} of {total:,} requests failed, first on {results.first_failure}"
         )
     note(f"{total:,} of {total:,} requests succeeded")
+
+
+def _note_weights(results: "Output") -> None:
+    versions = [f"{version} ({count:,})" for version, count in results.by_weights.items()]
+    if len(versions) > 1:
+        listed = ", ".join(versions[:_VERSIONS_SHOWN]) + ", ..." * (len(versions) > _VERSIONS_SHOWN)
+        note(f"the results mix {len(versions):,} versions of the weights: {listed}; see weights_versions")
+    if versions and results.without_weights:
+        note(f"{results.without_weights:,} earlier results do not name their weights, which may be others")

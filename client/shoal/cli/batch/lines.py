@@ -1,15 +1,14 @@
 """What a line of the input asks for, and what its line of the output says."""
 
 import difflib
-import hashlib
 import inspect
-import json
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from shoal import openai_format
+from shoal.cli.batch.digests import Digests, digests_of
 from shoal.cli.records import Record
 from shoal.cli.terminal import CommandError
 from shoal.client import InvalidRequest, ShoalError, inference, replies
@@ -29,20 +28,38 @@ class Plan:
     result: Callable[[Sequence[pb.GenerateResponse]], Json]
 
 
+def weights_of(responses: Sequence[pb.GenerateResponse]) -> Json:
+    """Names the weights that scored or wrote any of a line's answers, each once."""
+    versions = []
+    for response in responses:
+        versions.append(response.prompt.weights_version)
+        versions += [span.version for completion in response.completions for span in completion.weights]
+    return {"weights_versions": list(dict.fromkeys(filter(None, versions)))}
+
+
 class Reader:
     """Reads lines as the command's flags say. `defaults` are arguments of the client's `generate`."""
 
     def __init__(self, defaults: Json, chat: bool, any_model: bool) -> None:
         self._defaults = {name: value for name, value in defaults.items() if value is not None}
         self._chat, self._any_model = chat, any_model
-        self._default_request = _request("x", self._defaults)
-        self._default_request.ClearField("text")
-        self._flags = self._default_request.SerializeToString(deterministic=True) + bytes([chat, any_model])
+        default_request = _request("x", self._defaults)
+        default_request.ClearField("text")
+        self._flags = default_request.SerializeToString(deterministic=True) + bytes([chat, any_model])
+        plain = _request("x", {})
+        self._given = [
+            name for name, value in self._defaults.items() if _request("x", {name: value}) != plain
+        ]
 
-    def digest(self, record: Record) -> str:
-        """Covers all that decides the answer, and nothing of how the file was saved."""
-        text = json.dumps(record.value, sort_keys=True)
-        return hashlib.blake2b(self._flags + text.encode(), digest_size=8).hexdigest()
+    def digests(self, record: Record) -> Digests:
+        return digests_of(record, self._flags)
+
+    def check_flags(self, record: Record) -> None:
+        if self._given and isinstance(record.value, dict) and _is_openai(record.value):
+            raise CommandError(
+                f"line {record.line:,} is an OpenAI request, which takes no defaults: leave out the flags"
+                f" or variables that set {', '.join(self._given)}, and put what you need in each body"
+            )
 
     def plan(self, record: Record, model: str) -> Plan:
         """Raises InvalidRequest or BadField."""
@@ -81,10 +98,6 @@ class Reader:
 
     def _openai(self, record: Record, model: str) -> Plan:
         line = record.value
-        if self._default_request.ByteSize():
-            raise CommandError(
-                f"line {record.line} is an OpenAI request, which sampling and constraint flags do not change"
-            )
         if unknown := line.keys() - {"method", "url", "body", *_COPIED}:
             raise BadField(min(unknown)[:100], "is not a key of an OpenAI batch request")
         if line.get("method", "POST") != "POST":
@@ -112,7 +125,7 @@ def failure(record: Record, error: ShoalError | BadField) -> Json:
         number, body = openai_format.error_reply(status, message, param, line.get("body"))
         result, message = _response(line, number, body), body["error"]["message"]
     if status == "NOT_FOUND":
-        message += "; --any-model runs it on the model being served"
+        message += "; --any-model runs it on the model being served, with --overwrite or another output"
     return result | {"error": {"line": record.line, "code": status.lower(), "message": message}}
 
 

@@ -9,11 +9,13 @@ import os
 import re
 import stat
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from shoal.cli.batch.digests import Digests
 from shoal.cli.terminal import CommandError
 
 # What JSON may hold as it is, but a terminal obeys, a reader takes for a line's end, or UTF-8 cannot spell.
@@ -26,8 +28,11 @@ class Output:
         self.on_terminal = file.isatty()
         self.count = self.failed = 0
         self.first_failure = ""
+        self.by_weights: Counter[str] = Counter()  # How many results each version had a part in.
+        self.without_weights = 0  # Answers from the first release, which named none.
+        self.order_unchecked = 0  # Answers from that release, to lines where the order of keys matters.
 
-    def resume(self, requests: Iterator[tuple[int, str]]) -> None:
+    def resume(self, requests: Iterator[tuple[int, Digests]]) -> None:
         """Checks what is there against each request's line and digest, and cuts off a torn last line."""
         if not self.resumable:
             return
@@ -36,16 +41,17 @@ class Output:
             if not written.strip(b"\r\n"):
                 whole += len(written)
                 continue
-            line, digest = next(requests, (0, ""))
-            head = json.dumps({"index": self.count, "digest": digest})[:-1].encode()
-            if not line or not head.startswith(written.rstrip(b"\0")[: len(head)]):
+            line, digests = next(requests, (0, Digests("", "")))
+            if not line or not any(self._begins(written, digest) for digest in digests):
                 raise self._foreign(f"is not the result of line {line:,}" if line else "has no request")
             if not written.endswith(b"\n"):
                 break
             try:
-                self._tally(json.loads(written))
+                result = json.loads(written)
             except ValueError:
                 raise self._foreign("is damaged") from None
+            self.order_unchecked += result["digest"] != digests.exact and not result.get("error")
+            self._tally(result)
             whole += len(written)
         self._file.truncate(whole)
 
@@ -60,11 +66,20 @@ class Output:
             raise CommandError(f"cannot write {self._name}: {error.strerror}") from None
         self._tally(result)
 
+    def _begins(self, written: bytes, digest: str) -> bool:
+        """Whether a line, which may be torn, begins as the next result would with that digest."""
+        head = json.dumps({"index": self.count, "digest": digest})[:-1].encode()
+        return head.startswith(written.rstrip(b"\0")[: len(head)])
+
     def _tally(self, result: dict[str, Any]) -> None:
         self.count += 1
         if error := result.get("error"):
             self.failed += 1
             self.first_failure = self.first_failure or f"line {error['line']}: {error['message']}"
+        elif "weights_versions" in result:
+            self.by_weights.update(result["weights_versions"])
+        else:
+            self.without_weights += 1
 
     def _foreign(self, problem: str) -> CommandError:
         return CommandError(

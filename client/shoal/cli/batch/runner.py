@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 
 from grpc import StatusCode
 
-from shoal.cli.batch.lines import Json, Reader, failure
+from shoal.cli.batch.lines import Json, Reader, failure, weights_of
 from shoal.cli.batch.output import Output
 from shoal.cli.batch.slots import Slots
 from shoal.cli.records import Record
@@ -54,7 +54,8 @@ class Runner:
         try:
             async with asyncio.TaskGroup() as group:
                 for place, record in enumerate(records):
-                    waiting.append((self._reader.digest(record), group.create_task(work(place, record))))
+                    digest = self._reader.digests(record).exact
+                    waiting.append((digest, group.create_task(work(place, record))))
                     await write_until(self._window - 1)
                 await write_until(0)
         except ExceptionGroup as errors:
@@ -63,7 +64,8 @@ class Runner:
     async def _result(self, place: int, record: Record) -> Json:
         try:
             plan = self._reader.plan(record, self._model)
-            return plan.result([await self._send(place, each) for each in plan.requests])
+            responses = [await self._send(place, each) for each in plan.requests]
+            return plan.result(responses) | weights_of(responses)
         except (ShoalError, BadField) as error:
             return failure(record, error)
 
