@@ -88,6 +88,7 @@ def test_a_file_named_csv_is_read_only_if_it_holds_objects(tmp_path):
         (b'"a"\n{prompt: "a", "stop":\n  [\n  "b"\n]}', "line 2: not valid JSON"),
         (b'"a"\n{"stop": [\n\n"b"\n]', "line 5: not valid JSON"),
         (b'"prompt"\n"Hello"\n', "looks like CSV"),
+        (b'My prompts\n\nsep=,\nprompt\n"Hello, you"\n', "looks like CSV"),
         (b'id,Prompt\n1,"Hello, you"\n', "looks like CSV"),
         (b'"1";"Say\n""hello""\n"\n', "looks like CSV"),
         (b'7\t"Hello"\n', "looks like CSV"),

@@ -27,6 +27,7 @@ _INDENTED = re.compile(r'(?:[^\[{"\n].*\n|\n)*+[\[{][ \t]*\n[ \t]+[{"]')
 _STRING = re.compile(r'"(?:[^"\\]|\\.)*+"?')
 _DECODER = json.JSONDecoder()
 _QUOTED_CELLS = re.compile(r'"[^"]*+"[,;\t]++ *+[^\s,;]|\w*+[,;\t]"')  # A quoted cell beside another.
+_TITLE_ROWS = 10  # How far down a table's first row is looked for.
 _HEADINGS = {"prompt", "text", "input", "question", "instruction", "message"}
 
 
@@ -97,12 +98,20 @@ def _is_json(text: str) -> bool:
 
 def _is_table(head: str, name: str) -> bool:
     """A quoted cell is valid JSON, so a table's heading and parts of its cells could run as prompts."""
-    first = head.partition("\n")[0].rstrip(_BLANK)
-    if first.startswith(("{", "[")) or not first:
-        return False
-    cells = [cell for mark in ",;\t" for cell in next(csv.reader([first[:_PIECE]], delimiter=mark))]
-    headed = any(cell.strip().lower().removesuffix("s") in _HEADINGS for cell in cells)
-    return headed or bool(_QUOTED_CELLS.match(first)) or name.lower().endswith((".csv", ".tsv"))
+    for row in head.split("\n", _TITLE_ROWS)[:_TITLE_ROWS]:
+        row = row[:_PIECE].strip(_BLANK)
+        if row.startswith(("{", "[")):
+            return False
+        if row and (name.lower().endswith((".csv", ".tsv")) or _QUOTED_CELLS.match(row) or _has_heading(row)):
+            return True
+        if _is_json(row):
+            return False
+    return False
+
+
+def _has_heading(row: str) -> bool:
+    cells = [cell for mark in ",;\t" for cell in next(csv.reader([row], delimiter=mark))]
+    return any(cell.strip().lower().removesuffix("s") in _HEADINGS for cell in cells)
 
 
 def _record(line: int, source: str, value: Any) -> Record:
