@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from shoal.worker.models.config import read_config
 from shoal.worker.models.decoder import tensor_shapes
@@ -79,6 +79,21 @@ def make_checkpoint(
         shard = {name: tensor for name, tensor in tensors.items() if places[name] == file}
         save_file(shard, folder / file, {"format": "pt"})
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))
+    return folder
+
+
+def rewrite(file: Path, changes: dict[str, torch.Tensor | None]) -> None:
+    """Replaces or adds tensors in a safetensors file. None removes one."""
+    tensors = load_file(file) | changes
+    kept = {name: tensor.clone() for name, tensor in tensors.items() if tensor is not None}
+    save_file(kept, file, {"format": "pt"})
+
+
+def spoil(folder: Path, name: str, value: float = float("nan"), at: int = -1) -> Path:
+    """Overwrites one value of a tensor. Returns the folder."""
+    tensor = load_file(folder / "model.safetensors")[name].clone()
+    tensor.view(-1)[at] = value
+    rewrite(folder / "model.safetensors", {name: tensor})
     return folder
 
 

@@ -131,8 +131,7 @@ def test_rewriting_the_files_disturbs_nothing_but_a_load_of_what_was_checked(fol
     assert greedy(runner, PROMPT, 12) == before
     with pytest.raises(SetupError, match="has changed"):
         runner.load(make_checkpoint(folder, seed=1), checked)
-    with pytest.raises(RuntimeError, match="not loaded"):
-        greedy(runner, PROMPT, 1)
+    assert (runner.fingerprint, greedy(runner, PROMPT, 12)) == (checked, before)
     runner.load(make_checkpoint(folder), checked)
     assert greedy(runner, PROMPT, 12) == before
 
@@ -143,9 +142,10 @@ def test_memory_holds_one_copy_of_tied_weights_and_only_the_pages_in_use(tmp_pat
     folder = make_checkpoint(tmp_path, dtype=torch.bfloat16, **sizes)
     runner = open_runner(folder, backend, kv_cache_tokens=1_000_000)  # 512 MB
     before, loaded = greedy(runner, PROMPT, 2), resident_megabytes()
+    fingerprint = runner.fingerprint
     runner.release()
     assert 95 < loaded - resident_megabytes() < 140
-    runner.load(folder, runner.fingerprint)
+    runner.load(folder, fingerprint)
     assert greedy(runner, PROMPT, 2) == before
 
 

@@ -1,5 +1,6 @@
 """A model's weights and KV cache, on one device."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,9 +10,10 @@ from shoal.runtime.errors import SetupError
 from shoal.runtime.settings import WorkerSettings
 from shoal.worker.engine.step import Draw, Drawn, Step
 from shoal.worker.kernels.backends import open_backend
-from shoal.worker.kernels.interface import Executor, Model
+from shoal.worker.kernels.interface import Converting, Executor, Model
 from shoal.worker.models.config import ModelConfig
-from shoal.worker.models.decoder import Decoder
+from shoal.worker.models.decoder import Decoder, tensor_shapes
+from shoal.worker.models.progress import ReadProgress
 from shoal.worker.models.tensors import Tensor
 from shoal.worker.models.weights import Weights
 
@@ -20,10 +22,10 @@ class Device:
     """It runs steps after `read` and `start`, until `release`. Pages are the kernels'."""
 
     def __init__(self, config: ModelConfig, settings: WorkerSettings) -> None:
-        self._config = config
         self._backend = backend = open_backend(config, settings)
         self.description, self.on_gpu = backend.description, backend.on_gpu
         self.page_bytes, self.overlaps = backend.page_bytes, backend.overlaps
+        self.reading = ReadProgress()
         self._model: Model[Any, Any] | None = None
         self._executor: Executor | None = None
 
@@ -31,6 +33,9 @@ class Device:
         return self._backend.free_memory()
 
     def weight_bytes(self, weights: Weights) -> int:
+        """What they take once they are loaded."""
+        if isinstance(self._backend, Converting):
+            return sum(map(math.prod, tensor_shapes(weights.config).values())) * self._backend.weight_itemsize
         return weights.size
 
     def fingerprint(self, weights: Weights) -> str:
@@ -39,7 +44,7 @@ class Device:
 
     def read(self, weights: Weights) -> str:
         """Returns the fingerprint of what was read."""
-        self._model = Decoder(self._config, weights, self._backend.store())
+        self._model = Decoder(weights.config, weights, self._backend.store())
         return self.fingerprint(weights)
 
     def start(self, page_count: int) -> None:
@@ -64,7 +69,7 @@ class Device:
         return self._started().logits()
 
     def progress(self) -> object:
-        return self._backend.progress()
+        return self._backend.progress(), self.reading.value()
 
     @contextmanager
     def profile(self, path: Path) -> Iterator[list[Path]]:

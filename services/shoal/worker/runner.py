@@ -1,5 +1,6 @@
 """The engine's Runner: a model with its limits, the size of its cache, and the replacement of its weights."""
 
+import logging
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import fields, replace
@@ -8,26 +9,29 @@ from pathlib import Path
 import numpy as np
 
 from shoal.runtime.errors import SetupError
+from shoal.runtime.fingerprints import is_known_as
 from shoal.runtime.page_hashes import page_size_for
 from shoal.runtime.settings import WorkerSettings
 from shoal.worker.device import Device
 from shoal.worker.engine.step import Draw, Drawn, Sampling, Scoring, Step
 from shoal.worker.kernels.interface import PAGE_SIZE
 from shoal.worker.limits import most_step_tokens, step_limits
+from shoal.worker.memory import MemoryPlan
 from shoal.worker.models.config import ModelConfig, read_config
 from shoal.worker.models.decoder import tensor_shapes
+from shoal.worker.models.progress import ReadProgress
 from shoal.worker.models.tensors import Tensor
 from shoal.worker.models.weights import Checkpoint, RandomWeights, Weights
+from shoal.worker.out_of_memory import out_of_memory_refused
 
-# A GPU is the worker's own. A host's memory is shared, often with other workers that saw it free too.
-_GPU_CACHE_SHARE = 0.95
-_CPU_CACHE_SHARE = 0.25
-_CPU_CACHE_BYTES = 4 << 30
-_ONE_CONTEXT_SHARE = 0.5  # how far the CPU's share stretches to hold one full context
+log = logging.getLogger(__name__)
 
 
 class ModelRunner:
-    """Ready to serve once constructed. Only `check` and `progress` may be called from a second thread."""
+    """Ready to serve once constructed. Only `check` and `progress` may be called from a second thread.
+
+    `fingerprint` is that of the weights in memory, and None while there are none.
+    """
 
     page_size = PAGE_SIZE  # With larger blocks, an engine's page is several of the kernels'.
 
@@ -43,7 +47,7 @@ class ModelRunner:
         self._parts = self.page_size // PAGE_SIZE
         self.vocab_size = self._config.vocab_size
         self.context_length = _context_length(self._config, settings.context_length)
-        weights = self._open(folder)
+        weights = self._open(folder, ReadProgress())  # A bad checkpoint is refused before kernels compile.
         self._device = device = open_device(self._config, settings)
         self.description, self.overlaps = device.description, device.overlaps
         self.max_running, self.max_step_tokens = step_limits(self._config, settings, device.on_gpu)
@@ -51,9 +55,19 @@ class ModelRunner:
         self.most_step_tokens = most_step_tokens(self._config, settings, device.on_gpu)
         self.most_running: int | None = None  # A sequence takes only cache pages, and rows of a step.
         self.cheap_rows = 128 if device.on_gpu else 8
-        self.page_count = self._size_cache(device.weight_bytes(weights), settings.kv_cache_tokens)
-        self.fingerprint = device.read(weights)
-        self._start()
+        self._memory = MemoryPlan(
+            device,
+            settings,
+            self.page_size,
+            device.weight_bytes(weights),
+            self.context_length,
+            self.max_running,
+        )
+        self.page_count = self._memory.page_count
+        self._last_hashed: tuple[object, str] | None = None  # a stamp, and its weights' fingerprint
+        with out_of_memory_refused():
+            self.fingerprint: str | None = device.read(weights)
+            self._start()
 
     def forward(self, step: Step) -> None:
         self._device.forward(self._in_kernel_pages(step))
@@ -62,7 +76,7 @@ class ModelRunner:
         return self._device.sample(draws)
 
     def progress(self) -> object:
-        """Keeps changing while a pass gets anywhere, and stays equal when it is stuck."""
+        """Keeps changing while a pass, a check or a load gets anywhere, and stays equal when it is stuck."""
         return self._device.progress()
 
     def logits(self) -> Tensor:
@@ -70,21 +84,40 @@ class ModelRunner:
         return self._device.logits()
 
     def check(self, folder: Path) -> str:
-        """The fingerprint of a checkpoint that `load` would accept."""
-        return self._device.fingerprint(self._open(folder))
+        """The fingerprint of a checkpoint that `load` would accept. It reads every tensor."""
+        with out_of_memory_refused():
+            return self._hash(self._open_update(folder))
 
     def load(self, folder: Path, fingerprint: str) -> None:
-        """Swaps the weights and empties the KV cache. The old ones go first, as both may not fit."""
-        weights = self._open(folder)
+        """Swaps the weights and empties the KV cache. The old ones go first, as both may not fit.
+
+        So all that can be known beforehand is tested while they still work. After a failure,
+        `self.fingerprint` says whether they do.
+        """
+        with out_of_memory_refused():
+            weights = self._open_update(folder)
+            if self.fingerprint is not None:
+                stamp, found = self._last_hashed or (None, "")
+                _require_same(folder, found if stamp == weights.stamp else self._hash(weights), fingerprint)
         self.release()
-        self._require_room(self._device.weight_bytes(weights), pages=1)
-        if (found := self._device.read(weights)) != fingerprint:
-            self.release()
-            raise SetupError(f"{folder} has changed: its fingerprint is {found}, not {fingerprint}")
-        self._start()
-        self.fingerprint = fingerprint
+        try:
+            with out_of_memory_refused():
+                self._memory.reserve(self._device.weight_bytes(weights))
+                _require_same(folder, found := self._device.read(weights), fingerprint)
+                self._start()
+        except SetupError as error:
+            reason = str(error)  # Not the error itself: its traceback holds all the tensors read so far.
+        except Exception as error:
+            log.exception("a load failed")
+            reason = f"internal error: {error!r}"
+        else:
+            self.fingerprint = found
+            return
+        self.release()
+        raise SetupError(reason)
 
     def release(self) -> None:
+        self.fingerprint = None
         self._device.release()
 
     def profile(self, path: Path) -> AbstractContextManager[list[Path]]:
@@ -97,7 +130,18 @@ class ModelRunner:
         table = step.page_table[..., None] * self._parts + np.arange(self._parts)
         return replace(step, page_table=table.reshape(len(table), -1).astype(np.int32))
 
-    def _open(self, folder: Path) -> Weights:
+    def _open_update(self, folder: Path) -> Weights:
+        weights = self._open(folder, self._device.reading)
+        self._memory.require_room_once_empty(self._device.weight_bytes(weights), self.fingerprint is not None)
+        return weights
+
+    def _hash(self, weights: Weights) -> str:
+        """The result is kept, so that a load need not read the files twice after their check."""
+        found = self._device.fingerprint(weights)
+        self._last_hashed = weights.stamp, found
+        return found
+
+    def _open(self, folder: Path, progress: ReadProgress) -> Weights:
         config = read_config(folder, self._settings)
         for each in fields(config):
             new, old = getattr(config, each.name), getattr(self._config, each.name)
@@ -105,9 +149,9 @@ class ModelRunner:
                 raise SetupError(f"{folder} is another model: its config has {each.name} {new}, not {old}")
         shapes = tensor_shapes(config)
         return (
-            RandomWeights(config, shapes)
+            RandomWeights(config, shapes, progress)
             if self._settings.random_weights
-            else Checkpoint(folder, config, shapes)
+            else Checkpoint(folder, config, shapes, progress)
         )
 
     def _start(self) -> None:
@@ -119,35 +163,10 @@ class ModelRunner:
         self._device.sample([Draw(Sampling(temperature=1), scoring=Scoring())])()
         self._device.trim()
 
-    def _size_cache(self, weight_bytes: int, tokens: int | None) -> int:
-        if tokens is not None:
-            if tokens < self.page_size:
-                raise SetupError(f"--kv-cache-tokens {tokens}: one page of this model is {self.page_size}")
-            self._require_room(weight_bytes, tokens // self.page_size)
-            return tokens // self.page_size
-        page_bytes = self._device.page_bytes * self._parts
-        room = self._require_room(weight_bytes, pages=1) / page_bytes
-        context = -(-self.context_length // self.page_size)
-        if self._device.on_gpu:
-            pages = room * _GPU_CACHE_SHARE
-        else:
-            modest = min(room * _CPU_CACHE_SHARE, _CPU_CACHE_BYTES / page_bytes)
-            pages = max(modest, min(context, room * _ONE_CONTEXT_SHARE))
-        return max(1, min(int(pages), context * self.max_running))
 
-    def _require_room(self, weight_bytes: int, pages: int) -> int:
-        """Returns the bytes that the weights leave free."""
-        free, cache_bytes = self._device.free_memory(), pages * self._parts * self._device.page_bytes
-        if weight_bytes + cache_bytes > free:
-            smaller = "use a smaller model" + ", or raise --tensor-parallel" * self._device.on_gpu
-            advice = "lower --kv-cache-tokens" if pages > 1 and weight_bytes < free else smaller
-            where = " each rank" * (self._settings.tensor_parallel > 1)
-            raise SetupError(
-                f"the model does not fit{where}: its weights ({weight_bytes / 1e6:,.0f} MB) and a KV cache of"
-                f" {pages * self.page_size:,} tokens ({cache_bytes / 1e6:,.0f} MB) exceed the"
-                f" {free / 1e6:,.0f} MB that are free; {advice}"
-            )
-        return free - weight_bytes
+def _require_same(folder: Path, found: str, expected: str) -> None:
+    if not is_known_as(found, expected):
+        raise SetupError(f"{folder} has changed: its fingerprint is {found}, not {expected}")
 
 
 def _context_length(config: ModelConfig, asked: int | None) -> int:

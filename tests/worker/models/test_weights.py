@@ -1,15 +1,16 @@
 import json
 import os
 
+import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 from shoal.runtime.errors import SetupError
 from shoal.worker.models.config import read_config
 from shoal.worker.models.decoder import tensor_shapes
+from shoal.worker.models.tensors import BFLOAT16, FLOAT16, is_finite, widen
 from shoal.worker.models.weights import Checkpoint
-from tests.checkpoints import make_checkpoint
+from tests.checkpoints import make_checkpoint, rewrite, spoil
 
 FILE = "model.safetensors"
 NORM = "model.norm.weight"
@@ -18,11 +19,6 @@ NORM = "model.norm.weight"
 def open_checkpoint(folder):
     config = read_config(folder)
     return Checkpoint(folder, config, tensor_shapes(config))
-
-
-def rewrite(file, changes):
-    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()} | changes
-    save_file({name: tensor for name, tensor in tensors.items() if tensor is not None}, file)
 
 
 def replace_bytes(file, old, new):
@@ -90,3 +86,24 @@ def test_a_file_cut_short_after_it_was_opened_is_an_error_not_a_crash(tmp_path):
     os.truncate(tmp_path / FILE, 5000)
     with pytest.raises(SetupError, match="truncated while"):
         checkpoint.read(NORM)
+
+
+@pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT16])
+def test_every_16_bit_value_is_finite_or_not_as_in_numpy(dtype):
+    values = np.arange(1 << 16, dtype=np.uint16).view(dtype)
+    finite = np.isfinite(widen(values))
+    assert is_finite(values[finite])
+    assert not any(is_finite(value) for value in values[~finite, None])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize(("value", "at"), [("nan", 0), ("-nan", -1), ("inf", 300_000), ("-inf", -1)])
+def test_a_value_that_is_not_finite_is_refused_with_its_tensors_name(tmp_path, dtype, value, at):
+    name, largest = "lm_head.weight", torch.finfo(dtype).max
+    make_checkpoint(tmp_path, dtype=dtype, vocab_size=5000)  # Its tables are read in several blocks.
+    spoil(spoil(tmp_path, name, largest, 1), name, -largest, 2)
+    assert open_checkpoint(tmp_path).fingerprint()
+    checkpoint = open_checkpoint(spoil(tmp_path, name, float(value), at))
+    for read in (checkpoint.fingerprint, lambda: checkpoint.read(name)):
+        with pytest.raises(SetupError, match=f"{name} holds {'a NaN' if 'nan' in value else 'an infinity'}"):
+            read()

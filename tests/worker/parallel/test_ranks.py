@@ -12,11 +12,12 @@ import pytest
 import torch
 from tokenizers import Tokenizer
 
-from tests.checkpoints import make_checkpoint
+from shoal.runtime.errors import SetupError
+from tests.checkpoints import make_checkpoint, rewrite, spoil
 from tests.cli.processes import gone
 from tests.harness import wait_until
 from tests.worker.models.driving import greedy, open_runner
-from tests.worker.parallel import rank_zero
+from tests.worker.parallel import rank_zero, work
 from tests.worker.parallel.work import three_steps, touch_when_freed
 
 BIASED = {"attention_bias": True, "mlp_bias": True}
@@ -78,6 +79,37 @@ class SharedRanks:
 class TestTwoRanks(SharedRanks):
     count = 2
 
+    # The ranks share out the tensors by size, so each of these two is checked by another.
+    @pytest.mark.parametrize("name", ["lm_head.weight", "model.embed_tokens.weight"])
+    def test_a_nan_is_refused_by_whichever_rank_finds_it(self, group, tmp_path, name):
+        good, bad = make_checkpoint(tmp_path / "good"), spoil(make_checkpoint(tmp_path / "bad"), name)
+        with pytest.raises(SetupError, match=f"{name} holds a NaN"):
+            group.run(bad, bool)
+        checked, loaded, fingerprint = group.run(good, partial(work.refusals, bad))
+        assert (checked.endswith(f"{name} holds a NaN"), loaded, fingerprint) == (True, checked, None)
+
+    def test_a_separate_head_may_come_and_go(self, group, tmp_path):
+        tied, separate = (make_checkpoint(tmp_path / name, tie_word_embeddings=True) for name in "ab")
+        head = torch.randn(320, 64, generator=torch.Generator().manual_seed(0))
+        rewrite(separate / "model.safetensors", {"lm_head.weight": head})
+        for first, second in ((tied, separate), (separate, tied)):
+            update = partial(work.answer_after_loading, second)
+            assert group.run(first, update) == update(open_runner(second, "reference"))
+
+    @pytest.mark.parametrize(("width", "cache_bytes", "cause"), [(300_000, 0, "ran out"), (112, 2**30, "KV")])
+    def test_a_rank_that_runs_out_of_memory_loads_later(self, group, tmp_path, width, cache_bytes, cause):
+        sizes = {"intermediate_size": width, "num_hidden_layers": 1, "hidden_size": 32}
+        small = make_checkpoint(tmp_path / "small", dtype=torch.float16, **sizes)
+        large = make_checkpoint(tmp_path / "large", **sizes)
+        refusal, left, later = group.run(small, partial(work.starve_rank_1, large, cache_bytes))
+        assert (refusal.startswith("rank 1: "), cause in refusal, left) == (True, True, None), refusal
+        assert later == work.answer_after_loading(large, open_runner(large, "reference"))
+
+    def test_progress_counts_what_any_rank_reads(self, group, tmp_path):
+        folder = make_checkpoint(tmp_path)
+        before, after = group.run(folder, partial(work.progress_of_the_others_alone, folder))
+        assert before != after
+
     def test_not_even_a_frozen_rank_outlives_a_killed_rank_0(self, group, tmp_path):
         leader, follower = group.processes(tmp_path)
         follower.suspend()
@@ -122,9 +154,9 @@ class TestThreeRanks:
     def test_the_real_model_gives_the_same_greedy_answer(self, group, real_model):
         tokenizer = Tokenizer.from_file(str(real_model / "tokenizer.json"))
         chat = "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n"
-        work = partial(greedy, prompt=tokenizer.encode(chat).ids, count=8)
-        got = group.run(real_model, work)
-        assert got == work(open_runner(real_model))
+        answer = partial(greedy, prompt=tokenizer.encode(chat).ids, count=8)
+        got = group.run(real_model, answer)
+        assert got == answer(open_runner(real_model))
         assert "Paris" in tokenizer.decode(got)
 
     def test_rank_0_drops_its_graphs_before_it_exits(self, group, tmp_path):

@@ -1,10 +1,16 @@
 """What the tests ask of a runner, on one device and on several."""
 
 import gc
+import resource
 import weakref
 
+import psutil
+import pytest
+
+from shoal.runtime.errors import SetupError
 from shoal.worker.engine.step import Draw, Sampling
-from tests.worker.models.driving import Feed, make_step, random_tokens
+from shoal.worker.parallel.shard import Shard
+from tests.worker.models.driving import Feed, greedy, make_step, random_tokens
 
 
 def three_steps(runner):
@@ -29,3 +35,42 @@ def touch_when_freed(file, runner):
     """Leaves the runner in a frozen cycle, as a worker does."""
     runner.cycle = runner, weakref.ref(runner._device._executor, lambda _: file.touch())
     gc.freeze()
+
+
+def answer_after_loading(folder, runner):
+    runner.load(folder, runner.check(folder))
+    return runner.fingerprint, greedy(runner, [5, 17], 4)
+
+
+def refusals(folder, runner):
+    """Of a check, and of a load into a released runner."""
+    fingerprint = runner.fingerprint
+    with pytest.raises(SetupError) as checked:
+        runner.check(folder)
+    runner.release()
+    with pytest.raises(SetupError) as loaded:
+        runner.load(folder, fingerprint)
+    return str(checked.value), str(loaded.value), runner.fingerprint
+
+
+def starve_rank_1(folder, cache_bytes, runner):
+    """Loads while rank 1 can map no more memory, and then again. Gives the refusal, and what followed."""
+    fingerprint, rank = runner.check(folder), runner._device._ranks._processes[0].pid
+    usual_pages, limits = runner.page_count, resource.prlimit(rank, resource.RLIMIT_AS)
+    runner.page_count = cache_bytes // runner._device.page_bytes or usual_pages
+    resource.prlimit(rank, resource.RLIMIT_AS, (psutil.Process(rank).memory_info().vms + 2**24, limits[1]))
+    try:
+        with pytest.raises(SetupError) as refusal:
+            runner.load(folder, fingerprint)
+    finally:
+        resource.prlimit(rank, resource.RLIMIT_AS, limits)
+    left, runner.page_count = runner.fingerprint, usual_pages
+    return str(refusal.value), left, answer_after_loading(folder, runner)
+
+
+def progress_of_the_others_alone(folder, runner):
+    """Before and after a check in which rank 0 reads nothing."""
+    weights, device = runner._open_update(folder), runner._device
+    before = runner.progress()
+    device._ranks.checks.ask(dict, Shard.digests, weights)
+    return before, runner.progress()

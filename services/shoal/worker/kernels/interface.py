@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, Protocol, TypeVar, runtime_checkable
 
 from shoal.runtime.page_hashes import PAGE_SIZE as PAGE_SIZE
 from shoal.worker.engine.step import Draw, Drawn, Step
@@ -88,6 +88,14 @@ class Executor(Protocol):
 
     def logits(self) -> Tensor:
         """A copy of the last pass's: [logit rows, vocabulary]."""
+
+
+@runtime_checkable
+class Converting(Protocol):
+    """A back end that holds every weight in one type of its own. Others keep the checkpoint's types."""
+
+    @property
+    def weight_itemsize(self) -> int: ...
 
 
 class Backend(Protocol[Matrix, Vector]):

@@ -7,7 +7,7 @@ A serving worker checks files that a trainer may be rewriting, so this uses plai
 import json
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -20,43 +20,51 @@ from shoal.worker.models.tensors import BFLOAT16, FLOAT16, FLOAT32, Cut, Shape, 
 
 DTYPES = {"BF16": BFLOAT16, "F16": FLOAT16, "F32": FLOAT32}
 _LARGEST_HEADER = 100_000_000  # the format's own limit
-_BLOCK = 1 << 20
+_BLOCK = 1 << 18  # values. So few are still in the processor's cache when they are hashed and checked.
 _DISK_PAGE = 4096
 
 
 @dataclass(frozen=True)
 class StoredTensor:
     path: Path
+    name: str
     dtype: str
     shape: Shape
     start: int
     size: int  # in bytes
 
-    def read(self, cut: Cut | None = None) -> Tensor:
+    def read(self, on_block: Callable[[Tensor], None], cut: Cut | None = None) -> Tensor:
+        """`on_block` sees each run of values as it arrives, in the file's order."""
         axis, start, stop = cut or (0, 0, self.shape[0])
         row = self.size // self.shape[0]
         if cut and axis and row <= _DISK_PAGE:  # A disk gives no less, so a call per row would save nothing.
-            return cut.of(self.read())
+            return cut.of(self.read(on_block))
         tensor = np.empty((*self.shape[:axis], stop - start, *self.shape[axis + 1 :]), DTYPES[self.dtype])
         if not tensor.size:
             return tensor
-        runs = tensor.reshape(self.shape[0] if axis else 1, -1).view(np.uint8)
+        runs = tensor.reshape(self.shape[0] if axis else 1, -1)
         first = self.start + start * (tensor.itemsize if axis else row)
         with open_regular(self.path) as file:
             for number, run in enumerate(runs):
-                self._fill(run.data, file, first + number * row)
+                for at in range(0, len(run), _BLOCK):
+                    block = run[at : at + _BLOCK]
+                    self._fill(block, file, first + number * row + at * tensor.itemsize)
+                    on_block(block)
         return tensor
 
-    def blocks(self) -> Iterator[bytearray]:
+    def blocks(self) -> Iterator[Tensor]:
+        """The values in runs, whose lengths do not depend on the type."""
+        dtype, count = DTYPES[self.dtype], math.prod(self.shape)
         with open_regular(self.path) as file:
-            for at in range(0, self.size, _BLOCK):
-                block = bytearray(min(_BLOCK, self.size - at))
-                self._fill(memoryview(block), file, self.start + at)
+            for at in range(0, count, _BLOCK):
+                block = np.empty(min(_BLOCK, count - at), dtype)
+                self._fill(block, file, self.start + at * dtype.itemsize)
                 yield block
 
-    def _fill(self, target: memoryview, file: BinaryIO, at: int) -> None:
+    def _fill(self, block: Tensor, file: BinaryIO, at: int) -> None:
+        target = block.view(np.uint8).data
         while target:
-            if not (count := os.preadv(file.fileno(), [target[:_BLOCK]], at)):
+            if not (count := os.preadv(file.fileno(), [target], at)):
                 raise SetupError(f"{self.path} was truncated while it was being read")
             target, at = target[count:], at + count
 
@@ -76,7 +84,7 @@ def list_tensors(path: Path) -> dict[str, StoredTensor]:
     try:
         entries = json.loads(header)
         entries.pop("__metadata__", None)
-        tensors = {name: _locate(path, 8 + header_size, entry) for name, entry in entries.items()}
+        tensors = {name: _locate(path, name, 8 + header_size, entry) for name, entry in entries.items()}
     except (ValueError, TypeError, KeyError, RecursionError):
         raise SetupError(f"{path} is not a safetensors file: its header is damaged") from None
     needed = max((tensor.start + tensor.size for tensor in tensors.values()), default=0)
@@ -85,10 +93,10 @@ def list_tensors(path: Path) -> dict[str, StoredTensor]:
     return tensors
 
 
-def _locate(path: Path, data_start: int, entry: dict[str, Any]) -> StoredTensor:
+def _locate(path: Path, name: str, data_start: int, entry: dict[str, Any]) -> StoredTensor:
     dtype, shape, (start, end) = str(entry["dtype"]), tuple(entry["shape"]), entry["data_offsets"]
     if not all(isinstance(number, int) and number >= 0 for number in (*shape, start, end)):
         raise ValueError
     if dtype in DTYPES and end - start != math.prod(shape) * DTYPES[dtype].itemsize:
         raise ValueError
-    return StoredTensor(path, dtype, shape, data_start + start, end - start)
+    return StoredTensor(path, name, dtype, shape, data_start + start, end - start)

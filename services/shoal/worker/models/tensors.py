@@ -12,6 +12,7 @@ Shape = tuple[int, ...]
 BFLOAT16: np.dtype[Any] = np.dtype(np.uint16)
 FLOAT16: np.dtype[Any] = np.dtype(np.float16)
 FLOAT32: np.dtype[Any] = np.dtype(np.float32)
+_INFINITY_BITS = {BFLOAT16: 0x7F80, FLOAT16: 0x7C00, FLOAT32: 0x7F80_0000}
 
 
 class Cut(NamedTuple):
@@ -29,6 +30,20 @@ def widen(tensor: Tensor) -> NDArray[np.float32]:
     if tensor.dtype == BFLOAT16:
         return (tensor.astype(np.uint32) << 16).view(np.float32)
     return tensor.astype(np.float32, copy=False)
+
+
+def is_finite(tensor: Tensor) -> bool:
+    """Whether no value is a NaN or an infinity. Unlike np.isfinite, it takes bfloat16 and makes no copy.
+
+    As an integer, a positive NaN is above infinity, which is above every number. A negative one is the same
+    with the sign bit set, so it is the largest when the integers are unsigned.
+    """
+    size, infinity = tensor.itemsize, _INFINITY_BITS[tensor.dtype]
+    largest_positive, largest_negative = (
+        int(tensor.view(f"i{size}").max()),
+        int(tensor.view(f"u{size}").max()),
+    )
+    return largest_positive < infinity and largest_negative < infinity + (1 << 8 * size - 1)
 
 
 def join(parts: Sequence[Tensor]) -> Tensor:

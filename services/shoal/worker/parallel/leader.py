@@ -1,6 +1,7 @@
 """Rank 0's device, which stands for all of them."""
 
 import atexit
+import tempfile
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -8,6 +9,8 @@ from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import TypeVar
+
+import numpy as np
 
 from shoal.runtime.errors import SetupError
 from shoal.worker.engine.step import Draw, Drawn, Step
@@ -33,6 +36,9 @@ class Leader(Shard):
         # Gathering takes up to two more copies of a step's logits, in 16 bits.
         self._gather_bytes = 4 * whole.vocab_size * step_limits(whole, ranks.places[0], self.on_gpu)[1]
         self.description = f"{len(ranks.places)} ranks of {self.description}"
+        with tempfile.NamedTemporaryFile() as counts:
+            np.zeros(len(ranks.places), np.int64).tofile(counts.name)
+            self._ask(Shard.share_progress, Path(counts.name))
         atexit.register(self._drop_graphs)
 
     def free_memory(self) -> int:
@@ -42,21 +48,19 @@ class Leader(Shard):
         return max(0, min(self._ask(Shard.free_memory)) - self._gather_bytes)
 
     def weight_bytes(self, weights: Weights) -> int:
-        return int(weights.size * self._share.fraction)
+        return int(super().weight_bytes(weights) * replace(self._share, whole=weights.config).fraction)
 
     def fingerprint(self, weights: Weights) -> str:
         digests = self._ranks.checks.ask(partial(self.digests, weights), Shard.digests, weights)
         return weights.fingerprint(ChainMap(*digests))
 
     def read(self, weights: Weights) -> str:
-        try:
-            self._ask(Shard.read_slices, weights)
-            return self.fingerprint(weights)
-        except Exception:
-            self.release()  # All or none.
-            raise
+        self._ask(Shard.read_slices, weights)
+        return self.fingerprint(weights)
 
     def start(self, page_count: int) -> None:
+        # A rank that fails in `start` ends the worker, since the others may be waiting in a collective.
+        self._ask(Shard.try_cache, page_count)
         self._in_step(Shard.start, page_count)
 
     def release(self) -> None:

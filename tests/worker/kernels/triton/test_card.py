@@ -68,9 +68,10 @@ def test_the_cache_takes_most_of_the_card_and_a_release_gives_it_back(real_model
     assert runner.description.startswith("triton (cuda:0")
     answer, held = greedy(runner, [5, 17], 8), before - torch.cuda.mem_get_info()[0]
     assert held > 0.6 * before
+    fingerprint = runner.fingerprint
     runner.release()
     assert before - torch.cuda.mem_get_info()[0] < 1 << 30
-    runner.load(real_model, runner.fingerprint)
+    runner.load(real_model, fingerprint)
     assert greedy(runner, [5, 17], 8) == answer
 
 

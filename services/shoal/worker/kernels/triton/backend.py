@@ -25,6 +25,7 @@ class TritonBackend:
         # The interpreter's arithmetic in bfloat16 is wrong, and says nothing.
         usual = torch.bfloat16 if self.on_gpu else torch.float32
         self._dtype = {"float32": torch.float32, "float16": torch.float16}.get(config.dtype, usual)
+        self.weight_itemsize = self._dtype.itemsize
         self._page_shape = (2, config.kv_heads, PAGE_SIZE, config.head_size)
         self.page_bytes = config.layers * math.prod(self._page_shape) * self._dtype.itemsize
         self.description = (
