@@ -47,7 +47,7 @@ class ModelRunner:
         self._parts = self.page_size // PAGE_SIZE
         self.vocab_size = self._config.vocab_size
         self.context_length = _context_length(self._config, settings.context_length)
-        weights = self._open(folder, ReadProgress())  # A bad checkpoint is refused before kernels compile.
+        weights = self._open(folder, ReadProgress())  # First, since a device takes long to open.
         self._device = device = open_device(self._config, settings)
         self.description, self.overlaps = device.description, device.overlaps
         self.max_running, self.max_step_tokens = step_limits(self._config, settings, device.on_gpu)

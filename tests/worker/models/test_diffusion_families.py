@@ -64,7 +64,8 @@ def test_a_step_that_ends_in_mid_block_never_reaches_the_kernels(model):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_an_expert_that_no_row_chose_is_not_read(tmp_path, backend):
+def test_an_expert_that_no_row_chose_is_not_read(tmp_path, backend, monkeypatch):
+    monkeypatch.setattr("shoal.worker.models.weights.is_finite", lambda _: True)  # A NaN shows any read.
     file, tokens = make_checkpoint(tmp_path, "llada2_moe") / "model.safetensors", random_tokens(64, 320)
     tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
     tensors["model.layers.1.mlp.gate.expert_bias"][:3] = -10
