@@ -53,7 +53,6 @@ def test_a_draining_tokenizer_sends_its_callers_to_another_replica(pair):
     with Client(f"ipv4:{leaving.settings['listen']},{pair.address}") as client:
         stream = client.stream("a", logprobs=True, **ENDLESS)
         next(stream)
-        assert stream.request_id not in pair.tokenizer.log
         leaving.terminate()
         wait_until(lambda: not is_serving(leaving.settings["listen"]))
         for _ in range(50):
@@ -61,6 +60,8 @@ def test_a_draining_tokenizer_sends_its_callers_to_another_replica(pair):
         wait_until(lambda: request_id in pair.tokenizer.log)
         pair.check_undisturbed(stream)
     assert leaving.exit_code() == 0
+    # A request is logged when it ends, by the replica that served it.
+    assert (stream.request_id in leaving.log, stream.request_id in pair.tokenizer.log) == (True, False)
 
 
 def test_the_last_worker_and_the_tokenizer_finish_what_they_can_and_end_the_rest_explicitly(start_cluster):

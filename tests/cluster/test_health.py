@@ -1,11 +1,12 @@
-"""Workers that hang while their ports still answer, and requests that kill workers."""
+"""Services that hang while their ports still answer, and requests that kill workers."""
 
 import grpc
 import pytest
 
-from shoal.client import ShoalError
+from shoal.client import Client, ShoalError
+from tests.faulty_tokenizer import HANG_SIGNAL, WAKE_SIGNAL
 from tests.faulty_worker import CRASH, HANG, HANG_HOLDING_THE_GIL, SLOW
-from tests.harness import is_serving, wait_until
+from tests.harness import ENDLESS, is_serving, wait_until
 
 FAULTY = {"module": "tests.faulty_worker"}
 
@@ -35,8 +36,33 @@ def test_a_worker_whose_step_hangs_is_taken_out_and_its_streams_move(cluster, to
     healthy = cluster.add_worker().settings["worker_id"]
     assert trigger.result().diagnostics.worker_ids == (healthy,)
     assert cluster.check_undisturbed(stream).diagnostics.moves == 1
-    if token == HANG:
-        assert (faulty.exit_code(), "no progress for 3 s" in faulty.log) == (1, True)
+    why = "a step has made no progress for 3 s" if token == HANG else "the interpreter hangs"
+    assert (faulty.exit_code(), why in faulty.log) == (1, True)
+
+
+def test_a_tokenizer_that_hangs_with_the_gil_held_has_its_work_cancelled_and_goes_on_when_it_wakes(cluster):
+    cluster.add_worker()
+    tokenizer = cluster.add_tokenizer(module="tests.faulty_tokenizer")
+    wait_until(lambda: is_serving(tokenizer.settings["listen"], "shoal.v1.InferenceService"))
+    bystander = cluster.wait_ready().start_endless()
+    with Client(tokenizer.settings["listen"]) as client:
+        stream = client.stream("a", logprobs=True, **ENDLESS)
+        next(stream)
+        assert cluster.admin.pause().success  # So that neither stream reaches its end meanwhile.
+        tokenizer.process.send_signal(HANG_SIGNAL)
+        wait_until(lambda: "has been silent for 8 s" in cluster.scheduler.log)
+        assert cluster.admin.resume().success
+        wait_until(lambda: _held(cluster) == 1)
+        tokenizer.process.send_signal(WAKE_SIGNAL)
+        wait_until(lambda: _held(cluster) == 2)
+        cluster.check_undisturbed(stream)
+    bystander.close()
+    assert cluster.scheduler.log.count("the tokenizer at") == 1
+    tokenizer.kill()
+
+
+def _held(cluster):
+    return sum(each.running_requests + each.waiting_requests for each in cluster.status().workers)
 
 
 def test_a_slow_step_is_not_a_hang(cluster):

@@ -1,16 +1,19 @@
 """UpdateWeights, and the desired state that outlives workers and the scheduler."""
 
 import itertools
+import json
 import os
+import re
 import runpy
 import shutil
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
-from tests.harness import wait_until
+from tests.harness import is_serving, wait_until
 
 PROMPT = list(range(100, 140))
 FIELDS = {"max_tokens": 40, "seed": 1, "ignore_eos": True, "logprobs": True}
@@ -159,32 +162,49 @@ def test_an_update_waits_for_a_running_stream_while_the_rest_serve_and_outlives_
     serves(pair, "new", fresh["b"])
 
 
-def test_a_worker_whose_swap_finds_other_contents_serves_nothing_and_the_rest_go_on_until_they_are_right(
-    pair, models, fresh, tmp_path
-):
+def test_a_folder_that_changes_after_its_check_costs_no_worker_its_weights(pair, models, fresh, tmp_path):
     pair.admin.update_weights(models["a"], version="old")
     shutil.copytree(models["b"], tmp_path, dirs_exist_ok=True)
     streams = [pair.start_endless(), pair.start_endless()]
     call = pair.admin.update_weights.submit(tmp_path, version="new")
     wait_until(lambda: pair.status().weights_version == "new")
     shutil.copytree(models["c"], tmp_path, dirs_exist_ok=True)
+    loads = [each.log.count("loading weights") for each in pair.workers.values()]
     for stream in streams:
         stream.close()
     assert [each.success for each in call.result().results] == [False, False]
     assert "has changed" in call.result().message
-    states = {each.state: each.worker_id for each in pair.status().workers}
-    assert states.keys() == {"updating", "ready"}
-    for answer in [each.result() for each in [pair.client.submit(PROMPT, **FIELDS) for _ in range(4)]]:
-        assert (answer.diagnostics.worker_ids, versions(answer), bits(answer)) == (
-            (states["ready"],),
-            ["old"],
-            fresh["a"],
-        )
+    assert [each.log.count("loading weights") for each in pair.workers.values()] == loads
+    serves(pair.wait_ready(), "old", fresh["a"])
+
+
+def test_a_result_names_the_template_and_the_defaults_that_an_update_does_not_apply(pair, models, tmp_path):
     shutil.copytree(models["b"], tmp_path, dirs_exist_ok=True)
-    wait_until(
-        lambda: {(each.state, each.weights_version) for each in pair.status().workers} == {("ready", "new")}
-    )
-    serves(pair, "new", fresh["b"])
+    template = json.loads((tmp_path / "tokenizer_config.json").read_text())["chat_template"]
+    (tmp_path / "chat_template.jinja").write_text(template)
+    (tmp_path / "generation_config.json").write_text('{"transformers_version": "9"}')
+    assert "not applied" not in pair.admin.update_weights(tmp_path).message
+    (tmp_path / "chat_template.jinja").write_text(template + "!")
+    (tmp_path / "generation_config.json").write_text('{"top_k": 3}')
+    result = pair.admin.update_weights(tmp_path)
+    assert result.success
+    assert re.search("not applied.*: the chat template, top_k in generation_config.json$", result.message)
+
+
+def test_a_label_that_is_used_again_for_other_contents_is_pointed_out_and_fingerprints_differ(pair, models):
+    assert "used before" not in pair.admin.update_weights(models["a"], version="latest").message
+    assert "used before" not in pair.admin.update_weights(models["a"], version="latest").message
+    first, stream = pair.status().weights_fingerprint, pair.start_endless()
+    result = pair.admin.update_weights(models["b"], version="latest", worker_timeout=1.5)
+    assert result.success
+    assert f"the label latest was used before for other weights ({first[:12]})" in result.message
+    status = pair.status()
+    assert {each.weights_fingerprint for each in status.workers} == {status.weights_fingerprint} != {first}
+    spans = pair.finish_endless(stream).completions[0].weights
+    assert [(each.version, each.fingerprint) for each in spans] == [
+        ("latest", first),
+        ("latest", status.weights_fingerprint),
+    ]
 
 
 def test_a_worker_that_dies_before_its_swap_is_a_failed_result_and_comes_back_updated(pair, models, fresh):
@@ -208,13 +228,18 @@ def test_desired_state_survives_a_restart_in_mid_update_and_one_of_the_whole_clu
     cluster = start_cluster(workers=2)
     cluster.admin.configure(max_running=5, max_batch_size=3)
     stream = cluster.start_endless()
+    old, holder = cluster.status().weights_version, cluster.workers[cluster.busy_worker()]
     cluster.admin.update_weights(models["b"], version="new", no_wait=True)
-    wait_until(lambda: cluster.status().weights_version == "new")
+    wait_until(lambda: "new" in [each.weights_version for each in cluster.status().workers])
     cluster.scheduler.kill()
+    holder.freeze()  # So that the worker with the new weights is back first.
     cluster.scheduler.start()
-    cluster.wait_ready()
-    assert versions(cluster.finish_endless(stream))[-1] == "new"
-    serves(cluster, "new", fresh["b"])
+    wait_until(lambda: is_serving(cluster.admin_address) and cluster.status().workers)
+    wait_until(lambda: cluster.status().queued_requests)
+    holder.thaw()
+    assert versions(cluster.finish_endless(stream)) == [old]
+    wait_until(lambda: {each.weights_version for each in cluster.status().workers} == {"new"})
+    serves(cluster.wait_ready(), "new", fresh["b"])
 
     cluster.admin.pause()
     for service in (everything := [cluster.scheduler, *cluster.workers.values()]):
@@ -237,6 +262,30 @@ def test_desired_state_survives_a_restart_in_mid_update_and_one_of_the_whole_clu
     cluster.scheduler.start()
     assert cluster.scheduler.exit_code() == 1
     assert "state.json is damaged" in cluster.scheduler.log.splitlines()[-1]
+
+
+def test_a_scheduler_without_its_state_warns_that_live_workers_go_back_to_their_own_weights(
+    pair, models, fresh
+):
+    assert pair.admin.update_weights(models["a"]).success
+    own = pair.status().weights_version
+    assert pair.admin.update_weights(models["b"], version="trained").success
+    pair.scheduler.kill()
+    shutil.rmtree(pair.folder / "state")
+    pair.scheduler.start()
+    serves(pair.wait_ready(), own, fresh["a"])
+    assert re.search(rf"WARNING w1 has the weights trained .* goes back to {own}", pair.scheduler.log)
+
+
+def test_a_state_that_release_0_1_0_wrote_brings_a_new_cluster_to_its_weights(start_cluster, tmp_path):
+    trained = shutil.copytree("examples/tiny-diffusion", tmp_path / "step-7")
+    contents = (trained / "model.safetensors").read_bytes()
+    (trained / "model.safetensors").write_bytes(contents[:-2] + bytes(2))
+    saved = Path(__file__).with_name("released_state.json").read_text()
+    (tmp_path / "state.json").write_text(saved.replace("/tmp/models/step-7", str(trained)))
+    cluster = start_cluster(model="examples/tiny-diffusion", scheduler={"state_dir": tmp_path})
+    assert versions(cluster.client.generate([5], max_tokens=4)) == ["step-7"]
+    assert cluster.status().batching.max_running == 5
 
 
 def test_the_rollout_example_runs(pair, models, monkeypatch, capsys):

@@ -1,10 +1,11 @@
 import json
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 
 from shoal.runtime.errors import SetupError
-from shoal.scheduler.desired import DesiredState, StateFile, Weights
+from shoal.scheduler.desired import DesiredState, Stage, StateFile, Update, Weights
 
 # Files of this format exist on users' disks. Every later release must read it.
 FORMAT_1 = {
@@ -30,6 +31,11 @@ def test_a_state_is_written_in_format_1_and_read_back(file):
     assert (json.loads(file.path.read_text()), file.read()) == (FORMAT_1, STATE)
 
 
+def test_an_unfinished_update_is_saved_with_it(file):
+    file.write(state := replace(STATE, update=Update(Stage.RETURNING, Weights("/new", "cc", "step-8"))))
+    assert file.read() == state
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_that_an_editor_saved_reads_the_same(file, encoding):
     file.path.write_text(json.dumps(FORMAT_1, indent=1, ensure_ascii=False), encoding, newline="\r\n")
@@ -48,6 +54,7 @@ def test_a_file_that_an_editor_saved_reads_the_same(file, encoding):
                 {"paused": "no"},
                 {"paused": False},
                 {"weights": {}},
+                {"update": {"stage": "sideways", "away_from": FORMAT_1["weights"]}},
                 {"limits": {"max_running": 0}},
                 {"limits": {"max_running": "4"}},
                 {"limits": {"speed": 1}},

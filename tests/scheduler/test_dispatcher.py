@@ -130,6 +130,29 @@ async def test_the_queue_is_bounded_in_tokens_but_not_for_a_resumed_or_a_lone_re
     assert (failure.code, failure.retry_after_seconds > 0) == (Code.RESOURCE_EXHAUSTED, True)
 
 
+async def test_in_a_full_queue_a_higher_priority_displaces_the_last_of_the_lowest_without_output(make):
+    scene = make(max_queue=4, ageing=10)
+    aged, first = scene.submit(priority=-1, age_seconds=100), scene.submit()
+    last, streaming = scene.submit(), scene.submit(priority=-2, resumed=True, output_tokens=1)
+    assert not scene.submit()
+    await scene.failures()
+    urgent = scene.submit(priority=1)
+    assert list(scene.dispatcher.queue) == [aged, first, streaming, urgent]
+    [failure] = await scene.failures()
+    assert (failure.id, failure.reason, failure.retry_after_seconds > 0) == (last.id, "QUEUE_FULL", True)
+    assert [bool(scene.submit(priority=1)) for _ in range(2)] == [True, False]
+
+
+async def test_a_long_request_displaces_several_or_else_none(make):
+    scene = make(max_queue_tokens=40)
+    kept = [scene.submit(priority=1), scene.submit()]
+    dropped = [scene.submit(), scene.submit()]
+    assert not scene.submit(priority=1, prompt_tokens=31)
+    assert list(scene.dispatcher.queue) == kept + dropped
+    long = scene.submit(priority=1, prompt_tokens=20)
+    assert list(scene.dispatcher.queue) == [*kept, long]
+
+
 async def test_low_priority_ages_past_later_arrivals_but_never_preempts(make):
     await (scene := make(ageing=10)).join("a", slots=2)
     scene.report("a", 1)
@@ -156,8 +179,8 @@ async def test_a_request_that_has_waited_long_is_not_put_aside_again(make, wait)
 
 async def test_a_resumed_request_stays_with_its_weights(make):
     await (scene := make()).join("new", "old")
-    scene.fleet.members["old"].weights = Weights(version="v0")
-    assert {scene.submit(resumed=True, weights_version="v0").worker_id for _ in range(5)} == {"old"}
+    scene.fleet.members["old"].weights = Weights(fingerprint="f0")
+    assert {scene.submit(resumed=True, weights_fingerprint="f0").worker_id for _ in range(5)} == {"old"}
 
 
 async def test_a_suspect_gets_the_emptiest_worker_to_itself_until_it_has_made_a_token(make):

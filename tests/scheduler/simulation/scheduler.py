@@ -20,7 +20,7 @@ TRACING = Tracing(TracerProvider(ALWAYS_OFF))
 
 
 class Refused(Exception):
-    """An admin call ended with a status."""
+    """An admin call named a worker that is away, or released a cluster that is not paused."""
 
 
 class Scheduler:
@@ -45,7 +45,8 @@ class Scheduler:
 
     async def call(self, method, request):
         async def abort(code, message, trailers):
-            raise Refused(code.name, message)
+            assert code.name in ("NOT_FOUND", "FAILED_PRECONDITION"), message
+            raise Refused
 
         context = SimpleNamespace(
             invocation_metadata=tuple,

@@ -77,7 +77,9 @@ class Worker:
             cluster_checkpoint=self.desired.checkpoint,
             drained=self.desired.drained,
             weights=self.held,
-            **{"context_length": 100, "kv_capacity_tokens": 1_000, "max_running": SLOTS},
+            context_length=100,
+            kv_capacity_tokens=1_000,
+            max_running=SLOTS,
         )
         self.desired.serial, self._batches, self.scheduler = 0, 0, world.scheduler
         ask = partial(self._ask, self.scheduler)

@@ -134,11 +134,9 @@ class World:
             self.scheduler, asyncio.ensure_future, self.scheduler.call(method, request)
         )
         await asyncio.wait([call])
-        try:
+        response = None
+        with suppress(Refused):
             response = None if call.cancelled() else call.result()
-        except Refused as refusal:
-            assert refusal.args[0] in ("NOT_FOUND", "FAILED_PRECONDITION"), refusal
-            return None
         self._tell(f"{method}: {response and response.message}")
         return response
 
