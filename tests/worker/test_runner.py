@@ -37,7 +37,7 @@ def test_limits_come_from_settings_or_defaults(folder):
     runner = open_runner(folder, context_length=99, kv_cache_tokens=100, max_running=3, max_step_tokens=7)
     assert (runner.context_length, runner.page_count) == (99, 6)
     assert (runner.max_running, runner.max_step_tokens) == (3, 7)
-    assert (runner.most_running, runner.most_step_tokens) == (None, None)
+    assert runner.most_step_tokens is None
 
 
 @pytest.mark.parametrize(

@@ -4,12 +4,12 @@ import asyncio
 import logging
 import math
 from collections.abc import Awaitable, Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from shoal.runtime import hub
 from shoal.runtime.errors import SetupError
-from shoal.runtime.fingerprints import is_known_as, short
 from shoal.runtime.lifecycle import in_own_thread
 from shoal.runtime.model_card import read_card
 from shoal.runtime.outbox import HEARTBEAT_SECONDS
@@ -48,7 +48,6 @@ class Loader:
         self._own_source = hub.pinned(settings.source, folder)
         self._start_up_files = read_start_up_files(folder)
         self._in_memory: str | None = thread.runner.fingerprint
-        self._last_check: tuple[object, str] | None = None  # how the files looked, and their fingerprint
         self._readers: dict[str, asyncio.Future[Any]] = {}  # by source
         self._swap: asyncio.Future[None] | None = None
         self._still_beats = 0
@@ -62,7 +61,7 @@ class Loader:
 
         def read() -> tuple[Weights, list[str]]:
             folder = self._fetch(source, newest=bool(source))
-            fingerprint = self._fingerprint(folder)
+            fingerprint = self._thread.runner.check(folder)
             if has_tokenizer(folder) and read_card(folder, self._settings).vocabulary != self._vocabulary:
                 raise SetupError(f"{source} has another vocabulary than the model being served")
             found = Weights(source=source and hub.pinned(source, folder), fingerprint=fingerprint)
@@ -76,8 +75,11 @@ class Loader:
         if self._in_memory != weights.fingerprint:
             folder = await self._watch(self._read(weights.source, lambda: self._fetch(weights.source)))
             if self.held.fingerprint:
-                verifying = self._read(weights.source, lambda: self._verify(folder, weights.fingerprint))
-                await self._watch(verifying, LOAD_PATIENCE * self._settings.stall_timeout)
+                # The load would refuse the same files, but a hang on the engine's thread ends the worker.
+                verify = partial(self._thread.runner.verify, folder, weights.fingerprint)
+                await self._watch(
+                    self._read(weights.source, verify), LOAD_PATIENCE * self._settings.stall_timeout
+                )
             log.info("loading weights %s from %s", weights.version, folder)
             await self._begin_swap(weights, lambda: self._thread.runner.load(folder, weights.fingerprint))
         self.held = weights
@@ -138,27 +140,6 @@ class Loader:
 
     def _fetch(self, source: str, newest: bool = False) -> Path:
         return hub.fetch(source or self._own_source, weights=not self._settings.random_weights, newest=newest)
-
-    def _fingerprint(self, folder: Path) -> str:
-        look = _look_of(folder)
-        fingerprint = self._thread.runner.check(folder)
-        self._last_check = look, fingerprint
-        return fingerprint
-
-    def _verify(self, folder: Path, fingerprint: str) -> None:
-        """Files that look as they did at the last check are not hashed again."""
-        if self._last_check != (_look_of(folder), fingerprint):
-            found = self._fingerprint(folder)
-            if not is_known_as(found, fingerprint):
-                raise SetupError(f"{folder} has changed: it holds {short(found)}, not {short(fingerprint)}")
-
-
-def _look_of(folder: Path) -> object:
-    try:
-        files = {path: path.stat() for path in folder.iterdir() if path.is_file()}
-    except OSError as error:
-        raise SetupError(f"cannot read {error.filename}: {error.strerror}") from None
-    return {path: (status.st_ino, status.st_size, status.st_ctime_ns) for path, status in files.items()}
 
 
 def _detached(work: Awaitable[T]) -> asyncio.Future[T]:

@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 class ModelRunner:
-    """Ready to serve once constructed. Only `check` and `progress` may be called from a second thread.
+    """Ready to serve once constructed. `check`, `verify` and `progress` may be called from a second thread.
 
     `fingerprint` is that of the weights in memory, and None while there are none.
     """
@@ -51,9 +51,7 @@ class ModelRunner:
         self._device = device = open_device(self._config, settings)
         self.description, self.overlaps = device.description, device.overlaps
         self.max_running, self.max_step_tokens = step_limits(self._config, settings, device.on_gpu)
-        # The highest values that Configure may set. None means that no memory was set aside for the limit.
-        self.most_step_tokens = most_step_tokens(self._config, settings, device.on_gpu)
-        self.most_running: int | None = None  # A sequence takes only cache pages, and rows of a step.
+        self.most_step_tokens = most_step_tokens(self._config, settings, device.on_gpu)  # for Configure
         self.cheap_rows = 128 if device.on_gpu else 8
         self._memory = MemoryPlan(
             device,
@@ -88,6 +86,11 @@ class ModelRunner:
         with out_of_memory_refused():
             return self._hash(self._open_update(folder))
 
+    def verify(self, folder: Path, fingerprint: str) -> None:
+        """Refuses what `load` would refuse at once. It hashes only if files changed since the last check."""
+        with out_of_memory_refused():
+            self._verify(folder, self._open_update(folder), fingerprint)
+
     def load(self, folder: Path, fingerprint: str) -> None:
         """Swaps the weights and empties the KV cache. The old ones go first, as both may not fit.
 
@@ -97,8 +100,7 @@ class ModelRunner:
         with out_of_memory_refused():
             weights = self._open_update(folder)
             if self.fingerprint is not None:
-                stamp, found = self._last_hashed or (None, "")
-                _require_same(folder, found if stamp == weights.stamp else self._hash(weights), fingerprint)
+                self._verify(folder, weights, fingerprint)
         self.release()
         try:
             with out_of_memory_refused():
@@ -134,6 +136,10 @@ class ModelRunner:
         weights = self._open(folder, self._device.reading)
         self._memory.require_room_once_empty(self._device.weight_bytes(weights), self.fingerprint is not None)
         return weights
+
+    def _verify(self, folder: Path, weights: Weights, fingerprint: str) -> None:
+        stamp, found = self._last_hashed or (None, "")
+        _require_same(folder, found if stamp == weights.stamp else self._hash(weights), fingerprint)
 
     def _hash(self, weights: Weights) -> str:
         """The result is kept, so that a load need not read the files twice after their check."""

@@ -151,7 +151,7 @@ def test_a_cache_that_does_not_fit_is_refused_with_the_numbers(tmp_path, open_tr
 
 def test_steps_may_be_no_larger_than_those_that_memory_was_set_aside_for(open_triton, tmp_path):
     runner = open_triton(make_checkpoint(tmp_path, **ONE_LAYER), max_step_tokens=24)
-    assert (runner.most_step_tokens, runner.most_running) == (24, None)
+    assert runner.most_step_tokens == 24
 
 
 def test_weights_are_sized_in_the_type_that_the_device_holds(open_triton, tmp_path):
