@@ -40,6 +40,7 @@ services:
       SHOAL_LISTEN: 0.0.0.0:50051
       SHOAL_HTTP_LISTEN: 0.0.0.0:8000
       SHOAL_API_KEY:
+      SHOAL_ALLOWED_ORIGINS:
       SHOAL_SERVED_MODEL_NAME:
     ports:
       - "127.0.0.1:${SHOAL_PUBLISHED_PORT:-50051}:50051"
@@ -101,7 +102,7 @@ services:
     image: prom/prometheus:v3.5.0
     restart: unless-stopped
     # Prometheus reads a key from a file, not from a variable.
-    entrypoint: [sh, -c, 'printf %s "$$SHOAL_CLUSTER_KEY" > /tmp/cluster-key && exec prometheus "$$@"', sh]
+    entrypoint: [sh, -c, 'printf %s "$${SHOAL_CLUSTER_KEY%% *}" > /tmp/cluster-key && exec prometheus "$$@"', sh]
     command: [--config.file=/etc/prometheus/prometheus.yml, --storage.tsdb.path=/prometheus]
     environment:
       SHOAL_CLUSTER_KEY: ${SHOAL_CLUSTER_KEY:-none}

@@ -10,7 +10,7 @@ import pytest
 from shoal.cli.main import build
 from shoal.cli.services import SERVICES
 from shoal.runtime.settings import flag_name
-from tests.cli.processes import FREE_PORTS
+from tests.cli.processes import FREE_PORTS, up
 from tests.harness import free_address
 
 
@@ -36,12 +36,33 @@ def test_a_flag_beats_its_variable_and_an_empty_variable_is_unset(shoal, monkeyp
     assert shoal("scheduler", "--max-queue", "-2").stderr.startswith("error: --max-queue -2: ")
 
 
+def test_a_flag_that_takes_one_value_says_when_it_drops_another(shoal):
+    warning, error = shoal("scheduler", "--max-queue", "-1", "--max-queue=-2").stderr.splitlines()
+    assert warning == "warning: --max-queue is given 2 times, and only the last counts"
+    assert error.startswith("error: --max-queue -2: ")
+
+
+def test_every_key_that_is_given_to_up_works(shoal, tiny_model, monkeypatch):
+    flags = [f"--{door}-key={door},{number}" for door in ("api", "admin", "cluster") for number in (1, 2)]
+    with up("--model", tiny_model, *flags) as cluster:
+        generate = ("generate", "a", "--max-tokens", "1", "--address", cluster.address)
+        status = ("admin", "get-cluster", "--admin-address", cluster.admin_address)
+        for number, code in ((1, 0), (2, 0), (3, 1)):
+            assert shoal(*generate, "--api-key", f"api,{number}").returncode == code
+            assert shoal(*status, "--admin-key", f"admin,{number}").returncode == code
+        monkeypatch.setenv("SHOAL_API_KEY", "api,2 api,1")
+        assert shoal(*generate).returncode == 0
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["batch", "/no/such.jsonl", "-o", "-"], "cannot read /no/such.jsonl: No such file"),
         (["worker", "--model", ""], "--model is empty"),
         (["up", "--api-key", ""], "--api-key is empty"),
+        (["up", "--api-key", "a", "--api-key", ""], "--api-key is empty"),
+        (["tokenizer", "--api-key", "two words"], "--api-key: a key is printable"),
+        (["tokenizer", "--allowed-origins", "https://a.example/"], "write an origin as"),
         (["up", "--threads", "0", *FREE_PORTS], "--threads 0"),
         (["tokenizer", "--listen", "0.0.0.0:0"], "needs --api-key or --trust-network"),
         (["fetch", "--model", "/no/such/folder"], "is not a folder"),

@@ -2,11 +2,12 @@
 
 import functools
 import inspect
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, is_dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option
+from typer import CallbackParam, Option
 
 from shoal.cli.files import grammar_argument, json_argument
 
@@ -19,6 +20,16 @@ Command = Callable[..., None]
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 AsJson = Annotated[bool, Option("--json", help="Print the whole result as JSON.")]
 Timeout = Annotated[float | None, Option(metavar="SECONDS", help="Give up after this long. Unset: never.")]
+
+
+def _first_key(flag: CallbackParam, value: str | None) -> str | None:
+    """A service's variable may hold several keys, and a command in the same shell shows the first."""
+    if value and value == os.environ.get(str(flag.envvar)):
+        return next(iter(value.split()), value)
+    return value
+
+
+Key = Annotated[str | None, Option(metavar="KEY", help="The key that it asks for.", callback=_first_key)]
 
 
 @dataclass(frozen=True)
@@ -39,7 +50,7 @@ class TlsFlags:
 @dataclass(frozen=True)
 class InferenceFlags(TlsFlags):
     address: Annotated[str, Option(metavar="HOST:PORT", help="The inference port.")] = DEFAULT_ADDRESS
-    api_key: Annotated[str | None, Option(metavar="KEY", help="The key that it asks for.")] = None
+    api_key: Key = None
 
     def connect(self, timeout: float | None) -> "Client":
         from shoal.client import Client
@@ -50,7 +61,7 @@ class InferenceFlags(TlsFlags):
 @dataclass(frozen=True)
 class AdminPortFlags(TlsFlags):
     admin_address: Annotated[str, Option(metavar="HOST:PORT", help="The admin port.")] = "127.0.0.1:50052"
-    admin_key: Annotated[str | None, Option(metavar="KEY", help="The key that it asks for.")] = None
+    admin_key: Key = None
 
     def connect(self, timeout: float | None) -> "Admin":
         from shoal.client import Admin

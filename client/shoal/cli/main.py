@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections import Counter
 from importlib import metadata
 from pathlib import Path
 from typing import Annotated, Any
@@ -28,9 +29,25 @@ def _root(
     """An LLM inference cluster. Every flag is also a variable: --max-queue is SHOAL_MAX_QUEUE."""
 
 
-def _read_variables(command: Any) -> None:
+def _warn_of_repeats(command: Any) -> None:
+    """The last value of a flag wins, so that a script's flags can be overridden. The user is told."""
+    parse = command.parse_args
+
+    def parse_and_warn(context: Any, arguments: list[str]) -> Any:
+        _, _, given = command.make_parser(context).parse_args(list(arguments))
+        for flag, count in Counter(given).items():
+            if count > 1 and not (flag.multiple or flag.is_flag):
+                note(f"warning: {flag.opts[0]} is given {count} times, and only the last counts")
+        return parse(context, arguments)
+
+    command.parse_args = parse_and_warn
+
+
+def _finish_commands(command: Any) -> None:
+    """Gives each flag its variable, and each command its warning."""
     for child in getattr(command, "commands", {}).values():
-        _read_variables(child)
+        _finish_commands(child)
+        _warn_of_repeats(child)
         for parameter in child.params:
             if parameter.param_type_name == "option" and parameter.envvar is None:
                 parameter.envvar = services.variable_name(parameter.opts[0].removeprefix("--"))
@@ -46,7 +63,7 @@ def build() -> Any:
         app.command()(command)
     app.add_typer(admin.app, name="admin")
     root = typer.main.get_command(app)
-    _read_variables(root)
+    _finish_commands(root)
     return root
 
 

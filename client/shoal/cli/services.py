@@ -3,7 +3,7 @@
 import importlib
 import inspect
 import logging
-from collections.abc import Iterable
+from collections.abc import Mapping
 from dataclasses import Field, fields
 from typing import Annotated, Any
 
@@ -47,21 +47,24 @@ def parameter(field: Field[Any]) -> inspect.Parameter:
         field.name,
         inspect.Parameter.KEYWORD_ONLY,
         default=field.default,
-        annotation=Annotated[field.type, option],
+        annotation=Annotated[list[str] | None if field.metadata.get("repeats") else field.type, option],
     )
 
 
-def refuse_empty(values: Iterable[tuple[str, object]]) -> None:
-    """An empty flag is usually an unset shell variable, which must not pass for the default."""
-    for name, value in values:
-        if value == "":
+def field_values(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """The flags' values as the settings take them, with those of a repeated flag on a line each."""
+    values = {}
+    for name, value in flags.items():
+        given = value if isinstance(value, list) else [value]
+        if "" in given:  # It is usually an unset shell variable, which must not pass for the default.
             raise CommandError(f"{flag_name(name)} is empty")
+        values[name] = "\n".join(value) if isinstance(value, list) else value
+    return values
 
 
 def command(name: str) -> Command:
     def run(**values: Any) -> None:
-        refuse_empty(values.items())
-        settings = SERVICES[name](**values)
+        settings = SERVICES[name](**field_values(values))
         try:
             importlib.import_module(f"shoal.{name}.main").run(settings)
         except ModuleNotFoundError as error:

@@ -152,7 +152,7 @@ def _up(workers: int, **values: Any) -> None:
     """Start a whole cluster on this machine. It takes the flags of all three services."""
     from shoal.cli import supervisor
 
-    services.refuse_empty(values.items())
+    values = services.field_values(values)
     with ExitStack() as stack:
         if values["state_dir"] is None:
             values["state_dir"] = stack.enter_context(tempfile.TemporaryDirectory(prefix="shoal-state-"))

@@ -51,7 +51,7 @@ class Door:
     """The way into one service."""
 
     service: str
-    key: str | None
+    key: str | None  # one or more, as `shows_key` takes them
     tracing: Tracing
     shows_tracebacks: bool = False
     on_close: Callable[[str, Code | None], None] | None = None
@@ -104,9 +104,14 @@ class Door:
             self.close(call, failure)
 
 
-def shows_key(headers: Mapping[str, str], key: str | None) -> bool:
+def shows_key(headers: Mapping[str, str], keys: str | None) -> bool:
+    """`keys` has one on each line, and any of them will do. With no keys, none is asked for."""
+    if not keys:
+        return True
     scheme, _, shown = headers.get("authorization", "").partition(" ")
-    return not key or (scheme.lower() == "bearer" and shown.isascii() and hmac.compare_digest(shown, key))
+    if scheme.lower() != "bearer" or not shown.isascii():
+        return False
+    return any(hmac.compare_digest(shown, key) for key in keys.splitlines())
 
 
 def _headers(context: Context) -> dict[str, str]:

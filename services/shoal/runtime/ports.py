@@ -13,9 +13,9 @@ from shoal.runtime.addresses import split_address
 from shoal.runtime.errors import SetupError
 from shoal.runtime.settings import PublicSettings, Settings
 
-MAX_MESSAGE_BYTES = 64 * 2**20
+MAX_MESSAGE_BYTES = 16 * 2**20  # of an HTTP body too
 # One job may hold a whole message's worth of request, and the tokens made since.
-_MAX_FRAME_BYTES = 4 * MAX_MESSAGE_BYTES
+_MAX_FRAME_BYTES = 256 * 2**20
 
 
 def _limits(between_services: bool) -> list[tuple[str, int]]:
@@ -49,8 +49,9 @@ def open_channel(address: str, settings: Settings) -> grpc.aio.Channel:
     return grpc.aio.insecure_channel(address, options)
 
 
-def credentials(key: str | None) -> tuple[tuple[str, str], ...]:
-    return (("authorization", f"Bearer {key}"),) if key else ()
+def credentials(keys: str | None) -> tuple[tuple[str, str], ...]:
+    """Of several keys, one on each line, a service shows the first."""
+    return (("authorization", f"Bearer {keys.splitlines()[0]}"),) if keys else ()
 
 
 class Port:

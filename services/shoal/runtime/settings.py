@@ -17,6 +17,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_SCHEDULER = "127.0.0.1:50053"
 MAX_EDIT_PASSES = 256
 _MOST = 2**31 - 1
+_ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[\w.:\[\]-]+", re.ASCII | re.IGNORECASE)
 
 
 def flag_name(name: str) -> str:
@@ -24,13 +25,21 @@ def flag_name(name: str) -> str:
 
 
 def _flag(default: T, help: str, metavar: str | None = None, **rules: Any) -> T:
-    """Rules: `least`, `most`, `choices`, `needs` and `key` (other fields)."""
+    """Rules: `least`, `most`, `choices`, `needs` and `key` (other fields), and `repeats`.
+
+    A flag that `repeats` may be given several times. Its field holds the values, one on each line.
+    """
     return field(default=default, repr=metavar != "KEY", metadata={"help": help, "metavar": metavar, **rules})
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    cluster_key: str | None = _flag(None, "The key that the services show each other.", "KEY")
+    cluster_key: str | None = _flag(
+        None,
+        "The key that the services show each other. Repeat it to accept more; the first is shown.",
+        "KEY",
+        repeats=True,
+    )
     cluster_tls_ca: str | None = _flag(
         None,
         "Turns on mutual TLS between services: who signs their certificates.",
@@ -56,9 +65,10 @@ class Settings:
         for each in fields(self):
             if (value := getattr(self, each.name)) is not None:
                 try:
-                    self._check(value, **each.metadata)
+                    for one in value.split("\n") if each.metadata.get("repeats") else [value]:
+                        self._check(one, **each.metadata)
                 except ValueError as error:
-                    shown = "" if each.metadata["metavar"] == "KEY" else f" {value}"
+                    shown = "" if each.metadata["metavar"] == "KEY" else f" {one}"
                     raise SetupError(f"{flag_name(each.name)}{shown}: {error}") from None
 
     def _check(self, value: Any, metavar: str | None, **rules: Any) -> None:
@@ -71,6 +81,8 @@ class Settings:
             raise ValueError(f"it needs {flag_name(rules['needs'])} too")
         if metavar == "KEY" and not re.fullmatch(r"[!-~]+", value):
             raise ValueError("a key is printable ASCII without spaces")
+        if metavar == "ORIGIN" and not _ORIGIN.fullmatch(value):
+            raise ValueError("write an origin as SCHEME://HOST[:PORT], such as http://localhost:3000, or *")
         if metavar == "HOST:PORT":
             host, _ = split_address(value)
             key = rules.get("key")
@@ -102,19 +114,32 @@ class PublicSettings(Settings):
 class TokenizerSettings(ModelSettings, PublicSettings):
     served_model_name: str | None = _flag(None, "The name that callers use. Unset: --model.", "NAME")
     listen: str = _flag("127.0.0.1:50051", "Where InferenceService listens.", "HOST:PORT", key="api_key")
-    api_key: str | None = _flag(None, "The key that callers of InferenceService must show.", "KEY")
+    api_key: str | None = _flag(
+        None,
+        "The key that callers of InferenceService must show. Repeat it to accept more.",
+        "KEY",
+        repeats=True,
+    )
     scheduler_wait: float = _flag(
         120.0, "How long a request waits while the scheduler is away.", "SECONDS", least=0
     )
     http_listen: str = _flag(
         "127.0.0.1:8000", "Where the OpenAI-style API listens.", "HOST:PORT", key="api_key"
     )
+    allowed_origins: str | None = _flag(
+        None,
+        "A site whose pages may call that API, or * for all. Repeat it for more. Unset: none.",
+        "ORIGIN",
+        repeats=True,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class SchedulerSettings(PublicSettings):
     admin_listen: str = _flag("127.0.0.1:50052", "Where AdminService listens.", "HOST:PORT", key="admin_key")
-    admin_key: str | None = _flag(None, "The key that callers of AdminService must show.", "KEY")
+    admin_key: str | None = _flag(
+        None, "The key that callers of AdminService must show. Repeat it to accept more.", "KEY", repeats=True
+    )
     scheduler_listen: str = _flag(
         DEFAULT_SCHEDULER,
         "Where the scheduler listens for the other services.",
