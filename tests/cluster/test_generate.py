@@ -202,6 +202,7 @@ def test_diagnostics_say_where_the_time_went(cluster):
             r"prompt \(1 tokens\) and max_tokens \(32,768\) exceed the context of 32,768",
         ),
         ({"text": " a" * 32768}, r"prompt \(32,768 tokens\)"),
+        ({"text": " a" * 100_000}, "text .* more tokens than the context of 32,768"),
         ({"text": "a" * 5 * 2**20}, "text .* beyond the context"),
         ({"text": "a" * 9 * 2**20}, "text .* over the limit"),
         ({"n": 0}, r"n \(0\)"),

@@ -6,8 +6,10 @@ from opentelemetry.trace import INVALID_SPAN
 from shoal.runtime.calls import Call
 from shoal.runtime.errors import RequestError
 from shoal.runtime.settings import TokenizerSettings
-from shoal.tokenizer import generation as module
 from shoal.tokenizer.chat.reply import ReplyForm
+from shoal.tokenizer.cost import call_cost
+from shoal.tokenizer.cost.budget import Budget, Share
+from shoal.tokenizer.generation import Generation
 from shoal.tokenizer.validation import make_plan
 from shoal.tokenizer.vocabulary import Vocabulary
 from shoal.v1.cluster_pb2 import Output, Returned, Task
@@ -20,9 +22,15 @@ def vocabulary(real_model):
 
 
 @pytest.fixture
-def generation(vocabulary):
+def budget():
+    return Budget("replies", 1_000)
+
+
+@pytest.fixture
+def generation(vocabulary, budget):
     plan = make_plan(GenerateRequest(text="x"), [1], ReplyForm(), vocabulary)
-    return module.Generation(plan, vocabulary.pieces, Call("Generate", INVALID_SPAN, None), streamed=True)
+    cost = call_cost.CallCost(Share(budget), streamed=True)
+    return Generation(plan, vocabulary.pieces, Call("Generate", INVALID_SPAN, None), cost)
 
 
 def give(generation, attempt, offset, token):
@@ -36,7 +44,7 @@ async def test_a_new_attempt_goes_on_from_the_tokens_so_far_and_the_old_ones_out
     give(generation, 1, 1, 501)
     give(generation, 2, 1, 502)
     assert not generation.returned(Returned(attempt=1, lost=True))
-    assert [list(each.token_ids) for each in await generation.deltas()] == [[500, 502]]
+    assert [list(each.completion.token_ids) for each in await generation.deltas()] == [[500, 502]]
 
 
 def test_only_deaths_without_a_token_in_between_are_strikes(generation):
@@ -50,14 +58,26 @@ def test_only_deaths_without_a_token_in_between_are_strikes(generation):
     assert (alone, again) == ([False] * 5 + [True], False)
 
 
-async def test_unread_output_is_bounded_and_what_there_is_still_arrives(generation, monkeypatch):
-    monkeypatch.setattr(module, "MAX_UNREAD", 3)
+async def test_unread_output_is_bounded_and_what_there_is_still_arrives(generation, vocabulary, monkeypatch):
+    monkeypatch.setattr(call_cost, "MAX_REPLY_BYTES", 3 * (3 + len(vocabulary.pieces[500])))
     generation.next_attempt()
-    for offset in range(7):
+    for offset in range(10):  # A caller that keeps up may read any amount.
+        give(generation, 1, offset, 500)
+        await generation.deltas()
+    for offset in range(10, 13):  # The chunk that was taken last counts until the next is asked for.
         assert not generation.over
         give(generation, 1, offset, 500)
-        if offset == 2:
-            await generation.deltas()
-    assert len((await generation.deltas())[0].token_ids) == 4
+    assert len((await generation.deltas())[0].completion.token_ids) == 3
     with pytest.raises(RequestError, match="unread; read the stream sooner"):
         await generation.deltas()
+
+
+async def test_a_reply_that_outgrows_what_all_may_hold_fails_with_a_retry_hint(generation, budget):
+    generation.next_attempt()
+    give(generation, 1, 0, 500)
+    assert (generation.over, budget.used > 0) == (False, True)
+    budget.used = budget.size
+    give(generation, 1, 1, 500)
+    with pytest.raises(RequestError) as refusal:
+        await generation.ended()
+    assert (refusal.value.reason, refusal.value.retry_after) == ("MEMORY_FULL", 1.0)

@@ -10,6 +10,7 @@ from shoal.runtime.errors import RequestError, SetupError
 from shoal.tokenizer.chat.reply import ReplyForm
 from shoal.tokenizer.chat.template import ChatTemplate
 from shoal.tokenizer.completion import Completion
+from shoal.tokenizer.cost.background import Background
 from shoal.tokenizer.encoder import Encoder
 from shoal.tokenizer.stop_strings import StopStrings
 from shoal.tokenizer.validation import make_plan
@@ -172,7 +173,7 @@ async def test_with_sentencepiece_leading_spaces_survive_and_bos_appears_once(tm
     vocabulary = write_sentencepiece_model(tmp_path)
     assert text_of(chunks_of(vocabulary, [*ids_of(vocabulary, "Hello world 魚"), 299])) == " Hello world 魚"
 
-    encoder = Encoder(vocabulary, ChatTemplate(vocabulary.tokenizer), lambda: None)
+    encoder = Encoder(vocabulary, ChatTemplate(vocabulary.tokenizer), Background(), lambda: None)
     requests = [
         pb.TokenizeRequest(chat={"messages": [{"role": "user", "content": "Hello"}]}),
         pb.TokenizeRequest(text="Hello"),

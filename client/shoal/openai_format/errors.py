@@ -52,6 +52,12 @@ def error_reply(status: str, message: str, param: str | None, body: object) -> t
     return number, {"error": {"message": message, "type": kind, "param": param or None, "code": code}}
 
 
+def spellings(body: object) -> Json:
+    """All that `error_reply` needs of a body: which of two names for one thing it used."""
+    names = (*_ALIASES, *_ALIASES.values())
+    return {name: True for name in names if isinstance(body, dict) and body.get(name) is not None}
+
+
 def _renamed(body: Json, field: re.Match[str]) -> str:
     name = _NAMES.get(own := field[1] or field[2], own)
     alias = _ALIASES.get(name, name)

@@ -1,4 +1,4 @@
-"""Reads JSON objects strictly. Only types are checked; whether a value makes sense is the server's to say."""
+"""Reads JSON objects strictly. Whether a value makes sense is the server's to say."""
 
 import json
 import reprlib
@@ -7,6 +7,10 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 Json = dict[str, Any]
+
+encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
+
+MAX_OBJECTS = 10_000  # in one array, such as messages; counted before any of them is read
 
 _KINDS = {
     str: "a string",
@@ -46,7 +50,7 @@ class Fields:
     """One object. A null is as good as absent, and `finish` refuses whatever was not taken."""
 
     def __init__(self, value: object, path: str = "") -> None:
-        self._path = path
+        self.given, self._path = value, path
         self._left = {name: each for name, each in checked(value, dict, path).items() if each is not None}
 
     def param(self, name: str) -> str:
@@ -77,6 +81,8 @@ class Fields:
         return Fields(self.take(name, dict) or {}, self.param(name))
 
     def inners(self, name: str) -> list["Fields"]:
+        if self.holds(name, list) and (count := len(self._left[name])) > MAX_OBJECTS:
+            raise BadField(self.param(name), f"has {count:,} entries, over the limit of {MAX_OBJECTS:,}")
         return [Fields(each, f"{self.param(name)}[{i}]") for i, each in enumerate(self.array(name, dict))]
 
     def json_text(self, name: str) -> str | None:

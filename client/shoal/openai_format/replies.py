@@ -1,11 +1,14 @@
 """Completions as OpenAI's objects, whole or in chunks."""
 
+import json
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+from typing import NamedTuple
 
-from shoal.openai_format.fields import Json
-from shoal.openai_format.logprobs import TextLogprobs, chat_logprobs
+from shoal.openai_format.fields import Json, encode
+from shoal.openai_format.logprobs import Slices, TextLogprobs, chat_logprobs
 from shoal.openai_format.requests import Query
 from shoal.v1 import inference_pb2 as pb
 
@@ -16,6 +19,16 @@ _REASONS = {
     pb.FINISH_REASON_TOOL_CALLS: "tool_calls",
     pb.FINISH_REASON_ABORTED: "abort",
 }
+
+
+class Choice(NamedTuple):
+    """One completion, or what it has gained. Its log-probabilities come apart from it, serialized."""
+
+    number: int  # of its request, among the query's
+    made: pb.Completion
+    scores: Slices
+    prompt: pb.Prompt | None
+    prompt_scores: Slices = ()
 
 
 class Reply:
@@ -30,60 +43,74 @@ class Reply:
         self._chunk_head: Json = self._head | {"object": kind}
         if query.usage_at_end:
             self._chunk_head["usage"] = None
+        self._chunk_opening = encode(self._chunk_head)[:-1]
         self._begun: set[int] = set()
         self._text_logprobs: defaultdict[int, TextLogprobs] = defaultdict(TextLogprobs)
 
     def whole(self, responses: Sequence[pb.GenerateResponse]) -> Json:
         """Takes one response for each of the query's requests."""
-        choices = [
-            self._choice(number, completion, response.prompt, streamed=False)
+        choices = (
+            Choice(
+                number,
+                made,
+                [made.logprobs.SerializeToString()],
+                response.prompt,
+                [response.prompt.logprobs.SerializeToString()],
+            )
             for number, response in enumerate(responses)
-            for completion in response.completions
-        ]
-        kind = "chat.completion" if self._chat else "text_completion"
-        usage = _usage([response.usage for response in responses])
-        return self._head | {"object": kind, "choices": choices, "usage": usage}
+            for made in response.completions
+        )
+        whole: Json = json.loads("".join(self.whole_text(choices, [each.usage for each in responses])))
+        return whole
 
-    def chunk(
-        self, number: int, delta: pb.Completion, prompt: pb.Prompt | None, usages: Sequence[pb.Usage] = ()
-    ) -> Json | None:
-        """What a completion of the request with that number has gained; None if there is nothing to see."""
+    def whole_text(self, choices: Iterable[Choice], usages: Sequence[pb.Usage]) -> Iterator[str]:
+        """JSON text, in pieces that are each quick to make."""
+        kind = "chat.completion" if self._chat else "text_completion"
+        yield encode(self._head | {"object": kind})[:-1] + ',"choices":['
+        for count, choice in enumerate(choices):
+            yield "," if count else ""
+            yield from self._choice_text(choice, streamed=False)
+        yield f'],"usage":{encode(_usage(usages))}}}'
+
+    def chunk_text(self, choice: Choice, usages: Sequence[pb.Usage] = ()) -> Iterator[str] | None:
+        """The same for what a completion has gained; None if there is nothing to see."""
+        delta = choice.made
         visible = delta.text or delta.finish_reason or delta.reasoning or delta.tool_calls or self._scored
-        if not visible and number * self._n + delta.index in self._begun:
+        if not visible and choice.number * self._n + delta.index in self._begun:
             return None
-        chunk = self._chunk_head | {"choices": [self._choice(number, delta, prompt, streamed=True)]}
+        head = self._chunk_opening
         if usages:
-            chunk["usage"] = _usage(usages)
-        return chunk
+            head = encode(self._chunk_head | {"usage": _usage(usages)})[:-1]
+        return chain([head + ',"choices":['], self._choice_text(choice, streamed=True), ["]}"])
 
     def usage_chunk(self, usages: Sequence[pb.Usage]) -> Json:
         return self._chunk_head | {"choices": [], "usage": _usage(usages)}
 
-    def _choice(self, number: int, made: pb.Completion, prompt: pb.Prompt | None, streamed: bool) -> Json:
-        index = number * self._n + made.index
+    def _choice_text(self, choice: Choice, streamed: bool) -> Iterator[str]:
+        made = choice.made
+        index = choice.number * self._n + made.index
         first = index not in self._begun
         self._begun.add(index)
-        choice: Json = {"index": index, "logprobs": None, "finish_reason": _REASONS[made.finish_reason]}
+        fields: Json = {"index": index, "finish_reason": _REASONS[made.finish_reason]}
         if self._chat:
-            choice["delta" if streamed else "message"] = _delta(made, first) if streamed else _message(made)
-            if self._scored:
-                choice["logprobs"] = chat_logprobs(made.logprobs.details)
-            return choice
-        echo = self._echo(number, index, prompt) if first and self._query.echo and prompt else ""
-        choice["text"] = echo + made.text
-        if self._scored:
-            self._text_logprobs[index].add(made.logprobs.details)
-            choice["logprobs"] = self._text_logprobs[index].take()
-        return choice
+            fields["delta" if streamed else "message"] = _delta(made, first) if streamed else _message(made)
+        else:
+            fields["text"] = (self._echo(choice, index) if first and self._query.echo else "") + made.text
+        if not self._scored:
+            yield encode(fields | {"logprobs": None})
+            return
+        yield encode(fields)[:-1] + ',"logprobs":'
+        yield from (chat_logprobs if self._chat else self._text_logprobs[index].write)(choice.scores)
+        yield "}"
 
-    def _echo(self, number: int, index: int, prompt: pb.Prompt) -> str:
-        text = self._query.requests[number].text
-        if text and not self._scored:
+    def _echo(self, choice: Choice, index: int) -> str:
+        text = self._query.requests[choice.number].text
+        if choice.prompt is None or (text and not self._scored):
             return text
-        pieces = [self._pieces[token] for token in prompt.token_ids]
+        pieces = [self._pieces[token] for token in choice.prompt.token_ids]
         text = text or b"".join(pieces).decode(errors="replace")
         if self._scored:
-            self._text_logprobs[index].add_prompt(text, pieces, prompt.logprobs.details)
+            self._text_logprobs[index].echo(text, pieces, choice.prompt_scores)
         return text
 
 

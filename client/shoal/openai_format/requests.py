@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from shoal.openai_format.chat import read_chat
+from shoal.openai_format.errors import spellings
 from shoal.openai_format.fields import BadField, Fields, Json, checked
 from shoal.v1 import inference_pb2 as pb
 
 MAX_CHOICES = 2_048
-_MAX_COPIED_BYTES = 2**26
+_MAX_COPIED_BYTES = 2**23  # Each prompt of a list gets its own copy of the other parameters.
+_BIAS_BYTES = 32  # what an entry of logit_bias takes in memory, beyond its size on the wire
 
 _NUMBERS = ("temperature", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty")
 _HARMLESS = (
@@ -45,6 +47,7 @@ class Query:
     stream: bool
     usage_at_end: bool
     usage_throughout: bool
+    spellings: Json  # stands in for the body in `error_reply`
 
 
 def _read_chat_completion(value: object) -> Query:
@@ -87,7 +90,8 @@ def _query(
     neutral: Json,
 ) -> Query:
     count, n = len(requests), shared.n or 1
-    if count > 1 and (count * n > MAX_CHOICES or count * shared.ByteSize() > _MAX_COPIED_BYTES):
+    copied = count * (shared.ByteSize() + _BIAS_BYTES * len(shared.sampling.logit_bias))
+    if count > 1 and (count * n > MAX_CHOICES or copied > _MAX_COPIED_BYTES):
         limits = f"{MAX_CHOICES:,} choices and {_MAX_COPIED_BYTES:,} bytes of parameters"
         raise BadField("prompt", f"has {count:,} prompts, which together exceed the limit of {limits}")
     options = body.inner("stream_options")
@@ -98,6 +102,7 @@ def _query(
         stream=bool(body.take("stream", bool)),
         usage_at_end=bool(options.take("include_usage", bool)),
         usage_throughout=bool(options.take("continuous_usage_stats", bool)),
+        spellings=spellings(body.given),
     )
     options.finish(harmless=("include_obfuscation",))
     body.finish(_HARMLESS, _NEUTRAL | neutral | {"best_of": n})
@@ -121,6 +126,8 @@ def _prompts(body: Fields) -> list[pb.GenerateRequest]:
 def _prompt(given: object, param: str) -> pb.GenerateRequest:
     if not isinstance(given, list):
         return pb.GenerateRequest(text=checked(given, str, param))
+    if set(map(type, given)) == {int} and 0 <= min(given) <= max(given) < 2**31:
+        return pb.GenerateRequest(tokens=pb.TokenIds(ids=given))  # Ten times as quick as what follows.
     ids = [checked(each, int, f"{param}[{i}]") for i, each in enumerate(given)]
     return pb.GenerateRequest(tokens=pb.TokenIds(ids=ids))
 

@@ -1,5 +1,6 @@
 """HTTP servers: how one is bound and stopped, and the one at --metrics-listen."""
 
+import asyncio
 import logging
 import socket
 import ssl
@@ -10,6 +11,7 @@ from aiohttp.http import HttpProcessingError
 
 from shoal.runtime.addresses import split_address
 from shoal.runtime.calls import shows_key
+from shoal.runtime.connections import Connections, Deadlines
 from shoal.runtime.errors import SetupError
 from shoal.runtime.metrics import CONTENT_TYPE, Metrics
 from shoal.runtime.ports import Port
@@ -17,14 +19,21 @@ from shoal.runtime.ports import Port
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 log = logging.getLogger(__name__)
 
-MAX_BODY_BYTES = 16 * 2**20
+DEADLINES = Deadlines(headers=30, idle=620, write=60)  # Load balancers keep idle connections up to 600 s.
 _BACKLOG = 4_096  # A burst must reach the queue, which refuses with a reason.
 
 
 class WebPort:
     """It is bound at once, and answers when started. A caller's hang-up cancels its handler."""
 
-    def __init__(self, flag: str, address: str, cert: str | None = None, key: str | None = None) -> None:
+    def __init__(
+        self,
+        flag: str,
+        address: str,
+        cert: str | None = None,
+        key: str | None = None,
+        deadlines: Deadlines = DEADLINES,
+    ) -> None:
         self._tls = None
         if cert:
             self._tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
@@ -37,7 +46,8 @@ class WebPort:
             reason = str(error.args[-1]).partition(" (while")[0]
             raise SetupError(f"{flag} {address}: cannot listen there: {reason}") from None
         self.url = f"{'https' if cert else 'http'}://{host}:{self._socket.getsockname()[1]}"
-        self._application = web.Application(client_max_size=MAX_BODY_BYTES)
+        self._connections = Connections(deadlines)
+        self._application = web.Application(middlewares=[self._connections.middleware])
         self._runner = web.AppRunner(
             self._application, handler_cancellation=True, shutdown_timeout=1.0, access_log=None
         )
@@ -46,7 +56,16 @@ class WebPort:
         logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
         self._application.add_routes(routes)
         await self._runner.setup()
-        await web.SockSite(self._runner, self._socket, ssl_context=self._tls, backlog=_BACKLOG).start()
+        serve = self._runner.server
+        assert serve is not None
+        self._listener = await asyncio.get_running_loop().create_server(
+            lambda: self._connections.watch(serve()),
+            sock=self._socket,
+            backlog=_BACKLOG,
+            ssl=self._tls,
+            ssl_handshake_timeout=self._connections.deadlines.headers if self._tls else None,
+        )
+        self._enforcer = asyncio.create_task(self._connections.enforce())
 
     def hang_up(self) -> None:
         """Closes each connection once it is idle, so that its caller goes to the balancer again."""
@@ -55,6 +74,8 @@ class WebPort:
 
     async def stop(self) -> None:
         """Refuses new connections, and breaks those that are still being answered after a moment."""
+        self._listener.close()
+        self._enforcer.cancel()
         await self._runner.cleanup()
 
 

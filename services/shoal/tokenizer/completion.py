@@ -1,15 +1,17 @@
 """One completion: tokens come in, and text, reasoning and tool calls gather until they are taken."""
 
 import codecs
+from array import array
 from collections.abc import Sequence
 
 from shoal.runtime.errors import invalid
-from shoal.tokenizer.logprobs import add_score
+from shoal.tokenizer.logprobs import Scores
 from shoal.tokenizer.stop_strings import StopStrings
 from shoal.tokenizer.validation import Plan
 from shoal.v1 import inference_pb2 as pb
 from shoal.v1.cluster_pb2 import Output
 
+_ID_BYTES = 3  # on the wire
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
@@ -18,7 +20,8 @@ class Completion:
 
     def __init__(self, index: int, plan: Plan, pieces: Sequence[bytes]) -> None:
         self.index = index
-        self.tokens: list[int] = []
+        self.tokens = array("i")
+        self.scores = Scores(plan.task.logprobs, pieces)
         self.finish_reason = pb.FINISH_REASON_UNSPECIFIED
         self._plan, self._pieces = plan, pieces
         self._decoder = _Utf8Decoder("replace")
@@ -26,8 +29,7 @@ class Completion:
         self._parser = plan.reply.parser()
         self._version: str | None = None
         self._delta = pb.Completion()
-        self._text: list[str] = []
-        self._reasoning: list[str] = []
+        self._text, self._reasoning = bytearray(), bytearray()  # A str for each token would take 60 bytes.
         self._calls: list[pb.ToolCall] = []
         self.reasoning_tokens = self.passes = 0
         for token in plan.output_prefix:
@@ -38,24 +40,24 @@ class Completion:
             self.take()
             self.reasoning_tokens = 0
 
-    def add(self, output: Output, version: str) -> None:
-        """The worker runs ahead, so whatever follows a stop string is left out."""
+    def add(self, output: Output, version: str) -> int:
+        """Returns the bytes that the reply gains. Whatever the worker made past a stop string is left out."""
         if output.tokens and version != self._version:
             self._version = version
             self._delta.weights.add(version=version, first_token=len(self.tokens))
-        before = len(self.tokens)
-        for number, token in enumerate(output.tokens):
+        before, size = len(self.tokens), -self.scores.size
+        for token in output.tokens:
             self._read(token)
             self._delta.token_ids.append(token)
-            if output.scores:
-                add_score(
-                    self._delta.logprobs, token, output.scores[number], self._plan.task.logprobs, self._pieces
-                )
+            size += _ID_BYTES + len(self._pieces[token])
             if self._stops.matched:
                 break
+        if output.scores:
+            self.scores.extend(self.tokens[before:], output.scores)
         self.passes += sum(output.passes[: len(self.tokens) - before])
         if reason := pb.FINISH_REASON_STOP if self._stops.matched else output.finish_reason:
             self.finish(reason)
+        return size + self.scores.size
 
     def finish(self, reason: pb.FinishReason.ValueType) -> None:
         rest = ""
@@ -68,14 +70,14 @@ class Completion:
         self.finish_reason = self._delta.finish_reason = reason
 
     def take(self) -> pb.Completion:
-        """What it has gained since the last call."""
+        """What it has gained since the last call, but for its `scores`."""
         delta, self._delta = self._delta, pb.Completion()
-        delta.index, delta.text = self.index, "".join(self._text)
+        delta.index, delta.text = self.index, self._text.decode()
         self._text.clear()
         if self._reasoning or self._calls:
-            delta.reasoning = "".join(self._reasoning)
+            delta.reasoning = self._reasoning.decode()
             delta.tool_calls.extend(_joined(self._calls))
-            self._reasoning, self._calls = [], []
+            self._reasoning, self._calls = bytearray(), []
         return delta
 
     def _read(self, token: int) -> None:
@@ -88,9 +90,9 @@ class Completion:
 
     def _parse(self, text: str, final: bool = False) -> None:
         parts = self._parser.feed(text, final)
-        self._text.append(parts.text)
+        self._text += parts.text.encode()
         if parts.reasoning:
-            self._reasoning.append(parts.reasoning)
+            self._reasoning += parts.reasoning.encode()
         self._calls += parts.tool_calls
 
 

@@ -1,24 +1,26 @@
 """Turns text and chats into token ids, in batches, off the event loop."""
 
-import asyncio
 from collections.abc import AsyncGenerator, Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from shoal.runtime.batcher import Batcher, Limits, Round
-from shoal.runtime.errors import invalid
-from shoal.runtime.heap import trim_heap
+from shoal.runtime.errors import RequestError, invalid
 from shoal.tokenizer.chat.reply import ReplyForm
 from shoal.tokenizer.chat.template import ChatTemplate, Rendered
+from shoal.tokenizer.cost.background import MEDIUM_BYTES, SMALL_BYTES, Background
 from shoal.tokenizer.vocabulary import Vocabulary
+from shoal.tokenizer.windows import WINDOW, TokenLimit, WindowEncoder
 from shoal.v1 import inference_pb2 as pb
 
 MAX_INPUT_BYTES = 8 * 2**20
+MAX_TOKENIZE_IDS = 2**21
 
 # Nothing waits for a batch to fill: what arrives while both threads are busy forms the next one.
-_LIMITS = Limits(max_items=64, max_size=2**16, wait=0, max_concurrent=2, max_pending=20_000)
-# An input larger than a batch takes a while, and up to 200 bytes of memory for each of its own.
-# Those go one at a time, and hold up only each other.
-_LARGE_LIMITS = Limits(max_items=1, max_size=MAX_INPUT_BYTES, wait=0, max_concurrent=1, max_pending=1_000)
+_SMALL = Limits(max_items=64, max_size=SMALL_BYTES, wait=0, max_concurrent=2, max_pending=20_000)
+# Inputs larger than a batch go one at a time, and hold up only those of their own class.
+_MEDIUM = Limits(max_items=1, max_size=MEDIUM_BYTES, wait=0, max_concurrent=1, max_pending=1_000)
+_LARGE = replace(_MEDIUM, max_size=MAX_INPUT_BYTES)
 
 
 class Encoded(NamedTuple):
@@ -27,62 +29,83 @@ class Encoded(NamedTuple):
 
 
 class _Input(NamedTuple):
-    content: str | pb.Chat
+    request: pb.GenerateRequest | pb.TokenizeRequest
     size: int  # in bytes
-    add_special_tokens: bool
+    limit: TokenLimit
 
 
 class Encoder:
     def __init__(
-        self, vocabulary: Vocabulary, template: ChatTemplate, on_death: Callable[[], object]
+        self,
+        vocabulary: Vocabulary,
+        template: ChatTemplate,
+        background: Background,
+        on_death: Callable[[], object],
     ) -> None:
-        self._vocabulary, self._template = vocabulary, template
+        self._vocabulary, self._template, self._background = vocabulary, template, background
+        self._windows = WindowEncoder(vocabulary.backend)
         self.batchers: list[Batcher[_Input, Encoded]] = [
             Batcher("the tokenizer", self._handle, limits, size=lambda each: each.size, on_death=on_death)
-            for limits in (_LIMITS, _LARGE_LIMITS)
+            for limits in (_SMALL, _MEDIUM, _LARGE)
         ]
 
     async def encode(
         self, request: pb.GenerateRequest | pb.TokenizeRequest, deadline: float | None
     ) -> Encoded:
+        """Cancelling it stops the work, at the end of the window that is being encoded."""
         if request.HasField("chat"):
-            name, item = "chat", _Input(request.chat, request.chat.ByteSize(), False)
+            name, size = "chat", request.chat.ByteSize()
         else:
-            specials = request.add_special_tokens or not request.HasField("add_special_tokens")
-            name, item = "text", _Input(text := request.text, len(text.encode()), specials)
-        if item.size > MAX_INPUT_BYTES:
-            raise invalid(f"{name} has {item.size:,} bytes, over the limit of {MAX_INPUT_BYTES:,}")
-        context = self._vocabulary.card.context_length
-        if (
-            isinstance(request, pb.GenerateRequest)
-            and item.size > context * self._vocabulary.longest_piece + 2**16
-        ):
-            raise invalid(f"{name} ({item.size:,} bytes) is far beyond the context of {context:,} tokens")
-        return await anext(self.batchers[item.size > _LIMITS.max_size].submit(item, deadline))
+            name, size = "text", len(request.text.encode())
+        if size > MAX_INPUT_BYTES:
+            raise invalid(f"{name} has {size:,} bytes, over the limit of {MAX_INPUT_BYTES:,}")
+        if isinstance(request, pb.GenerateRequest):
+            most = self._vocabulary.card.context_length
+            if size > most * self._vocabulary.longest_piece + 2**16:
+                raise invalid(f"{name} ({size:,} bytes) is far beyond the context of {most:,} tokens")
+            limit = TokenLimit(most, f"{name} ({size:,} bytes) has more tokens than the context of {most:,}")
+        else:
+            limit = TokenLimit(MAX_TOKENIZE_IDS, f"{name} is over the limit of {MAX_TOKENIZE_IDS:,} tokens")
+        batcher = next(each for each in self.batchers if size <= each.limits.max_size)
+        try:
+            return await anext(batcher.submit(_Input(request, size, limit), deadline))
+        finally:
+            limit.abandoned = True
 
     async def _handle(self, items: list[_Input]) -> AsyncGenerator[Round[Encoded], None]:
-        results = await asyncio.to_thread(self._encode, items)
-        if items[0].size > 2**20:
-            await asyncio.to_thread(trim_heap)
-        yield results
+        # Even a short chat runs a template, which is too slow for the event loop.
+        yield await self._background.run(max(items[0].size, SMALL_BYTES), lambda: self._encode(items))
 
     def _encode(self, items: list[_Input]) -> list[Encoded | Exception]:
         results: dict[int, Encoded | Exception] = {}
         texts: dict[bool, dict[int, Rendered]] = {False: {}, True: {}}
-        for number, (content, _, specials) in enumerate(items):
+        for number, (request, _, limit) in enumerate(items):
             try:
-                chat = isinstance(content, pb.Chat) and self._template.render(content)
+                rendered, specials = self._render(request, limit)
+                if not isinstance(rendered.prompt, str):
+                    results[number] = Encoded(rendered.prompt, rendered.reply)
+                elif len(rendered.prompt) <= WINDOW:
+                    texts[specials][number] = rendered
+                else:
+                    ids = self._windows.encode(rendered.prompt, limit)
+                    ids = self._windows.with_special_tokens(ids) if specials else ids
+                    results[number] = Encoded(ids, rendered.reply)
+            except RequestError as refusal:  # Afresh, since its traceback holds the rendered chat.
+                results[number] = RequestError(refusal.code, str(refusal), refusal.reason)
             except Exception as error:
                 results[number] = error
-                continue
-            rendered = chat or Rendered(str(content), self._template.plain_reply)
-            if isinstance(rendered.prompt, str):
-                texts[specials][number] = rendered
-            else:
-                results[number] = Encoded(rendered.prompt, rendered.reply)
         for specials, batch in texts.items():
             prompts = [rendered.prompt for rendered in batch.values()]
             encodings = self._vocabulary.backend.encode_batch_fast(prompts, add_special_tokens=specials)
             for (number, rendered), encoding in zip(batch.items(), encodings, strict=True):
                 results[number] = Encoded(encoding.ids, rendered.reply)
         return [results[number] for number in range(len(items))]
+
+    def _render(
+        self, request: pb.GenerateRequest | pb.TokenizeRequest, limit: TokenLimit
+    ) -> tuple[Rendered, bool]:
+        """The prompt, and whether it gets the tokenizer's special tokens."""
+        if request.HasField("chat"):
+            return self._template.render(request.chat, limit), False
+        specials = request.add_special_tokens or not request.HasField("add_special_tokens")
+        return Rendered(request.text, self._template.plain_reply), specials

@@ -6,25 +6,28 @@ job, and feeds it the workers' tokens. The caller reads text from it, whole or i
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from array import array
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import ExitStack, asynccontextmanager, contextmanager
+from dataclasses import replace
 
 from shoal.runtime.calls import Call
 from shoal.runtime.errors import Code, RequestError, invalid
 from shoal.runtime.tracing import Tracing
 from shoal.tokenizer.chat.template import ChatTemplate
-from shoal.tokenizer.encoder import Encoded, Encoder
+from shoal.tokenizer.cost.background import Background
+from shoal.tokenizer.cost.budget import ACCEPTED_BYTES, ARRIVING_BYTES, Budget, Share
+from shoal.tokenizer.cost.call_cost import CallCost
+from shoal.tokenizer.encoder import MAX_TOKENIZE_IDS, Encoded, Encoder
 from shoal.tokenizer.generation import Generation
 from shoal.tokenizer.link import Link
 from shoal.tokenizer.records import Records
-from shoal.tokenizer.validation import check_fields, check_ids, make_plan
+from shoal.tokenizer.validation import MAX_NAME_LENGTH, check_fields, check_ids, make_plan
 from shoal.tokenizer.vocabulary import Vocabulary
 from shoal.v1 import inference_pb2 as pb
 
-MAX_DETOKENIZE_IDS = 2**21
-
-# A request larger than this is checked and replayed on a thread, so that streams keep their pace.
-QUICK_BYTES = 2**12
+MAX_DETOKENIZE_BYTES = 16 * 2**20
+UPLOAD_SECONDS = 300  # for a whole body or message
 
 
 class Front:
@@ -34,6 +37,7 @@ class Front:
         vocabulary: Vocabulary,
         template: ChatTemplate,
         encoder: Encoder,
+        background: Background,
         link: Link,
         tracer: Tracing,
         records: Records,
@@ -41,6 +45,9 @@ class Front:
         self.name, self._vocabulary, self._template = name, vocabulary, template
         self._encoder, self._link, self._tracing = encoder, link, tracer
         self._records = records
+        self.background = background
+        self.arriving = Budget("requests that are arriving", ARRIVING_BYTES)
+        self.accepted = Budget("accepted requests and their replies", ACCEPTED_BYTES)
         self._expected: dict[str, asyncio.Event] = {}
         self._closing = False
         self._calls = 0
@@ -48,56 +55,54 @@ class Front:
 
     @asynccontextmanager
     async def generate(
-        self, request: pb.GenerateRequest, call: Call, streamed: bool
-    ) -> AsyncIterator[Generation]:
-        """Leaving the block, for any reason, stops the work."""
+        self, requests: Sequence[pb.GenerateRequest], call: Call, streamed: bool, echoed: bool = False
+    ) -> AsyncIterator[list[Generation]]:
+        """No request starts until all have passed. Leaving the block, for any reason, stops the work."""
         began = time.monotonic()
-        self._calls += 1
-        try:
+        with self._counting_call(), Share(self.accepted) as share, ExitStack() as spans:
+            calls = [call]
+            if len(requests) > 1:
+                stages = (spans.enter_context(self._tracing.stage("prompt", call.span)) for _ in requests)
+                calls = [replace(call, span=span) for span in stages]
+            generations = await self._start(requests, calls, CallCost(share, streamed, echoed), began)
             try:
-                with self._expecting(request.request_id) as aborted:
-                    generation = await self._prepare(request, call, streamed)
-                if aborted.is_set():
-                    generation.abort()
-                else:
-                    self._link.submit(generation)
-            except RequestError as error:
-                self._records.refused(request, call.span, began, error.code)
-                raise
-            try:
-                yield generation
+                yield generations
             finally:
-                generation.fail(RequestError(call.interruption(), "the caller is gone"))
-                self._records.ended(request, call.span, began, generation)
-        finally:
-            self._calls -= 1
-            if self._closing and not self._calls:
-                self._quiet.set()
+                for generation in generations:
+                    generation.fail(RequestError(call.interruption(), "the caller is gone"))
+                for number, generation in enumerate(generations):
+                    await self._pause_in_list(number)
+                    self._records.ended(requests[number], calls[number].span, began, generation)
 
     async def abort(self, request: pb.AbortRequest) -> bool:
         if not request.request_id:
             raise invalid("request_id is empty")
+        if len(request.request_id) > MAX_NAME_LENGTH:
+            return False
         if aborted := self._expected.get(request.request_id):
             aborted.set()
             return True
         return await self._link.abort(request)
 
-    async def tokenize(self, request: pb.TokenizeRequest, call: Call) -> pb.TokenizeResponse:
+    async def tokenize(self, request: pb.TokenizeRequest, call: Call) -> Sequence[int]:
         if not request.WhichOneof("input"):
             raise invalid("input is missing: set text or chat")
         if request.add_special_tokens and not request.HasField("text"):
             raise invalid("add_special_tokens applies only to text input")
-        return pb.TokenizeResponse(token_ids=(await self._encode(request, call)).ids)
+        return (await self._encode(request, call)).ids
 
-    async def detokenize(self, request: pb.DetokenizeRequest) -> str:
-        if (count := len(request.token_ids)) > MAX_DETOKENIZE_IDS:
-            raise invalid(f"token_ids has {count:,}, over the limit of {MAX_DETOKENIZE_IDS:,} entries")
+    async def detokenize(self, request: pb.DetokenizeRequest) -> pb.DetokenizeResponse:
+        if (count := len(request.token_ids)) > MAX_TOKENIZE_IDS:
+            raise invalid(f"token_ids has {count:,}, over the limit of {MAX_TOKENIZE_IDS:,} entries")
 
-        def decode() -> str:
-            check_ids("token_ids", ids := list(request.token_ids), self._vocabulary.card.vocab_size)
-            return str(self._vocabulary.backend.decode_batch([ids], skip_special_tokens=False)[0])
+        def decode() -> pb.DetokenizeResponse:
+            check_ids("token_ids", ids := array("i", request.token_ids), self._vocabulary.card.vocab_size)
+            if (size := self._vocabulary.text_bytes(ids)) > MAX_DETOKENIZE_BYTES:
+                raise invalid(f"token_ids spell {size:,} bytes, over the limit of {MAX_DETOKENIZE_BYTES:,}")
+            [text] = self._vocabulary.backend.decode_batch([ids], skip_special_tokens=False)
+            return pb.DetokenizeResponse(text=text)
 
-        return await asyncio.to_thread(decode)
+        return await self.background.run(8 * count, decode)  # about the size of the text
 
     def check_model(self, name: str) -> None:
         if name and name != self.name:
@@ -124,6 +129,45 @@ class Front:
         self._link.fail_all(_shutting_down())
 
     @contextmanager
+    def _counting_call(self) -> Iterator[None]:
+        self._calls += 1
+        try:
+            yield
+        finally:
+            self._calls -= 1
+            if self._closing and not self._calls:
+                self._quiet.set()
+
+    async def _start(
+        self, requests: Sequence[pb.GenerateRequest], calls: Sequence[Call], cost: CallCost, began: float
+    ) -> list[Generation]:
+        generations: list[Generation] = []
+        aborts: list[asyncio.Event] = []
+        number = 0
+        try:
+            with ExitStack() as expected:
+                for number, request in enumerate(requests):
+                    await self._pause_in_list(number)
+                    aborts.append(expected.enter_context(self._expecting(request.request_id)))
+                    generations.append(await self._prepare(request, calls[number], cost))
+            for number, generation in enumerate(generations):
+                if aborts[number].is_set():
+                    generation.abort()
+                else:
+                    self._link.submit(generation)
+        except RequestError as error:
+            for generation in generations:
+                generation.fail(error)
+            self._records.refused(requests[number], calls[number].span, began, error.code)
+            raise
+        return generations
+
+    async def _pause_in_list(self, number: int) -> None:
+        """Thousands of prompts, each of them quick, would together hold the event loop for too long."""
+        if number % 16 == 15:
+            await self.background.pause()
+
+    @contextmanager
     def _expecting(self, request_id: str) -> Iterator[asyncio.Event]:
         """Holds an id while its request is being encoded, so that an abort can find it."""
         if request_id in self._expected or self._link.has(request_id):
@@ -136,7 +180,7 @@ class Front:
         finally:
             self._expected.pop(request_id, None)
 
-    async def _prepare(self, request: pb.GenerateRequest, call: Call, streamed: bool) -> Generation:
+    async def _prepare(self, request: pb.GenerateRequest, call: Call, cost: CallCost) -> Generation:
         if self._closing:
             raise _shutting_down()
         self.check_model(request.model)
@@ -150,9 +194,10 @@ class Front:
 
         def build() -> Generation:
             plan = make_plan(request, ids, reply, self._vocabulary)
-            return Generation(plan, self._vocabulary.pieces, call, streamed)
+            return Generation(plan, self._vocabulary.pieces, call, cost)
 
-        generation = build() if request.ByteSize() < QUICK_BYTES else await asyncio.to_thread(build)
+        generation = await self.background.run(request.ByteSize(), build)
+        cost.admit(request, generation.plan, self._vocabulary)
         if call.deadline is not None and call.deadline <= time.monotonic():
             raise RequestError(Code.DEADLINE_EXCEEDED, "the deadline passed before the request was queued")
         return generation

@@ -4,6 +4,7 @@ import asyncio
 import secrets
 import time
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from shoal.runtime import tracing
 from shoal.runtime.calls import Call
@@ -11,7 +12,8 @@ from shoal.runtime.errors import Code, RequestError
 from shoal.runtime.failures import error_of
 from shoal.runtime.page_hashes import extend_hashes, hints
 from shoal.tokenizer.completion import Completion
-from shoal.tokenizer.logprobs import add_score
+from shoal.tokenizer.cost.call_cost import CallCost
+from shoal.tokenizer.logprobs import Scores
 from shoal.tokenizer.validation import Plan
 from shoal.v1 import inference_pb2 as pb
 from shoal.v1.cluster_pb2 import Close, Job, Output, Returned, Task
@@ -19,18 +21,23 @@ from shoal.v1.cluster_pb2 import Close, Job, Output, Returned, Task
 # After this many workers have died under it without a token in between, a request runs alone.
 STRIKES = 2
 
-# The most tokens and alternatives that may wait for one caller to read them.
-MAX_UNREAD = 2**22
+
+class Delta(NamedTuple):
+    """What a completion has gained, with its log-probabilities as the slices of a `Scores`."""
+
+    completion: pb.Completion
+    scores: list[bytearray]
 
 
 class Generation:
-    def __init__(self, plan: Plan, pieces: Sequence[bytes], call: Call, streamed: bool) -> None:
+    def __init__(self, plan: Plan, pieces: Sequence[bytes], call: Call, cost: CallCost) -> None:
         self.id = secrets.randbits(64)
         self.plan = plan
         self.completions = [Completion(index, plan, pieces) for index in range(plan.n)]
         self.close: Callable[[Close], None] = lambda _: None  # set by the link that carries it
         self.over = False
-        self._pieces, self._call, self._streamed = pieces, call, streamed
+        self.prompt_scores = Scores(plan.task.prompt_logprobs, pieces)
+        self._call, self._cost, self._streamed = call, cost, cost.streamed
         hashes: list[bytes] = []
         salt, size = plan.task.cache_salt.encode(), plan.page_size
         extend_hashes(hashes, plan.prompt, salt, len(plan.prompt) // size, size)
@@ -38,7 +45,8 @@ class Generation:
         self.arrival = time.monotonic()
         self._attempt = 0
         self._accepted = self._started = self._progressed = False
-        self._strikes = self._unread = 0
+        self._strikes = 0
+        self._untaken = self._taken = 0  # bytes of reply; what was taken last may still be on its way
         self._version = ""
         self._unfinished = plan.n
         self._error: RequestError | None = None
@@ -59,30 +67,29 @@ class Generation:
         if self._error and not self._started:
             raise self._error
 
-    async def deltas(self) -> list[pb.Completion]:
+    async def deltas(self) -> list[Delta]:
         """What the completions have gained; empty at the end. A slow reader gets fewer, larger ones.
 
         None comes before the prompt's scores are whole, since an echo sends them with each completion.
         """
+        self._cost.release(self._taken)
+        self._taken = 0
         while not (self.over or (self._fresh and self._unscored() >= len(self.plan.prompt))):
             await self._change()
-        fresh, self._fresh, self._unread = self._fresh, {}, 0
+        fresh, self._fresh = self._fresh, {}
+        self._taken, self._untaken = self._untaken, 0
         if self._error and not fresh:
             raise self._error
-        return [completion.take() for completion in fresh.values()]
+        return [Delta(each.take(), each.scores.take()) for each in fresh.values()]
 
-    async def response(self) -> pb.GenerateResponse:
+    async def ended(self) -> None:
         while not self.over:
             await self._change()
         if self._error:
             raise self._error
-        return pb.GenerateResponse(
-            request_id=self.plan.request_id,
-            completions=[completion.take() for completion in self.completions],
-            usage=self.usage(),
-            prompt=self.prompt(),
-            diagnostics=self._diagnostics,
-        )
+
+    def take_all(self) -> list[Delta]:
+        return [Delta(each.take(), each.scores.take()) for each in self.completions]
 
     @property
     def failure(self) -> Code | None:
@@ -99,6 +106,7 @@ class Generation:
         )
 
     def prompt(self) -> pb.Prompt | None:
+        """What was asked for about the input, but for `prompt_scores`."""
         return (
             self._prompt if self.plan.returns_prompt or self.plan.task.HasField("prompt_logprobs") else None
         )
@@ -131,7 +139,8 @@ class Generation:
         for completion in unfinished:
             task.sequences.add(completion=completion.index, tokens=completion.tokens)
         if self._unscored() < len(plan.prompt):
-            self._prompt.ClearField("logprobs")  # From the start again, so that one version scores it all.
+            self._cost.release(self.prompt_scores.size)
+            self.prompt_scores.take()  # From the start again, so that one version scores it all.
         else:
             task.ClearField("prompt_logprobs")
         return Job(
@@ -181,10 +190,13 @@ class Generation:
         if output.preemptions or output.grammar_seconds:
             self._diagnostics.preemptions += output.preemptions
             self._diagnostics.grammar_seconds += output.grammar_seconds
-        for score in output.prompt_scores:
-            token, options = self.plan.prompt[self._unscored()], self.plan.task.prompt_logprobs
-            add_score(self._prompt.logprobs, token, score, options, self._pieces)
+        if scores := output.prompt_scores:
+            start, size = self._unscored(), self.prompt_scores.size
+            self.prompt_scores.extend(self.plan.prompt[start : start + len(scores)], scores)
             self._prompt.weights_version = version
+            self._hold(self.prompt_scores.size - size, 0)
+            if self.over:
+                return
         completion = self.completions[output.completion]
         if (output.tokens or output.finish_reason) and not completion.finish_reason:
             if output.offset != len(completion.tokens):
@@ -197,8 +209,9 @@ class Generation:
             self._advance(completion, output)
 
     def _advance(self, completion: Completion, output: Output) -> None:
-        completion.add(output, self._version)
+        gained = completion.add(output, self._version)
         self._fresh[completion.index] = completion
+        self._untaken += gained
         if self._streamed:
             self._changed.set()
         if completion.finish_reason:
@@ -207,17 +220,19 @@ class Generation:
                 self._end(None)
             elif not output.finish_reason:
                 self.close(Close(id=self.id, completion=completion.index))
-        self._unread += len(output.tokens) * (1 + self.plan.task.logprobs.top)
-        if self._unread > MAX_UNREAD:
-            advice = "read the stream sooner" if self._streamed else "stream it, or lower n or logprobs.top"
-            message = f"over {MAX_UNREAD:,} tokens and alternatives of this answer are unread; {advice}"
-            self.fail(RequestError(Code.RESOURCE_EXHAUSTED, message, reason="UNREAD"))
+        self._hold(gained, len(output.tokens))
+
+    def _hold(self, unread: int, tokens: int) -> None:
+        try:
+            self._cost.hold(unread, tokens)
+        except RequestError as error:
+            self.fail(error)
 
     def _unscored(self) -> int:
         """The next position of the prompt to be scored."""
         if not self.plan.task.HasField("prompt_logprobs"):
             return len(self.plan.prompt)
-        return max(1, self.plan.task.prompt_logprobs.start) + len(self._prompt.logprobs.values)
+        return max(1, self.plan.task.prompt_logprobs.start) + self.prompt_scores.tokens
 
     def _moved(self, worker_id: str) -> None:
         if self._worker_id:

@@ -21,14 +21,15 @@ from shoal.runtime.settings import TokenizerSettings
 from shoal.runtime.tracing import Tracing
 from shoal.runtime.web import WebPort, probe, scrape, serve_metrics
 from shoal.tokenizer.chat.template import ChatTemplate
+from shoal.tokenizer.cost.background import Background
 from shoal.tokenizer.encoder import Encoder
 from shoal.tokenizer.front import Front
 from shoal.tokenizer.http.api import Api
+from shoal.tokenizer.http.origins import Origins
 from shoal.tokenizer.link import Link
 from shoal.tokenizer.records import Records
 from shoal.tokenizer.service import InferenceService
 from shoal.tokenizer.vocabulary import Vocabulary
-from shoal.v1 import inference_pb2_grpc
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +42,7 @@ def run(settings: TokenizerSettings) -> None:
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     os.environ.setdefault("RAYON_NUM_THREADS", str(min(usable_cores(), 8)))
+    sys.setswitchinterval(0.001)  # The event loop waits this long for the GIL after each system call.
     with suppress(ValueError, OSError):  # Each HTTP stream is a socket, and the usual soft limit is 1,024.
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     run_service("tokenizer", settings, partial(serve, settings))
@@ -58,21 +60,28 @@ async def serve(settings: TokenizerSettings, life: Life, tracing: Tracing) -> No
 
     first_worker = asyncio.Event()
     link = Link(settings, vocabulary.card.vocabulary, first_worker.set)
-    encoder = Encoder(vocabulary, template, on_death=lambda: life.depend_on(port.fail_liveness()))
+    background = Background()
+    encoder = Encoder(vocabulary, template, background, on_death=lambda: life.depend_on(port.fail_liveness()))
     record = batch_recorder(metrics, lambda: encoder.batchers)
     for batcher in encoder.batchers:
         batcher.on_batch = record
     name = settings.served_model_name or settings.model
-    front = Front(name, vocabulary, template, encoder, link, tracing, Records(name, metrics))
+    front = Front(name, vocabulary, template, encoder, background, link, tracing, Records(name, metrics))
+    metrics.gauge(
+        "shoal.request.held_bytes",
+        "The memory that requests hold, of each budget.",
+        lambda: {"arriving": front.arriving.used, "accepted": front.accepted.used},
+        "stage",
+    )
     door = Door(SERVICE, settings.api_key, tracing, on_close=metrics.count_call)
     await http.start(
         [
             web.get("/health", probe(lambda: port.alive and port.ready)),
             web.get("/metrics", scrape(metrics, settings.api_key)),
-            *Api(front, door, vocabulary.pieces).routes(),
+            *Api(front, door, Origins(settings.allowed_origins), vocabulary.pieces).routes(),
         ]
     )
-    await port.start(inference_pb2_grpc.add_InferenceServiceServicer_to_server, InferenceService(front, door))
+    await port.start(InferenceService.register, InferenceService(front, door))
     log.info("listening on %s for gRPC and on %s", port.address, http.url)
 
     async def announce() -> None:

@@ -1,61 +1,150 @@
-"""InferenceService, as a translation to and from the front door."""
+"""InferenceService, as a translation to and from the front door.
 
+gRPC's generated glue would read and parse a message on the event loop, before any key or limit is
+checked. So each method is registered as one that reads its own request, which is the same on the wire.
+"""
+
+import asyncio
 import itertools
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import TypeVar
 
-from shoal.runtime import tracing
+import grpc
+from google.protobuf.message import DecodeError, Message
+
 from shoal.runtime.calls import TRACE_ID, Context, Door
-from shoal.tokenizer.front import Front
+from shoal.runtime.errors import Code, RequestError, invalid
+from shoal.runtime.ports import MAX_MESSAGE_BYTES
+from shoal.tokenizer import wire
+from shoal.tokenizer.cost.background import SMALL_BYTES
+from shoal.tokenizer.cost.budget import Share
+from shoal.tokenizer.cost.message_fields import check_fields_on_wire
+from shoal.tokenizer.front import UPLOAD_SECONDS, Front
+from shoal.tokenizer.generation import Generation
 from shoal.v1 import inference_pb2 as pb
-from shoal.v1 import inference_pb2_grpc
+
+M = TypeVar("M", bound=Message)
+
+# gRPC does not say how much of a message has come. One that takes this long counts as the largest.
+SLOW_UPLOAD_SECONDS = 10
 
 
-class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
+class InferenceService:
     def __init__(self, front: Front, door: Door) -> None:
         self._front, self._door = front, door
 
-    async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
-        async with (
-            self._door.call("Generate", context) as call,
-            self._front.generate(request, call, streamed=False) as generation,
-        ):
-            return await generation.response()
+    def register(self, server: grpc.aio.Server) -> None:
+        unary: Callable[..., grpc.RpcMethodHandler[bytes, bytes]] = grpc.stream_unary_rpc_method_handler
+        handlers = {
+            "Generate": unary(self._generate),
+            "StreamGenerate": grpc.stream_stream_rpc_method_handler(self._stream_generate),
+            "Abort": unary(self._abort),
+            "Tokenize": unary(self._tokenize),
+            "Detokenize": unary(self._detokenize),
+            "GetModel": unary(self._get_model),
+        }
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(self._door.service, handlers)])
 
-    async def StreamGenerate(self, request: pb.GenerateRequest, context: Context) -> None:  # type: ignore[override]
-        async with (
-            self._door.call("StreamGenerate", context) as call,
-            self._front.generate(request, call, streamed=True) as generation,
-        ):
-            numbers = itertools.count()
+    async def _generate(self, _: object, context: Context) -> bytes:
+        async with self._generating("Generate", context, streamed=False) as generation:
+            await generation.ended()
+            return self._sending(wire.response(generation, generation.take_all()), context)
 
-            async def write(chunk: pb.GenerateChunk) -> None:
-                chunk.request_id, chunk.sequence_number = generation.plan.request_id, next(numbers)
-                await context.write(chunk)
-
+    async def _stream_generate(self, _: object, context: Context) -> None:
+        async with self._generating("StreamGenerate", context, streamed=True) as generation:
+            request_id, numbers = generation.plan.request_id, itertools.count(1)
             await generation.started()
-            await context.send_initial_metadata([(TRACE_ID, tracing.trace_id(call.span))])
-            await write(pb.GenerateChunk(status=pb.STREAM_STATUS_START))
+            await context.send_initial_metadata([(TRACE_ID, generation.diagnostics().trace_id)])
+            start = pb.GenerateChunk(request_id=request_id, status=pb.STREAM_STATUS_START)
+            await context.write(start.SerializeToString())
             while deltas := await generation.deltas():
-                for delta in deltas:
-                    await write(pb.GenerateChunk(status=pb.STREAM_STATUS_DATA, delta=delta))
-            usage, prompt, diagnostics = generation.usage(), generation.prompt(), generation.diagnostics()
-            await write(
-                pb.GenerateChunk(
-                    status=pb.STREAM_STATUS_END, usage=usage, prompt=prompt, diagnostics=diagnostics
-                )
-            )
+                while deltas:
+                    await context.write(wire.data_chunk(request_id, next(numbers), deltas.pop(0)))
+            await context.write(wire.end_chunk(generation, next(numbers)))
 
-    async def Abort(self, request: pb.AbortRequest, context: Context) -> pb.AbortResponse:
+    async def _abort(self, _: object, context: Context) -> bytes:
         async with self._door.call("Abort", context):
-            return pb.AbortResponse(found=await self._front.abort(request))
+            with Share(self._front.arriving) as share:
+                request = await self._read(pb.AbortRequest, context, share)
+                return pb.AbortResponse(found=await self._front.abort(request)).SerializeToString()
 
-    async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
+    async def _tokenize(self, _: object, context: Context) -> bytes:
         async with self._door.call("Tokenize", context) as call:
-            return await self._front.tokenize(request, call)
+            with Share(self._front.arriving) as share:
+                ids = await self._front.tokenize(await self._read(pb.TokenizeRequest, context, share), call)
+                reply = await self._front.background.run(
+                    len(ids), lambda: pb.TokenizeResponse(token_ids=ids).SerializeToString()
+                )
+                return self._sending(reply, context)
 
-    async def Detokenize(self, request: pb.DetokenizeRequest, context: Context) -> pb.DetokenizeResponse:
+    async def _detokenize(self, _: object, context: Context) -> bytes:
         async with self._door.call("Detokenize", context):
-            return pb.DetokenizeResponse(text=await self._front.detokenize(request))
+            with Share(self._front.arriving) as share:
+                request = await self._read(pb.DetokenizeRequest, context, share)
+                return self._sending((await self._front.detokenize(request)).SerializeToString(), context)
 
-    async def GetModel(self, request: pb.GetModelRequest, context: Context) -> pb.GetModelResponse:
-        async with self._door.call("GetModel", context):
-            return self._front.describe_model()
+    async def _get_model(self, _: object, context: Context) -> bytes:
+        async with self._door.call("GetModel", context):  # Its request has no fields, and is left unread.
+            return self._front.describe_model().SerializeToString()
+
+    @asynccontextmanager
+    async def _generating(self, method: str, context: Context, streamed: bool) -> AsyncIterator[Generation]:
+        async with self._door.call(method, context) as call, AsyncExitStack() as stack:
+            with Share(self._front.arriving) as share:
+                request = await self._read(pb.GenerateRequest, context, share)
+                [generation] = await stack.enter_async_context(
+                    self._front.generate([request], call, streamed)
+                )
+            yield generation
+
+    async def _read(self, kind: type[M], context: Context, share: Share) -> M:
+        data = await _receive(context, share)
+        share.resize(len(data))
+        return await self._front.background.run(len(data), lambda: _parse(kind, data))
+
+    def _sending(self, reply: bytes, context: Context) -> bytes:
+        """A large reply counts against the budget until its caller has taken it, or has left."""
+        if len(reply) > SMALL_BYTES:
+            share = Share(self._front.accepted)
+            share.resize(2 * len(reply))  # gRPC makes a copy.
+            context.add_done_callback(lambda _: share.resize(0))  # type: ignore[arg-type]
+        return reply
+
+
+async def _receive(context: Context, share: Share) -> bytes:
+    loop = asyncio.get_running_loop()
+    refusal = RequestError(Code.DEADLINE_EXCEEDED, f"the message did not arrive within {UPLOAD_SECONDS} s")
+
+    def count_as_largest() -> None:
+        nonlocal refusal
+        try:
+            share.resize(MAX_MESSAGE_BYTES)
+        except RequestError as error:
+            refusal = error
+            timeout.reschedule(loop.time())
+
+    slow = loop.call_later(SLOW_UPLOAD_SECONDS, count_as_largest)
+    try:
+        async with asyncio.timeout(UPLOAD_SECONDS) as timeout:
+            data = await context.read()
+    except TimeoutError:
+        raise refusal from None
+    finally:
+        slow.cancel()
+    if not isinstance(data, bytes):
+        raise invalid("the call has no request message")
+    return data
+
+
+def _parse(kind: type[M], data: bytes) -> M:
+    if len(data) > SMALL_BYTES:
+        check_fields_on_wire(data, kind)
+    try:
+        message = kind.FromString(data)
+    except DecodeError:
+        raise invalid(f"the message is not a valid {kind.__name__}") from None
+    if len(data) <= SMALL_BYTES:
+        return message
+    message.DiscardUnknownFields()
+    return kind.FromString(message.SerializeToString())  # Only a copy gives their memory back.

@@ -8,7 +8,7 @@ class StopStrings:
     def __init__(self, strings: Sequence[str]) -> None:
         """`strings` are sorted, and none is empty."""
         self.matched = ""
-        self._strings = strings
+        self._strings = tuple(strings)
         self._held = ""
 
     def feed(self, text: str, armed: bool = True) -> str:
@@ -16,7 +16,8 @@ class StopStrings:
         if not self._strings:
             return text
         seen, window = len(self._held), self._held + text
-        if armed:
+        # Searching for each string is slow, and only needed if one of them ends in the new text.
+        if armed and any(window.endswith(self._strings, 0, end + 1) for end in range(seen, len(window))):
             places = ((window.find(stop, max(0, seen - len(stop) + 1)), stop) for stop in self._strings)
             if found := [place for place in places if place[0] >= 0]:
                 cut, self.matched = min(found)

@@ -167,9 +167,9 @@ def make_plan(
         max_tokens=request.max_tokens if request.HasField("max_tokens") else None,
         priority=request.priority,
         output_prefix=tuple(request.output_prefix),
-        stop_strings=sorted(stopping.strings),
+        stop_strings=tuple(sorted(stopping.strings)),
         stop_ids=stop_ids,
-        reply=reply,
+        reply=reply.without_schemas(),
         hidden=vocabulary.special_ids - {vocabulary.special[name] for name in visible}
         if visible
         else vocabulary.special_ids,

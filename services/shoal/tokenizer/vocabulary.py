@@ -1,5 +1,6 @@
 """A model's tokenizer, and the bytes that each of its tokens stands for."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -36,3 +37,7 @@ class Vocabulary:
             for number in range(self.card.vocab_size)  # The logits may be wider than the tokenizer.
         ]
         self.longest_piece = max(map(len, self.pieces))
+
+    def text_bytes(self, ids: Iterable[int]) -> int:
+        """How long the text of these tokens is, without making it."""
+        return sum(len(self.pieces[token]) for token in ids)

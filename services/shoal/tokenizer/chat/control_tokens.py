@@ -7,17 +7,23 @@ pieces, cut at the marks, so that the tokenizer never sees the spelling whole. U
 
 import re
 import secrets
-from collections.abc import Callable, Collection
+from array import array
+from collections.abc import Collection, Iterator
 from dataclasses import replace
+from itertools import groupby, islice
 from typing import Any
 
+from shoal.runtime.errors import invalid
 from shoal.tokenizer.chat.conversation import Conversation, Json
 from shoal.tokenizer.chat.dialects import END_THINK, THINK
+from shoal.tokenizer.windows import TokenLimit, WindowEncoder
+
+MAX_SPELLINGS = 100_000
 
 
 class ControlTokens:
-    def __init__(self, tokens: Collection[str], encode: Callable[[list[str]], list[list[int]]]) -> None:
-        self._encode = encode
+    def __init__(self, tokens: Collection[str], encoder: WindowEncoder) -> None:
+        self._encode = encoder.encode
         self._spelling = _starts_of(tokens)
         # The model wrote these itself, and templates look for them to drop old reasoning.
         self._spelling_in_answers = _starts_of(set(tokens) - {THINK, END_THINK})
@@ -25,8 +31,13 @@ class ControlTokens:
     def mark(self, conversation: Conversation) -> tuple[Conversation, str]:
         """Returns the conversation with marks in it, and the mark: "" if none was needed."""
         parts = [conversation.messages, conversation.tools, conversation.variables]
-        if not _spells(parts, self._spelling):
+        count = sum(1 for _ in islice(_spellings(parts, self._spelling), MAX_SPELLINGS + 1))
+        if not count:
             return conversation, ""
+        if count > MAX_SPELLINGS:
+            raise invalid(
+                f"chat.messages spell control tokens more often than the limit of {MAX_SPELLINGS:,}"
+            )
         # No caller can guess it, and no template's escaping changes it.
         mark = secrets.token_hex(12)
         marked = replace(
@@ -37,12 +48,16 @@ class ControlTokens:
         )
         return marked, mark
 
-    def encode(self, prompt: str, mark: str) -> list[int]:
+    def encode(self, prompt: str, mark: str, limit: TokenLimit) -> "array[int]":
         first, *rest = prompt.split(mark)
         # SentencePiece puts a space before each text. A newline takes that space, and is then removed.
-        ids, newline, *pieces = self._encode([first, "\n", *("\n" + piece for piece in rest)])
-        for text, piece in zip(rest, pieces, strict=True):
-            ids += piece[len(newline) :] if piece[: len(newline)] == newline else self._encode([text])[0]
+        ids, newline = self._encode(first, limit), self._encode("\n", limit)
+        for text in rest:
+            piece = self._encode("\n" + text, limit, before=len(ids))
+            if piece[: len(newline)] == newline:
+                ids += piece[len(newline) :]
+            else:
+                ids += self._encode(text, limit, before=len(ids))
         return ids
 
     def _marked_message(self, message: Json, mark: str) -> Json:
@@ -54,19 +69,33 @@ class ControlTokens:
 
 def _starts_of(tokens: Collection[str]) -> re.Pattern[str]:
     """Matches the first character of each spelling, so that overlapping ones are all found."""
-    tails: dict[str, list[str]] = {}
-    for token in sorted(tokens):
-        if len(token) > 1:
-            tails.setdefault(re.escape(token[0]), []).append(re.escape(token[1:]))
-    return re.compile("|".join(f"{head}(?={'|'.join(rest)})" for head, rest in tails.items()) or "(?!)")
+    heads = _by_first_character([token for token in tokens if len(token) > 1])
+    return re.compile("|".join(f"{head}(?={_any_of(tails)})" for head, tails in heads.items()) or "(?!)")
 
 
-def _spells(value: Any, spelling: re.Pattern[str]) -> bool:
-    if isinstance(value, str):
-        return spelling.search(value) is not None
-    if isinstance(value, dict):
-        value = [*value, *value.values()]
-    return isinstance(value, list) and any(_spells(item, spelling) for item in value)
+def _any_of(texts: list[str]) -> str:
+    """A pattern shaped like a trie: `re` holds the GIL, and would try hundreds of spellings in turn."""
+    if "" in texts:
+        return ""
+    if len(texts) == 1:
+        return re.escape(texts[0])
+    return f"(?:{'|'.join(head + _any_of(tails) for head, tails in _by_first_character(texts).items())})"
+
+
+def _by_first_character(texts: list[str]) -> dict[str, list[str]]:
+    groups = groupby(sorted(texts), key=lambda text: re.escape(text[0]))
+    return {head: [text[1:] for text in group] for head, group in groups}
+
+
+def _spellings(value: Any, spelling: re.Pattern[str]) -> Iterator[re.Match[str]]:
+    waiting = [value]
+    while waiting:
+        if isinstance(value := waiting.pop(), str):
+            yield from spelling.finditer(value)
+        elif isinstance(value, dict):
+            waiting += [*value, *value.values()]
+        elif isinstance(value, list):
+            waiting += value
 
 
 def _marked(value: Any, spelling: re.Pattern[str], mark: str) -> Any:

@@ -6,11 +6,15 @@ from typing import Any
 
 from shoal.runtime.constraints import check_size, parse_object, parse_schema
 from shoal.runtime.errors import invalid
+from shoal.tokenizer.cost.json_values import JsonValues
 from shoal.v1 import inference_pb2 as pb
 
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 512
 MAX_CALLS = 1_000
+MAX_EARLIER_CALLS = 10_000
+MAX_JSON_VALUES = 2**19  # in tools, earlier calls and template arguments together
+_SHORT_JSON = 2**14  # characters that cannot reach that limit, and are not worth counting
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 # Templates and grammars put a name between quotes as it is.
@@ -49,6 +53,9 @@ def read_conversation(chat: pb.Chat) -> Conversation:
     if chat.continue_final_message and chat.messages[-1].tool_calls:
         raise invalid("chat.continue_final_message cannot continue a message that has tool_calls")
     check_size(len(chat.template_arguments), "chat.template_arguments")
+    if (calls := sum(len(message.tool_calls) for message in chat.messages)) > MAX_EARLIER_CALLS:
+        raise invalid(f"chat.messages has {calls:,} tool calls; the limit is {MAX_EARLIER_CALLS:,}")
+    _count_json(chat)
     return Conversation(
         messages=[_message(message, f"chat.messages[{i}]") for i, message in enumerate(chat.messages)],
         tools=[_tool(tool, f"chat.tools[{i}]") for i, tool in enumerate(chat.tools)],
@@ -81,6 +88,19 @@ def read_choice(choice: pb.ToolChoice, tools: list[Json]) -> Choice:
         return Choice({}, enforced=bool(offered))
     allowed = {name: offered[name] for name in choice.names} or offered
     return Choice(allowed, required, max_calls, required or bool(choice.names) or max_calls is not None)
+
+
+def _count_json(chat: pb.Chat) -> None:
+    """Before any of it is parsed."""
+    texts = {"chat.template_arguments": chat.template_arguments}
+    texts |= {f"chat.tools[{i}].parameters": tool.parameters for i, tool in enumerate(chat.tools)}
+    for index, message in enumerate(chat.messages):
+        for i, call in enumerate(message.tool_calls):
+            texts[f"chat.messages[{index}].tool_calls[{i}].arguments"] = call.arguments
+    if sum(map(len, texts.values())) > _SHORT_JSON:
+        values = JsonValues(MAX_JSON_VALUES, "a chat")
+        for field, text in texts.items():
+            values.add(text.encode(), field)
 
 
 def _message(message: pb.Message, field: str) -> Json:

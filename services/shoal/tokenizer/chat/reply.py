@@ -7,7 +7,7 @@ from shoal.runtime.constraints import check_size, parse_schema, parse_structures
 from shoal.runtime.errors import invalid
 from shoal.tokenizer.chat.call_grammar import call_grammar
 from shoal.tokenizer.chat.calls import CallReader
-from shoal.tokenizer.chat.conversation import Choice
+from shoal.tokenizer.chat.conversation import Choice, Json
 from shoal.tokenizer.chat.dialects import END_THINK, HERMES, THINK, Dialect
 from shoal.tokenizer.chat.parser import ReplyParser
 from shoal.tokenizer.chat.reasoning import ReasoningReader
@@ -58,6 +58,13 @@ class ReplyForm:
             constraint.ebnf = call_grammar(self.choice, self.dialect, self.special, answer)
             check_size(len(constraint.ebnf), "the grammar for chat.tools and constraint.json_schema")
         return replace(self, constraint=constraint, own=own)
+
+    def without_schemas(self) -> "ReplyForm":
+        """To keep while the request runs: parsed schemas are large, and only the grammar needed them."""
+        if not self.choice.parameters:
+            return self
+        names: dict[str, Json] = {name: {} for name in self.choice.parameters}
+        return replace(self, choice=replace(self.choice, parameters=names))
 
     @property
     def visible(self) -> frozenset[str]:

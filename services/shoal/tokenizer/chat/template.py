@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, cast
 
@@ -11,6 +12,7 @@ from shoal.tokenizer.chat.conversation import Conversation, read_choice, read_co
 from shoal.tokenizer.chat.dialects import END_THINK, HERMES, LLAMA, MARKERS, THINK, Dialect
 from shoal.tokenizer.chat.layouts import check_nothing_dropped, labelled, layouts
 from shoal.tokenizer.chat.reply import ReplyForm
+from shoal.tokenizer.windows import TokenLimit, WindowEncoder
 from shoal.v1 import inference_pb2 as pb
 
 if TYPE_CHECKING:
@@ -29,7 +31,7 @@ _SAMPLE_CALL = pb.Chat(
 
 @dataclass(frozen=True, slots=True)
 class Rendered:
-    prompt: str | list[int]  # text is to be encoded without adding special tokens
+    prompt: str | Sequence[int]  # text is to be encoded without adding special tokens
     reply: ReplyForm
 
 
@@ -48,7 +50,7 @@ class ChatTemplate:
         special = {token.content: number for number, token in added.items() if token.special}
         names = {token.content for token in added.values() if not token.content.isspace()}
         control = {name for name in names if name in special or name in MARKERS or name in self._source}
-        self._control = ControlTokens(control, self._encode)
+        self._control = ControlTokens(control, WindowEncoder(tokenizer.backend_tokenizer))
         self._native = self._find_dialect()
 
         reasoning_end = END_THINK if END_THINK in names or THINK in self._source else ""
@@ -58,7 +60,8 @@ class ChatTemplate:
         # For other text or token input.
         self.plain_reply = ReplyForm(special=special)
 
-    def render(self, chat: pb.Chat) -> Rendered:
+    def render(self, chat: pb.Chat, limit: TokenLimit | None = None) -> Rendered:
+        limit = limit or TokenLimit()
         if not self._source:
             raise invalid("chat needs a chat template, and this model has none; send text or tokens instead")
         conversation = read_conversation(chat)
@@ -67,18 +70,21 @@ class ChatTemplate:
             raise invalid(f"chat.template_arguments cannot set {min(clashes)!r}: the server sets it")
 
         marked, mark = self._control.mark(conversation)
-        prompt = self._render_whole(marked)
+        prompt = self._render_whole(marked, limit)
         reasons, in_reasoning = self._reasoning(conversation, prompt)
         reply = replace(self._reply, reasons=reasons, in_reasoning=in_reasoning).offering(choice)
-        return Rendered(self._control.encode(prompt, mark) if mark and mark in prompt else prompt, reply)
+        if mark and mark in prompt:
+            return Rendered(self._control.encode(prompt, mark, limit), reply)
+        return Rendered(prompt, reply)
 
-    def _render_whole(self, conversation: Conversation) -> str:
+    def _render_whole(self, conversation: Conversation, limit: TokenLimit) -> str:
         """Uses the first layout of which the template loses nothing."""
         probe, fields = labelled(conversation)
         refusals = []
         for trial, real in zip(
             layouts(probe, self._native), layouts(conversation, self._native), strict=True
         ):
+            limit.check()
             try:
                 check_nothing_dropped(replace(trial, continues=False), fields, self._apply)
                 return self._apply(real)
@@ -133,10 +139,6 @@ class ChatTemplate:
         if re.search(rf"{HERMES.opener}\s*{call}", prompt):
             return HERMES
         return LLAMA if re.search(rf'{call},\s*"{LLAMA.arguments_key}"', prompt) else None
-
-    def _encode(self, texts: list[str]) -> list[list[int]]:
-        ids: list[list[int]] = self._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
-        return ids
 
 
 def _continues_reasoning(conversation: Conversation) -> bool:

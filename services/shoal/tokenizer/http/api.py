@@ -1,49 +1,53 @@
 """The endpoints, as a translation to and from the front door."""
 
 import asyncio
-import json
 import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import AsyncExitStack
-from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
 from aiohttp import web
 
-from shoal.openai_format import READERS, Query, Reply
+from shoal.openai_format import READERS, Choice, Query, Reply, encode
 from shoal.runtime.calls import Door
-from shoal.runtime.errors import invalid
-from shoal.tokenizer.front import QUICK_BYTES, Front
-from shoal.tokenizer.generation import Generation
-from shoal.tokenizer.http.exchange import Exchange, HttpError, encode, through
+from shoal.runtime.errors import RequestError
+from shoal.tokenizer.cost.background import Background
+from shoal.tokenizer.cost.budget import Share
+from shoal.tokenizer.front import Front
+from shoal.tokenizer.generation import Delta, Generation
+from shoal.tokenizer.http.body import read_query
+from shoal.tokenizer.http.exchange import Exchange, HttpDoor, HttpError
+from shoal.tokenizer.http.origins import Origins
+from shoal.v1 import inference_pb2 as pb
 
 T = TypeVar("T")
 
 
 class Api:
-    def __init__(self, front: Front, door: Door, pieces: Sequence[bytes]) -> None:
-        self._front, self._door, self._pieces = front, door, pieces
+    def __init__(self, front: Front, door: Door, origins: Origins, pieces: Sequence[bytes]) -> None:
+        self._front, self._pieces = front, pieces
+        self._door = HttpDoor(door, origins, front.background)
         self._created = int(time.time())
 
     def routes(self) -> list[web.RouteDef]:
-        door = self._door
+        handler = self._door.handler
         return [
             *(
-                web.post(path, through(door, path, partial(self._generate, read), "POST"))
+                web.post(path, handler("POST", path, partial(self._generate, read)))
                 for path, read in READERS.items()
             ),
-            web.get("/v1/models", through(door, "/v1/models", self._models, "GET")),
-            web.get("/v1/models/{model:.+}", through(door, "/v1/models/{model}", self._model, "GET")),
-            web.route("*", "/{path:.*}", through(door, "unknown", _unknown, "HTTP")),
+            web.get("/v1/models", handler("GET", "/v1/models", self._models)),
+            web.get("/v1/models/{model:.+}", handler("GET", "/v1/models/{model}", self._model)),
+            web.route("*", "/{path:.*}", handler("HTTP", "unknown", _unknown)),
         ]
 
     async def _models(self, exchange: Exchange) -> None:
-        await exchange.answer(encode({"object": "list", "data": [self._card()]}))
+        await exchange.answer([encode({"object": "list", "data": [self._card()]})])
 
     async def _model(self, exchange: Exchange) -> None:
         self._front.check_model(exchange.request.match_info["model"])
-        await exchange.answer(encode(self._card()))
+        await exchange.answer([encode(self._card())])
 
     def _card(self) -> dict[str, object]:
         model = self._front.describe_model()
@@ -57,46 +61,77 @@ class Api:
 
     async def _generate(self, read: Callable[[object], Query], exchange: Exchange) -> None:
         """The answer is written inside the front door, so that a drain waits for it."""
-        body = await exchange.body()
-        slow = len(body) >= QUICK_BYTES
-        exchange.asked = await _run(lambda: _parse(body), slow)
-        query = await _run(lambda: read(exchange.asked), slow)
-        reply = Reply(query, self._front.name, self._pieces)
+        front = self._front
         async with AsyncExitStack() as stack:
-            generations = []
-            for request in query.requests:
-                call = exchange.call
-                if len(query.requests) > 1:
-                    call = replace(
-                        call, span=stack.enter_context(self._door.tracing.stage("prompt", call.span))
-                    )
-                generations.append(
-                    await stack.enter_async_context(self._front.generate(request, call, query.stream))
+            with Share(front.arriving) as share:
+                query = await read_query(exchange.request, read, share, front.background)
+                exchange.spellings = query.spellings
+                generations = await stack.enter_async_context(
+                    front.generate(query.requests, exchange.call, query.stream, query.echo)
                 )
+            reply = Reply(query, front.name, self._pieces)
             if query.stream:
-                await _stream(exchange, query, reply, generations)
+                await _stream(exchange, query, reply, generations, front.background)
                 return
-            responses = await _together(generation.response() for generation in generations)
-            slow = sum(response.ByteSize() for response in responses) >= QUICK_BYTES
-            await exchange.answer(await _run(lambda: encode(reply.whole(responses)), slow))
+            await _together(generation.ended() for generation in generations)
+            choices = (
+                _choice(number, generation, delta)
+                for number, generation in enumerate(generations)
+                for delta in generation.take_all()
+            )
+            await exchange.answer(reply.whole_text(choices, [each.usage() for each in generations]))
 
 
-async def _stream(exchange: Exchange, query: Query, reply: Reply, generations: list[Generation]) -> None:
+def _choice(number: int, generation: Generation, delta: Delta) -> Choice:
+    return Choice(number, *delta, generation.prompt(), generation.prompt_scores.slices)
+
+
+async def _stream(
+    exchange: Exchange, query: Query, reply: Reply, generations: list[Generation], background: Background
+) -> None:
+    writing = asyncio.Lock()  # A long event is written in parts, and no other may come between them.
+    usage = _RunningUsage(generations) if query.usage_throughout else None
+
     async def relay(number: int, generation: Generation) -> None:
-        while deltas := await generation.deltas():
-            usages = [each.usage() for each in generations] if query.usage_throughout else ()
-            prompt = generation.prompt() if query.echo else None
-            for delta in deltas:
-                if chunk := reply.chunk(number, delta, prompt, usages):
-                    await exchange.send(encode(chunk))
+        try:
+            while deltas := await generation.deltas():
+                async with writing:
+                    usages = [usage.update(number)] if usage else ()
+                    for delta in deltas:
+                        if event := reply.chunk_text(_choice(number, generation, delta), usages):
+                            await exchange.send(event)
+                    if len(generations) > 1:  # Thousands may have something to send in one turn of the loop.
+                        await background.pause()
+        except RequestError:
+            await writing.acquire()  # for good, since the error is the last event
+            raise
 
     await _together(generation.started() for generation in generations)
     await exchange.open_stream()
     await _together(relay(*each) for each in enumerate(generations))
     if query.usage_at_end:
-        await exchange.send(encode(reply.usage_chunk([each.usage() for each in generations])))
-    await exchange.send("[DONE]")
+        await exchange.send([encode(reply.usage_chunk([each.usage() for each in generations]))])
+    await exchange.send(["[DONE]"])
     await exchange.response.write_eof()
+
+
+class _RunningUsage:
+    """The usage of all of a stream's prompts, without adding them all up again for each event."""
+
+    def __init__(self, generations: Sequence[Generation]) -> None:
+        self._generations = generations
+        self._counted = [pb.Usage() for _ in generations]
+        self._total = pb.Usage()
+        for number in range(len(generations)):
+            self.update(number)
+
+    def update(self, number: int) -> pb.Usage:
+        old, new = self._counted[number], self._generations[number].usage()
+        for field, value in new.ListFields():
+            name = field.name
+            setattr(self._total, name, getattr(self._total, name) + value - getattr(old, name))
+        self._counted[number] = new
+        return self._total
 
 
 async def _unknown(exchange: Exchange) -> None:
@@ -106,20 +141,6 @@ async def _unknown(exchange: Exchange) -> None:
         raise HttpError(405, f"{path} takes POST, not {method}")
     known = ", ".join(f"POST {each}" for each in READERS)
     raise HttpError(404, f"there is no {method} {path[:200]}; there are {known} and GET /v1/models")
-
-
-def _parse(body: bytes) -> object:
-    try:
-        return json.loads(body)
-    except ValueError as error:
-        raise invalid(f"the body is not JSON: {error}") from None
-    except RecursionError:
-        raise invalid("the body is nested too deeply") from None
-
-
-async def _run(work: Callable[[], T], slow: bool) -> T:
-    """Slow work goes to a thread, so that streams keep their pace."""
-    return await asyncio.to_thread(work) if slow else work()
 
 
 async def _together(works: Iterable[Awaitable[T]]) -> list[T]:

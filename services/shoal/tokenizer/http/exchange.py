@@ -1,21 +1,21 @@
 """One HTTP request and its response: the key, the span, JSON in and out, and errors in OpenAI's shape."""
 
-import asyncio
-import json
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain
 
 from aiohttp import web
 
-from shoal.openai_format import BadField, error_reply
+from shoal.openai_format import BadField, encode, error_reply
 from shoal.runtime import tracing
-from shoal.runtime.calls import TRACE_ID, Call, Door
+from shoal.runtime.calls import TRACE_ID, Call, Door, shows_key
 from shoal.runtime.errors import Code, RequestError, invalid
-from shoal.runtime.web import MAX_BODY_BYTES, Handler
+from shoal.runtime.web import Handler
+from shoal.tokenizer.cost.background import Background
+from shoal.tokenizer.http.origins import Origins, cors_headers, is_preflight
 
-UPLOAD_SECONDS = 300
-
-encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
+_WRITE_CHARACTERS = 2**16
 
 
 class HttpError(RequestError):
@@ -27,29 +27,21 @@ class HttpError(RequestError):
 
 
 class Exchange:
-    def __init__(self, request: web.Request, call: Call) -> None:
-        self.request, self.call = request, call
-        self.asked: object = None  # the parsed body, in whose terms an error is worded
+    def __init__(self, request: web.Request, call: Call, background: Background) -> None:
+        self.request, self.call, self._background = request, call, background
+        self.spellings: object = None  # of the query, in whose terms an error is worded
         trace_id = tracing.trace_id(call.span)
         # OpenAI's clients show x-request-id with answers and errors alike.
         self.response = web.StreamResponse(headers={TRACE_ID: trace_id, "x-request-id": trace_id})
 
-    async def body(self) -> bytes:
-        try:
-            async with asyncio.timeout(UPLOAD_SECONDS):
-                return await self.request.read()
-        except TimeoutError:
-            raise HttpError(408, f"the body did not arrive within {UPLOAD_SECONDS} s") from None
-        except web.HTTPRequestEntityTooLarge:
-            raise HttpError(413, f"the body is over the limit of {MAX_BODY_BYTES:,} bytes") from None
-        except web.RequestPayloadError:
-            raise invalid("the body does not match its Content-Encoding or Transfer-Encoding") from None
-
-    async def answer(self, text: str) -> None:
-        body = text.encode(errors="replace")  # An error may quote a lone surrogate.
-        self.response.content_type, self.response.content_length = "application/json", len(body)
-        await self.response.prepare(self.request)
-        await self.response.write_eof(b"" if self.request.method == "HEAD" else body)
+    async def answer(self, pieces: Iterable[str]) -> None:
+        """Sends JSON text: with its length if it is short, and otherwise as it is made."""
+        self.response.content_type = "application/json"
+        rest = await self._write_all_but_last(pieces, _utf8)
+        if not self.response.prepared:
+            self.response.content_length = len(rest)
+            await self.response.prepare(self.request)
+        await self.response.write_eof(b"" if self.request.method == "HEAD" else rest)
 
     async def open_stream(self) -> None:
         self.response.content_type = "text/event-stream"
@@ -57,17 +49,15 @@ class Exchange:
         self.response.headers.update({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
         await self.response.prepare(self.request)
 
-    async def send(self, event: str) -> None:
-        # JSON escapes the line ends of SSE, but many readers split at those of Unicode too.
-        if not event.isascii():
-            event = event.replace("\x85", "\\u0085").replace("\u2028", "\\u2028").replace("\u2029", "\\u2029")
-        await self.response.write(f"data: {event}\n\n".encode(errors="replace"))
+    async def send(self, pieces: Iterable[str]) -> None:
+        """Sends one event. Until it returns, no other may be sent."""
+        await self.response.write(await self._write_all_but_last(chain(["data: "], pieces, ["\n\n"]), _event))
 
     async def fail(self, error: RequestError, param: str | None) -> None:
         """A stream that has begun ends with the error as its last event, and without [DONE]."""
-        status, body = error_reply(error.code.name, str(error), param, self.asked)
+        status, body = error_reply(error.code.name, str(error), param, self.spellings)
         if self.response.prepared:
-            await self.send(encode(body))
+            await self.send([encode(body)])
             return
         self.response.set_status(error.status if isinstance(error, HttpError) else status)
         if error.retry_after:
@@ -76,34 +66,81 @@ class Exchange:
             self.response.headers["WWW-Authenticate"] = "Bearer"
         if error.code is Code.UNAVAILABLE:
             self.response.force_close()  # A retry may then reach another replica.
-        await self.answer(encode(body))
+        await self.answer([encode(body)])
+
+    async def _write_all_but_last(self, pieces: Iterable[str], to_bytes: Callable[[str], bytes]) -> bytes:
+        """Writes at the caller's pace, and lets other calls run between writes. Returns a short remainder."""
+        text = ""
+        for piece in pieces:
+            text += piece
+            if len(text) > _WRITE_CHARACTERS:
+                await self.response.prepare(self.request)
+                for start in range(0, len(text), _WRITE_CHARACTERS):
+                    await self.response.write(to_bytes(text[start : start + _WRITE_CHARACTERS]))
+                    await self._background.pause()
+                text = ""
+        return to_bytes(text)
 
 
-def through(door: Door, route: str, serve: Callable[[Exchange], Awaitable[None]], method: str) -> Handler:
+def _utf8(text: str) -> bytes:
+    return text.encode(errors="replace")  # An error may quote a lone surrogate.
+
+
+def _event(text: str) -> bytes:
+    """JSON escapes the line ends of SSE, but many readers split at those of Unicode too."""
+    if not text.isascii():
+        text = text.replace("\x85", "\\u0085").replace("\u2028", "\\u2028").replace("\u2029", "\\u2029")
+    return _utf8(text)
+
+
+@dataclass(frozen=True)
+class HttpDoor:
     """What `Door.call` is to gRPC."""
-    name = f"{method} {route}"
 
-    async def handle(request: web.Request) -> web.StreamResponse:
-        attributes = {"http.request.method": method, "http.route": route, "url.scheme": request.scheme}
-        call = door.open(name, request.headers, attributes)
-        exchange = Exchange(request, call)
-        failure: Code | None = Code.CANCELLED
-        try:
-            door.check_key(request.headers)
-            await serve(exchange)
-            failure = None
-        except ConnectionError:  # A write learnt first that the caller is gone.
-            pass
-        except Exception as error:
-            param = error.param if isinstance(error, BadField) else None
-            refusal = call.explain(error) if param is None else invalid(str(error))
-            failure = refusal.code
-            with suppress(ConnectionError):
-                await exchange.fail(refusal, param)
-        finally:
-            if exchange.response.prepared:
-                call.span.set_attribute("http.response.status_code", exchange.response.status)
-            door.close(call, failure)
-        return exchange.response
+    door: Door
+    origins: Origins
+    background: Background
 
-    return handle
+    def handler(self, method: str, route: str, serve: Callable[[Exchange], Awaitable[None]]) -> Handler:
+        name = f"{method} {route}"
+
+        async def handle(request: web.Request) -> web.StreamResponse:
+            attributes = {"http.request.method": method, "http.route": route, "url.scheme": request.scheme}
+            call = self.door.open(name, request.headers, attributes)
+            exchange = Exchange(request, call, self.background)
+            failure: Code | None = Code.CANCELLED
+            try:
+                await self._admit(exchange, serve)
+                failure = None
+            except ConnectionError:  # A write learnt first that the caller is gone.
+                pass
+            except Exception as error:
+                param = error.param if isinstance(error, BadField) else None
+                refusal = call.explain(error) if param is None else invalid(str(error))
+                failure = refusal.code
+                with suppress(ConnectionError):
+                    await exchange.fail(refusal, param)
+            finally:
+                if exchange.response.prepared:
+                    call.span.set_attribute("http.response.status_code", exchange.response.status)
+                self.door.close(call, failure)
+            return exchange.response
+
+        return handle
+
+    async def _admit(self, exchange: Exchange, serve: Callable[[Exchange], Awaitable[None]]) -> None:
+        request, response = exchange.request, exchange.response
+        if (origin := request.headers.get("Origin")) is not None:
+            if self.origins.allows(origin):
+                response.headers.update(cors_headers(request))
+                if is_preflight(request):
+                    response.set_status(204)
+                    await response.prepare(request)
+                    return
+            # A desktop app or a proxy may pass on an Origin. A page cannot show a key without a preflight.
+            elif not (self.door.key and shows_key(request.headers, self.door.key)):
+                raise HttpError(
+                    403, f"pages of {origin[:200]!r} may not call this API; see --allowed-origins"
+                )
+        self.door.check_key(request.headers)
+        await serve(exchange)

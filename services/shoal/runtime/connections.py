@@ -1,0 +1,108 @@
+"""Deadlines for HTTP connections, so that no peer can hold a file descriptor by doing nothing.
+
+aiohttp has one timeout, for the time between requests, which must be long to suit load balancers.
+"""
+
+import asyncio
+import math
+import resource
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import cast
+
+from aiohttp import web
+
+
+@dataclass(frozen=True)
+class Deadlines:
+    """In seconds."""
+
+    headers: float  # for a request's headers: from the connection, or else from their first byte
+    idle: float  # from the end of a response to the first byte of the next request
+    write: float  # for the peer to take some of a response that is waiting for it
+
+
+class Connections:
+    """Those of one port. One periodic sweep is cheaper than several timers for each request."""
+
+    def __init__(self, deadlines: Deadlines) -> None:
+        self.deadlines = deadlines
+        self._open: set[_WatchedProtocol] = set()
+
+    def watch(self, protocol: asyncio.Protocol) -> asyncio.Protocol:
+        return _WatchedProtocol(protocol, self.deadlines, self._open)
+
+    @web.middleware
+    async def middleware(
+        self, request: web.Request, handler: Callable[[web.Request], Awaitable[web.StreamResponse]]
+    ) -> web.StreamResponse:
+        connection = request.transport and request.transport.get_protocol()
+        if not isinstance(connection, _WatchedProtocol):  # The peer has left already.
+            return await handler(request)
+        connection.request_began()
+        try:
+            return await handler(request)
+        finally:
+            connection.request_ended()
+            # aiohttp would read the rest of a refused body, and so inflate it without limit.
+            if "Content-Encoding" in request.headers and not request.content.at_eof():
+                request.content.set_exception(web.RequestPayloadError("the body was not wanted"))
+
+    async def enforce(self) -> None:
+        """Closes the connections that are overdue, until it is cancelled."""
+        interval = min(1.0, self.deadlines.headers / 4)
+        while True:
+            await asyncio.sleep(interval)
+            now, descriptors = time.monotonic(), resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+            # When descriptors run short, those who wait for an answer matter more than those who may ask.
+            crowded = 0 < descriptors < 2 * len(self._open)
+            for connection in list(self._open):
+                if connection.deadline < now or (crowded and connection.unused_since < now - interval):
+                    connection.transport.abort()  # `close` would wait for the peer to read.
+
+
+class _WatchedProtocol(asyncio.Protocol):
+    """Passes everything on to aiohttp's protocol, and notes what the connection is waiting for."""
+
+    def __init__(self, inner: asyncio.Protocol, deadlines: Deadlines, every: set["_WatchedProtocol"]) -> None:
+        self._inner, self._deadlines, self._every = inner, deadlines, every
+        self.unused_since = time.monotonic()  # infinite while a request is being answered
+        self._read_by = self.unused_since + deadlines.headers
+        self._write_by = math.inf
+
+    @property
+    def deadline(self) -> float:
+        return min(self._read_by, self._write_by)
+
+    def request_began(self) -> None:
+        self.unused_since = self._read_by = math.inf
+
+    def request_ended(self) -> None:
+        self.unused_since = time.monotonic()
+        self._read_by = self.unused_since + self._deadlines.idle
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self._every.add(self)
+        self._inner.connection_made(transport)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._every.discard(self)
+        self._inner.connection_lost(error)
+
+    def data_received(self, data: bytes) -> None:
+        if self.unused_since < math.inf:
+            self._read_by = min(self._read_by, time.monotonic() + self._deadlines.headers)
+        self._inner.data_received(data)
+
+    def eof_received(self) -> bool | None:
+        return self._inner.eof_received()
+
+    def pause_writing(self) -> None:
+        self._write_by = time.monotonic() + self._deadlines.write
+        self._inner.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._write_by = math.inf
+        self._inner.resume_writing()

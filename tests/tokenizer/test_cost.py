@@ -1,0 +1,86 @@
+"""Measuring what has not been parsed, sharing a budget, and the threads that large requests take."""
+
+import asyncio
+import json
+import threading
+
+import pytest
+
+from shoal.runtime.errors import RequestError
+from shoal.tokenizer.cost import message_fields
+from shoal.tokenizer.cost.background import MEDIUM_BYTES, Background
+from shoal.tokenizer.cost.budget import Budget, Share
+from shoal.tokenizer.cost.json_values import MAX_DEPTH, JsonValues
+from shoal.tokenizer.cost.message_fields import check_fields_on_wire
+from shoal.v1 import inference_pb2 as pb
+
+
+def count(text, most=100):
+    JsonValues(most, "a test").add(text.encode(), "it")
+
+
+@pytest.mark.parametrize("text", ["[{,", '\\"[[,', "\\", '"', "魚\\\\"])
+def test_what_is_inside_a_string_is_not_counted_and_hides_nothing_after_it(text):
+    long = text * 50_000
+    count(json.dumps([long, long]))
+    with pytest.raises(RequestError, match="it has too many JSON values"):
+        count(json.dumps([long, *[0] * 100]))
+
+
+def test_containers_and_depth_cost_more_than_numbers():
+    count(json.dumps([0] * 80))
+    for dear in (json.dumps([{}] * 30), json.dumps(["a"] * 30), "[" * 10 + json.dumps([0] * 40) + "]" * 10):
+        with pytest.raises(RequestError, match="too many"):
+            count(dear)
+    count("[" * MAX_DEPTH + "]" * MAX_DEPTH, most=10**6)
+    with pytest.raises(RequestError, match="nested too deeply"):
+        count("[" * (MAX_DEPTH + 1), most=10**6)
+
+
+def test_a_messages_fields_are_counted_at_every_depth(monkeypatch):
+    request = pb.GenerateRequest(
+        chat={"messages": [{"content": "\n\0" * 500, "tool_calls": [{}] * 3}]},
+        sampling={"temperature": 1, "logit_bias": {300: 1}},
+        output_prefix=[1, 300, 70_000],
+    )
+    data = request.SerializeToString()
+    for name, exact in (("MAX_FIELDS", 12), ("MAX_PACKED_NUMBERS", 3)):
+        monkeypatch.setattr(message_fields, name, exact - 1)
+        with pytest.raises(RequestError, match=f"over the limit of {exact - 1} "):
+            check_fields_on_wire(data, pb.GenerateRequest)
+        monkeypatch.setattr(message_fields, name, exact)
+        check_fields_on_wire(data, pb.GenerateRequest)
+
+
+@pytest.mark.parametrize("data", [b"\x80", b"\x0b", b"\x1a\x7f\x0a", b"\xff" * 20])
+def test_bytes_that_are_no_message_are_refused(data):
+    with pytest.raises(RequestError, match="not valid protobuf"):
+        check_fields_on_wire(data, pb.GenerateRequest)
+
+
+def test_large_shares_leave_room_for_small_ones_and_everything_comes_back():
+    budget = Budget("tests", 100)
+    with Share(budget) as first, Share(budget) as second, Share(budget) as third:
+        first.resize(30)
+        second.resize(30)
+        with pytest.raises(RequestError) as refusal:
+            third.resize(30)
+        assert (refusal.value.reason, refusal.value.retry_after, budget.used) == ("MEMORY_FULL", 1.0, 60)
+        third.resize(20)
+    assert budget.used == 0
+
+
+async def test_large_work_holds_up_only_large_work_which_never_starts_if_it_is_cancelled():
+    background, release, done = Background(), threading.Event(), []
+    large = MEDIUM_BYTES + 1
+    running = asyncio.create_task(background.run(large, release.wait))
+    cancelled = asyncio.create_task(background.run(large, lambda: done.append("cancelled")))
+    waiting = asyncio.create_task(background.run(large, lambda: done.append("large")))
+    try:
+        await asyncio.sleep(0)
+        await background.run(MEDIUM_BYTES, lambda: done.append("medium"))
+        cancelled.cancel()
+    finally:
+        release.set()
+    await asyncio.gather(running, waiting)
+    assert done == ["medium", "large"]
