@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 
 import jsonschema
 import psutil
@@ -28,7 +29,12 @@ def digits(count):
 
 
 def compiling(cluster):
-    return psutil.Process(cluster.workers["w1"].process.pid).children()
+    """The grammars' processes that have a thread for a compile. They are the fork server's children."""
+    servers, found = psutil.Process(cluster.workers["w1"].process.pid).children(), []
+    for fork in (each for server in servers for each in server.children()):
+        with suppress(psutil.NoSuchProcess):
+            found += [fork] if fork.num_threads() > 1 else []
+    return found
 
 
 @pytest.mark.parametrize(
@@ -141,13 +147,7 @@ def test_flush_cache_forgets_a_prepared_grammar(cluster):
 
 @pytest.fixture(scope="module")
 def small(start_module_cluster):
-    return warmed(start_module_cluster(worker={"kv_cache_tokens": 1024, "grammar_timeout": 1}))
-
-
-def warmed(cluster):
-    """On a busy machine, loading the vocabulary may outlast the short timeout."""
-    wait_until(lambda: cluster.wait_ready().admin.prepare_grammar(regex="a").success)
-    return cluster
+    return start_module_cluster(worker={"kv_cache_tokens": 1024, "grammar_timeout": 1})
 
 
 class TestAClusterOfItsOwn:
@@ -167,7 +167,7 @@ class TestAClusterOfItsOwn:
     def test_one_valid_document_though_the_worker_dies(self, small):
         small.add_worker()
         long = digits(450) | {"x-guidance": {"whitespace_flexible": False}}
-        prepared = warmed(small).admin.prepare_grammar(json_schema=long)
+        prepared = small.wait_ready().admin.prepare_grammar(json_schema=long)
         assert [each.success for each in prepared.results] == [True, True]
 
         stream = small.client.stream(CHAT, json_schema=long, **SAMPLED)

@@ -3,7 +3,6 @@
 import asyncio
 import time
 from array import array
-from collections.abc import Callable
 
 from opentelemetry.trace import SpanKind
 
@@ -12,9 +11,10 @@ from shoal.runtime.errors import Code, RequestError
 from shoal.runtime.failures import failure_of
 from shoal.runtime.tracing import Tracing
 from shoal.v1 import cluster_pb2, inference_pb2
-from shoal.worker.engine.guide import Guide
 from shoal.worker.engine.sequence import Finish, Output, Prefill, Request, Sequence
 from shoal.worker.engine.step import Sampling, Score, Scoring
+from shoal.worker.grammar.crowding import Room, Waiter
+from shoal.worker.grammar.guides import Grammar
 
 _REASONS = {
     None: inference_pb2.FINISH_REASON_UNSPECIFIED,
@@ -30,9 +30,11 @@ class Job:
         self.task = cluster_pb2.Task.FromString(order.task)
         self.unfinished = {progress.completion for progress in self.task.sequences}
         self.compiling: asyncio.Task[None] | None = None
+        self.grammar: Grammar | None = None
         self.expiry: asyncio.TimerHandle | None = None
         self._max_tokens = order.max_tokens if order.HasField("max_tokens") else None
         self._priority, self._arrival = order.priority, time.monotonic() - order.age_seconds
+        self._taken_at, self._resumed = time.monotonic(), order.resumed
         self._tracing = tracer
         self._prefill: Prefill | None = None
         self.span = tracer.start(
@@ -42,7 +44,17 @@ class Job:
             attributes={"shoal.worker.id": worker_id, "shoal.attempt": order.attempt},
         )
 
-    def sequences(self, capacity: int, guide: Callable[[], Guide | None]) -> list[Sequence]:
+    def room(self, whole: Room) -> Room:
+        """What it takes up of the worker's `whole` room while it waits for its grammar."""
+        tokens = len(self.task.prompt) // 4 + sum(len(progress.tokens) for progress in self.task.sequences)
+        most = whole.most_for_grammars()
+        return Room(min(len(self.task.sequences), most.sequences), min(tokens, most.tokens))
+
+    def as_waiter(self, whole: Room) -> Waiter:
+        rank, waited = (-self._priority, self._arrival), time.monotonic() - self._taken_at
+        return Waiter(rank, self.key, self.room(whole), waited, self._resumed)
+
+    def sequences(self, capacity: int) -> list[Sequence]:
         """`capacity` is the most tokens that one sequence can hold here."""
         task, prompt = self.task, array("i", self.task.prompt)
         room = capacity - len(prompt)
@@ -67,7 +79,7 @@ class Job:
                 request,
                 progress.completion,
                 progress.tokens,
-                guide=guide(),
+                guide=self.grammar.guide(task.reasoning_end) if self.grammar else None,
                 prompt_scoring=None if number else prompt_scoring,
                 score_from=task.prompt_logprobs.start,
             )
@@ -104,6 +116,8 @@ class Job:
         for waiting in (self.compiling, self.expiry):
             if waiting:
                 waiting.cancel()
+        if self.grammar:
+            self.grammar.close()
         if (prefill := self._prefill) and self.span.is_recording():
             cached = {"gen_ai.usage.cache_read.input_tokens": prefill.cached_tokens}
             span = self._tracing.start("prefill", self.span, attributes=cached, at=prefill.began)

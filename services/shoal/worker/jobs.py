@@ -6,6 +6,7 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import closing
 from functools import partial
 
 from shoal.runtime.errors import Code, RequestError, invalid
@@ -13,18 +14,20 @@ from shoal.runtime.outbox import Outbox
 from shoal.runtime.page_hashes import hints
 from shoal.runtime.tracing import Tracing, trace_id
 from shoal.v1 import cluster_pb2, inference_pb2
+from shoal.worker.engine.guide import Question
 from shoal.worker.engine.loop import Load
 from shoal.worker.engine.sequence import Sequence
 from shoal.worker.engine_thread import EngineThread, Turn
+from shoal.worker.grammar import budgets
 from shoal.worker.grammar.compiler import Grammars
+from shoal.worker.grammar.crowding import Room, turned_away
 from shoal.worker.grammar.guides import Grammar
 from shoal.worker.job import Job
 from shoal.worker.runner import ModelRunner
 
 log = logging.getLogger(__name__)
 
-# This many requests may wait for their grammars without taking up room that others could use.
-GRAMMAR_QUEUE = 256
+_CROWDING_CHECK_SECONDS = 0.2
 
 
 class Jobs:
@@ -34,7 +37,6 @@ class Jobs:
         self, worker_id: str, thread: EngineThread[ModelRunner], grammars: Grammars | None, tracer: Tracing
     ) -> None:
         self.load = Load()
-        self.compiling = 0
         self.leaving = False
         self.prompt_tokens = self.cached_prompt_tokens = 0
         self._worker_id, self._thread, self._grammars, self._tracing = worker_id, thread, grammars, tracer
@@ -43,11 +45,27 @@ class Jobs:
         self._keys = itertools.count()
         self._by_id: dict[int, Job] = {}
         self._by_key: dict[int, Job] = {}
+        self._compiling: set[Job] = set()
+        self._crowding_check: asyncio.TimerHandle | None = None
         self._outbox: Outbox[cluster_pb2.Report] | None = None
         self._batches_before = 0  # those of earlier streams
         self._batches = 0
         self._batches_started = 0
         thread.on_turn = self._on_turn
+        thread.engine.wake = partial(thread.send, lambda: None)
+
+    @property
+    def compiling(self) -> int:
+        """How many requests wait for their grammars."""
+        return len(self._compiling)
+
+    @property
+    def grammar_processes(self) -> int:
+        return self._grammars.pool.count if self._grammars else 0
+
+    @property
+    def grammar_memory(self) -> int:
+        return self._grammars.pool.memory if self._grammars else 0
 
     def connect(self) -> Outbox[cluster_pb2.Report]:
         self.disconnect(self._outbox)
@@ -84,15 +102,15 @@ class Jobs:
             sequence
             for job in arrivals
             if job.key in self._by_key and not job.compiling
-            for sequence in job.sequences(self._capacity, lambda: None)
+            for sequence in job.sequences(self._capacity)
         ]
         if sequences or batches != self._batches:
             self._thread.send(partial(self._start, sequences, self._batches))
 
-    async def grammar(self, constraint: inference_pb2.Constraint) -> Grammar:
-        if self._grammars is None:
-            raise invalid("constraint: structured output is off, as workers run with --grammar-backend none")
-        return await self._grammars.get(constraint)
+    async def grammar(self, constraint: inference_pb2.Constraint) -> None:
+        """Compiles it ahead of its use."""
+        with closing(self._open_grammar(constraint)) as grammar:
+            await grammar.compiled()
 
     def forget_grammars(self) -> int:
         return self._grammars.clear() if self._grammars else 0
@@ -109,40 +127,58 @@ class Jobs:
             late = RequestError(Code.DEADLINE_EXCEEDED, "the deadline passed")
             job.expiry = asyncio.get_running_loop().call_later(order.seconds_left, self._fail, job, late)
         if job.task.HasField("constraint"):
-            self.compiling += 1
+            self._compiling.add(job)
+            self._thread.send(partial(self._thread.engine.reserve, job.key, *job.room(self._whole_room())))
             job.compiling = asyncio.create_task(self._wait_for_grammar(job))
-            job.compiling.add_done_callback(self._left_grammar_queue)
+            self._watch_crowding()
         return job
+
+    def _whole_room(self) -> Room:
+        runner = self._thread.runner
+        return Room(self._thread.engine.planner.slots, runner.page_count * runner.page_size)
+
+    def _open_grammar(self, constraint: inference_pb2.Constraint) -> Grammar:
+        if self._grammars is None:
+            raise invalid("constraint: structured output is off, as workers run with --grammar-backend none")
+        return self._grammars.open(constraint)
 
     async def _wait_for_grammar(self, job: Job) -> None:
         began = time.monotonic()
         try:
             with self._tracing.stage("grammar", job.span):
-                grammar = await self.grammar(job.task.constraint)
-                sequences = job.sequences(self._capacity, partial(grammar.guide, job.task.reasoning_end))
+                job.grammar = self._open_grammar(job.task.constraint)
+                await job.grammar.compiled()
+                sequences = job.sequences(self._capacity)
                 for sequence in sequences:
-                    if (
-                        sequence.guide and sequence.made
-                    ):  # It may refuse those tokens, or take long over them.
-                        await asyncio.to_thread(
-                            sequence.guide.allowed, sequence.tokens[-sequence.made :].tolist()
-                        )
+                    # The grammar may refuse the tokens so far, or take long over them.
+                    if sequence.guidance and sequence.made:
+                        replay = Question(sequence.output_before(len(sequence.tokens)))
+                        await asyncio.wrap_future(sequence.guidance.guide.ask(replay))
         except RequestError as error:
             self._fail(job, error)
         except Exception as error:
             log.exception("a grammar failed", extra={"trace_id": trace_id(job.span)})
             self._fail(job, RequestError(Code.INTERNAL, f"the grammar failed: {error!r}"))
         else:
+            self._compiling.remove(job)
             seconds = time.monotonic() - began
             compiled = cluster_pb2.Output(id=job.id, attempt=job.attempt, grammar_seconds=seconds)
             self._report({job.origin: [compiled]})
             sequences = [each for each in sequences if each.completion in job.unfinished]
             self._thread.send(partial(self._start, sequences, self._batches))
 
-    def _left_grammar_queue(self, _: object) -> None:
-        self.compiling -= 1
-        if self.compiling >= GRAMMAR_QUEUE:
-            self._report({})
+    def _watch_crowding(self) -> None:
+        if self._compiling and not self._crowding_check:
+            loop = asyncio.get_running_loop()
+            self._crowding_check = loop.call_later(_CROWDING_CHECK_SECONDS, self._relieve_crowding)
+
+    def _relieve_crowding(self) -> None:
+        self._crowding_check, whole = None, self._whole_room()
+        slow = [job.as_waiter(whole) for job in self._compiling if job.grammar and job.grammar.heavy]
+        for key in turned_away(slow, whole):
+            cause = "too many requests wait for theirs; try again, or call PrepareGrammar first"
+            self._fail(self._by_key[key], budgets.busy(cause))
+        self._watch_crowding()
 
     def _close(self, close: cluster_pb2.Close) -> None:
         if (job := self._by_id.get(close.id)) is None:
@@ -155,7 +191,9 @@ class Jobs:
 
     def _finished(self, job: Job, completion: int) -> None:
         job.unfinished.discard(completion)
-        if not job.unfinished:
+        if not job.unfinished and job in self._compiling:
+            self._drop(job, None)  # The engine still has room reserved for it.
+        elif not job.unfinished:
             self._forget(job, None)
 
     def _fail(self, job: Job, error: RequestError) -> None:
@@ -168,6 +206,7 @@ class Jobs:
 
     def _forget(self, job: Job, failure: Code | None) -> None:
         del self._by_id[job.id], self._by_key[job.key]
+        self._compiling.discard(job)
         job.end(failure)
 
     def _on_turn(self, turn: Turn) -> None:
@@ -194,7 +233,7 @@ class Jobs:
         report = cluster_pb2.Report(
             room=cluster_pb2.Room(
                 batches_started=self._batches_started - self._batches_before,
-                sequences=self.load.free_slots - max(0, self.compiling - GRAMMAR_QUEUE),
+                sequences=self.load.free_slots,
                 tokens=self.load.free_tokens,
                 stepping=self.load.stepping,
             ),

@@ -98,6 +98,8 @@ class Bench:
         decoding = decoding or NextToken()
         self.planner = Planner(self.pool, PAGE, decoding, max_running, max_step_tokens)
         self.engine = Engine(self.runner, self.planner, decoding, stream_delay)
+        self.wakes = 0
+        self.engine.wake = lambda: setattr(self, "wakes", self.wakes + 1)
         self.outputs = {}
         self.finished = []
         self._keys = 0

@@ -1,7 +1,6 @@
 import random
 from collections import Counter
 
-import numpy as np
 import pytest
 
 from shoal.runtime.errors import Code, SetupError
@@ -12,6 +11,7 @@ from shoal.worker.engine.sequence import Finish
 from shoal.worker.engine.step import Scoring
 from shoal.worker.engine.strategies import choose_decoding
 from tests.denoising import denoise
+from tests.worker.engine.fake_guides import NoRepeats
 from tests.worker.engine.fake_runner import PAGE, POISON, VOCABULARY, Bench, proposal, state_of
 
 MASK = VOCABULARY  # It is never proposed, but a prompt may hold it.
@@ -152,18 +152,6 @@ def test_a_prefix_that_the_model_did_not_write_stays_as_it_is():
     bench.run()
     assert bench.tokens(key) == expected([*prompt, MASK, 3], 7)
     assert sum(len(each.scores) for each in bench.outputs[key, 0]) == 7
-
-
-class NoRepeats:
-    """Allows any token but the last few, and breaks at `breaks`."""
-
-    def __init__(self, breaks=None):
-        self.breaks = breaks
-
-    def allowed(self, tokens):
-        if len(tokens) == self.breaks:
-            raise ZeroDivisionError
-        return np.array([sum(1 << each for each in range(VOCABULARY) if each not in tokens[-8:])], np.int32)
 
 
 def test_a_guide_holds_within_a_pass_and_a_broken_one_or_bad_logits_fail_their_own_sequence_alone():

@@ -2,14 +2,15 @@ import random
 from collections import Counter
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 
-from shoal.runtime.errors import Code, invalid
+from shoal.runtime.errors import Code, RequestError, invalid
 from shoal.worker.engine import loop
+from shoal.worker.engine.pace import STEP_SECONDS
 from shoal.worker.engine.sequence import Finish
 from shoal.worker.engine.speculation import Speculation
 from shoal.worker.engine.step import Scoring
+from tests.worker.engine.fake_guides import Counting
 from tests.worker.engine.fake_runner import PAGE, POISON, VOCABULARY, Bench, expected, state_of
 
 both_loops = pytest.mark.parametrize("overlaps", [False, True])
@@ -114,13 +115,21 @@ def test_a_long_prompt_is_cut_into_chunks_beside_running_sequences():
     assert len(bench.tokens(short)) == 1 + 150 // 15
 
 
-def test_steps_shrink_to_a_quarter_second_only_while_a_stream_waits_on_them(monkeypatch):
-    bench = Bench(pages=400, max_step_tokens=400, cheap_rows=4)
-    monkeypatch.setattr(loop, "time", SimpleNamespace(monotonic=lambda: sum(bench.runner.rows) / 256))
-    bench.add(prompt_of(600), 6)
-    bench.add(prompt_of(900, 1), 1)
+@pytest.mark.parametrize("rows_per_second", [200, 700])
+def test_steps_are_kept_short_only_while_a_stream_waits_on_them(monkeypatch, rows_per_second):
+    budget, paced = 400, STEP_SECONDS * rows_per_second
+    bench = Bench(pages=1000, max_step_tokens=budget, cheap_rows=4)
+    clock = SimpleNamespace(monotonic=lambda: sum(bench.runner.rows) / rows_per_second)
+    monkeypatch.setattr(loop, "time", clock)
+    stream = bench.add(prompt_of(600), 6)
+    bench.add(prompt_of(3000, 1), 1)
     bench.run()
-    assert bench.runner.rows == [400, 400, *[64] * 5, 385]
+    steps_to_first_token = -(-600 // budget)
+    before, rest = bench.runner.rows[:steps_to_first_token], bench.runner.rows[steps_to_first_token:]
+    beside, after = rest[: len(bench.tokens(stream)) - 1], rest[len(bench.tokens(stream)) - 1 : -1]
+    assert all(0.9 * paced <= rows <= paced for rows in beside)
+    assert len(beside) == 5
+    assert set(before) == set(after) == {budget}
 
 
 @pytest.mark.parametrize(("delay", "frames"), [(0, [1] * 9), (0.01, [1] * 9), (0.04, [1, 3, 3, 2])])
@@ -163,26 +172,17 @@ def test_a_resumed_sequence_goes_on_from_its_offset():
     assert [(each.offset, each.finish) for each in bench.outputs[done, 0]] == [(9, Finish.LENGTH)]
 
 
-class Counting:
-    """Allows only the token that counts the output so far, and breaks at `breaks`."""
-
-    def __init__(self, breaks=None, error=None):
-        self.breaks, self.error = breaks, error
-
-    def allowed(self, tokens):
-        assert tokens == list(range(len(tokens)))
-        if len(tokens) == self.breaks:
-            raise self.error
-        return np.array([1 << len(tokens)], np.int32)
-
-
 @both_loops
 def test_bad_logits_or_a_broken_guide_fail_their_own_sequence_alone(overlaps):
     bench = Bench(overlaps=overlaps, stream_delay=1)
     plain, poisoned = bench.add(prompt_of(5), 8), bench.add([1, POISON], 8)
     guided, refused, crashed = (
         bench.add(prompt_of(5), 8, sequence={"guide": guide})
-        for guide in (Counting(), Counting(3, invalid("no")), Counting(0, ZeroDivisionError()))
+        for guide in (
+            Counting(),
+            Counting(3, invalid("no")),
+            Counting(0, RequestError(Code.INTERNAL, "broken")),
+        )
     )
     bench.run()
     assert bench.tokens(plain) == expected(prompt_of(5), 8)

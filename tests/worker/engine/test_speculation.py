@@ -1,7 +1,6 @@
 import random
 from array import array
 
-import numpy as np
 import pytest
 
 from shoal.runtime.errors import Code, SetupError, invalid
@@ -10,6 +9,7 @@ from shoal.runtime.settings import WorkerSettings
 from shoal.worker.engine.speculation import Echo, Speculation
 from shoal.worker.engine.strategies import choose_decoding
 from tests.worker.engine import fake_runner
+from tests.worker.engine.fake_guides import Counting
 from tests.worker.engine.fake_runner import Bench, expected
 
 both_loops = pytest.mark.parametrize("overlaps", [False, True])
@@ -67,13 +67,18 @@ def test_a_step_that_is_bound_by_arithmetic_takes_no_guesses(monkeypatch):
     assert bench.runner.rows[1:] == [16] * 39
 
 
-def test_a_large_batch_that_gains_nothing_is_seldom_looked_at(monkeypatch):
-    looks = []
-    monkeypatch.setattr(Echo, "guesses", lambda *_: looks.append(1) or {})
-    bench = Bench(pages=2000, max_running=128, max_step_tokens=256, decoding=Speculation(7))
-    bench.add(PROMPT, 40, n=128)
-    bench.run()
-    assert len(looks) == 128 * 40 // 5
+def test_looking_for_guesses_in_vain_does_not_grow_with_the_batch(monkeypatch):
+    def looks_per_step(batch):
+        looks = []
+        monkeypatch.setattr(Echo, "guesses", lambda *_: looks.append(1) or {})
+        bench = Bench(8000, batch, 2 * batch, decoding=Speculation(7), cheap_rows=batch)
+        bench.add(PROMPT, 30, n=batch)
+        bench.run()
+        return len(looks) / len(bench.runner.rows)
+
+    small, large, larger = map(looks_per_step, (4, 64, 192))
+    assert small > 3  # A small batch is looked at in nearly every step.
+    assert 0 < larger < 2 * large < 64  # Three times the batch, and seldom a look at it.
 
 
 def test_guesses_preempt_nobody(monkeypatch):
@@ -85,30 +90,13 @@ def test_guesses_preempt_nobody(monkeypatch):
     assert bench.planner.preemptions == 0
 
 
-class Script:
-    """Forces 0, 1, 2 and so on, and breaks after `length` of them."""
-
-    def __init__(self, length):
-        self.length = length
-
-    def allowed(self, tokens):
-        assert tokens == list(range(len(tokens)))
-        self.seen = len(tokens)
-        if self.seen == self.length:
-            raise invalid("no")
-        return np.array([1 << self.seen], np.int32)
-
-    def forced(self, tokens):
-        return list(range(len(tokens), 30))
-
-    def allowed_ahead(self, guesses):
-        return [np.array([2 << guess], np.int32) for guess in guesses if guess + 1 < self.length]
-
-
 @both_loops
 def test_forced_text_is_guessed_and_a_grammar_fails_only_where_it_would_have(overlaps):
     bench = Bench(overlaps=overlaps, decoding=Speculation(7))
-    whole, broken = (bench.add(PROMPT, 24, sequence={"guide": Script(length)}) for length in (30, 11))
+    whole, broken = (
+        bench.add(PROMPT, 24, sequence={"guide": Counting(length, invalid("no"), forces=30)})
+        for length in (30, 11)
+    )
     bench.run()
     assert [len(output.tokens) for output in bench.outputs[whole, 0]] == [8, 8, 8]
     assert (bench.tokens(whole), bench.tokens(broken)) == (list(range(24)), list(range(11)))

@@ -1,134 +1,274 @@
+"""Grammars in their real processes, without an engine."""
+
 import asyncio
+import json
 import os
+import signal
 import sys
-import threading
+import time
+from array import array
+from contextlib import closing
 
 import psutil
 import pytest
+import pytest_asyncio
 
 from shoal.runtime.errors import Code, RequestError
 from shoal.v1 import inference_pb2 as pb
-from shoal.worker.grammar import compiler, trial
+from shoal.worker.engine.guide import Question
+from shoal.worker.grammar import budgets
 from shoal.worker.grammar.compiler import Grammars
-from tests.worker.grammar.walking import STOP, WIDTH, schema, smol_folder
+from tests.harness import PATIENCE
+from tests.hostile.grammars import AMBIGUOUS, forced_text
+from tests.worker.grammar.walking import OTHER_STOP, STOP, WIDTH, position_after, schema, smol_folder
+
+pytestmark = pytest.mark.asyncio(loop_scope="module")
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a priority for each thread")
 
 WORD = pb.Constraint(regex="[a-z]+")
-HEAVY = pb.Constraint(choices=pb.Choices(texts=[f"option {number}" for number in range(2_000)]))
+# It takes seconds to show that no two of these overlap.
+SLOW = pb.Constraint(json_schema=json.dumps({"oneOf": [{"const": str(number)} for number in range(22_000)]}))
 
 
-class Gate:
-    """Holds up the slow lane until it is opened."""
-
-    def __init__(self, build):
-        self._build = build
-        self._loop = asyncio.get_running_loop()
-        self.entered = asyncio.Event()
-        self.opened = threading.Event()
-        self.niceness = []
-
-    def __call__(self, *arguments):
-        self.niceness.append(os.nice(0))
-        self._loop.call_soon_threadsafe(self.entered.set)
-        self.opened.wait()
-        return self._build(*arguments)
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def module_grammars():
+    grammars = Grammars(smol_folder(), WIDTH, [STOP, OTHER_STOP], timeout=120)
+    yield grammars
+    await grammars.pool.close()
 
 
-@pytest.fixture
-def grammars(smol):
-    smol.grammars.clear()
-    return smol.grammars
+@pytest_asyncio.fixture(loop_scope="module")
+async def grammars(module_grammars):
+    yield module_grammars
+    module_grammars.clear()
+    await until(lambda: not module_grammars.pool.count)
+    assert not forks()
 
 
-@pytest.fixture
-async def gate(monkeypatch):
-    gate = Gate(compiler.build_heavy)
-    monkeypatch.setattr(compiler, "build_heavy", gate)
-    yield gate
-    gate.opened.set()
+async def until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not (value := condition()):
+        assert time.monotonic() < deadline
+        await asyncio.sleep(0.01)
+    return value
+
+
+def fork_servers():
+    return [each for each in psutil.Process().children() if "fork_server" in " ".join(each.cmdline())]
+
+
+def forks():
+    return [fork for server in fork_servers() for fork in server.children()]
+
+
+async def prepare(grammars, constraint):
+    """Returns the process that holds it."""
+    with closing(grammars.open(constraint)) as grammar:
+        await grammar.compiled()
+        return grammar.process()
+
+
+async def ask(guide, tokens, **fields):
+    return await asyncio.wrap_future(guide.ask(Question(array("i", tokens), **fields)))
+
+
+async def failure_of(awaitable):
+    with pytest.raises(RequestError) as failure:
+        await awaitable
+    return failure.value
 
 
 async def test_a_grammar_is_cached_whatever_after_reasoning_is(grammars):
-    first = await grammars.get(WORD)
-    assert await grammars.get(pb.Constraint(regex=WORD.regex, after_reasoning=True)) is first
-    assert await grammars.get(pb.Constraint(choices=pb.Choices(texts=[WORD.regex]))) is not first
+    first = await prepare(grammars, WORD)
+    assert await prepare(grammars, pb.Constraint(regex=WORD.regex, after_reasoning=True)) is first
+    assert await prepare(grammars, pb.Constraint(choices=pb.Choices(texts=[WORD.regex]))) is not first
     assert grammars.clear() == 2
-    assert await grammars.get(WORD) is not first
+    assert await prepare(grammars, WORD) is not first
 
 
-async def test_the_cache_forgets_what_was_used_longest_ago(grammars, monkeypatch):
-    monkeypatch.setattr(compiler, "MAX_CACHED", 2)
-    kept, dropped = await grammars.get(WORD), await grammars.get(schema({}))
-    await grammars.get(WORD)
-    await grammars.get(pb.Constraint(regex="b"))
-    assert await grammars.get(WORD) is kept
-    assert await grammars.get(schema({})) is not dropped
-    assert grammars.clear() == 2
+async def test_the_cache_forgets_what_was_used_longest_ago_once_its_memory_is_full(grammars, monkeypatch):
+    kept, dropped = await prepare(grammars, WORD), await prepare(grammars, schema({}))
+    await until(lambda: kept.memory and dropped.memory)
+    monkeypatch.setattr(budgets, "CACHE_MEMORY", grammars.pool.memory - 1)
+    await prepare(grammars, WORD)
+    await until(lambda: dropped.ended)
+    assert await prepare(grammars, WORD) is kept
 
 
 async def test_a_refusal_is_cached_with_its_reason(grammars):
     for _ in range(2):
-        with pytest.raises(RequestError, match="unclosed group"):
-            await grammars.get(pb.Constraint(regex="(a"))
+        assert "unclosed group" in str(await failure_of(prepare(grammars, pb.Constraint(regex="(a"))))
     assert grammars.clear() == 1
 
 
-async def test_callers_share_a_compile_and_one_may_leave(grammars, gate):
-    leaver, *stayers = [asyncio.create_task(grammars.get(HEAVY)) for _ in range(3)]
-    await gate.entered.wait()
-    leaver.cancel()
-    await asyncio.wait([leaver])
-    gate.opened.set()
-    first, second = await asyncio.gather(*stayers)
-    assert first is second
-    assert gate.niceness == [min(19, os.nice(0) + trial.NICENESS) if sys.platform == "linux" else os.nice(0)]
+async def test_callers_share_a_compile_which_ends_with_the_last_of_them(grammars):
+    first, second = grammars.open(SLOW), grammars.open(SLOW)
+    await until(lambda: first.heavy)
+    (fork,) = forks()
+    first.close()
+    await prepare(grammars, WORD)  # An ordinary grammar does not wait for the slow one.
+    assert fork.is_running()
+    assert not second.process().compiled
+    second.close()
+    await until(lambda: not fork.is_running())
 
 
-async def test_an_ordinary_grammar_does_not_wait_for_a_slow_one(grammars, gate):
-    slow = asyncio.create_task(grammars.get(pb.Constraint(regex="(a{100}){100}")))
-    await gate.entered.wait()
-    await grammars.get(WORD)
-    assert not slow.done()
-    slow.cancel()
+@on_linux
+async def test_a_long_compile_has_a_low_priority_and_its_masks_will_not(grammars):
+    with closing(grammars.open(SLOW)) as grammar:
+        await until(lambda: grammar.heavy)
+        serving, compiling = (os.getpriority(os.PRIO_PROCESS, each.id) for each in forks()[0].threads())
+    assert (serving, compiling) == (os.nice(0), min(19, os.nice(0) + budgets.NICENESS))
 
 
-async def test_a_timeout_is_not_cached(grammars, gate, monkeypatch):
-    with monkeypatch.context() as hurried:
-        hurried.setattr(grammars, "_timeout", 0.05)
-        with pytest.raises(RequestError, match=r"constraint.choices took more than 0.05 s") as failure:
-            await grammars.get(HEAVY)
-    assert failure.value.code == Code.DEADLINE_EXCEEDED
-    gate.opened.set()
-    assert (await grammars.get(HEAVY)).guide().allowed([]).any()
+async def test_a_compile_is_limited_by_its_cpu_time_and_not_by_the_clock(grammars, monkeypatch):
+    monkeypatch.setattr(grammars.pool, "_compile_seconds", 0.3)
+    with closing(grammars.open(SLOW)) as grammar:
+        await until(lambda: grammar.heavy)
+        (fork,) = forks()
+        fork.suspend()
+        await until(lambda: grammar.process().silent_seconds > 0.6)
+        fork.resume()
+        error = await failure_of(grammar.compiled())
+    assert (error.code, error.reason) == (Code.DEADLINE_EXCEEDED, "GRAMMAR_TIMEOUT")
+    assert "constraint.json_schema took more than 0.3 s" in str(error)
+
+
+async def test_a_process_that_gets_no_turn_is_given_up_and_that_is_not_cached(grammars, monkeypatch):
+    with closing(grammars.open(WORD)) as grammar, monkeypatch.context() as impatient:
+        await grammar.compiled()
+        forks()[0].suspend()
+        impatient.setattr(budgets, "MAX_WAIT_SECONDS", 0.1)
+        impatient.setattr(grammars.pool, "_compile_seconds", 0)
+        error = await failure_of(ask(grammar.guide(), []))
+    assert (error.reason, error.retry_after > 0) == ("GRAMMARS_BUSY", True)
+    await prepare(grammars, WORD)
 
 
 @pytest.mark.parametrize(
     "grammar",
     [
         "start: r0\n" + "".join(f'r{n}: "a" r{n + 1}\n' for n in range(25_000)) + 'r25000: "b"',
-        pytest.param(
-            "start: /" + "a?" * 50_000 + "/",
-            marks=pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on memory"),
-        ),
+        "start: /" + "a?" * 50_000 + "/",
     ],
     ids=["stack", "memory"],
 )
-async def test_a_grammar_that_would_kill_the_process_is_refused(grammars, grammar):
-    with pytest.raises(RequestError, match="too large") as refusal:
-        await grammars.get(pb.Constraint(ebnf=grammar))
-    assert refusal.value.code == Code.INVALID_ARGUMENT
+async def test_a_grammar_that_would_kill_the_worker_is_refused(grammars, grammar):
+    error = await failure_of(prepare(grammars, pb.Constraint(ebnf=grammar)))
+    assert (error.code, error.reason) == (Code.INVALID_ARGUMENT, "GRAMMAR_TOO_COSTLY")
+    assert "too large" in str(error)
 
 
-def test_an_abandoned_trial_is_killed():
-    abandoned = threading.Event()
-    abandoned.set()
-    before = set(psutil.Process().children())
-    slow = "start: %json " + schema({"oneOf": [{"const": n * 0.5} for n in range(15_000)]}).json_schema
-    assert not trial.survives(slow, abandoned)
-    assert set(psutil.Process().children()) <= before
+async def test_the_largest_grammar_waits_while_memory_is_short_and_then_goes_on(grammars, monkeypatch):
+    choices = pb.Choices(texts=[f"{number:030}"[::-1] for number in range(6000)])
+    with (
+        closing(grammars.open(pb.Constraint(choices=choices))) as large,
+        closing(grammars.open(WORD)) as small,
+    ):
+        guide, first = large.guide(), large.process()
+        before = await ask(guide, [])
+        await small.compiled()
+        await until(lambda: first.memory > small.process().memory > 0)
+        monkeypatch.setattr(budgets, "ORDINARY_MEMORY", 0)
+        monkeypatch.setattr(budgets, "HEAVY_MEMORY", grammars.pool.memory - small.process().memory // 2)
+        await until(lambda: first.ended)
+        monkeypatch.setattr(budgets, "HEAVY_MEMORY", first.preempted_at)
+
+        answer = asyncio.ensure_future(ask(guide, []))
+        await until(lambda: large.process().silent_seconds > 0.3)
+        await ask(small.guide(), [])
+        assert (answer.done(), len(forks())) == (False, 1)
+        monkeypatch.undo()
+        assert (await answer).masks[0].tolist() == before.masks[0].tolist()
+
+
+async def test_answers_are_those_of_the_grammar_however_the_output_changes(grammars, smol):
+    constraint = pb.Constraint(regex="[ab] is the answer [0-9]")
+    local = await smol.grammars.get(constraint)
+    with closing(grammars.open(constraint)) as grammar:
+        guide = grammar.guide("</think>")
+        for text in ("so", "so</think>a", "so</think>a is the answer ", "no</think>b"):
+            position = position_after(local, smol.encode(text), "</think>")
+            forced = position.forced()
+            answer = await ask(guide, smol.encode(text), guesses=tuple(forced[:2]))
+            masks = [position.allowed(), *position.allowed_ahead(forced[:2])]
+            assert [mask.tolist() for mask in answer.masks] == [mask.tolist() for mask in masks]
+            assert answer.forced == forced
+
+
+@pytest.mark.parametrize(
+    ("constraint", "text"),
+    [
+        (schema({"type": "array"}), "[" + '{"a": [1, "b"]}, ' * 3500),
+        (schema({"type": "string", "maxLength": 200_000}), '"' + "some more words " * 10_000),
+        (pb.Constraint(ebnf='root ::= [a-z] ("," root)?'), "a," * 900),
+    ],
+    ids=["array", "counted string", "right recursion"],
+)
+async def test_a_long_answer_to_an_ordinary_grammar_is_replayed(grammars, smol, constraint, text):
+    with closing(grammars.open(constraint)) as grammar:
+        assert (await ask(grammar.guide(), smol.encode(text))).masks[0].any()
+
+
+async def test_an_ambiguous_grammar_fails_at_one_place_whether_or_not_it_was_moved(grammars, smol):
+    constraint, token = pb.Constraint(ebnf=AMBIGUOUS), smol.encode("aaaa")
+    with closing(grammars.open(constraint)) as steady, closing(grammars.open(constraint)) as bystander:
+        guide, output = steady.guide(), []
+        with pytest.raises(RequestError, match="too many ways to read it") as failure:  # noqa: PT012
+            while True:
+                await ask(guide, output)
+                output += token
+        assert (await ask(bystander.guide(), token)).masks[0].any()
+        assert not bystander.costly
+    assert (failure.value.code, failure.value.reason) == (Code.INVALID_ARGUMENT, "GRAMMAR_TOO_COSTLY")
+
+    with closing(grammars.open(constraint)) as moved:
+        guide = moved.guide()
+        await ask(guide, output[: -len(token)])
+        assert str(await failure_of(ask(guide, output))) == str(failure.value)
+
+
+async def test_work_that_nothing_counts_is_limited_by_cpu_time(grammars, smol, monkeypatch):
+    monkeypatch.setattr(budgets, "TOKEN_SECONDS", 0.001)
+    monkeypatch.setattr(budgets, "MAX_DEBT_SECONDS", budgets.RESTART_SECONDS + 0.5)
+    with closing(grammars.open(pb.Constraint(ebnf='start: s\ns: b s s b | "a"\nb: "b"?'))) as grammar:
+        error = await failure_of(ask(grammar.guide(), smol.encode("a") * 1900))
+    assert error.reason == "GRAMMAR_TOO_COSTLY"
+    assert "of CPU for each token" in str(error)
+
+
+async def test_endless_forced_text_is_limited(grammars, smol):
+    with closing(grammars.open(pb.Constraint(ebnf=forced_text(None)["ebnf"]))) as grammar:
+        error = await failure_of(ask(grammar.guide(), smol.encode("b"), wants_masks=False))
+    assert error.reason == "GRAMMAR_TOO_COSTLY"
+
+
+async def test_a_request_that_exhausts_a_lexer_spoils_it_for_no_other(grammars, smol):
+    constraint = pb.Constraint(regex="ok[0-9]+|x(?s:.*)[a-m](?s:.{200})!")
+    with closing(grammars.open(constraint)) as hostile, closing(grammars.open(constraint)) as bystander:
+        guide, shared = bystander.guide(), hostile.process()
+        await ask(guide, smol.encode("ok"))
+        await asyncio.gather(ask(hostile.guide(), smol.encode("x" + "an" * 90)), return_exceptions=True)
+        assert shared.ended
+        assert (await ask(guide, smol.encode("ok1"))).masks[0].any()
+        assert not bystander.costly
+
+
+@pytest.mark.parametrize("victims", [forks, fork_servers])
+async def test_a_sequence_goes_on_when_a_process_is_killed(grammars, smol, victims):
+    with closing(grammars.open(WORD)) as grammar:
+        guide = grammar.guide()
+        before = await ask(guide, smol.encode("a"))
+        (fork,) = forks()
+        victims()[0].send_signal(signal.SIGKILL)
+        assert (await ask(guide, smol.encode("a") * 2)).masks[0].tolist() == before.masks[0].tolist()
+        await prepare(grammars, schema({}))
+        assert (await ask(guide, smol.encode("a") * 3)).masks[0].tolist() == before.masks[0].tolist()
+        await until(lambda: not fork.is_running() or fork.status() == psutil.STATUS_ZOMBIE)
 
 
 async def test_a_model_that_cannot_be_constrained_says_why(tmp_path):
-    with pytest.raises(RequestError, match=r"tokenizer\.json cannot be read"):
-        await Grammars(tmp_path, WIDTH, [STOP], timeout=60).get(WORD)
-    with pytest.raises(RequestError, match="no stop token"):
-        await Grammars(smol_folder(), WIDTH, [], timeout=60).get(WORD)
+    for folder, stops, reason in (tmp_path, [STOP], "json cannot be read"), (tmp_path, [], "no stop token"):
+        grammars = Grammars(folder, WIDTH, stops, timeout=60)
+        assert reason in str(await failure_of(prepare(grammars, WORD)))
+        await grammars.pool.close()

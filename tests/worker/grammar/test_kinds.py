@@ -91,7 +91,7 @@ async def test_a_trigger_must_be_followed_by_one_of_its_structures(smol, text, g
 async def test_a_trigger_works_as_one_token_or_spelled_out(marked, begin, end):
     grammar = await marked.grammars.get(tag((begin, "null", end), triggers=[begin]))
     (token,) = marked.encode(begin)
-    assert token in allowed_ids(grammar.guide(), marked.encode("so"))
+    assert token in allowed_ids(grammar, marked.encode("so"))
     for opening in ([token], marked.encode(begin[:3]) + marked.encode(begin[3:])):
-        assert allowed_ids(grammar.guide(), opening) == marked.encode("null")
-        assert STOP in allowed_ids(grammar.guide(), opening + marked.encode("null" + end))
+        assert allowed_ids(grammar, opening) == marked.encode("null")
+        assert STOP in allowed_ids(grammar, opening + marked.encode("null" + end))

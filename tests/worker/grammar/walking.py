@@ -1,4 +1,4 @@
-"""Drives grammars without a model."""
+"""Drives grammars without a model, and without processes of their own."""
 
 import json
 import random
@@ -13,9 +13,9 @@ from tokenizers import Tokenizer
 
 from shoal.runtime.errors import Code, RequestError
 from shoal.v1 import inference_pb2 as pb
-from shoal.worker.engine.guide import Guide
-from shoal.worker.grammar.compiler import Grammars
-from shoal.worker.grammar.guides import Grammar
+from shoal.worker.grammar.matchers import compile_constraint
+from shoal.worker.grammar.positions import CompiledGrammar, Position
+from shoal.worker.grammar.vocabulary import Vocabulary
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STOP, OTHER_STOP = 2, 0
@@ -32,14 +32,29 @@ def schema(value: Any) -> pb.Constraint:
     return pb.Constraint(json_schema=json.dumps(value))
 
 
-def allowed_ids(guide: Guide, tokens: list[int]) -> list[int]:
-    return np.flatnonzero(np.unpackbits(guide.allowed(tokens).view(np.uint8), bitorder="little")).tolist()
+def position_after(grammar: CompiledGrammar, tokens: list[int], reasoning_end: str = "") -> Position:
+    position = Position(grammar, reasoning_end.encode())
+    position.advance(tokens)
+    return position
+
+
+def allowed_ids(grammar: CompiledGrammar, tokens: list[int], reasoning_end: str = "") -> list[int]:
+    mask = position_after(grammar, tokens, reasoning_end).allowed()
+    return np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little")).tolist()
+
+
+class LocalGrammars:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+
+    async def get(self, constraint: pb.Constraint) -> CompiledGrammar:
+        return compile_constraint(self._vocabulary, constraint, private=False)
 
 
 class Walker:
     def __init__(self, folder: Path, width: int = WIDTH, stops: Sequence[int] = (STOP, OTHER_STOP)) -> None:
         self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        self.grammars = Grammars(folder, width, stops, timeout=120)
+        self.grammars = LocalGrammars(Vocabulary(folder, width, stops))
         self.stops = set(stops)
 
     def encode(self, text: str) -> list[int]:
@@ -51,9 +66,9 @@ class Walker:
 
     async def accepts(self, constraint: pb.Constraint, text: str, reasoning_end: str = "") -> bool:
         """Whether the output may stop after `text`."""
-        guide = (await self.grammars.get(constraint)).guide(reasoning_end)
+        grammar = await self.grammars.get(constraint)
         try:
-            return not self.stops.isdisjoint(allowed_ids(guide, self.encode(text)))
+            return not self.stops.isdisjoint(allowed_ids(grammar, self.encode(text), reasoning_end))
         except RequestError as error:
             if error.code != Code.INVALID_ARGUMENT:
                 raise
@@ -70,14 +85,15 @@ class Walker:
     async def texts(self, constraint: pb.Constraint, count: int = 8) -> list[str]:
         return [self.decode(output) for output in await self.outputs(constraint, count)]
 
-    def _walk(self, grammar: Grammar, rng: random.Random, limit: int) -> list[int] | None:
-        guide, tokens = grammar.guide(), []
+    def _walk(self, grammar: CompiledGrammar, rng: random.Random, limit: int) -> list[int] | None:
+        position, tokens = Position(grammar), []
         closers = [self.tokenizer.token_to_id(character) for character in '"}],']
         while len(tokens) < limit:
-            bits = np.unpackbits(guide.allowed(tokens).view(np.uint8), bitorder="little")
+            bits = np.unpackbits(position.allowed().view(np.uint8), bitorder="little")
             ending = [token for token in (*self.stops, *closers) if token is not None and bits[token]]
             token = int(rng.choice(ending if ending and rng.random() < 0.4 else np.flatnonzero(bits)))
             if token in self.stops:
                 return tokens
             tokens.append(token)
+            position.advance([token])
         return None

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from shoal.runtime.errors import Code, RequestError
-from shoal.worker.engine.guide import guarded
+from shoal.worker.engine.guide import Question
 from shoal.worker.engine.sequence import Finish, Output, Sequence
 from shoal.worker.engine.step import NO_TOKEN, Draw, Ints, Sampling, Score
 
@@ -70,11 +70,17 @@ class Decoding(Protocol):
     def stretch(self, feeds: list[Feed], cheap_rows: int, lend: Callable[[Feed, int], int]) -> list[Feed]:
         """May add rows to a planned step. `lend` grants up to so many more to a feed."""
 
-    def masks(self, feed: Feed) -> list[Ints]:
-        """What the guide allows its first draws. Asked on another thread, once earlier steps are digested."""
+    def question(self, feed: Feed) -> Question:
+        """What a guide must answer before the feed's draws. Earlier steps have been digested."""
+
+    def retract(self, feed: Feed) -> None:
+        """Its masks are late, so its draws will not be digested, and a later step must make them again."""
 
     def draws(self, feed: Feed, masks: list[Ints]) -> list[Draw]:
         """One for each scored position, and then for each drawn one."""
+
+    def check(self, feed: Feed, proposals: list[Proposal]) -> Question | None:
+        """What a guide must answer before the results of those draws are digested, if anything."""
 
     def digest(self, feed: Feed, proposals: list[Proposal]) -> Output | None:
         """Takes in the results of those draws. A RequestError ends the sequence."""
@@ -122,12 +128,15 @@ class NextToken:
     def stretch(self, feeds: list[Feed], cheap_rows: int, lend: Callable[[Feed, int], int]) -> list[Feed]:
         return feeds
 
-    def masks(self, feed: Feed) -> list[Ints]:
-        sequence, guide, guesses = feed.sequence, feed.sequence.guide, _guesses(feed).tolist()
-        assert guide
-        output = sequence.tokens[len(sequence.request.prompt) : feed.drawn[0] + 1].tolist()
-        masks = [guarded(guide.allowed, output), *(guarded(guide.allowed_ahead, guesses) if guesses else ())]
-        return masks + [_NOTHING] * (len(feed.drawn) - len(masks))
+    def question(self, feed: Feed) -> Question:
+        return Question(feed.sequence.output_before(feed.drawn[0] + 1), tuple(_guesses(feed)))
+
+    def retract(self, feed: Feed) -> None:
+        feed.sequence.tokens.pop()
+        feed.sequence.computed -= 1
+
+    def check(self, feed: Feed, proposals: list[Proposal]) -> Question | None:
+        return None
 
     def draws(self, feed: Feed, masks: list[Ints]) -> list[Draw]:
         sequence, request = feed.sequence, feed.sequence.request
@@ -135,6 +144,8 @@ class NextToken:
             Draw(_PLAIN, scoring=sequence.prompt_scoring, given=request.prompt[position + 1])
             for position in feed.scored
         ]
+        if masks:  # No token may follow a guess that the grammar refuses.
+            masks = masks + [_NOTHING] * (len(feed.drawn) - len(masks))
         history, prompt_length = None, len(request.prompt)
         if feed.drawn and request.sampling.penalises:
             history = np.array(sequence.tokens[: feed.drawn[0] + 1] + _guesses(feed))

@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 
 from shoal.runtime.model_card import Blocks
 from shoal.worker.engine.decoding import Feed, Proposal, require_tokens
-from shoal.worker.engine.guide import guarded
+from shoal.worker.engine.guide import Question
 from shoal.worker.engine.sequence import Output, Sequence
-from shoal.worker.engine.step import Draw, Ints, Score
+from shoal.worker.engine.step import NO_TOKEN, Draw, Ints, Score
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +31,7 @@ class OpenBlock:
         self.filled = {at: sequence.tokens[at] for at in range(start, self.free.start)}
         self.scores: dict[int, Score | None] = {}  # from the pass that wrote each token
         self.filling = replace(filling, **sequence.request.filling)
-        self.edits = self.filling.edit_threshold < 1 and not sequence.guide
+        self.edits = self.filling.edit_threshold < 1 and not sequence.guidance
         self.passes = self.edit_passes = 0
 
     def write(self, at: int, proposal: Proposal) -> None:
@@ -78,8 +78,13 @@ class Diffusion:
     def stretch(self, feeds: list[Feed], cheap_rows: int, lend: Callable[[Feed, int], int]) -> list[Feed]:
         return feeds
 
-    def masks(self, feed: Feed) -> list[Ints]:
-        return [self._allowed(feed.sequence, feed.drawn[0])]
+    def question(self, feed: Feed) -> Question:
+        block: OpenBlock = feed.sequence.draft
+        filled = array("i", [block.filled[at] for at in range(block.free.start, feed.drawn[0])])
+        return Question(feed.sequence.output_before(block.free.start) + filled)
+
+    def retract(self, feed: Feed) -> None:
+        pass  # A pass changes a block only when it is digested.
 
     def draws(self, feed: Feed, masks: list[Ints]) -> list[Draw]:
         sequence, request = feed.sequence, feed.sequence.request
@@ -98,6 +103,13 @@ class Diffusion:
             for at in feed.drawn
         ]
 
+    def check(self, feed: Feed, proposals: list[Proposal]) -> Question | None:
+        """Only the first token was drawn under its mask. The grammar has yet to see those after it."""
+        *guesses, _ = _confident_run(feed, proposals)
+        if not guesses or NO_TOKEN in guesses:
+            return None
+        return self.question(feed)._replace(guesses=tuple(guesses), needs_guesses=True)
+
     def digest(self, feed: Feed, proposals: list[Proposal]) -> Output | None:
         require_tokens(proposals)
         sequence, by_position = feed.sequence, dict(zip(feed.drawn, proposals, strict=True))
@@ -105,8 +117,8 @@ class Diffusion:
         block.passes += 1
         block.edit_passes += len(block.filled) == self._size
         changed = True
-        if sequence.guide:
-            self._fill_in_order(sequence, block, by_position)
+        if sequence.guidance:
+            self._fill_in_order(feed, proposals)
         else:
             changed = _fill(block, by_position)
         if block.edits and changed:
@@ -119,25 +131,18 @@ class Diffusion:
     def _open(self, sequence: Sequence, fixed_end: int) -> OpenBlock:
         return OpenBlock(sequence, self.reusable(sequence), fixed_end, self._size, self._filling)
 
-    def _allowed(self, sequence: Sequence, position: int) -> Ints:
-        block: OpenBlock = sequence.draft
-        before = sequence.tokens[len(sequence.request.prompt) : block.free.start].tolist()
-        assert sequence.guide
-        return guarded(
-            sequence.guide.allowed, before + [block.filled[at] for at in range(block.free.start, position)]
-        )
-
-    def _fill_in_order(self, sequence: Sequence, block: OpenBlock, proposals: dict[int, Proposal]) -> None:
-        """Under a grammar, tokens become final from left to right. Only the first was drawn by its mask."""
-        for number, (at, proposal) in enumerate(proposals.items()):
+    def _fill_in_order(self, feed: Feed, proposals: list[Proposal]) -> None:
+        """Under a grammar, tokens become final from left to right, while they are confident and allowed."""
+        guidance, question = feed.sequence.guidance, self.check(feed, proposals)
+        answer = guidance.answer(question) if guidance and question else None
+        block: OpenBlock = feed.sequence.draft
+        block.write(feed.drawn[0], proposals[0])
+        masks = answer.masks[1 : len(question.guesses) + 1] if answer and question else []
+        for at, proposal, mask in zip(feed.drawn[1:], proposals[1:], masks, strict=False):
             word, bit = divmod(proposal.token, 32)
-            if number and not (
-                proposal.confidence > block.filling.threshold and self._allowed(sequence, at)[word] >> bit & 1
-            ):
+            if not mask[word] >> bit & 1:
                 return
             block.write(at, proposal)
-            if sequence.request.finish_at(at, proposal.token):
-                return
 
     def _close(self, sequence: Sequence, block: OpenBlock) -> Output | None:
         """Hands the block over, unless a position is open before its end or the sequence's."""
@@ -171,6 +176,18 @@ class SynchronousDiffusion(Diffusion):
 
     def _prefills(self, sequence: Sequence) -> bool:
         return self.gap(sequence) > self.least_rows
+
+
+def _confident_run(feed: Feed, proposals: list[Proposal]) -> list[int]:
+    """The first token, and those after it while they are confident and the sequence goes on."""
+    tokens: list[int] = []
+    for at, proposal in zip(feed.drawn, proposals, strict=True):
+        if tokens and proposal.confidence <= feed.sequence.draft.filling.threshold:
+            break
+        tokens.append(proposal.token)
+        if feed.sequence.request.finish_at(at, proposal.token):
+            break
+    return tokens
 
 
 def _fill(block: OpenBlock, proposals: dict[int, Proposal]) -> bool:

@@ -1,39 +1,82 @@
-"""What the engine knows of a grammar."""
+"""What the engine knows of a grammar: it asks questions, and their answers come when they come."""
 
-from collections.abc import Callable
-from typing import Protocol, TypeVar
+from array import array
+from collections.abc import Iterable
+from concurrent import futures
+from concurrent.futures import Future
+from typing import NamedTuple, Protocol
 
-from shoal.runtime.errors import Code, RequestError
 from shoal.worker.engine.step import Ints
 
-T = TypeVar("T")
+# How long a step waits for the answers of guides that are not known to be slow.
+PATIENCE_SECONDS = 0.02
+
+
+class Question(NamedTuple):
+    output: "array[int]"  # all that the sequence has made. It is quickest if it extends the last question's.
+    guesses: tuple[int, ...] = ()  # at what follows the output
+    wants_masks: bool = True
+    # Whether the sequence's tokens depend on the masks after its guesses. If not, a guide may leave them out.
+    needs_guesses: bool = False
+
+    def covers(self, other: "Question") -> bool:
+        """Whether its answer also answers `other`."""
+        return (
+            self.wants_masks >= other.wants_masks
+            and self.guesses[: len(other.guesses)] == other.guesses
+            and self.output == other.output
+        )
+
+
+class Answer(NamedTuple):
+    # In the form of `Draw.allowed`: one for the next token, then one after each guess while the guesses fit.
+    # A stop token is allowed only where the output satisfies the grammar.
+    masks: list[Ints]
+    forced: list[int]  # the next tokens, as far as the grammar leaves no choice of text
 
 
 class Guide(Protocol):
-    """One sequence's place in its grammar. One thread uses it at a time, though not always the same.
+    """One sequence's place in its grammar."""
 
-    `tokens` are the whole output so far. A call is quickest when they begin with those of the call before.
-    """
+    @property
+    def slow(self) -> bool:
+        """Whether its answers have been taking too much work to be worth waiting for."""
 
-    def allowed(self, tokens: list[int]) -> Ints:
-        """The mask for the next token, in the form of `Draw.allowed`.
+    @property
+    def costly(self) -> bool:
+        """Whether they are so slow that only a few of its request's sequences should run at once."""
 
-        A stop token is allowed only where the output satisfies the grammar. Raises RequestError if the
-        grammar cannot go on.
-        """
-
-    def forced(self, tokens: list[int]) -> list[int]:
-        """The next tokens, as far as the grammar leaves no choice of text."""
-
-    def allowed_ahead(self, guesses: list[int]) -> list[Ints]:
-        """The mask after each guess at what follows the last `tokens`, while they fit. Moves nothing."""
+    def ask(self, question: Question) -> Future[Answer]:
+        """Returns at once. The future raises RequestError if the grammar cannot go on."""
 
 
-def guarded(ask: Callable[[list[int]], T], tokens: list[int]) -> T:
-    """Raises nothing but RequestError, since one grammar's fault must not end the others' streams."""
-    try:
-        return ask(tokens)
-    except RequestError:
-        raise
-    except Exception as error:
-        raise RequestError(Code.INTERNAL, f"the grammar failed: {error!r}") from error
+class Guidance:
+    """A sequence's guide, and the last question put to it. At most one question is open at a time."""
+
+    def __init__(self, guide: Guide) -> None:
+        self.guide = guide
+        self.future: Future[Answer] = Future()
+        self._question: Question | None = None
+
+    @property
+    def waiting(self) -> bool:
+        return self._question is not None and not self.future.done()
+
+    def has_asked(self, question: Question) -> bool:
+        return self._question is not None and self._question.covers(question)
+
+    def ask(self, question: Question) -> bool:
+        """False if an earlier question is still open, or already covers this one."""
+        if self.waiting or self.has_asked(question):
+            return False
+        self._question, self.future = question, self.guide.ask(question)
+        return True
+
+    def answer(self, question: Question) -> Answer | None:
+        """None while it is late. Raises RequestError if the grammar cannot go on."""
+        return self.future.result() if self.future.done() and self.has_asked(question) else None
+
+
+def wait_briefly(asked: Iterable[Guidance]) -> None:
+    if prompt := [each.future for each in asked if each.waiting and not each.guide.slow]:
+        futures.wait(prompt, PATIENCE_SECONDS)

@@ -4,7 +4,6 @@ import math
 import time
 from array import array
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import repeat
 from typing import NamedTuple
@@ -13,12 +12,11 @@ import numpy as np
 
 from shoal.runtime.errors import RequestError
 from shoal.worker.engine.decoding import Decoding, Feed, Proposal, count_rows
+from shoal.worker.engine.guide import Guidance, Question, wait_briefly
 from shoal.worker.engine.pace import Pace
 from shoal.worker.engine.planner import Planner
 from shoal.worker.engine.sequence import Finish, Output, Prefill, Sequence
 from shoal.worker.engine.step import Drawn, Ints, Runner, Step
-
-Masks = dict[Sequence, list[Ints] | RequestError]
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +24,7 @@ class Load:
     stepping: bool = False
     running_requests: int = 0
     waiting_requests: int = 0
-    free_slots: int = 0  # both less what its waiting sequences will take
+    free_slots: int = 0  # both less what is reserved, and what its waiting sequences will take
     free_tokens: int = 0
     used_tokens: int = 0
     cached_tokens: int = 0
@@ -37,6 +35,15 @@ class Load:
 class _InFlight(NamedTuple):
     feeds: list[Feed]
     wait: Callable[[], Drawn]
+    late: set[Sequence]  # Their draws had no masks, and are thrown away.
+
+
+class _Unchecked(NamedTuple):
+    """A step's results for one sequence, which wait for its guide."""
+
+    feed: Feed
+    proposals: list[Proposal]
+    draft: object  # If the sequence has another by then, it was preempted, and the results are stale.
 
 
 class Engine:
@@ -44,18 +51,28 @@ class Engine:
         self.planner = planner
         self.paused = False
         self.steps = 0
+        self.wake: Callable[[], object] = lambda: None  # Any thread calls it when a turn is due again.
         self._runner = runner
         self._decoding = decoding
         self._pace = Pace(runner.cheap_rows, stream_delay)
         self._by_request: dict[int, list[Sequence]] = {}
+        self._throttled: set[int] = (
+            set()
+        )  # requests with costly guides, which would hold their slots for long
+        self._reserved: dict[int, tuple[int, int]] = {}  # slots and tokens, by request
         self._in_flight: _InFlight | None = None
         self._outputs: dict[Sequence, Output] = {}
         self._held_since = math.inf  # of the oldest output; -inf if there is news that cannot wait
         self._busy_since = 0.0  # when the device began the step in flight
         self._generated = 0
-        self._masker = ThreadPoolExecutor(1, "masks")
+        self._sitting_out: dict[Sequence, _Unchecked | None] = {}  # until their guides have answered
+
+    def reserve(self, key: int, slots: int, tokens: int) -> None:
+        """Counts a request against the room that is reported, until it is added or dropped."""
+        self._reserved[key], self._held_since = (slots, tokens), -math.inf
 
     def add(self, sequence: Sequence) -> None:
+        self._reserved.pop(sequence.request.key, None)
         self._held_since = -math.inf
         if self._decoding.gap(sequence) <= 0:
             key, completion = sequence.request.key, sequence.completion
@@ -65,13 +82,19 @@ class Engine:
         self.planner.add(sequence)
 
     def drop(self, key: int, completion: int | None = None) -> None:
+        if completion is None and key in self._reserved:
+            del self._reserved[key]
+            self._held_since = -math.inf
         for sequence in list(self._by_request.get(key, ())):
             if completion in (None, sequence.completion):
                 self._end(sequence)
 
     def turn(self, publish: Callable[[list[Output], Load], None]) -> bool:
         """Plans a step, hands over what cannot wait for it, and launches it. False when there is none."""
-        feeds = [] if self.paused else self.planner.plan(self._pace)
+        self._readmit()
+        for key in self._throttled:
+            self.planner.throttle(self._by_request[key])
+        feeds = [] if self.paused else self.planner.plan(self._pace, self._sitting_out)
         busy = bool(feeds or self._in_flight)
         waited = max(0, time.monotonic() - self._held_since)
         if not (feeds and self._pace.may_hold(waited, count_rows(feeds))):
@@ -86,16 +109,29 @@ class Engine:
         """Waits for the step in flight, if any, and takes in its tokens."""
         if self._in_flight is None:
             return
-        (feeds, wait), self._in_flight = self._in_flight, None
+        (feeds, wait, late), self._in_flight = self._in_flight, None
         drawn, first = wait(), 0
         began, self._busy_since = self._busy_since, time.monotonic()
         self._pace.record(count_rows(feeds), self._busy_since - began)
         scores = map(drawn.scores.get, range(len(drawn.tokens)))
         proposals = list(map(Proposal, drawn.tokens, scores, drawn.confidences or repeat(0.0)))
+        checking = []
         for feed in feeds:
             own = proposals[first : (first := first + len(feed.scored) + len(feed.drawn))]
-            if own and not feed.sequence.ended:
+            if feed.sequence in late:
+                feed, own = feed._replace(drawn=range(0)), own[: len(feed.scored)]
+            if not own or feed.sequence.ended:
+                continue
+            guidance = feed.sequence.guidance
+            if guidance and feed.drawn and (question := self._decoding.check(feed, own)):
+                guidance.ask(question)
+                checking.append(guidance)
+                self._sit_out(feed.sequence, _Unchecked(feed, own, feed.sequence.draft))
+            else:
                 self._digest(feed, own)
+        if checking:
+            wait_briefly(checking)
+            self._readmit()
 
     def take_outputs(self) -> list[Output]:
         outputs, self._outputs, self._held_since = self._outputs, {}, math.inf
@@ -105,11 +141,13 @@ class Engine:
         planner, pool, size = self.planner, self.planner.pool, self.planner.page_size
         running = len({sequence.request.key for sequence in planner.running})
         waiting = sum(len(sequence.tokens) + size for sequence in planner.sequences if not sequence.running)
+        waiting += sum(tokens for _, tokens in self._reserved.values())
+        taken = len(planner.sequences) + sum(slots for slots, _ in self._reserved.values())
         return Load(
             stepping=stepping,
             running_requests=running,
             waiting_requests=len(self._by_request) - running,
-            free_slots=planner.slots - len(planner.sequences),
+            free_slots=planner.slots - taken,
             free_tokens=(pool.available - len(planner.running)) * size - waiting,
             used_tokens=(pool.page_count - pool.available) * size,
             cached_tokens=pool.cached * size,
@@ -120,33 +158,58 @@ class Engine:
     def _launch(self, feeds: list[Feed]) -> None:
         """Masks are made during the forward pass: beside a runner that blocks, or after one that returns."""
         if not self._in_flight:
-            masking, self._busy_since = self._start_masks(feeds), time.monotonic()
+            (questions, asked), self._busy_since = self._ask_for_masks(feeds), time.monotonic()
         self._runner.forward(_step(feeds, self.planner.page_size))
         self.steps += 1
         if self._in_flight:
             self.settle()
-            masking = self._start_masks(feeds)
-        masks, draws = masking.result() if masking else {}, []
+            questions, asked = self._ask_for_masks(feeds)
+        wait_briefly(asked)
+        draws, late = [], set()
         for feed in feeds:
-            own = masks.get(feed.sequence, [])
-            if isinstance(own, RequestError):
-                self._fail(feed.sequence, own)
-                own = []
-            draws += self._decoding.draws(feed, own)
-        self._in_flight = _InFlight(feeds, self._runner.sample(draws))
+            question = questions.get(feed.sequence)
+            masks = self._masks(feed.sequence, question) if question else []
+            draws += self._decoding.draws(feed, masks or [])
+            if masks is None:
+                self._decoding.retract(feed)
+                self._sit_out(feed.sequence)
+                late.add(feed.sequence)
+        self._in_flight = _InFlight(feeds, self._runner.sample(draws), late)
 
-    def _start_masks(self, feeds: list[Feed]) -> Future[Masks] | None:
-        guided = [feed for feed in feeds if feed.sequence.guide and feed.drawn and not feed.sequence.ended]
-        return self._masker.submit(self._masks, guided) if guided else None
-
-    def _masks(self, feeds: list[Feed]) -> Masks:
-        masks: Masks = {}
+    def _ask_for_masks(self, feeds: list[Feed]) -> tuple[dict[Sequence, Question], list[Guidance]]:
+        """Returns each guided feed's question, and the guides to which theirs is new."""
+        questions, asked = {}, []
         for feed in feeds:
-            try:
-                masks[feed.sequence] = self._decoding.masks(feed)
-            except RequestError as error:
-                masks[feed.sequence] = error
-        return masks
+            if (guidance := feed.sequence.guidance) and feed.drawn and not feed.sequence.ended:
+                questions[feed.sequence] = question = self._decoding.question(feed)
+                if guidance.ask(question):
+                    asked.append(guidance)
+        return questions, asked
+
+    def _masks(self, sequence: Sequence, question: Question) -> list[Ints] | None:
+        """None if they are late."""
+        assert sequence.guidance
+        try:
+            answer = sequence.guidance.answer(question)
+        except RequestError as error:
+            self._fail(sequence, error)
+            return []
+        return answer.masks if answer else None
+
+    def _sit_out(self, sequence: Sequence, unchecked: _Unchecked | None = None) -> None:
+        assert sequence.guidance
+        self._sitting_out[sequence] = unchecked
+        if sequence.guidance.guide.costly:
+            self._throttled.add(sequence.request.key)
+        sequence.guidance.future.add_done_callback(lambda _: self.wake())
+
+    def _readmit(self) -> None:
+        """Lets the sequences whose guides have answered take part in steps again."""
+        for sequence, unchecked in list(self._sitting_out.items()):
+            if sequence.guidance and not sequence.guidance.waiting:
+                del self._sitting_out[sequence]
+                if unchecked and unchecked.draft is sequence.draft:
+                    self._digest(unchecked.feed, unchecked.proposals)
 
     def _digest(self, feed: Feed, proposals: list[Proposal]) -> None:
         feed.sequence.unreported_passes += bool(feed.drawn)
@@ -180,10 +243,12 @@ class Engine:
     def _end(self, sequence: Sequence) -> None:
         sequence.ended, self._held_since = True, -math.inf
         self.planner.remove(sequence)
+        self._sitting_out.pop(sequence, None)
         siblings = self._by_request[sequence.request.key]
         siblings.remove(sequence)
         if not siblings:
             del self._by_request[sequence.request.key]
+            self._throttled.discard(sequence.request.key)
 
 
 def _step(feeds: list[Feed], page_size: int) -> Step:

@@ -10,6 +10,7 @@ already be given to a later one.
 import bisect
 import time
 from array import array
+from collections.abc import Collection
 from operator import attrgetter
 
 from shoal.runtime.page_hashes import extend_hashes
@@ -21,6 +22,7 @@ from shoal.worker.engine.sequence import Sequence
 # Scoring a prompt takes a whole row of logits for each token, so a step does only this many.
 MAX_SCORED_ROWS = 256
 
+_THROTTLED_SHARE = 1 / 8  # of the slots
 _RANK = attrgetter("rank")
 
 
@@ -35,6 +37,7 @@ class Planner:
         self.sequences: list[Sequence] = []  # by rank
         self.running: list[Sequence] = []  # those that hold pages, by rank
         self.preemptions = 0
+        self._aside: set[Sequence] = set()  # not among `sequences`, so they take up no room
         self._decoding = decoding
 
     @property
@@ -46,15 +49,32 @@ class Planner:
         bisect.insort(self.sequences, sequence, key=_RANK)
 
     def remove(self, sequence: Sequence) -> None:
+        if sequence in self._aside:
+            self._aside.remove(sequence)
+            return
         self.sequences.remove(sequence)
         if sequence.running:
             self._evict(sequence)
+
+    def throttle(self, siblings: list[Sequence]) -> None:
+        """Lets only the first few of a request's sequences take up room. The others follow as those end."""
+        most = max(1, int(self.slots * _THROTTLED_SHARE))
+        for sequence in self._aside.intersection(siblings[:most]):
+            self._aside.remove(sequence)
+            self.add(sequence)
+        for sequence in siblings[most:]:
+            if sequence not in self._aside:
+                if sequence.running:
+                    self._preempt(sequence)
+                self.sequences.remove(sequence)
+                self._aside.add(sequence)
 
     def preempt_beyond(self, count: int) -> None:
         while len(self.running) > count:
             self._preempt_last()
 
-    def plan(self, pace: Pace) -> list[Feed]:
+    def plan(self, pace: Pace, sitting_out: Collection[Sequence]) -> list[Feed]:
+        """Those that sit out keep their pages and their slots, and hold up no other."""
         self.preempt_beyond(self.slots)
         feeds: list[Feed] = []
         least = self._decoding.least_rows
@@ -63,7 +83,10 @@ class Planner:
             budget = min(budget, max(pace.rows, 2 * least * len(self.running)))
         visited = 0  # running sequences; the least rows are kept back for each of the others
         admitting = True  # until one cannot have all that it wants, since none may overtake it
-        for sequence in self._decoding.lineup(self.sequences):
+        present = (
+            [each for each in self.sequences if each not in sitting_out] if sitting_out else self.sequences
+        )
+        for sequence in self._decoding.lineup(present):
             if budget < least or not (admitting or visited < len(self.running)):
                 break
             if not sequence.running:
@@ -157,7 +180,9 @@ class Planner:
         return -(-tokens // self.page_size)
 
     def _preempt_last(self) -> None:
-        sequence = self.running[-1]
+        self._preempt(self.running[-1])
+
+    def _preempt(self, sequence: Sequence) -> None:
         self._evict(sequence)
         sequence.unreported_preemptions += 1
         self.preemptions += 1

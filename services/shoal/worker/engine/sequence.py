@@ -7,7 +7,7 @@ from enum import Enum
 from typing import Any, NamedTuple
 
 from shoal.runtime.errors import RequestError
-from shoal.worker.engine.guide import Guide
+from shoal.worker.engine.guide import Guidance, Guide
 from shoal.worker.engine.step import Sampling, Score, Scoring
 
 
@@ -52,7 +52,7 @@ class Sequence:
         self.request = request
         self.completion = completion
         self.rank = (-request.priority, request.arrival, request.key, completion)  # the lowest goes first
-        self.guide = guide
+        self.guidance = Guidance(guide) if guide else None
         # While a draw is in flight, the last token is the negative number that a Step knows it by.
         self.tokens = request.prompt + array("i", output)
         self.prompt_scoring = prompt_scoring
@@ -75,6 +75,9 @@ class Sequence:
     @property
     def made(self) -> int:
         return len(self.tokens) - len(self.request.prompt)
+
+    def output_before(self, position: int) -> "array[int]":
+        return self.tokens[len(self.request.prompt) : position]
 
 
 class Prefill(NamedTuple):

@@ -9,8 +9,7 @@ from collections.abc import Callable
 
 from shoal.runtime.errors import RequestError
 from shoal.worker.engine.decoding import Feed, NextToken, count_rows
-from shoal.worker.engine.guide import guarded
-from shoal.worker.engine.sequence import Sequence
+from shoal.worker.engine.guide import Question, wait_briefly
 
 _LONGEST_MATCH = 12
 _LEARNING_RATE = 0.15
@@ -82,6 +81,7 @@ class Speculation(NextToken):
         if (least_odds := rows / (rows + cheap_rows)) > _HOPELESS or self._rest:
             self._recent_gain, self._rest = 0.0, max(0, self._rest - 1)
             return feeds
+        _ask_for_forced_text(feeds)
         offers = [self._guess(feed, least_odds) if feed.drawn else ([], 0.0) for feed in feeds]
         gain = sum(expected for _, expected in offers) / len(feeds)
         self._recent_gain += 0.25 * (gain - self._recent_gain)
@@ -98,9 +98,11 @@ class Speculation(NextToken):
     def _guess(self, feed: Feed, least_odds: float) -> tuple[list[int], float]:
         """Guesses, and how many should stand. With a draw in flight, they only show what waiting gains."""
         sequence = feed.sequence
-        known = feed.drawn[0] + (feed.tokens[-1] >= 0)
+        known = _known(feed)
         most = min(self._most, sequence.request.max_tokens - sequence.made)
-        if forced := _forced(sequence, known)[:most]:
+        if (forced := _forced(feed)) is None:
+            return [], 0.0
+        if forced := forced[:most]:
             return forced, len(forced)
         sequence.draft = echo = sequence.draft or Echo()
         chances, guesses = echo.guesses(sequence.tokens, known, most, least_odds), list[int]()
@@ -109,13 +111,38 @@ class Speculation(NextToken):
         return guesses, sum(chances.values())
 
 
-def _forced(sequence: Sequence, known: int) -> list[int]:
-    if sequence.guide is None:
+def _known(feed: Feed) -> int:
+    """How many of the sequence's tokens have been drawn and read."""
+    return feed.drawn[0] + (feed.tokens[-1] >= 0)
+
+
+def _forced_text_question(feed: Feed) -> Question:
+    return Question(feed.sequence.output_before(_known(feed)), wants_masks=False)
+
+
+def _ask_for_forced_text(feeds: list[Feed]) -> None:
+    asked = []
+    for feed in feeds:
+        guidance = feed.sequence.guidance
+        if guidance and feed.drawn and not guidance.guide.slow and guidance.ask(_forced_text_question(feed)):
+            asked.append(guidance)
+    wait_briefly(asked)
+
+
+def _forced(feed: Feed) -> list[int] | None:
+    """The tokens that its grammar forces next. None if the sequence should take no guesses at all."""
+    if (guidance := feed.sequence.guidance) is None:
         return []
+    question = _forced_text_question(feed)
+    # After a step that it sat out, its mask is ready. Masks for new guesses might be late again, for ever.
+    sat_out = feed.tokens[-1] >= 0 and guidance.has_asked(question._replace(wants_masks=True))
+    if sat_out or guidance.guide.slow:
+        return None
     try:
-        return guarded(sequence.guide.forced, sequence.tokens[len(sequence.request.prompt) : known].tolist())
+        answer = guidance.answer(question)
     except RequestError:  # Its mask will say so.
-        return []
+        return None
+    return answer.forced if answer else None
 
 
 def _with_guesses(feed: Feed, guesses: list[int]) -> Feed:

@@ -1,141 +1,219 @@
-"""A compiled grammar, and one sequence's way through it."""
+"""One request's use of its grammar, and the guide of each of its sequences.
 
-from contextlib import suppress
-from copy import copy
+A sequence's place in its grammar can always be rebuilt from its tokens, so any process may be lost. A request
+starts in the process that all with its constraint share. If it is slow there, or anything goes wrong, it gets
+a new one to itself. Only a failure in such a process is final, so what other requests did never decides it.
+"""
+
+import asyncio
+import itertools
+from array import array
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
 
 import numpy as np
-from llguidance import LLMatcher
 
-from shoal.runtime.errors import Code, RequestError, invalid
-from shoal.worker.engine.guide import Guide
-from shoal.worker.engine.step import Ints
-from shoal.worker.grammar.vocabulary import Vocabulary
+from shoal.runtime.errors import RequestError
+from shoal.v1 import inference_pb2 as pb
+from shoal.worker.engine.guide import Answer, Guide, Question
+from shoal.worker.grammar import budgets
+from shoal.worker.grammar.messages import Advance, Advanced, Failed
+from shoal.worker.grammar.pool import ProcessPool
+from shoal.worker.grammar.process import Death, GrammarProcess
+
+# A replay goes in slices, so that other sequences get their turns, and the lexer gets new fuel.
+_SLICE = 64
+_LEARNING_RATE = 0.1
+
+
+class Inbox:
+    """Carries work from any thread to the event loop, which is woken once for all that a step asks."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._work: deque[Callable[[], None]] = deque()
+        self._woken = False
+
+    def put(self, work: Callable[[], None]) -> None:
+        self._work.append(work)
+        if not self._woken:
+            self._woken = True
+            self._loop.call_soon_threadsafe(self._drain)
+
+    def _drain(self) -> None:
+        self._woken = False
+        while self._work:
+            self._work.popleft()()
 
 
 class Grammar:
-    def __init__(self, matcher: LLMatcher, vocabulary: Vocabulary, names_tokens: bool) -> None:
-        self._matcher = matcher
-        self._vocabulary = vocabulary
-        self._names_tokens = names_tokens
+    """Lives on the event loop. It must be closed."""
+
+    def __init__(self, pool: ProcessPool, inbox: Inbox, constraint: pb.Constraint) -> None:
+        self.inbox = inbox
+        self.error: RequestError | None = None  # It ends all the request's sequences.
+        self._pool = pool
+        self._process = pool.acquire(constraint)
+        self._closed = False
+        self._sequences: list[int] = []
+        self._debt = 0.0  # CPU seconds beyond what its tokens have earned
+        self._mask_seconds = 0.0  # on average
+
+    @property
+    def costly(self) -> bool:
+        return self._process.private
+
+    @property
+    def slow(self) -> bool:
+        return self._process.private or self._mask_seconds > budgets.QUICK_MASK_SECONDS
+
+    @property
+    def heavy(self) -> bool:
+        """Whether its compile has turned out to be long, or it needs a process to itself."""
+        return self._process.heavy
+
+    async def compiled(self) -> None:
+        """Raises RequestError if the constraint is refused."""
+        while not (process := self.process()).compiled:
+            await process.settled.wait()
 
     def guide(self, reasoning_end: str = "") -> Guide:
         """With a marker, the output is free until that text has appeared, and may not stop before."""
-        return _Guide(self._matcher, self._vocabulary, self._names_tokens, reasoning_end.encode())
+        guide = _Guide(self, reasoning_end.encode())
+        self._sequences.append(guide.number)
+        return guide
 
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            self.error = self.error or budgets.failed_midway("its request has ended")
+            self._leave(self._process)
 
-def reason_of(matcher: LLMatcher) -> str:
-    """Why a matcher failed, without the dump of its state that follows."""
-    reason = matcher.get_error().partition("<non-verbose/>")[0].strip()
-    return reason.replace("NoExtensionBias", "no token of this model can go on with the grammar")
+    # For its guides.
 
+    def process(self) -> GrammarProcess:
+        """One that has not ended. Raises RequestError if the request cannot go on."""
+        if error := self.error or self._process.error:
+            raise error
+        if (old := self._process).ended:
+            self._move(old.private, old.preempted_at)
+        return self._process
 
-class _Reasoning:
-    """Watches the visible text for the marker."""
+    def allowance(self, tokens: int) -> float:
+        """The CPU seconds that an order for so many tokens may take."""
+        if not self.costly:
+            return budgets.SHARED_DEBT_SECONDS
+        return budgets.MAX_DEBT_SECONDS - self._debt + budgets.TOKEN_SECONDS * max(1, tokens)
 
-    def __init__(self, vocabulary: Vocabulary, marker: bytes) -> None:
-        self._vocabulary = vocabulary
-        self._marker = marker
-        self._begun = b""  # the longest end of the text with which the marker starts
+    def charge(self, seconds: float, tokens: int, masks: int) -> None:
+        earned = tokens * (budgets.TOKEN_SECONDS if self.costly else budgets.SHARED_TOKEN_SECONDS)
+        self._debt = max(0.0, self._debt + seconds - earned)
+        if masks:
+            self._mask_seconds += _LEARNING_RATE * (seconds / max(masks, tokens) - self._mask_seconds)
+        if self._debt >= budgets.MAX_DEBT_SECONDS:
+            raise _out_of_time()
+        if self._debt > budgets.SHARED_DEBT_SECONDS and not self.costly:
+            self._move(private=True)
 
-    def ends_with(self, token: int) -> bool:
-        text = self._begun + self._vocabulary.tokens[token].removeprefix(b"\xff")
-        if self._marker in text:
-            return True
-        text = self._begun + self._vocabulary.text(token)
-        sizes = range(min(len(text), len(self._marker)), -1, -1)
-        self._begun = next(self._marker[:size] for size in sizes if text.endswith(self._marker[:size]))
-        return False
+    def leave_after_failure(self, process: GrammarProcess) -> None:
+        if process is self._process:  # Otherwise another of its sequences has seen to that.
+            self.charge(budgets.RESTART_SECONDS, tokens=0, masks=0)
+        if process is self._process:
+            self._move(private=True)
 
-    def allowed(self) -> Ints:
-        return self._vocabulary.before_marker(self._marker, self._begun)
+    def _move(self, private: bool, memory: int = 0) -> None:
+        old, self._process = self._process, self._pool.acquire(self._process.constraint, private, memory)
+        self._leave(old)
+
+    def _leave(self, process: GrammarProcess) -> None:
+        process.forget(self._sequences)
+        self._pool.release(process)
 
 
 class _Guide:
-    def __init__(self, start: LLMatcher, vocabulary: Vocabulary, names_tokens: bool, marker: bytes) -> None:
-        self._start, self._marker = start, marker
-        self._vocabulary = vocabulary
-        self._names_tokens = names_tokens
-        self._asked: list[int] = []
-        self._has_masked = False
-        self._rewind()
+    _numbers = itertools.count()
 
-    def _rewind(self) -> None:
-        self._matcher = self._start.deep_copy()
-        self._reasoning = _Reasoning(self._vocabulary, self._marker) if self._marker else None
-        self._seen = 0
+    def __init__(self, grammar: Grammar, marker: bytes) -> None:
+        self.number = next(self._numbers)
+        self._grammar, self._marker = grammar, marker
+        self._process: GrammarProcess | None = None
+        self._known = array("i")  # the tokens that that process has been given
+        self._has_failed = False  # since its last answer
 
-    def allowed(self, tokens: list[int]) -> Ints:
-        self._move_to(tokens)
-        self._has_masked = True
-        return self._mask() if self._reasoning is None else self._reasoning.allowed()
+    @property
+    def slow(self) -> bool:
+        return self._grammar.slow
 
-    def forced(self, tokens: list[int]) -> list[int]:
-        self._move_to(tokens)
-        return [] if self._reasoning else self._matcher.compute_ff_tokens()
+    @property
+    def costly(self) -> bool:
+        return self._grammar.costly
 
-    def allowed_ahead(self, guesses: list[int]) -> list[Ints]:
-        scout, masks = copy(self), []  # A matcher cannot step back out of an error.
-        scout._matcher, scout._reasoning = self._matcher.deep_copy(), copy(self._reasoning)
-        with suppress(RequestError):
-            for guess in guesses:
-                masks.append(scout.allowed([*scout._asked, guess]))
-        return masks
+    def ask(self, question: Question) -> Future[Answer]:
+        future: Future[Answer] = Future()
+        future.set_running_or_notify_cancel()
+        self._grammar.inbox.put(partial(self._go_on, question, future))
+        return future
 
-    def _move_to(self, tokens: list[int]) -> None:
-        if tokens[: len(self._asked)] != self._asked:  # A diffusion block was started again.
-            self._rewind()
-        self._asked = tokens.copy()
-        while self._reasoning is not None and self._seen < len(tokens):
-            self._seen += 1
-            if self._reasoning.ends_with(tokens[self._seen - 1]):
-                self._check_nothing_follows_marker(tokens[self._seen - 1], self._reasoning.allowed())
-                self._reasoning = None
-        if self._reasoning is None:
-            self._consume(tokens[self._seen :])
+    def _go_on(self, question: Question, future: Future[Answer]) -> None:
+        """Sends the next slice of the output to the request's process."""
+        try:
+            process = self._grammar.process()
+        except RequestError as error:
+            future.set_exception(error)
+            return
+        afresh = process is not self._process or question.output[: len(self._known)] != self._known
+        start = 0 if afresh else len(self._known)
+        self._process, self._known = process, question.output[: start + _SLICE]
+        tokens, last = self._known[start:].tolist(), len(self._known) == len(question.output)
+        # A guess that is too costly must not end a request which would never have drawn that token.
+        guesses = question.guesses if last and (question.needs_guesses or not process.private) else ()
+        marker, masks = self._marker if afresh else None, question.wants_masks or not last
+        seconds = self._grammar.allowance(len(tokens) + len(guesses))
+        order = Advance(self.number, marker, tokens, guesses, masks, seconds)
+        process.advance(order, partial(self._take, question, future, process, order))
 
-    def _check_nothing_follows_marker(self, token: int, allowed: Ints) -> None:
-        if not allowed[token // 32] >> (token % 32) & 1:
-            raise self._broken(self._seen - 1)
-
-    def _consume(self, tokens: list[int]) -> None:
-        taken = self._matcher.try_consume_tokens(tokens) if tokens else 0
-        self._check()
-        self._seen += taken
-        if taken < len(tokens):
-            raise self._broken(self._seen)
-
-    def _mask(self) -> Ints:
-        matcher, vocabulary = self._matcher, self._vocabulary
-        mask = np.frombuffer(matcher.compute_bitmask(), dtype=np.int32)[: len(vocabulary.stops)]
-        self._check()  # a matcher that has failed allows the stop tokens, as if it had finished
-        if self._names_tokens:
-            named = [
-                t for t in vocabulary.stop_ids if mask[t // 32] >> (t % 32) & 1 and self._ends_grammar(t)
-            ]
-            mask = mask & ~vocabulary.stops | (vocabulary.mask(named) if named else 0)
-        else:
-            # A negated expression can match the bytes that stand for a hidden token.
-            mask = mask & vocabulary.visible
-        if matcher.is_accepting():
-            mask |= vocabulary.stops
-        if not mask.any():
-            raise _failure("no token of this model can go on with the grammar")
-        return mask
-
-    def _ends_grammar(self, stop: int) -> bool:
-        """A grammar may name a stop token, which ends the sequence even if the grammar would go on."""
-        ahead = self._matcher.deep_copy()
-        return ahead.consume_token(stop) and ahead.is_accepting()
-
-    def _check(self) -> None:
-        if self._matcher.is_error():
-            raise _failure(reason_of(self._matcher))
-
-    def _broken(self, position: int) -> RequestError:
-        if self._has_masked:
-            return _failure(f"token {position} of the output does not fit it")
-        return invalid(f"output_prefix breaks the constraint at its token {position}")
+    def _take(
+        self,
+        question: Question,
+        future: Future[Answer],
+        process: GrammarProcess,
+        order: Advance,
+        reply: Advanced | Failed | Death,
+    ) -> None:
+        grammar = self._grammar
+        try:
+            if grammar.error or reply is Death.BYSTANDER:
+                pass
+            elif isinstance(reply, Advanced):
+                grammar.charge(reply.cpu_seconds, len(order.tokens) + len(order.guesses), len(reply.masks))
+                if len(self._known) == len(question.output):
+                    self._has_failed = False
+                    masks = [np.frombuffer(mask, np.int32) for mask in reply.masks]
+                    future.set_result(Answer(masks, reply.forced))
+                    return
+            elif process.private and (self._has_failed or reply is Death.OUT_OF_TIME):
+                raise _error_of(reply)
+            else:
+                self._has_failed, self._process = True, None
+                grammar.leave_after_failure(process)
+        except RequestError as error:
+            grammar.error = error
+        self._go_on(question, future)
 
 
-def _failure(reason: str) -> RequestError:
-    return RequestError(Code.INTERNAL, f"the grammar failed midway: {reason[:400]}", reason="GRAMMAR_FAILED")
+def _out_of_time() -> RequestError:
+    return budgets.too_costly_midway(
+        f"it takes over {budgets.TOKEN_SECONDS * 1000:g} ms of CPU for each token"
+    )
+
+
+def _error_of(reply: Failed | Death) -> RequestError:
+    if isinstance(reply, Failed):
+        return reply.error()
+    if reply is Death.OUT_OF_TIME:
+        return _out_of_time()
+    if reply is Death.OUT_OF_MEMORY:
+        return budgets.too_costly_midway(f"it takes over {budgets.PROCESS_MEMORY >> 20} MiB of memory")
+    return budgets.failed_midway("its process was killed twice")

@@ -14,7 +14,7 @@ from shoal.worker.grammar.schemas import json_rule
 # Strings, comments and regular expressions are matched only so that nothing is found inside them.
 _PART = re.compile(
     r"""
-        "(?:[^"\\\n]|\\.)*+"? | (?://|\#)[^\n]* | /(?:[^/\\]|\\.)*+/?
+        "(?:[^"\\\n]|\\.)*+"? | (?P<comment>//|\#)[^\n]* | /(?:[^/\\]|\\.)*+/?
       | (?P<directive>%json|%llguidance|%regex)\s*
       | (?P<token><[^<>\s]+>)
       | [\[,]\s*(?P<option>max_tokens|stop|temperature)\s*=
@@ -33,54 +33,34 @@ class Lark:
     def __init__(self, constraint: pb.Constraint, special: Mapping[str, int]) -> None:
         # Whether the lines are worth quoting in an error: those of a single rule are not.
         self.has_lines = constraint.WhichOneof("kind") in ("ebnf", "structural_tag")
-        self._tokens: list[str] = []
-        # The grammar, cut at each token that it names.
-        self._pieces = [""]
+        self.names_tokens = False
+        self.outline = ""  # of the caller's own rules, with a terminal's name for all that is no rule
         match constraint.WhichOneof("kind"):
             case "json_schema":
                 schema = parse_schema(constraint.json_schema, "constraint.json_schema")
-                self._pieces = [f"start: {json_rule(schema)}"]
+                self.text = f"start: {json_rule(schema)}"
             case "regex":
-                self._pieces = [f"start: /{regex_to_lark(constraint.regex.removeprefix(BOM), '')}/"]
+                self.text = f"start: /{regex_to_lark(constraint.regex.removeprefix(BOM), '')}/"
             case "choices":
-                self._pieces = [
-                    f"start: CHOICE\nCHOICE: {' | '.join(map(literal, constraint.choices.texts))}"
-                ]
+                self.text = f"start: CHOICE\nCHOICE: {' | '.join(map(literal, constraint.choices.texts))}"
             case "structural_tag":
                 self._read(_structures(parse_structures(constraint.structural_tag), special))
             case _:
                 text = constraint.ebnf.removeprefix(BOM).replace("\r\n", "\n")
                 self._read(gbnf_to_lark(text) if is_gbnf(text) else text)
 
-    @property
-    def names_tokens(self) -> bool:
-        return bool(self._tokens)
-
-    @property
-    def text(self) -> str:
-        return "".join(piece + token for piece, token in zip(self._pieces, [*self._tokens, ""], strict=True))
-
-    @property
-    def portable_text(self) -> str:
-        """A grammar of the same shape that compiles with any tokenizer."""
-        return "<[0]>".join(self._pieces)
-
     def _read(self, text: str) -> None:
-        piece: list[str] = []
-        self._pieces, copied, at = [], 0, 0
+        pieces, outline, at = [], [], 0
         while found := _PART.search(text, at):
-            at = found.end()
             if found["option"]:
                 raise ValueError(f"the rule option {found['option']} cannot be enforced")
-            if found["token"]:
-                self._pieces.append("".join([*piece, text[copied : found.start()]]))
-                self._tokens.append(found["token"])
-                piece, copied = [], at
-            elif found["directive"]:
-                rewritten, at = _directive(found["directive"], text, at)
-                piece += [text[copied : found.start()], rewritten]
-                copied = at
-        self._pieces.append("".join([*piece, text[copied:]]))
+            between, piece, at = text[at : found.start()], found[0], found.end()
+            if found["directive"]:
+                piece, at = _directive(found["directive"], text, at)
+            self.names_tokens |= bool(found["token"])
+            pieces += [between, piece]
+            outline += [between, "" if found["comment"] else " TERMINAL "]
+        self.text, self.outline = "".join([*pieces, text[at:]]), "".join([*outline, text[at:]])
 
 
 def _directive(name: str, text: str, start: int) -> tuple[str, int]:

@@ -1,25 +1,19 @@
-"""Builds llguidance's matcher for a grammar. A grammar that it refuses raises ValueError with the reason."""
+"""Compiles a constraint into llguidance's matcher. This runs in the grammar's own process."""
 
 import json
 import re
-import threading
 
 from llguidance import LLMatcher, LLParserLimits
 
-from shoal.worker.grammar import trial
-from shoal.worker.grammar.guides import Grammar, reason_of
+from shoal.runtime.constraints import field_of
+from shoal.runtime.errors import invalid
+from shoal.v1 import inference_pb2 as pb
+from shoal.worker.grammar import budgets
+from shoal.worker.grammar.ambiguity import is_ambiguous
 from shoal.worker.grammar.lark import Lark
+from shoal.worker.grammar.positions import CompiledGrammar, reason_of
 from shoal.worker.grammar.vocabulary import Vocabulary
 
-_QUICK_CHARACTERS = 16_000
-_QUICK_OPTIONALS = 500
-_QUICK_FORCED_BYTES = 2_000
-_QUICK_LIMITS = LLParserLimits(
-    initial_lexer_fuel=50_000, max_grammar_size=20_000, max_lexer_states=5_000, verbose_errors=False
-)
-_LIMITS = LLParserLimits(max_lexer_states=100_000, verbose_errors=False)
-_OPTIONAL = re.compile(r"[?*]|\{[0,]")
-_OVER_A_LIMIT = re.compile(r"fuel|too (big|many|complex|expensive)|limit", re.IGNORECASE)
 _REWORDINGS = {
     r"oneOf constraints are not supported.*": "oneOf has alternatives that may overlap; try anyOf",
     r"json-schema:///": "",
@@ -31,43 +25,37 @@ _REWORDINGS = {
 }
 
 
-def is_heavy(vocabulary: Vocabulary, lark: Lark) -> bool:
-    """Whether building would take more than some milliseconds. Finding out does not."""
-    # Fuel does not meter everything: a run of optional parts costs the square of its length.
-    if len(lark.text) > _QUICK_CHARACTERS or len(_OPTIONAL.findall(lark.text)) > _QUICK_OPTIONALS:
-        return True
-    # A matcher keeps its limits for life, so this one is only a probe.
-    probe = _matcher(vocabulary, lark, _QUICK_LIMITS)
-    if len(probe.compute_ff_bytes()) > _QUICK_FORCED_BYTES:
-        return True
-    return _OVER_A_LIMIT.search(reason_of(probe).partition("\n")[0]) is not None
+def compile_constraint(vocabulary: Vocabulary, constraint: pb.Constraint, private: bool) -> CompiledGrammar:
+    """`private` is whether only one request will use it. Raises RequestError if it cannot be enforced."""
+    try:
+        lark = Lark(constraint, vocabulary.nameable)
+        return CompiledGrammar(_matcher(vocabulary, lark, private), vocabulary, lark.names_tokens)
+    except ValueError as error:
+        raise invalid(f"{field_of(constraint)} cannot be enforced: {error}") from None
 
 
-def build(vocabulary: Vocabulary, lark: Lark) -> Grammar:
-    matcher = _matcher(vocabulary, lark, _LIMITS)
+def _matcher(vocabulary: Vocabulary, lark: Lark, private: bool) -> LLMatcher:
+    # Given bare, a grammar that starts with a brace would be read as llguidance's own JSON format.
+    source = json.dumps({"grammars": [{"lark_grammar": lark.text}]}, ensure_ascii=False)
+    limits = LLParserLimits(
+        max_items_in_row=_row_items(lark),
+        step_lexer_fuel=budgets.PRIVATE_LEXER_FUEL if private else budgets.SHARED_LEXER_FUEL,
+        verbose_errors=False,
+    )
+    matcher = LLMatcher(vocabulary.llguidance, source, log_level=0, limits=limits)
+    matcher.compute_bitmask()  # finds faults that show only now, and does the work for every copy
     if matcher.is_error():
         raise ValueError(_explain(reason_of(matcher), lark))
     if warnings := matcher.get_grammar_warnings():
         raise ValueError(warnings[0])
-    return Grammar(matcher, vocabulary, lark.names_tokens)
-
-
-def build_heavy(vocabulary: Vocabulary, lark: Lark, abandoned: threading.Event) -> Grammar:
-    if not trial.survives(_source(lark.portable_text), abandoned):
-        memory = trial.MAX_MEMORY >> 20
-        raise ValueError(f"it is too large: compiling it overflows the stack or {memory} MiB of memory")
-    return build(vocabulary, lark)
-
-
-def _source(lark: str) -> str:
-    # Given bare, a grammar that starts with a brace would be read as llguidance's own JSON format.
-    return json.dumps({"grammars": [{"lark_grammar": lark}]}, ensure_ascii=False)
-
-
-def _matcher(vocabulary: Vocabulary, lark: Lark, limits: LLParserLimits) -> LLMatcher:
-    matcher = LLMatcher(vocabulary.llguidance, _source(lark.text), log_level=0, limits=limits)
-    matcher.compute_bitmask()  # finds faults that show only now, and does the work for every copy
     return matcher
+
+
+def _row_items(lark: Lark) -> int:
+    if not is_ambiguous(lark.outline):
+        return budgets.ROW_ITEMS
+    # A row also holds the alternatives that the grammar spells out, which take a few characters each.
+    return min(budgets.ROW_ITEMS, budgets.AMBIGUOUS_ROW_ITEMS + len(lark.text) // 4)
 
 
 def _explain(reason: str, lark: Lark) -> str:

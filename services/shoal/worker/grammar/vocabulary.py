@@ -54,6 +54,9 @@ class Vocabulary:
         self._single = {token[0]: number for number, token in enumerate(self.tokens) if len(token) == 1}
         self.visible = self.mask(number for number in range(size) if self.text(number))
         self.stops = self.mask(stop_ids)
+        # Arrays, since a forked process copies the page of every Python object that it so much as reads.
+        self._bytes = np.frombuffer(b"".join(self.tokens), np.uint8)
+        self._ends = np.cumsum([len(token) for token in self.tokens])
         self._before_marker: dict[tuple[bytes, bytes], Ints] = {}
         self.eos_token_id = stop_ids[0]
         self.llguidance = LLTokenizer(TokenizerWrapper(self), eos_token=list(stop_ids))
@@ -75,8 +78,8 @@ class Vocabulary:
         A special token may not come within it, since the reader of the text may or may not be shown it.
         """
         if (marker, begun) not in self._before_marker:
-            last = marker[-1]
-            overruns = [n for n, t in enumerate(self.tokens) if last in t and marker in (begun + t)[:-1]]
+            closing = np.searchsorted(self._ends, np.flatnonzero(self._bytes == marker[-1]), "right")
+            overruns = [n for n in closing.tolist() if marker in (begun + self.tokens[n])[:-1]]
             special = [n for name, n in self.nameable.items() if not begun or name.encode() == marker]
             self._before_marker[marker, begun] = (self.visible | self.mask(special)) & ~self.mask(overruns)
         return self._before_marker[marker, begun]

@@ -1,0 +1,116 @@
+"""Starts and ends grammars' processes, through the fork server."""
+
+import asyncio
+import os
+import signal
+import socket
+import struct
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from shoal.runtime.lifecycle import in_own_thread
+from shoal.worker.grammar import messages
+
+# An order to the fork server is the id of a fork to end, or FORK with the socket for a new one.
+ORDER = struct.Struct("<i")
+FORK = 0
+
+# A process that forks must have no other threads, and these libraries would start some.
+_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+
+
+class _Server:
+    """Its calls block, and raise OSError or EOFError if it has died."""
+
+    def __init__(self, arguments: list[str]) -> None:
+        self._connection, theirs = socket.socketpair()
+        self._replies = self._connection.makefile("rb")
+        with theirs:
+            self._pid = os.posix_spawn(
+                sys.executable,
+                [sys.executable, "-P", "-m", "shoal.worker.grammar.fork_server", *arguments],
+                os.environ | _ENVIRONMENT,
+                file_actions=[(os.POSIX_SPAWN_DUP2, theirs.fileno(), 0)],
+                setpgroup=0,
+                setsigmask=(),
+                setsigdef=[signal.SIGPROF],
+            )
+        self.closed = False
+
+    def reply(self) -> Any:
+        return messages.read(self._replies)
+
+    def call(self, order: int, files: Sequence[int] = ()) -> int:
+        socket.send_fds(self._connection, [ORDER.pack(order)], files)
+        return int(self.reply())
+
+    def close(self) -> None:
+        """Its forks end too."""
+        if not self.closed:
+            self.closed = True
+            with suppress(ProcessLookupError, PermissionError):  # macOS refuses to signal a group of zombies.
+                os.killpg(self._pid, signal.SIGKILL)
+            os.waitpid(self._pid, 0)
+            self._replies.close()
+            self._connection.close()
+
+
+class Fork(NamedTuple):
+    pid: int
+    connection: socket.socket
+    server: _Server
+
+
+class Forks:
+    """The server starts with the first fork, and again if it has died. Calls must not be cancelled."""
+
+    def __init__(self, folder: Path, vocab_size: int, stop_ids: Sequence[int]) -> None:
+        self._arguments = [str(each) for each in (folder, vocab_size, *stop_ids)]
+        self._server: _Server | None = None
+        self._calling = asyncio.Lock()
+
+    async def start(self) -> Fork:
+        """Raises RequestError if no grammar can work with the model, and OSError or EOFError on a fault."""
+        async with self._calling:
+            return await in_own_thread(self._start)
+
+    async def end(self, fork: Fork) -> int:
+        """Returns its exit status, which is negative for a signal."""
+        async with self._calling:
+            return await in_own_thread(lambda: self._end(fork))
+
+    async def close(self) -> None:
+        async with self._calling:
+            if self._server:
+                await in_own_thread(self._server.close)
+
+    def _start(self) -> Fork:
+        if self._server and not self._server.closed:
+            with suppress(OSError, EOFError):
+                return self._fork(self._server)
+            self._server.close()
+        self._server = server = _Server(self._arguments)
+        try:
+            if refusal := server.reply():
+                raise refusal.error()
+            return self._fork(server)
+        except Exception:
+            server.close()
+            raise
+
+    @staticmethod
+    def _fork(server: _Server) -> Fork:
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            return Fork(server.call(FORK, [theirs.fileno()]), ours.dup(), server)
+
+    @staticmethod
+    def _end(fork: Fork) -> int:
+        if not fork.server.closed:
+            with suppress(OSError, EOFError):
+                return fork.server.call(fork.pid)
+            fork.server.close()
+        return -signal.SIGKILL

@@ -1,0 +1,81 @@
+"""What the worker and a grammar's process say to each other: pickles, over a socket that only they hold."""
+
+import asyncio
+import pickle
+import struct
+from typing import Any, BinaryIO, NamedTuple
+
+from shoal.runtime.errors import Code, RequestError
+
+_LENGTH = struct.Struct("<I")
+
+
+class Compile(NamedTuple):
+    """The first message. Its reply is `Compiled` or `Failed`, and `Heavy` may come before that."""
+
+    constraint: bytes
+    private: bool  # The process serves one request, at low priority.
+    cpu_seconds: float
+
+
+class Advance(NamedTuple):
+    """Moves a sequence on, or starts one. Its reply is `Advanced` or `Failed`."""
+
+    sequence: int
+    marker: bytes | None  # Unless None, the sequence starts afresh, and is free until this text, if any.
+    tokens: list[int]
+    guesses: tuple[int, ...]
+    wants_masks: bool
+    cpu_seconds: float  # The process is killed if it takes more.
+
+
+class Forget(NamedTuple):
+    """It has no reply."""
+
+    sequences: list[int]
+
+
+class Heavy(NamedTuple):
+    """The compile is no quick one, and goes on at low priority."""
+
+
+class Compiled(NamedTuple):
+    pass
+
+
+class Advanced(NamedTuple):
+    masks: list[bytes]
+    forced: list[int]
+    cpu_seconds: float
+
+
+class Failed(NamedTuple):
+    code: Code
+    message: str
+    reason: str
+    spoiled: bool = False  # The process can no longer be trusted with any sequence.
+
+    @classmethod
+    def of(cls, error: RequestError, spoiled: bool = False) -> "Failed":
+        return cls(error.code, str(error), error.reason, spoiled)
+
+    def error(self) -> RequestError:
+        return RequestError(self.code, self.message, self.reason)
+
+
+def encode(message: object) -> bytes:
+    body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return _LENGTH.pack(len(body)) + body
+
+
+def read(stream: BinaryIO) -> Any:
+    """Raises EOFError once the other end has gone."""
+    if not (header := stream.read(_LENGTH.size)):
+        raise EOFError
+    return pickle.loads(stream.read(*_LENGTH.unpack(header)))
+
+
+async def receive(stream: asyncio.StreamReader) -> Any:
+    """The same on an event loop."""
+    header = await stream.readexactly(_LENGTH.size)
+    return pickle.loads(await stream.readexactly(*_LENGTH.unpack(header)))

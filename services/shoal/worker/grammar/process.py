@@ -1,0 +1,185 @@
+"""The worker's side of one grammar's process. It lives on the event loop, and never blocks it."""
+
+import asyncio
+import signal
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from enum import Enum, auto
+
+import psutil
+
+from shoal.runtime.constraints import field_of
+from shoal.runtime.errors import Code, RequestError
+from shoal.v1 import inference_pb2 as pb
+from shoal.worker.grammar import budgets, messages
+from shoal.worker.grammar.forks import Fork, Forks
+from shoal.worker.grammar.messages import Advance, Advanced, Compile, Compiled, Failed, Forget, Heavy
+
+_MEASURE_AFTER_SECONDS = 0.02  # of CPU time, in which a process cannot grow by much
+
+
+class Death(Enum):
+    """Why an order got no reply."""
+
+    OUT_OF_TIME = auto()
+    OUT_OF_MEMORY = auto()  # or of stack
+    UNEXPLAINED = auto()  # Something else killed the process while it worked on this order.
+    BYSTANDER = auto()  # The process ended for a reason that has nothing to do with this order.
+
+
+_DEATHS = {
+    -signal.SIGPROF: Death.OUT_OF_TIME,
+    **dict.fromkeys([-signal.SIGABRT, -signal.SIGSEGV, -signal.SIGBUS], Death.OUT_OF_MEMORY),
+}
+
+OnReply = Callable[[Advanced | Failed | Death], None]
+
+
+class GrammarProcess:
+    """It takes orders from the moment it is made, and answers each exactly once, in order."""
+
+    def __init__(self, key: bytes, constraint: pb.Constraint, private: bool, memory: int) -> None:
+        self.key, self.constraint, self.private = key, constraint, private
+        self.users = 0  # requests
+        self.compiled = self.ended = False
+        self.preempted_at = 0  # its memory, if it was ended to free that for others
+        self.heavy = private or memory > 0  # whether it is known to be slow to start
+        self.error: RequestError | None = None  # what every request that uses it must end with
+        self.memory = memory  # beyond what it started with; until it has grown that far, what it will need
+        self.settled = asyncio.Event()  # It has compiled, or it has ended.
+        self._needs = memory
+        self._tokens: dict[int, int] = {}  # by sequence
+        self._open: deque[OnReply] = deque()
+        self._outgoing: list[bytes] = []
+        self._writer: asyncio.StreamWriter | None = None
+        self._usage: tuple[psutil.Process, int] | None = None  # with its first size
+        self._unmeasured_seconds = 0.0
+        self._heard_at = time.monotonic()
+
+    @property
+    def heavy_memory(self) -> int:
+        ordinary = budgets.ORDINARY_MEMORY + budgets.TOKEN_MEMORY * sum(self._tokens.values())
+        return max(0, self.memory - ordinary) if self.memory > budgets.ORDINARY_MEMORY else 0
+
+    @property
+    def silent_seconds(self) -> float:
+        """For how long it has owed a reply."""
+        return time.monotonic() - self._heard_at if self._open or not self.compiled else 0.0
+
+    def advance(self, order: Advance, on_reply: OnReply) -> None:
+        if self.compiled and not self._open:
+            self._heard_at = time.monotonic()
+        kept = self._tokens[order.sequence] if order.marker is None else 0
+        self._tokens[order.sequence] = kept + len(order.tokens)
+        self._open.append(on_reply)
+        self._send(order)
+
+    def forget(self, sequences: list[int]) -> None:
+        if known := [each for each in sequences if self._tokens.pop(each, None) is not None]:
+            self._send(Forget(known))
+
+    def measure(self) -> None:
+        """Updates `memory`, if it may have grown."""
+        working = self.silent_seconds > _MEASURE_AFTER_SECONDS
+        if self._usage and (working or self._unmeasured_seconds > _MEASURE_AFTER_SECONDS):
+            (process, first), self._unmeasured_seconds = self._usage, 0.0
+            with suppress(psutil.Error):
+                needs = self._needs if working else 0
+                self.memory = max(needs, process.memory_info().rss - first)
+                if self.heavy_memory > budgets.PROCESS_MEMORY:  # On macOS, no limit has stopped it.
+                    process.send_signal(signal.SIGABRT)
+
+    def end(self, error: RequestError | None = None) -> None:
+        """Without an error, its sequences can go on in another process."""
+        if not self.ended:
+            self.ended, self.error = True, error
+            if self._writer:
+                self._writer.transport.abort()
+            self._abandon_orders(Death.BYSTANDER)
+
+    async def run(self, forks: Forks, cpu_seconds: float, leave_quick_lane: Callable[[], object]) -> None:
+        """Returns once the process has gone."""
+        try:
+            fork = await forks.start()
+        except RequestError as error:
+            self.end(error)
+            return
+        except (OSError, EOFError) as error:
+            self.end(RequestError(Code.INTERNAL, f"no process could start for the grammar: {error!r}"))
+            return
+        try:
+            with suppress(OSError, EOFError, psutil.Error):
+                await self._converse(fork, cpu_seconds, leave_quick_lane)
+        finally:
+            if self._writer:
+                self._writer.transport.abort()
+            else:
+                fork.connection.close()
+        death = _DEATHS.get(await forks.end(fork), Death.UNEXPLAINED)
+        if self.compiled and not self.ended:
+            self.ended = True
+            self._abandon_orders(death)
+        elif not self.ended:
+            self.end(_compile_error(field_of(self.constraint), death, cpu_seconds))
+
+    async def _converse(self, fork: Fork, cpu_seconds: float, leave_quick_lane: Callable[[], object]) -> None:
+        process = psutil.Process(fork.pid)
+        self._usage = process, process.memory_info().rss
+        reader, self._writer = await asyncio.open_unix_connection(sock=fork.connection)
+        order = Compile(self.constraint.SerializeToString(), self.private, cpu_seconds)
+        self._outgoing.insert(0, messages.encode(order))
+        self._flush()
+        while not self.ended:
+            reply = await messages.receive(reader)
+            self._heard_at = time.monotonic()
+            if self.ended:
+                return
+            match reply:
+                case Advanced():
+                    self._unmeasured_seconds += reply.cpu_seconds
+                    self._open.popleft()(reply)
+                case Heavy():
+                    self.heavy = True
+                    leave_quick_lane()
+                case Compiled():
+                    self.compiled, self._unmeasured_seconds = True, float("inf")
+                    self.settled.set()
+                    leave_quick_lane()
+                case Failed() if not self.compiled:
+                    self.end(reply.error())
+                case Failed():
+                    on_reply = self._open.popleft()
+                    if reply.spoiled:
+                        self.end()
+                    on_reply(reply)
+
+    def _abandon_orders(self, first_death: Death) -> None:
+        self.settled.set()
+        orders, self._open = self._open, deque()
+        for number, on_reply in enumerate(orders):
+            on_reply(Death.BYSTANDER if number else first_death)
+
+    def _send(self, message: object) -> None:
+        """A step's orders go out together, so that the process is woken once."""
+        if not self._outgoing:
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._outgoing.append(messages.encode(message))
+
+    def _flush(self) -> None:
+        if self._writer and not self._writer.is_closing():
+            self._writer.write(b"".join(self._outgoing))
+            self._outgoing.clear()
+
+
+def _compile_error(field: str, death: Death, cpu_seconds: float) -> RequestError:
+    if death is Death.OUT_OF_TIME:
+        message = f"{field} took more than {cpu_seconds:g} s to compile; simplify it"
+        return RequestError(Code.DEADLINE_EXCEEDED, message, reason="GRAMMAR_TIMEOUT")
+    if death is Death.OUT_OF_MEMORY:
+        cause = f"compiling it overflows the stack or {budgets.PROCESS_MEMORY >> 20} MiB of memory"
+        return budgets.too_costly(f"{field} cannot be enforced: it is too large: {cause}")
+    return RequestError(
+        Code.INTERNAL, f"the process that compiled {field} was killed", reason="GRAMMAR_FAILED"
+    )

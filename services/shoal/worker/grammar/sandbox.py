@@ -1,0 +1,111 @@
+"""The inside of a grammar's process: it compiles one constraint, and then follows sequences through it.
+
+The kernel enforces its budgets, so they hold in native code too. A timer of CPU time kills it with SIGPROF,
+and past its limit on memory an allocation fails, on which llguidance aborts.
+"""
+
+import os
+import resource
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
+
+import psutil
+
+from shoal.runtime.errors import RequestError
+from shoal.v1 import inference_pb2 as pb
+from shoal.worker.grammar import budgets, messages
+from shoal.worker.grammar.matchers import compile_constraint
+from shoal.worker.grammar.messages import Advance, Advanced, Compile, Compiled, Failed, Forget, Heavy
+from shoal.worker.grammar.positions import CompiledGrammar, LexerExhaustedError, Position
+from shoal.worker.grammar.vocabulary import Vocabulary
+
+_FORCED_TOKENS = 64  # more than a step can use as guesses
+
+
+class Sandbox:
+    def __init__(self, connection: socket.socket, vocabulary: Vocabulary) -> None:
+        self._connection, self._incoming = connection, connection.makefile("rb")
+        self._vocabulary = vocabulary
+        self._positions: dict[int, Position] = {}
+        self._tokens = 0  # that its sequences have been given
+        self._first_memory = psutil.Process().memory_info().data if sys.platform == "linux" else 0
+
+    def serve(self) -> None:
+        """Raises EOFError or OSError once the worker has hung up."""
+        self._limit_memory()
+        try:
+            grammar = self._compile(messages.read(self._incoming))
+        except RequestError as error:
+            self._send(Failed.of(error))
+            return
+        self._send(Compiled())
+        while True:
+            match messages.read(self._incoming):
+                case Forget(sequences):
+                    self._forget(sequences)
+                case order:
+                    self._send(self._advance(grammar, order))
+
+    def _compile(self, order: Compile) -> CompiledGrammar:
+        """On a thread, since Linux can lower one thread's priority and nothing can raise it again."""
+        constraint = pb.Constraint.FromString(order.constraint)
+        if order.private:
+            os.nice(budgets.NICENESS)
+        threading.stack_size(budgets.STACK)
+        with _cpu_limit(order.cpu_seconds), ThreadPoolExecutor(1) as thread:
+            thread_id = thread.submit(threading.get_native_id).result()
+            compiling = thread.submit(compile_constraint, self._vocabulary, constraint, order.private)
+            while not compiling.done() and time.process_time() < budgets.QUICK_COMPILE_SECONDS:
+                wait([compiling], timeout=0.01)
+            if not (compiling.done() or order.private):
+                target = thread_id if sys.platform == "linux" else os.getpid()
+                os.setpriority(os.PRIO_PROCESS, target, os.nice(0) + budgets.NICENESS)
+                self._send(Heavy())
+            return compiling.result()
+
+    def _advance(self, grammar: CompiledGrammar, order: Advance) -> Advanced | Failed:
+        began = time.thread_time()
+        if order.marker is not None:
+            self._forget([order.sequence])
+            self._positions[order.sequence] = Position(grammar, order.marker)
+        position = self._positions[order.sequence]
+        self._tokens += len(order.tokens)
+        self._limit_memory()
+        try:
+            with _cpu_limit(order.cpu_seconds):
+                position.advance(order.tokens)
+                forced = position.forced()[:_FORCED_TOKENS]
+                masks = (
+                    [position.allowed(), *position.allowed_ahead(order.guesses)] if order.wants_masks else []
+                )
+        except RequestError as error:
+            return Failed.of(error, spoiled=isinstance(error, LexerExhaustedError))
+        return Advanced([mask.tobytes() for mask in masks], forced, time.thread_time() - began)
+
+    def _forget(self, sequences: list[int]) -> None:
+        for sequence in sequences:
+            if position := self._positions.pop(sequence, None):
+                self._tokens -= position.length
+
+    def _limit_memory(self) -> None:
+        if sys.platform == "linux":  # macOS has no such limit.
+            limit = self._first_memory + budgets.PROCESS_MEMORY + budgets.TOKEN_MEMORY * self._tokens
+            resource.setrlimit(resource.RLIMIT_DATA, (limit, resource.getrlimit(resource.RLIMIT_DATA)[1]))
+
+    def _send(self, message: object) -> None:
+        self._connection.sendall(messages.encode(message))
+
+
+@contextmanager
+def _cpu_limit(seconds: float) -> Iterator[None]:
+    signal.setitimer(signal.ITIMER_PROF, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
