@@ -57,9 +57,15 @@ class Promises:
 
     # A bad update harms no other.
 
-    def bad_load_begins(self, worker, checkpoint):
-        self.spare_workers -= bool(worker.held.fingerprint)
+    def load_begins(self, worker, checkpoint, bad):
+        if not worker.swapping:
+            return
+        self.spare_workers -= bad
         self._require(self.spare_workers >= 0, f"{checkpoint} took one worker after another")
+        if self._world.scheduler.fleet.desired.update:
+            others = [each for each in self._world.workers.values() if each.swapping and each.member]
+            unawaited = [each.name for each in others if each is not worker and not each.cut_off_until]
+            self._require(not unawaited, f"{worker.name} gave up its weights while {unawaited} had none")
 
     def update_ends(self, response, label, before, undisturbed):
         """`undisturbed` means that no other fault or change came between its start and its end."""
@@ -75,6 +81,11 @@ class Promises:
         if response.success:
             self._require(set(labels.values()) == {label}, f"a successful update left {labels}")
         elif stuck:
+            if (
+                label in labels.values()
+                and self._world.files[before.source].fingerprint != before.fingerprint
+            ):
+                self._require(desired.weights.version == label, "newcomers are sent to files that are gone")
             for result in response.results:
                 has = labels.get(result.worker_id)
                 self._require(

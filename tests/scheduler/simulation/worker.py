@@ -30,6 +30,7 @@ class Worker:
         self.desired = self.applied = pb.Desired()
         self.scheduler = self.member = None
         self.cut_off_until = 0.0
+        self.swapping = False  # it gave up weights that it served with, for the load that is under way
         self.jobs, self._batches = {}, 0
         self._swap = self._stepping = None
         self._changing = asyncio.Lock()
@@ -169,8 +170,9 @@ class Worker:
                 flaw = found.flaw if found and self.name in found.victims else ""
                 if not found or found.fingerprint != weights.fingerprint or flaw == "refused":
                     return "the files are gone, have changed or do not fit"
-                if flaw:
-                    self.world.promises.bad_load_begins(self, found)
+                served = "" if self.applied.released else self.applied.weights.fingerprint
+                self.swapping = self.held.fingerprint == served != ""
+                self.world.promises.load_begins(self, found, bad=bool(flaw))
                 self.held, self.in_memory = pb.Weights(), None
                 self._swap = self._start(self._load(weights, flaw))
                 await asyncio.shield(self._swap)
@@ -185,6 +187,7 @@ class Worker:
             if self.member:
                 self.scheduler.dispatcher.report_stall(self.member, stalled=True)
             await asyncio.sleep(7)
+        self.swapping = False
         if flaw in ("kills", "hangs"):
             self.die()
         elif not flaw:
