@@ -167,6 +167,9 @@ HOSTILE_REQUESTS = {
         COMPLETIONS,
         lambda: {"prompt": ["a"] * 2_048, "max_tokens": 1, "logit_bias": dict.fromkeys(range(2_000), 1)},
     ),
+    "many_biases": _post(
+        COMPLETIONS, lambda: {"prompt": "a", "logit_bias": dict.fromkeys(range(300_000), 1)}
+    ),
     "grpc_empty_messages": _call("Generate", lambda: _empty_messages(8_000_000), compressed=True),
     "grpc_gzip_bomb": _call("Generate", lambda: bytes(256 * MIB), compressed=True),
     "grpc_long_token_prompt": _call(

@@ -4,9 +4,12 @@ import asyncio
 import json
 import threading
 
+import grpc
 import pytest
 
 from shoal.runtime.errors import RequestError
+from shoal.runtime.ports import MAX_MESSAGE_BYTES
+from shoal.tokenizer import service
 from shoal.tokenizer.cost import message_fields
 from shoal.tokenizer.cost.background import MEDIUM_BYTES, Background
 from shoal.tokenizer.cost.budget import Budget, Share
@@ -84,3 +87,28 @@ async def test_large_work_holds_up_only_large_work_which_never_starts_if_it_is_c
         release.set()
     await asyncio.gather(running, waiting)
     assert done == ["medium", "large"]
+
+
+async def test_grpc_messages_that_do_not_arrive_share_the_budget_and_have_a_deadline(monkeypatch):
+    monkeypatch.setattr(service, "SLOW_UPLOAD_SECONDS", 0.01)
+    monkeypatch.setattr(service, "UPLOAD_SECONDS", 1)
+    budget = Budget("tests", 3 * MAX_MESSAGE_BYTES)
+
+    async def handle(_, context):
+        try:
+            with Share(budget) as share:
+                return await service.receive(context, share)
+        except RequestError as error:
+            return error.reason.encode()
+
+    server = grpc.aio.server()
+    handlers = {"Stall": grpc.stream_unary_rpc_method_handler(handle)}
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("test", handlers)])
+    port = server.add_insecure_port("127.0.0.1:0")
+    await server.start()
+    try:
+        async with grpc.aio.insecure_channel(f"127.0.0.1:{port}") as channel:
+            reasons = await asyncio.gather(*(channel.stream_unary("/test/Stall")() for _ in range(3)))
+    finally:
+        await server.stop(None)
+    assert (sorted(reasons), budget.used) == ([b"DEADLINE_EXCEEDED"] * 2 + [b"MEMORY_FULL"], 0)

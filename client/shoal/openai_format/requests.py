@@ -11,8 +11,9 @@ from shoal.openai_format.fields import BadField, Fields, Json, checked
 from shoal.v1 import inference_pb2 as pb
 
 MAX_CHOICES = 2_048
+MAX_BIASES = 32_768
 _MAX_COPIED_BYTES = 2**23  # Each prompt of a list gets its own copy of the other parameters.
-_BIAS_BYTES = 32  # what an entry of logit_bias takes in memory, beyond its size on the wire
+_BIAS_BYTES = 80  # what an entry of logit_bias takes in memory, beyond its size on the wire
 
 _NUMBERS = ("temperature", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty")
 _HARMLESS = (
@@ -158,7 +159,9 @@ def _sampling(body: Fields) -> pb.Sampling:
     numbers: Json = {name: body.take(name, float) for name in _NUMBERS}
     top_k = body.take("top_k", int)
     sampling = pb.Sampling(seed=body.take("seed", int, bits=64), top_k=0 if top_k == -1 else top_k, **numbers)
-    for key, bias in (body.take("logit_bias", dict) or {}).items():
+    if len(biases := body.take("logit_bias", dict) or {}) > MAX_BIASES:
+        raise BadField("logit_bias", f"has {len(biases):,}, over the limit of {MAX_BIASES:,} entries")
+    for key, bias in biases.items():
         if not (key.isascii() and key.isdigit() and len(key) < 10):
             raise BadField("logit_bias", f"has the key {key[:40]!r}, which is not a token id")
         sampling.logit_bias[int(key)] = checked(bias, float, f"logit_bias[{key}]")

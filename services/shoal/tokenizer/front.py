@@ -68,8 +68,7 @@ class Front:
             try:
                 yield generations
             finally:
-                for generation in generations:
-                    generation.fail(RequestError(call.interruption(), "the caller is gone"))
+                _stop(generations, call)
                 for number, generation in enumerate(generations):
                     await self._pause_in_list(number)
                     self._records.ended(requests[number], calls[number].span, began, generation)
@@ -79,7 +78,7 @@ class Front:
             raise invalid("request_id is empty")
         if len(request.request_id) > MAX_NAME_LENGTH:
             return False
-        if aborted := self._expected.get(request.request_id):
+        if (aborted := self._expected.get(request.request_id)) and not self._link.has(request.request_id):
             aborted.set()
             return True
         return await self._link.abort(request)
@@ -150,15 +149,16 @@ class Front:
                     await self._pause_in_list(number)
                     aborts.append(expected.enter_context(self._expecting(request.request_id)))
                     generations.append(await self._prepare(request, calls[number], cost))
-            for number, generation in enumerate(generations):
-                if aborts[number].is_set():
-                    generation.abort()
-                else:
-                    self._link.submit(generation)
-        except RequestError as error:
-            for generation in generations:
-                generation.fail(error)
-            self._records.refused(requests[number], calls[number].span, began, error.code)
+                for number, generation in enumerate(generations):
+                    await self._pause_in_list(number)
+                    if aborts[number].is_set():
+                        generation.abort()
+                    else:
+                        self._link.submit(generation)
+        except BaseException as error:
+            _stop(generations, calls[0])
+            if isinstance(error, RequestError):
+                self._records.refused(requests[number], calls[number].span, began, error.code)
             raise
         return generations
 
@@ -205,6 +205,11 @@ class Front:
     async def _encode(self, request: pb.GenerateRequest | pb.TokenizeRequest, call: Call) -> Encoded:
         with self._tracing.stage("encode", call.span):
             return await self._encoder.encode(request, call.deadline)
+
+
+def _stop(generations: Sequence[Generation], call: Call) -> None:
+    for generation in generations:
+        generation.fail(RequestError(call.interruption(), "the caller is gone"))
 
 
 def _shutting_down() -> RequestError:

@@ -85,7 +85,9 @@ class InferenceService:
                 return self._sending((await self._front.detokenize(request)).SerializeToString(), context)
 
     async def _get_model(self, _: object, context: Context) -> bytes:
-        async with self._door.call("GetModel", context):  # Its request has no fields, and is left unread.
+        async with self._door.call("GetModel", context):
+            with Share(self._front.arriving) as share:
+                await self._read(pb.GetModelRequest, context, share)
             return self._front.describe_model().SerializeToString()
 
     @asynccontextmanager
@@ -99,7 +101,7 @@ class InferenceService:
             yield generation
 
     async def _read(self, kind: type[M], context: Context, share: Share) -> M:
-        data = await _receive(context, share)
+        data = await receive(context, share)
         share.resize(len(data))
         return await self._front.background.run(len(data), lambda: _parse(kind, data))
 
@@ -112,7 +114,8 @@ class InferenceService:
         return reply
 
 
-async def _receive(context: Context, share: Share) -> bytes:
+async def receive(context: Context, share: Share) -> bytes:
+    """A call's one message, unparsed."""
     loop = asyncio.get_running_loop()
     refusal = RequestError(Code.DEADLINE_EXCEEDED, f"the message did not arrive within {UPLOAD_SECONDS} s")
 

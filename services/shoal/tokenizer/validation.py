@@ -6,6 +6,7 @@ from array import array
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
+from shoal.openai_format.requests import MAX_BIASES
 from shoal.runtime.constraints import check_constraint
 from shoal.runtime.errors import invalid
 from shoal.runtime.model_card import ModelCard
@@ -21,7 +22,6 @@ MAX_COMPLETIONS = 256
 MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 1_024
 MAX_STOP_IDS = 1_024
-MAX_BIASES = 32_768
 MAX_BIAS = 1e6
 MAX_TOP = 20
 

@@ -10,15 +10,15 @@ from shoal.runtime.errors import invalid
 MAX_DEPTH = 128
 
 _SLICE_BYTES = 2**16
-_OTHER_BYTES = bytes(set(range(256)) - set(b"[]{},"))
-_DEPTH_CHANGES = {**dict.fromkeys(b"[{", 1), **dict.fromkeys(b"]}", -1), ord(","): 0}
+_OTHER_BYTES = bytes(set(range(256)) - set(b"[]{},:"))
+_DEPTH_CHANGES = {**dict.fromkeys(b"[{", 1), **dict.fromkeys(b"]}", -1), **dict.fromkeys(b",:", 0)}
 
 
 class JsonValues:
     """A count over one or more texts, in which each unit stands for about 40 bytes of memory.
 
-    A number counts 1, and a string, an array or an object counts 4. Every 10 levels of nesting add 1,
-    since a chat template may indent each value by its depth.
+    A number counts 1; a string, an array or an object counts 4; and a key adds 6 to its value. Every 10
+    levels of nesting add 1, since a chat template may indent each value by its depth.
     """
 
     def __init__(self, most: int, scope: str) -> None:
@@ -40,10 +40,10 @@ class JsonValues:
                 raise invalid(f"{field} is nested too deeply: the limit is {MAX_DEPTH} levels")
             if min(depths) < 0:
                 return  # It is not JSON, and the parser will stop there too and say why.
-            large = quotes / 2 + marks.count(b"[") + marks.count(b"{")
+            large = quotes / 2 + sum(map(marks.count, b"[{:"))
             self._count += marks.count(b",") + 3 * large + sum(depths) / 10
             if self._count > self._most:
                 raise invalid(
                     f"{field} has too many JSON values: the limit for {self._scope} is {self._most:,},"
-                    " where a string, an array or an object counts 4"
+                    " where a string, an array or an object counts 4, and a key 6"
                 )
