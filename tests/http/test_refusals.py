@@ -1,5 +1,6 @@
 """Bad requests get OpenAI's statuses and error objects, which name the cause."""
 
+import gzip
 import http.client
 import json
 import socket
@@ -86,6 +87,13 @@ def test_a_bad_field_is_named_before_a_streams_first_byte(cluster, fields, param
 def test_a_bad_body_is_refused(cluster, body, status, words):
     got, error = send(cluster, body)
     assert (got, words in error["message"]) == (status, True), error
+
+
+def test_a_compressed_body_is_read_and_a_bomb_is_refused_while_it_is_still_being_sent(cluster):
+    compressed = {"Content-Encoding": "gzip"}
+    body = gzip.compress(json.dumps({"prompt": "a", "n": 0, "metadata": {"a": " " * 2**20}}).encode())
+    assert send(cluster, body, headers=compressed)[1]["param"] == "n"
+    assert send(cluster, gzip.compress(b" " * 2**23) * 2**10, headers=compressed)[0] == 413
 
 
 def test_a_wrong_path_or_method_says_what_there_is(cluster):

@@ -13,6 +13,8 @@ from typing import cast
 
 from aiohttp import web
 
+_QUIET_SECONDS = 1.0
+
 
 @dataclass(frozen=True)
 class Deadlines:
@@ -21,6 +23,11 @@ class Deadlines:
     headers: float  # for a request's headers: from the connection, or else from their first byte
     idle: float  # from the end of a response to the first byte of the next request
     write: float  # for the peer to take some of a response that is waiting for it
+
+
+def has_compressed_rest(request: web.Request) -> bool:
+    """Whether some of a compressed body is still to come. The connection is then closed after the reply."""
+    return "Content-Encoding" in request.headers and not request.content.is_eof()
 
 
 class Connections:
@@ -46,7 +53,8 @@ class Connections:
         finally:
             connection.request_ended()
             # aiohttp would read the rest of a refused body, and so inflate it without limit.
-            if "Content-Encoding" in request.headers and not request.content.at_eof():
+            if has_compressed_rest(request):
+                await connection.discard_input()
                 request.content.set_exception(web.RequestPayloadError("the body was not wanted"))
 
     async def enforce(self) -> None:
@@ -70,6 +78,7 @@ class _WatchedProtocol(asyncio.Protocol):
         self.unused_since = time.monotonic()  # infinite while a request is being answered
         self._read_by = self.unused_since + deadlines.headers
         self._write_by = math.inf
+        self._discarding = self._sending = False
 
     @property
     def deadline(self) -> float:
@@ -81,6 +90,16 @@ class _WatchedProtocol(asyncio.Protocol):
     def request_ended(self) -> None:
         self.unused_since = time.monotonic()
         self._read_by = self.unused_since + self._deadlines.idle
+
+    async def discard_input(self) -> None:
+        """Returns once the peer has stopped sending. Closing before that could destroy the reply."""
+        if self.transport.is_closing():
+            return
+        self._discarding = self._sending = True
+        self.transport.resume_reading()
+        while self._sending:  # The deadline for headers ends a peer that never stops.
+            self._sending = False
+            await asyncio.sleep(_QUIET_SECONDS)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
@@ -94,7 +113,10 @@ class _WatchedProtocol(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         if self.unused_since < math.inf:
             self._read_by = min(self._read_by, time.monotonic() + self._deadlines.headers)
-        self._inner.data_received(data)
+        if self._discarding:
+            self._sending = True
+        else:
+            self._inner.data_received(data)
 
     def eof_received(self) -> bool | None:
         return self._inner.eof_received()

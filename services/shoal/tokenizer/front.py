@@ -209,7 +209,8 @@ class Front:
 
 def _stop(generations: Sequence[Generation], call: Call) -> None:
     for generation in generations:
-        generation.fail(RequestError(call.interruption(), "the caller is gone"))
+        if not generation.over:
+            generation.fail(RequestError(call.interruption(), "the caller is gone"))
 
 
 def _shutting_down() -> RequestError:

@@ -3,6 +3,8 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 
+_FEW = 2  # With more strings, it is quicker to ask first whether any ends in the new text.
+
 
 class StopStrings:
     def __init__(self, strings: Sequence[str]) -> None:
@@ -16,8 +18,7 @@ class StopStrings:
         if not self._strings:
             return text
         seen, window = len(self._held), self._held + text
-        # Searching for each string is slow, and only needed if one of them ends in the new text.
-        if armed and any(window.endswith(self._strings, 0, end + 1) for end in range(seen, len(window))):
+        if armed and (len(self._strings) <= _FEW or self._one_ends_after(window, seen)):
             places = ((window.find(stop, max(0, seen - len(stop) + 1)), stop) for stop in self._strings)
             if found := [place for place in places if place[0] >= 0]:
                 cut, self.matched = min(found)
@@ -30,6 +31,9 @@ class StopStrings:
     def flush(self) -> str:
         held, self._held = self._held, ""
         return held
+
+    def _one_ends_after(self, window: str, seen: int) -> bool:
+        return any(window.endswith(self._strings, 0, end + 1) for end in range(seen, len(window)))
 
     def _begins_one(self, text: str) -> bool:
         after = bisect_left(self._strings, text)

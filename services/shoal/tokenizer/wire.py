@@ -20,6 +20,9 @@ def response(generation: Generation, deltas: Sequence[Delta]) -> bytes:
 
 def data_chunk(request_id: str, number: int, delta: Delta) -> bytes:
     chunk = pb.GenerateChunk(request_id=request_id, sequence_number=number, status=pb.STREAM_STATUS_DATA)
+    if not delta.scores:
+        chunk.delta.CopyFrom(delta.completion)
+        return chunk.SerializeToString()
     return b"".join([chunk.SerializeToString(), *_field(chunk.DELTA_FIELD_NUMBER, _scored(*delta))])
 
 

@@ -10,6 +10,7 @@ from aiohttp import web
 from shoal.openai_format import BadField, encode, error_reply
 from shoal.runtime import tracing
 from shoal.runtime.calls import TRACE_ID, Call, Door, shows_key
+from shoal.runtime.connections import has_compressed_rest
 from shoal.runtime.errors import Code, RequestError, invalid
 from shoal.runtime.web import Handler
 from shoal.tokenizer.cost.background import Background
@@ -66,6 +67,8 @@ class Exchange:
             self.response.headers["WWW-Authenticate"] = "Bearer"
         if error.code is Code.UNAVAILABLE:
             self.response.force_close()  # A retry may then reach another replica.
+        if has_compressed_rest(self.request):
+            self.response.force_close()
         await self.answer([encode(body)])
 
     async def _write_all_but_last(self, pieces: Iterable[str], to_bytes: Callable[[str], bytes]) -> bytes:
