@@ -4,6 +4,7 @@ import socket
 import subprocess
 import sys
 from dataclasses import fields
+from pathlib import Path
 
 import pytest
 
@@ -90,7 +91,7 @@ def test_a_mistake_gets_one_line(shoal, arguments, message):
         ["generate", "x", "--address={}"],
         ["admin", "get-cluster", "--admin-address={}"],
         ["chat", "--address={}"],
-        ["batch", __file__, "-o", "-", "--address={}"],
+        ["batch", str(Path(__file__).parents[2] / "constraints.txt"), "-o", "-", "--address={}"],
         ["top", "--admin-address={}"],
         ["bench", "--address={}"],
         ["bench", "--url=http://{}"],

@@ -97,6 +97,20 @@ def test_hanging_up_stops_the_encoding(cluster):
     assert seconds_of_encoding() - finished < (finished - began) / 2
 
 
+async def test_calls_that_end_before_their_message_comes_leave_no_traceback(cluster):
+    name = 'shoal_calls_total{method="shoal.v1.InferenceService/Abort"'
+    before = metric(cluster, name)
+    async with grpc.aio.insecure_channel(cluster.address) as channel:
+        for _ in range(20):
+            call = channel.stream_unary("/shoal.v1.InferenceService/Abort")()
+            await channel.unary_unary("/shoal.v1.InferenceService/GetModel")(
+                b""
+            )  # The first has arrived too.
+            call.cancel()
+    wait_until(lambda: metric(cluster, name) > before)
+    assert "Traceback" not in cluster.tokenizer.log
+
+
 def test_a_call_without_a_usable_message_is_refused_by_name(cluster):
     with grpc.insecure_channel(cluster.address) as channel:
         generate = channel.stream_unary("/shoal.v1.InferenceService/Generate")

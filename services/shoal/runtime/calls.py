@@ -98,7 +98,12 @@ class Door:
             failure = error.code
             status = _status(error, traceback.format_exc() if self.shows_tracebacks else "")
             trailers += (("grpc-status-details-bin", status.SerializeToString()),)
-            await context.abort(_STATUSES[error.code], status.message, trailers)
+            try:
+                await context.abort(_STATUSES[error.code], status.message, trailers)
+            except (
+                grpc.aio.InternalError
+            ):  # The call has ended: its caller left, or gRPC refused its message.
+                raise asyncio.CancelledError from None
         finally:
             call.span.set_attribute("rpc.response.status_code", failure.name if failure else "OK")
             self.close(call, failure)
