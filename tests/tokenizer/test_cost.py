@@ -69,6 +69,8 @@ def test_large_shares_leave_room_for_small_ones_and_everything_comes_back():
         with pytest.raises(RequestError) as refusal:
             third.resize(30)
         assert (refusal.value.reason, refusal.value.retry_after, budget.used) == ("MEMORY_FULL", 1.0, 60)
+        with pytest.raises(RequestError):
+            third.resize(20, reserve=0.1)
         third.resize(20)
     assert budget.used == 0
 

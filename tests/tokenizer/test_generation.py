@@ -72,12 +72,12 @@ async def test_unread_output_is_bounded_and_what_there_is_still_arrives(generati
         await generation.deltas()
 
 
-async def test_a_reply_that_outgrows_what_all_may_hold_fails_with_a_retry_hint(generation, budget):
+async def test_with_the_budget_full_only_a_caller_that_falls_behind_fails(generation, budget):
     generation.next_attempt()
-    give(generation, 1, 0, 500)
-    assert (generation.over, budget.used > 0) == (False, True)
     budget.used = budget.size
-    give(generation, 1, 1, 500)
+    give(generation, 1, 0, 500)
+    assert (generation.over, budget.used > budget.size) == (False, True)
+    generation.receive(Output(attempt=1, offset=1, tokens=[500] * 20_000), "w", "v")
     with pytest.raises(RequestError) as refusal:
         await generation.ended()
     assert (refusal.value.reason, refusal.value.retry_after) == ("MEMORY_FULL", 1.0)

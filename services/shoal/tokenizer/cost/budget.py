@@ -21,14 +21,22 @@ class Share:
         self._budget = budget
         self.size = 0
 
-    def resize(self, size: int) -> None:
-        """A share may grow while it leaves as much free as it holds, so large ones leave room for small."""
+    def resize(self, size: int, reserve: float = 0.0) -> None:
+        """A share may grow while it leaves as much free as it holds, so large ones leave room for small.
+
+        `reserve` is a further fraction of the budget to leave free.
+        """
         budget = self._budget
-        used = budget.used + size - self.size
-        if size > self.size and used + size > budget.size:
+        free = budget.size * (1 - reserve) - (budget.used + size - self.size)
+        if size > self.size and free < size:
             message = f"this tokenizer's {budget.size >> 20:,} MiB for {budget.purpose} are in use; try again"
             raise RequestError(Code.RESOURCE_EXHAUSTED, message, "MEMORY_FULL", retry_after=1.0)
-        budget.used, self.size = used, size
+        self.force(size)
+
+    def force(self, size: int) -> None:
+        """Counts memory that cannot be refused."""
+        self._budget.used += size - self.size
+        self.size = size
 
     def __enter__(self) -> Self:
         return self

@@ -9,6 +9,10 @@ from shoal.v1 import inference_pb2 as pb
 MAX_REPLY_BYTES = 40 * 2**20  # as protobuf; JSON takes more, but is never held whole
 MAX_PROMPT_TOKENS = 2**21
 
+# New requests must not take the memory that running ones need, nor end a stream whose caller keeps up.
+_RESERVE_FOR_REPLIES = 0.25
+_ALWAYS_ALLOWED_BYTES = 2**16
+
 # Somewhat more than an average token takes in a reply: with its text, and with its log-probability's details.
 _TOKEN_BYTES = 9
 _DETAIL_BYTES = 24
@@ -43,13 +47,16 @@ class CallCost:
         objects = _REQUEST_BYTES + plan.n * _COMPLETION_BYTES
         messages = request.ByteSize() + plan.task.ByteSize()
         self._kept += objects + messages + 4 * len(plan.prompt)
-        self._share.resize(self._kept)
+        self._share.resize(self._kept, reserve=_RESERVE_FOR_REPLIES)
 
     def hold(self, unread: int, tokens: int = 0) -> None:
         """Counts more bytes of reply, and more `tokens`, whose ids are kept to the end for a failover."""
         self._unread += unread
         self._kept += 4 * tokens
-        self._share.resize(self._kept + self._unread)
+        if self._unread <= _ALWAYS_ALLOWED_BYTES:
+            self._share.force(self._kept + self._unread)
+        else:
+            self._share.resize(self._kept + self._unread)
         if self._unread > MAX_REPLY_BYTES:
             advice = "read the stream sooner" if self.streamed else "stream it, or lower n or logprobs.top"
             message = f"over {MAX_REPLY_BYTES:,} bytes of this answer are unread; {advice}"
@@ -57,7 +64,7 @@ class CallCost:
 
     def release(self, unread: int) -> None:
         self._unread -= unread
-        self._share.resize(min(self._share.size, self._kept + self._unread))
+        self._share.force(min(self._share.size, self._kept + self._unread))
 
     def _prompt_bytes(self, plan: Plan, vocabulary: Vocabulary) -> int:
         size = 0
