@@ -208,7 +208,7 @@ HOSTILE_REQUESTS = {
     "stalled_uploads": _stalled_uploads,
     "idle_connections": _idle_connections,
     # The dearest that are served.
-    "dearest_echo": _post(COMPLETIONS, lambda: {"prompt": " a" * 300, "n": 256} | _SCORED),
+    "dearest_echo": _post(COMPLETIONS, lambda: {"prompt": " a" * 255, "n": 256} | _SCORED),
     "dearest_metadata": _post(COMPLETIONS, lambda: _with_metadata(_repeated("{}", 490_000)), compressed=True),
     "dearest_text_body": _post(COMPLETIONS, lambda: _with_metadata(f'"\U0001f41f{"a" * 16_000_000}"')),
     "dearest_prompt_list": _post(

@@ -6,7 +6,7 @@ from shoal.tokenizer.validation import Plan
 from shoal.tokenizer.vocabulary import Vocabulary
 from shoal.v1 import inference_pb2 as pb
 
-MAX_REPLY_BYTES = 40 * 2**20  # as protobuf; JSON takes more, but is never held whole
+MAX_REPLY_BYTES = 32 * 2**20  # as protobuf; JSON takes more, but is never held whole
 MAX_PROMPT_TOKENS = 2**21
 
 # New requests must not take the memory that running ones need, nor end a stream whose caller keeps up.
