@@ -1,6 +1,7 @@
 """One attempt at a request on this worker: its translation to and from the engine, and its spans."""
 
 import asyncio
+import math
 import time
 from array import array
 
@@ -13,7 +14,7 @@ from shoal.runtime.tracing import Tracing
 from shoal.v1 import cluster_pb2, inference_pb2
 from shoal.worker.engine.sequence import Finish, Output, Prefill, Request, Sequence
 from shoal.worker.engine.step import Sampling, Score, Scoring
-from shoal.worker.grammar.crowding import Room, Waiter
+from shoal.worker.grammar.crowding import QUICK_REPLAY_SECONDS, Room, Waiter
 from shoal.worker.grammar.guides import Grammar
 
 _REASONS = {
@@ -31,6 +32,7 @@ class Job:
         self.unfinished = {progress.completion for progress in self.task.sequences}
         self.compiling: asyncio.Task[None] | None = None
         self.grammar: Grammar | None = None
+        self.compiled_at = math.inf
         self.expiry: asyncio.TimerHandle | None = None
         self._max_tokens = order.max_tokens if order.HasField("max_tokens") else None
         self._priority, self._arrival = order.priority, time.monotonic() - order.age_seconds
@@ -49,6 +51,12 @@ class Job:
         tokens = len(self.task.prompt) // 4 + sum(len(progress.tokens) for progress in self.task.sequences)
         most = whole.most_for_grammars()
         return Room(min(len(self.task.sequences), most.sequences), min(tokens, most.tokens))
+
+    @property
+    def has_slow_grammar(self) -> bool:
+        """Whether its grammar has turned out to be slow to compile, or to replay."""
+        replaying = time.monotonic() - self.compiled_at
+        return bool(self.grammar and self.grammar.heavy) or replaying > QUICK_REPLAY_SECONDS
 
     def as_waiter(self, whole: Room) -> Waiter:
         rank, waited = (-self._priority, self._arrival), time.monotonic() - self._taken_at

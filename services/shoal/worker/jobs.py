@@ -148,6 +148,7 @@ class Jobs:
             with self._tracing.stage("grammar", job.span):
                 job.grammar = self._open_grammar(job.task.constraint)
                 await job.grammar.compiled()
+                job.compiled_at = time.monotonic()
                 sequences = job.sequences(self._capacity)
                 for sequence in sequences:
                     # The grammar may refuse the tokens so far, or take long over them.
@@ -174,7 +175,7 @@ class Jobs:
 
     def _relieve_crowding(self) -> None:
         self._crowding_check, whole = None, self._whole_room()
-        slow = [job.as_waiter(whole) for job in self._compiling if job.grammar and job.grammar.heavy]
+        slow = [job.as_waiter(whole) for job in self._compiling if job.has_slow_grammar]
         for key in turned_away(slow, whole):
             cause = "too many requests wait for theirs; try again, or call PrepareGrammar first"
             self._fail(self._by_key[key], budgets.busy(cause))

@@ -159,27 +159,39 @@ async def test_a_grammar_that_would_kill_the_worker_is_refused(grammars, grammar
     assert "too large" in str(error)
 
 
-async def test_the_largest_grammar_waits_while_memory_is_short_and_then_goes_on(grammars, monkeypatch):
-    choices = pb.Choices(texts=[f"{number:030}"[::-1] for number in range(6000)])
-    with (
-        closing(grammars.open(pb.Constraint(choices=choices))) as large,
-        closing(grammars.open(WORD)) as small,
-    ):
-        guide, first = large.guide(), large.process()
+def large(number):
+    """It takes over 10 MB."""
+    return pb.Constraint(choices=pb.Choices(texts=[f"{number}{each:040}"[::-1] for each in range(10_000)]))
+
+
+async def test_a_large_grammar_waits_while_memory_is_short_and_then_goes_on(grammars, monkeypatch):
+    with closing(grammars.open(large(0))) as grammar, closing(grammars.open(WORD)) as small:
+        guide, first = grammar.guide(), grammar.process()
         before = await ask(guide, [])
-        await small.compiled()
-        await until(lambda: first.memory > small.process().memory > 0)
-        monkeypatch.setattr(budgets, "ORDINARY_MEMORY", 0)
-        monkeypatch.setattr(budgets, "HEAVY_MEMORY", grammars.pool.memory - small.process().memory // 2)
-        await until(lambda: first.ended)
-        monkeypatch.setattr(budgets, "HEAVY_MEMORY", first.preempted_at)
+        monkeypatch.setattr(budgets, "HEAVY_MEMORY", 0)
+        await until(lambda: first.preempted_at)
 
         answer = asyncio.ensure_future(ask(guide, []))
-        await until(lambda: large.process().silent_seconds > 0.3)
+        await until(lambda: grammar.process().silent_seconds > 0.3)
         await ask(small.guide(), [])
-        assert (answer.done(), len(forks())) == (False, 1)
+        assert not answer.done()
+        await until(lambda: len(forks()) == 1)
         monkeypatch.undo()
         assert (await answer).masks[0].tolist() == before.masks[0].tolist()
+
+
+async def test_large_grammars_that_do_not_fit_together_take_turns(grammars, monkeypatch):
+    for budget in ("HEAVY_MEMORY", "PROCESS_MEMORY"):
+        monkeypatch.setattr(budgets, budget, 36 << 20)
+    opened = [grammars.open(large(number)) for number in range(8)]
+    firsts = [each.process() for each in opened]
+    await until(lambda: any(each.preempted_at for each in firsts))
+
+    async def use(grammar):
+        with closing(grammar):
+            return (await ask(grammar.guide(), [])).masks[0].any()
+
+    assert await asyncio.gather(*map(use, opened)) == [True] * 8
 
 
 async def test_answers_are_those_of_the_grammar_however_the_output_changes(grammars, smol):

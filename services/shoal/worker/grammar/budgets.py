@@ -30,7 +30,7 @@ TOKEN_MEMORY = 1 << 10  # more, for each token that the process follows
 STACK = 4 << 20
 ORDINARY_MEMORY = 8 << 20  # This much of each process does not count towards HEAVY_MEMORY.
 HEAVY_MEMORY = 112 << 20  # of all processes together
-CACHE_MEMORY = 112 << 20  # Beyond this in all, processes that no request uses are ended.
+CACHE_MEMORY = 128 << 20  # Beyond this in all, processes that no request uses are ended.
 
 # By the clock, beyond --grammar-timeout: how long a request waits for a process that gets no CPU or memory.
 MAX_WAIT_SECONDS = 300.0

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 MOST_SHARE = 0.75  # of the worker's sequences, and of its KV cache
 GRACE_SECONDS = 3.0
+QUICK_REPLAY_SECONDS = 0.2
 
 
 class Room(NamedTuple):

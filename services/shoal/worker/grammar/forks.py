@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shoal.runtime.lifecycle import in_own_thread
-from shoal.worker.grammar import messages
+from shoal.worker.grammar import budgets, messages
 
 # An order to the fork server is the id of a fork to end, or FORK with the socket for a new one.
 ORDER = struct.Struct("<i")
@@ -23,10 +23,11 @@ _ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 
 
 class _Server:
-    """Its calls block, and raise OSError or EOFError if it has died."""
+    """Its calls block, and raise OSError or EOFError if it has died or hangs."""
 
     def __init__(self, arguments: list[str]) -> None:
         self._connection, theirs = socket.socketpair()
+        self._connection.settimeout(budgets.MAX_WAIT_SECONDS)
         self._replies = self._connection.makefile("rb")
         with theirs:
             self._pid = os.posix_spawn(

@@ -129,18 +129,26 @@ class ProcessPool:
         self._review()
 
     def _free_memory(self) -> None:
-        """Idle processes go first. Then the largest is preempted, and starts again when there is room."""
-        live = {each for each in self._running if not each.ended}
-        total = sum(each.memory for each in live)
-        for process in [each for each in self._shared.values() if each in live and not each.users]:
-            if total > budgets.CACHE_MEMORY:
-                total -= process.memory
+        """Idle processes go first. Then one in use is preempted, and starts again when there is room."""
+        live = [each for each in self._running if not each.ended]  # the oldest first
+        total, heavy = sum(each.memory for each in live), _heavy_memory(live)
+        for process in [each for each in self._shared.values() if not each.users and each in live]:
+            if total > budgets.CACHE_MEMORY or (heavy > budgets.HEAVY_MEMORY and process.heavy_memory):
+                total, heavy = total - process.memory, heavy - process.heavy_memory
                 live.remove(process)
                 self._end(process)
         while _heavy_memory(live) > budgets.HEAVY_MEMORY:
-            live.remove(largest := max(live, key=lambda each: each.heavy_memory))
-            largest.preempted_at = budgets.ORDINARY_MEMORY + min(largest.heavy_memory, budgets.PROCESS_MEMORY)
-            self._end(largest)
+            live.remove(victim := _victim([each for each in live if each.heavy_memory]))
+            victim.preempt()
+
+
+def _victim(oldest_first: list[GrammarProcess]) -> GrammarProcess:
+    """The newest compile, so that the oldest gets to its end and running streams go on.
+
+    A compiled grammar with most of the memory goes first, since it could hold that for a whole long answer.
+    """
+    hogs = [each for each in oldest_first if each.compiled and each.heavy_memory > budgets.HEAVY_MEMORY / 2]
+    return (hogs or [each for each in oldest_first if not each.compiled] or oldest_first)[-1]
 
 
 def _heavy_memory(processes: Iterable[GrammarProcess]) -> int:

@@ -69,9 +69,11 @@ class Position:
         self._vocabulary, self._names_tokens = grammar.vocabulary, grammar.names_tokens
         self._matcher = grammar.start.deep_copy()
         self._reasoning = _Reasoning(self._vocabulary, marker) if marker else None
+        self._forced: list[int] | None = None
 
     def advance(self, tokens: list[int]) -> None:
         first, self.length = self.length, self.length + len(tokens)
+        self._forced = None if tokens else self._forced
         taken = 0
         while self._reasoning is not None and taken < len(tokens):
             token, taken = tokens[taken], taken + 1
@@ -91,7 +93,9 @@ class Position:
         return self._mask() if self._reasoning is None else self._reasoning.allowed()
 
     def forced(self) -> list[int]:
-        return [] if self._reasoning else self._matcher.compute_ff_tokens()
+        if self._forced is None:
+            self._forced = [] if self._reasoning else self._matcher.compute_ff_tokens()
+        return self._forced
 
     def allowed_ahead(self, guesses: Sequence[int]) -> list[Ints]:
         """The mask after each guess, while they fit. The position does not move."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+import sys
 import time
 from collections import deque
 from collections.abc import Callable
@@ -18,6 +19,7 @@ from shoal.worker.grammar.forks import Fork, Forks
 from shoal.worker.grammar.messages import Advance, Advanced, Compile, Compiled, Failed, Forget, Heavy
 
 _MEASURE_AFTER_SECONDS = 0.02  # of CPU time, in which a process cannot grow by much
+_COPIED_PAGES = 3 << 20  # of the fork server's, by writing to them. A fork's size does not show those.
 
 
 class Death(Enum):
@@ -44,7 +46,7 @@ class GrammarProcess:
         self.key, self.constraint, self.private = key, constraint, private
         self.users = 0  # requests
         self.compiled = self.ended = False
-        self.preempted_at = 0  # its memory, if it was ended to free that for others
+        self.preempted_at = 0  # the memory to wait for, if it was ended to free some for others
         self.heavy = private or memory > 0  # whether it is known to be slow to start
         self.error: RequestError | None = None  # what every request that uses it must end with
         self.memory = memory  # beyond what it started with; until it has grown that far, what it will need
@@ -60,8 +62,11 @@ class GrammarProcess:
 
     @property
     def heavy_memory(self) -> int:
+        """What counts towards HEAVY_MEMORY: all that a long compile takes, and then what is not ordinary."""
+        if self.heavy and not self.compiled:
+            return self.memory
         ordinary = budgets.ORDINARY_MEMORY + budgets.TOKEN_MEMORY * sum(self._tokens.values())
-        return max(0, self.memory - ordinary) if self.memory > budgets.ORDINARY_MEMORY else 0
+        return max(0, self.memory - ordinary)
 
     @property
     def silent_seconds(self) -> float:
@@ -87,9 +92,14 @@ class GrammarProcess:
             (process, first), self._unmeasured_seconds = self._usage, 0.0
             with suppress(psutil.Error):
                 needs = self._needs if working else 0
-                self.memory = max(needs, process.memory_info().rss - first)
-                if self.heavy_memory > budgets.PROCESS_MEMORY:  # On macOS, no limit has stopped it.
-                    process.send_signal(signal.SIGABRT)
+                self.memory = max(needs, _own_memory(process) - first)
+                if sys.platform != "linux" and self.heavy_memory > budgets.PROCESS_MEMORY:
+                    process.send_signal(signal.SIGABRT)  # Only Linux has a limit that would have stopped it.
+
+    def preempt(self) -> None:
+        """A compile is still growing, so it starts again only with room for twice its size."""
+        self.preempted_at = min(budgets.PROCESS_MEMORY, self.memory * (1 if self.compiled else 2))
+        self.end()
 
     def end(self, error: RequestError | None = None) -> None:
         """Without an error, its sequences can go on in another process."""
@@ -126,7 +136,7 @@ class GrammarProcess:
 
     async def _converse(self, fork: Fork, cpu_seconds: float, leave_quick_lane: Callable[[], object]) -> None:
         process = psutil.Process(fork.pid)
-        self._usage = process, process.memory_info().rss
+        self._usage = process, _own_memory(process) - _COPIED_PAGES
         reader, self._writer = await asyncio.open_unix_connection(sock=fork.connection)
         order = Compile(self.constraint.SerializeToString(), self.private, cpu_seconds)
         self._outgoing.insert(0, messages.encode(order))
@@ -171,6 +181,12 @@ class GrammarProcess:
         if self._writer and not self._writer.is_closing():
             self._writer.write(b"".join(self._outgoing))
             self._outgoing.clear()
+
+
+def _own_memory(process: psutil.Process) -> int:
+    """Without the libraries' code, where the system tells that apart."""
+    sizes = process.memory_info()
+    return int(sizes.rss - (sizes.shared if sys.platform == "linux" else 0))
 
 
 def _compile_error(field: str, death: Death, cpu_seconds: float) -> RequestError:

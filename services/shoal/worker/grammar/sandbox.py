@@ -34,6 +34,7 @@ class Sandbox:
         self._vocabulary = vocabulary
         self._positions: dict[int, Position] = {}
         self._tokens = 0  # that its sequences have been given
+        self._most_tokens = -1  # The limit on memory never falls, since freed memory still counts against it.
         self._first_memory = psutil.Process().memory_info().data if sys.platform == "linux" else 0
 
     def serve(self) -> None:
@@ -94,7 +95,8 @@ class Sandbox:
                 self._tokens -= position.length
 
     def _limit_memory(self) -> None:
-        if sys.platform == "linux":  # macOS has no such limit.
+        if sys.platform == "linux" and self._tokens > self._most_tokens:  # macOS has no such limit.
+            self._most_tokens = self._tokens
             limit = self._first_memory + budgets.PROCESS_MEMORY + budgets.TOKEN_MEMORY * self._tokens
             resource.setrlimit(resource.RLIMIT_DATA, (limit, resource.getrlimit(resource.RLIMIT_DATA)[1]))
 
