@@ -6,6 +6,7 @@ import psutil
 import pytest
 
 from shoal.client import InvalidRequest, Overloaded
+from shoal.worker.grammar.crowding import MOST_SHARE
 from tests.harness import wait_until
 from tests.hostile.grammars import HOSTILE_GRAMMARS
 
@@ -79,12 +80,13 @@ def test_requests_that_wait_for_a_grammar_fill_the_worker_and_then_the_queue(clu
     requests = [cluster.client.submit("a", json_schema=schema, max_tokens=1) for _ in range(40)]
     try:
         # Some are refused by the queue's bound. The others are turned away by the worker, but for its share.
-        wait_until(lambda: sum(not each.done() for each in requests) < SLOTS - 1, "the refusals")
+        share = int(SLOTS * MOST_SHARE)
+        wait_until(lambda: sum(not each.done() for each in (first, *requests)) == share, "the refusals")
         errors = [each.exception() for each in requests if each.done()]
         assert {type(each) for each in errors} == {Overloaded}
         assert {each.reason for each in errors} == {"QUEUE_FULL", "GRAMMARS_BUSY"}
         assert len(cluster.client.generate("a", max_tokens=3, ignore_eos=True).token_ids) == 3
-        assert held(cluster) == (1 + len(requests) - len(errors), 0)
+        assert held(cluster) == (share, 0)
     finally:
         for each in (first, *requests):
             each.cancel()
