@@ -217,7 +217,7 @@ async def test_the_callers_trace_context_is_sent(server, form, call):
 def test_addresses_and_keys_default_to_the_variables(server, monkeypatch):
     for name in ("SHOAL_ADDRESS", "SHOAL_ADMIN_ADDRESS"):
         monkeypatch.setenv(name, server.address)
-    monkeypatch.setenv("SHOAL_API_KEY", "users")
+    monkeypatch.setenv("SHOAL_API_KEY", "users former-users")
     monkeypatch.setenv("SHOAL_ADMIN_KEY", "operators")
     with Client() as client, Admin() as admin, Client(api_key="given") as other:
         client.get_model()

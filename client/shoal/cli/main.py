@@ -69,6 +69,9 @@ def build() -> Any:
 
 def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+    # On macOS every subprocess starts by `fork`, which runs gRPC's fork handlers, and they can crash there.
+    # No child of this process uses the gRPC that it inherits. gRPC reads this as it is imported.
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     sys.stdin = sys.stdin or Path(os.devnull).open()  # noqa: SIM115  It is None when closed.
     supervisor = lifeline.hold()

@@ -75,9 +75,7 @@ class Endpoint:
         cls, address: str | None, key: str | None, timeout: float | None, tls: Tls | None
     ) -> "Endpoint":
         default = os.environ.get("SHOAL_ADDRESS") or "127.0.0.1:50051"
-        return cls(
-            default if address is None else address, key or os.getenv("SHOAL_API_KEY") or None, timeout, tls
-        )
+        return cls(default if address is None else address, key or _first_key("SHOAL_API_KEY"), timeout, tls)
 
     @classmethod
     def for_admin(
@@ -85,7 +83,7 @@ class Endpoint:
     ) -> "Endpoint":
         default = os.environ.get("SHOAL_ADMIN_ADDRESS") or "127.0.0.1:50052"
         return cls(
-            default if address is None else address, key or os.getenv("SHOAL_ADMIN_KEY") or None, timeout, tls
+            default if address is None else address, key or _first_key("SHOAL_ADMIN_KEY"), timeout, tls
         )
 
     def open(self, api: Any) -> Any:
@@ -151,3 +149,8 @@ class Prepared(Generic[R]):
         if code is grpc.StatusCode.UNIMPLEMENTED and message in ("", "Method not found!"):
             return f"{address} does not serve {self.call.path[1:]}; is that the right port?"
         return message
+
+
+def _first_key(variable: str) -> str | None:
+    """The variable may hold several keys, for a service that is started from the same shell."""
+    return next(iter(os.getenv(variable, "").split()), None)
