@@ -103,6 +103,24 @@ def test_forced_text_is_guessed_and_a_grammar_fails_only_where_it_would_have(ove
     assert bench.outputs[broken, 0][-1].error.code == Code.INVALID_ARGUMENT
 
 
+def test_a_step_waits_to_hear_of_forced_text_only_after_tokens_that_have_led_to_some():
+    class ForcesAfterTen(Counting):
+        def ask(self, question):
+            asked_before_a_step.extend([] if question.wants_masks else [len(question.output)])
+            return super().ask(question)
+
+        def forced(self, tokens):
+            return list(range(10, 15)) if len(tokens) == 10 else []
+
+    bench = Bench(decoding=Speculation(7))
+    for _ in range(2):
+        asked_before_a_step = []
+        key = bench.add([22], 20, sequence={"guide": ForcesAfterTen()})
+        bench.run()
+    assert asked_before_a_step == [0, 10]
+    assert max(len(output.tokens) for output in bench.outputs[key, 0]) == 6
+
+
 def test_a_diffusion_model_refuses_guesses():
     with pytest.raises(SetupError, match="--speculative-tokens"):
         choose_decoding(Blocks(4, 0), WorkerSettings(speculative_tokens=3))

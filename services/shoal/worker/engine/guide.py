@@ -62,6 +62,13 @@ class Guidance:
     def waiting(self) -> bool:
         return self._question is not None and not self.future.done()
 
+    @property
+    def last(self) -> tuple[Question, Answer] | None:
+        """The last question and its answer, if that has come."""
+        if self._question is None or not self.future.done() or self.future.exception():
+            return None
+        return self._question, self.future.result()
+
     def has_asked(self, question: Question) -> bool:
         return self._question is not None and self._question.covers(question)
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from shoal.runtime.errors import RequestError
 from shoal.worker.engine.decoding import Feed, NextToken, count_rows
-from shoal.worker.engine.guide import Question, wait_briefly
+from shoal.worker.engine.guide import Guidance, Question, wait_briefly
 
 _LONGEST_MATCH = 12
 _LEARNING_RATE = 0.15
@@ -71,6 +71,7 @@ class Speculation(NextToken):
         self._most = most
         self._recent_gain = 0.0
         self._rest = 0  # steps
+        self._before_forced_text: set[int] = set()  # tokens after which some grammar has forced text
 
     def plans_ahead(self, feeds: list[Feed]) -> bool:
         return self._recent_gain < _LEAST_GAIN and all(len(feed.drawn) < 2 for feed in feeds)
@@ -81,7 +82,7 @@ class Speculation(NextToken):
         if (least_odds := rows / (rows + cheap_rows)) > _HOPELESS or self._rest:
             self._recent_gain, self._rest = 0.0, max(0, self._rest - 1)
             return feeds
-        _ask_for_forced_text(feeds)
+        self._ask_for_forced_text(feeds)
         offers = [self._guess(feed, least_odds) if feed.drawn else ([], 0.0) for feed in feeds]
         gain = sum(expected for _, expected in offers) / len(feeds)
         self._recent_gain += 0.25 * (gain - self._recent_gain)
@@ -94,6 +95,25 @@ class Speculation(NextToken):
             else feed
             for feed, (guesses, _) in zip(feeds, offers, strict=True)
         ]
+
+    def _ask_for_forced_text(self, feeds: list[Feed]) -> None:
+        """The step waits for these answers before it can start, so it asks only where they may pay."""
+        asked = []
+        for feed in feeds:
+            if (guidance := feed.sequence.guidance) and feed.drawn and not guidance.guide.slow:
+                question = _forced_text_question(feed)
+                if self._may_be_forced(guidance, question.output) and guidance.ask(question):
+                    asked.append(guidance)
+        wait_briefly(asked)
+
+    def _may_be_forced(self, guidance: Guidance, output: "array[int]") -> bool:
+        """It learns from the answers that came with masks, which name the forced text too."""
+        if not output or (last := guidance.last) is None:
+            return True
+        earlier, forced = last[0].output, last[1].forced
+        if forced and earlier:
+            self._before_forced_text.add(earlier[-1])
+        return len(earlier) + len(forced) > len(output) or output[-1] in self._before_forced_text
 
     def _guess(self, feed: Feed, least_odds: float) -> tuple[list[int], float]:
         """Guesses, and how many should stand. With a draw in flight, they only show what waiting gains."""
@@ -120,15 +140,6 @@ def _forced_text_question(feed: Feed) -> Question:
     return Question(feed.sequence.output_before(_known(feed)), wants_masks=False)
 
 
-def _ask_for_forced_text(feeds: list[Feed]) -> None:
-    asked = []
-    for feed in feeds:
-        guidance = feed.sequence.guidance
-        if guidance and feed.drawn and not guidance.guide.slow and guidance.ask(_forced_text_question(feed)):
-            asked.append(guidance)
-    wait_briefly(asked)
-
-
 def _forced(feed: Feed) -> list[int] | None:
     """The tokens that its grammar forces next. None if the sequence should take no guesses at all."""
     if (guidance := feed.sequence.guidance) is None:
@@ -136,13 +147,13 @@ def _forced(feed: Feed) -> list[int] | None:
     question = _forced_text_question(feed)
     # After a step that it sat out, its mask is ready. Masks for new guesses might be late again, for ever.
     sat_out = feed.tokens[-1] >= 0 and guidance.has_asked(question._replace(wants_masks=True))
-    if sat_out or guidance.guide.slow:
+    if sat_out or guidance.waiting or guidance.guide.slow:
         return None
     try:
         answer = guidance.answer(question)
     except RequestError:  # Its mask will say so.
         return None
-    return answer.forced if answer else None
+    return answer.forced if answer else []
 
 
 def _with_guesses(feed: Feed, guesses: list[int]) -> Feed:
