@@ -7,7 +7,7 @@ import signal
 import sys
 import time
 from array import array
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import psutil
 import pytest
@@ -249,10 +249,17 @@ async def test_work_that_nothing_counts_is_limited_by_cpu_time(grammars, smol, m
     assert "of CPU for each token" in str(error)
 
 
-async def test_endless_forced_text_is_limited(grammars, smol):
-    with closing(grammars.open(pb.Constraint(ebnf=forced_text(None)["ebnf"]))) as grammar:
-        error = await failure_of(ask(grammar.guide(), smol.encode("b"), wants_masks=False))
+async def test_endless_forced_text_ends_its_own_request_and_not_those_asked_with_it(grammars, smol):
+    constraint = pb.Constraint(ebnf=forced_text(None)["ebnf"])
+    with ExitStack() as stack:
+        before, hostile, after = (stack.enter_context(closing(grammars.open(constraint))) for _ in range(3))
+        await ask(before.guide(), [])
+        questions = (before, []), (hostile, smol.encode("b")), (after, [])
+        asked = [ask(grammar.guide(), tokens) for grammar, tokens in questions]
+        first, error, last = await asyncio.gather(*asked, return_exceptions=True)
+        assert (before.costly, after.costly) == (False, False)
     assert error.reason == "GRAMMAR_TOO_COSTLY"
+    assert first.masks[0].tolist() == last.masks[0].tolist()
 
 
 async def test_a_request_that_exhausts_a_lexer_spoils_it_for_no_other(grammars, smol):

@@ -11,12 +11,13 @@ import signal
 import socket
 import sys
 from contextlib import suppress
+from mmap import mmap
 from pathlib import Path
 from typing import NoReturn
 
 from shoal.runtime.errors import RequestError
 from shoal.worker.grammar import messages
-from shoal.worker.grammar.forks import FORK, ORDER
+from shoal.worker.grammar.forks import FORK, ORDER, Exit
 from shoal.worker.grammar.sandbox import Sandbox
 from shoal.worker.grammar.vocabulary import Vocabulary
 
@@ -40,25 +41,30 @@ def main(folder: str, vocab_size: str, *stop_ids: str) -> None:
 
 def _serve(worker: socket.socket, vocabulary: Vocabulary) -> None:
     """A fork is reaped only when the worker ends it, so until then its id cannot be another process's."""
+    counters: dict[int, mmap] = {}
     while (received := socket.recv_fds(worker, ORDER.size, 1))[0]:
         (order,), files = ORDER.unpack(received[0]), received[1]
         if order == FORK:
-            if not (reply := os.fork()):
-                _be_sandbox(files[0], vocabulary)
+            begun = mmap(-1, messages.BEGUN.size)
+            if not (pid := os.fork()):
+                _be_sandbox(files[0], vocabulary, begun)
             os.close(files[0])
+            counters[pid] = begun
+            worker.sendall(messages.encode(pid))
         else:
             os.kill(order, signal.SIGKILL)
-            reply = os.waitstatus_to_exitcode(os.waitpid(order, 0)[1])
-        worker.sendall(messages.encode(reply))
+            status = os.waitstatus_to_exitcode(os.waitpid(order, 0)[1])
+            with counters.pop(order) as begun:
+                worker.sendall(messages.encode(Exit(status, *messages.BEGUN.unpack_from(begun))))
 
 
-def _be_sandbox(file: int, vocabulary: Vocabulary) -> NoReturn:
+def _be_sandbox(file: int, vocabulary: Vocabulary, begun: mmap) -> NoReturn:
     status = 1
     try:
         nowhere = os.open(os.devnull, os.O_RDWR)
         for standard in range(3):  # What llguidance prints as it aborts does not belong in the worker's log.
             os.dup2(nowhere, standard)
-        Sandbox(socket.socket(fileno=file), vocabulary).serve()
+        Sandbox(socket.socket(fileno=file), vocabulary, begun).serve()
         status = 0
     except MemoryError:
         os.abort()  # as llguidance does

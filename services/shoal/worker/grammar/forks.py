@@ -22,6 +22,11 @@ FORK = 0
 _ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 
 
+class Exit(NamedTuple):
+    status: int  # negative for a signal
+    orders_begun: int
+
+
 class _Server:
     """Its calls block, and raise OSError or EOFError if it has died or hangs."""
 
@@ -44,9 +49,9 @@ class _Server:
     def reply(self) -> Any:
         return messages.read(self._replies)
 
-    def call(self, order: int, files: Sequence[int] = ()) -> int:
+    def call(self, order: int, files: Sequence[int] = ()) -> Any:
         socket.send_fds(self._connection, [ORDER.pack(order)], files)
-        return int(self.reply())
+        return self.reply()
 
     def close(self) -> None:
         """Its forks end too."""
@@ -78,8 +83,7 @@ class Forks:
         async with self._calling:
             return await in_own_thread(self._start)
 
-    async def end(self, fork: Fork) -> int:
-        """Returns its exit status, which is negative for a signal."""
+    async def end(self, fork: Fork) -> Exit:
         async with self._calling:
             return await in_own_thread(lambda: self._end(fork))
 
@@ -109,9 +113,9 @@ class Forks:
             return Fork(server.call(FORK, [theirs.fileno()]), ours.dup(), server)
 
     @staticmethod
-    def _end(fork: Fork) -> int:
+    def _end(fork: Fork) -> Exit:
         if not fork.server.closed:
             with suppress(OSError, EOFError):
-                return fork.server.call(fork.pid)
+                return Exit(*fork.server.call(fork.pid))
             fork.server.close()
-        return -signal.SIGKILL
+        return Exit(-signal.SIGKILL, orders_begun=0)

@@ -1,4 +1,7 @@
-"""What the worker and a grammar's process say to each other: pickles, over a socket that only they hold."""
+"""What the worker and a grammar's process say to each other: pickles, over a socket that only they hold.
+
+Messages travel in lists, since waking the other side costs more than an ordinary mask.
+"""
 
 import asyncio
 import pickle
@@ -8,6 +11,10 @@ from typing import Any, BinaryIO, NamedTuple
 from shoal.runtime.errors import Code, RequestError
 
 _LENGTH = struct.Struct("<I")
+
+# How many `Advance` orders a process has begun. It keeps this in memory that the fork server shares, since
+# the replies that it has gathered die with it, and the worker must know which order killed it.
+BEGUN = struct.Struct("<Q")
 
 
 class Compile(NamedTuple):

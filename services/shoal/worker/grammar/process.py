@@ -54,7 +54,8 @@ class GrammarProcess:
         self._needs = memory
         self._tokens: dict[int, int] = {}  # by sequence
         self._open: deque[OnReply] = deque()
-        self._outgoing: list[bytes] = []
+        self._answered = 0
+        self._outgoing: list[object] = []
         self._writer: asyncio.StreamWriter | None = None
         self._usage: tuple[psutil.Process, int] | None = None  # with its first size
         self._unmeasured_seconds = 0.0
@@ -107,7 +108,7 @@ class GrammarProcess:
             self.ended, self.error = True, error
             if self._writer:
                 self._writer.transport.abort()
-            self._abandon_orders(Death.BYSTANDER)
+            self._abandon_orders({})
 
     async def run(self, forks: Forks, cpu_seconds: float, leave_quick_lane: Callable[[], object]) -> None:
         """Returns once the process has gone."""
@@ -127,10 +128,12 @@ class GrammarProcess:
                 self._writer.transport.abort()
             else:
                 fork.connection.close()
-        death = _DEATHS.get(await forks.end(fork), Death.UNEXPLAINED)
+        status, orders_begun = await forks.end(fork)
+        death = _DEATHS.get(status, Death.UNEXPLAINED)
         if self.compiled and not self.ended:
             self.ended = True
-            self._abandon_orders(death)
+            # If it died between orders, the next takes the blame, so that no request starts again for ever.
+            self._abandon_orders({max(0, orders_begun - self._answered - 1): death})
         elif not self.ended:
             self.end(_compile_error(field_of(self.constraint), death, cpu_seconds))
 
@@ -139,47 +142,54 @@ class GrammarProcess:
         self._usage = process, _own_memory(process) - _COPIED_PAGES
         reader, self._writer = await asyncio.open_unix_connection(sock=fork.connection)
         order = Compile(self.constraint.SerializeToString(), self.private, cpu_seconds)
-        self._outgoing.insert(0, messages.encode(order))
+        self._outgoing.insert(0, order)
         self._flush()
         while not self.ended:
-            reply = await messages.receive(reader)
-            self._heard_at = time.monotonic()
-            if self.ended:
-                return
-            match reply:
-                case Advanced():
-                    self._unmeasured_seconds += reply.cpu_seconds
-                    self._open.popleft()(reply)
-                case Heavy():
-                    self.heavy = True
-                    leave_quick_lane()
-                case Compiled():
-                    self.compiled, self._unmeasured_seconds = True, float("inf")
-                    self.settled.set()
-                    leave_quick_lane()
-                case Failed() if not self.compiled:
-                    self.end(reply.error())
-                case Failed():
-                    on_reply = self._open.popleft()
-                    if reply.spoiled:
-                        self.end()
-                    on_reply(reply)
+            for reply in await messages.receive(reader):
+                if not self.ended:
+                    self._take(reply, leave_quick_lane)
 
-    def _abandon_orders(self, first_death: Death) -> None:
+    def _take(
+        self, reply: Advanced | Heavy | Compiled | Failed, leave_quick_lane: Callable[[], object]
+    ) -> None:
+        self._heard_at = time.monotonic()
+        match reply:
+            case Advanced():
+                self._unmeasured_seconds += reply.cpu_seconds
+                self._answered += 1
+                self._open.popleft()(reply)
+            case Heavy():
+                self.heavy = True
+                leave_quick_lane()
+            case Compiled():
+                self.compiled, self._unmeasured_seconds = True, float("inf")
+                self.settled.set()
+                leave_quick_lane()
+            case Failed() if not self.compiled:
+                self.end(reply.error())
+            case Failed():
+                self._answered += 1
+                on_reply = self._open.popleft()
+                if reply.spoiled:
+                    self.end()
+                on_reply(reply)
+
+    def _abandon_orders(self, blamed: dict[int, Death]) -> None:
+        """`blamed` is by place among the open orders."""
         self.settled.set()
         orders, self._open = self._open, deque()
         for number, on_reply in enumerate(orders):
-            on_reply(Death.BYSTANDER if number else first_death)
+            on_reply(blamed.get(number, Death.BYSTANDER))
 
     def _send(self, message: object) -> None:
         """A step's orders go out together, so that the process is woken once."""
         if not self._outgoing:
             asyncio.get_running_loop().call_soon(self._flush)
-        self._outgoing.append(messages.encode(message))
+        self._outgoing.append(message)
 
     def _flush(self) -> None:
-        if self._writer and not self._writer.is_closing():
-            self._writer.write(b"".join(self._outgoing))
+        if self._outgoing and self._writer and not self._writer.is_closing():
+            self._writer.write(messages.encode(self._outgoing))
             self._outgoing.clear()
 
 

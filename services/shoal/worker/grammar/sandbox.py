@@ -4,6 +4,7 @@ The kernel enforces its budgets, so they hold in native code too. A timer of CPU
 and past its limit on memory an allocation fails, on which llguidance aborts.
 """
 
+import itertools
 import os
 import resource
 import signal
@@ -14,6 +15,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
+from mmap import mmap
 
 import psutil
 
@@ -26,12 +28,14 @@ from shoal.worker.grammar.positions import CompiledGrammar, LexerExhaustedError,
 from shoal.worker.grammar.vocabulary import Vocabulary
 
 _FORCED_TOKENS = 64  # more than a step can use as guesses
+_GATHERING_SECONDS = 0.002  # Replies go out after this long, even if more orders wait.
 
 
 class Sandbox:
-    def __init__(self, connection: socket.socket, vocabulary: Vocabulary) -> None:
+    def __init__(self, connection: socket.socket, vocabulary: Vocabulary, begun: mmap) -> None:
         self._connection, self._incoming = connection, connection.makefile("rb")
-        self._vocabulary = vocabulary
+        self._vocabulary, self._begun = vocabulary, begun
+        self._order_numbers = itertools.count(1)
         self._positions: dict[int, Position] = {}
         self._tokens = 0  # that its sequences have been given
         self._most_tokens = -1  # The limit on memory never falls, since freed memory still counts against it.
@@ -40,18 +44,30 @@ class Sandbox:
     def serve(self) -> None:
         """Raises EOFError or OSError once the worker has hung up."""
         self._limit_memory()
+        first, *orders = messages.read(self._incoming)
         try:
-            grammar = self._compile(messages.read(self._incoming))
+            grammar = self._compile(first)
         except RequestError as error:
             self._send(Failed.of(error))
             return
         self._send(Compiled())
         while True:
-            match messages.read(self._incoming):
-                case Forget(sequences):
-                    self._forget(sequences)
-                case order:
-                    self._send(self._advance(grammar, order))
+            self._obey(grammar, orders)
+            orders = messages.read(self._incoming)
+
+    def _obey(self, grammar: CompiledGrammar, orders: list[Advance | Forget]) -> None:
+        replies, since = [], time.monotonic()
+        for order in orders:
+            if isinstance(order, Forget):
+                self._forget(order.sequences)
+                continue
+            messages.BEGUN.pack_into(self._begun, 0, next(self._order_numbers))
+            replies.append(self._advance(grammar, order))
+            if time.monotonic() - since > _GATHERING_SECONDS:
+                self._send(*replies)
+                replies, since = [], time.monotonic()
+        if replies:
+            self._send(*replies)
 
     def _compile(self, order: Compile) -> CompiledGrammar:
         """On a thread, since Linux can lower one thread's priority and nothing can raise it again."""
@@ -100,8 +116,8 @@ class Sandbox:
             limit = self._first_memory + budgets.PROCESS_MEMORY + budgets.TOKEN_MEMORY * self._tokens
             resource.setrlimit(resource.RLIMIT_DATA, (limit, resource.getrlimit(resource.RLIMIT_DATA)[1]))
 
-    def _send(self, message: object) -> None:
-        self._connection.sendall(messages.encode(message))
+    def _send(self, *replies: object) -> None:
+        self._connection.sendall(messages.encode(replies))
 
 
 @contextmanager
