@@ -9,7 +9,7 @@ import random
 import statistics
 import tempfile
 import time
-from contextlib import closing, contextmanager, redirect_stderr
+from contextlib import closing, contextmanager, redirect_stderr, suppress
 from io import StringIO
 from pathlib import Path
 
@@ -32,6 +32,19 @@ def started(model: str, workers: int = 1, env: dict[str, str] | None = None, **w
             yield cluster, time.monotonic() - began
 
 
+def resident(cluster) -> list[float]:
+    """Each service's megabytes, with those of its child processes. Pages that forks share count once."""
+    sizes = []
+    for service in cluster.services:
+        process = psutil.Process(service.process.pid)
+        size = process.memory_info().rss
+        for child in process.children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                size += child.memory_full_info().pss
+        sizes.append(size / 1e6)
+    return sizes
+
+
 async def batch_rate(cluster: Cluster) -> float:
     async with load.connect(cluster.address, key=None, model=None, timeout=600) as target:
         report = await load.measure(target, WORKLOADS["batch"], random.getrandbits(64))
@@ -49,9 +62,9 @@ def footprint(model: str) -> None:
         processes = {each.kind: psutil.Process(each.process.pid) for each in cluster.services}
         before = {kind: sum(each.cpu_times()[:2]) for kind, each in processes.items()}
         time.sleep(20)
-        for kind, each in processes.items():
+        for (kind, each), megabytes in zip(processes.items(), resident(cluster), strict=True):
             idle = (sum(each.cpu_times()[:2]) - before[kind]) / 20
-            print(f"  {kind}: {each.memory_info().rss / 1e6:.0f} MB, {idle:.1%} of a core when idle")
+            print(f"  {kind}: {megabytes:.0f} MB, {idle:.1%} of a core when idle")
 
 
 def scaling(model: str, rounds: int) -> None:

@@ -30,6 +30,11 @@ RELEASED_FLAGS = {
 FULL = Failure(StatusCode.RESOURCE_EXHAUSTED, "full", (RetryInfo(retry_delay=timedelta(milliseconds=1)),))
 
 
+def named(fingerprint):
+    """Weights under a label that is used again and again."""
+    return {"version": "latest", "fingerprint": fingerprint}
+
+
 class Job:
     """A server that answers each prompt with itself, after playing whatever `mishaps` holds for it.
 
@@ -50,7 +55,7 @@ class Job:
         if mishaps := self.mishaps.get(request.text):
             return [mishaps.pop(0)]
         self.meanwhile.pop(request.text, lambda: None)()
-        spans = [{"version": each} for each in self.weights]
+        spans = [named(each) for each in self.weights]
         completion = {"text": request.text, "finish_reason": 1, "weights": spans}
         return [pb.GenerateResponse(completions=[completion])]
 
@@ -90,7 +95,9 @@ def test_every_kind_of_line_gets_what_the_client_gets(shoal, cluster, job):
     assert (theirs["custom_id"], theirs["error"], theirs["response"]["status_code"]) == ("c", None, 200)
     message = theirs["response"]["body"]["choices"][0]["message"]
     assert chat["text"] == message["content"] == cluster.client.generate(CHAT, **options).text
-    assert [each["weights_versions"] for each in job.results()] == [[cluster.status().weights_version]] * 4
+    status = cluster.status()
+    weights = {"version": status.weights_version, "fingerprint": status.weights_fingerprint}
+    assert [each["weights"] for each in job.results()] == [[weights]] * 4
     assert "weights" not in result.stderr
 
 
@@ -320,7 +327,7 @@ def test_an_output_of_the_first_release_resumes_and_none_of_it_is_redone(shoal, 
     for _ in range(2):
         result = shoal(*job.command, *RELEASED_FLAGS[name])
         assert (result.returncode, len(job.asked)) == (status, 1), result.stderr
-        assert json.loads(job.output.read_bytes().removeprefix(written))["weights_versions"] == ["v1"]
+        assert json.loads(job.output.read_bytes().removeprefix(written))["weights"] == [named("v1")]
         assert "earlier results do not name their weights" in result.stderr
         assert ("1 of them came from an earlier release" in result.stderr) == (name == "mixed")
 
@@ -347,5 +354,6 @@ def test_each_result_names_its_weights_and_the_summary_says_when_they_are_mixed(
     for _ in range(2):  # The second run knows it from the output.
         result = shoal(*job.command, "--concurrency", 1)
         assert result.returncode == 0
-        assert "the results mix 2 versions of the weights: v1 (2), v2 (2)" in result.stderr
-    assert [each["weights_versions"] for each in job.results()] == [["v1"], ["v1", "v2"], ["v2"]]
+        assert "mix 2 versions of the weights: 2 from latest (v1), 2 from latest (v2)" in result.stderr
+    first, second = named("v1"), named("v2")
+    assert [each["weights"] for each in job.results()] == [[first], [first, second], [second]]

@@ -1,12 +1,19 @@
-"""Workers and the scheduler are killed, frozen and restarted under load. `make chaos` runs the long form."""
+"""Under load and beside hostile requests, services are killed, frozen and restarted, and updates fail.
 
+`make chaos` runs the long form.
+"""
+
+import itertools
 import os
 import random
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.harness import wait_until
+from tests.faulty_worker import spoil
+from tests.harness import is_serving, wait_until
+from tests.hostile.sending import NAMES, send_hostile
 
 SCHEMA = {"type": "array", "items": {"type": "integer"}, "minItems": 40}
 KINDS = [
@@ -18,7 +25,8 @@ KINDS = [
 ]
 # A short freeze goes unnoticed. A long one lasts until the others have given the frozen one up.
 SHORT = ["kill worker", "kill scheduler", "stop worker", "stop scheduler", "blink worker", "blink scheduler"]
-LONG = ["freeze worker", "freeze scheduler"]
+SHORT += ["fails update"]
+LONG = ["freeze worker", "freeze scheduler", "kills update", "interrupted update"]
 
 
 def requests_of(count, chance):
@@ -35,9 +43,30 @@ def requests_of(count, chance):
     ]
 
 
-def inflict(cluster, fault, chance):
+def fail_an_update(cluster, how, folder):
+    """The load fails, or kills its worker. An interrupted one fails too, and the scheduler dies meanwhile."""
+    before = cluster.status().weights_version
+    call = cluster.admin.update_weights.submit(
+        spoil(folder, "kills" if how == "kills" else "fails"), version="bad", worker_timeout=1
+    )
+    if how == "interrupted":
+        wait_until(lambda: call.done() or cluster.status().weights_version == "bad")
+        cluster.scheduler.kill()
+        cluster.scheduler.start()
+    else:
+        assert "could not load bad" in call.result().message
+    for worker in cluster.workers.values():
+        if worker.process.poll() is not None:
+            worker.start()
+    wait_until(lambda: is_serving(cluster.admin_address) and cluster.status().weights_version == before)
+
+
+def inflict(cluster, fault, chance, other_weights):
     verb, kind = fault.split()
     busy = [each.worker_id for each in cluster.status().workers if each.running_requests]
+    if kind == "update":
+        fail_an_update(cluster, verb, other_weights)
+        return bool(busy)
     name = chance.choice(busy or sorted(cluster.workers))
     victim = cluster.scheduler if kind == "scheduler" else cluster.workers[name]
     if verb in ("kill", "stop"):
@@ -67,18 +96,32 @@ def inflict(cluster, fault, chance):
         ),
     ],
 )
-def test_no_request_fails_and_every_answer_is_the_undisturbed_one(start_cluster, count, faults):
+def test_no_request_fails_and_every_answer_is_the_undisturbed_one(
+    start_cluster, make_tiny_model, tmp_path, count, faults
+):
     chance = random.Random(int(os.environ.get("CHAOS_SEED", "0")))
-    cluster = start_cluster(workers=2, worker={"kv_cache_tokens": 2048, "max_running": 8})
+    cluster = start_cluster(
+        workers=2, worker={"module": "tests.faulty_worker", "kv_cache_tokens": 2048, "max_running": 8}
+    )
+    other_weights, hostile = (
+        make_tiny_model(tmp_path, seed=1),
+        itertools.cycle(chance.sample(NAMES, len(NAMES))),
+    )
+    addresses = cluster.address, cluster.tokenizer.settings["http_listen"]
     requests, faults = requests_of(count, chance), chance.sample(faults, len(faults))
-    answers, hits = [], 0
+    answers, hits, outcomes = [], 0, Counter()
     for number, fault in enumerate(faults):
         wave = requests[number * count // len(faults) : (number + 1) * count // len(faults)]
         made = cluster.tokens_made() + chance.randint(1, 200)
         calls = [chance.choice([cluster.client.submit, cluster.client.stream])(**each) for each in wave]
         wait_until(lambda made=made: cluster.tokens_made() > made)
-        hits += inflict(cluster, fault, chance)
-        answers += [each.result() for each in calls]
+        with ThreadPoolExecutor() as threads:
+            sent = [
+                threads.submit(send_hostile, next(hostile), *addresses, 3) for _ in range(1 + (count > 100))
+            ]
+            hits += inflict(cluster, fault, chance, other_weights)
+            answers += [each.result() for each in calls]
+        outcomes.update(each.result() for each in sent)
         cluster.wait_ready(2)
     cluster.wait_idle()
 
@@ -88,6 +131,8 @@ def test_no_request_fails_and_every_answer_is_the_undisturbed_one(start_cluster,
         assert (answer.completions, answer.prompt) == (wanted.completions, wanted.prompt)
     moves = sum(each.diagnostics.moves for each in answers)
     print(f"{count} requests, {moves} moves, {hits} faults that met running work: {dict(Counter(faults))}")
+    print(f"{outcomes.total()} hostile requests: {dict(outcomes)}")
     assert moves > 0
+    assert not outcomes.keys() & {"KILLS_WORKERS", "INTERNAL", "500"}
     cluster.wait_idle()
     assert "aborted 0 of its requests, and 0 in the queue" in cluster.admin.abort_requests(all=True).message

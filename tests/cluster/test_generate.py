@@ -1,5 +1,6 @@
 """InferenceService through all three services, on a tiny model."""
 
+import json
 import math
 import random
 
@@ -265,3 +266,19 @@ def test_a_request_at_every_limit_is_served(cluster):
     )
     assert len(answer.completions) == validation.MAX_COMPLETIONS
     assert min(token for each in answer.completions for token in each.token_ids) >= validation.MAX_BIASES
+
+
+def test_a_chat_stops_at_the_end_of_its_turn_even_if_that_is_no_eos_token(
+    start_cluster, make_tiny_model, tmp_path
+):
+    config = make_tiny_model(tmp_path, eos_token_id=0) / "tokenizer_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"eos_token": "<|endoftext|>"}))
+    client, turn_end = start_cluster(model=tmp_path).client, 2
+    assert client.get_model().eos_token_ids == (0,)
+    chat, eager = [{"role": "user", "content": "Hi"}], {"logit_bias": {turn_end: 100}, "max_tokens": 8}
+    answer = client.generate(chat, **eager)
+    assert (answer.token_ids, answer.finish_reason) == ((turn_end,), "stop")
+    answer = client.generate(chat, regex="(fish)+", **eager)
+    assert (answer.text, answer.token_ids[-1], answer.finish_reason) == ("fish", turn_end, "stop")
+    assert client.generate(chat, ignore_eos=True, **eager).finish_reason == "length"
+    assert client.generate("Hi", **eager).finish_reason == "length"

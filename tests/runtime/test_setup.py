@@ -17,6 +17,7 @@ from shoal.runtime.ports import Port
 from shoal.runtime.settings import SchedulerSettings, TokenizerSettings, WorkerSettings
 from shoal.runtime.tracing import Tracing
 from shoal.tokenizer.vocabulary import Vocabulary
+from shoal.worker.grammar.vocabulary import Vocabulary as GrammarVocabulary
 from shoal.worker.models.config import read_config
 from tests.conftest import REAL_MODEL
 from tests.worker.models.driving import open_runner
@@ -96,7 +97,8 @@ def read_as_a_tokenizer(folder):
 
 
 def read_as_a_worker(folder):
-    return read_card(folder), open_runner(folder, "reference").fingerprint
+    card, runner = read_card(folder), open_runner(folder, "reference")
+    return card, runner.fingerprint, GrammarVocabulary(folder, card.vocab_size, card.eos_ids).tokens
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -7,6 +7,7 @@ from shoal.runtime.calls import Call
 from shoal.runtime.errors import RequestError
 from shoal.runtime.settings import TokenizerSettings
 from shoal.tokenizer.chat.reply import ReplyForm
+from shoal.tokenizer.completion import Weights
 from shoal.tokenizer.cost import call_cost
 from shoal.tokenizer.cost.budget import Budget, Share
 from shoal.tokenizer.generation import Generation
@@ -34,13 +35,13 @@ def generation(vocabulary, budget):
 
 
 def give(generation, attempt, offset, token):
-    generation.receive(Output(attempt=attempt, offset=offset, tokens=[token]), "w", "v")
+    generation.receive(Output(attempt=attempt, offset=offset, tokens=[token]), "w", Weights("v", "f"))
 
 
 async def test_a_new_attempt_goes_on_from_the_tokens_so_far_and_the_old_ones_output_is_dropped(generation):
     give(generation, generation.next_attempt().attempt, 0, 500)
     job = generation.next_attempt()
-    assert (list(Task.FromString(job.task).sequences[0].tokens), job.weights_version) == ([500], "v")
+    assert (list(Task.FromString(job.task).sequences[0].tokens), job.weights_fingerprint) == ([500], "f")
     give(generation, 1, 1, 501)
     give(generation, 2, 1, 502)
     assert not generation.returned(Returned(attempt=1, lost=True))
@@ -77,7 +78,7 @@ async def test_with_the_budget_full_only_a_caller_that_falls_behind_fails(genera
     budget.used = budget.size
     give(generation, 1, 0, 500)
     assert (generation.over, budget.used > budget.size) == (False, True)
-    generation.receive(Output(attempt=1, offset=1, tokens=[500] * 20_000), "w", "v")
+    generation.receive(Output(attempt=1, offset=1, tokens=[500] * 20_000), "w", Weights("v", "f"))
     with pytest.raises(RequestError) as refusal:
         await generation.ended()
     assert (refusal.value.reason, refusal.value.retry_after) == ("MEMORY_FULL", 1.0)

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from shoal.runtime.errors import RequestError, SetupError
 from shoal.tokenizer.chat.reply import ReplyForm
 from shoal.tokenizer.chat.template import ChatTemplate
-from shoal.tokenizer.completion import Completion
+from shoal.tokenizer.completion import Completion, Weights
 from shoal.tokenizer.cost.background import Background
 from shoal.tokenizer.encoder import Encoder
 from shoal.tokenizer.stop_strings import StopStrings
@@ -36,7 +36,7 @@ def chunks_of(vocabulary, ids, takes=lambda: True, **fields):
     completion, chunks = Completion(0, plan, vocabulary.pieces), []
     for number, token in enumerate(ids, 1):
         reason = STOP if token in plan.stop_ids else LENGTH if number == len(ids) else 0
-        completion.add(Output(tokens=[token], finish_reason=reason), "v")
+        completion.add(Output(tokens=[token], finish_reason=reason), Weights("v", "f"))
         if completion.finish_reason or takes():
             chunks.append(completion.take())
         if completion.finish_reason:

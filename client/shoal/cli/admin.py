@@ -8,7 +8,7 @@ import typer
 from typer import Argument, Option
 
 from shoal.cli.flags import AdminPortFlags, AsJson, ConstraintFlags, Timeout, grouped
-from shoal.cli.terminal import CommandError, harmless, print_json, print_table
+from shoal.cli.terminal import CommandError, harmless, name_weights, print_json, print_table
 
 if TYPE_CHECKING:
     from shoal.client import Cluster, ControlResult, WorkerStatus
@@ -111,9 +111,7 @@ def get_cluster(flags: AdminFlags) -> None:
 
 
 def _weights(owner: "Cluster | WorkerStatus") -> str:
-    """A label may be used twice, so the start of the fingerprint goes with it."""
-    label, contents = owner.weights_version, owner.weights_fingerprint[:12]
-    return label if contents in (label, "") else f"{label} ({contents})"
+    return name_weights(owner.weights_version, owner.weights_fingerprint)
 
 
 @app.command()

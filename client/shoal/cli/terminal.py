@@ -46,3 +46,8 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
         table.add_row(*(Text(harmless(str(cell))) for cell in row))
     # In a pipe, a row stays on one line.
     Console(width=None if sys.stdout.isatty() else 100_000).print(table)
+
+
+def name_weights(version: str, fingerprint: str) -> str:
+    """A label may be used twice, so the start of the fingerprint goes with it."""
+    return version if fingerprint[:12] in (version, "") else f"{version} ({fingerprint[:12]})"

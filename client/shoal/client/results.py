@@ -1,6 +1,6 @@
 """What calls return. Fields are named as in the protos, which describe them in full."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 FinishReason = Literal["stop", "length", "aborted", "tool_calls"]
@@ -24,8 +24,11 @@ class ToolCall:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class WeightsSpan:
+    """`fingerprint` names the weights' contents, since a label may be used twice. `==` leaves it out."""
+
     version: str
     first_token: int
+    fingerprint: str = field(default="", compare=False)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -52,6 +55,7 @@ class Prompt:
     logprobs: tuple[float, ...]
     token_details: tuple[TokenDetail, ...]
     weights_version: str
+    weights_fingerprint: str = field(default="", compare=False)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -158,7 +162,7 @@ class WorkerStatus:
     address: str
     prompt_tokens: int
     cached_prompt_tokens: int
-    weights_fingerprint: str = ""
+    weights_fingerprint: str = field(default="", compare=False)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -180,4 +184,4 @@ class Cluster:
     paused: bool
     weights_version: str
     batching: Batching
-    weights_fingerprint: str = ""
+    weights_fingerprint: str = field(default="", compare=False)

@@ -217,7 +217,7 @@ class Job(_message.Message):
     TRACEPARENT_FIELD_NUMBER: _builtins.int
     RESUMED_FIELD_NUMBER: _builtins.int
     ALONE_FIELD_NUMBER: _builtins.int
-    WEIGHTS_VERSION_FIELD_NUMBER: _builtins.int
+    WEIGHTS_FINGERPRINT_FIELD_NUMBER: _builtins.int
     PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     MAX_TOKENS_FIELD_NUMBER: _builtins.int
     SEQUENCES_FIELD_NUMBER: _builtins.int
@@ -225,7 +225,6 @@ class Job(_message.Message):
     LONGEST_OUTPUT_FIELD_NUMBER: _builtins.int
     TASK_FIELD_NUMBER: _builtins.int
     PAGES_FIELD_NUMBER: _builtins.int
-    WEIGHTS_FINGERPRINT_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     attempt: _builtins.int
     request_id: _builtins.str
@@ -240,8 +239,8 @@ class Job(_message.Message):
     """It was accepted before, so it skips the queue's bound."""
     alone: _builtins.bool
     """It is suspected of killing workers, and gets one to itself."""
-    weights_version: _builtins.str
-    """The weights that it began with."""
+    weights_fingerprint: _builtins.str
+    """Of the weights that made its last token, which it keeps while any worker has them."""
     prompt_tokens: _builtins.int
     max_tokens: _builtins.int
     sequences: _builtins.int
@@ -252,7 +251,6 @@ class Job(_message.Message):
     """A Task. The scheduler passes it on unread."""
     pages: _builtins.bytes
     """The first 8 bytes of the hash of each full page of the prompt."""
-    weights_fingerprint: _builtins.str
     def __init__(
         self,
         *,
@@ -266,7 +264,7 @@ class Job(_message.Message):
         traceparent: _builtins.str = ...,
         resumed: _builtins.bool = ...,
         alone: _builtins.bool = ...,
-        weights_version: _builtins.str = ...,
+        weights_fingerprint: _builtins.str = ...,
         prompt_tokens: _builtins.int = ...,
         max_tokens: _builtins.int | None = ...,
         sequences: _builtins.int = ...,
@@ -274,11 +272,10 @@ class Job(_message.Message):
         longest_output: _builtins.int = ...,
         task: _builtins.bytes = ...,
         pages: _builtins.bytes = ...,
-        weights_fingerprint: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "_seconds_left", b"_seconds_left", "max_tokens", b"max_tokens", "seconds_left", b"seconds_left"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "_seconds_left", b"_seconds_left", "age_seconds", b"age_seconds", "alone", b"alone", "attempt", b"attempt", "id", b"id", "longest_output", b"longest_output", "max_tokens", b"max_tokens", "origin", b"origin", "output_tokens", b"output_tokens", "pages", b"pages", "priority", b"priority", "prompt_tokens", b"prompt_tokens", "request_id", b"request_id", "resumed", b"resumed", "seconds_left", b"seconds_left", "sequences", b"sequences", "task", b"task", "traceparent", b"traceparent", "weights_fingerprint", b"weights_fingerprint", "weights_version", b"weights_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "_seconds_left", b"_seconds_left", "age_seconds", b"age_seconds", "alone", b"alone", "attempt", b"attempt", "id", b"id", "longest_output", b"longest_output", "max_tokens", b"max_tokens", "origin", b"origin", "output_tokens", b"output_tokens", "pages", b"pages", "priority", b"priority", "prompt_tokens", b"prompt_tokens", "request_id", b"request_id", "resumed", b"resumed", "seconds_left", b"seconds_left", "sequences", b"sequences", "task", b"task", "traceparent", b"traceparent", "weights_fingerprint", b"weights_fingerprint"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_tokens: _TypeAlias = _typing.Literal["max_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_tokens: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens"]  # noqa: Y015
@@ -306,12 +303,15 @@ class Task(_message.Message):
     CONSTRAINT_FIELD_NUMBER: _builtins.int
     REASONING_END_FIELD_NUMBER: _builtins.int
     DIFFUSION_FIELD_NUMBER: _builtins.int
+    TURN_END_FIELD_NUMBER: _builtins.int
     prompt: _builtins.bytes
     """Little-endian int32 token ids."""
     min_tokens: _builtins.int
     cache_salt: _builtins.str
     reasoning_end: _builtins.str
     """The constraint starts after this text."""
+    turn_end: _builtins.int
+    """The one of stop_ids that comes from the chat template alone, so that grammars do not know it."""
     @_builtins.property
     def sequences(self) -> _containers.RepeatedCompositeFieldContainer[Global___Progress]:
         """The unfinished completions."""
@@ -346,12 +346,15 @@ class Task(_message.Message):
         constraint: _inference_pb2.Constraint | None = ...,
         reasoning_end: _builtins.str = ...,
         diffusion: _inference_pb2.Diffusion | None = ...,
+        turn_end: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["constraint", b"constraint", "diffusion", b"diffusion", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_turn_end", b"_turn_end", "constraint", b"constraint", "diffusion", b"diffusion", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "turn_end", b"turn_end"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "constraint", b"constraint", "diffusion", b"diffusion", "logprobs", b"logprobs", "min_tokens", b"min_tokens", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "reasoning_end", b"reasoning_end", "sampling", b"sampling", "sequences", b"sequences", "stop_ids", b"stop_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_turn_end", b"_turn_end", "cache_salt", b"cache_salt", "constraint", b"constraint", "diffusion", b"diffusion", "logprobs", b"logprobs", "min_tokens", b"min_tokens", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "reasoning_end", b"reasoning_end", "sampling", b"sampling", "sequences", b"sequences", "stop_ids", b"stop_ids", "turn_end", b"turn_end"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__turn_end: _TypeAlias = _typing.Literal["turn_end"]  # noqa: Y015
+    _WhichOneofArgType__turn_end: _TypeAlias = _typing.Literal["_turn_end", b"_turn_end"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__turn_end) -> _WhichOneofReturnType__turn_end | None: ...
 
 Global___Task: _TypeAlias = Task  # noqa: Y015
 

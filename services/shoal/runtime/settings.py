@@ -218,7 +218,9 @@ class WorkerSettings(ModelSettings):
     )
     diffusion_synchronous: bool = _flag(False, "Start no block until every open one is done.")
     grammar_backend: str = _flag("llguidance", "What enforces constraints.", choices=("llguidance", "none"))
-    grammar_timeout: float = _flag(30.0, "How long a grammar may take to compile.", "SECONDS", least=0.001)
+    grammar_timeout: float = _flag(
+        30.0, "The CPU time that a grammar may take to compile.", "SECONDS", least=0.001
+    )
     profile_dir: str | None = _flag(
         None, "Where Profile writes. Unset: shoal-profiles in the temporary folder.", "FOLDER"
     )

@@ -38,6 +38,7 @@ class Fleet:
         self.on_join: Callable[[], None] = lambda: None
         self.members = dispatcher.members
         self.closing = False
+        self.failed_updates = 0
         self.desired = file.read()
         dispatcher.paused = self.desired.paused
         self._kept_until = time.monotonic() + REJOIN_SECONDS * bool(self.desired.checkpoint)

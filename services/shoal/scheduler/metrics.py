@@ -27,5 +27,15 @@ def measure(dispatcher: Dispatcher, fleet: Fleet) -> Metrics:
     metrics.gauge("shoal.queue.tokens", "Tokens that the queued requests bring.", lambda: queue.tokens)
     metrics.gauge("shoal.paused", "1 while the cluster is paused.", lambda: int(dispatcher.paused))
     metrics.gauge("shoal.workers", "Workers in each state.", workers, label="state")
+    metrics.total(
+        "shoal.requests.displaced",
+        "Queued requests that gave their place to a higher priority.",
+        lambda: dispatcher.displaced,
+    )
+    metrics.total(
+        "shoal.weights.updates.failed",
+        "Updates that stopped because a worker could not load them.",
+        lambda: fleet.failed_updates,
+    )
     fleet.on_batch = batch_recorder(metrics, lambda: [member.lane.batcher for member in members])
     return metrics

@@ -55,6 +55,7 @@ class Rollout:
         if self._fleet.closing:  # The worker did not fail: the scheduler hung up on it.
             return {worker_id: CommandResult(message="the scheduler is stopping, and its successor goes on")}
         log.error("%s could not load the weights %s, so the fleet returns to %s", worker_id, new, old)
+        self._fleet.failed_updates += 1
         self._control.span.add_event("update stopped", {"shoal.worker.id": worker_id})
         self._record(old, Update(Stage.RETURNING, away_from=new))
         obstacle = await self._return()

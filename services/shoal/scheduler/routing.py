@@ -30,7 +30,7 @@ def holders(ticket: Ticket, members: Iterable[Member]) -> list[Member]:
     return [
         member
         for member in members
-        if ticket.weights in (member.weights.version, member.weights.fingerprint)
+        if member.weights.fingerprint == ticket.weights
         and (member.settled or member.held == member.weights)
         and member.present
         and member.capacity >= ticket.length

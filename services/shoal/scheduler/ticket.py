@@ -37,9 +37,7 @@ class Ticket:
         self.displaced_at: float | None = None  # when a higher priority first took its place at a worker
         self._ageing = ageing
         self.alone = job.alone
-        self.weights = (
-            job.weights_fingerprint or job.weights_version
-        )  # those that made its last token, if it has made one
+        self.weights = job.weights_fingerprint  # of those that made its last token, if it has made one
         self.has_output = bool(self.weights or job.output_tokens)
         self.has_fitted = job.resumed  # some worker's cache
         self.worker_id: str | None = None

@@ -3,6 +3,7 @@
 import codecs
 from array import array
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from shoal.runtime.errors import invalid
 from shoal.tokenizer.logprobs import Scores
@@ -13,6 +14,13 @@ from shoal.v1.cluster_pb2 import Output
 
 _ID_BYTES = 3  # on the wire
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+class Weights(NamedTuple):
+    """Those that made a worker's output."""
+
+    version: str
+    fingerprint: str
 
 
 class Completion:
@@ -27,7 +35,7 @@ class Completion:
         self._decoder = _Utf8Decoder("replace")
         self._stops = StopStrings(plan.stop_strings)
         self._parser = plan.reply.parser()
-        self._version: str | None = None
+        self._weights: Weights | None = None
         self._delta = pb.Completion()
         self._text, self._reasoning = bytearray(), bytearray()  # A str for each token would take 60 bytes.
         self._calls: list[pb.ToolCall] = []
@@ -40,11 +48,11 @@ class Completion:
             self.take()
             self.reasoning_tokens = 0
 
-    def add(self, output: Output, version: str) -> int:
+    def add(self, output: Output, weights: Weights) -> int:
         """Returns the bytes that the reply gains. Whatever the worker made past a stop string is left out."""
-        if output.tokens and version != self._version:
-            self._version = version
-            self._delta.weights.add(version=version, first_token=len(self.tokens))
+        if output.tokens and weights != self._weights:
+            self._weights = weights
+            self._delta.weights.add(first_token=len(self.tokens), **weights._asdict())
         before, size = len(self.tokens), -self.scores.size
         for token in output.tokens:
             self._read(token)

@@ -11,7 +11,7 @@ from shoal.runtime.calls import Call
 from shoal.runtime.errors import Code, RequestError
 from shoal.runtime.failures import error_of
 from shoal.runtime.page_hashes import extend_hashes, hints
-from shoal.tokenizer.completion import Completion
+from shoal.tokenizer.completion import Completion, Weights
 from shoal.tokenizer.cost.call_cost import CallCost
 from shoal.tokenizer.logprobs import Scores
 from shoal.tokenizer.validation import Plan
@@ -47,7 +47,7 @@ class Generation:
         self._accepted = self._started = self._progressed = False
         self._strikes = 0
         self._untaken = self._taken = 0  # bytes of reply; what was taken last may still be on its way
-        self._version = ""
+        self._weights = Weights("", "")  # those that made its last token
         self._unfinished = plan.n
         self._error: RequestError | None = None
         self._fresh: dict[int, Completion] = {}  # those with something to take
@@ -153,7 +153,7 @@ class Generation:
             traceparent=tracing.traceparent(self._call.span),
             resumed=self._accepted,
             alone=self._strikes >= STRIKES,
-            weights_version=self._version,
+            weights_fingerprint=self._weights.fingerprint,
             prompt_tokens=len(plan.prompt),
             max_tokens=plan.max_tokens,
             sequences=len(unfinished),
@@ -178,7 +178,7 @@ class Generation:
             self.fail(RequestError(Code.INTERNAL, message, reason="KILLS_WORKERS"))
         return not self.over
 
-    def receive(self, output: Output, worker_id: str, version: str) -> None:
+    def receive(self, output: Output, worker_id: str, weights: Weights) -> None:
         if output.attempt != self._attempt:
             return
         if worker_id != self._worker_id:
@@ -193,7 +193,7 @@ class Generation:
         if scores := output.prompt_scores:
             start, size = self._unscored(), self.prompt_scores.size
             self.prompt_scores.extend(self.plan.prompt[start : start + len(scores)], scores)
-            self._prompt.weights_version = version
+            self._prompt.weights_version, self._prompt.weights_fingerprint = weights
             self._hold(self.prompt_scores.size - size, 0)
             if self.over:
                 return
@@ -205,11 +205,11 @@ class Generation:
             if self._decoding_since is None:
                 self._cached_tokens = output.prefill.cached_tokens
                 self._end_waiting(output.prefill.seconds)
-            self._progressed, self._version = True, version
+            self._progressed, self._weights = True, weights
             self._advance(completion, output)
 
     def _advance(self, completion: Completion, output: Output) -> None:
-        gained = completion.add(output, self._version)
+        gained = completion.add(output, self._weights)
         self._fresh[completion.index] = completion
         self._untaken += gained
         if self._streamed:

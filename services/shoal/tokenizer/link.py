@@ -12,6 +12,7 @@ from shoal.runtime.failures import error_of
 from shoal.runtime.outbox import HEARTBEAT_SECONDS, Outbox
 from shoal.runtime.reconnect import Key, stay_connected
 from shoal.runtime.settings import TokenizerSettings
+from shoal.tokenizer.completion import Weights
 from shoal.tokenizer.generation import Generation
 from shoal.v1 import cluster_pb2 as pb
 from shoal.v1.inference_pb2 import AbortRequest
@@ -143,14 +144,14 @@ class Link:
                 log.error(message, self._settings.model)
 
     def _deliver(self, outputs: pb.Outputs) -> None:
-        worker_id, version = outputs.worker_id, outputs.weights_version
+        worker_id, weights = outputs.worker_id, Weights(outputs.weights_version, outputs.weights_fingerprint)
         for output in outputs.items:
             if output.id in self._suspects and output.tokens and self._orders:
                 self._suspects.remove(output.id)
                 self._orders.put(pb.Order(acquitted=output.id))
             if generation := self._open.get(output.id):
                 try:
-                    generation.receive(output, worker_id, version)
+                    generation.receive(output, worker_id, weights)
                 except Exception as error:  # The others share this stream.
                     log.exception("a request failed", extra={"trace_id": generation.diagnostics().trace_id})
                     generation.fail(RequestError(Code.INTERNAL, f"internal error: {type(error).__name__}"))

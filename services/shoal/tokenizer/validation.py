@@ -140,7 +140,15 @@ def make_plan(
         if request.diffusion.HasField("edit_threshold") and request.diffusion.edit_threshold < 1:
             raise invalid(f"diffusion.edit_threshold cannot go with {what}, under which every token is final")
 
-    stop_ids = dict.fromkeys([*stopping.token_ids, *(() if stopping.ignore_eos else card.eos_ids)], "")
+    visible = reply.visible
+    hidden = vocabulary.special_ids
+    if visible:
+        hidden -= {vocabulary.special[name] for name in visible}
+    # Checkpoints often leave a turn's end out of eos_token_id. A grammar may need that token as text, though.
+    usable = reply.constraint is None or reply.turn_end in hidden
+    turn_end = reply.turn_end if usable and reply.turn_end not in card.eos_ids else None
+    ends = card.eos_ids if turn_end is None else (*card.eos_ids, turn_end)
+    stop_ids = dict.fromkeys([*stopping.token_ids, *(() if stopping.ignore_eos else ends)], "")
     # A control token has no text in which its spelling could be found.
     stop_ids |= {vocabulary.special[each]: each for each in stopping.strings if each in vocabulary.special}
     if not stop_ids.keys().isdisjoint(request.output_prefix):
@@ -149,6 +157,7 @@ def make_plan(
     task = Task(
         sampling=_filled(request, card),
         stop_ids=stop_ids,
+        turn_end=turn_end,
         min_tokens=stopping.min_tokens,
         logprobs=request.logprobs if request.HasField("logprobs") else None,
         prompt_logprobs=request.prompt_logprobs if request.HasField("prompt_logprobs") else None,
@@ -158,7 +167,6 @@ def make_plan(
     )
     if task.constraint.after_reasoning:
         task.reasoning_end = reply.reasoning_end
-    visible = reply.visible
     return Plan(
         request_id=request.request_id or uuid.uuid4().hex,
         prompt=array("i", prompt),
@@ -170,9 +178,7 @@ def make_plan(
         stop_strings=tuple(sorted(stopping.strings)),
         stop_ids=stop_ids,
         reply=reply.without_schemas(),
-        hidden=vocabulary.special_ids - {vocabulary.special[name] for name in visible}
-        if visible
-        else vocabulary.special_ids,
+        hidden=hidden,
         returns_prompt=request.return_prompt_token_ids,
         page_size=page_size_for(card.block_size),
     )

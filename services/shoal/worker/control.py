@@ -93,7 +93,7 @@ class Control:
     def _apply(self, desired: Desired) -> None:
         """Runs on the engine's thread."""
         engine = self._thread.engine
-        self._thread.weights_version = desired.weights.version
+        self._thread.weights = desired.weights
         engine.planner.max_running = desired.max_running
         engine.planner.max_step_tokens = desired.max_step_tokens
         engine.paused = desired.paused

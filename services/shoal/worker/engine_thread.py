@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
+from shoal.v1.cluster_pb2 import Weights
 from shoal.worker.engine.decoding import Decoding
 from shoal.worker.engine.loop import Engine, Load
 from shoal.worker.engine.pages import PagePool
@@ -37,7 +38,7 @@ class Turn:
 
     outputs: list[Output]
     load: Load
-    weights_version: str
+    weights: Weights
     batches_started: int
     pages_gained: list[bytes]
     pages_lost: list[bytes]
@@ -52,7 +53,7 @@ class EngineThread(Generic[R]):
     def __init__(self, make_runner: Callable[[], R], decoding: Decoding, stream_delay: float) -> None:
         self.on_turn: Callable[[Turn], None] = lambda _: None  # runs on the event loop
         self.after_step: Callable[[], None] = lambda: None  # runs on this thread
-        self.weights_version = ""
+        self.weights = Weights()  # what its outputs are labelled with
         self.batches_started = 0
         self._busy = False
         self._chores = 0  # turns of the engine and pieces of work that it has begun
@@ -140,5 +141,5 @@ class EngineThread(Generic[R]):
 
     def _publish(self, outputs: list[Output], load: Load, every_page: bool = False) -> None:
         pages = self.engine.planner.pool.take_changes(every_page)
-        turn = Turn(outputs, load, self.weights_version, self.batches_started, *pages)
+        turn = Turn(outputs, load, self.weights, self.batches_started, *pages)
         self._loop.call_soon_threadsafe(self.on_turn, turn)

@@ -16,6 +16,7 @@ from shoal.worker.engine.sequence import Finish, Output, Prefill, Request, Seque
 from shoal.worker.engine.step import Sampling, Score, Scoring
 from shoal.worker.grammar.crowding import QUICK_REPLAY_SECONDS, Room, Waiter
 from shoal.worker.grammar.guides import Grammar
+from shoal.worker.grammar.turn_end import TurnEnd
 
 _REASONS = {
     None: inference_pb2.FINISH_REASON_UNSPECIFIED,
@@ -82,12 +83,13 @@ class Job:
             filling={field.name: value for field, value in task.diffusion.ListFields()},
         )
         prompt_scoring = Scoring(task.prompt_logprobs.top) if task.HasField("prompt_logprobs") else None
+        turn_end = TurnEnd(task.turn_end, request.stop_ids) if task.HasField("turn_end") else None
         return [
             Sequence(
                 request,
                 progress.completion,
                 progress.tokens,
-                guide=self.grammar.guide(task.reasoning_end) if self.grammar else None,
+                guide=self.grammar.guide(task.reasoning_end, turn_end) if self.grammar else None,
                 prompt_scoring=None if number else prompt_scoring,
                 score_from=task.prompt_logprobs.start,
             )

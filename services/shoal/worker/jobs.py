@@ -242,8 +242,10 @@ class Jobs:
         )
         if turn and (turn.pages_gained or turn.pages_lost):
             report.pages_gained, report.pages_lost = hints(turn.pages_gained), hints(turn.pages_lost)
-        version = turn.weights_version if turn else ""
         for origin, items in by_origin.items():
-            outputs = cluster_pb2.Outputs(worker_id=self._worker_id, weights_version=version, items=items)
+            outputs = cluster_pb2.Outputs(worker_id=self._worker_id, items=items)
+            if turn:
+                outputs.weights_version = turn.weights.version
+                outputs.weights_fingerprint = turn.weights.fingerprint
             report.deliveries.add(origin=origin, outputs=outputs.SerializeToString())
         self._outbox.put(report)

@@ -167,3 +167,19 @@ def test_a_model_without_a_template_takes_no_chat():
     bare = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.BPE()))
     with pytest.raises(RequestError, match="this model has none"):
         ChatTemplate(bare).render(chat())
+
+
+@pytest.mark.parametrize(
+    ("turn", "end"),
+    [
+        ("{{ m.content }}<|im_end|>\n", "<|im_end|>"),
+        ("{{ m.content }} <repo_name>{{ '<|endoftext|>' if loop.last }}", "<repo_name>"),
+        ("{{ m.content }}{{ '<reponame>' if loop.last else '<repo_name>' }}", "<reponame>"),
+        ("<|im_start|>{{ m.content }}", "<|im_start|>"),
+        ("### {{ m.role }}: {{ m.content }}\n", None),
+    ],
+)
+def test_the_token_that_ends_an_answer_is_read_from_the_template(turn, end):
+    source = f"{{% for m in messages %}}{turn}{{% endfor %}}"
+    found = chat_template(source).render(chat()).reply.turn_end
+    assert found == (end and tokenizer(source).convert_tokens_to_ids(end))

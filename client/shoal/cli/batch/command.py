@@ -111,9 +111,9 @@ def batch(
 
 
 def _note_weights(results: "Output") -> None:
-    versions = [f"{version} ({count:,})" for version, count in results.by_weights.items()]
+    versions = [f"{count:,} from {version}" for version, count in results.by_weights.items()]
     if len(versions) > 1:
         listed = ", ".join(versions[:_VERSIONS_SHOWN]) + ", ..." * (len(versions) > _VERSIONS_SHOWN)
-        note(f"the results mix {len(versions):,} versions of the weights: {listed}; see weights_versions")
+        note(f"the results mix {len(versions):,} versions of the weights: {listed}; each names its own")
     if versions and results.without_weights:
         note(f"{results.without_weights:,} earlier results do not name their weights, which may be others")

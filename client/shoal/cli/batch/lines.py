@@ -30,11 +30,12 @@ class Plan:
 
 def weights_of(responses: Sequence[pb.GenerateResponse]) -> Json:
     """Names the weights that scored or wrote any of a line's answers, each once."""
-    versions = []
+    used = []
     for response in responses:
-        versions.append(response.prompt.weights_version)
-        versions += [span.version for completion in response.completions for span in completion.weights]
-    return {"weights_versions": list(dict.fromkeys(filter(None, versions)))}
+        used.append((response.prompt.weights_version, response.prompt.weights_fingerprint))
+        used += [(span.version, span.fingerprint) for each in response.completions for span in each.weights]
+    named = [(version, fingerprint) for version, fingerprint in dict.fromkeys(used) if version]
+    return {"weights": [{"version": version, "fingerprint": fingerprint} for version, fingerprint in named]}
 
 
 class Reader:
@@ -157,7 +158,7 @@ def _answer(response: pb.GenerateResponse) -> Json:
         for each in whole.completions
     ]
     answer: Json = completions[0] if len(completions) == 1 else {"completions": completions}
-    if prompt := {k: v for k, v in asdict(whole.prompt).items() if v and k != "weights_version"}:
+    if prompt := {k: v for k, v in asdict(whole.prompt).items() if v and not k.startswith("weights_")}:
         answer["prompt"] = prompt
     usage = {"prompt_tokens": whole.usage.prompt_tokens, "completion_tokens": whole.usage.completion_tokens}
     return answer | {"usage": usage}

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from shoal.cli.batch.digests import Digests
-from shoal.cli.terminal import CommandError
+from shoal.cli.terminal import CommandError, name_weights
 
 # What JSON may hold as it is, but a terminal obeys, a reader takes for a line's end, or UTF-8 cannot spell.
 _UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
@@ -76,8 +76,8 @@ class Output:
         if error := result.get("error"):
             self.failed += 1
             self.first_failure = self.first_failure or f"line {error['line']}: {error['message']}"
-        elif "weights_versions" in result:
-            self.by_weights.update(result["weights_versions"])
+        elif "weights" in result:
+            self.by_weights.update(name_weights(**each) for each in result["weights"])
         else:
             self.without_weights += 1
 

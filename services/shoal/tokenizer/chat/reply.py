@@ -22,6 +22,7 @@ class ReplyForm:
     reasoning_end: str = ""  # "" if the model has no such marker
     in_reasoning: bool = False  # the prompt has already opened the reasoning
     special: Mapping[str, int] = field(default_factory=dict)  # the tokens that are hidden from text
+    turn_end: int | None = None  # the token with which a chat's template ends an answer
     dialect: Dialect = HERMES
     choice: Choice = field(default_factory=lambda: Choice({}))
     constraint: pb.Constraint | None = None  # for the worker to enforce, with after_reasoning set

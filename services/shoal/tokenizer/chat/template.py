@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, cast
 
@@ -27,6 +28,8 @@ _SAMPLE_CALL = pb.Chat(
         pb.Message(role="assistant", tool_calls=[pb.ToolCall(id="123456789", name="called")]),
     ],
 )
+
+_SAMPLE_ANSWER = "A sample answer."
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,9 +57,15 @@ class ChatTemplate:
         self._native = self._find_dialect()
 
         reasoning_end = END_THINK if END_THINK in names or THINK in self._source else ""
-        self._reply = ReplyForm(reasoning_end=reasoning_end, special=special, dialect=self._native or HERMES)
+        ids = {token.content: number for number, token in added.items()}
+        self._reply = ReplyForm(
+            reasoning_end=reasoning_end,
+            special=special,
+            dialect=self._native or HERMES,
+            turn_end=self._find_turn_end({name: ids[name] for name in control - set(MARKERS)}),
+        )
         # For text or token input whose constraint waits for the end of the reasoning.
-        self.raw_reply = replace(self._reply, in_reasoning=bool(reasoning_end))
+        self.raw_reply = replace(self._reply, in_reasoning=bool(reasoning_end), turn_end=None)
         # For other text or token input.
         self.plain_reply = ReplyForm(special=special)
 
@@ -129,6 +138,17 @@ class ChatTemplate:
             "enable_thinking", True
         )
         return bool(switched_on) and not ending.endswith(END_THINK), False
+
+    def _find_turn_end(self, candidates: dict[str, int]) -> int | None:
+        """The control token that the template writes after an answer, which the model has learnt to write."""
+        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _SAMPLE_ANSWER}]
+        # Some templates end the last answer in a way of its own. In others, only the next turn ends it.
+        for messages in (turns, [*turns, turns[0]]):
+            with suppress(Exception):  # a template is a program, and can raise anything
+                prompt = cast(str, self._tokenizer.apply_chat_template(messages, tokenize=False))
+                if ending := prompt.partition(_SAMPLE_ANSWER)[2].lstrip():
+                    return candidates.get(max(filter(ending.startswith, candidates), key=len, default=""))
+        return None
 
     def _find_dialect(self) -> Dialect | None:
         try:

@@ -56,9 +56,8 @@ class Engine:
         self._decoding = decoding
         self._pace = Pace(runner.cheap_rows, stream_delay)
         self._by_request: dict[int, list[Sequence]] = {}
-        self._throttled: set[int] = (
-            set()
-        )  # requests with costly guides, which would hold their slots for long
+        # Requests with costly guides, which would hold their slots for long.
+        self._throttled: set[int] = set()
         self._reserved: dict[int, tuple[int, int]] = {}  # slots and tokens, by request
         self._in_flight: _InFlight | None = None
         self._outputs: dict[Sequence, Output] = {}

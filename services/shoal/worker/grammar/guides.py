@@ -22,6 +22,7 @@ from shoal.worker.grammar import budgets
 from shoal.worker.grammar.messages import Advance, Advanced, Failed
 from shoal.worker.grammar.pool import ProcessPool
 from shoal.worker.grammar.process import Death, GrammarProcess
+from shoal.worker.grammar.turn_end import TurnEnd
 
 # A replay goes in slices, so that other sequences get their turns, and the lexer gets new fuel.
 _SLICE = 64
@@ -79,9 +80,9 @@ class Grammar:
         while not (process := self.process()).compiled:
             await process.settled.wait()
 
-    def guide(self, reasoning_end: str = "") -> Guide:
+    def guide(self, reasoning_end: str = "", turn_end: TurnEnd | None = None) -> Guide:
         """With a marker, the output is free until that text has appeared, and may not stop before."""
-        guide = _Guide(self, reasoning_end.encode())
+        guide = _Guide(self, reasoning_end.encode(), turn_end)
         self._sequences.append(guide.number)
         return guide
 
@@ -135,9 +136,9 @@ class Grammar:
 class _Guide:
     _numbers = itertools.count()
 
-    def __init__(self, grammar: Grammar, marker: bytes) -> None:
+    def __init__(self, grammar: Grammar, marker: bytes, turn_end: TurnEnd | None) -> None:
         self.number = next(self._numbers)
-        self._grammar, self._marker = grammar, marker
+        self._grammar, self._marker, self._turn_end = grammar, marker, turn_end
         self._process: GrammarProcess | None = None
         self._known = array("i")  # the tokens that that process has been given
         self._has_failed = False  # since its last answer
@@ -191,6 +192,8 @@ class _Guide:
                 if len(self._known) == len(question.output):
                     self._has_failed = False
                     masks = [np.frombuffer(mask, np.int32) for mask in reply.masks]
+                    if self._turn_end:
+                        masks = [self._turn_end.applied_to(mask) for mask in masks]
                     future.set_result(Answer(masks, reply.forced))
                     return
             elif process.private and (self._has_failed or reply is Death.OUT_OF_TIME):

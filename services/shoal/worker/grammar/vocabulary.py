@@ -1,14 +1,13 @@
 """A model's tokens as a grammar sees them: the bytes that each adds to the visible text."""
 
-import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from llguidance import LLTokenizer, TokenizerWrapper
 from tokenizers import Tokenizer
 
+from shoal.runtime.checkpoint_files import read_json, read_text
 from shoal.runtime.errors import Code, RequestError
 from shoal.runtime.token_bytes import byte_reader
 from shoal.runtime.tokenizer_files import converted, needs_converting
@@ -105,10 +104,8 @@ class Vocabulary:
 
 def _load(folder: Path) -> Tokenizer:
     try:
-        path = str(folder / "tokenizer.json")
-        tokenizer = (
-            Tokenizer.from_str(converted(folder)) if needs_converting(folder) else Tokenizer.from_file(path)
-        )
+        text = converted(folder) if needs_converting(folder) else read_text(folder / "tokenizer.json")
+        tokenizer = Tokenizer.from_str(text)
     except Exception as error:  # tokenizers raises nothing narrower
         raise _unusable(f"its tokenizer.json cannot be read: {error}") from None
     tokenizer.no_padding()
@@ -119,8 +116,7 @@ def _load(folder: Path) -> Tokenizer:
 
 def _added_tokens(folder: Path, tokenizer: Tokenizer) -> tuple[dict[int, str], set[int]]:
     """Their texts, and which are special, as transformers has them: tokenizer_config.json comes first."""
-    path = folder / "tokenizer_config.json"
-    config: dict[str, Any] = json.loads(path.read_bytes()) if path.exists() else {}
+    config = read_json(folder / "tokenizer_config.json", optional=True)
     if "added_tokens_decoder" in config:
         listed = {int(n): (t["content"], t.get("special")) for n, t in config["added_tokens_decoder"].items()}
     else:
