@@ -155,7 +155,9 @@ def test_control_reaches_saturated_workers_and_new_limits_take_hold(pair):
 def test_a_step_larger_than_a_worker_set_memory_aside_for_is_refused_with_the_limit(start_cluster):
     cluster = start_cluster(workers=0)
     assert "kept for those that join" in cluster.admin.configure(max_step_tokens=64).message
-    cluster.add_worker(backend="triton", max_step_tokens=32, kv_cache_tokens=64, stall_timeout=60)
+    cluster.add_worker(
+        backend="triton", device="cpu", max_step_tokens=32, kv_cache_tokens=64, stall_timeout=60
+    )
     cluster.wait_ready()
     assert "w1 has memory for a max_step_tokens of 32, not 64" in cluster.scheduler.log
     with pytest.raises(InvalidRequest, match=r"max_step_tokens \(33\) is over the 32 that w1"):

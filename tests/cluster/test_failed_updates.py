@@ -47,6 +47,13 @@ def weights_of(cluster):
     return {each.worker_id: each.weights_version for each in cluster.status().workers}
 
 
+def restarted(cluster):
+    for worker in cluster.workers.values():
+        if worker.process.poll() is not None:
+            worker.start()
+    return cluster.wait_ready(len(cluster.workers))
+
+
 def loads_of(cluster, version):
     return sum(f"loading weights {version} " in each.log for each in cluster.workers.values())
 
@@ -62,10 +69,7 @@ def test_an_update_stops_at_the_first_worker_that_cannot_load_it(trio, tiny_mode
     assert ("out of memory" if fault == "fails" else "it was lost") in result.message
     assert (trio.status().weights_version, set(weights_of(trio).values())) == ("old", {"old"})
     assert set(answers) == {expected}
-    for worker in trio.workers.values():
-        if worker.process.poll() is not None:
-            worker.start()
-    assert list(weights_of(trio.wait_ready(3)).values()) == ["old"] * 3
+    assert list(weights_of(restarted(trio)).values()) == ["old"] * 3
 
 
 def test_workers_that_have_swapped_go_back_when_a_later_one_fails(trio, tiny_model, new):
@@ -108,15 +112,17 @@ def test_when_the_old_files_are_gone_each_worker_keeps_what_works_even_across_a_
     assert list(weights_of(trio.wait_ready(3)).values()) == ["good"] * 3
 
 
-def test_an_update_of_a_released_cluster_that_fails_at_resume_is_undone(trio, tiny_model, new):
+@pytest.mark.parametrize("fault", ["fails", "kills"])
+def test_an_update_of_a_released_cluster_that_fails_at_resume_is_undone(trio, tiny_model, new, fault):
     assert trio.admin.update_weights(tiny_model, version="old").success
-    stream = trio.start_endless()
+    stream, version = trio.start_endless(), f"{fault}-at-resume"
     assert trio.admin.pause().success
     assert trio.admin.release_memory().success
-    assert trio.admin.update_weights(spoil(new, "fails"), version="new").success
+    assert trio.admin.update_weights(spoil(new, fault), version=version).success
     result = trio.admin.resume()
-    assert (result.success, "could not load new" in result.message) == (False, True)
-    assert list(weights_of(trio.wait_ready(3)).values()) == ["old"] * 3
+    assert (result.success, f"could not load {version}" in result.message) == (False, True)
+    assert loads_of(trio, version) == 1
+    assert list(weights_of(restarted(trio)).values()) == ["old"] * 3
     trio.check_undisturbed(stream)
 
 
@@ -141,8 +147,8 @@ def test_a_load_that_hangs_is_no_worker_and_is_given_up(start_cluster, tiny_mode
     assert weights_of(cluster.wait_ready()) == {"w1": old}
 
 
-def test_a_good_update_rescues_a_newcomer_whose_files_hang(start_cluster, tiny_model, new):
-    cluster = start_cluster(worker=FAULTY, scheduler={"worker_wait": 0.5})
+def test_a_newcomer_gives_up_on_files_that_hang_and_a_good_update_rescues_it(start_cluster, new):
+    cluster = start_cluster(worker=FAULTY | {"stall_timeout": 1}, scheduler={"worker_wait": 0.5})
     assert cluster.admin.update_weights(new, version="new").success
     cluster.workers["w1"].kill()
     spoil(new, "mount stalls")
@@ -150,5 +156,7 @@ def test_a_good_update_rescues_a_newcomer_whose_files_hang(start_cluster, tiny_m
     cluster.wait_ready(1, state="starting")
     with pytest.raises(Unavailable, match="no worker"):
         cluster.client.generate("a")
-    assert cluster.admin.update_weights(tiny_model, version="good").success
+    wait_until(lambda: "reading the weights has made no progress" in cluster.scheduler.log)
+    (new / "fault").unlink()  # The mount is back, but its old readers hang for good.
+    assert cluster.admin.update_weights(new, version="good").success
     assert cluster.client.generate("a", max_tokens=1).completions[0].weights[0].version == "good"

@@ -6,7 +6,6 @@ import psutil
 import pytest
 
 from shoal.client import InvalidRequest, Overloaded
-from shoal.worker.grammar.crowding import MOST_SHARE
 from tests.harness import wait_until
 from tests.hostile.grammars import HOSTILE_GRAMMARS
 
@@ -24,11 +23,11 @@ def grammar_processes(cluster):
     return psutil.Process(cluster.workers["w1"].process.pid).children(recursive=True)
 
 
-def freeze_compile(cluster, schema):
+def freeze_compile(cluster, schema, **fields):
     """Starts a request whose grammar will not finish compiling."""
     cluster.admin.prepare_grammar(regex="a")  # starts the fork server
     before = set(grammar_processes(cluster))
-    request = cluster.client.submit("a", json_schema=schema, max_tokens=1)
+    request = cluster.client.submit("a", json_schema=schema, max_tokens=1, **fields)
     (process,) = wait_until(lambda: set(grammar_processes(cluster)) - before, "the compile to start")
     wait_until(lambda: sum(process.cpu_times()[:2]) > 0.2, "the compile to turn out slow")
     process.suspend()
@@ -77,19 +76,24 @@ def test_a_sequence_whose_mask_never_comes_holds_up_no_other_and_goes_on_unchang
 def test_requests_that_wait_for_a_grammar_fill_the_worker_and_then_the_queue(cluster):
     schema = slow_schema("fill")
     first = freeze_compile(cluster, schema)
-    requests = [cluster.client.submit("a", json_schema=schema, max_tokens=1) for _ in range(40)]
+    requests = []
     try:
-        # Some are refused by the queue's bound. The others are turned away by the worker, but for its share.
-        share = int(SLOTS * MOST_SHARE)
-        wait_until(lambda: sum(not each.done() for each in (first, *requests)) == share, "the refusals")
-        errors = [each.exception() for each in requests if each.done()]
-        assert {type(each) for each in errors} == {Overloaded}
-        assert {each.reason for each in errors} == {"QUEUE_FULL", "GRAMMARS_BUSY"}
-        assert len(cluster.client.generate("a", max_tokens=3, ignore_eos=True).token_ids) == 3
-        assert held(cluster) == (share, 0)
+        for count in range(2, SLOTS + QUEUE + 1):
+            requests.append(cluster.client.submit("a", json_schema=schema, max_tokens=1))
+            wait_until(lambda count=count: held(cluster) == (min(count, SLOTS), max(0, count - SLOTS)))
+        with pytest.raises(Overloaded, match="queue is full"):
+            cluster.client.generate("a", json_schema=schema, max_tokens=1)
+        assert not any(each.done() for each in (first, *requests))
     finally:
         for each in (first, *requests):
             each.cancel()
+    cluster.wait_idle()
+
+
+def test_one_request_for_many_completions_that_waits_for_its_grammar_leaves_room_for_others(cluster):
+    many = freeze_compile(cluster, slow_schema("many"), n=4 * SLOTS)
+    assert cluster.client.generate("a", choices=["beside it"]).text == "beside it"
+    assert many.cancel()
     cluster.wait_idle()
 
 

@@ -48,12 +48,17 @@ def test_the_queue_is_bounded_and_served_by_priority_and_then_by_arrival(tight):
         wait_until(lambda: tight.status().queued_requests == len(futures))
         futures[-1].add_done_callback(lambda _, number=number: order.append(number))
     with pytest.raises(Overloaded, match="queue is full") as refusal:
-        tight.client.generate("a", priority=9)
+        tight.client.generate("a", priority=-1)
     assert refusal.value.retry_after > 0
+    urgent = tight.client.submit("a", max_tokens=1, priority=9)
+    urgent.add_done_callback(lambda _: order.append("urgent"))
+    with pytest.raises(Overloaded, match="higher priority took this one's place") as displacement:
+        futures[7].result()
+    assert displacement.value.retry_after > 0
     tight.admin.resume()
-    wait_until(lambda: len(order) == len(futures))
+    wait_until(lambda: len(order) == len(futures) + 1)
     tight.admin.configure(reset=True)
-    assert order == [2, 4, 5, 0, 3, 6, 1, 7]
+    assert order == [7, "urgent", 2, 4, 5, 0, 3, 6, 1]
 
 
 def test_a_higher_priority_preempts_on_a_full_worker_and_the_loser_resumes_unharmed(start_cluster):

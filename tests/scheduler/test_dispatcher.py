@@ -133,7 +133,7 @@ async def test_the_queue_is_bounded_in_tokens_but_not_for_a_resumed_or_a_lone_re
 async def test_in_a_full_queue_a_higher_priority_displaces_the_last_of_the_lowest_without_output(make):
     scene = make(max_queue=4, ageing=10)
     aged, first = scene.submit(priority=-1, age_seconds=100), scene.submit()
-    last, streaming = scene.submit(), scene.submit(priority=-2, resumed=True, output_tokens=1)
+    last, streaming = scene.submit(), scene.submit(priority=-2, resumed=True, weights_fingerprint="c")
     assert not scene.submit()
     await scene.failures()
     urgent = scene.submit(priority=1)

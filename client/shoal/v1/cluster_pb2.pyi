@@ -831,11 +831,14 @@ class Command(_message.Message):
     BECOME_FIELD_NUMBER: _builtins.int
     PREPARE_GRAMMAR_FIELD_NUMBER: _builtins.int
     PROFILE_STEPS_FIELD_NUMBER: _builtins.int
+    CHECK_SAVED_WEIGHTS_FIELD_NUMBER: _builtins.int
     lease: _builtins.str
     traceparent: _builtins.str
     check_weights: _builtins.str
     """A source to fetch and check. Nothing changes."""
     profile_steps: _builtins.int
+    check_saved_weights: _builtins.str
+    """As check_weights, but a hub name means the cached copy that a load would use."""
     @_builtins.property
     def status(self) -> _admin_pb2.GetClusterRequest: ...
     @_builtins.property
@@ -855,12 +858,13 @@ class Command(_message.Message):
         become: Global___Desired | None = ...,
         prepare_grammar: _inference_pb2.Constraint | None = ...,
         profile_steps: _builtins.int = ...,
+        check_saved_weights: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["become", b"become", "check_weights", b"check_weights", "flush", b"flush", "kind", b"kind", "prepare_grammar", b"prepare_grammar", "profile_steps", b"profile_steps", "status", b"status"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["become", b"become", "check_saved_weights", b"check_saved_weights", "check_weights", b"check_weights", "flush", b"flush", "kind", b"kind", "prepare_grammar", b"prepare_grammar", "profile_steps", b"profile_steps", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["become", b"become", "check_weights", b"check_weights", "flush", b"flush", "kind", b"kind", "lease", b"lease", "prepare_grammar", b"prepare_grammar", "profile_steps", b"profile_steps", "status", b"status", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["become", b"become", "check_saved_weights", b"check_saved_weights", "check_weights", b"check_weights", "flush", b"flush", "kind", b"kind", "lease", b"lease", "prepare_grammar", b"prepare_grammar", "profile_steps", b"profile_steps", "status", b"status", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["status", "flush", "check_weights", "become", "prepare_grammar", "profile_steps"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["status", "flush", "check_weights", "become", "prepare_grammar", "profile_steps", "check_saved_weights"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 

@@ -56,6 +56,11 @@ def pinned(source: str, folder: Path) -> str:
     return f"{name}@{folder.name}" if is_snapshot else source
 
 
+def is_pinned(source: str) -> bool:
+    """Whether it is NAME@COMMIT. It touches no file."""
+    return bool(_COMMIT.fullmatch(source.partition("@")[2]))
+
+
 def _local_folder(source: str) -> Path | None:
     """None if the source can only be a model on the hub."""
     name, unrevised = source.partition("@")[0], source.rpartition("@")[0]

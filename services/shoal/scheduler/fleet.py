@@ -39,6 +39,7 @@ class Fleet:
         self.members = dispatcher.members
         self.closing = False
         self.failed_updates = 0
+        self.lost_in_load: Member | None = None  # the last that was lost before it had loaded its weights
         self.desired = file.read()
         dispatcher.paused = self.desired.paused
         self._kept_until = time.monotonic() + REJOIN_SECONDS * bool(self.desired.checkpoint)
@@ -62,7 +63,7 @@ class Fleet:
             self.save(desired)
         except SetupError as error:
             log.error("%s; after a restart, the scheduler would repeat a stage of this update", error)
-            self.desired = desired
+            self.desired, self._dispatcher.paused = desired, desired.paused
 
     async def wait_for_the_missing(self) -> None:
         """Returns when workers that were only cut off, or that outlived the last scheduler, would be back."""
@@ -95,6 +96,8 @@ class Fleet:
             self._kept_until = time.monotonic() + REJOIN_SECONDS
         if not member.leaving:
             self._missing_until = time.monotonic() + REJOIN_SECONDS
+            if not (member.settled or member.held or self.desired.released):
+                self.lost_in_load = member
         if self.desired.update and not self.members:
             self._dispatcher.expect_workers(REJOIN_SECONDS)
         member.close()

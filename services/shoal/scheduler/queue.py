@@ -56,7 +56,7 @@ class Queue:
         self.urgent = Line(lambda ticket: -ticket.priority)  # the same tickets, without their ageing
         self.large = Line(lambda ticket: ticket.rank)
         self.stranded: dict[Ticket, float] = {}  # since when no worker could hold it, the longest first
-        self.displaceable = Line(lambda ticket: -ticket.rank)  # those without output, from the back
+        self.displaceable = Line(lambda ticket: -ticket.rank)  # those that have made no token, from the back
         self._all: dict[Ticket, None] = {}
 
     def __len__(self) -> int:
@@ -72,7 +72,7 @@ class Queue:
         self.discard(ticket)
         self._all[ticket] = None
         self.tokens += ticket.tokens
-        if not ticket.has_output:
+        if not ticket.weights:
             self.displaceable.add(ticket)
         if stranded:
             self.stranded[ticket] = time.monotonic()

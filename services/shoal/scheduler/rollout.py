@@ -101,7 +101,7 @@ class Rollout:
         if old.fingerprint == new.fingerprint:
             return ""
         swapped = [member for member in members if member.weights == new]
-        for check in (await self._patient.ask(Command(check_weights=old.source), swapped)).values():
+        for check in (await self._patient.ask(Command(check_saved_weights=old.source), swapped)).values():
             answered = check.HasField("held")
             if answered and not is_known_as(check.found.fingerprint, old.fingerprint):
                 overwritten = f"{old.source or 'the folder of --model'} has been overwritten"

@@ -38,7 +38,6 @@ class Ticket:
         self._ageing = ageing
         self.alone = job.alone
         self.weights = job.weights_fingerprint  # of those that made its last token, if it has made one
-        self.has_output = bool(self.weights or job.output_tokens)
         self.has_fitted = job.resumed  # some worker's cache
         self.worker_id: str | None = None
         self.sent = False

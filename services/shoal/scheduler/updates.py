@@ -39,6 +39,7 @@ class Updates:
         # Weights that the workers have yet to load, as on a released cluster, are nothing to return to.
         update = self._unproven() or Update(Stage.ROLLING, away_from=desired.weights)
         self._fleet.save(replace(desired, weights=weights, update=update))
+        self._fleet.lost_in_load = None
 
         remarks = self._remark_on_label(desired.weights, weights)
         if unapplied := sorted({each for result in checks.values() for each in result.unapplied}):
@@ -50,12 +51,32 @@ class Updates:
 
     async def resume(self, control: Control) -> ControlResponse:
         """A released cluster first loads the weights of its update here, so here the update may fail."""
-        response = await control.resume()
-        failed = next((member for member in self._fleet.members.values() if member.problem), None)
-        if failed and self._unproven():
-            return merge(await Rollout(control).undo(failed.id, failed.problem))
+        fleet = self._fleet
+        if fleet.desired.released and self._unproven() and len(fleet.members) > 1:
+            # One worker goes first, since a load may kill. The two rounds share the caller's time.
+            control = replace(control, timeout=control.timeout / 2)
+            fleet.save(replace(fleet.desired, released=False))
+            for member in fleet.members.values():
+                member.settled = False  # The others are still released.
+            await control.converge([next(iter(fleet.members.values()))])
+            fleet.record(replace(fleet.desired, paused=False))
+            if undone := await self._undo_if_failed(control):
+                return undone
+            response = merge(await control.converge(), KEPT)
+        else:
+            response = await control.resume()
+        undone = await self._undo_if_failed(control)
         self._go_on_later()
-        return response
+        return undone or response
+
+    async def _undo_if_failed(self, control: Control) -> ControlResponse | None:
+        """For loads of an update's weights that no rollout was waiting for: at Resume, and by newcomers."""
+        fleet = self._fleet
+        for member in filter(None, [*fleet.members.values(), fleet.lost_in_load]):
+            reason = "it was lost while it loaded them" if member is fleet.lost_in_load else member.problem
+            if reason and self._unproven() and member.weights == fleet.desired.weights:
+                return merge(await Rollout(control).undo(member.id, reason))
+        return None
 
     def _remark_on_label(self, old: Weights, new: Weights) -> str:
         self._labels[old.version] = old.fingerprint
@@ -92,11 +113,11 @@ class Updates:
 
     async def _go_on(self) -> None:
         self._scheduled = None
-        if not (self._is_unfinished() and self._fleet.members):
+        if not self._is_unfinished():
             return
         span = self._tracing.start("finish update")
         control = Control(self._fleet, self._dispatcher, self._tracing, span, LOAD_SECONDS)
-        response = merge(await Rollout(control).run())
+        response = await self._undo_if_failed(control) or merge(await Rollout(control).run())
         tracing.end(span, None if response.success else Code.INTERNAL)
         log.info("went on with an unfinished update: %s", response.message)
 

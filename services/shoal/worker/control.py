@@ -41,8 +41,8 @@ class Control:
         match command.WhichOneof("kind"):
             case "status":
                 return CommandResult(status=self._status())
-            case "check_weights":
-                found, unapplied = await self.loader.check(command.check_weights)
+            case "check_weights" | "check_saved_weights" as kind:
+                found, unapplied = await self.loader.check(getattr(command, kind), kind == "check_weights")
                 message = f"checked {short(found.fingerprint)}"
                 return CommandResult(message=message, found=found, unapplied=unapplied)
             case "flush":

@@ -1,7 +1,6 @@
 """One attempt at a request on this worker: its translation to and from the engine, and its spans."""
 
 import asyncio
-import math
 import time
 from array import array
 
@@ -14,7 +13,6 @@ from shoal.runtime.tracing import Tracing
 from shoal.v1 import cluster_pb2, inference_pb2
 from shoal.worker.engine.sequence import Finish, Output, Prefill, Request, Sequence
 from shoal.worker.engine.step import Sampling, Score, Scoring
-from shoal.worker.grammar.crowding import QUICK_REPLAY_SECONDS, Room, Waiter
 from shoal.worker.grammar.guides import Grammar
 from shoal.worker.grammar.turn_end import TurnEnd
 
@@ -33,11 +31,9 @@ class Job:
         self.unfinished = {progress.completion for progress in self.task.sequences}
         self.compiling: asyncio.Task[None] | None = None
         self.grammar: Grammar | None = None
-        self.compiled_at = math.inf
         self.expiry: asyncio.TimerHandle | None = None
         self._max_tokens = order.max_tokens if order.HasField("max_tokens") else None
         self._priority, self._arrival = order.priority, time.monotonic() - order.age_seconds
-        self._taken_at, self._resumed = time.monotonic(), order.resumed
         self._tracing = tracer
         self._prefill: Prefill | None = None
         self.span = tracer.start(
@@ -47,21 +43,10 @@ class Job:
             attributes={"shoal.worker.id": worker_id, "shoal.attempt": order.attempt},
         )
 
-    def room(self, whole: Room) -> Room:
-        """What it takes up of the worker's `whole` room while it waits for its grammar."""
-        tokens = len(self.task.prompt) // 4 + sum(len(progress.tokens) for progress in self.task.sequences)
-        most = whole.most_for_grammars()
-        return Room(min(len(self.task.sequences), most.sequences), min(tokens, most.tokens))
-
     @property
-    def has_slow_grammar(self) -> bool:
-        """Whether its grammar has turned out to be slow to compile, or to replay."""
-        replaying = time.monotonic() - self.compiled_at
-        return bool(self.grammar and self.grammar.heavy) or replaying > QUICK_REPLAY_SECONDS
-
-    def as_waiter(self, whole: Room) -> Waiter:
-        rank, waited = (-self._priority, self._arrival), time.monotonic() - self._taken_at
-        return Waiter(rank, self.key, self.room(whole), waited, self._resumed)
+    def known_tokens(self) -> int:
+        """The KV cache that it needs to start."""
+        return len(self.task.prompt) // 4 + sum(len(progress.tokens) for progress in self.task.sequences)
 
     def sequences(self, capacity: int) -> list[Sequence]:
         """`capacity` is the most tokens that one sequence can hold here."""

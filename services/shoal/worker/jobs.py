@@ -18,16 +18,12 @@ from shoal.worker.engine.guide import Question
 from shoal.worker.engine.loop import Load
 from shoal.worker.engine.sequence import Sequence
 from shoal.worker.engine_thread import EngineThread, Turn
-from shoal.worker.grammar import budgets
 from shoal.worker.grammar.compiler import Grammars
-from shoal.worker.grammar.crowding import Room, turned_away
 from shoal.worker.grammar.guides import Grammar
 from shoal.worker.job import Job
 from shoal.worker.runner import ModelRunner
 
 log = logging.getLogger(__name__)
-
-_CROWDING_CHECK_SECONDS = 0.2
 
 
 class Jobs:
@@ -46,7 +42,6 @@ class Jobs:
         self._by_id: dict[int, Job] = {}
         self._by_key: dict[int, Job] = {}
         self._compiling: set[Job] = set()
-        self._crowding_check: asyncio.TimerHandle | None = None
         self._outbox: Outbox[cluster_pb2.Report] | None = None
         self._batches_before = 0  # those of earlier streams
         self._batches = 0
@@ -128,14 +123,11 @@ class Jobs:
             job.expiry = asyncio.get_running_loop().call_later(order.seconds_left, self._fail, job, late)
         if job.task.HasField("constraint"):
             self._compiling.add(job)
-            self._thread.send(partial(self._thread.engine.reserve, job.key, *job.room(self._whole_room())))
+            self._thread.send(
+                partial(self._thread.engine.reserve, job.key, len(job.unfinished), job.known_tokens)
+            )
             job.compiling = asyncio.create_task(self._wait_for_grammar(job))
-            self._watch_crowding()
         return job
-
-    def _whole_room(self) -> Room:
-        runner = self._thread.runner
-        return Room(self._thread.engine.planner.slots, runner.page_count * runner.page_size)
 
     def _open_grammar(self, constraint: inference_pb2.Constraint) -> Grammar:
         if self._grammars is None:
@@ -148,7 +140,6 @@ class Jobs:
             with self._tracing.stage("grammar", job.span):
                 job.grammar = self._open_grammar(job.task.constraint)
                 await job.grammar.compiled()
-                job.compiled_at = time.monotonic()
                 sequences = job.sequences(self._capacity)
                 for sequence in sequences:
                     # The grammar may refuse the tokens so far, or take long over them.
@@ -167,19 +158,6 @@ class Jobs:
             self._report({job.origin: [compiled]})
             sequences = [each for each in sequences if each.completion in job.unfinished]
             self._thread.send(partial(self._start, sequences, self._batches))
-
-    def _watch_crowding(self) -> None:
-        if self._compiling and not self._crowding_check:
-            loop = asyncio.get_running_loop()
-            self._crowding_check = loop.call_later(_CROWDING_CHECK_SECONDS, self._relieve_crowding)
-
-    def _relieve_crowding(self) -> None:
-        self._crowding_check, whole = None, self._whole_room()
-        slow = [job.as_waiter(whole) for job in self._compiling if job.has_slow_grammar]
-        for key in turned_away(slow, whole):
-            cause = "too many requests wait for theirs; try again, or call PrepareGrammar first"
-            self._fail(self._by_key[key], budgets.busy(cause))
-        self._watch_crowding()
 
     def _close(self, close: cluster_pb2.Close) -> None:
         if (job := self._by_id.get(close.id)) is None:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from shoal.runtime import hub
 from shoal.runtime.errors import SetupError
-from shoal.runtime.lifecycle import in_own_thread
+from shoal.runtime.lifecycle import die, in_own_thread
 from shoal.runtime.model_card import read_card
 from shoal.runtime.outbox import HEARTBEAT_SECONDS
 from shoal.runtime.settings import WorkerSettings
@@ -25,6 +25,7 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 _STALLED_BEATS = 2
+_MAX_READERS = 8  # of one source
 
 
 class Loader:
@@ -48,7 +49,7 @@ class Loader:
         self._own_source = hub.pinned(settings.source, folder)
         self._start_up_files = read_start_up_files(folder)
         self._in_memory: str | None = thread.runner.fingerprint
-        self._readers: dict[str, asyncio.Future[Any]] = {}  # by source
+        self._readers: dict[asyncio.Future[Any], str] = {}  # with their sources
         self._swap: asyncio.Future[None] | None = None
         self._still_beats = 0
 
@@ -56,11 +57,11 @@ class Loader:
     def stalled(self) -> bool:
         return self._still_beats >= _STALLED_BEATS
 
-    async def check(self, source: str) -> tuple[Weights, list[str]]:
+    async def check(self, source: str, newest: bool) -> tuple[Weights, list[str]]:
         """Changes nothing. Returns what is there, and what differs in the files that are not applied."""
 
         def read() -> tuple[Weights, list[str]]:
-            folder = self._fetch(source, newest=bool(source))
+            folder = self._fetch(source, newest)
             fingerprint = self._thread.runner.check(folder)
             if has_tokenizer(folder) and read_card(folder, self._settings).vocabulary != self._vocabulary:
                 raise SetupError(f"{source} has another vocabulary than the model being served")
@@ -73,13 +74,15 @@ class Loader:
         """Cancelling it abandons the reading of files, but a swap that has begun runs to its end."""
         await self._finish_swap()
         if self._in_memory != weights.fingerprint:
-            folder = await self._watch(self._read(weights.source, lambda: self._fetch(weights.source)))
+            patience = LOAD_PATIENCE * self._settings.stall_timeout
+            # A download shows no progress here, and has the hub library's own timeouts.
+            may_download = hub.is_pinned(weights.source or self._own_source)
+            finding = self._read(weights.source, lambda: self._fetch(weights.source))
+            folder = await self._watch(finding, math.inf if may_download else patience)
             if self.held.fingerprint:
                 # The load would refuse the same files, but a hang on the engine's thread ends the worker.
                 verify = partial(self._thread.runner.verify, folder, weights.fingerprint)
-                await self._watch(
-                    self._read(weights.source, verify), LOAD_PATIENCE * self._settings.stall_timeout
-                )
+                await self._watch(self._read(weights.source, verify), patience)
             log.info("loading weights %s from %s", weights.version, folder)
             await self._begin_swap(weights, lambda: self._thread.runner.load(folder, weights.fingerprint))
         self.held = weights
@@ -130,12 +133,15 @@ class Loader:
             task.cancel()
 
     async def _read(self, source: str, work: Callable[[], T]) -> T:
-        """One thread at a time reads a source, so that retries on a stalled mount pile up no threads."""
-        while earlier := self._readers.get(source):
-            await asyncio.wait([earlier])
+        """A thread that hangs cannot be stopped, so those that were given up on are counted."""
+        if sum(each == source for each in self._readers.values()) >= _MAX_READERS:
+            message = f"{_MAX_READERS} earlier reads of {source or self._own_source} have not ended"
+            if not self.held.fingerprint and not hub.is_pinned(source or self._own_source):
+                die("stopping: %s, and it has no weights to serve with", message)
+            raise SetupError(message)
         reader = _detached(in_own_thread(work))
-        self._readers[source] = reader
-        reader.add_done_callback(lambda _: self._readers.pop(source))
+        self._readers[reader] = source
+        reader.add_done_callback(self._readers.pop)
         return await asyncio.shield(reader)
 
     def _fetch(self, source: str, newest: bool = False) -> Path:

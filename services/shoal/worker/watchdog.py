@@ -6,6 +6,7 @@ thread in that way, and a native thread, which needs no GIL, watches the event l
 
 import asyncio
 import logging
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -28,6 +29,7 @@ class Watchdog:
         self._activities = [(1, "a step")]  # each with its patience; the most patient one counts
         self._still_beats = 0
         self._switch = DeadMansSwitch()
+        self._winding = threading.Lock()
 
     @contextmanager
     def allowing(self, activity: str, patience: int) -> Iterator[None]:
@@ -39,6 +41,7 @@ class Watchdog:
         finally:
             self._still_beats = 0
             self._activities.remove((patience, activity))
+            self._wind_up()
 
     def allow_exit(self) -> None:
         """The event loop is about to end, and what follows may take a while to send the last spans."""
@@ -64,7 +67,8 @@ class Watchdog:
         return f"{self._limit():g} s ({f'{patience} times ' * (patience > 1)}--stall-timeout)"
 
     def _wind_up(self) -> None:
-        message = f"stopping: the interpreter hangs from here on, for over {self._limit_text()}"
-        record = logging.makeLogRecord({"levelname": "CRITICAL", "msg": message})
-        line = "".join(f"{handler.format(record)}\n" for handler in logging.root.handlers[:1])
-        self._switch.wind_up(self._limit() + 2 * HEARTBEAT_SECONDS, line)
+        with self._winding:  # Or a limit that one thread read earlier could replace another's.
+            message = f"stopping: the interpreter hangs from here on, for over {self._limit_text()}"
+            record = logging.makeLogRecord({"levelname": "CRITICAL", "msg": message})
+            line = "".join(f"{handler.format(record)}\n" for handler in logging.root.handlers[:1])
+            self._switch.wind_up(self._limit() + 2 * HEARTBEAT_SECONDS, line)

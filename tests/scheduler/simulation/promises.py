@@ -108,7 +108,7 @@ class Promises:
         if not desired.update:
             held = {each.held.fingerprint for each in world.workers.values() if self._could_serve(each)}
             self._require(held <= {desired.weights.fingerprint}, "workers serve weights that nobody wants")
-        elif any(map(self._could_serve, world.workers.values())):
+        elif desired.update.stage is Stage.ROLLING or any(map(self._could_serve, world.workers.values())):
             self._require(desired.update.stage is Stage.STOPPED, "an update never ended")
 
     def rescued(self, response, checkpoint):

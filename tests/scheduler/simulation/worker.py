@@ -143,10 +143,10 @@ class Worker:
         result = pb.CommandResult()
         if command.HasField("become"):
             result.message = await self._become(command.become)
-        elif command.HasField("check_weights"):
+        elif (kind := command.WhichOneof("kind")).startswith("check"):
             await asyncio.sleep(self.world.chance.uniform(0.1, 0.9))
-            if found := self.world.files.get(command.check_weights):
-                result.found.source, result.found.fingerprint = command.check_weights, found.fingerprint
+            if found := self.world.files.get(source := getattr(command, kind)):
+                result.found.source, result.found.fingerprint = source, found.fingerprint
             else:
                 result.message = "there is no such folder"
         result.success = not result.message

@@ -125,7 +125,7 @@ def test_a_sequence_that_is_dropped_while_it_sits_out_leaves_nothing(decoding):
 
 
 def test_reserved_room_is_reported_as_taken_until_its_request_is_added_or_dropped():
-    bench = Bench(pages=64, max_running=8)
+    bench = Bench(pages=64, max_running=32)
 
     def room():
         bench.turn()
@@ -133,10 +133,12 @@ def test_reserved_room_is_reported_as_taken_until_its_request_is_added_or_droppe
 
     bench.engine.reserve(1, slots=2, tokens=100)
     bench.engine.reserve(7, slots=3, tokens=50)
-    assert room() == (3, 64 * PAGE - 150)
+    assert room() == (27, 64 * PAGE - 150)
     bench.engine.drop(7)
-    assert room() == (6, 64 * PAGE - 100)
+    assert room() == (30, 64 * PAGE - 100)
     assert bench.add(PROMPT, 4, n=2) == 1
-    assert room()[0] == 6
+    assert room()[0] == 30
     bench.run()
-    assert room() == (8, 64 * PAGE)
+    assert room() == (32, 64 * PAGE)
+    bench.engine.reserve(9, slots=256, tokens=1)
+    assert 0 < room()[0] < 32

@@ -103,7 +103,7 @@ async def test_a_refusal_is_cached_with_its_reason(grammars):
 
 async def test_callers_share_a_compile_which_ends_with_the_last_of_them(grammars):
     first, second = grammars.open(SLOW), grammars.open(SLOW)
-    await until(lambda: first.heavy)
+    await until(lambda: first.process().heavy)
     (fork,) = forks()
     first.close()
     await prepare(grammars, WORD)  # An ordinary grammar does not wait for the slow one.
@@ -116,7 +116,7 @@ async def test_callers_share_a_compile_which_ends_with_the_last_of_them(grammars
 @on_linux
 async def test_a_long_compile_has_a_low_priority_and_its_masks_will_not(grammars):
     with closing(grammars.open(SLOW)) as grammar:
-        await until(lambda: grammar.heavy)
+        await until(lambda: grammar.process().heavy)
         serving, compiling = (os.getpriority(os.PRIO_PROCESS, each.id) for each in forks()[0].threads())
     assert (serving, compiling) == (os.nice(0), min(19, os.nice(0) + budgets.NICENESS))
 
@@ -124,7 +124,7 @@ async def test_a_long_compile_has_a_low_priority_and_its_masks_will_not(grammars
 async def test_a_compile_is_limited_by_its_cpu_time_and_not_by_the_clock(grammars, monkeypatch):
     monkeypatch.setattr(grammars.pool, "_compile_seconds", 0.3)
     with closing(grammars.open(SLOW)) as grammar:
-        await until(lambda: grammar.heavy)
+        await until(lambda: grammar.process().heavy)
         (fork,) = forks()
         fork.suspend()
         await until(lambda: grammar.process().silent_seconds > 0.6)

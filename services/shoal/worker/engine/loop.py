@@ -67,8 +67,12 @@ class Engine:
         self._sitting_out: dict[Sequence, _Unchecked | None] = {}  # until their guides have answered
 
     def reserve(self, key: int, slots: int, tokens: int) -> None:
-        """Counts a request against the room that is reported, until it is added or dropped."""
-        self._reserved[key], self._held_since = (slots, tokens), -math.inf
+        """Counts a request against the room that is reported, until it is added or dropped.
+
+        It takes only as many slots as a costly guide would leave it, so that no one request idles a worker.
+        """
+        self._reserved[key] = min(slots, self.planner.throttled_slots), tokens
+        self._held_since = -math.inf
 
     def add(self, sequence: Sequence) -> None:
         self._reserved.pop(sequence.request.key, None)

@@ -56,9 +56,13 @@ class Planner:
         if sequence.running:
             self._evict(sequence)
 
+    @property
+    def throttled_slots(self) -> int:
+        return max(1, int(self.slots * _THROTTLED_SHARE))
+
     def throttle(self, siblings: list[Sequence]) -> None:
         """Lets only the first few of a request's sequences take up room. The others follow as those end."""
-        most = max(1, int(self.slots * _THROTTLED_SHARE))
+        most = self.throttled_slots
         for sequence in self._aside.intersection(siblings[:most]):
             self._aside.remove(sequence)
             self.add(sequence)

@@ -70,11 +70,6 @@ class Grammar:
     def slow(self) -> bool:
         return self._process.private or self._mask_seconds > budgets.QUICK_MASK_SECONDS
 
-    @property
-    def heavy(self) -> bool:
-        """Whether its compile has turned out to be long, or it needs a process to itself."""
-        return self._process.heavy
-
     async def compiled(self) -> None:
         """Raises RequestError if the constraint is refused."""
         while not (process := self.process()).compiled:
