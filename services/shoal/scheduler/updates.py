@@ -56,10 +56,10 @@ class Updates:
             # One worker goes first, since a load may kill. The two rounds share the caller's time.
             control = replace(control, timeout=control.timeout / 2)
             fleet.save(replace(fleet.desired, released=False))
-            for member in fleet.members.values():
-                member.settled = False  # The others are still released.
             await control.converge([next(iter(fleet.members.values()))])
             fleet.record(replace(fleet.desired, paused=False))
+            for member in fleet.members.values():
+                member.settled = False  # None has been told yet that the pause is over.
             if undone := await self._undo_if_failed(control):
                 return undone
             response = merge(await control.converge(), KEPT)
