@@ -31,7 +31,7 @@ def holders(ticket: Ticket, members: Iterable[Member]) -> list[Member]:
         member
         for member in members
         if member.weights.fingerprint == ticket.weights
-        and (member.settled or member.held == member.weights)
+        and (member.settled or (member.held and member.held.fingerprint == ticket.weights))
         and member.present
         and member.capacity >= ticket.length
     ]

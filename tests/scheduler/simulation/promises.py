@@ -67,7 +67,7 @@ class Promises:
             unawaited = [each.name for each in others if each is not worker and not each.cut_off_until]
             self._require(not unawaited, f"{worker.name} gave up its weights while {unawaited} had none")
 
-    def update_ends(self, response, label, before, undisturbed):
+    def update_ends(self, response, label, fingerprint, before, undisturbed):
         """`undisturbed` means that no other fault or change came between its start and its end."""
         self.spare_workers = max(self.spare_workers, 1)
         workers = [each for each in self._world.workers.values() if each.member]
@@ -93,7 +93,7 @@ class Promises:
                 )
         elif "if it comes back" not in response.message and "change is kept" not in response.message:
             self._require(desired.weights == before, "a failed update changed the cluster's weights")
-            new = [name for name, has in labels.items() if has == label != before.version]
+            new = [each.name for each in workers if each.held.fingerprint == fingerprint]
             self._require(not new, f"a failed update left {new} with its weights")
 
     # Every wait has a deadline, and idle means empty.

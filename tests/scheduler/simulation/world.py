@@ -99,7 +99,9 @@ class World:
         alone = sum(not call.done() for call in self._calls) == 1 and not fleet.desired.update
         before = fleet.desired.weights
         if response := await self._call("UpdateWeights", request):
-            self.promises.update_ends(response, label, before, alone and disturbances == self._disturbances)
+            self.promises.update_ends(
+                response, label, checkpoint.fingerprint, before, alone and disturbances == self._disturbances
+            )
 
     def train(self):
         """A trainer that shares the workers' memory."""
