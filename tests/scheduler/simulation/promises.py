@@ -10,7 +10,7 @@ GRACE_SECONDS = 2.0  # for a worker to join and confirm
 class Promises:
     def __init__(self, world):
         self.broken, self.seen = [], Counter()
-        self._world = world
+        self._world, self._bad_so_far = world, set()
         self.spare_workers = 1  # how many more may give up working weights for a checkpoint that is bad
 
     def _require(self, condition, promise):
@@ -60,6 +60,9 @@ class Promises:
     def load_begins(self, worker, checkpoint, bad):
         if not worker.swapping:
             return
+        if bad and checkpoint not in self._bad_so_far:  # The weights to return to may be bad as well.
+            self._bad_so_far.add(checkpoint)
+            self.spare_workers = max(self.spare_workers, 1)
         self.spare_workers -= bad
         self._require(self.spare_workers >= 0, f"{checkpoint} took one worker after another")
         if self._world.scheduler.fleet.desired.update:

@@ -61,7 +61,7 @@ class World:
         """Whatever has happened, a good update brings every worker back."""
         self._tell("rescue")
         self.files = {"good": (good := Checkpoint("good"))}  # The operator deletes what kills workers.
-        await asyncio.sleep(100)
+        await asyncio.sleep(150)  # for the last load to hang, and its worker to restart
         await self._call("Resume", pb.ResumeRequest())
         await self._call("Drain", pb.DrainRequest(worker_ids=list(self.workers), undo=True))
         response = await self._call("UpdateWeights", pb.UpdateWeightsRequest(source="good"))
