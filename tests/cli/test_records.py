@@ -62,9 +62,25 @@ def test_a_record_that_was_cut_anywhere_takes_no_other_with_it(read):
         assert [bool(each.problem) for each in found] == [False, True, False, True], whole[:cut]
 
 
-@pytest.mark.parametrize("first", ["Text me later", "prompt, please", 'He said "a","b"'])
+@pytest.mark.parametrize(
+    "first",
+    [
+        "Text me later",
+        "prompt, please",
+        'He said "a","b"',
+        'Split a string on "," in Python',
+        'Label "hi" as greeting, question, or other',
+    ],
+)
 def test_a_first_prompt_that_is_a_little_like_a_table_is_read(read, first):
     assert read(json.dumps(first).encode()) == [records.Record(1, first)]
+
+
+@pytest.mark.parametrize("name", ["in.jsonl", "in.NDJSON"])
+def test_in_a_file_named_as_json_lines_a_string_is_never_a_heading(tmp_path, name):
+    (path := tmp_path / name).write_text('"Questions"\n"Second"\n')
+    with records.open_records(str(path)) as found:
+        assert [each.value for each in found] == ["Questions", "Second"]
 
 
 def test_a_file_named_csv_is_read_only_if_it_holds_objects(tmp_path):

@@ -102,16 +102,24 @@ def _is_table(head: str, name: str) -> bool:
         row = row[:_PIECE].strip(_BLANK)
         if row.startswith(("{", "[")):
             return False
-        if row and (name.lower().endswith((".csv", ".tsv")) or _QUOTED_CELLS.match(row) or _has_heading(row)):
+        if row and name.lower().endswith((".csv", ".tsv")):
             return True
         if _is_json(row):
-            return False
+            value = json.loads(row)
+            named_json_lines = name.lower().endswith((".jsonl", ".ndjson"))
+            return not named_json_lines and isinstance(value, str) and _is_heading(value)
+        if row and (_QUOTED_CELLS.match(row) or _has_heading(row)):
+            return True
     return False
 
 
 def _has_heading(row: str) -> bool:
     cells = [cell for mark in ",;\t" for cell in next(csv.reader([row], delimiter=mark))]
-    return any(cell.strip().lower().removesuffix("s") in _HEADINGS for cell in cells)
+    return any(map(_is_heading, cells))
+
+
+def _is_heading(cell: str) -> bool:
+    return cell.strip().lower().removesuffix("s") in _HEADINGS
 
 
 def _record(line: int, source: str, value: Any) -> Record:
