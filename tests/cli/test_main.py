@@ -37,6 +37,17 @@ def test_a_flag_beats_its_variable_and_an_empty_variable_is_unset(shoal, monkeyp
     assert shoal("scheduler", "--max-queue", "-2").stderr.startswith("error: --max-queue -2: ")
 
 
+@pytest.mark.parametrize(
+    ("command", "variable", "value"),
+    [("tokenizer", "API_KEY", " "), ("scheduler", "ADMIN_KEY", "\n"), ("up", "CLUSTER_KEY", "\t ")],
+)
+def test_a_key_of_white_space_does_not_pass_for_no_key(shoal, monkeypatch, command, variable, value):
+    monkeypatch.setenv(f"SHOAL_{variable}", value)
+    result = shoal(command)
+    assert result.returncode == 1
+    assert result.stderr.startswith(f"error: SHOAL_{variable} holds only white space")
+
+
 def test_a_flag_that_takes_one_value_says_when_it_drops_another(shoal):
     warning, error = shoal("scheduler", "--max-queue", "-1", "--max-queue=-2").stderr.splitlines()
     assert warning == "warning: --max-queue is given 2 times, and only the last counts"

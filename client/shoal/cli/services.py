@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import logging
+import os
 from collections.abc import Mapping
 from dataclasses import Field, fields
 from typing import Annotated, Any
@@ -58,6 +59,9 @@ def field_values(flags: Mapping[str, Any]) -> dict[str, Any]:
         given = value if isinstance(value, list) else [value]
         if "" in given:  # It is usually an unset shell variable, which must not pass for the default.
             raise CommandError(f"{flag_name(name)} is empty")
+        # A repeated flag's variable is split at spaces. With no part left, a key would pass for unset.
+        if value in (None, []) and os.environ.get(variable_name(name), "").isspace():
+            raise CommandError(f"{variable_name(name)} holds only white space; give it a value, or unset it")
         values[name] = "\n".join(value) if isinstance(value, list) else value
     return values
 

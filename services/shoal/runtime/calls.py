@@ -56,6 +56,11 @@ class Door:
     shows_tracebacks: bool = False
     on_close: Callable[[str, Code | None], None] | None = None
 
+    def __post_init__(self) -> None:
+        # A phrase with spaces in a variable is several keys, each far weaker than the operator meant.
+        if self.key and (count := len(self.key.splitlines())) > 1:
+            log.info("%s accepts %d keys", self.service, count)
+
     def open(
         self, name: str, headers: Mapping[str, str], attributes: dict[str, str], seconds: float | None = None
     ) -> Call:
