@@ -4,8 +4,12 @@ aiohttp has one timeout, for the time between requests, which must be long to su
 """
 
 import asyncio
+import fcntl
 import math
 import resource
+import socket
+import sys
+import termios
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -14,6 +18,7 @@ from typing import cast
 from aiohttp import web
 
 _QUIET_SECONDS = 1.0
+_SO_NWRITE = 0x1024  # of macOS; Python has no name for it
 
 
 @dataclass(frozen=True)
@@ -59,13 +64,14 @@ class Connections:
 
     async def enforce(self) -> None:
         """Closes the connections that are overdue, until it is cancelled."""
-        interval = min(1.0, self.deadlines.headers / 4)
+        interval = min(1.0, self.deadlines.headers / 4, self.deadlines.write / 4)
         while True:
             await asyncio.sleep(interval)
             now, descriptors = time.monotonic(), resource.getrlimit(resource.RLIMIT_NOFILE)[0]
             # When descriptors run short, those who wait for an answer matter more than those who may ask.
             crowded = 0 < descriptors < 2 * len(self._open)
             for connection in list(self._open):
+                connection.note_progress()
                 if connection.deadline < now or (crowded and connection.unused_since < now - interval):
                     connection.transport.abort()  # `close` would wait for the peer to read.
 
@@ -78,6 +84,7 @@ class _WatchedProtocol(asyncio.Protocol):
         self.unused_since = time.monotonic()  # infinite while a request is being answered
         self._read_by = self.unused_since + deadlines.headers
         self._write_by = math.inf
+        self._unsent = 0  # bytes, when they were last counted
         self._discarding = self._sending = False
 
     @property
@@ -90,6 +97,13 @@ class _WatchedProtocol(asyncio.Protocol):
     def request_ended(self) -> None:
         self.unused_since = time.monotonic()
         self._read_by = self.unused_since + self._deadlines.idle
+
+    def note_progress(self) -> None:
+        """Writing resumes only when much of the buffers is free, which can take a slow reader minutes."""
+        if self._write_by < math.inf:
+            before, self._unsent = self._unsent, _unsent_bytes(self.transport)
+            if self._unsent < before:
+                self._write_by = time.monotonic() + self._deadlines.write
 
     async def discard_input(self) -> None:
         """Returns once the peer has stopped sending. Closing before that could destroy the reply."""
@@ -123,8 +137,21 @@ class _WatchedProtocol(asyncio.Protocol):
 
     def pause_writing(self) -> None:
         self._write_by = time.monotonic() + self._deadlines.write
+        self._unsent = 0
         self._inner.pause_writing()
 
     def resume_writing(self) -> None:
         self._write_by = math.inf
         self._inner.resume_writing()
+
+
+def _unsent_bytes(transport: asyncio.Transport) -> int:
+    """Those that the peer has not taken: in the event loop's buffer, and in the kernel's, of megabytes."""
+    connection = transport.get_extra_info("socket")
+    if connection is None or connection.fileno() < 0:  # It is closed, and about to be reported lost.
+        return 0
+    if sys.platform == "darwin":
+        queued: int = connection.getsockopt(socket.SOL_SOCKET, _SO_NWRITE)
+    else:
+        queued = int.from_bytes(fcntl.ioctl(connection.fileno(), termios.TIOCOUTQ, bytes(4)), sys.byteorder)
+    return transport.get_write_buffer_size() + queued
