@@ -62,6 +62,13 @@ class WindowEncoder:
         limit.check(before + len(ids))
         return ids
 
+    def encode_batch(self, texts: list[str], limit: TokenLimit, before: int = 0) -> "list[array[int]]":
+        """One text of any length, or several that fit about one window together."""
+        if len(texts) <= 1:
+            return [self.encode(text, limit, before) for text in texts]
+        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+        return [array("i", encoding.ids) for encoding in encodings]
+
     def with_special_tokens(self, ids: "array[int]") -> "array[int]":
         """Adds what the tokenizer puts around a text, such as BOS."""
         sample = self._backend.encode("a", add_special_tokens=True)

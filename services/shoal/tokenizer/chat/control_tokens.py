@@ -16,14 +16,15 @@ from typing import Any
 from shoal.runtime.errors import invalid
 from shoal.tokenizer.chat.conversation import Conversation, Json
 from shoal.tokenizer.chat.dialects import END_THINK, THINK
-from shoal.tokenizer.windows import TokenLimit, WindowEncoder
+from shoal.tokenizer.windows import WINDOW, TokenLimit, WindowEncoder
 
 MAX_SPELLINGS = 100_000
+_BATCH_PIECES = 256
 
 
 class ControlTokens:
     def __init__(self, tokens: Collection[str], encoder: WindowEncoder) -> None:
-        self._encode = encoder.encode
+        self._encode, self._encode_batch = encoder.encode, encoder.encode_batch
         self._spelling = _starts_of(tokens)
         # The model wrote these itself, and templates look for them to drop old reasoning.
         self._spelling_in_answers = _starts_of(set(tokens) - {THINK, END_THINK})
@@ -52,12 +53,19 @@ class ControlTokens:
         first, *rest = prompt.split(mark)
         # SentencePiece puts a space before each text. A newline takes that space, and is then removed.
         ids, newline = self._encode(first, limit), self._encode("\n", limit)
-        for text in rest:
-            piece = self._encode("\n" + text, limit, before=len(ids))
-            if piece[: len(newline)] == newline:
-                ids += piece[len(newline) :]
-            else:
-                ids += self._encode(text, limit, before=len(ids))
+        for batch in _batches(rest):
+            texts = list(set(batch))
+            led = self._encode_batch(["\n" + text for text in texts], limit, len(ids))
+            pieces = {
+                text: piece[len(newline) :]
+                for text, piece in zip(texts, led, strict=True)
+                if piece[: len(newline)] == newline
+            }
+            merged = [text for text in texts if text not in pieces]  # Their start joined the newline.
+            pieces.update(zip(merged, self._encode_batch(merged, limit, len(ids)), strict=True))
+            for text in batch:
+                ids += pieces[text]
+            limit.check(len(ids))
         return ids
 
     def _marked_message(self, message: Json, mark: str) -> Json:
@@ -65,6 +73,20 @@ class ControlTokens:
         if message["role"] == "assistant":
             marked["content"] = _marked(message["content"], self._spelling_in_answers, mark)
         return marked
+
+
+def _batches(texts: list[str]) -> Iterator[list[str]]:
+    """Each call to the tokenizer gives up the GIL and waits for it, so short texts go together."""
+    batch: list[str] = []
+    size = 0
+    for text in texts:
+        if batch and (size + len(text) > WINDOW or len(batch) == _BATCH_PIECES):
+            yield batch
+            batch, size = [], 0
+        batch.append(text)
+        size += len(text)
+    if batch:
+        yield batch
 
 
 def _starts_of(tokens: Collection[str]) -> re.Pattern[str]:
