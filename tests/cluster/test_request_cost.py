@@ -4,11 +4,13 @@ import http.client
 import json
 import re
 import select
+import socket
 from contextlib import ExitStack, closing
 
 import grpc
 import pytest
 
+from shoal.runtime.addresses import split_address
 from shoal.v1 import inference_pb2 as pb
 from tests.harness import PATIENCE, wait_until
 from tests.hostile.requests import HOSTILE_REQUESTS, stall_uploads
@@ -20,6 +22,7 @@ OUTCOMES = {
     "dearest_metadata": "200",
     "dearest_text_body": "200",
     "dearest_stop_list": "200",
+    "dearest_control_tokens": "OK",
     "dearest_detokenize": "OK",
 }
 # These take seconds each, or have tests of their own.
@@ -59,6 +62,33 @@ def test_stalled_uploads_share_one_budget_and_leave_room_for_an_ordinary_request
         assert 15e6 <= metric(cluster, "shoal_request_held_bytes") <= 128 * 2**20
         assert exchange(cluster, "/v1/completions", {"prompt": " a" * 1_000, "max_tokens": 1})[0] == 200
     wait_until_nothing_is_held(cluster)
+
+
+def test_a_list_may_copy_64_mib_of_parameters_while_no_other_does(cluster):
+    def body(**fields):
+        return {"prompt": ["a"] * 256, "stop": [f"{number:a>1000}" for number in range(250)]} | fields
+
+    with closing(http.client.HTTPConnection(cluster.tokenizer.settings["http_listen"])) as first:
+        first.request("POST", "/v1/completions", json.dumps(body(stream=True, ignore_eos=True)))
+        assert first.getresponse().status == 200
+        status, text = exchange(cluster, "/v1/completions", body(max_tokens=1))
+        assert (status, "lists of prompts are in use" in text) == (429, True)
+    wait_until_nothing_is_held(cluster)
+    biases = {"prompt": ["a"] * 512, "max_tokens": 1, "logit_bias": dict.fromkeys(range(200), 1)}
+    assert exchange(cluster, "/v1/completions", biases)[0] == 200
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_reply_without_a_length_ends_an_http_1_0_connection(cluster, stream):
+    body = {"prompt": list(range(100, 400)), "echo": True, "logprobs": 20, "max_tokens": 1, "stream": stream}
+    text = json.dumps(body)
+    head = f"POST /v1/completions HTTP/1.0\r\nConnection: keep-alive\r\nContent-Length: {len(text)}\r\n\r\n"
+    address = split_address(cluster.tokenizer.settings["http_listen"])
+    with socket.create_connection(address, PATIENCE) as connection, connection.makefile("rb") as reader:
+        connection.sendall((head + text).encode())
+        reply = reader.read()
+    assert (reply[9:12], len(reply) > 2**16) == (b"200", True)
+    assert reply.endswith(b"[DONE]\n\n" if stream else b"}")
 
 
 def test_a_reply_that_is_written_in_parts_is_whole_streamed_or_not(cluster):

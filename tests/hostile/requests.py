@@ -232,5 +232,8 @@ HOSTILE_REQUESTS = {
             chat={"messages": [{"role": "user", "content": "\U0001f41f" + " fish" * 160}] * 10_000}
         ),
     ),
+    "dearest_control_tokens": _call(
+        "Tokenize", lambda: pb.TokenizeRequest(chat={"messages": [_spelled(99_999)]})
+    ),
     "dearest_detokenize": _call("Detokenize", lambda: pb.DetokenizeRequest(token_ids=[500] * 2**21)),
 }

@@ -7,6 +7,7 @@ import threading
 import grpc
 import pytest
 
+from shoal.runtime.calls import Door
 from shoal.runtime.errors import RequestError
 from shoal.runtime.ports import MAX_MESSAGE_BYTES
 from shoal.tokenizer import service
@@ -73,6 +74,39 @@ def test_large_shares_leave_room_for_small_ones_and_everything_comes_back():
             third.resize(20, reserve=0.1)
         third.resize(20)
     assert budget.used == 0
+
+
+def fill(budget, least, reserve=0.0):
+    """With shares of falling sizes, until not even one of `least` bytes fits."""
+    size = budget.size
+    while size >= least:
+        try:
+            Share(budget).resize(size, reserve)
+        except RequestError:
+            size //= 2
+
+
+def test_no_mix_of_large_shares_takes_the_room_of_small_ones_and_all_stay_within_the_budget():
+    budget = Budget("tests", 2**20)
+    fill(budget, least=budget.small_share + 1)
+    for _ in range(256):
+        Share(budget).resize(budget.small_share)
+    fill(budget, least=1)
+    assert budget.used <= budget.size
+
+
+def test_a_reserve_is_left_by_shares_of_every_size():
+    budget = Budget("tests", 2**20)
+    fill(budget, least=1, reserve=1 / 8)
+    for _ in range(32):
+        Share(budget).resize(budget.small_share)
+    assert budget.used <= budget.size
+
+
+def test_several_keys_are_counted_in_the_log_and_never_shown(caplog):
+    caplog.set_level("INFO")
+    Door("one", "secret", None), Door("three", "correct\nhorse\nbattery", None)
+    assert caplog.messages == ["three accepts 3 keys"]
 
 
 async def test_large_work_holds_up_only_large_work_which_never_starts_if_it_is_cancelled():

@@ -3,6 +3,7 @@
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from shoal.openai_format.chat import read_chat
@@ -12,7 +13,7 @@ from shoal.v1 import inference_pb2 as pb
 
 MAX_CHOICES = 2_048
 MAX_BIASES = 32_768
-_MAX_COPIED_BYTES = 2**23  # Each prompt of a list gets its own copy of the other parameters.
+_MAX_COPIED_BYTES = 2**26  # Each prompt of a list gets its own copy of the other parameters.
 _BIAS_BYTES = 80  # what an entry of logit_bias takes in memory, beyond its size on the wire
 
 _NUMBERS = ("temperature", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty")
@@ -43,12 +44,22 @@ class Query:
     """What one body asks for."""
 
     id: str
-    requests: list[pb.GenerateRequest]  # one for each prompt
+    prompts: list[pb.GenerateRequest]  # each with its input, until `requests` completes them
+    shared: pb.GenerateRequest  # the other parameters
+    copied_bytes: int  # the size of the copies of those that a list needs
     echo: bool
     stream: bool
     usage_at_end: bool
     usage_throughout: bool
     spellings: Json  # stands in for the body in `error_reply`
+
+    @cached_property
+    def requests(self) -> list[pb.GenerateRequest]:
+        """One for each prompt. They are made on first use, so that a server can first find room for them."""
+        for number, request in enumerate(self.prompts):
+            request.MergeFrom(self.shared)
+            request.request_id = self.id if len(self.prompts) == 1 else f"{self.id}-{number}"
+        return self.prompts
 
 
 def _read_chat_completion(value: object) -> Query:
@@ -98,7 +109,9 @@ def _query(
     options = body.inner("stream_options")
     query = Query(
         id=body.take("request_id", str) or f"{prefix}-{uuid.uuid4().hex}",
-        requests=requests,
+        prompts=requests,
+        shared=shared,
+        copied_bytes=copied if count > 1 else 0,
         echo=echo,
         stream=bool(body.take("stream", bool)),
         usage_at_end=bool(options.take("include_usage", bool)),
@@ -107,9 +120,6 @@ def _query(
     )
     options.finish(harmless=("include_obfuscation",))
     body.finish(_HARMLESS, _NEUTRAL | neutral | {"best_of": n})
-    for number, request in enumerate(requests):
-        request.MergeFrom(shared)
-        request.request_id = query.id if count == 1 else f"{query.id}-{number}"
     return query
 
 

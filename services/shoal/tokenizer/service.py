@@ -13,13 +13,14 @@ from typing import TypeVar
 import grpc
 from google.protobuf.message import DecodeError, Message
 
-from shoal.runtime.calls import TRACE_ID, Context, Door
+from shoal.runtime.calls import TRACE_ID, Call, Context, Door
 from shoal.runtime.errors import Code, RequestError, invalid
 from shoal.runtime.ports import MAX_MESSAGE_BYTES
 from shoal.tokenizer import wire
 from shoal.tokenizer.cost.background import SMALL_BYTES
 from shoal.tokenizer.cost.budget import Share
 from shoal.tokenizer.cost.message_fields import check_fields_on_wire
+from shoal.tokenizer.cost.sending import Sending, unread_error
 from shoal.tokenizer.front import UPLOAD_SECONDS, Front
 from shoal.tokenizer.generation import Generation
 from shoal.v1 import inference_pb2 as pb
@@ -33,6 +34,7 @@ SLOW_UPLOAD_SECONDS = 10
 class InferenceService:
     def __init__(self, front: Front, door: Door) -> None:
         self._front, self._door = front, door
+        self._sending = Sending(front.accepted)
 
     def register(self, server: grpc.aio.Server) -> None:
         unary: Callable[..., grpc.RpcMethodHandler[bytes, bytes]] = grpc.stream_unary_rpc_method_handler
@@ -47,21 +49,37 @@ class InferenceService:
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(self._door.service, handlers)])
 
     async def _generate(self, _: object, context: Context) -> bytes:
-        async with self._generating("Generate", context, streamed=False) as generation:
+        async with (
+            self._door.call("Generate", context) as call,
+            self._generating(call, context, streamed=False) as generation,
+        ):
             await generation.ended()
-            return self._sending(wire.response(generation, generation.take_all()), context)
+            return self._sending.reply(wire.response(generation, generation.take_all()), context)
 
     async def _stream_generate(self, _: object, context: Context) -> None:
-        async with self._generating("StreamGenerate", context, streamed=True) as generation:
+        async with self._door.call("StreamGenerate", context) as call:
+            # The status waits behind what is unread. Raised here, its traceback keeps no generation alive.
+            if not await self._stream(call, context):
+                raise unread_error()
+
+    async def _stream(self, call: Call, context: Context) -> bool:
+        """Whether the caller read it to its end."""
+        async with self._generating(call, context, streamed=True) as generation:
             request_id, numbers = generation.plan.request_id, itertools.count(1)
             await generation.started()
             await context.send_initial_metadata([(TRACE_ID, generation.diagnostics().trace_id)])
             start = pb.GenerateChunk(request_id=request_id, status=pb.STREAM_STATUS_START)
-            await context.write(start.SerializeToString())
-            while deltas := await generation.deltas():
-                while deltas:
-                    await context.write(wire.data_chunk(request_id, next(numbers), deltas.pop(0)))
-            await context.write(wire.end_chunk(generation, next(numbers)))
+            write = self._sending.write
+            try:
+                await write(start.SerializeToString(), context)
+                while deltas := await generation.deltas():
+                    while deltas:
+                        await write(wire.data_chunk(request_id, next(numbers), deltas.pop(0)), context)
+                await write(wire.end_chunk(generation, next(numbers)), context)
+            except TimeoutError:
+                generation.fail(unread_error())
+                return False
+            return True
 
     async def _abort(self, _: object, context: Context) -> bytes:
         async with self._door.call("Abort", context):
@@ -76,13 +94,15 @@ class InferenceService:
                 reply = await self._front.background.run(
                     len(ids), lambda: pb.TokenizeResponse(token_ids=ids).SerializeToString()
                 )
-                return self._sending(reply, context)
+                return self._sending.reply(reply, context)
 
     async def _detokenize(self, _: object, context: Context) -> bytes:
         async with self._door.call("Detokenize", context):
             with Share(self._front.arriving) as share:
                 request = await self._read(pb.DetokenizeRequest, context, share)
-                return self._sending((await self._front.detokenize(request)).SerializeToString(), context)
+                return self._sending.reply(
+                    (await self._front.detokenize(request)).SerializeToString(), context
+                )
 
     async def _get_model(self, _: object, context: Context) -> bytes:
         async with self._door.call("GetModel", context):
@@ -91,8 +111,8 @@ class InferenceService:
             return self._front.describe_model().SerializeToString()
 
     @asynccontextmanager
-    async def _generating(self, method: str, context: Context, streamed: bool) -> AsyncIterator[Generation]:
-        async with self._door.call(method, context) as call, AsyncExitStack() as stack:
+    async def _generating(self, call: Call, context: Context, streamed: bool) -> AsyncIterator[Generation]:
+        async with AsyncExitStack() as stack:
             with Share(self._front.arriving) as share:
                 request = await self._read(pb.GenerateRequest, context, share)
                 [generation] = await stack.enter_async_context(
@@ -104,14 +124,6 @@ class InferenceService:
         data = await receive(context, share)
         share.resize(len(data))
         return await self._front.background.run(len(data), lambda: _parse(kind, data))
-
-    def _sending(self, reply: bytes, context: Context) -> bytes:
-        """A large reply counts against the budget until its caller has taken it, or has left."""
-        if len(reply) > SMALL_BYTES:
-            share = Share(self._front.accepted)
-            share.resize(2 * len(reply))  # gRPC makes a copy.
-            context.add_done_callback(lambda _: share.resize(0))  # type: ignore[arg-type]
-        return reply
 
 
 async def receive(context: Context, share: Share) -> bytes:

@@ -6,12 +6,17 @@ from shoal.runtime.errors import Code, RequestError
 
 ARRIVING_BYTES = 128 * 2**20  # of bodies and messages, from their first byte until they are encoded
 ACCEPTED_BYTES = 2**30  # of the requests that are queued or running, and their unread replies
+COPIES_BYTES = 80 * 2**20  # of the parameters that lists copy for each prompt; memory holds each about thrice
 
 
 class Budget:
-    def __init__(self, purpose: str, size: int) -> None:
-        self.purpose, self.size = purpose, size
-        self.used = 0
+    """An eighth of it is kept for small shares, which are those of up to a 2,048th."""
+
+    def __init__(self, purpose: str, size: int, headroom: float = 1.0) -> None:
+        """A share must leave `headroom` times its own size free, so that the largest are refused first."""
+        self.purpose, self.size, self.headroom = purpose, size, headroom
+        self.small_share, self.small_room = size // 2_048, size // 8
+        self.used = self.used_by_small = 0
 
 
 class Share:
@@ -22,13 +27,9 @@ class Share:
         self.size = 0
 
     def resize(self, size: int, reserve: float = 0.0) -> None:
-        """A share may grow while it leaves as much free as it holds, so large ones leave room for small.
-
-        `reserve` is a further fraction of the budget to leave free.
-        """
+        """`reserve` is a fraction to leave free, of the budget and of its room for small shares."""
         budget = self._budget
-        free = budget.size * (1 - reserve) - (budget.used + size - self.size)
-        if size > self.size and free < size:
+        if size > self.size and not self._fits(size, reserve):
             message = f"this tokenizer's {budget.size >> 20:,} MiB for {budget.purpose} are in use; try again"
             raise RequestError(Code.RESOURCE_EXHAUSTED, message, "MEMORY_FULL", retry_after=1.0)
         self.force(size)
@@ -36,7 +37,20 @@ class Share:
     def force(self, size: int) -> None:
         """Counts memory that cannot be refused."""
         self._budget.used += size - self.size
+        self._budget.used_by_small += self._if_small(size) - self._if_small(self.size)
         self.size = size
+
+    def _fits(self, size: int, reserve: float) -> bool:
+        budget = self._budget
+        used = budget.used + size - self.size
+        used_by_small = budget.used_by_small + self._if_small(size) - self._if_small(self.size)
+        leaves_enough = budget.size * (1 - reserve) - used >= budget.headroom * size
+        if size <= budget.small_share:
+            return leaves_enough or used_by_small <= budget.small_room * (1 - reserve)
+        return leaves_enough and used - used_by_small <= budget.size - budget.small_room
+
+    def _if_small(self, size: int) -> int:
+        return size if size <= self._budget.small_share else 0
 
     def __enter__(self) -> Self:
         return self

@@ -13,7 +13,7 @@ from shoal.openai_format import READERS, Choice, Query, Reply, encode
 from shoal.runtime.calls import Door
 from shoal.runtime.errors import RequestError
 from shoal.tokenizer.cost.background import Background
-from shoal.tokenizer.cost.budget import Share
+from shoal.tokenizer.cost.budget import COPIES_BYTES, Budget, Share
 from shoal.tokenizer.front import Front
 from shoal.tokenizer.generation import Delta, Generation
 from shoal.tokenizer.http.body import read_query
@@ -28,6 +28,7 @@ class Api:
     def __init__(self, front: Front, door: Door, origins: Origins, pieces: Sequence[bytes]) -> None:
         self._front, self._pieces = front, pieces
         self._door = HttpDoor(door, origins, front.background)
+        self._copies = Budget("the parameters of lists of prompts", COPIES_BYTES, headroom=0)
         self._created = int(time.time())
 
     def routes(self) -> list[web.RouteDef]:
@@ -66,8 +67,10 @@ class Api:
             with Share(front.arriving) as share:
                 query = await read_query(exchange.request, read, share, front.background)
                 exchange.spellings = query.spellings
+                stack.enter_context(Share(self._copies)).resize(query.copied_bytes)
+                requests = await front.background.run(query.copied_bytes, lambda: query.requests)
                 generations = await stack.enter_async_context(
-                    front.generate(query.requests, exchange.call, query.stream, query.echo)
+                    front.generate(requests, exchange.call, query.stream, query.echo)
                 )
             reply = Reply(query, front.name, self._pieces)
             if query.stream:

@@ -17,6 +17,7 @@ from shoal.tokenizer.http.exchange import HttpError
 
 MAX_BODY_VALUES = 2_500_000
 STALL_SECONDS = 30
+_RESERVE_FOR_WHOLE_BODIES = 1 / 8  # Uploads that stall, however small, must not keep out those that came.
 
 
 async def read_query(
@@ -43,7 +44,8 @@ async def _receive(request: web.Request, body: bytearray, share: Share, backgrou
                 async with asyncio.timeout_at(min(deadline, loop.time() + STALL_SECONDS)):
                     chunk = await request.content.readany()
             _check_size(len(body) + len(chunk))
-            share.resize(len(body) + len(chunk))
+            reserve = 0 if request.content.is_eof() else _RESERVE_FOR_WHOLE_BODIES
+            share.resize(len(body) + len(chunk), reserve)
             body += chunk
             if len(body) > SMALL_BYTES and "Content-Encoding" in request.headers:
                 await background.pause()  # Inflating needs nothing from the network, and so never waits.

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
 
-from aiohttp import web
+from aiohttp import HttpVersion11, web
 
 from shoal.openai_format import BadField, encode, error_reply
 from shoal.runtime import tracing
@@ -48,7 +48,7 @@ class Exchange:
         self.response.content_type = "text/event-stream"
         self.response.charset = "utf-8"
         self.response.headers.update({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
-        await self.response.prepare(self.request)
+        await self._begin_without_length()
 
     async def send(self, pieces: Iterable[str]) -> None:
         """Sends one event. Until it returns, no other may be sent."""
@@ -71,13 +71,18 @@ class Exchange:
             self.response.force_close()
         await self.answer([encode(body)])
 
+    async def _begin_without_length(self) -> None:
+        if self.request.version < HttpVersion11:
+            self.response.force_close()  # HTTP/1.0 has no chunks, so only a close can mark the end.
+        await self.response.prepare(self.request)
+
     async def _write_all_but_last(self, pieces: Iterable[str], to_bytes: Callable[[str], bytes]) -> bytes:
         """Writes at the caller's pace, and lets other calls run between writes. Returns a short remainder."""
         text = ""
         for piece in pieces:
             text += piece
             if len(text) > _WRITE_CHARACTERS:
-                await self.response.prepare(self.request)
+                await self._begin_without_length()
                 for start in range(0, len(text), _WRITE_CHARACTERS):
                     await self.response.write(to_bytes(text[start : start + _WRITE_CHARACTERS]))
                     await self._background.pause()

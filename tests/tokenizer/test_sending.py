@@ -1,0 +1,105 @@
+"""gRPC callers that do not read, against the real service with a front door that makes up its answers."""
+
+import asyncio
+import gc
+import weakref
+from contextlib import asynccontextmanager
+from types import SimpleNamespace
+
+import grpc
+import pytest
+
+from shoal.runtime.calls import Door
+from shoal.runtime.errors import Code
+from shoal.runtime.tracing import Tracing
+from shoal.tokenizer.cost import sending
+from shoal.tokenizer.cost.background import Background
+from shoal.tokenizer.cost.budget import Budget
+from shoal.tokenizer.generation import Delta
+from shoal.tokenizer.service import InferenceService
+from shoal.v1 import inference_pb2 as pb
+from tests.harness import PATIENCE
+
+LARGE = "a" * 2**20
+
+
+class EndlessGeneration:
+    plan = SimpleNamespace(request_id="endless")
+
+    def __init__(self, fail):
+        self.fail, self.diagnostics = fail, pb.Diagnostics
+
+    async def started(self):
+        pass
+
+    async def deltas(self):
+        return [Delta(pb.Completion(text=LARGE), [])]
+
+
+class FakeFront:
+    def __init__(self):
+        self.arriving, self.accepted = Budget("arriving", 2**20), Budget("accepted", 2**24)
+        self.background, self.generations = Background(), weakref.WeakSet()
+        self.failures, self.answered = [], 0
+
+    async def detokenize(self, request):
+        self.answered += 1
+        return pb.DetokenizeResponse(text=LARGE)
+
+    @asynccontextmanager
+    async def generate(self, requests, call, streamed):
+        self.generations.add(generation := EndlessGeneration(lambda error: self.failures.append(error.code)))
+        yield [generation]
+
+
+@pytest.fixture
+def front():
+    return FakeFront()
+
+
+@pytest.fixture
+async def start_call(front):
+    """Starts a call whose replies stay at the server until they are asked for."""
+    server = grpc.aio.server()
+    InferenceService(front, Door("test", None, Tracing.from_environment("test"))).register(server)
+    port = server.add_insecure_port("127.0.0.1:0")
+    await server.start()
+    async with grpc.aio.insecure_channel(f"127.0.0.1:{port}", [("grpc.http2.bdp_probe", 0)]) as channel:
+        yield lambda method: channel.unary_stream(f"/test/{method}")(b"")
+    await server.stop(None)
+
+
+async def until(condition):
+    async with asyncio.timeout(PATIENCE):
+        while not condition():
+            await asyncio.sleep(0.01)
+
+
+async def test_unread_replies_take_at_most_half_of_the_budget_until_their_callers_leave(front, start_call):
+    calls = [start_call("Detokenize") for _ in range(12)]
+    await until(lambda: front.answered == len(calls))
+    assert 2 * len(LARGE) <= front.accepted.used <= front.accepted.size / 2
+    with pytest.raises(grpc.RpcError, match="replies that callers have not read"):
+        await start_call("Detokenize").read()
+    for call in calls:
+        call.cancel()
+    await until(lambda: front.accepted.used == 0)
+    assert len(await start_call("Detokenize").read()) > len(LARGE)
+
+
+async def test_an_unread_stream_is_ended_and_only_its_last_message_is_kept(front, start_call, monkeypatch):
+    write = sending.Sending.write
+
+    async def write_large_ones_in_haste(self, message, context):
+        monkeypatch.setattr(sending, "WRITE_SECONDS", 0.05 if len(message) > len(LARGE) else PATIENCE)
+        await write(self, message, context)
+
+    monkeypatch.setattr(sending.Sending, "write", write_large_ones_in_haste)
+    call = start_call("StreamGenerate")
+    await until(lambda: front.failures == [Code.RESOURCE_EXHAUSTED])
+    await until(lambda: gc.collect() >= 0 and not front.generations)
+    assert 2 * len(LARGE) < front.accepted.used < 3 * len(LARGE)
+    with pytest.raises(grpc.RpcError, match="was not read within"):
+        async for _ in call:
+            pass
+    await until(lambda: front.accepted.used == 0)
