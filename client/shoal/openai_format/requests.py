@@ -137,10 +137,10 @@ def _prompts(body: Fields) -> list[pb.GenerateRequest]:
 def _prompt(given: object, param: str) -> pb.GenerateRequest:
     if not isinstance(given, list):
         return pb.GenerateRequest(text=checked(given, str, param))
-    if set(map(type, given)) == {int} and 0 <= min(given) <= max(given) < 2**31:
-        return pb.GenerateRequest(tokens=pb.TokenIds(ids=given))  # Ten times as quick as what follows.
-    ids = [checked(each, int, f"{param}[{i}]") for i, each in enumerate(given)]
-    return pb.GenerateRequest(tokens=pb.TokenIds(ids=ids))
+    # Naming each id for an error takes ten times as long as this test.
+    if not all(type(each) is int and 0 <= each < 2**31 for each in given):
+        given = [checked(each, int, f"{param}[{i}]") for i, each in enumerate(given)]
+    return pb.GenerateRequest(tokens={"ids": given})
 
 
 def _shared(body: Fields) -> pb.GenerateRequest:

@@ -115,9 +115,9 @@ def _check_diffusion(request: pb.GenerateRequest, mask_id: int) -> None:
 
 
 def check_ids(name: str, ids: Iterable[int], vocab_size: int) -> None:
-    for extreme in (min(ids, default=0), max(ids, default=0)):
-        if not 0 <= extreme < vocab_size:
-            raise invalid(f"{name} has the token id {extreme}, outside the vocabulary of {vocab_size:,}")
+    for token in ids:  # `min` and `max` would hold the GIL through millions of ids, and stall every stream.
+        if not 0 <= token < vocab_size:
+            raise invalid(f"{name} has the token id {token}, outside the vocabulary of {vocab_size:,}")
 
 
 def make_plan(

@@ -19,6 +19,9 @@ MAX_BODY_VALUES = 2_500_000
 STALL_SECONDS = 30
 _RESERVE_FOR_WHOLE_BODIES = 1 / 8  # Uploads that stall, however small, must not keep out those that came.
 
+# The parser lets go of the GIL only inside a Python function, and a body may hold millions of numbers.
+_DECODER = json.JSONDecoder(parse_int=lambda text: int(text), parse_float=lambda text: float(text))
+
 
 async def read_query(
     request: web.Request, read: Callable[[object], Query], share: Share, background: Background
@@ -69,7 +72,7 @@ def _parse(body: bytearray) -> object:
             JsonValues(MAX_BODY_VALUES, "a body").add(bytes(body), "the body")
         text = body.decode(errors="surrogatepass")
         body.clear()  # As text, and again as values, it may take four times as much.
-        return json.loads(text)
+        return _DECODER.decode(text)
     except ValueError as error:
         problem = str(error)  # The error itself holds the whole text, and is let go.
     raise invalid(f"the body is not JSON: {problem}")
