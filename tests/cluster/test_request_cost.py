@@ -38,7 +38,9 @@ def exchange(cluster, path, body=None):
 
 
 def metric(cluster, name):
-    return sum(map(float, re.findall(rf"^{name}\S* (\S+)$", exchange(cluster, "/metrics")[1], re.MULTILINE)))
+    return sum(
+        map(float, re.findall(rf"^{name}(?:{{.*}})? (\S+)$", exchange(cluster, "/metrics")[1], re.MULTILINE))
+    )
 
 
 def wait_until_nothing_is_held(cluster):
@@ -76,6 +78,15 @@ def test_a_list_may_copy_64_mib_of_parameters_while_no_other_does(cluster):
     wait_until_nothing_is_held(cluster)
     biases = {"prompt": ["a"] * 512, "max_tokens": 1, "logit_bias": dict.fromkeys(range(200), 1)}
     assert exchange(cluster, "/v1/completions", biases)[0] == 200
+
+
+def test_every_prompt_of_a_list_is_counted_though_its_caller_hangs_up_at_the_last_byte(cluster):
+    name = "gen_ai_server_request_duration_seconds_count"
+    wait_until_nothing_is_held(cluster)
+    before, body = metric(cluster, name), {"prompt": [[5]] * 512, "max_tokens": 1, "stream": True}
+    assert exchange(cluster, "/v1/completions", body)[0] == 200
+    wait_until_nothing_is_held(cluster)
+    assert metric(cluster, name) == before + 512
 
 
 @pytest.mark.parametrize("stream", [False, True])

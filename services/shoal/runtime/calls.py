@@ -92,8 +92,9 @@ class Door:
             self.check_key(headers)
             yield call
             context.set_trailing_metadata(trailers)
-        except asyncio.CancelledError:
+        except asyncio.CancelledError as cancelled:
             failure = call.interruption()
+            drop_tracebacks(cancelled)
             raise
         except grpc.aio.InternalError:  # A write learnt first that the caller is gone.
             failure = call.interruption()
@@ -105,13 +106,29 @@ class Door:
             trailers += (("grpc-status-details-bin", status.SerializeToString()),)
             try:
                 await context.abort(_STATUSES[error.code], status.message, trailers)
-            except (
-                grpc.aio.InternalError
-            ):  # The call has ended: its caller left, or gRPC refused its message.
+            except grpc.aio.AbortError as abort:
+                drop_tracebacks(abort)
+                raise
+            except grpc.aio.InternalError:  # The caller has left, or gRPC refused its message.
+                drop_tracebacks(error)
                 raise asyncio.CancelledError from None
         finally:
             call.span.set_attribute("rpc.response.status_code", failure.name if failure else "OK")
             self.close(call, failure)
+
+
+def drop_tracebacks(error: BaseException) -> None:
+    """Frees a failed call's request at once, and not at the next full collection, which may be hours away.
+
+    A traceback holds the variables of every frame that the error passed, and one of those holds the error.
+    It grows until the error has left the handler, so it is dropped in the event loop's next turn.
+    """
+
+    def drop(error: BaseException | None) -> None:
+        while error is not None:
+            error.__traceback__, error = None, error.__context__
+
+    asyncio.get_running_loop().call_soon(drop, error)
 
 
 def shows_key(headers: Mapping[str, str], keys: str | None) -> bool:

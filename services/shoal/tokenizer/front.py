@@ -69,9 +69,7 @@ class Front:
                 yield generations
             finally:
                 _stop(generations, call)
-                for number, generation in enumerate(generations):
-                    await self._pause_in_list(number)
-                    self._records.ended(requests[number], calls[number].span, began, generation)
+                await self._record_ends(zip(requests, calls, generations, strict=True), began)
 
     async def abort(self, request: pb.AbortRequest) -> bool:
         if not request.request_id:
@@ -161,6 +159,17 @@ class Front:
                 self._records.refused(requests[number], calls[number].span, began, error.code)
             raise
         return generations
+
+    async def _record_ends(
+        self, ended: Iterator[tuple[pb.GenerateRequest, Call, Generation]], began: float
+    ) -> None:
+        try:
+            for number, (request, call, generation) in enumerate(ended):
+                self._records.ended(request, call.span, began, generation)
+                await self._pause_in_list(number)
+        finally:  # A caller that has its whole answer may hang up, which cancels a pause.
+            for request, call, generation in ended:
+                self._records.ended(request, call.span, began, generation)
 
     async def _pause_in_list(self, number: int) -> None:
         """Thousands of prompts, each of them quick, would together hold the event loop for too long."""

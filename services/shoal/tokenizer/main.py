@@ -14,6 +14,7 @@ from aiohttp import web
 from shoal.runtime import hub
 from shoal.runtime.calls import Door
 from shoal.runtime.cores import usable_cores
+from shoal.runtime.heap import return_large_blocks
 from shoal.runtime.lifecycle import Life, in_own_thread, run_service
 from shoal.runtime.metrics import Metrics, batch_recorder
 from shoal.runtime.ports import Port
@@ -43,6 +44,7 @@ def run(settings: TokenizerSettings) -> None:
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     os.environ.setdefault("RAYON_NUM_THREADS", str(min(usable_cores(), 8)))
     sys.setswitchinterval(0.001)  # The event loop waits this long for the GIL after each system call.
+    return_large_blocks()
     with suppress(ValueError, OSError):  # Each HTTP stream is a socket, and the usual soft limit is 1,024.
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     run_service("tokenizer", settings, partial(serve, settings))

@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from contextlib import AsyncExitStack
 from functools import partial
 from typing import TypeVar
 
@@ -63,26 +62,28 @@ class Api:
     async def _generate(self, read: Callable[[object], Query], exchange: Exchange) -> None:
         """The answer is written inside the front door, so that a drain waits for it."""
         front = self._front
-        async with AsyncExitStack() as stack:
-            with Share(front.arriving) as share:
-                query = await read_query(exchange.request, read, share, front.background)
-                exchange.spellings = query.spellings
-                stack.enter_context(Share(self._copies)).resize(query.copied_bytes)
-                requests = await front.background.run(query.copied_bytes, lambda: query.requests)
-                generations = await stack.enter_async_context(
-                    front.generate(requests, exchange.call, query.stream, query.echo)
-                )
-            reply = Reply(query, front.name, self._pieces)
-            if query.stream:
-                await _stream(exchange, query, reply, generations, front.background)
-                return
-            await _together(generation.ended() for generation in generations)
-            choices = (
-                _choice(number, generation, delta)
-                for number, generation in enumerate(generations)
-                for delta in generation.take_all()
-            )
-            await exchange.answer(reply.whole_text(choices, [each.usage() for each in generations]))
+        with Share(front.arriving) as arriving, Share(self._copies) as copies:
+            query = await read_query(exchange.request, read, arriving, front.background)
+            exchange.spellings = query.spellings
+            copies.resize(query.copied_bytes)
+            requests = await front.background.run(query.copied_bytes, lambda: query.requests)
+            async with front.generate(requests, exchange.call, query.stream, query.echo) as generations:
+                arriving.resize(0)
+                reply = Reply(query, front.name, self._pieces)
+                if query.stream:
+                    await _stream(exchange, query, reply, generations, front.background)
+                else:
+                    await _answer(exchange, reply, generations)
+
+
+async def _answer(exchange: Exchange, reply: Reply, generations: list[Generation]) -> None:
+    await _together(generation.ended() for generation in generations)
+    choices = (
+        _choice(number, generation, delta)
+        for number, generation in enumerate(generations)
+        for delta in generation.take_all()
+    )
+    await exchange.answer(reply.whole_text(choices, [each.usage() for each in generations]))
 
 
 def _choice(number: int, generation: Generation, delta: Delta) -> Choice:

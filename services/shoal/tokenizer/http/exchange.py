@@ -1,5 +1,6 @@
 """One HTTP request and its response: the key, the span, JSON in and out, and errors in OpenAI's shape."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from aiohttp import HttpVersion11, web
 
 from shoal.openai_format import BadField, encode, error_reply
 from shoal.runtime import tracing
-from shoal.runtime.calls import TRACE_ID, Call, Door, shows_key
+from shoal.runtime.calls import TRACE_ID, Call, Door, drop_tracebacks, shows_key
 from shoal.runtime.connections import has_compressed_rest
 from shoal.runtime.errors import Code, RequestError, invalid
 from shoal.runtime.web import Handler
@@ -120,12 +121,16 @@ class HttpDoor:
             try:
                 await self._admit(exchange, serve)
                 failure = None
-            except ConnectionError:  # A write learnt first that the caller is gone.
-                pass
+            except asyncio.CancelledError as cancelled:
+                drop_tracebacks(cancelled)
+                raise
+            except ConnectionError as error:  # A write learnt first that the caller is gone.
+                drop_tracebacks(error)
             except Exception as error:
                 param = error.param if isinstance(error, BadField) else None
                 refusal = call.explain(error) if param is None else invalid(str(error))
                 failure = refusal.code
+                drop_tracebacks(error)
                 with suppress(ConnectionError):
                     await exchange.fail(refusal, param)
             finally:

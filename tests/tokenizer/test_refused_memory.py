@@ -1,0 +1,75 @@
+"""What a refused call held is freed at once, without the garbage collector."""
+
+import asyncio
+import gc
+import weakref
+
+import grpc
+import pytest
+from aiohttp import test_utils, web
+
+from shoal.runtime.calls import Door
+from shoal.runtime.errors import invalid
+from shoal.runtime.tracing import Tracing
+from shoal.tokenizer.cost.background import Background
+from shoal.tokenizer.http.exchange import HttpDoor
+from shoal.tokenizer.http.origins import Origins
+from tests.harness import PATIENCE
+
+
+class Request:
+    pass
+
+
+@pytest.fixture
+def door():
+    gc.disable()
+    yield Door("test", None, Tracing.from_environment("test"))
+    gc.enable()
+
+
+def watched_request(freed):
+    weakref.finalize(request := Request(), freed.set)
+    return request
+
+
+def refuse(request):
+    try:
+        raise ValueError
+    except ValueError:
+        raise invalid("refused") from None
+
+
+async def test_over_grpc(door):
+    freed = asyncio.Event()
+
+    async def handle(_, context):
+        async with door.call("Refuse", context):
+            request = watched_request(freed)
+            refuse(request)
+
+    server = grpc.aio.server()
+    handlers = {"Refuse": grpc.unary_unary_rpc_method_handler(handle)}
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("test", handlers)])
+    port = server.add_insecure_port("127.0.0.1:0")
+    await server.start()
+    try:
+        async with grpc.aio.insecure_channel(f"127.0.0.1:{port}") as channel:
+            with pytest.raises(grpc.RpcError, match="refused"):
+                await channel.unary_unary("/test/Refuse")(b"")
+        assert await asyncio.wait_for(freed.wait(), PATIENCE)
+    finally:
+        await server.stop(None)
+
+
+async def test_over_http(door):
+    freed = asyncio.Event()
+
+    async def serve(exchange):
+        refuse(watched_request(freed))
+
+    application = web.Application()
+    application.router.add_get("/", HttpDoor(door, Origins(None), Background()).handler("GET", "/", serve))
+    async with test_utils.TestClient(test_utils.TestServer(application)) as client:
+        assert (await client.get("/")).status == 400
+        assert await asyncio.wait_for(freed.wait(), PATIENCE)
