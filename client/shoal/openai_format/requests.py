@@ -140,7 +140,9 @@ def _prompt(given: object, param: str) -> pb.GenerateRequest:
     # Naming each id for an error takes ten times as long as this test.
     if not all(type(each) is int and 0 <= each < 2**31 for each in given):
         given = [checked(each, int, f"{param}[{i}]") for i, each in enumerate(given)]
-    return pb.GenerateRequest(tokens={"ids": given})
+    request = pb.GenerateRequest(tokens=pb.TokenIds())
+    request.tokens.ids.extend(given)
+    return request
 
 
 def _shared(body: Fields) -> pb.GenerateRequest:
