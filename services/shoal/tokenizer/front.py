@@ -167,9 +167,9 @@ class Front:
             for number, (request, call, generation) in enumerate(ended):
                 self._records.ended(request, call.span, began, generation)
                 await self._pause_in_list(number)
-        finally:  # A caller that has its whole answer may hang up, which cancels a pause.
-            for request, call, generation in ended:
-                self._records.ended(request, call.span, began, generation)
+        except asyncio.CancelledError:  # A caller that has its whole answer may hang up during a pause.
+            await self._record_ends(ended, began)
+            raise
 
     async def _pause_in_list(self, number: int) -> None:
         """Thousands of prompts, each of them quick, would together hold the event loop for too long."""

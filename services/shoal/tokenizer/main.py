@@ -59,6 +59,8 @@ async def serve(settings: TokenizerSettings, life: Life, tracing: Tracing) -> No
     vocabulary = await in_own_thread(lambda: Vocabulary(hub.fetch(settings.source, weights=False), settings))
     template = ChatTemplate(vocabulary.tokenizer)
     gc.freeze()  # A full collection would walk all of transformers, and stall every stream.
+    # It also walks every open request. At the default of 10, a burst of thousands sets off several in a row.
+    gc.set_threshold(*gc.get_threshold()[:2], 100)
 
     first_worker = asyncio.Event()
     link = Link(settings, vocabulary.card.vocabulary, first_worker.set)
