@@ -46,11 +46,14 @@ def requests_of(count, chance):
 def fail_an_update(cluster, how, folder):
     """The load fails, or kills its worker. An interrupted one fails too, and the scheduler dies meanwhile."""
     before = cluster.status().weights_version
-    call = cluster.admin.update_weights.submit(
-        spoil(folder, "kills" if how == "kills" else "fails"), version="bad", worker_timeout=1
-    )
+    source = spoil(folder, "kills" if how == "kills" else "fails")
+    # A short timeout makes running requests move. On a busy machine, it can also end the check before a load.
+    for seconds in (1, 4, 16, 64):
+        call = cluster.admin.update_weights.submit(source, version="bad", worker_timeout=seconds)
+        wait_until(lambda call=call: call.done() or cluster.status().weights_version == "bad")
+        if not (call.done() and f"within {seconds} s; nothing changed" in call.result().message):
+            break
     if how == "interrupted":
-        wait_until(lambda: call.done() or cluster.status().weights_version == "bad")
         cluster.scheduler.kill()
         cluster.scheduler.start()
     else:

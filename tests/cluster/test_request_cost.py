@@ -38,9 +38,7 @@ def exchange(cluster, path, body=None):
 
 
 def metric(cluster, name):
-    return sum(
-        map(float, re.findall(rf"^{name}(?:{{.*}})? (\S+)$", exchange(cluster, "/metrics")[1], re.MULTILINE))
-    )
+    return sum(map(float, re.findall(rf"^{name}\S* (\S+)$", exchange(cluster, "/metrics")[1], re.MULTILINE)))
 
 
 def wait_until_nothing_is_held(cluster):
@@ -144,9 +142,8 @@ async def test_calls_that_end_before_their_message_comes_leave_no_traceback(clus
     async with grpc.aio.insecure_channel(cluster.address) as channel:
         for _ in range(20):
             call = channel.stream_unary("/shoal.v1.InferenceService/Abort")()
-            await channel.unary_unary("/shoal.v1.InferenceService/GetModel")(
-                b""
-            )  # The first has arrived too.
+            # Once this is answered, the call before it has arrived too.
+            await channel.unary_unary("/shoal.v1.InferenceService/GetModel")(b"")
             call.cancel()
     wait_until(lambda: metric(cluster, name) > before)
     assert "Traceback" not in cluster.tokenizer.log
