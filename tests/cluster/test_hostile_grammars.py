@@ -1,6 +1,7 @@
 """Grammars that cost a worker far too much, through all three services."""
 
 import json
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -28,9 +29,16 @@ def freeze_compile(cluster, schema, **fields):
     cluster.admin.prepare_grammar(regex="a")  # starts the fork server
     before = set(grammar_processes(cluster))
     request = cluster.client.submit("a", json_schema=schema, max_tokens=1, **fields)
-    (process,) = wait_until(lambda: set(grammar_processes(cluster)) - before, "the compile to start")
-    wait_until(lambda: sum(process.cpu_times()[:2]) > 0.2, "the compile to turn out slow")
-    process.suspend()
+
+    def slow_compile():
+        for process in set(grammar_processes(cluster)) - before:
+            # A request that was cancelled a moment ago can still get its process, which ends at once.
+            with suppress(psutil.NoSuchProcess):
+                if sum(process.cpu_times()[:2]) > 0.2:
+                    return process
+        return None
+
+    wait_until(slow_compile, "the compile to turn out slow").suspend()
     return request
 
 
