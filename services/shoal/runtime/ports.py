@@ -85,6 +85,7 @@ class Port:
                 # A burst must reach the queue, which refuses with a reason; gRPC would cancel it.
                 ("grpc.server.max_pending_requests", 100_000),
                 ("grpc.server.max_pending_requests_hard_limit", 100_000),
+                ("grpc.server_max_unrequested_time_in_server", 600),  # seconds; its default is 30
             ]
         )
         host, port = split_address(address)
