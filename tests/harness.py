@@ -1,5 +1,6 @@
 """A cluster of real processes on loopback, which a test can kill, freeze and restart."""
 
+import asyncio
 import itertools
 import os
 import random
@@ -29,6 +30,15 @@ def wait_until(condition, what="the condition"):
         waited = time.monotonic() - began
         assert waited < PATIENCE, f"gave up waiting for {what}"
         time.sleep(min(0.01 + waited / 10, 0.25))  # Asking takes a core from what is awaited.
+    return value
+
+
+async def until(condition):
+    """As `wait_until`, for a condition that the test's own event loop brings about."""
+    deadline = time.monotonic() + PATIENCE
+    while not (value := condition()):
+        assert time.monotonic() < deadline
+        await asyncio.sleep(0.01)
     return value
 
 

@@ -17,6 +17,7 @@ from shoal.tokenizer.cost.budget import Budget, Share
 from shoal.tokenizer.cost.json_values import MAX_DEPTH, JsonValues
 from shoal.tokenizer.cost.message_fields import check_fields_on_wire
 from shoal.v1 import inference_pb2 as pb
+from tests.tokenizer.grpc_server import serving
 
 
 def count(text, most=100):
@@ -137,14 +138,6 @@ async def test_grpc_messages_that_do_not_arrive_share_the_budget_and_have_a_dead
         except RequestError as error:
             return error.reason.encode()
 
-    server = grpc.aio.server()
-    handlers = {"Stall": grpc.stream_unary_rpc_method_handler(handle)}
-    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("test", handlers)])
-    port = server.add_insecure_port("127.0.0.1:0")
-    await server.start()
-    try:
-        async with grpc.aio.insecure_channel(f"127.0.0.1:{port}") as channel:
-            reasons = await asyncio.gather(*(channel.stream_unary("/test/Stall")() for _ in range(3)))
-    finally:
-        await server.stop(None)
+    async with serving(Stall=grpc.stream_unary_rpc_method_handler(handle)) as channel:
+        reasons = await asyncio.gather(*(channel.stream_unary("/test/Stall")() for _ in range(3)))
     assert (sorted(reasons), budget.used) == ([b"DEADLINE_EXCEEDED"] * 2 + [b"MEMORY_FULL"], 0)

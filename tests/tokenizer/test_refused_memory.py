@@ -15,6 +15,7 @@ from shoal.tokenizer.cost.background import Background
 from shoal.tokenizer.http.exchange import HttpDoor
 from shoal.tokenizer.http.origins import Origins
 from tests.harness import PATIENCE
+from tests.tokenizer.grpc_server import serving
 
 
 class Request:
@@ -48,18 +49,10 @@ async def test_over_grpc(door):
             request = watched_request(freed)
             refuse(request)
 
-    server = grpc.aio.server()
-    handlers = {"Refuse": grpc.unary_unary_rpc_method_handler(handle)}
-    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("test", handlers)])
-    port = server.add_insecure_port("127.0.0.1:0")
-    await server.start()
-    try:
-        async with grpc.aio.insecure_channel(f"127.0.0.1:{port}") as channel:
-            with pytest.raises(grpc.RpcError, match="refused"):
-                await channel.unary_unary("/test/Refuse")(b"")
+    async with serving(Refuse=grpc.unary_unary_rpc_method_handler(handle)) as channel:
+        with pytest.raises(grpc.RpcError, match="refused"):
+            await channel.unary_unary("/test/Refuse")(b"")
         assert await asyncio.wait_for(freed.wait(), PATIENCE)
-    finally:
-        await server.stop(None)
 
 
 async def test_over_http(door):

@@ -1,6 +1,5 @@
 """gRPC callers that do not read, against the real service with a front door that makes up its answers."""
 
-import asyncio
 import gc
 import weakref
 from contextlib import asynccontextmanager
@@ -18,7 +17,7 @@ from shoal.tokenizer.cost.budget import Budget
 from shoal.tokenizer.generation import Delta
 from shoal.tokenizer.service import InferenceService
 from shoal.v1 import inference_pb2 as pb
-from tests.harness import PATIENCE
+from tests.harness import PATIENCE, until
 
 LARGE = "a" * 2**20
 
@@ -67,12 +66,6 @@ async def start_call(front):
     async with grpc.aio.insecure_channel(f"127.0.0.1:{port}", [("grpc.http2.bdp_probe", 0)]) as channel:
         yield lambda method: channel.unary_stream(f"/test/{method}")(b"")
     await server.stop(None)
-
-
-async def until(condition):
-    async with asyncio.timeout(PATIENCE):
-        while not condition():
-            await asyncio.sleep(0.01)
 
 
 async def test_unread_replies_take_at_most_half_of_the_budget_until_their_callers_leave(front, start_call):

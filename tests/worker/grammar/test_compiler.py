@@ -5,7 +5,6 @@ import json
 import os
 import signal
 import sys
-import time
 from array import array
 from contextlib import ExitStack, closing
 
@@ -18,7 +17,7 @@ from shoal.v1 import inference_pb2 as pb
 from shoal.worker.engine.guide import Question
 from shoal.worker.grammar import budgets
 from shoal.worker.grammar.compiler import Grammars
-from tests.harness import PATIENCE
+from tests.harness import until
 from tests.hostile.grammars import AMBIGUOUS, forced_text
 from tests.worker.grammar.walking import OTHER_STOP, STOP, WIDTH, position_after, schema, smol_folder
 
@@ -43,14 +42,6 @@ async def grammars(module_grammars):
     module_grammars.clear()
     await until(lambda: not module_grammars.pool.count)
     assert not forks()
-
-
-async def until(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not (value := condition()):
-        assert time.monotonic() < deadline
-        await asyncio.sleep(0.01)
-    return value
 
 
 def fork_servers():
