@@ -87,7 +87,8 @@ def test_a_request_is_counted_once_by_each_service(watched):
 
     with pytest.raises(InvalidRequest):
         watched.client.generate("Hello", temperature=-1)
-    assert read(watched, "tokenizer", "shoal_calls_total", status="INVALID_ARGUMENT") == 1
+    # A refused call is counted once its status has been sent, so its caller can be here first.
+    assert wait_until(lambda: read(watched, "tokenizer", "shoal_calls_total", status="INVALID_ARGUMENT")) == 1
     refused = {"error_type": "INVALID_ARGUMENT", "le": "+Inf"}
     assert read(watched, "tokenizer", "gen_ai_server_request_duration_seconds_bucket", **refused) == 1
 

@@ -80,6 +80,8 @@ async def test_a_grammar_is_cached_whatever_after_reasoning_is(grammars):
 async def test_the_cache_forgets_what_was_used_longest_ago_once_its_memory_is_full(grammars, monkeypatch):
     kept, dropped = await prepare(grammars, WORD), await prepare(grammars, schema({}))
     await until(lambda: kept.memory and dropped.memory)
+    for process in (kept, dropped):
+        process.measure()  # A figure taken during the compile can be higher than the one that lasts.
     monkeypatch.setattr(budgets, "CACHE_MEMORY", grammars.pool.memory - 1)
     await prepare(grammars, WORD)
     await until(lambda: dropped.ended)
