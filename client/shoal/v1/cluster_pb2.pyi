@@ -398,6 +398,9 @@ class Task(_message.Message):
     REASONING_END_FIELD_NUMBER: _builtins.int
     DIFFUSION_FIELD_NUMBER: _builtins.int
     TURN_END_FIELD_NUMBER: _builtins.int
+    REASONING_START_FIELD_NUMBER: _builtins.int
+    LEADING_SPACE_FIELD_NUMBER: _builtins.int
+    CONSTRAINT_ON_DEMAND_FIELD_NUMBER: _builtins.int
     prompt: _builtins.bytes
     """Little-endian int32 token ids."""
     min_tokens: _builtins.int
@@ -406,6 +409,16 @@ class Task(_message.Message):
     """The constraint starts after this text."""
     turn_end: _builtins.int
     """The one of stop_ids that comes from the chat template alone, so that grammars do not know it."""
+    reasoning_start: _builtins.str
+    """When set, reasoning is optional: the constraint waits for reasoning_end only in an output that
+    opens with this text, and otherwise holds from the first token.
+    """
+    leading_space: _builtins.bool
+    """The output's first token may begin with one space that is no part of its text, as SentencePiece
+    writes the start of a text.
+    """
+    constraint_on_demand: _builtins.bool
+    """The constraint holds only for the sequences that have a constraint_from. The others are free."""
     @_builtins.property
     def sequences(self) -> _containers.RepeatedCompositeFieldContainer[Global___Progress]:
         """The unfinished completions."""
@@ -441,10 +454,13 @@ class Task(_message.Message):
         reasoning_end: _builtins.str = ...,
         diffusion: _inference_pb2.Diffusion | None = ...,
         turn_end: _builtins.int | None = ...,
+        reasoning_start: _builtins.str = ...,
+        leading_space: _builtins.bool = ...,
+        constraint_on_demand: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_turn_end", b"_turn_end", "constraint", b"constraint", "diffusion", b"diffusion", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "turn_end", b"turn_end"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_turn_end", b"_turn_end", "cache_salt", b"cache_salt", "constraint", b"constraint", "diffusion", b"diffusion", "logprobs", b"logprobs", "min_tokens", b"min_tokens", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "reasoning_end", b"reasoning_end", "sampling", b"sampling", "sequences", b"sequences", "stop_ids", b"stop_ids", "turn_end", b"turn_end"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_turn_end", b"_turn_end", "cache_salt", b"cache_salt", "constraint", b"constraint", "constraint_on_demand", b"constraint_on_demand", "diffusion", b"diffusion", "leading_space", b"leading_space", "logprobs", b"logprobs", "min_tokens", b"min_tokens", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "reasoning_end", b"reasoning_end", "reasoning_start", b"reasoning_start", "sampling", b"sampling", "sequences", b"sequences", "stop_ids", b"stop_ids", "turn_end", b"turn_end"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__turn_end: _TypeAlias = _typing.Literal["turn_end"]  # noqa: Y015
     _WhichOneofArgType__turn_end: _TypeAlias = _typing.Literal["_turn_end", b"_turn_end"]  # noqa: Y015
@@ -458,7 +474,10 @@ class Progress(_message.Message):
 
     COMPLETION_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
+    CONSTRAINT_FROM_FIELD_NUMBER: _builtins.int
     completion: _builtins.int
+    constraint_from: _builtins.int
+    """With Task.constraint_on_demand: how many of the tokens precede the constraint."""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
@@ -466,12 +485,15 @@ class Progress(_message.Message):
         *,
         completion: _builtins.int = ...,
         tokens: _abc.Iterable[_builtins.int] | None = ...,
+        constraint_from: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_constraint_from", b"_constraint_from", "constraint_from", b"constraint_from"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["completion", b"completion", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_constraint_from", b"_constraint_from", "completion", b"completion", "constraint_from", b"constraint_from", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__constraint_from: _TypeAlias = _typing.Literal["constraint_from"]  # noqa: Y015
+    _WhichOneofArgType__constraint_from: _TypeAlias = _typing.Literal["_constraint_from", b"_constraint_from"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__constraint_from) -> _WhichOneofReturnType__constraint_from | None: ...
 
 Global___Progress: _TypeAlias = Progress  # noqa: Y015
 
@@ -938,6 +960,7 @@ class Output(_message.Message):
     GRAMMAR_SECONDS_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
     PASSES_FIELD_NUMBER: _builtins.int
+    UNENFORCED_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     attempt: _builtins.int
     completion: _builtins.int
@@ -963,6 +986,10 @@ class Output(_message.Message):
     def passes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """For each token, the passes that drew for the sequence since the token before."""
 
+    @_builtins.property
+    def unenforced(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """With an attempt's first output: what its grammar leaves out of the schemas that are not strict."""
+
     def __init__(
         self,
         *,
@@ -979,10 +1006,11 @@ class Output(_message.Message):
         grammar_seconds: _builtins.float = ...,
         failure: Global___Failure | None = ...,
         passes: _abc.Iterable[_builtins.int] | None = ...,
+        unenforced: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "prefill", b"prefill"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "completion", b"completion", "failure", b"failure", "finish_reason", b"finish_reason", "grammar_seconds", b"grammar_seconds", "id", b"id", "offset", b"offset", "passes", b"passes", "preemptions", b"preemptions", "prefill", b"prefill", "prompt_scores", b"prompt_scores", "scores", b"scores", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "completion", b"completion", "failure", b"failure", "finish_reason", b"finish_reason", "grammar_seconds", b"grammar_seconds", "id", b"id", "offset", b"offset", "passes", b"passes", "preemptions", b"preemptions", "prefill", b"prefill", "prompt_scores", b"prompt_scores", "scores", b"scores", "tokens", b"tokens", "unenforced", b"unenforced"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -102,6 +102,8 @@ class GenerateRequest(_message.Message):
     OUTPUT_PREFIX_FIELD_NUMBER: _builtins.int
     ADD_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
     RETURN_PROMPT_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    SHOW_CONTROL_TOKENS_FIELD_NUMBER: _builtins.int
+    CLAMP_MAX_TOKENS_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """Made by the server when empty."""
     text: _builtins.str
@@ -119,6 +121,10 @@ class GenerateRequest(_message.Message):
     add_special_tokens: _builtins.bool
     """Whether text input gets the tokenizer's BOS and the like. Unset: true."""
     return_prompt_token_ids: _builtins.bool
+    show_control_tokens: _builtins.bool
+    """Keep control tokens in the completion's text. The token that stops it is still left out."""
+    clamp_max_tokens: _builtins.bool
+    """When max_tokens is more than the context leaves, run until the context is full instead of failing."""
     @_builtins.property
     def chat(self) -> Global___Chat: ...
     @_builtins.property
@@ -166,10 +172,12 @@ class GenerateRequest(_message.Message):
         output_prefix: _abc.Iterable[_builtins.int] | None = ...,
         add_special_tokens: _builtins.bool | None = ...,
         return_prompt_token_ids: _builtins.bool = ...,
+        show_control_tokens: _builtins.bool = ...,
+        clamp_max_tokens: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_max_tokens", b"_max_tokens", "_n", b"_n", "add_special_tokens", b"add_special_tokens", "chat", b"chat", "constraint", b"constraint", "diffusion", b"diffusion", "input", b"input", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "n", b"n", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "stopping", b"stopping", "text", b"text", "tokens", b"tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_max_tokens", b"_max_tokens", "_n", b"_n", "add_special_tokens", b"add_special_tokens", "cache_salt", b"cache_salt", "chat", b"chat", "constraint", b"constraint", "diffusion", b"diffusion", "input", b"input", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "model", b"model", "n", b"n", "output_prefix", b"output_prefix", "priority", b"priority", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "return_prompt_token_ids", b"return_prompt_token_ids", "sampling", b"sampling", "stopping", b"stopping", "text", b"text", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_max_tokens", b"_max_tokens", "_n", b"_n", "add_special_tokens", b"add_special_tokens", "cache_salt", b"cache_salt", "chat", b"chat", "clamp_max_tokens", b"clamp_max_tokens", "constraint", b"constraint", "diffusion", b"diffusion", "input", b"input", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "model", b"model", "n", b"n", "output_prefix", b"output_prefix", "priority", b"priority", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "return_prompt_token_ids", b"return_prompt_token_ids", "sampling", b"sampling", "show_control_tokens", b"show_control_tokens", "stopping", b"stopping", "text", b"text", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__add_special_tokens: _TypeAlias = _typing.Literal["add_special_tokens"]  # noqa: Y015
     _WhichOneofArgType__add_special_tokens: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens"]  # noqa: Y015
@@ -311,6 +319,7 @@ class Message(_message.Message):
     TOOL_CALL_ID_FIELD_NUMBER: _builtins.int
     REASONING_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
+    CONTENT_PARTS_FIELD_NUMBER: _builtins.int
     role: _builtins.str
     content: _builtins.str
     tool_call_id: _builtins.str
@@ -319,6 +328,12 @@ class Message(_message.Message):
     name: _builtins.str
     @_builtins.property
     def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCall]: ...
+    @_builtins.property
+    def content_parts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """A content of several texts, which then stand in its place. They are joined as the chat template
+        joins parts or, if it takes none, with newlines.
+        """
+
     def __init__(
         self,
         *,
@@ -328,10 +343,11 @@ class Message(_message.Message):
         tool_call_id: _builtins.str = ...,
         reasoning: _builtins.str = ...,
         name: _builtins.str = ...,
+        content_parts: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "name", b"name", "reasoning", b"reasoning", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "content_parts", b"content_parts", "name", b"name", "reasoning", b"reasoning", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -374,20 +390,26 @@ class Tool(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     DESCRIPTION_FIELD_NUMBER: _builtins.int
     PARAMETERS_FIELD_NUMBER: _builtins.int
+    STRICT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     description: _builtins.str
     parameters: _builtins.str
     """A JSON Schema."""
+    strict: _builtins.bool
+    """Every call satisfies the whole schema, or the request fails. Otherwise a call is held to as much of
+    the schema as a grammar can enforce, and Diagnostics.unenforced names the rest.
+    """
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
         description: _builtins.str = ...,
         parameters: _builtins.str = ...,
+        strict: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "name", b"name", "parameters", b"parameters"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "name", b"name", "parameters", b"parameters", "strict", b"strict"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -991,6 +1013,7 @@ class Diagnostics(_message.Message):
     DECODE_SECONDS_FIELD_NUMBER: _builtins.int
     PREEMPTIONS_FIELD_NUMBER: _builtins.int
     MOVES_FIELD_NUMBER: _builtins.int
+    UNENFORCED_FIELD_NUMBER: _builtins.int
     trace_id: _builtins.str
     queue_seconds: _builtins.float
     grammar_seconds: _builtins.float
@@ -1001,6 +1024,10 @@ class Diagnostics(_message.Message):
     """Times that it went on at another worker."""
     @_builtins.property
     def worker_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def unenforced(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What the tool calls were not held to, one sentence for each."""
+
     def __init__(
         self,
         *,
@@ -1012,10 +1039,11 @@ class Diagnostics(_message.Message):
         decode_seconds: _builtins.float = ...,
         preemptions: _builtins.int = ...,
         moves: _builtins.int = ...,
+        unenforced: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["decode_seconds", b"decode_seconds", "grammar_seconds", b"grammar_seconds", "moves", b"moves", "preemptions", b"preemptions", "prefill_seconds", b"prefill_seconds", "queue_seconds", b"queue_seconds", "trace_id", b"trace_id", "worker_ids", b"worker_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decode_seconds", b"decode_seconds", "grammar_seconds", b"grammar_seconds", "moves", b"moves", "preemptions", b"preemptions", "prefill_seconds", b"prefill_seconds", "queue_seconds", b"queue_seconds", "trace_id", b"trace_id", "unenforced", b"unenforced", "worker_ids", b"worker_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -32,6 +32,7 @@ class InferenceServiceStub:
     The call's gRPC deadline covers queueing and generation, and cancelling the call stops the
     work. A failure is a gRPC status whose message names the field or limit at fault:
       INVALID_ARGUMENT    the request can never succeed as it is
+      FAILED_PRECONDITION the finished answer broke a keyword of its schema that no grammar can hold
       NOT_FOUND           model names another model
       ALREADY_EXISTS      request_id belongs to a request that is still running
       RESOURCE_EXHAUSTED  the queue is full (with RetryInfo), or the message is too large (without)
@@ -66,6 +67,7 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
     The call's gRPC deadline covers queueing and generation, and cancelling the call stops the
     work. A failure is a gRPC status whose message names the field or limit at fault:
       INVALID_ARGUMENT    the request can never succeed as it is
+      FAILED_PRECONDITION the finished answer broke a keyword of its schema that no grammar can hold
       NOT_FOUND           model names another model
       ALREADY_EXISTS      request_id belongs to a request that is still running
       RESOURCE_EXHAUSTED  the queue is full (with RetryInfo), or the message is too large (without)
@@ -96,6 +98,7 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
     The call's gRPC deadline covers queueing and generation, and cancelling the call stops the
     work. A failure is a gRPC status whose message names the field or limit at fault:
       INVALID_ARGUMENT    the request can never succeed as it is
+      FAILED_PRECONDITION the finished answer broke a keyword of its schema that no grammar can hold
       NOT_FOUND           model names another model
       ALREADY_EXISTS      request_id belongs to a request that is still running
       RESOURCE_EXHAUSTED  the queue is full (with RetryInfo), or the message is too large (without)

@@ -34,3 +34,8 @@ class RequestError(Exception):
 
 def invalid(message: str) -> RequestError:
     return RequestError(Code.INVALID_ARGUMENT, message)
+
+
+def too_long(message: str) -> RequestError:
+    """The request does not fit the context. Callers match the reason, and then shorten their history."""
+    return RequestError(Code.INVALID_ARGUMENT, message, reason="CONTEXT_LENGTH_EXCEEDED")

@@ -10,7 +10,7 @@ import time
 from collections import Counter
 from collections.abc import Iterable
 
-from shoal.runtime.errors import Code, RequestError, invalid
+from shoal.runtime.errors import Code, RequestError, too_long
 from shoal.runtime.failures import failure_of
 from shoal.runtime.moves import MOVE_REASON, Move
 from shoal.runtime.settings import SchedulerSettings
@@ -277,7 +277,7 @@ class Dispatcher:
         if not ticket.has_fitted and ticket.length > (most := self._capacity.sequence_tokens):
             prompt = ticket.job.prompt_tokens
             rest = "max_tokens" if ticket.job.HasField("max_tokens") else "the least output"
-            return invalid(
+            return too_long(
                 f"prompt ({prompt:,} tokens) and {rest} ({ticket.length - prompt:,}) exceed the {most:,}"
                 " tokens that a worker can hold (--kv-cache-tokens, --context-length)"
             )

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from shoal.runtime.batcher import Batcher, Limits, Round
-from shoal.runtime.errors import RequestError, invalid
+from shoal.runtime.errors import RequestError, invalid, too_long
 from shoal.tokenizer.chat.reply import ReplyForm
 from shoal.tokenizer.chat.template import ChatTemplate, Rendered
 from shoal.tokenizer.cost.background import MEDIUM_BYTES, SMALL_BYTES, Background
@@ -62,8 +62,9 @@ class Encoder:
         if isinstance(request, pb.GenerateRequest):
             most = self._vocabulary.card.context_length
             if size > most * self._vocabulary.longest_piece + 2**16:
-                raise invalid(f"{name} ({size:,} bytes) is far beyond the context of {most:,} tokens")
-            limit = TokenLimit(most, f"{name} ({size:,} bytes) has more tokens than the context of {most:,}")
+                raise too_long(f"{name} ({size:,} bytes) is far beyond the context of {most:,} tokens")
+            problem = f"{name} ({size:,} bytes) has more tokens than the context of {most:,}"
+            limit = TokenLimit(most, problem, too_long)
         else:
             limit = TokenLimit(MAX_TOKENIZE_IDS, f"{name} is over the limit of {MAX_TOKENIZE_IDS:,} tokens")
         batcher = next(each for each in self.batchers if size <= each.limits.max_size)

@@ -114,11 +114,16 @@ class Front:
         if name and name != self.name:
             raise RequestError(Code.NOT_FOUND, f"model {name[:200]!r} is not served; {self.name!r} is")
 
+    @property
+    def context_length(self) -> int:
+        most = self._vocabulary.card.context_length
+        return min(most, self._link.sequence_tokens or most)
+
     def describe_model(self) -> pb.GetModelResponse:
         card = self._vocabulary.card
         return pb.GetModelResponse(
             name=self.name,
-            context_length=min(card.context_length, self._link.sequence_tokens or card.context_length),
+            context_length=self.context_length,
             vocab_size=card.vocab_size,
             block_size=card.block_size,
             bos_token_id=card.bos_id,
@@ -213,6 +218,8 @@ class Front:
             ids, reply = await self._encode(request, call)
         if request.constraint.after_reasoning and not request.HasField("chat"):
             reply = self._template.raw_reply
+        if request.clamp_max_tokens and len(ids) + request.max_tokens > self.context_length:
+            request.ClearField("max_tokens")
 
         def build() -> Generation:
             plan = make_plan(request, ids, reply, self._vocabulary)

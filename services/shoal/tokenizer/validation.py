@@ -6,9 +6,9 @@ from array import array
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
-from shoal.openai_format.requests import MAX_BIASES
+from shoal.apis.limits import MAX_BIASES
 from shoal.runtime.constraints import check_constraint
-from shoal.runtime.errors import invalid
+from shoal.runtime.errors import invalid, too_long
 from shoal.runtime.model_card import ModelCard
 from shoal.runtime.page_hashes import page_size_for
 from shoal.runtime.settings import MAX_EDIT_PASSES
@@ -178,7 +178,7 @@ def make_plan(
         stop_strings=tuple(sorted(stopping.strings)),
         stop_ids=stop_ids,
         reply=reply.without_schemas(),
-        hidden=hidden,
+        hidden=frozenset() if request.show_control_tokens else hidden,
         returns_prompt=request.return_prompt_token_ids,
         page_size=page_size_for(card.block_size),
     )
@@ -197,7 +197,7 @@ def _check_lengths(request: pb.GenerateRequest, prompt: int, context: int) -> No
     else:
         name, rest = "output_prefix with one more token" if made else "the least output", made + 1
     if prompt + rest > context:
-        raise invalid(f"prompt ({prompt:,} tokens) and {name} ({rest:,}) exceed the context of {context:,}")
+        raise too_long(f"prompt ({prompt:,} tokens) and {name} ({rest:,}) exceed the context of {context:,}")
 
 
 def _filled(request: pb.GenerateRequest, card: ModelCard) -> pb.Sampling:

@@ -6,6 +6,7 @@ changes the tokens near it, so windows overlap, and two are joined only where bo
 
 from array import array
 from bisect import bisect_left
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, cast
 
@@ -27,13 +28,14 @@ class TokenLimit:
 
     most: int = 2**31
     problem: str = ""  # what an input with more tokens is told
+    refusal: Callable[[str], RequestError] = invalid
     abandoned: bool = False  # set from the event loop, once nobody waits for the result
 
     def check(self, tokens: int = 0) -> None:
         if self.abandoned:
             raise RequestError(Code.CANCELLED, "the caller is gone")
         if tokens > self.most:
-            raise invalid(self.problem)
+            raise self.refusal(self.problem)
 
 
 class WindowEncoder:

@@ -7,12 +7,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from shoal import openai_format
+from shoal import apis
+from shoal.apis import BadField
 from shoal.cli.batch.digests import Digests, digests_of
 from shoal.cli.records import Record
 from shoal.cli.terminal import CommandError
 from shoal.client import InvalidRequest, ShoalError, inference, replies
-from shoal.openai_format import BadField
 from shoal.v1 import inference_pb2 as pb
 
 Json = dict[str, Any]
@@ -103,8 +103,8 @@ class Reader:
             raise BadField(min(unknown)[:100], "is not a key of an OpenAI batch request")
         if line.get("method", "POST") != "POST":
             raise BadField("method", "must be POST")
-        if not (read := openai_format.READERS.get(str(line.get("url")))):
-            raise BadField("url", f"must be {' or '.join(openai_format.READERS)}")
+        if not (read := apis.READERS.get(str(line.get("url")))):
+            raise BadField("url", f"must be {' or '.join(apis.READERS)}")
         query = read(line.get("body"))
         if query.stream:
             raise BadField("stream", "has no place in a batch")
@@ -113,7 +113,7 @@ class Reader:
         if not line["body"].get("request_id"):  # A retry under the same id could meet its forerunner.
             for request in query.requests:
                 request.request_id = ""
-        reply = openai_format.Reply(query, model)
+        reply = apis.Reply(query, model)
         return Plan(query.requests, lambda each: _response(line, 200, reply.whole(each)))
 
 
@@ -123,7 +123,7 @@ def failure(record: Record, error: ShoalError | BadField) -> Json:
     result, message = _copied(line), str(error)
     if _is_openai(line):
         param = getattr(error, "param", None)
-        number, body = openai_format.error_reply(status, message, param, line.get("body"))
+        number, body = apis.error_reply(status, message, param, line.get("body"))
         result, message = _response(line, number, body), body["error"]["message"]
     if status == "NOT_FOUND":
         message += "; --any-model runs it on the model being served, with --overwrite or another output"

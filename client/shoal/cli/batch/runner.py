@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 
 from grpc import StatusCode
 
+from shoal.apis import BadField
 from shoal.cli.batch.lines import Json, Reader, failure, weights_of
 from shoal.cli.batch.output import Output
 from shoal.cli.batch.slots import Slots
@@ -15,7 +16,6 @@ from shoal.cli.records import Record
 from shoal.cli.terminal import CommandError, note
 from shoal.client import AsyncClient, Cancelled, Overloaded, ShoalError, Unavailable, asynchronous, inference
 from shoal.client.calls import Call
-from shoal.openai_format import BadField
 from shoal.v1 import inference_pb2 as pb
 
 # How far the run may get ahead of a slow line, in multiples of the concurrency. It bounds the memory.

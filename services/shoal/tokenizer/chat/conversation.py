@@ -31,6 +31,7 @@ class Choice:
     required: bool = False
     max_calls: int | None = None
     enforced: bool = False  # whether the caller asked for anything that takes a grammar
+    strict: frozenset[str] = frozenset()  # the tools whose whole schema must be enforced
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,7 +65,8 @@ def read_conversation(chat: pb.Chat) -> Conversation:
     )
 
 
-def read_choice(choice: pb.ToolChoice, tools: list[Json]) -> Choice:
+def read_choice(chat: pb.Chat, tools: list[Json]) -> Choice:
+    choice = chat.tool_choice
     offered: dict[str, Json] = {}
     for index, tool in enumerate(tools):
         name = tool["function"]["name"]
@@ -87,7 +89,9 @@ def read_choice(choice: pb.ToolChoice, tools: list[Json]) -> Choice:
     if choice.mode == pb.TOOL_MODE_NONE or max_calls == 0 or not offered:
         return Choice({}, enforced=bool(offered))
     allowed = {name: offered[name] for name in choice.names} or offered
-    return Choice(allowed, required, max_calls, required or bool(choice.names) or max_calls is not None)
+    strict = frozenset(tool.name for tool in chat.tools if tool.strict and tool.name in allowed)
+    enforced = required or bool(choice.names or strict) or max_calls is not None
+    return Choice(allowed, required, max_calls, enforced, strict)
 
 
 def _count_json(chat: pb.Chat) -> None:

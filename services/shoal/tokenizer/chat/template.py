@@ -74,7 +74,7 @@ class ChatTemplate:
         if not self._source:
             raise invalid("chat needs a chat template, and this model has none; send text or tokens instead")
         conversation = read_conversation(chat)
-        choice = read_choice(chat.tool_choice, conversation.tools)
+        choice = read_choice(chat, conversation.tools)
         if clashes := self._reserved & conversation.variables.keys():
             raise invalid(f"chat.template_arguments cannot set {min(clashes)!r}: the server sets it")
 

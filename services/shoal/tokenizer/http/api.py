@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from aiohttp import web
 
-from shoal.openai_format import READERS, Choice, Query, Reply, encode
+from shoal.apis import READERS, Choice, Query, Reply, encode
 from shoal.runtime.calls import Door
 from shoal.runtime.errors import RequestError
 from shoal.tokenizer.cost.background import Background

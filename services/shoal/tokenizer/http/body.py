@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from aiohttp import web
 
-from shoal.openai_format import Query
+from shoal.apis import Query
 from shoal.runtime.errors import invalid
 from shoal.runtime.ports import MAX_MESSAGE_BYTES
 from shoal.tokenizer.cost.background import SMALL_BYTES, Background

@@ -8,7 +8,7 @@ from itertools import chain
 
 from aiohttp import HttpVersion11, web
 
-from shoal.openai_format import BadField, encode, error_reply
+from shoal.apis import BadField, encode, error_reply
 from shoal.runtime import tracing
 from shoal.runtime.addresses import join_address
 from shoal.runtime.calls import TRACE_ID, Call, Door, drop_tracebacks, shows_key

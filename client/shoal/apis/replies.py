@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import NamedTuple
 
-from shoal.openai_format.fields import Json, encode
-from shoal.openai_format.logprobs import Slices, TextLogprobs, chat_logprobs
-from shoal.openai_format.requests import Query
+from shoal.apis.fields import Json, encode
+from shoal.apis.logprobs import Slices, TextLogprobs, chat_logprobs
+from shoal.apis.requests import Query
 from shoal.v1 import inference_pb2 as pb
 
 _REASONS = {

@@ -3,7 +3,7 @@
 import re
 from functools import partial
 
-from shoal.openai_format.fields import Json
+from shoal.apis.fields import Json
 
 _KINDS = {
     "INVALID_ARGUMENT": (400, "invalid_request_error", None),

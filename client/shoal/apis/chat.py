@@ -1,6 +1,6 @@
 """The messages and tools of a chat request."""
 
-from shoal.openai_format.fields import BadField, Fields
+from shoal.apis.fields import BadField, Fields
 from shoal.v1 import inference_pb2 as pb
 
 _MODES = {"auto": pb.TOOL_MODE_UNSPECIFIED, "none": pb.TOOL_MODE_NONE, "required": pb.TOOL_MODE_REQUIRED}

@@ -7,7 +7,7 @@ import codecs
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 
-from shoal.openai_format.fields import Json, encode
+from shoal.apis.fields import Json, encode
 from shoal.v1 import inference_pb2 as pb
 
 Slices = Sequence[bytes | bytearray]  # each is a serialized Logprobs

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from shoal.openai_format.chat import read_chat
-from shoal.openai_format.errors import spellings
-from shoal.openai_format.fields import BadField, Fields, Json, checked
+from shoal.apis.chat import read_chat
+from shoal.apis.errors import spellings
+from shoal.apis.fields import BadField, Fields, Json, checked
+from shoal.apis.limits import MAX_BIASES
 from shoal.v1 import inference_pb2 as pb
 
 MAX_CHOICES = 2_048
-MAX_BIASES = 32_768
 _MAX_COPIED_BYTES = 2**26  # Each prompt of a list gets its own copy of the other parameters.
 _BIAS_BYTES = 80  # what an entry of logit_bias takes in memory, beyond its size on the wire
 

@@ -1,0 +1,3 @@
+"""Limits on a body, checked before its parts are read."""
+
+MAX_BIASES = 32_768
