@@ -1,5 +1,6 @@
 import json
 import random
+from dataclasses import replace
 from functools import cache
 from itertools import pairwise
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shoal.runtime.errors import RequestError
+from shoal.tokenizer.chat.dialects import HERMES, LISTED
 from shoal.tokenizer.chat.reply import ReplyForm
 from shoal.v1 import inference_pb2 as pb
 from tests.tokenizer.chat.templates import CITY, DEEPSEEK, LLAMA, QWEN, TOOLS, chat, chat_template, tokenizer
@@ -103,6 +105,45 @@ def test_a_model_left_free_may_vary_the_form(text):
 )
 def test_what_is_not_a_call_stays_text(text):
     assert read(form(""), text) == Read(text)
+
+
+def form_in(dialect, **choice) -> ReplyForm:
+    reply = form("", **choice)
+    return replace(reply, dialect=dialect).offering(reply.choice)
+
+
+IN_A_LIST = LISTED.write_all((name, json.loads(arguments)) for name, arguments in BOTH)
+ON_LINES = IN_A_LIST.replace("[{", "[\n{").replace("}, {", "},\n  {").replace("}]", "}\n]")
+
+
+@pytest.mark.parametrize("dialect", [HERMES, LISTED], ids=["hermes", "listed"])
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (IN_A_LIST, Read("", "", BOTH, True)),
+        (f"Well. {ON_LINES}\n", Read("Well. ", "", BOTH, True)),
+        (IN_A_LIST.replace("}]", "}"), Read("", "", BOTH, True)),
+        (IN_A_LIST.removesuffix("]</tool_call>"), Read("", "", BOTH, True)),
+        (TIME, Read("", "", BOTH[1:], True)),
+        ("<tool_call>[]</tool_call>\n", Read()),
+        ("<tool_call>[ ]</tool_call>Hi", Read("Hi")),
+        ("<tool_call>[1]</tool_call>", Read("<tool_call>[1]</tool_call>")),
+    ],
+)
+def test_a_free_model_may_list_its_calls(dialect, text, expected):
+    assert read(form_in(dialect), text) == expected
+
+
+async def test_the_grammar_of_listed_calls(walker_for):
+    one, none = LISTED.write("time", {}), "<tool_call>[]</tool_call>"
+    replies = {"Hi", none, one, f"Well. {one}", IN_A_LIST, ON_LINES, TIME, one + one}
+    for choice, expected in [
+        ({"mode": REQUIRED}, {one, IN_A_LIST, ON_LINES}),
+        ({"max_calls": 1, "names": ["time"]}, {"Hi", none, one, f"Well. {one}"}),
+    ]:
+        reply = form_in(LISTED, **choice)
+        assert {text for text in replies if await walker_for("").accepts(reply.constraint, text)} == expected
+    assert read(form_in(LISTED, mode=REQUIRED), ON_LINES) == Read("", "", BOTH, True)
 
 
 def test_enforced_arguments_stream_and_a_cut_call_does_not_count():

@@ -12,6 +12,7 @@ _OPENING_KEYWORDS = {
     *("additionalProperties", "patternProperties", "minProperties"),
     *("$ref", "allOf", "anyOf", "oneOf", "const", "enum"),
 }
+_SPACE = r"( |\n {0,8})?"  # before a call in a list; bounded, so that a model cannot pad for ever
 
 
 def call_grammar(
@@ -36,12 +37,20 @@ def call_grammar(
         following = f'"\\n" {first}'
         text = rf"/(?s:.*)/ & ~/(?s:.*){_escape(dialect.opener)}(?s:.*)/"
         before, after = "\n", f'"}}\\n" {marker(dialect.closer)}'
+    if dialect.listed:
+        first, following = f"{marker(dialect.opener)} calls", rf"/,{_SPACE}/ call"
+        before, after = "", _quote("}")
 
     if not choice.parameters:
         return f"{TOOLS_HEADER}\nstart: TEXT?\nTEXT: {text}\n"
 
     repeat = "*" if choice.max_calls is None else f"{{0,{choice.max_calls - 1}}}"
     more = "" if choice.max_calls == 1 else f" ({following}){repeat}"
+    called, listing = "call", []
+    if dialect.listed:
+        items = f"call{more}" if choice.required else f"(call{more})?"
+        listing = [rf"calls: /\n?\[{_SPACE}/ {items} /\n?\]\n?/ {marker(dialect.closer)}"]
+        called, more = "calls", ""
     # Reasoning models leave a blank line after their marker.
     at_once = rf"/\n{{1,2}}/? {first}"
     if choice.required:
@@ -54,7 +63,7 @@ def call_grammar(
     else:
         by_token = f" | TEXT? <[{special[dialect.opener]}]>" if dialect.opener in special else ""
         rules = [
-            f"start: TEXT? | (preamble{by_token}) call{more}",
+            f"start: TEXT? | (preamble{by_token}) {called}{more}",
             f"preamble[lazy]: /(?s:.*)/ {_quote(dialect.opener)}",
             f"TEXT: {text}",
         ]
@@ -63,7 +72,7 @@ def call_grammar(
     for index, (name, parameters) in enumerate(choice.parameters.items()):
         head = f'{before}{{"name": "{name}", "{dialect.arguments_key}": '
         rules.append(f"tool_{index}: {_quote(head)} {_arguments(parameters)}")
-    return "\n".join([TOOLS_HEADER, *rules, ""])
+    return "\n".join([TOOLS_HEADER, *rules, *listing, ""])
 
 
 def _arguments(parameters: Json) -> str:

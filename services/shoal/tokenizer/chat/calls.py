@@ -46,7 +46,8 @@ class CallReader:
 
     A `trusted` answer is written under our grammar, so a call's arguments are passed on as they
     come. Otherwise a call is held until it is whole, and becomes text if it is not well formed.
-    In an `anchored` answer, calls count only before any text.
+    In an `anchored` answer, calls count only before any text. Between a pair of markers there may be
+    one call or a JSON list of them, whichever the dialect prefers.
     """
 
     def __init__(self, dialect: Dialect, names: Collection[str], anchored: bool, trusted: bool) -> None:
@@ -62,6 +63,8 @@ class CallReader:
         self._held: list[str] = []  # what precedes the object; it is text unless a call follows
         self._object: list[str] = []
         self._braces = _Braces()
+        self._in_list = False
+        self._read_markup = False  # a call or an empty list, after which whitespace is not text
         self._out: list[str] = []
         self._pieces: list[pb.ToolCall] = []
 
@@ -71,7 +74,9 @@ class CallReader:
             pass
         if final:
             unread = "".join([*self._held, *self._object, self._text[self._at :]])
-            is_trailer = self._state == self._closing or (self.count and not unread.strip())
+            is_trailer = self._state in (self._closing, self._after_item) or (
+                self._read_markup and not unread.strip()
+            )
             self._out.append("" if is_trailer else unread)
             self._held, self._object, self._at = [], [], len(self._text)
         result = "".join(self._out), self._pieces
@@ -111,8 +116,24 @@ class CallReader:
             self._braces = _Braces()
             self._object.append(self._read_to_brace())
             self._state = self._first_key
+        elif self._text[self._at] == "[" and not (self._in_list or self._dialect.bare):
+            self._held.append(self._take(1))
+            self._in_list = True
+        elif self._text[self._at] == "]" and self._in_list:
+            self._take(1)
+            self._held, self._in_list, self._read_markup = [], False, True
+            self._state = self._closing
         else:
             self._give_up()
+        return True
+
+    def _after_item(self) -> bool:
+        """In a list, after a call. As with the closer, the calls are whole without the closing bracket."""
+        self._hold(" \t\r\n,")
+        if self._at == len(self._text):
+            return False
+        self._in_list = self._text[self._at] in "{]"
+        self._state = self._opened if self._in_list else self._closing
         return True
 
     def _first_key(self) -> bool:
@@ -180,11 +201,15 @@ class CallReader:
 
     def _end_call(self) -> None:
         self.count += 1
-        self._state = self._closing if self._dialect.closer else self._between
+        self._read_markup = True
+        if self._in_list:
+            self._state = self._after_item
+        else:
+            self._state = self._closing if self._dialect.closer else self._between
 
     def _give_up(self) -> None:
         self._out += self._held + self._object
-        self._held, self._object = [], []
+        self._held, self._object, self._in_list = [], [], False
         self._state = self._prose
 
     def _read_to_brace(self) -> str:

@@ -1,6 +1,7 @@
 """The ways in which models write reasoning and tool calls."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,13 +18,25 @@ class Dialect:
     arguments_key: str
     # Bare calls need no opener, and so count only at the start of the answer.
     bare: bool
+    # One pair of markers holds all the calls, as a JSON list. Otherwise each call has its own pair.
+    listed: bool = False
 
     def write(self, name: str, arguments: Any) -> str:
-        call = json.dumps({"name": name, self.arguments_key: arguments}, ensure_ascii=False)
-        return call if self.bare else f"{self.opener}\n{call}\n{self.closer}"
+        return self.write_all([(name, arguments)])
+
+    def write_all(self, calls: Iterable[tuple[str, Any]]) -> str:
+        """The text of a message that makes these calls, each a name and its arguments. "" for none."""
+        objects = [
+            json.dumps({"name": name, self.arguments_key: arguments}, ensure_ascii=False)
+            for name, arguments in calls
+        ]
+        if self.listed and objects:
+            return f"{self.opener}[{', '.join(objects)}]{self.closer}"
+        return "\n".join(each if self.bare else f"{self.opener}\n{each}\n{self.closer}" for each in objects)
 
 
 HERMES = Dialect("<tool_call>", "</tool_call>", "arguments", bare=False)
+LISTED = Dialect("<tool_call>", "</tool_call>", "arguments", bare=False, listed=True)  # SmolLM2's
 LLAMA = Dialect("<|python_tag|>", "", "parameters", bare=True)
 
 MARKERS = (THINK, END_THINK, HERMES.opener, HERMES.closer, LLAMA.opener)
