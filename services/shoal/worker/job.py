@@ -12,10 +12,12 @@ from shoal.runtime.failures import failure_of
 from shoal.runtime.tracing import Tracing
 from shoal.v1 import cluster_pb2, inference_pb2
 from shoal.v1.admin_pb2 import REQUEST_STATE_COMPILING, REQUEST_STATE_RUNNING, REQUEST_STATE_WAITING
+from shoal.worker.engine.guide import Guide
 from shoal.worker.engine.loop import Standing
 from shoal.worker.engine.sequence import Finish, Output, Prefill, Request, Sequence
 from shoal.worker.engine.step import Sampling, Score, Scoring
 from shoal.worker.grammar.guides import Grammar
+from shoal.worker.grammar.preamble import Preamble
 from shoal.worker.grammar.turn_end import TurnEnd
 
 _REASONS = {
@@ -52,6 +54,11 @@ class Job:
         """The KV cache that it needs to start."""
         return len(self.task.prompt) // 4 + sum(len(progress.tokens) for progress in self.task.sequences)
 
+    @property
+    def constrained(self) -> bool:
+        """Whether any of its sequences needs the grammar."""
+        return any(_preamble(self.task, progress) is not None for progress in self.task.sequences)
+
     def sequences(self, capacity: int) -> list[Sequence]:
         """`capacity` is the most tokens that one sequence can hold here."""
         task, prompt = self.task, array("i", self.task.prompt)
@@ -72,19 +79,25 @@ class Job:
             filling={field.name: value for field, value in task.diffusion.ListFields()},
         )
         prompt_scoring = Scoring(task.prompt_logprobs.top) if task.HasField("prompt_logprobs") else None
-        turn_end = TurnEnd(task.turn_end, request.stop_ids) if task.HasField("turn_end") else None
         return [
             Sequence(
                 request,
                 progress.completion,
                 progress.tokens,
-                guide=self.grammar.guide(task.reasoning_end, turn_end) if self.grammar else None,
+                guide=self._guide(progress),
                 prompt_scoring=None if number else prompt_scoring,
                 score_from=task.prompt_logprobs.start,
             )
             for number, progress in enumerate(task.sequences)
             if progress.completion in self.unfinished
         ]
+
+    def _guide(self, progress: cluster_pb2.Progress) -> Guide | None:
+        task = self.task
+        if self.grammar is None or (preamble := _preamble(task, progress)) is None:
+            return None
+        turn_end = TurnEnd(task.turn_end, tuple(task.stop_ids)) if task.HasField("turn_end") else None
+        return self.grammar.guide(preamble, turn_end)
 
     def status(self, standing: Standing | None) -> cluster_pb2.JobStatus:
         """`standing` is None while it waits for its grammar."""
@@ -143,6 +156,18 @@ class Job:
             tracing.end(span, at=prefill.ended)
             tracing.end(self._tracing.start("decode", self.span, at=prefill.ended), failure)
         tracing.end(self.span, failure)
+
+
+def _preamble(task: cluster_pb2.Task, progress: cluster_pb2.Progress) -> Preamble | None:
+    """What comes before the sequence's constrained text. None if the whole sequence is free."""
+    if not task.HasField("constraint"):
+        return None
+    if not task.constraint_on_demand:
+        return Preamble(task.reasoning_end, task.reasoning_start, task.leading_space)
+    if not progress.HasField("constraint_from"):
+        return None
+    # Any reasoning is among the skipped tokens.
+    return Preamble(leading_space=task.leading_space, skipped_tokens=progress.constraint_from)
 
 
 def _sampling(sampling: inference_pb2.Sampling) -> Sampling:

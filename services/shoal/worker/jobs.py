@@ -132,7 +132,7 @@ class Jobs:
         if order.HasField("seconds_left"):
             late = RequestError(Code.DEADLINE_EXCEEDED, "the deadline passed")
             job.expiry = asyncio.get_running_loop().call_later(order.seconds_left, self._fail, job, late)
-        if job.task.HasField("constraint"):
+        if job.constrained:
             self._compiling.add(job)
             self._thread.send(
                 partial(self._thread.engine.reserve, job.key, len(job.unfinished), job.known_tokens)

@@ -17,6 +17,7 @@ from shoal.v1 import inference_pb2 as pb
 from shoal.worker.engine.guide import Question
 from shoal.worker.grammar import budgets
 from shoal.worker.grammar.compiler import Grammars
+from shoal.worker.grammar.preamble import Preamble
 from tests.harness import until
 from tests.hostile.grammars import AMBIGUOUS, forced_text
 from tests.worker.grammar.walking import OTHER_STOP, STOP, WIDTH, position_after, schema, smol_folder
@@ -191,7 +192,7 @@ async def test_answers_are_those_of_the_grammar_however_the_output_changes(gramm
     constraint = pb.Constraint(regex="[ab] is the answer [0-9]")
     local = await smol.grammars.get(constraint)
     with closing(grammars.open(constraint)) as grammar:
-        guide = grammar.guide("</think>")
+        guide = grammar.guide(Preamble("</think>"))
         for text in ("so", "so</think>a", "so</think>a is the answer ", "no</think>b"):
             position = position_after(local, smol.encode(text), "</think>")
             forced = position.forced()

@@ -15,6 +15,7 @@ from shoal.runtime.errors import Code, RequestError
 from shoal.v1 import inference_pb2 as pb
 from shoal.worker.grammar.matchers import compile_constraint
 from shoal.worker.grammar.positions import CompiledGrammar, Position
+from shoal.worker.grammar.preamble import Preamble
 from shoal.worker.grammar.vocabulary import Vocabulary
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -32,14 +33,18 @@ def schema(value: Any) -> pb.Constraint:
     return pb.Constraint(json_schema=json.dumps(value))
 
 
-def position_after(grammar: CompiledGrammar, tokens: list[int], reasoning_end: str = "") -> Position:
-    position = Position(grammar, reasoning_end.encode())
+def position_after(
+    grammar: CompiledGrammar, tokens: list[int], reasoning_end: str = "", **preamble: Any
+) -> Position:
+    position = Position(grammar, Preamble(reasoning_end, **preamble))
     position.advance(tokens)
     return position
 
 
-def allowed_ids(grammar: CompiledGrammar, tokens: list[int], reasoning_end: str = "") -> list[int]:
-    mask = position_after(grammar, tokens, reasoning_end).allowed()
+def allowed_ids(
+    grammar: CompiledGrammar, tokens: list[int], reasoning_end: str = "", **preamble: Any
+) -> list[int]:
+    mask = position_after(grammar, tokens, reasoning_end, **preamble).allowed()
     return np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little")).tolist()
 
 
@@ -64,11 +69,15 @@ class Walker:
         """The visible text."""
         return self.tokenizer.decode(tokens, skip_special_tokens=True)
 
-    async def accepts(self, constraint: pb.Constraint, text: str, reasoning_end: str = "") -> bool:
+    async def accepts(
+        self, constraint: pb.Constraint, text: str, reasoning_end: str = "", **preamble: Any
+    ) -> bool:
         """Whether the output may stop after `text`."""
         grammar = await self.grammars.get(constraint)
         try:
-            return not self.stops.isdisjoint(allowed_ids(grammar, self.encode(text), reasoning_end))
+            return not self.stops.isdisjoint(
+                allowed_ids(grammar, self.encode(text), reasoning_end, **preamble)
+            )
         except RequestError as error:
             if error.code != Code.INVALID_ARGUMENT:
                 raise

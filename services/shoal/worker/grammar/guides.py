@@ -21,6 +21,7 @@ from shoal.worker.engine.guide import Answer, Guide, Question
 from shoal.worker.grammar import budgets
 from shoal.worker.grammar.messages import Advance, Advanced, Failed
 from shoal.worker.grammar.pool import ProcessPool
+from shoal.worker.grammar.preamble import NO_PREAMBLE, Preamble
 from shoal.worker.grammar.process import Death, GrammarProcess
 from shoal.worker.grammar.turn_end import TurnEnd
 
@@ -80,9 +81,8 @@ class Grammar:
         while not (process := self.process()).compiled:
             await process.settled.wait()
 
-    def guide(self, reasoning_end: str = "", turn_end: TurnEnd | None = None) -> Guide:
-        """With a marker, the output is free until that text has appeared, and may not stop before."""
-        guide = _Guide(self, reasoning_end.encode(), turn_end)
+    def guide(self, preamble: Preamble = NO_PREAMBLE, turn_end: TurnEnd | None = None) -> Guide:
+        guide = _Guide(self, preamble, turn_end)
         self._sequences.append(guide.number)
         return guide
 
@@ -136,9 +136,9 @@ class Grammar:
 class _Guide:
     _numbers = itertools.count()
 
-    def __init__(self, grammar: Grammar, marker: bytes, turn_end: TurnEnd | None) -> None:
+    def __init__(self, grammar: Grammar, preamble: Preamble, turn_end: TurnEnd | None) -> None:
         self.number = next(self._numbers)
-        self._grammar, self._marker, self._turn_end = grammar, marker, turn_end
+        self._grammar, self._preamble, self._turn_end = grammar, preamble, turn_end
         self._process: GrammarProcess | None = None
         self._known = array("i")  # the tokens that that process has been given
         self._has_failed = False  # since its last answer
@@ -170,9 +170,9 @@ class _Guide:
         tokens, last = self._known[start:].tolist(), len(self._known) == len(question.output)
         # A guess that is too costly must not end a request which would never have drawn that token.
         guesses = question.guesses if last and (question.needs_guesses or not process.private) else ()
-        marker, masks = self._marker if afresh else None, question.wants_masks or not last
+        preamble, masks = self._preamble if afresh else None, question.wants_masks or not last
         seconds = self._grammar.allowance(len(tokens) + len(guesses))
-        order = Advance(self.number, marker, tokens, guesses, masks, seconds)
+        order = Advance(self.number, preamble, tokens, guesses, masks, seconds)
         process.advance(order, partial(self._take, question, future, process, order))
 
     def _take(

@@ -9,6 +9,7 @@ import struct
 from typing import Any, BinaryIO, NamedTuple
 
 from shoal.runtime.errors import Code, RequestError
+from shoal.worker.grammar.preamble import Preamble
 
 _LENGTH = struct.Struct("<I")
 
@@ -29,7 +30,7 @@ class Advance(NamedTuple):
     """Moves a sequence on, or starts one. Its reply is `Advanced` or `Failed`."""
 
     sequence: int
-    marker: bytes | None  # Unless None, the sequence starts afresh, and is free until this text, if any.
+    preamble: Preamble | None  # Unless None, the sequence starts afresh.
     tokens: list[int]
     guesses: tuple[int, ...]
     wants_masks: bool

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from copy import copy
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from llguidance import LLMatcher
@@ -10,6 +11,9 @@ from llguidance import LLMatcher
 from shoal.runtime.errors import RequestError, invalid
 from shoal.worker.engine.step import Ints
 from shoal.worker.grammar.budgets import failed_midway, too_costly_midway
+from shoal.worker.grammar.leading_space import spaced_first_tokens
+from shoal.worker.grammar.preamble import NO_PREAMBLE, Preamble
+from shoal.worker.grammar.reasoning import Reasoning, Undecided
 from shoal.worker.grammar.vocabulary import Vocabulary
 
 # llguidance's binding tells its limits apart only by these words.
@@ -17,10 +21,15 @@ _LEXER_LIMIT = "lexer error"
 _PARSER_LIMITS = ("Too many items", "Current row has")
 
 
-class CompiledGrammar(NamedTuple):
+@dataclass(frozen=True)
+class CompiledGrammar:
     start: LLMatcher
     vocabulary: Vocabulary
     names_tokens: bool
+
+    @cached_property
+    def spaced_first_tokens(self) -> Ints:
+        return spaced_first_tokens(self.start.deep_copy(), self.vocabulary)
 
 
 class LexerExhaustedError(RequestError):
@@ -37,64 +46,50 @@ def reason_of(matcher: LLMatcher) -> str:
     return reason.replace("NoExtensionBias", "no token of this model can go on with the grammar")
 
 
-class _Reasoning:
-    """Watches the visible text for the marker."""
-
-    def __init__(self, vocabulary: Vocabulary, marker: bytes) -> None:
-        self._vocabulary = vocabulary
-        self._marker = marker
-        self._begun = b""  # the longest end of the text with which the marker starts
-
-    def ends_with(self, token: int) -> bool:
-        text = self._begun + self._vocabulary.tokens[token].removeprefix(b"\xff")
-        if self._marker in text:
-            return True
-        text = self._begun + self._vocabulary.text(token)
-        sizes = range(min(len(text), len(self._marker)), -1, -1)
-        self._begun = next(self._marker[:size] for size in sizes if text.endswith(self._marker[:size]))
-        return False
-
-    def allowed(self) -> Ints:
-        return self._vocabulary.before_marker(self._marker, self._begun)
-
-
 class Position:
-    """With a marker, the output is free until that text has appeared, and may not stop before.
+    """Its methods raise RequestError if the grammar cannot go on."""
 
-    Its methods raise RequestError if the grammar cannot go on.
-    """
-
-    def __init__(self, grammar: CompiledGrammar, marker: bytes = b"") -> None:
+    def __init__(self, grammar: CompiledGrammar, preamble: Preamble = NO_PREAMBLE) -> None:
         self.length = 0  # the tokens that it has been given
-        self._vocabulary, self._names_tokens = grammar.vocabulary, grammar.names_tokens
+        self._grammar, self._vocabulary, self._preamble = grammar, grammar.vocabulary, preamble
         self._matcher = grammar.start.deep_copy()
-        self._reasoning = _Reasoning(self._vocabulary, marker) if marker else None
         self._forced: list[int] | None = None
+        self._reasoning: Reasoning | None = None
+        self._undecided: Undecided | None = None
+        if preamble.reasoning_end and preamble.reasoning_start:
+            self._undecided = Undecided(preamble.reasoning_start.encode())
+        elif preamble.reasoning_end:
+            self._reasoning = Reasoning(self._vocabulary, preamble.reasoning_end.encode())
 
     def advance(self, tokens: list[int]) -> None:
-        first, self.length = self.length, self.length + len(tokens)
         self._forced = None if tokens else self._forced
-        taken = 0
-        while self._reasoning is not None and taken < len(tokens):
-            token, taken = tokens[taken], taken + 1
-            if self._reasoning.ends_with(token):
-                if not self._reasoning.allowed()[token // 32] >> (token % 32) & 1:  # It runs past the marker.
-                    raise _misfit(first + taken - 1)
-                self._reasoning = None
-        if taken < len(tokens):
-            taken += self._matcher.try_consume_tokens(tokens[taken:])
-            if taken < len(tokens):
-                self._matcher.compute_bitmask()  # An exhausted lexer refuses tokens, and says why only here.
-            self._check()
-        if taken < len(tokens):
-            raise _misfit(first + taken)
+        end, taken = self.length + len(tokens), 0
+        try:
+            while taken < len(tokens) and self._in_preamble:
+                if not self._take_in_preamble(tokens[taken]):
+                    raise _misfit(self.length)
+                self.length, taken = self.length + 1, taken + 1
+            if rest := tokens[taken:]:
+                self.length += self._consume(rest)
+            if self.length < end:
+                raise _misfit(self.length)
+        finally:
+            self.length = end
 
     def allowed(self) -> Ints:
-        return self._mask() if self._reasoning is None else self._reasoning.allowed()
+        vocabulary = self._vocabulary
+        if self._skipping:
+            return np.full_like(vocabulary.stops, -1)
+        if self._reasoning is not None:
+            return self._reasoning.allowed()
+        if (undecided := self._undecided) is None:
+            return self._mask()
+        opening = vocabulary.opening(undecided.marker, undecided.text, self._drops_space)
+        return opening | self._mask() if undecided.fits_grammar else opening
 
     def forced(self) -> list[int]:
         if self._forced is None:
-            self._forced = [] if self._reasoning else self._matcher.compute_ff_tokens()
+            self._forced = [] if self._in_preamble else self._matcher.compute_ff_tokens()
         return self._forced
 
     def allowed_ahead(self, guesses: Sequence[int]) -> list[Ints]:
@@ -114,18 +109,68 @@ class Position:
             pass  # If the sequence does get there, its own mask will say why it cannot go on.
         return masks
 
+    @property
+    def _skipping(self) -> bool:
+        return self.length < self._preamble.skipped_tokens
+
+    @property
+    def _drops_space(self) -> bool:
+        return self._preamble.leading_space and self.length == 0
+
+    @property
+    def _in_preamble(self) -> bool:
+        return self._skipping or self._drops_space or bool(self._reasoning or self._undecided)
+
+    def _take_in_preamble(self, token: int) -> bool:
+        """Returns whether the token may come here."""
+        if self._skipping:
+            return True
+        if (reasoning := self._reasoning) is not None:
+            if not reasoning.ends_with(token):
+                return True
+            self._reasoning = None
+            return _has(reasoning.allowed(), token)  # It may not run past the marker.
+
+        text, spelling = self._vocabulary.tokens[token], [token]
+        if self._drops_space and text.startswith(b" "):
+            text, spelling = text[1:], self._vocabulary.bytewise(text[1:])
+            if len(spelling) < len(text):
+                return False
+        if (undecided := self._undecided) is None:
+            return self._consume(spelling) == len(spelling)
+
+        if text.removeprefix(b"\xff") == undecided.marker and not undecided.text:
+            text = undecided.marker  # The marker may be a special token.
+        undecided, self._undecided = undecided._replace(text=undecided.text + text), None
+        if undecided.opens_reasoning:
+            self._matcher = self._grammar.start.deep_copy()  # It may have taken the marker's first pieces.
+            self._reasoning = Reasoning(self._vocabulary, self._preamble.reasoning_end.encode())
+            return self._take_in_preamble(token)
+        fits = undecided.fits_grammar and self._consume(spelling) == len(spelling)
+        if undecided.may_open_reasoning:
+            self._undecided = undecided._replace(fits_grammar=fits)
+        return fits or undecided.may_open_reasoning
+
+    def _consume(self, tokens: list[int]) -> int:
+        """Gives tokens to the grammar, and returns how many of them fit."""
+        taken = self._matcher.try_consume_tokens(tokens)
+        if taken < len(tokens):
+            self._matcher.compute_bitmask()  # An exhausted lexer refuses tokens, and says why only here.
+        self._check()
+        return taken
+
     def _mask(self) -> Ints:
         matcher, vocabulary = self._matcher, self._vocabulary
         mask = np.frombuffer(matcher.compute_bitmask(), dtype=np.int32)[: len(vocabulary.stops)]
         self._check()  # a matcher that has failed allows the stop tokens, as if it had finished
-        if self._names_tokens:
-            named = [
-                t for t in vocabulary.stop_ids if mask[t // 32] >> (t % 32) & 1 and self._ends_grammar(t)
-            ]
+        if self._grammar.names_tokens:
+            named = [stop for stop in vocabulary.stop_ids if _has(mask, stop) and self._ends_grammar(stop)]
             mask = mask & ~vocabulary.stops | (vocabulary.mask(named) if named else 0)
         else:
             # A negated expression can match the bytes that stand for a hidden token.
             mask = mask & vocabulary.visible
+        if self._drops_space:
+            mask = mask & ~vocabulary.spaced | self._grammar.spaced_first_tokens
         if matcher.is_accepting():
             mask |= vocabulary.stops
         if not mask.any():
@@ -146,6 +191,10 @@ class Position:
         if any(words in reason for words in _PARSER_LIMITS):
             raise too_costly_midway("too many ways to read it are open at once")
         raise failed_midway(reason)
+
+
+def _has(mask: Ints, token: int) -> bool:
+    return bool(mask[token // 32] >> (token % 32) & 1)
 
 
 def _misfit(position: int) -> RequestError:

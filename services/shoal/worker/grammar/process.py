@@ -78,7 +78,7 @@ class GrammarProcess:
     def advance(self, order: Advance, on_reply: OnReply) -> None:
         if self.compiled and not self._open:
             self._heard_at = time.monotonic()
-        kept = self._tokens[order.sequence] if order.marker is None else 0
+        kept = self._tokens[order.sequence] if order.preamble is None else 0
         self._tokens[order.sequence] = kept + len(order.tokens)
         self._open.append(on_reply)
         self._send(order)

@@ -88,9 +88,9 @@ class Sandbox:
 
     def _advance(self, grammar: CompiledGrammar, order: Advance) -> Advanced | Failed:
         began = time.thread_time()
-        if order.marker is not None:
+        if order.preamble is not None:
             self._forget([order.sequence])
-            self._positions[order.sequence] = Position(grammar, order.marker)
+            self._positions[order.sequence] = Position(grammar, order.preamble)
         position = self._positions[order.sequence]
         self._tokens += len(order.tokens)
         self._limit_memory()

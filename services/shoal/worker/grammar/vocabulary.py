@@ -1,6 +1,7 @@
 """A model's tokens as a grammar sees them: the bytes that each adds to the visible text."""
 
 from collections.abc import Iterable, Sequence
+from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
@@ -57,6 +58,8 @@ class Vocabulary:
         self._bytes = np.frombuffer(b"".join(self.tokens), np.uint8)
         self._ends = np.cumsum([len(token) for token in self.tokens])
         self._before_marker: dict[tuple[bytes, bytes], Ints] = {}
+        self._opening: dict[tuple[bytes, bytes, bool], Ints] = {}
+        self.spaced = self.mask(self.starting_with(b" "))
         self.eos_token_id = stop_ids[0]
         self.llguidance = LLTokenizer(TokenizerWrapper(self), eos_token=list(stop_ids))
 
@@ -69,6 +72,35 @@ class Vocabulary:
         bits = np.zeros(-(-self.size // 32) * 32, dtype=np.uint8)
         bits[list(tokens)] = 1
         return np.packbits(bits, bitorder="little").view(np.int32)
+
+    def starting_with(self, prefix: bytes) -> list[int]:
+        starts = np.concatenate([[0], self._ends[:-1]])
+        found = np.flatnonzero(self._ends - starts >= len(prefix))
+        for offset, byte in enumerate(prefix):
+            found = found[self._bytes[starts[found] + offset] == byte]
+        return [int(token) for token in found]
+
+    def bytewise(self, text: bytes) -> list[int]:
+        """One token for each byte, up to the first byte that has no token."""
+        return [self._single[byte] for byte in takewhile(self._single.__contains__, text)]
+
+    def opening(self, marker: bytes, begun: bytes, drops_space: bool) -> Ints:
+        """The tokens that go on with `marker` in an output that so far is `begun`, the start of it.
+
+        Where one token spells all of the marker, its pieces are not offered: a model that draws "<" for
+        another reason would be made to finish the marker.
+        """
+        if (key := (marker, begun, drops_space)) not in self._opening:
+            rest = marker[len(begun) :]
+            whole, pieces = [], []
+            for lead in (b"", b" ") if drops_space else (b"",):
+                for token in self.starting_with(lead + rest[:1]):
+                    text = self.tokens[token][len(lead) :]
+                    whole += [token] if text == marker else []
+                    pieces += [token] if rest.startswith(text) or text.startswith(rest) else []
+            whole += [token for name, token in self.nameable.items() if name.encode() == marker]
+            self._opening[key] = self.mask(whole if whole and not begun else pieces)
+        return self._opening[key]
 
     def before_marker(self, marker: bytes, begun: bytes) -> Ints:
         """What may follow free text that ends with `begun`, the start of `marker`.

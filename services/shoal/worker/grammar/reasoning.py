@@ -1,0 +1,43 @@
+"""Follows the markers that start and end reasoning. This runs in the grammar's own process."""
+
+from typing import NamedTuple
+
+from shoal.worker.engine.step import Ints
+from shoal.worker.grammar.vocabulary import Vocabulary
+
+
+class Reasoning:
+    """Watches the visible text for the marker that ends reasoning."""
+
+    def __init__(self, vocabulary: Vocabulary, marker: bytes) -> None:
+        self._vocabulary = vocabulary
+        self._marker = marker
+        self._begun = b""  # the longest end of the text with which the marker starts
+
+    def ends_with(self, token: int) -> bool:
+        text = self._begun + self._vocabulary.tokens[token].removeprefix(b"\xff")
+        if self._marker in text:
+            return True
+        text = self._begun + self._vocabulary.text(token)
+        sizes = range(min(len(text), len(self._marker)), -1, -1)
+        self._begun = next(self._marker[:size] for size in sizes if text.endswith(self._marker[:size]))
+        return False
+
+    def allowed(self) -> Ints:
+        return self._vocabulary.before_marker(self._marker, self._begun)
+
+
+class Undecided(NamedTuple):
+    """An output that is still too short to tell whether it opens with the marker that starts reasoning."""
+
+    marker: bytes
+    text: bytes = b""  # so far
+    fits_grammar: bool = True
+
+    @property
+    def opens_reasoning(self) -> bool:
+        return self.text.startswith(self.marker)
+
+    @property
+    def may_open_reasoning(self) -> bool:
+        return self.marker.startswith(self.text)
