@@ -71,12 +71,12 @@ def test_a_stop_string_cuts_the_answer(create):
 
 def test_text_parts_the_developer_role_nulls_and_harmless_fields_change_nothing(create):
     plain = [
-        {"role": "system", "content": "Be brief."},
+        {"role": "system", "content": "Be\nbrief."},
         *CHAT,
         {"role": "assistant", "content": "Cod"},
         *CHAT,
     ]
-    parts = [{"type": "text", "text": "Be "}, {"type": "text", "text": "brief."}]
+    parts = [{"type": "text", "text": "Be"}, {"type": "text", "text": "brief."}]
     said = {"role": "assistant", "content": "Cod", "refusal": None, "tool_calls": None, "annotations": []}
     nulls = dict.fromkeys(["stop", "n", "tools", "tool_choice", "response_format", "logprobs", "audio"])
     harmless = {"user": "u", "store": False, "metadata": {"a": "b"}, "parallel_tool_calls": True}

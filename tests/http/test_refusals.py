@@ -13,7 +13,6 @@ from shoal.runtime.addresses import split_address
 CHAT = {"messages": [{"role": "user", "content": "Hello"}]}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 BAD_FORMAT = {"type": "json_schema", "json_schema": {"schema": {"type": "fish"}}}
-ALLOWED = {"tools": [{"function": {"name": "f"}}]}
 
 
 def send(cluster, body, path="/v1/completions", method="POST", headers=None):
@@ -35,7 +34,8 @@ def send(cluster, body, path="/v1/completions", method="POST", headers=None):
         ({"max_tokens": True}, "max_tokens", "must be an integer"),
         ({"max_tokens": 2**40}, "max_tokens", "does not fit"),
         ({"n": 0}, "n", "must be between 1 and"),
-        ({"stop": [""]}, "stop", "stop[0] is empty"),
+        ({"stop": ["a" * 2_000]}, "stop", "stop[0] has 2,000, over the limit"),
+        ({"stop": [1]}, "stop[0]", "must be a string, not 1"),
         ({"logit_bias": {"cod": 1}}, "logit_bias", "not a token id"),
         ({"logit_bias": {"999999": 1}}, "logit_bias", "outside the vocabulary"),
         ({"top_logprobs": 2}, "top_logprobs", "needs logprobs"),
@@ -50,9 +50,19 @@ def send(cluster, body, path="/v1/completions", method="POST", headers=None):
         ({"response_format": BAD_FORMAT}, "response_format", "response_format cannot be enforced"),
         ({"max_completion_tokens": -1}, "max_completion_tokens", "must be between"),
         ({"prompt": "a", "logprobs": 21}, "logprobs", "must be between"),
-        ({"tool_choice": {"allowed_tools": ALLOWED | {"mod": 1}}}, "tool_choice.allowed_tools.mod", "is not"),
-        ({"diffusion": {"steps": 2}}, "diffusion.steps", "is not supported"),
-        ({"reasoning_effort": "high"}, "reasoning_effort", "is not supported"),
+        ({"tool_choice": "any"}, "tool_choice", "use auto or none or required"),
+        ({"tool_choice": {"type": "function"}}, "tool_choice.function", "is missing"),
+        ({"tool_choice": {"allowed_tools": {"mode": "all"}}}, "tool_choice.allowed_tools.mode", "'auto' or"),
+        ({"tools": [{"type": "web_search"}]}, "tools[0].type", "use function"),
+        ({"tools": [{"function": {}}]}, "tools[0].function.name", "is missing"),
+        ({"functions": [{"name": "f"}]}, "functions", "is not supported; use tools"),
+        ({"modalities": ["audio"]}, "modalities", 'only as ["text"]'),
+        ({"truncate_prompt_tokens": 5}, "truncate_prompt_tokens", "is not supported"),
+        ({"add_generation_prompt": False}, "add_generation_prompt", "opposite of continue_final_message"),
+        ({"guided_regex": "("}, "guided_regex", "guided_regex cannot be enforced"),
+        ({"structured_outputs": {"choice": []}}, "structured_outputs.choice", "has 0 texts"),
+        ({"seed": 2**63}, "seed", "64-bit"),
+        ({"messages": [{"role": "user"}] * 10_001}, "messages", "over the limit of 10,000"),
         ({"best_of": 3}, "best_of", "only as 1"),
         ({"prompt": "a", "suffix": "b"}, "suffix", 'only as ""'),
         ({"prompt": ""}, "prompt", "prompt is empty"),

@@ -1,64 +1,94 @@
-"""A failure as OpenAI's status and error object."""
+"""A failure as an HTTP status, and as the error object of each API."""
 
 import re
-from functools import partial
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
-from shoal.apis.fields import Json
+from shoal.apis.json_text import Json
 
-_KINDS = {
-    "INVALID_ARGUMENT": (400, "invalid_request_error", None),
-    "FAILED_PRECONDITION": (400, "invalid_request_error", None),
-    "UNAUTHENTICATED": (401, "invalid_request_error", "invalid_api_key"),
-    "NOT_FOUND": (404, "invalid_request_error", "model_not_found"),
-    "ALREADY_EXISTS": (409, "invalid_request_error", "already_exists"),
-    "RESOURCE_EXHAUSTED": (429, "rate_limit_error", "rate_limit_exceeded"),
-    "UNAVAILABLE": (503, "server_error", "unavailable"),
-    "DEADLINE_EXCEEDED": (504, "server_error", "timeout"),
+TOO_LONG = "CONTEXT_LENGTH_EXCEEDED"
+
+# For each gRPC status: its HTTP status, and OpenAI's code.
+_STATUSES = {
+    "INVALID_ARGUMENT": (400, None),
+    "FAILED_PRECONDITION": (400, None),
+    "UNAUTHENTICATED": (401, "invalid_api_key"),
+    "NOT_FOUND": (404, "model_not_found"),
+    "ALREADY_EXISTS": (409, "already_exists"),
+    "RESOURCE_EXHAUSTED": (429, "rate_limit_exceeded"),
+    "UNAVAILABLE": (503, "unavailable"),
+    "DEADLINE_EXCEEDED": (504, "timeout"),
 }
-# The server's messages name the proto's fields. Most lose only their prefix; these have other names too.
+_REASONS_WITH_CODES = (TOO_LONG, "SCHEMA_MISMATCH")
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
+
+# The server's messages name the protos' fields. Most lose only their prefix; these have other names too.
 _PROTO_FIELD = re.compile(
-    r"(?<![\w.'\"])(?:sampling|stopping|chat|constraint|logprobs)\.(\w+)"
-    r"|^(text|tokens|n|max_tokens|prompt_logprobs)\b"
+    r"(?<![\w.'\"])(?:sampling|stopping|chat|constraint|logprobs)\.(\w+)(\[\d+\])?"
+    r"|^(text|tokens|token_ids|n|max_tokens|prompt_logprobs)\b"
 )
-_TOO_LONG = re.compile("the context of|tokens that a worker can hold")
-_NAMES = {
-    "strings": "stop",
-    "token_ids": "stop_token_ids",
-    "template_arguments": "chat_template_kwargs",
-    "ebnf": "grammar",
-    "top": "top_logprobs",
-    "text": "prompt",
-    "tokens": "prompt",
-    "prompt_logprobs": "echo with logprobs",
-}
-# What else a body may have called the same thing.
-_ALIASES = {
-    "top_logprobs": "logprobs",
-    "json_schema": "response_format",
-    "max_tokens": "max_completion_tokens",
-}
+_NAMES = {"token_ids": "stop_token_ids", "template_arguments": "chat_template_kwargs"}
+# In a body's `names`, this ends the name of an array whose items are not the proto's, one for one.
+RENUMBERED = "[]"
 
 
-def error_reply(status: str, message: str, param: str | None, body: object) -> tuple[int, Json]:
-    """`status` is a gRPC status's name. Without `param`, the message is the server's own."""
-    number, kind, code = _KINDS.get(status, (500, "server_error", None))
-    if param is None and number == 400:
-        renamed = partial(_renamed, body if isinstance(body, dict) else {})
-        if field := _PROTO_FIELD.match(message):
-            param = renamed(field).partition(" ")[0]
-        message = _PROTO_FIELD.sub(renamed, message)
-        if _TOO_LONG.search(message):  # Frameworks look for this code, and then shorten the history.
-            code = "context_length_exceeded"
-    return number, {"error": {"message": message, "type": kind, "param": param or None, "code": code}}
+class Failure(NamedTuple):
+    """An error, in the terms of the body that met it."""
+
+    status: int
+    code: str | None  # OpenAI's
+    message: str
+    param: str | None = None
+    context_length: int = 0  # the model's, if the request did not fit it
 
 
-def spellings(body: object) -> Json:
-    """All that `error_reply` needs of a body: which of two names for one thing it used."""
-    names = (*_ALIASES, *_ALIASES.values())
-    return {name: True for name in names if isinstance(body, dict) and body.get(name) is not None}
+ErrorShape = Callable[[Failure], Json]
 
 
-def _renamed(body: Json, field: re.Match[str]) -> str:
-    name = _NAMES.get(own := field[1] or field[2], own)
-    alias = _ALIASES.get(name, name)
-    return alias if body.get(name) is None and body.get(alias) is not None else name
+def failure_of(status: str, reason: str, message: str, names: Mapping[str, str], context: int) -> Failure:
+    """Rewords an error of the server's. `status` is a gRPC status's name, and `context` the model's."""
+    number, code = _STATUSES.get(status, (500, None))
+    if number != 400:
+        return Failure(number, code, message)
+
+    def renamed(field: re.Match[str]) -> str:
+        own = field[1] or field[3]
+        name = names.get(own) or _NAMES.get(own, own)
+        return name.removesuffix(RENUMBERED) if name.endswith(RENUMBERED) else name + (field[2] or "")
+
+    leading = _PROTO_FIELD.match(message)
+    return Failure(
+        number,
+        reason.lower() if reason in _REASONS_WITH_CODES else None,
+        _PROTO_FIELD.sub(renamed, message),
+        re.split(r"[ \[]", renamed(leading))[0] if leading else None,
+        context if reason == TOO_LONG else 0,
+    )
+
+
+def openai_error(failure: Failure) -> Json:
+    message = failure.message
+    if failure.context_length:  # Frameworks look for these words, and then shorten the history.
+        message = f"This model's maximum context length is {failure.context_length} tokens: {message}"
+    kind = "invalid_request_error" if failure.status < 500 else "server_error"
+    kind = "rate_limit_error" if failure.status == 429 else kind
+    return {"error": {"message": message, "type": kind, "param": failure.param or None, "code": failure.code}}
+
+
+def anthropic_error(failure: Failure) -> Json:
+    message = failure.message
+    if failure.context_length:  # Claude Code and frameworks look for these words.
+        message = f"prompt is too long: {message}"
+    other = "invalid_request_error" if failure.status < 500 else "api_error"
+    error: Json = {"type": _ANTHROPIC_TYPES.get(failure.status, other), "message": message}
+    if failure.param == "thread":  # At this code, Anthropic's tool runner sends whole conversations instead.
+        error["details"] = {"error_code": "thread_unsupported_request"}
+    return {"type": "error", "error": error}

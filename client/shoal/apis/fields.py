@@ -1,106 +1,127 @@
-"""Reads JSON objects strictly. Whether a value makes sense is the server's to say."""
+"""The types with which bodies are declared. They check a value's form; whether it makes sense is the
+server's to say.
+"""
 
 import json
 import reprlib
-from collections.abc import Collection, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Annotated, ClassVar, NamedTuple, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    model_validator,
+)
+
+from shoal.apis.limits import MAX_OBJECTS
 
 T = TypeVar("T")
-Json = dict[str, Any]
-
-encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
-
-MAX_OBJECTS = 10_000  # in one array, such as messages; counted before any of them is read
-
-_KINDS = {
-    str: "a string",
-    int: "an integer",
-    float: "a number",
-    bool: "true or false",
-    list: "an array",
-    dict: "an object",
-}
 
 
 class BadField(ValueError):
+    """A body is refused for the field at `param`, such as messages[0].role."""
+
     def __init__(self, param: str, problem: str) -> None:
         super().__init__(f"{param or 'the body'} {problem}")
-        self.param = param
+        self.param, self.problem = param, problem
 
 
-def checked(value: Any, kind: type[T], param: str, bits: int = 32) -> T:
-    """Returns a value that protobuf will take."""
-    if kind is float and type(value) is int and value.bit_length() < 1_000:
-        value = float(value)
-    elif kind is int and type(value) is float and value.is_integer():
-        value = int(value)
-    if type(value) is not kind:
-        raise BadField(param, f"must be {_KINDS[kind]}, not {reprlib.repr(value)}")
-    if isinstance(value, int) and not -(1 << bits - 1) <= value < 1 << bits - 1:
-        raise BadField(param, f"does not fit a signed {bits}-bit integer")
-    if isinstance(value, str):
-        try:
-            value.encode()
-        except UnicodeEncodeError as error:
-            raise BadField(param, f"is not valid Unicode: a lone surrogate at index {error.start}") from None
-    return value
+class Unsupported(NamedTuple):
+    """A field that asks for something which Shoal cannot do, unless it has its `neutral` value."""
+
+    advice: str = ""
+    neutral: object = None
 
 
-class Fields:
-    """One object. A null is as good as absent, and `finish` refuses whatever was not taken."""
+class Fields(BaseModel):
+    """One JSON object. A null is as good as absent. `reading.py` deals with the fields that it lacks."""
 
-    def __init__(self, value: object, path: str = "") -> None:
-        self.given, self._path = value, path
-        self._left = {name: each for name, each in checked(value, dict, path).items() if each is not None}
+    model_config = ConfigDict(extra="allow", strict=True)
 
-    def param(self, name: str) -> str:
-        return f"{self._path}.{name}" if self._path else name
+    unused: ClassVar[frozenset[str]] = frozenset()
+    """The fields that cannot change an answer, and so are accepted with any value."""
+    unsupported: ClassVar[Mapping[str, Unsupported]] = {}
 
-    def holds(self, name: str, kind: type) -> bool:
-        return isinstance(self._left.get(name), kind)
-
-    def take(self, name: str, kind: type[T], bits: int = 32) -> T | None:
-        return checked(self._left.pop(name), kind, self.param(name), bits) if name in self._left else None
-
-    def need(self, name: str, kind: type[T]) -> T:
-        if (value := self.take(name, kind)) is None:
-            raise BadField(self.param(name), "is missing")
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, value: object) -> object:
+        if isinstance(value, dict):
+            return {name: each for name, each in value.items() if each is not None}
         return value
 
-    def one_of(self, name: str, choices: Collection[str], default: str | None = None) -> str:
-        value = self.need(name, str) if default is None or name in self._left else default
-        if value not in choices:
-            raise BadField(self.param(name), f"is {reprlib.repr(value)}; use {' or '.join(choices)}")
-        return value
 
-    def array(self, name: str, kind: type[T]) -> list[T]:
-        param = self.param(name)
-        return [checked(each, kind, f"{param}[{i}]") for i, each in enumerate(self.take(name, list) or ())]
+def _whole(value: object) -> object:
+    """Data frames and some languages write 5 as 5.0."""
+    return int(value) if type(value) is float and value.is_integer() else value
 
-    def inner(self, name: str) -> "Fields":
-        return Fields(self.take(name, dict) or {}, self.param(name))
 
-    def inners(self, name: str) -> list["Fields"]:
-        if self.holds(name, list) and (count := len(self._left[name])) > MAX_OBJECTS:
-            raise BadField(self.param(name), f"has {count:,} entries, over the limit of {MAX_OBJECTS:,}")
-        return [Fields(each, f"{self.param(name)}[{i}]") for i, each in enumerate(self.array(name, dict))]
+def _all_whole(values: object) -> object:
+    return [_whole(each) for each in values] if isinstance(values, list) else values
 
-    def json_text(self, name: str) -> str | None:
-        """An object, or text that is JSON already."""
-        if self.holds(name, str):
-            return self.take(name, str)
-        if (value := self.take(name, dict)) is None:
-            return None
-        try:
-            return checked(json.dumps(value, ensure_ascii=False), str, self.param(name))
-        except RecursionError:
-            raise BadField(self.param(name), "is nested too deeply") from None
 
-    def finish(self, harmless: Collection[str] = (), neutral: Mapping[str, object] | None = None) -> None:
-        """`harmless` fields never change an answer, and `neutral` ones do not at the value given."""
-        for name, value in self._left.items():
-            if neutral and name in neutral:
-                if value != neutral[name]:
-                    raise BadField(self.param(name), f"is supported only as {json.dumps(neutral[name])}")
-            elif name not in harmless:
-                raise BadField(self.param(name[:100]), "is not supported")
+def _unicode(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"is not valid Unicode: a lone surrogate at index {error.start}") from None
+    return text
+
+
+def _dumped(value: object) -> str:
+    try:
+        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    except RecursionError:
+        raise ValueError("is nested too deeply") from None
+
+
+def _dumped_object(value: object) -> str:
+    if not isinstance(value, str | dict):
+        raise ValueError(f"must be an object, not {reprlib.repr(value)}")
+    return _dumped(value)
+
+
+def _counted(values: object) -> object:
+    if isinstance(values, list) and len(values) > MAX_OBJECTS:
+        raise ValueError(f"has {len(values):,} entries, over the limit of {MAX_OBJECTS:,}")
+    return values
+
+
+_Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
+Int32 = Annotated[_Int32, BeforeValidator(_whole)]
+Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63), BeforeValidator(_whole)]
+Text = Annotated[str, AfterValidator(_unicode)]
+# An object, or text that is JSON already.
+ObjectText = Annotated[Text, BeforeValidator(_dumped_object)]
+# The same for a value of any kind.
+JsonText = Annotated[Text, BeforeValidator(_dumped)]
+# Without fail_fast, an array of a million bad items would become a million errors.
+Array = Annotated[list[T], Field(fail_fast=True), BeforeValidator(_counted)]
+TokenIds = Annotated[list[_Int32], Field(fail_fast=True), BeforeValidator(_all_whole)]
+
+
+def by_type(
+    kinds: Mapping[str, type[Fields]], default: str | None = None, advice: str = ""
+) -> PlainValidator:
+    """For an object whose "type" says which of several kinds it is."""
+
+    def read(value: object) -> Fields:
+        if not isinstance(value, dict):
+            raise ValueError(f"must be an object, not {reprlib.repr(value)}")
+        kind = value.get("type") or default
+        if kind is None:
+            raise BadField("type", "is missing")
+        if not isinstance(kind, str) or kind not in kinds:
+            why = f"; {advice}" if advice else ""
+            raise BadField("type", f"is {reprlib.repr(kind)}; use {' or '.join(kinds)}{why}")
+        return kinds[kind].model_validate({name: each for name, each in value.items() if name != "type"})
+
+    return PlainValidator(read)
+
+
+def string_as(shape: Callable[[str], object]) -> BeforeValidator:
+    """For a field where a string is short for a longer form, which `shape` makes of it."""
+    return BeforeValidator(lambda value: shape(_unicode(value)) if isinstance(value, str) else value)

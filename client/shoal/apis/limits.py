@@ -1,3 +1,6 @@
-"""Limits on a body, checked before its parts are read."""
+"""Limits on the parts of a body."""
 
+MAX_OBJECTS = 10_000  # in one array, such as messages
 MAX_BIASES = 32_768
+MAX_CHOICES = 2_048  # of a list of prompts
+MAX_COPIED_BYTES = 2**26  # Each prompt of a list gets its own copy of the other parameters.

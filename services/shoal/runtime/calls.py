@@ -163,10 +163,14 @@ def shows_key(headers: Mapping[str, str], keys: str | None) -> bool:
     """`keys` has one on each line, and any of them will do. With no keys, none is asked for."""
     if not keys:
         return True
-    scheme, _, shown = headers.get("authorization", "").partition(" ")
-    if scheme.lower() != "bearer" or not shown.isascii():
-        return False
-    return any(hmac.compare_digest(shown, key) for key in keys.splitlines())
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    shown = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))  # Anthropic's way
+    return any(
+        hmac.compare_digest(each, key)
+        for each in shown
+        if each and each.isascii()
+        for key in keys.splitlines()
+    )
 
 
 def headers_of(context: Context) -> dict[str, str]:

@@ -123,14 +123,15 @@ class TokenizerSettings(ModelSettings, PublicSettings):
     scheduler_wait: float = _flag(
         120.0, "How long a request waits while the scheduler is away.", "SECONDS", least=0
     )
-    http_listen: str = _flag(
-        "127.0.0.1:8000", "Where the OpenAI-style API listens.", "HOST:PORT", key="api_key"
-    )
+    http_listen: str = _flag("127.0.0.1:8000", "Where the HTTP APIs listen.", "HOST:PORT", key="api_key")
     allowed_origins: str | None = _flag(
         None,
-        "A site whose pages may call that API, or * for all. Repeat it for more. Unset: none.",
+        "A site whose pages may call those APIs, or * for all. Repeat it for more. Unset: none.",
         "ORIGIN",
         repeats=True,
+    )
+    strict_fields: bool = _flag(
+        False, "Refuse an HTTP body that has an unknown field, instead of ignoring it."
     )
 
 

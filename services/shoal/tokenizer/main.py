@@ -27,6 +27,7 @@ from shoal.tokenizer.encoder import Encoder
 from shoal.tokenizer.front import Front
 from shoal.tokenizer.http.api import Api
 from shoal.tokenizer.http.origins import Origins
+from shoal.tokenizer.http.unknown_fields import UnknownFields
 from shoal.tokenizer.link import Link
 from shoal.tokenizer.records import Records
 from shoal.tokenizer.service import InferenceService
@@ -84,12 +85,13 @@ async def serve(settings: TokenizerSettings, life: Life, tracing: Tracing) -> No
         "stage",
     )
     door = Door(SERVICE, settings.api_key, tracing, on_close=metrics.count_call)
+    unknown_fields = UnknownFields(settings.strict_fields, metrics)
     await http.start(
         [
             web.get("/health", probe(lambda: port.alive and port.ready)),
             web.get("/ready", probe(can_serve)),
             web.get("/metrics", scrape(metrics, settings.api_key)),
-            *Api(front, door, Origins(settings.allowed_origins), vocabulary.pieces).routes(),
+            *Api(front, door, Origins(settings.allowed_origins), vocabulary, unknown_fields).routes(),
         ]
     )
     await port.set_health(READY, False)

@@ -26,6 +26,9 @@ def batch(
     overwrite: Annotated[bool, Option("--overwrite", help="Start again instead of resuming.")] = False,
     chat: Annotated[bool, Option("--chat", help="Send each text prompt as a user's message.")] = False,
     any_model: Annotated[bool, Option("--any-model", help="Disregard the models that lines name.")] = False,
+    strict_fields: Annotated[
+        bool, Option("--strict-fields", help="Fail a line whose body has an unknown field.")
+    ] = False,
     concurrency: Annotated[int, Option(min=1, max=10_000, metavar="N", help="Lines in flight.")] = 128,
     retry_for: Annotated[
         float, Option(min=0, metavar="SECONDS", help="How long to retry while the cluster answers nothing.")
@@ -50,13 +53,13 @@ def batch(
     from shoal.cli.batch.source import Source
     from shoal.cli.records import open_records
 
-    reader = Reader(asdict(sampling) | constraint.arguments(), chat, any_model)
+    reader = Reader(asdict(sampling) | constraint.arguments(), chat, any_model, strict_fields)
     with open_records(source) as records:
         requests = Source(records, reader)
         if not (total := requests.total):
             raise CommandError(f"{records.name} holds no requests")
         with server.connect(30) as client:
-            model = client.get_model().name
+            model = client.get_model()
         with open_output(output, source, overwrite) as results:
             results.resume((each.line, reader.digests(each)) for each in requests)
             if results.count:

@@ -4,11 +4,14 @@ import difflib
 import inspect
 import uuid
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from shoal import apis
-from shoal.apis import BadField
+from shoal.apis.completions.body import CompletionQuery
+from shoal.apis.endpoints import ENDPOINTS, Endpoint
+from shoal.apis.errors import Failure, failure_of, openai_error
+from shoal.apis.fields import BadField
+from shoal.apis.reading import UnknownField
 from shoal.cli.batch.digests import Digests, digests_of
 from shoal.cli.records import Record
 from shoal.cli.terminal import CommandError
@@ -26,6 +29,8 @@ _CONSTRAINTS = {"json_schema", "regex", "ebnf", "structural_tag", "choices"}
 class Plan:
     requests: Sequence[pb.GenerateRequest]
     result: Callable[[Sequence[pb.GenerateResponse]], Json]
+    names: Mapping[str, str] = field(default_factory=dict)  # its body's, for the protos' fields
+    ignored: Sequence[UnknownField] = ()
 
 
 def weights_of(responses: Sequence[pb.GenerateResponse]) -> Json:
@@ -41,9 +46,9 @@ def weights_of(responses: Sequence[pb.GenerateResponse]) -> Json:
 class Reader:
     """Reads lines as the command's flags say. `defaults` are arguments of the client's `generate`."""
 
-    def __init__(self, defaults: Json, chat: bool, any_model: bool) -> None:
+    def __init__(self, defaults: Json, chat: bool, any_model: bool, strict_fields: bool) -> None:
         self._defaults = {name: value for name, value in defaults.items() if value is not None}
-        self._chat, self._any_model = chat, any_model
+        self._chat, self._any_model, self._strict_fields = chat, any_model, strict_fields
         default_request = _request("x", self._defaults)
         default_request.ClearField("text")
         self._flags = default_request.SerializeToString(deterministic=True) + bytes([chat, any_model])
@@ -103,28 +108,38 @@ class Reader:
             raise BadField(min(unknown)[:100], "is not a key of an OpenAI batch request")
         if line.get("method", "POST") != "POST":
             raise BadField("method", "must be POST")
-        if not (read := apis.READERS.get(str(line.get("url")))):
-            raise BadField("url", f"must be {' or '.join(apis.READERS)}")
-        query = read(line.get("body"))
+        if not (endpoint := _endpoint(line)):
+            raise BadField("url", f"must be {' or '.join(ENDPOINTS)}")
+        query = endpoint.read(line.get("body"))
+        if query.unknown and self._strict_fields:
+            raise query.unknown[0].refusal()
         if query.stream:
             raise BadField("stream", "has no place in a batch")
-        if query.echo and any(each.HasField("logprobs") or not each.text for each in query.requests):
+        echo = isinstance(query, CompletionQuery) and query.echo
+        if echo and any(each.HasField("logprobs") or not each.text for each in query.requests):
             raise BadField("echo", "works in a batch only for a text prompt without logprobs")
         if not line["body"].get("request_id"):  # A retry under the same id could meet its forerunner.
             for request in query.requests:
                 request.request_id = ""
-        reply = apis.Reply(query, model)
-        return Plan(query.requests, lambda each: _response(line, 200, reply.whole(each)))
+        reply = endpoint.reply(query, model, ())
+        return Plan(
+            query.requests, lambda each: _response(line, 200, reply.whole(each)), query.names, query.unknown
+        )
 
 
-def failure(record: Record, error: ShoalError | BadField) -> Json:
+def failure(record: Record, error: ShoalError | BadField, names: Mapping[str, str], context: int) -> Json:
+    """`names` are those of the line's plan, if it has one. `context` is the model's."""
     line = record.value if isinstance(record.value, dict) else {}
     status = error.code.name if isinstance(error, ShoalError) else "INVALID_ARGUMENT"
     result, message = _copied(line), str(error)
     if _is_openai(line):
-        param = getattr(error, "param", None)
-        number, body = apis.error_reply(status, message, param, line.get("body"))
-        result, message = _response(line, number, body), body["error"]["message"]
+        if isinstance(error, BadField):
+            reworded = Failure(400, None, message, error.param)
+        else:
+            reworded = failure_of(status, error.reason, message, names, context)
+        endpoint = _endpoint(line)
+        body = (endpoint.error if endpoint else openai_error)(reworded)
+        result, message = _response(line, reworded.status, body), body["error"]["message"]
     if status == "NOT_FOUND":
         message += "; --any-model runs it on the model being served, with --overwrite or another output"
     return result | {"error": {"line": record.line, "code": status.lower(), "message": message}}
@@ -132,6 +147,15 @@ def failure(record: Record, error: ShoalError | BadField) -> Json:
 
 def _is_openai(line: Json) -> bool:
     return "body" in line or "url" in line
+
+
+def _endpoint(line: Json) -> Endpoint | None:
+    """Azure's files leave out the /v1, or name a deployment in its place, and may add a query."""
+    path = str(line.get("url")).partition("?")[0].rstrip("/")
+    # The table has /chat/completions before /completions, with which that also ends.
+    return next(
+        (each for url, each in ENDPOINTS.items() if f"/{path}".endswith(url.removeprefix("/v1"))), None
+    )
 
 
 def _request(prompt: Any, arguments: Mapping[str, Any]) -> pb.GenerateRequest:

@@ -4,17 +4,27 @@ import asyncio
 import random
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from grpc import StatusCode
 
-from shoal.apis import BadField
+from shoal.apis.fields import BadField
+from shoal.apis.reading import MAX_NAMED, UnknownField
 from shoal.cli.batch.lines import Json, Reader, failure, weights_of
 from shoal.cli.batch.output import Output
 from shoal.cli.batch.slots import Slots
 from shoal.cli.records import Record
 from shoal.cli.terminal import CommandError, note
-from shoal.client import AsyncClient, Cancelled, Overloaded, ShoalError, Unavailable, asynchronous, inference
+from shoal.client import (
+    AsyncClient,
+    Cancelled,
+    Model,
+    Overloaded,
+    ShoalError,
+    Unavailable,
+    asynchronous,
+    inference,
+)
 from shoal.client.calls import Call
 from shoal.v1 import inference_pb2 as pb
 
@@ -32,11 +42,14 @@ class Sender(AsyncClient):
 
 
 class Runner:
-    def __init__(self, sender: Sender, reader: Reader, model: str, concurrency: int, patience: float) -> None:
+    def __init__(
+        self, sender: Sender, reader: Reader, model: Model, concurrency: int, patience: float
+    ) -> None:
         self._sender, self._reader, self._model, self._patience = sender, reader, model, patience
         self._window, self._slots = LOOKAHEAD * concurrency, Slots(concurrency)
         self._refused_since: float | None = None
         self._noted: set[StatusCode] = set()
+        self._ignored: set[str] = set()
 
     async def run(self, records: Iterable[Record], output: Output, finished: Callable[[], None]) -> None:
         waiting: deque[tuple[str, asyncio.Task[Json]]] = deque()
@@ -62,12 +75,22 @@ class Runner:
             raise errors.exceptions[0] from None
 
     async def _result(self, place: int, record: Record) -> Json:
+        plan = None
         try:
-            plan = self._reader.plan(record, self._model)
+            plan = self._reader.plan(record, self._model.name)
+            ignored = self._note_ignored(record, plan.ignored)
             responses = [await self._send(place, each) for each in plan.requests]
-            return plan.result(responses) | weights_of(responses)
+            return plan.result(responses) | weights_of(responses) | ignored
         except (ShoalError, BadField) as error:
-            return failure(record, error)
+            return failure(record, error, plan.names if plan else {}, self._model.context_length)
+
+    def _note_ignored(self, record: Record, fields: Sequence[UnknownField]) -> Json:
+        """Tells of each unknown field once, and returns what a result says of them."""
+        for field in fields:
+            if field.kind not in self._ignored and len(self._ignored) < MAX_NAMED:
+                self._ignored.add(field.kind)
+                note(f"ignoring the unknown field {field}, first on line {record.line:,}")
+        return {"ignored": list(map(str, fields))} if fields else {}
 
     async def _send(self, place: int, request: pb.GenerateRequest) -> pb.GenerateResponse:
         """What is no fault of the line's never becomes its result: it is retried, or it stops the run."""

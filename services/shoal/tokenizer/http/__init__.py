@@ -1,1 +1,1 @@
-"""OpenAI's HTTP API, over the same front door as gRPC."""
+"""The HTTP port, over the same front door as gRPC. `shoal.apis` has the shapes of its bodies."""

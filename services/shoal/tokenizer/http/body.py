@@ -3,10 +3,10 @@
 import asyncio
 import json
 from collections.abc import Callable
+from typing import TypeVar
 
 from aiohttp import web
 
-from shoal.apis import Query
 from shoal.runtime.errors import invalid
 from shoal.runtime.ports import MAX_MESSAGE_BYTES
 from shoal.tokenizer.cost.background import SMALL_BYTES, Background
@@ -14,6 +14,8 @@ from shoal.tokenizer.cost.budget import Share
 from shoal.tokenizer.cost.json_values import MAX_DEPTH, JsonValues
 from shoal.tokenizer.front import UPLOAD_SECONDS
 from shoal.tokenizer.http.exchange import HttpError
+
+T = TypeVar("T")
 
 MAX_BODY_VALUES = 2_500_000
 STALL_SECONDS = 30
@@ -24,8 +26,8 @@ _DECODER = json.JSONDecoder(parse_int=lambda text: int(text), parse_float=lambda
 
 
 async def read_query(
-    request: web.Request, read: Callable[[object], Query], share: Share, background: Background
-) -> Query:
+    request: web.Request, read: Callable[[object], T], share: Share, background: Background
+) -> T:
     """Nothing of the body is kept but the query."""
     body = bytearray()
     try:

@@ -1,21 +1,24 @@
-"""One HTTP request and its response: the key, the span, JSON in and out, and errors in OpenAI's shape."""
+"""One HTTP request and its response: the key, the span, JSON in and out, and errors in its API's shape."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
 
 from aiohttp import HttpVersion11, web
 
-from shoal.apis import BadField, encode, error_reply
+from shoal.apis.errors import ErrorShape, Failure, anthropic_error, failure_of, openai_error
+from shoal.apis.fields import BadField
+from shoal.apis.json_text import encode
+from shoal.apis.reply import Event
 from shoal.runtime import tracing
 from shoal.runtime.addresses import join_address
 from shoal.runtime.calls import TRACE_ID, Call, Door, drop_tracebacks, shows_key
 from shoal.runtime.connections import has_compressed_rest
 from shoal.runtime.errors import Code, RequestError, invalid
 from shoal.runtime.web import Handler
-from shoal.tokenizer.cost.background import Background
+from shoal.tokenizer.front import Front
 from shoal.tokenizer.http.origins import Origins, cors_headers, is_preflight
 
 _WRITE_CHARACTERS = 2**16
@@ -30,12 +33,18 @@ class HttpError(RequestError):
 
 
 class Exchange:
-    def __init__(self, request: web.Request, call: Call, background: Background) -> None:
-        self.request, self.call, self._background = request, call, background
-        self.spellings: object = None  # of the query, in whose terms an error is worded
-        trace_id = tracing.trace_id(call.span)
-        # OpenAI's clients show x-request-id with answers and errors alike.
-        self.response = web.StreamResponse(headers={TRACE_ID: trace_id, "x-request-id": trace_id})
+    def __init__(
+        self, request: web.Request, call: Call, front: Front, error_shape: ErrorShape | None
+    ) -> None:
+        """Without an `error_shape`, the path is one that the clients of several APIs call."""
+        self.request, self.call, self._front = request, call, front
+        self.names: Mapping[str, str] = {}  # of the query, in whose terms an error is worded
+        self.speaks_anthropic = "anthropic-version" in request.headers
+        self._error_shape = error_shape or (anthropic_error if self.speaks_anthropic else openai_error)
+        self._error_events: Callable[[Failure], Iterable[Event]] = lambda _: ()
+        # OpenAI's clients show x-request-id with answers and errors alike, and Anthropic's show request-id.
+        ids = dict.fromkeys((TRACE_ID, "x-request-id", "request-id"), tracing.trace_id(call.span))
+        self.response = web.StreamResponse(headers=ids)
 
     async def answer(self, pieces: Iterable[str]) -> None:
         """Sends JSON text: with its length if it is short, and otherwise as it is made."""
@@ -46,23 +55,36 @@ class Exchange:
             await self.response.prepare(self.request)
         await self.response.write_eof(b"" if self.request.method == "HEAD" else rest)
 
-    async def open_stream(self) -> None:
+    async def open_stream(self, error_events: Callable[[Failure], Iterable[Event]]) -> None:
+        self._error_events = error_events
         self.response.content_type = "text/event-stream"
         self.response.charset = "utf-8"
         self.response.headers.update({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
         await self._begin_without_length()
 
-    async def send(self, pieces: Iterable[str]) -> None:
-        """Sends one event. Until it returns, no other may be sent."""
-        await self.response.write(await self._write_all_but_last(chain(["data: "], pieces, ["\n\n"]), _event))
+    async def send(self, event: Event) -> None:
+        """Until it returns, no other event may be sent."""
+        head = f"event: {event.name}\ndata: " if event.name else "data: "
+        await self.response.write(await self._write_all_but_last(chain([head], event.data, ["\n\n"]), _event))
+
+    async def send_comment(self, text: str) -> None:
+        await self.response.write(f": {text}\n\n".encode())
 
     async def fail(self, error: RequestError, param: str | None) -> None:
-        """A stream that has begun ends with the error as its last event, and without [DONE]."""
-        status, body = error_reply(error.code.name, str(error), param, self.spellings)
+        """`param` is the field at fault, if the error speaks in the body's terms already."""
+        if isinstance(error, HttpError):
+            failure = Failure(error.status, None, str(error))
+        elif param is not None:
+            failure = Failure(400, None, str(error), param)
+        else:
+            failure = failure_of(
+                error.code.name, error.reason, str(error), self.names, self._front.context_length
+            )
         if self.response.prepared:
-            await self.send([encode(body)])
+            for event in self._error_events(failure):
+                await self.send(event)
             return
-        self.response.set_status(error.status if isinstance(error, HttpError) else status)
+        self.response.set_status(failure.status)
         if error.retry_after:
             self.response.headers["Retry-After"] = str(max(1, round(error.retry_after)))
         if error.code is Code.UNAUTHENTICATED:
@@ -71,7 +93,7 @@ class Exchange:
             self.response.force_close()  # A retry may then reach another replica.
         if has_compressed_rest(self.request):
             self.response.force_close()
-        await self.answer([encode(body)])
+        await self.answer([encode(self._error_shape(failure))])
 
     async def _begin_without_length(self) -> None:
         if self.request.version < HttpVersion11:
@@ -87,7 +109,7 @@ class Exchange:
                 await self._begin_without_length()
                 for start in range(0, len(text), _WRITE_CHARACTERS):
                     await self.response.write(to_bytes(text[start : start + _WRITE_CHARACTERS]))
-                    await self._background.pause()
+                    await self._front.background.pause()
                 text = ""
         return to_bytes(text)
 
@@ -118,15 +140,21 @@ class HttpDoor:
 
     door: Door
     origins: Origins
-    background: Background
+    front: Front
 
-    def handler(self, method: str, route: str, serve: Callable[[Exchange], Awaitable[None]]) -> Handler:
+    def handler(
+        self,
+        method: str,
+        route: str,
+        serve: Callable[[Exchange], Awaitable[None]],
+        error_shape: ErrorShape | None = None,
+    ) -> Handler:
         name = f"{method} {route}"
 
         async def handle(request: web.Request) -> web.StreamResponse:
             attributes = {"http.request.method": method, "http.route": route, "url.scheme": request.scheme}
             call = self.door.open(name, request.headers, attributes, peer=_peer(request))
-            exchange = Exchange(request, call, self.background)
+            exchange = Exchange(request, call, self.front, error_shape)
             failure: Code | None = Code.CANCELLED
             broke_off = False
             try:

@@ -7,7 +7,7 @@ rebinding), and then the two agree. The API serves no pages, so no origin is its
 
 from aiohttp import web
 
-_EXPOSED = "Retry-After, shoal-trace-id, x-request-id"
+_EXPOSED = "Retry-After, shoal-ignored, shoal-trace-id, request-id, x-request-id"
 _PREFLIGHT_SECONDS = 600
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 

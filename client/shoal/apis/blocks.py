@@ -1,0 +1,106 @@
+"""Cuts a completion into blocks of reasoning, text and calls, for the APIs whose replies are such lists."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple
+
+from pydantic_core import from_json
+
+from shoal.apis.json_text import Json
+from shoal.v1 import inference_pb2 as pb
+
+
+class Kind(Enum):
+    REASONING = auto()
+    TEXT = auto()
+    CALL = auto()
+
+
+class Stage(Enum):
+    BEGAN = auto()
+    GREW = auto()
+    ENDED = auto()
+
+
+@dataclass
+class Block:
+    index: int
+    kind: Kind
+    call_id: str = ""
+    name: str = ""  # of the tool that is called
+    cut_off: bool = False  # The completion ended in its middle.
+    written: bytearray = field(default_factory=bytearray)  # A str for each token would take 60 bytes.
+
+    @property
+    def text(self) -> str:
+        """For a call, its arguments."""
+        return self.written.decode()
+
+    def arguments(self) -> Json:
+        """As much of a call's arguments as can be read, if it was cut off."""
+        try:
+            arguments = from_json(self.written, allow_partial="trailing-strings")
+        except ValueError:
+            return {}
+        return arguments if isinstance(arguments, dict) else {}
+
+
+class Change(NamedTuple):
+    stage: Stage
+    block: Block
+    piece: str = ""  # what it grew by
+
+
+class Blocks:
+    """One block is open at a time."""
+
+    def __init__(self) -> None:
+        self.all: list[Block] = []
+        self.finish_reason = pb.FINISH_REASON_UNSPECIFIED
+        self._open: Block | None = None
+
+    def add(self, delta: pb.Completion) -> Iterator[Change]:
+        """A call's first piece has its name. A piece without one belongs to the call that is open."""
+        yield from self._write(Kind.REASONING, delta.reasoning)
+        for call in delta.tool_calls:
+            if not call.name:
+                yield from self._write(Kind.CALL, call.arguments)
+        yield from self._write(Kind.TEXT, delta.text)
+        for call in delta.tool_calls:
+            if call.name:
+                yield from self._begin(Kind.CALL, call.id, call.name)
+                yield from self._write(Kind.CALL, call.arguments)
+        if delta.finish_reason:
+            self.finish_reason = delta.finish_reason
+            if self._open:
+                self._open.cut_off = self.cut_off
+            elif not self.all:  # Clients read the first block's text without looking.
+                yield from self._begin(Kind.TEXT)
+            yield from self._end()
+
+    def add_whole(self, completion: pb.Completion) -> None:
+        for _ in self.add(completion):
+            pass
+
+    @property
+    def cut_off(self) -> bool:
+        return self.finish_reason in (pb.FINISH_REASON_LENGTH, pb.FINISH_REASON_ABORTED)
+
+    def _write(self, kind: Kind, piece: str) -> Iterator[Change]:
+        if piece:
+            if self._open is None or self._open.kind is not kind:
+                yield from self._begin(kind)
+            self.all[-1].written += piece.encode()
+            yield Change(Stage.GREW, self.all[-1], piece)
+
+    def _begin(self, kind: Kind, call_id: str = "", name: str = "") -> Iterator[Change]:
+        yield from self._end()
+        self._open = Block(len(self.all), kind, call_id, name)
+        self.all.append(self._open)
+        yield Change(Stage.BEGAN, self._open)
+
+    def _end(self) -> Iterator[Change]:
+        if block := self._open:
+            self._open = None
+            yield Change(Stage.ENDED, block)

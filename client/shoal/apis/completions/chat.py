@@ -1,0 +1,200 @@
+"""The body of POST /v1/chat/completions."""
+
+from typing import Annotated, Literal
+
+from pydantic import AliasChoices, Field
+
+from shoal.apis.completions.body import CompletionBody, CompletionQuery
+from shoal.apis.fields import (
+    Array,
+    BadField,
+    Fields,
+    Int32,
+    JsonText,
+    ObjectText,
+    Text,
+    Unsupported,
+    by_type,
+    string_as,
+)
+from shoal.apis.reading import read_body
+from shoal.apis.shared_fields import TemplateFields, message_of
+from shoal.v1 import inference_pb2 as pb
+
+TOOL_MODES = {"auto": pb.TOOL_MODE_UNSPECIFIED, "none": pb.TOOL_MODE_NONE, "required": pb.TOOL_MODE_REQUIRED}
+ONLY_TEXT = "the model reads no images, sound or files"
+
+# What client libraries and other vendors add to a message that they got as an answer, or wish to have cached.
+_NOTES = frozenset(
+    {"annotations", "parsed", "provider_specific_fields", "extra_content", "id", "index"}
+    | {"cache_control", "prompt_cache_breakpoint"}
+)
+_USE_TOOLS = Unsupported("use tools, tool_choice and tool_calls")
+
+
+class _TextPart(Fields):
+    unused = _NOTES
+
+    text: Text = Field(validation_alias=AliasChoices("text", "refusal"))
+
+
+class _ThinkingPart(Fields):
+    """Reasoning, as another vendor's model left it in the history. Some vendors' is encrypted."""
+
+    unused = _NOTES | {"type", "signature", "data", "summary", "encrypted_content"}
+
+    thinking: Text = Field("", validation_alias=AliasChoices("thinking", "reasoning", "text"))
+
+
+_PARTS: dict[str, type[Fields]] = {
+    **dict.fromkeys(("text", "refusal"), _TextPart),
+    **dict.fromkeys(("thinking", "redacted_thinking", "reasoning"), _ThinkingPart),
+}
+_Part = Annotated[_TextPart | _ThinkingPart, by_type(_PARTS, advice=ONLY_TEXT)]
+
+
+class _Called(Fields):
+    unused = frozenset({"parsed_arguments"})
+
+    name: Text
+    arguments: JsonText = ""
+
+
+class _ToolCall(Fields):
+    unused = _NOTES
+
+    type: Literal["function"] = "function"
+    id: Text = ""
+    function: _Called
+
+
+class _Message(Fields):
+    unused = _NOTES | {"reasoning_details", "reasoning_items", "is_error"}
+    unsupported = {
+        "function_call": _USE_TOOLS,
+        "audio": Unsupported(ONLY_TEXT),
+        "images": Unsupported(ONLY_TEXT, []),
+    }
+
+    role: Text
+    content: Annotated[Array[_Part], string_as(lambda text: [{"type": "text", "text": text}])] = []
+    refusal: Text = ""
+    name: Text = ""
+    tool_call_id: Text = ""
+    tool_calls: Array[_ToolCall] = []
+    reasoning_content: Text = ""
+    reasoning: Text = ""
+    thinking_blocks: Array[_ThinkingPart] = []
+
+    def proto(self) -> pb.Message:
+        texts = [part.text for part in self.content if isinstance(part, _TextPart)]
+        message = message_of(self.role, [*texts, self.refusal])
+        message.name, message.tool_call_id = self.name, self.tool_call_id
+        thoughts = self.thinking_blocks or [part for part in self.content if isinstance(part, _ThinkingPart)]
+        message.reasoning = (
+            self.reasoning_content or self.reasoning or "".join(each.thinking for each in thoughts)
+        )
+        for index, call in enumerate(self.tool_calls):
+            called = call.function
+            message.tool_calls.add(index=index, id=call.id, name=called.name, arguments=called.arguments)
+        return message
+
+
+class _Function(Fields):
+    name: Text
+    description: Text = ""
+    parameters: ObjectText = ""
+    strict: bool = False
+
+
+class _Tool(Fields):
+    unused = _NOTES
+
+    function: _Function
+
+
+_AnyTool = Annotated[_Tool, by_type({"function": _Tool}, "function", "/v1/responses takes custom tools")]
+
+
+class _Allowed(Fields):
+    mode: Literal["auto", "required"] = "auto"
+    tools: Array[_AnyTool] = []
+
+
+class _ToolChoice(Fields):
+    type: Literal["auto", "none", "required", "function", "allowed_tools"] = "function"
+    function: _Function | None = None
+    allowed_tools: _Allowed | None = None
+
+    def proto(self) -> pb.ToolChoice:
+        if allowed := self.allowed_tools:
+            if not allowed.tools:
+                problem = 'is empty; to allow no tool, set tool_choice to "none"'
+                raise BadField("tool_choice.allowed_tools.tools", problem)
+            names = [tool.function.name for tool in allowed.tools]
+            return pb.ToolChoice(mode=TOOL_MODES[allowed.mode], names=names)
+        if self.type in TOOL_MODES:
+            return pb.ToolChoice(mode=TOOL_MODES[self.type])
+        if self.function is None:
+            raise BadField(f"tool_choice.{self.type}", "is missing")
+        return pb.ToolChoice(mode=pb.TOOL_MODE_REQUIRED, names=[self.function.name], max_calls=1)
+
+
+def mode_as_object(mode: str) -> object:
+    """A tool choice that is a string is read as an object of that type."""
+    if mode not in TOOL_MODES:
+        raise ValueError(f"is {mode[:40]!r}; use {' or '.join(TOOL_MODES)}")
+    return {"type": mode}
+
+
+class ChatFields(TemplateFields):
+    """All that goes into a chat's prompt."""
+
+    unsupported = {
+        "functions": _USE_TOOLS,
+        "function_call": _USE_TOOLS,
+        "web_search_options": Unsupported("Shoal runs no tools itself"),
+        "chat_template": Unsupported("the model's own is used"),
+        "documents": Unsupported("pass them in chat_template_kwargs"),
+        "echo": Unsupported(neutral=False),
+    }
+
+    messages: Array[_Message] = []
+    tools: Array[_AnyTool] = []
+    tool_choice: Annotated[_ToolChoice, string_as(mode_as_object)] | None = None
+    parallel_tool_calls: bool = True
+    reasoning_effort: Text | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
+
+    def chat(self) -> pb.Chat:
+        if not self.messages:
+            raise BadField("messages", "is missing or empty")
+        if self.add_generation_prompt == self.continue_final_message:
+            raise BadField("add_generation_prompt", "must be the opposite of continue_final_message")
+        chat = pb.Chat(
+            messages=[message.proto() for message in self.messages],
+            tools=[pb.Tool(**vars(tool.function)) for tool in self.tools],
+            tool_choice=self.tool_choice.proto() if self.tool_choice else None,
+            template_arguments=self.template_arguments(self.reasoning_effort),
+            continue_final_message=self.continue_final_message,
+        )
+        if self.tools and not self.parallel_tool_calls:
+            chat.tool_choice.max_calls = 1
+        return chat
+
+
+class _ChatBody(CompletionBody, ChatFields):
+    unused = CompletionBody.unused
+    unsupported = {**CompletionBody.unsupported, **ChatFields.unsupported}
+
+    logprobs: bool = False
+    top_logprobs: Int32 = 0
+
+
+def read_chat_completion(value: object) -> CompletionQuery:
+    body, unknown = read_body(_ChatBody, value)
+    if body.top_logprobs and not body.logprobs:
+        raise BadField("top_logprobs", "needs logprobs to be true")
+    top = body.top_logprobs if body.logprobs else None
+    return body.query("chatcmpl-", [pb.GenerateRequest(chat=body.chat())], top, False, unknown)

@@ -1,0 +1,113 @@
+"""A completion as Anthropic's message object, or as the events that build one."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from shoal.apis.blocks import Block, Blocks, Change, Kind, Stage
+from shoal.apis.errors import Failure, anthropic_error
+from shoal.apis.json_text import Json, encode
+from shoal.apis.query import Query
+from shoal.apis.reply import Choice, Event, Reply, Tally
+from shoal.v1 import inference_pb2 as pb
+
+# Some clients send thinking back only if it has a signature. Shoal checks none.
+_SIGNATURE = "unsigned"
+# For each kind of block: the type of its deltas, and their field.
+_DELTAS = {
+    Kind.REASONING: ("thinking_delta", "thinking"),
+    Kind.TEXT: ("text_delta", "text"),
+    Kind.CALL: ("input_json_delta", "partial_json"),
+}
+
+
+class MessageReply(Reply[Query]):
+    def __init__(self, query: Query, model: str, pieces: Sequence[bytes] = ()) -> None:
+        super().__init__(query, model, pieces)
+        self._head = {"id": query.id, "type": "message", "role": "assistant", "model": model}
+        self._blocks = Blocks()
+        self._begun = False
+        self._matched_stop = ""
+
+    def whole_text(self, choices: Iterable[Choice], tally: Tally) -> Iterator[str]:
+        [choice] = choices
+        self._note_weights(choice)
+        self._matched_stop = choice.made.matched_stop
+        self._blocks.add_whole(choice.made)
+        content = [_content(block, _SIGNATURE) for block in self._blocks.all]
+        ending = self._stop(tally.usage) | {"usage": _usage(tally.usage)} | self._extras(tally)
+        yield encode(self._head | {"content": content} | ending)
+
+    def events(self, choice: Choice, tally: Tally) -> Iterator[Event]:
+        if not self._begun:  # Only with the first token is it known how much of the prompt was cached.
+            self._begun = True
+            blank: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
+            usage = _usage(tally.usage, with_output=False)
+            yield _event("message_start", {"message": self._head | blank | {"usage": usage}})
+        self._note_weights(choice)
+        self._matched_stop = choice.made.matched_stop
+        for change in self._blocks.add(choice.made):
+            yield from _block_events(change)
+
+    def keep_alive(self) -> Iterator[Event]:
+        yield _event("ping", {})
+
+    def closing(self, tally: Tally) -> Iterator[Event]:
+        ending = {"delta": self._stop(tally.usage), "usage": _usage(tally.usage)}
+        yield _event("message_delta", ending | self._extras(tally))
+        yield _event("message_stop", {})
+
+    def failing(self, failure: Failure) -> Iterator[Event]:
+        yield _event("error", anthropic_error(failure))
+
+    def _stop(self, usage: pb.Usage) -> Json:
+        asked, sequence = self._query.shared, None
+        match self._blocks.finish_reason:
+            case pb.FINISH_REASON_TOOL_CALLS:
+                reason = "tool_use"
+            case pb.FINISH_REASON_ABORTED:
+                reason = "abort"
+            case pb.FINISH_REASON_LENGTH:
+                used_up = asked.HasField("max_tokens") and usage.completion_tokens >= asked.max_tokens
+                reason = "max_tokens" if used_up else "model_context_window_exceeded"
+            case _:
+                sequence = self._matched_stop or None
+                reason = "stop_sequence" if sequence else "end_turn"
+        return {"stop_reason": reason, "stop_sequence": sequence}
+
+
+def _block_events(change: Change) -> Iterator[Event]:
+    block, index = change.block, {"index": change.block.index}
+    match change.stage:
+        case Stage.BEGAN:
+            yield _event("content_block_start", index | {"content_block": _content(block, "")})
+        case Stage.GREW:
+            kind, field = _DELTAS[block.kind]
+            yield _event("content_block_delta", index | {"delta": {"type": kind, field: change.piece}})
+        case Stage.ENDED:
+            if block.kind is Kind.REASONING:
+                signed = {"type": "signature_delta", "signature": _SIGNATURE}
+                yield _event("content_block_delta", index | {"delta": signed})
+            yield _event("content_block_stop", index)
+
+
+def _content(block: Block, signature: str) -> Json:
+    match block.kind:
+        case Kind.REASONING:
+            return {"type": "thinking", "thinking": block.text, "signature": signature}
+        case Kind.TEXT:
+            return {"type": "text", "text": block.text}
+        case Kind.CALL:
+            return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": block.arguments()}
+
+
+def _usage(usage: pb.Usage, with_output: bool = True) -> Json:
+    """In this API, the input's tokens are those that were not cached."""
+    return {
+        "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+        "cache_read_input_tokens": usage.cached_tokens,
+        "cache_creation_input_tokens": 0,
+        "output_tokens": usage.completion_tokens if with_output else 0,
+    }
+
+
+def _event(name: str, fields: Json) -> Event:
+    return Event(name, [encode({"type": name} | fields)])

@@ -1,0 +1,116 @@
+"""Reads a body as its declared fields, and deals with those that it has beside them."""
+
+import difflib
+import re
+import reprlib
+from collections.abc import Iterator
+from typing import NamedTuple, TypeVar
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from shoal.apis.fields import BadField, Fields, Unsupported
+from shoal.apis.json_text import encode
+
+F = TypeVar("F", bound=Fields)
+
+MAX_NAMED = 20  # unknown fields of one body; a header has little room
+_NAME_CHARACTERS = 64
+_LIKENESS = 0.8  # how alike two names must be for one to be taken as a slip of the other
+
+_KINDS = {
+    "string_type": "a string",
+    "int_type": "an integer",
+    "float_type": "a number",
+    "bool_type": "true or false",
+    "list_type": "an array",
+    "dict_type": "an object",
+    "model_type": "an object",
+}
+
+
+class UnknownField(NamedTuple):
+    param: str
+    meant: str = ""  # the known field that it nearly spells
+
+    @property
+    def kind(self) -> str:
+        """Its path without the places in arrays, which differ from one request to the next."""
+        return re.sub(r"\[\d+\]", "[]", self.param)
+
+    def __str__(self) -> str:
+        return self.param + self._hint
+
+    def refusal(self) -> BadField:
+        return BadField(self.param, f"is not a known field{self._hint}, and --strict-fields is on")
+
+    @property
+    def _hint(self) -> str:
+        return f" (did you mean {self.meant}?)" if self.meant else ""
+
+
+def read_body(kind: type[F], value: object) -> tuple[F, list[UnknownField]]:
+    """Raises BadField. A field that is unknown in many objects of one kind is listed once."""
+    try:
+        body = kind.model_validate(value)
+    except ValidationError as error:
+        raise _bad_field(error.errors(include_url=False)[0]) from None
+    unknown: dict[tuple[type[Fields], str], UnknownField] = {}
+    for holder, name, given, path in _undeclared(body, ""):
+        if name in holder.unsupported:
+            _check_neutral(path + name, given, holder.unsupported[name])
+        elif (holder, name) not in unknown and len(unknown) < MAX_NAMED:
+            shown = name[:_NAME_CHARACTERS]
+            unknown[holder, name] = UnknownField(path + shown, _nearest(shown, holder))
+    return body, list(unknown.values())
+
+
+def _undeclared(fields: Fields, path: str) -> Iterator[tuple[type[Fields], str, object, str]]:
+    """The class that holds each, its name, its value, and the path that leads to it."""
+    for name, given in (fields.model_extra or {}).items():
+        if name not in fields.unused:
+            yield type(fields), name, given, path
+    for name, value in vars(fields).items():
+        if isinstance(value, Fields):
+            yield from _undeclared(value, f"{path}{name}.")
+        elif isinstance(value, list) and value and isinstance(value[0], Fields):
+            for number, item in enumerate(value):
+                yield from _undeclared(item, f"{path}{name}[{number}].")
+
+
+def _check_neutral(param: str, given: object, rule: Unsupported) -> None:
+    if given != rule.neutral:
+        problem = "is not supported"
+        if rule.neutral is not None:
+            problem = f"is supported only as {encode(rule.neutral)}"
+        raise BadField(param, f"{problem}; {rule.advice}" if rule.advice else problem)
+
+
+def _nearest(name: str, holder: type[Fields]) -> str:
+    declared = (field.alias or own for own, field in holder.model_fields.items())
+    near = difflib.get_close_matches(name.lower(), [*declared, *holder.unused], 1, _LIKENESS)
+    return near[0] if near else ""
+
+
+def _bad_field(error: ErrorDetails) -> BadField:
+    """Words one of pydantic's errors as the rest of Shoal's are worded."""
+    place, context, given = list(error["loc"]), error.get("ctx", {}), reprlib.repr(error["input"])
+    kind, cause = error["type"], context.get("error")
+    if isinstance(cause, BadField):  # A validator has found fault with a part of its value.
+        place.append(cause.param)
+        problem = cause.problem
+    elif cause is not None:
+        problem = str(cause)
+    elif kind in _KINDS:
+        problem = f"must be {_KINDS[kind]}, not {given}"
+    elif kind == "missing":
+        problem = "is missing"
+    elif kind == "literal_error":
+        problem = f"is {given}; use {context['expected']}"
+    elif kind in ("less_than", "greater_than_equal"):
+        bound = context.get("lt") or -context["ge"]
+        problem = f"does not fit a signed {bound.bit_length()}-bit integer"
+    else:
+        problem = f"is not valid: {error['msg']}"
+    steps = (f"[{step}]" if isinstance(step, int) else f".{step[:_NAME_CHARACTERS]}" for step in place)
+    return BadField("".join(steps).removeprefix("."), problem)

@@ -1,0 +1,117 @@
+"""What the replies of all APIs have in common. Each turns completions into JSON, whole or as events."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+from shoal.apis.errors import Failure
+from shoal.apis.json_text import Json
+from shoal.apis.query import Query
+from shoal.v1 import inference_pb2 as pb
+
+Q = TypeVar("Q", bound=Query)
+Slices = Sequence[bytes | bytearray]  # each is a serialized Logprobs
+
+_TIMES = ("queue_seconds", "grammar_seconds", "prefill_seconds", "decode_seconds")
+
+
+class Choice(NamedTuple):
+    """One completion, or what it has gained. Its log-probabilities come apart from it, serialized."""
+
+    number: int  # of its request, among the query's
+    made: pb.Completion
+    scores: Slices
+    prompt: pb.Prompt | None
+    prompt_scores: Slices = ()
+
+
+class Event(NamedTuple):
+    """A server-sent event."""
+
+    name: str  # "" for none
+    data: Iterable[str]  # JSON text, in pieces that are each quick to make
+
+
+class Tally(NamedTuple):
+    """What a query's requests have used so far. A server keeps both up to date while it streams."""
+
+    usage: pb.Usage  # of all together
+    diagnostics: Sequence[pb.Diagnostics]  # of each
+
+
+def total_usage(usages: Iterable[pb.Usage]) -> pb.Usage:
+    total = pb.Usage()
+    for usage in usages:
+        for field, value in usage.ListFields():
+            setattr(total, field.name, getattr(total, field.name) + value)
+    return total
+
+
+class Reply(ABC, Generic[Q]):
+    """The answer to one query. `pieces`, the bytes of each token id, is needed only for an echo."""
+
+    def __init__(self, query: Q, model: str, pieces: Sequence[bytes] = ()) -> None:
+        self._query, self._model, self._pieces = query, model, pieces
+        self._weights: dict[tuple[str, str], None] = {}  # versions and fingerprints, in the order of use
+
+    @abstractmethod
+    def whole_text(self, choices: Iterable[Choice], tally: Tally) -> Iterator[str]:
+        """JSON text, in pieces that are each quick to make."""
+
+    def opening(self) -> Iterable[Event]:
+        return ()
+
+    @abstractmethod
+    def events(self, choice: Choice, tally: Tally) -> Iterable[Event]:
+        """For what a completion has gained."""
+
+    def keep_alive(self) -> Iterable[Event]:
+        """For the clients that take a stream without events for a dead one, whatever comments it has."""
+        return ()
+
+    @abstractmethod
+    def closing(self, tally: Tally) -> Iterable[Event]:
+        """For the end of a stream that succeeded."""
+
+    @abstractmethod
+    def failing(self, failure: Failure) -> Iterable[Event]:
+        """For the end of one that did not."""
+
+    def whole(self, responses: Sequence[pb.GenerateResponse]) -> Json:
+        """Takes one response for each of the query's requests."""
+        choices = (
+            Choice(
+                number,
+                made,
+                [made.logprobs.SerializeToString()],
+                response.prompt,
+                [response.prompt.logprobs.SerializeToString()],
+            )
+            for number, response in enumerate(responses)
+            for made in response.completions
+        )
+        tally = Tally(total_usage(each.usage for each in responses), [each.diagnostics for each in responses])
+        whole: Json = json.loads("".join(self.whole_text(choices, tally)))
+        return whole
+
+    def _note_weights(self, choice: Choice) -> None:
+        if choice.prompt is not None and choice.prompt.weights_fingerprint:
+            self._weights[choice.prompt.weights_version, choice.prompt.weights_fingerprint] = None
+        for span in choice.made.weights:
+            self._weights[span.version, span.fingerprint] = None
+
+    def _extras(self, tally: Tally, unenforced: Sequence[str] = ()) -> Json:
+        """The field "shoal" of a finished reply, if there is anything to put in it."""
+        extras: Json = {}
+        if self._query.returns_diagnostics:
+            slowest = max(tally.diagnostics, key=lambda each: sum(getattr(each, name) for name in _TIMES))
+            extras = {
+                "weights": [{"version": name, "fingerprint": digest} for name, digest in self._weights],
+                "trace_id": slowest.trace_id,
+                "worker_ids": list(slowest.worker_ids),
+                **{name: getattr(slowest, name) for name in (*_TIMES, "preemptions", "moves")},
+            }
+        if unenforced := [*unenforced, *tally.diagnostics[0].unenforced]:  # A chat is a single request.
+            extras["unenforced"] = unenforced
+        return {"shoal": extras} if extras else {}

@@ -1,0 +1,135 @@
+"""The body of POST /v1/responses."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated
+
+from shoal.apis.completions.body import SERVICE_FIELDS
+from shoal.apis.completions.chat import mode_as_object
+from shoal.apis.constraints import ObjectFormat, SchemaFormat, TextFormat
+from shoal.apis.errors import RENUMBERED
+from shoal.apis.fields import Array, BadField, Fields, Int32, Text, Unsupported, by_type, string_as
+from shoal.apis.json_text import Json, encode
+from shoal.apis.query import Query, TokenQuery
+from shoal.apis.reading import read_body
+from shoal.apis.responses.items import NOT_STORED, Item, messages_of
+from shoal.apis.responses.tools import Offered, Tool, Toolbox, ToolChoice
+from shoal.apis.shared_fields import GenerationBody, TemplateFields
+from shoal.v1 import inference_pb2 as pb
+
+_NO_LOGPROBS = "/v1/chat/completions gives log-probabilities"
+_NAMES = {
+    "messages": "input" + RENUMBERED,
+    "tools": "tools" + RENUMBERED,
+    "max_tokens": "max_output_tokens",
+    "json_schema": "text.format",
+}
+# The settings that a response repeats, and what it says of those that were left out.
+_REPEATED: Json = {
+    "instructions": None,
+    "max_output_tokens": None,
+    "metadata": {},
+    "parallel_tool_calls": True,
+    "reasoning": {"effort": None, "summary": None},
+    "temperature": None,
+    "text": {"format": {"type": "text"}},
+    "tool_choice": "auto",
+    "tools": [],
+    "top_p": None,
+}
+_FORMATS = {"text": TextFormat, "json_object": ObjectFormat, "json_schema": SchemaFormat}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResponseQuery(Query):
+    settings: str  # those that the response repeats, as a JSON object
+    offered: Mapping[str, Offered]
+    unenforced: Sequence[str]
+
+
+class _TextOptions(Fields):
+    unused = frozenset({"verbosity"})
+
+    format: Annotated[TextFormat, by_type(_FORMATS, default="text")] | None = None
+
+
+class _ReasoningOptions(Fields):
+    unused = frozenset({"summary", "generate_summary", "context", "mode", "experimental"})
+
+    effort: Text | None = None
+
+
+class _ResponseBody(GenerationBody, TemplateFields):
+    unused = (
+        SERVICE_FIELDS
+        | {"client_metadata", "stream_options", "storage_routing", "access_programs", "image"}
+        # The first two act only on an overlong input, which is refused, and the third on hosted tools.
+        | {"truncation", "context_management", "max_tool_calls"}
+    )
+    unsupported = {
+        "previous_response_id": Unsupported(NOT_STORED),
+        "conversation": Unsupported(NOT_STORED),
+        "prompt": Unsupported("Shoal stores no prompts: send its text as instructions"),
+        "background": Unsupported("stream a long answer instead", False),
+        "moderation": Unsupported(),
+        "top_logprobs": Unsupported(_NO_LOGPROBS, 0),
+    }
+
+    instructions: Text = ""
+    input: Annotated[Array[Item], string_as(lambda text: [{"role": "user", "content": text}])] = []
+    max_output_tokens: Int32 | None = None
+    tools: Array[Tool] = []
+    tool_choice: Annotated[ToolChoice, string_as(mode_as_object)] | None = None
+    parallel_tool_calls: bool = True
+    text: _TextOptions | None = None
+    reasoning: _ReasoningOptions | None = None
+    include: Array[Text] = []
+
+    def chat(self, toolbox: Toolbox) -> pb.Chat:
+        toolbox.add(self.tools)
+        instructions = [pb.Message(role="system", content=self.instructions)] if self.instructions else []
+        if not (messages := [*instructions, *messages_of(self.input, toolbox)]):
+            raise BadField("input", "is missing or empty")
+        chat = pb.Chat(
+            messages=messages,
+            tools=toolbox.protos,
+            tool_choice=self.tool_choice.proto() if self.tool_choice else None,
+            template_arguments=self.template_arguments(self.reasoning.effort if self.reasoning else None),
+        )
+        if chat.tools and not self.parallel_tool_calls:
+            chat.tool_choice.max_calls = 1
+        return chat
+
+
+def read_response(value: object) -> ResponseQuery:
+    body, unknown = read_body(_ResponseBody, value)
+    assert isinstance(value, dict)
+    if "message.output_text.logprobs" in body.include:
+        raise BadField("include", f"has message.output_text.logprobs, which is not supported; {_NO_LOGPROBS}")
+    shared, toolbox = body.parameters(body.max_output_tokens), Toolbox()
+    if body.text and body.text.format and (constraint := body.text.format.constraint()) is not None:
+        shared.constraint.CopyFrom(constraint)
+    repeated = {
+        name: absent if value.get(name) is None else value[name] for name, absent in _REPEATED.items()
+    }
+    settings = encode(repeated | {"store": False, "previous_response_id": None})
+    return ResponseQuery(
+        id=body.answer_id("resp_"),
+        unknown=unknown,
+        names=_NAMES,
+        prompts=[pb.GenerateRequest(chat=body.chat(toolbox))],
+        shared=shared,
+        stream=body.stream,
+        returns_diagnostics=body.return_diagnostics,
+        kept_bytes=sys.getsizeof(settings),
+        settings=settings,
+        offered=toolbox.offered,
+        unenforced=toolbox.unenforced,
+    )
+
+
+def read_input_token_count(value: object) -> TokenQuery:
+    body, unknown = read_body(_ResponseBody, value)
+    request = pb.TokenizeRequest(chat=body.chat(Toolbox()))
+    return TokenQuery(unknown=unknown, names=_NAMES, model=body.model, request=request)

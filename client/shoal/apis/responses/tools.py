@@ -1,0 +1,139 @@
+"""The tools of a Responses body. A model knows only functions with plain names, so all become such."""
+
+from typing import Annotated, Literal, NamedTuple
+
+from shoal.apis.completions.chat import TOOL_MODES
+from shoal.apis.fields import Array, BadField, Fields, ObjectText, Text, by_type
+from shoal.apis.json_text import encode
+from shoal.v1 import inference_pb2 as pb
+
+INPUT = "input"  # the one parameter of the function that stands for a custom tool
+
+_HOSTED = (
+    'Shoal runs no tools itself: turn this one off in the client (in Codex, web_search = "disabled"),'
+    " or offer a function that does its work"
+)
+_HOW_IT_IS_CALLED = frozenset({"allowed_callers", "defer_loading", "output_schema", "async"})
+
+
+def full_name(namespace: str, name: str) -> str:
+    """The name by which the model knows a tool."""
+    return f"{namespace}.{name}" if namespace else name
+
+
+class _Function(Fields):
+    unused = _HOW_IT_IS_CALLED
+
+    name: Text
+    description: Text = ""
+    parameters: ObjectText = ""
+    strict: bool = False
+
+
+class _Format(Fields):
+    type: Literal["text", "grammar"] = "text"
+    syntax: Literal["lark", "regex"] = "lark"
+    definition: Text = ""
+
+
+class _Custom(Fields):
+    """A tool whose input is free text."""
+
+    unused = _HOW_IT_IS_CALLED
+
+    name: Text
+    description: Text = ""
+    format: _Format | None = None
+
+    @property
+    def lark(self) -> str:
+        return self.format.definition if self.format and self.format.syntax == "lark" else ""
+
+    def proto(self) -> pb.Tool:
+        text = {"type": "string"}
+        if self.lark:
+            text["description"] = f"Text that follows this Lark grammar:\n{self.lark}"
+        elif self.format and self.format.definition:
+            text["pattern"] = f"^(?:{self.format.definition})$"
+        parameters = {"type": "object", "properties": {INPUT: text}, "required": [INPUT]}
+        return pb.Tool(name=self.name, description=self.description, parameters=encode(parameters))
+
+
+_CALLABLE: dict[str, type[Fields]] = {"function": _Function, "custom": _Custom}
+
+
+class _Namespace(Fields):
+    name: Text
+    description: Text = ""
+    tools: Array[Annotated[_Function | _Custom, by_type(_CALLABLE, "function", _HOSTED)]]
+
+
+Tool = Annotated[
+    _Function | _Custom | _Namespace, by_type({**_CALLABLE, "namespace": _Namespace}, "function", _HOSTED)
+]
+
+
+class Offered(NamedTuple):
+    """A tool, as its caller knows it."""
+
+    namespace: str
+    name: str
+    is_custom: bool
+
+
+class Toolbox:
+    """All the tools of one body."""
+
+    def __init__(self) -> None:
+        self.protos: list[pb.Tool] = []
+        self.offered: dict[str, Offered] = {}  # by the name that the model knows
+        self.unenforced: list[str] = []
+
+    def add(self, tools: list[Tool]) -> list[pb.Tool]:
+        """Returns the functions that they become."""
+        before = len(self.protos)
+        for tool in tools:
+            if not isinstance(tool, _Namespace):
+                self._add("", tool)
+                continue
+            for number, member in enumerate(tool.tools):
+                proto = self._add(tool.name, member)
+                if not number and tool.description:  # Once is enough, and a prompt's tokens are dear.
+                    proto.description = f"About {tool.name}: {tool.description}\n\n{proto.description}"
+        return self.protos[before:]
+
+    def _add(self, namespace: str, tool: _Function | _Custom) -> pb.Tool:
+        proto = tool.proto() if isinstance(tool, _Custom) else pb.Tool(**vars(tool))
+        proto.name = full_name(namespace, tool.name)
+        self.protos.append(proto)
+        self.offered[proto.name] = Offered(namespace, tool.name, isinstance(tool, _Custom))
+        if isinstance(tool, _Custom) and tool.lark:  # The model writes the input inside a JSON string.
+            self.unenforced.append(f'tool "{proto.name}": the Lark grammar of its input')
+        return proto
+
+
+class _Named(Fields):
+    type: Literal["function", "custom"] = "function"
+    namespace: Text = ""
+    name: Text
+
+
+class ToolChoice(Fields):
+    type: Literal["auto", "none", "required", "function", "custom", "allowed_tools"]
+    namespace: Text = ""
+    name: Text = ""
+    mode: Literal["auto", "required"] = "auto"
+    tools: Array[_Named] = []
+
+    def proto(self) -> pb.ToolChoice:
+        if self.type in TOOL_MODES:
+            return pb.ToolChoice(mode=TOOL_MODES[self.type])
+        if self.type == "allowed_tools":
+            if not self.tools:
+                raise BadField("tool_choice.tools", 'is empty; to allow no tool, set tool_choice to "none"')
+            names = [full_name(tool.namespace, tool.name) for tool in self.tools]
+            return pb.ToolChoice(mode=TOOL_MODES[self.mode], names=names)
+        if not self.name:
+            raise BadField("tool_choice.name", "is missing")
+        names = [full_name(self.namespace, self.name)]
+        return pb.ToolChoice(mode=pb.TOOL_MODE_REQUIRED, names=names, max_calls=1)

@@ -1,0 +1,128 @@
+"""The fields that the bodies of every API have: how to sample, and Shoal's and vLLM's extras."""
+
+import json
+import uuid
+from collections.abc import Sequence
+from typing import Annotated
+
+from pydantic import BeforeValidator
+
+from shoal.apis.fields import BadField, Fields, Int32, Int64, ObjectText, Text, TokenIds
+from shoal.apis.json_text import Json
+from shoal.apis.limits import MAX_BIASES
+from shoal.v1 import inference_pb2 as pb
+
+
+def _token_keys(biases: object) -> object:
+    if isinstance(biases, dict):
+        if len(biases) > MAX_BIASES:
+            raise ValueError(f"has {len(biases):,}, over the limit of {MAX_BIASES:,} entries")
+        for key in biases:
+            if not (key.isascii() and key.isdigit() and len(key) < 10):
+                raise ValueError(f"has the key {key[:40]!r}, which is not a token id")
+    return biases
+
+
+class Diffusion(Fields):
+    threshold: float | None = None
+    edit_threshold: float | None = None
+    max_edit_passes: Int32 | None = None
+
+
+class GenerationBody(Fields):
+    model: Text = ""
+    stream: bool = False
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: Int32 | None = None
+    min_p: float | None = None
+    seed: Int64 | None = None
+    repetition_penalty: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    logit_bias: Annotated[dict[str, float], BeforeValidator(_token_keys)] = {}
+    stop_token_ids: TokenIds = []
+    ignore_eos: bool = False
+    min_tokens: Int32 = 0
+    priority: Int32 = 0
+    cache_salt: Text = ""
+    request_id: Text = ""
+    diffusion: Diffusion | None = None
+    return_diagnostics: bool = False
+
+    def answer_id(self, prefix: str) -> str:
+        return self.request_id or f"{prefix}{uuid.uuid4().hex}"
+
+    def parameters(self, max_tokens: int | None, stop: Sequence[str] = ()) -> pb.GenerateRequest:
+        """A request that lacks only its input and its constraint."""
+        request = pb.GenerateRequest(
+            model=self.model,
+            max_tokens=max_tokens,
+            priority=self.priority,
+            cache_salt=self.cache_salt,
+            sampling=pb.Sampling(
+                temperature=self.temperature,
+                top_p=self.top_p,
+                top_k=0 if self.top_k == -1 else self.top_k,
+                min_p=self.min_p,
+                seed=self.seed,
+                repetition_penalty=self.repetition_penalty,
+                frequency_penalty=self.frequency_penalty,
+                presence_penalty=self.presence_penalty,
+                logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
+            ),
+            stopping=pb.Stopping(
+                strings=stop,
+                token_ids=self.stop_token_ids,
+                ignore_eos=self.ignore_eos,
+                min_tokens=self.min_tokens,
+            ),
+        )
+        if self.diffusion:
+            filling = pb.Diffusion(**vars(self.diffusion))
+            if filling.ListFields():
+                request.diffusion.CopyFrom(filling)
+        return request
+
+
+class TemplateFields(Fields):
+    """Those of a body that holds a chat."""
+
+    chat_template_kwargs: ObjectText = ""
+
+    def template_arguments(self, effort: str | None, thinks: bool | None = None) -> str:
+        """A template reads the variables that it knows, and the others have nothing to change."""
+        variables: Json = {}
+        if effort is not None:
+            variables["reasoning_effort"] = effort
+            thinks = effort != "none" if thinks is None else thinks
+        if thinks is not None:
+            variables |= {"enable_thinking": thinks, "thinking": thinks}  # Qwen's name, and DeepSeek's
+        if not variables:
+            return self.chat_template_kwargs
+        try:
+            return json.dumps(variables | json.loads(self.chat_template_kwargs or "{}"))
+        except (ValueError, TypeError, RecursionError):
+            raise BadField("chat_template_kwargs", "must be a JSON object") from None
+
+
+def message_of(role: str, texts: Sequence[str]) -> pb.Message:
+    message = pb.Message(role=role)
+    add_texts(message, texts)
+    return message
+
+
+def add_texts(message: pb.Message, texts: Sequence[str]) -> None:
+    """Several texts stay apart, since only the model's template knows how to join them."""
+    parts = [text for text in (message.content, *texts) if text]
+    if len(parts) == 1 and not message.content_parts:
+        message.content = parts[0]
+    else:
+        message.content = ""
+        message.content_parts.extend(parts)
+
+
+def definition_of(tool: pb.Tool) -> str:
+    """Introduces a deferred tool in mid-conversation. Listing it at the top would spoil the prefix cache."""
+    head = json.dumps({"name": tool.name, "description": tool.description}, ensure_ascii=False)
+    return f'You can now call this tool too:\n{head[:-1]}, "parameters": {tool.parameters or "{}"}}}'
