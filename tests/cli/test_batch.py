@@ -357,3 +357,33 @@ def test_each_result_names_its_weights_and_the_summary_says_when_they_are_mixed(
         assert "mix 2 versions of the weights: 2 from latest (v1), 2 from latest (v2)" in result.stderr
     first, second = named("v1"), named("v2")
     assert [each["weights"] for each in job.results()] == [[first], [first, second], [second]]
+
+
+def test_the_files_of_openai_and_azure_run_as_they_are(shoal, cluster, job):
+    chat = {"model": "gpt-4o", "messages": CHAT, "max_tokens": 6, "temperature": 0}
+    response = {"model": "gpt-4o", "input": "Hello", "max_output_tokens": 6, "temperature": 0}
+    bodies = {
+        "/v1/chat/completions": chat | {"reasoning_effort": "low", "store": True},
+        "/chat/completions": chat | {"stream": False},
+        "/openai/deployments/mine/chat/completions?api-version=2025-03-01": chat,
+        "/v1/responses": response,
+        "/responses": response,
+    }
+    job.write({"custom_id": url, "method": "POST", "url": url, "body": body} for url, body in bodies.items())
+    result = shoal(*job.command, "--address", cluster.address, "--any-model")
+    assert result.returncode == 0, result.stderr
+    answers = [each["response"]["body"] for each in job.results()]
+    texts = [each["choices"][0]["message"]["content"] for each in answers[:3]]
+    texts += [each["output"][0]["content"][0]["text"] for each in answers[3:]]
+    assert texts == [cluster.client.generate(CHAT, max_tokens=6, temperature=0).text] * 5
+
+
+def test_an_unknown_field_of_a_body_is_named_or_with_strict_fields_refused(shoal, job):
+    job.write([{"url": "/v1/completions", "body": {"prompt": "a", "temprature": 0}}] * 2)
+    named = "temprature (did you mean temperature?)"
+    result = shoal(*job.command)
+    assert (result.returncode, result.stderr.count(named)) == (0, 1)
+    assert [each["ignored"] for each in job.results()] == [[named]] * 2
+    result = shoal(*job.command, "--strict-fields", "--overwrite")
+    assert (result.returncode, "did you mean temperature?" in result.stderr) == (1, True)
+    assert [each["response"]["body"]["error"]["param"] for each in job.results()] == ["temprature"] * 2

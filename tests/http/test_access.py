@@ -73,3 +73,8 @@ def test_each_key_of_the_variable_works_and_no_part_of_one(guarded):
     for key in (FIRST, SECOND):
         with Client(guarded.settings["listen"], api_key=key) as client:
             assert client.tokenize("a")
+
+
+def test_a_key_can_be_shown_as_anthropics_clients_show_it(guarded):
+    assert [send(guarded, {"X-Api-Key": key}).status for key in (SECOND, "first", "")] == [200, 401, 401]
+    assert send(guarded, {"X-Api-Key": SECOND}, key="another service's").status == 200
