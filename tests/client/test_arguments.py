@@ -9,7 +9,7 @@ import pydantic
 import pytest
 from google.protobuf.json_format import MessageToDict
 
-from shoal.client import Admin, AsyncAdmin, AsyncClient, Client, InvalidRequest, ToolCall
+from shoal.client import Admin, AsyncAdmin, AsyncClient, Client, InvalidRequest, ToolCall, replies
 from shoal.v1 import inference_pb2 as pb
 from tests.client.stand_in import SERVICES
 
@@ -40,6 +40,8 @@ EVERY_OPTION = {
     "prompt_logprob_details": True,
     "prompt_logprobs_start": 9,
     "return_prompt_token_ids": True,
+    "show_control_tokens": True,
+    "clamp_max_tokens": True,
     "diffusion_threshold": 0.875,
     "diffusion_edit_threshold": 0.625,
     "diffusion_max_edit_passes": 10,
@@ -100,6 +102,8 @@ def test_every_field_of_a_request_has_an_argument(client, server):
         "output_prefix": [11],
         "add_special_tokens": False,
         "return_prompt_token_ids": True,
+        "show_control_tokens": True,
+        "clamp_max_tokens": True,
     }
     for field in pb.GenerateRequest.DESCRIPTOR.fields:
         if field.name not in ("text", "chat"):
@@ -132,14 +136,14 @@ def test_options_that_are_present_even_when_empty(client, server, options, expec
 
 
 def test_tools_and_their_calls_may_be_flat_or_in_openais_shape(client, server):
-    tool = {"name": "add", "description": "Adds.", "parameters": {"type": "object"}}
+    tool = {"name": "add", "description": "Adds.", "parameters": {"type": "object"}, "strict": True}
     shapes = [
         (tool, ToolCall(index=0, id="c1", name="add", arguments='{"a": 1}'), {"name": "add"}, "Hi"),
         (
             {"type": "function", "function": tool},
             {"id": "c1", "type": "function", "function": {"name": "add", "arguments": {"a": 1}}},
             {"type": "function", "function": {"name": "add"}},
-            [{"type": "text", "text": "H"}, {"type": "text", "text": "i"}],
+            [{"type": "text", "text": "Hi"}],
         ),
     ]
     for tool, call, choice, content in shapes:
@@ -160,11 +164,25 @@ def test_tools_and_their_calls_may_be_flat_or_in_openais_shape(client, server):
                 },
                 {"role": "tool", "content": "1", "tool_call_id": "c1"},
             ],
-            "tools": [{"name": "add", "description": "Adds.", "parameters": '{"type": "object"}'}],
+            "tools": [
+                {"name": "add", "description": "Adds.", "parameters": '{"type": "object"}', "strict": True}
+            ],
             "tool_choice": {"mode": "TOOL_MODE_REQUIRED", "names": ["add"], "max_calls": 1},
             "template_arguments": '{"a": false}',
             "continue_final_message": True,
         }
+
+
+def test_several_parts_are_also_sent_joined_for_older_servers(client, server):
+    client.tokenize([{"role": "user", "content": [{"type": "text", "text": text} for text in "ab"]}])
+    assert sent(server)["chat"]["messages"] == [
+        {"role": "user", "content": "a\nb", "content_parts": ["a", "b"]}
+    ]
+
+
+def test_diagnostics_name_what_was_not_enforced():
+    reply = pb.GenerateResponse(diagnostics={"unenforced": ["uniqueItems"]})
+    assert replies.generation(reply).diagnostics.unenforced == ("uniqueItems",)
 
 
 @pytest.mark.parametrize("name", EVERY_OPTION)

@@ -20,7 +20,9 @@ def add_messages(chat: pb.Chat, messages: list[Any]) -> None:
             raise InvalidRequest(f"{name} needs a role")
         calls = given.pop("tool_calls", None)
         if isinstance(given.get("content"), list | tuple):
-            given["content"] = _join_parts(given["content"], f"{name}.content")
+            parts = _texts_of(given["content"], f"{name}.content")
+            # A server that knows `content_parts` reads them in place of `content`, which is for older ones.
+            given |= {"content": "\n".join(parts), "content_parts": parts if len(parts) > 1 else None}
         message = chat.messages.add()
         fill(message, f"{name}.", **given)
         for j, call in enumerate([] if calls is None else items(calls, f"{name}.tool_calls")):
@@ -30,7 +32,7 @@ def add_messages(chat: pb.Chat, messages: list[Any]) -> None:
 def add_tools(chat: pb.Chat, tools: object) -> None:
     for i, each in enumerate([] if tools is None else items(tools, "tools")):
         name = f"tools[{i}]"
-        given = _function(each, name, ("name", "description", "parameters"))
+        given = _function(each, name, ("name", "description", "parameters", "strict"))
         given["parameters"] = json_text(given.get("parameters"), f"{name}.parameters")
         fill(chat.tools.add(), f"{name}.", **given)
 
@@ -67,10 +69,10 @@ def _function(value: object, name: str, keys: tuple[str, ...]) -> dict[str, Any]
     return given | inner
 
 
-def _join_parts(parts: list[Any] | tuple[Any, ...], name: str) -> str:
+def _texts_of(parts: list[Any] | tuple[Any, ...], name: str) -> list[str]:
     texts = []
     for i, part in enumerate(parts):
         if not isinstance(part, Mapping) or part.get("type") != "text":
             refuse(f"{name}[{i}]", '{"type": "text", "text": ...}', part)
         texts.append(text(entries(part, f"{name}[{i}]", ("type", "text")).get("text"), f"{name}[{i}].text"))
-    return "".join(texts)
+    return texts

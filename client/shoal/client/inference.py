@@ -24,6 +24,7 @@ def generate(
     prompt: str | Messages | Sequence[int],
     *,
     max_tokens: int | None = None,
+    clamp_max_tokens: bool = False,
     n: int | None = None,
     temperature: float | None = None,
     top_p: float | None = None,
@@ -60,6 +61,7 @@ def generate(
     prompt_logprob_details: bool = False,
     prompt_logprobs_start: int | None = None,
     return_prompt_token_ids: bool = False,
+    show_control_tokens: bool = False,
     diffusion_threshold: float | None = None,
     diffusion_edit_threshold: float | None = None,
     diffusion_max_edit_passes: int | None = None,
@@ -79,6 +81,7 @@ def generate(
     fill(request, max_tokens=max_tokens, n=n, output_prefix=output_prefix, priority=priority)
     fill(request, cache_salt=cache_salt, model=model, request_id=request_id)
     fill(request, add_special_tokens=add_special_tokens, return_prompt_token_ids=return_prompt_token_ids)
+    fill(request, clamp_max_tokens=clamp_max_tokens, show_control_tokens=show_control_tokens)
 
     sampling = request.sampling
     fill(sampling, temperature=temperature, top_p=top_p, top_k=top_k, min_p=min_p, seed=seed)

@@ -85,6 +85,7 @@ class Usage:
     reasoning_tokens: int
 
 
+@_loads_older_pickles
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Diagnostics:
     trace_id: str
@@ -95,6 +96,7 @@ class Diagnostics:
     decode_seconds: float
     preemptions: int
     moves: int
+    unenforced: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
