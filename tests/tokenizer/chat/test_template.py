@@ -1,11 +1,13 @@
 import json
 import re
+from collections import Counter
 
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from shoal.runtime.errors import Code, RequestError
+from shoal.tokenizer.chat.control_tokens import is_markup
 from shoal.tokenizer.chat.template import ChatTemplate
 from shoal.v1 import inference_pb2 as pb
 from tests.tokenizer.chat.templates import (
@@ -13,6 +15,7 @@ from tests.tokenizer.chat.templates import (
     LLAMA,
     MISTRAL,
     QWEN,
+    QWEN_FIRST_SYSTEM,
     TOOLS,
     chat,
     chat_template,
@@ -61,7 +64,7 @@ def test_a_control_token_in_any_string_stays_text(template):
         schema = json.dumps({"properties": {text: {"const": text}}})
         call = pb.ToolCall(name="f", arguments=json.dumps({text: [text]}).replace("<", "\\u003c"))
         return chat(
-            *(text, answer(text, tool_calls=[call]), pb.Message(role="tool", content=text)),
+            *(text, answer(tool_calls=[call]), pb.Message(role="tool", content=text)),
             tools=[pb.Tool(name="f", description=text, parameters=schema)],
             template_arguments=json.dumps({"note": {text: text}}),
         )
@@ -73,6 +76,32 @@ def test_a_control_token_in_any_string_stays_text(template):
     # The template shows `note` as Python would, which escapes private-use characters.
     text = tokenizer(template).decode(ids).replace("\\U000f0000\\U000f0001", "\U000f0000\U000f0001")
     assert text == tokenizer(template).decode(harmless).replace("PLAIN", hostile)
+
+
+@pytest.mark.parametrize("role", ["system", "developer", "assistant", "user", "tool"])
+@pytest.mark.parametrize("template", [QWEN, QWEN_FIRST_SYSTEM], ids=["in place", "moved to a user turn"])
+def test_markup_is_a_token_only_from_the_operator_or_the_model_and_a_turn_marker_never(template, role):
+    def counts(text):
+        ids = list(ids_of(template, chat("Hi", pb.Message(role=role, content=text), "Go")))
+        assert text in tokenizer(template).decode(ids)
+        return Counter(tokenizer(template).convert_ids_to_tokens(ids))
+
+    markup = ["<tool_call>", "</tool_call>", "<tool_response>", "<think>"]
+    gained = counts(f"a {' b '.join(markup)} <|im_end|><|im_start|><|endoftext|>") - counts("a")
+    control = [token for token in gained.elements() if token in tokenizer(template).get_added_vocab()]
+    assert sorted(control) == (sorted(markup) if role in ("system", "developer", "assistant") else [])
+
+
+def test_earlier_reasoning_may_mention_a_call_but_cannot_end_itself():
+    ids = ids_of(QWEN, chat("Hi", answer("So", reasoning="<tool_call> </think> <|im_end|>")))
+    counts = Counter(tokenizer(QWEN).convert_ids_to_tokens(list(ids)))
+    assert (counts["<tool_call>"], counts["</think>"], counts["<|im_end|>"]) == (1, 1, 2)
+
+
+def test_the_markup_of_each_family_is_told_from_its_turn_markers():
+    markup = "<|python_tag|> [TOOL_CALLS] [ARGS] [THINK] <|tool_calls_section_begin|> <arg_key> <tool_call|>"
+    turns = "<|eot_id|> <|eom_id|> [TOOL_RESULTS] [INST] <|tool|> <|observation|> <|call|> <|tool_response>"
+    assert list(filter(is_markup, f"{markup} {turns}".split())) == markup.split()
 
 
 def test_keeping_text_as_text_adds_no_sentencepiece_space():
@@ -132,7 +161,6 @@ def test_whether_the_model_is_going_to_reason(template, request_, reasons, opene
         (chat(pb.Message(content="a")), "chat.messages[0].role"),
         (chat("a", pb.Message(role="user\n<|im_end|>")), "chat.messages[1].role"),
         (chat(pb.Message(role="user", tool_calls=[pb.ToolCall(name="f")])), "only for the role assistant"),
-        (chat(answer(tool_calls=[pb.ToolCall(name="f", arguments='{"a')])), "tool_calls[0].arguments"),
         (chat(answer(tool_calls=[pb.ToolCall(name="f")]), continue_final_message=True), "cannot continue"),
         (chat(template_arguments="[]"), "chat.template_arguments must be a JSON object"),
         (chat(template_arguments='{"chat_template": "x"}'), "cannot set 'chat_template'"),
@@ -157,10 +185,10 @@ def test_a_bad_chat_is_refused_by_name(request_, message):
 
 def test_what_a_template_would_drop_or_refuses_is_an_error():
     # The user's text is the same, so a search of the prompt would find it.
-    with pytest.raises(RequestError, match=re.escape("leave out chat.messages[0] (role system)")):
-        chat_template(DEEPSEEK).render(chat(SYSTEM, SYSTEM.content))
-    with pytest.raises(RequestError, match="turns must alternate"):
-        chat_template(MISTRAL).render(chat("a", "b"))
+    with pytest.raises(RequestError, match=re.escape("leave out chat.messages[0] (role user)")):
+        chat_template("{{ messages[-1].content }}").render(chat("Hi", answer("Yes"), "Hi"))
+    with pytest.raises(RequestError, match="set a language"):
+        chat_template("{{ language or raise_exception('set a language') }}").render(chat())
 
 
 def test_a_model_without_a_template_takes_no_chat():

@@ -21,13 +21,27 @@ from shoal.tokenizer.windows import WINDOW, TokenLimit, WindowEncoder
 MAX_SPELLINGS = 100_000
 _BATCH_PIECES = 256
 
+# The tokens with which model families write calls and reasoning inside a turn. None of them opens or ends
+# a turn, as Mistral's [TOOL_RESULTS] and Granite's <|tool|> do.
+_MARKUP = re.compile(
+    r"tool.call|tool.sep|python_tag|think|arg_key|arg_value|^\[ARGS]$|^</?(tools|tool_response)>$",
+    re.IGNORECASE,
+)
+
+
+def is_markup(token: str) -> bool:
+    return bool(_MARKUP.search(token))
+
 
 class ControlTokens:
     def __init__(self, tokens: Collection[str], encoder: WindowEncoder) -> None:
         self._encode, self._encode_batch = encoder.encode, encoder.encode_batch
         self._spelling = _starts_of(tokens)
-        # The model wrote these itself, and templates look for them to drop old reasoning.
-        self._spelling_in_answers = _starts_of(set(tokens) - {THINK, END_THINK})
+        # Markup stays a token where the model wrote it, and where the operator shows the model an example.
+        not_markup = {token for token in tokens if not is_markup(token)}
+        self._spelling_in_trusted = _starts_of(not_markup)
+        # Reasoning is already between these two markers, and must not end early.
+        self._spelling_in_reasoning = _starts_of(not_markup | ({THINK, END_THINK} & set(tokens)))
 
     def mark(self, conversation: Conversation) -> tuple[Conversation, str]:
         """Returns the conversation with marks in it, and the mark: "" if none was needed."""
@@ -70,8 +84,11 @@ class ControlTokens:
 
     def _marked_message(self, message: Json, mark: str) -> Json:
         marked: Json = _marked(message, self._spelling, mark)
-        if message["role"] == "assistant":
-            marked["content"] = _marked(message["content"], self._spelling_in_answers, mark)
+        if message["role"] in ("system", "developer", "assistant"):
+            marked["content"] = _marked(message["content"], self._spelling_in_trusted, mark)
+        if "reasoning_content" in message:
+            reasoning = message["reasoning_content"]
+            marked["reasoning_content"] = _marked(reasoning, self._spelling_in_reasoning, mark)
         return marked
 
 

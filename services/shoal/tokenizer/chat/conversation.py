@@ -1,11 +1,12 @@
 """A chat that has passed its checks, in the shapes that chat templates expect."""
 
 import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from shoal.runtime.constraints import check_size, parse_object, parse_schema
-from shoal.runtime.errors import invalid
+from shoal.runtime.constraints import check_size, parse_json, parse_object, parse_schema
+from shoal.runtime.errors import RequestError, invalid
 from shoal.tokenizer.cost.json_values import JsonValues
 from shoal.v1 import inference_pb2 as pb
 
@@ -18,7 +19,8 @@ _SHORT_JSON = 2**14  # characters that cannot reach that limit, and are not wort
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 # Templates and grammars put a name between quotes as it is.
-_TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
+_MAX_NAME = 128
+_NOT_IN_NAME = re.compile(r"[^\w.:/-]")
 
 Json = dict[str, Any]
 
@@ -46,7 +48,19 @@ class Conversation:
         return bool(self.tools) or any("tool_calls" in m or m["role"] == "tool" for m in self.messages)
 
 
-def read_conversation(chat: pb.Chat) -> Conversation:
+@dataclass(frozen=True, slots=True)
+class PartJoiner:
+    """Makes one text of a message's parts."""
+
+    separator: str = "\n"
+    trims: bool = False
+
+    def join(self, parts: Iterable[str]) -> str:
+        return self.separator.join(map(str.strip, parts) if self.trims else parts)
+
+
+def read_conversation(chat: pb.Chat, joiners: Mapping[str, PartJoiner]) -> Conversation:
+    """Parts are joined here, so that a control token that is spelt across two of them is seen whole."""
     if not 1 <= len(chat.messages) <= MAX_MESSAGES:
         raise invalid(f"chat.messages has {len(chat.messages):,} messages; give 1 to {MAX_MESSAGES:,}")
     if len(chat.tools) > MAX_TOOLS:
@@ -58,7 +72,7 @@ def read_conversation(chat: pb.Chat) -> Conversation:
         raise invalid(f"chat.messages has {calls:,} tool calls; the limit is {MAX_EARLIER_CALLS:,}")
     _count_json(chat)
     return Conversation(
-        messages=[_message(message, f"chat.messages[{i}]") for i, message in enumerate(chat.messages)],
+        messages=[_message(each, joiners, f"chat.messages[{i}]") for i, each in enumerate(chat.messages)],
         tools=[_tool(tool, f"chat.tools[{i}]") for i, tool in enumerate(chat.tools)],
         variables=parse_object(chat.template_arguments or "{}", "chat.template_arguments"),
         continues=chat.continue_final_message,
@@ -107,7 +121,7 @@ def _count_json(chat: pb.Chat) -> None:
             values.add(text.encode(), field)
 
 
-def _message(message: pb.Message, field: str) -> Json:
+def _message(message: pb.Message, joiners: Mapping[str, PartJoiner], field: str) -> Json:
     if message.role not in ROLES:
         raise invalid(f"{field}.role is {message.role[:40]!r}; use one of {', '.join(ROLES)}")
     for name, role in (("tool_calls", "assistant"), ("reasoning", "assistant"), ("tool_call_id", "tool")):
@@ -117,16 +131,30 @@ def _message(message: pb.Message, field: str) -> Json:
         "name": message.name,
         "reasoning_content": message.reasoning,
         "tool_call_id": message.tool_call_id,
-        "tool_calls": [_call(call, f"{field}.tool_calls[{i}]") for i, call in enumerate(message.tool_calls)],
+        "tool_calls": [_earlier_call(call) for call in message.tool_calls],
     }
+    parts = message.content_parts
+    content = joiners.get(message.role, PartJoiner()).join(parts) if parts else message.content
     # Templates ask whether a key is there, so an empty one is left out.
-    return {"role": message.role, "content": message.content} | {k: v for k, v in optional.items() if v}
+    return {"role": message.role, "content": content} | {k: v for k, v in optional.items() if v}
 
 
-def _call(call: pb.ToolCall, field: str) -> Json:
-    arguments = parse_object(call.arguments or "{}", f"{field}.arguments")
-    function = {"name": _name(call.name, field), "arguments": arguments}
+def _earlier_call(call: pb.ToolCall) -> Json:
+    """Never refused: a model wrote it, and an agent will send it again with every later turn."""
+    name = _NOT_IN_NAME.sub("_", call.name[:_MAX_NAME]) or "unnamed"
+    function = {"name": name, "arguments": _earlier_arguments(call.arguments)}
     return {"id": call.id, "type": "function", "function": function}
+
+
+def _earlier_arguments(text: str) -> Json:
+    """Templates need an object. Anything else is kept as text, so that the model can see its mistake."""
+    try:
+        value = parse_json(text.strip() or "null", "arguments")
+    except RequestError:
+        value = text
+    if value is None:
+        return {}
+    return value if isinstance(value, dict) else {"invalid_arguments": text}
 
 
 def _tool(tool: pb.Tool, field: str) -> Json:
@@ -143,6 +171,6 @@ def _tool(tool: pb.Tool, field: str) -> Json:
 
 
 def _name(name: str, field: str) -> str:
-    if not _TOOL_NAME.fullmatch(name):
-        raise invalid(f"{field}.name must be 1 to 128 letters, digits or characters from _.:/-")
+    if not 1 <= len(name) <= _MAX_NAME or _NOT_IN_NAME.search(name):
+        raise invalid(f"{field}.name must be 1 to {_MAX_NAME} letters, digits or characters from _.:/-")
     return name

@@ -1,106 +1,156 @@
-"""Ways to put tools, calls and results before a template, and a test of whether it kept them."""
+"""Rewrites a chat into the messages that a template can take, and loses nothing of it.
 
-import json
-import re
+Each step writes a message by looking only at it and at those before it, or joins it to its neighbour.
+So the prompt of one turn is the start of the next turn's, and hits the prefix cache.
+"""
+
+import hashlib
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from itertools import groupby, takewhile
 
-from shoal.runtime.errors import invalid
 from shoal.tokenizer.chat.conversation import Conversation, Json
-from shoal.tokenizer.chat.dialects import HERMES, Dialect
+from shoal.tokenizer.chat.habits import INSTRUCTION_ROLES, SHORT_ID_LENGTH, Habits
+from shoal.tokenizer.chat.tool_prompts import ToolPrompt
 
-_LABEL = re.compile(r"shoalpart\d+x")
-
-
-def layouts(conversation: Conversation, native: Dialect | None) -> Iterator[Conversation]:
-    """The best first. `native` is the template's own dialect, if it has one that we can parse."""
-    if not conversation.involves_tools:
-        yield conversation
-        return
-    dialect = native or HERMES
-    written = [_with_written_calls(message, dialect) for message in conversation.messages]
-    if native:
-        yield conversation
-        # Llama 3's template takes one call a message, and drops the text beside it.
-        yield replace(conversation, messages=written)
-
-    messages = _with_results_from_user(written)
-    plain = replace(conversation, messages=messages, tools=[])
-    if not conversation.tools:
-        yield plain
-        return
-    description = _describe(conversation.tools, dialect)
-    first, rest = messages[0], messages[1:]
-    if first["role"] in ("system", "developer"):
-        yield replace(plain, messages=[first | {"content": f"{first['content']}\n\n{description}"}, *rest])
-    else:
-        yield replace(plain, messages=[{"role": "system", "content": description}, *messages])
-        # Some templates have no system role.
-        yield replace(plain, messages=[first | {"content": f"{description}\n\n{first['content']}"}, *rest])
+# Nothing but user and assistant messages that take turns, which every chat template is made for.
+_PLAINEST = Habits(takes_system=False, later_instructions=frozenset(), alternates=True, user_first=True)
 
 
-def labelled(conversation: Conversation) -> tuple[Conversation, dict[str, str]]:
-    """A chat of the same shape whose every part is a unique label, and the field of each label.
+@dataclass(frozen=True, slots=True)
+class Layout:
+    habits: Habits
+    tool_prompt: ToolPrompt
 
-    Searching a prompt for the real text would not do: templates trim and escape it, and a short
-    text is found by chance.
-    """
-    fields: dict[str, str] = {}
+    def arrange(self, conversation: Conversation) -> Conversation:
+        # The message that the model is to continue stays last, and is not joined to one with calls.
+        split = len(conversation.messages) - conversation.continues
+        earlier, continued = conversation.messages[:split], conversation.messages[split:]
+        earlier = _join_neighbours(earlier, _are_one_reply)
+        if not self.habits.takes_empty_answer:
+            earlier = [message | {"content": " "} if _is_empty(message) else message for message in earlier]
+        messages = [*earlier, *continued]
 
-    def label(field: str) -> str:
-        text = f"shoalpart{len(fields)}x"
-        fields[text] = field
-        return text
-
-    def renamed(item: Json, field: str) -> Json:
-        return item | {"function": item["function"] | {"name": label(field)}}
-
-    messages = [dict(message) for message in conversation.messages]
-    for index, message in enumerate(messages):
-        field = f"chat.messages[{index}]"
-        if message["content"]:
-            message["content"] = label(f"{field} (role {message['role']})")
-        if "tool_calls" in message:
-            message["tool_calls"] = [renamed(call, f"{field}.tool_calls") for call in message["tool_calls"]]
-    tools = [renamed(tool, f"chat.tools[{index}]") for index, tool in enumerate(conversation.tools)]
-    return replace(conversation, messages=messages, tools=tools), fields
-
-
-def check_nothing_dropped(
-    probe: Conversation, fields: dict[str, str], render: Callable[[Conversation], str]
-) -> None:
-    found = set(_LABEL.findall(render(probe)))
-    for label, field in fields.items():
-        if label not in found:
-            raise invalid(f"the model's chat template would leave out {field}")
-
-
-def _with_written_calls(message: Json, dialect: Dialect) -> Json:
-    calls = [dialect.write(**call["function"]) for call in message.get("tool_calls", ())]
-    content = "\n".join(filter(None, [message["content"], *calls]))
-    return {key: value for key, value in message.items() if key != "tool_calls"} | {"content": content}
-
-
-def _with_results_from_user(messages: list[Json]) -> list[Json]:
-    """Results join the user's turn, since many templates insist that turns alternate."""
-    turns: list[list[Json]] = []
-    for message in messages:
-        if turns and turns[-1][-1]["role"] == "tool" and message["role"] in ("tool", "user"):
-            turns[-1].append(message)
+        if self.habits.dialect:
+            messages, tools = [self._native(message) for message in messages], conversation.tools
         else:
-            turns.append([message])
-    return [
-        {"role": "user", "content": "\n".join(map(_result, turn))} if turn[0]["role"] == "tool" else turn[0]
-        for turn in turns
-    ]
+            messages, tools = self._with_tools_as_text(messages, conversation.tools), []
+        messages = self._with_instructions_placed(messages, conversation.involves_tools)
+        return replace(conversation, messages=self._with_turns_in_order(messages), tools=tools)
+
+    def _native(self, message: Json) -> Json:
+        calls = message.get("tool_calls", ())
+        if self.habits.one_call_alone and calls and (message["content"] or len(calls) > 1):
+            return self._with_written_calls(message)
+        return _with_short_ids(message) if self.habits.short_ids else message
+
+    def _with_written_calls(self, message: Json) -> Json:
+        calls = [call["function"] for call in message.get("tool_calls", ())]
+        written = self.tool_prompt.dialect.write_all((call["name"], call["arguments"]) for call in calls)
+        content = "\n".join(filter(None, [message["content"], written]))
+        return {key: value for key, value in message.items() if key != "tool_calls"} | {"content": content}
+
+    def _with_tools_as_text(self, messages: list[Json], tools: list[Json]) -> list[Json]:
+        """Tools are described after the opening instructions, and the user reports their results."""
+        plain: list[Json] = []
+        for are_results, group in groupby(messages, lambda message: message["role"] == "tool"):
+            if are_results:
+                plain.append({"role": "user", "content": self.tool_prompt.report(list(group))})
+            else:
+                plain += map(self._with_written_calls, group)
+        if tools:
+            description = self.tool_prompt.describe(tools, self.tool_prompt.dialect)
+            plain.insert(len(_opening_instructions(plain)), {"role": "system", "content": description})
+        return plain
+
+    def _with_instructions_placed(self, messages: list[Json], involves_tools: bool) -> list[Json]:
+        """An instruction that the template would refuse, drop or move becomes a user message in its place."""
+        habits = self.habits
+        opening = _opening_instructions(messages)
+        rest = [
+            message | {"role": "user"}
+            if message["role"] in INSTRUCTION_ROLES - habits.later_instructions
+            else message
+            for message in messages[len(opening) :]
+        ]
+        # Templates write tools around the first message or two, and Llama 3 takes the second for the user's.
+        if opening and (involves_tools or habits.later_instructions != INSTRUCTION_ROLES):
+            opening = [_joined(opening)]
+        # A template that moves the system message has its way in an ordinary chat, as the model was trained.
+        # In an agent's loop the move would spoil the cache at every turn.
+        ordinary = not involves_tools and bool(rest) and rest[0]["role"] == rest[-1]["role"] == "user"
+        if not habits.takes_system or (habits.moves_system and not ordinary):
+            opening = [message | {"role": "user"} for message in opening]
+        return [*opening, *rest]
+
+    def _with_turns_in_order(self, messages: list[Json]) -> list[Json]:
+        if self.habits.alternates:
+            messages = _join_neighbours(messages, _repeat_a_turn)
+        first = len(_opening_instructions(messages))
+        if self.habits.user_first and first < len(messages) and messages[first]["role"] == "assistant":
+            return [*messages[:first], {"role": "user", "content": ""}, *messages[first:]]
+        return messages
 
 
-def _result(message: Json) -> str:
-    content: str = message["content"]
-    return f"<tool_response>\n{content}\n</tool_response>" if message["role"] == "tool" else content
+def layouts(conversation: Conversation, habits: Habits, tool_prompt: ToolPrompt) -> Iterator[Layout]:
+    """The first serves nearly every chat. The others are for what the samples of habits.py missed."""
+    yield Layout(habits, tool_prompt)
+    if habits.dialect and conversation.involves_tools:
+        yield Layout(replace(habits, dialect=None), tool_prompt)
+    yield Layout(replace(_PLAINEST, takes_empty_answer=habits.takes_empty_answer), tool_prompt)
 
 
-def _describe(tools: list[Json], dialect: Dialect) -> str:
-    listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-    example = dialect.write("tool name", {"parameter name": "value"})
-    return f"You can use these tools:\n{listing}\n\nTo call a tool, answer in this form:\n{example}"
+def _opening_instructions(messages: list[Json]) -> list[Json]:
+    return list(takewhile(lambda message: message["role"] in INSTRUCTION_ROLES, messages))
+
+
+def _is_empty(message: Json) -> bool:
+    return message["role"] == "assistant" and not message["content"] and "tool_calls" not in message
+
+
+def _are_one_reply(first: Json, second: Json) -> bool:
+    """Agents store a reply's reasoning, its text and each of its calls as messages of their own."""
+    return first["role"] == second["role"] == "assistant" and (
+        _is_empty(first) or "tool_calls" in first or "tool_calls" in second
+    )
+
+
+def _repeat_a_turn(first: Json, second: Json) -> bool:
+    return first["role"] == second["role"] in ("user", "assistant") and "tool_calls" not in first
+
+
+def _join_neighbours(messages: list[Json], belong_together: Callable[[Json, Json], bool]) -> list[Json]:
+    groups: list[list[Json]] = []
+    for message in messages:
+        if groups and belong_together(groups[-1][-1], message):
+            groups[-1].append(message)
+        else:
+            groups.append([message])
+    return [_joined(group) for group in groups]
+
+
+def _joined(messages: list[Json]) -> Json:
+    """One message with the role and the name of the first, and the texts and calls of all."""
+    if len(messages) == 1:
+        return messages[0]
+    parts = {
+        "content": "\n\n".join(filter(None, (message["content"] for message in messages))),
+        "reasoning_content": "\n\n".join(filter(None, (m.get("reasoning_content") for m in messages))),
+        "tool_calls": [call for message in messages for call in message.get("tool_calls", ())],
+    }
+    return messages[0] | {key: value for key, value in parts.items() if value}
+
+
+def _with_short_ids(message: Json) -> Json:
+    """A hash, so that a call and its result still have the same id, in this turn and in every later one."""
+
+    def short(call_id: str) -> str:
+        if len(call_id) == SHORT_ID_LENGTH and call_id.isalnum():
+            return call_id
+        return hashlib.sha256(call_id.encode()).hexdigest()[:SHORT_ID_LENGTH]
+
+    if message["role"] == "tool":
+        return message | {"tool_call_id": short(message.get("tool_call_id", ""))}
+    if "tool_calls" in message:
+        return message | {"tool_calls": [call | {"id": short(call["id"])} for call in message["tool_calls"]]}
+    return message

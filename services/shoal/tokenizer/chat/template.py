@@ -1,18 +1,20 @@
 """Turns a chat into a prompt with the model's own template, and says what form the reply will take."""
 
 import inspect
-import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, cast
 
 from shoal.runtime.errors import RequestError, invalid
-from shoal.tokenizer.chat.control_tokens import ControlTokens
+from shoal.tokenizer.chat.control_tokens import ControlTokens, is_markup
 from shoal.tokenizer.chat.conversation import Conversation, read_choice, read_conversation
-from shoal.tokenizer.chat.dialects import END_THINK, HERMES, LLAMA, MARKERS, THINK, Dialect
-from shoal.tokenizer.chat.layouts import check_nothing_dropped, labelled, layouts
+from shoal.tokenizer.chat.dialects import END_THINK, MARKERS, THINK
+from shoal.tokenizer.chat.habits import EFFORTS, find_habits
+from shoal.tokenizer.chat.labels import check_nothing_dropped, labelled
+from shoal.tokenizer.chat.layouts import layouts
 from shoal.tokenizer.chat.reply import ReplyForm
+from shoal.tokenizer.chat.tool_prompts import TAGGED
 from shoal.tokenizer.windows import TokenLimit, WindowEncoder
 from shoal.v1 import inference_pb2 as pb
 
@@ -20,14 +22,6 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _TEMPLATE_NAMES = {"self", "messages", "conversations", "raise_exception", "strftime_now", "namespace"}
-
-_SAMPLE_CALL = pb.Chat(
-    tools=[pb.Tool(name="offered")],
-    messages=[
-        pb.Message(role="user", content="?"),
-        pb.Message(role="assistant", tool_calls=[pb.ToolCall(id="123456789", name="called")]),
-    ],
-)
 
 _SAMPLE_ANSWER = "A sample answer."
 
@@ -52,16 +46,19 @@ class ChatTemplate:
         added = tokenizer.added_tokens_decoder
         special = {token.content: number for number, token in added.items() if token.special}
         names = {token.content for token in added.values() if not token.content.isspace()}
-        control = {name for name in names if name in special or name in MARKERS or name in self._source}
+        control = {name for name in names if name in special or is_markup(name) or name in self._source}
         self._control = ControlTokens(control, WindowEncoder(tokenizer.backend_tokenizer))
-        self._native = self._find_dialect()
+        self._habits = find_habits(self._apply)
+        self._tool_prompt = TAGGED
+        if self._habits.dialect:
+            self._tool_prompt = replace(TAGGED, dialect=self._habits.dialect)
 
         reasoning_end = END_THINK if END_THINK in names or THINK in self._source else ""
         ids = {token.content: number for number, token in added.items()}
         self._reply = ReplyForm(
             reasoning_end=reasoning_end,
             special=special,
-            dialect=self._native or HERMES,
+            dialect=self._tool_prompt.dialect,
             turn_end=self._find_turn_end({name: ids[name] for name in control - set(MARKERS)}),
         )
         # For text or token input whose constraint waits for the end of the reasoning.
@@ -73,10 +70,12 @@ class ChatTemplate:
         limit = limit or TokenLimit()
         if not self._source:
             raise invalid("chat needs a chat template, and this model has none; send text or tokens instead")
-        conversation = read_conversation(chat)
+        conversation = read_conversation(chat, self._habits.joiners)
         choice = read_choice(chat, conversation.tools)
         if clashes := self._reserved & conversation.variables.keys():
             raise invalid(f"chat.template_arguments cannot set {min(clashes)!r}: the server sets it")
+        if (effort := conversation.variables.get("reasoning_effort")) in EFFORTS:
+            conversation.variables["reasoning_effort"] = self._habits.nearest_effort(effort)
 
         marked, mark = self._control.mark(conversation)
         prompt = self._render_whole(marked, limit)
@@ -90,13 +89,11 @@ class ChatTemplate:
         """Uses the first layout of which the template loses nothing."""
         probe, fields = labelled(conversation)
         refusals = []
-        for trial, real in zip(
-            layouts(probe, self._native), layouts(conversation, self._native), strict=True
-        ):
+        for layout in layouts(conversation, self._habits, self._tool_prompt):
             limit.check()
             try:
-                check_nothing_dropped(replace(trial, continues=False), fields, self._apply)
-                return self._apply(real)
+                check_nothing_dropped(layout.arrange(probe), fields, self._apply)
+                return self._apply(layout.arrange(conversation))
             except RequestError as refusal:
                 refusals.append(refusal)
         raise refusals[0]
@@ -149,16 +146,6 @@ class ChatTemplate:
                 if ending := prompt.partition(_SAMPLE_ANSWER)[2].lstrip():
                     return candidates.get(max(filter(ending.startswith, candidates), key=len, default=""))
         return None
-
-    def _find_dialect(self) -> Dialect | None:
-        try:
-            prompt = self._apply(read_conversation(_SAMPLE_CALL))
-        except RequestError:
-            return None
-        call = r'\{\s*"name":\s*"called"'
-        if re.search(rf"{HERMES.opener}\s*{call}", prompt):
-            return HERMES
-        return LLAMA if re.search(rf'{call},\s*"{LLAMA.arguments_key}"', prompt) else None
 
 
 def _continues_reasoning(conversation: Conversation) -> bool:
