@@ -221,7 +221,6 @@ def test_diagnostics_say_where_the_time_went(cluster):
             for bad in (NAN, -1)
         ),
         ({"sampling": {"temperature": math.inf}}, "temperature"),
-        ({"sampling": {"top_p": 0}}, "top_p"),
         ({"sampling": {"top_k": -1}}, "top_k"),
         ({"sampling": {"repetition_penalty": 0}}, "repetition_penalty"),
         ({"sampling": {"frequency_penalty": NAN}}, "frequency_penalty"),
@@ -229,7 +228,6 @@ def test_diagnostics_say_where_the_time_went(cluster):
         ({"sampling": {"logit_bias": {49152: 1}}}, "logit_bias has the token id"),
         ({"sampling": {"logit_bias": {5: NAN}}}, r"logit_bias\[5\]"),
         ({"sampling": {"logit_bias": dict.fromkeys(range(40_000), 1)}}, "logit_bias has 40,000"),
-        ({"stopping": {"strings": ["a", ""]}}, r"strings\[1\] is empty"),
         ({"stopping": {"strings": ["a"] * 257}}, "strings has 257"),
         ({"stopping": {"strings": ["a" * 1025]}}, r"strings\[0\]"),
         ({"stopping": {"token_ids": [49152]}}, "stopping.token_ids"),

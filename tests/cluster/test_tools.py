@@ -69,7 +69,7 @@ def test_no_call_can_be_opened_when_none_is_allowed(cluster):
     ("options", "message"),
     [
         ({"tools": [tool("tag", tags={"uniqueItems": True})]}, "chat.tools cannot be enforced.*uniqueItems"),
-        ({"tools": [TIME], "stop": ["}"]}, "stopping.strings"),
+        ({"tools": [TIME], "ignore_eos": True}, "stopping.ignore_eos"),
         ({"tools": [TIME], "regex": "a"}, "requires a call"),
         ({}, "chat.tools is empty"),
     ],

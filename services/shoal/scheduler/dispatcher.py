@@ -55,19 +55,20 @@ class Dispatcher:
         self.dispatch()
 
     def submit(self, job: Job, origin: Origin) -> None:
-        if earlier := self.tickets.get(job.id):
-            self._remove(earlier, None)
         if self._settings.routing == "load":
             job.ClearField("pages")
         ticket = Ticket(job, origin, self._settings.ageing, self._tracing)
+        if earlier := self.tickets.get(job.id):
+            if self._goes_on_in_place(earlier, ticket):
+                return
+            self._remove(earlier, None)
         if error := self._never(ticket) or (None if job.resumed else self._not_now(ticket)):
             origin.notices.put(Notice(failure=failure_of(job.id, error)))
             ticket.end(error.code)
             return
         if earlier or (job.resumed and job.output_tokens):
             self._note_move(ticket, earlier)
-        self.tickets[ticket.id] = ticket
-        self._by_request_id.setdefault(job.request_id, ticket)
+        self._register(ticket)
         self._enqueue(ticket)
         ticket.enter("queue")
         origin.notices.put(Notice(accepted=job.id))
@@ -199,6 +200,23 @@ class Dispatcher:
                 ticket.destination, ticket.left = target.id, (*ticket.left, source.id)
                 self._rebalanced.add(ticket)
                 self.recall(source, reason, [ticket])
+
+    def _goes_on_in_place(self, earlier: Ticket, ticket: Ticket) -> bool:
+        """A tokenizer sends a running request again to start or drop a grammar for its tool calls.
+
+        That is no move. The request keeps its worker, which has its tokens cached, and does not queue again.
+        """
+        member = self.members[earlier.worker_id] if earlier.worker_id else None
+        if member is None or earlier.origin is not ticket.origin or ticket.length > member.capacity:
+            return False
+        member.lane.replace(earlier, ticket)
+        self._remove(earlier, None)
+        self._register(ticket)
+        return True
+
+    def _register(self, ticket: Ticket) -> None:
+        self.tickets[ticket.id] = ticket
+        self._by_request_id.setdefault(ticket.job.request_id, ticket)
 
     def _note_move(self, ticket: Ticket, earlier: Ticket | None) -> None:
         """A tokenizer sends a request again unasked after it has reconnected, or the request has outgrown."""

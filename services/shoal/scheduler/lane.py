@@ -88,6 +88,21 @@ class Lane:
             # The worker preempts the latest of the lowest.
             if loser := max(lower, key=lambda each: (-each.priority, each.arrival), default=None):
                 loser.displaced_at = loser.displaced_at or now
+        self._take(ticket)
+
+    def replace(self, earlier: Ticket, ticket: Ticket) -> None:
+        """A request's next attempt takes the place of the last, and the lane is not empty in between."""
+        ticket.waited, ticket.displaced_at, ticket.left = earlier.waited, earlier.displaced_at, earlier.left
+        self._release(earlier, None)
+        self._take(ticket)
+
+    def remove(self, ticket: Ticket, failure: Code | None) -> None:
+        self._release(ticket, failure)
+        if not self.tickets:
+            self.empty.set()
+            self._empty_since = time.monotonic()
+
+    def _take(self, ticket: Ticket) -> None:
         ticket.worker_id = self._worker_id
         ticket.span.set_attribute("shoal.worker.id", self._worker_id)
         ticket.enter("dispatch")
@@ -98,7 +113,7 @@ class Lane:
         self.free_sequences -= ticket.sequences
         self.free_tokens -= ticket.tokens
 
-    def remove(self, ticket: Ticket, failure: Code | None) -> None:
+    def _release(self, ticket: Ticket, failure: Code | None) -> None:
         del self.tickets[ticket.id]
         self.sequences_by_priority -= Counter({ticket.priority: ticket.sequences})
         if ticket.sent:
@@ -107,9 +122,6 @@ class Lane:
             results.cancel()
         self._discount(ticket)
         ticket.worker_id = None
-        if not self.tickets:
-            self.empty.set()
-            self._empty_since = time.monotonic()
 
     def report(self, report: Report) -> None:
         room, self.silent_beats = report.room, 0

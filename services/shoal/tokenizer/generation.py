@@ -15,6 +15,7 @@ from shoal.runtime.page_hashes import extend_hashes, hints
 from shoal.tokenizer.completion import Completion, Weights
 from shoal.tokenizer.cost.call_cost import CallCost
 from shoal.tokenizer.logprobs import Scores
+from shoal.tokenizer.on_demand import CallEnforcement
 from shoal.tokenizer.validation import Plan
 from shoal.v1 import inference_pb2 as pb
 from shoal.v1.cluster_pb2 import Close, Job, Output, Returned, Task
@@ -56,6 +57,7 @@ class Generation:
         self._changed = asyncio.Event()
         self._prompt = pb.Prompt(token_ids=plan.prompt if plan.returns_prompt else None)
         self._diagnostics = pb.Diagnostics(trace_id=tracing.trace_id(call.span))
+        self._enforcement = CallEnforcement(plan, self.completions, self._diagnostics, call.span)
         self._worker_id = ""
         self._cached_tokens = 0
         self._decoding_since: float | None = None
@@ -134,7 +136,7 @@ class Generation:
     def next_attempt(self, reason: str = "") -> Job:
         """`reason` is the Move that ended the attempt before."""
         plan, now = self.plan, time.monotonic()
-        self._move_reason = reason
+        self._move_reason = reason or self._move_reason
         self._attempt += 1
         self._progressed = False
         unfinished = [each for each in self.completions if not each.finish_reason]
@@ -142,6 +144,7 @@ class Generation:
         task.MergeFrom(plan.task)
         for completion in unfinished:
             task.sequences.add(completion=completion.index, tokens=completion.tokens)
+        self._enforcement.prepare(task)
         if self._unscored() < len(plan.prompt):
             self._cost.release(self.prompt_scores.size)
             self.prompt_scores.take()  # From the start again, so that one version scores it all.
@@ -163,7 +166,7 @@ class Generation:
             sequences=len(unfinished),
             output_tokens=sum(len(each.tokens) for each in unfinished),
             finished_tokens=sum(len(each.tokens) for each in self.completions if each.finish_reason),
-            least_tokens=plan.task.min_tokens if plan.task.stop_ids else plan.max_tokens or 0,
+            least_tokens=plan.task.min_tokens if plan.stop_ids else plan.max_tokens or 0,
             longest_output=max(len(each.tokens) for each in unfinished),
             task=task.SerializeToString(),
             pages=self._pages,
@@ -171,11 +174,17 @@ class Generation:
 
     def accepted(self) -> None:
         self._accepted = True
-        if not self.plan.task.HasField("constraint"):
+        if self.plan.reply.constraint is None:
             self._start()
+
+    @property
+    def needs_new_attempt(self) -> bool:
+        """Whether a grammar must start or be dropped, which the running attempt cannot do."""
+        return self._enforcement.changed and not self.over
 
     def returned(self, returned: Returned) -> bool:
         """Whether to try again."""
+        self._move_reason = returned.reason  # An attempt that was sent meanwhile moves for this reason too.
         if returned.attempt != self._attempt:
             return False
         self._strikes += returned.lost and not self._progressed
@@ -199,8 +208,10 @@ class Generation:
         if worker_id != self._worker_id:
             self._moved(worker_id)
         if output.HasField("failure"):
-            self.fail(error_of(output.failure))
+            if not self._enforcement.fall_back(error := error_of(output.failure)):
+                self.fail(error)
             return
+        self._enforcement.report(output.unenforced)
         self._start()
         if output.preemptions or output.grammar_seconds:
             self._diagnostics.preemptions += output.preemptions
@@ -213,7 +224,8 @@ class Generation:
             if self.over:
                 return
         completion = self.completions[output.completion]
-        if (output.tokens or output.finish_reason) and not completion.finish_reason:
+        is_open = not (completion.finish_reason or completion.needs_new_attempt)
+        if (output.tokens or output.finish_reason) and is_open:
             if output.offset != len(completion.tokens):
                 self.fail(RequestError(Code.INTERNAL, "a worker's output was out of order"))
                 return
@@ -225,6 +237,9 @@ class Generation:
 
     def _advance(self, completion: Completion, output: Output) -> None:
         gained = completion.add(output, self._weights)
+        if error := self._enforcement.follow(completion):
+            self.fail(error)
+            return
         self._fresh[completion.index] = completion
         self._untaken += gained
         if self._streamed:

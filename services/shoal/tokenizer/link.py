@@ -177,6 +177,7 @@ class Link:
 
     def _deliver(self, outputs: pb.Outputs) -> None:
         worker_id, weights = outputs.worker_id, Weights(outputs.weights_version, outputs.weights_fingerprint)
+        changed: dict[int, Generation] = {}
         for output in outputs.items:
             if output.id in self._suspects and output.tokens and self._orders:
                 self._suspects.remove(output.id)
@@ -188,6 +189,11 @@ class Link:
                     generation.receive(output, worker_id, weights)
                     if outgrown and not generation.over:
                         self._send(generation, Move.OUTGROWN.value)
+                    elif generation.needs_new_attempt:
+                        changed[output.id] = generation
                 except Exception as error:  # The others share this stream.
                     log.exception("a request failed", extra={"trace_id": generation.diagnostics().trace_id})
                     generation.fail(RequestError(Code.INTERNAL, f"internal error: {type(error).__name__}"))
+        for generation in changed.values():  # Completions that began calls in one step share the new attempt.
+            if generation.needs_new_attempt:
+                self._send(generation)

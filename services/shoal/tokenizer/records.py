@@ -39,6 +39,11 @@ class Records:
         self._completions = counter("shoal.completions", description="Completions, by why they finished.")
         for reason in _FINISH_REASONS.values():  # Prometheus sees no increase in a series' first sample.
             self._completions.add(0, {"finish_reason": reason})
+        self._tool_calls = counter(
+            "shoal.tool_calls", description="Tool calls, by whether a grammar held them."
+        )
+        for enforced in ("true", "false"):
+            self._tool_calls.add(0, {"enforced": enforced})
 
     def refused(self, request: pb.GenerateRequest, call: Call, began: float, error: RequestError) -> None:
         request_id = request.request_id[:MAX_NAME_LENGTH]
@@ -67,6 +72,8 @@ class Records:
             if each.finish_reason:
                 self._completions.add(1, {"finish_reason": _FINISH_REASONS[each.finish_reason]})
                 self._answer_length.record(len(each.tokens) - len(plan.output_prefix), labels)
+            for enforced, count in each.calls_by_enforced.items():
+                self._tool_calls.add(count, {"enforced": str(enforced).lower()})
         if times.moves:
             self._moves.add(times.moves)
         if span.is_recording():

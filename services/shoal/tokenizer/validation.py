@@ -4,7 +4,7 @@ import secrets
 import uuid
 from array import array
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from shoal.apis.limits import MAX_BIASES
 from shoal.runtime.constraints import check_constraint
@@ -13,6 +13,7 @@ from shoal.runtime.model_card import ModelCard
 from shoal.runtime.page_hashes import page_size_for
 from shoal.runtime.settings import MAX_EDIT_PASSES
 from shoal.tokenizer.chat.reply import ReplyForm
+from shoal.tokenizer.stopping import StopTokens, stop_tokens
 from shoal.tokenizer.vocabulary import Vocabulary
 from shoal.v1 import inference_pb2 as pb
 from shoal.v1.cluster_pb2 import Task
@@ -49,11 +50,16 @@ class Plan:
     priority: int
     output_prefix: Sequence[int]
     stop_strings: Sequence[str]  # sorted
-    stop_ids: dict[int, str]  # with the stop string that each stands for, if any
+    stop_tokens: StopTokens
     reply: ReplyForm
+    unenforced: Sequence[str]  # what is known already that calls will not be held to
     hidden: frozenset[int]  # tokens that have no text
     returns_prompt: bool
     page_size: int
+
+    @property
+    def stop_ids(self) -> Collection[int]:
+        return self.stop_tokens.anywhere | self.stop_tokens.in_free_text
 
 
 def check_fields(request: pb.GenerateRequest, card: ModelCard) -> None:
@@ -80,8 +86,6 @@ def check_fields(request: pb.GenerateRequest, card: ModelCard) -> None:
     for field, value in sampling.ListFields():
         if field.name in _SAMPLING:
             _within(f"sampling.{field.name}", value, *_SAMPLING[field.name][:2])
-    if sampling.HasField("top_p") and sampling.top_p == 0:
-        raise invalid("sampling.top_p must be above 0; for the likeliest token alone, set temperature to 0")
     _at_most("sampling.logit_bias", sampling.logit_bias, MAX_BIASES, "entries")
     check_ids("sampling.logit_bias", sampling.logit_bias, card.vocab_size)
     for token, bias in sampling.logit_bias.items():
@@ -89,8 +93,6 @@ def check_fields(request: pb.GenerateRequest, card: ModelCard) -> None:
 
     _at_most("stopping.strings", stopping.strings, MAX_STOP_STRINGS, "entries")
     for number, string in enumerate(stopping.strings):
-        if not string:
-            raise invalid(f"stopping.strings[{number}] is empty")
         _at_most(f"stopping.strings[{number}]", string, MAX_STOP_LENGTH, "characters")
     _at_most("stopping.token_ids", stopping.token_ids, MAX_STOP_IDS, "entries")
     check_ids("stopping.token_ids", stopping.token_ids, card.vocab_size)
@@ -131,42 +133,40 @@ def make_plan(
     if request.HasField("constraint"):
         check_constraint(request.constraint)
         reply = reply.under(request.constraint)
-    if reply.constraint is not None:
-        what = "constraint" if request.HasField("constraint") else "chat.tool_choice"
-        if fields := stopping.ListFields():
-            raise invalid(
-                f"stopping.{fields[0][0].name} cannot go with {what}, whose grammar decides the end"
-            )
-        if request.diffusion.HasField("edit_threshold") and request.diffusion.edit_threshold < 1:
-            raise invalid(f"diffusion.edit_threshold cannot go with {what}, under which every token is final")
+    obstacle, why = _obstacle_to_grammar(request)
+    if obstacle and reply.constraint is not None:
+        if reply.own is not None or reply.choice.parameters:
+            what = "chat.tool_choice or a strict tool" if reply.own is None else "constraint"
+            raise invalid(f"{obstacle} cannot go with {what}, {why}")
+        reply = replace(reply, constraint=None)  # It only kept calls out of the text, and none will be read.
 
-    visible = reply.visible
     hidden = vocabulary.special_ids
-    if visible:
+    if visible := reply.visible:
         hidden -= {vocabulary.special[name] for name in visible}
-    # Checkpoints often leave a turn's end out of eos_token_id. A grammar may need that token as text, though.
-    usable = reply.constraint is None or reply.turn_end in hidden
-    turn_end = reply.turn_end if usable and reply.turn_end not in card.eos_ids else None
-    ends = card.eos_ids if turn_end is None else (*card.eos_ids, turn_end)
-    stop_ids = dict.fromkeys([*stopping.token_ids, *(() if stopping.ignore_eos else ends)], "")
-    # A control token has no text in which its spelling could be found.
-    stop_ids |= {vocabulary.special[each]: each for each in stopping.strings if each in vocabulary.special}
-    if not stop_ids.keys().isdisjoint(request.output_prefix):
-        raise invalid("output_prefix holds a stop token, so its completion is already finished")
-
+    stops = stop_tokens(stopping, reply, vocabulary, hidden)
+    starts_text = request.HasField("chat") and not request.chat.continue_final_message
     task = Task(
         sampling=_filled(request, card),
-        stop_ids=stop_ids,
-        turn_end=turn_end,
+        stop_ids=stops.anywhere,
+        turn_end=stops.turn_end,
         min_tokens=stopping.min_tokens,
         logprobs=request.logprobs if request.HasField("logprobs") else None,
         prompt_logprobs=request.prompt_logprobs if request.HasField("prompt_logprobs") else None,
         cache_salt=request.cache_salt,
         constraint=reply.constraint,
+        reasoning_start=reply.reasoning_start,
+        leading_space=starts_text and vocabulary.drops_leading_space,
         diffusion=request.diffusion if card.blocks else None,
     )
     if task.constraint.after_reasoning:
         task.reasoning_end = reply.reasoning_end
+    unenforced = reply.unenforced
+    if reply.choice.parameters and reply.constraint is None:
+        if obstacle:
+            unenforced = (f"Calls are not held to their schemas: {obstacle} cannot go with a grammar.",)
+        else:
+            constraint, unenforced = reply.on_demand()
+            task.MergeFrom(Task(constraint=constraint, constraint_on_demand=True))
     return Plan(
         request_id=request.request_id or uuid.uuid4().hex,
         prompt=array("i", prompt),
@@ -175,13 +175,24 @@ def make_plan(
         max_tokens=request.max_tokens if request.HasField("max_tokens") else None,
         priority=request.priority,
         output_prefix=tuple(request.output_prefix),
-        stop_strings=tuple(sorted(stopping.strings)),
-        stop_ids=stop_ids,
+        stop_strings=tuple(sorted(filter(None, stopping.strings))),
+        stop_tokens=stops,
         reply=reply.without_schemas(),
+        unenforced=unenforced,
         hidden=frozenset() if request.show_control_tokens else hidden,
         returns_prompt=request.return_prompt_token_ids,
         page_size=page_size_for(card.block_size),
     )
+
+
+def _obstacle_to_grammar(request: pb.GenerateRequest) -> tuple[str, str]:
+    """The field of the request that no grammar can go with, if any, and why."""
+    for name in ("min_tokens", "ignore_eos"):
+        if getattr(request.stopping, name):
+            return f"stopping.{name}", "whose grammar decides the end"
+    if request.diffusion.HasField("edit_threshold") and request.diffusion.edit_threshold < 1:
+        return "diffusion.edit_threshold", "under which every token is final"
+    return "", ""
 
 
 def _check_lengths(request: pb.GenerateRequest, prompt: int, context: int) -> None:
@@ -216,6 +227,8 @@ def _filled(request: pb.GenerateRequest, card: ModelCard) -> pb.Sampling:
             values["temperature"] = 0.0
     sampling = pb.Sampling(seed=secrets.randbits(63), **values)  # type: ignore[arg-type]
     sampling.MergeFrom(asked)
+    if sampling.top_p == 0:  # Only the likeliest token is left, which is what a temperature of 0 draws.
+        sampling.top_p, sampling.temperature = 1, 0
     return sampling
 
 

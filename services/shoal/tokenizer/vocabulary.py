@@ -37,6 +37,11 @@ class Vocabulary:
             for number in range(self.card.vocab_size)  # The logits may be wider than the tokenizer.
         ]
         self.longest_piece = max(map(len, self.pieces))
+        # SentencePiece writes a space before a text's first word, and its decoder drops that space.
+        word = next((n for n, piece in enumerate(self.pieces) if piece[:1] == b" " and piece.strip()), None)
+        self.drops_leading_space = word is not None and not self.backend.decode(
+            [word], skip_special_tokens=False
+        ).startswith(" ")
 
     def text_bytes(self, ids: Iterable[int]) -> int:
         """How long the text of these tokens is, without making it."""

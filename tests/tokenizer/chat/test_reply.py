@@ -193,7 +193,10 @@ def test_constrained_text_is_passed_on_untouched():
     reply = form(QWEN, mode=pb.TOOL_MODE_NONE)
     later = reply.under(pb.Constraint(regex=".*"))
     assert later.constraint == pb.Constraint(regex=".*", after_reasoning=True)
-    assert read(later, f"a</think> {TIME}") == Read(f" {TIME}", "a")
+    assert read(later, f"<think>a</think> {TIME}") == Read(f" {TIME}", "a")
+
+    insisting = reply.under(pb.Constraint(regex=".*", after_reasoning=True))
+    assert read(insisting, f"a</think> {TIME}") == Read(f" {TIME}", "a")
 
     at_once = reply.under(pb.Constraint(regex=".*", after_reasoning=False))
     assert read(at_once, f"<think>a</think>{TIME}") == Read(f"<think>a</think>{TIME}")
@@ -204,7 +207,7 @@ def test_constrained_text_is_passed_on_untouched():
     [
         ("", {"mode": REQUIRED}, schema({}), "requires a call"),
         ("", {}, pb.Constraint(regex="a"), "cannot be told apart"),
-        (LLAMA, {}, schema({}), "cannot be told apart"),
+        (LLAMA, {}, schema({"properties": {"parameters": {}}}), "cannot be told apart"),
         ("", {"max_calls": 0}, pb.Constraint(regex="a", after_reasoning=True), "after_reasoning needs"),
     ],
 )

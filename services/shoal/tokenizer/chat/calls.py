@@ -3,6 +3,7 @@
 import json
 import re
 import secrets
+from collections import Counter
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -10,7 +11,8 @@ from shoal.tokenizer.chat.dialects import Dialect, partial_marker
 from shoal.v1 import inference_pb2 as pb
 
 _STRUCTURE = re.compile(r'["\\{}]')
-_HEAD = re.compile(r'\{"name": "([^"]+)", "\w+":\s*(?=\{)')
+_HEAD = re.compile(r'\{(?:"type":"function",)?"name":"(?P<name>[^"]+)","(?P<key>\w+)":\{')
+_STRING_OR_SPACE = re.compile(r'("[^"]*")|\s+')
 _FIRST_KEYS = ('"name"', '"type"', '"arguments"', '"parameters"')
 
 
@@ -44,29 +46,41 @@ class _Braces:
 class CallReader:
     """A state machine. Each state reads `_text` from `_at`, and returns False when it needs more.
 
-    A `trusted` answer is written under our grammar, so a call's arguments are passed on as they
+    An `enforced` answer is written under our grammar, so a call's arguments are passed on as they
     come. Otherwise a call is held until it is whole, and becomes text if it is not well formed.
     In an `anchored` answer, calls count only before any text. Between a pair of markers there may be
     one call or a JSON list of them, whichever the dialect prefers.
     """
 
-    def __init__(self, dialect: Dialect, names: Collection[str], anchored: bool, trusted: bool) -> None:
+    def __init__(self, dialect: Dialect, names: Collection[str], anchored: bool, enforced: bool) -> None:
         self._dialect = dialect
         self._names = names
         self._anchored = anchored
-        self._trusted = trusted
+        self.enforced = enforced  # It changes when a grammar starts on demand, and when that one fails.
         self.count = 0  # of whole calls
+        self.by_enforced: Counter[bool] = Counter()  # the same calls
 
         self._state: Callable[[], bool] = self._between
         self._text = ""
         self._at = 0
         self._held: list[str] = []  # what precedes the object; it is text unless a call follows
         self._object: list[str] = []
+        self._streamed: list[str] = []  # the arguments that have been passed on, of a call that is not whole
+        self._broken = False
         self._braces = _Braces()
         self._in_list = False
         self._read_markup = False  # a call or an empty list, after which whitespace is not text
         self._out: list[str] = []
         self._pieces: list[pb.ToolCall] = []
+
+    @property
+    def in_call(self) -> bool:
+        """Whether the next text is part of what may be a call."""
+        return self._state not in (self._between, self._prose, self._closing)
+
+    def broke_arguments(self, stopped: bool) -> bool:
+        """Whether arguments that were being passed on are not JSON. With `stopped`, no more will come."""
+        return self._broken or (stopped and bool(self._streamed))
 
     def feed(self, text: str, final: bool) -> tuple[str, list[pb.ToolCall]]:
         self._text, self._at = self._text[self._at :] + text, 0
@@ -153,23 +167,31 @@ class CallReader:
         self._object.append(self._read_to_brace())
         if self._braces.depth == 0:
             self._end_object()
-        elif self._trusted and self._braces.depth > depth:
-            head = _HEAD.match("".join(self._object))
-            if head and head[1] in self._names:
-                self._begin_call(head[1], "{")
-                self._state = self._arguments
+        elif self.enforced and self._braces.depth > depth:
+            head = _HEAD.fullmatch(_STRING_OR_SPACE.sub(r"\1", "".join(self._object)))
+            if head and head["name"] in self._names and head["key"] == self._dialect.arguments_key:
+                self._begin_call(head["name"], "{")
+                self._streamed, self._state = ["{"], self._arguments
             else:
                 self._give_up()
         return True
 
     def _arguments(self) -> bool:
-        piece = self._read_to_brace()
-        if self._braces.depth == 0:
-            self._end_call()
-        elif self._pieces and self._pieces[-1].index == self.count:
+        self._streamed.append(piece := self._read_to_brace())
+        if self._pieces and self._pieces[-1].index == self.count:
             self._pieces[-1].arguments += piece
         else:
             self._pieces.append(pb.ToolCall(index=self.count, arguments=piece))
+        if self._braces.depth == 1:
+            self._broken |= not (self.enforced or _is_json("".join(self._streamed)))
+            self._count_call()
+            self._streamed, self._state = [], self._after_arguments
+        return True
+
+    def _after_arguments(self) -> bool:
+        self._read_to_brace()
+        if self._braces.depth == 0:
+            self._end_call()
         return True
 
     def _closing(self) -> bool:
@@ -187,9 +209,10 @@ class CallReader:
 
     def _end_object(self) -> None:
         # Under the grammar every call has arguments, so an object that ends here is text.
-        call = None if self._trusted else _whole_call("".join(self._object))
+        call = None if self.enforced else _whole_call("".join(self._object))
         if call and call[0] in self._names:
             self._begin_call(*call)
+            self._count_call()
             self._end_call()
         else:
             self._give_up()
@@ -199,8 +222,11 @@ class CallReader:
         call_id = f"call_{secrets.token_hex(12)}"
         self._pieces.append(pb.ToolCall(index=self.count, id=call_id, name=name, arguments=arguments))
 
-    def _end_call(self) -> None:
+    def _count_call(self) -> None:
         self.count += 1
+        self.by_enforced[self.enforced] += 1
+
+    def _end_call(self) -> None:
         self._read_markup = True
         if self._in_list:
             self._state = self._after_item
@@ -224,6 +250,14 @@ class CallReader:
     def _take(self, length: int) -> str:
         self._at += length
         return self._text[self._at - length : self._at]
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.dumps(json.loads(text), allow_nan=False)
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 def _whole_call(text: str) -> tuple[str, str] | None:

@@ -7,6 +7,8 @@ from typing import Any
 
 THINK = "<think>"
 END_THINK = "</think>"
+# The whitespace that may stand between the parts of a call. It is bounded, so a model cannot pad for ever.
+SPACE = r" |\n[ \t]{0,16}"
 
 
 @dataclass(frozen=True, slots=True)

@@ -20,13 +20,22 @@ class ReplyParser:
 
     def __init__(self, reasoning: ReasoningReader | None = None, calls: CallReader | None = None) -> None:
         self._reasoning = reasoning
-        self._calls = calls
+        self.calls = calls
         self.reasoning = False  # whether the text fed last was reasoning, or one of its markers
 
     @property
     def called(self) -> bool:
         """Whether a whole call has been read."""
-        return self._calls is not None and self._calls.count > 0
+        return self.calls is not None and self.calls.count > 0
+
+    @property
+    def in_call(self) -> bool:
+        return self.calls is not None and self.calls.in_call
+
+    def set_enforced(self, enforced: bool) -> None:
+        """Says whether the text from here on is written under the grammar for calls."""
+        if self.calls is not None:
+            self.calls.enforced = enforced
 
     def feed(self, text: str, final: bool = False) -> Parts:
         """Text that may be the start of a marker or a call is held back until that is known, or `final`."""
@@ -34,7 +43,7 @@ class ReplyParser:
         if self._reasoning is not None:
             thought, text = self._reasoning.feed(text, final)
             self.reasoning = self._reasoning.was_inside
-        if self._calls is None:
+        if self.calls is None:
             return Parts(text, thought)
-        text, calls = self._calls.feed(text, final)
+        text, calls = self.calls.feed(text, final)
         return Parts(text, thought, calls)

@@ -13,14 +13,28 @@ class _Place(Enum):
 
 
 class ReasoningReader:
-    def __init__(self, begun: bool, trims_answer: bool) -> None:
-        """With `begun`, all is reasoning up to the end marker, whether or not the reply opens it."""
+    def __init__(self, begun: bool, trims_answer: bool, exact: bool = False) -> None:
+        """With `begun`, all is reasoning up to the end marker, whether or not the reply opens it.
+
+        With `exact`, no whitespace may precede the start marker, which is how a worker's grammar reads it.
+        """
         self._begun = begun
+        self._exact = exact
         self._trims_answer = trims_answer
         self._place = _Place.START
         self._space: list[str] = []
         self._held = ""
         self.was_inside = begun
+
+    @property
+    def inside(self) -> bool:
+        """Whether the text that comes next is reasoning."""
+        return self._place is _Place.REASONING or (self._place is _Place.START and self._begun)
+
+    @property
+    def undecided(self) -> bool:
+        """Whether the reply may yet open either as reasoning or as an answer."""
+        return self._place is _Place.START and not self._begun
 
     def feed(self, text: str, final: bool) -> tuple[str, str]:
         """Returns reasoning and answer."""
@@ -28,7 +42,7 @@ class ReasoningReader:
         thought = ""
         if self._place is _Place.START:
             text = self._open(text, final)
-        self.was_inside = self._place is _Place.REASONING or (self._place is _Place.START and self._begun)
+        self.was_inside = self.inside
         if self._place is _Place.REASONING:
             thought, marker, text = text.partition(END_THINK)
             if marker:
@@ -42,7 +56,7 @@ class ReasoningReader:
         return thought, text
 
     def _open(self, text: str, final: bool) -> str:
-        rest = text.lstrip()
+        rest = text if self._exact else text.lstrip()
         self._space.append(text[: len(text) - len(rest)])
         if rest.startswith(THINK):
             self._place = _Place.REASONING

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field, replace
 
 from shoal.runtime.constraints import check_size, parse_schema, parse_structures
 from shoal.runtime.errors import invalid
-from shoal.tokenizer.chat.call_grammar import call_grammar
+from shoal.tokenizer.chat.boundary import Boundary, CallOpening, Opening, TriggerOpening
+from shoal.tokenizer.chat.call_grammar import begun_call_grammar, call_grammar, within_limit
 from shoal.tokenizer.chat.calls import CallReader
 from shoal.tokenizer.chat.conversation import Choice, Json
 from shoal.tokenizer.chat.dialects import END_THINK, HERMES, THINK, Dialect
@@ -27,16 +28,18 @@ class ReplyForm:
     choice: Choice = field(default_factory=lambda: Choice({}))
     constraint: pb.Constraint | None = None  # for the worker to enforce, with after_reasoning set
     own: pb.Constraint | None = None  # the caller's constraint, whose text is passed on untouched
+    unenforced: tuple[str, ...] = ()  # what the grammar for calls leaves out, a sentence for each
 
     def offering(self, choice: Choice) -> "ReplyForm":
         """The form of a reply that may call tools."""
         if not choice.enforced:
             return replace(self, choice=choice)
-        grammar = call_grammar(choice, self.dialect, self.special)
-        check_size(len(grammar), "the grammar for chat.tools")
-        return replace(
-            self, choice=choice, constraint=pb.Constraint(ebnf=grammar, after_reasoning=self.reasons)
+        grammar, unenforced = within_limit(
+            choice, lambda each: call_grammar(each, self.dialect, self.special)
         )
+        check_size(len(grammar), "the grammar for chat.tools")
+        constraint = pb.Constraint(ebnf=grammar, after_reasoning=self.reasons)
+        return replace(self, choice=choice, constraint=constraint, unenforced=unenforced)
 
     def under(self, own: pb.Constraint) -> "ReplyForm":
         """The form of this reply when the caller gives a constraint, which has passed its checks."""
@@ -48,17 +51,21 @@ class ReplyForm:
             )
         if self.choice.required:
             raise invalid("constraint cannot apply when chat.tool_choice requires a call; leave one out")
-        if self.choice.parameters:
-            # Only then does the first character tell an answer from a call.
-            if not own.HasField("json_schema") or self.dialect.bare:
-                raise invalid(
-                    "constraint cannot be told apart from a call to chat.tools on this model; "
-                    "set chat.tool_choice.mode to TOOL_MODE_NONE, or leave one out"
-                )
-            answer = parse_schema(own.json_schema, "constraint.json_schema")
-            constraint.ebnf = call_grammar(self.choice, self.dialect, self.special, answer)
-            check_size(len(constraint.ebnf), "the grammar for chat.tools and constraint.json_schema")
-        return replace(self, constraint=constraint, own=own)
+        if not self.choice.parameters:
+            return replace(self, constraint=constraint, own=own)
+        answer = self._answer_beside_calls(own)
+        constraint.ebnf, unenforced = within_limit(
+            self.choice, lambda each: call_grammar(each, self.dialect, self.special, answer)
+        )
+        check_size(len(constraint.ebnf), "the grammar for chat.tools and constraint.json_schema")
+        return replace(self, constraint=constraint, own=own, unenforced=unenforced)
+
+    def on_demand(self) -> tuple[pb.Constraint, tuple[str, ...]]:
+        """For a reply without a constraint: the one that takes over in a call, and what that leaves out."""
+        grammar, unenforced = within_limit(
+            self.choice, lambda each: begun_call_grammar(each, self.dialect, self.special)
+        )
+        return pb.Constraint(ebnf=grammar), unenforced
 
     def without_schemas(self) -> "ReplyForm":
         """To keep while the request runs: parsed schemas are large, and only the grammar needed them."""
@@ -80,14 +87,56 @@ class ReplyForm:
         text = "\n".join(named)
         return frozenset(token for token in self.special if token in text) if text else frozenset()
 
+    @property
+    def reasoning_start(self) -> str:
+        """The marker without which the constraint holds at once; "" if it always waits, or never does.
+
+        A template that allows for reasoning may come with a model that never reasons.
+        """
+        waits = self.constraint is not None and self.constraint.after_reasoning
+        insisted = self.own is not None and self.own.HasField("after_reasoning")
+        return THINK if waits and not (self.in_reasoning or insisted) else ""
+
     def parser(self) -> ReplyParser:
         """A new parser, for one completion."""
-        constrained = self.constraint is not None
-        waits = self.constraint is not None and self.constraint.after_reasoning
-        reasoning = calls = None
-        if self.reasoning_end and (waits or not constrained):
-            reasoning = ReasoningReader(begun=self.in_reasoning or waits, trims_answer=self.own is None)
+        calls = None
         if self.choice.parameters:
             anchored = self.dialect.bare or self.own is not None
-            calls = CallReader(self.dialect, self.choice.parameters, anchored=anchored, trusted=constrained)
-        return ReplyParser(reasoning, calls)
+            calls = CallReader(self.dialect, self.choice.parameters, anchored, self.constraint is not None)
+        return ReplyParser(self._reasoning_reader(trims_answer=self.own is None), calls)
+
+    def boundary(self) -> Boundary | None:
+        """A new one, for one completion. None if all of the reply is free text."""
+        opening: Opening | None = None
+        if self.own is not None and self.own.structural_tag:
+            opening = TriggerOpening([each.trigger for each in parse_structures(self.own.structural_tag)])
+        elif self.own is None and not self.choice.parameters:
+            return None
+        elif self.own is None and not self.choice.required:
+            opening = CallOpening(self.dialect, self.choice.parameters)
+        return Boundary(self._reasoning_reader(trims_answer=False), opening)
+
+    def _reasoning_reader(self, trims_answer: bool) -> ReasoningReader | None:
+        if self.constraint is None:
+            return ReasoningReader(self.in_reasoning, trims_answer) if self.reasoning_end else None
+        if not self.constraint.after_reasoning:
+            return None
+        optional = bool(self.reasoning_start)
+        return ReasoningReader(not optional, trims_answer, exact=optional)
+
+    def _answer_beside_calls(self, own: pb.Constraint) -> Json:
+        """The schema of an answer that cannot be mistaken for a call."""
+        advice = "set chat.tool_choice.mode to TOOL_MODE_NONE, or leave one out"
+        if not own.HasField("json_schema"):
+            raise invalid(f"constraint cannot be told apart from a call to chat.tools; {advice}")
+        answer = parse_schema(own.json_schema, "constraint.json_schema")
+        listed, key = answer.get("properties", {}), self.dialect.arguments_key
+        if not (self.dialect.bare and isinstance(listed, dict)):
+            return answer
+        # A bare call is a JSON document too. The key of its arguments is what sets it apart.
+        if key in listed:
+            raise invalid(
+                f"constraint.json_schema has the property {key!r}, so on this model it cannot be told apart"
+                f" from a call to chat.tools; rename the property, {advice}"
+            )
+        return answer | {"properties": listed | {key: False}}
