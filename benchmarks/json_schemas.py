@@ -3,7 +3,7 @@
     python benchmarks/json_schemas.py schemas.jsonl [--address 127.0.0.1:50051]
 
 Each line is {"name": ..., "schema": ...}. The exit status is 1 if a document that ended with STOP is
-invalid, or a request failed other than by being refused.
+invalid, or a request failed other than by being refused or by a reported mismatch with its schema.
 """
 
 import argparse
@@ -18,7 +18,7 @@ import jsonschema
 
 from shoal.client import AsyncClient, InvalidRequest, ShoalError
 
-OUTCOMES = ("valid", "cut by max_tokens", "refused", "INVALID", "FAILED")
+OUTCOMES = ("valid", "cut by max_tokens", "reported as a mismatch", "refused", "INVALID", "FAILED")
 PROMPT_CHARACTERS = 600  # of the schema; the grammar has all of it
 
 
@@ -45,7 +45,7 @@ async def attempt(client: AsyncClient, schema: Any, arguments: argparse.Namespac
     except InvalidRequest as error:
         return "refused", str(error)
     except ShoalError as error:
-        return "FAILED", str(error)
+        return "reported as a mismatch" if error.reason == "SCHEMA_MISMATCH" else "FAILED", str(error)
     if result.finish_reason == "length":
         return "cut by max_tokens", ""
     fault = fault_of(result.text, schema)

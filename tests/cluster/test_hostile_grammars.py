@@ -12,7 +12,14 @@ from tests.hostile.grammars import HOSTILE_GRAMMARS
 
 SLOTS, QUEUE = 8, 6
 # The slowest to fail, and those that may succeed, are left to the chaos test and to the benchmark.
-FAILING = ["ambiguous_prefix", "arithmetic_prefix", "ambiguous_answer", "forced_text", "regex_repetition"]
+FAILING = [
+    "ambiguous_prefix",
+    "arithmetic_prefix",
+    "ambiguous_answer",
+    "forced_text",
+    "regex_repetition",
+    "backtracking_check",
+]
 
 
 @pytest.fixture(scope="module")

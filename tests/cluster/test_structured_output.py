@@ -3,6 +3,7 @@
 import json
 import re
 from contextlib import suppress
+from functools import partial
 
 import jsonschema
 import psutil
@@ -94,18 +95,39 @@ def test_a_cut_document_is_never_called_finished_and_can_be_continued(cluster):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json_schema": {"$ref": "other.json"}}, "ref leads outside"),
         ({"regex": "(a"}, "unclosed group"),
-        ({"regex": "a+", "stop": ["aa"]}, "stopping.strings"),
         ({"regex": "a+", "min_tokens": 3}, "stopping.min_tokens"),
         ({"regex": "a+", "ignore_eos": True}, "stopping.ignore_eos"),
-        ({"regex": "a+", "stop_token_ids": [81]}, "stopping.token_ids"),
         ({"regex": "a+", "after_reasoning": True}, "after_reasoning"),
     ],
 )
 def test_what_cannot_hold_is_refused_before_the_stream_starts(cluster, options, message):
     with pytest.raises(InvalidRequest, match=message):
         next(iter(cluster.client.stream(CHAT, max_tokens=5, **options)))
+    cluster.wait_idle()
+
+
+def test_a_document_that_breaks_a_checked_keyword_is_an_error_at_its_end_however_it_is_made(cluster):
+    unique, repeats = digits(4) | {"uniqueItems": True}, []
+    for seed in range(8):
+        generate = partial(cluster.client.generate, CHAT, temperature=1, seed=seed)
+        unchecked = generate(json_schema=digits(4))  # Its masks are the same.
+        repeats.append(len(set(json.loads(unchecked.text))) < 4)
+        if not repeats[-1]:
+            assert generate(json_schema=unique).completions == unchecked.completions
+            continue
+        document = unchecked.token_ids[:-1]
+        # It fails once its text is settled, which is before its bracket if nothing else may come there.
+        assert generate(json_schema=unique, max_tokens=len(document) - 1).finish_reason == "length"
+        for prefix in ([], document[:3], document):
+            with pytest.raises(ShoalError, match="uniqueItems at #") as failure:
+                generate(json_schema=unique, output_prefix=prefix)
+            assert (failure.value.code.name, failure.value.reason) == (
+                "FAILED_PRECONDITION",
+                "SCHEMA_MISMATCH",
+            )
+    assert set(repeats) == {True, False}
     cluster.wait_idle()
 
 

@@ -83,6 +83,18 @@ def schema_alternatives(client):
     return _request(json_schema=json.dumps({"oneOf": alternatives}, separators=",:"))
 
 
+def backtracking_check(client):
+    """The grammar cannot hold `not`, so Python's regex engine gets the finished text, and backtracks."""
+    return _request(json_schema={"const": "a" * 60 + "!", "not": {"pattern": "^(a+)+$"}})
+
+
+def reference_check(client):
+    """The check of the finished text follows each reference twice, forty deep."""
+    twice = {f"r{n}": {"allOf": [{"$ref": f"#/$defs/r{n + 1}"}] * 2} for n in range(40)}
+    unreachable = {"const": 1, "not": {"$ref": "#/$defs/r0"}, "$defs": twice | {"r40": {"multipleOf": 1}}}
+    return _request(json_schema=unreachable)
+
+
 def huge_choices(client):
     return _request(choices=[secrets.token_hex(26) for _ in range(10_000)])
 
@@ -112,6 +124,8 @@ HOSTILE_GRAMMARS = {
         rule_chain,
         schema_intersections,
         schema_alternatives,
+        backtracking_check,
+        reference_check,
         huge_choices,
         rewritten_schemas,
         rewritten_gbnf,

@@ -150,7 +150,7 @@ class Jobs:
         try:
             with self._tracing.stage("grammar", job.span):
                 job.grammar = self._open_grammar(job.task.constraint)
-                await job.grammar.compiled()
+                unenforced = await job.grammar.compiled()
                 sequences = job.sequences(self._capacity)
                 for sequence in sequences:
                     # The grammar may refuse the tokens so far, or take long over them.
@@ -165,7 +165,9 @@ class Jobs:
         else:
             self._compiling.remove(job)
             seconds = time.monotonic() - began
-            compiled = cluster_pb2.Output(id=job.id, attempt=job.attempt, grammar_seconds=seconds)
+            compiled = cluster_pb2.Output(
+                id=job.id, attempt=job.attempt, grammar_seconds=seconds, unenforced=unenforced
+            )
             self._report({job.origin: [compiled]})
             sequences = [each for each in sequences if each.completion in job.unfinished]
             self._thread.send(partial(self._start, sequences, self._batches))

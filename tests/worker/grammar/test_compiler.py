@@ -20,7 +20,15 @@ from shoal.worker.grammar.compiler import Grammars
 from shoal.worker.grammar.preamble import Preamble
 from tests.harness import until
 from tests.hostile.grammars import AMBIGUOUS, forced_text
-from tests.worker.grammar.walking import OTHER_STOP, STOP, WIDTH, position_after, schema, smol_folder
+from tests.worker.grammar.walking import (
+    OTHER_STOP,
+    STOP,
+    WIDTH,
+    as_tools,
+    position_after,
+    schema,
+    smol_folder,
+)
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a priority for each thread")
@@ -285,3 +293,36 @@ async def test_a_model_that_cannot_be_constrained_says_why(tmp_path):
         grammars = Grammars(folder, WIDTH, stops, timeout=60)
         assert reason in str(await failure_of(prepare(grammars, WORD)))
         await grammars.pool.close()
+
+
+async def test_a_lenient_tool_that_kills_its_compile_costs_no_other_its_enforcement(grammars, smol):
+    number = {"properties": {"n": {"type": "integer"}}, "required": ["n"]}
+    huge = {"properties": {"q": {"pattern": "^" + "a?" * 50_000}}}
+    tools = as_tools(count=number, huge=huge, slow=json.loads(SLOW.json_schema), tags={"uniqueItems": True})
+    for _ in ("compiled", "cached"):
+        with closing(grammars.open(tools)) as grammar:
+            assert await grammar.compiled() == (
+                'tool "huge": the whole schema at #',
+                'tool "slow": the whole schema at #',
+                'tool "tags": uniqueItems at #',
+            )
+            await ask(grammar.guide(), smol.encode('huge({"q": 1})count({"n": 1})'))
+            error = await failure_of(ask(grammar.guide(), smol.encode('count({"n": "1"})')))
+            assert "breaks the constraint" in str(error)
+
+
+async def test_a_mismatch_is_final_at_once_and_harms_no_other_request(grammars, smol):
+    unique = schema({"uniqueItems": True})
+    with closing(grammars.open(unique)) as bad, closing(grammars.open(unique)) as good:
+        shared = good.process()
+        error = await failure_of(ask(bad.guide(), smol.encode("[1, 1]")))
+        assert (error.code, error.reason) == (Code.FAILED_PRECONDITION, "SCHEMA_MISMATCH")
+        assert (await ask(good.guide(), smol.encode("[1, 2]"))).masks[0].any()
+        assert (good.process(), grammars.pool.count) == (shared, 1)
+
+
+async def test_a_check_that_would_never_end_runs_out_of_time(grammars, smol, monkeypatch):
+    monkeypatch.setattr(budgets, "MAX_DEBT_SECONDS", 1.5)
+    with closing(grammars.open(schema({"not": {"pattern": "^(a+)+$"}}))) as grammar:
+        error = await failure_of(ask(grammar.guide(), smol.encode('"' + "a" * 60 + '!"')))
+    assert (error.code, error.reason) == (Code.INVALID_ARGUMENT, "GRAMMAR_TOO_COSTLY")

@@ -11,6 +11,7 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
+from shoal.runtime.constraints import TOOLS_HEADER
 from shoal.runtime.errors import Code, RequestError
 from shoal.v1 import inference_pb2 as pb
 from shoal.worker.grammar.matchers import compile_constraint
@@ -31,6 +32,24 @@ def smol_folder() -> Path:
 
 def schema(value: Any) -> pb.Constraint:
     return pb.Constraint(json_schema=json.dumps(value))
+
+
+def as_lark(value: Any) -> pb.Constraint:
+    return pb.Constraint(ebnf=f"start: %json {json.dumps(value, indent=1)}")
+
+
+def as_tag(value: Any) -> pb.Constraint:
+    structure = {"begin": "<f>", "schema": value, "end": "</f>"}
+    return pb.Constraint(structural_tag=json.dumps({"structures": [structure], "triggers": ["<f"]}))
+
+
+def as_tools(lenient: bool = True, **tools: Any) -> pb.Constraint:
+    """Any number of calls, each written as `name(arguments)`."""
+    rules = [TOOLS_HEADER, f"start: ({' | '.join(tools)})+"]
+    for name, value in tools.items():
+        marked = value | {"x-guidance": {"tool": name, "lenient": lenient}}
+        rules.append(f'{name}: "{name}(" %json {json.dumps(marked)} ")"')
+    return pb.Constraint(ebnf="\n".join(rules))
 
 
 def position_after(

@@ -10,6 +10,7 @@ from shoal.runtime.errors import Code, RequestError
 # Counts of work. llguidance's defaults hold for the rest.
 ROW_ITEMS = 2_000  # partial parses that are open at one place in the text
 AMBIGUOUS_ROW_ITEMS = 400  # Each byte of an ambiguous parse costs the cube of this.
+ABANDONED_SCHEMAS = 3  # After so many lenient schemas have each killed a compile, none is enforced.
 SHARED_LEXER_FUEL = 200_000  # for one mask
 PRIVATE_LEXER_FUEL = 1_000_000  # More, since a lexer that has just been rebuilt has no states to reuse.
 
@@ -23,6 +24,7 @@ SHARED_DEBT_SECONDS = 0.25  # With more debt, a request leaves the process that 
 QUICK_COMPILE_SECONDS = 0.05  # A longer compile goes on at low priority.
 QUICK_MASK_SECONDS = 0.003  # No step waits for masks that take longer on average.
 MOVABLE_COMPILE_SECONDS = 1.0  # After a longer compile, a stream is not moved just to run faster.
+LENIENT_SCHEMA_SECONDS = 2.0  # A tool that is not strict and takes longer to compile allows any object.
 NICENESS = 15  # a small share of a contested core: streams keep their pace, and the work still ends
 
 # Bytes, beyond what every grammar's process starts with.

@@ -19,7 +19,7 @@ from shoal.runtime.errors import RequestError
 from shoal.v1 import inference_pb2 as pb
 from shoal.worker.engine.guide import Answer, Guide, Question
 from shoal.worker.grammar import budgets
-from shoal.worker.grammar.messages import Advance, Advanced, Failed
+from shoal.worker.grammar.messages import SCHEMA_MISMATCH, Advance, Advanced, Failed
 from shoal.worker.grammar.pool import ProcessPool
 from shoal.worker.grammar.preamble import NO_PREAMBLE, Preamble
 from shoal.worker.grammar.process import Death, GrammarProcess
@@ -76,10 +76,11 @@ class Grammar:
         """Whether another worker would take long to compile it and replay the tokens so far."""
         return self.slow or self._process.compile_seconds > budgets.MOVABLE_COMPILE_SECONDS
 
-    async def compiled(self) -> None:
-        """Raises RequestError if the constraint is refused."""
+    async def compiled(self) -> tuple[str, ...]:
+        """Returns what it leaves out of lenient schemas. Raises RequestError if the constraint is refused."""
         while not (process := self.process()).compiled:
             await process.settled.wait()
+        return process.unenforced
 
     def guide(self, preamble: Preamble = NO_PREAMBLE, turn_end: TurnEnd | None = None) -> Guide:
         guide = _Guide(self, preamble, turn_end)
@@ -125,7 +126,8 @@ class Grammar:
             self._move(private=True)
 
     def _move(self, private: bool, memory: int = 0) -> None:
-        old, self._process = self._process, self._pool.acquire(self._process.constraint, private, memory)
+        old = self._process
+        self._process = self._pool.acquire(old.constraint, private, memory, old.abandoned)
         self._leave(old)
 
     def _leave(self, process: GrammarProcess) -> None:
@@ -196,6 +198,8 @@ class _Guide:
                         masks = [self._turn_end.applied_to(mask) for mask in masks]
                     future.set_result(Answer(masks, reply.forced))
                     return
+            elif isinstance(reply, Failed) and reply.reason == SCHEMA_MISMATCH:
+                raise reply.error()  # It follows from the tokens alone, so another process would agree.
             elif process.private and (self._has_failed or reply is Death.OUT_OF_TIME):
                 raise _error_of(reply)
             else:

@@ -6,10 +6,19 @@ from collections.abc import Mapping
 
 from llguidance import regex_to_lark
 
-from shoal.runtime.constraints import BOM, Structure, as_schema, parse_json, parse_schema, parse_structures
+from shoal.runtime.constraints import (
+    BOM,
+    TOOLS_HEADER,
+    Structure,
+    as_schema,
+    parse_json,
+    parse_schema,
+    parse_structures,
+)
 from shoal.v1 import inference_pb2 as pb
 from shoal.worker.grammar.gbnf import gbnf_to_lark, is_gbnf, literal
-from shoal.worker.grammar.schemas import json_rule
+from shoal.worker.grammar.schemas.embedded import Check, EmbeddedSchema
+from shoal.worker.grammar.schemas.nodes import Json
 
 # Strings, comments and regular expressions are matched only so that nothing is found inside them.
 _PART = re.compile(
@@ -22,6 +31,7 @@ _PART = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 _HARMLESS_OPTIONS = {"no_forcing", "ignore_once", "allow_initial_skip"}
+_CAPTURE_START = "%lark { start[capture="
 
 
 class Lark:
@@ -35,49 +45,79 @@ class Lark:
         self.has_lines = constraint.WhichOneof("kind") in ("ebnf", "structural_tag")
         self.names_tokens = False
         self.outline = ""  # of the caller's own rules, with a terminal's name for all that is no rule
+        self.schemas: list[EmbeddedSchema] = []
+        self._for_tools = constraint.ebnf.startswith(TOOLS_HEADER)
+        self._pieces: list[str | EmbeddedSchema]
         match constraint.WhichOneof("kind"):
             case "json_schema":
                 schema = parse_schema(constraint.json_schema, "constraint.json_schema")
-                self.text = f"start: {json_rule(schema)}"
+                self._pieces = ["start: ", self._embed(schema)]
             case "regex":
-                self.text = f"start: /{regex_to_lark(constraint.regex.removeprefix(BOM), '')}/"
+                self._pieces = [f"start: /{regex_to_lark(constraint.regex.removeprefix(BOM), '')}/"]
             case "choices":
-                self.text = f"start: CHOICE\nCHOICE: {' | '.join(map(literal, constraint.choices.texts))}"
+                self._pieces = [
+                    f"start: CHOICE\nCHOICE: {' | '.join(map(literal, constraint.choices.texts))}"
+                ]
             case "structural_tag":
                 self._read(_structures(parse_structures(constraint.structural_tag), special))
             case _:
                 text = constraint.ebnf.removeprefix(BOM).replace("\r\n", "\n")
                 self._read(gbnf_to_lark(text) if is_gbnf(text) else text)
 
+    def write(self) -> tuple[str, dict[str, Check]]:
+        """The grammar with its schemas as they now stand, and the checks for its captures, by name."""
+        texts, checks = [], dict[str, Check]()
+        for piece in self._pieces:
+            if isinstance(piece, str):
+                texts.append(piece)
+            elif check := piece.check():
+                checks[name := f"shoal.checked.{len(checks)}"] = check
+                # Only a rule can capture, and a grammar of its own gives it one wherever it stands.
+                texts.append(f'{_CAPTURE_START}"{name}"]: {piece.directive}\n}}')
+            else:
+                texts.append(piece.directive)
+        return "".join(texts), checks
+
+    def _embed(self, schema: Json) -> EmbeddedSchema:
+        self.schemas.append(EmbeddedSchema(schema, self._for_tools))
+        return self.schemas[-1]
+
     def _read(self, text: str) -> None:
-        pieces, outline, at = [], [], 0
+        self._pieces, outline, at = [], [], 0
         while found := _PART.search(text, at):
             if found["option"]:
                 raise ValueError(f"the rule option {found['option']} cannot be enforced")
-            between, piece, at = text[at : found.start()], found[0], found.end()
-            if found["directive"]:
-                piece, at = _directive(found["directive"], text, at)
+            between = text[at : found.start()]
+            piece, at = self._directive(found, text) if found["directive"] else (found[0], found.end())
             self.names_tokens |= bool(found["token"])
-            pieces += [between, piece]
+            self._pieces += [between, piece]
             outline += [between, "" if found["comment"] else " TERMINAL "]
-        self.text, self.outline = "".join([*pieces, text[at:]]), "".join([*outline, text[at:]])
+        self._pieces.append(text[at:])
+        self.outline = "".join([*outline, text[at:]])
+
+    def _directive(self, found: re.Match[str], text: str) -> tuple[str | EmbeddedSchema, int]:
+        """Returns the directive, made safe, and where its JSON ends."""
+        name, start = found["directive"], found.end()
+        try:
+            end = json.JSONDecoder().raw_decode(text, start)[1]
+            value = parse_json(text[start:end], name)
+            if name == "%json":
+                return self._embed(as_schema(value, name)), end
+            if (
+                name == "%llguidance"
+                and isinstance(value, dict)
+                and (other := value.keys() - _HARMLESS_OPTIONS)
+            ):
+                raise ValueError(f"the option {min(other)} is not supported")
+        except (ValueError, RecursionError) as error:
+            line = text[text.rfind("\n", 0, start) + 1 : start].strip()
+            raise ValueError(f"{error}, after: {line[:200]}") from None
+        return f"{name} {text[start:end]}", end
 
 
-def _directive(name: str, text: str, start: int) -> tuple[str, int]:
-    """Returns the directive whose JSON is at `start`, made safe, and where that JSON ends."""
-    try:
-        end = json.JSONDecoder().raw_decode(text, start)[1]
-        value = parse_json(text[start:end], name)
-        if name == "%json":
-            # Blank lines go inside the directive, to keep the line numbers in error messages.
-            rule = json_rule(as_schema(value, name))
-            return rule[:-1] + "\n" * text.count("\n", start, end) + "}", end
-        if name == "%llguidance" and isinstance(value, dict) and (other := value.keys() - _HARMLESS_OPTIONS):
-            raise ValueError(f"the option {min(other)} is not supported")
-    except (ValueError, RecursionError) as error:
-        line = text[text.rfind("\n", 0, start) + 1 : start].strip()
-        raise ValueError(f"{error}, after: {line[:200]}") from None
-    return f"{name} {text[start:end]}", end
+def before_schema(line: str) -> str:
+    """A line that `Lark.write` wrote, up to its first schema."""
+    return line.partition(_CAPTURE_START)[0].partition("%json")[0].strip()
 
 
 def _structures(structures: list[Structure], special: Mapping[str, int]) -> str:

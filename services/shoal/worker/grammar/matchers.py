@@ -2,6 +2,8 @@
 
 import json
 import re
+from collections.abc import Callable
+from contextlib import suppress
 
 from llguidance import LLMatcher, LLParserLimits
 
@@ -10,63 +12,110 @@ from shoal.runtime.errors import invalid
 from shoal.v1 import inference_pb2 as pb
 from shoal.worker.grammar import budgets
 from shoal.worker.grammar.ambiguity import is_ambiguous
-from shoal.worker.grammar.lark import Lark
+from shoal.worker.grammar.lark import Lark, before_schema
+from shoal.worker.grammar.messages import EVERY_SCHEMA
 from shoal.worker.grammar.positions import CompiledGrammar, reason_of
 from shoal.worker.grammar.vocabulary import Vocabulary
 
 _REWORDINGS = {
-    r"oneOf constraints are not supported.*": "oneOf has alternatives that may overlap; try anyOf",
     r"json-schema:///": "",
     r"\s+while processing (.*)": r" (at \1)",
-    r"Resource ('.*') is not present in a registry.*": r"$ref leads outside the schema, to \1",
-    r"(Pointer '.*' does not exist)": r"$ref: \1",
     r"Unable to determine if regex is empty": "pattern is too complex to combine with other keywords",
     r"lexer precomputation failed.*": "its regular expressions are too large",
 }
+_MOST_UNENFORCED = 16
 
 
-def compile_constraint(vocabulary: Vocabulary, constraint: pb.Constraint, private: bool) -> CompiledGrammar:
-    """`private` is whether only one request will use it. Raises RequestError if it cannot be enforced."""
+def compile_constraint(
+    vocabulary: Vocabulary,
+    constraint: pb.Constraint,
+    private: bool,
+    abandoned: frozenset[int] = frozenset(),
+    suspect: Callable[[int], None] = lambda number: None,
+) -> CompiledGrammar:
+    """`private` is whether only one request will use it. Raises RequestError if it cannot be enforced.
+
+    A lenient schema may be so costly that it kills the process. So `suspect` is told the number of each
+    before work on it begins, and those that killed an earlier process are `abandoned`.
+    """
     try:
         lark = Lark(constraint, vocabulary.nameable)
-        return CompiledGrammar(_matcher(vocabulary, lark, private), vocabulary, lark.names_tokens)
+        lenient = [] if EVERY_SCHEMA in abandoned else [each for each in lark.schemas if each.lenient]
+        for number, schema in enumerate(lenient, start=1):
+            if number not in abandoned:
+                suspect(number)
+                schema.loosen_until_it_compiles()
+        if lenient:
+            suspect(EVERY_SCHEMA)
+        return _compile_loosening(vocabulary, lark, private)
     except ValueError as error:
         raise invalid(f"{field_of(constraint)} cannot be enforced: {error}") from None
 
 
-def _matcher(vocabulary: Vocabulary, lark: Lark, private: bool) -> LLMatcher:
+def _compile_loosening(vocabulary: Vocabulary, lark: Lark, private: bool) -> CompiledGrammar:
+    """Most grammars compile at the first try, and pay for no other."""
+    strict = [schema for schema in lark.schemas if not schema.lenient]
+    if strict:
+        with suppress(ValueError):
+            return _compile(vocabulary, lark, private)
+    # Schemas that compile alone can be too much together. The largest lenient ones then give way.
+    lenient = [schema for schema in lark.schemas if schema.lenient]
+    if all(schema.loosen_until_it_compiles() for schema in strict):
+        lenient.sort(key=lambda schema: -len(schema.directive))
+        count = 0
+        while count < len(lenient):
+            with suppress(ValueError):
+                return _compile(vocabulary, lark, private)
+            count = 2 * count or 1
+            for schema in lenient[:count]:
+                schema.abandon()
+    return _compile(vocabulary, lark, private)
+
+
+def _compile(vocabulary: Vocabulary, lark: Lark, private: bool) -> CompiledGrammar:
+    text, checks = lark.write()
     # Given bare, a grammar that starts with a brace would be read as llguidance's own JSON format.
-    source = json.dumps({"grammars": [{"lark_grammar": lark.text}]}, ensure_ascii=False)
+    source = json.dumps({"grammars": [{"lark_grammar": text}]}, ensure_ascii=False)
     limits = LLParserLimits(
-        max_items_in_row=_row_items(lark),
+        max_items_in_row=_row_items(lark, text),
         step_lexer_fuel=budgets.PRIVATE_LEXER_FUEL if private else budgets.SHARED_LEXER_FUEL,
         verbose_errors=False,
     )
     matcher = LLMatcher(vocabulary.llguidance, source, log_level=0, limits=limits)
     matcher.compute_bitmask()  # finds faults that show only now, and does the work for every copy
     if matcher.is_error():
-        raise ValueError(_explain(reason_of(matcher), lark))
+        raise ValueError(_explain(reason_of(matcher), lark, text))
     if warnings := matcher.get_grammar_warnings():
         raise ValueError(warnings[0])
-    return matcher
+    return CompiledGrammar(matcher, vocabulary, lark.names_tokens, checks, _unenforced(lark))
 
 
-def _row_items(lark: Lark) -> int:
+def _unenforced(lark: Lark) -> tuple[str, ...]:
+    """They travel with every reply, so their number is bounded."""
+    sentences = list(dict.fromkeys(sentence for schema in lark.schemas for sentence in schema.unenforced))
+    if len(sentences) > _MOST_UNENFORCED:
+        sentences[_MOST_UNENFORCED - 1 :] = [f"and {len(sentences) - _MOST_UNENFORCED + 1} more"]
+    return tuple(sentences)
+
+
+def _row_items(lark: Lark, text: str) -> int:
     if not is_ambiguous(lark.outline):
         return budgets.ROW_ITEMS
     # A row also holds the alternatives that the grammar spells out, which take a few characters each.
-    return min(budgets.ROW_ITEMS, budgets.AMBIGUOUS_ROW_ITEMS + len(lark.text) // 4)
+    return min(budgets.ROW_ITEMS, budgets.AMBIGUOUS_ROW_ITEMS + len(text) // 4)
 
 
-def _explain(reason: str, lark: Lark) -> str:
+def _explain(reason: str, lark: Lark, text: str) -> str:
     """llguidance's reason, without its excerpt of the grammar and in the schema's own terms."""
     reason = re.split(r"\n +\d+ \| ", reason)[0]
     for theirs, ours in _REWORDINGS.items():
         reason = re.sub(theirs, ours, reason)
     place = re.match(r"(?:at )?(\d+)\(\d+\): (?:failed to compile JSON schema: )?", reason)
     reason = reason[place.end() :] if place else reason
+    if failed := next((schema for schema in lark.schemas if schema.fails_alone), None):
+        reason = failed.with_callers_paths(reason)
     reason = reason if len(reason) < 600 else f"{reason[:300]} … {reason[-300:]}"
     if place is None or not lark.has_lines:
         return reason
-    line = "".join(lark.text.split("\n")[int(place[1]) - 1 : int(place[1])])
-    return f"{reason}, in: {line.partition('%json')[0].strip()[:200]}"
+    line = "".join(text.split("\n")[int(place[1]) - 1 : int(place[1])])
+    return f"{reason}, in: {before_schema(line)[:200]}"

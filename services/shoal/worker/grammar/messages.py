@@ -15,7 +15,11 @@ _LENGTH = struct.Struct("<I")
 
 # How many `Advance` orders a process has begun. It keeps this in memory that the fork server shares, since
 # the replies that it has gathered die with it, and the worker must know which order killed it.
+# While it compiles, the same memory holds the number of the lenient schema that it works on, counted from 1.
 BEGUN = struct.Struct("<Q")
+EVERY_SCHEMA = 1 << 32  # in place of such a number
+
+SCHEMA_MISMATCH = "SCHEMA_MISMATCH"  # the reason with which a finished document fails its check
 
 
 class Compile(NamedTuple):
@@ -24,6 +28,7 @@ class Compile(NamedTuple):
     constraint: bytes
     private: bool  # The process serves one request, at low priority.
     cpu_seconds: float
+    abandoned: frozenset[int]  # the lenient schemas that killed earlier processes, by number
 
 
 class Advance(NamedTuple):
@@ -49,6 +54,7 @@ class Heavy(NamedTuple):
 
 class Compiled(NamedTuple):
     cpu_seconds: float
+    unenforced: tuple[str, ...]  # what the grammar leaves out of its lenient schemas
 
 
 class Advanced(NamedTuple):

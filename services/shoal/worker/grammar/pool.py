@@ -39,15 +39,24 @@ class ProcessPool:
     def memory(self) -> int:
         return sum(each.memory for each in self._running)
 
-    def acquire(self, constraint: pb.Constraint, private: bool = False, memory: int = 0) -> GrammarProcess:
-        """`memory` is what a new process is known to need. Raises a refusal that is remembered."""
+    def acquire(
+        self,
+        constraint: pb.Constraint,
+        private: bool = False,
+        memory: int = 0,
+        abandoned: frozenset[int] = frozenset(),
+    ) -> GrammarProcess:
+        """Raises a refusal that is remembered.
+
+        `memory` is what a new process is known to need, and `abandoned` the schemas that it must leave out.
+        """
         key = _key(constraint)
         if (process := self._shared.get(key)) and process.ended:
             self._end(process)
         if refusal := self._refusals.get(key):
             raise refusal.error()
         if private or process is None or process.ended:
-            self._unstarted.append(process := GrammarProcess(key, constraint, private, memory))
+            self._unstarted.append(process := GrammarProcess(key, constraint, private, memory, abandoned))
         if not private:
             self._shared[key] = process
             self._shared.move_to_end(key)

@@ -1,6 +1,6 @@
 """A compiled grammar, and one sequence's position in it. This runs in the grammar's own process."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,9 +11,11 @@ from llguidance import LLMatcher
 from shoal.runtime.errors import RequestError, invalid
 from shoal.worker.engine.step import Ints
 from shoal.worker.grammar.budgets import failed_midway, too_costly_midway
+from shoal.worker.grammar.checks import DocumentChecker
 from shoal.worker.grammar.leading_space import spaced_first_tokens
 from shoal.worker.grammar.preamble import NO_PREAMBLE, Preamble
 from shoal.worker.grammar.reasoning import Reasoning, Undecided
+from shoal.worker.grammar.schemas.embedded import Check
 from shoal.worker.grammar.vocabulary import Vocabulary
 
 # llguidance's binding tells its limits apart only by these words.
@@ -26,6 +28,8 @@ class CompiledGrammar:
     start: LLMatcher
     vocabulary: Vocabulary
     names_tokens: bool
+    checks: Mapping[str, Check]  # for the documents that it captures, by the capture's name
+    unenforced: tuple[str, ...]
 
     @cached_property
     def spaced_first_tokens(self) -> Ints:
@@ -53,6 +57,7 @@ class Position:
         self.length = 0  # the tokens that it has been given
         self._grammar, self._vocabulary, self._preamble = grammar, grammar.vocabulary, preamble
         self._matcher = grammar.start.deep_copy()
+        self._checker = DocumentChecker(grammar.checks) if grammar.checks else None
         self._forced: list[int] | None = None
         self._reasoning: Reasoning | None = None
         self._undecided: Undecided | None = None
@@ -99,6 +104,7 @@ class Position:
             return masks
         scout = copy(self)  # A matcher cannot step back out of an error.
         scout._matcher, scout._reasoning = self._matcher.deep_copy(), copy(self._reasoning)
+        scout._checker = copy(self._checker)
         try:
             for guess in guesses:
                 scout.advance([guess])
@@ -173,9 +179,21 @@ class Position:
             mask = mask & ~vocabulary.spaced | self._grammar.spaced_first_tokens
         if matcher.is_accepting():
             mask |= vocabulary.stops
+        if self._checker:
+            mask = self._checked(self._checker, mask)
         if not mask.any():
             raise failed_midway("no token of this model can go on with the grammar")
         return mask
+
+    def _checked(self, checker: DocumentChecker, mask: Ints) -> Ints:
+        """Every token is drawn under a mask, so a document is checked before any token can follow it."""
+        checker.check(self._matcher)
+        stop = next((stop for stop in self._vocabulary.stop_ids if _has(mask, stop)), None)
+        if stop is None or (mismatch := checker.mismatch_on_stopping(self._matcher, stop)) is None:
+            return mask
+        if not (going_on := mask & ~self._vocabulary.stops).any():
+            raise mismatch
+        return going_on  # More digits may yet make the number valid.
 
     def _ends_grammar(self, stop: int) -> bool:
         """A grammar may name a stop token, which ends the sequence even if the grammar would go on."""

@@ -42,11 +42,15 @@ OnReply = Callable[[Advanced | Failed | Death], None]
 class GrammarProcess:
     """It takes orders from the moment it is made, and answers each exactly once, in order."""
 
-    def __init__(self, key: bytes, constraint: pb.Constraint, private: bool, memory: int) -> None:
+    def __init__(
+        self, key: bytes, constraint: pb.Constraint, private: bool, memory: int, abandoned: frozenset[int]
+    ) -> None:
         self.key, self.constraint, self.private = key, constraint, private
         self.users = 0  # requests
         self.compiled = self.ended = False
         self.compile_seconds = 0.0  # of CPU time
+        self.unenforced: tuple[str, ...] = ()  # what the grammar leaves out of its lenient schemas
+        self.abandoned = abandoned  # the lenient schemas that are too costly to compile, by number
         self.preempted_at = 0  # the memory to wait for, if it was ended to free some for others
         self.heavy = private or memory > 0  # whether it is known to be slow to start
         self.error: RequestError | None = None  # what every request that uses it must end with
@@ -129,12 +133,17 @@ class GrammarProcess:
                 self._writer.transport.abort()
             else:
                 fork.connection.close()
-        status, orders_begun = await forks.end(fork)
+        status, begun = await forks.end(fork)
         death = _DEATHS.get(status, Death.UNEXPLAINED)
         if self.compiled and not self.ended:
             self.ended = True
             # If it died between orders, the next takes the blame, so that no request starts again for ever.
-            self._abandon_orders({max(0, orders_begun - self._answered - 1): death})
+            self._abandon_orders({max(0, begun - self._answered - 1): death})
+        elif not self.ended and begun and death is not Death.UNEXPLAINED:
+            # A lenient schema is never refused. Its requests start again in a process that leaves it out.
+            too_many = len(self.abandoned) >= budgets.ABANDONED_SCHEMAS
+            self.abandoned |= {messages.EVERY_SCHEMA if too_many else begun}
+            self.end()
         elif not self.ended:
             self.end(_compile_error(field_of(self.constraint), death, cpu_seconds))
 
@@ -142,7 +151,7 @@ class GrammarProcess:
         process = psutil.Process(fork.pid)
         self._usage = process, _own_memory(process) - _COPIED_PAGES
         reader, self._writer = await asyncio.open_unix_connection(sock=fork.connection)
-        order = Compile(self.constraint.SerializeToString(), self.private, cpu_seconds)
+        order = Compile(self.constraint.SerializeToString(), self.private, cpu_seconds, self.abandoned)
         self._outgoing.insert(0, order)
         self._flush()
         while not self.ended:
@@ -164,7 +173,7 @@ class GrammarProcess:
                 leave_quick_lane()
             case Compiled():
                 self.compiled, self._unmeasured_seconds = True, float("inf")
-                self.compile_seconds = reply.cpu_seconds
+                self.compile_seconds, self.unenforced = reply.cpu_seconds, reply.unenforced
                 self.settled.set()
                 leave_quick_lane()
             case Failed() if not self.compiled:

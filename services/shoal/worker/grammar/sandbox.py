@@ -15,6 +15,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
+from functools import partial
 from mmap import mmap
 
 import psutil
@@ -50,7 +51,8 @@ class Sandbox:
         except RequestError as error:
             self._send(Failed.of(error))
             return
-        self._send(Compiled(time.process_time()))
+        messages.BEGUN.pack_into(self._begun, 0, 0)
+        self._send(Compiled(time.process_time(), grammar.unenforced))
         while True:
             self._obey(grammar, orders)
             orders = messages.read(self._incoming)
@@ -77,7 +79,10 @@ class Sandbox:
         threading.stack_size(budgets.STACK)
         with _cpu_limit(order.cpu_seconds), ThreadPoolExecutor(1) as thread:
             thread_id = thread.submit(threading.get_native_id).result()
-            compiling = thread.submit(compile_constraint, self._vocabulary, constraint, order.private)
+            suspect = partial(self._suspect, order.cpu_seconds)
+            compiling = thread.submit(
+                compile_constraint, self._vocabulary, constraint, order.private, order.abandoned, suspect
+            )
             while not compiling.done() and time.process_time() < budgets.QUICK_COMPILE_SECONDS:
                 wait([compiling], timeout=0.01)
             if not (compiling.done() or order.private):
@@ -85,6 +90,14 @@ class Sandbox:
                 os.setpriority(os.PRIO_PROCESS, target, os.nice(0) + budgets.NICENESS)
                 self._send(Heavy())
             return compiling.result()
+
+    def _suspect(self, compile_seconds: float, schema: int) -> None:
+        """Says which lenient schema is to blame if the process dies now, and limits that schema's time."""
+        seconds = max(1e-3, compile_seconds - time.process_time())
+        if schema != messages.EVERY_SCHEMA:
+            seconds = min(seconds, budgets.LENIENT_SCHEMA_SECONDS)
+        messages.BEGUN.pack_into(self._begun, 0, schema)
+        signal.setitimer(signal.ITIMER_PROF, seconds)
 
     def _advance(self, grammar: CompiledGrammar, order: Advance) -> Advanced | Failed:
         began = time.thread_time()

@@ -5,20 +5,10 @@ import pytest
 
 from shoal.runtime.errors import Code, RequestError
 from shoal.v1 import inference_pb2 as pb
-from tests.worker.grammar.walking import schema
+from tests.worker.grammar.walking import as_lark, as_tag, schema
 
 LISTED = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}
 DATE = {"type": "string", "format": "date"}
-LENIENT = {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}
-
-
-def as_lark(value):
-    return pb.Constraint(ebnf=f"start: %json {json.dumps(value, indent=1)}")
-
-
-def as_tag(value):
-    structure = {"begin": "<f>", "schema": value, "end": "</f>"}
-    return pb.Constraint(structural_tag=json.dumps({"structures": [structure], "triggers": ["<f"]}))
 
 
 @pytest.mark.parametrize(
@@ -71,25 +61,22 @@ async def test_loopholes_are_closed_wherever_a_schema_can_stand(smol, value, goo
 @pytest.mark.parametrize(
     ("value", "named"),
     [
-        (LENIENT, "uniqueItems"),
-        ({"contains": {"const": 1}}, "contains"),
-        ({"not": {"const": 1}}, "not"),
-        ({"if": {"const": 1}, "then": False}, "if"),
-        ({"dependentRequired": {"a": ["b"]}}, "dependentRequired"),
-        ({"propertyNames": {"maxLength": 1}}, "propertyNames"),
-        ({"unevaluatedProperties": False}, "unevaluatedProperties"),
-        (
-            {"oneOf": [{"type": "integer"}, {"type": "number"}], "x-guidance": {"coerce_one_of": True}},
-            "oneOf",
-        ),
-        ({"type": "string", "format": "colour"}, "format: colour"),
-        ({"type": "string", "pattern": "(?=a)"}, "look-ahead"),
+        ({"type": "fish", "x-guidance": {"lenient": True}}, "type"),
+        ({"properties": {"a": {"required": True}}}, "required must be a list of names (at #/properties/a)"),
+        ({"properties": {"a": "string"}}, "#/properties/a"),
+        ({"type": "string", "pattern": "(a"}, "pattern"),
+        ({"$dynamicRef": "#node"}, "$dynamicRef"),
+        ({"not": {"$ref": "http://127.0.0.1:9/other.json"}}, "$ref leads outside"),
         ({"$ref": "#/$defs/missing"}, "$ref"),
         ({"$ref": "other.json"}, "$ref"),
-        ({"type": "object", "minProperties": 2}, "minProperties"),
         ({"properties": {"id": {"const": 2**53 + 1}}}, "#/properties/id"),
         ({"minimum": 2**53 + 1}, "minimum"),
-        ({"$schema": "http://json-schema.org/draft-04/schema#", "const": 2}, "const"),
+        ({"$schema": "http://json-schema.org/draft-04/schema#", "not": {"const": 2}}, "const"),
+        (
+            {"$schema": "http://json-schema.org/draft-07/schema#", "prefixItems": [], "items": {}},
+            "prefixItems",
+        ),
+        ({"$ref": "#/$defs/a", "$defs": {"a": {"type": "array", "minItems": 3, "maxItems": 2}}}, "minItems"),
         ({"$schema": "http://json-schema.org/draft-03/schema#", "divisibleBy": 2}, "$schema"),
         ({"type": "array", "minItems": 3, "maxItems": 2}, "minItems"),
     ],

@@ -1,0 +1,49 @@
+"""Checks each JSON document in an output as it is completed. This runs in the grammar's own process.
+
+A schema that the grammar does not hold whole is put in a capture, so llguidance says where its text ends.
+That can be a few tokens early, once the grammar forces all the rest.
+"""
+
+from collections.abc import Mapping
+
+from llguidance import LLMatcher
+
+from shoal.runtime.errors import Code, RequestError
+from shoal.worker.grammar.budgets import too_costly_midway
+from shoal.worker.grammar.messages import SCHEMA_MISMATCH
+from shoal.worker.grammar.schemas.embedded import Check
+
+
+class DocumentChecker:
+    """For one sequence. A copy can go on by itself."""
+
+    def __init__(self, checks: Mapping[str, Check]) -> None:
+        self._checks = checks  # by the name of the capture
+        self._passed = 0  # how many of the matcher's captures, which only grow
+
+    def check(self, matcher: LLMatcher) -> None:
+        """Raises RequestError if a document that was completed since the last call breaks its schema."""
+        captures = matcher.get_captures()
+        if error := self._first_mismatch(captures):
+            raise error
+        self._passed = len(captures)
+
+    def mismatch_on_stopping(self, matcher: LLMatcher, stop: int) -> RequestError | None:
+        """A document that is a number is complete only once something follows it."""
+        ahead = matcher.deep_copy()
+        ahead.consume_token(stop)
+        return self._first_mismatch(ahead.get_captures())
+
+    def _first_mismatch(self, captures: list[tuple[str, bytes]]) -> RequestError | None:
+        for name, text in captures[self._passed :]:
+            if (check := self._checks.get(name)) is None:
+                continue
+            try:
+                place = check.validator.fault_in(text)
+            except RecursionError:
+                raise too_costly_midway("checking it against its schema nests too deeply") from None
+            if place:  # Errors are logged, so the message has no part of the document.
+                advice = "try another seed, or ask for it in the prompt"
+                message = f"{check.subject} breaks {place}, which is checked only at the end; {advice}"
+                return RequestError(Code.FAILED_PRECONDITION, message, reason=SCHEMA_MISMATCH)
+        return None

@@ -1,0 +1,98 @@
+"""One `%json` in a grammar: how much of its schema the grammar holds, and what becomes of the rest."""
+
+import json
+import re
+from contextlib import suppress
+from typing import NamedTuple
+
+from shoal.worker.grammar.schemas import probes
+from shoal.worker.grammar.schemas.nodes import Json, Place
+from shoal.worker.grammar.schemas.reading import Schema
+from shoal.worker.grammar.schemas.rewriting import Caution, Rewriting
+from shoal.worker.grammar.schemas.validation import Validator
+
+_OPTIONS = {
+    "whitespace_pattern": r" |\n[ \t]{0,32}",
+    # With \u, a key could be a second spelling of a listed one, and escape that one's schema.
+    "json_allowed_escapes": 'nrbtf"\\',
+}
+_COMPACT_OPTIONS = {"whitespace_flexible": False, "json_allowed_escapes": _OPTIONS["json_allowed_escapes"]}
+_WHOLE_SCHEMA = Place("the whole schema", "#")
+
+
+class Check(NamedTuple):
+    """What a finished document must pass."""
+
+    validator: Validator
+    subject: str  # what to call the document in an error
+
+
+class EmbeddedSchema:
+    """A strict schema is held whole, by the grammar or by a check. A lenient one is held as far as may be.
+
+    Raises ValueError for a strict one that cannot be enforced. `for_tools` is whether the grammar is one for
+    tool calls, where alone a schema may be marked lenient or with its tool's name.
+    """
+
+    def __init__(self, document: Json, for_tools: bool) -> None:
+        marks = document.get("x-guidance")
+        marks = marks if isinstance(marks, dict) else {}
+        self.lenient = for_tools and marks.get("lenient") is True
+        name = marks.get("tool") if for_tools else None
+        self._tool = f"tool {json.dumps(name[:64], ensure_ascii=False)}" if isinstance(name, str) else ""
+        self._options = _COMPACT_OPTIONS if marks.get("whitespace_flexible") is False else _OPTIONS
+        self.fails_alone = False  # as far as is known
+        self._document = document
+        self._schema: Schema | None = None
+        self._rewriting: Rewriting | None = None  # A lenient schema without one allows any object.
+        if not self.lenient:
+            self._schema = Schema(document)
+            self._rewriting = Rewriting(self._schema, Caution.NONE)
+
+    @property
+    def directive(self) -> str:
+        return "%json " + json.dumps(self._for_llguidance, ensure_ascii=False, separators=(",", ":"))
+
+    @property
+    def unenforced(self) -> list[str]:
+        """What nothing holds the document to."""
+        if not self.lenient:
+            return []
+        schema, rewriting = self._schema, self._rewriting
+        places = [*schema.left_out, *rewriting.gaps] if schema and rewriting else [_WHOLE_SCHEMA]
+        return [f"{self._tool or 'a tool'}: {place}" for place in places]
+
+    def check(self) -> Check | None:
+        """None where the grammar is enough."""
+        if self.lenient or not (self._schema and self._rewriting) or self._rewriting.sufficient:
+            return None
+        return Check(Validator(self._schema), f"the call to {self._tool}" if self._tool else "the answer")
+
+    def loosen_until_it_compiles(self) -> bool:
+        """If it never does, a lenient schema allows any object, and a strict one fails with its grammar."""
+        refused = None
+        with suppress(ValueError, RecursionError):
+            self._schema = self._schema or Schema(self._document, lenient=True)
+            for caution in Caution:
+                self._rewriting = Rewriting(self._schema, caution)
+                if self._rewriting.document != refused and probes.compiles(self._for_llguidance):
+                    return True
+                refused = self._rewriting.document
+        if self.lenient:
+            self.abandon()
+        self.fails_alone = not self.lenient
+        return False
+
+    def abandon(self) -> None:
+        """A lenient schema then allows any object."""
+        self._rewriting = None
+
+    def with_callers_paths(self, reason: str) -> str:
+        """llguidance's reason, with the names that `Schema` gave to targets of references turned back."""
+        paths = {name: node.path for name, node in self._schema.definitions.items()} if self._schema else {}
+        return re.sub(r"#/\$defs/(ref\d+)", lambda found: paths.get(found[1], found[0]), reason)
+
+    @property
+    def _for_llguidance(self) -> Json:
+        document = self._rewriting.document if self._rewriting else {"type": "object"}
+        return document | {"x-guidance": self._options}

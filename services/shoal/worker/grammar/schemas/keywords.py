@@ -1,0 +1,87 @@
+"""The keywords that validate: what each applies to, what its value looks like, and which draft brought it."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from shoal.worker.grammar.schemas.nodes import TYPES
+
+
+class Shape(NamedTuple):
+    description: str
+    fits: Callable[[Any], bool]
+
+
+class Keyword(NamedTuple):
+    shape: Shape
+    applies_to: str | None = None  # a type. None for every type.
+    first_draft: int = 4
+
+
+def _is_schema(value: Any) -> bool:
+    return isinstance(value, dict | bool)
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float)
+
+
+def _is_names(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(name, str) for name in value)
+
+
+def _is_types(value: Any) -> bool:
+    return all(name in (*TYPES, "integer") for name in (value if isinstance(value, list) else [value]))
+
+
+def _is_dependencies(value: Any) -> bool:
+    return isinstance(value, dict) and all(_is_names(each) or _is_schema(each) for each in value.values())
+
+
+_ANYTHING = Shape("anything", lambda value: True)
+_SCHEMA = Shape("a schema", _is_schema)
+_LIST = Shape("a list", lambda value: isinstance(value, list))
+_OBJECT = Shape("an object", lambda value: isinstance(value, dict))
+_TEXT = Shape("a string", lambda value: isinstance(value, str))
+_NUMBER = Shape("a number", _is_number)
+_COUNT = Shape("a whole number, 0 or more", lambda value: _is_number(value) and value >= 0 and not value % 1)
+_EXCLUSIVE = Shape("a number", lambda value: isinstance(value, int | float))  # In draft 4 it is a boolean.
+_DEPENDENCIES = Shape("an object of schemas or of lists of names", _is_dependencies)
+
+KEYWORDS = {
+    "type": Keyword(Shape(f"among {', '.join(TYPES)} and integer", _is_types)),
+    "enum": Keyword(_LIST),
+    "const": Keyword(_ANYTHING, first_draft=6),
+    "$ref": Keyword(_TEXT),
+    "$recursiveRef": Keyword(_TEXT, first_draft=2019),
+    "$dynamicRef": Keyword(_TEXT, first_draft=2020),
+    **dict.fromkeys(["allOf", "anyOf", "oneOf"], Keyword(_LIST)),
+    "not": Keyword(_SCHEMA),
+    **dict.fromkeys(["if", "then", "else"], Keyword(_SCHEMA, first_draft=7)),
+    **dict.fromkeys(["minimum", "maximum"], Keyword(_NUMBER, "number")),
+    **dict.fromkeys(["exclusiveMinimum", "exclusiveMaximum"], Keyword(_EXCLUSIVE, "number")),
+    "multipleOf": Keyword(Shape("above 0", lambda value: _is_number(value) and value > 0), "number"),
+    **dict.fromkeys(["minLength", "maxLength"], Keyword(_COUNT, "string")),
+    **dict.fromkeys(["pattern", "format"], Keyword(_TEXT, "string")),
+    "items": Keyword(Shape("a schema", lambda value: isinstance(value, dict | bool | list)), "array"),
+    "prefixItems": Keyword(_LIST, "array", 2020),
+    "additionalItems": Keyword(_SCHEMA, "array"),
+    "unevaluatedItems": Keyword(_SCHEMA, "array", 2019),
+    **dict.fromkeys(["minItems", "maxItems"], Keyword(_COUNT, "array")),
+    "uniqueItems": Keyword(Shape("true or false", lambda value: isinstance(value, bool)), "array"),
+    "contains": Keyword(_SCHEMA, "array", 6),
+    **dict.fromkeys(["minContains", "maxContains"], Keyword(_COUNT, "array", 2019)),
+    **dict.fromkeys(["properties", "patternProperties"], Keyword(_OBJECT, "object")),
+    "additionalProperties": Keyword(_SCHEMA, "object"),
+    "unevaluatedProperties": Keyword(_SCHEMA, "object", 2019),
+    "propertyNames": Keyword(_SCHEMA, "object", 6),
+    "required": Keyword(Shape("a list of names", _is_names), "object"),
+    **dict.fromkeys(["minProperties", "maxProperties"], Keyword(_COUNT, "object")),
+    "dependencies": Keyword(_DEPENDENCIES, "object"),
+    **dict.fromkeys(["dependentRequired", "dependentSchemas"], Keyword(_DEPENDENCIES, "object", 2019)),
+}
+
+
+def declared_types(value: Any) -> set[str]:
+    """The types that a `type` keyword admits, where an integer counts as a number."""
+    names = value if isinstance(value, list) else [value]
+    return {"number" if name == "integer" else name for name in names}

@@ -1,0 +1,26 @@
+"""Asks llguidance about one schema by itself. Bytes are the tokens, so no answer depends on the model."""
+
+import json
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from shoal.worker.grammar.schemas.nodes import Json
+
+_BYTES = LLTokenizer("byte")
+
+
+def matcher_for(schema: Json) -> LLMatcher:
+    grammar = f"start: %json {json.dumps(schema, ensure_ascii=False)}"
+    matcher = LLMatcher(_BYTES, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    matcher.compute_bitmask()  # finds faults that show only now
+    return matcher
+
+
+def compiles(schema: Json) -> bool:
+    matcher = matcher_for(schema)
+    return not (matcher.is_error() or matcher.get_grammar_warnings())
+
+
+def accepts(start: LLMatcher, value: object) -> bool:
+    matcher, tokens = start.deep_copy(), list(json.dumps(value, ensure_ascii=False).encode())
+    return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
