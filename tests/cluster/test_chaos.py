@@ -8,6 +8,7 @@ import os
 import random
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 
@@ -30,7 +31,27 @@ SHORT += ["fails update", "kill tokenizer"]
 LONG = ["freeze worker", "freeze scheduler", "kills update", "interrupted update", "add worker"]
 
 
-def requests_of(count, chance):
+def call_in_the_default_mode(client):
+    """The model is left one likely token short of a call, so the grammar starts while the request runs."""
+    (head,) = client.tokenize('{"')
+    return {
+        "prompt": [{"role": "user", "content": "Add some numbers."}],
+        "tools": [{"name": "add", "parameters": {"properties": {"terms": SCHEMA}, "required": ["terms"]}}],
+        "output_prefix": client.tokenize("<tool_call>"),
+        "logit_bias": {head: 100},
+        "logprobs": True,
+    }
+
+
+def without_call_ids(answer):
+    """They are random."""
+    return [
+        replace(each, tool_calls=[replace(call, id="") for call in each.tool_calls])
+        for each in answer.completions
+    ]
+
+
+def requests_of(count, chance, kinds):
     stems = [chance.choices(range(3, 40_000), k=200) for _ in range(4)]
     return [
         {
@@ -38,7 +59,7 @@ def requests_of(count, chance):
             "max_tokens": chance.randint(100, 300),
             "seed": number,
             "priority": chance.choice([0, 0, 1]),
-            **chance.choice(KINDS),
+            **chance.choice(kinds),
         }
         for number in range(count)
     ]
@@ -127,7 +148,8 @@ def test_no_request_fails_and_every_answer_is_the_undisturbed_one(
     )
     addresses = cluster.address, cluster.tokenizer.settings["http_listen"]
     spare = cluster.add_tokenizer()
-    usual, faults = requests_of(count, chance), chance.sample(faults, len(faults))
+    kinds = [*KINDS, call_in_the_default_mode(cluster.client)]
+    usual, faults = requests_of(count, chance, kinds), chance.sample(faults, len(faults))
     requests, answers, hits, outcomes = [], [], 0, Counter()
     for number, fault in enumerate(faults):
         wave = usual[number * count // len(faults) : (number + 1) * count // len(faults)]
@@ -157,7 +179,8 @@ def test_no_request_fails_and_every_answer_is_the_undisturbed_one(
     assert cluster.admin.flush_cache().success
     calm = [each.result() for each in [cluster.client.submit(**each) for each in requests]]
     for answer, wanted in zip(answers, calm, strict=True):
-        assert (answer.completions, answer.prompt) == (wanted.completions, wanted.prompt)
+        assert (without_call_ids(answer), answer.prompt) == (without_call_ids(wanted), wanted.prompt)
+    assert any(each.tool_calls for each in answers)
     moves = sum(each.diagnostics.moves for each in answers)
     taken_over = sum("added" in each.diagnostics.worker_ids[1:] for each in answers)
     print(f"{len(requests)} requests, {moves} moves, {taken_over} requests taken over by added workers")

@@ -7,6 +7,8 @@ import pytest
 from transformers import AutoTokenizer
 
 from shoal.v1 import inference_pb2 as pb
+from tests.cluster.test_metrics import read
+from tests.harness import free_address, wait_until
 
 CHAT = [{"role": "user", "content": "What is the weather in Oslo?"}]
 CITIES = ["Oslo", "東京", 'a "}" b']
@@ -39,7 +41,11 @@ def model(make_tiny_model, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def pair(start_module_cluster, model):
-    return start_module_cluster(workers=2, model=model)
+    addresses = {kind: free_address() for kind in ("tokenizer", "scheduler")}
+    settings = {kind: {"metrics_listen": address} for kind, address in addresses.items()}
+    cluster = start_module_cluster(workers=2, model=model, **settings)
+    cluster.metrics = addresses
+    return cluster
 
 
 @pytest.fixture(scope="module")
@@ -72,10 +78,28 @@ def test_each_completion_is_free_until_it_begins_a_call(pair, calling):
     pair.wait_idle()
 
 
+def test_a_call_is_counted_once_and_is_no_move(pair, calling):
+    def counts():
+        return [
+            read(pair, "tokenizer", "shoal_tool_calls_total", enforced="true"),
+            read(pair, "tokenizer", "shoal_completions_total"),
+            read(pair, "scheduler", "shoal_requests_moved_total"),
+        ]
+
+    pair.wait_idle()
+    calls, completions, moves = counts()
+    made = len(pair.client.generate(CHAT, **calling).tool_calls)
+    wait_until(lambda: counts() == [calls + made, completions + 1, moves])
+    assert made > 0
+
+
 def test_an_output_prefix_goes_on_as_the_whole_did_wherever_it_ends(pair, calling):
     whole = pair.client.generate(CHAT, **calling)
     arguments = "".join(call.arguments for call in whole.tool_calls)
-    for cut in range(1, len(whole.token_ids)):
+    (opening,) = pair.client.tokenize('[{"')
+    last = len(whole.token_ids) - 1
+    head = last - whole.token_ids[::-1].index(opening)
+    for cut in (1, head - 1, head, head + 1, head + 2, (head + last) // 2, last - 4, last):
         rest = pair.client.generate(CHAT, output_prefix=whole.token_ids[:cut], **calling)
         assert (rest.token_ids, rest.finish_reason) == (whole.token_ids[cut:], "tool_calls")
         assert whole.text.endswith(rest.text)

@@ -1,5 +1,6 @@
 """Block diffusion through all three services: the trained example, and random checkpoints of each family."""
 
+import json
 import random
 import re
 import shutil
@@ -189,6 +190,23 @@ def test_the_same_bits_come_alone_batched_cached_and_resumed_at_any_token(llada)
         for cut in (5, 64 - len(request["prompt"]), 70):
             (rest,) = llada.client.generate(**request, output_prefix=whole.token_ids[:cut]).completions
             assert (rest.token_ids, rest.logprobs) == (whole.token_ids[cut:], whole.logprobs[cut:])
+    llada.wait_idle()
+
+
+def test_a_call_that_begins_inside_a_block_is_held_to_its_schema(llada):
+    client, chat = llada.client, [{"role": "user", "content": "Switch it."}]
+    tools = [{"name": "switch", "parameters": {"properties": {"on": {"const": True}}, "required": ["on"]}}]
+    (quote,) = client.tokenize('"')
+    options = {"output_prefix": client.tokenize("<tool_call>[{"), "logit_bias": {quote: 100}, **SEEDED}
+    options |= {"tools": tools, "max_tokens": 300, "logprobs": True}
+    whole, streamed = client.generate(chat, **options), client.stream(chat, **options).result()
+    assert whole.finish_reason == "tool_calls"
+    assert all(json.loads(call.arguments) == {"on": True} for call in whole.tool_calls)
+    assert streamed.token_ids == whole.token_ids
+    assert streamed.completions[0].logprobs == whole.completions[0].logprobs
+
+    editing = client.generate(chat, **options | EDITING | {"max_tokens": 20})
+    assert editing.text == "<tool_call>[{" + '"' * 7
     llada.wait_idle()
 
 

@@ -79,6 +79,12 @@ def test_a_required_call_that_cannot_be_enforced_is_refused(cluster, options, me
         cluster.client.generate(CHAT, tool_choice="required", **options)
 
 
+def test_a_stop_string_does_not_act_inside_a_document(cluster):
+    stops = {"stop": ["aa"], "stop_token_ids": cluster.client.tokenize("a")}
+    result = cluster.client.generate(CHAT, regex="a{5}", **stops, **SAMPLED)
+    assert (result.text, result.finish_reason, result.completions[0].matched_stop) == ("aaaaa", "stop", "")
+
+
 def test_the_real_model_calls_a_tool_and_reads_its_result(real_cluster):
     client = real_cluster.client
     tools = [tool("weather", city={"type": "string"}) | {"description": "Tells the weather in a city."}]

@@ -182,6 +182,25 @@ async def test_with_sentencepiece_leading_spaces_survive_and_bos_appears_once(tm
     assert [(await encoder.encode(each, None)).ids for each in requests] == [[1, 6, 4, 7], [1, 4], [4]]
 
 
+@pytest.mark.parametrize("decoder", [None, decoders.Metaspace()], ids=["strip", "metaspace"])
+def test_with_sentencepiece_only_a_new_message_loses_its_leading_space(tmp_path, vocabulary, decoder):
+    def text_and_flag(vocabulary, text, **chat):
+        plan = make_plan(pb.GenerateRequest(chat=chat), [1], ReplyForm(), vocabulary)
+        completion = Completion(0, plan, vocabulary.pieces)
+        completion.add(Output(tokens=ids_of(vocabulary, text), finish_reason=LENGTH), Weights("v", "f"))
+        return completion.take().text, plan.task.leading_space
+
+    pieces = write_sentencepiece_model(tmp_path, decoder)
+    assert text_and_flag(pieces, "Hello world") == ("Hello world", True)
+    assert text_and_flag(pieces, "Hello world", continue_final_message=True) == (" Hello world", False)
+    assert text_and_flag(vocabulary, " Hello world") == (" Hello world", False)
+
+
+def test_an_empty_stop_string_has_no_effect(vocabulary):
+    chunks = chunks_of(vocabulary, ids_of(vocabulary, "a b c"), stopping={"strings": ["", "c"]})
+    assert text_of(chunks) == "a b "
+
+
 def test_a_tokenizer_whose_text_cannot_be_streamed_is_refused(tmp_path):
     with pytest.raises(SetupError, match="WordPiece"):
         write_sentencepiece_model(tmp_path, decoders.WordPiece())
@@ -197,6 +216,7 @@ def test_a_tokenizer_whose_text_cannot_be_streamed_is_refused(tmp_path):
         ({}, {}, (0, 0, 1)),
         ({}, {"sampling": {"top_p": 0.5}}, (1, 0, 0.5)),
         ({}, {"n": 2}, (1, 0, 1)),
+        ({}, {"sampling": {"temperature": 2, "top_p": 0}}, (0, 0, 1)),
     ],
 )
 def test_the_models_defaults_apply_until_temperature_is_set(tmp_path, generation, fields, filled):

@@ -271,6 +271,78 @@ async def test_with_a_schema_the_reply_is_a_call_or_a_document(walker_for):
     assert read(reply, TIME).called
 
 
+TYPED = BARE_WEATHER.replace('{"name"', '{"type": "function", "name"')
+PERSON = {"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]}
+
+
+async def test_llamas_typed_call_is_a_call_under_the_grammar(walker_for):
+    reply = form(LLAMA, max_calls=1)
+    assert read(reply, TYPED) == Read(calls=BOTH[:1], called=True)
+    for text, good in [(TYPED, True), (TYPED.replace("city", "town"), False), ('{"type": "function"}', True)]:
+        assert await walker_for(LLAMA).accepts(reply.constraint, text) == good
+
+
+@pytest.mark.parametrize(
+    "answer", [PERSON, {"$defs": {"p": PERSON}, "$ref": "#/$defs/p"}, {"type": "object"}]
+)
+async def test_a_bare_call_and_a_document_are_never_taken_for_each_other(walker_for, answer):
+    walker, reply = walker_for(LLAMA), form(LLAMA).under(schema(answer))
+    documents = ['{"name": "Ann"}', '{\n  "name": "weather"\n}', '{"name":"weather","of":{"city":1}}']
+    for text in documents:
+        assert await walker.accepts(reply.constraint, text)
+        assert read(reply, text) == Read(text)
+    for text in (BARE_WEATHER, TYPED, f"<|python_tag|>{BARE_WEATHER}"):
+        assert await walker.accepts(reply.constraint, text)
+        assert read(reply, text) == Read(calls=BOTH[:1], called=True)
+    assert not await walker.accepts(reply.constraint, BARE_WEATHER.replace("city", "town"))
+
+    for output in await walker.outputs(reply.constraint, count=40):
+        result = read(reply, walker.tokenizer.decode(output, skip_special_tokens=False))
+        assert result.called != bool(result.text)
+        for name, arguments in result.calls:
+            jsonschema.validate(json.loads(arguments), CITY if name == "weather" else {"const": {}})
+        if result.text:
+            jsonschema.validate(json.loads(result.text), answer)
+
+
+def test_a_model_that_never_thinks_has_its_document_as_text():
+    reply = chat_template(QWEN).render(chat()).reply.under(schema({}))
+    assert reply.reasoning_start == "<think>"
+    assert read(reply, '{"a": "</think>"}') == Read('{"a": "</think>"}')
+    assert read(reply, "<think>a</think>{}") == Read("{}", "a")
+    assert not chat_template(DEEPSEEK).render(chat()).reply.under(schema({})).reasoning_start
+
+
+def options_of(grammar):
+    schemas = [json.loads(line.partition("%json ")[2]) for line in grammar.split("\n") if "%json " in line]
+    return [each["x-guidance"] for each in schemas]
+
+
+def test_a_caller_cannot_make_a_strict_schema_lenient():
+    lenient = CITY | {"x-guidance": {"lenient": True, "tool": "other"}}
+    tools = [pb.Tool(name=name, parameters=json.dumps(lenient), strict=name == "a") for name in "ab"]
+    reply = chat_template().render(chat(tools=tools)).reply.under(schema(lenient))
+    expected = [{}, {"tool": "a", "lenient": False}, {"tool": "b", "lenient": True}]
+    assert options_of(reply.constraint.ebnf) == expected
+
+
+def test_the_largest_lenient_schemas_give_way_to_the_size_limit():
+    def tools(*strict):
+        sizes = {"a": 200_000, "b": 300_000, "c": 100_000}
+        return [
+            pb.Tool(name=name, parameters=json.dumps(CITY | {"title": "x" * size}), strict=name in strict)
+            for name, size in sizes.items()
+        ]
+
+    def left_out(unenforced):
+        return [sentence.split()[3] for sentence in unenforced]
+
+    assert left_out(chat_template().render(chat(tools=tools())).reply.on_demand()[1]) == ["b"]
+    assert left_out(chat_template().render(chat(tools=tools("b"))).reply.unenforced) == ["a"]
+    with pytest.raises(RequestError, match=r"the grammar for chat\.tools has"):
+        chat_template().render(chat(tools=tools(*"abc")))
+
+
 async def test_a_call_may_follow_the_reasoning(walker_for):
     reply = form(QWEN, mode=REQUIRED)
     assert reply.constraint.after_reasoning

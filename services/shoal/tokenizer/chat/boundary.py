@@ -97,8 +97,8 @@ class _Head(Enum):
 class CallOpening:
     """The head of a call. An opener alone is not enough, since a model may mention one in prose.
 
-    After an opener, a call begins with its brace. A bare call without one is told from other JSON only by
-    the name of a tool and the key of its arguments. `begun_call_grammar` accepts every head that counts here.
+    After an opener, a call begins with a brace and a quote. A bare call without an opener is told from other
+    JSON only by a tool's name and the key of its arguments. `begun_call_grammar` accepts each of these heads.
     """
 
     def __init__(self, dialect: Dialect, names: Collection[str]) -> None:
@@ -137,7 +137,8 @@ class CallOpening:
         if len(head) - len(json) > _MAX_GAP:
             return _Head.TEXT
         json = _SPACE_IN_HEAD.sub("", json)
-        if not (json := json if self._dialect.bare else json.removeprefix("[")):
+        json = json if self._dialect.bare else json.removeprefix("[")
+        if json in ("", "{"):
             return _Head.TOO_SHORT
         if opened:
             fits = any(_agree(json, start) for start in ('{"name":', "{" + _TYPED))

@@ -82,9 +82,16 @@ def begun_call_grammar(choice: Choice, dialect: Dialect, special: Mapping[str, i
     else:
         listed = f'"[" SPACE? call ("," SPACE? call)* SPACE? "]" SPACE? {closer}'
         calls = f"{listed} | call SPACE? {closer} (SPACE? {opener} SPACE? call SPACE? {closer})* SPACE?"
+    # A caller who asked for no grammar may mean a schema that lists nothing to take any arguments.
+    parameters = {
+        name: schema if "properties" in schema else _ANY_ARGUMENTS | schema
+        for name, schema in choice.parameters.items()
+    }
     # LEAD admits no marker, so that an older worker, which starts at the reply's first token, refuses.
     rules = ["start: LEAD? calls", r"LEAD: /[^<{\[]+/", f"calls: {calls}"]
-    return _grammar(*rules, *_loose_call(dialect, head="HEAD"), *_tools(choice))
+    return _grammar(
+        *rules, *_loose_call(dialect, head="HEAD"), *_tools(replace(choice, parameters=parameters))
+    )
 
 
 def within_limit(choice: Choice, write: Callable[[Choice], str]) -> tuple[str, tuple[str, ...]]:
