@@ -174,6 +174,7 @@ def test_a_stream_of_each_api_survives_its_workers_death(scripted, script):
         next(chat), next(messages)
         cluster.workers["w1"].kill()
         cluster.add_worker()
+        last_chunk = [event.chunk for event in chat if event.type == "chunk"][-1]
         completion, response = chat.get_final_completion(), responses.get_final_response()
         ending = next(event for event in messages if event.type == "message_delta")
         message = messages.get_final_message()
@@ -183,4 +184,4 @@ def test_a_stream_of_each_api_survives_its_workers_death(scripted, script):
         message.content[-1].input,
     ]
     assert arguments == [{"city": city}] * 3
-    assert [each.shoal["worker_ids"] for each in (completion, response, ending)] == [["w1", "w2"]] * 3
+    assert [each.shoal["worker_ids"] for each in (last_chunk, response, ending)] == [["w1", "w2"]] * 3
