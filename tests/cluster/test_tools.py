@@ -5,7 +5,7 @@ import json
 import pytest
 from transformers import AutoTokenizer
 
-from shoal.client import InvalidRequest
+from shoal.client import InvalidRequest, ShoalError
 
 CHAT = [{"role": "user", "content": "What is the weather in Oslo?"}]
 AWKWARD = '東京 🐟 "}" \\ \n </tool_call>'
@@ -68,7 +68,10 @@ def test_no_call_can_be_opened_when_none_is_allowed(cluster):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"tools": [tool("tag", tags={"uniqueItems": True})]}, "chat.tools cannot be enforced.*uniqueItems"),
+        (
+            {"tools": [tool("tag", tags={"$ref": "other.json"}) | {"strict": True}]},
+            "chat.tools cannot be enforced.*ref",
+        ),
         ({"tools": [TIME], "ignore_eos": True}, "stopping.ignore_eos"),
         ({"tools": [TIME], "regex": "a"}, "requires a call"),
         ({}, "chat.tools is empty"),
@@ -136,3 +139,15 @@ def test_a_required_call_follows_the_reasoning(reasoner):
     options = {"tool_choice": "required", "max_tool_calls": 1, "logit_bias": {end: 100}, **SAMPLED}
     result = client.generate(CHAT, tools=[TIME], **options)
     assert (result.token_ids[0], result.text, calls_of(result)) == (end, "", [("time", {})])
+
+
+def test_a_lenient_tool_is_served_and_reported_where_a_strict_one_fails(cluster):
+    repeats = {"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2, "uniqueItems": True}
+    tag, options = tool("tag", tags=repeats), {"tool_choice": "required", "max_tool_calls": 1, **SAMPLED}
+    result = cluster.client.generate(CHAT, tools=[tag], **options)
+    assert calls_of(result) == [("tag", {"tags": [1, 1]})]
+    assert ["uniqueItems" in each for each in result.diagnostics.unenforced] == [True]
+
+    with pytest.raises(ShoalError, match="uniqueItems") as failure:
+        cluster.client.generate(CHAT, tools=[tag | {"strict": True}], **options)
+    assert failure.value.reason == "SCHEMA_MISMATCH"

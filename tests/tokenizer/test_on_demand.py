@@ -6,6 +6,7 @@ import shutil
 from functools import cache
 
 import pytest
+from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.trace import INVALID_SPAN
 
 from shoal.runtime.calls import Call
@@ -33,12 +34,12 @@ REFUSAL = RequestError(Code.INVALID_ARGUMENT, "it is too costly", "GRAMMAR_TOO_C
 class Scene:
     """One request, and a worker that writes what the test says."""
 
-    def __init__(self, folder, template, **fields):
+    def __init__(self, folder, template, span=INVALID_SPAN, **fields):
         self.vocabulary, self.walker = load(folder)
         request = pb.GenerateRequest(**{"chat": chat(tools=TOOLS)} | fields)
         plan = make_plan(request, [1], chat_template(template).render(request.chat).reply, self.vocabulary)
         cost = CallCost(Share(Budget("replies", 2**20)), streamed=True)
-        self.generation = Generation(plan, self.vocabulary.pieces, Call("Generate", INVALID_SPAN, None), cost)
+        self.generation = Generation(plan, self.vocabulary.pieces, Call("Generate", span, None), cost)
         self.tasks = []
         self.send()
 
@@ -229,6 +230,12 @@ def test_a_call_that_loses_its_grammar_midway_is_never_left_broken(scene_for, en
     scene.write([*scene.walker.encode(head), *scene.walker.encode(f" {ending}"), STOP])
     assert scene.generation.failure == (Code.INTERNAL if fails else None)
     assert fails or scene.take() == ("", [("weather", ARGUMENTS)])
+
+
+def test_the_span_shows_a_call_beginning_and_its_grammar_failing(scene_for):
+    span = TracerProvider().get_tracer("test").start_span("request")
+    scene_for(span=span).answer(CALL, refuses=True)
+    assert [each.name for each in span.events] == ["tool call begun", "tool grammar dropped"]
 
 
 def test_the_deadline_is_no_reason_to_drop_the_grammar(scene_for):

@@ -305,6 +305,23 @@ async def test_a_bare_call_and_a_document_are_never_taken_for_each_other(walker_
             jsonschema.validate(json.loads(result.text), answer)
 
 
+async def test_a_blank_line_may_part_the_reasoning_from_a_call_or_a_document(walker_for):
+    reply = form(QWEN).under(schema(CITY))
+    for text, expected in [(TIME, Read("", "a", BOTH[1:], True)), (ARGUMENTS, Read(ARGUMENTS, "a"))]:
+        whole = f"<think>a</think>\n\n{text}"
+        assert await walker_for(QWEN).accepts(reply.constraint, whole, reply.reasoning_end)
+        assert read(reply, whole) == expected
+
+
+async def test_beside_bare_calls_only_a_document_is_checked_against_the_answers_schema(walker_for):
+    tags = {"properties": {"name": {"type": "string"}, "tags": {"uniqueItems": True}}, "required": ["name"]}
+    walker, grammar = walker_for(LLAMA), form(LLAMA).under(schema(tags)).constraint
+    for text in (BARE_WEATHER, '{"name": "time", "tags": [1, 2]}'):
+        assert await walker.accepts(grammar, text)
+    with pytest.raises(RequestError, match="uniqueItems"):
+        await walker.accepts(grammar, '{"name": "time", "tags": [1, 1]}')
+
+
 def test_a_model_that_never_thinks_has_its_document_as_text():
     reply = chat_template(QWEN).render(chat()).reply.under(schema({}))
     assert reply.reasoning_start == "<think>"
@@ -351,8 +368,8 @@ async def test_a_call_may_follow_the_reasoning(walker_for):
     )
 
 
-async def test_a_tool_that_cannot_be_enforced_is_named(walker_for):
-    tool = pb.Tool(name="tag", parameters='{"properties": {"tags": {"uniqueItems": true}}}')
+async def test_a_strict_tool_that_cannot_be_enforced_is_named(walker_for):
+    tool = pb.Tool(name="tag", parameters='{"properties": {"tags": {"$ref": "other.json"}}}', strict=True)
     reply = chat_template().render(chat(tools=[*TOOLS, tool], tool_choice=pb.ToolChoice(mode=REQUIRED))).reply
-    with pytest.raises(RequestError, match=r"chat\.tools cannot be enforced: .*uniqueItems.*tag"):
+    with pytest.raises(RequestError, match=r"chat\.tools cannot be enforced: .*other.json.*tag"):
         await walker_for("").grammars.get(reply.constraint)

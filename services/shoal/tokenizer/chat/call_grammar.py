@@ -15,12 +15,17 @@ _OPENING_KEYWORDS = {
 }
 _ANY_ARGUMENTS: Json = {"additionalProperties": True}
 _ANYTHING = "(?s:.*)"
+_BLANK_LINE = r"/\n{1,2}/"  # Models leave one after their reasoning.
 # How a bare call without its opener starts. Llama 3 often puts a "type" before the name.
 _BARE_START = r"\{\s*(\"type\"\s*:\s*\"function\"\s*,\s*)?\"name\""
 
 
 def call_grammar(
-    choice: Choice, dialect: Dialect, special: Mapping[str, int], answer: Json | None = None
+    choice: Choice,
+    dialect: Dialect,
+    special: Mapping[str, int],
+    answer: Json | None = None,
+    after_reasoning: bool = False,
 ) -> str:
     """The reply is calls and nothing after them or, unless one is required, text without any.
 
@@ -49,9 +54,10 @@ def call_grammar(
         calls = one + and_more(rf'"\n" {opener} {one}')
 
     if choice.required:
-        rules = [rf"start: /\n{{1,2}}/? {opener} calls"]  # Models leave a blank line after their reasoning.
+        rules = [f"start: {_BLANK_LINE}? {opener} calls"]
     elif answer is not None:
-        rules = [f"start: {opener} calls | answer", f"answer: {_json(answer)}"]
+        gap = f"{_BLANK_LINE}?" if after_reasoning else ""
+        rules = [f"start: {gap} ({opener} calls | answer)", f"answer: {_json(answer)}"]
     elif dialect.bare:
         rules = [f"start: TEXT? | {opener} calls", text]
     else:

@@ -55,7 +55,8 @@ class ReplyForm:
             return replace(self, constraint=constraint, own=own)
         answer = self._answer_beside_calls(own)
         constraint.ebnf, unenforced = within_limit(
-            self.choice, lambda each: call_grammar(each, self.dialect, self.special, answer)
+            self.choice,
+            lambda each: call_grammar(each, self.dialect, self.special, answer, constraint.after_reasoning),
         )
         check_size(len(constraint.ebnf), "the grammar for chat.tools and constraint.json_schema")
         return replace(self, constraint=constraint, own=own, unenforced=unenforced)
@@ -103,7 +104,8 @@ class ReplyForm:
         if self.choice.parameters:
             anchored = self.dialect.bare or self.own is not None
             calls = CallReader(self.dialect, self.choice.parameters, anchored, self.constraint is not None)
-        return ReplyParser(self._reasoning_reader(trims_answer=self.own is None), calls)
+        # Whitespace may be part of a caller's constrained text, but not where that can only be JSON.
+        return ReplyParser(self._reasoning_reader(trims_answer=self.own is None or calls is not None), calls)
 
     def boundary(self) -> Boundary | None:
         """A new one, for one completion. None if all of the reply is free text."""
