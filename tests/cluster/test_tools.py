@@ -52,6 +52,12 @@ def test_a_required_call_is_enforced_on_a_model_that_knows_no_tools(cluster):
     assert len(set(ids)) == len(ids)
 
 
+def test_a_constraint_has_nothing_to_change_when_a_call_is_required(cluster):
+    options = {"tools": [ECHO], "tool_choice": "required", "max_tool_calls": 1, **SAMPLED}
+    constrained = cluster.client.generate(CHAT, json_schema={"type": "integer"}, **options)
+    assert constrained.token_ids == cluster.client.generate(CHAT, **options).token_ids
+
+
 def test_a_cut_call_ends_with_length(cluster):
     result = cluster.client.generate(CHAT, tools=[ECHO], tool_choice="required", max_tokens=24)
     assert result.finish_reason == "length"
@@ -73,7 +79,6 @@ def test_no_call_can_be_opened_when_none_is_allowed(cluster):
             "chat.tools cannot be enforced.*ref",
         ),
         ({"tools": [TIME], "ignore_eos": True}, "stopping.ignore_eos"),
-        ({"tools": [TIME], "regex": "a"}, "requires a call"),
         ({}, "chat.tools is empty"),
     ],
 )

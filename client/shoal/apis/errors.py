@@ -76,8 +76,9 @@ def failure_of(status: str, reason: str, message: str, names: Mapping[str, str],
 
 def openai_error(failure: Failure) -> Json:
     message = failure.message
-    if failure.context_length:  # Frameworks look for these words, and then shorten the history.
-        message = f"This model's maximum context length is {failure.context_length} tokens: {message}"
+    if failure.context_length:  # Each framework looks for some of these words, and then shortens the history.
+        limit = f"This model's maximum context length is {failure.context_length} tokens"
+        message = f"{limit}, and the prompt is too long: {message}"
     kind = "invalid_request_error" if failure.status < 500 else "server_error"
     kind = "rate_limit_error" if failure.status == 429 else kind
     return {"error": {"message": message, "type": kind, "param": failure.param or None, "code": failure.code}}

@@ -401,6 +401,7 @@ class Task(_message.Message):
     REASONING_START_FIELD_NUMBER: _builtins.int
     LEADING_SPACE_FIELD_NUMBER: _builtins.int
     CONSTRAINT_ON_DEMAND_FIELD_NUMBER: _builtins.int
+    PROMPT_COUNTED_FIELD_NUMBER: _builtins.int
     prompt: _builtins.bytes
     """Little-endian int32 token ids."""
     min_tokens: _builtins.int
@@ -419,6 +420,8 @@ class Task(_message.Message):
     """
     constraint_on_demand: _builtins.bool
     """The constraint holds only for the sequences that have a constraint_from. The others are free."""
+    prompt_counted: _builtins.bool
+    """This attempt only starts or drops a grammar, so its prompt has been counted in the metrics already."""
     @_builtins.property
     def sequences(self) -> _containers.RepeatedCompositeFieldContainer[Global___Progress]:
         """The unfinished completions."""
@@ -457,10 +460,11 @@ class Task(_message.Message):
         reasoning_start: _builtins.str = ...,
         leading_space: _builtins.bool = ...,
         constraint_on_demand: _builtins.bool = ...,
+        prompt_counted: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_turn_end", b"_turn_end", "constraint", b"constraint", "diffusion", b"diffusion", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "turn_end", b"turn_end"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_turn_end", b"_turn_end", "cache_salt", b"cache_salt", "constraint", b"constraint", "constraint_on_demand", b"constraint_on_demand", "diffusion", b"diffusion", "leading_space", b"leading_space", "logprobs", b"logprobs", "min_tokens", b"min_tokens", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "reasoning_end", b"reasoning_end", "reasoning_start", b"reasoning_start", "sampling", b"sampling", "sequences", b"sequences", "stop_ids", b"stop_ids", "turn_end", b"turn_end"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_turn_end", b"_turn_end", "cache_salt", b"cache_salt", "constraint", b"constraint", "constraint_on_demand", b"constraint_on_demand", "diffusion", b"diffusion", "leading_space", b"leading_space", "logprobs", b"logprobs", "min_tokens", b"min_tokens", "prompt", b"prompt", "prompt_counted", b"prompt_counted", "prompt_logprobs", b"prompt_logprobs", "reasoning_end", b"reasoning_end", "reasoning_start", b"reasoning_start", "sampling", b"sampling", "sequences", b"sequences", "stop_ids", b"stop_ids", "turn_end", b"turn_end"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__turn_end: _TypeAlias = _typing.Literal["turn_end"]  # noqa: Y015
     _WhichOneofArgType__turn_end: _TypeAlias = _typing.Literal["_turn_end", b"_turn_end"]  # noqa: Y015

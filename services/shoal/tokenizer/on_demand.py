@@ -36,6 +36,7 @@ class CallEnforcement:
 
     def prepare(self, task: Task) -> None:
         """Completes the task of a new attempt. One in which no call has begun carries no grammar."""
+        task.prompt_counted = self.changed
         self.changed = self._in_force = False
         if not task.constraint_on_demand:
             return

@@ -205,7 +205,6 @@ def test_constrained_text_is_passed_on_untouched():
 @pytest.mark.parametrize(
     ("template", "choice", "constraint", "message"),
     [
-        ("", {"mode": REQUIRED}, schema({}), "requires a call"),
         ("", {}, pb.Constraint(regex="a"), "cannot be told apart"),
         (LLAMA, {}, schema({"properties": {"parameters": {}}}), "cannot be told apart"),
         ("", {"max_calls": 0}, pb.Constraint(regex="a", after_reasoning=True), "after_reasoning needs"),

@@ -50,7 +50,7 @@ class ReplyForm:
                 f"constraint.after_reasoning needs a model that ends its reasoning with {END_THINK}"
             )
         if self.choice.required:
-            raise invalid("constraint cannot apply when chat.tool_choice requires a call; leave one out")
+            return self  # The reply is calls alone, so it has no text to constrain.
         if not self.choice.parameters:
             return replace(self, constraint=constraint, own=own)
         answer = self._answer_beside_calls(own)
