@@ -10,9 +10,10 @@ TORCH_INDEX ?=
 unexport PYTHONDONTWRITEBYTECODE
 
 BIN = .venv/bin
+CLIENTS = .venv-clients
 INSTALL = $(BIN)/python -m pip install --disable-pip-version-check --no-compile --constraint constraints.txt
 
-.PHONY: run test lint pytest stubs test-compose test-gpu chaos always
+.PHONY: run test lint pytest stubs test-clients test-compose test-gpu chaos always
 .PRECIOUS: .venv/installed-%
 
 run: .venv/installed-server
@@ -33,6 +34,12 @@ lint: .venv/installed-dev
 
 stubs: .venv/installed-dev
 	$(BIN)/python scripts/generate_stubs.py
+
+# The clients run with only loopback, so that none can call home. So the model is fetched beforehand.
+test-clients: .venv/installed-dev $(CLIENTS)/installed-frameworks $(CLIENTS)/installed-agents
+	$(BIN)/python -c 'from tests.conftest import REAL_MODEL, hub; hub.fetch(REAL_MODEL, weights=True)'
+	unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' - \
+		$(BIN)/pytest -m clients tests/clients $(ARGS)
 
 test-compose: .venv/installed-dev
 	$(BIN)/pytest -m compose tests/compose $(ARGS)
@@ -62,4 +69,16 @@ chaos: .venv/installed-dev
 	$(if $(TORCH_INDEX),$(INSTALL) --index-url "$(TORCH_INDEX)" --no-deps torch)
 	$(INSTALL) hatchling editables
 	$(INSTALL) --no-build-isolation --editable '.[$*]'
+	touch $@
+
+# The frameworks have an environment of their own, so that their many requirements never bind Shoal's.
+$(CLIENTS)/installed-frameworks: tests/clients/requirements.txt .venv/pyvenv.cfg
+	$(BIN)/python -m venv --clear $(CLIENTS)/frameworks
+	$(CLIENTS)/frameworks/bin/pip install --disable-pip-version-check --no-compile --requirement $<
+	touch $@
+
+$(CLIENTS)/installed-agents: tests/clients/package.json
+	mkdir -p $(CLIENTS)/agents
+	cp $< $(CLIENTS)/agents
+	npm install --prefix $(CLIENTS)/agents --ignore-scripts --no-audit --no-fund
 	touch $@

@@ -19,7 +19,8 @@ served as `MODEL_NAME`, with a context of `CONTEXT` tokens and a template like Q
     delay     is the seconds that each token takes, so that a test can act in mid-stream
 
 With no rule, the answer is `UNSCRIPTED`. `script.prompts()` lists the prompts that the model has seen, as
-text. `script.clear()` forgets rules and prompts, for a test that shares its cluster.
+text, and again whenever a sequence is resumed: at another worker, or under a tool call's grammar.
+`script.clear()` forgets rules and prompts, for a test that shares its cluster.
 
 The script acts as a bias on each draw, which depends only on the prompt and the output so far. So an answer
 goes on at another worker, and a grammar's mask wins. A grammar may change the whitespace. If it refuses

@@ -95,3 +95,15 @@ def test_the_limits_are_those_of_the_pinned_torch():
     assert f"torch=={make_venv.TORCH}" in pins, "look up the new torch's wheels, for scripts/make_venv.py"
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     assert project["requires-python"] == f">={make_venv.dotted(make_venv.OLDEST_PYTHON)}"
+
+
+def test_the_client_tests_run_with_only_loopback_and_install_nothing_beside_shoal(clone):
+    shutil.copytree(ROOT / "tests/clients", clone / "tests/clients")
+    made = ["--assume-old=.venv/installed-dev", "--assume-old=.venv/pyvenv.cfg"]
+    plan = subprocess.check_output(["make", "--dry-run", *made, "test-clients"], cwd=clone, text=True)
+    commands = plan.replace("\\\n", "").splitlines()
+    pip, npm = [each for each in commands if " install " in each]
+    assert pip.startswith(".venv-clients/frameworks/bin/pip ")
+    assert "--prefix .venv-clients/" in npm
+    [pytest_command] = [each for each in commands if "pytest" in each]
+    assert pytest_command.startswith("unshare --map-root-user --net ")
