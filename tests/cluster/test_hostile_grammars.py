@@ -19,6 +19,7 @@ FAILING = [
     "forced_text",
     "regex_repetition",
     "backtracking_check",
+    "reference_check",
 ]
 
 

@@ -131,6 +131,14 @@ def test_a_document_that_breaks_a_checked_keyword_is_an_error_at_its_end_however
     cluster.wait_idle()
 
 
+def test_every_reply_says_what_a_tool_that_is_not_strict_was_not_held_to(cluster):
+    parameters = {"type": "object", "properties": {"q": {"type": "string", "pattern": "a(?=b)"}}}
+    tools = [{"type": "function", "function": {"name": "search", "parameters": parameters}}]
+    for _ in ("compiled", "cached"):
+        result = cluster.client.generate(CHAT, tools=tools, tool_choice="required", max_tokens=3)
+        assert result.diagnostics.unenforced == ('tool "search": pattern at #/properties/q',)
+
+
 def test_a_constrained_request_shares_a_batch_with_free_and_failing_ones(cluster):
     requests = [
         {"json_schema": digits(40), "temperature": 0},

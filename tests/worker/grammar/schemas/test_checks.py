@@ -1,11 +1,14 @@
 """Keywords that no grammar holds: checked in a strict schema, and reported in a lenient one."""
 
 import json
+from functools import partial
 
 import pytest
+from llguidance import LLParserLimits
 
 from shoal.runtime.errors import Code, RequestError
 from shoal.v1 import inference_pb2 as pb
+from shoal.worker.grammar import matchers
 from tests.worker.grammar.walking import STOP, allowed_ids, as_lark, as_tag, as_tools, position_after, schema
 
 UNIQUE = {"type": "array", "uniqueItems": True}
@@ -128,6 +131,13 @@ async def test_a_lenient_tool_that_cannot_be_compiled_takes_any_object(smol, hop
     assert await smol.accepts(tools, 'odd({"x": 1})count({"n": 1})')
     assert not await smol.accepts(tools, "odd(1)")
     assert not await smol.accepts(tools, "count({})")
+
+
+async def test_when_lenient_tools_are_too_much_together_the_largest_gives_way(smol, monkeypatch):
+    monkeypatch.setattr(matchers, "LLParserLimits", partial(LLParserLimits, max_grammar_size=1000))
+    large = {"properties": {f"p{number}": {"const": number} for number in range(300)}}
+    grammar = await smol.grammars.get(as_tools(count=COUNT, large=large))
+    assert grammar.unenforced == ('tool "large": the whole schema at #',)
 
 
 async def test_the_report_is_bounded(smol):
