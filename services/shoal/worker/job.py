@@ -59,6 +59,10 @@ class Job:
         """Whether any of its sequences needs the grammar."""
         return any(_preamble(self.task, progress) is not None for progress in self.task.sequences)
 
+    def counts_prompt_with(self, completion: int) -> bool:
+        """Whether that completion's prefill is the one at which the metrics count the prompt."""
+        return completion == self.task.sequences[0].completion and not self.task.prompt_counted
+
     def sequences(self, capacity: int) -> list[Sequence]:
         """`capacity` is the most tokens that one sequence can hold here."""
         task, prompt = self.task, array("i", self.task.prompt)

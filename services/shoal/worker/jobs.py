@@ -207,7 +207,7 @@ class Jobs:
         for output in turn.outputs:
             if (job := self._by_key.get(output.key)) is None:
                 continue
-            if output.prefill and output.completion == job.task.sequences[0].completion:
+            if output.prefill and job.counts_prompt_with(output.completion):
                 self.prompt_tokens += (length := len(job.task.prompt) // 4)
                 self.cached_prompt_tokens += min(length, output.prefill.cached_tokens)
             if output.tokens or not output.error:
