@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from shoal.tokenizer.chat.dialects import HERMES
 from shoal.tokenizer.chat.habits import EFFORTS
 from shoal.v1 import inference_pb2 as pb
 from tests.tokenizer.chat import templates
@@ -152,6 +153,20 @@ def test_what_follows_a_result_is_the_same_in_later_turns():
     prompts = [text_of("", chat(*messages[:end], tools=TOOLS)) for end in (1, 3, 5, 6, 8)]
     for earlier, later in pairwise(prompts):
         assert later.startswith(earlier.removesuffix("<|im_start|>assistant\n"))
+
+
+def test_a_result_is_reported_under_the_name_of_its_tool_in_any_order():
+    calls = [pb.ToolCall(id="1", name="weather"), pb.ToolCall(id="2", name="time")]
+    results = [pb.Message(role="tool", tool_call_id=each, content=each) for each in "213"]
+    text = text_of("", chat("Hi", pb.Message(role="assistant", tool_calls=calls), *results, tools=TOOLS))
+    assert "The time tool returned: 2\nThe weather tool returned: 1\nThe tool returned: 3\n\nIf you" in text
+
+
+def test_a_template_with_a_form_of_its_own_for_tools_gets_results_in_tags_and_nothing_beside():
+    source = "{{ tools | tojson if tools }}" + templates.MISTRAL
+    request = chat(*messages_of("user call tool"), tools=TOOLS)
+    assert text_of(source, request).endswith("</tool_call>[user]<tool_response>\ntext2x\n</tool_response>")
+    assert chat_template(source).render(request).reply.dialect == HERMES
 
 
 def test_a_template_moves_the_system_message_as_it_likes_in_an_ordinary_chat():

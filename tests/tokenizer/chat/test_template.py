@@ -125,13 +125,13 @@ def test_no_tool_call_or_result_is_lost(template):
     calls = [f'{{"name": "weather", "{key}": {{"city": "東京"}}}}', f'{{"name": "time", "{key}": {{}}}}']
     parts = ["Tells the weather", "Weather and time?", "Let me look.", *calls, "Rain", "Noon", "And?"]
     assert re.search(".*".join(map(re.escape, parts)), prompt, re.DOTALL)
-    assert ("You can use these tools" in prompt) == (template not in (QWEN, LLAMA))
+    assert ("You have access to these tools" in prompt) == (template not in (QWEN, LLAMA))
 
 
 def test_tools_are_described_after_the_callers_system_message():
     developer = pb.Message(role="developer", content="Be brief.")
     prompt = chat_template().render(chat(developer, "Hi", tools=TOOLS)).prompt
-    assert prompt.startswith("<|im_start|>system\nBe brief.\n\nYou can use these tools")
+    assert prompt.startswith("<|im_start|>system\nBe brief.\n\nYou are an assistant that can call")
 
 
 @pytest.mark.parametrize(

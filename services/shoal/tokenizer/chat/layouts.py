@@ -5,13 +5,13 @@ So the prompt of one turn is the start of the next turn's, and hits the prefix c
 """
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import groupby, takewhile
 
 from shoal.tokenizer.chat.conversation import Conversation, Json
 from shoal.tokenizer.chat.habits import INSTRUCTION_ROLES, SHORT_ID_LENGTH, Habits
-from shoal.tokenizer.chat.tool_prompts import ToolPrompt
+from shoal.tokenizer.chat.tool_prompts import ToolPrompt, ToolResult
 
 # Nothing but user and assistant messages that take turns, which every chat template is made for.
 _PLAINEST = Habits(takes_system=False, later_instructions=frozenset(), alternates=True, user_first=True)
@@ -53,11 +53,14 @@ class Layout:
     def _with_tools_as_text(self, messages: list[Json], tools: list[Json]) -> list[Json]:
         """Tools are described after the opening instructions, and the user reports their results."""
         plain: list[Json] = []
+        calls: list[Json] = []  # the latest that were made
         for are_results, group in groupby(messages, lambda message: message["role"] == "tool"):
             if are_results:
-                plain.append({"role": "user", "content": self.tool_prompt.report(list(group))})
-            else:
-                plain += map(self._with_written_calls, group)
+                plain.append({"role": "user", "content": self.tool_prompt.report(_results(group, calls))})
+                continue
+            for message in group:
+                plain.append(self._with_written_calls(message))
+                calls = message.get("tool_calls", calls)
         if tools:
             description = self.tool_prompt.describe(tools, self.tool_prompt.dialect)
             plain.insert(len(_opening_instructions(plain)), {"role": "system", "content": description})
@@ -102,6 +105,15 @@ def layouts(conversation: Conversation, habits: Habits, tool_prompt: ToolPrompt)
 
 def _opening_instructions(messages: list[Json]) -> list[Json]:
     return list(takewhile(lambda message: message["role"] in INSTRUCTION_ROLES, messages))
+
+
+def _results(messages: Iterable[Json], calls: list[Json]) -> list[ToolResult]:
+    """Results may come in any order, so each finds the name of its tool by the call's id."""
+    names = {call["id"]: call["function"]["name"] for call in calls if call["id"]}
+    return [
+        ToolResult(names.get(message.get("tool_call_id")) or message.get("name", ""), message["content"])
+        for message in messages
+    ]
 
 
 def _is_empty(message: Json) -> bool:

@@ -14,7 +14,7 @@ from shoal.tokenizer.chat.habits import EFFORTS, find_habits
 from shoal.tokenizer.chat.labels import check_nothing_dropped, labelled
 from shoal.tokenizer.chat.layouts import layouts
 from shoal.tokenizer.chat.reply import ReplyForm
-from shoal.tokenizer.chat.tool_prompts import TAGGED
+from shoal.tokenizer.chat.tool_prompts import choose_tool_prompt
 from shoal.tokenizer.windows import TokenLimit, WindowEncoder
 from shoal.v1 import inference_pb2 as pb
 
@@ -49,9 +49,7 @@ class ChatTemplate:
         control = {name for name in names if name in special or is_markup(name) or name in self._source}
         self._control = ControlTokens(control, WindowEncoder(tokenizer.backend_tokenizer))
         self._habits = find_habits(self._apply)
-        self._tool_prompt = TAGGED
-        if self._habits.dialect:
-            self._tool_prompt = replace(TAGGED, dialect=self._habits.dialect)
+        self._tool_prompt = choose_tool_prompt(self._habits, control)
 
         reasoning_end = END_THINK if END_THINK in names or THINK in self._source else ""
         ids = {token.content: number for number, token in added.items()}
