@@ -180,6 +180,11 @@ def test_several_parts_are_also_sent_joined_for_older_servers(client, server):
     ]
 
 
+def test_a_tool_may_be_deferred(client, server):
+    client.tokenize(CHAT, tools=[{"name": "later", "deferred": True}])
+    assert sent(server)["chat"]["tools"] == [{"name": "later", "deferred": True}]
+
+
 def test_diagnostics_name_what_was_not_enforced():
     reply = pb.GenerateResponse(diagnostics={"unenforced": ["uniqueItems"]})
     assert replies.generation(reply).diagnostics.unenforced == ("uniqueItems",)

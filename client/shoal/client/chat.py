@@ -32,7 +32,7 @@ def add_messages(chat: pb.Chat, messages: list[Any]) -> None:
 def add_tools(chat: pb.Chat, tools: object) -> None:
     for i, each in enumerate([] if tools is None else items(tools, "tools")):
         name = f"tools[{i}]"
-        given = _function(each, name, ("name", "description", "parameters", "strict"))
+        given = _function(each, name, ("name", "description", "parameters", "strict", "deferred"))
         given["parameters"] = json_text(given.get("parameters"), f"{name}.parameters")
         fill(chat.tools.add(), f"{name}.", **given)
 

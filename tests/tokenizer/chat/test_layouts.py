@@ -148,6 +148,12 @@ def test_each_turn_of_an_agent_starts_with_the_tokens_of_the_turn_before(source)
             earlier = earlier[:-1]
 
 
+def test_a_deferred_tool_may_be_called_and_leaves_the_prompt_as_it_was(source):
+    request = chat(tools=[*TOOLS, pb.Tool(name="later", deferred=True)])
+    assert ids_of(source, request) == ids_of(source, chat(tools=TOOLS))
+    assert "later" in chat_template(source).render(request).reply.choice.parameters
+
+
 def test_what_follows_a_result_is_the_same_in_later_turns():
     messages = messages_of("user call tool call tool user assistant user")
     prompts = [text_of("", chat(*messages[:end], tools=TOOLS)) for end in (1, 3, 5, 6, 8)]

@@ -70,6 +70,11 @@ class ChatTemplate:
             raise invalid("chat needs a chat template, and this model has none; send text or tokens instead")
         conversation = read_conversation(chat, self._habits.joiners)
         choice = read_choice(chat, conversation.tools)
+        # A deferred tool may be called, but a message introduces it, so that the cached prefix stays.
+        listed = [
+            tool for tool, sent in zip(conversation.tools, chat.tools, strict=True) if not sent.deferred
+        ]
+        conversation = replace(conversation, tools=listed)
         if clashes := self._reserved & conversation.variables.keys():
             raise invalid(f"chat.template_arguments cannot set {min(clashes)!r}: the server sets it")
         if (effort := conversation.variables.get("reasoning_effort")) in EFFORTS:
