@@ -15,7 +15,7 @@ served as `MODEL_NAME`, with a context of `CONTEXT` tokens and a template like Q
     when      is looked for in the prompt after the model's last answer, or in all of a prompt that has none
     text      is written, and then the turn ends. Join several `tool_call`s with a newline
     thoughts  come first, in <think>, unless the request has turned thinking off. The default is `THOUGHTS`.
-              None leaves the block out, which does not suit a constraint: that waits for </think>
+              None leaves the block out
     delay     is the seconds that each token takes, so that a test can act in mid-stream
 
 With no rule, the answer is `UNSCRIPTED`. `script.prompts()` lists the prompts that the model has seen, as

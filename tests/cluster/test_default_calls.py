@@ -93,6 +93,15 @@ def test_a_call_is_counted_once_and_is_no_move(pair, calling):
     assert made > 0
 
 
+def test_a_workers_metrics_count_the_prompt_of_a_call_once(start_cluster, model, calling):
+    address = free_address()
+    cluster = start_cluster(model=model, worker={"metrics_listen": address})
+    cluster.metrics = {"worker": address}
+    result = cluster.client.generate(CHAT, **calling)
+    counted = [read(cluster, "worker", f"shoal_{kind}_tokens_total") for kind in ("prompt", "cached_prompt")]
+    assert (bool(result.tool_calls), counted) == (True, [result.usage.prompt_tokens, 0])
+
+
 def test_an_output_prefix_goes_on_as_the_whole_did_wherever_it_ends(pair, calling):
     whole = pair.client.generate(CHAT, **calling)
     arguments = "".join(call.arguments for call in whole.tool_calls)

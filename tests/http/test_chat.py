@@ -124,6 +124,8 @@ def test_a_tool_call_streams_and_can_be_sent_back(api, create, model):
 def test_a_strict_tool_is_enforced_when_the_model_chooses_to_call_it(create, cluster):
     opening = cluster.client.tokenize("<tool_call>")
     biases = {str(token): 100 - 10 * place for place, token in enumerate(opening)}
+    # A list of calls may be empty, so a brace is favoured over the bracket that would close it.
+    biases[str(*cluster.client.tokenize('{"'))] = 40
     options = {"logit_bias": biases, "frequency_penalty": 100, "temperature": 0, "max_tokens": 200}
     [choice] = create(tools=[openai.pydantic_function_tool(Fish)], **options).choices
     assert json.loads(choice.message.tool_calls[0].function.arguments)["name"] == AWKWARD

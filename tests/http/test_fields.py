@@ -182,6 +182,8 @@ def test_the_system_fingerprint_is_that_of_the_weights(chat, cluster):
 
 def test_a_prompt_over_the_context_is_refused_in_the_words_that_frameworks_match(chat):
     for fields in ({"max_tokens": 10**6}, {"messages": [{"role": "user", "content": " a" * 40_000}]}):
-        with pytest.raises(openai.BadRequestError, match="context length is 32768 tokens.*prompt is too long") as refused:
+        with pytest.raises(
+            openai.BadRequestError, match=r"context length is 32768 tokens.*prompt is too long"
+        ) as refused:
             chat(**fields)
         assert refused.value.code == "context_length_exceeded"

@@ -249,7 +249,11 @@ class TestTheGrammarOfAToolChoice:
 
     async def test_only_what_the_choice_allows_can_be_written(self, walker_for, template):
         weather, time = (BARE_WEATHER, f"<|python_tag|>{BARE_TIME}") if template == LLAMA else (WEATHER, TIME)
-        replies = {"text": "{ 1 < 2", "weather": weather, "time": time, "two": f"{time}\n{weather}"}
+        two = f"{time}\n{weather}"
+        if not template:
+            weather, time = (LISTED.write(name, json.loads(arguments)) for name, arguments in BOTH)
+            two = IN_A_LIST
+        replies = {"text": "{ 1 < 2", "weather": weather, "time": time, "two": two}
         replies["invalid"] = weather.replace("city", "town")
         for choice, expected in [
             ({"mode": pb.TOOL_MODE_NONE}, {"text"}),
@@ -263,7 +267,7 @@ class TestTheGrammarOfAToolChoice:
 
 
 async def test_with_a_schema_the_reply_is_a_call_or_a_document(walker_for):
-    reply, document = form("").under(schema({"type": "string"})), json.dumps(TIME)
+    reply, document = form_in(HERMES).under(schema({"type": "string"})), json.dumps(TIME)
     for text, good in [(TIME, True), (document, True), ("Hello", False), (document + TIME, False)]:
         assert await walker_for("").accepts(reply.constraint, text) == good
     assert read(reply, document) == Read(document)

@@ -11,12 +11,12 @@ from shoal.worker.grammar.schemas.reading import Schema
 from shoal.worker.grammar.schemas.rewriting import Caution, Rewriting
 from shoal.worker.grammar.schemas.validation import Validator
 
-_OPTIONS = {
-    "whitespace_pattern": r" |\n[ \t]{0,32}",
-    # With \u, a key could be a second spelling of a listed one, and escape that one's schema.
-    "json_allowed_escapes": 'nrbtf"\\',
-}
-_COMPACT_OPTIONS = {"whitespace_flexible": False, "json_allowed_escapes": _OPTIONS["json_allowed_escapes"]}
+_SOME_WHITESPACE: Json = {"whitespace_pattern": r" |\n[ \t]{0,32}"}
+_NO_WHITESPACE: Json = {"whitespace_flexible": False}
+# With \u, a key could be a second spelling of a listed one, and escape that one's schema.
+_STRICT_ESCAPES: Json = {"json_allowed_escapes": 'nrbtf"\\'}
+# Some models write every accent in a call as \u, and would garble their text if that were forbidden.
+_LENIENT_ESCAPES: Json = {"json_allow_general_unicode_escapes": True}
 _WHOLE_SCHEMA = Place("the whole schema", "#")
 
 
@@ -40,7 +40,8 @@ class EmbeddedSchema:
         self.lenient = for_tools and marks.get("lenient") is True
         name = marks.get("tool") if for_tools else None
         self._tool = f"tool {json.dumps(name[:64], ensure_ascii=False)}" if isinstance(name, str) else ""
-        self._options = _COMPACT_OPTIONS if marks.get("whitespace_flexible") is False else _OPTIONS
+        whitespace = _NO_WHITESPACE if marks.get("whitespace_flexible") is False else _SOME_WHITESPACE
+        self._options = whitespace | (_LENIENT_ESCAPES if self.lenient else _STRICT_ESCAPES)
         self.fails_alone = False  # as far as is known
         self._document = document
         self._schema: Schema | None = None
