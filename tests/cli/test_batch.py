@@ -276,6 +276,7 @@ def lines_with(inner):
     """Each place where an object reaches the grammar or the prompt as text."""
     schema = {"type": "object", "properties": inner}
     call = {"role": "assistant", "tool_calls": [{"name": "f", "arguments": inner}]}
+    use = {"type": "tool_use", "id": "1", "name": "f", "input": inner}
     bodies = [
         {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}},
         {"tools": [{"type": "function", "function": {"name": "f", "parameters": schema}}]},
@@ -287,6 +288,11 @@ def lines_with(inner):
         {"messages": CHAT, "tools": [{"name": "f", "parameters": schema}]},
         {"messages": [*CHAT, call]},
         *({"url": "/v1/chat/completions", "body": {"messages": CHAT} | each} for each in bodies),
+        {
+            "url": "/v1/responses",
+            "body": {"input": "a", "text": {"format": {"type": "json_schema", "schema": schema}}},
+        },
+        {"url": "/v1/messages", "body": {"messages": [{"role": "assistant", "content": [use]}]}},
     ]
 
 
@@ -307,10 +313,16 @@ def test_a_reordering_that_can_change_the_answer_is_seen(shoal, job, before, aft
 def test_a_reordering_that_cannot_change_the_answer_resumes(shoal, job):
     body = {"temperature": 0, "messages": CHAT, "logit_bias": {"2": 1, "1": 1}}
     lines = [{"url": "/v1/chat/completions", "body": body, "metadata": {"b": 1, "a": {"d": 1, "c": 1}}}]
+    lines.append(
+        {"url": "/v1/responses", "body": {"input": CHAT, "reasoning": {"summary": "auto", "effort": "low"}}}
+    )
+    lines.append(
+        {"url": "/v1/messages", "body": {"messages": CHAT, "system": [{"type": "text", "text": "a"}]}}
+    )
     job.write(lines)
     shoal(*job.command)
     job.source.write_text(json.dumps(lines, sort_keys=True))
-    assert (shoal(*job.command).returncode, len(job.asked)) == (0, 1)
+    assert (shoal(*job.command).returncode, len(job.asked)) == (0, 3)
 
 
 def test_a_bad_line_that_was_mended_does_not_keep_its_error(shoal, job):

@@ -136,6 +136,12 @@ def _deep_tool():
 
 
 _SCORED = {"echo": True, "logprobs": 20, "max_tokens": 1}
+_THOUGHT = {"type": "thinking", "thinking": "a " * 50}
+_REFERENCES = {
+    "type": "tool_result",
+    "tool_use_id": "1",
+    "content": [{"type": "tool_reference", "tool_name": "f"}] * 10_000,
+}
 _LONG_STOPS = [f"{number:a>1023} " for number in range(256)]
 
 HOSTILE_REQUESTS = {
@@ -177,6 +183,25 @@ HOSTILE_REQUESTS = {
     ),
     # Chats that are dear to check, render or encode.
     "many_messages": _post(CHAT, lambda: {"messages": [HELLO] * 100_000}),
+    "many_empty_blocks": _post(CHAT, lambda: {"messages": [HELLO | {"thinking_blocks": [{}] * 10_000}] * 34}),
+    "many_thoughts": _post(
+        "/v1/messages",
+        lambda: {"messages": [{"role": "assistant", "content": [_THOUGHT] * 10_000}, _spelled(60_000)]},
+    ),
+    "many_tool_references": _post(
+        "/v1/messages",
+        lambda: {
+            "tools": [{"name": "f", "description": "a " * 50_000, "defer_loading": True}],
+            "messages": [{"role": "user", "content": [_REFERENCES]}],
+        },
+    ),
+    "wide_namespace": _post(
+        "/v1/responses",
+        lambda: {
+            "input": "a",
+            "tools": [{"type": "namespace", "name": "n" * 100_000, "tools": [{"name": "f"}] * 10_000}],
+        },
+    ),
     "many_tool_calls": _post(
         CHAT, lambda: {"messages": [HELLO, {"role": "assistant", "tool_calls": [CALL] * 100_000}, HELLO]}
     ),

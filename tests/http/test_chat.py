@@ -61,6 +61,16 @@ def test_a_stream_joins_to_the_whole_answer_and_ends_with_usage(create):
     assert last.usage.prompt_tokens_details.cached_tokens >= 16
 
 
+def test_openais_stream_helper_gets_each_score_of_each_choice_once(api, create, model):
+    options = {"n": 3, "max_tokens": 6, "logprobs": True, **SAMPLED}
+    with api.chat.completions.stream(model=model, messages=CHAT, **options) as stream:
+        stream.until_done()
+        joined = stream.current_completion_snapshot.choices
+    assert [each.logprobs.content for each in joined] == [
+        each.logprobs.content for each in create(**options).choices
+    ]
+
+
 def test_a_stop_string_cuts_the_answer(create):
     text = create(max_tokens=12, **SAMPLED).choices[0].message.content
     stop = text[len(text) // 2 :][:6]

@@ -116,10 +116,25 @@ def test_max_tokens_may_exceed_the_context_but_the_prompt_may_not(start_cluster)
         assert (refused.status, "prompt is too long" in refused.text) == (400, True)
 
 
-def test_a_call_that_is_cut_off_has_what_can_be_read_of_it(create, script):
-    script.answer("Go", tool_call("weather", city="Oslo " * 50))
-    cut = create(messages=[said("Go")], tools=[WEATHER], tool_choice={"type": "any"}, max_tokens=40)
-    assert (cut.stop_reason, cut.content[0].input["city"][:10]) == ("max_tokens", "Oslo Oslo ")
+def test_a_call_that_is_cut_off_has_the_arguments_that_are_whole(parse, script):
+    script.answer("Go", tool_call("visit", days=2, city="Oslo " * 50))
+    tools = [{"name": "visit", "input_schema": {"type": "object"}}]
+    cut = parse(messages=[said("Go")], tools=tools, max_tokens=40)
+    assert (cut.stop_reason, cut.content[0].input) == ("max_tokens", {"days": 2})
+
+
+def test_a_calls_numbers_are_passed_on_as_they_were_written(scripted, script):
+    script.answer("Go", tool_call("add", x=7).replace("7", "1e999"))
+    body = {"messages": [said("Go")], "tools": [{"name": "add", "input_schema": {"type": "object"}}]}
+    assert '"input":{"x": 1e999}' in post(scripted.cluster.tokenizer, "/v1/messages", body).text
+
+
+def test_an_empty_last_turn_asks_for_a_new_answer(create, script):
+    create(messages=[said("Hi")])
+    create(messages=[said("Hi"), said("", "assistant")])
+    create(messages=[said("Hi"), said("Hello.", "assistant"), said([])])
+    plain, prefilled, after_answer = script.prompts()
+    assert (prefilled, after_answer.count("<|im_start|>assistant")) == (plain, 2)
 
 
 def test_a_last_message_from_the_assistant_is_continued(create, script):
@@ -166,7 +181,7 @@ def test_a_deferred_tool_is_described_where_it_is_found_and_can_then_be_called(c
     [
         ({"model": "claude"}, "not_found_error", "is not served"),
         ({"messages": []}, "invalid_request_error", "messages is missing or empty"),
-        ({"messages": [said([{"type": "image", "source": {}}])]}, "invalid_request_error", "reads no images"),
+        ({"messages": [said([{"type": "image", "source": {}}])]}, "invalid_request_error", "no images"),
         ({"tools": [{"type": "web_search_20250305", "name": "s"}]}, "invalid_request_error", "runs no tools"),
         ({"stop_sequences": ["a"] * 300}, "invalid_request_error", "stop_sequences has 300"),
     ],

@@ -147,6 +147,16 @@ def test_tools_that_join_in_mid_conversation_can_be_called_and_leave_the_prefix_
     assert after.startswith(before[: before.index("Hi")])
 
 
+def test_a_whole_call_stays_completed_when_the_next_is_cut_off(scripted, script):
+    script.answer("Go", f"{tool_call('first')}\n{tool_call('first')}", thoughts=None)
+    body = {"input": "Go", "tools": [{"type": "function", "name": "first"}]}
+    whole = json.loads(post(scripted.cluster.tokenizer, "/v1/responses", body).text)
+    body["max_output_tokens"] = whole["usage"]["output_tokens"] // 2 + 4
+    cut = json.loads(post(scripted.cluster.tokenizer, "/v1/responses", body).text)
+    items = [(item["type"], item["status"]) for item in cut["output"]]
+    assert (cut["status"], items) == ("incomplete", [("function_call", "completed")])
+
+
 def test_an_effort_of_none_turns_the_reasoning_off(create, script):
     script.answer("Hi", "Hello.")
     for effort, types in {"none": ["message"], "low": ["reasoning", "message"]}.items():
@@ -159,12 +169,13 @@ def test_an_effort_of_none_turns_the_reasoning_off(create, script):
         ({"previous_response_id": "resp_1"}, "previous_response_id", "send the whole conversation"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0].type", "send the whole"),
         ({"tools": [{"type": "web_search"}]}, "tools[0].type", "runs no tools itself"),
+        ({"input": [{"id": "msg_1"}]}, "input[0].type", "send the whole"),
         ({"background": True}, "background", "stream a long answer"),
         ({"input": []}, "input", "missing or empty"),
         (
             {"input": [{"role": "user", "content": [{"type": "input_image", "image_url": "data:,"}]}]},
             "input[0].content[0].type",
-            "reads no images",
+            "no images",
         ),
         ({"include": ["message.output_text.logprobs"]}, "include", "/v1/chat/completions"),
         ({"max_output_tokens": -1}, "max_output_tokens", "must be between"),

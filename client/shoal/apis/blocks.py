@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from pydantic_core import from_json
 
@@ -37,10 +37,17 @@ class Block:
         """For a call, its arguments."""
         return self.written.decode()
 
-    def arguments(self) -> Json:
+    @property
+    def is_whole_call(self) -> bool:
+        try:
+            return self.kind is Kind.CALL and from_json(self.written) is not None
+        except ValueError:
+            return False
+
+    def arguments(self, allow_partial: bool | Literal["trailing-strings"]) -> Json:
         """As much of a call's arguments as can be read, if it was cut off."""
         try:
-            arguments = from_json(self.written, allow_partial="trailing-strings")
+            arguments = from_json(self.written, allow_partial=allow_partial)
         except ValueError:
             return {}
         return arguments if isinstance(arguments, dict) else {}
@@ -74,7 +81,7 @@ class Blocks:
         if delta.finish_reason:
             self.finish_reason = delta.finish_reason
             if self._open:
-                self._open.cut_off = self.cut_off
+                self._open.cut_off = self.cut_off and not self._open.is_whole_call
             elif not self.all:  # Clients read the first block's text without looking.
                 yield from self._begin(Kind.TEXT)
             yield from self._end()

@@ -32,8 +32,8 @@ _ANTHROPIC_TYPES = {
 
 # The server's messages name the protos' fields. Most lose only their prefix; these have other names too.
 _PROTO_FIELD = re.compile(
-    r"(?<![\w.'\"])(?:sampling|stopping|chat|constraint|logprobs)\.(\w+)(\[\d+\])?"
-    r"|^(text|tokens|token_ids|n|max_tokens|prompt_logprobs)\b"
+    r"(?<![\w.'\"])(?:sampling|stopping|chat|constraint|logprobs)\.(\w+)(\[\d+\])?(?:\.(?:names|mode)\b)?"
+    r"|^(text|tokens|token_ids|n|max_tokens|prompt_logprobs)(?:\.top)?\b"
 )
 _NAMES = {"token_ids": "stop_token_ids", "template_arguments": "chat_template_kwargs"}
 # In a body's `names`, this ends the name of an array whose items are not the proto's, one for one.

@@ -14,10 +14,11 @@ from pydantic import (
     ConfigDict,
     Field,
     PlainValidator,
+    ValidationInfo,
     model_validator,
 )
 
-from shoal.apis.limits import MAX_OBJECTS
+from shoal.apis.limits import MAX_BODY_OBJECTS, MAX_OBJECTS
 
 T = TypeVar("T")
 
@@ -31,7 +32,7 @@ class BadField(ValueError):
 
 
 class Unsupported(NamedTuple):
-    """A field that asks for something which Shoal cannot do, unless it has its `neutral` value."""
+    """A field that asks for something which Shoal cannot do, unless it is empty or `neutral`."""
 
     advice: str = ""
     neutral: object = None
@@ -45,10 +46,15 @@ class Fields(BaseModel):
     unused: ClassVar[frozenset[str]] = frozenset()
     """The fields that cannot change an answer, and so are accepted with any value."""
     unsupported: ClassVar[Mapping[str, Unsupported]] = {}
+    elsewhere: ClassVar[Mapping[str, str]] = {}
+    """For the fields of other APIs, which are unknown here, the field that does their work."""
 
     @model_validator(mode="before")
     @classmethod
-    def _without_nulls(cls, value: object) -> object:
+    def _count_and_drop_nulls(cls, value: object, info: ValidationInfo) -> object:
+        """The context is a counter of the body's objects."""
+        if info.context and next(info.context) >= MAX_BODY_OBJECTS:
+            raise ValueError(f"takes the body over the limit of {MAX_BODY_OBJECTS:,} objects")
         if isinstance(value, dict):
             return {name: each for name, each in value.items() if each is not None}
         return value
@@ -108,7 +114,7 @@ def by_type(
 ) -> PlainValidator:
     """For an object whose "type" says which of several kinds it is."""
 
-    def read(value: object) -> Fields:
+    def read(value: object, info: ValidationInfo) -> Fields:
         if not isinstance(value, dict):
             raise ValueError(f"must be an object, not {reprlib.repr(value)}")
         kind = value.get("type") or default
@@ -117,11 +123,19 @@ def by_type(
         if not isinstance(kind, str) or kind not in kinds:
             why = f"; {advice}" if advice else ""
             raise BadField("type", f"is {reprlib.repr(kind)}; use {' or '.join(kinds)}{why}")
-        return kinds[kind].model_validate({name: each for name, each in value.items() if name != "type"})
+        rest = {name: each for name, each in value.items() if name != "type"}
+        return kinds[kind].model_validate(rest, context=info.context)
 
     return PlainValidator(read)
 
 
-def string_as(shape: Callable[[str], object]) -> BeforeValidator:
-    """For a field where a string is short for a longer form, which `shape` makes of it."""
-    return BeforeValidator(lambda value: shape(_unicode(value)) if isinstance(value, str) else value)
+def string_as(shape: Callable[[str], object], otherwise: type = list) -> BeforeValidator:
+    """For a field where a string is short for a list or an object, which `shape` makes of it."""
+
+    def expand(value: object) -> object:
+        if not isinstance(value, (str, otherwise)):
+            longer = "an array" if otherwise is list else "an object"
+            raise ValueError(f"must be a string or {longer}, not {reprlib.repr(value)}")
+        return shape(_unicode(value)) if isinstance(value, str) else value
+
+    return BeforeValidator(expand)

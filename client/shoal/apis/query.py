@@ -9,7 +9,7 @@ from shoal.v1 import inference_pb2 as pb
 
 
 @dataclass(frozen=True, kw_only=True)
-class Asked:
+class ParsedBody:
     """What the server needs to know of any body, to speak of its fields."""
 
     unknown: Sequence[UnknownField]
@@ -18,7 +18,7 @@ class Asked:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Query(Asked):
+class Query(ParsedBody):
     """A body that asks for text to be generated."""
 
     id: str
@@ -40,7 +40,7 @@ class Query(Asked):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TokenQuery(Asked):
+class TokenQuery(ParsedBody):
     """A body that asks for a prompt's tokens, or their number."""
 
     model: str

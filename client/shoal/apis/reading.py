@@ -3,7 +3,8 @@
 import difflib
 import re
 import reprlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import count, islice
 from typing import NamedTuple, TypeVar
 
 from pydantic import ValidationError
@@ -52,7 +53,7 @@ class UnknownField(NamedTuple):
 def read_body(kind: type[F], value: object) -> tuple[F, list[UnknownField]]:
     """Raises BadField. A field that is unknown in many objects of one kind is listed once."""
     try:
-        body = kind.model_validate(value)
+        body = kind.model_validate(value, context=count())
     except ValidationError as error:
         raise _bad_field(error.errors(include_url=False)[0]) from None
     unknown: dict[tuple[type[Fields], str], UnknownField] = {}
@@ -63,6 +64,13 @@ def read_body(kind: type[F], value: object) -> tuple[F, list[UnknownField]]:
             shown = name[:_NAME_CHARACTERS]
             unknown[holder, name] = UnknownField(path + shown, _nearest(shown, holder))
     return body, list(unknown.values())
+
+
+def missing(name: str, given: Iterable[str], problem: str = "is missing") -> str:
+    """What to say of a field that is needed. `given` names the other fields, of which one may be a slip."""
+    others = [each[:_NAME_CHARACTERS] for each in islice(given, 100) if each != name]
+    near = difflib.get_close_matches(name, others, 1, _LIKENESS)
+    return f"{problem} (did you mean it by {near[0]!r}?)" if near else problem
 
 
 def _undeclared(fields: Fields, path: str) -> Iterator[tuple[type[Fields], str, object, str]]:
@@ -79,7 +87,7 @@ def _undeclared(fields: Fields, path: str) -> Iterator[tuple[type[Fields], str, 
 
 
 def _check_neutral(param: str, given: object, rule: Unsupported) -> None:
-    if given != rule.neutral:
+    if given not in (rule.neutral, "", [], {}):
         problem = "is not supported"
         if rule.neutral is not None:
             problem = f"is supported only as {encode(rule.neutral)}"
@@ -87,6 +95,8 @@ def _check_neutral(param: str, given: object, rule: Unsupported) -> None:
 
 
 def _nearest(name: str, holder: type[Fields]) -> str:
+    if name in holder.elsewhere:
+        return holder.elsewhere[name]
     declared = (field.alias or own for own, field in holder.model_fields.items())
     near = difflib.get_close_matches(name.lower(), [*declared, *holder.unused], 1, _LIKENESS)
     return near[0] if near else ""
@@ -104,7 +114,11 @@ def _bad_field(error: ErrorDetails) -> BadField:
     elif kind in _KINDS:
         problem = f"must be {_KINDS[kind]}, not {given}"
     elif kind == "missing":
-        problem = "is missing"
+        problem = missing(str(place[-1]), error["input"])
+    elif kind == "string_too_long":
+        problem = f"is over the limit of {context['max_length']} characters"
+    elif kind == "string_unicode":  # A value's text is checked by `Text`, so this is a key.
+        problem = "has a key that is not valid Unicode"
     elif kind == "literal_error":
         problem = f"is {given}; use {context['expected']}"
     elif kind in ("less_than", "greater_than_equal"):

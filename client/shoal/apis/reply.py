@@ -19,8 +19,8 @@ _TIMES = ("queue_seconds", "grammar_seconds", "prefill_seconds", "decode_seconds
 class Choice(NamedTuple):
     """One completion, or what it has gained. Its log-probabilities come apart from it, serialized."""
 
-    number: int  # of its request, among the query's
-    made: pb.Completion
+    request_index: int  # among the query's
+    completion: pb.Completion
     scores: Slices
     prompt: pb.Prompt | None
     prompt_scores: Slices = ()
@@ -33,7 +33,7 @@ class Event(NamedTuple):
     data: Iterable[str]  # JSON text, in pieces that are each quick to make
 
 
-class Tally(NamedTuple):
+class Totals(NamedTuple):
     """What a query's requests have used so far. A server keeps both up to date while it streams."""
 
     usage: pb.Usage  # of all together
@@ -54,16 +54,17 @@ class Reply(ABC, Generic[Q]):
     def __init__(self, query: Q, model: str, pieces: Sequence[bytes] = ()) -> None:
         self._query, self._model, self._pieces = query, model, pieces
         self._weights: dict[tuple[str, str], None] = {}  # versions and fingerprints, in the order of use
+        self._latest_fingerprint: str | None = None
 
     @abstractmethod
-    def whole_text(self, choices: Iterable[Choice], tally: Tally) -> Iterator[str]:
+    def whole_text(self, choices: Iterable[Choice], totals: Totals) -> Iterator[str]:
         """JSON text, in pieces that are each quick to make."""
 
     def opening(self) -> Iterable[Event]:
         return ()
 
     @abstractmethod
-    def events(self, choice: Choice, tally: Tally) -> Iterable[Event]:
+    def events(self, choice: Choice, totals: Totals) -> Iterable[Event]:
         """For what a completion has gained."""
 
     def keep_alive(self) -> Iterable[Event]:
@@ -71,7 +72,7 @@ class Reply(ABC, Generic[Q]):
         return ()
 
     @abstractmethod
-    def closing(self, tally: Tally) -> Iterable[Event]:
+    def closing(self, totals: Totals) -> Iterable[Event]:
         """For the end of a stream that succeeded."""
 
     @abstractmethod
@@ -91,27 +92,30 @@ class Reply(ABC, Generic[Q]):
             for number, response in enumerate(responses)
             for made in response.completions
         )
-        tally = Tally(total_usage(each.usage for each in responses), [each.diagnostics for each in responses])
-        whole: Json = json.loads("".join(self.whole_text(choices, tally)))
+        totals = Totals(
+            total_usage(each.usage for each in responses), [each.diagnostics for each in responses]
+        )
+        whole: Json = json.loads("".join(self.whole_text(choices, totals)))
         return whole
 
     def _note_weights(self, choice: Choice) -> None:
         if choice.prompt is not None and choice.prompt.weights_fingerprint:
             self._weights[choice.prompt.weights_version, choice.prompt.weights_fingerprint] = None
-        for span in choice.made.weights:
+        for span in choice.completion.weights:
             self._weights[span.version, span.fingerprint] = None
+            self._latest_fingerprint = span.fingerprint
 
-    def _extras(self, tally: Tally, unenforced: Sequence[str] = ()) -> Json:
+    def _extras(self, totals: Totals, unenforced: Sequence[str] = ()) -> Json:
         """The field "shoal" of a finished reply, if there is anything to put in it."""
         extras: Json = {}
         if self._query.returns_diagnostics:
-            slowest = max(tally.diagnostics, key=lambda each: sum(getattr(each, name) for name in _TIMES))
+            slowest = max(totals.diagnostics, key=lambda each: sum(getattr(each, name) for name in _TIMES))
             extras = {
                 "weights": [{"version": name, "fingerprint": digest} for name, digest in self._weights],
                 "trace_id": slowest.trace_id,
                 "worker_ids": list(slowest.worker_ids),
                 **{name: getattr(slowest, name) for name in (*_TIMES, "preemptions", "moves")},
             }
-        if unenforced := [*unenforced, *tally.diagnostics[0].unenforced]:  # A chat is a single request.
+        if unenforced := [*unenforced, *totals.diagnostics[0].unenforced]:  # A chat is a single request.
             extras["unenforced"] = unenforced
         return {"shoal": extras} if extras else {}

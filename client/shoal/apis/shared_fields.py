@@ -1,16 +1,20 @@
 """The fields that the bodies of every API have: how to sample, and Shoal's and vLLM's extras."""
 
-import json
 import uuid
 from collections.abc import Sequence
 from typing import Annotated
 
 from pydantic import BeforeValidator
 
-from shoal.apis.fields import BadField, Fields, Int32, Int64, ObjectText, Text, TokenIds
-from shoal.apis.json_text import Json
+from shoal.apis.fields import Fields, Int32, Int64, Text, TokenIds
 from shoal.apis.limits import MAX_BIASES
 from shoal.v1 import inference_pb2 as pb
+
+# These steer the caching, billing and records of OpenAI's own service.
+SERVICE_FIELDS = frozenset(
+    {"user", "metadata", "store", "service_tier", "safety_identifier"}
+    | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
+)
 
 
 def _token_keys(biases: object) -> object:
@@ -83,46 +87,3 @@ class GenerationBody(Fields):
             if filling.ListFields():
                 request.diffusion.CopyFrom(filling)
         return request
-
-
-class TemplateFields(Fields):
-    """Those of a body that holds a chat."""
-
-    chat_template_kwargs: ObjectText = ""
-
-    def template_arguments(self, effort: str | None, thinks: bool | None = None) -> str:
-        """A template reads the variables that it knows, and the others have nothing to change."""
-        variables: Json = {}
-        if effort is not None:
-            variables["reasoning_effort"] = effort
-            thinks = effort != "none" if thinks is None else thinks
-        if thinks is not None:
-            variables |= {"enable_thinking": thinks, "thinking": thinks}  # Qwen's name, and DeepSeek's
-        if not variables:
-            return self.chat_template_kwargs
-        try:
-            return json.dumps(variables | json.loads(self.chat_template_kwargs or "{}"))
-        except (ValueError, TypeError, RecursionError):
-            raise BadField("chat_template_kwargs", "must be a JSON object") from None
-
-
-def message_of(role: str, texts: Sequence[str]) -> pb.Message:
-    message = pb.Message(role=role)
-    add_texts(message, texts)
-    return message
-
-
-def add_texts(message: pb.Message, texts: Sequence[str]) -> None:
-    """Several texts stay apart, since only the model's template knows how to join them."""
-    parts = [text for text in (message.content, *texts) if text]
-    if len(parts) == 1 and not message.content_parts:
-        message.content = parts[0]
-    else:
-        message.content = ""
-        message.content_parts.extend(parts)
-
-
-def definition_of(tool: pb.Tool) -> str:
-    """Introduces a deferred tool in mid-conversation. Listing it at the top would spoil the prefix cache."""
-    head = json.dumps({"name": tool.name, "description": tool.description}, ensure_ascii=False)
-    return f'You can now call this tool too:\n{head[:-1]}, "parameters": {tool.parameters or "{}"}}}'

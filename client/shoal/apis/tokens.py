@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 from shoal.apis.completions.chat import ChatFields
 from shoal.apis.fields import BadField, Fields, Text, TokenIds
-from shoal.apis.query import Asked, TokenQuery
+from shoal.apis.query import ParsedBody, TokenQuery
 from shoal.apis.reading import read_body
 from shoal.v1 import inference_pb2 as pb
 
 
 @dataclass(frozen=True, kw_only=True)
-class DetokenizeQuery(Asked):
+class DetokenizeQuery(ParsedBody):
     model: str
     request: pb.DetokenizeRequest
 

@@ -9,16 +9,10 @@ from shoal.apis.fields import Array, BadField, Fields, Int32, Text, TokenIds, Un
 from shoal.apis.limits import MAX_CHOICES, MAX_COPIED_BYTES
 from shoal.apis.query import Query
 from shoal.apis.reading import UnknownField
-from shoal.apis.shared_fields import GenerationBody
+from shoal.apis.shared_fields import SERVICE_FIELDS, GenerationBody
 from shoal.v1 import inference_pb2 as pb
 
 _BIAS_BYTES = 80  # what an entry of logit_bias takes in memory, beyond its size on the wire
-
-# These steer the caching, billing and records of OpenAI's own service.
-SERVICE_FIELDS = frozenset(
-    {"user", "metadata", "store", "service_tier", "safety_identifier"}
-    | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
-)
 
 
 @dataclass(frozen=True, kw_only=True)

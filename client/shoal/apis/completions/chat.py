@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import AliasChoices, Field
 
 from shoal.apis.completions.body import CompletionBody, CompletionQuery
+from shoal.apis.conversation import ONLY_TEXT, TOOL_MODES, Draft, TemplateFields, mode_as_object
 from shoal.apis.fields import (
     Array,
     BadField,
@@ -17,12 +18,8 @@ from shoal.apis.fields import (
     by_type,
     string_as,
 )
-from shoal.apis.reading import read_body
-from shoal.apis.shared_fields import TemplateFields, message_of
+from shoal.apis.reading import missing, read_body
 from shoal.v1 import inference_pb2 as pb
-
-TOOL_MODES = {"auto": pb.TOOL_MODE_UNSPECIFIED, "none": pb.TOOL_MODE_NONE, "required": pb.TOOL_MODE_REQUIRED}
-ONLY_TEXT = "the model reads no images, sound or files"
 
 # What client libraries and other vendors add to a message that they got as an answer, or wish to have cached.
 _NOTES = frozenset(
@@ -43,7 +40,7 @@ class _ThinkingPart(Fields):
 
     unused = _NOTES | {"type", "signature", "data", "summary", "encrypted_content"}
 
-    thinking: Text = Field("", validation_alias=AliasChoices("thinking", "reasoning", "text"))
+    thinking: JsonText = Field("", validation_alias=AliasChoices("thinking", "reasoning", "text"))
 
 
 _PARTS: dict[str, type[Fields]] = {
@@ -56,14 +53,13 @@ _Part = Annotated[_TextPart | _ThinkingPart, by_type(_PARTS, advice=ONLY_TEXT)]
 class _Called(Fields):
     unused = frozenset({"parsed_arguments"})
 
-    name: Text
+    name: Text = ""
     arguments: JsonText = ""
 
 
 class _ToolCall(Fields):
-    unused = _NOTES
+    unused = _NOTES | {"type"}
 
-    type: Literal["function"] = "function"
     id: Text = ""
     function: _Called
 
@@ -73,7 +69,7 @@ class _Message(Fields):
     unsupported = {
         "function_call": _USE_TOOLS,
         "audio": Unsupported(ONLY_TEXT),
-        "images": Unsupported(ONLY_TEXT, []),
+        "images": Unsupported(ONLY_TEXT),
     }
 
     role: Text
@@ -88,16 +84,13 @@ class _Message(Fields):
 
     def proto(self) -> pb.Message:
         texts = [part.text for part in self.content if isinstance(part, _TextPart)]
-        message = message_of(self.role, [*texts, self.refusal])
-        message.name, message.tool_call_id = self.name, self.tool_call_id
-        thoughts = self.thinking_blocks or [part for part in self.content if isinstance(part, _ThinkingPart)]
-        message.reasoning = (
-            self.reasoning_content or self.reasoning or "".join(each.thinking for each in thoughts)
-        )
-        for index, call in enumerate(self.tool_calls):
-            called = call.function
-            message.tool_calls.add(index=index, id=call.id, name=called.name, arguments=called.arguments)
-        return message
+        draft = Draft(self.role, [*texts, self.refusal], name=self.name, tool_call_id=self.tool_call_id)
+        blocks = self.thinking_blocks or [part for part in self.content if isinstance(part, _ThinkingPart)]
+        reasoning = self.reasoning_content or self.reasoning
+        draft.thoughts = [reasoning] if reasoning else [block.thinking for block in blocks]
+        for call in self.tool_calls:
+            draft.add_call(call.id, call.function.name, call.function.arguments)
+        return draft.proto()
 
 
 class _Function(Fields):
@@ -140,19 +133,12 @@ class _ToolChoice(Fields):
         return pb.ToolChoice(mode=pb.TOOL_MODE_REQUIRED, names=[self.function.name], max_calls=1)
 
 
-def mode_as_object(mode: str) -> object:
-    """A tool choice that is a string is read as an object of that type."""
-    if mode not in TOOL_MODES:
-        raise ValueError(f"is {mode[:40]!r}; use {' or '.join(TOOL_MODES)}")
-    return {"type": mode}
-
-
 class ChatFields(TemplateFields):
     """All that goes into a chat's prompt."""
 
     unsupported = {
         "functions": _USE_TOOLS,
-        "function_call": _USE_TOOLS,
+        "function_call": _USE_TOOLS._replace(neutral="none"),
         "web_search_options": Unsupported("Shoal runs no tools itself"),
         "chat_template": Unsupported("the model's own is used"),
         "documents": Unsupported("pass them in chat_template_kwargs"),
@@ -161,7 +147,7 @@ class ChatFields(TemplateFields):
 
     messages: Array[_Message] = []
     tools: Array[_AnyTool] = []
-    tool_choice: Annotated[_ToolChoice, string_as(mode_as_object)] | None = None
+    tool_choice: Annotated[_ToolChoice, string_as(mode_as_object, dict)] | None = None
     parallel_tool_calls: bool = True
     reasoning_effort: Text | None = None
     continue_final_message: bool = False
@@ -169,9 +155,11 @@ class ChatFields(TemplateFields):
 
     def chat(self) -> pb.Chat:
         if not self.messages:
-            raise BadField("messages", "is missing or empty")
+            raise BadField("messages", missing("messages", self.model_extra or (), "is missing or empty"))
         if self.add_generation_prompt == self.continue_final_message:
-            raise BadField("add_generation_prompt", "must be the opposite of continue_final_message")
+            raise BadField(
+                "add_generation_prompt", "is supported only as the opposite of continue_final_message"
+            )
         chat = pb.Chat(
             messages=[message.proto() for message in self.messages],
             tools=[pb.Tool(**vars(tool.function)) for tool in self.tools],
@@ -187,6 +175,11 @@ class ChatFields(TemplateFields):
 class _ChatBody(CompletionBody, ChatFields):
     unused = CompletionBody.unused
     unsupported = {**CompletionBody.unsupported, **ChatFields.unsupported}
+    elsewhere = {
+        "max_output_tokens": "max_completion_tokens",
+        "stop_sequences": "stop",
+        "reasoning": "reasoning_effort",
+    }
 
     logprobs: bool = False
     top_logprobs: Int32 = 0

@@ -8,7 +8,7 @@ from shoal.apis.completions.body import CompletionQuery
 from shoal.apis.completions.logprobs import TextLogprobs, chat_logprobs, prompt_logprobs
 from shoal.apis.errors import Failure, openai_error
 from shoal.apis.json_text import Json, encode
-from shoal.apis.reply import Choice, Event, Reply, Tally
+from shoal.apis.reply import Choice, Event, Reply, Totals
 from shoal.v1 import inference_pb2 as pb
 
 _REASONS = {
@@ -32,7 +32,7 @@ class CompletionReply(Reply[CompletionQuery]):
         self._unfinished = len(query.requests) * self._n
         self._text_logprobs = defaultdict[int, TextLogprobs](lambda: TextLogprobs(query.spells_ids))
 
-    def whole_text(self, choices: Iterable[Choice], tally: Tally) -> Iterator[str]:
+    def whole_text(self, choices: Iterable[Choice], totals: Totals) -> Iterator[str]:
         kind = "chat.completion" if self._chat else "text_completion"
         yield encode(self._head | {"object": kind})[:-1]
         for count, choice in enumerate(choices):
@@ -41,20 +41,23 @@ class CompletionReply(Reply[CompletionQuery]):
                 yield from self._chat_prompt_fields(choice)
             yield "," if count else ',"choices":['
             yield from self._choice_text(choice, streamed=False)
-        yield "]," + encode(self._fingerprint() | {"usage": _usage(tally.usage)} | self._extras(tally))[1:]
+        yield "]," + encode(self._fingerprint() | {"usage": _usage(totals.usage)} | self._extras(totals))[1:]
 
-    def events(self, choice: Choice, tally: Tally) -> Iterable[Event]:
+    def events(self, choice: Choice, totals: Totals) -> Iterator[Event]:
         self._note_weights(choice)
-        delta, query = choice.made, self._query
+        delta, query = choice.completion, self._query
+        if self._chat and self._scored and self._begun and self._index(choice) not in self._begun:
+            # OpenAI's stream helper counts twice the scores in the first chunk of any choice but the first.
+            opening = choice._replace(completion=pb.Completion(index=delta.index), scores=())
+            yield Event("", self._chunk_text(opening, totals))
         reasoning = delta.reasoning and query.keeps_reasoning
         visible = delta.text or delta.finish_reason or reasoning or delta.tool_calls
         if visible or self._scored or query.returns_token_ids or self._index(choice) not in self._begun:
-            return [Event("", self._chunk_text(choice, tally))]
-        return ()
+            yield Event("", self._chunk_text(choice, totals))
 
-    def closing(self, tally: Tally) -> Iterator[Event]:
+    def closing(self, totals: Totals) -> Iterator[Event]:
         if self._query.usage_at_end:
-            ending = self._fingerprint() | {"choices": [], "usage": _usage(tally.usage)}
+            ending = self._fingerprint() | {"choices": [], "usage": _usage(totals.usage)}
             yield Event("", [self._chunk_opening, ",", encode(ending)[1:]])
         yield Event("", ["[DONE]"])
 
@@ -62,13 +65,13 @@ class CompletionReply(Reply[CompletionQuery]):
         return [Event("", [encode(openai_error(failure))])]
 
     def _index(self, choice: Choice) -> int:
-        return choice.number * self._n + choice.made.index
+        return choice.request_index * self._n + choice.completion.index
 
     def _fingerprint(self) -> Json:
         """That of the weights which made the latest token."""
-        return {"system_fingerprint": next(reversed(self._weights))[1] if self._weights else None}
+        return {"system_fingerprint": self._latest_fingerprint}
 
-    def _chunk_text(self, choice: Choice, tally: Tally) -> Iterator[str]:
+    def _chunk_text(self, choice: Choice, totals: Totals) -> Iterator[str]:
         yield self._chunk_opening
         if not self._begun:
             yield from self._chat_prompt_fields(choice)
@@ -76,14 +79,14 @@ class CompletionReply(Reply[CompletionQuery]):
         yield from self._choice_text(choice, streamed=True)
         ending = self._fingerprint()
         if self._query.usage_throughout or self._query.usage_at_end:
-            ending["usage"] = _usage(tally.usage) if self._query.usage_throughout else None
-        if choice.made.finish_reason:
+            ending["usage"] = _usage(totals.usage) if self._query.usage_throughout else None
+        if choice.completion.finish_reason:
             self._unfinished -= 1
-            ending |= {} if self._unfinished else self._extras(tally)
+            ending |= {} if self._unfinished else self._extras(totals)
         yield "]," + encode(ending)[1:]
 
     def _choice_text(self, choice: Choice, streamed: bool) -> Iterator[str]:
-        made, query, index = choice.made, self._query, self._index(choice)
+        made, query, index = choice.completion, self._query, self._index(choice)
         first = index not in self._begun
         self._begun.add(index)
         fields: Json = {"index": index, "finish_reason": _REASONS[made.finish_reason]}
@@ -122,7 +125,7 @@ class CompletionReply(Reply[CompletionQuery]):
             yield from prompt_logprobs(choice.prompt_scores)
 
     def _echo(self, choice: Choice, index: int) -> str:
-        text = self._query.requests[choice.number].text
+        text = self._query.requests[choice.request_index].text
         if choice.prompt is None or (text and not self._scored):
             return text
         ids = choice.prompt.token_ids

@@ -3,17 +3,19 @@
 from typing import Annotated, Literal
 
 from shoal.apis.constraints import SchemaFormat
+from shoal.apis.conversation import TemplateFields, protos_of
 from shoal.apis.errors import RENUMBERED
 from shoal.apis.fields import Array, BadField, Fields, Int32, JsonText, ObjectText, Text, Unsupported, by_type
-from shoal.apis.messages.content import System, Turn, messages_of, referenced_tools, system_messages
+from shoal.apis.messages.content import System, Turn, drafts_of, system_drafts
 from shoal.apis.query import Query, TokenQuery
-from shoal.apis.reading import read_body
-from shoal.apis.shared_fields import GenerationBody, TemplateFields
+from shoal.apis.reading import missing, read_body
+from shoal.apis.shared_fields import GenerationBody
 from shoal.v1 import inference_pb2 as pb
 
 _NO_HOSTED_TOOLS = "Shoal runs no tools itself, and knows none by name: give the tool an input_schema"
 _NAMES = {
     "messages": "messages" + RENUMBERED,
+    "tools": "tools" + RENUMBERED,
     "strings": "stop_sequences",
     "json_schema": "output_config.format",
 }
@@ -88,6 +90,13 @@ class _MessageBody(GenerationBody, TemplateFields):
         "mcp_servers": Unsupported("let the client call them, and offer their tools as its own", []),
         "compaction": Unsupported("ask the model for a summary instead"),
     }
+    elsewhere = {
+        "stop": "stop_sequences",
+        "max_completion_tokens": "max_tokens",
+        "max_output_tokens": "max_tokens",
+        "response_format": "output_config.format",
+        "reasoning_effort": "output_config.effort",
+    }
 
     max_tokens: Int32 | None = None
     system: System = []
@@ -101,16 +110,19 @@ class _MessageBody(GenerationBody, TemplateFields):
 
     def chat(self) -> pb.Chat:
         tools = [tool.proto() for tool in self.tools]
-        if not (messages := messages_of(self.messages, {tool.name: tool for tool in tools})):
-            raise BadField("messages", "is missing or empty")
-        found = referenced_tools(self.messages)
+        undescribed = {tool.name: tool for tool in tools if tool.deferred}
+        messages = protos_of(drafts_of(self.messages, undescribed))
+        if messages and messages[-1] == pb.Message(role="assistant"):
+            messages.pop()  # There is nothing to continue, and a new answer gets the template's own opening.
+        if not messages:
+            raise BadField("messages", missing("messages", self.model_extra or (), "is missing or empty"))
         # In this API a model thinks only when it is asked to.
         thinks = self.thinking is not None and self.thinking.type != "disabled"
         effort = self.output_config.effort if self.output_config else None
         last = messages[-1]
         return pb.Chat(
-            messages=[*system_messages(self.system), *messages],
-            tools=[tool for tool in tools if not tool.deferred or tool.name in found],
+            messages=[*protos_of(system_drafts(self.system)), *messages],
+            tools=[tool for tool in tools if tool.name not in undescribed],
             tool_choice=self.tool_choice.proto() if self.tool_choice else None,
             template_arguments=self.template_arguments(effort, thinks),
             continue_final_message=last.role == "assistant" and not last.tool_calls,

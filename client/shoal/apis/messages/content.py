@@ -1,11 +1,9 @@
 """The messages of a Messages body, whose content is a list of blocks."""
 
-from collections.abc import Mapping
 from typing import Annotated, Literal
 
-from shoal.apis.completions.chat import ONLY_TEXT
-from shoal.apis.fields import Array, Fields, JsonText, Text, by_type, string_as
-from shoal.apis.shared_fields import add_texts, definition_of, message_of
+from shoal.apis.conversation import ONLY_TEXT, Draft, definition_of, latest_of
+from shoal.apis.fields import Array, Fields, JsonText, Text, Unsupported, by_type, string_as
 from shoal.v1 import inference_pb2 as pb
 
 # Claude Code opens its system prompt with this line for Anthropic's billing. Its end differs from one
@@ -29,7 +27,8 @@ class _PlainSource(Fields):
 
 
 class _Document(Fields):
-    unused = _BLOCK_NOTES
+    unused = frozenset({"cache_control"})
+    unsupported = {"citations": Unsupported(neutral={"enabled": False})}
 
     source: Annotated[_PlainSource, by_type({"text": _PlainSource}, advice=ONLY_TEXT)]
     title: Text = ""
@@ -75,18 +74,17 @@ class _ToolResult(Fields):
     content: Annotated[Array[_ResultBlock], _AS_TEXT_BLOCK] = []
     is_error: bool = False
 
-    def proto(self, tools: Mapping[str, pb.Tool]) -> pb.Message:
+    def draft(self, undescribed: dict[str, pb.Tool]) -> Draft:
+        """A deferred tool is described at its first reference, which takes it out of `undescribed`."""
         texts = ["The tool failed:"] if self.is_error else []
         for block in self.content:
             if not isinstance(block, _ToolReference):
                 texts.append(block.text)
-            elif tool := tools.get(block.tool_name):
+            elif tool := undescribed.pop(block.tool_name, None):
                 texts.append(definition_of(tool))
             else:
-                texts.append(f"The tool {block.tool_name} is no longer there.")
-        message = message_of("tool", texts)
-        message.tool_call_id = self.tool_use_id
-        return message
+                texts.append(f"Found the tool {block.tool_name}.")
+        return Draft("tool", texts, tool_call_id=self.tool_use_id)
 
 
 _BLOCKS: dict[str, type[Fields]] = {
@@ -108,41 +106,33 @@ class Turn(Fields):
     content: Annotated[Array[_Block], _AS_TEXT_BLOCK]
 
 
-def system_messages(system: list[_TextBlock]) -> list[pb.Message]:
+def system_drafts(system: list[_TextBlock]) -> list[Draft]:
     texts = [
         block.text.partition("\n")[2] if block.text.startswith(_BILLING_LINE) else block.text
         for block in system
     ]
-    return [message_of("system", texts)] if any(texts) else []
+    return [Draft("system", texts)] if any(texts) else []
 
 
-def messages_of(turns: list[Turn], tools: Mapping[str, pb.Tool]) -> list[pb.Message]:
-    """Turns of one role in a row are one message, and each tool's result is a message of its own."""
-    messages: list[pb.Message] = []
+def drafts_of(turns: list[Turn], undescribed: dict[str, pb.Tool]) -> list[Draft]:
+    """Turns of one role in a row are one message, and each tool's result is a message of its own.
 
-    def latest(role: str) -> pb.Message:
-        if not messages or messages[-1].role != role:
-            messages.append(pb.Message(role=role))
-        return messages[-1]
-
+    `undescribed` holds the deferred tools, and is left with those to which no result refers.
+    """
+    drafts: list[Draft] = []
     for turn in turns:
         # Templates expect results right after their calls, wherever in the turn they were put.
-        messages += [block.proto(tools) for block in turn.content if isinstance(block, _ToolResult)]
+        results = [block.draft(undescribed) for block in turn.content if isinstance(block, _ToolResult)]
+        drafts += results
+        if results and len(results) == len(turn.content):
+            continue
+        draft = latest_of(turn.role, drafts)
         for block in turn.content:
             match block:
                 case _TextBlock() | _Document():
-                    add_texts(latest(turn.role), [block.text])
+                    draft.texts.append(block.text)
                 case _Thinking():
-                    latest(turn.role).reasoning += block.thinking
+                    draft.thoughts.append(block.thinking)
                 case _ToolUse():
-                    calls = latest(turn.role).tool_calls
-                    calls.add(index=len(calls), id=block.id, name=block.name, arguments=block.input)
-    return messages
-
-
-def referenced_tools(turns: list[Turn]) -> set[str]:
-    """The names that the client's own search for tools has found."""
-    results = (block for turn in turns for block in turn.content if isinstance(block, _ToolResult))
-    return {
-        each.tool_name for result in results for each in result.content if isinstance(each, _ToolReference)
-    }
+                    draft.add_call(block.id, block.name, block.input)
+    return drafts

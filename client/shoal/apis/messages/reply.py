@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from shoal.apis.blocks import Block, Blocks, Change, Kind, Stage
 from shoal.apis.errors import Failure, anthropic_error
-from shoal.apis.json_text import Json, encode
+from shoal.apis.json_text import Json, encode, merged
 from shoal.apis.query import Query
-from shoal.apis.reply import Choice, Event, Reply, Tally
+from shoal.apis.reply import Choice, Event, Reply, Totals
 from shoal.v1 import inference_pb2 as pb
 
 # Some clients send thinking back only if it has a signature. Shoal checks none.
@@ -27,32 +27,32 @@ class MessageReply(Reply[Query]):
         self._begun = False
         self._matched_stop = ""
 
-    def whole_text(self, choices: Iterable[Choice], tally: Tally) -> Iterator[str]:
+    def whole_text(self, choices: Iterable[Choice], totals: Totals) -> Iterator[str]:
         [choice] = choices
         self._note_weights(choice)
-        self._matched_stop = choice.made.matched_stop
-        self._blocks.add_whole(choice.made)
-        content = [_content(block, _SIGNATURE) for block in self._blocks.all]
-        ending = self._stop(tally.usage) | {"usage": _usage(tally.usage)} | self._extras(tally)
-        yield encode(self._head | {"content": content} | ending)
+        self._matched_stop = choice.completion.matched_stop
+        self._blocks.add_whole(choice.completion)
+        content = ",".join(map(_whole_block_text, self._blocks.all))
+        ending = self._stop(totals.usage) | {"usage": _usage(totals.usage)} | self._extras(totals)
+        yield merged(encode(self._head), f'{{"content":[{content}]}}', encode(ending))
 
-    def events(self, choice: Choice, tally: Tally) -> Iterator[Event]:
+    def events(self, choice: Choice, totals: Totals) -> Iterator[Event]:
         if not self._begun:  # Only with the first token is it known how much of the prompt was cached.
             self._begun = True
             blank: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
-            usage = _usage(tally.usage, with_output=False)
+            usage = _usage(totals.usage, with_output=False)
             yield _event("message_start", {"message": self._head | blank | {"usage": usage}})
         self._note_weights(choice)
-        self._matched_stop = choice.made.matched_stop
-        for change in self._blocks.add(choice.made):
+        self._matched_stop = choice.completion.matched_stop
+        for change in self._blocks.add(choice.completion):
             yield from _block_events(change)
 
     def keep_alive(self) -> Iterator[Event]:
         yield _event("ping", {})
 
-    def closing(self, tally: Tally) -> Iterator[Event]:
-        ending = {"delta": self._stop(tally.usage), "usage": _usage(tally.usage)}
-        yield _event("message_delta", ending | self._extras(tally))
+    def closing(self, totals: Totals) -> Iterator[Event]:
+        ending = {"delta": self._stop(totals.usage), "usage": _usage(totals.usage)}
+        yield _event("message_delta", ending | self._extras(totals))
         yield _event("message_stop", {})
 
     def failing(self, failure: Failure) -> Iterator[Event]:
@@ -96,7 +96,17 @@ def _content(block: Block, signature: str) -> Json:
         case Kind.TEXT:
             return {"type": "text", "text": block.text}
         case Kind.CALL:
-            return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": block.arguments()}
+            return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": {}}
+
+
+def _whole_block_text(block: Block) -> str:
+    content = _content(block, _SIGNATURE)
+    if block.kind is not Kind.CALL:
+        return encode(content)
+    if block.cut_off:  # Anthropic's clients read as much of a stream's call as this.
+        return encode(content | {"input": block.arguments(allow_partial=True)})
+    del content["input"]  # The model's own text is used, since parsing could change its numbers.
+    return merged(encode(content), f'{{"input":{block.text}}}')
 
 
 def _usage(usage: pb.Usage, with_output: bool = True) -> Json:

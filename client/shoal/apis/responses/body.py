@@ -1,21 +1,21 @@
 """The body of POST /v1/responses."""
 
+import json
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated
 
-from shoal.apis.completions.body import SERVICE_FIELDS
-from shoal.apis.completions.chat import mode_as_object
 from shoal.apis.constraints import ObjectFormat, SchemaFormat, TextFormat
+from shoal.apis.conversation import Draft, TemplateFields, mode_as_object, protos_of
 from shoal.apis.errors import RENUMBERED
 from shoal.apis.fields import Array, BadField, Fields, Int32, Text, Unsupported, by_type, string_as
-from shoal.apis.json_text import Json, encode
+from shoal.apis.json_text import Json, encode, merged
 from shoal.apis.query import Query, TokenQuery
-from shoal.apis.reading import read_body
-from shoal.apis.responses.items import NOT_STORED, Item, messages_of
-from shoal.apis.responses.tools import Offered, Tool, Toolbox, ToolChoice
-from shoal.apis.shared_fields import GenerationBody, TemplateFields
+from shoal.apis.reading import missing, read_body
+from shoal.apis.responses.items import NOT_STORED, Item, drafts_of
+from shoal.apis.responses.tools import CallersTool, Tool, Toolbox, ToolChoice
+from shoal.apis.shared_fields import SERVICE_FIELDS, GenerationBody
 from shoal.v1 import inference_pb2 as pb
 
 _NO_LOGPROBS = "/v1/chat/completions gives log-probabilities"
@@ -38,13 +38,14 @@ _REPEATED: Json = {
     "tools": [],
     "top_p": None,
 }
+_encode_finite = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=False).encode
 _FORMATS = {"text": TextFormat, "json_object": ObjectFormat, "json_schema": SchemaFormat}
 
 
 @dataclass(frozen=True, kw_only=True)
 class ResponseQuery(Query):
     settings: str  # those that the response repeats, as a JSON object
-    offered: Mapping[str, Offered]
+    offered: Mapping[str, CallersTool]
     unenforced: Sequence[str]
 
 
@@ -68,19 +69,26 @@ class _ResponseBody(GenerationBody, TemplateFields):
         | {"truncation", "context_management", "max_tool_calls"}
     )
     unsupported = {
-        "previous_response_id": Unsupported(NOT_STORED),
-        "conversation": Unsupported(NOT_STORED),
+        "previous_response_id": Unsupported(f"Shoal {NOT_STORED}"),
+        "conversation": Unsupported(f"Shoal {NOT_STORED}"),
         "prompt": Unsupported("Shoal stores no prompts: send its text as instructions"),
         "background": Unsupported("stream a long answer instead", False),
         "moderation": Unsupported(),
         "top_logprobs": Unsupported(_NO_LOGPROBS, 0),
+    }
+    elsewhere = {
+        "max_tokens": "max_output_tokens",
+        "max_completion_tokens": "max_output_tokens",
+        "response_format": "text.format",
+        "reasoning_effort": "reasoning.effort",
+        "system": "instructions",
     }
 
     instructions: Text = ""
     input: Annotated[Array[Item], string_as(lambda text: [{"role": "user", "content": text}])] = []
     max_output_tokens: Int32 | None = None
     tools: Array[Tool] = []
-    tool_choice: Annotated[ToolChoice, string_as(mode_as_object)] | None = None
+    tool_choice: Annotated[ToolChoice, string_as(mode_as_object, dict)] | None = None
     parallel_tool_calls: bool = True
     text: _TextOptions | None = None
     reasoning: _ReasoningOptions | None = None
@@ -88,9 +96,9 @@ class _ResponseBody(GenerationBody, TemplateFields):
 
     def chat(self, toolbox: Toolbox) -> pb.Chat:
         toolbox.add(self.tools)
-        instructions = [pb.Message(role="system", content=self.instructions)] if self.instructions else []
-        if not (messages := [*instructions, *messages_of(self.input, toolbox)]):
-            raise BadField("input", "is missing or empty")
+        instructions = [Draft("system", [self.instructions])] if self.instructions else []
+        if not (messages := protos_of([*instructions, *drafts_of(self.input, toolbox)])):
+            raise BadField("input", missing("input", self.model_extra or (), "is missing or empty"))
         chat = pb.Chat(
             messages=messages,
             tools=toolbox.protos,
@@ -110,10 +118,7 @@ def read_response(value: object) -> ResponseQuery:
     shared, toolbox = body.parameters(body.max_output_tokens), Toolbox()
     if body.text and body.text.format and (constraint := body.text.format.constraint()) is not None:
         shared.constraint.CopyFrom(constraint)
-    repeated = {
-        name: absent if value.get(name) is None else value[name] for name, absent in _REPEATED.items()
-    }
-    settings = encode(repeated | {"store": False, "previous_response_id": None})
+    settings = _settings_text(value)
     return ResponseQuery(
         id=body.answer_id("resp_"),
         unknown=unknown,
@@ -127,6 +132,16 @@ def read_response(value: object) -> ResponseQuery:
         offered=toolbox.offered,
         unenforced=toolbox.unenforced,
     )
+
+
+def _settings_text(body: Json) -> str:
+    texts = []
+    for name, absent in _REPEATED.items():
+        try:
+            texts.append(_encode_finite({name: absent if body.get(name) is None else body[name]}))
+        except ValueError:
+            raise BadField(name, "holds a number that is not finite") from None
+    return merged(*texts, encode({"store": False, "previous_response_id": None}))
 
 
 def read_input_token_count(value: object) -> TokenQuery:

@@ -3,13 +3,13 @@
 import json
 from typing import Annotated, Literal
 
-from shoal.apis.completions.chat import ONLY_TEXT
+from pydantic import BeforeValidator
+
+from shoal.apis.conversation import ONLY_TEXT, Draft, definition_of, latest_of
 from shoal.apis.fields import Array, Fields, JsonText, Text, by_type, string_as
 from shoal.apis.responses.tools import INPUT, Tool, Toolbox, full_name
-from shoal.apis.shared_fields import add_texts, definition_of, message_of
-from shoal.v1 import inference_pb2 as pb
 
-NOT_STORED = 'Shoal stores nothing: send the whole conversation as input, and set "store" to false'
+NOT_STORED = 'stores nothing: send the whole conversation as input, and set "store" to false'
 
 _ITEM_NOTES = frozenset({"id", "status", "phase", "caller", "async", "created_by", "provider_data"})
 
@@ -96,39 +96,38 @@ _ITEMS: dict[str, type[Fields]] = {
     "custom_tool_call_output": _Output,
     "additional_tools": _AdditionalTools,
 }
+
+
+def _mark_reference(item: object) -> object:
+    """A reference to a stored item may leave out its type, as a message may."""
+    return {"type": "item_reference"} if isinstance(item, dict) and item.keys() == {"id"} else item
+
+
 Item = Annotated[
     _Message | _Reasoning | _FunctionCall | _CustomCall | _Output | _AdditionalTools,
-    by_type(_ITEMS, "message", NOT_STORED),
+    by_type(_ITEMS, "message", f"Shoal has no hosted tools, and {NOT_STORED}"),
+    BeforeValidator(_mark_reference),
 ]
 
 
-def messages_of(items: list[Item], toolbox: Toolbox) -> list[pb.Message]:
+def drafts_of(items: list[Item], toolbox: Toolbox) -> list[Draft]:
     """The items of one reply (its reasoning, its text and its calls) join into one assistant message."""
-    messages: list[pb.Message] = []
-
-    def reply() -> pb.Message:
-        if not messages or messages[-1].role != "assistant":
-            messages.append(pb.Message(role="assistant"))
-        return messages[-1]
-
+    drafts: list[Draft] = []
     for item in items:
         match item:
             case _Message(role="assistant"):
-                add_texts(reply(), _texts(item.content))
+                latest_of("assistant", drafts).texts += _texts(item.content)
             case _Message():
-                messages.append(message_of(item.role, _texts(item.content)))
+                drafts.append(Draft(item.role, _texts(item.content)))
             case _Reasoning():
                 if thoughts := item.content or item.summary:
-                    reply().reasoning += "\n\n".join(thought.text for thought in thoughts)
+                    latest_of("assistant", drafts).thoughts += [thought.text for thought in thoughts]
             case _FunctionCall() | _CustomCall():
-                calls, name = reply().tool_calls, full_name(item.namespace, item.name)
-                calls.add(index=len(calls), id=item.call_id, name=name, arguments=item.arguments)
+                name = full_name(item.namespace, item.name)
+                latest_of("assistant", drafts).add_call(item.call_id, name, item.arguments)
             case _Output():
-                messages.append(message_of("tool", _texts(item.output)))
-                messages[-1].tool_call_id = item.call_id
+                drafts.append(Draft("tool", _texts(item.output), tool_call_id=item.call_id))
             case _AdditionalTools():
-                added = toolbox.add(item.tools)
-                for tool in added:
-                    tool.deferred = True
-                messages.append(message_of("developer", [definition_of(tool) for tool in added]))
-    return messages
+                if added := toolbox.add_deferred(item.tools):
+                    drafts.append(Draft("developer", [definition_of(tool) for tool in added]))
+    return drafts

@@ -8,7 +8,7 @@ from itertools import count
 from shoal.apis.blocks import Block, Blocks, Change, Kind, Stage
 from shoal.apis.errors import Failure, openai_error
 from shoal.apis.json_text import Json, encode, merged
-from shoal.apis.reply import Choice, Event, Reply, Tally
+from shoal.apis.reply import Choice, Event, Reply, Totals
 from shoal.apis.responses.body import ResponseQuery
 from shoal.apis.responses.tools import INPUT
 from shoal.v1 import inference_pb2 as pb
@@ -31,11 +31,11 @@ class ResponseReply(Reply[ResponseQuery]):
         self._blocks = Blocks()
         self._numbers = count()
 
-    def whole_text(self, choices: Iterable[Choice], tally: Tally) -> Iterator[str]:
+    def whole_text(self, choices: Iterable[Choice], totals: Totals) -> Iterator[str]:
         [choice] = choices
         self._note_weights(choice)
-        self._blocks.add_whole(choice.made)
-        yield self._finished(tally)
+        self._blocks.add_whole(choice.completion)
+        yield self._finished(totals)
 
     def opening(self) -> Iterator[Event]:
         yield self._lifecycle("response.created", self._response("in_progress"))
@@ -45,14 +45,14 @@ class ResponseReply(Reply[ResponseQuery]):
         """Codex gives up on a stream that has only comments."""
         yield self._lifecycle("response.in_progress", self._response("in_progress"))
 
-    def events(self, choice: Choice, tally: Tally) -> Iterator[Event]:
+    def events(self, choice: Choice, totals: Totals) -> Iterator[Event]:
         self._note_weights(choice)
-        for change in self._blocks.add(choice.made):
+        for change in self._blocks.add(choice.completion):
             yield from self._item_events(change)
 
-    def closing(self, tally: Tally) -> Iterator[Event]:
+    def closing(self, totals: Totals) -> Iterator[Event]:
         name = "response.incomplete" if self._blocks.cut_off else "response.completed"
-        yield self._lifecycle(name, self._finished(tally))
+        yield self._lifecycle(name, self._finished(totals))
 
     def failing(self, failure: Failure) -> Iterator[Event]:
         """OpenAI's clients raise at the first event, and Codex reads only the second."""
@@ -73,9 +73,9 @@ class ResponseReply(Reply[ResponseQuery]):
         }
         return merged(encode(self._head | blank | (fields or {})), self._query.settings)
 
-    def _finished(self, tally: Tally) -> str:
-        fields = {"output": [self._item(block) for block in self._blocks.all], "usage": _usage(tally.usage)}
-        fields |= self._extras(tally, self._query.unenforced)
+    def _finished(self, totals: Totals) -> str:
+        fields = {"output": [self._item(block) for block in self._blocks.all], "usage": _usage(totals.usage)}
+        fields |= self._extras(totals, self._query.unenforced)
         match self._blocks.finish_reason:
             case pb.FINISH_REASON_LENGTH:
                 return self._response(
@@ -122,7 +122,7 @@ class ResponseReply(Reply[ResponseQuery]):
             item["namespace"] = tool.namespace
         if not tool.is_custom:
             return item | {"arguments": block.text}
-        given = block.arguments().get(INPUT, "")
+        given = block.arguments(allow_partial="trailing-strings").get(INPUT, "")
         return item | {"input": given if isinstance(given, str) else encode(given)}
 
     def _type(self, block: Block) -> str:

@@ -1,8 +1,11 @@
 """The tools of a Responses body. A model knows only functions with plain names, so all become such."""
 
+from collections.abc import Iterator
 from typing import Annotated, Literal, NamedTuple
 
-from shoal.apis.completions.chat import TOOL_MODES
+from pydantic import Field
+
+from shoal.apis.conversation import TOOL_MODES
 from shoal.apis.fields import Array, BadField, Fields, ObjectText, Text, by_type
 from shoal.apis.json_text import encode
 from shoal.v1 import inference_pb2 as pb
@@ -63,7 +66,7 @@ _CALLABLE: dict[str, type[Fields]] = {"function": _Function, "custom": _Custom}
 
 
 class _Namespace(Fields):
-    name: Text
+    name: Annotated[str, Field(max_length=128)]  # Each of its tools gets a copy.
     description: Text = ""
     tools: Array[Annotated[_Function | _Custom, by_type(_CALLABLE, "function", _HOSTED)]]
 
@@ -73,7 +76,7 @@ Tool = Annotated[
 ]
 
 
-class Offered(NamedTuple):
+class CallersTool(NamedTuple):
     """A tool, as its caller knows it."""
 
     namespace: str
@@ -86,30 +89,39 @@ class Toolbox:
 
     def __init__(self) -> None:
         self.protos: list[pb.Tool] = []
-        self.offered: dict[str, Offered] = {}  # by the name that the model knows
+        self.offered: dict[str, CallersTool] = {}  # by the name that the model knows
         self.unenforced: list[str] = []
 
-    def add(self, tools: list[Tool]) -> list[pb.Tool]:
-        """Returns the functions that they become."""
+    def add(self, tools: list[Tool]) -> None:
+        for proto, tool, namespace in _flattened(tools):
+            self._keep(proto, tool, namespace)
+
+    def add_deferred(self, tools: list[Tool]) -> list[pb.Tool]:
+        """For tools that join in mid-conversation. Returns those that are new."""
         before = len(self.protos)
-        for tool in tools:
-            if not isinstance(tool, _Namespace):
-                self._add("", tool)
-                continue
-            for number, member in enumerate(tool.tools):
-                proto = self._add(tool.name, member)
-                if not number and tool.description:  # Once is enough, and a prompt's tokens are dear.
-                    proto.description = f"About {tool.name}: {tool.description}\n\n{proto.description}"
+        for proto, tool, namespace in _flattened(tools):
+            if proto.name not in self.offered:
+                proto.deferred = True
+                self._keep(proto, tool, namespace)
         return self.protos[before:]
 
-    def _add(self, namespace: str, tool: _Function | _Custom) -> pb.Tool:
-        proto = tool.proto() if isinstance(tool, _Custom) else pb.Tool(**vars(tool))
-        proto.name = full_name(namespace, tool.name)
+    def _keep(self, proto: pb.Tool, tool: _Function | _Custom, namespace: str) -> None:
         self.protos.append(proto)
-        self.offered[proto.name] = Offered(namespace, tool.name, isinstance(tool, _Custom))
+        self.offered[proto.name] = CallersTool(namespace, tool.name, isinstance(tool, _Custom))
         if isinstance(tool, _Custom) and tool.lark:  # The model writes the input inside a JSON string.
             self.unenforced.append(f'tool "{proto.name}": the Lark grammar of its input')
-        return proto
+
+
+def _flattened(tools: list[Tool]) -> Iterator[tuple[pb.Tool, _Function | _Custom, str]]:
+    """Each function for the model, with the tool that it stands for and that tool's namespace."""
+    for entry in tools:
+        namespace, members = (entry.name, entry.tools) if isinstance(entry, _Namespace) else ("", [entry])
+        for number, tool in enumerate(members):
+            proto = tool.proto() if isinstance(tool, _Custom) else pb.Tool(**vars(tool))
+            proto.name = full_name(namespace, tool.name)
+            if namespace and entry.description and not number:  # Once is enough, as tokens are dear.
+                proto.description = f"About {namespace}: {entry.description}\n\n{proto.description}"
+            yield proto, tool, namespace
 
 
 class _Named(Fields):

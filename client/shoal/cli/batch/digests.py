@@ -11,6 +11,20 @@ from shoal.cli.records import Record
 # reaches the grammar or the prompt as text, where the order of its keys can change the answer.
 _READ_BY_NAME = {"body", "messages", "content", "tools", "tool_choice", "tool_calls", "function"}
 _READ_BY_NAME |= {"response_format", "diffusion", "logit_bias"}
+# More of them, by the end of a line's URL. In one API's body, `input` is a list of messages, and in the
+# other's it is a call's arguments.
+_READ_BY_NAME_AT = {
+    "/responses": {"input", "output", "summary", "reasoning", "text", "format"},
+    "/messages": {
+        "system",
+        "source",
+        "cache_control",
+        "thinking",
+        "output_config",
+        "format",
+        "output_format",
+    },
+}
 _NEVER_READ = {"id", "custom_id", "metadata"}
 
 
@@ -36,6 +50,8 @@ def _hash(data: bytes) -> str:
 
 def _key_orders(line: Any) -> Iterator[list[str]]:
     """The keys of each object whose order matters."""
+    path = str(line.get("url") if isinstance(line, dict) else "").partition("?")[0].rstrip("/")
+    read_by_name = _READ_BY_NAME | _READ_BY_NAME_AT.get(f"/{path.rpartition('/')[2]}", set())
     waiting = [(line, False)]  # Not by recursion: a line may be nested as deeply as the parser allows.
     while waiting:
         value, ordered = waiting.pop()
@@ -45,4 +61,4 @@ def _key_orders(line: Any) -> Iterator[list[str]]:
             if ordered and len(value) > 1:
                 yield list(value)
             names = sorted(value if ordered else value.keys() - _NEVER_READ)
-            waiting += [(value[name], ordered or name not in _READ_BY_NAME) for name in names]
+            waiting += [(value[name], ordered or name not in read_by_name) for name in names]

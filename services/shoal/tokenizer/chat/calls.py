@@ -91,6 +91,7 @@ class CallReader:
             is_trailer = self._state in (self._closing, self._after_item) or (
                 self._read_markup and not unread.strip()
             )
+            is_trailer |= self.enforced and self.count > 0  # Only the head of a call can have been cut off.
             self._out.append("" if is_trailer else unread)
             self._held, self._object, self._at = [], [], len(self._text)
         result = "".join(self._out), self._pieces

@@ -128,7 +128,7 @@ class ReplyForm:
 
     def _answer_beside_calls(self, own: pb.Constraint) -> Json:
         """The schema of an answer that cannot be mistaken for a call."""
-        advice = "set chat.tool_choice.mode to TOOL_MODE_NONE, or leave one out"
+        advice = "set chat.tool_choice to allow no calls, or leave one out"
         if not own.HasField("json_schema"):
             raise invalid(f"constraint cannot be told apart from a call to chat.tools; {advice}")
         answer = parse_schema(own.json_schema, "constraint.json_schema")

@@ -11,8 +11,8 @@ from shoal.apis.endpoints import ENDPOINTS, Endpoint
 from shoal.apis.errors import ErrorShape, anthropic_error, openai_error
 from shoal.apis.json_text import Json, array_text, encode
 from shoal.apis.messages.body import read_token_count
-from shoal.apis.query import Asked, TokenQuery
-from shoal.apis.reply import Tally, total_usage
+from shoal.apis.query import ParsedBody, TokenQuery
+from shoal.apis.reply import Totals, total_usage
 from shoal.apis.responses.body import read_input_token_count
 from shoal.apis.tokens import read_detokenize, read_tokenize
 from shoal.runtime.calls import Door
@@ -25,7 +25,7 @@ from shoal.tokenizer.http.streaming import EventStream, choice_of, together
 from shoal.tokenizer.http.unknown_fields import UnknownFields
 from shoal.tokenizer.vocabulary import Vocabulary
 
-A = TypeVar("A", bound=Asked)
+A = TypeVar("A", bound=ParsedBody)
 Serve = Callable[[Exchange], Awaitable[None]]
 
 _SLICE_TOKENS = 4_096  # written between two turns of the event loop
@@ -77,8 +77,8 @@ class Api:
                     for delta in generation.take_all()
                 )
                 usage = total_usage(each.usage() for each in running)
-                tally = Tally(usage, [each.diagnostics() for each in running])
-                await exchange.answer(reply.whole_text(choices, tally))
+                totals = Totals(usage, [each.diagnostics() for each in running])
+                await exchange.answer(reply.whole_text(choices, totals))
 
     async def _count_response_input(self, exchange: Exchange) -> None:
         with Share(self._front.arriving) as share:

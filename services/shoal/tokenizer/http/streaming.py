@@ -5,7 +5,7 @@ import time
 from collections.abc import Awaitable, Iterable, Sequence
 from typing import Any, TypeVar
 
-from shoal.apis.reply import Choice, Event, Reply, Tally
+from shoal.apis.reply import Choice, Event, Reply, Totals
 from shoal.runtime.errors import RequestError
 from shoal.tokenizer.cost.background import Background
 from shoal.tokenizer.generation import Delta, Generation
@@ -25,7 +25,7 @@ class EventStream:
         self._background = background
         self._writing = asyncio.Lock()  # A long event is written in parts, and no other may come between.
         self._last_write = time.monotonic()
-        self._tally = Tally(pb.Usage(), [each.diagnostics() for each in generations])
+        self._totals = Totals(pb.Usage(), [each.diagnostics() for each in generations])
         self._counted = [pb.Usage() for _ in generations]
 
     async def run(self) -> None:
@@ -36,17 +36,17 @@ class EventStream:
         try:
             await self._start()
             await together(self._relay(*each) for each in enumerate(self._generations))
-            await self._writing.acquire()  # for good, since the closing events are the last
+            await self._stop_other_writers()
         finally:
             keeping_alive.cancel()
-        await self._send(self._reply.closing(self._tally))
+        await self._send(self._reply.closing(self._totals))
         await self._exchange.response.write_eof()
 
     async def _start(self) -> None:
         try:
             await together(generation.started() for generation in self._generations)
         except RequestError:
-            await self._writing.acquire()  # for good, since the error is the last event
+            await self._stop_other_writers()
             raise
         async with self._writing:
             await self._open()
@@ -58,12 +58,12 @@ class EventStream:
                     self._count(number)
                     for delta in deltas:
                         await self._send(
-                            self._reply.events(choice_of(number, generation, delta), self._tally)
+                            self._reply.events(choice_of(number, generation, delta), self._totals)
                         )
                     if len(self._generations) > 1:  # Thousands may have something to send in one turn.
                         await self._background.pause()
         except RequestError:
-            await self._writing.acquire()
+            await self._stop_other_writers()
             raise
         self._count(number)
 
@@ -80,6 +80,10 @@ class EventStream:
         except ConnectionError:
             pass  # The caller is gone, and so its handler is being cancelled.
 
+    async def _stop_other_writers(self) -> None:
+        """Waits for the event that is being written. No other may come before the ending, or the error."""
+        await self._writing.acquire()
+
     async def _open(self) -> None:
         if not self._exchange.response.prepared:
             await self._exchange.open_stream(self._reply.failing)
@@ -92,7 +96,7 @@ class EventStream:
 
     def _count(self, number: int) -> None:
         """Brings the usage up to date for one prompt, without adding all of them up again."""
-        total, old, new = self._tally.usage, self._counted[number], self._generations[number].usage()
+        total, old, new = self._totals.usage, self._counted[number], self._generations[number].usage()
         for field, value in new.ListFields():
             setattr(total, field.name, getattr(total, field.name) + value - getattr(old, field.name))
         self._counted[number] = new

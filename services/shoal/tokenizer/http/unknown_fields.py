@@ -10,6 +10,7 @@ from shoal.tokenizer.http.exchange import Exchange
 
 log = logging.getLogger(__name__)
 
+_MAX_CHARACTERS = 128  # of one name, since proxies have little room for headers
 _MAX_LOGGED = 1_000  # Callers choose the names, so the set of those that were logged needs a bound.
 
 
@@ -29,7 +30,7 @@ class UnknownFields:
         if self._strict:
             raise fields[0].refusal()
         # A header holds only ASCII, and its commas part the names.
-        named = [quote(str(field), safe=" []()?", errors="replace") for field in fields]
+        named = [quote(str(field), safe=" []()?", errors="replace")[:_MAX_CHARACTERS] for field in fields]
         exchange.response.headers["shoal-ignored"] = ", ".join(named)
         exchange.call.span.set_attribute("shoal.ignored_fields", named)
         self._requests.add(1)
