@@ -185,6 +185,16 @@ async def test_a_schema_that_lists_nothing_takes_any_arguments(scene_for, parame
     scene.answer(CALL)
     constraint, start = scene.tasks[1].constraint, scene.tasks[1].sequences[0].constraint_from
     assert await scene.walker.accepts(constraint, CALL, skipped_tokens=start) == is_open
+    tools = [pb.Tool(name="weather", parameters=parameters)]
+    required = scene_for(QWEN, chat=chat(tools=tools, tool_choice={"mode": pb.TOOL_MODE_REQUIRED}))
+    grammar = pb.Constraint(ebnf=required.tasks[0].constraint.ebnf)
+    assert await required.walker.accepts(grammar, CALL) == is_open
+
+
+async def test_a_bare_call_to_a_strict_tool_may_follow_a_newline(scene_for):
+    scene = scene_for(LLAMA, chat=STRICT)
+    assert await scene.walker.accepts(scene.tasks[0].constraint, f"\n{BARE}")
+    assert scene.answer(f"\n{BARE}") == ("", WEATHER)
 
 
 def test_only_the_completion_that_began_a_call_is_constrained(scene_for):
@@ -276,6 +286,7 @@ def test_with_no_call_allowed_ignore_eos_is_served(scene_for):
 
 
 STRICT = chat(tools=[pb.Tool(name="weather", strict=True, parameters=TOOLS[0].parameters)])
+REQUIRED = chat(tools=TOOLS, tool_choice={"mode": pb.TOOL_MODE_REQUIRED})
 TAG = {"structures": [{"begin": "<f>", "schema": {}, "end": "</f>"}], "triggers": ["<f"]}
 DOCUMENT = {"chat": chat(), "constraint": {"json_schema": "{}"}}
 TAGGED = {"chat": chat(), "constraint": {"structural_tag": json.dumps(TAG)}}
@@ -295,7 +306,9 @@ WEATHER = [("weather", ARGUMENTS)]
         (SMOL, DOCUMENT, ARGUMENTS, (ARGUMENTS, [])),
         (QWEN, DOCUMENT, ARGUMENTS, (ARGUMENTS, [])),
         (QWEN, DOCUMENT, f"<think>a</think>{ARGUMENTS}", (ARGUMENTS, [])),
-        (QWEN, DOCUMENT, f"<think>Oslo</think>{ARGUMENTS}", ("", [])),
+        (QWEN, DOCUMENT, f"<think>Oslo</think>{ARGUMENTS}", (ARGUMENTS, [])),
+        (QWEN, {"chat": REQUIRED}, f"<think>Oslo</think>{CALL}", ("", WEATHER)),
+        (QWEN, {}, f"<think>Oslo</think>{CALL}", ("", [])),
         (SMOL, TAGGED, f"So <f>{ARGUMENTS}</f>", (f"So <f>{ARGUMENTS}</f>", [])),
         (SMOL, TAGGED, f"Oslo <f>{ARGUMENTS}</f>", ("", [])),
     ],

@@ -21,7 +21,10 @@ _UNRECOGNISED = (
 
 
 class CallEnforcement:
-    """Also keeps `Diagnostics.unenforced` for a request whose grammar is there from the start."""
+    """Decides which attempts of one request carry the grammar, and tells the caller what was not enforced.
+
+    A request whose grammar is there from the start needs only the second.
+    """
 
     def __init__(
         self, plan: Plan, completions: Sequence[Completion], diagnostics: pb.Diagnostics, span: Span

@@ -30,4 +30,5 @@ def stop_tokens(
     if stopping.min_tokens or (reply.constraint is None and not reply.choice.parameters):
         return StopTokens(stops, {}, turn_end)
     anywhere = {token: string for token, string in stops.items() if token in ends}
-    return StopTokens(anywhere, {token: stops[token] for token in stops.keys() - anywhere}, turn_end)
+    in_free_text = stops.keys() - anywhere if reply.may_end_in_free_text else ()
+    return StopTokens(anywhere, {token: stops[token] for token in in_free_text}, turn_end)

@@ -175,7 +175,7 @@ def make_plan(
         max_tokens=request.max_tokens if request.HasField("max_tokens") else None,
         priority=request.priority,
         output_prefix=tuple(request.output_prefix),
-        stop_strings=tuple(sorted(filter(None, stopping.strings))),
+        stop_strings=tuple(sorted(filter(None, stopping.strings))) if reply.may_end_in_free_text else (),
         stop_tokens=stops,
         reply=reply.without_schemas(),
         unenforced=unenforced,

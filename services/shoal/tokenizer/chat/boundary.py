@@ -27,10 +27,8 @@ class Opening(Protocol):
 
 
 class Boundary:
-    """Without an `opening`, the whole answer is constrained."""
-
-    def __init__(self, reasoning: ReasoningReader | None, opening: Opening | None) -> None:
-        self.crossed = reasoning is None and opening is None
+    def __init__(self, reasoning: ReasoningReader | None, opening: Opening) -> None:
+        self.crossed = False
         self.first_token = 0  # once crossed: the one with the first constrained character that is not a space
         self._reasoning, self._opening = reasoning, opening
         self._held: list[tuple[int, str]] = []  # text that may be constrained, with its token's index
@@ -38,22 +36,15 @@ class Boundary:
     @property
     def in_free_text(self) -> bool:
         """Whether the next token is certain to start outside the constrained text."""
-        if self._opening is None:
-            return self._reasoning is not None and self._reasoning.inside
         return not (self.crossed or self._held)
 
     def feed(self, text: str, token: int) -> tuple[str, str]:
         """Returns the free text that is now certain and, on crossing, the constrained text so far."""
         self._held.append((token, text))
         answer = self._reasoning.feed(text, final=False)[1] if self._reasoning else text
-        if self._opening is not None:
-            self._opening.feed(answer)
-            self.crossed, pending = self._opening.found, self._opening.pending
-        elif self._reasoning is not None and self._reasoning.undecided:
-            return "", ""
-        else:
-            self.crossed, pending = self._reasoning is None or not self._reasoning.inside, len(answer)
-        free = self._release(keep=pending)
+        self._opening.feed(answer)
+        self.crossed = self._opening.found
+        free = self._release(keep=self._opening.pending)
         if not self.crossed:
             return free, ""
         self.first_token = next((index for index, piece in self._held if piece.strip()), token)

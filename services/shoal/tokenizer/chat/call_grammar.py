@@ -68,7 +68,11 @@ def call_grammar(
     if dialect.bare:
         # The lexer takes the longest match and never backs up. So beside text, a call's head must be one
         # lexeme, or TEXT would swallow its brace. Beside a document, it must be cut into JSON's own lexemes.
-        call = _loose_call(dialect, head="HEAD" if answer is None else "head")
+        call = (
+            _loose_call(dialect, head="HEAD", lead="SPACE?")
+            if answer is None
+            else _loose_call(dialect, "head")
+        )
     else:
         key = _quote(f', "{dialect.arguments_key}": ')
         call = [r'call: "{\"name\": " tool "}"', f"key: {key}"]
@@ -88,16 +92,9 @@ def begun_call_grammar(choice: Choice, dialect: Dialect, special: Mapping[str, i
     else:
         listed = f'"[" SPACE? call ("," SPACE? call)* SPACE? "]" SPACE? {closer}'
         calls = f"{listed} | call SPACE? {closer} (SPACE? {opener} SPACE? call SPACE? {closer})* SPACE?"
-    # A caller who asked for no grammar may mean a schema that lists nothing to take any arguments.
-    parameters = {
-        name: schema if "properties" in schema else _ANY_ARGUMENTS | schema
-        for name, schema in choice.parameters.items()
-    }
-    # LEAD admits no marker, so that an older worker, which starts at the reply's first token, refuses.
+    # LEAD is at most the end of an opener, so it admits no marker, bracket or brace.
     rules = ["start: LEAD? calls", r"LEAD: /[^<{\[]+/", f"calls: {calls}"]
-    return _grammar(
-        *rules, *_loose_call(dialect, head="HEAD"), *_tools(replace(choice, parameters=parameters))
-    )
+    return _grammar(*rules, *_loose_call(dialect, head="HEAD"), *_tools(choice))
 
 
 def within_limit(choice: Choice, write: Callable[[Choice], str]) -> tuple[str, tuple[str, ...]]:
@@ -123,12 +120,12 @@ def within_limit(choice: Choice, write: Callable[[Choice], str]) -> tuple[str, t
     return write(smaller), tuple(f"The parameters of {name} are not enforced: {why}." for name in left_out)
 
 
-def _loose_call(dialect: Dialect, head: str) -> list[str]:
+def _loose_call(dialect: Dialect, head: str, lead: str = "") -> list[str]:
     """The rules of a call whose spacing is the model's choice. A `head` in capitals is one lexeme."""
     typed = r'"\"type\"" ":" SPACE? "\"function\"" "," SPACE?'
     return [
         f'call: {head} tool SPACE? "}}"',
-        rf'{head}: "{{" SPACE? ({typed})? "\"name\"" ":" SPACE?',
+        rf'{head}: {lead} "{{" SPACE? ({typed})? "\"name\"" ":" SPACE?',
         rf'key: "," SPACE? "\"{dialect.arguments_key}\"" ":" SPACE?',
     ]
 
@@ -137,7 +134,10 @@ def _tools(choice: Choice) -> list[str]:
     """The rule `tool`: a quoted name, then the rule `key`, then that tool's arguments."""
     rules = [f"tool: {' | '.join(f'tool_{index}' for index in range(len(choice.parameters)))}"]
     for index, (name, parameters) in enumerate(choice.parameters.items()):
-        arguments = _json(_closed(parameters), tool=name, lenient=name not in choice.strict)
+        lenient = name not in choice.strict
+        if lenient and "properties" not in parameters:  # Its caller may mean it to take any arguments.
+            parameters = _ANY_ARGUMENTS | parameters
+        arguments = _json(_closed(parameters), tool=name, lenient=lenient)
         rules.append(f"tool_{index}: {_quote(_quote(name))} key {arguments}")
     return rules
 

@@ -31,11 +31,6 @@ class ReasoningReader:
         """Whether the text that comes next is reasoning."""
         return self._place is _Place.REASONING or (self._place is _Place.START and self._begun)
 
-    @property
-    def undecided(self) -> bool:
-        """Whether the reply may yet open either as reasoning or as an answer."""
-        return self._place is _Place.START and not self._begun
-
     def feed(self, text: str, final: bool) -> tuple[str, str]:
         """Returns reasoning and answer."""
         text, self._held = self._held + text, ""

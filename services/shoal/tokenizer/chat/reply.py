@@ -107,15 +107,20 @@ class ReplyForm:
         # Whitespace may be part of a caller's constrained text, but not where that can only be JSON.
         return ReplyParser(self._reasoning_reader(trims_answer=self.own is None or calls is not None), calls)
 
+    @property
+    def may_end_in_free_text(self) -> bool:
+        """False if it must end with constrained text, of which a stop in its reasoning would rob it."""
+        return not self.choice.required and (self.own is None or bool(self.own.structural_tag))
+
     def boundary(self) -> Boundary | None:
-        """A new one, for one completion. None if all of the reply is free text."""
-        opening: Opening | None = None
+        """A new one, for one completion. None unless free text may turn into constrained text."""
+        opening: Opening
         if self.own is not None and self.own.structural_tag:
             opening = TriggerOpening([each.trigger for each in parse_structures(self.own.structural_tag)])
-        elif self.own is None and not self.choice.parameters:
-            return None
-        elif self.own is None and not self.choice.required:
+        elif self.choice.parameters and self.may_end_in_free_text:
             opening = CallOpening(self.dialect, self.choice.parameters)
+        else:
+            return None
         return Boundary(self._reasoning_reader(trims_answer=False), opening)
 
     def _reasoning_reader(self, trims_answer: bool) -> ReasoningReader | None:
