@@ -47,6 +47,8 @@ async def mismatch(walker, constraint, text):
             "false at #/patternProperties",
         ),
         (UNIQUE | {"items": {"multipleOf": 0.01}}, [0.07], [0.07, 0.07], "uniqueItems"),
+        (UNIQUE | {"items": {"pattern": "^[[:alpha:]]+$"}}, ["ab"], ["ab", "ab"], "uniqueItems"),
+        (UNIQUE | {"items": {"pattern": "^[a-z&&[^x]]$"}}, ["a"], ["a", "a"], "uniqueItems"),
         ({"format": "regex"}, "a+", "(a", "format at #"),
         ({"enum": ["a", "b\x01c"]}, "a", "bc", "enum at #"),
         ({"pattern": r"^(a|b\x01c)$"}, "a", "bc", "pattern at #"),
@@ -124,6 +126,14 @@ async def test_a_lenient_tool_loses_only_the_keyword_that_cannot_be_held(smol, p
     assert not await smol.accepts(tools, 'search({"n": "1"})')
 
 
+@pytest.mark.parametrize("parameter", [{"type": "string"}, {"type": "string", "enum": ["a"]}])
+async def test_openapis_nullable_admits_null_in_a_lenient_tool_only(smol, parameter):
+    nullable = {"properties": {"q": parameter | {"nullable": True}}}
+    assert await smol.accepts(as_tools(f=nullable), 'f({"q": null})f({"q": "a"})')
+    assert not await smol.accepts(as_tools(f=nullable), 'f({"q": 1})')
+    assert not await smol.accepts(as_tools(lenient=False, f=nullable), 'f({"q": null})')
+
+
 @pytest.mark.parametrize("hopeless", [{"type": "array", "minItems": 3, "maxItems": 2}, {"not": {}}])
 async def test_a_lenient_tool_that_cannot_be_compiled_takes_any_object(smol, hopeless):
     tools = as_tools(odd=hopeless, count=COUNT)
@@ -136,6 +146,7 @@ async def test_a_lenient_tool_that_cannot_be_compiled_takes_any_object(smol, hop
 async def test_when_lenient_tools_are_too_much_together_the_largest_gives_way(smol, monkeypatch):
     monkeypatch.setattr(matchers, "LLParserLimits", partial(LLParserLimits, max_grammar_size=1000))
     large = {"properties": {f"p{number}": {"const": number} for number in range(300)}}
+    large["required"] = list(large["properties"])
     grammar = await smol.grammars.get(as_tools(count=COUNT, large=large))
     assert grammar.unenforced == ('tool "large": the whole schema at #',)
 

@@ -5,6 +5,7 @@ zod.json holds what `z.toJSONSchema` of zod 4.6.7 returns, and the pattern for a
 
 import ipaddress
 import json
+from datetime import date
 from decimal import Decimal
 from enum import Enum
 from fractions import Fraction
@@ -16,7 +17,7 @@ import jsonschema
 import pydantic
 import pytest
 
-from tests.worker.grammar.walking import schema
+from tests.worker.grammar.walking import as_tools, schema
 
 ZOD = json.loads(Path(__file__).with_name("zod.json").read_text(encoding="utf-8"))
 CHECKED_ZOD = {"xor", "record_uuid"}
@@ -40,6 +41,10 @@ class Dog(pydantic.BaseModel):
     [
         (set[Colour], ["blue", "red"]),
         (set[bool], [False, True]),
+        (set[Colour | None], [None, "red"]),
+        (set[Literal["a", "b"] | Colour], ["red", "a"]),
+        (dict[date, bool], {"2024-02-29": True, "2023-12-31": False}),
+        (ipaddress.IPv4Network, "172.16.0.0/12"),
         (Path, "/tmp/a b"),
         (pydantic.SecretStr, "hunter2"),
         (bytes, "abc"),
@@ -63,6 +68,15 @@ async def test_what_the_grammar_allows_for_a_pydantic_type_parses_as_that_type(s
     for text in await smol.texts(schema(written)):
         jsonschema.validate(json.loads(text), written)
         adapter.validate_json(text)
+
+
+async def test_a_count_that_is_only_checked_leaves_the_other_fields_in_the_grammar(smol):
+    class Order(pydantic.BaseModel):
+        sizes: Annotated[dict[Literal["s", "m", "l"], int], pydantic.Field(max_length=2)]
+        colours: set[Colour]
+
+    grammar = await smol.grammars.get(as_tools(order=Order.model_json_schema()))
+    assert grammar.unenforced == ('tool "order": maxProperties at #/properties/sizes',)
 
 
 @pytest.mark.parametrize(

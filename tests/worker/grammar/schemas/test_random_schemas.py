@@ -7,8 +7,9 @@ import jsonschema
 import pytest
 
 from shoal.worker.grammar.schemas import probes
+from shoal.worker.grammar.schemas.property_order import with_free_order
 from shoal.worker.grammar.schemas.reading import Schema
-from shoal.worker.grammar.schemas.rewriting import Caution, Rewriting
+from shoal.worker.grammar.schemas.rewriting import Rewriting, Simplification
 from shoal.worker.grammar.schemas.validation import Validator
 
 NAMES = ["a", "b", "ab"]
@@ -77,11 +78,15 @@ def check_one(seed):
     validator = Validator(schema)
     for value, valid in values:
         assert (validator.fault_in(json.dumps(value).encode()) is None) == valid, (written, value)
-    for caution in Caution:
-        rewriting = Rewriting(schema, caution)
+    for level in Simplification:
+        rewriting = Rewriting(schema, level)
         if rewriting.sufficient and not (matcher := probes.matcher_for(rewriting.document)).is_error():
             for value, valid in values:
-                assert valid or not probes.accepts(matcher, value), (written, caution, value)
+                assert valid or not probes.accepts(matcher, value), (written, level, value)
+            if not (freed := probes.matcher_for(with_free_order(rewriting.document))).is_error():
+                for value, valid in values:
+                    in_order, in_any_order = probes.accepts(matcher, value), probes.accepts(freed, value)
+                    assert in_order <= in_any_order <= valid, (written, level, value)
 
 
 @pytest.mark.parametrize("first_seed", [0, 1000, 2000])

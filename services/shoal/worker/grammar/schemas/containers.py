@@ -4,9 +4,9 @@ from itertools import permutations
 from math import perm
 from typing import Any
 
-from shoal.worker.grammar.schemas.formats import UUID
+from shoal.worker.grammar.schemas.formats import NAME_PATTERNS
 from shoal.worker.grammar.schemas.nodes import LEFT_OUT, NOTHING, Json, Substitute, any_of, reachable
-from shoal.worker.grammar.schemas.summary import Summary
+from shoal.worker.grammar.schemas.summary import Summary, type_of
 
 _MOST_ORDERS = 120  # all the orders of five values
 _MOST_VALUES = 1000
@@ -27,8 +27,8 @@ def substitute_property_names(schema: Json) -> Substitute:
     # llguidance takes one pattern for a name, since it cannot intersect those of patternProperties.
     if patterns := names.all("pattern"):
         pattern, sufficient = patterns[0], len(stated) == 1
-    elif "uuid" in names.all("format"):
-        pattern, sufficient = UUID, len(stated) == 1
+    elif formats := [name for name in names.all("format") if name in NAME_PATTERNS]:
+        pattern, sufficient = NAME_PATTERNS[formats[0]], len(stated) == 1
     elif lengths := [keyword for keyword in stated if keyword in ("minLength", "maxLength")]:
         least, most = max(names.all("minLength"), default=0), min(names.all("maxLength"), default="")
         pattern, sufficient = rf"^[\s\S]{{{least},{most}}}$", lengths == stated
@@ -82,13 +82,23 @@ def substitute_unique_items(schema: Json) -> Substitute:
         last = {"enum": [value for value in values if value not in first]}
         orders.append({"prefixItems": [*({"const": value} for value in first), last], "maxItems": longest})
     # Intersecting every order with `items` would take most of the compile.
-    only_listed = len(items.stated) <= 1 and not any(isinstance(value, float) for value in values)
+    has_floats = any(isinstance(value, float) for value in values)
+    only_listed = items.stated in ([], ["enum"], ["const"]) and not has_floats
     return Substitute([any_of(orders)], True, len(orders), also_replaces="items" if only_listed else "")
 
 
 def _distinct_values(summary: Summary) -> list[Any] | None:
-    is_boolean = summary.values is None and summary.types == {"boolean"} and not summary.stated
-    values = [True, False] if is_boolean else summary.values
+    values = _listed_values(summary)
+    if summary.stated == ["anyOf"]:  # as pydantic writes an optional enum
+        (alternatives,) = summary.all("anyOf")
+        lists = [_listed_values(Summary(*summary.parts, alternative)) for alternative in alternatives]
+        values = None if None in lists else [value for each in lists for value in each or ()]
     if values is None or len(values) > _MOST_VALUES:
         return None
     return [value for index, value in enumerate(values) if value not in values[:index]]
+
+
+def _listed_values(summary: Summary) -> list[Any] | None:
+    if summary.values is None and summary.types <= {"boolean", "null"}:
+        return [value for value in (True, False, None) if type_of(value) in summary.types]
+    return summary.values

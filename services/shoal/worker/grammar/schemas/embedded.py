@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from shoal.worker.grammar.schemas import probes
 from shoal.worker.grammar.schemas.nodes import Json, Place
+from shoal.worker.grammar.schemas.property_order import with_free_order
 from shoal.worker.grammar.schemas.reading import Schema
-from shoal.worker.grammar.schemas.rewriting import Caution, Rewriting
+from shoal.worker.grammar.schemas.rewriting import Rewriting, Simplification
 from shoal.worker.grammar.schemas.validation import Validator
 
 _SOME_WHITESPACE: Json = {"whitespace_pattern": r" |\n[ \t]{0,32}"}
@@ -46,9 +47,10 @@ class EmbeddedSchema:
         self._document = document
         self._schema: Schema | None = None
         self._rewriting: Rewriting | None = None  # A lenient schema without one allows any object.
+        self._free_order = False  # of optional properties
         if not self.lenient:
             self._schema = Schema(document)
-            self._rewriting = Rewriting(self._schema, Caution.NONE)
+            self._rewriting = Rewriting(self._schema, Simplification.NONE)
 
     @property
     def directive(self) -> str:
@@ -74,9 +76,9 @@ class EmbeddedSchema:
         refused = None
         with suppress(ValueError, RecursionError):
             self._schema = self._schema or Schema(self._document, lenient=True)
-            for caution in Caution:
-                self._rewriting = Rewriting(self._schema, caution)
-                if self._rewriting.document != refused and probes.compiles(self._for_llguidance):
+            for level in Simplification:
+                self._rewriting = Rewriting(self._schema, level)
+                if self._rewriting.document != refused and self._compiles_in_some_order():
                     return True
                 refused = self._rewriting.document
         if self.lenient:
@@ -93,7 +95,15 @@ class EmbeddedSchema:
         paths = {name: node.path for name, node in self._schema.definitions.items()} if self._schema else {}
         return re.sub(r"#/\$defs/(ref\d+)", lambda found: paths.get(found[1], found[0]), reason)
 
+    def _compiles_in_some_order(self) -> bool:
+        """Free order is for lenient schemas only, since it lets a name come twice."""
+        for free_order in (True, False) if self.lenient else (False,):
+            self._free_order = free_order
+            if probes.compiles(self._for_llguidance):
+                return True
+        return False
+
     @property
     def _for_llguidance(self) -> Json:
         document = self._rewriting.document if self._rewriting else {"type": "object"}
-        return document | {"x-guidance": self._options}
+        return (with_free_order(document) if self._free_order else document) | {"x-guidance": self._options}

@@ -20,7 +20,13 @@ BUILT_IN: dict[str, list[Json]] = {
     **{name: [] for name in ("duration", "email", "ipv4", "ipv6", "uri", "uuid")},
 }
 
-UUID = "^[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$"
+# The formats that an object's names can be held to, where llguidance takes only a single pattern.
+_MONTH_AND_DAY = "((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
+NAME_PATTERNS = {
+    "uuid": "^[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$",
+    "date": f"^({_YEAR}-{_MONTH_AND_DAY}|{_LEAP_YEAR}-02-29)$",
+}
+
 _URI_CHARACTER = "([A-Za-z0-9._~!$&'()*+,;=@/?-]|%[0-9A-Fa-f]{2})"
 _RELATIVE_URI = f"^{_URI_CHARACTER}*(#{_URI_CHARACTER}*)?$"
 _URI_REFERENCE: Json = {"anyOf": [{"format": "uri"}, {"pattern": _RELATIVE_URI}]}
@@ -42,12 +48,20 @@ _OCTET = "(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
 _IPV4_WITH_PREFIX: Json = {"pattern": rf"^{_OCTET}(\.{_OCTET}){{3}}/(3[0-2]|[12]?[0-9])$"}
 _BASE64: Json = {"pattern": "^([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?$"}
 
+
+def _ipv4_network(prefix: int) -> str:
+    """A pattern for the networks with this length of prefix, in whose addresses all later bits are 0."""
+    kept_bits = [min(8, max(0, prefix - start)) for start in (0, 8, 16, 24)]
+    octets = ["|".join(map(str, range(0, 256, 256 >> bits))) if bits < 8 else _OCTET for bits in kept_bits]
+    return r"\.".join(f"({octet})" for octet in octets) + f"/{prefix}"
+
+
 # Formats of pydantic and OpenAPI. No validator of schemas checks them, but the caller's parser will.
 _CUSTOMARY: dict[str, Json] = {
     **{f"uuid{n}": {"format": "uuid", "pattern": f"^.{{14}}{n}.{{4}}[89abAB]"} for n in range(1, 9)},
     "ipvanyaddress": {"anyOf": [{"format": "ipv4"}, {"format": "ipv6"}]},
     "ipv4interface": _IPV4_WITH_PREFIX,
-    "ipv4network": _IPV4_WITH_PREFIX,
+    "ipv4network": {"pattern": f"^({'|'.join(map(_ipv4_network, range(33)))})$"},
     "base64": _BASE64,
     "byte": _BASE64,
     "fraction": {"pattern": r"^-?[0-9]+(/[1-9][0-9]*|\.[0-9]+)?$"},

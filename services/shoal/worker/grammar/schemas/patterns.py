@@ -72,12 +72,12 @@ def other_than(texts: list[str]) -> str:
             following.setdefault(text[:length], set()).update(text[length : length + 1])
     alternatives = []
     for prefix, characters in following.items():
-        departure = f"[^{_escape(''.join(sorted(characters)))}]" if characters else _ANY
-        alternatives.append(f"{_escape(prefix)}(?:{departure}{_ANY}*){'' if prefix in texts else '?'}")
+        departure = f"[^{escape(''.join(sorted(characters)))}]" if characters else _ANY
+        alternatives.append(f"{escape(prefix)}(?:{departure}{_ANY}*){'' if prefix in texts else '?'}")
     return f"^(?:{'|'.join(alternatives)})$"
 
 
-def _escape(text: str) -> str:
+def escape(text: str) -> str:
     return "".join(each if each.isalnum() else f"\\x{{{ord(each):x}}}" for each in text)
 
 

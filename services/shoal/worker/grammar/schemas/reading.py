@@ -7,7 +7,7 @@ grammar nor the check of a finished document has to allow for those.
 import re
 
 from shoal.worker.grammar.schemas.keywords import KEYWORDS, declared_types
-from shoal.worker.grammar.schemas.loopholes import check_exact
+from shoal.worker.grammar.schemas.llguidance_limits import check_exact
 from shoal.worker.grammar.schemas.nodes import (
     LISTED_SUBSCHEMAS,
     NAMED_SUBSCHEMAS,
@@ -81,6 +81,13 @@ class Schema:
         for exclusive, inclusive in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
             if isinstance(node.get(exclusive), bool) and node.pop(exclusive) and inclusive in node:
                 node[exclusive] = node.pop(inclusive)
+        # OpenAPI's keyword. A validator of JSON Schema would refuse the null, so a strict schema does too.
+        if self._lenient and found.value.get("nullable") is True:
+            without_null = Node(found.path)
+            without_null.update(node)
+            without_null.spellings = node.spellings
+            node.clear()
+            node["anyOf"] = [without_null, {"type": "null"}]
 
     def _add(self, node: Node, name: str, parent: Located) -> None:
         child, value = self._references.child, parent.value[name]

@@ -12,10 +12,11 @@ from typing import Any
 
 from shoal.worker.grammar.schemas import containers, formats, logic, probes
 from shoal.worker.grammar.schemas.keywords import KEYWORDS
-from shoal.worker.grammar.schemas.loopholes import has_loophole, repair_bounds
+from shoal.worker.grammar.schemas.llguidance_limits import needs_check, repair_bounds
 from shoal.worker.grammar.schemas.nodes import LEFT_OUT, NOTHING, Json, Node, Place, Substitute
 from shoal.worker.grammar.schemas.patterns import substitute_pattern
 from shoal.worker.grammar.schemas.reading import Schema
+from shoal.worker.grammar.schemas.summary import Summary
 
 # Alternatives that substitutes may add. Those for one value multiply, and the parser follows them all.
 _ALTERNATIVES_FOR_A_VALUE = 128
@@ -39,7 +40,7 @@ _PART_OF_ANOTHER = {"then", "else", "minContains", "maxContains"}
 _COUNTS_OF_PROPERTIES = ("minProperties", "maxProperties")
 
 
-class Caution(IntEnum):
+class Simplification(IntEnum):
     """Only compiling shows what llguidance can do with a schema. Each level gives up more than the last."""
 
     NONE = 0
@@ -59,9 +60,9 @@ class _Value:
 
 
 class Rewriting:
-    def __init__(self, schema: Schema, caution: Caution) -> None:
+    def __init__(self, schema: Schema, level: Simplification) -> None:
         self.gaps: dict[Place, None] = {}  # in order, without repeats
-        self._caution = caution
+        self._level = level
         self._alternatives = 0
         self._probed: dict[str, bool] = {}
         self._has_substitutes = self._has_one_of = False
@@ -96,7 +97,7 @@ class Rewriting:
                 continue
             if substitute is None:
                 kept[keyword] = self._with_subschemas(keyword, schema[keyword], place, value)
-                sufficient = not has_loophole(schema, keyword)
+                sufficient = not needs_check(schema, keyword)
             else:
                 conditions += [self._rewrite(each, place, value) for each in substitute.conditions]
                 self._has_substitutes |= bool(substitute.conditions)
@@ -123,21 +124,22 @@ class Rewriting:
         return content
 
     def _substitute(self, schema: Json, keyword: str, value: _Value) -> Substitute | None:
-        if self._caution >= Caution.NO_INTERSECTIONS and _causes_intersection(schema, keyword):
+        if self._level >= Simplification.NO_INTERSECTIONS and _causes_intersection(schema, keyword):
             return LEFT_OUT
-        if keyword == "oneOf" and self._caution >= Caution.REPLACE_ONE_OF:
-            separate = self._caution is Caution.REPLACE_ONE_OF and self._afford(
+        if keyword == "oneOf" and self._level >= Simplification.REPLACE_ONE_OF:
+            separate = self._level is Simplification.REPLACE_ONE_OF and self._reserve_alternatives(
                 len(schema[keyword]), _Value()
             )
             return logic.separate_one_of(schema) if separate else logic.loosen_one_of(schema)
         if (substitute := _SUBSTITUTES[keyword](schema) if keyword in _SUBSTITUTES else None) is None:
-            return None if self._caution is Caution.NONE or self._compiles(schema, keyword) else LEFT_OUT
+            return None if self._level is Simplification.NONE or self._compiles(schema, keyword) else LEFT_OUT
         if not substitute.conditions or KEYWORDS[keyword].applies_to == "string":
             return substitute
-        affordable = self._caution < Caution.NO_INTERSECTIONS and self._afford(substitute.alternatives, value)
-        return substitute if affordable else LEFT_OUT
+        if self._level >= Simplification.NO_INTERSECTIONS:
+            return LEFT_OUT
+        return substitute if self._reserve_alternatives(substitute.alternatives, value) else LEFT_OUT
 
-    def _afford(self, alternatives: int, value: _Value) -> bool:
+    def _reserve_alternatives(self, alternatives: int, value: _Value) -> bool:
         """Counts the alternatives, unless they would be too many."""
         combined = value.alternatives * alternatives
         added = combined if alternatives > 1 else 0
@@ -157,6 +159,9 @@ class Rewriting:
         elif keyword in _COUNTS_OF_PROPERTIES:
             alone = {key: schema[key] for key in (*_COUNTS_OF_PROPERTIES, "required") if key in schema}
             alone["properties"] = dict.fromkeys(schema.get("properties", {}), True)
+            if "propertyNames" in schema:  # Its substitute may list optional names.
+                conditions = containers.substitute_property_names(schema).conditions
+                alone["properties"] |= dict.fromkeys(Summary(*conditions).names, True)
             alone["additionalProperties"] = schema.get("additionalProperties") != NOTHING
         else:
             return True

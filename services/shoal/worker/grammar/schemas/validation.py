@@ -16,6 +16,9 @@ from shoal.worker.grammar.schemas.reading import Schema
 
 _TextTest = Callable[[str], object]
 
+# pydantic's patterns are Rust's. Python would read [[:alpha:]] and [a-z&&[^x]] as other classes.
+_RUST_CLASS = re.compile(r"\[:\^?[a-z]+:\]|&&\[")
+
 
 class Validator:
     """Raises ValueError for a schema with a pattern that cannot be evaluated.
@@ -61,7 +64,7 @@ def _pattern_test(pattern: str) -> _TextTest | None:
     """Python's engine has lookaround, and llguidance's has Unicode's properties, as in \\p{L}."""
     # JavaScript writes (?<name>...) and \k<name> for a named group.
     translated = re.sub(r"\\k<(\w+)>", r"(?P=\1)", re.sub(r"\(\?<(?=\w)", "(?P<", pattern))
-    if _is_regex(translated):
+    if not _RUST_CLASS.search(pattern) and _is_regex(translated):
         return re.compile(translated).search
     schema: Json = {"pattern": pattern}
     if (substitute := substitute_pattern(schema)) and substitute.sufficient:

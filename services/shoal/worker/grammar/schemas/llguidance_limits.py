@@ -18,7 +18,7 @@ _UNWRITABLE_IN_PATTERN = re.compile(
 _WIDE_CLASS = re.compile(r"\[(?:\^|(?=[^\]]*-))(?:[^\]\\]|\\.)*+\]")  # It has other characters to offer.
 
 
-def has_loophole(schema: Json, keyword: str) -> bool:
+def needs_check(schema: Json, keyword: str) -> bool:
     """Whether only a check of the finished document can be sure of this keyword."""
     value = schema[keyword]
     if keyword in ("const", "enum"):
