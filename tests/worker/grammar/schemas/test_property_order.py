@@ -70,3 +70,11 @@ async def test_an_object_that_cannot_be_freed_is_still_enforced(smol):
     assert (await smol.grammars.get(tools)).unenforced == ()
     assert await smol.accepts(tools, call({"path": "a", "offset": 5, "limit": 1}))
     assert not await smol.accepts(tools, call({"path": "a", "offset": 4, "limit": 1}))
+
+
+@pytest.mark.parametrize(("count", "is_free"), [(64, True), (65, False), (300, False)])
+async def test_an_object_with_very_many_optional_arguments_keeps_its_order(smol, count, is_free):
+    tools = as_tools(f=closed([], **{f"p{index}": NUMBER for index in range(count)}))
+    assert await smol.accepts(tools, call({"p1": 1, "p2": 2}))
+    assert not await smol.accepts(tools, call({"p1": "1"}))
+    assert await smol.accepts(tools, call({"p2": 2, "p1": 1})) == is_free

@@ -12,6 +12,8 @@ from shoal.worker.grammar.schemas.patterns import escape
 
 # llguidance cannot combine the patterns with a count, with other patterns, or with a second schema.
 _KEEPS_ORDER = {"minProperties", "maxProperties", "patternProperties", "$ref", "allOf", "anyOf", "oneOf"}
+# llguidance proves each pair of patterns disjoint, which takes 20 ms for this many and 14 s for 300.
+MAX_FREE_NAMES = 64
 
 
 def with_free_order(document: Json) -> Json:
@@ -36,7 +38,7 @@ def _visit(schema: Any, shared: Json) -> Any:
             visited[keyword] = [_visit(each, shared) for each in value]
     required = set(schema.get("required", []))
     is_required = [name in required for name in schema.get("properties", {})]
-    if all(is_required) or schema.keys() & _KEEPS_ORDER:
+    if not 0 < is_required.count(False) <= MAX_FREE_NAMES or schema.keys() & _KEEPS_ORDER:
         return visited
     if is_required == sorted(is_required, reverse=True):
         return _required_first(visited)
