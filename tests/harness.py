@@ -22,6 +22,11 @@ PATIENCE = 120  # Only a failing test waits this long. A first start compiles th
 # A request that outlasts any test, and gives the same tokens every time.
 ENDLESS = {"max_tokens": 30_000, "ignore_eos": True, "seed": 1}
 
+# A service binds its TCP port seconds after the port was chosen. Holding the UDP port of the same number
+# keeps every test process from choosing it again meanwhile.
+_port_claims = []
+MAX_PORT_CLAIMS = 100  # macOS allows a process 256 open files.
+
 
 def wait_until(condition, what="the condition"):
     """Returns the condition's first true value."""
@@ -45,13 +50,19 @@ async def until(condition):
 def free_address():
     """Below the ports that the kernel hands out, so that it stays free across a restart."""
     while True:
-        port = random.SystemRandom().randrange(15_000, 32_000)
-        with socket.socket() as probe:
-            try:
-                probe.bind(("127.0.0.1", port))
-            except OSError:
-                continue
-        return f"127.0.0.1:{port}"
+        address = "127.0.0.1", random.SystemRandom().randrange(15_000, 32_000)
+        claim = socket.socket(type=socket.SOCK_DGRAM)
+        try:
+            claim.bind(address)
+            with socket.socket() as probe:
+                probe.bind(address)
+        except OSError:
+            claim.close()
+            continue
+        _port_claims.append(claim)
+        if len(_port_claims) > MAX_PORT_CLAIMS:
+            _port_claims.pop(0).close()
+        return "{}:{}".format(*address)
 
 
 def is_serving(address, service=""):

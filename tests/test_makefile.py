@@ -100,7 +100,8 @@ def test_the_limits_are_those_of_the_pinned_torch():
 def test_the_client_tests_run_with_only_loopback_and_install_nothing_beside_shoal(clone):
     shutil.copytree(ROOT / "tests/clients", clone / "tests/clients")
     made = ["--assume-old=.venv/installed-dev", "--assume-old=.venv/pyvenv.cfg"]
-    plan = subprocess.check_output(["make", "--dry-run", *made, "test-clients"], cwd=clone, text=True)
+    make = ["make", "--dry-run", "--no-print-directory"]
+    plan = subprocess.check_output([*make, *made, "test-clients"], cwd=clone, text=True)
     commands = plan.replace("\\\n", "").splitlines()
     pip, npm = [each for each in commands if " install " in each]
     assert pip.startswith(".venv-clients/frameworks/bin/pip ")

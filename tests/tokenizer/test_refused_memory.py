@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import weakref
+from types import SimpleNamespace
 
 import grpc
 import pytest
@@ -61,8 +62,9 @@ async def test_over_http(door):
     async def serve(exchange):
         refuse(watched_request(freed))
 
+    front = SimpleNamespace(background=Background(), context_length=8_192)
     application = web.Application()
-    application.router.add_get("/", HttpDoor(door, Origins(None), Background()).handler("GET", "/", serve))
+    application.router.add_get("/", HttpDoor(door, Origins(None), front).handler("GET", "/", serve))
     async with test_utils.TestClient(test_utils.TestServer(application)) as client:
         assert (await client.get("/")).status == 400
         assert await asyncio.wait_for(freed.wait(), PATIENCE)
