@@ -52,7 +52,7 @@ async def test_whatever_stops_is_valid(smol, value):
         ({"type": "integer", "maximum": 2**63 - 1}, "12", str(2**63)),
     ],
 )
-async def test_loopholes_are_closed_wherever_a_schema_can_stand(smol, value, good, bad):
+async def test_invalid_values_are_refused_wherever_a_schema_can_stand(smol, value, good, bad):
     for wrap, form in [(schema, "{}"), (as_lark, "{}"), (as_tag, "so <f>{}</f>")]:
         assert await smol.accepts(wrap(value), form.format(good))
         assert not await smol.accepts(wrap(value), form.format(bad))
