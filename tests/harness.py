@@ -47,22 +47,30 @@ async def until(condition):
     return value
 
 
-def free_address():
-    """Below the ports that the kernel hands out, so that it stays free across a restart."""
+def free_address(ports=1):
+    """The first of that many consecutive ports.
+
+    They lie below those that the kernel hands out, so that they stay free across a restart.
+    """
     while True:
-        address = "127.0.0.1", random.SystemRandom().randrange(15_000, 32_000)
-        claim = socket.socket(type=socket.SOCK_DGRAM)
-        try:
-            claim.bind(address)
-            with socket.socket() as probe:
-                probe.bind(address)
-        except OSError:
-            claim.close()
-            continue
-        _port_claims.append(claim)
-        if len(_port_claims) > MAX_PORT_CLAIMS:
-            _port_claims.pop(0).close()
-        return "{}:{}".format(*address)
+        first = random.SystemRandom().randrange(15_000, 32_000)
+        if all(map(_claim_port, range(first, first + ports))):
+            return f"127.0.0.1:{first}"
+
+
+def _claim_port(port):
+    claim = socket.socket(type=socket.SOCK_DGRAM)
+    try:
+        claim.bind(("127.0.0.1", port))
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", port))
+    except OSError:
+        claim.close()
+        return False
+    _port_claims.append(claim)
+    if len(_port_claims) > MAX_PORT_CLAIMS:
+        _port_claims.pop(0).close()
+    return True
 
 
 def is_serving(address, service=""):

@@ -36,7 +36,9 @@ class Up:
         self.banner = ""
         while "generate" not in self.banner:
             line = process.stdout.readline()
-            assert line, "shoal up ended before it was ready"
+            if not line:
+                piped_log = process.stderr.read() if process.stderr else ""  # pytest shows any other log.
+                raise AssertionError(f"shoal up ended before it was ready\n{piped_log}")
             self.banner += line
         self.address = re.search(r"inference +(\S+)", self.banner)[1]
         self.admin_address = re.search(r"admin +(\S+)", self.banner)[1]

@@ -97,7 +97,7 @@ def test_a_cluster_serves_outlives_a_worker_and_drains_on_ctrl_c(tiny_model):
 
 
 def test_a_cluster_whose_log_nobody_reads_serves_restarts_a_worker_and_stops(tiny_model):
-    metrics = free_address()
+    metrics = free_address(ports=3)  # The scheduler and the worker take the next two.
     with up("--model", tiny_model, "--metrics-listen", metrics, stderr=subprocess.PIPE) as cluster:
         with Client(cluster.address) as client:
             for _ in range(120):  # A line spells each of these characters out in 12 bytes.
