@@ -23,7 +23,7 @@ test: lint pytest
 
 # The kernels compile first, so that no test's patience is spent on that.
 pytest: .venv/installed-dev
-	$(BIN)/python -c 'from shoal.worker.kernels.cpu.crew import Crew; Crew(1)'
+	$(BIN)/python -c 'from shoal.worker.kernels.cpu.thread_pool import ThreadPool; ThreadPool(1)'
 	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: .venv/installed-dev
@@ -45,7 +45,7 @@ test-compose: .venv/installed-dev
 	$(BIN)/pytest -m compose tests/compose $(ARGS)
 
 test-gpu: .venv/installed-dev
-	@test "$$($(BIN)/python -m shoal.worker.gpus)" -gt 0 || { echo "torch finds no CUDA device."; exit 1; }
+	@test "$$($(BIN)/python -m shoal.worker.host.gpus)" -gt 0 || { echo "torch finds no CUDA device."; exit 1; }
 	TEST_DEVICE=cuda $(BIN)/pytest -m "gpu or not gpu" tests/worker/kernels/triton $(ARGS)
 
 chaos: .venv/installed-dev

@@ -12,10 +12,10 @@ import random
 import statistics
 import sys
 
-from shoal.cli import load
-from shoal.cli.replays import Prompts, read_prompts
-from shoal.cli.terminal import CommandError, note, print_table
-from shoal.cli.workloads import WORKLOADS, Workload
+from shoal.cli.commands.bench import load
+from shoal.cli.commands.bench.replays import Prompts, read_prompts
+from shoal.cli.commands.bench.workloads import WORKLOADS, Workload
+from shoal.cli.output.terminal import CommandError, note, print_table
 from shoal.client import ShoalError
 
 

@@ -5,8 +5,8 @@ from array import array
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from shoal.runtime.settings import WorkerSettings
-from shoal.worker.threads import prepare_process
+from shoal.common.settings import WorkerSettings
+from shoal.worker.host.threads import prepare_process
 
 
 class BareEngine:
@@ -16,7 +16,7 @@ class BareEngine:
         from shoal.worker.engine.pages import PagePool
         from shoal.worker.engine.planner import Planner
         from shoal.worker.engine.strategies import choose_decoding
-        from shoal.worker.runner import ModelRunner
+        from shoal.worker.runner.model_runner import ModelRunner
 
         self.runner = runner = ModelRunner(folder, settings)
         limits, decoding = (runner.max_running, runner.max_step_tokens), choose_decoding(None, settings)

@@ -21,10 +21,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from benchmarks.bare_engine import BareEngine
-from shoal.cli import load
-from shoal.cli.workloads import Workload
-from shoal.runtime.settings import WorkerSettings
-from shoal.worker.threads import thread_count
+from shoal.cli.commands.bench import load
+from shoal.cli.commands.bench.workloads import Workload
+from shoal.common.settings import WorkerSettings
+from shoal.worker.host.threads import thread_count
 from tests.harness import Cluster
 
 SIZES = (

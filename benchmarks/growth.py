@@ -12,8 +12,8 @@ import time
 import psutil
 
 from benchmarks.local_cluster import started
-from shoal.cli import load
-from shoal.cli.workloads import Workload
+from shoal.cli.commands.bench import load
+from shoal.cli.commands.bench.workloads import Workload
 from shoal.client import AsyncClient
 
 # Streams at once, and tokens in and out.

@@ -15,9 +15,9 @@ from pathlib import Path
 
 import psutil
 
-from shoal.cli import load
-from shoal.cli.workloads import WORKLOADS
-from shoal.runtime.cores import usable_cores
+from shoal.cli.commands.bench import load
+from shoal.cli.commands.bench.workloads import WORKLOADS
+from shoal.process.cores import usable_cores
 from tests.harness import Cluster, wait_until
 
 

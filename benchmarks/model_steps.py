@@ -20,12 +20,12 @@ import numpy as np
 import psutil
 from huggingface_hub import snapshot_download
 
-from shoal.runtime.settings import WorkerSettings
+from shoal.common.settings import WorkerSettings
+from shoal.models.spec import ModelConfig, read_config
 from shoal.worker.engine.step import Draw, Sampling, Scoring, Step
-from shoal.worker.models.config import ModelConfig, read_config
-from shoal.worker.models.decoder import tensor_shapes
-from shoal.worker.runner import ModelRunner
-from shoal.worker.threads import prepare_process
+from shoal.worker.host.threads import prepare_process
+from shoal.worker.runner.decoder import tensor_shapes
+from shoal.worker.runner.model_runner import ModelRunner
 
 CASES = ["1x1@96", "1x1@4000", "4x1@96", "8x1@96", "16x1@540", "32x1@96", "1x64@0", "1x256@0", "1x256@3744"]
 DRAWS = {

@@ -19,10 +19,10 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_serv
 
 from benchmarks.bare_engine import BareEngine
 from benchmarks.local_cluster import started
-from shoal.cli import load
-from shoal.cli.workloads import WORKLOADS, Workload
-from shoal.runtime import hub
-from shoal.runtime.settings import WorkerSettings
+from shoal.checkpoint import hub
+from shoal.cli.commands.bench import load
+from shoal.cli.commands.bench.workloads import WORKLOADS, Workload
+from shoal.common.settings import WorkerSettings
 
 FIRST_TOKEN = Workload(name="first token", requests=1, concurrency=1, input_tokens=4, output_tokens=2)
 

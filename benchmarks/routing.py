@@ -16,8 +16,8 @@ from contextlib import closing, redirect_stderr
 from io import StringIO
 from pathlib import Path
 
-from shoal.runtime import hub
-from shoal.runtime.page_hashes import PAGE_SIZE
+from shoal.checkpoint import hub
+from shoal.common.page_hashes import PAGE_SIZE
 from tests.checkpoints import make_checkpoint
 from tests.harness import Cluster
 

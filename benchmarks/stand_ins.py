@@ -8,10 +8,10 @@ from contextlib import suppress
 
 import grpc
 
-from shoal.runtime.outbox import Outbox
-from shoal.runtime.ports import open_channel
-from shoal.runtime.release import THIS_RELEASE
-from shoal.runtime.settings import Settings
+from shoal.common.release import THIS_RELEASE
+from shoal.common.settings import Settings
+from shoal.rpc.outbox import Outbox
+from shoal.rpc.ports import open_channel
 from shoal.v1 import cluster_pb2 as pb
 from shoal.v1 import cluster_pb2_grpc
 from shoal.v1.admin_pb2 import REQUEST_STATE_RUNNING

@@ -17,7 +17,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from shoal.runtime import hub
+from shoal.checkpoint import hub
 from tests.checkpoints import make_checkpoint
 from tests.cli.processes import gone
 from tests.harness import Cluster, wait_until

@@ -3,7 +3,7 @@
 from dataclasses import fields
 from pathlib import Path
 
-from shoal.runtime.settings import SchedulerSettings, TokenizerSettings, WorkerSettings, flag_name
+from shoal.common.settings import SchedulerSettings, TokenizerSettings, WorkerSettings, flag_name
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "configuration.md"
 START = "## Every service\n"

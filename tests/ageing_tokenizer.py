@@ -1,6 +1,6 @@
 """The command, with connections that age out in a fraction of a second."""
 
-from shoal.runtime import ports
+from shoal.rpc import ports
 
 if __name__ == "__main__":
     from shoal.cli.main import main

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 
-from shoal.worker.models.config import read_config
-from shoal.worker.models.decoder import tensor_shapes
-from shoal.worker.models.families import FAMILIES
+from shoal.models.legacy_families import FAMILIES
+from shoal.models.spec import read_config
+from shoal.worker.runner.decoder import tensor_shapes
 
 _SIZES = {
     "vocab_size": 320,

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from shoal.runtime import hub
+from shoal.checkpoint import hub
 from tests.harness import Cluster
 
 # Only `make test-gpu` uses a card. Triton fixes its mode on import, which transformers may do first.

@@ -10,8 +10,8 @@ import threading
 import time
 from pathlib import Path
 
-from shoal.runtime import hub
-from shoal.runtime.errors import SetupError
+from shoal.checkpoint import hub
+from shoal.common.errors import SetupError
 
 CRASH, HANG, HANG_HOLDING_THE_GIL, SLOW, HANG_OTHER_RANKS = range(40_001, 40_006)
 
@@ -56,7 +56,7 @@ def _plant_in_loads(runner):
 
 
 def plant():
-    from shoal.worker.runner import ModelRunner
+    from shoal.worker.runner.model_runner import ModelRunner
 
     _plant_in_loads(ModelRunner)
     forward = ModelRunner.forward

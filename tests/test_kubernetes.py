@@ -8,7 +8,7 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from shoal.cli.services import SERVICES, variable_name
+from shoal.cli.commands.services import SERVICES, variable_name
 from shoal.v1 import cluster_pb2, inference_pb2
 
 ROOT = Path(__file__).parent.parent

@@ -11,10 +11,10 @@ import pytest
 from google.rpc.error_details_pb2 import RetryInfo
 from grpc import StatusCode
 
-from shoal.cli.batch.digests import digests_of
-from shoal.cli.batch.runner import LOOKAHEAD
-from shoal.cli.batch.slots import Slots
-from shoal.cli.records import Record
+from shoal.cli.commands.batch.digests import digests_of
+from shoal.cli.commands.batch.runner import LOOKAHEAD
+from shoal.cli.commands.batch.slots import Slots
+from shoal.cli.input.records import Record
 from shoal.v1 import inference_pb2 as pb
 from tests.cli.processes import SHOAL
 from tests.client.stand_in import HANG, Failure

@@ -9,9 +9,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from shoal.cli.load import measure
-from shoal.cli.replays import Arrival, Trace
-from shoal.cli.workloads import WORKLOADS, Answer, Workload, summarize
+from shoal.cli.commands.bench.load import measure
+from shoal.cli.commands.bench.replays import Arrival, Trace
+from shoal.cli.commands.bench.workloads import WORKLOADS, Answer, Workload, summarize
 
 USAGE = {"choices": [], "usage": {"prompt_tokens": 5, "completion_tokens": 3}}
 WHOLE = [{"choices": [{"text": "a"}]}, {"choices": [{"text": "b", "finish_reason": "length"}]}, USAGE]

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from shoal.cli.commands.services import SERVICES
 from shoal.cli.main import build
-from shoal.cli.services import SERVICES
-from shoal.runtime.settings import flag_name
+from shoal.common.settings import flag_name
 from tests.cli.processes import FREE_PORTS, up
 from tests.harness import free_address
 

@@ -3,8 +3,8 @@ import tracemalloc
 
 import pytest
 
-from shoal.cli import records
-from shoal.cli.terminal import CommandError
+from shoal.cli.input import records
+from shoal.cli.output.terminal import CommandError
 
 VALUES = [{"prompt": "café 你好 😀\u2028]"}, "text", 1.5e300, {"messages": [{"role": "user"}]}]
 LINES = [json.dumps(each, ensure_ascii=False) for each in VALUES]

@@ -1,7 +1,7 @@
 import grpc
 from rich.console import Console
 
-from shoal.cli.top import Sample, view
+from shoal.cli.commands.top import Sample, view
 from shoal.client import replies
 from shoal.v1 import admin_pb2
 from tests.cli.processes import Terminal

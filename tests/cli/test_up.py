@@ -12,8 +12,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from shoal.cli import up as planning
-from shoal.cli.terminal import CommandError
+from shoal.cli.commands.up import command as planning
+from shoal.cli.output.terminal import CommandError
 from shoal.client import Client
 from tests.cli.processes import FREE_PORTS, SHOAL, gone, up
 from tests.cluster.test_metrics import get

@@ -6,14 +6,14 @@ import time
 import grpc
 import pytest
 
-from shoal.runtime.ports import Port
+from shoal.rpc.ports import GrpcServer
 
 GRPC_DEFAULT_WAIT_SECONDS = 30
 
 
 @pytest.mark.chaos
 async def test_calls_outwait_grpcs_default_limit():
-    port = Port("--listen", "127.0.0.1:0", "test", between_services=False, secure=None)
+    port = GrpcServer("--listen", "127.0.0.1:0", "test", between_services=False, secure=None)
     await port.start(lambda servicer, server: None, None)
     with grpc.insecure_channel(port.address) as channel:
         calls = [channel.unary_unary("/grpc.health.v1.Health/Check").future(b"") for _ in range(10)]

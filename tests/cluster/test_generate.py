@@ -8,7 +8,7 @@ import grpc
 import pytest
 
 from shoal.client import InvalidRequest
-from shoal.tokenizer import validation
+from shoal.tokenizer.requests import validation
 from shoal.v1 import inference_pb2 as pb
 
 NAN = float("nan")

@@ -7,7 +7,7 @@ import pytest
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
 from shoal.client import Admin, Client, ShoalError
-from shoal.runtime.ports import MAX_MESSAGE_BYTES
+from shoal.rpc.ports import MAX_MESSAGE_BYTES
 from shoal.v1 import cluster_pb2, cluster_pb2_grpc, inference_pb2_grpc
 from shoal.v1 import inference_pb2 as pb
 from tests.harness import is_serving, wait_until

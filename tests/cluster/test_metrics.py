@@ -16,9 +16,9 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from shoal.client import InvalidRequest
-from shoal.runtime.moves import Move
-from shoal.runtime.ports import credentials
-from shoal.runtime.release import THIS_RELEASE
+from shoal.common.moves import Move
+from shoal.common.release import THIS_RELEASE
+from shoal.rpc.ports import credentials
 from shoal.v1 import cluster_pb2, cluster_pb2_grpc, inference_pb2_grpc
 from shoal.v1 import inference_pb2 as pb
 from tests.harness import ENDLESS, PATIENCE, free_address, wait_until

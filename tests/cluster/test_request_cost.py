@@ -10,7 +10,7 @@ from contextlib import ExitStack, closing
 import grpc
 import pytest
 
-from shoal.runtime.addresses import split_address
+from shoal.common.addresses import split_address
 from shoal.v1 import inference_pb2 as pb
 from tests.harness import PATIENCE, wait_until
 from tests.hostile.requests import HOSTILE_REQUESTS, stall_uploads

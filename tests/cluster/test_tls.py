@@ -12,9 +12,9 @@ import trustme
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from shoal.client import Admin, AsyncAdmin, AsyncClient, Client, InvalidRequest, Unavailable
-from shoal.runtime import tls
-from shoal.runtime.errors import SetupError
-from shoal.runtime.settings import Settings
+from shoal.common.errors import SetupError
+from shoal.common.settings import Settings
+from shoal.rpc import tls
 from tests.cli.conftest import server, shoal
 from tests.cli.processes import up
 from tests.harness import Service, free_address, wait_until

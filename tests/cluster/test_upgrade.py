@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from shoal.client import ShoalError
-from shoal.runtime.release import THIS_RELEASE
+from shoal.common.release import THIS_RELEASE
 from tests.harness import ENDLESS, is_serving, wait_until
 
 FIRST_RELEASE_COMMIT = "5588d19"

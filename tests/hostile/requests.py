@@ -15,7 +15,7 @@ from contextlib import ExitStack, closing, suppress
 
 import grpc
 
-from shoal.runtime.addresses import split_address
+from shoal.common.addresses import split_address
 from shoal.v1 import inference_pb2 as pb
 
 MIB = 2**20

@@ -8,10 +8,10 @@ from types import SimpleNamespace
 import pytest
 from aiohttp import web
 
-from shoal.runtime import connections
-from shoal.runtime.addresses import split_address
-from shoal.runtime.connections import Deadlines
-from shoal.runtime.web import WebPort, probe
+from shoal.common.addresses import split_address
+from shoal.rpc import http_deadlines as connections
+from shoal.rpc.http_deadlines import Deadlines
+from shoal.rpc.http_server import HttpServer, probe
 from tests.harness import PATIENCE
 
 SHORT, NEVER = 0.2, 3_600
@@ -69,7 +69,7 @@ async def connect(clock):
     async def connect(*short):
         if not ports:
             deadlines = {name: SHORT if name in short else NEVER for name in ("headers", "idle", "write")}
-            ports.append(WebPort("--test", "127.0.0.1:0", deadlines=Deadlines(**deadlines)))
+            ports.append(HttpServer("--test", "127.0.0.1:0", deadlines=Deadlines(**deadlines)))
             await ports[0].start(
                 [
                     web.get("/health", probe(lambda: True)),

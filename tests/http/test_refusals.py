@@ -8,7 +8,7 @@ import socket
 import openai
 import pytest
 
-from shoal.runtime.addresses import split_address
+from shoal.common.addresses import split_address
 
 CHAT = {"messages": [{"role": "user", "content": "Hello"}]}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}

@@ -12,14 +12,14 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from opentelemetry.trace import StatusCode
 
 from shoal.client import replies
-from shoal.runtime.calls import Door
-from shoal.runtime.release import THIS_RELEASE
-from shoal.runtime.settings import SchedulerSettings
-from shoal.runtime.tracing import Tracing
-from shoal.scheduler.admin import AdminService
-from shoal.scheduler.desired import Stage, StateFile, Update, Weights
-from shoal.scheduler.dispatcher import Dispatcher
-from shoal.scheduler.fleet import Fleet
+from shoal.common.release import THIS_RELEASE
+from shoal.common.settings import SchedulerSettings
+from shoal.rpc.calls import CallInterceptor
+from shoal.scheduler.control.admin_service import AdminService
+from shoal.scheduler.desired_state import Stage, StateFile, Update, Weights
+from shoal.scheduler.dispatch.dispatcher import Dispatcher
+from shoal.scheduler.membership.fleet import Fleet
+from shoal.telemetry.tracing import Tracing
 from shoal.v1 import admin_pb2 as pb
 from shoal.v1.cluster_pb2 import CommandResult, JoinRequest
 from tests.harness import until
@@ -38,7 +38,7 @@ class Scene:
         tracing, self.file = Tracing(provider), StateFile(folder)
         dispatcher = Dispatcher(settings, tracing)
         self.fleet = Fleet(settings, self.file, dispatcher, tracing, lambda: None)
-        self.admin = AdminService(self.fleet, dispatcher, Door("admin", "hush-1\nhush-2", tracing))
+        self.admin = AdminService(self.fleet, dispatcher, CallInterceptor("admin", "hush-1\nhush-2", tracing))
         self.frozen, self.errors = set(), {}  # by worker id
 
     async def join(self, name, release=THIS_RELEASE):

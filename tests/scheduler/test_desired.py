@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from shoal.runtime.errors import SetupError
-from shoal.scheduler.desired import DesiredState, Stage, StateFile, Update, Weights
+from shoal.common.errors import SetupError
+from shoal.scheduler.desired_state import DesiredState, Stage, StateFile, Update, Weights
 
 # Files of this format exist on users' disks. Every later release must read it.
 FORMAT_1 = {

@@ -8,12 +8,12 @@ from contextlib import closing
 import pytest
 from opentelemetry.sdk.trace import TracerProvider
 
-from shoal.runtime.errors import Code, SetupError
-from shoal.runtime.settings import SchedulerSettings
-from shoal.runtime.tracing import Tracing
-from shoal.scheduler.desired import DesiredState, StateFile, Weights
-from shoal.scheduler.dispatcher import Dispatcher
-from shoal.scheduler.fleet import Fleet
+from shoal.common.errors import Code, SetupError
+from shoal.common.settings import SchedulerSettings
+from shoal.scheduler.desired_state import DesiredState, StateFile, Weights
+from shoal.scheduler.dispatch.dispatcher import Dispatcher
+from shoal.scheduler.membership.fleet import Fleet
+from shoal.telemetry.tracing import Tracing
 from shoal.v1.cluster_pb2 import Close, CommandResult, Job, JoinRequest, Report, Room
 
 

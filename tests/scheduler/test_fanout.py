@@ -6,11 +6,11 @@ import pytest
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.trace import INVALID_SPAN
 
-from shoal.runtime.errors import Code, RequestError
-from shoal.runtime.tracing import Tracing
-from shoal.scheduler.fanout import Queueing, Watching, ask_each, merge
-from shoal.scheduler.operation import Operation
-from shoal.scheduler.operations import HISTORY, Operations
+from shoal.common.errors import Code, RequestError
+from shoal.scheduler.control.fanout import Queueing, Watching, ask_each, merge
+from shoal.scheduler.control.operation import Operation
+from shoal.scheduler.control.operation_log import HISTORY, Operations
+from shoal.telemetry.tracing import Tracing
 from shoal.v1.admin_pb2 import ControlResponse
 from shoal.v1.cluster_pb2 import CommandResult
 

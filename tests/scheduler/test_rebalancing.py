@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from shoal.runtime.moves import Move
+from shoal.common.moves import Move
 from tests.scheduler.simulation.traffic import on_virtual_clock
 
 

@@ -5,10 +5,10 @@ from contextlib import closing
 
 import pytest
 
-from shoal.runtime.errors import Code, RequestError
-from shoal.runtime.moves import Move
-from shoal.scheduler import request_listing
-from shoal.scheduler.request_listing import RequestListing
+from shoal.common.errors import Code, RequestError
+from shoal.common.moves import Move
+from shoal.scheduler.control import request_listing
+from shoal.scheduler.control.request_listing import RequestListing
 from shoal.v1 import admin_pb2 as pb
 from shoal.v1.cluster_pb2 import Census, Report
 from tests.scheduler.test_dispatcher import Scene

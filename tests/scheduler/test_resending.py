@@ -2,7 +2,7 @@
 
 import asyncio
 
-from shoal.runtime.moves import Move
+from shoal.common.moves import Move
 from tests.scheduler.test_dispatcher import make  # noqa: F401
 
 AGAIN = {"id": 1, "request_id": "1", "attempt": 2, "resumed": True, "output_tokens": 5, "longest_output": 5}

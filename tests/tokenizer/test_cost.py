@@ -7,10 +7,10 @@ import threading
 import grpc
 import pytest
 
-from shoal.runtime.calls import Door
-from shoal.runtime.errors import RequestError
-from shoal.runtime.ports import MAX_MESSAGE_BYTES
-from shoal.tokenizer import service
+from shoal.common.errors import RequestError
+from shoal.rpc.calls import CallInterceptor
+from shoal.rpc.ports import MAX_MESSAGE_BYTES
+from shoal.tokenizer.api.grpc import service
 from shoal.tokenizer.cost import message_fields
 from shoal.tokenizer.cost.background import MEDIUM_BYTES, Background
 from shoal.tokenizer.cost.budget import Budget, Share
@@ -106,7 +106,7 @@ def test_a_reserve_is_left_by_shares_of_every_size():
 
 def test_several_keys_are_counted_in_the_log_and_never_shown(caplog):
     caplog.set_level("INFO")
-    Door("one", "secret", None), Door("three", "correct\nhorse\nbattery", None)
+    CallInterceptor("one", "secret", None), CallInterceptor("three", "correct\nhorse\nbattery", None)
     assert caplog.messages == ["three accepts 3 keys"]
 
 

@@ -3,16 +3,16 @@
 import pytest
 from opentelemetry.trace import INVALID_SPAN
 
-from shoal.runtime.calls import Call
-from shoal.runtime.errors import RequestError
-from shoal.runtime.settings import TokenizerSettings
+from shoal.common.errors import RequestError
+from shoal.common.settings import TokenizerSettings
+from shoal.rpc.calls import IncomingCall
 from shoal.tokenizer.chat.reply import ReplyForm
-from shoal.tokenizer.completion import Weights
-from shoal.tokenizer.cost import call_cost
 from shoal.tokenizer.cost.budget import Budget, Share
-from shoal.tokenizer.generation import Generation
-from shoal.tokenizer.validation import make_plan
-from shoal.tokenizer.vocabulary import Vocabulary
+from shoal.tokenizer.requests import call_cost
+from shoal.tokenizer.requests.completion import Weights
+from shoal.tokenizer.requests.generation import Generation
+from shoal.tokenizer.requests.validation import make_plan
+from shoal.tokenizer.text.vocabulary import Vocabulary
 from shoal.v1.cluster_pb2 import Output, Returned, Task
 from shoal.v1.inference_pb2 import GenerateRequest
 
@@ -31,7 +31,7 @@ def budget():
 def generation(vocabulary, budget):
     plan = make_plan(GenerateRequest(text="x"), [1], ReplyForm(), vocabulary)
     cost = call_cost.CallCost(Share(budget), streamed=True)
-    return Generation(plan, vocabulary.pieces, Call("Generate", INVALID_SPAN, None), cost)
+    return Generation(plan, vocabulary.pieces, IncomingCall("Generate", INVALID_SPAN, None), cost)
 
 
 def give(generation, attempt, offset, token):

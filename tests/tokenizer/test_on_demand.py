@@ -9,15 +9,15 @@ import pytest
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.trace import INVALID_SPAN
 
-from shoal.runtime.calls import Call
-from shoal.runtime.errors import Code, RequestError
-from shoal.runtime.failures import failure_of
-from shoal.tokenizer.completion import Weights
+from shoal.common.errors import Code, RequestError
+from shoal.rpc.calls import IncomingCall
+from shoal.rpc.failures import failure_of
 from shoal.tokenizer.cost.budget import Budget, Share
-from shoal.tokenizer.cost.call_cost import CallCost
-from shoal.tokenizer.generation import Generation
-from shoal.tokenizer.validation import make_plan
-from shoal.tokenizer.vocabulary import Vocabulary
+from shoal.tokenizer.requests.call_cost import CallCost
+from shoal.tokenizer.requests.completion import Weights
+from shoal.tokenizer.requests.generation import Generation
+from shoal.tokenizer.requests.validation import make_plan
+from shoal.tokenizer.text.vocabulary import Vocabulary
 from shoal.v1 import inference_pb2 as pb
 from shoal.v1.cluster_pb2 import Output, Score, Task
 from tests.tokenizer.chat.templates import LLAMA, QWEN, TOOLS, chat, chat_template, tokenizer
@@ -39,7 +39,7 @@ class Scene:
         request = pb.GenerateRequest(**{"chat": chat(tools=TOOLS)} | fields)
         plan = make_plan(request, [1], chat_template(template).render(request.chat).reply, self.vocabulary)
         cost = CallCost(Share(Budget("replies", 2**20)), streamed=True)
-        self.generation = Generation(plan, self.vocabulary.pieces, Call("Generate", span, None), cost)
+        self.generation = Generation(plan, self.vocabulary.pieces, IncomingCall("Generate", span, None), cost)
         self.tasks = []
         self.send()
 

@@ -9,12 +9,12 @@ import grpc
 import pytest
 from aiohttp import test_utils, web
 
-from shoal.runtime.calls import Door
-from shoal.runtime.errors import invalid
-from shoal.runtime.tracing import Tracing
+from shoal.common.errors import invalid
+from shoal.rpc.calls import CallInterceptor
+from shoal.telemetry.tracing import Tracing
+from shoal.tokenizer.api.http.exchange import HttpDoor
+from shoal.tokenizer.api.http.origins import Origins
 from shoal.tokenizer.cost.background import Background
-from shoal.tokenizer.http.exchange import HttpDoor
-from shoal.tokenizer.http.origins import Origins
 from tests.harness import PATIENCE
 from tests.tokenizer.grpc_server import serving
 
@@ -26,7 +26,7 @@ class Request:
 @pytest.fixture
 def door():
     gc.disable()
-    yield Door("test", None, Tracing.from_environment("test"))
+    yield CallInterceptor("test", None, Tracing.from_environment("test"))
     gc.enable()
 
 

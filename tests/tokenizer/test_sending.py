@@ -8,14 +8,14 @@ from types import SimpleNamespace
 import grpc
 import pytest
 
-from shoal.runtime.calls import Door
-from shoal.runtime.errors import Code
-from shoal.runtime.tracing import Tracing
+from shoal.common.errors import Code
+from shoal.rpc.calls import CallInterceptor
+from shoal.telemetry.tracing import Tracing
+from shoal.tokenizer.api.grpc.service import InferenceService
 from shoal.tokenizer.cost import sending
 from shoal.tokenizer.cost.background import Background
 from shoal.tokenizer.cost.budget import Budget
-from shoal.tokenizer.generation import Delta
-from shoal.tokenizer.service import InferenceService
+from shoal.tokenizer.requests.generation import Delta
 from shoal.v1 import inference_pb2 as pb
 from tests.harness import PATIENCE, until
 
@@ -60,7 +60,7 @@ def front():
 async def start_call(front):
     """Starts a call whose replies stay at the server until they are asked for."""
     server = grpc.aio.server()
-    InferenceService(front, Door("test", None, Tracing.from_environment("test"))).register(server)
+    InferenceService(front, CallInterceptor("test", None, Tracing.from_environment("test"))).register(server)
     port = server.add_insecure_port("127.0.0.1:0")
     await server.start()
     async with grpc.aio.insecure_channel(f"127.0.0.1:{port}", [("grpc.http2.bdp_probe", 0)]) as channel:

@@ -6,15 +6,15 @@ import random
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-from shoal.runtime.errors import RequestError, SetupError
+from shoal.common.errors import RequestError, SetupError
 from shoal.tokenizer.chat.reply import ReplyForm
 from shoal.tokenizer.chat.template import ChatTemplate
-from shoal.tokenizer.completion import Completion, Weights
 from shoal.tokenizer.cost.background import Background
-from shoal.tokenizer.encoder import Encoder
-from shoal.tokenizer.stop_strings import StopStrings
-from shoal.tokenizer.validation import make_plan
-from shoal.tokenizer.vocabulary import Vocabulary
+from shoal.tokenizer.requests.completion import Completion, Weights
+from shoal.tokenizer.requests.encoder import Encoder
+from shoal.tokenizer.requests.validation import make_plan
+from shoal.tokenizer.text.stop_strings import StopStrings
+from shoal.tokenizer.text.vocabulary import Vocabulary
 from shoal.v1 import inference_pb2 as pb
 from shoal.v1.cluster_pb2 import Output
 

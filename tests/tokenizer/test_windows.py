@@ -6,9 +6,9 @@ from pydoc_data.topics import topics
 import pytest
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
-from shoal.runtime.errors import Code, RequestError
-from shoal.tokenizer import windows
-from shoal.tokenizer.windows import TokenLimit, WindowEncoder
+from shoal.common.errors import Code, RequestError
+from shoal.tokenizer.text import windows
+from shoal.tokenizer.text.windows import TokenLimit, WindowEncoder
 
 PROSE = topics["execmodel"]
 RUNS = ["a", " ", "1", "\n", "ab", "#", "魚", "🐟", "e\u0301", "<|im_end|>", "\u06611", " \n"]

@@ -4,10 +4,10 @@ from contextlib import closing
 
 from opentelemetry.sdk.trace import TracerProvider
 
-from shoal.runtime.tracing import Tracing
+from shoal.telemetry.tracing import Tracing
 from shoal.v1 import cluster_pb2, inference_pb2
 from shoal.worker.grammar.compiler import Grammars
-from shoal.worker.job import Job
+from shoal.worker.jobs.job import Job
 from tests.worker.grammar.walking import STOP, WIDTH, smol_folder
 
 

@@ -8,10 +8,10 @@ import psutil
 import pytest
 import torch
 
-from shoal.runtime.errors import SetupError
-from shoal.runtime.settings import WorkerSettings
+from shoal.common.errors import SetupError
+from shoal.common.settings import WorkerSettings
 from shoal.worker.engine.step import Draw, Drawn, Sampling
-from shoal.worker.threads import prepare_process
+from shoal.worker.host.threads import prepare_process
 from tests.checkpoints import make_checkpoint
 from tests.worker.models.driving import BACKENDS, Feed, all_logits, greedy, make_step, open_runner
 

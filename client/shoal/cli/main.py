@@ -9,10 +9,13 @@ from typing import Annotated, Any
 
 import typer
 
-from shoal.cli import admin, bench, chat, generate, health, lifeline, services, top, up
-from shoal.cli.batch.command import batch
-from shoal.cli.terminal import CommandError, note
-from shoal.runtime.errors import SetupError
+from shoal.cli.commands import admin, chat, generate, health, services, top
+from shoal.cli.commands.batch.command import batch
+from shoal.cli.commands.bench import command as bench
+from shoal.cli.commands.up import command as up
+from shoal.cli.commands.up import lifeline
+from shoal.cli.output.terminal import CommandError, note
+from shoal.common.errors import SetupError
 
 
 def _show_version(wanted: bool) -> None:

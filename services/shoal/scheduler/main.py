@@ -5,16 +5,16 @@ import logging
 from functools import partial
 from pathlib import Path
 
-from shoal.runtime.calls import Door
-from shoal.runtime.lifecycle import Life, run_service
-from shoal.runtime.ports import Port
-from shoal.runtime.settings import SchedulerSettings
-from shoal.runtime.tracing import Tracing
-from shoal.scheduler.admin import AdminService
-from shoal.scheduler.desired import StateFile, default_folder
-from shoal.scheduler.dispatcher import Dispatcher
-from shoal.scheduler.fleet import Fleet
+from shoal.common.settings import SchedulerSettings
+from shoal.process.lifecycle import Lifecycle, run_service
+from shoal.rpc.calls import CallInterceptor
+from shoal.rpc.ports import GrpcServer
+from shoal.scheduler.control.admin_service import AdminService
+from shoal.scheduler.desired_state import StateFile, default_folder
+from shoal.scheduler.dispatch.dispatcher import Dispatcher
+from shoal.scheduler.membership.fleet import Fleet
 from shoal.scheduler.service import SchedulerService
+from shoal.telemetry.tracing import Tracing
 from shoal.v1 import admin_pb2_grpc, cluster_pb2_grpc
 
 log = logging.getLogger(__name__)
@@ -27,9 +27,9 @@ def run(settings: SchedulerSettings) -> None:
     run_service("scheduler", settings, partial(serve, settings))
 
 
-async def serve(settings: SchedulerSettings, life: Life, tracing: Tracing) -> None:
-    inner = Port.inner("--scheduler-listen", settings.scheduler_listen, SERVICE, settings)
-    admin = Port.public("--admin-listen", settings.admin_listen, ADMIN, settings)
+async def serve(settings: SchedulerSettings, life: Lifecycle, tracing: Tracing) -> None:
+    inner = GrpcServer.inner("--scheduler-listen", settings.scheduler_listen, SERVICE, settings)
+    admin = GrpcServer.public("--admin-listen", settings.admin_listen, ADMIN, settings)
     ports = (inner, admin)
 
     def fail_liveness() -> None:
@@ -40,17 +40,21 @@ async def serve(settings: SchedulerSettings, life: Life, tracing: Tracing) -> No
     dispatcher = Dispatcher(settings, tracing)
     fleet = Fleet(settings, file, dispatcher, tracing, fail_liveness)
     if settings.metrics_listen:
-        from shoal.runtime.web import serve_metrics
+        from shoal.rpc.http_server import serve_metrics
         from shoal.scheduler.metrics import measure
 
         await serve_metrics(settings.metrics_listen, settings.cluster_key, measure(dispatcher, fleet), inner)
     await inner.start(
         cluster_pb2_grpc.add_SchedulerServiceServicer_to_server,
-        SchedulerService(settings, fleet, dispatcher, Door(SERVICE, settings.cluster_key, tracing)),
+        SchedulerService(
+            settings, fleet, dispatcher, CallInterceptor(SERVICE, settings.cluster_key, tracing)
+        ),
     )
     await admin.start(
         admin_pb2_grpc.add_AdminServiceServicer_to_server,
-        AdminService(fleet, dispatcher, Door(ADMIN, settings.admin_key, tracing, shows_tracebacks=True)),
+        AdminService(
+            fleet, dispatcher, CallInterceptor(ADMIN, settings.admin_key, tracing, shows_tracebacks=True)
+        ),
     )
     for port in ports:
         await port.set_ready(True)

@@ -1,11 +1,11 @@
 """The whole cluster's load and membership, for Prometheus."""
 
-from shoal.runtime.metrics import Metrics, batch_recorder
-from shoal.runtime.moves import Move
-from shoal.scheduler.desired import Stage, Weights
-from shoal.scheduler.dispatcher import Dispatcher
-from shoal.scheduler.fleet import Fleet
-from shoal.scheduler.member import Member
+from shoal.common.moves import Move
+from shoal.scheduler.desired_state import Stage, Weights
+from shoal.scheduler.dispatch.dispatcher import Dispatcher
+from shoal.scheduler.dispatch.member import Member
+from shoal.scheduler.membership.fleet import Fleet
+from shoal.telemetry.metrics import Metrics, batch_recorder
 from shoal.v1.admin_pb2 import WorkerState
 
 _STATES = {state: name.removeprefix("WORKER_STATE_").lower() for name, state in WorkerState.items() if state}

@@ -8,18 +8,18 @@ from urllib.parse import unquote
 
 import grpc
 
-from shoal.runtime.calls import Context, Door
-from shoal.runtime.errors import SetupError
-from shoal.runtime.outbox import HEARTBEAT_SECONDS
-from shoal.runtime.ports import credentials, open_channel
-from shoal.runtime.release import FIRST_RELEASE, THIS_RELEASE, release_of
-from shoal.runtime.settings import Settings
-from shoal.scheduler import first_release
-from shoal.scheduler.dispatcher import Dispatcher
-from shoal.scheduler.fanout import silence
-from shoal.scheduler.fleet import Fleet
-from shoal.scheduler.member import Member
-from shoal.scheduler.origins import Origin
+from shoal.common.errors import SetupError
+from shoal.common.release import FIRST_RELEASE, THIS_RELEASE, release_of
+from shoal.common.settings import Settings
+from shoal.rpc.calls import CallInterceptor, Context
+from shoal.rpc.outbox import HEARTBEAT_SECONDS
+from shoal.rpc.ports import credentials, open_channel
+from shoal.scheduler.control.fanout import silence
+from shoal.scheduler.dispatch.dispatcher import Dispatcher
+from shoal.scheduler.dispatch.member import Member
+from shoal.scheduler.dispatch.tokenizer_streams import Origin
+from shoal.scheduler.membership import first_release
+from shoal.scheduler.membership.fleet import Fleet
 from shoal.v1 import admin_pb2, cluster_pb2_grpc, inference_pb2
 from shoal.v1 import cluster_pb2 as pb
 
@@ -33,7 +33,9 @@ MISSED_HEARTBEATS = 8
 
 
 class SchedulerService(cluster_pb2_grpc.SchedulerServiceServicer):
-    def __init__(self, settings: Settings, fleet: Fleet, dispatcher: Dispatcher, door: Door) -> None:
+    def __init__(
+        self, settings: Settings, fleet: Fleet, dispatcher: Dispatcher, door: CallInterceptor
+    ) -> None:
         self._settings, self._fleet, self._dispatcher, self._door = settings, fleet, dispatcher, door
 
     async def Describe(self, request: pb.DescribeRequest, context: Context) -> pb.DescribeResponse:

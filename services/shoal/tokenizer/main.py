@@ -11,27 +11,27 @@ from functools import partial
 
 from aiohttp import web
 
-from shoal.runtime import hub
-from shoal.runtime.calls import Door
-from shoal.runtime.cores import usable_cores
-from shoal.runtime.heap import return_large_blocks
-from shoal.runtime.lifecycle import Life, in_own_thread, run_service
-from shoal.runtime.metrics import Metrics, batch_recorder
-from shoal.runtime.ports import Port
-from shoal.runtime.settings import TokenizerSettings
-from shoal.runtime.tracing import Tracing
-from shoal.runtime.web import WebPort, probe, scrape, serve_metrics
+from shoal.checkpoint import hub
+from shoal.common.settings import TokenizerSettings
+from shoal.process.cores import usable_cores
+from shoal.process.heap import return_large_blocks
+from shoal.process.lifecycle import Lifecycle, in_own_thread, run_service
+from shoal.rpc.calls import CallInterceptor
+from shoal.rpc.http_server import HttpServer, probe, scrape, serve_metrics
+from shoal.rpc.ports import GrpcServer
+from shoal.telemetry.metrics import Metrics, batch_recorder
+from shoal.telemetry.tracing import Tracing
+from shoal.tokenizer.api.grpc.service import InferenceService
+from shoal.tokenizer.api.http.origins import Origins
+from shoal.tokenizer.api.http.routes import Api
+from shoal.tokenizer.api.http.unknown_fields import UnknownFields
 from shoal.tokenizer.chat.template import ChatTemplate
 from shoal.tokenizer.cost.background import Background
-from shoal.tokenizer.encoder import Encoder
-from shoal.tokenizer.front import Front
-from shoal.tokenizer.http.api import Api
-from shoal.tokenizer.http.origins import Origins
-from shoal.tokenizer.http.unknown_fields import UnknownFields
-from shoal.tokenizer.link import Link
-from shoal.tokenizer.records import Records
-from shoal.tokenizer.service import InferenceService
-from shoal.tokenizer.vocabulary import Vocabulary
+from shoal.tokenizer.requests.encoder import Encoder
+from shoal.tokenizer.requests.front_door import Front
+from shoal.tokenizer.requests.reporting import Records
+from shoal.tokenizer.requests.scheduler_stream import Link
+from shoal.tokenizer.text.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 
@@ -52,9 +52,9 @@ def run(settings: TokenizerSettings) -> None:
     run_service("tokenizer", settings, partial(serve, settings))
 
 
-async def serve(settings: TokenizerSettings, life: Life, tracing: Tracing) -> None:
-    port = Port.public("--listen", settings.listen, SERVICE, settings)
-    http = WebPort("--http-listen", settings.http_listen, settings.tls_cert, settings.tls_key)
+async def serve(settings: TokenizerSettings, life: Lifecycle, tracing: Tracing) -> None:
+    port = GrpcServer.public("--listen", settings.listen, SERVICE, settings)
+    http = HttpServer("--http-listen", settings.http_listen, settings.tls_cert, settings.tls_key)
     metrics = Metrics("tokenizer")
     link: Link | None = None
 
@@ -84,7 +84,7 @@ async def serve(settings: TokenizerSettings, life: Life, tracing: Tracing) -> No
         lambda: {"arriving": front.arriving.used, "accepted": front.accepted.used},
         "stage",
     )
-    door = Door(SERVICE, settings.api_key, tracing, on_close=metrics.count_call)
+    door = CallInterceptor(SERVICE, settings.api_key, tracing, on_close=metrics.count_call)
     unknown_fields = UnknownFields(settings.strict_fields, metrics)
     await http.start(
         [

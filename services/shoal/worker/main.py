@@ -9,20 +9,20 @@ import time
 from contextlib import ExitStack
 from functools import partial
 
-from shoal.runtime import hub
-from shoal.runtime.addresses import is_wildcard, split_address
-from shoal.runtime.calls import Door
-from shoal.runtime.lifecycle import Life, in_own_thread, run_service
-from shoal.runtime.model_card import read_card
-from shoal.runtime.ports import Port
-from shoal.runtime.reconnect import is_memory_released
-from shoal.runtime.release import THIS_RELEASE
-from shoal.runtime.settings import WorkerSettings
-from shoal.runtime.tracing import Tracing
+from shoal.checkpoint import hub
+from shoal.checkpoint.model_card import read_card
+from shoal.common.addresses import is_wildcard, split_address
+from shoal.common.release import THIS_RELEASE
+from shoal.common.settings import WorkerSettings
+from shoal.process.lifecycle import Lifecycle, in_own_thread, run_service
+from shoal.rpc.calls import CallInterceptor
+from shoal.rpc.ports import GrpcServer
+from shoal.rpc.reconnect import is_memory_released
+from shoal.telemetry.tracing import Tracing
 from shoal.v1 import cluster_pb2, cluster_pb2_grpc
-from shoal.worker.likeness import answer_settings, device_kind
-from shoal.worker.threads import prepare_process
-from shoal.worker.watchdog import SLOW_PATIENCE, Watchdog
+from shoal.worker.comparability import answer_settings, device_kind
+from shoal.worker.host.threads import prepare_process
+from shoal.worker.host.watchdog import SLOW_PATIENCE, Watchdog
 
 log = logging.getLogger(__name__)
 
@@ -34,29 +34,29 @@ def run(settings: WorkerSettings) -> None:
     run_service("worker", settings, partial(serve, settings))
 
 
-async def serve(settings: WorkerSettings, life: Life, tracing: Tracing) -> None:
+async def serve(settings: WorkerSettings, life: Lifecycle, tracing: Tracing) -> None:
     watchdog = Watchdog(settings.stall_timeout)
     life.depend_on(watchdog.run())
     starting = ExitStack()
     starting.enter_context(watchdog.allowing("starting", SLOW_PATIENCE))
 
     # These load the numerical libraries, which read their thread settings as they are imported.
-    from shoal.worker.control import Control
+    from shoal.worker.control.commands import CommandHandler
+    from shoal.worker.control.loading import Loader
+    from shoal.worker.control.profiling import Profiler
     from shoal.worker.engine.strategies import choose_decoding
-    from shoal.worker.engine_thread import EngineThread
     from shoal.worker.grammar.compiler import Grammars
-    from shoal.worker.jobs import Jobs
-    from shoal.worker.loading import Loader
+    from shoal.worker.jobs.engine_thread import EngineThread
+    from shoal.worker.jobs.registry import Jobs
     from shoal.worker.parallel.placement import open_device
-    from shoal.worker.profiling import Profiler
-    from shoal.worker.runner import ModelRunner
+    from shoal.worker.runner.model_runner import ModelRunner
     from shoal.worker.service import WorkerService
 
     began = time.monotonic()
-    port = Port.inner("--worker-listen", settings.worker_listen, SERVICE, settings)
+    port = GrpcServer.inner("--worker-listen", settings.worker_listen, SERVICE, settings)
     if settings.metrics_listen:  # Before the model, so that probes are answered while it loads.
-        from shoal.runtime.metrics import Metrics
-        from shoal.runtime.web import serve_metrics
+        from shoal.rpc.http_server import serve_metrics
+        from shoal.telemetry.metrics import Metrics
         from shoal.worker.metrics import measure
 
         await serve_metrics(settings.metrics_listen, settings.cluster_key, metrics := Metrics("worker"), port)
@@ -98,10 +98,10 @@ async def serve(settings: WorkerSettings, life: Life, tracing: Tracing) -> None:
     if settings.metrics_listen:
         measure(metrics, jobs, thread.engine)
     loader = Loader(settings, folder, card.vocabulary, thread, watchdog)
-    control = Control(
+    control = CommandHandler(
         thread, jobs, loader, Profiler(settings.profile_dir, identity.worker_id, thread, watchdog)
     )
-    service = WorkerService(identity, jobs, control, Door(SERVICE, settings.cluster_key, tracing))
+    service = WorkerService(identity, jobs, control, CallInterceptor(SERVICE, settings.cluster_key, tracing))
     await port.start(cluster_pb2_grpc.add_WorkerServiceServicer_to_server, service)
     await port.set_ready(True)
     if not released:

@@ -1,8 +1,8 @@
 """One worker's load, for Prometheus. It comes from the engine's last report, and waits for no step."""
 
-from shoal.runtime.metrics import Metrics
+from shoal.telemetry.metrics import Metrics
 from shoal.worker.engine.loop import Engine
-from shoal.worker.jobs import Jobs
+from shoal.worker.jobs.registry import Jobs
 
 
 def measure(metrics: Metrics, jobs: Jobs, engine: Engine) -> None:

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING
 import grpc
 from opentelemetry.trace import SpanKind
 
-from shoal.runtime import tracing
-from shoal.runtime.calls import Context, Door
-from shoal.runtime.errors import Code
-from shoal.runtime.reconnect import Key, stay_connected
-from shoal.runtime.settings import WorkerSettings
+from shoal.common.errors import Code
+from shoal.common.settings import WorkerSettings
+from shoal.rpc.calls import CallInterceptor, Context
+from shoal.rpc.reconnect import Key, stay_connected
+from shoal.telemetry import tracing
 from shoal.v1 import cluster_pb2, cluster_pb2_grpc
-from shoal.worker.control import Control
-from shoal.worker.jobs import Jobs
+from shoal.worker.control.commands import CommandHandler
+from shoal.worker.jobs.registry import Jobs
 
 if TYPE_CHECKING:
     from shoal.v1.cluster_pb2_grpc import SchedulerServiceAsyncStub
@@ -25,7 +25,9 @@ log = logging.getLogger(__name__)
 
 
 class WorkerService(cluster_pb2_grpc.WorkerServiceServicer):
-    def __init__(self, identity: cluster_pb2.JoinRequest, jobs: Jobs, control: Control, door: Door) -> None:
+    def __init__(
+        self, identity: cluster_pb2.JoinRequest, jobs: Jobs, control: CommandHandler, door: CallInterceptor
+    ) -> None:
         self._identity, self._jobs, self._control, self._door = identity, jobs, control, door
         self._lease = ""
         self._outside = asyncio.Event()

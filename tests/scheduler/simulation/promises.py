@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from shoal.scheduler.desired import Stage
+from shoal.scheduler.desired_state import Stage
 
 GRACE_SECONDS = 2.0  # for a worker to join and confirm
 

@@ -6,14 +6,14 @@ from types import SimpleNamespace
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.sampling import ALWAYS_OFF
 
-from shoal.runtime.calls import Door
-from shoal.runtime.errors import SetupError
-from shoal.runtime.settings import SchedulerSettings
-from shoal.runtime.tracing import Tracing
-from shoal.scheduler.admin import AdminService
-from shoal.scheduler.desired import DesiredState, from_json, to_json
-from shoal.scheduler.dispatcher import Dispatcher
-from shoal.scheduler.fleet import Fleet
+from shoal.common.errors import SetupError
+from shoal.common.settings import SchedulerSettings
+from shoal.rpc.calls import CallInterceptor
+from shoal.scheduler.control.admin_service import AdminService
+from shoal.scheduler.desired_state import DesiredState, from_json, to_json
+from shoal.scheduler.dispatch.dispatcher import Dispatcher
+from shoal.scheduler.membership.fleet import Fleet
+from shoal.telemetry.tracing import Tracing
 
 SETTINGS = SchedulerSettings(max_queue=6, max_batch_size=2)
 TRACING = Tracing(TracerProvider(ALWAYS_OFF))
@@ -32,7 +32,7 @@ class Scheduler:
         self.alive, self._disk = True, disk
         self.dispatcher = Dispatcher(SETTINGS, TRACING)
         self.fleet = Fleet(SETTINGS, self, self.dispatcher, TRACING, on_death=lambda: 1 / 0)
-        self._admin = AdminService(self.fleet, self.dispatcher, Door("admin", None, TRACING))
+        self._admin = AdminService(self.fleet, self.dispatcher, CallInterceptor("admin", None, TRACING))
 
     def read(self):
         return from_json(json.loads(self._disk.text)) if self._disk.text else DesiredState()

@@ -8,10 +8,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from shoal.runtime.settings import SchedulerSettings
-from shoal.scheduler.desired import DesiredState
-from shoal.scheduler.dispatcher import Dispatcher
-from shoal.scheduler.fleet import Fleet
+from shoal.common.settings import SchedulerSettings
+from shoal.scheduler.desired_state import DesiredState
+from shoal.scheduler.dispatch.dispatcher import Dispatcher
+from shoal.scheduler.membership.fleet import Fleet
 from shoal.v1 import cluster_pb2 as pb
 from shoal.v1.admin_pb2 import REQUEST_STATE_RUNNING, REQUEST_STATE_WAITING
 from tests.scheduler.simulation.clock import VirtualLoop

@@ -4,8 +4,8 @@ import asyncio
 from dataclasses import dataclass
 from functools import partial
 
-from shoal.runtime.release import THIS_RELEASE
-from shoal.scheduler.fanout import silence
+from shoal.common.release import THIS_RELEASE
+from shoal.scheduler.control.fanout import silence
 from shoal.v1 import cluster_pb2 as pb
 from shoal.v1.admin_pb2 import REQUEST_STATE_RUNNING, REQUEST_STATE_WAITING
 

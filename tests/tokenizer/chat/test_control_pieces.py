@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pytest
 from tokenizers import Tokenizer
 
-from shoal.runtime.errors import RequestError
+from shoal.common.errors import RequestError
 from shoal.tokenizer.chat.control_tokens import ControlTokens
-from shoal.tokenizer.windows import WINDOW, TokenLimit, WindowEncoder
+from shoal.tokenizer.text.windows import WINDOW, TokenLimit, WindowEncoder
 
 
 @pytest.fixture

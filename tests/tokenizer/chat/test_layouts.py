@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
+from shoal.tokenizer.chat.capabilities import EFFORTS
 from shoal.tokenizer.chat.dialects import HERMES
-from shoal.tokenizer.chat.habits import EFFORTS
 from shoal.v1 import inference_pb2 as pb
 from tests.tokenizer.chat import templates
 from tests.tokenizer.chat.templates import TOOLS, chat, chat_template, tokenizer

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shoal.runtime.errors import RequestError
+from shoal.common.errors import RequestError
 from shoal.tokenizer.chat.dialects import HERMES, LISTED
 from shoal.tokenizer.chat.reply import ReplyForm
 from shoal.v1 import inference_pb2 as pb

@@ -6,7 +6,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from shoal.runtime.errors import Code, RequestError
+from shoal.common.errors import Code, RequestError
 from shoal.tokenizer.chat.control_tokens import is_markup
 from shoal.tokenizer.chat.template import ChatTemplate
 from shoal.v1 import inference_pb2 as pb

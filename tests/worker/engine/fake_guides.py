@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from shoal.runtime.errors import Code, RequestError
+from shoal.common.errors import Code, RequestError
 from shoal.worker.engine.guide import Answer
 from tests.worker.engine.fake_runner import VOCABULARY
 

@@ -3,9 +3,9 @@ from collections import Counter
 
 import pytest
 
-from shoal.runtime.errors import Code, SetupError
-from shoal.runtime.model_card import Blocks
-from shoal.runtime.settings import WorkerSettings
+from shoal.common.diffusion_blocks import DiffusionBlocks
+from shoal.common.errors import Code, SetupError
+from shoal.common.settings import WorkerSettings
 from shoal.worker.engine.diffusion import Diffusion, Filling, SynchronousDiffusion
 from shoal.worker.engine.sequence import Finish
 from shoal.worker.engine.step import Scoring
@@ -23,7 +23,7 @@ FILLINGS = [
 
 
 def bench_of(size=PAGE, kind=Diffusion, **limits):
-    return Bench(decoding=kind(Blocks(size, MASK), Filling()), block_size=size, **limits)
+    return Bench(decoding=kind(DiffusionBlocks(size, MASK), Filling()), block_size=size, **limits)
 
 
 def prompt_of(length, seed=0):
@@ -172,7 +172,7 @@ def test_a_request_overrides_the_workers_defaults_field_by_field():
     settings = WorkerSettings(
         diffusion_threshold=0, diffusion_edit_threshold=0.3, diffusion_max_edit_passes=2
     )
-    bench = Bench(decoding=choose_decoding(Blocks(PAGE, MASK), settings), block_size=PAGE)
+    bench = Bench(decoding=choose_decoding(DiffusionBlocks(PAGE, MASK), settings), block_size=PAGE)
     keys = [bench.add(prompt_of(5), 20, filling=filling) for filling in ({}, HARD, {"edit_threshold": 1})]
     bench.run()
     edits = {"edit_threshold": 0.3, "max_edit_passes": 2}

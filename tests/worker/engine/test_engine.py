@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from shoal.runtime.errors import Code, RequestError, invalid
+from shoal.common.errors import Code, RequestError, invalid
 from shoal.worker.engine import loop
 from shoal.worker.engine.pace import STEP_SECONDS
 from shoal.worker.engine.sequence import Finish

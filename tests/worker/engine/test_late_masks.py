@@ -5,7 +5,7 @@ from array import array
 
 import pytest
 
-from shoal.runtime.model_card import Blocks
+from shoal.common.diffusion_blocks import DiffusionBlocks
 from shoal.worker.engine import guide
 from shoal.worker.engine.decoding import NextToken
 from shoal.worker.engine.diffusion import Diffusion, Filling, SynchronousDiffusion
@@ -16,7 +16,7 @@ from tests.worker.engine.fake_guides import Counting, NoRepeats
 from tests.worker.engine.fake_runner import PAGE, VOCABULARY, Bench
 
 PROMPT = [1, 2, 3, 4, 5]
-BLOCKS, FILLING = Blocks(PAGE, VOCABULARY), Filling(threshold=0.3)
+BLOCKS, FILLING = DiffusionBlocks(PAGE, VOCABULARY), Filling(threshold=0.3)
 DECODINGS = {
     "plain": lambda: {"decoding": NextToken()},
     "overlapped": lambda: {"decoding": NextToken(), "overlaps": True},

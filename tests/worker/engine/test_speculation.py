@@ -3,10 +3,10 @@ from array import array
 
 import pytest
 
-from shoal.runtime.errors import Code, SetupError, invalid
-from shoal.runtime.model_card import Blocks
-from shoal.runtime.settings import WorkerSettings
-from shoal.worker.engine.speculation import Echo, Speculation
+from shoal.common.diffusion_blocks import DiffusionBlocks
+from shoal.common.errors import Code, SetupError, invalid
+from shoal.common.settings import WorkerSettings
+from shoal.worker.engine.speculation import NgramLookup, Speculation
 from shoal.worker.engine.strategies import choose_decoding
 from tests.worker.engine import fake_runner
 from tests.worker.engine.fake_guides import Counting
@@ -17,7 +17,11 @@ PROMPT = [1, 2, 3, 4, 5]
 
 
 def guessed(tokens, most=3):
-    return [tokens[at] for at in Echo().guesses(array("i", tokens), len(tokens), most, 0) if at < len(tokens)]
+    return [
+        tokens[at]
+        for at in NgramLookup().guesses(array("i", tokens), len(tokens), most, 0)
+        if at < len(tokens)
+    ]
 
 
 def test_a_guess_follows_the_longest_match_and_then_the_latest():
@@ -70,7 +74,7 @@ def test_a_step_that_is_bound_by_arithmetic_takes_no_guesses(monkeypatch):
 def test_looking_for_guesses_in_vain_does_not_grow_with_the_batch(monkeypatch):
     def looks_per_step(batch):
         looks = []
-        monkeypatch.setattr(Echo, "guesses", lambda *_: looks.append(1) or {})
+        monkeypatch.setattr(NgramLookup, "guesses", lambda *_: looks.append(1) or {})
         bench = Bench(8000, batch, 2 * batch, decoding=Speculation(7), cheap_rows=batch)
         bench.add(PROMPT, 30, n=batch)
         bench.run()
@@ -123,4 +127,4 @@ def test_a_step_waits_to_hear_of_forced_text_only_after_tokens_that_have_led_to_
 
 def test_a_diffusion_model_refuses_guesses():
     with pytest.raises(SetupError, match="--speculative-tokens"):
-        choose_decoding(Blocks(4, 0), WorkerSettings(speculative_tokens=3))
+        choose_decoding(DiffusionBlocks(4, 0), WorkerSettings(speculative_tokens=3))

@@ -12,7 +12,7 @@ import psutil
 import pytest
 import pytest_asyncio
 
-from shoal.runtime.errors import Code, RequestError
+from shoal.common.errors import Code, RequestError
 from shoal.v1 import inference_pb2 as pb
 from shoal.worker.engine.guide import Question
 from shoal.worker.grammar import budgets

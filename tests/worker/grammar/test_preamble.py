@@ -2,7 +2,7 @@
 
 import pytest
 
-from shoal.runtime.errors import RequestError
+from shoal.common.errors import RequestError
 from shoal.v1 import inference_pb2 as pb
 from tests.worker.grammar.walking import OTHER_STOP, STOP, WIDTH, allowed_ids, position_after, schema
 

@@ -11,8 +11,8 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
-from shoal.runtime.constraints import TOOLS_HEADER
-from shoal.runtime.errors import Code, RequestError
+from shoal.common.constraints import TOOLS_HEADER
+from shoal.common.errors import Code, RequestError
 from shoal.v1 import inference_pb2 as pb
 from shoal.worker.grammar.matchers import compile_constraint
 from shoal.worker.grammar.positions import CompiledGrammar, Position

@@ -1,6 +1,6 @@
 import pytest
 
-from shoal.worker.models import weights
+from shoal.checkpoint import weights
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -9,9 +9,9 @@ from contextlib import contextmanager
 import pytest
 from numba import types
 
-from shoal.runtime.errors import SetupError
-from shoal.worker.kernels.backends import TRITON_CACHE_MANAGER
+from shoal.common.errors import SetupError
 from shoal.worker.kernels.cpu.jit import entry_point
+from shoal.worker.runner.backends import TRITON_CACHE_MANAGER
 
 DAMAGES = {
     "empty": lambda data: b"",

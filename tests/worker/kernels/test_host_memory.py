@@ -1,6 +1,6 @@
 import pytest
 
-from shoal.worker.kernels.host_memory import free_host_memory
+from shoal.worker.host.free_memory import free_host_memory
 
 V2 = {"memory.max": "1000\n", "memory.current": "700\n", "memory.stat": "anon 5\ninactive_file 50\n"}
 V1 = {

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shoal.runtime.settings import WorkerSettings
+from shoal.common.settings import WorkerSettings
 from shoal.worker.engine.step import Draw, Sampling, Step
-from shoal.worker.runner import ModelRunner
+from shoal.worker.runner.model_runner import ModelRunner
 
 BACKENDS = ("reference", "cpu")
 PAGE = ModelRunner.page_size

@@ -4,10 +4,10 @@ import sys
 
 import pytest
 
-from shoal.runtime.errors import SetupError
-from shoal.runtime.settings import ModelSettings
-from shoal.worker.models.config import read_config
-from shoal.worker.models.rope import Llama3Bands, Rope
+from shoal.common.errors import SetupError
+from shoal.common.settings import ModelSettings
+from shoal.models.rope import Llama3Bands, Rope
+from shoal.models.spec import read_config
 
 SMALLEST = {
     "model_type": "llama",
@@ -126,6 +126,6 @@ def test_an_unreadable_config_is_refused(tmp_path, contents, cause):
 
 
 def test_reading_a_config_and_preparing_the_process_import_no_kernels():
-    code = "import sys, shoal.worker.threads, shoal.worker.models.config\n"
+    code = "import sys, shoal.worker.host.threads, shoal.models.spec\n"
     code += "sys.exit('torch' in sys.modules or 'numba' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

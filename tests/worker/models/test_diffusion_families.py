@@ -7,8 +7,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from shoal.runtime.errors import SetupError
-from shoal.runtime.model_card import Blocks
+from shoal.common.diffusion_blocks import DiffusionBlocks
+from shoal.common.errors import SetupError
 from shoal.worker.engine.diffusion import Diffusion, Filling
 from shoal.worker.engine.loop import Engine
 from shoal.worker.engine.pages import PagePool
@@ -43,7 +43,7 @@ def test_tokens_match_a_cacheless_loop_for_prompts_of_any_length(model):
     wanted = [oracle.denoise(prompt, size + 6, **filling) for prompt, filling in cases]
     assert len(set(map(tuple, wanted))) > len(prompts), "the ways of filling should matter"
     for backend in BACKENDS:
-        runner, decoding = open_runner(folder, backend), Diffusion(Blocks(size, mask_id), Filling())
+        runner, decoding = open_runner(folder, backend), Diffusion(DiffusionBlocks(size, mask_id), Filling())
         engine = Engine(
             runner, Planner(PagePool(runner.page_count), runner.page_size, decoding, 4, 6 * size), decoding
         )
@@ -65,7 +65,7 @@ def test_a_step_that_ends_in_mid_block_never_reaches_the_kernels(model):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_an_expert_that_no_row_chose_is_not_read(tmp_path, backend, monkeypatch):
-    monkeypatch.setattr("shoal.worker.models.weights.is_finite", lambda _: True)  # A NaN shows any read.
+    monkeypatch.setattr("shoal.checkpoint.weights.is_finite", lambda _: True)  # A NaN shows any read.
     file, tokens = make_checkpoint(tmp_path, "llada2_moe") / "model.safetensors", random_tokens(64, 320)
     tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
     tensors["model.layers.1.mlp.gate.expert_bias"][:3] = -10

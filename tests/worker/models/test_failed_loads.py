@@ -8,11 +8,11 @@ import weakref
 import pytest
 import torch
 
-from shoal.runtime.errors import SetupError
-from shoal.worker import memory
-from shoal.worker.device import Device
+from shoal.checkpoint.safetensors_file import StoredTensor
+from shoal.common.errors import SetupError
 from shoal.worker.kernels.reference.layers import TorchStore
-from shoal.worker.models.safetensors_file import StoredTensor
+from shoal.worker.runner import memory_plan as memory
+from shoal.worker.runner.device import Device
 from tests.checkpoints import make_checkpoint, rewrite, spoil
 from tests.worker.models.driving import BACKENDS, greedy, open_runner
 from tests.worker.models.test_weights import FILE, NORM, open_checkpoint

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from shoal.worker.models.config import read_config
-from shoal.worker.models.decoder import tensor_shapes
-from shoal.worker.models.identity import identity_text
-from shoal.worker.models.weights import Checkpoint, RandomWeights
+from shoal.checkpoint.weights import Checkpoint, RandomWeights
+from shoal.models.identity import identity_text
+from shoal.models.spec import read_config
+from shoal.worker.runner.decoder import tensor_shapes
 from tests.checkpoints import make_checkpoint
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}

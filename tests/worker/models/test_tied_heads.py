@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from shoal.runtime.errors import SetupError
+from shoal.common.errors import SetupError
 from tests.checkpoints import make_checkpoint, rewrite, spoil
 from tests.worker.models.driving import BACKENDS, greedy, open_runner
 from tests.worker.models.test_decoder import assert_logits_match_transformers

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 import torch
 
-from shoal.runtime.errors import SetupError
-from shoal.worker.models.config import read_config
-from shoal.worker.models.decoder import tensor_shapes
-from shoal.worker.models.tensors import BFLOAT16, FLOAT16, is_finite, widen
-from shoal.worker.models.weights import Checkpoint
+from shoal.checkpoint.tensors import BFLOAT16, FLOAT16, is_finite, widen
+from shoal.checkpoint.weights import Checkpoint
+from shoal.common.errors import SetupError
+from shoal.models.spec import read_config
+from shoal.worker.runner.decoder import tensor_shapes
 from tests.checkpoints import make_checkpoint, rewrite, spoil
 
 FILE = "model.safetensors"

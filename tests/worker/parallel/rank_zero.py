@@ -2,11 +2,11 @@
 
 from functools import cache
 
-from shoal.runtime.settings import WorkerSettings
+from shoal.common.settings import WorkerSettings
 from shoal.worker.parallel.leader import Leader
 from shoal.worker.parallel.placement import place_ranks
 from shoal.worker.parallel.ranks import Ranks
-from shoal.worker.runner import ModelRunner
+from shoal.worker.runner.model_runner import ModelRunner
 
 
 @cache

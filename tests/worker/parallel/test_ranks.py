@@ -12,7 +12,7 @@ import pytest
 import torch
 from tokenizers import Tokenizer
 
-from shoal.runtime.errors import SetupError
+from shoal.common.errors import SetupError
 from tests.checkpoints import make_checkpoint, rewrite, spoil
 from tests.cli.processes import gone
 from tests.harness import wait_until

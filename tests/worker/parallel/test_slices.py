@@ -6,14 +6,14 @@ import psutil
 import pytest
 import torch
 
-from shoal.runtime.errors import SetupError
-from shoal.runtime.settings import WorkerSettings
-from shoal.worker.device import Device
-from shoal.worker.models.config import read_config
-from shoal.worker.models.decoder import tensor_shapes
-from shoal.worker.models.weights import RandomWeights
+from shoal.checkpoint.weights import RandomWeights
+from shoal.common.errors import SetupError
+from shoal.common.settings import WorkerSettings
+from shoal.models.spec import read_config
 from shoal.worker.parallel import placement
 from shoal.worker.parallel.slices import Share, Slices
+from shoal.worker.runner.decoder import tensor_shapes
+from shoal.worker.runner.device import Device
 from tests.checkpoints import make_checkpoint
 from tests.worker.models.test_weights import open_checkpoint
 

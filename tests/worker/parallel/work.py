@@ -7,7 +7,7 @@ import weakref
 import psutil
 import pytest
 
-from shoal.runtime.errors import SetupError
+from shoal.common.errors import SetupError
 from shoal.worker.engine.step import Draw, Sampling
 from shoal.worker.parallel.shard import Shard
 from tests.worker.models.driving import Feed, greedy, make_step, random_tokens

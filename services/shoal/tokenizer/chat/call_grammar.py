@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from shoal.runtime.constraints import MAX_CHARACTERS, TOOLS_HEADER
+from shoal.common.constraints import MAX_CHARACTERS, TOOLS_HEADER
 from shoal.tokenizer.chat.conversation import Choice, Json
 from shoal.tokenizer.chat.dialects import SPACE, Dialect
 

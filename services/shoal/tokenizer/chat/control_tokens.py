@@ -13,10 +13,10 @@ from dataclasses import replace
 from itertools import groupby, islice
 from typing import Any
 
-from shoal.runtime.errors import invalid
+from shoal.common.errors import invalid
 from shoal.tokenizer.chat.conversation import Conversation, Json
 from shoal.tokenizer.chat.dialects import END_THINK, THINK
-from shoal.tokenizer.windows import WINDOW, TokenLimit, WindowEncoder
+from shoal.tokenizer.text.windows import WINDOW, TokenLimit, WindowEncoder
 
 MAX_SPELLINGS = 100_000
 _BATCH_PIECES = 256

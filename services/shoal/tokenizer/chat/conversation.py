@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from shoal.runtime.constraints import check_size, parse_json, parse_object, parse_schema
-from shoal.runtime.errors import RequestError, invalid
+from shoal.common.constraints import check_size, parse_json, parse_object, parse_schema
+from shoal.common.errors import RequestError, invalid
 from shoal.tokenizer.cost.json_values import JsonValues
 from shoal.v1 import inference_pb2 as pb
 

@@ -3,9 +3,9 @@
 import re
 from dataclasses import replace
 
-from shoal.runtime.errors import invalid
+from shoal.common.errors import invalid
+from shoal.tokenizer.chat.capabilities import Render
 from shoal.tokenizer.chat.conversation import Conversation, Json
-from shoal.tokenizer.chat.habits import Render
 
 _LABEL = re.compile(r"shoalpart\d+x")
 

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import groupby, takewhile
 
+from shoal.tokenizer.chat.capabilities import INSTRUCTION_ROLES, SHORT_ID_LENGTH, Habits
 from shoal.tokenizer.chat.conversation import Conversation, Json
-from shoal.tokenizer.chat.habits import INSTRUCTION_ROLES, SHORT_ID_LENGTH, Habits
 from shoal.tokenizer.chat.tool_prompts import ToolPrompt, ToolResult
 
 # Nothing but user and assistant messages that take turns, which every chat template is made for.

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from shoal.runtime.constraints import check_size, parse_schema, parse_structures
-from shoal.runtime.errors import invalid
+from shoal.common.constraints import check_size, parse_schema, parse_structures
+from shoal.common.errors import invalid
 from shoal.tokenizer.chat.boundary import Boundary, CallOpening, Opening, TriggerOpening
 from shoal.tokenizer.chat.call_grammar import begun_call_grammar, call_grammar, within_limit
 from shoal.tokenizer.chat.calls import CallReader

@@ -6,16 +6,16 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, cast
 
-from shoal.runtime.errors import RequestError, invalid
+from shoal.common.errors import RequestError, invalid
+from shoal.tokenizer.chat.capabilities import EFFORTS, find_habits
 from shoal.tokenizer.chat.control_tokens import ControlTokens, is_markup
 from shoal.tokenizer.chat.conversation import Conversation, read_choice, read_conversation
 from shoal.tokenizer.chat.dialects import END_THINK, MARKERS, THINK
-from shoal.tokenizer.chat.habits import EFFORTS, find_habits
 from shoal.tokenizer.chat.labels import check_nothing_dropped, labelled
 from shoal.tokenizer.chat.layouts import layouts
 from shoal.tokenizer.chat.reply import ReplyForm
 from shoal.tokenizer.chat.tool_prompts import choose_tool_prompt
-from shoal.tokenizer.windows import TokenLimit, WindowEncoder
+from shoal.tokenizer.text.windows import TokenLimit, WindowEncoder
 from shoal.v1 import inference_pb2 as pb
 
 if TYPE_CHECKING:

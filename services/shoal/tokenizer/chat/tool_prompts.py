@@ -5,9 +5,9 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from shoal.tokenizer.chat.capabilities import Habits
 from shoal.tokenizer.chat.conversation import Json
 from shoal.tokenizer.chat.dialects import HERMES, LISTED, Dialect
-from shoal.tokenizer.chat.habits import Habits
 
 
 class ToolResult(NamedTuple):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from shoal.runtime.heap import trim_heap
+from shoal.process.heap import trim_heap
 
 T = TypeVar("T")
 

@@ -2,7 +2,7 @@
 
 from typing import Self
 
-from shoal.runtime.errors import Code, RequestError
+from shoal.common.errors import Code, RequestError
 
 ARRIVING_BYTES = 128 * 2**20  # of bodies and messages, from their first byte until they are encoded
 ACCEPTED_BYTES = 2**30  # of the requests that are queued or running, and their unread replies

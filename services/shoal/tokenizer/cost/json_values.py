@@ -5,7 +5,7 @@ Python's parser holds the GIL until it is done, and turns the three bytes of `{}
 
 from itertools import accumulate
 
-from shoal.runtime.errors import invalid
+from shoal.common.errors import invalid
 
 MAX_DEPTH = 128
 

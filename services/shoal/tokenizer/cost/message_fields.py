@@ -5,7 +5,7 @@ from typing import cast
 from google.protobuf.descriptor import Descriptor, FieldDescriptor
 from google.protobuf.message import Message
 
-from shoal.runtime.errors import invalid
+from shoal.common.errors import invalid
 
 MAX_FIELDS = 2**18
 MAX_PACKED_NUMBERS = 2**22

@@ -6,8 +6,8 @@ the call is aborted. So a deadline frees only what has not been written, and the
 
 import asyncio
 
-from shoal.runtime.calls import Context
-from shoal.runtime.errors import Code, RequestError
+from shoal.common.errors import Code, RequestError
+from shoal.rpc.calls import Context
 from shoal.tokenizer.cost.background import SMALL_BYTES
 from shoal.tokenizer.cost.budget import Budget, Share
 

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from shoal.runtime.errors import Code, RequestError
+from shoal.common.errors import Code, RequestError
 from shoal.worker.engine.guide import Question
 from shoal.worker.engine.sequence import Finish, Output, Sequence
 from shoal.worker.engine.step import NO_TOKEN, Draw, Ints, Sampling, Score

@@ -8,7 +8,7 @@ from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from shoal.runtime.model_card import Blocks
+from shoal.common.diffusion_blocks import DiffusionBlocks
 from shoal.worker.engine.decoding import Feed, Proposal, require_tokens
 from shoal.worker.engine.guide import Question
 from shoal.worker.engine.sequence import Output, Sequence
@@ -41,7 +41,7 @@ class OpenBlock:
 class Diffusion:
     """First done, first out: each step is one pass, and a sequence whose block is done goes straight on."""
 
-    def __init__(self, blocks: Blocks, filling: Filling) -> None:
+    def __init__(self, blocks: DiffusionBlocks, filling: Filling) -> None:
         self.least_rows = 2 * blocks.size  # so that a commit never needs a pass of its own
         self._size, self._mask_id, self._filling = blocks.size, blocks.mask_id, filling
 

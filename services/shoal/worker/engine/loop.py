@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shoal.runtime.errors import RequestError
+from shoal.common.errors import RequestError
 from shoal.worker.engine.decoding import Decoding, Feed, Proposal, count_rows
 from shoal.worker.engine.guide import Guidance, Question, wait_briefly
 from shoal.worker.engine.pace import Pace

@@ -13,7 +13,7 @@ from array import array
 from collections.abc import Collection
 from operator import attrgetter
 
-from shoal.runtime.page_hashes import extend_hashes
+from shoal.common.page_hashes import extend_hashes
 from shoal.worker.engine.decoding import Decoding, Feed
 from shoal.worker.engine.pace import Pace
 from shoal.worker.engine.pages import PagePool

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, NamedTuple
 
-from shoal.runtime.errors import RequestError
+from shoal.common.errors import RequestError
 from shoal.worker.engine.guide import Guidance, Guide
 from shoal.worker.engine.step import Sampling, Score, Scoring
 

@@ -7,7 +7,7 @@ change how many steps an answer takes, and nothing else.
 from array import array
 from collections.abc import Callable
 
-from shoal.runtime.errors import RequestError
+from shoal.common.errors import RequestError
 from shoal.worker.engine.decoding import Feed, NextToken, count_rows
 from shoal.worker.engine.guide import Guidance, Question, wait_briefly
 
@@ -18,7 +18,7 @@ _LEAST_GAIN = 0.15  # in tokens per sequence; less is not worth waiting for a st
 _FRUITLESS_LOOKS = 32  # per step, on average. Looking costs the host microseconds for each sequence.
 
 
-class Echo:
+class NgramLookup:
     """Guesses that a sequence goes on as it did after the longest earlier match of its last tokens.
 
     It learns its odds from every token, guessed or not. So backing off costs no rows, and neither does
@@ -124,7 +124,7 @@ class Speculation(NextToken):
             return [], 0.0
         if forced := forced[:most]:
             return forced, len(forced)
-        sequence.draft = echo = sequence.draft or Echo()
+        sequence.draft = echo = sequence.draft or NgramLookup()
         chances, guesses = echo.guesses(sequence.tokens, known, most, least_odds), list[int]()
         for at in chances:
             guesses.append(sequence.tokens[at] if at < known else guesses[at - known])

@@ -2,9 +2,9 @@
 
 from dataclasses import fields
 
-from shoal.runtime.errors import SetupError
-from shoal.runtime.model_card import Blocks
-from shoal.runtime.settings import WorkerSettings, flag_name
+from shoal.common.diffusion_blocks import DiffusionBlocks
+from shoal.common.errors import SetupError
+from shoal.common.settings import WorkerSettings, flag_name
 from shoal.worker.engine.decoding import Decoding, NextToken
 from shoal.worker.engine.diffusion import Diffusion, Filling, SynchronousDiffusion
 from shoal.worker.engine.speculation import Speculation
@@ -12,7 +12,7 @@ from shoal.worker.engine.speculation import Speculation
 _GUESSES = 7
 
 
-def choose_decoding(blocks: Blocks | None, settings: WorkerSettings) -> Decoding:
+def choose_decoding(blocks: DiffusionBlocks | None, settings: WorkerSettings) -> Decoding:
     values = {each.name: getattr(settings, f"diffusion_{each.name}") for each in fields(Filling)}
     given = {name: value for name, value in values.items() if value is not None}
     if blocks:

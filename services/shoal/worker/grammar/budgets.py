@@ -5,7 +5,7 @@ of an ambiguous grammar, forcing text, and much of compiling. That work is meter
 not run while a busy machine does something else.
 """
 
-from shoal.runtime.errors import Code, RequestError
+from shoal.common.errors import Code, RequestError
 
 # Counts of work. llguidance's defaults hold for the rest.
 ROW_ITEMS = 2_000  # partial parses that are open at one place in the text

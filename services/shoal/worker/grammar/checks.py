@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from llguidance import LLMatcher
 
-from shoal.runtime.errors import Code, RequestError
+from shoal.common.errors import Code, RequestError
 from shoal.worker.grammar.budgets import too_costly_midway
 from shoal.worker.grammar.messages import SCHEMA_MISMATCH
 from shoal.worker.grammar.schemas.embedded import Check

@@ -15,7 +15,7 @@ from mmap import mmap
 from pathlib import Path
 from typing import NoReturn
 
-from shoal.runtime.errors import RequestError
+from shoal.common.errors import RequestError
 from shoal.worker.grammar import messages
 from shoal.worker.grammar.forks import FORK, ORDER, Exit
 from shoal.worker.grammar.sandbox import Sandbox

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from shoal.runtime.lifecycle import in_own_thread
+from shoal.process.lifecycle import in_own_thread
 from shoal.worker.grammar import budgets, messages
 
 # An order to the fork server is the id of a fork to end, or FORK with the socket for a new one.

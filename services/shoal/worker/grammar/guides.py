@@ -15,7 +15,7 @@ from functools import partial
 
 import numpy as np
 
-from shoal.runtime.errors import RequestError
+from shoal.common.errors import RequestError
 from shoal.v1 import inference_pb2 as pb
 from shoal.worker.engine.guide import Answer, Guide, Question
 from shoal.worker.grammar import budgets

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from llguidance import regex_to_lark
 
-from shoal.runtime.constraints import (
+from shoal.common.constraints import (
     BOM,
     TOOLS_HEADER,
     Structure,

@@ -7,8 +7,8 @@ from contextlib import suppress
 
 from llguidance import LLMatcher, LLParserLimits
 
-from shoal.runtime.constraints import field_of
-from shoal.runtime.errors import invalid
+from shoal.common.constraints import field_of
+from shoal.common.errors import invalid
 from shoal.v1 import inference_pb2 as pb
 from shoal.worker.grammar import budgets
 from shoal.worker.grammar.ambiguity import is_ambiguous

@@ -8,7 +8,7 @@ import pickle
 import struct
 from typing import Any, BinaryIO, NamedTuple
 
-from shoal.runtime.errors import Code, RequestError
+from shoal.common.errors import Code, RequestError
 from shoal.worker.grammar.preamble import Preamble
 
 _LENGTH = struct.Struct("<I")

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 from llguidance import LLMatcher
 
-from shoal.runtime.errors import RequestError, invalid
+from shoal.common.errors import RequestError, invalid
 from shoal.worker.engine.step import Ints
 from shoal.worker.grammar.budgets import failed_midway, too_costly_midway
 from shoal.worker.grammar.checks import DocumentChecker

@@ -11,8 +11,8 @@ from enum import Enum, auto
 
 import psutil
 
-from shoal.runtime.constraints import field_of
-from shoal.runtime.errors import Code, RequestError
+from shoal.common.constraints import field_of
+from shoal.common.errors import Code, RequestError
 from shoal.v1 import inference_pb2 as pb
 from shoal.worker.grammar import budgets, messages
 from shoal.worker.grammar.forks import Fork, Forks

@@ -20,7 +20,7 @@ from mmap import mmap
 
 import psutil
 
-from shoal.runtime.errors import RequestError
+from shoal.common.errors import RequestError
 from shoal.v1 import inference_pb2 as pb
 from shoal.worker.grammar import budgets, messages
 from shoal.worker.grammar.matchers import compile_constraint

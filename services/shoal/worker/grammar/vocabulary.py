@@ -8,10 +8,10 @@ import numpy as np
 from llguidance import LLTokenizer, TokenizerWrapper
 from tokenizers import Tokenizer
 
-from shoal.runtime.checkpoint_files import read_json, read_text
-from shoal.runtime.errors import Code, RequestError
-from shoal.runtime.token_bytes import byte_reader
-from shoal.runtime.tokenizer_files import converted, needs_converting
+from shoal.checkpoint.files import read_json, read_text
+from shoal.checkpoint.token_bytes import byte_reader
+from shoal.checkpoint.tokenizer_files import converted, needs_converting
+from shoal.common.errors import Code, RequestError
 from shoal.worker.engine.step import Ints
 
 _SPECIAL = b"\xff"  # how llguidance marks a token that no text matches

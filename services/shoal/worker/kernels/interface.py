@@ -5,9 +5,9 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar, runtime_checkable
 
-from shoal.runtime.page_hashes import PAGE_SIZE as PAGE_SIZE
+from shoal.checkpoint.tensors import Tensor
+from shoal.common.page_hashes import PAGE_SIZE as PAGE_SIZE
 from shoal.worker.engine.step import Draw, Drawn, Step
-from shoal.worker.models.tensors import Tensor
 
 Matrix = TypeVar("Matrix")  # a linear layer's weight, in the checkpoint's type, and its bias
 Vector = TypeVar("Vector")  # a norm's scale

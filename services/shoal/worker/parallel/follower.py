@@ -11,10 +11,10 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, NoReturn
 
-from shoal.runtime import logs
-from shoal.runtime.errors import SetupError
-from shoal.runtime.settings import WorkerSettings
-from shoal.worker.parallel import pulse
+from shoal.common.errors import SetupError
+from shoal.common.settings import WorkerSettings
+from shoal.telemetry import logs
+from shoal.worker.parallel import heartbeat
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ class Follower:
         except SetupError as error:
             log.critical("stopping: %s", error)
         except Exception:
-            time.sleep(2 * pulse.BEAT_SECONDS)  # If another rank has died, this one is killed meanwhile.
+            time.sleep(2 * heartbeat.BEAT_SECONDS)  # If another rank has died, this one is killed meanwhile.
             log.exception("stopping after an internal error")
         os._exit(1)
 
@@ -76,7 +76,7 @@ def main(rank: int, leader: int, steps_file: int, checks_file: int, beats_file: 
     steps, joined = Connection(steps_file), threading.Event()
     settings: WorkerSettings = steps.recv()
     logs.configure(f"worker-rank{rank}", settings.log_level, settings.log_format)
-    peer = pulse.Peer(0, leader, socket.socket(fileno=beats_file))
+    peer = heartbeat.Peer(0, leader, socket.socket(fileno=beats_file))
     threading.Thread(target=_guard, args=(peer, settings.stall_timeout, joined), daemon=True).start()
 
     from shoal.worker.parallel.collectives import join_group  # Importing torch takes seconds.
@@ -88,8 +88,8 @@ def main(rank: int, leader: int, steps_file: int, checks_file: int, beats_file: 
     follower.serve(steps)
 
 
-def _guard(leader: pulse.Peer, stall_timeout: float, joined: threading.Event) -> None:
-    if pulse.watch([leader], stall_timeout, joined).frozen:
+def _guard(leader: heartbeat.Peer, stall_timeout: float, joined: threading.Event) -> None:
+    if heartbeat.watch([leader], stall_timeout, joined).frozen:
         log.critical("stopping: rank 0 has been frozen for %g s (--stall-timeout)", stall_timeout)
         os.kill(leader.pid, signal.SIGKILL)
     os._exit(1)

@@ -12,14 +12,14 @@ from typing import TypeVar
 
 import numpy as np
 
-from shoal.runtime.errors import SetupError
+from shoal.checkpoint.weights import Weights
+from shoal.common.errors import SetupError
+from shoal.models.spec import ModelConfig
 from shoal.worker.engine.step import Draw, Drawn, Step
 from shoal.worker.kernels.drawn_tokens import fill_drawn_tokens
-from shoal.worker.limits import step_limits
-from shoal.worker.models.config import ModelConfig
-from shoal.worker.models.weights import Weights
 from shoal.worker.parallel.ranks import Ranks
 from shoal.worker.parallel.shard import Shard
+from shoal.worker.runner.limits import step_limits
 
 T = TypeVar("T")
 

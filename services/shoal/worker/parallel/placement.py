@@ -3,14 +3,14 @@
 import sys
 from dataclasses import replace
 
-from shoal.runtime.errors import SetupError
-from shoal.runtime.settings import WorkerSettings
-from shoal.worker.device import Device
-from shoal.worker.gpus import count_gpus
-from shoal.worker.kernels.backends import choose_device
-from shoal.worker.models.config import ModelConfig
+from shoal.common.errors import SetupError
+from shoal.common.settings import WorkerSettings
+from shoal.models.spec import ModelConfig
+from shoal.worker.host.gpus import count_gpus
+from shoal.worker.host.threads import thread_count
 from shoal.worker.parallel.slices import require_divisible
-from shoal.worker.threads import thread_count
+from shoal.worker.runner.backends import choose_device
+from shoal.worker.runner.device import Device
 
 
 def open_device(config: ModelConfig, settings: WorkerSettings) -> Device:

@@ -19,10 +19,10 @@ from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, NoReturn, TypeVar
 
-from shoal.runtime.errors import SetupError
-from shoal.runtime.lifecycle import die
-from shoal.runtime.settings import WorkerSettings
-from shoal.worker.parallel import follower, pulse
+from shoal.common.errors import SetupError
+from shoal.common.settings import WorkerSettings
+from shoal.process.lifecycle import die
+from shoal.worker.parallel import follower, heartbeat
 from shoal.worker.parallel.collectives import join_group
 
 T = TypeVar("T")
@@ -87,7 +87,7 @@ class Ranks:
         except SetupError as error:
             self.end(str(error))
         except Exception as error:
-            time.sleep(pulse.BEAT_SECONDS)  # If a rank has died, the guard has the better reason.
+            time.sleep(heartbeat.BEAT_SECONDS)  # If a rank has died, the guard has the better reason.
             self.end("rank 0 is out of step with the others", error)
 
     def end(self, reason: str, error: Exception | None = None) -> NoReturn:
@@ -99,7 +99,7 @@ class Ranks:
         self._ending.acquire()  # For good: the first reason is the true one, and later callers stop here.
         for process in self._processes:
             process.kill()
-        deadline = time.monotonic() + pulse.BEAT_SECONDS
+        deadline = time.monotonic() + heartbeat.BEAT_SECONDS
         for process in self._processes:
             with suppress(subprocess.TimeoutExpired):
                 process.wait(deadline - time.monotonic())
@@ -113,12 +113,12 @@ class Ranks:
             return
         spawned.set_result(None)
         seconds = self.places[0].stall_timeout
-        peer, frozen = pulse.watch(peers, seconds, self._joined)
+        peer, frozen = heartbeat.watch(peers, seconds, self._joined)
         if frozen:
             self.end(f"rank {peer.rank} has been frozen for {seconds:g} s (--stall-timeout)")
         self.end(f"rank {peer.rank} {_fate(self._processes[peer.rank - 1])}")
 
-    def _spawn(self, rank: int) -> pulse.Peer:
+    def _spawn(self, rank: int) -> heartbeat.Peer:
         (steps, far_steps), (checks, far_checks), (beats, far_beats) = Pipe(), Pipe(), socket.socketpair()
         steps.send(self.places[rank])
         with far_steps, far_checks, far_beats:
@@ -127,12 +127,12 @@ class Ranks:
             self._processes.append(subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=files))
         self.steps.connections.append(steps)
         self.checks.connections.append(checks)
-        return pulse.Peer(rank, self._processes[-1].pid, beats)
+        return heartbeat.Peer(rank, self._processes[-1].pid, beats)
 
 
 def _fate(process: subprocess.Popen[bytes]) -> str:
     try:
-        code = process.wait(pulse.BEAT_SECONDS / 2)
+        code = process.wait(heartbeat.BEAT_SECONDS / 2)
     except subprocess.TimeoutExpired:  # Freeing a GPU takes a while.
         return "has died"
     return f"exited with status {code}" if code >= 0 else f"died: {signal.strsignal(-code)}"

@@ -7,17 +7,17 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from shoal.runtime.errors import SetupError
-from shoal.runtime.settings import WorkerSettings
-from shoal.worker.device import Device
+from shoal.checkpoint.progress import ReadProgress
+from shoal.checkpoint.weights import Weights
+from shoal.common.errors import SetupError
+from shoal.common.settings import WorkerSettings
+from shoal.models.spec import ModelConfig
 from shoal.worker.engine.step import Step
-from shoal.worker.models.config import ModelConfig
-from shoal.worker.models.decoder import Decoder
-from shoal.worker.models.progress import ReadProgress
-from shoal.worker.models.weights import Weights
-from shoal.worker.out_of_memory import out_of_memory_refused
 from shoal.worker.parallel.collectives import JoinedModel
 from shoal.worker.parallel.slices import Share, Slices
+from shoal.worker.runner.decoder import Decoder
+from shoal.worker.runner.device import Device
+from shoal.worker.runner.out_of_memory import out_of_memory_refused
 
 
 class Shard(Device):

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from shoal.runtime.errors import SetupError
+from shoal.checkpoint.tensors import Cut, Shape, Tensor, join
+from shoal.checkpoint.weights import Weights
+from shoal.common.errors import SetupError
+from shoal.models.legacy_families import FAMILIES
+from shoal.models.spec import ModelConfig
 from shoal.worker.engine.step import Ints
-from shoal.worker.models.config import ModelConfig
-from shoal.worker.models.decoder import tensor_shapes
-from shoal.worker.models.families import FAMILIES
-from shoal.worker.models.tensors import Cut, Shape, Tensor, join
-from shoal.worker.models.weights import Weights
+from shoal.worker.runner.decoder import tensor_shapes
 
 _ROW_ALIGNMENT = 8  # cuBLAS has its quickest kernels for such widths.
 

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 from llguidance import LLParserLimits
 
-from shoal.runtime.errors import Code, RequestError
+from shoal.common.errors import Code, RequestError
 from shoal.v1 import inference_pb2 as pb
 from shoal.worker.grammar import matchers
 from tests.worker.grammar.walking import STOP, allowed_ids, as_lark, as_tag, as_tools, position_after, schema

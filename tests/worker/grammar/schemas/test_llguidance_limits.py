@@ -3,7 +3,7 @@ import json
 import jsonschema
 import pytest
 
-from shoal.runtime.errors import Code, RequestError
+from shoal.common.errors import Code, RequestError
 from shoal.v1 import inference_pb2 as pb
 from tests.worker.grammar.walking import as_lark, as_tag, schema
 

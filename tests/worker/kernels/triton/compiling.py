@@ -44,10 +44,10 @@ def compile_for(capability, names):
     import triton
     from triton.backends.compiler import GPUTarget
 
+    from shoal.models.spec import read_config
     from shoal.worker.engine.step import Draw, Sampling, Scoring
     from shoal.worker.kernels.triton.backend import TritonBackend
-    from shoal.worker.models.config import read_config
-    from shoal.worker.models.decoder import Decoder, tensor_shapes
+    from shoal.worker.runner.decoder import Decoder, tensor_shapes
     from tests.worker.models.driving import Feed, make_step
 
     card = SimpleNamespace(

@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from shoal.runtime.errors import SetupError
+from shoal.common.errors import SetupError
 from shoal.worker.engine.step import NO_TOKEN, Draw, Drawn, Sampling
 from shoal.worker.kernels.triton import backend, executor
 from tests.checkpoints import make_checkpoint

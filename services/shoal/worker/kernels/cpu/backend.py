@@ -5,26 +5,28 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 
-from shoal.runtime.heap import trim_heap
+from shoal.checkpoint.tensors import FLOAT32, Tensor
+from shoal.models.spec import ModelConfig
+from shoal.process.heap import trim_heap
 from shoal.worker.engine.step import Draw, Drawn, Step
+from shoal.worker.host.free_memory import free_host_memory
 from shoal.worker.kernels.cpu import attention, experts, layout, linear, sampler
-from shoal.worker.kernels.cpu.crew import Crew
 from shoal.worker.kernels.cpu.draws import DrawRecords
 from shoal.worker.kernels.cpu.host import LANES, VECTOR_UNIT, round_up
 from shoal.worker.kernels.cpu.mapping import mapped
 from shoal.worker.kernels.cpu.packing import Packed, Packer
 from shoal.worker.kernels.cpu.program import Capacity, Program
+from shoal.worker.kernels.cpu.thread_pool import ThreadPool
 from shoal.worker.kernels.drawn_tokens import fill_drawn_tokens
-from shoal.worker.kernels.host_memory import free_host_memory
 from shoal.worker.kernels.interface import PAGE_SIZE, Model
-from shoal.worker.models.config import ModelConfig
-from shoal.worker.models.tensors import FLOAT32, Tensor
 
 _FIRST_CAPACITY = Capacity(rows=256, inbox=1 << 16)
 
 
 class CpuExecutor:
-    def __init__(self, config: ModelConfig, crew: Crew, model: Model[Packed, Tensor], cache: Tensor) -> None:
+    def __init__(
+        self, config: ModelConfig, crew: ThreadPool, model: Model[Packed, Tensor], cache: Tensor
+    ) -> None:
         self._config, self._crew = config, crew
         scratch_floats = max(
             linear.SCRATCH_FLOATS,
@@ -66,7 +68,7 @@ class CpuBackend:
     on_gpu = overlaps = False
 
     def __init__(self, config: ModelConfig, threads: int) -> None:
-        self._config, self._crew = config, Crew(threads)
+        self._config, self._crew = config, ThreadPool(threads)
         self._page_shape = (config.layers, config.kv_heads, 2, PAGE_SIZE * round_up(config.head_size, LANES))
         self.page_bytes = math.prod(self._page_shape) * FLOAT32.itemsize
         self.description = f"cpu ({VECTOR_UNIT}, {threads} thread{'s' if threads > 1 else ''})"

@@ -11,9 +11,9 @@ import numba
 import xxhash
 from filelock import FileLock
 
+from shoal.worker.host.threads import kernel_cache_folder
 from shoal.worker.kernels.checksums import is_intact, record_checksum
 from shoal.worker.kernels.cpu.host import TARGET
-from shoal.worker.threads import kernel_cache_folder
 
 log = logging.getLogger(__name__)
 

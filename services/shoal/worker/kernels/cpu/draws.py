@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from shoal.checkpoint.tensors import Tensor
 from shoal.worker.engine.step import NO_TOKEN, Draw, Drawn, Score
 from shoal.worker.kernels.cpu.records import address
 from shoal.worker.kernels.noise import coldness, noise_key
-from shoal.worker.models.tensors import Tensor
 
 _BIAS = np.dtype([("token", np.int32), ("bias", np.float32)])
 

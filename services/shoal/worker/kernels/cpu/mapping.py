@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from shoal.runtime.errors import SetupError
+from shoal.checkpoint.tensors import FLOAT32, Shape, Tensor
+from shoal.common.errors import SetupError
 from shoal.worker.kernels.cpu.records import address
-from shoal.worker.models.tensors import FLOAT32, Shape, Tensor
 
 _HUGE_PAGE = 2 << 20
 

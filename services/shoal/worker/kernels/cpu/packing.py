@@ -11,10 +11,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from shoal.checkpoint.tensors import BFLOAT16, FLOAT16, FLOAT32, Tensor, widen
 from shoal.worker.kernels.cpu.host import LANES, STREAMS, WIDEST_TILE, round_up
 from shoal.worker.kernels.cpu.mapping import mapped
 from shoal.worker.kernels.cpu.records import Format
-from shoal.worker.models.tensors import BFLOAT16, FLOAT16, FLOAT32, Tensor, widen
 
 _FORMATS = {BFLOAT16: Format.BFLOAT16, FLOAT16: Format.FLOAT16, FLOAT32: Format.FLOAT32}
 _SLAB = 256 << 20

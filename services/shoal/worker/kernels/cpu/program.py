@@ -4,15 +4,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shoal.checkpoint.tensors import Tensor
+from shoal.models.experts import Experts
+from shoal.models.spec import ModelConfig
 from shoal.worker.kernels.cpu.attention import parts_shape, span_rows
 from shoal.worker.kernels.cpu.host import LANES, WIDEST_TILE, round_up
 from shoal.worker.kernels.cpu.mapping import mapped
 from shoal.worker.kernels.cpu.packing import Packed
 from shoal.worker.kernels.cpu.records import DRAW, MODEL, OPERATION, ROUTER, ROWS, Kind, address, make_record
 from shoal.worker.kernels.interface import PAGE_SIZE, Mixture, Model
-from shoal.worker.models.config import ModelConfig
-from shoal.worker.models.experts import Experts
-from shoal.worker.models.tensors import Tensor
 
 
 class Capacity(NamedTuple):

@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from shoal.runtime.errors import SetupError
-from shoal.runtime.heap import trim_heap
+from shoal.common.errors import SetupError
+from shoal.models.spec import ModelConfig
+from shoal.process.heap import trim_heap
 from shoal.worker.engine.step import Draw, Drawn, Step
+from shoal.worker.host.free_memory import free_host_memory
 from shoal.worker.kernels.drawn_tokens import fill_drawn_tokens
-from shoal.worker.kernels.host_memory import free_host_memory
 from shoal.worker.kernels.interface import PAGE_SIZE, Model
 from shoal.worker.kernels.reference.layers import Linear, TorchKernels, TorchStore
 from shoal.worker.kernels.reference.sampler import confidence, sample_row
-from shoal.worker.models.config import ModelConfig
 
 
 class ReferenceExecutor:

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from shoal.checkpoint.tensors import BFLOAT16, Tensor, widen
+from shoal.models.experts import Experts
+from shoal.models.spec import ModelConfig
 from shoal.worker.engine.step import Step
 from shoal.worker.kernels.interface import PAGE_SIZE, Mixture
-from shoal.worker.models.config import ModelConfig
-from shoal.worker.models.experts import Experts
-from shoal.worker.models.tensors import BFLOAT16, Tensor, widen
 
 # A matrix is widened to float32 this many weights at a time, which bounds the temporary copy.
 _SLICE = 1 << 26

@@ -11,10 +11,10 @@ from typing import NamedTuple
 import torch
 import triton.language as tl
 
+from shoal.models.spec import ModelConfig
 from shoal.worker.kernels.triton import layout
 from shoal.worker.kernels.triton.jit import INFINITY, PAGE_SIZE, kernel, pieces, power_of_two
 from shoal.worker.kernels.triton.layout import Fields, Shape
-from shoal.worker.models.config import ModelConfig
 
 _MOST_SPLITS = 32
 _LEAST = 16  # of each side of a tl.dot

@@ -5,13 +5,13 @@ from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
+from shoal.models.spec import ModelConfig
 from shoal.worker.kernels.interface import PAGE_SIZE
 from shoal.worker.kernels.triton.devices import Device
 from shoal.worker.kernels.triton.executor import PADDED_ROWS, Decoder, TritonExecutor
 from shoal.worker.kernels.triton.layers import Equipment
 from shoal.worker.kernels.triton.sampler import ROWS_AT_ONCE
 from shoal.worker.kernels.triton.weights import DeviceStore, room_for
-from shoal.worker.models.config import ModelConfig
 
 _LIBRARY_BYTES = 512 << 20  # for loaded kernels, graphs and cuBLAS's workspaces
 

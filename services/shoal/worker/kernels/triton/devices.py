@@ -11,10 +11,10 @@ import torch
 import triton
 from triton.runtime.interpreter import interpreter_builder
 
-from shoal.runtime.errors import SetupError
-from shoal.runtime.heap import trim_heap
+from shoal.common.errors import SetupError
+from shoal.process.heap import trim_heap
 from shoal.worker.engine.step import Ints
-from shoal.worker.kernels.host_memory import free_host_memory
+from shoal.worker.host.free_memory import free_host_memory
 
 log = logging.getLogger(__name__)
 

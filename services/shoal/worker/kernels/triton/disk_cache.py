@@ -9,7 +9,7 @@ from pathlib import Path
 
 from triton.runtime.cache import FileCacheManager
 
-from shoal.runtime.errors import SetupError
+from shoal.common.errors import SetupError
 from shoal.worker.kernels.checksums import is_intact, record_checksum
 
 log = logging.getLogger(__name__)

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 import torch
 
+from shoal.checkpoint.tensors import Tensor
 from shoal.worker.engine.step import Draw, Drawn, Sampling, Scoring, Step
 from shoal.worker.kernels.interface import Model
 from shoal.worker.kernels.reference.layers import Linear
@@ -14,7 +15,6 @@ from shoal.worker.kernels.triton import layout, rowwise, sampler
 from shoal.worker.kernels.triton.devices import Device
 from shoal.worker.kernels.triton.layers import Equipment, TritonKernels
 from shoal.worker.kernels.triton.layout import Shape
-from shoal.worker.models.tensors import Tensor
 
 # The row counts that are recorded. Beyond the last, a step takes so long that launching it costs nothing.
 PADDED_ROWS = (1, 2, 4, *range(8, 64, 8), *range(64, 512, 16), *range(512, 1025, 64))

@@ -8,10 +8,10 @@ stored like any other matrix.
 import torch
 import triton.language as tl
 
+from shoal.models.experts import Experts
 from shoal.worker.kernels.interface import Mixture
 from shoal.worker.kernels.reference.layers import Linear
 from shoal.worker.kernels.triton.jit import INFINITY, kernel, pieces, power_of_two
-from shoal.worker.models.experts import Experts
 
 Layer = Mixture[Linear, torch.Tensor]
 

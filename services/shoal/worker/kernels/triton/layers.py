@@ -5,12 +5,12 @@ from collections.abc import Callable
 import torch
 from torch.nn import functional
 
+from shoal.models.spec import ModelConfig
 from shoal.worker.kernels.reference.layers import Linear
 from shoal.worker.kernels.triton import rowwise
 from shoal.worker.kernels.triton.attention import Attention
 from shoal.worker.kernels.triton.experts import Layer, Mixer
 from shoal.worker.kernels.triton.layout import Shape, fields
-from shoal.worker.models.config import ModelConfig
 
 
 class Equipment:

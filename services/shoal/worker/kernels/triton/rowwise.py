@@ -3,8 +3,8 @@
 import torch
 import triton.language as tl
 
+from shoal.models.spec import ModelConfig
 from shoal.worker.kernels.triton.jit import PAGE_SIZE, kernel, pieces, power_of_two
-from shoal.worker.models.config import ModelConfig
 
 _VALUES = 2048  # for each program
 

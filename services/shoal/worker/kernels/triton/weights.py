@@ -5,10 +5,10 @@ from contextlib import contextmanager
 
 import torch
 
-from shoal.runtime.errors import SetupError
+from shoal.checkpoint.tensors import Tensor
+from shoal.common.errors import SetupError
 from shoal.worker.kernels.reference.layers import Linear, TorchStore
 from shoal.worker.kernels.triton.jit import pieces
-from shoal.worker.models.tensors import Tensor
 
 # torch's allocator would lose a tenth of the memory around matrices as small as experts, so they share slabs.
 _SMALL = 1 << 23

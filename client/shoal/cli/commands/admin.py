@@ -1,0 +1,294 @@
+"""`shoal admin`: a command for each call of AdminService."""
+
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+from typer import Argument, Option
+
+from shoal.cli.input.flags import AdminPortFlags, AsJson, ConstraintFlags, Timeout, grouped
+from shoal.cli.output.listings import (
+    explaining_old_schedulers,
+    one_line,
+    operation_json,
+    operation_lines,
+    request_table,
+)
+from shoal.cli.output.terminal import CommandError, harmless, name_weights, note, print_json, print_table
+
+if TYPE_CHECKING:
+    from shoal.client import Cluster, ControlResult, RequestStatus, WorkerStatus
+
+LARGEST_PAGE = 1_000
+
+app = typer.Typer(help="Inspect and control the cluster.", no_args_is_help=True, rich_markup_mode=None)
+
+
+@dataclass(frozen=True)
+class AdminFlags(AdminPortFlags):
+    as_json: AsJson = False
+    timeout: Timeout = None
+
+    def show(self, result: "ControlResult") -> None:
+        if self.as_json:
+            print_json(result)
+        elif not result.done:
+            print(
+                f"still running; for the outcome: shoal admin get-operation {harmless(result.operation_id)}"
+            )
+        elif result.results:
+            rows = [
+                (each.worker_id, "ok" if each.success else "FAILED", each.message) for each in result.results
+            ]
+            print_table(("worker", "result", "message"), rows)
+        elif result.success:
+            print(harmless(result.message or "ok"))
+        if result.done and not result.success:
+            failed = sum(not each.success for each in result.results)
+            raise CommandError(
+                f"failed on {failed} of {len(result.results)} workers" if failed else result.message
+            )
+
+
+@dataclass(frozen=True)
+class ControlFlags(AdminFlags):
+    worker_timeout: Annotated[
+        float | None, Option(metavar="SECONDS", help="How long each worker has. Unset: what suits the call.")
+    ] = None
+    no_wait: Annotated[bool, Option("--no-wait", help="Return at once, with the operation's id.")] = False
+
+    def call(self, method: str, **arguments: Any) -> None:
+        with self.connect(self.timeout) as admin:
+            self.show(
+                getattr(admin, method)(worker_timeout=self.worker_timeout, no_wait=self.no_wait, **arguments)
+            )
+
+
+def _limit(help: str, metavar: str = "N") -> Any:
+    """These take no variable, because the variables of their names hold the services' start-up values."""
+    return Option(help=help, metavar=metavar, envvar=[], show_envvar=False)
+
+
+@dataclass(frozen=True)
+class LimitFlags:
+    max_batch_size: Annotated[int | None, _limit("The most requests in one batch to a worker.")] = None
+    max_batch_tokens: Annotated[int | None, _limit("The most prompt tokens in one batch.")] = None
+    batch_wait_timeout: Annotated[float | None, _limit("How long a batch may wait to fill.", "SECONDS")] = (
+        None
+    )
+    max_concurrent_batches: Annotated[int | None, _limit("Batches that a worker has not started.")] = None
+    max_step_tokens: Annotated[int | None, _limit("The most tokens in one forward pass.")] = None
+    max_running: Annotated[int | None, _limit("The most sequences that a worker runs at once.")] = None
+
+
+@app.command()
+@grouped
+def get_cluster(flags: AdminFlags) -> None:
+    """Show every worker's state."""
+    with flags.connect(flags.timeout) as admin:
+        cluster = admin.get_cluster()
+    if flags.as_json:
+        print_json(cluster)
+        return
+    headings = (
+        "worker",
+        "state",
+        "device",
+        "weights",
+        "running",
+        "waiting",
+        "KV in use",
+        "cached",
+        "generated",
+        "shoal",
+    )
+    rows = [
+        (
+            *(each.worker_id, each.state, each.device, _weights(each)),
+            *(each.running_requests, each.waiting_requests),
+            f"{each.kv_used_tokens:,}/{each.kv_capacity_tokens:,}",
+            *(f"{each.kv_cached_tokens:,}", f"{each.generated_tokens:,}"),
+            each.shoal_version or "-",
+        )
+        for each in cluster.workers
+    ]
+    print_table(headings, rows)
+    if problems := [each for each in cluster.workers if each.problem]:
+        print(
+            "", *(one_line(f"{each.worker_id} {each.state}: {each.problem}") for each in problems), sep="\n"
+        )
+    members = sum(each.state != "refused" for each in cluster.workers)
+    state = "paused" if cluster.paused else "running"
+    weights = harmless(_weights(cluster)) or "none"
+    print(f"\n{state}; workers: {members}; queued requests: {cluster.queued_requests}; weights: {weights}")
+    limits = {name: value for name, value in asdict(cluster.batching).items() if value is not None}
+    print("limits:", ", ".join(f"{name.replace('_', '-')} {value}" for name, value in limits.items()))
+
+
+def _weights(owner: "Cluster | WorkerStatus") -> str:
+    return name_weights(owner.weights_version, owner.weights_fingerprint)
+
+
+@app.command()
+@grouped
+def flush_cache(flags: ControlFlags) -> None:
+    """Forget cached prefixes and compiled grammars."""
+    flags.call("flush_cache")
+
+
+@app.command()
+@grouped
+def update_weights(
+    *,
+    source: Annotated[str, Argument(metavar="SOURCE", help="A hub NAME[@REVISION], or a workers' folder.")],
+    version: Annotated[
+        str | None,
+        Option("--weights-version", "--version", metavar="LABEL", help="What completions will carry."),
+    ] = None,
+    flags: ControlFlags,
+) -> None:
+    """Swap the weights on every worker, or on none."""
+    try:  # The workers have another working directory.
+        source = str(Path(source).absolute()) if source and Path(source).is_dir() else source
+    except OSError as error:
+        raise CommandError(f"cannot read {source}: {error.strerror}") from None
+    flags.call("update_weights", source=source, version=version)
+
+
+@app.command()
+@grouped
+def pause(
+    *,
+    mode: Annotated[
+        Literal["freeze", "requeue", "abort"], Option(help="What happens to running requests.")
+    ] = "freeze",
+    flags: ControlFlags,
+) -> None:
+    """Stop generation. New requests wait."""
+    flags.call("pause", mode=mode)
+
+
+@app.command()
+@grouped
+def resume(flags: ControlFlags) -> None:
+    """Undo pause and release-memory."""
+    flags.call("resume")
+
+
+@app.command()
+@grouped
+def release_memory(flags: ControlFlags) -> None:
+    """Free a paused cluster's weights and KV cache."""
+    flags.call("release_memory")
+
+
+@app.command()
+@grouped
+def abort_requests(
+    *,
+    id_prefix: Annotated[str | None, Option(metavar="TEXT", help="Those whose ids start with this.")] = None,
+    everything: Annotated[bool, Option("--all", help="Every request.")] = False,
+    flags: ControlFlags,
+) -> None:
+    """End requests, queued or running."""
+    flags.call("abort_requests", id_prefix=id_prefix, all=everything)
+
+
+@app.command()
+@grouped
+def configure(
+    *,
+    limits: LimitFlags,
+    reset: Annotated[bool, Option("--reset", help="First return all to their start-up values.")] = False,
+    flags: ControlFlags,
+) -> None:
+    """Change batching limits."""
+    flags.call("configure", reset=reset, **asdict(limits))
+
+
+@app.command()
+@grouped
+def prepare_grammar(constraint: ConstraintFlags, flags: ControlFlags) -> None:
+    """Compile a grammar ahead of its use."""
+    flags.call("prepare_grammar", **constraint.arguments())
+
+
+@app.command()
+@grouped
+def profile(
+    *,
+    steps: Annotated[int, Option(metavar="N", help="How many forward passes to record.")] = 10,
+    flags: ControlFlags,
+) -> None:
+    """Record a profile in each worker's profile folder."""
+    flags.call("profile", steps=steps)
+
+
+@app.command()
+@grouped
+def drain(
+    *,
+    worker_ids: Annotated[list[str], Argument(metavar="WORKER_ID...", help="As get-cluster shows them.")],
+    undo: Annotated[bool, Option("--undo", help="Put them back to work.")] = False,
+    flags: ControlFlags,
+) -> None:
+    """Move workers' requests away and send them no more."""
+    flags.call("drain", worker_ids=worker_ids, undo=undo)
+
+
+@app.command()
+@grouped
+def get_operation(
+    operation_id: Annotated[str, Argument(metavar="ID", help="What --no-wait printed.")], flags: AdminFlags
+) -> None:
+    """Show the outcome of a recent call."""
+    with flags.connect(flags.timeout) as admin:
+        flags.show(admin.get_operation(operation_id))
+
+
+@app.command()
+@grouped
+def list_operations(
+    *,
+    limit: Annotated[int, Option(min=1, max=1_000, metavar="N", help="How many finished ones to show.")] = 20,
+    flags: AdminFlags,
+) -> None:
+    """Show recent control calls, and the progress of those under way."""
+    with (
+        flags.connect(flags.timeout) as admin,
+        explaining_old_schedulers(flags.admin_address, "ListOperations"),
+    ):
+        operations = admin.list_operations(limit=limit)
+    if flags.as_json:
+        print_json({"operations": list(map(operation_json, operations))})
+    else:
+        print("\n\n".join("\n".join(operation_lines(each)) for each in operations) or "no operations")
+
+
+@app.command()
+@grouped
+def list_requests(
+    *,
+    limit: Annotated[int | None, Option(min=1, metavar="N", help="Only the oldest N. Unset: all.")] = None,
+    flags: AdminFlags,
+) -> None:
+    """Show the open requests, oldest first."""
+    requests: list[RequestStatus] = []
+    deadline = None if flags.timeout is None else time.monotonic() + flags.timeout
+    token, timeout = "", flags.timeout
+    with flags.connect(None) as admin, explaining_old_schedulers(flags.admin_address, "ListRequests"):
+        while True:
+            size = LARGEST_PAGE if limit is None else min(LARGEST_PAGE, limit - len(requests))
+            page = admin.list_requests(page_size=size, page_token=token, timeout=timeout)
+            requests += page.requests
+            if not (token := page.next_page_token) or len(requests) == limit:
+                break
+            timeout = None if deadline is None else max(0, deadline - time.monotonic())
+    if flags.as_json:
+        print_json({"requests": requests})
+    else:
+        print("\n".join(request_table(requests)) if requests else "no requests")
+    if token:
+        note(f"there are more than these {limit:,}; without --limit, all are shown")

@@ -1,0 +1,122 @@
+"""The flags, the progress bar and the verdict."""
+
+import sys
+from dataclasses import asdict
+from itertools import islice
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Exit, Option
+
+from shoal.cli.input.flags import ConstraintFlags, InferenceFlags, SamplingFlags, Timeout, grouped
+from shoal.cli.output.terminal import CommandError, note
+
+if TYPE_CHECKING:
+    from shoal.cli.commands.batch.output import Output
+
+_VERSIONS_SHOWN = 5
+
+
+@grouped
+def batch(
+    *,
+    source: Annotated[str, Argument(metavar="IN.jsonl", help="The requests, or - for standard input.")],
+    output: Annotated[
+        str, Option("--output", "-o", metavar="OUT.jsonl", help="The results, or - for standard output.")
+    ],
+    overwrite: Annotated[bool, Option("--overwrite", help="Start again instead of resuming.")] = False,
+    chat: Annotated[bool, Option("--chat", help="Send each text prompt as a user's message.")] = False,
+    any_model: Annotated[bool, Option("--any-model", help="Disregard the models that lines name.")] = False,
+    strict_fields: Annotated[
+        bool, Option("--strict-fields", help="Fail a line whose body has an unknown field.")
+    ] = False,
+    concurrency: Annotated[int, Option(min=1, max=10_000, metavar="N", help="Lines in flight.")] = 128,
+    retry_for: Annotated[
+        float, Option(min=0, metavar="SECONDS", help="How long to retry while the cluster answers nothing.")
+    ] = 300,
+    sampling: SamplingFlags,
+    constraint: ConstraintFlags,
+    timeout: Timeout = None,
+    server: InferenceFlags,
+) -> None:
+    """Run a file of prompts, chats or OpenAI batch requests. After an interruption, run it again to resume.
+
+    The sampling and constraint flags are the defaults for lines that do not set their own.
+    """
+    import asyncio
+
+    from rich import progress
+    from rich.console import Console
+
+    from shoal.cli.commands.batch.lines import Reader
+    from shoal.cli.commands.batch.output import open_output
+    from shoal.cli.commands.batch.runner import Runner, Sender
+    from shoal.cli.commands.batch.source import Source
+    from shoal.cli.input.records import open_records
+
+    reader = Reader(asdict(sampling) | constraint.arguments(), chat, any_model, strict_fields)
+    with open_records(source) as records:
+        requests = Source(records, reader)
+        if not (total := requests.total):
+            raise CommandError(f"{records.name} holds no requests")
+        with server.connect(30) as client:
+            model = client.get_model()
+        with open_output(output, source, overwrite) as results:
+            results.resume((each.line, reader.digests(each)) for each in requests)
+            if results.count:
+                note(f"resuming: {output} has {results.count:,} of the {total:,} results")
+            if results.order_unchecked:
+                note(
+                    f"{results.order_unchecked:,} of them came from an earlier release, which did not"
+                    " record the order of a schema's keys; if that has changed, give --overwrite"
+                )
+            bar = progress.Progress(
+                *(progress.BarColumn(), progress.MofNCompleteColumn(), "{task.fields[failed]} failed"),
+                *(progress.TimeElapsedColumn(), progress.TimeRemainingColumn()),
+                console=Console(stderr=True),
+                disable=not sys.stderr.isatty() or results.on_terminal,
+                transient=True,
+                redirect_stdout=False,
+                refresh_per_second=4,
+            )
+            task = bar.add_task("", total=total, completed=results.count, failed=results.failed)
+
+            async def run() -> None:
+                tls = server.tls_arguments()
+                async with Sender(server.address, api_key=server.api_key, timeout=timeout, **tls) as sender:
+                    runner = Runner(sender, reader, model, concurrency, retry_for)
+                    await runner.run(
+                        islice(requests, results.count, None),
+                        results,
+                        lambda: bar.update(task, advance=1, failed=results.failed),
+                    )
+
+            try:
+                with bar:
+                    asyncio.run(run())
+            except (KeyboardInterrupt, CommandError) as error:
+                how = "; run it again" + " without --overwrite" * overwrite + " to resume"
+                done = f"stopped after {results.count:,} of {total:,} results{how * results.resumable}"
+                if isinstance(error, CommandError):
+                    raise CommandError(f"{error} ({done})") from None
+                note(done)
+                raise Exit(130) from None
+        _note_weights(results)
+        if change := requests.find_change():
+            raise CommandError(
+                f"{requests.name} changed during the run: {change} (the output has results for"
+                f" {results.count:,} of the {total:,} requests that it held at the start)"
+            )
+    if results.failed:
+        raise CommandError(
+            f"{results.failed:,} of {total:,} requests failed, first on {results.first_failure}"
+        )
+    note(f"{total:,} of {total:,} requests succeeded")
+
+
+def _note_weights(results: "Output") -> None:
+    versions = [f"{count:,} from {version}" for version, count in results.by_weights.items()]
+    if len(versions) > 1:
+        listed = ", ".join(versions[:_VERSIONS_SHOWN]) + ", ..." * (len(versions) > _VERSIONS_SHOWN)
+        note(f"the results mix {len(versions):,} versions of the weights: {listed}; each names its own")
+    if versions and results.without_weights:
+        note(f"{results.without_weights:,} earlier results do not name their weights, which may be others")

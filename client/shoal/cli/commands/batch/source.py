@@ -1,0 +1,50 @@
+"""The input, which is read several times and may be changed by someone else meanwhile."""
+
+from array import array
+from collections.abc import Iterator
+
+from shoal.cli.commands.batch.lines import Reader
+from shoal.cli.input.records import Record, Records
+from shoal.cli.output.terminal import CommandError
+
+
+class Source:
+    """Reads the whole file before anything runs, and from then on hands out only what it held then."""
+
+    def __init__(self, records: Records, reader: Reader) -> None:
+        self._records, self._reader = records, reader
+        self._digests = array("Q")
+        for record in records:
+            reader.check_flags(record)
+            self._digests.append(self._digest(record))
+        self.name, self.total = records.name, len(self._digests)
+        self._change: str | None = None
+
+    def __iter__(self) -> Iterator[Record]:
+        """Ends at the first request that has changed. `find_change` then says how."""
+        count = 0
+        try:
+            for record in self._records:
+                if count == self.total:
+                    self._change = f"it has grown, from line {record.line:,} on"
+                    return
+                if self._digest(record) != self._digests[count]:
+                    self._change = f"line {record.line:,} is not what it was"
+                    return
+                count += 1
+                yield record
+        except CommandError as error:
+            self._change = str(error)
+            return
+        if count < self.total:
+            self._change = f"it ends after {count:,} requests"
+
+    def find_change(self) -> str | None:
+        """Also finds a change to lines that had been read already."""
+        if not self._change:
+            for _ in self:
+                pass
+        return self._change
+
+    def _digest(self, record: Record) -> int:
+        return int(self._reader.digests(record).exact, 16)

@@ -1,0 +1,110 @@
+"""The commands that run one service. Their flags are the fields of its settings."""
+
+import importlib
+import inspect
+import logging
+import os
+from collections.abc import Mapping
+from dataclasses import Field, fields
+from typing import Annotated, Any
+
+from typer import Option
+
+from shoal.cli.input.flags import Command, with_parameters
+from shoal.cli.output.terminal import CommandError
+from shoal.common.settings import (
+    DEFAULT_MODEL,
+    ModelSettings,
+    SchedulerSettings,
+    Settings,
+    TokenizerSettings,
+    WorkerSettings,
+    flag_name,
+)
+
+SERVICES: dict[str, type[Settings]] = {
+    "tokenizer": TokenizerSettings,
+    "scheduler": SchedulerSettings,
+    "worker": WorkerSettings,
+}
+_SUMMARIES = {
+    "tokenizer": "Run a tokenizer service, the cluster's front door.",
+    "scheduler": "Run the scheduler, which queues, routes and controls.",
+    "worker": "Run a worker, which holds one copy of the model.",
+}
+
+
+def variable_name(name: str) -> str:
+    return "SHOAL_" + name.replace("-", "_").upper()
+
+
+def parameter(field: Field[Any]) -> inspect.Parameter:
+    declaration = flag_name(field.name)
+    if field.default is True:
+        declaration += "/" + flag_name(f"no_{field.name}")
+    metavar = field.metadata["metavar"] or "|".join(field.metadata.get("choices", ())) or None
+    option = Option(declaration, help=field.metadata["help"], metavar=metavar)
+    return inspect.Parameter(
+        field.name,
+        inspect.Parameter.KEYWORD_ONLY,
+        default=field.default,
+        annotation=Annotated[list[str] | None if field.metadata.get("repeats") else field.type, option],
+    )
+
+
+def field_values(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """The flags' values as the settings take them, with those of a repeated flag on a line each."""
+    values = {}
+    for name, value in flags.items():
+        given = value if isinstance(value, list) else [value]
+        if "" in given:  # It is usually an unset shell variable, which must not pass for the default.
+            raise CommandError(f"{flag_name(name)} is empty")
+        # A repeated flag's variable is split at spaces. With no part left, a key would pass for unset.
+        if value in (None, []) and os.environ.get(variable_name(name), "").isspace():
+            raise CommandError(f"{variable_name(name)} holds only white space; give it a value, or unset it")
+        values[name] = "\n".join(value) if isinstance(value, list) else value
+    return values
+
+
+def command(name: str) -> Command:
+    def run(**values: Any) -> None:
+        settings = SERVICES[name](**field_values(values))
+        try:
+            importlib.import_module(f"shoal.{name}.main").run(settings)
+        except ModuleNotFoundError as error:
+            raise _needs_extra(error) from None
+
+    run.__doc__ = _SUMMARIES[name]
+    return with_parameters(run, [parameter(field) for field in fields_of(SERVICES[name]).values()])
+
+
+def fields_of(*kinds: type[Settings]) -> dict[str, Field[Any]]:
+    """Those that every service has come last."""
+    every = [field for kind in kinds for field in fields(kind)]
+    every.sort(key=lambda field: field.name in Settings.__dataclass_fields__)
+    return {field.name: field for field in every}
+
+
+def fetch(
+    model: Annotated[str, Option(metavar="NAME_OR_FOLDER", help="A model hub name.")] = DEFAULT_MODEL,
+    revision: Annotated[
+        str | None, Option("--revision", metavar="REVISION", help="Its commit, tag or branch. Unset: main.")
+    ] = None,
+    random_weights: Annotated[bool, Option("--random-weights", help="Leave out the weights.")] = False,
+) -> None:
+    """Download a model into the cache, and print its folder."""
+    from shoal.checkpoint import hub
+
+    logging.basicConfig(format="%(message)s")
+    hub.log.setLevel(logging.INFO)
+    try:
+        print(hub.fetch(ModelSettings(model=model, revision=revision).source, weights=not random_weights))
+    except ModuleNotFoundError as error:
+        raise _needs_extra(error) from None
+
+
+def _needs_extra(error: ModuleNotFoundError) -> CommandError:
+    return CommandError(
+        f"{error.name} is not installed: the services need Shoal's `server` extra "
+        "(in a clone: pip install '.[server]')"
+    )

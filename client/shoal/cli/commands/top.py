@@ -1,0 +1,158 @@
+"""`shoal top`: the cluster at a glance, from one GetCluster and ListRequests after another."""
+
+import os
+import select
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from shoal.cli.input.flags import AdminPortFlags, grouped
+from shoal.cli.output.listings import NotServedError, explaining_old_schedulers, one_line, request_table
+from shoal.cli.output.terminal import harmless
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+    from shoal.client import Cluster, RequestStatus, WorkerStatus
+
+OLDEST_SHOWN = 5
+
+_STATE_COLOURS = {"ready": "green", "unresponsive": "red", "failed": "red", "refused": "red"}
+_NUMBERS = ("running", "waiting", "KV used", "KV cached", "cache hits", "in/s", "out/s")
+
+
+@dataclass(frozen=True)
+class Sample:
+    cluster: "Cluster"
+    time: float
+    oldest: Sequence["RequestStatus"] | None = ()  # None: the scheduler is too old to list them
+
+
+@grouped
+def top(
+    *,
+    interval: Annotated[float, Option(min=0.05, max=3600, metavar="SECONDS", help="Between updates.")] = 1,
+    once: Annotated[bool, Option("--once", help="Print one view and end, as in a pipe.")] = False,
+    port: AdminPortFlags,
+) -> None:
+    """Watch the workers, the queue, KV use, cache hits, tokens a second and the oldest requests. q leaves."""
+    from rich.console import Console
+    from rich.live import Live
+
+    from shoal.client import ShoalError
+
+    with port.connect(30) as admin:
+
+        def sample() -> Sample:
+            asked = time.monotonic()  # A frozen worker delays the reply, but not the others' counts.
+            cluster = admin.get_cluster()
+            try:
+                with explaining_old_schedulers(port.admin_address, "ListRequests"):
+                    return Sample(cluster, asked, admin.list_requests(page_size=OLDEST_SHOWN).requests)
+            except NotServedError:
+                return Sample(cluster, asked, None)
+
+        last = before = sample()
+        console = Console(width=None if sys.stdout.isatty() else 200)
+        if once or not console.is_interactive:
+            time.sleep(interval)
+            console.print(view(port.admin_address, sample(), before))
+            return
+        first = view(port.admin_address, last, before)
+        with _keys() as wants_out, Live(first, console=console, screen=True, auto_refresh=False) as live:
+            while not wants_out(interval):
+                problem = ""
+                try:
+                    before, last = last, sample()
+                except ShoalError as error:
+                    before, problem = last, f"{time.monotonic() - last.time:.0f} s out of date: {error}"
+                live.update(view(port.admin_address, last, before, problem), refresh=True)
+
+
+def view(address: str, now: Sample, before: Sample, problem: str = "") -> "RenderableType":
+    from rich.console import Group
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    cluster = now.cluster
+    numbers = (Column(name.replace(" ", "\n"), justify="right", no_wrap=True) for name in _NUMBERS)
+    table = Table(Column("worker", overflow="fold"), Column("state", no_wrap=True), *numbers)
+    table.add_column("shoal", no_wrap=True)
+    table.box, table.pad_edge, table.collapse_padding = None, False, True
+    # The total comes first, where a long list cannot push it off the screen.
+    table.add_row("all", "", *_figures(cluster.workers, now, before), style="bold")
+    for each in cluster.workers:
+        state = Text(each.state, _STATE_COLOURS.get(each.state, "yellow"))
+        version = Text(one_line(each.shoal_version) or "-")
+        table.add_row(Text(one_line(each.worker_id)), state, *_figures([each], now, before), version)
+    facts = [
+        address,
+        "PAUSED" if cluster.paused else "running",
+        f"workers {sum(each.state != 'refused' for each in cluster.workers)}",
+        f"queue {cluster.queued_requests:,}",
+        f"weights {cluster.weights_version or '-'}",
+    ]
+    below = [
+        Text(one_line(f"{each.worker_id} {each.state}: {each.problem}"), "red")
+        for each in cluster.workers
+        if each.problem
+    ]
+    if now.oldest is None:
+        below += [Text(), Text("this scheduler is of release 0.1.0, which lists no requests", "dim")]
+    elif now.oldest:
+        below += [Text(), Text("oldest requests", "bold")]
+        lines = request_table(now.oldest, traces=False)
+        below += [Text(line, no_wrap=True, overflow="ellipsis") for line in lines]
+    return Group(Text(one_line("   ".join(facts)), "bold"), Text(harmless(problem), "red"), table, *below)
+
+
+def _figures(workers: Sequence["WorkerStatus"], now: Sample, before: Sample) -> list[str]:
+    def total(name: str) -> int:
+        return sum(getattr(each, name) for each in workers)
+
+    def share(part: str, whole: str) -> str:
+        return f"{total(part) / total(whole):.0%}" if total(whole) else "-"
+
+    def rate(name: str) -> str:
+        """A worker that is new, has restarted, or was silent in either sample has no rate."""
+        old = {each.worker_id: each for each in before.cluster.workers if each.state != "unresponsive"}
+        pairs = [(each, old.get(each.worker_id)) for each in workers if each.state != "unresponsive"]
+        gains = [getattr(new, name) - getattr(was, name) for new, was in pairs if was]
+        gains = [gain for gain in gains if gain >= 0]
+        return f"{sum(gains) / (now.time - before.time):,.0f}" if gains and now.time > before.time else "-"
+
+    return [
+        *(f"{total(name):,}" for name in ("running_requests", "waiting_requests")),
+        *(share(name, "kv_capacity_tokens") for name in ("kv_used_tokens", "kv_cached_tokens")),
+        share("cached_prompt_tokens", "prompt_tokens"),
+        *(rate(name) for name in ("prompt_tokens", "generated_tokens")),
+    ]
+
+
+@contextmanager
+def _keys() -> Iterator[Callable[[float], bool | None]]:
+    """Gives a function that waits so many seconds, and returns true as soon as q is pressed."""
+    if sys.platform == "win32" or not sys.stdin.isatty():
+        yield time.sleep
+        return
+    import termios
+    import tty
+
+    def wants_out(seconds: float) -> bool:
+        end = time.monotonic() + seconds
+        while select.select([sys.stdin], [], [], max(0, end - time.monotonic()))[0]:
+            if not (keys := os.read(sys.stdin.fileno(), 100)) or b"q" in keys.lower():
+                return True
+        return False
+
+    saved = termios.tcgetattr(sys.stdin)
+    try:
+        tty.setcbreak(sys.stdin)
+        yield wants_out
+    finally:
+        termios.tcsetattr(sys.stdin, termios.TCSADRAIN, saved)

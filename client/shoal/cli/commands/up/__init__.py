@@ -1,0 +1,1 @@
+"""`shoal up`, and the supervisor of its processes."""

@@ -1,0 +1,177 @@
+"""`shoal up`: turns one set of flags into the settings of every process of a local cluster."""
+
+import inspect
+import os
+import shlex
+import socket
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+from typer import Option
+
+from shoal.cli.commands import services
+from shoal.cli.input.flags import DEFAULT_ADDRESS, InferenceFlags, with_parameters
+from shoal.cli.output.terminal import CommandError
+from shoal.common.addresses import is_wildcard, split_address
+from shoal.common.settings import SchedulerSettings, Settings, TokenizerSettings, WorkerSettings, flag_name
+from shoal.process.cores import usable_cores
+
+S = TypeVar("S", bound=Settings)
+
+_OWN_DEFAULTS = {
+    "scheduler_listen": "Where the scheduler listens for the other services. Unset: a free port.",
+    "scheduler": "Where the other services find the scheduler. Unset: where it listens.",
+    "metrics_listen": "The tokenizer's metrics. The scheduler, then each worker, take the next ports.",
+    "state_dir": "Where weights, pause and limits are remembered. Unset: a temporary folder.",
+    "threads": "CPU threads for each worker. Unset: an equal share of the cores.",
+    "device": "cpu, or cuda:N for all workers. Unset: the GPUs in turn, or else the CPU.",
+}
+
+
+def plan(
+    workers: int, given: Mapping[str, Any]
+) -> tuple[TokenizerSettings, SchedulerSettings, list[WorkerSettings]]:
+    values = dict(given)
+    values["scheduler_listen"] = values.get("scheduler_listen") or values.get("scheduler") or "127.0.0.1:0"
+    values["threads"] = (
+        values["threads"] if values.get("threads") is not None else max(1, usable_cores() // workers)
+    )
+    with ExitStack() as held:  # Each port is held until all are chosen, so that no two are the same.
+        scheduler = _claim_ports(_shift_metrics(_settings(SchedulerSettings, values), 1), held)
+        values["scheduler"] = values.get("scheduler") or reachable(scheduler.scheduler_listen)
+        tokenizer = _claim_ports(_settings(TokenizerSettings, values), held)
+        worker = _settings(WorkerSettings, values)
+        replicas = [
+            _claim_ports(_shift_metrics(worker, 2 + i), held, "metrics_listen") for i in range(workers)
+        ]
+    if workers == 1:
+        return tokenizer, scheduler, replicas
+    if worker.advertise or split_address(worker.worker_listen)[1]:
+        flag = "--advertise" if worker.advertise else "--worker-listen"
+        raise CommandError(f"{flag} names one port, which {workers} workers cannot share")
+    ids = [worker.worker_id and f"{worker.worker_id}-{number}" for number in range(1, workers + 1)]
+    own = zip(replicas, ids, _devices(workers, worker), strict=True)
+    return tokenizer, scheduler, [replace(one, worker_id=name, device=device) for one, name, device in own]
+
+
+def _devices(workers: int, worker: WorkerSettings) -> list[str]:
+    """A worker's ranks take consecutive GPUs, from its device on."""
+    devices, ranks = [worker.device] * workers, worker.tensor_parallel
+    if worker.device in ("auto", "cuda") and worker.backend != "cpu" and (places := _count_gpus() // ranks):
+        devices = [f"cuda:{number % places * ranks}" for number in range(workers)]
+    if devices[0].startswith("cuda:") and len(set(devices)) < workers and not worker.kv_cache_tokens:
+        raise CommandError(
+            f"--workers {workers}: some would share a GPU, and each would take all its free memory;"
+            f" set --kv-cache-tokens, or use --workers {len(set(devices))} or --device cpu"
+        )
+    return devices
+
+
+def _count_gpus() -> int:
+    """In another process, since it may take torch. If that fails, so will a worker, which says why."""
+    asked = subprocess.run([sys.executable, "-P", "-m", "shoal.worker.host.gpus"], capture_output=True)
+    return 0 if asked.returncode else int(asked.stdout.split()[-1])
+
+
+def reachable(address: str) -> str:
+    host, port = split_address(address)
+    return f"127.0.0.1:{port}" if is_wildcard(host) else address
+
+
+def _settings(kind: type[S], values: Mapping[str, Any]) -> S:
+    return kind(
+        **{each.name: values[each.name] for each in fields(kind) if values.get(each.name) is not None}
+    )
+
+
+def _shift_metrics(settings: S, places: int) -> S:
+    if not settings.metrics_listen:
+        return settings
+    host, port = split_address(settings.metrics_listen)
+    return replace(settings, metrics_listen=f"{host}:{port and port + places}")
+
+
+def _claim_ports(settings: S, held: ExitStack, ending: str = "listen") -> S:
+    """Settles port 0, and finds a port in use now: its owner's health could pass for this cluster's."""
+    chosen: dict[str, Any] = {}
+    for field in fields(settings):
+        if field.name.endswith(ending) and (address := getattr(settings, field.name)):
+            host, port = split_address(address)
+            try:
+                family, *_, where = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[0]
+                listener = held.enter_context(socket.create_server(where[:2], family=family))
+            except (OSError, UnicodeError) as error:
+                reason = str(error.args[-1]).partition(" (while")[0]
+                raise CommandError(
+                    f"{flag_name(field.name)} {address}: cannot listen there: {reason}"
+                ) from None
+            chosen[field.name] = f"{host}:{listener.getsockname()[1]}"
+    return replace(settings, **chosen)
+
+
+def _front_door(tokenizer: TokenizerSettings) -> InferenceFlags:
+    """How this machine reaches the cluster. It trusts the very certificate that the cluster shows."""
+    door = InferenceFlags(address=reachable(tokenizer.listen))
+    if not (tokenizer.tls_cert and tokenizer.tls_key):
+        return door
+    from shoal.rpc.tls import public_names
+
+    names = public_names(tokenizer.tls_cert, tokenizer.tls_key)
+    name = None if split_address(door.address)[0] in names else names[0].replace("*", "shoal")
+    return replace(door, tls_ca=str(Path(tokenizer.tls_cert).absolute()), tls_name=name)
+
+
+def _banner(tokenizer: TokenizerSettings, scheduler: SchedulerSettings, door: InferenceFlags) -> str:
+    script = Path(sysconfig.get_path("scripts")) / "shoal"
+    words = [str(script)] if script.exists() else [sys.executable, "-m", "shoal.cli"]
+    words += ["generate", "Why is the sky blue?"]
+    if door.address != DEFAULT_ADDRESS or os.environ.get("SHOAL_ADDRESS"):
+        words += ["--address", door.address]
+    for flag, value in (("--tls-ca", door.tls_ca), ("--tls-name", door.tls_name)):
+        words += [flag, value] if value else []
+    if tokenizer.api_key:
+        words += ["--api-key", "YOUR_KEY"]
+    return (
+        f"\nShoal is ready, serving {tokenizer.served_model_name or tokenizer.model}\n"
+        f"  inference  {tokenizer.listen}\n"
+        f"  OpenAI API {'https' if tokenizer.tls_cert else 'http'}://{reachable(tokenizer.http_listen)}/v1\n"
+        f"  admin      {scheduler.admin_listen}\n"
+        f"  scheduler  {scheduler.scheduler_listen}\n"
+        f"Ctrl-C stops it. In another terminal, try:\n  {shlex.join(words)}\n"
+    )
+
+
+def _up(workers: int, **values: Any) -> None:
+    """Start a whole cluster on this machine. It takes the flags of all three services."""
+    from shoal.cli.commands.up import supervisor
+
+    values = services.field_values(values)
+    with ExitStack() as stack:
+        if values["state_dir"] is None:
+            values["state_dir"] = stack.enter_context(tempfile.TemporaryDirectory(prefix="shoal-state-"))
+        tokenizer, scheduler, replicas = plan(workers, values)
+        door = _front_door(tokenizer)
+        supervisor.run(tokenizer, scheduler, replicas, door, _banner(tokenizer, scheduler, door))
+
+
+def _parameters() -> list[inspect.Parameter]:
+    count = Annotated[int, Option(min=1, max=1024, metavar="N", help="How many workers to start.")]
+    parameters = [inspect.Parameter("workers", inspect.Parameter.KEYWORD_ONLY, default=1, annotation=count)]
+    for name, field in services.fields_of(*services.SERVICES.values()).items():
+        parameter = services.parameter(field)
+        if name in _OWN_DEFAULTS:
+            kind: Any = field.type
+            option = Option(help=_OWN_DEFAULTS[name], metavar=field.metadata["metavar"])
+            parameter = parameter.replace(default=None, annotation=Annotated[kind | None, option])
+        parameters.append(parameter)
+    return parameters
+
+
+up = with_parameters(_up, _parameters())

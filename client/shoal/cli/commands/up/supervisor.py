@@ -1,0 +1,150 @@
+"""Keeps a local cluster's processes running, and stops them in order."""
+
+import asyncio
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict
+
+from shoal.cli.commands.health import probe
+from shoal.cli.commands.services import variable_name
+from shoal.cli.commands.up import lifeline
+from shoal.cli.input.flags import InferenceFlags
+from shoal.cli.output.terminal import CommandError, note, write
+from shoal.client.tls import Tls
+from shoal.common.settings import SchedulerSettings, Settings, TokenizerSettings, WorkerSettings
+from shoal.telemetry.lossy_output import LossyOutput
+
+FIRST_PAUSE, LONGEST_PAUSE = 0.5, 30.0
+STABLE_SECONDS = 60.0  # After living this long, a process has its earlier deaths forgotten.
+EXIT_SECONDS = 10.0  # What a process gets beyond its drain.
+
+
+class Child:
+    """One `shoal` process. Settings reach it as variables, where other users cannot read its keys."""
+
+    def __init__(self, command: str, settings: Settings) -> None:
+        self.command = command
+        self._settings = settings
+        self._process: asyncio.subprocess.Process | None = None
+
+    async def run(self) -> str | None:
+        """Starts it, and waits for its end. Returns why it ended, or None if all went well."""
+        values = {variable_name(name): value for name, value in asdict(self._settings).items()}
+        variables = {name: "" if value is None else str(value) for name, value in values.items()}
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            self._process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", "shoal.cli", self.command),
+                env={**os.environ, **variables, lifeline.VARIABLE: "1"},
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL if self.command == "fetch" else None,
+                process_group=0,  # Ctrl-C must reach only the supervisor, which knows the order.
+            )
+            try:
+                code = await self._process.wait()
+            finally:
+                self._signal(signal.SIGKILL)
+                await self._process.wait()
+            with suppress(BlockingIOError):
+                return ours.recv(4096, socket.MSG_DONTWAIT).decode(errors="replace")
+        if code < 0:
+            return f"it was killed by {signal.Signals(-code).name}"
+        return f"it exited with status {code}" if code else None
+
+    async def drain(self) -> None:
+        self._signal(signal.SIGTERM)
+        if self._process:
+            try:
+                await asyncio.wait_for(self._process.wait(), self._settings.drain_timeout + EXIT_SECONDS)
+            except TimeoutError:
+                note(f"the {self.command} did not stop in time; killing it")
+                self._signal(signal.SIGKILL)
+
+    def _signal(self, number: int) -> None:
+        if self._process and self._process.returncode is None:
+            # Process.send_signal polls first, and may take the exit status from asyncio's watcher.
+            with suppress(ProcessLookupError):
+                os.kill(self._process.pid, number)
+
+
+class Supervisor:
+    def __init__(self, stages: Sequence[Sequence[Child]]) -> None:
+        self._stages = stages  # In the order of stopping.
+        self._ready = False
+        self._stopping = asyncio.Event()
+        self._draining: set[Child] = set()
+
+    async def run(self, download: Child, door: InferenceFlags, banner: str) -> None:
+        """Cancelling it kills whatever still runs."""
+        main = asyncio.current_task()
+        assert main is not None
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+                asyncio.get_running_loop().add_signal_handler(number, self._signalled, main)
+        # In a process of its own, the download leaves no memory behind and can be interrupted.
+        if reason := await download.run():
+            raise CommandError(reason)
+        tls = Tls.trusting(door.tls_ca, door.tls_name) if door.tls_ca else None
+        async with asyncio.TaskGroup() as group:
+            keepers = [group.create_task(self._keep(child)) for stage in self._stages for child in stage]
+            while await asyncio.to_thread(probe, door.address, "shoal.v1.InferenceService", 1.0, tls):
+                await asyncio.sleep(0.1)
+            self._ready = True
+            write(banner + "\n", sys.stdout)
+            await self._stopping.wait()
+            note("stopping once running requests have ended; Ctrl-C again stops at once")
+            for stage in self._stages:
+                self._draining.update(stage)
+                await asyncio.gather(*(child.drain() for child in stage))
+            for keeper in keepers:
+                keeper.cancel()
+
+    def _signalled(self, main: asyncio.Task[None]) -> None:
+        if self._ready and not self._stopping.is_set():
+            self._stopping.set()
+        elif not main.cancelling():
+            main.cancel()
+
+    async def _keep(self, child: Child) -> None:
+        pause = FIRST_PAUSE
+        while child not in self._draining:
+            started = time.monotonic()
+            reason = await child.run() or "it was told to stop"
+            if not self._ready:
+                raise CommandError(f"the {child.command} could not start: {reason}")
+            if child not in self._draining:
+                if time.monotonic() - started > STABLE_SECONDS:
+                    pause = FIRST_PAUSE
+                note(f"restarting the {child.command} in {pause:g} s: {reason}")
+                await asyncio.sleep(pause)
+                pause = min(2 * pause, LONGEST_PAUSE)
+
+
+def run(
+    tokenizer: TokenizerSettings,
+    scheduler: SchedulerSettings,
+    workers: Sequence[WorkerSettings],
+    door: InferenceFlags,
+    banner: str,
+) -> None:
+    stages = [
+        [Child("tokenizer", tokenizer)],
+        [Child("worker", each) for each in workers],
+        [Child("scheduler", scheduler)],  # Last, so that it sees its workers leave and not get lost.
+    ]
+    # Waiting for a reader, the supervisor would restart no service and answer no signal.
+    sys.stdout, sys.stderr = (
+        stream and LossyOutput(stream.fileno()).as_text(stream.encoding)
+        for stream in (sys.stdout, sys.stderr)
+    )
+    try:
+        with suppress(asyncio.CancelledError):
+            asyncio.run(Supervisor(stages).run(Child("fetch", workers[0]), door, banner))
+    except ExceptionGroup as group:
+        raise group.exceptions[0] from None

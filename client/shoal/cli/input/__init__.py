@@ -1,0 +1,1 @@
+"""What commands read: flags, text files and JSON records."""

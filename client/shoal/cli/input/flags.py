@@ -1,0 +1,141 @@
+"""Flags that several commands share, and the means of giving a command a computed list of flags."""
+
+import functools
+import inspect
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, is_dataclass
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import CallbackParam, Option
+
+from shoal.cli.input.files import grammar_argument, json_argument
+
+if TYPE_CHECKING:
+    from shoal.client import Admin, Client
+    from shoal.client.tls import Tls
+
+Command = Callable[..., None]
+
+DEFAULT_ADDRESS = "127.0.0.1:50051"
+AsJson = Annotated[bool, Option("--json", help="Print the whole result as JSON.")]
+Timeout = Annotated[float | None, Option(metavar="SECONDS", help="Give up after this long. Unset: never.")]
+
+
+def _first_key(flag: CallbackParam, value: str | None) -> str | None:
+    """A service's variable may hold several keys, and a command in the same shell shows the first."""
+    if value and value == os.environ.get(str(flag.envvar)):
+        return next(iter(value.split()), value)
+    return value
+
+
+Key = Annotated[str | None, Option(metavar="KEY", help="The key that it asks for.", callback=_first_key)]
+
+
+@dataclass(frozen=True)
+class TlsFlags:
+    tls: Annotated[bool, Option("--tls", help="Use TLS, trusting the system's roots.")] = False
+    tls_ca: Annotated[str | None, Option(metavar="FILE", help="Use TLS, trusting these roots.")] = None
+    tls_name: Annotated[str | None, Option(metavar="NAME", help="The name in its certificate.")] = None
+
+    def tls_arguments(self) -> dict[str, Any]:
+        return {"tls": self.tls or None, "tls_ca": self.tls_ca, "tls_name": self.tls_name}
+
+    def trust(self) -> "Tls | None":
+        from shoal.client.tls import Tls
+
+        return Tls.choose(self.tls or None, self.tls_ca, self.tls_name)
+
+
+@dataclass(frozen=True)
+class InferenceFlags(TlsFlags):
+    address: Annotated[str, Option(metavar="HOST:PORT", help="The inference port.")] = DEFAULT_ADDRESS
+    api_key: Key = None
+
+    def connect(self, timeout: float | None) -> "Client":
+        from shoal.client import Client
+
+        return Client(self.address, api_key=self.api_key, timeout=timeout, **self.tls_arguments())
+
+
+@dataclass(frozen=True)
+class AdminPortFlags(TlsFlags):
+    admin_address: Annotated[str, Option(metavar="HOST:PORT", help="The admin port.")] = "127.0.0.1:50052"
+    admin_key: Key = None
+
+    def connect(self, timeout: float | None) -> "Admin":
+        from shoal.client import Admin
+
+        return Admin(self.admin_address, admin_key=self.admin_key, timeout=timeout, **self.tls_arguments())
+
+
+@dataclass(frozen=True)
+class SamplingFlags:
+    """Named as the client's arguments are."""
+
+    max_tokens: Annotated[int | None, Option(metavar="N", help="Unset: until the model stops.")] = None
+    temperature: Annotated[float | None, Option(metavar="X", help="0 is greedy. Unset: the model's.")] = None
+    top_p: Annotated[float | None, Option(metavar="X", help="Keep this much of the probability.")] = None
+    top_k: Annotated[int | None, Option(metavar="N", help="Keep this many of the likeliest tokens.")] = None
+    min_p: Annotated[float | None, Option(metavar="X", help="Drop tokens below this share of the best.")] = (
+        None
+    )
+    seed: Annotated[int | None, Option(metavar="N", help="The same seed gives the same answer.")] = None
+    repetition_penalty: Annotated[float | None, Option(metavar="X", help="Above 1 discourages.")] = None
+    frequency_penalty: Annotated[float | None, Option(metavar="X", help="Taken off for each use.")] = None
+    presence_penalty: Annotated[float | None, Option(metavar="X", help="Taken off after any use.")] = None
+    stop: Annotated[list[str] | None, Option(metavar="TEXT", help="End before this text. Repeat it.")] = None
+    stop_token_ids: Annotated[
+        list[int] | None, Option("--stop-token-id", metavar="ID", help="End at this token. Repeat it.")
+    ] = None
+    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past the model's end token.")] = False
+    min_tokens: Annotated[int | None, Option(metavar="N", help="Do not stop before this many.")] = None
+    priority: Annotated[int, Option(metavar="N", help="Higher runs first.")] = 0
+
+
+@dataclass(frozen=True)
+class ConstraintFlags:
+    json_schema: Annotated[str | None, Option(metavar="FILE_OR_JSON", help="A JSON Schema to satisfy.")] = (
+        None
+    )
+    regex: Annotated[str | None, Option(metavar="PATTERN", help="A pattern to match in full.")] = None
+    ebnf: Annotated[str | None, Option(metavar="FILE_OR_TEXT", help="A GBNF or Lark grammar.")] = None
+    structural_tag: Annotated[str | None, Option(metavar="FILE_OR_JSON", help="Tagged structures.")] = None
+    choice: Annotated[list[str] | None, Option(metavar="TEXT", help="An allowed answer. Repeat it.")] = None
+
+    def arguments(self) -> dict[str, Any]:
+        return {
+            "json_schema": json_argument(self.json_schema, "--json-schema"),
+            "regex": self.regex,
+            "ebnf": grammar_argument(self.ebnf, "--ebnf"),
+            "structural_tag": json_argument(self.structural_tag, "--structural-tag"),
+            "choices": self.choice,
+        }
+
+
+def with_parameters(command: Command, parameters: Sequence[inspect.Parameter]) -> Command:
+    """Typer reads a command's flags from its signature."""
+    keywords = [each.replace(kind=inspect.Parameter.KEYWORD_ONLY) for each in parameters]
+    command.__signature__ = inspect.Signature(keywords)  # type: ignore[attr-defined]
+    command.__annotations__ = {each.name: each.annotation for each in keywords}
+    return command
+
+
+def grouped(command: Command) -> Command:
+    """A parameter whose type is a dataclass becomes one flag for each of that class's fields."""
+    own = inspect.signature(command).parameters
+    groups = {
+        name: inspect.signature(each.annotation).parameters
+        for name, each in own.items()
+        if isinstance(each.annotation, type) and is_dataclass(each.annotation)
+    }
+
+    @functools.wraps(command)
+    def run(**values: Any) -> None:
+        for name, members in groups.items():
+            values[name] = own[name].annotation(**{member: values.pop(member) for member in members})
+        command(**values)
+
+    return with_parameters(
+        run, [flag for name in own for flag in groups.get(name, {name: own[name]}).values()]
+    )

@@ -1,0 +1,260 @@
+"""A file of JSON values, read in bounded memory: one on each line, an array, or indented in a row."""
+
+import csv
+import io
+import json
+import re
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from itertools import chain, pairwise
+from pathlib import Path
+from typing import Any, TextIO
+
+from shoal.cli.output.terminal import CommandError
+
+LONGEST = 64 * 2**20  # The cluster takes no longer request.
+_PIECE = 2**16
+_BLANK = " \t\n\ufeff"  # Files that were joined have a BOM in the middle.
+_NOT_BLANK = re.compile(f"[^{_BLANK}]")
+_UNDECODED = re.compile("[\udc80-\udcff]")
+_ARRAY = re.compile(r'\[[ \t]*[\n{"\]]')
+# Also after a comment or a fence: read line by line, its inner strings would pass for requests.
+_INDENTED = re.compile(r'(?:[^\[{"\n].*\n|\n)*+[\[{][ \t]*\n[ \t]+[{"]')
+_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"?')
+_DECODER = json.JSONDecoder()
+_QUOTED_CELLS = re.compile(r'"[^"]*+"[,;\t]++ *+[^\s,;]|\w*+[,;\t]"')  # A quoted cell beside another.
+_TITLE_ROWS = 10  # How far down a table's first row is looked for.
+_HEADINGS = {"prompt", "text", "input", "question", "instruction", "message"}
+
+
+@dataclass(frozen=True)
+class Record:
+    line: int
+    value: Any
+    """With a problem, the text as it stands."""
+    problem: str | None = None
+
+
+class Records:
+    """Each iteration starts again from the top."""
+
+    def __init__(self, text: TextIO, name: str) -> None:
+        self._text, self.name = text, name
+
+    def __iter__(self) -> Iterator[Record]:
+        try:
+            self._text.seek(0)
+            head = self._text.read(16 * _PIECE).lstrip(_BLANK)
+            self._text.seek(0)
+            if _ARRAY.match(head) and not _first_of_several(head):
+                yield from _Values(self._text, self.name).of_array()
+            elif _INDENTED.match(head):
+                yield from _Values(self._text, self.name).in_a_row()
+            elif _is_table(head, self.name):
+                raise CommandError(
+                    f"{self.name} looks like CSV, which is not read; write one JSON value on each line,"
+                    ' such as {"prompt": "..."}'
+                )
+            else:
+                yield from _lines(self._text, self.name)
+        except UnicodeError:
+            raise CommandError(f"{self.name} is not UTF-8 or UTF-16 text") from None
+
+
+@contextmanager
+def open_records(path: str) -> Iterator[Records]:
+    """`-` is standard input. What comes through a pipe is kept in a temporary file."""
+    with ExitStack() as stack:
+        try:
+            data: Any = sys.stdin.buffer if path == "-" else stack.enter_context(Path(path).open("rb"))
+            if path == "-" or not data.seekable():
+                shutil.copyfileobj(data, data := stack.enter_context(tempfile.TemporaryFile()))
+                data.seek(0)
+            encoding = json.detect_encoding(data.read(4))
+            data.seek(0)
+        except OSError as error:
+            raise CommandError(f"cannot read {path}: {error.strerror}") from None
+        text = stack.enter_context(io.TextIOWrapper(data, encoding, errors="surrogateescape"))
+        yield Records(text, "standard input" if path == "-" else path)
+
+
+def _first_of_several(head: str) -> bool:
+    """Whether the opening bracket is only that of the first of several lines."""
+    first, _, rest = head.partition("\n")
+    return _is_json(first) and bool(rest.strip(_BLANK))
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _is_table(head: str, name: str) -> bool:
+    """A quoted cell is valid JSON, so a table's heading and parts of its cells could run as prompts."""
+    for row in head.split("\n", _TITLE_ROWS)[:_TITLE_ROWS]:
+        row = row[:_PIECE].strip(_BLANK)
+        if row.startswith(("{", "[")):
+            return False
+        if row and name.lower().endswith((".csv", ".tsv")):
+            return True
+        if _is_json(row):
+            value = json.loads(row)
+            named_json_lines = name.lower().endswith((".jsonl", ".ndjson"))
+            return not named_json_lines and isinstance(value, str) and _is_heading(value)
+        if row and (_QUOTED_CELLS.match(row) or _has_heading(row)):
+            return True
+    return False
+
+
+def _has_heading(row: str) -> bool:
+    cells = [cell for mark in ",;\t" for cell in next(csv.reader([row], delimiter=mark))]
+    return any(map(_is_heading, cells))
+
+
+def _is_heading(cell: str) -> bool:
+    return cell.strip().lower().removesuffix("s") in _HEADINGS
+
+
+def _record(line: int, source: str, value: Any) -> Record:
+    if _UNDECODED.search(source):
+        return Record(line, source, "this is not UTF-8 text; save the file as UTF-8")
+    return Record(line, value)
+
+
+def _invalid(error: Exception) -> str:
+    reason = getattr(error, "msg", "too long a number, or nested too deeply")
+    return f"not valid JSON: {reason.removesuffix(' at')}"
+
+
+def _lines(text: TextIO, name: str) -> Iterator[Record]:
+    """A bad line spoils no other, unless it begins a value of several lines."""
+    windows = pairwise(pairwise(chain(_bounded_lines(text), [(0, "")] * 2)))
+    for ((number, line), _), ((_, second), (_, third)) in windows:
+        if len(line) == LONGEST and not line.endswith("\n"):
+            yield Record(number, line[:_PIECE], f"longer than the limit of {LONGEST:,} characters")
+            continue
+        source = line.strip(_BLANK)
+        try:
+            yield _record(number, source, json.loads(source))
+        except json.JSONDecodeError as error:
+            if _goes_on(line, second, third):
+                yield _spread_value(number, line, (later for (later, _), _ in windows), name)
+            else:
+                yield Record(number, source, f"{_invalid(error)} at column {error.colno}")
+        except (ValueError, RecursionError) as error:
+            yield Record(number, source, _invalid(error))
+
+
+def _bounded_lines(text: TextIO) -> Iterator[tuple[int, str]]:
+    """Those that are not blank, with their numbers, and cut to `LONGEST`."""
+    for number, line in enumerate(iter(lambda: text.readline(LONGEST), ""), 1):
+        if len(line) == LONGEST and not line.endswith("\n"):
+            while (rest := text.readline(_PIECE)) and not rest.endswith("\n"):
+                pass
+        if _NOT_BLANK.search(line):
+            yield number, line
+
+
+def _opened_brackets(line: str) -> int:
+    bare = _STRING.sub("", line)
+    return bare.count("{") + bare.count("[") - bare.count("}") - bare.count("]")
+
+
+def _goes_on(line: str, second: str, third: str) -> bool:
+    """Tells, by the next two lines, the start of a longer value from a one-line record that was cut short."""
+    if not second or _opened_brackets(line) <= 0:
+        return False
+    own_indent, next_indent = (len(each) - len(each.lstrip(" \t")) for each in (line, second))
+    if next_indent > own_indent:
+        return True
+    ends_with_bracket = _STRING.sub('""', line).rstrip(_BLANK).endswith(("{", "["))
+    return ends_with_bracket and (not _is_json(second.strip(_BLANK)) or third.lstrip(_BLANK).startswith("]"))
+
+
+def _spread_value(first: int, line: str, later: Iterator[tuple[int, str]], name: str) -> Record:
+    """Takes lines until the brackets close. A fault is fatal, or the value's parts could run as requests."""
+    numbers, lines, depth, size = [first], [line.lstrip(_BLANK)], _opened_brackets(line), len(line)
+    for number, line in later:
+        numbers.append(number)
+        lines.append(line)
+        depth, size = depth + _opened_brackets(line), size + len(line)
+        if depth <= 0 or size > LONGEST:
+            break
+    source = "".join(lines).rstrip(_BLANK)
+    try:
+        return _record(first, source, json.loads(source))
+    except (ValueError, RecursionError) as error:
+        number = numbers[getattr(error, "lineno", 1) - 1]
+        problem = f"longer than the limit of {LONGEST:,} characters" if size > LONGEST else _invalid(error)
+        raise CommandError(
+            f"{name}, line {number}: {problem}, in the value that line {first} begins"
+        ) from None
+
+
+class _Values:
+    """Values that may span lines. After a fault there is no telling where the next begins, so it is fatal."""
+
+    def __init__(self, text: TextIO, name: str) -> None:
+        self._text, self._name = text, name
+        self._held, self._at, self._line = "", 0, 1
+
+    def in_a_row(self) -> Iterator[Record]:
+        while self._peek():
+            yield self._value()
+
+    def of_array(self) -> Iterator[Record]:
+        self._skip("[")
+        while not self._skip("]"):
+            yield self._value()
+            if not self._skip(",") and self._peek() != "]":
+                raise self._fault("the array needs a comma or its closing bracket here")
+        if self._peek():
+            raise self._fault("there is more after the array's end")
+
+    def _value(self) -> Record:
+        self._peek()
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self._held, self._at)
+            except (ValueError, RecursionError) as error:
+                if self._read_more():
+                    continue
+                self._advance(getattr(error, "pos", self._at))
+                raise self._fault(_invalid(error)) from None
+            if len(self._held) - end > 2 or not self._read_more():  # A number may go on, as in 1|e+5.
+                record = _record(self._line, self._held[self._at : end], value)
+                self._advance(end)
+                return record
+
+    def _peek(self) -> str:
+        while not (found := _NOT_BLANK.search(self._held, self._at)):
+            self._advance(len(self._held))
+            if not self._read_more():
+                return ""
+        self._advance(found.start())
+        return found[0]
+
+    def _skip(self, mark: str) -> bool:
+        found = self._peek() == mark
+        self._at += found
+        return found
+
+    def _advance(self, to: int) -> None:
+        self._line += self._held.count("\n", self._at, to)
+        self._at = to
+
+    def _read_more(self) -> bool:
+        left = len(self._held) - self._at
+        if more := self._text.read(min(max(_PIECE, left), LONGEST - left)):
+            self._held, self._at = self._held[self._at :] + more, 0
+        return bool(more)
+
+    def _fault(self, problem: str) -> CommandError:
+        return CommandError(f"{self._name}, line {self._line}: {problem}")

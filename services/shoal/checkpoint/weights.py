@@ -1,0 +1,222 @@
+"""Where weights come from: a checkpoint's files, or a seeded generator."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+import xxhash
+
+from shoal.checkpoint.files import weight_files
+from shoal.checkpoint.progress import ReadProgress
+from shoal.checkpoint.safetensors_file import DTYPES, StoredTensor, list_tensors
+from shoal.checkpoint.tensors import BFLOAT16, FLOAT16, FLOAT32, Cut, Shape, Tensor, is_finite, widen
+from shoal.common.errors import SetupError
+from shoal.models.identity import identity_text
+from shoal.models.legacy_families import FAMILIES
+from shoal.models.spec import ModelConfig
+
+_HEAD = "lm_head.weight"
+_PICKLES = ("*.bin", "*.pt", "*.pth", "*.ckpt")
+_RANDOM_PERIOD = 1_000_003  # Larger tensors repeat their values. It is prime, so that no two rows are alike.
+
+
+class Tensors(Protocol):
+    def read(self, name: str) -> Tensor:
+        """A copy, which no later change to a file can reach."""
+
+
+class Weights(Tensors, Protocol):
+    progress: ReadProgress
+
+    @property
+    def config(self) -> ModelConfig:
+        """The model that these tensors make. Its embeddings are not tied if they have a separate head."""
+
+    @property
+    def size(self) -> int:
+        """In bytes."""
+
+    @property
+    def stamp(self) -> object:
+        """Weights of one model whose stamps are equal have one fingerprint. It costs no reading."""
+
+    def read_cut(self, name: str, cut: Cut) -> Tensor: ...
+
+    def digests(self, part: int, parts: int) -> dict[str, bytes]:
+        """One process's part of the work behind a fingerprint."""
+
+    def fingerprint(self, digests: Mapping[str, bytes] | None = None) -> str:
+        """Of the config and the tensors. Refuses a NaN or an infinity.
+
+        A tensor that has been read whole counts as it was read.
+        """
+
+
+class Checkpoint:
+    """The safetensors files of a folder, checked to hold every tensor that the model needs.
+
+    Where the config ties the embedding and the head, it does as transformers does: either tensor stands for
+    both, but if the files have both and their values differ, each is used.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        config: ModelConfig,
+        shapes: Mapping[str, Shape],
+        progress: ReadProgress | None = None,
+    ) -> None:
+        self.progress = progress or ReadProgress()
+        self.stamp = {path: _stamp(path) for path in _files(folder)}
+        found: dict[str, StoredTensor] = {}
+        for path in self.stamp:
+            found |= list_tensors(path)
+            self.progress.advance()
+        embedding = f"{FAMILIES[config.family].names.embedding}.weight"
+        head = found.get(_HEAD) if config.tied_embeddings else None
+        if head:
+            found.setdefault(embedding, head)
+            _check_tensor(head, shapes[embedding])
+        if missing := [name for name in shapes if name not in found]:
+            others = f" and {len(missing) - 1:,} more" if len(missing) > 1 else ""
+            raise SetupError(f"{folder}: the weights are missing the tensor {missing[0]}{others}")
+        for name, shape in shapes.items():
+            _check_tensor(found[name], shape)
+
+        self.config, self._identity = config, identity_text(config)
+        self._tensors = {name: found[name] for name in shapes}
+        self._hashed = [sorted(shapes)]  # the tensors behind each 32 digits; see runtime/fingerprints.py
+        if head and not self._equal(head, found[embedding]):
+            self.config, self._tensors[_HEAD] = replace(config, tied_embeddings=False), head
+            self._hashed.insert(0, sorted(self._tensors))
+        self._digests: dict[str, bytes] = {}
+        self.size = sum(tensor.size for tensor in self._tensors.values())
+
+    def read(self, name: str) -> Tensor:
+        digest = _Digest(self._tensors[name], self.progress)
+        tensor = self._tensors[name].read(digest.add)
+        self._digests[name] = digest.value()
+        return tensor
+
+    def read_cut(self, name: str, cut: Cut) -> Tensor:
+        """Its values are checked later, by the process that digests the whole tensor."""
+        return self._tensors[name].read(lambda _: self.progress.advance(), cut)
+
+    def digests(self, part: int, parts: int) -> dict[str, bytes]:
+        names = sorted(self._tensors, key=lambda name: (self._tensors[name].size, name))[part::parts]
+        return {name: self._digest(name) for name in names}
+
+    def fingerprint(self, digests: Mapping[str, bytes] | None = None) -> str:
+        # Digests that were made apart from the reading speak for what was read only if no file has changed.
+        if digests and (changed := [path for path, was in self.stamp.items() if _stamp(path) != was]):
+            raise SetupError(f"{changed[0]} has changed while it was being read")
+        known = digests or self._digests
+        entries = {
+            name: tensor.dtype.encode() + (known.get(name) or self._digest(name))
+            for name, tensor in self._tensors.items()
+        }
+        return "".join(
+            xxhash.xxh3_128_hexdigest(self._identity.encode() + b"".join(entries[name] for name in names))
+            for names in self._hashed
+        )
+
+    def _digest(self, name: str) -> bytes:
+        digest = _Digest(self._tensors[name], self.progress)
+        for block in self._tensors[name].blocks():
+            digest.add(block)
+        return digest.value()
+
+    def _equal(self, first: StoredTensor, second: StoredTensor) -> bool:
+        """In their values, whatever their types. It reads only as far as the first difference."""
+        if first is second:
+            return True
+        for one, other in zip(first.blocks(), second.blocks(), strict=True):
+            self.progress.advance()
+            same_bits = one.dtype == other.dtype and one.tobytes() == other.tobytes()
+            if not same_bits and not np.array_equal(widen(one), widen(other)):
+                return False
+        return True
+
+
+class _Digest:
+    """Hashes a tensor block by block. Every value passes here, so this is also where values are checked."""
+
+    def __init__(self, tensor: StoredTensor, progress: ReadProgress) -> None:
+        self._tensor, self._progress, self._hash = tensor, progress, xxhash.xxh3_128()
+
+    def add(self, block: Tensor) -> None:
+        if not is_finite(block):
+            fault = "a NaN" if np.isnan(widen(block)).any() else "an infinity"
+            raise SetupError(f"{self._tensor.path}: the tensor {self._tensor.name} holds {fault}")
+        self._hash.update(block.data)
+        self._progress.advance()
+
+    def value(self) -> bytes:
+        return self._hash.digest()
+
+
+class RandomWeights:
+    """The same on every worker, and scaled so that activations stay in a normal range."""
+
+    def __init__(
+        self, config: ModelConfig, shapes: Mapping[str, Shape], progress: ReadProgress | None = None
+    ) -> None:
+        self.config, self._shapes, self.progress = config, shapes, progress or ReadProgress()
+        self._dtype = {"float32": FLOAT32, "float16": FLOAT16}.get(config.dtype, BFLOAT16)
+        self.size = sum(map(math.prod, shapes.values())) * self._dtype.itemsize
+        self.stamp = self._dtype.name
+
+    def read(self, name: str) -> Tensor:
+        self.progress.advance()
+        shape = self._shapes[name]
+        if name.endswith("norm.weight"):
+            return np.ones(shape, np.float32)
+        # Picking among 256 levels by random bytes is many times quicker than drawing floats.
+        levels = (np.linspace(-1, 1, 256) * math.sqrt(3 / shape[-1])).astype(np.float32)
+        stored = levels.view(np.uint32) >> 16 if self._dtype == BFLOAT16 else levels
+        generator = np.random.default_rng(xxhash.xxh3_64_intdigest(name.encode()))
+        picks = np.frombuffer(generator.bytes(min(math.prod(shape), _RANDOM_PERIOD)), np.uint8)
+        return np.resize(stored.astype(self._dtype)[picks], shape)
+
+    def read_cut(self, name: str, cut: Cut) -> Tensor:
+        return cut.of(self.read(name))
+
+    def digests(self, part: int, parts: int) -> dict[str, bytes]:
+        return {}
+
+    def fingerprint(self, digests: Mapping[str, bytes] | None = None) -> str:
+        return xxhash.xxh3_128_hexdigest(f"random {self._dtype.name} {identity_text(self.config)}".encode())
+
+
+def _files(folder: Path) -> list[Path]:
+    if files := weight_files(folder):
+        return files
+    if pickles := [path.name for pattern in _PICKLES for path in sorted(folder.glob(pattern))]:
+        raise SetupError(
+            f"{folder} has only pickled weights ({pickles[0]}), which can run code; save them as safetensors"
+        )
+    raise SetupError(f"{folder}: the weights are missing; there is no .safetensors file")
+
+
+def _stamp(path: Path) -> tuple[int, ...] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _check_tensor(tensor: StoredTensor, shape: Shape) -> None:
+    if tensor.dtype not in DTYPES:
+        raise SetupError(
+            f"{tensor.path}: {tensor.name} is {tensor.dtype}; quantized and other types are not supported,"
+            f" only {', '.join(DTYPES)}"
+        )
+    if tensor.shape != shape:
+        raise SetupError(
+            f"{tensor.path}: {tensor.name} has the shape {list(tensor.shape)}, but the config needs"
+            f" {list(shape)}"
+        )

@@ -1,1 +1,0 @@
-"""What every service needs: settings, serving, telemetry and the batcher."""

@@ -1,0 +1,1 @@
+"""Admin calls, and their fan-out to every worker."""

@@ -1,0 +1,120 @@
+"""One call to many workers: taking turns, sharing a round, the deadline, and the merged result."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from copy import deepcopy
+from typing import Any, Generic, TypeVar
+
+from opentelemetry.trace import Span, SpanKind
+
+from shoal.common.errors import Code, RequestError
+from shoal.scheduler.dispatch.member import Member
+from shoal.telemetry import tracing
+from shoal.telemetry.tracing import Tracing
+from shoal.v1.admin_pb2 import ControlResponse
+from shoal.v1.cluster_pb2 import CommandResult
+
+T = TypeVar("T")
+Results = dict[str, CommandResult]  # by worker id
+Question = Callable[[Member, str], Awaitable[CommandResult]]  # takes the traceparent to send
+
+
+class Queueing:
+    """Runs calls one at a time, in the order of arrival."""
+
+    def __init__(self, max_waiting: int = 1_000) -> None:
+        self._max_waiting = max_waiting
+        self._turn = asyncio.Lock()
+        self._waiting: set[asyncio.Task[Any]] = set()
+
+    def enqueue(self, work: Callable[[], Awaitable[T]], deadline: float | None = None) -> asyncio.Task[T]:
+        """If `deadline`, on time.monotonic(), passes before its turn, the work is never begun."""
+
+        async def run() -> T:
+            async with self._turn:
+                self._waiting.discard(task)
+                if deadline is not None and deadline <= time.monotonic():
+                    raise RequestError(
+                        Code.DEADLINE_EXCEEDED, "the deadline passed behind other control calls"
+                    )
+                return await work()
+
+        if len(self._waiting) >= self._max_waiting:
+            message = f"{self._max_waiting:,} control calls are already waiting"
+            raise RequestError(Code.RESOURCE_EXHAUSTED, message, retry_after=1.0)
+        task = asyncio.create_task(run())
+        self._waiting.add(task)
+        task.add_done_callback(self._waiting.discard)
+        return task
+
+    async def in_turn(self, work: Callable[[], Awaitable[T]]) -> T:
+        """For the scheduler's own work, which the bound on callers must not refuse."""
+        async with self._turn:
+            return await work()
+
+    async def wait(self, task: asyncio.Task[T]) -> T:
+        """A caller that hangs up takes its call out of the queue, but does not stop one that has begun."""
+        try:
+            return await asyncio.shield(task)
+        except asyncio.CancelledError:
+            if task in self._waiting:
+                task.cancel()
+            raise
+
+
+class Watching(Generic[T]):
+    """Concurrent callers share one call to each worker, and each gets its own copy of the result."""
+
+    def __init__(self) -> None:
+        self._rounds: dict[str, asyncio.Future[T]] = {}
+
+    async def watch(self, worker_id: str, work: Callable[[], Awaitable[T]]) -> T:
+        if (shared := self._rounds.get(worker_id)) is None:
+            shared = self._rounds[worker_id] = asyncio.ensure_future(work())
+            shared.add_done_callback(lambda _: self._rounds.pop(worker_id))
+        return deepcopy(await asyncio.shield(shared))
+
+
+async def ask_each(
+    members: Iterable[Member],
+    question: Question,
+    timeout: float,
+    tracer: Tracing,
+    parent: Span,
+    on_result: Callable[[str, CommandResult], None] = lambda worker_id, result: None,
+) -> Results:
+    """Asks all at once. Each has a call of its own, so a late answer can count for no other."""
+
+    async def ask(member: Member) -> tuple[str, CommandResult]:
+        span = tracer.start(
+            "control", parent, kind=SpanKind.CLIENT, attributes={"shoal.worker.id": member.id}
+        )
+        failure: Code | None = Code.CANCELLED
+        try:
+            async with asyncio.timeout(timeout):
+                result = await question(member, tracing.traceparent(span))
+            failure = None if result.success else Code.INTERNAL
+        except TimeoutError:
+            result, failure = silence(member.id, timeout), Code.DEADLINE_EXCEEDED
+        finally:
+            tracing.end(span, failure)
+        on_result(member.id, result)
+        return member.id, result
+
+    return dict(await asyncio.gather(*map(ask, members)))
+
+
+def silence(worker_id: str, timeout: float) -> CommandResult:
+    return CommandResult(success=False, message=f"{worker_id} did not answer within {timeout:.3g} s")
+
+
+def merge(results: Mapping[str, CommandResult], without_workers: str = "") -> ControlResponse:
+    response = ControlResponse(done=True, success=bool(results))
+    for worker_id, result in sorted(results.items()):
+        response.results.add(worker_id=worker_id, success=result.success, message=result.message)
+        response.success &= result.success
+    response.message = " | ".join(result.message for result in response.results)
+    if not results:
+        response.message = "there are no workers" + without_workers
+    return response

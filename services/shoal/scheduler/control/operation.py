@@ -1,0 +1,116 @@
+"""One control call from its arrival to its end: who asked, how far it has come, and how it went."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Iterable, Mapping
+
+from opentelemetry.trace import Span
+
+from shoal.common.errors import Code, RequestError, SetupError
+from shoal.scheduler.control import audit
+from shoal.telemetry import tracing
+from shoal.telemetry.tracing import Tracing
+from shoal.v1 import admin_pb2 as pb
+from shoal.v1.cluster_pb2 import CommandResult
+
+
+class Operation:
+    """It is traced on the span of its call. If it outlasts that call, it goes on in a span of its own."""
+
+    def __init__(
+        self, method: str, arguments: Mapping[str, str], caller: pb.Caller | None, span: Span
+    ) -> None:
+        self.id = secrets.token_hex(8)
+        self.span = span
+        self.stage = ""  # what it is doing, for people
+        self.pending: set[str] = set()  # the workers that its current pass has yet to finish
+        self.ended = False
+        self._results: dict[str, pb.WorkerResult] = {}
+        self._arrival = time.monotonic()
+        self._began: float | None = None
+        self._ends_span = caller is None  # The span of a call is ended with that call.
+        self._has_grammar = "constraint" in arguments  # Its errors may quote the grammar.
+        self._record = pb.Operation(
+            operation_id=self.id,
+            method=method,
+            arguments=arguments,
+            caller=caller,
+            state=pb.OPERATION_STATE_WAITING,
+            trace_id=tracing.trace_id(span),
+        )
+        self._record.arrival_time.GetCurrentTime()
+        audit.trace_arrival(self._record, span)
+
+    def begin(self) -> None:
+        """Its turn has come."""
+        self._began, self._record.state = time.monotonic(), pb.OPERATION_STATE_RUNNING
+
+    def begin_pass(self, stage: str, worker_ids: Iterable[str] = ()) -> None:
+        """A call may go over the workers several times, as an update does. Progress is of the latest pass."""
+        self.stage, self.pending, self._results = stage, set(worker_ids), {}
+
+    def add_result(self, worker_id: str, result: CommandResult | pb.WorkerResult) -> None:
+        self.pending.discard(worker_id)
+        may_quote_grammar = self._has_grammar and not result.success
+        message = audit.WITHHELD if may_quote_grammar else audit.recordable(result.message)
+        self._results[worker_id] = pb.WorkerResult(
+            worker_id=worker_id, success=result.success, message=message
+        )
+
+    def outlast_call(self, tracer: Tracing) -> None:
+        """The call is ending, under no_wait or because its caller has left, and its span ends with it."""
+        self.span, self._ends_span = tracer.start(self._record.method, self.span, at=self._arrival), True
+        audit.trace_arrival(self._record, self.span)
+
+    def end(self, outcome: pb.ControlResponse | BaseException) -> None:
+        failure: Code | None
+        if isinstance(outcome, BaseException):
+            state, failure, message = self._explain(outcome)
+        else:
+            state = pb.OPERATION_STATE_SUCCEEDED if outcome.success else pb.OPERATION_STATE_FAILED
+            failure = None if outcome.success else Code.INTERNAL
+            message = "" if outcome.results else outcome.message
+            self._results = {}
+            for result in outcome.results:
+                self.add_result(result.worker_id, result)
+        self.stage, self.pending = "", set()
+        self._record = self.record()
+        self._record.state, self._record.message = state, audit.recordable(message)
+        self.ended = True
+        audit.log_outcome(self._record)
+        audit.trace_outcome(self._record, self.span)
+        if self._ends_span:
+            tracing.end(self.span, failure)
+        elif failure and state == pb.OPERATION_STATE_FAILED:
+            # A worker's failure is a result, so the call's own status is OK and would not mark its span.
+            tracing.mark_failed(self.span, failure)
+
+    def record(self) -> pb.Operation:
+        """As ListOperations shows it now."""
+        if self.ended:
+            return self._record
+        now = time.monotonic()
+        record = pb.Operation(
+            stage=audit.cut(self.stage),
+            results=[result for _, result in sorted(self._results.items())],
+            pending_worker_ids=sorted(self.pending),
+            seconds=now - self._arrival,
+            waited_seconds=(now if self._began is None else self._began) - self._arrival,
+        )
+        record.MergeFrom(self._record)
+        return record
+
+    def _explain(self, error: BaseException) -> tuple[pb.OperationState.ValueType, Code, str]:
+        if isinstance(error, asyncio.CancelledError):
+            cause = "its caller left, or the scheduler stopped,"
+            if self._began is None:
+                return pb.OPERATION_STATE_ABANDONED, Code.CANCELLED, f"{cause} before its turn"
+            return pb.OPERATION_STATE_FAILED, Code.CANCELLED, f"{cause} before its end"
+        if isinstance(error, RequestError):
+            if error.code is Code.DEADLINE_EXCEEDED:
+                return pb.OPERATION_STATE_ABANDONED, error.code, str(error)
+            quotes = self._has_grammar and error.code is Code.INVALID_ARGUMENT
+            return pb.OPERATION_STATE_REFUSED, error.code, audit.WITHHELD if quotes else str(error)
+        message = str(error) if isinstance(error, SetupError) else f"internal error: {type(error).__name__}"
+        return pb.OPERATION_STATE_FAILED, Code.INTERNAL, message

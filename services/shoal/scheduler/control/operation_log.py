@@ -1,0 +1,83 @@
+"""The control calls that are unfinished and those that ended lately, for GetOperation and ListOperations."""
+
+import asyncio
+import itertools
+import logging
+from collections import OrderedDict
+from typing import NamedTuple
+
+from shoal.common.errors import Code, RequestError, SetupError, invalid
+from shoal.scheduler.control import audit
+from shoal.scheduler.control.operation import Operation
+from shoal.v1 import admin_pb2 as pb
+
+log = logging.getLogger(__name__)
+
+HISTORY = 1_000
+DEFAULT_LIMIT = 20
+
+
+class _Finished(NamedTuple):
+    response: pb.ControlResponse  # whole, as its caller got it or would have
+    record: pb.Operation
+
+
+class Operations:
+    """Remembers every call that is unfinished, and the last HISTORY that are finished."""
+
+    def __init__(self) -> None:
+        self._unfinished: dict[str, Operation] = {}
+        self._finished: OrderedDict[str, _Finished] = OrderedDict()
+        self._tasks: set[asyncio.Task[pb.ControlResponse]] = set()  # The loop holds tasks only weakly.
+
+    def __len__(self) -> int:
+        return len(self._unfinished)
+
+    def __contains__(self, operation: Operation) -> bool:
+        return operation.id in self._unfinished
+
+    def add(self, operation: Operation) -> None:
+        self._unfinished[operation.id] = operation
+        audit.log_arrival(operation.record())
+
+    def track(self, operation: Operation, task: asyncio.Task[pb.ControlResponse]) -> None:
+        """Adds the operation, and ends it when the task that carries it out ends."""
+
+        def finish(_: object) -> None:
+            self._tasks.discard(task)
+            outcome = asyncio.CancelledError() if task.cancelled() else task.exception() or task.result()
+            if isinstance(outcome, Exception) and not isinstance(outcome, RequestError | SetupError):
+                log.error("operation %s failed", operation.id, exc_info=outcome)
+            self.end(operation, outcome)
+
+        self.add(operation)
+        self._tasks.add(task)
+        task.add_done_callback(finish)
+
+    def end(self, operation: Operation, outcome: pb.ControlResponse | BaseException) -> None:
+        """Also takes a call that was refused before it was added."""
+        self._unfinished.pop(operation.id, None)
+        operation.end(outcome)
+        record = operation.record()
+        if isinstance(outcome, BaseException):
+            outcome = pb.ControlResponse(message=audit.cut(str(outcome)) or record.message)
+        outcome.operation_id, outcome.done = operation.id, True
+        self._finished[operation.id] = _Finished(outcome, record)
+        if len(self._finished) > HISTORY:
+            self._finished.popitem(last=False)
+
+    def get(self, operation_id: str) -> pb.ControlResponse:
+        if operation_id in self._unfinished:
+            return pb.ControlResponse(operation_id=operation_id, done=False)
+        if operation_id in self._finished:
+            return self._finished[operation_id].response
+        message = f"operation_id {operation_id[:64]!r} is not among the last {HISTORY:,} of this scheduler"
+        raise RequestError(Code.NOT_FOUND, message)
+
+    def recent(self, limit: int) -> list[pb.Operation]:
+        """All that are unfinished and the last `limit` to have ended, in the order of arrival."""
+        if not 0 <= limit <= HISTORY:
+            raise invalid(f"limit ({limit}) must be between 1 and {HISTORY:,}, or 0 for {DEFAULT_LIMIT}")
+        latest = itertools.islice(reversed(self._finished.values()), limit or DEFAULT_LIMIT)
+        records = [each.record for each in latest] + [each.record() for each in self._unfinished.values()]
+        return sorted(records, key=lambda each: (each.arrival_time.seconds, each.arrival_time.nanos))

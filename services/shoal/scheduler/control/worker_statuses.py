@@ -1,0 +1,42 @@
+"""GetCluster's list of workers: what each says of itself, and what the scheduler knows of it."""
+
+from opentelemetry.trace import Span
+
+from shoal.scheduler.control.fanout import Watching, ask_each
+from shoal.scheduler.dispatch.member import Member
+from shoal.scheduler.membership.fleet import Fleet
+from shoal.telemetry.tracing import Tracing
+from shoal.v1 import admin_pb2 as pb
+from shoal.v1.cluster_pb2 import Command, CommandResult
+
+STATUS_SECONDS = 2.0
+
+
+class WorkerStatuses:
+    def __init__(self, fleet: Fleet, tracer: Tracing) -> None:
+        self._fleet, self._tracing = fleet, tracer
+        self._rounds: Watching[CommandResult] = Watching()
+
+    async def ask(self, timeout: float, span: Span) -> list[pb.WorkerStatus]:
+        """Callers share each worker's answer, and each waits for it only as long as it has."""
+
+        async def question(member: Member, traceparent: str) -> CommandResult:
+            command = Command(status=pb.GetClusterRequest(), traceparent=traceparent)
+            return await self._rounds.watch(member.id, lambda: member.ask(command, STATUS_SECONDS))
+
+        members = self._fleet.members
+        results = await ask_each(members.values(), question, timeout, self._tracing, span)
+        statuses = []
+        for worker_id, result in sorted(results.items()):
+            if member := members.get(worker_id):
+                status, identity = result.status, member.identity
+                status.state = member.state if result.success else pb.WORKER_STATE_UNRESPONSIVE
+                status.worker_id, status.address, status.hostname = (
+                    worker_id,
+                    member.address,
+                    identity.hostname,
+                )
+                status.device, status.kv_capacity_tokens = identity.device, identity.kv_capacity_tokens
+                status.problem, status.shoal_version = member.problem, member.release.version
+                statuses.append(status)
+        return statuses + self._fleet.refusals.statuses()

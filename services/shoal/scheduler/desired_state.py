@@ -1,0 +1,169 @@
+"""The state that every worker should have, and the file that keeps it across restarts."""
+
+import fcntl
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from enum import StrEnum
+from pathlib import Path
+from typing import Any, TypeVar
+
+from shoal.common.errors import SetupError
+from shoal.common.fingerprints import short
+from shoal.v1 import cluster_pb2
+
+T = TypeVar("T")
+
+FORMAT = 1
+
+# The least and the most that each of Batching's fields may be set to. The wait is in seconds.
+LIMIT_RANGES = {
+    "max_batch_size": (1, 2**31 - 1),
+    "max_batch_tokens": (1, 2**31 - 1),
+    "batch_wait_timeout": (0, 60),
+    "max_concurrent_batches": (1, 2**31 - 1),
+    "max_step_tokens": (1, 131_072),
+    "max_running": (1, 65_536),
+}
+
+
+@dataclass(frozen=True)
+class Weights:
+    source: str = ""  # empty: each worker's --model
+    fingerprint: str = ""
+    version: str = ""
+
+    @classmethod
+    def of(cls, message: cluster_pb2.Weights) -> "Weights | None":
+        return cls(message.source, message.fingerprint, message.version) if message.fingerprint else None
+
+    def message(self) -> cluster_pb2.Weights:
+        return cluster_pb2.Weights(**asdict(self))
+
+    def __str__(self) -> str:
+        contents = short(self.fingerprint)
+        return contents if self.version == contents else f"{self.version} ({contents})"
+
+
+class Stage(StrEnum):
+    ROLLING = "rolling"  # Workers are swapping to the new weights.
+    RETURNING = "returning"  # One could not, and those that did are swapping back.
+    STOPPED = "stopped"  # They could not all return, so each keeps what it has until the next update.
+
+
+@dataclass(frozen=True)
+class Update:
+    """An update that has not left every worker with the same weights. A restarted scheduler goes on."""
+
+    stage: Stage
+    away_from: Weights  # the old weights while rolling, and the new ones while returning
+
+
+@dataclass(frozen=True)
+class DesiredState:
+    checkpoint: str = ""  # the fingerprint of what the cluster was started from; `weights` belong to it
+    weights: Weights = Weights()
+    paused: bool = False
+    released: bool = False
+    limits: Mapping[str, float] = field(default_factory=dict)  # only those that Configure has set
+    update: Update | None = None
+
+
+def check_limits(limits: Mapping[str, float]) -> None:
+    for name, value in limits.items():
+        least, most = LIMIT_RANGES[name]
+        if not least <= value <= most:
+            raise ValueError(f"{name} ({value:g}) must be between {least} and {most:,}")
+
+
+def default_folder(port: int) -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state") / "shoal" / str(port)
+
+
+class StateFile:
+    """Holds the folder's lock until it is closed or the process ends."""
+
+    def __init__(self, folder: Path) -> None:
+        self.path = folder.expanduser() / "state.json"
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            self._lock = (self.path.parent / "lock").open("a")
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self._lock.close()
+            raise SetupError(f"--state-dir {folder}: another scheduler is using it") from None
+        except OSError as error:
+            raise SetupError(f"--state-dir {folder}: {error.strerror}") from None
+
+    def close(self) -> None:
+        self._lock.close()
+
+    def read(self) -> DesiredState:
+        try:
+            saved = json.loads(self.path.read_bytes())
+            if (version := _typed(saved, "format", int)) != FORMAT:
+                raise SetupError(
+                    f"{self.path} has format {version}, and this release reads only format {FORMAT}"
+                )
+            return from_json(saved)
+        except FileNotFoundError:
+            return DesiredState()
+        except OSError as error:
+            raise SetupError(f"cannot read {self.path}: {error.strerror}") from None
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else error
+            raise SetupError(
+                f"{self.path} is damaged ({cause}); restore it, or delete it to start afresh"
+            ) from None
+
+    def write(self, state: DesiredState) -> None:
+        """Leaves the old file or the new one, whenever the power fails."""
+        temporary = self.path.with_suffix(".new")
+        try:
+            with temporary.open("w") as file:
+                json.dump(to_json(state), file, indent=2)
+                file.flush()
+                os.fsync(file.fileno())
+            temporary.replace(self.path)
+            folder = os.open(self.path.parent, os.O_RDONLY)
+            try:
+                os.fsync(folder)
+            finally:
+                os.close(folder)
+        except OSError as error:
+            raise SetupError(f"cannot write {self.path}: {error.strerror}") from None
+
+
+def to_json(state: DesiredState) -> dict[str, Any]:
+    return {"format": FORMAT} | {name: value for name, value in asdict(state).items() if value is not None}
+
+
+def from_json(saved: Any) -> DesiredState:
+    check_limits(limits := _typed(saved, "limits", dict))
+    update = None
+    if "update" in saved:
+        update = Update(Stage(_typed(saved["update"], "stage", str)), _weights(saved["update"], "away_from"))
+    state = DesiredState(
+        checkpoint=_typed(saved, "checkpoint", str),
+        weights=_weights(saved, "weights"),
+        paused=_typed(saved, "paused", bool),
+        released=_typed(saved, "released", bool),
+        limits=limits,
+        update=update,
+    )
+    if state.released and not state.paused:
+        raise ValueError("it is released but not paused")
+    return state
+
+
+def _weights(saved: Any, name: str) -> Weights:
+    weights = _typed(saved, name, dict)
+    return Weights(*(_typed(weights, key, str) for key in ("source", "fingerprint", "version")))
+
+
+def _typed(saved: Any, name: str, kind: type[T]) -> T:
+    if type(value := saved[name]) is not kind:
+        raise ValueError(f"{name} is not of type {kind.__name__}")
+    assert isinstance(value, kind)
+    return value

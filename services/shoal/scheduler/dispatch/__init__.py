@@ -1,0 +1,1 @@
+"""A request's way through the scheduler: the queue, routing, and each worker's batches."""

@@ -1,0 +1,125 @@
+"""What a request costs a worker in time and room, from the workers' censuses. Rebalancing plans with it."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from shoal.scheduler.dispatch.member import Member
+from shoal.scheduler.dispatch.routing import cached_share
+from shoal.scheduler.dispatch.ticket import Ticket
+from shoal.v1.admin_pb2 import REQUEST_STATE_COMPILING, REQUEST_STATE_RUNNING, REQUEST_STATE_WAITING
+from shoal.v1.cluster_pb2 import JobStatus, Rates
+
+GROWTH_TOKENS = 32  # of room for each moved sequence, so that the target does not preempt it at once
+
+
+class Candidate(NamedTuple):
+    """A request that might move, as its worker's census describes it."""
+
+    ticket: Ticket
+    status: JobStatus
+
+    @property
+    def context_tokens(self) -> int:
+        return self.ticket.job.prompt_tokens + self.status.sequences * self.status.longest_output
+
+    @property
+    def lacks_room(self) -> bool:
+        """Some of its sequences wait. Those of a costly grammar take turns on any worker."""
+        is_throttled = self.status.costly_grammar and self.status.state == REQUEST_STATE_RUNNING
+        return self.status.waiting_sequences > 0 and not is_throttled
+
+    @property
+    def is_decoding(self) -> bool:
+        status = self.status
+        return status.state == REQUEST_STATE_RUNNING and not (
+            status.prefill_tokens or status.waiting_sequences
+        )
+
+    @property
+    def tokens_left(self) -> int:
+        """For each sequence. An answer that may stop at any time is expected to double its length."""
+        job, made = self.ticket.job, self.status.longest_output
+        expected = max(made, job.least_tokens - made)
+        return min(expected, job.max_tokens - made) if self.ticket.is_bounded else expected
+
+    def uncached_tokens(self, member: Member) -> float:
+        cached = cached_share(self.ticket, member.lane.cached_pages) * self.ticket.job.prompt_tokens
+        return self.context_tokens - cached
+
+
+@dataclass(eq=False)
+class Workload:
+    """A worker as it will be after the moves that are planned so far."""
+
+    member: Member
+    rates: Rates
+    sequences: int
+    free_sequences: int
+    free_tokens: int
+    prefill_seconds: float = 0.0  # that it has yet to do
+    last_rank: float = -math.inf  # among the requests that it had yet to prefill before this round
+    is_compiling: bool = False  # a grammar, which takes an unknown time
+
+    @property
+    def token_gap(self) -> float:
+        """The seconds between two tokens of a stream."""
+        return self.gap_with(0)
+
+    def gap_with(self, more_sequences: int) -> float:
+        return (self.sequences + more_sequences + self.rates.fixed_sequences) * self.rates.decode_seconds
+
+    def added_delay(self, more_sequences: int) -> float:
+        """How much longer its streams would wait for one token each, added up over them all."""
+        after = (self.sequences + more_sequences) * self.gap_with(more_sequences)
+        return after - self.sequences * self.token_gap
+
+    def time_to_prefill(self, request: Candidate) -> float:
+        return request.uncached_tokens(self.member) * self.rates.prefill_seconds
+
+    def count_prefill(self) -> None:
+        """It visits every request of the worker, so it is called only where the sum is needed."""
+        lane = self.member.lane
+        for ticket in lane.tickets.values():
+            if (status := lane.status(ticket)) is None:
+                tokens = ticket.tokens - cached_share(ticket, lane.cached_pages) * ticket.job.prompt_tokens
+            elif status.state == REQUEST_STATE_RUNNING:
+                tokens = status.prefill_tokens
+            else:
+                tokens = Candidate(ticket, status).uncached_tokens(self.member)
+            self.is_compiling |= status is not None and status.state == REQUEST_STATE_COMPILING
+            if tokens:
+                self.prefill_seconds += tokens * self.rates.prefill_seconds
+                self.last_rank = max(self.last_rank, ticket.rank)
+
+    def has_room(self, request: Candidate) -> bool:
+        if not self.sequences and request.status.state == REQUEST_STATE_WAITING:
+            return True  # An empty worker runs as much of it as it can, which is more than runs now.
+        needed = request.context_tokens + GROWTH_TOKENS * request.status.sequences
+        return self.free_sequences >= request.status.sequences and self.free_tokens >= needed
+
+    def take(self, request: Candidate) -> None:
+        sequences = request.status.sequences
+        self.sequences += sequences
+        self.free_sequences -= sequences
+        self.free_tokens -= request.context_tokens + GROWTH_TOKENS * sequences
+        self.prefill_seconds += self.time_to_prefill(request)
+
+
+def workload_of(member: Member, source: Member) -> Workload:
+    """A worker that has not been measured is taken to be as fast as the source.
+
+    One on the same kind of device is never taken to be faster: it was measured under a lighter load, with
+    less attention to compute for each token.
+    """
+    lane, reference = member.lane, source.lane.census.rates
+    rates = Rates()
+    rates.CopyFrom(lane.census.rates if lane.census.rates.decode_seconds else reference)
+    if same_device(member, source):
+        rates.decode_seconds = max(rates.decode_seconds, reference.decode_seconds)
+    rates.prefill_seconds = rates.prefill_seconds or rates.decode_seconds
+    return Workload(member, rates, lane.sequences_by_priority.total(), lane.free_sequences, lane.free_tokens)
+
+
+def same_device(one: Member, other: Member) -> bool:
+    return one.identity.device_kind == other.identity.device_kind

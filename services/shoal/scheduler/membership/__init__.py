@@ -1,0 +1,1 @@
+"""Which workers may join the cluster, and which have joined."""

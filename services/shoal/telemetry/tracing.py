@@ -1,0 +1,191 @@
+"""A thin layer over OpenTelemetry. Parents are passed as arguments; no span is ever made current."""
+
+import logging
+import os
+import re
+import threading
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from opentelemetry import trace
+from opentelemetry.context import Context
+from opentelemetry.propagators.textmap import TextMapPropagator
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor, ConsoleSpanExporter, SpanExporter
+from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
+from opentelemetry.sdk.trace.sampling import ALWAYS_OFF
+from opentelemetry.trace import Link, Span, SpanKind, StatusCode
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+from opentelemetry.util.types import Attributes
+
+from shoal.common.errors import Code, RequestError, SetupError
+from shoal.telemetry import otel_variables
+
+FLUSH_SECONDS = 2.0
+QUIET_SECONDS = 600.0
+
+# Services pass a trace to each other in W3C's form, whatever form their callers use.
+_PROPAGATOR = TraceContextTextMapPropagator()
+# The SDK's `start_span` takes no trace id, so `start` hands one to the id generator through this.
+_PROPOSED_TRACE_ID = ContextVar("proposed_trace_id", default="")
+
+
+class Tracing:
+    def __init__(self, provider: TracerProvider, callers_propagator: TextMapPropagator = _PROPAGATOR) -> None:
+        self._provider, self._callers_propagator = provider, callers_propagator
+        self._tracer = provider.get_tracer("shoal")
+
+    @classmethod
+    def from_environment(cls, service: str) -> "Tracing":
+        """Without an exporter nothing is recorded, but requests still get trace ids."""
+        exporter = None if otel_variables.is_sdk_disabled() else _exporter(os.environ)
+        with otel_variables.sdk_enabled():
+            provider = TracerProvider(
+                sampler=None if exporter else ALWAYS_OFF,
+                resource=otel_variables.resource(service),
+                shutdown_on_exit=False,
+                id_generator=_ProposedIds(),
+            )
+        if exporter:
+            provider.add_span_processor(BatchSpanProcessor(exporter))
+            library = logging.getLogger("opentelemetry")
+            library.propagate = False
+            library.addHandler(_Seldom())
+        return cls(provider, otel_variables.propagator())
+
+    def callers_span(self, headers: Mapping[str, str]) -> Span:
+        """The span that a caller's headers name. If they name none, its children begin a new trace."""
+        return trace.get_current_span(self._callers_propagator.extract(headers, Context()))
+
+    def start(
+        self,
+        name: str,
+        parent: Span | Mapping[str, str] | None = None,
+        *,
+        kind: SpanKind = SpanKind.INTERNAL,
+        attributes: Attributes = None,
+        links: Iterable[Span] = (),
+        at: float | None = None,
+        proposed_trace_id: str = "",
+    ) -> Span:
+        """`parent` may be W3C headers. `at` is a time.monotonic() of the past.
+
+        A span that begins a trace takes `proposed_trace_id`, if that is valid, and is sampled like any other.
+        """
+        if isinstance(parent, Span):
+            context = trace.set_span_in_context(parent, Context())
+        else:
+            context = _PROPAGATOR.extract(parent or {}, Context())
+        linked = [Link(span.get_span_context()) for span in links]
+        proposal = _PROPOSED_TRACE_ID.set(proposed_trace_id)
+        try:
+            return self._tracer.start_span(
+                name, context, kind, attributes, linked, start_time=None if at is None else wall_time(at)
+            )
+        finally:
+            _PROPOSED_TRACE_ID.reset(proposal)
+
+    @contextmanager
+    def stage(self, name: str, parent: Span) -> Iterator[Span]:
+        """A span around a block, with the block's outcome as its status."""
+        recorded = parent.is_recording()
+        span = self.start(name, parent) if recorded else trace.NonRecordingSpan(parent.get_span_context())
+        failure: Code | None = Code.CANCELLED
+        try:
+            yield span
+            failure = None
+        except Exception as error:
+            failure = error.code if isinstance(error, RequestError) else Code.INTERNAL
+            raise
+        finally:
+            end(span, failure)
+
+    def close(self) -> None:
+        """Sends what is left, but does not wait long for a collector that is down."""
+        flush = threading.Thread(target=self._provider.shutdown, daemon=True)
+        flush.start()
+        flush.join(FLUSH_SECONDS)
+
+
+def wall_time(monotonic: float) -> int:
+    return time.time_ns() - int((time.monotonic() - monotonic) * 1e9)
+
+
+def trace_id(span: Span) -> str:
+    return trace.format_trace_id(span.get_span_context().trace_id)
+
+
+def ids(span: Span, request_id: str) -> dict[str, str]:
+    """For the `extra` of a log line about a request."""
+    return {"request_id": request_id, "trace_id": trace_id(span)}
+
+
+def traceparent(span: Span) -> str:
+    headers: dict[str, str] = {}
+    _PROPAGATOR.inject(headers, trace.set_span_in_context(span, Context()))
+    return headers.get("traceparent", "")
+
+
+def mark_failed(span: Span, failure: Code) -> None:
+    """Records a failure's code alone, since its message may quote the request."""
+    span.set_attribute("error.type", failure.name)
+    span.set_status(StatusCode.ERROR)
+
+
+def end(span: Span, failure: Code | None = None, at: float | None = None) -> None:
+    """Success leaves the status unset, as OpenTelemetry asks: OK would override an earlier error."""
+    if failure:
+        mark_failed(span, failure)
+    span.end(None if at is None else wall_time(at))
+
+
+def _exporter(variables: Mapping[str, str]) -> SpanExporter | None:
+    def otlp(name: str) -> str | None:
+        prefix = "OTEL_EXPORTER_OTLP_"
+        return variables.get(f"{prefix}TRACES_{name}") or variables.get(prefix + name)
+
+    match variables.get("OTEL_TRACES_EXPORTER") or ("otlp" if otlp("ENDPOINT") else "none"):
+        case "none":
+            return None
+        case "console":
+            return ConsoleSpanExporter()
+        case "otlp":
+            pass
+        case other:
+            raise SetupError(f"OTEL_TRACES_EXPORTER={other}: choose one of otlp, console, none")
+    match otlp("PROTOCOL") or "grpc":
+        case "grpc":
+            from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as over_grpc
+
+            return over_grpc.OTLPSpanExporter()
+        case "http/protobuf":
+            from opentelemetry.exporter.otlp.proto.http import trace_exporter as over_http
+
+            return over_http.OTLPSpanExporter()
+        case other:
+            raise SetupError(f"OTEL_EXPORTER_OTLP_PROTOCOL={other}: choose one of grpc, http/protobuf")
+
+
+class _ProposedIds(RandomIdGenerator):
+    """As W3C asks of a malformed traceparent, a malformed proposal gives way to a new id."""
+
+    def generate_trace_id(self) -> int:
+        proposed = _PROPOSED_TRACE_ID.get()
+        if re.fullmatch("[0-9a-f]{32}", proposed) and (number := int(proposed, 16)):
+            return number
+        return super().generate_trace_id()
+
+
+class _Seldom(logging.Handler):
+    """Passes on one of the exporter's complaints now and then."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self._quiet_until = 0.0
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if time.monotonic() >= self._quiet_until:
+            self._quiet_until = time.monotonic() + QUIET_SECONDS
+            logging.getLogger(__name__).warning("traces are not being exported: %s", record.getMessage())

@@ -1,0 +1,1 @@
+"""The public APIs. Each translates to the one validated request, and back."""

@@ -1,0 +1,201 @@
+"""One HTTP request and its response: the key, the span, JSON in and out, and errors in its API's shape."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain
+
+from aiohttp import HttpVersion11, web
+
+from shoal.apis.errors import ErrorShape, Failure, anthropic_error, failure_of, openai_error
+from shoal.apis.fields import BadField
+from shoal.apis.json_text import encode
+from shoal.apis.reply import Event
+from shoal.common.addresses import join_address
+from shoal.common.errors import Code, RequestError, invalid
+from shoal.rpc.calls import TRACE_ID, CallInterceptor, IncomingCall, drop_tracebacks, shows_key
+from shoal.rpc.http_deadlines import has_compressed_rest
+from shoal.rpc.http_server import Handler
+from shoal.telemetry import tracing
+from shoal.tokenizer.api.http.origins import Origins, cors_headers, is_preflight
+from shoal.tokenizer.requests.front_door import Front
+
+_WRITE_CHARACTERS = 2**16
+
+
+class HttpError(RequestError):
+    """A refusal that has an HTTP status of its own."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(Code.INVALID_ARGUMENT, message)
+        self.status = status
+
+
+class Exchange:
+    def __init__(
+        self, request: web.Request, call: IncomingCall, front: Front, error_shape: ErrorShape | None
+    ) -> None:
+        """Without an `error_shape`, the path is one that the clients of several APIs call."""
+        self.request, self.call, self._front = request, call, front
+        self.names: Mapping[str, str] = {}  # of the query, in whose terms an error is worded
+        self.speaks_anthropic = "anthropic-version" in request.headers
+        self._error_shape = error_shape or (anthropic_error if self.speaks_anthropic else openai_error)
+        self._error_events: Callable[[Failure], Iterable[Event]] = lambda _: ()
+        # OpenAI's clients show x-request-id with answers and errors alike, and Anthropic's show request-id.
+        ids = dict.fromkeys((TRACE_ID, "x-request-id", "request-id"), tracing.trace_id(call.span))
+        self.response = web.StreamResponse(headers=ids)
+
+    async def answer(self, pieces: Iterable[str]) -> None:
+        """Sends JSON text: with its length if it is short, and otherwise as it is made."""
+        self.response.content_type = "application/json"
+        rest = await self._write_all_but_last(pieces, _utf8)
+        if not self.response.prepared:
+            self.response.content_length = len(rest)
+            await self.response.prepare(self.request)
+        await self.response.write_eof(b"" if self.request.method == "HEAD" else rest)
+
+    async def open_stream(self, error_events: Callable[[Failure], Iterable[Event]]) -> None:
+        self._error_events = error_events
+        self.response.content_type = "text/event-stream"
+        self.response.charset = "utf-8"
+        self.response.headers.update({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
+        await self._begin_without_length()
+
+    async def send(self, event: Event) -> None:
+        """Until it returns, no other event may be sent."""
+        head = f"event: {event.name}\ndata: " if event.name else "data: "
+        await self.response.write(await self._write_all_but_last(chain([head], event.data, ["\n\n"]), _event))
+
+    async def send_comment(self, text: str) -> None:
+        await self.response.write(f": {text}\n\n".encode())
+
+    async def fail(self, error: RequestError, param: str | None) -> None:
+        """`param` is the field at fault, if the error speaks in the body's terms already."""
+        if isinstance(error, HttpError):
+            failure = Failure(error.status, None, str(error))
+        elif param is not None:
+            failure = Failure(400, None, str(error), param)
+        else:
+            failure = failure_of(
+                error.code.name, error.reason, str(error), self.names, self._front.context_length
+            )
+        if self.response.prepared:
+            for event in self._error_events(failure):
+                await self.send(event)
+            return
+        self.response.set_status(failure.status)
+        if error.retry_after:
+            self.response.headers["Retry-After"] = str(max(1, round(error.retry_after)))
+        if error.code is Code.UNAUTHENTICATED:
+            self.response.headers["WWW-Authenticate"] = "Bearer"
+        if error.code is Code.UNAVAILABLE:
+            self.response.force_close()  # A retry may then reach another replica.
+        if has_compressed_rest(self.request):
+            self.response.force_close()
+        await self.answer([encode(self._error_shape(failure))])
+
+    async def _begin_without_length(self) -> None:
+        if self.request.version < HttpVersion11:
+            self.response.force_close()  # HTTP/1.0 has no chunks, so only a close can mark the end.
+        await self.response.prepare(self.request)
+
+    async def _write_all_but_last(self, pieces: Iterable[str], to_bytes: Callable[[str], bytes]) -> bytes:
+        """Writes at the caller's pace, and lets other calls run between writes. Returns a short remainder."""
+        text = ""
+        for piece in pieces:
+            text += piece
+            if len(text) > _WRITE_CHARACTERS:
+                await self._begin_without_length()
+                for start in range(0, len(text), _WRITE_CHARACTERS):
+                    await self.response.write(to_bytes(text[start : start + _WRITE_CHARACTERS]))
+                    await self._front.background.pause()
+                text = ""
+        return to_bytes(text)
+
+
+def _peer(request: web.Request) -> str:
+    """The caller's address, or nothing if it has left already."""
+    address = request.transport and request.transport.get_extra_info("peername")
+    if not address:
+        return ""
+    host, port, *_ = address
+    return join_address(host, port)
+
+
+def _utf8(text: str) -> bytes:
+    return text.encode(errors="replace")  # An error may quote a lone surrogate.
+
+
+def _event(text: str) -> bytes:
+    """JSON escapes the line ends of SSE, but many readers split at those of Unicode too."""
+    if not text.isascii():
+        text = text.replace("\x85", "\\u0085").replace("\u2028", "\\u2028").replace("\u2029", "\\u2029")
+    return _utf8(text)
+
+
+@dataclass(frozen=True)
+class HttpDoor:
+    """What `Door.call` is to gRPC."""
+
+    door: CallInterceptor
+    origins: Origins
+    front: Front
+
+    def handler(
+        self,
+        method: str,
+        route: str,
+        serve: Callable[[Exchange], Awaitable[None]],
+        error_shape: ErrorShape | None = None,
+    ) -> Handler:
+        name = f"{method} {route}"
+
+        async def handle(request: web.Request) -> web.StreamResponse:
+            attributes = {"http.request.method": method, "http.route": route, "url.scheme": request.scheme}
+            call = self.door.open(name, request.headers, attributes, peer=_peer(request))
+            exchange = Exchange(request, call, self.front, error_shape)
+            failure: Code | None = Code.CANCELLED
+            broke_off = False
+            try:
+                await self._admit(exchange, serve)
+                failure = None
+            except asyncio.CancelledError as cancelled:
+                drop_tracebacks(cancelled)
+                raise
+            except ConnectionError as error:  # A write learnt first that the caller is gone.
+                drop_tracebacks(error)
+            except Exception as error:
+                param = error.param if isinstance(error, BadField) else None
+                refusal = call.explain(error) if param is None else invalid(str(error))
+                failure, broke_off = refusal.code, exchange.response.prepared
+                self.door.note_failure(call, refusal)
+                drop_tracebacks(error)
+                with suppress(ConnectionError):
+                    await exchange.fail(refusal, param)
+            finally:
+                if exchange.response.prepared:
+                    call.span.set_attribute("http.response.status_code", exchange.response.status)
+                if failure is Code.CANCELLED:  # HTTP has no status code for a caller that hangs up.
+                    call.span.set_attribute("shoal.error.reason", failure.name)
+                self.door.close(call, failure, broke_off)
+            return exchange.response
+
+        return handle
+
+    async def _admit(self, exchange: Exchange, serve: Callable[[Exchange], Awaitable[None]]) -> None:
+        request, response = exchange.request, exchange.response
+        if (origin := request.headers.get("Origin")) is not None:
+            if self.origins.allows(origin):
+                response.headers.update(cors_headers(request))
+                if is_preflight(request):
+                    response.set_status(204)
+                    await response.prepare(request)
+                    return
+            # A desktop app or a proxy may pass on an Origin. A page cannot show a key without a preflight.
+            elif not (self.door.key and shows_key(request.headers, self.door.key)):
+                raise HttpError(
+                    403, f"pages of {origin[:200]!r} may not call this API; see --allowed-origins"
+                )
+        self.door.check_key(request.headers)
+        await serve(exchange)

@@ -1,0 +1,166 @@
+"""The endpoints, as a translation to and from the front door."""
+
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from datetime import UTC, datetime
+from functools import partial
+from typing import TypeVar
+
+from aiohttp import web
+
+from shoal.apis.endpoints import ENDPOINTS, Endpoint
+from shoal.apis.errors import ErrorShape, anthropic_error, openai_error
+from shoal.apis.json_text import Json, array_text, encode
+from shoal.apis.messages.body import read_token_count
+from shoal.apis.query import ParsedBody, TokenQuery
+from shoal.apis.reply import Totals, total_usage
+from shoal.apis.responses.body import read_input_token_count
+from shoal.apis.tokens import read_detokenize, read_tokenize
+from shoal.rpc.calls import CallInterceptor
+from shoal.tokenizer.api.http.body import read_query
+from shoal.tokenizer.api.http.exchange import Exchange, HttpDoor, HttpError
+from shoal.tokenizer.api.http.origins import Origins
+from shoal.tokenizer.api.http.streaming import EventStream, choice_of, together
+from shoal.tokenizer.api.http.unknown_fields import UnknownFields
+from shoal.tokenizer.cost.budget import COPIES_BYTES, Budget, Share
+from shoal.tokenizer.requests.front_door import Front
+from shoal.tokenizer.text.vocabulary import Vocabulary
+
+A = TypeVar("A", bound=ParsedBody)
+Serve = Callable[[Exchange], Awaitable[None]]
+
+_SLICE_TOKENS = 4_096  # written between two turns of the event loop
+
+
+class Api:
+    def __init__(
+        self,
+        front: Front,
+        door: CallInterceptor,
+        origins: Origins,
+        vocabulary: Vocabulary,
+        unknown: UnknownFields,
+    ) -> None:
+        self._front, self._vocabulary, self._unknown = front, vocabulary, unknown
+        self._door = HttpDoor(door, origins, front)
+        self._copies = Budget("the parameters of lists of prompts", COPIES_BYTES, headroom=0)
+        self._created = datetime.now(UTC).replace(microsecond=0)
+        self._posts: dict[str, tuple[Serve, ErrorShape]] = {
+            **{path: (partial(self._generate, each), each.error) for path, each in ENDPOINTS.items()},
+            "/v1/responses/input_tokens": (self._count_response_input, openai_error),
+            "/v1/messages/count_tokens": (self._count_message_input, anthropic_error),
+            "/tokenize": (self._tokenize, openai_error),
+            "/detokenize": (self._detokenize, openai_error),
+        }
+
+    def routes(self) -> list[web.RouteDef]:
+        handler = self._door.handler
+        return [
+            *(web.post(path, handler("POST", path, *served)) for path, served in self._posts.items()),
+            web.get("/v1/models", handler("GET", "/v1/models", self._models)),
+            web.get("/v1/models/{model:.+}", handler("GET", "/v1/models/{model}", self._model)),
+            web.route("*", "/{path:.*}", handler("HTTP", "unknown", self._no_route)),
+        ]
+
+    async def _generate(self, endpoint: Endpoint, exchange: Exchange) -> None:
+        """The answer is written inside the front door, so that a drain waits for it."""
+        front = self._front
+        with Share(front.arriving) as arriving, Share(self._copies) as copies, Share(front.accepted) as kept:
+            query = await self._read(endpoint.read, exchange, arriving)
+            copies.resize(query.copied_bytes)
+            kept.resize(query.kept_bytes)
+            requests = await front.background.run(query.copied_bytes, lambda: query.requests)
+            async with front.generate(requests, exchange.call, query.stream, query.repeats_prompt) as running:
+                arriving.resize(0)
+                reply = endpoint.reply(query, front.name, self._vocabulary.pieces)
+                if query.stream:
+                    await EventStream(exchange, reply, running, front.background).run()
+                    return
+                await together(generation.ended() for generation in running)
+                choices = (
+                    choice_of(number, generation, delta)
+                    for number, generation in enumerate(running)
+                    for delta in generation.take_all()
+                )
+                usage = total_usage(each.usage() for each in running)
+                totals = Totals(usage, [each.diagnostics() for each in running])
+                await exchange.answer(reply.whole_text(choices, totals))
+
+    async def _count_response_input(self, exchange: Exchange) -> None:
+        with Share(self._front.arriving) as share:
+            ids = await self._encode(await self._read(read_input_token_count, exchange, share), exchange)
+        await exchange.answer([encode({"object": "response.input_tokens", "input_tokens": len(ids)})])
+
+    async def _count_message_input(self, exchange: Exchange) -> None:
+        with Share(self._front.arriving) as share:
+            ids = await self._encode(await self._read(read_token_count, exchange, share), exchange)
+        await exchange.answer([encode({"input_tokens": len(ids)})])
+
+    async def _tokenize(self, exchange: Exchange) -> None:
+        with Share(self._front.arriving) as share:
+            query = await self._read(read_tokenize, exchange, share)
+            ids = await self._encode(query, exchange)
+            share.resize(share.size + 4 * len(ids))  # They are held for as long as the caller takes to read.
+            await exchange.answer(self._tokens_text(ids, query.spells_tokens))
+
+    def _tokens_text(self, ids: Sequence[int], spelled: bool) -> Iterator[str]:
+        def sliced(show: Callable[[int], object]) -> Iterator[str]:
+            starts = range(0, len(ids), _SLICE_TOKENS)
+            return array_text(list(map(show, ids[start : start + _SLICE_TOKENS])) for start in starts)
+
+        yield encode({"count": len(ids), "max_model_len": self._front.context_length})[:-1] + ',"tokens":'
+        yield from sliced(int)
+        yield ',"token_strs":'
+        yield from sliced(self._vocabulary.backend.id_to_token) if spelled else ["null"]
+        yield "}"
+
+    async def _detokenize(self, exchange: Exchange) -> None:
+        with Share(self._front.arriving) as share:
+            query = await self._read(read_detokenize, exchange, share)
+            self._front.check_model(query.model)
+            text = (await self._front.detokenize(query.request)).text
+            share.resize(share.size + 2 * len(text))  # as text and as JSON
+            await exchange.answer(
+                [await self._front.background.run(len(text), partial(encode, {"prompt": text}))]
+            )
+
+    async def _read(self, read: Callable[[object], A], exchange: Exchange, share: Share) -> A:
+        query = await read_query(exchange.request, read, share, self._front.background)
+        exchange.names = query.names
+        self._unknown.handle(query.unknown, exchange)
+        return query
+
+    async def _encode(self, query: TokenQuery, exchange: Exchange) -> Sequence[int]:
+        self._front.check_model(query.model)
+        return await self._front.tokenize(query.request, exchange.call)
+
+    async def _models(self, exchange: Exchange) -> None:
+        name = self._front.name
+        page = {"has_more": False, "first_id": name, "last_id": name}
+        listing = page if exchange.speaks_anthropic else {"object": "list"}
+        await exchange.answer([encode({**listing, "data": [self._card(exchange)]})])
+
+    async def _model(self, exchange: Exchange) -> None:
+        self._front.check_model(exchange.request.match_info["model"])
+        await exchange.answer([encode(self._card(exchange))])
+
+    def _card(self, exchange: Exchange) -> Json:
+        name, context = self._front.name, self._front.context_length
+        if exchange.speaks_anthropic:
+            card = {"id": name, "type": "model", "display_name": name, "lifecycle": "active"}
+            return card | {"created_at": self._created.isoformat(), "max_input_tokens": context}
+        created = int(self._created.timestamp())
+        return {
+            "id": name,
+            "object": "model",
+            "created": created,
+            "owned_by": "shoal",
+            "max_model_len": context,
+        }
+
+    async def _no_route(self, exchange: Exchange) -> None:
+        method, path = exchange.request.method, exchange.request.path
+        if path in self._posts:
+            exchange.response.headers["Allow"] = "POST"
+            raise HttpError(405, f"{path} takes POST, not {method}")
+        known = ", ".join(f"POST {each}" for each in self._posts)
+        raise HttpError(404, f"there is no {method} {path[:200]}; there are {known} and GET /v1/models")

@@ -1,0 +1,1 @@
+"""A request from its checks to its last token, whichever API brought it."""

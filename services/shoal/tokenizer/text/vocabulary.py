@@ -1,0 +1,48 @@
+"""A model's tokenizer, and the bytes that each of its tokens stands for."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from shoal.checkpoint.model_card import read_card
+from shoal.checkpoint.token_bytes import byte_reader
+from shoal.checkpoint.tokenizer_files import load_tokenizer
+from shoal.common.errors import SetupError
+from shoal.common.settings import ModelSettings
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+
+class Vocabulary:
+    def __init__(self, folder: Path, settings: ModelSettings | None = None) -> None:
+        self.card = read_card(folder, settings)
+        self.tokenizer = load_tokenizer(folder)
+        try:
+            self.backend: Tokenizer = self.tokenizer.backend_tokenizer
+            to_bytes = byte_reader(self.backend.decoder)
+        except Exception as error:
+            reason = " ".join(str(error).split())[:300]
+            raise SetupError(f"cannot load the tokenizer in {folder}: {reason}") from None
+        self.backend.no_truncation()
+        self.backend.no_padding()
+
+        added = self.backend.get_added_tokens_decoder()
+        self.special = {token.content: number for number, token in added.items() if token.special}
+        self.special_ids = frozenset(self.special.values())
+        self.pieces = [
+            added[number].content.encode()
+            if number in added
+            else to_bytes(self.backend.id_to_token(number) or "")
+            for number in range(self.card.vocab_size)  # The logits may be wider than the tokenizer.
+        ]
+        self.longest_piece = max(map(len, self.pieces))
+        # SentencePiece writes a space before a text's first word, and its decoder drops that space.
+        word = next((n for n, piece in enumerate(self.pieces) if piece[:1] == b" " and piece.strip()), None)
+        self.drops_leading_space = word is not None and not self.backend.decode(
+            [word], skip_special_tokens=False
+        ).startswith(" ")
+
+    def text_bytes(self, ids: Iterable[int]) -> int:
+        """How long the text of these tokens is, without making it."""
+        return sum(len(self.pieces[token]) for token in ids)

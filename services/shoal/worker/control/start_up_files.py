@@ -1,0 +1,39 @@
+"""What services read from a checkpoint only when they start, so that an update can say what it leaves out."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from shoal.checkpoint.files import read_bytes, read_json
+
+_GENERATION_FIELDS = (
+    *("do_sample", "temperature", "top_p", "top_k", "min_p"),
+    *("repetition_penalty", "frequency_penalty", "presence_penalty", "eos_token_id"),
+)
+
+
+def read_start_up_files(folder: Path) -> dict[str, object]:
+    """Each setting under the name that an operator would look for. A folder need not have any."""
+    settings: dict[str, object] = {}
+    if templates := _chat_templates(folder):
+        settings["the chat template"] = templates
+    if generation := read_json(folder / "generation_config.json", optional=True):
+        settings |= {f"{name} in generation_config.json": generation.get(name) for name in _GENERATION_FIELDS}
+    return settings
+
+
+def differences(served: Mapping[str, object], new: Mapping[str, object]) -> list[str]:
+    return [name for name, value in new.items() if value != served.get(name)]
+
+
+def _chat_templates(folder: Path) -> object:
+    """Saving a tokenizer again moves its template from the config to a file, which is no difference."""
+    files = {"default": folder / "chat_template.jinja"}
+    files |= {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
+    texts = {name: read_bytes(path).decode(errors="replace") for name, path in files.items() if path.exists()}
+    if texts:
+        return texts
+    match read_json(folder / "tokenizer_config.json", optional=True).get("chat_template"):
+        case list(named):
+            return {each.get("name"): each.get("template") for each in named if isinstance(each, dict)}
+        case template:
+            return template and {"default": template}

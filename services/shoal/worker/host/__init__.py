@@ -1,0 +1,1 @@
+"""The machine and the process: threads, GPUs, free memory, and the watchdog."""

@@ -1,0 +1,149 @@
+"""The engine's own thread, and the way to it from the event loop."""
+
+import asyncio
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, Generic, Protocol, TypeVar
+
+from shoal.v1.cluster_pb2 import Weights
+from shoal.worker.engine.decoding import Decoding
+from shoal.worker.engine.loop import Engine, Load
+from shoal.worker.engine.pages import PagePool
+from shoal.worker.engine.planner import Planner
+from shoal.worker.engine.sequence import Output
+from shoal.worker.engine.step import Runner
+
+T = TypeVar("T")
+
+
+class SizedRunner(Runner, Protocol):
+    page_size: int
+    page_count: int
+    max_running: int
+    max_step_tokens: int
+
+    def progress(self) -> object:
+        """Changes as a pass goes on. Any thread may ask."""
+
+
+R = TypeVar("R", bound=SizedRunner)
+
+
+@dataclass(frozen=True, slots=True)
+class EngineReport:
+    """What the thread hands over, at most once per step."""
+
+    outputs: list[Output]
+    load: Load
+    weights: Weights
+    batches_started: int
+    pages_gained: list[bytes]
+    pages_lost: list[bytes]
+
+
+class EngineThread(Generic[R]):
+    """Work sent here runs between two steps, in order. `runner` and `engine` belong to such work."""
+
+    runner: R
+    engine: Engine
+
+    def __init__(self, make_runner: Callable[[], R], decoding: Decoding, stream_delay: float) -> None:
+        self.on_turn: Callable[[EngineReport], None] = lambda _: None  # runs on the event loop
+        self.after_step: Callable[[], None] = lambda: None  # runs on this thread
+        self.weights = Weights()  # what its outputs are labelled with
+        self.batches_started = 0
+        self._busy = False
+        self._chores = 0  # turns of the engine and pieces of work that it has begun
+        self._loop = asyncio.get_running_loop()
+        self._inbox: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._loaded: Future[None] = Future()
+        self._ended: Future[None] = Future()
+        self._ended.set_running_or_notify_cancel()
+        arguments = make_runner, decoding, stream_delay
+        threading.Thread(target=self._run, args=arguments, name="engine", daemon=True).start()
+
+    async def loaded(self) -> None:
+        await asyncio.wrap_future(self._loaded)
+
+    async def ended(self) -> None:
+        """Raises what a step raised. The cache cannot be trusted after that, so nothing goes on."""
+        await asyncio.wrap_future(self._ended)
+
+    def send(self, work: Callable[[], object]) -> None:
+        self._inbox.put(work)
+
+    def report_afresh(self) -> None:
+        """For a scheduler that knows nothing of this worker's room and cache."""
+        self.send(lambda: self._publish([], self.engine.load(stepping=True), every_page=True))
+
+    def read(self, reading: Callable[[], T], then: Callable[[T], object]) -> None:
+        """Runs `reading` between two steps, and `then` on the event loop. A step in flight goes on."""
+        self.send(lambda: self._loop.call_soon_threadsafe(then, reading()))
+
+    def progress(self) -> object | None:
+        """A value that keeps changing while the thread gets anywhere; None while it is idle."""
+        return (self._chores, self.runner.progress()) if self._busy else None
+
+    def stop(self) -> None:
+        self._inbox.put(None)
+
+    async def call(self, work: Callable[[], T]) -> T:
+        """Runs `work` with no step in flight. By the time it returns, its effect has been reported."""
+        future: Future[T] = Future()
+        future.set_running_or_notify_cancel()
+
+        def run() -> None:
+            self.engine.settle()
+            self._report()
+            try:
+                result = work()
+            except Exception as error:
+                future.set_exception(error)
+            else:
+                self._report()
+                future.set_result(result)
+
+        self.send(run)
+        return await asyncio.wrap_future(future)
+
+    def _run(self, make_runner: Callable[[], R], decoding: Decoding, stream_delay: float) -> None:
+        waiting: Future[Any] = self._loaded
+        try:
+            self.runner = runner = make_runner()
+            pool = PagePool(runner.page_count)
+            planner = Planner(pool, runner.page_size, decoding, runner.max_running, runner.max_step_tokens)
+            self.engine = Engine(runner, planner, decoding, stream_delay)
+            self._loaded.set_result(None)
+            waiting, busy = self._ended, False
+            while self._receive(block=not busy):
+                busy = self._watched(lambda: self.engine.turn(self._publish))
+                self._watched(self.after_step)
+            self._ended.set_result(None)
+        except BaseException as error:
+            waiting.set_exception(error)
+
+    def _receive(self, block: bool) -> bool:
+        while block or not self._inbox.empty():
+            if (work := self._inbox.get()) is None:
+                return False
+            self._watched(work)
+            block = False
+        return True
+
+    def _watched(self, work: Callable[[], T]) -> T:
+        self._chores += 1
+        self._busy = True
+        result = work()
+        self._busy = False
+        return result
+
+    def _report(self) -> None:
+        self._publish(self.engine.take_outputs(), self.engine.load(stepping=True))
+
+    def _publish(self, outputs: list[Output], load: Load, every_page: bool = False) -> None:
+        pages = self.engine.planner.pool.take_changes(every_page)
+        turn = EngineReport(outputs, load, self.weights, self.batches_started, *pages)
+        self._loop.call_soon_threadsafe(self.on_turn, turn)

@@ -1,0 +1,192 @@
+"""One attempt at a request on this worker: its translation to and from the engine, and its spans."""
+
+import asyncio
+import time
+from array import array
+
+from opentelemetry.trace import SpanKind
+
+from shoal.common.errors import Code, RequestError
+from shoal.rpc.failures import failure_of
+from shoal.telemetry import tracing
+from shoal.telemetry.tracing import Tracing
+from shoal.v1 import cluster_pb2, inference_pb2
+from shoal.v1.admin_pb2 import REQUEST_STATE_COMPILING, REQUEST_STATE_RUNNING, REQUEST_STATE_WAITING
+from shoal.worker.engine.guide import Guide
+from shoal.worker.engine.loop import Standing
+from shoal.worker.engine.sequence import Finish, Output, Prefill, Request, Sequence
+from shoal.worker.engine.step import Sampling, Score, Scoring
+from shoal.worker.grammar.guides import Grammar
+from shoal.worker.grammar.preamble import Preamble
+from shoal.worker.grammar.turn_end import TurnEnd
+
+_REASONS = {
+    None: inference_pb2.FINISH_REASON_UNSPECIFIED,
+    Finish.STOP: inference_pb2.FINISH_REASON_STOP,
+    Finish.LENGTH: inference_pb2.FINISH_REASON_LENGTH,
+}
+
+
+class Job:
+    def __init__(self, order: cluster_pb2.Job, key: int, worker_id: str, tracer: Tracing) -> None:
+        self.key = key  # the engine's name for it: a later attempt has the same id, and another key
+        self.id, self.attempt, self.origin = order.id, order.attempt, order.origin
+        self.task = cluster_pb2.Task.FromString(order.task)
+        self.unfinished = {progress.completion for progress in self.task.sequences}
+        self.compiling: asyncio.Task[None] | None = None
+        self.grammar: Grammar | None = None
+        self.expiry: asyncio.TimerHandle | None = None
+        self._made = {progress.completion: len(progress.tokens) for progress in self.task.sequences}
+        self._finished_before = order.finished_tokens
+        self._max_tokens = order.max_tokens if order.HasField("max_tokens") else None
+        self._priority, self._arrival = order.priority, time.monotonic() - order.age_seconds
+        self._tracing = tracer
+        self._prefill: Prefill | None = None
+        self.span = tracer.start(
+            "generate",
+            {"traceparent": order.traceparent},
+            kind=SpanKind.CONSUMER,
+            attributes={"shoal.worker.id": worker_id, "shoal.attempt": order.attempt},
+        )
+
+    @property
+    def known_tokens(self) -> int:
+        """The KV cache that it needs to start."""
+        return len(self.task.prompt) // 4 + sum(len(progress.tokens) for progress in self.task.sequences)
+
+    @property
+    def constrained(self) -> bool:
+        """Whether any of its sequences needs the grammar."""
+        return any(_preamble(self.task, progress) is not None for progress in self.task.sequences)
+
+    def counts_prompt_with(self, completion: int) -> bool:
+        """Whether that completion's prefill is the one at which the metrics count the prompt."""
+        return completion == self.task.sequences[0].completion and not self.task.prompt_counted
+
+    def sequences(self, capacity: int) -> list[Sequence]:
+        """`capacity` is the most tokens that one sequence can hold here."""
+        task, prompt = self.task, array("i", self.task.prompt)
+        room = capacity - len(prompt)
+        request = Request(
+            key=self.key,
+            prompt=prompt,
+            max_tokens=room if self._max_tokens is None else min(room, self._max_tokens),
+            sampling=_sampling(task.sampling),
+            priority=self._priority,
+            arrival=self._arrival,
+            stop_ids=tuple(task.stop_ids),
+            min_tokens=task.min_tokens,
+            scoring=Scoring(task.logprobs.top, task.logprobs.as_sampled)
+            if task.HasField("logprobs")
+            else None,
+            salt=task.cache_salt.encode(),
+            filling={field.name: value for field, value in task.diffusion.ListFields()},
+        )
+        prompt_scoring = Scoring(task.prompt_logprobs.top) if task.HasField("prompt_logprobs") else None
+        return [
+            Sequence(
+                request,
+                progress.completion,
+                progress.tokens,
+                guide=self._guide(progress),
+                prompt_scoring=None if number else prompt_scoring,
+                score_from=task.prompt_logprobs.start,
+            )
+            for number, progress in enumerate(task.sequences)
+            if progress.completion in self.unfinished
+        ]
+
+    def _guide(self, progress: cluster_pb2.Progress) -> Guide | None:
+        task = self.task
+        if self.grammar is None or (preamble := _preamble(task, progress)) is None:
+            return None
+        turn_end = TurnEnd(task.turn_end, tuple(task.stop_ids)) if task.HasField("turn_end") else None
+        return self.grammar.guide(preamble, turn_end)
+
+    def status(self, standing: Standing | None) -> cluster_pb2.JobStatus:
+        """`standing` is None while it waits for its grammar."""
+        status = cluster_pb2.JobStatus(
+            id=self.id,
+            attempt=self.attempt,
+            state=REQUEST_STATE_COMPILING,
+            sequences=len(self.unfinished),
+            output_tokens=self._finished_before + sum(self._made.values()),
+            longest_output=max(self._made[completion] for completion in self.unfinished),
+            costly_grammar=self.grammar is not None and self.grammar.slow_to_move,
+        )
+        if standing:
+            status.state = REQUEST_STATE_RUNNING if standing.running_sequences else REQUEST_STATE_WAITING
+            status.waiting_sequences, status.prefill_tokens = (
+                standing.waiting_sequences,
+                standing.prefill_tokens,
+            )
+        return status
+
+    def translate(self, output: Output) -> cluster_pb2.Output:
+        self._made[output.completion] += len(output.tokens)
+        message = cluster_pb2.Output(
+            id=self.id,
+            attempt=self.attempt,
+            completion=output.completion,
+            offset=output.offset,
+            tokens=output.tokens,
+            finish_reason=_REASONS[output.finish],
+            passes=output.passes,
+        )
+        if output.scores or output.prompt_scores:
+            message.scores.extend(map(_score, output.scores))
+            message.prompt_scores.extend(map(_score, output.prompt_scores))
+        if prefill := output.prefill:
+            self._prefill = self._prefill or prefill
+            message.prefill.seconds = prefill.ended - prefill.began
+            message.prefill.cached_tokens = prefill.cached_tokens
+        if output.preemptions:
+            message.preemptions = output.preemptions
+            self.span.add_event("preempted", {"shoal.completion": output.completion})
+        return message
+
+    def failed(self, error: RequestError) -> cluster_pb2.Output:
+        return cluster_pb2.Output(id=self.id, attempt=self.attempt, failure=failure_of(self.id, error))
+
+    def end(self, failure: Code | None) -> None:
+        for waiting in (self.compiling, self.expiry):
+            if waiting:
+                waiting.cancel()
+        if self.grammar:
+            self.grammar.close()
+        if (prefill := self._prefill) and self.span.is_recording():
+            cached = {"gen_ai.usage.cache_read.input_tokens": prefill.cached_tokens}
+            span = self._tracing.start("prefill", self.span, attributes=cached, at=prefill.began)
+            tracing.end(span, at=prefill.ended)
+            tracing.end(self._tracing.start("decode", self.span, at=prefill.ended), failure)
+        tracing.end(self.span, failure)
+
+
+def _preamble(task: cluster_pb2.Task, progress: cluster_pb2.Progress) -> Preamble | None:
+    """What comes before the sequence's constrained text. None if the whole sequence is free."""
+    if not task.HasField("constraint"):
+        return None
+    if not task.constraint_on_demand:
+        return Preamble(task.reasoning_end, task.reasoning_start, task.leading_space)
+    if not progress.HasField("constraint_from"):
+        return None
+    # Any reasoning is among the skipped tokens.
+    return Preamble(leading_space=task.leading_space, skipped_tokens=progress.constraint_from)
+
+
+def _sampling(sampling: inference_pb2.Sampling) -> Sampling:
+    return Sampling(
+        temperature=sampling.temperature,
+        top_k=sampling.top_k,
+        top_p=sampling.top_p,
+        min_p=sampling.min_p,
+        seed=sampling.seed,
+        repetition_penalty=sampling.repetition_penalty,
+        frequency_penalty=sampling.frequency_penalty,
+        presence_penalty=sampling.presence_penalty,
+        logit_bias=tuple(sorted(sampling.logit_bias.items())),
+    )
+
+
+def _score(score: Score) -> cluster_pb2.Score:
+    return cluster_pb2.Score(logprob=score.logprob, top_ids=score.top_ids, top_logprobs=score.top_logprobs)

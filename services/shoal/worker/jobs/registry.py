@@ -1,0 +1,264 @@
+"""The requests on this worker: from the scheduler's orders to the engine, and from its outputs back."""
+
+import asyncio
+import itertools
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import closing
+from functools import partial
+
+from shoal.common.errors import Code, RequestError, invalid
+from shoal.common.page_hashes import hints
+from shoal.rpc.outbox import Outbox
+from shoal.telemetry.tracing import Tracing, trace_id
+from shoal.v1 import cluster_pb2, inference_pb2
+from shoal.worker.engine.guide import Question
+from shoal.worker.engine.loop import Load, Standing
+from shoal.worker.engine.sequence import Sequence
+from shoal.worker.grammar.compiler import Grammars
+from shoal.worker.grammar.guides import Grammar
+from shoal.worker.jobs.engine_thread import EngineReport, EngineThread
+from shoal.worker.jobs.job import Job
+from shoal.worker.runner.model_runner import ModelRunner
+
+log = logging.getLogger(__name__)
+
+
+class Jobs:
+    """Lives on the event loop. Without a stream from the scheduler it holds no request."""
+
+    def __init__(
+        self, worker_id: str, thread: EngineThread[ModelRunner], grammars: Grammars | None, tracer: Tracing
+    ) -> None:
+        self.load = Load()
+        self.leaving = False
+        self.prompt_tokens = self.cached_prompt_tokens = 0
+        self._worker_id, self._thread, self._grammars, self._tracing = worker_id, thread, grammars, tracer
+        self._keys = itertools.count()
+        self._by_id: dict[int, Job] = {}
+        self._by_key: dict[int, Job] = {}
+        self._compiling: set[Job] = set()
+        self._outbox: Outbox[cluster_pb2.Report] | None = None
+        self._batches_before = 0  # those of earlier streams
+        self._batches = 0
+        self._batches_started = 0
+        self._counting = False  # A census waits for the engine's thread.
+        thread.on_turn = self._on_turn
+        thread.engine.wake = partial(thread.send, lambda: None)
+
+    @property
+    def cache_tokens(self) -> int:
+        """The KV cache's size. 0 until the first load."""
+        return self._thread.runner.cache_tokens
+
+    @property
+    def _capacity(self) -> int:
+        return min(self._thread.runner.context_length, self.cache_tokens)
+
+    @property
+    def compiling(self) -> int:
+        """How many requests wait for their grammars."""
+        return len(self._compiling)
+
+    @property
+    def grammar_processes(self) -> int:
+        return self._grammars.pool.count if self._grammars else 0
+
+    @property
+    def grammar_memory(self) -> int:
+        return self._grammars.pool.memory if self._grammars else 0
+
+    def connect(self) -> Outbox[cluster_pb2.Report]:
+        self.disconnect(self._outbox)
+        self._outbox, self._batches_before = Outbox(), self._batches
+        self._thread.report_afresh()
+        return self._outbox
+
+    def disconnect(self, outbox: Outbox[cluster_pb2.Report] | None) -> None:
+        if outbox is self._outbox:
+            self._outbox = None
+            for job in list(self._by_id.values()):
+                self._drop(job, Code.UNAVAILABLE)
+
+    def leave(self) -> None:
+        self.leaving = True
+        self._report({})
+
+    def beat(self) -> None:
+        self._report({})
+        if self._by_id and not self._counting:
+            self._counting = True
+            self._thread.read(self._thread.engine.standings, self._send_census)
+
+    def obey(self, orders: Iterable[cluster_pb2.Order]) -> None:
+        """A frame's new sequences reach the engine together, so that they share their first step."""
+        arrivals: list[Job] = []
+        batches = self._batches
+        for order in orders:
+            match order.WhichOneof("kind"):
+                case "job":
+                    arrivals.append(self._take(order.job))
+                case "close":
+                    self._close(order.close)
+                case "batch_end":
+                    self._batches = self._batches_before + order.batch_end
+        sequences = [
+            sequence
+            for job in arrivals
+            if job.key in self._by_key and not job.compiling
+            for sequence in job.sequences(self._capacity)
+        ]
+        if sequences or batches != self._batches:
+            self._thread.send(partial(self._start, sequences, self._batches))
+
+    async def grammar(self, constraint: inference_pb2.Constraint) -> None:
+        """Compiles it ahead of its use."""
+        with closing(self._open_grammar(constraint)) as grammar:
+            await grammar.compiled()
+
+    def forget_grammars(self) -> int:
+        return self._grammars.clear() if self._grammars else 0
+
+    def _start(self, sequences: list[Sequence], batches: int) -> None:
+        for sequence in sequences:
+            self._thread.engine.add(sequence)
+        self._thread.batches_started = batches
+
+    def _take(self, order: cluster_pb2.Job) -> Job:
+        job = Job(order, next(self._keys), self._worker_id, self._tracing)
+        self._by_id[job.id] = self._by_key[job.key] = job
+        if order.HasField("seconds_left"):
+            late = RequestError(Code.DEADLINE_EXCEEDED, "the deadline passed")
+            job.expiry = asyncio.get_running_loop().call_later(order.seconds_left, self._fail, job, late)
+        if job.constrained:
+            self._compiling.add(job)
+            self._thread.send(
+                partial(self._thread.engine.reserve, job.key, len(job.unfinished), job.known_tokens)
+            )
+            job.compiling = asyncio.create_task(self._wait_for_grammar(job))
+        return job
+
+    def _open_grammar(self, constraint: inference_pb2.Constraint) -> Grammar:
+        if self._grammars is None:
+            raise invalid("constraint: structured output is off, as workers run with --grammar-backend none")
+        return self._grammars.open(constraint)
+
+    async def _wait_for_grammar(self, job: Job) -> None:
+        began = time.monotonic()
+        try:
+            with self._tracing.stage("grammar", job.span):
+                job.grammar = self._open_grammar(job.task.constraint)
+                unenforced = await job.grammar.compiled()
+                sequences = job.sequences(self._capacity)
+                for sequence in sequences:
+                    # The grammar may refuse the tokens so far, or take long over them.
+                    if sequence.guidance and sequence.made:
+                        replay = Question(sequence.output_before(len(sequence.tokens)))
+                        await asyncio.wrap_future(sequence.guidance.guide.ask(replay))
+        except RequestError as error:
+            self._fail(job, error)
+        except Exception as error:
+            log.exception("a grammar failed", extra={"trace_id": trace_id(job.span)})
+            self._fail(job, RequestError(Code.INTERNAL, f"the grammar failed: {error!r}"))
+        else:
+            self._compiling.remove(job)
+            seconds = time.monotonic() - began
+            compiled = cluster_pb2.Output(
+                id=job.id, attempt=job.attempt, grammar_seconds=seconds, unenforced=unenforced
+            )
+            self._report({job.origin: [compiled]})
+            sequences = [each for each in sequences if each.completion in job.unfinished]
+            self._thread.send(partial(self._start, sequences, self._batches))
+
+    def _close(self, close: cluster_pb2.Close) -> None:
+        if (job := self._by_id.get(close.id)) is None:
+            return
+        if not close.HasField("completion"):
+            self._drop(job, Code(close.code) if close.code else None)
+            return
+        self._thread.send(partial(self._thread.engine.drop, job.key, close.completion))
+        self._finished(job, close.completion)
+
+    def _finished(self, job: Job, completion: int) -> None:
+        job.unfinished.discard(completion)
+        if not job.unfinished and job in self._compiling:
+            self._drop(job, None)  # The engine still has room reserved for it.
+        elif not job.unfinished:
+            self._forget(job, None)
+
+    def _fail(self, job: Job, error: RequestError) -> None:
+        self._report({job.origin: [job.failed(error)]})
+        self._drop(job, error.code)
+
+    def _drop(self, job: Job, why: Code | None) -> None:
+        self._thread.send(partial(self._thread.engine.drop, job.key))
+        self._forget(job, why)
+
+    def _forget(self, job: Job, failure: Code | None) -> None:
+        del self._by_id[job.id], self._by_key[job.key]
+        self._compiling.discard(job)
+        job.end(failure)
+
+    def _on_turn(self, turn: EngineReport) -> None:
+        self.load, self._batches_started = turn.load, turn.batches_started
+        by_origin: defaultdict[int, list[cluster_pb2.Output]] = defaultdict(list)
+        for output in turn.outputs:
+            if (job := self._by_key.get(output.key)) is None:
+                continue
+            if output.prefill and job.counts_prompt_with(output.completion):
+                self.prompt_tokens += (length := len(job.task.prompt) // 4)
+                self.cached_prompt_tokens += min(length, output.prefill.cached_tokens)
+            if output.tokens or not output.error:
+                by_origin[job.origin].append(job.translate(output))
+            if output.error:
+                by_origin[job.origin].append(job.failed(output.error))
+                self._drop(job, output.error.code)
+            elif output.finish:
+                self._finished(job, output.completion)
+        self._report(by_origin, turn)
+
+    def _send_census(self, standings: dict[int, Standing]) -> None:
+        self._counting, rates = False, self._thread.engine.rates
+        census = cluster_pb2.Census(
+            jobs=[
+                job.status(standings.get(key))
+                for key, job in self._by_key.items()
+                if key in standings or job in self._compiling
+            ],
+            rates=cluster_pb2.Rates(
+                decode_seconds=rates.decode_seconds,
+                fixed_sequences=rates.fixed_sequences,
+                prefill_seconds=rates.prefill_seconds,
+            ),
+        )
+        self._report({}, census=census)
+
+    def _report(
+        self,
+        by_origin: dict[int, list[cluster_pb2.Output]],
+        turn: EngineReport | None = None,
+        census: cluster_pb2.Census | None = None,
+    ) -> None:
+        if self._outbox is None:
+            return
+        report = cluster_pb2.Report(
+            room=cluster_pb2.Room(
+                batches_started=self._batches_started - self._batches_before,
+                sequences=self.load.free_slots,
+                tokens=self.load.free_tokens,
+                stepping=self.load.stepping,
+            ),
+            leaving=self.leaving,
+            census=census,
+        )
+        if turn and (turn.pages_gained or turn.pages_lost):
+            report.pages_gained, report.pages_lost = hints(turn.pages_gained), hints(turn.pages_lost)
+        for origin, items in by_origin.items():
+            outputs = cluster_pb2.Outputs(worker_id=self._worker_id, items=items)
+            if turn:
+                outputs.weights_version = turn.weights.version
+                outputs.weights_fingerprint = turn.weights.fingerprint
+            report.deliveries.add(origin=origin, outputs=outputs.SerializeToString())
+        self._outbox.put(report)

@@ -1,0 +1,1 @@
+"""A model on a device: its forward pass, its limits and its memory."""

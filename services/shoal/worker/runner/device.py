@@ -1,0 +1,89 @@
+"""A model's weights and KV cache, on one device."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from shoal.checkpoint.progress import ReadProgress
+from shoal.checkpoint.tensors import Tensor
+from shoal.checkpoint.weights import Weights
+from shoal.common.errors import SetupError
+from shoal.common.settings import WorkerSettings
+from shoal.models.spec import ModelConfig
+from shoal.worker.engine.step import Draw, Drawn, Step
+from shoal.worker.kernels.interface import Converting, Executor, Model
+from shoal.worker.runner.backends import open_backend
+from shoal.worker.runner.decoder import Decoder, tensor_shapes
+
+
+class Device:
+    """It runs steps after `read` and `start`, until `release`. Pages are the kernels'."""
+
+    def __init__(self, config: ModelConfig, settings: WorkerSettings) -> None:
+        self._backend = backend = open_backend(config, settings)
+        self.description, self.on_gpu = backend.description, backend.on_gpu
+        self.page_bytes, self.overlaps = backend.page_bytes, backend.overlaps
+        self.reading = ReadProgress()
+        self._model: Model[Any, Any] | None = None
+        self._executor: Executor | None = None
+
+    def free_memory(self) -> int:
+        return self._backend.free_memory()
+
+    def weight_bytes(self, weights: Weights) -> int:
+        """What they take once they are loaded."""
+        if isinstance(self._backend, Converting):
+            return sum(map(math.prod, tensor_shapes(weights.config).values())) * self._backend.weight_itemsize
+        return weights.size
+
+    def fingerprint(self, weights: Weights) -> str:
+        """Loads nothing. Any thread may ask."""
+        return weights.fingerprint()
+
+    def read(self, weights: Weights) -> str:
+        """Returns the fingerprint of what was read."""
+        self._model = Decoder(weights.config, weights, self._backend.store())
+        return self.fingerprint(weights)
+
+    def start(self, page_count: int) -> None:
+        model, self._model = self._model, None  # From here on the executor owns the weights.
+        assert model is not None
+        self._executor = self._backend.executor(model, page_count)
+
+    def release(self) -> None:
+        self._model = self._executor = None
+        self._backend.trim()
+
+    def trim(self) -> None:
+        self._backend.trim()
+
+    def forward(self, step: Step) -> None:
+        self._started().forward(step)
+
+    def sample(self, draws: Sequence[Draw]) -> Callable[[], Drawn]:
+        return self._started().sample(draws)
+
+    def logits(self) -> Tensor:
+        return self._started().logits()
+
+    def progress(self) -> object:
+        return self._backend.progress(), self.reading.value()
+
+    @contextmanager
+    def profile(self, path: Path) -> Iterator[list[Path]]:
+        from torch import profiler  # The cpu back end has no other use for torch.
+
+        try:  # torch only logs a file that it cannot write.
+            path.write_bytes(b"")
+        except OSError as error:
+            raise SetupError(f"cannot write the trace {path}: {error.strerror}") from None
+        with profiler.profile() as trace, self._backend.named_ranges():
+            yield [path]
+        trace.export_chrome_trace(str(path))
+
+    def _started(self) -> Executor:
+        if self._executor is None:
+            raise RuntimeError("the model's weights are not loaded")
+        return self._executor

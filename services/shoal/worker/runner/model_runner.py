@@ -1,0 +1,210 @@
+"""The engine's Runner: a model with its limits, the size of its cache, and the replacement of its weights."""
+
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import fields, replace
+from pathlib import Path
+
+import numpy as np
+
+from shoal.checkpoint.progress import ReadProgress
+from shoal.checkpoint.tensors import Tensor
+from shoal.checkpoint.weights import Checkpoint, RandomWeights, Weights
+from shoal.common.errors import SetupError
+from shoal.common.fingerprints import is_known_as
+from shoal.common.page_hashes import page_size_for
+from shoal.common.settings import WorkerSettings
+from shoal.models.spec import ModelConfig, read_config
+from shoal.worker.engine.step import Draw, Drawn, Sampling, Scoring, Step
+from shoal.worker.kernels.interface import PAGE_SIZE
+from shoal.worker.runner.decoder import tensor_shapes
+from shoal.worker.runner.device import Device
+from shoal.worker.runner.limits import most_step_tokens, step_limits
+from shoal.worker.runner.memory_plan import MemoryPlan
+from shoal.worker.runner.out_of_memory import out_of_memory_refused
+
+log = logging.getLogger(__name__)
+
+
+class ModelRunner:
+    """Ready to serve once constructed. `check`, `verify` and `progress` may be called from a second thread.
+
+    `fingerprint` is that of the weights in memory, and None while there are none. A runner that starts
+    `released` only hashes its checkpoint. Its first `load` sizes the cache, from the memory free by then.
+    """
+
+    page_size = PAGE_SIZE  # With larger blocks, an engine's page is several of the kernels'.
+
+    def __init__(
+        self,
+        folder: Path,
+        settings: WorkerSettings,
+        open_device: Callable[[ModelConfig, WorkerSettings], Device] = Device,
+        released: bool = False,
+    ) -> None:
+        self._config = read_config(folder, settings)
+        self._settings = settings
+        self.page_size = page_size_for(self._config.block_size)
+        self._parts = self.page_size // PAGE_SIZE
+        self.vocab_size = self._config.vocab_size
+        self.context_length = _context_length(self._config, settings.context_length)
+        weights = self._open(folder, ReadProgress())  # First, since a device takes long to open.
+        self._device = device = open_device(self._config, settings)
+        self.description, self.overlaps = device.description, device.overlaps
+        self.max_running, self.max_step_tokens = step_limits(self._config, settings, device.on_gpu)
+        self.most_step_tokens = most_step_tokens(self._config, settings, device.on_gpu)  # for Configure
+        self.cheap_rows = 128 if device.on_gpu else 8
+        self.fingerprint: str | None = None
+        self.page_count = 0
+        self._memory: MemoryPlan | None = None
+        self._last_hashed: tuple[object, str] | None = None  # a stamp, and its weights' fingerprint
+        with out_of_memory_refused():
+            if released:
+                self.first_fingerprint = self._hash(weights)
+            else:
+                memory = self._plan_memory(weights)
+                self.fingerprint = self.first_fingerprint = device.read(weights)
+                self._start(memory)
+
+    @property
+    def cache_tokens(self) -> int:
+        return self.page_count * self.page_size
+
+    def forward(self, step: Step) -> None:
+        self._device.forward(self._in_kernel_pages(step))
+
+    def sample(self, draws: Sequence[Draw]) -> Callable[[], Drawn]:
+        return self._device.sample(draws)
+
+    def progress(self) -> object:
+        """Keeps changing while a pass, a check or a load gets anywhere, and stays equal when it is stuck."""
+        return self._device.progress()
+
+    def logits(self) -> Tensor:
+        """A copy of the last pass's: [logit rows, vocabulary]."""
+        return self._device.logits()
+
+    def check(self, folder: Path) -> str:
+        """The fingerprint of a checkpoint that `load` would accept. It reads every tensor."""
+        with out_of_memory_refused():
+            return self._hash(self._open_update(folder))
+
+    def verify(self, folder: Path, fingerprint: str) -> None:
+        """Refuses what `load` would refuse at once. It hashes only if files changed since the last check."""
+        with out_of_memory_refused():
+            self._verify(folder, self._open_update(folder), fingerprint)
+
+    def load(self, folder: Path, fingerprint: str) -> None:
+        """Swaps the weights and empties the KV cache. The old ones go first, as both may not fit.
+
+        So all that can be known beforehand is tested while they still work. After a failure,
+        `self.fingerprint` says whether they do.
+        """
+        with out_of_memory_refused():
+            weights = self._open_update(folder)
+            # Files that are known to be wrong are not read again, however often the scheduler asks.
+            if self.fingerprint is not None or self._known_fingerprint(weights):
+                self._verify(folder, weights, fingerprint)
+        self.release()
+        try:
+            with out_of_memory_refused():
+                memory = self._memory or self._plan_memory(weights)
+                memory.reserve(self._device.weight_bytes(weights))
+                found = self._device.read(weights)
+                self._last_hashed = weights.stamp, found
+                _require_same(folder, found, fingerprint)
+                self._start(memory)
+        except SetupError as error:
+            reason = str(error)  # Not the error itself: its traceback holds all the tensors read so far.
+        except Exception as error:
+            log.exception("a load failed")
+            reason = f"internal error: {error!r}"
+        else:
+            self.fingerprint = found
+            return
+        self.release()
+        raise SetupError(reason)
+
+    def release(self) -> None:
+        self.fingerprint = None
+        self._device.release()
+
+    def profile(self, path: Path) -> AbstractContextManager[list[Path]]:
+        """Writes Chrome traces of the calls made inside, one for each device. Gives their paths."""
+        return self._device.profile(path)
+
+    def _in_kernel_pages(self, step: Step) -> Step:
+        if self._parts == 1:
+            return step
+        table = step.page_table[..., None] * self._parts + np.arange(self._parts)
+        return replace(step, page_table=table.reshape(len(table), -1).astype(np.int32))
+
+    def _open_update(self, folder: Path) -> Weights:
+        weights = self._open(folder, self._device.reading)
+        if self._memory:
+            self._memory.require_room_once_empty(
+                self._device.weight_bytes(weights), self.fingerprint is not None
+            )
+        return weights
+
+    def _plan_memory(self, weights: Weights) -> MemoryPlan:
+        size = self._device.weight_bytes(weights)
+        return MemoryPlan(
+            self._device, self._settings, self.page_size, size, self.context_length, self.max_running
+        )
+
+    def _verify(self, folder: Path, weights: Weights, fingerprint: str) -> None:
+        _require_same(folder, self._known_fingerprint(weights) or self._hash(weights), fingerprint)
+
+    def _known_fingerprint(self, weights: Weights) -> str | None:
+        stamp, found = self._last_hashed or (None, None)
+        return found if stamp == weights.stamp else None
+
+    def _hash(self, weights: Weights) -> str:
+        """The result is kept, so that a load need not read the files twice after their check."""
+        found = self._device.fingerprint(weights)
+        self._last_hashed = weights.stamp, found
+        return found
+
+    def _open(self, folder: Path, progress: ReadProgress) -> Weights:
+        config = read_config(folder, self._settings)
+        for each in fields(config):
+            new, old = getattr(config, each.name), getattr(self._config, each.name)
+            if each.compare and new != old:
+                raise SetupError(f"{folder} is another model: its config has {each.name} {new}, not {old}")
+        shapes = tensor_shapes(config)
+        return (
+            RandomWeights(config, shapes, progress)
+            if self._settings.random_weights
+            else Checkpoint(folder, config, shapes, progress)
+        )
+
+    def _start(self, memory: MemoryPlan) -> None:
+        self._device.start(memory.page_count * self._parts)
+        # One step, so that no request pays for what a back end does on first use.
+        zero, block = np.zeros(1, np.int32), np.arange(self._config.block_size, dtype=np.int32)
+        step = Step(0 * block, block, block, np.array([0, len(block)], np.int32), zero[None], zero)
+        self._device.forward(self._in_kernel_pages(step))
+        self._device.sample([Draw(Sampling(temperature=1), scoring=Scoring())])()
+        self._device.trim()
+        self._memory, self.page_count = memory, memory.page_count
+
+
+def _require_same(folder: Path, found: str, expected: str) -> None:
+    if not is_known_as(found, expected):
+        raise SetupError(f"{folder} has changed: its fingerprint is {found}, not {expected}")
+
+
+def _context_length(config: ModelConfig, asked: int | None) -> int:
+    length = asked or config.context_length
+    if length > config.context_length:
+        raise SetupError(f"--context-length {length}: the model's context is only {config.context_length:,}")
+    if config.sliding_window is not None and config.sliding_window < length:
+        raise SetupError(
+            f"a sliding window ({config.sliding_window:,} tokens) shorter than the context ({length:,}) is"
+            f" not supported; use --context-length {config.sliding_window}"
+        )
+    if length < config.block_size:
+        raise SetupError(f"a context of {length} tokens is shorter than a block of {config.block_size}")
+    return length - length % config.block_size

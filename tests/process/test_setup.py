@@ -1,0 +1,148 @@
+"""Settings, ports and model folders that cannot be used are refused in one clear line."""
+
+import json
+import os
+import shutil
+import socket
+from functools import partial
+
+import pytest
+
+from scripts.train_tiny_diffusion import FOLDER as TINY_DIFFUSION
+from shoal.checkpoint import hub
+from shoal.checkpoint.model_card import read_card
+from shoal.common.errors import SetupError
+from shoal.common.settings import SchedulerSettings, TokenizerSettings, WorkerSettings
+from shoal.models.spec import read_config
+from shoal.process.cores import usable_cores
+from shoal.rpc.ports import GrpcServer
+from shoal.telemetry.tracing import Tracing
+from shoal.tokenizer.text.vocabulary import Vocabulary
+from shoal.worker.grammar.vocabulary import Vocabulary as GrammarVocabulary
+from tests.conftest import REAL_MODEL
+from tests.worker.models.driving import open_runner
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields", "message"),
+    [
+        (SchedulerSettings, {"max_queue": 0}, "--max-queue 0: must be between 1 and"),
+        (SchedulerSettings, {"worker_wait": float("nan")}, "--worker-wait nan"),
+        (SchedulerSettings, {"admin_listen": "0.0.0.0:1"}, "needs --admin-key or --trust-network"),
+        (SchedulerSettings, {"scheduler_listen": "[::]:1", "admin_key": "k"}, "needs --cluster-key"),
+        (TokenizerSettings, {"listen": "0.0.0.0:1"}, "needs --api-key"),
+        (TokenizerSettings, {"listen": "50051"}, "HOST:PORT"),
+        (TokenizerSettings, {"api_key": "two words"}, "^--api-key: a key is printable"),
+        (WorkerSettings, {"worker_listen": "0.0.0.0:0"}, "needs --cluster-key"),
+        (WorkerSettings, {"backend": "fast"}, "choose one of auto"),
+    ],
+)
+def test_a_bad_setting_is_named(kind, fields, message):
+    with pytest.raises(SetupError, match=message):
+        kind(**fields)
+
+
+def test_keys_are_left_out_when_settings_are_printed():
+    assert "secret" not in repr(TokenizerSettings(api_key="secret", cluster_key="secret"))
+
+
+async def test_a_second_server_on_a_port_fails():
+    first = GrpcServer.public("--listen", "127.0.0.1:0", "a", TokenizerSettings())
+    await first.start(lambda *_: None, None)
+    with pytest.raises(SetupError, match=f"--listen {first.address}: .*already in use"):
+        GrpcServer.public("--listen", first.address, "a", TokenizerSettings())
+    with pytest.raises(OSError, match="already in use"):
+        socket.create_server(("127.0.0.1", first.number), reuse_port=True)
+    await first.stop(0)
+
+
+@pytest.mark.parametrize(("quota", "most"), [("100000 100000", 1), ("50000 100000", 1), ("max 100000", None)])
+def test_a_container_quota_limits_the_cores(tmp_path, quota, most):
+    unlimited = usable_cores(tmp_path)
+    (tmp_path / "cpu.max").write_text(quota)
+    assert usable_cores(tmp_path) == (most or unlimited)
+
+
+@pytest.mark.parametrize("name", ["", "/no/such/folder", "./missing", "a/b/c", __file__])
+def test_a_path_that_is_no_folder_is_not_looked_up_on_the_hub(name):
+    with pytest.raises(SetupError, match="is not a folder"):
+        hub.fetch(name, weights=True)
+
+
+def test_a_cached_model_needs_no_hub(real_model, caplog):
+    caplog.set_level("INFO", "shoal")
+    assert hub.fetch(REAL_MODEL, weights=True) == real_model
+    assert "fetching" not in caplog.text
+
+
+def test_a_card_gathers_every_stop_token(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "copy")
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [7, 0]}))
+    assert read_card(folder).eos_ids == (0, 2, 7)
+
+
+@pytest.fixture
+def small_model(tmp_path):
+    """With an index of its weights and a chat template, so that it has a file of each kind."""
+    folder = shutil.copytree(TINY_DIFFUSION, tmp_path / "model")
+    (folder / "model.safetensors").rename(folder / "shard.safetensors")
+    (folder / "model.safetensors.index.json").write_text('{"weight_map": {"all": "shard.safetensors"}}')
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    return folder
+
+
+def read_as_a_tokenizer(folder):
+    vocabulary = Vocabulary(folder)
+    return vocabulary.card, vocabulary.pieces, vocabulary.special, vocabulary.tokenizer.chat_template
+
+
+def read_as_a_worker(folder):
+    card, runner = read_card(folder), open_runner(folder, "reference")
+    return card, runner.fingerprint, GrammarVocabulary(folder, card.vocab_size, card.eos_ids).tokens
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_every_service_reads_json_files_as_editors_save_them(small_model, encoding):
+    expected = read_as_a_tokenizer(small_model), read_as_a_worker(small_model)
+    for file in small_model.glob("*.json"):
+        file.write_text(file.read_text("utf-8"), encoding, newline="\r\n")
+    assert (read_as_a_tokenizer(small_model), read_as_a_worker(small_model)) == expected
+
+
+@pytest.mark.parametrize("read", [read_as_a_tokenizer, read_as_a_worker, read_config])
+@pytest.mark.parametrize("contents", ["{", "[" * 100_000], ids=["cut off", "too deep"])
+def test_every_service_refuses_a_damaged_config_alike(small_model, read, contents):
+    (small_model / "config.json").write_text(contents)
+    with pytest.raises(SetupError, match=r"cannot read .*config\.json: it is not valid JSON"):
+        read(small_model)
+
+
+@pytest.mark.parametrize(
+    ("read", "name"),
+    [
+        (read_config, "config.json"),
+        (read_as_a_worker, "generation_config.json"),
+        (read_as_a_worker, "tokenizer.json"),
+        (read_as_a_worker, "model.safetensors.index.json"),
+        (read_as_a_worker, "shard.safetensors"),
+        (read_as_a_tokenizer, "chat_template.jinja"),
+    ],
+)
+@pytest.mark.parametrize("make", [os.mkfifo, os.mkdir, partial(os.symlink, os.devnull)])
+def test_a_file_that_is_not_regular_is_refused_and_not_waited_for(small_model, read, name, make):
+    (small_model / name).unlink()
+    make(small_model / name)
+    with pytest.raises(SetupError, match=f"{name}: it is not a regular file"):
+        read(small_model)
+
+
+def test_a_json_file_of_gigabytes_is_not_read(small_model):
+    os.truncate(small_model / "config.json", 1 << 32)
+    with pytest.raises(SetupError, match="it has 4,294,967,296 bytes, and the limit is 500,000,000"):
+        read_config(small_model)
+
+
+def test_an_unknown_trace_exporter_is_refused(monkeypatch):
+    monkeypatch.setenv("OTEL_TRACES_EXPORTER", "zipkin")
+    with pytest.raises(SetupError, match="OTEL_TRACES_EXPORTER=zipkin"):
+        Tracing.from_environment("shoal-test")
