@@ -21,10 +21,9 @@ import psutil
 from huggingface_hub import snapshot_download
 
 from shoal.common.settings import WorkerSettings
-from shoal.models.spec import ModelConfig, read_config
+from shoal.models.spec import ModelConfig, read_spec
 from shoal.worker.engine.step import Draw, Sampling, Scoring, Step
 from shoal.worker.host.threads import prepare_process
-from shoal.worker.runner.decoder import tensor_shapes
 from shoal.worker.runner.model_runner import ModelRunner
 
 CASES = ["1x1@96", "1x1@4000", "4x1@96", "8x1@96", "16x1@540", "32x1@96", "1x64@0", "1x256@0", "1x256@3744"]
@@ -90,7 +89,7 @@ def main() -> None:
     )
     prepare_process(settings)
     start = time.perf_counter()
-    runner, config = ModelRunner(folder, settings), read_config(folder)
+    runner, config = ModelRunner(folder, settings), read_spec(folder)
     seconds, resident = time.perf_counter() - start, psutil.Process().memory_info().rss
     print(f"{runner.description}: ready in {seconds:.1f} s, {resident / 1e6:.0f} MB resident")
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 
-from shoal.models.legacy_families import FAMILIES
-from shoal.models.spec import read_config
-from shoal.worker.runner.decoder import tensor_shapes
+from shoal.models.families import FAMILIES
+from shoal.models.parameters import Parameter, list_parameters
+from shoal.checkpoint.model_config import read_spec
 
 _SIZES = {
     "vocab_size": 320,
@@ -23,6 +23,14 @@ _SIZES = {
 }
 _EXPERTS = {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 40, "norm_topk_prob": True}
 _FAMILY_SIZES = {
+    "gemma3_text": {
+        "num_hidden_layers": 3,
+        "sliding_window": 24,
+        "sliding_window_pattern": 2,
+        "query_pre_attn_scalar": 20,
+        "rope_theta": 50_000.0,
+        "rope_local_base_freq": 500.0,
+    },
     "qwen3_moe": _EXPERTS,
     "sdar": {"mask_token_id": 7},
     "sdar_moe": {"mask_token_id": 7, **_EXPERTS},
@@ -67,9 +75,9 @@ def make_checkpoint(
         stale.unlink()
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     generator = torch.Generator().manual_seed(seed)
+    parameters = sorted(list_parameters(read_spec(folder)).values(), key=lambda each: "lm_head" in each.name)
     tensors = {
-        name: _scaled(name, torch.randn(shape, generator=generator)).to(dtype)
-        for name, shape in tensor_shapes(read_config(folder)).items()
+        each.name: _scaled(each, torch.randn(each.shape, generator=generator)).to(dtype) for each in parameters
     }
     if not sharded:
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})
@@ -97,11 +105,12 @@ def spoil(folder: Path, name: str, value: float = float("nan"), at: int = -1) ->
     return folder
 
 
-def _scaled(name: str, normal: torch.Tensor) -> torch.Tensor:
+def _scaled(parameter: Parameter, normal: torch.Tensor) -> torch.Tensor:
     """Layers outweigh the embedding and attention is sharp, so the next token depends on the context."""
-    if name.endswith("norm.weight"):
-        return 1 + 0.2 * normal
+    name = parameter.name
+    if parameter.neutral is not None:
+        return parameter.neutral + 0.2 * normal
     if name.endswith("bias"):
         return 0.2 * normal
-    gain = 1.0 if "mlp" in name else 1.5 if "self_attn" in name else 2.0
+    gain = 1.0 if "mlp" in name else 1.5 if "attn" in name else 2.0
     return normal * gain / normal.shape[1] ** 0.5

@@ -8,20 +8,11 @@ from typing import Any
 import xxhash
 
 from shoal.checkpoint.files import read_json
+from shoal.checkpoint.model_config import read_config_and_spec
 from shoal.checkpoint.tokenizer_files import converted, needs_converting
 from shoal.common.diffusion_blocks import DiffusionBlocks
 from shoal.common.errors import SetupError
 from shoal.common.settings import ModelSettings
-
-_LARGEST_BLOCK = 128
-
-
-# By architecture and model_type, for the published configs that leave them out.
-_FAMILY_BLOCKS = {
-    ("SDARForCausalLM", "sdar"): DiffusionBlocks(4, 151_669),
-    ("SDARMoeForCausalLM", "sdar_moe"): DiffusionBlocks(4, 151_669),
-    ("LLaDA2MoeModelLM", "llada2_moe"): DiffusionBlocks(32, 156_895),
-}
 
 
 @dataclass(frozen=True)
@@ -40,7 +31,8 @@ class ModelCard:
 
 
 def read_card(folder: Path, settings: ModelSettings | None = None) -> ModelCard:
-    config = read_json(folder / "config.json")
+    config, spec = read_config_and_spec(folder, settings)
+    vocab_size, blocks = spec.vocab_size, spec.blocks
     tokenizer = (
         json.loads(converted(folder)) if needs_converting(folder) else read_json(folder / "tokenizer.json")
     )
@@ -52,15 +44,13 @@ def read_card(folder: Path, settings: ModelSettings | None = None) -> ModelCard:
         eos_token = eos_token["content"] if isinstance(eos_token, dict) else eos_token
         named = (generation.get("eos_token_id"), config.get("eos_token_id"), added.get(eos_token))
         every = (each for ids in named for each in (ids if isinstance(ids, list) else [ids]))
-        vocab_size = int(config["vocab_size"])
         eos_ids = tuple(sorted({each for each in every if each is not None and 0 <= each < vocab_size}))
-        blocks, context = read_blocks(config, settings), int(config["max_position_embeddings"])
         meaning = json.dumps(
             [vocab_size, tokenizer["model"]["vocab"], added, *(blocks or ())], sort_keys=True
         )
         return ModelCard(
             vocab_size=vocab_size,
-            context_length=context - context % blocks.size if blocks else context,
+            context_length=spec.context_length - spec.context_length % spec.block_size,
             blocks=blocks,
             bos_id=config.get("bos_token_id", generation.get("bos_token_id")),
             eos_ids=eos_ids,
@@ -68,29 +58,4 @@ def read_card(folder: Path, settings: ModelSettings | None = None) -> ModelCard:
             vocabulary=xxhash.xxh3_64_hexdigest(meaning.encode()),
         )
     except (KeyError, TypeError, ValueError) as error:
-        kind = config.get("architectures") or config.get("model_type")
-        raise SetupError(f"cannot serve {folder} ({kind}): its files lack or garble {error}") from None
-
-
-def read_blocks(config: dict[str, Any], settings: ModelSettings | None) -> DiffusionBlocks | None:
-    """Each value comes from its flag, or else from config.json, or else from the family."""
-    named = config.get("architectures")
-    names = [config.get("model_type"), *(named if isinstance(named, list) else [named])]
-    usual = next((each for keys, each in _FAMILY_BLOCKS.items() if any(key in names for key in keys)), None)
-    flags = (settings.block_size, settings.mask_token_id) if settings else (None, None)
-    if usual is None:
-        if flags != (None, None):
-            name = "--block-size" if flags[0] else "--mask-token-id"
-            raise SetupError(f"{name} is for block-diffusion models, and this one is autoregressive")
-        return None
-
-    def choose(key: str, flag: int | None, default: int, least: int, most: int) -> int:
-        value = next(each for each in (flag, config.get(key), default) if each is not None)
-        if type(value) is not int or not least <= value <= most:
-            raise SetupError(f"{key} ({value!r}) must be a whole number between {least} and {most:,}")
-        return value
-
-    return DiffusionBlocks(
-        choose("block_size", flags[0], usual.size, 2, _LARGEST_BLOCK),
-        choose("mask_token_id", flags[1], usual.mask_id, 0, int(config["vocab_size"]) - 1),
-    )
+        raise SetupError(f"cannot serve {folder} ({spec.family}): its files lack or garble {error}") from None

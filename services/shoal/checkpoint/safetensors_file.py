@@ -1,7 +1,8 @@
 """Finds and reads the tensors of a safetensors file.
 
-The safetensors library maps a file, and a mapped file that someone truncates kills its reader with SIGBUS.
-A serving worker checks files that a trainer may be rewriting, so this uses plain reads.
+A worker checks files while it serves, and a trainer may be rewriting them. Neither reader of the safetensors
+library (0.8) can do that. With `mmap`, a truncated file kills the process with SIGBUS. With `pread`, the
+library holds the GIL while it reads a whole tensor, even for a slice, and every stream waits meanwhile.
 """
 
 import json
@@ -15,8 +16,9 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from shoal.checkpoint.files import open_regular
-from shoal.checkpoint.tensors import BFLOAT16, FLOAT16, FLOAT32, Cut, Shape, Tensor
+from shoal.checkpoint.tensors import BFLOAT16, FLOAT16, FLOAT32, Cut, Tensor
 from shoal.common.errors import SetupError
+from shoal.models.parameters import Shape
 
 DTYPES = {"BF16": BFLOAT16, "F16": FLOAT16, "F32": FLOAT32}
 _LARGEST_HEADER = 100_000_000  # the format's own limit

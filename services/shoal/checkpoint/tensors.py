@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 Tensor = NDArray[Any]
-Shape = tuple[int, ...]
 
 BFLOAT16: np.dtype[Any] = np.dtype(np.uint16)
 FLOAT16: np.dtype[Any] = np.dtype(np.float16)
@@ -46,8 +45,8 @@ def is_finite(tensor: Tensor) -> bool:
     return largest_positive < infinity and largest_negative < infinity + (1 << 8 * size - 1)
 
 
-def join(parts: Sequence[Tensor]) -> Tensor:
-    """Stacks the parts' rows. Parts of different types meet in float32, which holds them all exactly."""
+def join(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
+    """Concatenates the parts. Parts of different types meet in float32, which holds them all exactly."""
     if len({part.dtype for part in parts}) > 1:
         parts = [widen(part) for part in parts]
-    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+    return parts[0] if len(parts) == 1 else np.concatenate(parts, axis)

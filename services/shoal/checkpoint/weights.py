@@ -12,27 +12,25 @@ import xxhash
 from shoal.checkpoint.files import weight_files
 from shoal.checkpoint.progress import ReadProgress
 from shoal.checkpoint.safetensors_file import DTYPES, StoredTensor, list_tensors
-from shoal.checkpoint.tensors import BFLOAT16, FLOAT16, FLOAT32, Cut, Shape, Tensor, is_finite, widen
+from shoal.checkpoint.tensors import BFLOAT16, FLOAT16, FLOAT32, Cut, Tensor, is_finite, widen
 from shoal.common.errors import SetupError
-from shoal.models.identity import identity_text
-from shoal.models.legacy_families import FAMILIES
-from shoal.models.spec import ModelConfig
+from shoal.models.parameters import Shape, list_parameters
+from shoal.models.spec import ModelSpec
 
-_HEAD = "lm_head.weight"
 _PICKLES = ("*.bin", "*.pt", "*.pth", "*.ckpt")
 _RANDOM_PERIOD = 1_000_003  # Larger tensors repeat their values. It is prime, so that no two rows are alike.
 
 
-class Tensors(Protocol):
+class TensorReader(Protocol):
     def read(self, name: str) -> Tensor:
         """A copy, which no later change to a file can reach."""
 
 
-class Weights(Tensors, Protocol):
+class WeightSource(TensorReader, Protocol):
     progress: ReadProgress
 
     @property
-    def config(self) -> ModelConfig:
+    def spec(self) -> ModelSpec:
         """The model that these tensors make. Its embeddings are not tied if they have a separate head."""
 
     @property
@@ -62,21 +60,16 @@ class Checkpoint:
     both, but if the files have both and their values differ, each is used.
     """
 
-    def __init__(
-        self,
-        folder: Path,
-        config: ModelConfig,
-        shapes: Mapping[str, Shape],
-        progress: ReadProgress | None = None,
-    ) -> None:
+    def __init__(self, folder: Path, spec: ModelSpec, progress: ReadProgress | None = None) -> None:
+        shapes = {name: each.shape for name, each in list_parameters(spec).items()}
         self.progress = progress or ReadProgress()
         self.stamp = {path: _stamp(path) for path in _files(folder)}
         found: dict[str, StoredTensor] = {}
         for path in self.stamp:
-            found |= list_tensors(path)
+            found |= {spec.names.canonical(name): each for name, each in list_tensors(path).items()}
             self.progress.advance()
-        embedding = f"{FAMILIES[config.family].names.embedding}.weight"
-        head = found.get(_HEAD) if config.tied_embeddings else None
+        embedding, head_name = f"{spec.names.embedding}.weight", f"{spec.names.head}.weight"
+        head = found.get(head_name) if spec.tied_embeddings else None
         if head:
             found.setdefault(embedding, head)
             _check_tensor(head, shapes[embedding])
@@ -86,11 +79,11 @@ class Checkpoint:
         for name, shape in shapes.items():
             _check_tensor(found[name], shape)
 
-        self.config, self._identity = config, identity_text(config)
+        self.spec = spec
         self._tensors = {name: found[name] for name in shapes}
-        self._hashed = [sorted(shapes)]  # the tensors behind each 32 digits; see runtime/fingerprints.py
+        self._hashed = [sorted(shapes)]  # the tensors behind each 32 digits; see common/fingerprints.py
         if head and not self._equal(head, found[embedding]):
-            self.config, self._tensors[_HEAD] = replace(config, tied_embeddings=False), head
+            self.spec, self._tensors[head_name] = replace(spec, tied_embeddings=False), head
             self._hashed.insert(0, sorted(self._tensors))
         self._digests: dict[str, bytes] = {}
         self.size = sum(tensor.size for tensor in self._tensors.values())
@@ -119,7 +112,7 @@ class Checkpoint:
             for name, tensor in self._tensors.items()
         }
         return "".join(
-            xxhash.xxh3_128_hexdigest(self._identity.encode() + b"".join(entries[name] for name in names))
+            xxhash.xxh3_128_hexdigest(self.spec.identity.encode() + b"".join(entries[name] for name in names))
             for names in self._hashed
         )
 
@@ -161,19 +154,17 @@ class _Digest:
 class RandomWeights:
     """The same on every worker, and scaled so that activations stay in a normal range."""
 
-    def __init__(
-        self, config: ModelConfig, shapes: Mapping[str, Shape], progress: ReadProgress | None = None
-    ) -> None:
-        self.config, self._shapes, self.progress = config, shapes, progress or ReadProgress()
-        self._dtype = {"float32": FLOAT32, "float16": FLOAT16}.get(config.dtype, BFLOAT16)
-        self.size = sum(map(math.prod, shapes.values())) * self._dtype.itemsize
+    def __init__(self, spec: ModelSpec, progress: ReadProgress | None = None) -> None:
+        self.spec, self._parameters, self.progress = spec, list_parameters(spec), progress or ReadProgress()
+        self._dtype = {"float32": FLOAT32, "float16": FLOAT16}.get(spec.dtype, BFLOAT16)
+        self.size = sum(math.prod(each.shape) for each in self._parameters.values()) * self._dtype.itemsize
         self.stamp = self._dtype.name
 
     def read(self, name: str) -> Tensor:
         self.progress.advance()
-        shape = self._shapes[name]
-        if name.endswith("norm.weight"):
-            return np.ones(shape, np.float32)
+        shape, neutral = self._parameters[name].shape, self._parameters[name].neutral
+        if neutral is not None:
+            return np.full(shape, neutral, np.float32)
         # Picking among 256 levels by random bytes is many times quicker than drawing floats.
         levels = (np.linspace(-1, 1, 256) * math.sqrt(3 / shape[-1])).astype(np.float32)
         stored = levels.view(np.uint32) >> 16 if self._dtype == BFLOAT16 else levels
@@ -188,7 +179,7 @@ class RandomWeights:
         return {}
 
     def fingerprint(self, digests: Mapping[str, bytes] | None = None) -> str:
-        return xxhash.xxh3_128_hexdigest(f"random {self._dtype.name} {identity_text(self.config)}".encode())
+        return xxhash.xxh3_128_hexdigest(f"random {self._dtype.name} {self.spec.identity}".encode())
 
 
 def _files(folder: Path) -> list[Path]:

@@ -1,9 +1,12 @@
-"""Rotary position embeddings: how fast each pair of a head's dimensions turns."""
+"""Rotary position embeddings (rope): how fast each pair of a head's dimensions turns with the position."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
+
+from shoal.models.config import ModelConfig
 
 
 @dataclass(frozen=True)
@@ -16,18 +19,73 @@ class Llama3Bands:
 
 
 @dataclass(frozen=True)
+class YarnBands(Llama3Bands):
+    """YaRN has the same two bounds, but blends between them by a pair's index, and not by its turns."""
+
+    truncate: bool = True  # whether the bounds are rounded outwards to whole pairs
+
+
+@dataclass(frozen=True)
 class Rope:
     theta: float
     slowdown: float = 1.0
-    bands: Llama3Bands | None = None
+    bands: Llama3Bands | None = None  # None slows every pair
     share: float = 1.0  # of a head's dimensions, from its start; the rest do not turn
+    magnitude: float = 1.0  # multiplies the dimensions that turn
 
     def frequencies(self, head_size: int) -> NDArray[np.float32]:
         """[pairs], in radians per position. Dimension i pairs with i + pairs."""
         turning = int(head_size * self.share)
         plain = self.theta ** -(np.arange(0, turning, 2) / turning)
-        kept = np.zeros_like(plain)
-        if bands := self.bands:
+        unslowed = np.zeros_like(plain)
+        if isinstance(bands := self.bands, YarnBands):
+            first, last = (
+                turning * math.log(bands.original_context / (2 * math.pi * turns), self.theta) / 2
+                for turns in (bands.high_turns, bands.low_turns)
+            )
+            if bands.truncate:
+                first, last = math.floor(first), math.ceil(last)
+            first, last = max(first, 0), min(last, turning - 1)
+            unslowed = 1 - np.clip((np.arange(len(plain)) - first) / (last - first or 0.001), 0, 1)
+        elif bands:
             turns = bands.original_context * plain / (2 * np.pi)
-            kept = np.clip((turns - bands.low_turns) / (bands.high_turns - bands.low_turns), 0, 1)
-        return np.asarray(kept * plain + (1 - kept) * plain / self.slowdown, np.float32)
+            unslowed = np.clip((turns - bands.low_turns) / (bands.high_turns - bands.low_turns), 0, 1)
+        return np.asarray(unslowed * plain + (1 - unslowed) * plain / self.slowdown, np.float32)
+
+
+def read_rope(config: ModelConfig) -> Rope:
+    """transformers 4 writes rope_theta and rope_scaling, and transformers 5 writes rope_parameters."""
+    parameters = config.nested("rope_parameters")
+    written = config.nested("rope_scaling") or parameters
+    rope = config.with_values(**{key: value for key, value in written.items() if value is not None})
+    theta = rope.number("rope_theta", parameters.get("rope_theta", 10_000))
+    kind = written.get("rope_type") or written.get("type") or "default"
+    if kind == "default":
+        return Rope(theta)
+    if kind == "linear":
+        return Rope(theta, rope.number("factor"))
+    if kind not in ("llama3", "yarn"):
+        raise ValueError(f"the rope type {kind!r} is not supported; these are: default, linear, llama3, yarn")
+    original_context = rope.number("original_max_position_embeddings", config.get("max_position_embeddings"))
+    if kind == "yarn":
+        return _read_yarn(rope, theta, original_context)
+    bands = Llama3Bands(original_context, rope.number("low_freq_factor"), rope.number("high_freq_factor"))
+    if bands.high_turns <= bands.low_turns:
+        raise ValueError("high_freq_factor must be greater than low_freq_factor")
+    return Rope(theta, rope.number("factor"), bands)
+
+
+def _read_yarn(rope: ModelConfig, theta: float, original_context: float) -> Rope:
+    if theta <= 1:
+        raise ValueError(f"rope_theta ({theta:g}) must be greater than 1 for yarn")
+    factor = rope.number("factor", rope.count("max_position_embeddings") / original_context)
+
+    def growth(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    usual_magnitude = growth(1)
+    if rope.flag("mscale") and rope.flag("mscale_all_dim"):
+        usual_magnitude = growth(rope.number("mscale")) / growth(rope.number("mscale_all_dim"))
+    turns = rope.number("beta_slow", 1), rope.number("beta_fast", 32)
+    bands = YarnBands(original_context, *turns, bool(rope.get("truncate", True)))
+    return Rope(theta, factor, bands, magnitude=rope.number("attention_factor", usual_magnitude))

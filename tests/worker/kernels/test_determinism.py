@@ -140,7 +140,7 @@ def test_a_new_process_gives_the_same_bits_from_cached_kernels_and_without_torch
     expected = all_logits(open_runner(folder), range(50)).tobytes()
     code = f"""
 import pathlib, sys
-from shoal.worker.kernels.cpu.linear import project
+from shoal.worker.kernels.cpu.operations.linear import project
 from tests.worker.models.driving import all_logits, open_runner
 sys.stdout.buffer.write(all_logits(open_runner(pathlib.Path({str(folder)!r})), range(50)).tobytes())
 assert not project.signatures, "compiled again"

@@ -10,7 +10,7 @@ import pytest
 from numba import types
 
 from shoal.common.errors import SetupError
-from shoal.worker.kernels.cpu.jit import entry_point
+from shoal.worker.kernels.cpu.native.jit import entry_point
 from shoal.worker.runner.backends import TRITON_CACHE_MANAGER
 
 DAMAGES = {

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from shoal.worker.kernels.cpu.host import IS_X86
+from shoal.worker.kernels.cpu.native.host import IS_X86
 from tests.checkpoints import make_checkpoint
 from tests.worker.models.driving import all_logits, open_runner
 
@@ -18,7 +18,7 @@ WIDEN_EVERY_FLOAT16 = """
 import numba, numpy as np
 from shoal.worker.kernels.cpu.records import Format, address
 from shoal.worker.kernels.cpu.tiles import widen_pair
-from shoal.worker.kernels.cpu.vectors import floats
+from shoal.worker.kernels.cpu.native.vectors import floats
 
 @numba.njit
 def widen(target, source):

@@ -28,7 +28,8 @@ def open_runner(folder: Path, backend: str = "cpu", **settings: Any) -> ModelRun
     return ModelRunner(folder, WorkerSettings(backend=backend, **settings))
 
 
-def make_step(*feeds: Feed, page: int = PAGE) -> Step:
+def make_step(*feeds: Feed, page: int = PAGE, groups: int = 1) -> Step:
+    """Every cache group gets the same page numbers."""
     tokens, positions, slots, starts, logit_rows = [], [], [], [0], []
     page_table = np.zeros((len(feeds), max(len(feed.pages) for feed in feeds)), np.int32)
     for number, feed in enumerate(feeds):
@@ -39,13 +40,17 @@ def make_step(*feeds: Feed, page: int = PAGE) -> Step:
         slots += [feed.pages[position // page] * page + position % page for position in span]
         starts.append(len(tokens))
         page_table[number, : len(feed.pages)] = feed.pages
-    columns = (tokens, positions, slots, starts, page_table, logit_rows)
+    columns = (tokens, positions, [slots] * groups, starts, [page_table] * groups, logit_rows)
     return Step(*(np.array(column, np.int32) for column in columns))
+
+
+def forward(runner: ModelRunner, *feeds: Feed) -> None:
+    runner.forward(make_step(*feeds, page=runner.page_size, groups=len(runner.cache_groups)))
 
 
 def all_logits(runner: ModelRunner, tokens: Sequence[int]) -> np.ndarray:
     """[tokens, vocabulary], from one step."""
-    runner.forward(make_step(Feed(tokens, 0, range(-(-len(tokens) // PAGE)))))
+    forward(runner, Feed(tokens, 0, range(-(-len(tokens) // runner.page_size))))
     return runner.logits()
 
 
@@ -54,7 +59,7 @@ def greedy(runner: ModelRunner, prompt: Sequence[int], count: int) -> list[int]:
     pages = range(-(-(len(prompt) + count) // PAGE))
     feed, made = Feed(prompt, 0, pages, [len(prompt) - 1]), []
     while len(made) < count:
-        runner.forward(make_step(feed))
+        forward(runner, feed)
         made += runner.sample([Draw(Sampling())])().tokens
         feed = Feed([-1], len(prompt) + len(made) - 1, pages)
     return made

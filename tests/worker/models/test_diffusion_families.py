@@ -11,7 +11,7 @@ from shoal.common.diffusion_blocks import DiffusionBlocks
 from shoal.common.errors import SetupError
 from shoal.worker.engine.diffusion import Diffusion, Filling
 from shoal.worker.engine.loop import Engine
-from shoal.worker.engine.pages import PagePool
+from shoal.worker.engine.kv_cache import KvCache
 from shoal.worker.engine.planner import Planner
 from shoal.worker.engine.sequence import Request, Sequence
 from tests.checkpoints import make_checkpoint
@@ -45,7 +45,7 @@ def test_tokens_match_a_cacheless_loop_for_prompts_of_any_length(model):
     for backend in BACKENDS:
         runner, decoding = open_runner(folder, backend), Diffusion(DiffusionBlocks(size, mask_id), Filling())
         engine = Engine(
-            runner, Planner(PagePool(runner.page_count), runner.page_size, decoding, 4, 6 * size), decoding
+            runner, Planner(KvCache(runner.cache_groups), decoding, 4, 6 * size), decoding
         )
         sequences = [
             Sequence(Request(key, array("i", prompt), size + 6, filling=filling))
@@ -81,7 +81,7 @@ def test_an_expert_that_no_row_chose_is_not_read(tmp_path, backend, monkeypatch)
 def test_limits_are_in_whole_blocks(tmp_path):
     folder = make_checkpoint(tmp_path, "llada2_moe")
     runner = open_runner(folder, context_length=100, kv_cache_tokens=100)
-    assert (runner.context_length, runner.page_size, runner.page_count) == (96, 32, 3)
+    assert (runner.context_length, runner.page_size, runner.cache_tokens) == (96, 32, 96)
     assert (runner.max_running, runner.max_step_tokens) == (32, 2048)
     assert open_runner(folder, max_running=40).max_step_tokens == 40 * 64
     assert open_runner(folder, block_size=8).fingerprint != runner.fingerprint

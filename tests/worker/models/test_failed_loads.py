@@ -10,12 +10,12 @@ import torch
 
 from shoal.checkpoint.safetensors_file import StoredTensor
 from shoal.common.errors import SetupError
-from shoal.worker.kernels.reference.layers import TorchStore
+from shoal.worker.kernels.reference.weights import TorchStore
 from shoal.worker.runner import memory_plan as memory
 from shoal.worker.runner.device import Device
 from tests.checkpoints import make_checkpoint, rewrite, spoil
 from tests.worker.models.driving import BACKENDS, greedy, open_runner
-from tests.worker.models.test_weights import FILE, NORM, open_checkpoint
+from tests.checkpoint.test_weights import FILE, NORM, open_checkpoint
 
 PROMPT = [5, 17, 200, 3]
 CACHE_BYTES = 4096 * 512  # of open_runner's tokens

@@ -8,7 +8,7 @@ from shoal.common.errors import SetupError
 from tests.checkpoints import make_checkpoint, rewrite, spoil
 from tests.worker.models.driving import BACKENDS, greedy, open_runner
 from tests.worker.models.test_decoder import assert_logits_match_transformers
-from tests.worker.models.test_weights import open_checkpoint
+from tests.checkpoint.test_weights import open_checkpoint
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 PROMPT = [5, 17, 200]
@@ -51,7 +51,7 @@ def test_logits_match_transformers(tmp_path, case):
 @pytest.mark.parametrize("case", TIED)
 def test_one_table_is_held_once_and_keeps_its_fingerprint(tmp_path, plain, case):
     found, expected = open_checkpoint(write(tmp_path, TIED[case])), open_checkpoint(plain)
-    assert found.config.tied_embeddings
+    assert found.spec.tied_embeddings
     assert (found.size, found.fingerprint()) == (expected.size, expected.fingerprint())
 
 

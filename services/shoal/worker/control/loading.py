@@ -17,7 +17,7 @@ from shoal.process.lifecycle import die, in_own_thread
 from shoal.rpc.outbox import HEARTBEAT_SECONDS
 from shoal.v1.cluster_pb2 import Weights
 from shoal.worker.control.start_up_files import differences, read_start_up_files
-from shoal.worker.engine.pages import PagePool
+from shoal.worker.engine.kv_cache import KvCache
 from shoal.worker.host.watchdog import LOAD_PATIENCE, SLOW_PATIENCE, Watchdog
 from shoal.worker.jobs.engine_thread import EngineThread
 from shoal.worker.runner.model_runner import ModelRunner
@@ -97,13 +97,13 @@ class Loader:
             engine = self._thread.engine
             engine.paused = True  # Until the worker is told again what to be, with weights in memory.
             engine.planner.preempt_beyond(0)
-            engine.planner.pool.forget()
+            engine.planner.cache.forget()
             # The first load of a worker that joined as released may have to compile kernels, as a start does.
-            patience = LOAD_PATIENCE if self._thread.runner.page_count else SLOW_PATIENCE
+            patience = LOAD_PATIENCE if self._thread.runner.cache_tokens else SLOW_PATIENCE
             with self._watchdog.allowing("a load of weights", patience):
                 change()
-            if (pages := self._thread.runner.page_count) != engine.planner.pool.page_count:
-                engine.planner.pool = PagePool(pages)
+            if (groups := self._thread.runner.cache_groups) != engine.planner.cache.groups:
+                engine.planner.cache = KvCache(groups)
 
         async def swap() -> None:
             try:

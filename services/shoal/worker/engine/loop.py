@@ -152,7 +152,7 @@ class Engine:
         return list(outputs.values())
 
     def load(self, stepping: bool) -> Load:
-        planner, pool, size = self.planner, self.planner.pool, self.planner.page_size
+        planner, cache, size = self.planner, self.planner.cache, self.planner.cache.page_size
         running = len({sequence.request.key for sequence in planner.running})
         waiting = sum(len(sequence.tokens) + size for sequence in planner.sequences if not sequence.running)
         waiting += sum(tokens for _, tokens in self._reserved.values())
@@ -162,9 +162,9 @@ class Engine:
             running_requests=running,
             waiting_requests=len(self._by_request) - running,
             free_slots=planner.slots - taken,
-            free_tokens=(pool.available - len(planner.running)) * size - waiting,
-            used_tokens=(pool.page_count - pool.available) * size,
-            cached_tokens=pool.cached * size,
+            free_tokens=cache.free_tokens(len(planner.running)) - waiting,
+            used_tokens=cache.used_tokens,
+            cached_tokens=cache.cached_tokens,
             generated_tokens=self._generated,
             preemptions=planner.preemptions,
         )
@@ -190,7 +190,7 @@ class Engine:
         """Masks are made during the forward pass: beside a runner that blocks, or after one that returns."""
         if not self._in_flight:
             (questions, asked), self._busy_since = self._ask_for_masks(feeds), time.monotonic()
-        self._runner.forward(_step(feeds, self.planner.page_size))
+        self._runner.forward(_step(feeds, self.planner.cache.page_size))
         self.steps += 1
         if self._in_flight:
             self.settle()
@@ -284,15 +284,17 @@ class Engine:
 
 def _step(feeds: list[Feed], page_size: int) -> Step:
     tokens, positions, starts, logit_rows = array("i"), array("i"), [0], array("i")
-    table = np.zeros((len(feeds), max(len(feed.sequence.pages) for feed in feeds)), np.int32)
+    width = max(len(table.pages) for feed in feeds for table in feed.sequence.tables)
+    tables = np.zeros((len(feeds[0].sequence.tables), len(feeds), width), np.int32)
     for number, feed in enumerate(feeds):
         shift = len(tokens) - feed.start
         logit_rows.extend([position + shift for position in (*feed.scored, *feed.drawn)])
         tokens += feed.tokens
         positions.extend(range(feed.start, feed.start + len(feed.tokens)))
         starts.append(len(tokens))
-        table[number, : len(feed.sequence.pages)] = feed.sequence.pages
+        for group, table in enumerate(feed.sequence.tables):
+            tables[group, number, : len(table.pages)] = table.pages
     at, bounds = np.array(positions), np.array(starts, np.int32)
     owners = np.repeat(np.arange(len(feeds)), bounds[1:] - bounds[:-1])
-    slots = table[owners, at // page_size] * page_size + at % page_size
-    return Step(np.array(tokens), at, slots, bounds, table, np.array(logit_rows))
+    slots = tables[:, owners, at // page_size] * page_size + at % page_size
+    return Step(np.array(tokens), at, slots, bounds, tables, np.array(logit_rows))

@@ -1,4 +1,4 @@
-"""The KV cache's pages: who holds them, and which prefix each one ends."""
+"""The pages of one cache group: who holds them, and which prefix each one ends."""
 
 import heapq
 from collections import OrderedDict
@@ -25,14 +25,8 @@ class PagePool:
     def cached(self) -> int:
         return len(self._cached)
 
-    def find(self, hashes: Iterable[bytes]) -> list[int]:
-        """The pages of the longest known prefix."""
-        pages = []
-        for each in hashes:
-            if (page := self._page_of.get(each)) is None:
-                break
-            pages.append(page)
-        return pages
+    def find(self, its_hash: bytes) -> int | None:
+        return self._page_of.get(its_hash)
 
     def count_held(self, pages: Iterable[int]) -> int:
         return sum(self._holders[page] > 0 for page in pages)
@@ -68,16 +62,14 @@ class PagePool:
                 else:
                     heapq.heappush(self._free, page)
 
-    def forget(self) -> int:
-        """Empties the prefix cache and returns how many pages that freed. Held pages stay held."""
-        freed = len(self._cached)
+    def forget(self) -> None:
+        """Empties the prefix cache. Held pages stay held."""
         self._free += self._cached
         heapq.heapify(self._free)
         self._cached.clear()
         self._changes |= dict.fromkeys(self._page_of, False)
         self._page_of.clear()
         self._hash_of.clear()
-        return freed
 
     def take_changes(self, everything: bool = False) -> tuple[list[bytes], list[bytes]]:
         """The hashes gained and those lost since the last call, or since the pool was made."""

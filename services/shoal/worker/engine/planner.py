@@ -9,14 +9,13 @@ already be given to a later one.
 
 import bisect
 import time
-from array import array
 from collections.abc import Collection
 from operator import attrgetter
 
 from shoal.common.page_hashes import extend_hashes
 from shoal.worker.engine.decoding import Decoding, Feed
+from shoal.worker.engine.kv_cache import KvCache
 from shoal.worker.engine.pace import Pace
-from shoal.worker.engine.pages import PagePool
 from shoal.worker.engine.sequence import Sequence
 
 # Scoring a prompt takes a whole row of logits for each token, so a step does only this many.
@@ -27,11 +26,8 @@ _RANK = attrgetter("rank")
 
 
 class Planner:
-    def __init__(
-        self, pool: PagePool, page_size: int, decoding: Decoding, max_running: int, max_step_tokens: int
-    ) -> None:
-        self.pool = pool
-        self.page_size = page_size
+    def __init__(self, cache: KvCache, decoding: Decoding, max_running: int, max_step_tokens: int) -> None:
+        self.cache = cache
         self.max_running = max_running
         self.max_step_tokens = max_step_tokens
         self.sequences: list[Sequence] = []  # by rank
@@ -80,6 +76,9 @@ class Planner:
     def plan(self, pace: Pace, sitting_out: Collection[Sequence]) -> list[Feed]:
         """Those that sit out keep their pages and their slots, and hold up no other."""
         self.preempt_beyond(self.slots)
+        if self.cache.slides:
+            for sequence in self.running:
+                self.cache.slide(sequence.tables, sequence.computed)
         feeds: list[Feed] = []
         least = self._decoding.least_rows
         budget, draws, scored = max(self.max_step_tokens, least), 0, 0
@@ -103,6 +102,11 @@ class Planner:
             if sequence.unscored < len(sequence.request.prompt):
                 offered = min(offered, MAX_SCORED_ROWS - scored)
             rows = self._decoding.fit(sequence, max(least, offered))
+            if (
+                rows > least
+            ):  # In a windowed group, a prompt gets its pages chunk by chunk, and takes nobody's.
+                reach = self.cache.reach(sequence.tables, len(self.running)) - sequence.computed
+                rows = self._decoding.fit(sequence, max(least, min(rows, reach)))
             if not self._grow(sequence, sequence.computed + rows):
                 rows = 0
             admitting = admitting and rows == self._decoding.gap(sequence)
@@ -116,9 +120,10 @@ class Planner:
         def lend(feed: Feed, wanted: int) -> int:
             """Rows that the plan left over, on pages that no running sequence is about to need."""
             nonlocal budget
-            pages, end = feed.sequence.pages, feed.start + len(feed.tokens)
-            spare = len(pages) + max(0, self.pool.available - len(self.running))
-            rows = max(0, min(wanted, budget, spare * self.page_size - end))
+            end = feed.start + len(feed.tokens)
+            rows = max(
+                0, min(wanted, budget, self.cache.reach(feed.sequence.tables, len(self.running)) - end)
+            )
             self._grow(feed.sequence, end + rows)
             budget -= rows
             return rows
@@ -126,26 +131,23 @@ class Planner:
         return self._decoding.stretch(feeds, pace.cheap_rows, lend) if feeds else []
 
     def _admit(self, sequence: Sequence) -> bool:
-        """Gives it pages for all its tokens, at the cost of sequences of a lower priority."""
+        """Gives the sequence its first pages, at the cost of sequences of a lower priority."""
         lower = [each for each in self.running if each.request.priority < sequence.request.priority]
         if len(self.running) - len(lower) >= self.slots:
             return False
-        found = self.pool.find(self._hashes(sequence, self._decoding.reusable(sequence)))
-        total = self._pages_for(self._decoding.gap(sequence))
-
-        def missing() -> int:
-            # A page is kept back for each running sequence, or its next tokens would push this one out.
-            return total - self.pool.count_held(found) + len(self.running) - self.pool.available
-
-        if missing() > sum(len(each.pages) + 1 for each in lower):
-            return False
-        while missing() > 0 or len(self.running) >= self.slots:
+        hashes = self._hashes(sequence, self._decoding.reusable(sequence))
+        hit = self.cache.longest_hit(hashes)
+        claims = self.cache.claims(hashes[:hit], self._decoding.gap(sequence))
+        # A page is kept back for each running sequence, or its next tokens would push this one out.
+        for group, shortfall in enumerate(self.cache.shortfalls(claims, len(self.running))):
+            if shortfall > sum(len(each.tables[group].held) + 1 for each in lower):
+                return False
+        while max(self.cache.shortfalls(claims, len(self.running))) > 0 or len(self.running) >= self.slots:
             if not self._outranks_last(sequence):
                 return False
             self._preempt_last()
-        self.pool.hold(found)
-        sequence.pages = array("i", found + [self.pool.take() for _ in range(total - len(found))])
-        sequence.computed, sequence.shared = len(found) * self.page_size, len(found)
+        sequence.tables = self.cache.allocate(claims)
+        sequence.computed, sequence.shared = hit * self.cache.page_size, hit
         sequence.running = True
         bisect.insort(self.running, sequence, key=_RANK)
         if sequence.admitted_at is None:
@@ -157,31 +159,24 @@ class Planner:
 
     def _grow(self, sequence: Sequence, tokens: int) -> bool:
         """Takes pages from those behind it if need be. The last in line waits instead."""
-        while len(sequence.pages) * self.page_size < tokens:
-            if self.pool.available:
-                sequence.pages.append(self.pool.take())
-            elif self.running[-1] is sequence:
+        while not self.cache.grow(sequence.tables, tokens):
+            if self.running[-1] is sequence:
                 return False
-            else:
-                self._preempt_last()
+            self._preempt_last()
         return True
 
     def _share(self, sequence: Sequence, settled: int) -> None:
         """Offers pages as soon as they are planned, so that a prefix that many bring is computed once."""
-        if settled // self.page_size > sequence.shared:
+        if settled // self.cache.page_size > sequence.shared:
             hashes = self._hashes(sequence, settled)
-            for number in range(sequence.shared, len(hashes)):
-                self.pool.share(sequence.pages[number], hashes[number])
+            self.cache.share(sequence.tables, hashes, sequence.shared)
             sequence.shared = len(hashes)
 
     def _hashes(self, sequence: Sequence, tokens: int) -> list[bytes]:
-        """Of the full pages among its first tokens."""
-        count = tokens // self.page_size
-        extend_hashes(sequence.hashes, sequence.tokens, sequence.request.salt, count, self.page_size)
-        return sequence.hashes[:count]
-
-    def _pages_for(self, tokens: int) -> int:
-        return -(-tokens // self.page_size)
+        """Of the full pages among the sequence's first tokens."""
+        size = self.cache.page_size
+        extend_hashes(sequence.hashes, sequence.tokens, sequence.request.salt, tokens // size, size)
+        return sequence.hashes[: tokens // size]
 
     def _preempt_last(self) -> None:
         self._preempt(self.running[-1])
@@ -193,6 +188,6 @@ class Planner:
 
     def _evict(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
-        self.pool.release(sequence.pages)
-        sequence.running, sequence.pages, sequence.computed = False, array("i"), 0
+        self.cache.release(sequence.tables)
+        sequence.running, sequence.tables, sequence.computed = False, [], 0
         sequence.draft = None

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from shoal.common.errors import RequestError
 from shoal.worker.engine.guide import Guidance, Guide
+from shoal.worker.engine.kv_cache import PageTable
 from shoal.worker.engine.step import Sampling, Score, Scoring
 
 
@@ -62,7 +63,7 @@ class Sequence:
 
         # Its place in the KV cache, which the planner keeps.
         self.running = False
-        self.pages = array("i")
+        self.tables: list[PageTable] = []  # one for each cache group
         self.computed = 0  # tokens whose K and V are stored, once the steps in flight have run
         self.hashes: list[bytes] = []  # of its first pages
         self.shared = 0  # how many of those pages the prefix cache has been offered

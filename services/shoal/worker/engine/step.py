@@ -22,9 +22,11 @@ class Step:
 
     tokens: Ints  # [rows]; a negative t stands for the token of the previous step's draw -1 - t
     positions: Ints  # [rows]
-    slots: Ints  # [rows]: page * page_size + offset, where the row's K and V go
+    slots: Ints  # [cache groups, rows]: page * page_size + offset, where the row's K and V go
     starts: Ints  # [sequences + 1]: sequence s feeds rows starts[s] to starts[s + 1]
-    page_table: Ints  # [sequences, most pages], padded with 0
+    page_tables: (
+        Ints  # [cache groups, sequences, most pages], with 0 as padding and for pages behind a window
+    )
     logit_rows: Ints  # [draws], ascending: the rows whose logits are wanted
 
 

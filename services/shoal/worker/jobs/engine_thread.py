@@ -10,8 +10,8 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from shoal.v1.cluster_pb2 import Weights
 from shoal.worker.engine.decoding import Decoding
+from shoal.worker.engine.kv_cache import CacheGroup, KvCache
 from shoal.worker.engine.loop import Engine, Load
-from shoal.worker.engine.pages import PagePool
 from shoal.worker.engine.planner import Planner
 from shoal.worker.engine.sequence import Output
 from shoal.worker.engine.step import Runner
@@ -20,8 +20,7 @@ T = TypeVar("T")
 
 
 class SizedRunner(Runner, Protocol):
-    page_size: int
-    page_count: int
+    cache_groups: tuple[CacheGroup, ...]
     max_running: int
     max_step_tokens: int
 
@@ -113,8 +112,9 @@ class EngineThread(Generic[R]):
         waiting: Future[Any] = self._loaded
         try:
             self.runner = runner = make_runner()
-            pool = PagePool(runner.page_count)
-            planner = Planner(pool, runner.page_size, decoding, runner.max_running, runner.max_step_tokens)
+            planner = Planner(
+                KvCache(runner.cache_groups), decoding, runner.max_running, runner.max_step_tokens
+            )
             self.engine = Engine(runner, planner, decoding, stream_delay)
             self._loaded.set_result(None)
             waiting, busy = self._ended, False
@@ -144,6 +144,6 @@ class EngineThread(Generic[R]):
         self._publish(self.engine.take_outputs(), self.engine.load(stepping=True))
 
     def _publish(self, outputs: list[Output], load: Load, every_page: bool = False) -> None:
-        pages = self.engine.planner.pool.take_changes(every_page)
+        pages = self.engine.planner.cache.take_changes(every_page)
         turn = EngineReport(outputs, load, self.weights, self.batches_started, *pages)
         self._loop.call_soon_threadsafe(self.on_turn, turn)

@@ -1,1 +1,1 @@
-"""The arithmetic. `interface.py` is the seam, and each folder is a back end behind it."""
+"""The arithmetic. `operations.py` and `backend.py` are the interface, and each folder implements it."""

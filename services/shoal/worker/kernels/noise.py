@@ -29,6 +29,6 @@ def noise_key(draw: Draw) -> tuple[int, int]:
     return key & WORD, key >> 32
 
 
-def coldness(temperature: float) -> float:
+def inverse_temperature(temperature: float) -> float:
     """1 / temperature, kept finite and above 0 in float32 so that no product with it is NaN."""
     return min(max(1 / temperature, 1e-37), LARGEST)

@@ -2,5 +2,5 @@
 
 Rank 0 is the worker's own process. Its device is `leader.py`, which repeats each step and each change of
 weights to the others. `ranks.py` starts those, `follower.py` runs in them, and `heartbeat.py` watches them.
-Every rank holds a `shard.py`: weights from `slices.py`, under kernels that `collectives.py` joins up.
+Every rank holds a `shard.py`: a narrower decoder, over the weights that `sharding.py` gives it.
 """

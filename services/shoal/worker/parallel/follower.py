@@ -79,7 +79,7 @@ def main(rank: int, leader: int, steps_file: int, checks_file: int, beats_file: 
     peer = heartbeat.Peer(0, leader, socket.socket(fileno=beats_file))
     threading.Thread(target=_guard, args=(peer, settings.stall_timeout, joined), daemon=True).start()
 
-    from shoal.worker.parallel.collectives import join_group  # Importing torch takes seconds.
+    from shoal.worker.parallel.process_group import join_group  # Importing torch takes seconds.
 
     join_group(meeting, rank, settings.tensor_parallel, settings.device, LONGEST_WAIT)
     joined.set()

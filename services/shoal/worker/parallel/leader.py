@@ -12,9 +12,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from shoal.checkpoint.weights import Weights
+from shoal.checkpoint.weights import WeightSource
 from shoal.common.errors import SetupError
-from shoal.models.spec import ModelConfig
+from shoal.models.spec import ModelSpec
 from shoal.worker.engine.step import Draw, Drawn, Step
 from shoal.worker.kernels.drawn_tokens import fill_drawn_tokens
 from shoal.worker.parallel.ranks import Ranks
@@ -27,7 +27,7 @@ T = TypeVar("T")
 class Leader(Shard):
     """It alone samples. The others get steps whose tokens are known, so they have nothing to disagree on."""
 
-    def __init__(self, whole: ModelConfig, ranks: Ranks) -> None:
+    def __init__(self, whole: ModelSpec, ranks: Ranks) -> None:
         self._ranks = ranks
         self._drawn: Callable[[], Drawn] = lambda: Drawn([], {})
         ranks.steps.ask(partial(super().__init__, whole, 0, ranks.places[0]), Shard, whole)
@@ -47,21 +47,21 @@ class Leader(Shard):
             return super().free_memory() // self._share.ranks
         return max(0, min(self._ask(Shard.free_memory)) - self._gather_bytes)
 
-    def weight_bytes(self, weights: Weights) -> int:
-        return int(super().weight_bytes(weights) * replace(self._share, whole=weights.config).fraction)
+    def weight_bytes(self, weights: WeightSource) -> int:
+        return int(super().weight_bytes(weights) * replace(self._share, whole=weights.spec).fraction)
 
-    def fingerprint(self, weights: Weights) -> str:
+    def fingerprint(self, weights: WeightSource) -> str:
         digests = self._ranks.checks.ask(partial(self.digests, weights), Shard.digests, weights)
         return weights.fingerprint(ChainMap(*digests))
 
-    def read(self, weights: Weights) -> str:
+    def read(self, weights: WeightSource) -> str:
         self._ask(Shard.read_slices, weights)
         return self.fingerprint(weights)
 
-    def start(self, page_count: int) -> None:
+    def start(self, page_counts: Sequence[int]) -> None:
         # A rank that fails in `start` ends the worker, since the others may be waiting in a collective.
-        self._ask(Shard.try_cache, page_count)
-        self._in_step(Shard.start, page_count)
+        self._ask(Shard.try_cache, page_counts)
+        self._in_step(Shard.start, page_counts)
 
     def release(self) -> None:
         self._drawn = lambda: Drawn([], {})  # The last one may hold on to the executor.

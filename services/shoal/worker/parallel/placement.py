@@ -5,24 +5,24 @@ from dataclasses import replace
 
 from shoal.common.errors import SetupError
 from shoal.common.settings import WorkerSettings
-from shoal.models.spec import ModelConfig
+from shoal.models.spec import ModelSpec
 from shoal.worker.host.gpus import count_gpus
 from shoal.worker.host.threads import thread_count
-from shoal.worker.parallel.slices import require_divisible
+from shoal.worker.parallel.sharding import require_divisible
 from shoal.worker.runner.backends import choose_device
 from shoal.worker.runner.device import Device
 
 
-def open_device(config: ModelConfig, settings: WorkerSettings) -> Device:
+def open_device(spec: ModelSpec, settings: WorkerSettings) -> Device:
     if settings.tensor_parallel == 1:
-        return Device(config, settings)
-    require_divisible(config, settings.tensor_parallel)
+        return Device(spec, settings)
+    require_divisible(spec, settings.tensor_parallel)
     places = place_ranks(settings)
 
     from shoal.worker.parallel.leader import Leader  # These import torch.
     from shoal.worker.parallel.ranks import Ranks
 
-    return Leader(config, Ranks(places))
+    return Leader(spec, Ranks(places))
 
 
 def place_ranks(settings: WorkerSettings) -> list[WorkerSettings]:

@@ -23,7 +23,7 @@ from shoal.common.errors import SetupError
 from shoal.common.settings import WorkerSettings
 from shoal.process.lifecycle import die
 from shoal.worker.parallel import follower, heartbeat
-from shoal.worker.parallel.collectives import join_group
+from shoal.worker.parallel.process_group import join_group
 
 T = TypeVar("T")
 

@@ -1,5 +1,6 @@
 """One rank's device."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -8,13 +9,12 @@ import numpy as np
 import torch
 
 from shoal.checkpoint.progress import ReadProgress
-from shoal.checkpoint.weights import Weights
+from shoal.checkpoint.weights import WeightSource
 from shoal.common.errors import SetupError
 from shoal.common.settings import WorkerSettings
-from shoal.models.spec import ModelConfig
+from shoal.models.spec import ModelSpec
 from shoal.worker.engine.step import Step
-from shoal.worker.parallel.collectives import JoinedModel
-from shoal.worker.parallel.slices import Share, Slices
+from shoal.worker.parallel.sharding import RankShare, ShardReader
 from shoal.worker.runner.decoder import Decoder
 from shoal.worker.runner.device import Device
 from shoal.worker.runner.out_of_memory import out_of_memory_refused
@@ -23,10 +23,10 @@ from shoal.worker.runner.out_of_memory import out_of_memory_refused
 class Shard(Device):
     """`start` and `forward` may wait until every other rank makes the same call."""
 
-    def __init__(self, whole: ModelConfig, rank: int, settings: WorkerSettings) -> None:
-        self._share = Share(whole, rank, settings.tensor_parallel)
+    def __init__(self, whole: ModelSpec, rank: int, settings: WorkerSettings) -> None:
+        self._share = RankShare(whole, rank, settings.tensor_parallel)
         self._place, self._recording = settings.device, ExitStack()
-        super().__init__(self._share.config, settings)
+        super().__init__(self._share.spec, settings)
 
     def backend_name(self) -> str:
         return self._backend.description.split()[0]
@@ -35,21 +35,22 @@ class Shard(Device):
         """Every rank counts in one mapped file, so rank 0 sees the others read while it waits for them."""
         self.reading = ReadProgress(np.memmap(file, np.int64, "r+"), self._share.rank)
 
-    def read_slices(self, weights: Weights) -> None:
+    def read_slices(self, weights: WeightSource) -> None:
         weights.progress = self.reading  # Another rank's `weights` is a copy of rank 0's.
-        share = replace(self._share, whole=weights.config)
+        share = replace(self._share, whole=weights.spec)
         with out_of_memory_refused():
-            decoder = Decoder(share.config, Slices(weights, share), self._backend.store())
-        self._model = JoinedModel(decoder, share)
+            self._model = Decoder(
+                share.spec, ShardReader(weights, share), self._backend.store(), sharded=True
+            )
 
-    def digests(self, weights: Weights) -> dict[str, bytes]:
+    def digests(self, weights: WeightSource) -> dict[str, bytes]:
         weights.progress = self.reading
         with out_of_memory_refused():
             return weights.digests(self._share.rank, self._share.ranks)
 
-    def try_cache(self, page_count: int) -> None:
+    def try_cache(self, page_counts: Sequence[int]) -> None:
         """Takes the cache's memory and gives it back to torch, which keeps a GPU's for `start`."""
-        size = page_count * self.page_bytes
+        size = int(np.dot(page_counts, self.page_bytes))
         try:
             torch.empty(size, dtype=torch.uint8, device=self._place)
         except RuntimeError:

@@ -4,15 +4,14 @@ import importlib.util
 import logging
 import os
 import re
-from contextlib import suppress
 from typing import Any
 
 from shoal.common.errors import SetupError
 from shoal.common.settings import WorkerSettings
-from shoal.models.spec import ModelConfig
+from shoal.models.spec import ModelSpec
 from shoal.worker.host.gpus import count_gpus
 from shoal.worker.host.threads import kernel_cache_folder, thread_count
-from shoal.worker.kernels.interface import Backend
+from shoal.worker.kernels.backend import Backend
 from shoal.worker.runner.limits import step_limits
 
 log = logging.getLogger(__name__)
@@ -20,30 +19,28 @@ log = logging.getLogger(__name__)
 TRITON_CACHE_MANAGER = "shoal.worker.kernels.triton.disk_cache:CheckedCache"
 
 
-def open_backend(config: ModelConfig, settings: WorkerSettings) -> Backend[Any, Any]:
+def open_backend(spec: ModelSpec, settings: WorkerSettings) -> Backend[Any, Any]:
     device = choose_device(settings)
     if settings.backend == "triton" or (settings.backend == "auto" and device != "cpu"):
         os.environ["TRITON_INTERPRET"] = "1" if device == "cpu" else "0"  # Triton reads it as it is imported.
         if not (obstacle := _obstacle_to_triton(device)):
-            return _open_triton(config, settings, device)
+            return _open_triton(spec, settings, device)
         if settings.backend == "triton":
             raise SetupError(f"--backend triton: {obstacle}")
         log.warning("using the reference back end, which is slow: %s", obstacle)
     if device == "cpu" and settings.backend != "reference":
         from shoal.worker.kernels.cpu.backend import CpuBackend
 
-        return CpuBackend(config, thread_count(settings))
+        return CpuBackend(spec, thread_count(settings))
 
     from shoal.worker.kernels.reference.backend import ReferenceBackend
 
-    return ReferenceBackend(config, device, thread_count(settings))
+    return ReferenceBackend(spec, device, thread_count(settings))
 
 
 def _obstacle_to_triton(device: str) -> str | None:
     if not importlib.util.find_spec("triton"):
         return "Triton is not installed; torch's CUDA build for Linux brings it, as does `pip install triton`"
-    if device == "cpu" and _release("triton") < [3, 7] and _release("numpy") >= [2, 4]:
-        return "Triton's interpreter needs Triton 3.7 or later, or else a numpy before 2.4"
     import torch
 
     if device != "cpu" and torch.cuda.get_device_capability(device) < (8, 0):
@@ -51,21 +48,16 @@ def _obstacle_to_triton(device: str) -> str | None:
     return None
 
 
-def _release(package: str) -> list[int]:
-    return list(map(int, importlib.import_module(package).__version__.split(".")[:2]))
-
-
-def _open_triton(config: ModelConfig, settings: WorkerSettings, device: str) -> Backend[Any, Any]:
-    with suppress(OSError):  # With no writable folder, the cache's manager says what to set.
-        os.environ.setdefault("TRITON_CACHE_DIR", str(kernel_cache_folder() / "triton"))
+def _open_triton(spec: ModelSpec, settings: WorkerSettings, device: str) -> Backend[Any, Any]:
+    os.environ.setdefault("TRITON_CACHE_DIR", str(kernel_cache_folder() / "triton"))
     os.environ.setdefault("TRITON_CACHE_MANAGER", TRITON_CACHE_MANAGER)
 
     from shoal.worker.kernels.triton.backend import TritonBackend
     from shoal.worker.kernels.triton.devices import Cuda, Interpreter
 
-    _, most_rows = step_limits(config, settings, on_gpu=device != "cpu")
+    _, most_rows = step_limits(spec, settings, on_gpu=device != "cpu")
     return TritonBackend(
-        config, Interpreter(thread_count(settings)) if device == "cpu" else Cuda(device), most_rows
+        spec, Interpreter(thread_count(settings)) if device == "cpu" else Cuda(device), most_rows
     )
 
 

@@ -8,49 +8,50 @@ from typing import Any
 
 from shoal.checkpoint.progress import ReadProgress
 from shoal.checkpoint.tensors import Tensor
-from shoal.checkpoint.weights import Weights
+from shoal.checkpoint.weights import WeightSource
 from shoal.common.errors import SetupError
 from shoal.common.settings import WorkerSettings
-from shoal.models.spec import ModelConfig
+from shoal.models.parameters import list_parameters
+from shoal.models.spec import ModelSpec
 from shoal.worker.engine.step import Draw, Drawn, Step
-from shoal.worker.kernels.interface import Converting, Executor, Model
+from shoal.worker.kernels.backend import Executor, ForwardPass
 from shoal.worker.runner.backends import open_backend
-from shoal.worker.runner.decoder import Decoder, tensor_shapes
+from shoal.worker.runner.decoder import Decoder
 
 
 class Device:
     """It runs steps after `read` and `start`, until `release`. Pages are the kernels'."""
 
-    def __init__(self, config: ModelConfig, settings: WorkerSettings) -> None:
-        self._backend = backend = open_backend(config, settings)
+    def __init__(self, spec: ModelSpec, settings: WorkerSettings) -> None:
+        self._backend = backend = open_backend(spec, settings)
         self.description, self.on_gpu = backend.description, backend.on_gpu
         self.page_bytes, self.overlaps = backend.page_bytes, backend.overlaps
         self.reading = ReadProgress()
-        self._model: Model[Any, Any] | None = None
+        self._model: ForwardPass[Any, Any] | None = None
         self._executor: Executor | None = None
 
     def free_memory(self) -> int:
         return self._backend.free_memory()
 
-    def weight_bytes(self, weights: Weights) -> int:
+    def weight_bytes(self, weights: WeightSource) -> int:
         """What they take once they are loaded."""
-        if isinstance(self._backend, Converting):
-            return sum(map(math.prod, tensor_shapes(weights.config).values())) * self._backend.weight_itemsize
+        if itemsize := self._backend.weight_itemsize:
+            return itemsize * sum(math.prod(each.shape) for each in list_parameters(weights.spec).values())
         return weights.size
 
-    def fingerprint(self, weights: Weights) -> str:
+    def fingerprint(self, weights: WeightSource) -> str:
         """Loads nothing. Any thread may ask."""
         return weights.fingerprint()
 
-    def read(self, weights: Weights) -> str:
+    def read(self, weights: WeightSource) -> str:
         """Returns the fingerprint of what was read."""
-        self._model = Decoder(weights.config, weights, self._backend.store())
+        self._model = Decoder(weights.spec, weights, self._backend.store())
         return self.fingerprint(weights)
 
-    def start(self, page_count: int) -> None:
+    def start(self, page_counts: Sequence[int]) -> None:
         model, self._model = self._model, None  # From here on the executor owns the weights.
         assert model is not None
-        self._executor = self._backend.executor(model, page_count)
+        self._executor = self._backend.executor(model, page_counts)
 
     def release(self) -> None:
         self._model = self._executor = None

@@ -2,14 +2,14 @@
 
 from shoal.common.errors import SetupError
 from shoal.common.settings import WorkerSettings
-from shoal.models.spec import ModelConfig
+from shoal.models.spec import ModelSpec
 
 
-def step_limits(config: ModelConfig, settings: WorkerSettings, on_gpu: bool) -> tuple[int, int]:
+def step_limits(spec: ModelSpec, settings: WorkerSettings, on_gpu: bool) -> tuple[int, int]:
     """max_running and max_step_tokens. A running diffusion sequence takes up to two blocks of each step."""
     running, tokens = (512, 4096) if on_gpu else (64, 256)
-    if config.blocks:
-        rows, usual = 2 * config.block_size, 128 if on_gpu else 32
+    if spec.blocks:
+        rows, usual = 2 * spec.block_size, 128 if on_gpu else 32
         tokens = settings.max_step_tokens or max(tokens, rows * (settings.max_running or usual))
         if tokens < rows:
             raise SetupError(f"--max-step-tokens {tokens}: this model needs two blocks, which is {rows}")
@@ -17,10 +17,10 @@ def step_limits(config: ModelConfig, settings: WorkerSettings, on_gpu: bool) -> 
     return settings.max_running or running, settings.max_step_tokens or tokens
 
 
-def most_step_tokens(config: ModelConfig, settings: WorkerSettings, on_gpu: bool) -> int | None:
+def most_step_tokens(spec: ModelSpec, settings: WorkerSettings, on_gpu: bool) -> int | None:
     """The largest step that the worker has memory for, or None where a step's memory grows on demand.
 
     On a GPU the KV cache takes nearly all that the weights and the start-up limit's steps leave. Triton's
     interpreter shares out its memory in the same way.
     """
-    return step_limits(config, settings, on_gpu)[1] if on_gpu or settings.backend == "triton" else None
+    return step_limits(spec, settings, on_gpu)[1] if on_gpu or settings.backend == "triton" else None

@@ -3,22 +3,22 @@
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
+from shoal.checkpoint.model_config import describe_difference, read_spec
 from shoal.checkpoint.progress import ReadProgress
 from shoal.checkpoint.tensors import Tensor
-from shoal.checkpoint.weights import Checkpoint, RandomWeights, Weights
+from shoal.checkpoint.weights import Checkpoint, RandomWeights, WeightSource
 from shoal.common.errors import SetupError
 from shoal.common.fingerprints import is_known_as
-from shoal.common.page_hashes import page_size_for
+from shoal.common.page_hashes import PAGE_SIZE, page_size_for
 from shoal.common.settings import WorkerSettings
-from shoal.models.spec import ModelConfig, read_config
+from shoal.models.spec import ModelSpec
+from shoal.worker.engine.kv_cache import CacheGroup, capacity_tokens
 from shoal.worker.engine.step import Draw, Drawn, Sampling, Scoring, Step
-from shoal.worker.kernels.interface import PAGE_SIZE
-from shoal.worker.runner.decoder import tensor_shapes
 from shoal.worker.runner.device import Device
 from shoal.worker.runner.limits import most_step_tokens, step_limits
 from shoal.worker.runner.memory_plan import MemoryPlan
@@ -40,23 +40,27 @@ class ModelRunner:
         self,
         folder: Path,
         settings: WorkerSettings,
-        open_device: Callable[[ModelConfig, WorkerSettings], Device] = Device,
+        open_device: Callable[[ModelSpec, WorkerSettings], Device] = Device,
         released: bool = False,
     ) -> None:
-        self._config = read_config(folder, settings)
+        self._spec = read_spec(folder, settings)
         self._settings = settings
-        self.page_size = page_size_for(self._config.block_size)
+        self.page_size = page_size_for(self._spec.block_size)
         self._parts = self.page_size // PAGE_SIZE
-        self.vocab_size = self._config.vocab_size
-        self.context_length = _context_length(self._config, settings.context_length)
+        self.vocab_size = self._spec.vocab_size
+        self.context_length = _context_length(self._spec, settings.context_length)
+        served = self._spec.limited_to(self.context_length)
+        self.cache_groups = tuple(
+            CacheGroup(self.page_size, self.context_length, window or self.context_length)
+            for window in served.windows
+        )
         weights = self._open(folder, ReadProgress())  # First, since a device takes long to open.
-        self._device = device = open_device(self._config, settings)
+        self._device = device = open_device(served, settings)
         self.description, self.overlaps = device.description, device.overlaps
-        self.max_running, self.max_step_tokens = step_limits(self._config, settings, device.on_gpu)
-        self.most_step_tokens = most_step_tokens(self._config, settings, device.on_gpu)  # for Configure
+        self.max_running, self.max_step_tokens = step_limits(self._spec, settings, device.on_gpu)
+        self.most_step_tokens = most_step_tokens(self._spec, settings, device.on_gpu)  # for Configure
         self.cheap_rows = 128 if device.on_gpu else 8
         self.fingerprint: str | None = None
-        self.page_count = 0
         self._memory: MemoryPlan | None = None
         self._last_hashed: tuple[object, str] | None = None  # a stamp, and its weights' fingerprint
         with out_of_memory_refused():
@@ -69,7 +73,7 @@ class ModelRunner:
 
     @property
     def cache_tokens(self) -> int:
-        return self.page_count * self.page_size
+        return capacity_tokens(self.cache_groups)
 
     def forward(self, step: Step) -> None:
         self._device.forward(self._in_kernel_pages(step))
@@ -137,10 +141,10 @@ class ModelRunner:
     def _in_kernel_pages(self, step: Step) -> Step:
         if self._parts == 1:
             return step
-        table = step.page_table[..., None] * self._parts + np.arange(self._parts)
-        return replace(step, page_table=table.reshape(len(table), -1).astype(np.int32))
+        tables = step.page_tables[..., None] * self._parts + np.arange(self._parts)
+        return replace(step, page_tables=tables.reshape(*tables.shape[:2], -1).astype(np.int32))
 
-    def _open_update(self, folder: Path) -> Weights:
+    def _open_update(self, folder: Path) -> WeightSource:
         weights = self._open(folder, self._device.reading)
         if self._memory:
             self._memory.require_room_once_empty(
@@ -148,47 +152,43 @@ class ModelRunner:
             )
         return weights
 
-    def _plan_memory(self, weights: Weights) -> MemoryPlan:
+    def _plan_memory(self, weights: WeightSource) -> MemoryPlan:
         size = self._device.weight_bytes(weights)
         return MemoryPlan(
-            self._device, self._settings, self.page_size, size, self.context_length, self.max_running
+            self._device, self._settings, self.cache_groups, size, self.max_running, self.max_step_tokens
         )
 
-    def _verify(self, folder: Path, weights: Weights, fingerprint: str) -> None:
+    def _verify(self, folder: Path, weights: WeightSource, fingerprint: str) -> None:
         _require_same(folder, self._known_fingerprint(weights) or self._hash(weights), fingerprint)
 
-    def _known_fingerprint(self, weights: Weights) -> str | None:
+    def _known_fingerprint(self, weights: WeightSource) -> str | None:
         stamp, found = self._last_hashed or (None, None)
         return found if stamp == weights.stamp else None
 
-    def _hash(self, weights: Weights) -> str:
+    def _hash(self, weights: WeightSource) -> str:
         """The result is kept, so that a load need not read the files twice after their check."""
         found = self._device.fingerprint(weights)
         self._last_hashed = weights.stamp, found
         return found
 
-    def _open(self, folder: Path, progress: ReadProgress) -> Weights:
-        config = read_config(folder, self._settings)
-        for each in fields(config):
-            new, old = getattr(config, each.name), getattr(self._config, each.name)
-            if each.compare and new != old:
-                raise SetupError(f"{folder} is another model: its config has {each.name} {new}, not {old}")
-        shapes = tensor_shapes(config)
-        return (
-            RandomWeights(config, shapes, progress)
-            if self._settings.random_weights
-            else Checkpoint(folder, config, shapes, progress)
-        )
+    def _open(self, folder: Path, progress: ReadProgress) -> WeightSource:
+        spec = read_spec(folder, self._settings)
+        if difference := describe_difference(spec, self._spec):
+            raise SetupError(f"{folder} is another model: its config has {difference}")
+        if self._settings.random_weights:
+            return RandomWeights(spec, progress)
+        return Checkpoint(folder, spec, progress)
 
     def _start(self, memory: MemoryPlan) -> None:
-        self._device.start(memory.page_count * self._parts)
+        self._device.start([group.page_count * self._parts for group in memory.groups])
         # One step, so that no request pays for what a back end does on first use.
-        zero, block = np.zeros(1, np.int32), np.arange(self._config.block_size, dtype=np.int32)
-        step = Step(0 * block, block, block, np.array([0, len(block)], np.int32), zero[None], zero)
+        block, groups = np.arange(self._spec.block_size, dtype=np.int32), len(memory.groups)
+        starts, tables = np.array([0, len(block)], np.int32), np.zeros((groups, 1, 1), np.int32)
+        step = Step(0 * block, block, np.tile(block, (groups, 1)), starts, tables, block[:1])
         self._device.forward(self._in_kernel_pages(step))
         self._device.sample([Draw(Sampling(temperature=1), scoring=Scoring())])()
         self._device.trim()
-        self._memory, self.page_count = memory, memory.page_count
+        self._memory, self.cache_groups = memory, memory.groups
 
 
 def _require_same(folder: Path, found: str, expected: str) -> None:
@@ -196,15 +196,15 @@ def _require_same(folder: Path, found: str, expected: str) -> None:
         raise SetupError(f"{folder} has changed: its fingerprint is {found}, not {expected}")
 
 
-def _context_length(config: ModelConfig, asked: int | None) -> int:
-    length = asked or config.context_length
-    if length > config.context_length:
-        raise SetupError(f"--context-length {length}: the model's context is only {config.context_length:,}")
-    if config.sliding_window is not None and config.sliding_window < length:
+def _context_length(spec: ModelSpec, asked: int | None) -> int:
+    length = asked or spec.context_length
+    if length > spec.context_length:
+        raise SetupError(f"--context-length {length}: the model's context is only {spec.context_length:,}")
+    if spec.blocks and (window := spec.windows[-1]) and window < length:
         raise SetupError(
-            f"a sliding window ({config.sliding_window:,} tokens) shorter than the context ({length:,}) is"
-            f" not supported; use --context-length {config.sliding_window}"
+            f"a block-diffusion model cannot have a sliding window ({window:,} tokens) shorter than its"
+            f" context ({length:,}); use --context-length {window}"
         )
-    if length < config.block_size:
-        raise SetupError(f"a context of {length} tokens is shorter than a block of {config.block_size}")
-    return length - length % config.block_size
+    if length < spec.block_size:
+        raise SetupError(f"a context of {length} tokens is shorter than a block of {spec.block_size}")
+    return length - length % spec.block_size

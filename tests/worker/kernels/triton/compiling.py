@@ -44,7 +44,7 @@ def compile_for(capability, names):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from shoal.models.spec import read_config
+    from shoal.checkpoint.model_config import read_spec
     from shoal.worker.engine.step import Draw, Sampling, Scoring
     from shoal.worker.kernels.triton.backend import TritonBackend
     from shoal.worker.runner.decoder import Decoder, tensor_shapes
@@ -81,7 +81,7 @@ def compile_for(capability, names):
     for name in names:
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "config.json").write_text(json.dumps(MODELS[name]))
-            config = read_config(Path(folder))
+            config = read_spec(Path(folder))
         backend, shapes = TritonBackend(config, device, 4096), tensor_shapes(config)
         weights = SimpleNamespace(read=lambda name, shapes=shapes: np.empty(shapes[name], np.uint16))
         now.update(model=name, serving=False)

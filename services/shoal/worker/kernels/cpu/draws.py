@@ -8,10 +8,40 @@ import numpy as np
 
 from shoal.checkpoint.tensors import Tensor
 from shoal.worker.engine.step import NO_TOKEN, Draw, Drawn, Score
-from shoal.worker.kernels.cpu.records import address
-from shoal.worker.kernels.noise import coldness, noise_key
+from shoal.worker.kernels.cpu.native.structs import Floats, Ints, Struct, address
+from shoal.worker.kernels.noise import inverse_temperature, noise_key
 
-_BIAS = np.dtype([("token", np.int32), ("bias", np.float32)])
+
+class PackedDraw(Struct):
+    """`DrawRecords` writes these as tuples, in the order of the fields."""
+
+    token: int  # the given token, if any, and afterwards the drawn one
+    top: int  # -1 if no score is wanted
+    as_sampled: bool
+    top_ids: Ints
+    top_logprobs: Floats
+    first_key: int
+    second_key: int
+    top_k: int
+    biased: Ints
+    bias_count: int
+    biases: Floats
+    banned: Ints
+    banned_count: int
+    allowed: Ints
+    allowed_words: int  # -1 without a mask
+    history: Ints
+    history_length: int
+    prompt_length: int
+    wants_confidence: bool
+    inverse_temperature: float  # 0 is greedy
+    top_p: float
+    min_p: float
+    repetition_penalty: float
+    frequency_penalty: float
+    presence_penalty: float
+    logprob: float
+    confidence: float
 
 
 class DrawRecords:
@@ -44,13 +74,14 @@ class DrawRecords:
             *scoring,
             *(noise_key(draw) if sampling.temperature else (0, 0)),
             sampling.top_k,
-            *self._keep(list(sampling.logit_bias), _BIAS),
+            *self._keep([token for token, _ in sampling.logit_bias]),
+            self._keep([bias for _, bias in sampling.logit_bias], np.float32)[0],
             *self._keep(draw.banned),
             *((0, -1) if draw.allowed is None else self._keep(draw.allowed)),
             *self._keep(draw.history if sampling.penalises else None),
             max(draw.prompt_length, 0),
             draw.wants_confidence,
-            coldness(sampling.temperature) if sampling.temperature else 0,
+            inverse_temperature(sampling.temperature) if sampling.temperature else 0,
             sampling.top_p,
             sampling.min_p,
             sampling.repetition_penalty,

@@ -7,26 +7,35 @@ A matrix is [WIDEST_TILE, STREAMS] planes, which a thread reads side by side, ea
 of inputs, of panel n, is in plane [n % WIDEST_TILE, p % STREAMS], at [n // WIDEST_TILE, p // STREAMS].
 """
 
-from dataclasses import dataclass
+from enum import IntEnum
 
 import numpy as np
 
 from shoal.checkpoint.tensors import BFLOAT16, FLOAT16, FLOAT32, Tensor, widen
-from shoal.worker.kernels.cpu.host import LANES, STREAMS, WIDEST_TILE, round_up
-from shoal.worker.kernels.cpu.mapping import mapped
-from shoal.worker.kernels.cpu.records import Format
+from shoal.worker.kernels.cpu.native.host import LANES, STREAMS, WIDEST_TILE, round_up
+from shoal.worker.kernels.cpu.native.mapping import mapped
+from shoal.worker.kernels.cpu.native.structs import Address, Floats, Struct
+
+
+class Format(IntEnum):
+    BFLOAT16 = 0
+    FLOAT16 = 1
+    FLOAT32 = 2
+
 
 _FORMATS = {BFLOAT16: Format.BFLOAT16, FLOAT16: Format.FLOAT16, FLOAT32: Format.FLOAT32}
 _SLAB = 256 << 20
 
 
-@dataclass(frozen=True)
-class Packed:
-    planes: Tensor  # [WIDEST_TILE * STREAMS, panels / WIDEST_TILE, bytes]
-    format: Format
-    bias: Tensor | None  # [panels * LANES]
+class PackedMatrix(Struct):
+    planes: Address  # [WIDEST_TILE * STREAMS, groups, run_bytes], where a group is WIDEST_TILE panels
+    groups: int
+    run_bytes: int
+    format: int
+    bias: Floats  # [panels * LANES]
     inputs: int
     outputs: int
+    gated: bool  # If so, each panel of gates comes just before its panel of ups.
 
 
 class Packer:
@@ -35,7 +44,9 @@ class Packer:
     def __init__(self) -> None:
         self._slab: Tensor = np.empty(0, np.uint8)
 
-    def matrix(self, weight: Tensor, bias: Tensor | None) -> Packed:
+    def matrix(self, weight: Tensor, bias: Tensor | None, gated: bool) -> PackedMatrix:
+        if gated:
+            weight, bias = _alternate(weight), None if bias is None else _alternate(bias)
         outputs, inputs = weight.shape
         weight = _pad(weight, round_up(outputs, WIDEST_TILE * LANES), round_up(inputs, 2 * STREAMS))
         units = weight.view(np.uint32) if weight.dtype == BFLOAT16 else weight
@@ -44,10 +55,16 @@ class Packer:
         planes = self._take(weight.nbytes).reshape(WIDEST_TILE * STREAMS, groups, -1)
         planes.view(units.dtype).reshape(by_plane.shape)[:] = by_plane
         bias = None if bias is None else _pad(widen(bias), len(weight))
-        return Packed(planes, _FORMATS[weight.dtype], bias, inputs, outputs)
-
-    def gated_matrix(self, weight: Tensor, bias: Tensor | None) -> Packed:
-        return self.matrix(_alternate(weight), None if bias is None else _alternate(bias))
+        return PackedMatrix(
+            planes=planes,
+            groups=groups,
+            run_bytes=planes.shape[2],
+            format=_FORMATS[weight.dtype],
+            bias=bias,
+            inputs=inputs,
+            outputs=outputs,
+            gated=gated,
+        )
 
     def vector(self, values: Tensor) -> Tensor:
         return widen(values)

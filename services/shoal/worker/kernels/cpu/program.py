@@ -1,18 +1,34 @@
-"""Records a model's forward pass as an array of operations, over buffers of a fixed capacity."""
+"""Records a model's forward pass as a list of operations, over buffers of a fixed capacity."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from shoal.checkpoint.tensors import Tensor
-from shoal.models.experts import Experts
-from shoal.models.spec import ModelConfig
-from shoal.worker.kernels.cpu.attention import parts_shape, span_rows
-from shoal.worker.kernels.cpu.host import LANES, WIDEST_TILE, round_up
-from shoal.worker.kernels.cpu.mapping import mapped
-from shoal.worker.kernels.cpu.packing import Packed
-from shoal.worker.kernels.cpu.records import DRAW, MODEL, OPERATION, ROUTER, ROWS, Kind, address, make_record
-from shoal.worker.kernels.interface import PAGE_SIZE, Mixture, Model
+from shoal.models.parameters import MixtureWeights, MlpWeights, NormWeights
+from shoal.models.spec import Attention, Mixture, ModelSpec
+from shoal.worker.kernels.backend import ForwardPass
+from shoal.worker.kernels.cpu.cache import LayerCache
+from shoal.worker.kernels.cpu.draws import PackedDraw
+from shoal.worker.kernels.cpu.native.host import LANES, WIDEST_TILE, round_up
+from shoal.worker.kernels.cpu.native.mapping import mapped
+from shoal.worker.kernels.cpu.native.structs import side_by_side
+from shoal.worker.kernels.cpu.operations.attention import Attend, MergePartitions, partials_shape, span_rows
+from shoal.worker.kernels.cpu.operations.embedding import Embed
+from shoal.worker.kernels.cpu.operations.experts import Gather, Route, Routing, Scatter, SortByExpert
+from shoal.worker.kernels.cpu.operations.linear import Epilogue, Project
+from shoal.worker.kernels.cpu.operations.norm import Normalize, PackedNorm
+from shoal.worker.kernels.cpu.operations.operation import Buffer, CpuOperation, RowSet
+from shoal.worker.kernels.cpu.operations.residual import Add, KeepLogitRows
+from shoal.worker.kernels.cpu.operations.rotation import ComputeAngles, RotateAndStore
+from shoal.worker.kernels.cpu.operations.sampling import Sample
+from shoal.worker.kernels.cpu.operations.step_layout import LayOut
+from shoal.worker.kernels.cpu.packing import PackedMatrix
+from shoal.worker.kernels.cpu.thread_pool import OperationList
+
+_INT32 = np.dtype(np.int32)
 
 
 class Capacity(NamedTuple):
@@ -20,170 +36,174 @@ class Capacity(NamedTuple):
     inbox: int
 
 
-class Buffer(NamedTuple):
-    array: Tensor  # [rows, stride]
-    width: int
-
-
-class Operations(NamedTuple):
-    """With their address at hand, since numpy is slow to give one."""
-
-    records: Tensor
-    address: int
-
-
-class Routing:
-    """The memory that every layer's experts use in turn, for a step of up to `rows`."""
-
-    def __init__(self, experts: Experts, rows: int) -> None:
-        self.chosen = experts.chosen
-        self._arrays = mapped((6, max(rows * experts.chosen + 1, experts.count)), np.dtype(np.int32))
-        choices, weights, places, cursors, spans, chosen = map(address, self._arrays)
-        self.copies = make_record(ROWS, spans=spans, chosen=chosen)
-        self.router = make_record(
-            ROUTER,
-            **{name: value for name, value in vars(experts).items() if name in (ROUTER.names or ())},
-            choices=choices,
-            weights=weights,
-            places=places,
-            cursors=cursors,
-            copies=address(self.copies),
-        )
-
-
 class Program:
-    """Owns the memory that its operations point to, but for the weights and the cache."""
+    """Implements kernels/operations.py by recording. It owns its buffers, and no weights or cache."""
 
     def __init__(
-        self, config: ModelConfig, model: Model[Packed, Tensor], cache: Tensor, capacity: Capacity
+        self,
+        spec: ModelSpec,
+        model: ForwardPass[PackedMatrix, Tensor],
+        caches: Sequence[LayerCache],
+        page_counts: Sequence[int],
+        capacity: Capacity,
     ) -> None:
-        self.capacity, self._config = capacity, config
-        self.inbox = mapped((capacity.inbox,), np.dtype(np.int32))
-        self.draws = mapped((capacity.rows,), DRAW)
-        self._frequencies = config.rope.frequencies(config.head_size)
-        self._angles = mapped((capacity.rows, config.head_size))
-        self._parts = mapped(parts_shape(config.context_length, config.heads, cache.shape[-1] // PAGE_SIZE))
-        self._model = make_record(
-            MODEL,
-            cache=address(cache),
-            page_count=len(cache),
-            page_floats=cache[0].size,
-            vocab_size=config.vocab_size,
-            kv_heads=config.kv_heads,
-            group=config.heads // config.kv_heads,
-            head_size=config.head_size,
-            padded_head_size=cache.shape[-1] // PAGE_SIZE,
-            span_rows=span_rows(config.heads // config.kv_heads),
-            block_size=config.block_size,
-            turning_pairs=len(self._frequencies),
-            frequencies=address(self._frequencies),
-            angles=address(self._angles),
-            parts=address(self._parts),
-            most_stretches=len(self._parts),
-            norm_epsilon=config.norm_epsilon,
-        )
-        self._all_rows, self._logit_rows = make_record(ROWS), make_record(ROWS)
-        self._rows = self._all_rows
-        self._buffers: dict[tuple[str, int], Buffer] = {}
-        self._recorded: list[Tensor] = []
-        self._routing = config.experts and Routing(config.experts, capacity.rows)
-        self._expert_tables: list[Tensor] = []
-
-        self._record(Kind.LAY_OUT, source=address(self.inbox), target=address(self._logit_rows))
+        self.capacity, self._spec, self._caches = capacity, spec, caches
+        self.inbox = mapped((capacity.inbox,), _INT32)
+        self.draws = cast(Any, mapped((capacity.rows,), PackedDraw.dtype))
+        self._partials = mapped(partials_shape(spec))
+        self._rows, self._logit_rows = RowSet(), RowSet()
+        self._buffers: dict[object, Buffer] = {}
+        self._routings: dict[Mixture, Routing] = {}
+        self._recorded: list[CpuOperation] = [
+            LayOut(
+                rows=self._rows,
+                logit_rows=self._logit_rows,
+                inbox=self.inbox,
+                cache_groups=len(page_counts),
+                page_counts=np.array(page_counts, _INT32),
+                vocab_size=spec.vocab_size,
+                context_length=spec.context_length,
+                block_size=spec.block_size,
+                span_rows=span_rows(spec),
+            )
+        ]
         self.logits = model.forward(self)
-        self.forward = self._finish()
-        self._record(Kind.SAMPLE, self.logits, target=address(self.draws))
-        self.sample = self._finish()
+        self.forward = OperationList(self._recorded)
+        self.sample = OperationList([Sample(rows=self._logit_rows, logits=self.logits, draws=self.draws)])
 
-    def embed(self, table: Packed) -> Buffer:
-        self._record(Kind.ANGLES)
+    def embed(self, table: PackedMatrix, scale: float) -> Buffer:
         hidden = self._buffer("hidden", table.inputs)
-        self._record(Kind.EMBED, hidden, hidden, **_matrix_fields(table))
+        self._recorded.append(Embed(rows=self._rows, table=table, target=hidden, scale=scale))
         return hidden
 
-    def norm(self, x: Buffer, scale: Tensor) -> Buffer:
+    def embed_positions(self, table: PackedMatrix, onto: Buffer) -> Buffer:
+        self._recorded.append(Embed(rows=self._rows, table=table, target=onto, by_position=True))
+        return onto
+
+    def norm(self, x: Buffer, weights: NormWeights[Tensor]) -> Buffer:
         normed = self._buffer("normed", x.width)
-        self._record(Kind.NORM, x, normed, weight=address(scale))
+        self._recorded.append(Normalize(rows=self._rows, source=x, target=normed, norm=_pack_norm(weights)))
         return normed
 
-    def project(self, x: Buffer, matrix: Packed) -> Buffer:
-        projected = self._buffer("projected", matrix.outputs)
-        self._record(Kind.PROJECT, x, projected, **_matrix_fields(matrix))
-        return projected
+    def add(self, x: Buffer, onto: Buffer) -> Buffer:
+        self._recorded.append(Add(rows=self._rows, source=x, target=onto))
+        return onto
 
-    def project_gated(self, x: Buffer, matrix: Packed) -> Buffer:
-        gated = self._buffer("gated", matrix.outputs // 2)
-        self._record(Kind.PROJECT_GATED, x, gated, **_matrix_fields(matrix))
-        return gated
+    def project(self, x: Buffer, matrix: PackedMatrix, onto: Buffer | None = None) -> Buffer:
+        target = onto or self._buffer("projected", matrix.outputs)
+        epilogue = Epilogue.ADD if onto else Epilogue.STORE
+        self._recorded.append(
+            Project(rows=self._rows, source=x, target=target, matrix=matrix, epilogue=epilogue)
+        )
+        return target
 
-    def project_onto(self, x: Buffer, matrix: Packed, residual: Buffer) -> Buffer:
-        self._record(Kind.PROJECT_ONTO, x, residual, **_matrix_fields(matrix))
-        return residual
+    def project_up(self, x: Buffer, mlp: MlpWeights[PackedMatrix]) -> Buffer:
+        target, epilogue = self._buffer("activated", mlp.spec.size), Epilogue[mlp.spec.activation.name]
+        self._recorded.append(
+            Project(rows=self._rows, source=x, target=target, matrix=mlp.up, epilogue=epilogue)
+        )
+        return target
 
-    def mix_onto(self, x: Buffer, mixture: Mixture[Packed, Tensor], residual: Buffer) -> Buffer:
-        assert self._routing
-        router, chosen = address(self._routing.router), self._routing.chosen
+    def mix_experts(
+        self, x: Buffer, mixture: MixtureWeights[PackedMatrix, Tensor], onto: Buffer | None
+    ) -> Buffer:
+        rows, routing, chosen = self._rows, self._routing(mixture.spec), mixture.spec.chosen
+        logits, target = self._buffer("router", mixture.spec.count), onto or self._buffer("mixed", x.width)
         copies, results = (self._buffer(role, x.width, chosen) for role in ("copies", "experts' results"))
-        gated = self._buffer("experts' gated", mixture.experts[0].gate_up.outputs // 2, chosen)
-        self._record(Kind.ROUTE, self.project(x, mixture.router), router=router, bias=address(mixture.bias))
-        self._record(Kind.SORT_BY_EXPERT, router=router)
-        self._record(Kind.SCATTER, x, copies, router=router)
-        for kind, source, target, matrices in (
-            (Kind.PROJECT_GATED, copies, gated, [each.gate_up for each in mixture.experts]),
-            (Kind.PROJECT, gated, results, [each.down for each in mixture.experts]),
-        ):
-            table = np.concatenate([make_record(OPERATION, **_matrix_fields(each)) for each in matrices])
-            self._expert_tables.append(table)
-            over = {"rows": address(self._routing.copies), "experts": address(table)}
-            self._record(kind, source, target, **_matrix_fields(matrices[0]), **over)
-        self._record(Kind.GATHER, results, residual, router=router)
-        return residual
+        activated = self._buffer("experts' activated", mixture.spec.mlp_size, chosen)
+        ups = side_by_side([expert.up for expert in mixture.experts])
+        downs = side_by_side([expert.down for expert in mixture.experts])
+        up = Project(rows=routing.copies, source=copies, target=activated, matrix=ups, by_expert=True)
+        self._recorded += [
+            Project(rows=rows, source=x, target=logits, matrix=mixture.router),
+            Route(rows=rows, routing=routing, logits=logits, bias=mixture.bias),
+            SortByExpert(rows=rows, routing=routing),
+            Scatter(rows=rows, routing=routing, source=x, copies=copies),
+            replace(up, epilogue=Epilogue.SILU),
+            replace(up, source=activated, target=results, matrix=downs),
+            Gather(rows=rows, routing=routing, results=results, target=target, adds=onto is not None),
+        ]
+        return target
 
-    def rotate_and_store(self, qkv: Buffer, layer: int, norms: tuple[Tensor, Tensor] | None) -> Buffer:
-        weight, key_weight = map(address, norms or (None, None))
-        self._record(Kind.ROTATE_AND_STORE, qkv, layer=layer, weight=weight, key_weight=key_weight)
-        return Buffer(qkv.array, self._config.heads * self._config.head_size)
+    def rotate_and_store(
+        self, qkv: Buffer, layer: int, norms: tuple[NormWeights[Tensor], NormWeights[Tensor]] | None
+    ) -> Buffer:
+        attention, cache = self._spec.layers[layer].mixer, self._caches[layer]
+        query_norm, key_norm = map(_pack_norm, norms) if norms else (PackedNorm(), PackedNorm())
+        angles = self._angles(attention)
+        self._recorded.append(
+            RotateAndStore(
+                rows=self._rows, qkv=qkv, angles=angles, query_norm=query_norm, key_norm=key_norm, cache=cache
+            )
+        )
+        return replace(qkv, width=attention.heads * attention.head_size)
 
     def attend(self, queries: Buffer, layer: int) -> Buffer:
-        attended = self._buffer("attended", queries.width)
-        self._record(Kind.ATTEND, queries, attended, layer=layer)
-        self._record(Kind.FOLD_STRETCHES, queries, attended)
-        return attended
+        attend = Attend(
+            rows=self._rows,
+            queries=queries,
+            target=self._buffer("attended", queries.width),
+            cache=self._caches[layer],
+            scale=self._spec.layers[layer].mixer.scale,
+            partials=self._partials,
+            most_partitions=len(self._partials),
+        )
+        self._recorded += [attend, MergePartitions(rows=self._rows, attend=attend)]
+        return attend.target
 
     def keep_logit_rows(self, hidden: Buffer, queries: Buffer) -> tuple[Buffer, Buffer]:
         self._rows = self._logit_rows
         kept = self._buffer("kept hidden", hidden.width), self._buffer("kept queries", queries.width)
-        self._record(Kind.KEEP_LOGIT_ROWS, hidden, kept[0])
-        self._record(Kind.KEEP_LOGIT_ROWS, queries, kept[1])
+        self._recorded.append(KeepLogitRows(rows=self._rows, source=hidden, target=kept[0]))
+        self._recorded.append(KeepLogitRows(rows=self._rows, source=queries, target=kept[1]))
         return kept
 
-    def _buffer(self, role: str, width: int, copies: int = 1) -> Buffer:
-        """Every layer uses the same one for a role, so it stays in the processor's cache."""
-        if (role, width) not in self._buffers:
+    def all_reduce(self, x: Buffer) -> Buffer:
+        """This back end is always the only rank: parallel/placement.py refuses more."""
+        return x
+
+    def all_gather(self, x: Buffer, width: int) -> Buffer:
+        return replace(x, width=width)
+
+    def _buffer(self, role: object, width: int, copies: int = 1) -> Buffer:
+        """Every layer uses the same buffer for a role, so that the buffer stays in the processor's cache."""
+        if (key := (role, width, copies)) not in self._buffers:
             # Kernels read and write whole tiles. One vector more keeps rows from sharing a cache set.
             stride = round_up(width, WIDEST_TILE * LANES) + LANES
-            self._buffers[role, width] = Buffer(mapped((self.capacity.rows * copies, stride)), width)
-        return self._buffers[role, width]
+            values = mapped((self.capacity.rows * copies, stride))
+            self._buffers[key] = Buffer(values=values, stride=stride, width=width)
+        return self._buffers[key]
 
-    def _record(self, kind: Kind, x: Buffer | None = None, y: Buffer | None = None, **given: int) -> None:
-        fields = {"kind": kind, "model": address(self._model), "rows": address(self._rows)}
-        if x:
-            fields.update(source=address(x.array), source_stride=x.array.shape[1], width=x.width)
-        if y:
-            fields.update(target=address(y.array), target_stride=y.array.shape[1])
-        self._recorded.append(make_record(OPERATION, **fields | given))
+    def _angles(self, attention: Attention) -> Buffer:
+        """The first layer that has a rope computes its angles for all the others."""
+        if not (rope := attention.rope):
+            return self._buffer("no angles", 0)
+        frequencies, known = rope.frequencies(attention.head_size), len(self._buffers)
+        angles = self._buffer((rope, attention.head_size), 2 * len(frequencies))
+        if len(self._buffers) > known:
+            self._recorded.append(
+                ComputeAngles(
+                    rows=self._rows, frequencies=frequencies, magnitude=rope.magnitude, target=angles
+                )
+            )
+        return angles
 
-    def _finish(self) -> Operations:
-        records, self._recorded = np.concatenate(self._recorded), []
-        return Operations(records, address(records))
+    def _routing(self, mixture: Mixture) -> Routing:
+        if mixture not in self._routings:
+            arrays = mapped((6, max(self.capacity.rows * mixture.chosen + 1, mixture.count)), _INT32)
+            choices, weights, places, cursors, spans, chosen = arrays
+            self._routings[mixture] = Routing(
+                **{
+                    name: value for name, value in vars(mixture).items() if name in Routing.numba_type.members
+                },
+                choices=choices,
+                weights=weights,
+                places=places,
+                cursors=cursors,
+                copies=RowSet(spans=spans, chosen=chosen),
+            )
+        return self._routings[mixture]
 
 
-def _matrix_fields(matrix: Packed) -> dict[str, int]:
-    return {
-        "width": matrix.inputs,
-        "weight": address(matrix.planes),
-        "format": matrix.format,
-        "groups": matrix.planes.shape[1],
-        "run_bytes": matrix.planes.shape[2],
-        "bias": address(matrix.bias),
-    }
+def _pack_norm(weights: NormWeights[Tensor]) -> PackedNorm:
+    return PackedNorm(scale=weights.scale, bias=weights.bias, epsilon=weights.spec.epsilon)

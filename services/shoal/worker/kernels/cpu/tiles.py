@@ -14,10 +14,10 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from shoal.worker.kernels.cpu.host import LANES, LATE_FETCH_ROWS, STREAMS, TILE_PANELS, TILE_ROWS
-from shoal.worker.kernels.cpu.jit import call, instruction
-from shoal.worker.kernels.cpu.records import Format
-from shoal.worker.kernels.cpu.vectors import (
+from shoal.common.page_hashes import PAGE_SIZE
+from shoal.worker.kernels.cpu.native.host import LANES, LATE_FETCH_ROWS, STREAMS, TILE_PANELS, TILE_ROWS
+from shoal.worker.kernels.cpu.native.jit import call, instruction
+from shoal.worker.kernels.cpu.native.vectors import (
     FLOATS,
     I32,
     I64,
@@ -30,7 +30,7 @@ from shoal.worker.kernels.cpu.vectors import (
     float_pointer,
     int_pointer,
 )
-from shoal.worker.kernels.interface import PAGE_SIZE
+from shoal.worker.kernels.cpu.packing import Format
 
 _BYTES = ir.IntType(8).as_pointer()
 _LINE = 64

@@ -1,6 +1,5 @@
 """Runs a model on any torch device, one operation at a time."""
 
-import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -10,31 +9,28 @@ import torch
 from numpy.typing import NDArray
 
 from shoal.common.errors import SetupError
-from shoal.models.spec import ModelConfig
+from shoal.models.spec import ModelSpec
 from shoal.process.heap import trim_heap
 from shoal.worker.engine.step import Draw, Drawn, Step
 from shoal.worker.host.free_memory import free_host_memory
+from shoal.worker.kernels.backend import ForwardPass
 from shoal.worker.kernels.drawn_tokens import fill_drawn_tokens
-from shoal.worker.kernels.interface import PAGE_SIZE, Model
-from shoal.worker.kernels.reference.layers import Linear, TorchKernels, TorchStore
+from shoal.worker.kernels.reference.operations import ReferenceOperations
 from shoal.worker.kernels.reference.sampler import confidence, sample_row
+from shoal.worker.kernels.reference.weights import Linear, TorchCache, TorchStore, page_bytes
 
 
 class ReferenceExecutor:
     def __init__(
-        self,
-        config: ModelConfig,
-        model: Model[Linear, torch.Tensor],
-        cache: torch.Tensor,
-        tick: Callable[[], None],
+        self, model: ForwardPass[Linear, torch.Tensor], cache: TorchCache, tick: Callable[[], None]
     ) -> None:
-        self._config, self._model, self._cache, self._tick = config, model, cache, tick
+        self._model, self._cache, self._tick = model, cache, tick
         self._logits = torch.empty(0)
         self._drawn: list[int] = []
 
     def forward(self, step: Step) -> None:
         step = replace(step, tokens=fill_drawn_tokens(step.tokens, self._drawn))
-        self._logits = self._model.forward(TorchKernels(self._config, self._cache, step, self._tick))
+        self._logits = self._model.forward(ReferenceOperations(self._cache, step, self._tick))
 
     def sample(self, draws: Sequence[Draw]) -> Callable[[], Drawn]:
         self._drawn, scores, confidences = [], {}, []
@@ -54,11 +50,11 @@ class ReferenceExecutor:
 
 class ReferenceBackend:
     overlaps = False
+    weight_itemsize: int | None = None
 
-    def __init__(self, config: ModelConfig, device: str, threads: int) -> None:
-        self._config, self._device = config, torch.device(device)
-        self._page_shape = (config.layers, 2, PAGE_SIZE, config.kv_heads, config.head_size)
-        self.page_bytes = math.prod(self._page_shape) * torch.float32.itemsize
+    def __init__(self, spec: ModelSpec, device: str, threads: int) -> None:
+        self._spec, self._device = spec, torch.device(device)
+        self.page_bytes: Sequence[int] = page_bytes(spec, torch.float32)
         self.on_gpu = self._device.type == "cuda"
         self._operations = 0
         torch.set_num_threads(threads)
@@ -74,13 +70,15 @@ class ReferenceBackend:
     def store(self) -> TorchStore:
         return TorchStore(self._device)
 
-    def executor(self, model: Model[Linear, torch.Tensor], page_count: int) -> ReferenceExecutor:
+    def executor(
+        self, model: ForwardPass[Linear, torch.Tensor], page_counts: Sequence[int]
+    ) -> ReferenceExecutor:
         try:
-            cache = torch.empty((page_count, *self._page_shape), device=self._device)
+            cache = TorchCache(self._spec, page_counts, torch.float32, self._device)
         except RuntimeError:  # Another process took the memory after it was measured.
-            size = page_count * self.page_bytes
+            size = np.dot(page_counts, self.page_bytes)
             raise SetupError(f"{self._device} has no room for a KV cache of {size / 1e6:,.0f} MB") from None
-        return ReferenceExecutor(self._config, model, cache, self._tick)
+        return ReferenceExecutor(model, cache, self._tick)
 
     def progress(self) -> int:
         return self._operations

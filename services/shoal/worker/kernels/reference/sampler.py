@@ -10,7 +10,7 @@ from shoal.worker.kernels.noise import (
     LARGEST,
     SECOND_MULTIPLIER,
     WORD,
-    coldness,
+    inverse_temperature,
     noise_key,
 )
 
@@ -36,7 +36,7 @@ def sample_row(logits: torch.Tensor, draw: Draw) -> tuple[int, Score | None]:
 
 
 def confidence(logits: torch.Tensor, sampling: Sampling, token: int) -> float:
-    shaped = (logits - logits.max()) * coldness(sampling.temperature or 1)
+    shaped = (logits - logits.max()) * inverse_temperature(sampling.temperature or 1)
     return float(shaped.double().softmax(0)[token])
 
 
@@ -66,7 +66,7 @@ def _shape(logits: torch.Tensor, sampling: Sampling) -> torch.Tensor:
     """Temperature and the filters. Tokens that tie with the last one kept are kept too."""
     if sampling.temperature == 0:
         return torch.full_like(logits, -math.inf).index_fill(0, logits.argmax(), 0)
-    shaped = ((logits - logits.max()) * coldness(sampling.temperature)).double()
+    shaped = ((logits - logits.max()) * inverse_temperature(sampling.temperature)).double()
     if 0 < sampling.top_k < len(logits):
         shaped[logits < logits.topk(sampling.top_k).values[-1]] = -math.inf
     if sampling.top_p < 1:

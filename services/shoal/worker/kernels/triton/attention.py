@@ -11,10 +11,11 @@ from typing import NamedTuple
 import torch
 import triton.language as tl
 
-from shoal.models.spec import ModelConfig
+from shoal.models.spec import Attention
+from shoal.worker.kernels.reference.weights import TorchCache
 from shoal.worker.kernels.triton import layout
 from shoal.worker.kernels.triton.jit import INFINITY, PAGE_SIZE, kernel, pieces, power_of_two
-from shoal.worker.kernels.triton.layout import Fields, Shape
+from shoal.worker.kernels.triton.layout import PackedStep, StepShape
 
 _MOST_SPLITS = 32
 _LEAST = 16  # of each side of a tl.dot
@@ -29,46 +30,58 @@ class Tiling(NamedTuple):
     stages: int
 
 
-class Attention:
-    def __init__(self, config: ModelConfig, dtype: torch.dtype, generation: int) -> None:
-        self._config, self._width = config, max(_LEAST, power_of_two(config.head_size))
-        group = config.heads // config.kv_heads
-        # To fit in registers, tiles shrink for heads wider than 128, and for float32.
-        shrink = max(1, self._width // 128) * dtype.itemsize // 2
+class PagedAttention:
+    def __init__(self, cache: TorchCache, generation: int) -> None:
+        self._cache, itemsize = cache, cache.layers[0].itemsize
 
-        def tiling(queries: int, warps: int) -> Tiling:
+        def tiling(attention: Attention, queries: int, warps: int) -> Tiling:
+            # To fit in registers, tiles shrink for heads wider than 128, and for float32.
+            shrink = max(1, power_of_two(attention.head_size) // 128) * itemsize // 2
             # Except on Hopper and the B200's kind, a product's operands take registers too.
             keys = 64 if queries < 64 or generation in (9, 10) else 32
             # Page numbers take half of the stages, so with 3 a program waits for K and V right after asking.
             # Other programs fill that time, but few large tiles fit in one processor.
             stages = 5 if queries >= 64 and generation == 9 else 3
-            queries = max(_LEAST, queries // shrink, power_of_two(group))
-            return Tiling(queries // group, queries, max(_LEAST, keys // shrink), warps, stages)
+            queries = max(_LEAST, queries // shrink, power_of_two(attention.group_size))
+            return Tiling(
+                queries // attention.group_size, queries, max(_LEAST, keys // shrink), warps, stages
+            )
 
-        self.narrow = tiling(min(64, power_of_two(group * config.block_size)), 4)
-        self.wide = tiling(128, 8)
+        self._narrow = [
+            tiling(each, min(64, power_of_two(each.group_size * cache.spec.block_size)), 4)
+            for each in cache.attentions
+        ]
+        self._wide = [tiling(each, 128, 8) for each in cache.attentions]
+        # A step is cut into tiles once, so they must suit every layer.
+        self.narrow_rows, self.wide_rows = (
+            min(each.rows for each in kind) for kind in (self._narrow, self._wide)
+        )
 
     def splits(self, rows: int, programs: int) -> int:
-        wanted = programs // (rows * self._config.kv_heads)
+        wanted = programs // (rows * self._cache.attentions[0].kv_heads)
         return min(power_of_two(wanted + 1) // 2 or 1, _MOST_SPLITS)
 
     def __call__(
-        self, queries: torch.Tensor, cache: torch.Tensor, step: Fields[torch.Tensor], shape: Shape
+        self, queries: torch.Tensor, layer: int, step: PackedStep[torch.Tensor], shape: StepShape
     ) -> torch.Tensor:
         """Queries are [rows, heads * head_size]. A padding row's output is left unwritten."""
-        config, out, splits = self._config, torch.empty_like(queries), shape.splits
-        count, size, width = len(queries) * config.heads, config.head_size, self._width
-        sizes = (config.kv_heads, config.heads // config.kv_heads, size, width, config.block_size)
-        scale = math.log2(math.e) / math.sqrt(size)
+        cache, out, splits = self._cache, torch.empty_like(queries), shape.splits
+        attention = cache.attentions[layer]
+        count, size = len(queries) * attention.heads, attention.head_size
+        width, scale = max(_LEAST, power_of_two(size)), math.log2(math.e) * attention.scale
+        sizes = (attention.kv_heads, attention.group_size, size, width, cache.spec.block_size)
+        sizes_of_cache = (attention.window or 0, cache.groups[layer], shape.cache_groups)
         parts, sums = out, None
         if splits > 1:
             parts = queries.new_empty((count, splits, size), dtype=torch.float32)
             sums = parts.new_empty(count, splits)
-        for tiling, tiles in ((self.wide, step.wide), (self.narrow, step.narrow)):
-            if programs := tiles.numel() // layout.TILE_WORDS * config.kv_heads:
-                tensors = (queries, cache, step.positions, tiles, step.page_table, parts, sums)
+        for tiling, tiles in ((self._wide[layer], step.wide), (self._narrow[layer], step.narrow)):
+            if programs := tiles.numel() // layout.TILE_WORDS * attention.kv_heads:
+                tensors = (queries, cache.layers[layer], step.positions, tiles, step.page_tables, parts, sums)
                 launch = {"num_warps": tiling.warps, "num_stages": tiling.stages}
-                _attend[(programs, splits)](*tensors, scale, *sizes, tiling.queries, tiling.keys, **launch)
+                _attend[(programs, splits)](
+                    *tensors, scale, *sizes, *sizes_of_cache, tiling.queries, tiling.keys, **launch
+                )
         if splits > 1:
             each = max(1, 2048 // (splits * width))
             _merge[(pieces(count, each),)](parts, sums, out, count, size, width, splits, each)
@@ -81,7 +94,7 @@ def _attend(
     cache: tl.tensor,
     positions: tl.tensor,
     tiles: tl.tensor,
-    page_table: tl.tensor,
+    page_tables: tl.tensor,
     out: tl.tensor,
     log_sums: tl.tensor,
     scale: float,
@@ -90,10 +103,13 @@ def _attend(
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
+    WINDOW: tl.constexpr,
+    CACHE_GROUP: tl.constexpr,
+    CACHE_GROUPS: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    """Scores are in powers of 2. `out` is [rows, heads, splits, SIZE]."""
+    """Scores are in powers of 2. `out` is [rows, heads, splits, SIZE]. A WINDOW of 0 is none."""
     tile, kv_head = tiles + tl.program_id(0) // KV_HEADS * _TILE_WORDS, tl.program_id(0) % KV_HEADS
     first, count, pages, length = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2), tl.load(tile + 3)
     if count == 0:
@@ -103,15 +119,19 @@ def _attend(
     heads = (rows.to(tl.int64) * KV_HEADS + kv_head) * GROUP + items % GROUP
     inside = real[:, None] & (dimensions < SIZE)
     q = tl.load(queries + heads[:, None] * SIZE + dimensions, inside, 0)
-    ends = tl.minimum((tl.load(positions + rows, real, 0) // BLOCK + 1) * BLOCK, length)
+    position = tl.load(positions + rows, real, 0)
+    ends, begin = tl.minimum((position // BLOCK + 1) * BLOCK, length), 0
+    if WINDOW:  # Pages before the first row's window may have been freed.
+        begin = tl.maximum(tl.load(positions + first) - WINDOW + 1, 0)
 
     split, splits = tl.program_id(1), tl.num_programs(1)
-    share = (length + splits * KEYS - 1) // (splits * KEYS) * KEYS
+    share = (length - begin + splits * KEYS - 1) // (splits * KEYS) * KEYS
     peak = tl.full([QUERIES], -1e30, tl.float32)  # Finite, so that a query that sees no key gets no NaN.
     total, mixed = tl.full([QUERIES], 0, tl.float32), tl.full([QUERIES, WIDTH], 0, tl.float32)
-    for start in range(split * share, tl.minimum(length, (split + 1) * share), KEYS):
+    for start in range(begin + split * share, tl.minimum(length, begin + (split + 1) * share), KEYS):
         keys = start + tl.arange(0, KEYS)
-        page = tl.load(page_table + pages + keys // PAGE_SIZE, keys < length, 0).to(tl.int64)
+        entries = page_tables + (pages + keys // PAGE_SIZE) * CACHE_GROUPS + CACHE_GROUP
+        page = tl.load(entries, keys < length, 0).to(tl.int64)
         lines = (page * 2 * KV_HEADS + kv_head) * PAGE_SIZE + keys % PAGE_SIZE
         # The rest of a page may hold anything, NaN included, so it is not even read.
         at, stored = (
@@ -121,6 +141,8 @@ def _attend(
         k, v = tl.load(at, stored, 0), tl.load(at + KV_HEADS * PAGE_SIZE * SIZE, stored, 0)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
         scores = tl.where(keys[None, :] < ends[:, None], scores, -INFINITY)
+        if WINDOW:
+            scores = tl.where(keys[None, :] > position[:, None] - WINDOW, scores, -INFINITY)
         higher = tl.maximum(peak, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
         mixed = tl.dot(weights.to(v.dtype), v, mixed * fade[:, None], input_precision="ieee")

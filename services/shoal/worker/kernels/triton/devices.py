@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 Work = Callable[[], object]
 
 
-class Device(Protocol):
+class KernelDevice(Protocol):
     """Work runs in the order of its launch."""
 
     place: torch.device

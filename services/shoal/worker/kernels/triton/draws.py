@@ -12,10 +12,12 @@ import numpy as np
 import triton.language as tl
 
 from shoal.worker.engine.step import NO_TOKEN, Draw, Drawn, Ints, Score
-from shoal.worker.kernels.noise import LARGEST, coldness, noise_key
+from shoal.worker.kernels.noise import LARGEST, inverse_temperature, noise_key
 
 # A draw's record. A list is where it starts among the words, and then its length.
-(GIVEN, KEY, _, TOP_K, TOP, AS_SAMPLED, CONFIDENT, COLDNESS, TOP_P, LOG_MIN_P) = map(tl.constexpr, range(10))
+(GIVEN, KEY, _, TOP_K, TOP, AS_SAMPLED, CONFIDENT, INVERSE_TEMPERATURE, TOP_P, LOG_MIN_P) = map(
+    tl.constexpr, range(10)
+)
 (EDITED, BIASES, _, HISTORY, _, MASK, _, PROMPT_LENGTH) = map(tl.constexpr, range(10, 18))
 (REPETITION, FREQUENCY, PRESENCE, RECORD_WORDS) = map(tl.constexpr, range(18, 22))
 _CHOICE, _EDITS = struct.Struct("=i2I4i3f"), struct.Struct("=8i3f")
@@ -25,7 +27,7 @@ _UNEDITED = bytes(_EDITS.size)
 (TOKEN, LOGPROB, CONFIDENCE, PLAIN_PEAK, PEAK, PEAK_ID, FLOOR, RESULT_WORDS) = map(tl.constexpr, range(8))
 
 
-class Records:
+class PackedDraws:
     """One record for each draw, and after them the lists that they point to."""
 
     def __init__(self, draws: Sequence[Draw], vocab_size: int) -> None:
@@ -45,7 +47,7 @@ class Records:
             sampling.top_k if sampling.top_k < self._vocab_size else 0,
             *(scoring or (-1, False)),
             draw.wants_confidence,
-            coldness(sampling.temperature) if sampling.temperature else 0,
+            inverse_temperature(sampling.temperature) if sampling.temperature else 0,
             sampling.top_p,
             math.log(sampling.min_p) if sampling.min_p else -math.inf,
         )

@@ -8,22 +8,20 @@ stored like any other matrix.
 import torch
 import triton.language as tl
 
-from shoal.models.experts import Experts
-from shoal.worker.kernels.interface import Mixture
-from shoal.worker.kernels.reference.layers import Linear
+from shoal.models.parameters import MixtureWeights
+from shoal.worker.kernels.reference.weights import Linear
 from shoal.worker.kernels.triton.jit import INFINITY, kernel, pieces, power_of_two
 
-Layer = Mixture[Linear, torch.Tensor]
+_Layer = MixtureWeights[Linear, torch.Tensor]
 
 
-class Mixer:
-    def __init__(self, experts: Experts) -> None:
-        self._experts = experts
+class GroupedExperts:
+    def __init__(self) -> None:
         self._tables: dict[int, list[torch.Tensor]] = {}  # by the address of a layer's first expert
 
-    def __call__(self, x: torch.Tensor, logits: torch.Tensor, layer: Layer) -> torch.Tensor:
+    def __call__(self, x: torch.Tensor, logits: torch.Tensor, layer: _Layer) -> torch.Tensor:
         """The weighted sum of each row's experts."""
-        experts, rows = self._experts, len(x)
+        experts, rows = layer.spec, len(x)
         count, chosen, width = experts.count, experts.chosen, power_of_two(experts.count)
         pairs, each = rows * chosen, max(1, 512 // width)
         counts = x.new_zeros(count, dtype=torch.int32)
@@ -59,11 +57,11 @@ class Mixer:
             x = out
         return x.view(rows, chosen, hidden).sum(1)
 
-    def _addresses(self, layer: Layer) -> list[torch.Tensor]:
+    def _addresses(self, layer: _Layer) -> list[torch.Tensor]:
         """Made in a layer's first run, which is never a captured one."""
         first = layer.experts[0].down.weight
         if first.data_ptr() not in self._tables:
-            pairs = [(each.gate_up.weight.data_ptr(), each.down.weight.data_ptr()) for each in layer.experts]
+            pairs = [(each.up.weight.data_ptr(), each.down.weight.data_ptr()) for each in layer.experts]
             tables = [torch.tensor(each, device=first.device) for each in zip(*pairs, strict=True)]
             self._tables[first.data_ptr()] = tables
         return self._tables[first.data_ptr()]
@@ -97,25 +95,25 @@ def _route(
     else:
         scores = tl.exp(x - tl.max(x, 1, keep_dims=True))
         scores /= tl.sum(scores, 1, keep_dims=True)
-    merits = scores
+    ranking = scores
     if bias is not None:
-        merits += tl.load(bias + ids, ids < EXPERTS, 0)
+        ranking += tl.load(bias + ids, ids < EXPERTS, 0)
     # Even a row of NaNs must choose different experts that exist, or it would overrun `members`.
-    merits = tl.where(ids < EXPERTS, tl.where(tl.abs(merits) < 1e30, merits, -1e30), -INFINITY)
+    ranking = tl.where(ids < EXPERTS, tl.where(tl.abs(ranking) < 1e30, ranking, -1e30), -INFINITY)
     if CHOSEN_GROUPS < GROUPS:
-        merits = _keep_best_groups(merits, ids, ids // (EXPERTS // GROUPS), GROUPS, CHOSEN_GROUPS)
+        ranking = _keep_best_groups(ranking, ids, ids // (EXPERTS // GROUPS), GROUPS, CHOSEN_GROUPS)
 
     choices, weights = (
         tl.full([ROWS, CHOSEN_WIDTH], 0, tl.int32),
         tl.full([ROWS, CHOSEN_WIDTH], 0, tl.float32),
     )
     for rank in range(CHOSEN):
-        best = tl.argmax(merits, 1)[:, None]
+        best = tl.argmax(ranking, 1)[:, None]
         choices = tl.where(ranks == rank, best, choices)
         weights = tl.where(
             ranks == rank, tl.sum(tl.where(ids == best, scores, 0), 1, keep_dims=True), weights
         )
-        merits = tl.where(ids == best, -INFINITY, merits)
+        ranking = tl.where(ids == best, -INFINITY, ranking)
     if NORMALISED:
         weights /= tl.sum(weights, 1, keep_dims=True) + 1e-20
     pairs, real = rows * CHOSEN + ranks, (rows < row_count) & (ranks < CHOSEN)
@@ -126,18 +124,18 @@ def _route(
 
 @kernel
 def _keep_best_groups(
-    merits: tl.tensor, ids: tl.tensor, groups: tl.tensor, GROUPS: tl.constexpr, CHOSEN_GROUPS: tl.constexpr
+    ranking: tl.tensor, ids: tl.tensor, groups: tl.tensor, GROUPS: tl.constexpr, CHOSEN_GROUPS: tl.constexpr
 ) -> tl.tensor:
-    strengths = tl.full(merits.shape, -INFINITY, tl.float32)  # each expert holds its group's
+    strengths = tl.full(ranking.shape, -INFINITY, tl.float32)  # each expert holds its group's
     for group in range(GROUPS):
-        own = tl.where(groups == group, merits, -INFINITY)
+        own = tl.where(groups == group, ranking, -INFINITY)
         second = tl.max(tl.where(ids == tl.argmax(own, 1)[:, None], -INFINITY, own), 1)
         strengths = tl.where(groups == group, (tl.max(own, 1) + second)[:, None], strengths)
-    kept = tl.full(merits.shape, -INFINITY, tl.float32)
+    kept = tl.full(ranking.shape, -INFINITY, tl.float32)
     for _ in range(CHOSEN_GROUPS):
         strongest = tl.where(ids == tl.argmax(strengths, 1)[:, None], groups, 0)
         inside = groups == tl.sum(strongest, 1, keep_dims=True)
-        kept, strengths = tl.where(inside, merits, kept), tl.where(inside, -INFINITY, strengths)
+        kept, strengths = tl.where(inside, ranking, kept), tl.where(inside, -INFINITY, strengths)
     return kept
 
 

@@ -6,9 +6,9 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from shoal.worker.kernels import interface
+from shoal.common import page_hashes
 
-PAGE_SIZE = tl.constexpr(interface.PAGE_SIZE)
+PAGE_SIZE = tl.constexpr(page_hashes.PAGE_SIZE)
 INFINITY = tl.constexpr(float("inf"))
 
 

@@ -18,14 +18,14 @@ from shoal.worker.engine.step import Ints, Step
 Array = TypeVar("Array", Ints, torch.Tensor)
 
 NO_SLOT = -1
-TILE_WORDS = (
-    4  # its first row, its rows, where its sequence's pages start in the table, the keys that it sees
-)
+# A tile is its first row, its number of rows, where its sequence's pages start, and where its keys end.
+TILE_WORDS = 4
 
 
-class Shape(NamedTuple):
+class StepShape(NamedTuple):
     """All that the host knows of a step while it launches kernels."""
 
+    cache_groups: int
     rows: int
     logit_rows: int
     narrow: int
@@ -34,34 +34,39 @@ class Shape(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Fields(Generic[Array]):
+class PackedStep(Generic[Array]):
     tokens: Array
     positions: Array
-    slots: Array
+    slots: Array  # [rows, cache groups], flat
     logit_rows: Array
     narrow: Array
     wide: Array
-    page_table: Array  # flat
+    page_tables: Array  # [sequences, most pages, cache groups], flat
 
 
-def fields(words: Array, shape: Shape) -> Fields[Array]:
+def unpack(words: Array, shape: StepShape) -> PackedStep[Array]:
     *starts, table = _starts(shape)
     parts = [words[at : at + size] for at, size in zip(starts, _sizes(shape), strict=True)]
     tokens, positions, slots, logit_rows, narrow, wide = parts
-    return Fields(tokens, positions, slots, logit_rows, narrow, wide, words[table:])
+    return PackedStep(tokens, positions, slots, logit_rows, narrow, wide, words[table:])
 
 
-def blank(shape: Shape, table_words: int = 1) -> Ints:
+def blank(shape: StepShape, table_words: int = 1) -> Ints:
     """A step that is all padding."""
     words = np.zeros(_starts(shape)[-1] + table_words, np.int32)
-    fields(words, shape).slots[:] = NO_SLOT
+    unpack(words, shape).slots[:] = NO_SLOT
     return words
 
 
-def pack(step: Step, narrow: Ints, wide: Ints, shape: Shape) -> Ints:
-    words = blank(shape, step.page_table.size)
-    targets = vars(fields(words, shape)).values()
-    sources = (step.tokens, step.positions, step.slots, step.logit_rows, narrow, wide, step.page_table)
+def pack(step: Step, narrow: Ints, wide: Ints, shape: StepShape) -> Ints:
+    """The cache groups become the last axis, so that a group's entries are at a fixed stride."""
+    words, slots, tables = (
+        blank(shape, step.page_tables.size),
+        step.slots.T,
+        step.page_tables.transpose(1, 2, 0),
+    )
+    targets = vars(unpack(words, shape)).values()
+    sources = (step.tokens, step.positions, slots, step.logit_rows, narrow, wide, tables)
     for target, source in zip(targets, sources, strict=True):
         target[: source.size] = source.ravel()
     return words
@@ -78,14 +83,21 @@ def cut_tiles(step: Step, chosen: NDArray[np.bool_], tile_rows: int, block_size:
     last = np.minimum(first + tile_rows, ends[owners]) - 1
     block_ends = (step.positions[last] // block_size + 1) * block_size
     keys = np.minimum(block_ends, step.positions[ends[owners] - 1] + 1)
-    tiles = np.stack([first, last + 1 - first, sequences[owners] * step.page_table.shape[1], keys], axis=1)
+    tiles = np.stack([first, last + 1 - first, sequences[owners] * step.page_tables.shape[2], keys], axis=1)
     return tiles[np.argsort(-keys, kind="stable")].astype(np.int32)
 
 
-def _sizes(shape: Shape) -> list[int]:
-    return [*[shape.rows] * 3, shape.logit_rows, shape.narrow * TILE_WORDS, shape.wide * TILE_WORDS]
+def _sizes(shape: StepShape) -> list[int]:
+    return [
+        shape.rows,
+        shape.rows,
+        shape.rows * shape.cache_groups,
+        shape.logit_rows,
+        shape.narrow * TILE_WORDS,
+        shape.wide * TILE_WORDS,
+    ]
 
 
-def _starts(shape: Shape) -> list[int]:
+def _starts(shape: StepShape) -> list[int]:
     """Multiples of 16 bytes: Triton would compile a kernel again for any other address."""
     return list(accumulate((size + -size % 4 for size in _sizes(shape)), initial=0))

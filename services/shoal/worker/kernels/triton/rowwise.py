@@ -3,8 +3,12 @@
 import torch
 import triton.language as tl
 
-from shoal.models.spec import ModelConfig
+from shoal.models.parameters import NormWeights
+from shoal.models.spec import Activation
+from shoal.worker.kernels.reference.weights import TorchCache
 from shoal.worker.kernels.triton.jit import PAGE_SIZE, kernel, pieces, power_of_two
+
+GATE_ACTIVATIONS = (Activation.SILU, Activation.GELU_TANH)
 
 _VALUES = 2048  # for each program
 
@@ -21,16 +25,16 @@ def _fill_drawn(tokens: tl.tensor, drawn: tl.tensor, count: int, stride: int, RO
     tl.store(tokens + rows, tl.maximum(tl.load(drawn + (-1 - token) * stride, token < 0, 0), 0), token < 0)
 
 
-def norm(x: torch.Tensor, scale: torch.Tensor, epsilon: float) -> torch.Tensor:
+def rms_norm(x: torch.Tensor, scale: torch.Tensor, epsilon: float) -> torch.Tensor:
     (count, size), out = x.shape, torch.empty_like(x)
     width = power_of_two(size)
     rows, warps = max(1, _VALUES // width), min(max(4, width // 512), 16)
-    _norm[(pieces(count, rows),)](x, scale, out, count, epsilon, size, width, rows, num_warps=warps)
+    _rms_norm[(pieces(count, rows),)](x, scale, out, count, epsilon, size, width, rows, num_warps=warps)
     return out
 
 
 @kernel
-def _norm(
+def _rms_norm(
     x: tl.tensor,
     scale: tl.tensor,
     out: tl.tensor,
@@ -49,11 +53,11 @@ def _norm(
     tl.store(out + at, values * shrink * scales, inside)
 
 
-def gate(gate_up: torch.Tensor) -> torch.Tensor:
+def gate(gate_up: torch.Tensor, activation: Activation) -> torch.Tensor:
     count, size = len(gate_up), gate_up.shape[1] // 2
     out, width = gate_up.new_empty(count, size), min(power_of_two(size), _VALUES)
-    rows = _VALUES // width
-    _gate[(pieces(count, rows) * pieces(size, width),)](gate_up, out, count, size, width, rows)
+    rows, is_gelu = _VALUES // width, activation == Activation.GELU_TANH
+    _gate[(pieces(count, rows) * pieces(size, width),)](gate_up, out, count, is_gelu, size, width, rows)
     return out
 
 
@@ -62,6 +66,7 @@ def _gate(
     gate_up: tl.tensor,
     out: tl.tensor,
     count: int,
+    GELU: tl.constexpr,
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
@@ -71,24 +76,33 @@ def _gate(
     columns = tl.program_id(0) % ACROSS * WIDTH + tl.arange(0, WIDTH)[None, :]
     at, inside = gate_up + rows * 2 * SIZE + columns, (rows < count) & (columns < SIZE)
     gates, ups = tl.load(at, inside, 0).to(tl.float32), tl.load(at + SIZE, inside, 0).to(tl.float32)
-    tl.store(out + rows * SIZE + columns, gates / (1 + tl.exp(-gates)) * ups, inside)
+    # Both activations are x * sigmoid(y), since (1 + tanh(z)) / 2 is sigmoid(2z). 1.5958 is 2 * sqrt(2 / pi).
+    y = 1.5957691216057308 * (gates + 0.044715 * gates * gates * gates) if GELU else gates
+    tl.store(out + rows * SIZE + columns, gates / (1 + tl.exp(-y)) * ups, inside)
 
 
 def rotate_and_store(
-    config: ModelConfig,
     qkv: torch.Tensor,
-    norms: tuple[torch.Tensor, torch.Tensor] | None,
-    turns: tuple[torch.Tensor, torch.Tensor],
+    norms: tuple[NormWeights[torch.Tensor], NormWeights[torch.Tensor]] | None,
+    rotation: tuple[torch.Tensor, torch.Tensor] | None,
     slots: torch.Tensor,
-    cache: torch.Tensor,
+    cache: TorchCache,
+    layer: int,
 ) -> torch.Tensor:
-    """`turns` are cosines and sines, [rows, pairs]. The cache is [pages, 2, kv_heads, page, head_size]."""
-    queries = qkv.new_empty(len(qkv), config.heads * config.head_size)
-    count, width = qkv.numel() // config.head_size, power_of_two(config.head_size)
-    each = max(1, _VALUES // width)
-    tensors = (qkv, *(norms or (None, None)), *turns, slots, queries, cache)
-    sizes = (config.heads, config.kv_heads, config.head_size, turns[0].shape[1], width, each)
-    _rotate_and_store[(pieces(count, each),)](*tensors, count, config.norm_epsilon, *sizes, num_warps=8)
+    """`rotation` is the cosines and the sines, each [rows, pairs]."""
+    attention = cache.attentions[layer]
+    queries = qkv.new_empty(len(qkv), attention.heads * attention.head_size)
+    count, width = qkv.numel() // attention.head_size, power_of_two(attention.head_size)
+    each, pairs = max(1, _VALUES // width), rotation[0].shape[1] if rotation else 1
+    scales, epsilon = (
+        ([norm.scale for norm in norms], norms[0].spec.epsilon) if norms else ([None, None], 0.0)
+    )
+    tensors = (qkv, *scales, *(rotation or (None, None)), slots, queries, cache.layers[layer])
+    sizes = (attention.heads, attention.kv_heads, attention.head_size, pairs)
+    sizes_of_cache = (cache.groups[layer], len(slots) // len(qkv))
+    _rotate_and_store[(pieces(count, each),)](
+        *tensors, count, epsilon, *sizes, *sizes_of_cache, width, each, num_warps=8
+    )
     return queries
 
 
@@ -108,6 +122,8 @@ def _rotate_and_store(
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     PAIRS: tl.constexpr,
+    CACHE_GROUP: tl.constexpr,
+    CACHE_GROUPS: tl.constexpr,
     WIDTH: tl.constexpr,
     EACH: tl.constexpr,
 ) -> None:
@@ -128,10 +144,11 @@ def _rotate_and_store(
             is_value, 1, shrink * tl.where(is_query, tl.load(query_scale + own), tl.load(key_scale + own))
         )
         partner *= shrink * tl.where(is_query, tl.load(query_scale + partners), tl.load(key_scale + partners))
-    angle = row * PAIRS + dimensions % PAIRS
-    cosine, sine = tl.load(cosines + angle, turning, 1), tl.load(sines + angle, turning, 0)
-    x = x * cosine + partner * tl.where(dimensions < PAIRS, -sine, sine)
+    if cosines is not None:
+        angle = row * PAIRS + dimensions % PAIRS
+        cosine, sine = tl.load(cosines + angle, turning, 1), tl.load(sines + angle, turning, 0)
+        x = x * cosine + partner * tl.where(dimensions < PAIRS, -sine, sine)
     tl.store(queries + (row * HEADS + head) * SIZE + dimensions, x, inside & is_query)
-    slot = tl.load(slots + row, items < count, -1).to(tl.int64)
+    slot = tl.load(slots + row * CACHE_GROUPS + CACHE_GROUP, items < count, -1).to(tl.int64)
     line = (slot // PAGE_SIZE * 2 * KV_HEADS + head - HEADS) * PAGE_SIZE + slot % PAGE_SIZE
     tl.store(cache + line * SIZE + dimensions, x, inside & ~is_query & (slot >= 0))

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from shoal.worker.engine.step import Draw, Drawn
 from shoal.worker.kernels.triton import draws, scans
-from shoal.worker.kernels.triton.devices import Device
+from shoal.worker.kernels.triton.devices import KernelDevice
 from shoal.worker.kernels.triton.draws import RECORD_WORDS, RESULT_WORDS
 from shoal.worker.kernels.triton.edits import edit, load_float
 from shoal.worker.kernels.triton.jit import INFINITY, kernel, power_of_two
@@ -17,11 +17,11 @@ _LAUNCH = {"num_warps": 16, "maxnreg": 128}  # Unasked, ptxas may spill in order
 
 
 def sample(
-    device: Device, logits: torch.Tensor, asked: Sequence[Draw], tick: Callable[[], None]
+    device: KernelDevice, logits: torch.Tensor, asked: Sequence[Draw], tick: Callable[[], None]
 ) -> tuple[torch.Tensor, Callable[[], Drawn]]:
     """Returns the tokens on the device, and a function that waits for everything on the host."""
     vocab_size = logits.shape[1]
-    records = draws.Records(asked, vocab_size)
+    records = draws.PackedDraws(asked, vocab_size)
     tops = {number: each.scoring.top for number, each in enumerate(asked) if each.scoring}
     confident = any(each.wants_confidence for each in asked)
     words = logits.new_empty(len(records.words), dtype=torch.int32)
@@ -66,18 +66,22 @@ def _choose(
         tl.store(result + draws.TOKEN, -1)
         return
 
-    token, coldness, floor = tl.load(record + draws.GIVEN), load_float(record + draws.COLDNESS), -infinity
-    if coldness > 0:
+    token, inverse_temperature, floor = (
+        tl.load(record + draws.GIVEN),
+        load_float(record + draws.INVERSE_TEMPERATURE),
+        -infinity,
+    )
+    if inverse_temperature > 0:
         top_k, top_p = tl.load(record + draws.TOP_K), load_float(record + draws.TOP_P)
         if top_k > 0:
             floor = scans.floor_for(row, (peak, 0.0 * peak, floor, -infinity), top_k, VOCAB, LANES)
         if top_p < 1:
-            rule = (peak, coldness, floor, -infinity)
+            rule = (peak, inverse_temperature, floor, -infinity)
             floor = scans.floor_for(
                 row, rule, top_p * scans.total_weight(row, rule, VOCAB, LANES), VOCAB, LANES
             )
         if token < 0:
-            rule = (peak, coldness, floor, load_float(record + draws.LOG_MIN_P))
+            rule = (peak, inverse_temperature, floor, load_float(record + draws.LOG_MIN_P))
             token = scans.draw(row, rule, record + draws.KEY, VOCAB, LANES)
     tl.store(result + draws.TOKEN, tl.where(token < 0, peak_id, token))
     tl.store(result + draws.PEAK_ID, peak_id)
@@ -103,8 +107,14 @@ def _score(
     token, top = tl.load(result + draws.TOKEN), tl.load(record + draws.TOP)
     if token < 0:
         return
-    peak, coldness = load_float(result + draws.PLAIN_PEAK), load_float(record + draws.COLDNESS)
-    infinity, warmth = tl.full([], INFINITY, tl.float32), tl.where(coldness > 0, coldness, 1)
+    peak, inverse_temperature = (
+        load_float(result + draws.PLAIN_PEAK),
+        load_float(record + draws.INVERSE_TEMPERATURE),
+    )
+    infinity, warmth = (
+        tl.full([], INFINITY, tl.float32),
+        tl.where(inverse_temperature > 0, inverse_temperature, 1),
+    )
     if tl.load(record + draws.CONFIDENT) != 0:
         plain, tempered = (logits + offset, edited + offset, False), (peak, warmth, -infinity, -infinity)
         weight = tl.exp(scans.shaped(scans.read(plain, token, VOCAB), tempered))
@@ -121,7 +131,7 @@ def _score(
         tl.where(as_sampled, load_float(record + draws.LOG_MIN_P), -infinity),
     )
     # As sampled, a greedy draw gives all the weight to one token, even among equals.
-    greedy, peak_id = as_sampled & (coldness == 0), tl.load(result + draws.PEAK_ID)
+    greedy, peak_id = as_sampled & (inverse_temperature == 0), tl.load(result + draws.PEAK_ID)
     log_total = tl.where(greedy, 0, tl.log(scans.total_weight(row, rule, VOCAB, LANES)))
     logprob = scans.shaped(scans.read(row, token, VOCAB), rule) - log_total
     _store_float(result + draws.LOGPROB, tl.where(greedy & (token != peak_id), -infinity, logprob))

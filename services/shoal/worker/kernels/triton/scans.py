@@ -26,8 +26,8 @@ def read(row: tl.tuple, ids: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
 @kernel
 def shaped(x: tl.tensor, rule: tl.tuple) -> tl.tensor:
     """The log of a token's weight."""
-    peak, coldness, floor, log_min_p = rule
-    cooled = (x - peak) * coldness
+    peak, inverse_temperature, floor, log_min_p = rule
+    cooled = (x - peak) * inverse_temperature
     return tl.where((x >= floor) & (cooled >= log_min_p), cooled, -INFINITY)
 
 
@@ -79,11 +79,12 @@ def total_weight(row: tl.tuple, rule: tl.tuple, VOCAB: tl.constexpr, LANES: tl.c
 def floor_for(
     row: tl.tuple, rule: tl.tuple, wanted: tl.tensor, VOCAB: tl.constexpr, LANES: tl.constexpr
 ) -> tl.tensor:
-    """The highest logit at and above which the tokens weigh `wanted`. At a coldness of 0, each weighs 1.
+    """The highest logit at and above which the tokens weigh `wanted`.
 
-    A bisection, in place of a sort. Each bound moves on to a logit that occurs, so it takes few passes.
+    At an inverse temperature of 0, each token weighs 1. This is a bisection, in place of a sort. Each bound
+    moves on to a logit that occurs, so it takes few passes.
     """
-    high, coldness, low, _ = rule
+    high, inverse_temperature, low, _ = rule
     peak = high
     while low < high:
         # With no lower bound yet, it looks ever further below the peak.
@@ -93,7 +94,11 @@ def floor_for(
         above, below = tl.full([LANES], INFINITY, tl.float32), tl.full([LANES], -INFINITY, tl.float32)
         for start in range(0, VOCAB, LANES):
             x = read(row, start + tl.arange(0, LANES), VOCAB)
-            weight += tl.where(x >= middle, tl.where(coldness == 0, 1, tl.exp((x - peak) * coldness)), 0)
+            weight += tl.where(
+                x >= middle,
+                tl.where(inverse_temperature == 0, 1, tl.exp((x - peak) * inverse_temperature)),
+                0,
+            )
             above = tl.minimum(above, tl.where(x >= middle, x, INFINITY))
             below = tl.maximum(below, tl.where(x < middle, x, -INFINITY))
         if tl.sum(weight, 0) >= wanted:

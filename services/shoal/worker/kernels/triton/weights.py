@@ -7,7 +7,7 @@ import torch
 
 from shoal.checkpoint.tensors import Tensor
 from shoal.common.errors import SetupError
-from shoal.worker.kernels.reference.layers import Linear, TorchStore
+from shoal.worker.kernels.reference.weights import Linear, TorchStore
 from shoal.worker.kernels.triton.jit import pieces
 
 # torch's allocator would lose a tenth of the memory around matrices as small as experts, so they share slabs.
@@ -32,11 +32,9 @@ class DeviceStore:
         self._host = TorchStore(torch.device("cpu"))
         self._slab = torch.empty(0, dtype=dtype, device=place)  # what is left of the last one
 
-    def matrix(self, weight: Tensor, bias: Tensor | None) -> Linear:
+    def matrix(self, weight: Tensor, bias: Tensor | None, gated: bool) -> Linear:
         found = self._host.matrix(weight, bias)
         return Linear(self._copy(found.weight), None if found.bias is None else self._copy(found.bias))
-
-    gated_matrix = matrix
 
     def vector(self, values: Tensor) -> torch.Tensor:
         with room_for("the weights", self._slab.device):

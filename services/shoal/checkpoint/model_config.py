@@ -1,0 +1,69 @@
+"""The one reader of config.json. Every service learns what a model is from here."""
+
+from dataclasses import fields, is_dataclass, replace
+from pathlib import Path
+
+from shoal.checkpoint.files import read_json
+from shoal.common.errors import SetupError
+from shoal.common.settings import ModelSettings
+from shoal.models.config import ModelConfig
+from shoal.models.families import FAMILIES
+from shoal.models.identity import identity_text
+from shoal.models.spec import ModelSpec
+
+
+def read_spec(folder: Path, settings: ModelSettings | None = None) -> ModelSpec:
+    return read_config_and_spec(folder, settings)[1]
+
+
+def read_config_and_spec(folder: Path, settings: ModelSettings | None) -> tuple[ModelConfig, ModelSpec]:
+    path = folder / "config.json"
+    flags = {"block_size": settings.block_size, "mask_token_id": settings.mask_token_id} if settings else {}
+    flags = {key: value for key, value in flags.items() if value is not None}
+    try:
+        config = ModelConfig(read_json(path)).text_model().with_values(**flags)
+        family = _find_family(config)
+        if config.has("quantization_config") or config.has("quantization"):
+            method = config.nested("quantization_config").get("quant_method", "unknown method")
+            raise ValueError(
+                f"the checkpoint is quantized ({method}); use one in bfloat16, float16 or float32"
+            )
+        dtype = str(config.get("dtype") or config.get("torch_dtype") or "bfloat16")
+        spec = replace(FAMILIES[family].read(config), family=family, dtype=dtype)
+        spec = replace(spec, identity=identity_text(spec, config))
+    except ValueError as error:
+        raise SetupError(f"{path}: {error}") from None
+    if flags and not spec.blocks:
+        flag = "--block-size" if "block_size" in flags else "--mask-token-id"
+        raise SetupError(f"{flag} is for block-diffusion models, and this one is autoregressive")
+    return config, spec
+
+
+def describe_difference(new: object, old: object, name: str = "") -> str | None:
+    """The first field in which two specs differ, such as "layers[0].mixer.heads 8, not 4"."""
+    if new == old:
+        return None
+    if is_dataclass(new) and type(new) is type(old):
+        names = [each.name for each in fields(new) if each.compare]
+        parts = [(getattr(new, each), getattr(old, each), f"{name}.{each}".lstrip(".")) for each in names]
+    elif type(new) is tuple and type(old) is tuple:
+        parts = [(len(new), len(old), name)]
+        parts += [(*pair, f"{name}[{at}]") for at, pair in enumerate(zip(new, old, strict=False))]
+    else:
+        return f"{name} {new}, not {old}"
+    return next(filter(None, (describe_difference(*part) for part in parts)))
+
+
+def _find_family(config: ModelConfig) -> str:
+    model_type, named = config.get("model_type"), config.get("architectures") or []
+    architectures = named if isinstance(named, list) else [named]
+    for name, family in FAMILIES.items():
+        if family.architecture in architectures and model_type in (name, None):
+            return name
+        if not architectures and model_type == name:
+            return name
+    found = ", ".join(map(str, architectures)) or "unnamed"
+    supported = ", ".join(family.architecture for family in FAMILIES.values())
+    raise ValueError(
+        f"the architecture {found} (model_type {model_type!r}) is not supported; these are: {supported}"
+    )

@@ -1,0 +1,15 @@
+"""Llama, and the many models that are published under its architecture."""
+
+from shoal.models import parts
+from shoal.models.config import ModelConfig
+from shoal.models.spec import Layer, ModelSpec
+
+
+def read(config: ModelConfig) -> ModelSpec:
+    config = config.with_defaults(max_position_embeddings=2048)
+    layer = Layer(
+        mixer=parts.attention(config, bias=config.flag("attention_bias")),
+        feed_forward=parts.mlp(config, bias=config.flag("mlp_bias")),
+        norm=parts.rms_norm(config),
+    )
+    return parts.model(config, [layer] * parts.layer_count(config))

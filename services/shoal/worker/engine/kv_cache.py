@@ -1,0 +1,170 @@
+"""The KV cache as the planner sees it: a pool of pages for each cache group.
+
+A cache group is the layers that have the same window. A sequence has one page table in each group. Where the
+window is shorter than the context, the sequence gives back each page that has slid out of its window.
+"""
+
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from shoal.worker.engine.pages import PagePool
+
+
+@dataclass(frozen=True)
+class CacheGroup:
+    page_size: int
+    context_length: int
+    window: int  # the context's length, for layers that see all of it
+    page_count: int = 0
+
+    @property
+    def slides(self) -> bool:
+        return self.window < self.context_length
+
+    @property
+    def sequence_pages(self) -> int:
+        """The most pages that a sequence needs to compute one token. A window may straddle a page's edge."""
+        return min(self.pages_for(self.context_length), self.pages_for(self.window - 1) + 1)
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_size)
+
+    def first_page(self, position: int) -> int:
+        """The first of a sequence's pages that the token at this position reads."""
+        return max(0, position - self.window + 1) // self.page_size
+
+    def room_in(self, pages: int) -> int:
+        """The total length of the sequences that these pages can serve. One window serves a context."""
+        return max(pages * self.page_size, pages // self.sequence_pages * self.context_length)
+
+
+def capacity_tokens(groups: Sequence[CacheGroup]) -> int:
+    return min(group.room_in(group.page_count) for group in groups)
+
+
+class PageTable:
+    """A sequence's pages in one group. It holds those from `first` on, and has 0 in the places before."""
+
+    __slots__ = ("first", "pages")
+
+    def __init__(self, first: int, held: list[int]) -> None:
+        self.first, self.pages = first, array("i", [0] * first + held)
+
+    @property
+    def held(self) -> "array[int]":
+        return self.pages[self.first :]
+
+
+class PageClaim(NamedTuple):
+    """The pages that a sequence would begin with in one group."""
+
+    first: int  # where they start in its page table
+    found: list[int]  # in the prefix cache
+    new: int  # how many more it must take
+
+
+class KvCache:
+    """An argument `tables` is one sequence's page tables, in the order of the groups."""
+
+    def __init__(self, groups: Sequence[CacheGroup]) -> None:
+        self.groups, self.page_size = tuple(groups), groups[0].page_size
+        self.pools = [PagePool(group.page_count) for group in groups]
+        self.capacity_tokens = capacity_tokens(groups)
+        self.slides = any(group.slides for group in groups)
+
+    @property
+    def used_tokens(self) -> int:
+        """As a share of the capacity, this is the share that sequences hold of the fullest group."""
+        held = ((pool.page_count - pool.available, pool.page_count or 1) for pool in self.pools)
+        return max(self.capacity_tokens * pages // page_count for pages, page_count in held)
+
+    @property
+    def cached_tokens(self) -> int:
+        return self.pools[0].cached * self.page_size
+
+    def free_tokens(self, kept_back: int) -> int:
+        """The room for further sequences, if so many pages of each group are kept back."""
+        pairs = zip(self.groups, self.pools, strict=True)
+        return min(group.room_in(pool.available - kept_back) for group, pool in pairs)
+
+    def forget(self) -> int:
+        """Empties the prefix cache, and returns how many tokens that freed. Held pages stay held."""
+        cached = self.cached_tokens
+        for pool in self.pools:
+            pool.forget()
+        return cached
+
+    def take_changes(self, everything: bool) -> tuple[list[bytes], list[bytes]]:
+        """The hashes gained and lost in the widest group. The scheduler routes requests by them."""
+        return [pool.take_changes(everything) for pool in self.pools][0]  # noqa: RUF015  All must be emptied.
+
+    def longest_hit(self, hashes: list[bytes]) -> int:
+        """In pages: the longest prefix from whose end every group can go on."""
+        hit, before = len(hashes), None
+        while hit != before:
+            before = hit
+            for group, pool in zip(self.groups, self.pools, strict=True):
+                number = hit - 1
+                while number >= group.first_page(hit * self.page_size):
+                    hit = hit if pool.find(hashes[number]) is not None else number
+                    number -= 1
+        return hit
+
+    def claims(self, hashes: list[bytes], tokens: int) -> list[PageClaim]:
+        """For a sequence of so many tokens, whose first pages are cached under these hashes."""
+        claims = []
+        for group, pool in zip(self.groups, self.pools, strict=True):
+            first = group.first_page(len(hashes) * self.page_size)
+            found = [page for page in map(pool.find, hashes[first:]) if page is not None]
+            end = min(group.pages_for(tokens), first + group.sequence_pages)
+            claims.append(PageClaim(first, found, end - len(hashes)))
+        return claims
+
+    def shortfalls(self, claims: list[PageClaim], kept_back: int) -> list[int]:
+        """How many pages each group lacks for its claim. 0 or less means that the claim fits."""
+        return [
+            claim.new + len(claim.found) - pool.count_held(claim.found) + kept_back - pool.available
+            for claim, pool in zip(claims, self.pools, strict=True)
+        ]
+
+    def allocate(self, claims: list[PageClaim]) -> list[PageTable]:
+        tables = []
+        for (first, found, new), pool in zip(claims, self.pools, strict=True):
+            pool.hold(found)
+            tables.append(PageTable(first, found + [pool.take() for _ in range(new)]))
+        return tables
+
+    def reach(self, tables: list[PageTable], kept_back: int) -> int:
+        """How long the sequence can grow on available pages, if so many of each group are kept back."""
+        pairs = zip(tables, self.pools, strict=True)
+        return self.page_size * min(
+            len(own.pages) + max(0, pool.available - kept_back) for own, pool in pairs
+        )
+
+    def grow(self, tables: list[PageTable], tokens: int) -> bool:
+        """Gives the sequence pages for so many tokens. False if a group ran out first."""
+        for table, pool in zip(tables, self.pools, strict=True):
+            while len(table.pages) * self.page_size < tokens:
+                if not pool.available:
+                    return False
+                table.pages.append(pool.take())
+        return True
+
+    def share(self, tables: list[PageTable], hashes: list[bytes], start: int) -> None:
+        """Offers the prefix cache the sequence's pages from `start` to the last that has a hash."""
+        for table, pool in zip(tables, self.pools, strict=True):
+            for number in range(max(start, table.first), len(hashes)):
+                pool.share(table.pages[number], hashes[number])
+
+    def slide(self, tables: list[PageTable], position: int) -> None:
+        """Frees the pages that no token from this position on will read."""
+        for table, group, pool in zip(tables, self.groups, self.pools, strict=True):
+            for number in range(table.first, group.first_page(position)):
+                pool.release([table.pages[number]])
+                table.pages[number], table.first = 0, number + 1
+
+    def release(self, tables: list[PageTable]) -> None:
+        for table, pool in zip(tables, self.pools, strict=True):
+            pool.release(table.held)

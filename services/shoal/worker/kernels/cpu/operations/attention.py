@@ -1,0 +1,284 @@
+"""Attention over pages, in place. A chunk is one KV head, for one span of a sequence's rows.
+
+The span's query heads are the lines of the tiles, so they share each read of K and V. Keys are taken in
+partitions that start at fixed positions. Each partition gives a line a partial result, and those are merged
+in order. No sum takes in a key that its line does not see, not even times zero. So a row's result cannot
+depend on its span, or on what else a page holds.
+
+A few rows with a long context would leave threads idle. Then each partition is a chunk of its own, and a
+second operation does the merging, to the same bits.
+"""
+
+import math
+
+from shoal.common.page_hashes import PAGE_SIZE
+from shoal.models.spec import ModelSpec
+from shoal.worker.kernels.cpu.cache import LayerCache, head_in_cache
+from shoal.worker.kernels.cpu.native.host import LANES, TILE_PANELS, TILE_ROWS, round_up
+from shoal.worker.kernels.cpu.native.jit import kernel
+from shoal.worker.kernels.cpu.native.structs import Floats
+from shoal.worker.kernels.cpu.native.vectors import (
+    Pointer,
+    exp,
+    first_lanes,
+    fma,
+    full,
+    load,
+    max_lane,
+    maximum,
+    store,
+    sum_lanes,
+)
+from shoal.worker.kernels.cpu.operations.operation import Buffer, CpuOperation, RowSet, row_of
+from shoal.worker.kernels.cpu.tiles import key_tile, value_tile
+
+_PARTITION_PAGES = 8
+_PARTITION = _PARTITION_PAGES * PAGE_SIZE
+_SPAN_LINES = 48
+_FEW_ROWS, _FEW_SPANS = 16, 4
+# A partial result is its highest score in every lane, its weights' sum by lane, and then the weighted values.
+_TOTAL, _MIXED = LANES, 2 * LANES
+
+
+def span_rows(spec: ModelSpec) -> int:
+    return max(1, _SPAN_LINES // max(layer.mixer.group_size for layer in spec.layers))
+
+
+def partials_shape(spec: ModelSpec) -> tuple[int, int]:
+    """Of the memory through which Attend hands its partial results to MergePartitions."""
+    widest = max(each.mixer.heads * (_MIXED + round_up(each.mixer.head_size, LANES)) for each in spec.layers)
+    return -(-spec.context_length // _PARTITION), _FEW_ROWS * widest
+
+
+class Attend(CpuOperation):
+    queries: Buffer
+    target: Buffer
+    cache: LayerCache
+    scale: float
+    partials: Floats
+    most_partitions: int
+
+    def scratch_floats(self) -> int:
+        lines = max(_SPAN_LINES, self.cache.group_size)
+        return lines * (3 * self.cache.padded_head_size + _PARTITION + 2 * _MIXED)
+
+    @kernel
+    def count_chunks(self) -> int:
+        return self.rows.span_count * self.cache.kv_heads * _count_splits(self)
+
+    @kernel
+    def run(self, chunk: int, chunks: int, scratch: Pointer) -> None:
+        cache, rows, splits = self.cache, self.rows, _count_splits(self)
+        split, kv_head, span = (
+            chunk % splits,
+            chunk // splits // rows.span_count,
+            chunk // splits % rows.span_count,
+        )
+        first = rows.spans[span]
+        count, last_keys, window = rows.spans[span + 1] - first, rows.last_keys + first, cache.window
+        begin, length = _first_partition(last_keys[0], window) * _PARTITION, last_keys[count - 1] + 1
+        begin += split * _PARTITION
+        if begin >= length:
+            return
+        pages, following = _pages_of(rows, cache, first), min(first + count, rows.count - 1)
+        group, size, padded = cache.group_size, cache.head_size, cache.padded_head_size
+        keys, lines, stride = head_in_cache(cache, kv_head), count * group, _MIXED + padded
+
+        queries = scratch  # [lines, padded]
+        scores = queries + lines * padded  # [lines, _PARTITION]
+        merged = scores + lines * _PARTITION  # [lines, stride]
+        for row in range(count):
+            source = row_of(self.queries, first + row) + kv_head * group * size
+            for head in range(group):
+                for at in range(0, padded, LANES):
+                    scaled = load(source + (head * size + at)) * self.scale
+                    store(queries + ((row * group + head) * padded + at), scaled)
+
+        live = ended = 0  # The rows from `live` to `ended` see some of the partition's keys.
+        for start in range(begin, length, splits * _PARTITION):
+            while last_keys[live] < start:
+                live += 1
+            while ended < count and last_keys[ended] - window + 1 < start + _PARTITION:
+                ended += 1
+            if ended <= live:
+                continue
+            partials = merged + lines * stride
+            if splits > 1:
+                partials = _partials_of(self, start // _PARTITION, kv_head, first)
+            here, pages_left = pages + start // PAGE_SIZE, -((start - length) // PAGE_SIZE)
+            top, height = live * group, (ended - live) * group
+            first_page = _seen(last_keys[live], window, start)[0] // PAGE_SIZE
+            tile = scores + top * _PARTITION, queries + top * padded, height
+            _score(cache, tile, keys, here, first_page, min(pages_left, _PARTITION_PAGES))
+            for row in range(live, ended):
+                low, high = _seen(last_keys[row], window, start)
+                for line in range(row * group, (row + 1) * group):
+                    _softmax(scores + line * _PARTITION, low, high, partials + line * stride, stride)
+
+            # What this thread will likely score next: the next partition, or else the next span's first.
+            ahead = here + _PARTITION_PAGES, pages_left - _PARTITION_PAGES - 1
+            if pages_left <= _PARTITION_PAGES:
+                ahead = _pages_of(rows, cache, following), rows.last_keys[following] // PAGE_SIZE
+            # Keys that every row sees go through whole tiles. Each row takes its own before and after.
+            shared_low = _seen(last_keys[ended - 1], window, start)[0]
+            shared_high = max(shared_low, _seen(last_keys[live], window, start)[1])
+            for stage in range(3):
+                for row in range(live, live + 1 if stage == 1 else ended):
+                    low, high = _seen(last_keys[row], window, start)
+                    if stage == 0:
+                        high = min(high, shared_low)
+                    elif stage == 1:
+                        low, high = shared_low, shared_high
+                    else:
+                        low = shared_high
+                    if low < high:
+                        line, tile_lines = row * group, height if stage == 1 else group
+                        tile = partials + (line * stride + _MIXED), scores + line * _PARTITION, tile_lines
+                        _mix(cache, tile, keys, here, low, high, ahead)
+            if splits == 1:
+                for line in range(top, top + height):
+                    is_first = start == _first_partition(last_keys[line // group], window) * _PARTITION
+                    _merge(merged + line * stride, partials + line * stride, stride, is_first)
+
+        if splits == 1:
+            for line in range(lines):
+                _write(self, first + line // group, kv_head * group + line % group, merged + line * stride)
+
+
+class MergePartitions(CpuOperation):
+    """A chunk is one KV head of one row. It has no work unless Attend split the keys."""
+
+    attend: Attend
+
+    def scratch_floats(self) -> int:
+        return _MIXED + self.attend.cache.padded_head_size
+
+    @kernel
+    def count_chunks(self) -> int:
+        return self.rows.count * self.attend.cache.kv_heads if _count_splits(self.attend) > 1 else 0
+
+    @kernel
+    def run(self, chunk: int, chunks: int, scratch: Pointer) -> None:
+        attend, cache, kv_head, row = self.attend, self.attend.cache, *divmod(chunk, self.rows.count)
+        last_key, stride = self.rows.last_keys[row], _MIXED + cache.padded_head_size
+        first = _first_partition(last_key, cache.window)
+        for head in range(cache.group_size):
+            for partition in range(first, last_key // _PARTITION + 1):
+                partial = _partials_of(attend, partition, kv_head, row) + head * stride
+                _merge(scratch, partial, stride, partition == first)
+            _write(attend, row, kv_head * cache.group_size + head, scratch)
+
+
+@kernel
+def _count_splits(op: Attend) -> int:
+    """How many chunks share the keys of one span and KV head."""
+    rows, partitions = op.rows, -(-op.rows.table_width // _PARTITION_PAGES)
+    if rows.count > _FEW_ROWS or rows.span_count > _FEW_SPANS or partitions > op.most_partitions:
+        return 1
+    splits = min(partitions, op.cache.window // _PARTITION + 1)
+    return splits if splits > 2 else 1
+
+
+@kernel
+def _first_partition(last_key: int, window: int) -> int:
+    return max(0, last_key - window + 1) // _PARTITION
+
+
+@kernel
+def _seen(last_key: int, window: int, start: int) -> tuple[int, int]:
+    """The keys that a row sees in the partition at `start`, as a range within that partition."""
+    return max(0, last_key - window + 1 - start), min(last_key + 1 - start, _PARTITION)
+
+
+@kernel
+def _partials_of(op: Attend, partition: int, kv_head: int, row: int) -> Pointer:
+    line = ((partition * op.cache.kv_heads + kv_head) * op.rows.count + row) * op.cache.group_size
+    return op.partials + line * (_MIXED + op.cache.padded_head_size)
+
+
+@kernel
+def _merge(merged: Pointer, partial: Pointer, stride: int, is_first: bool) -> None:
+    if is_first:
+        for at in range(0, stride, LANES):
+            store(merged + at, load(partial + at))
+        return
+    peak = maximum(load(partial), load(merged))
+    old, new = exp(load(merged) - peak), exp(load(partial) - peak)
+    store(merged, peak)
+    for at in range(_TOTAL, stride, LANES):
+        store(merged + at, fma(load(merged + at), old, load(partial + at) * new))
+
+
+@kernel
+def _write(op: Attend, row: int, head: int, merged: Pointer) -> None:
+    size, total = op.cache.head_size, sum_lanes(load(merged + _TOTAL))
+    target = row_of(op.target, row) + head * size
+    for at in range(size):
+        target[at] = merged[_MIXED + at] / total
+
+
+@kernel
+def _pages_of(rows: RowSet, cache: LayerCache, row: int) -> Pointer:
+    return (
+        rows.page_tables + (cache.cache_group * rows.sequence_count + rows.sequences[row]) * rows.table_width
+    )
+
+
+@kernel
+def _score(
+    cache: LayerCache, lines: tuple[Pointer, Pointer, int], keys: Pointer, pages: Pointer, page: int, end: int
+) -> None:
+    """Scores whole pages, from `page` to `end`. Scores of keys that a line does not see are never used."""
+    (scores, queries, count), padded = lines, cache.padded_head_size
+    widest = TILE_PANELS[min(count, TILE_ROWS)]
+    while page < end:
+        panels = widest if page + widest <= end else 1
+        for line in range(0, count, TILE_ROWS):
+            out, height = scores + (line * _PARTITION + page * PAGE_SIZE), min(TILE_ROWS, count - line)
+            tile = out, _PARTITION, queries + line * padded, padded, height, panels
+            key_tile(tile, keys, pages + page, cache.page_floats, cache.head_size, PAGE_SIZE * padded)
+        page += panels
+
+
+@kernel
+def _softmax(scores: Pointer, low: int, high: int, partial: Pointer, stride: int) -> None:
+    """Turns a line's scores from `low` to `high` into weights, and starts its partial result."""
+    first, last = low // LANES * LANES, (high - 1) // LANES * LANES
+    for at in range(first, low):
+        scores[at] = -math.inf
+    store(scores + last, first_lanes(load(scores + last), high - last, -math.inf))
+    highest = full(-math.inf)
+    for at in range(first, high, LANES):
+        highest = maximum(load(scores + at), highest)
+    peak, total = max_lane(highest), full(0.0)
+    for at in range(first, high, LANES):
+        weights = exp(load(scores + at) - peak)
+        store(scores + at, weights)
+        total = total + weights
+    store(partial, peak)
+    store(partial + _TOTAL, total)
+    for at in range(_MIXED, stride, LANES):
+        store(partial + at, 0.0)
+
+
+@kernel
+def _mix(
+    cache: LayerCache,
+    lines: tuple[Pointer, Pointer, int],
+    keys: Pointer,
+    pages: Pointer,
+    low: int,
+    high: int,
+    ahead: tuple[Pointer, int],
+) -> None:
+    """Adds the values from `low` to `high`, times their weights, to the lines' partial results."""
+    (mixed, weights, count), padded, at = lines, cache.padded_head_size, 0
+    widest = TILE_PANELS[min(count, TILE_ROWS)]
+    while at < padded:
+        panels = widest if at + widest * LANES <= padded else 1
+        for line in range(0, count, TILE_ROWS):
+            out, height = mixed + (line * (_MIXED + padded) + at), min(TILE_ROWS, count - line)
+            tile = out, _MIXED + padded, weights + line * _PARTITION, _PARTITION, height, panels
+            values, coming = keys + PAGE_SIZE * (padded + at), (keys + PAGE_SIZE * at, ahead[0], ahead[1])
+            value_tile(tile, values, pages, cache.page_floats, low, high, coming)
+        at += panels * LANES

@@ -1,0 +1,123 @@
+"""Products with packed weights."""
+
+import math
+from enum import IntEnum
+
+from shoal.worker.kernels.cpu.native.host import (
+    LANES,
+    LATE_FETCH_ROWS,
+    STREAMS,
+    TILE_PANELS,
+    TILE_ROWS,
+    WIDEST_TILE,
+)
+from shoal.worker.kernels.cpu.native.jit import kernel
+from shoal.worker.kernels.cpu.native.vectors import Pointer, Vector, exp, load, store
+from shoal.worker.kernels.cpu.operations.operation import Buffer, CpuOperation, row_of
+from shoal.worker.kernels.cpu.packing import PackedMatrix
+from shoal.worker.kernels.cpu.tiles import weight_tile
+
+_COLUMNS = WIDEST_TILE * LANES
+_BLOCK_FLOATS = 64 << 10  # a block of x should stay in the second-level cache while the weights stream by
+_FEWEST_BLOCK_ROWS = 48  # fewer would wait for the weights
+_MOST_BLOCK_ROWS = 192
+_PREFETCH_BYTES, _LATE_PREFETCH_BYTES = 2048, 512
+_GELU_GAIN = 2 * math.sqrt(2 / math.pi)
+
+
+class Epilogue(IntEnum):
+    """What is done with a product's sums. Each activation in models/spec.py is here under the same name."""
+
+    STORE = 0
+    ADD = 1  # to the target
+    SILU = 2
+    GELU_TANH = 3
+
+
+class Project(CpuOperation):
+    """A chunk is WIDEST_TILE panels of outputs, for one block of rows.
+
+    In a product `by_expert`, the blocks are the rows' spans, and `matrix` is the first expert's.
+    """
+
+    source: Buffer
+    target: Buffer
+    matrix: PackedMatrix
+    epilogue: int = Epilogue.STORE
+    by_expert: bool = False
+
+    def scratch_floats(self) -> int:
+        return _MOST_BLOCK_ROWS * _COLUMNS
+
+    @kernel
+    def count_chunks(self) -> int:
+        block_rows = min(max(_BLOCK_FLOATS // self.matrix.inputs, _FEWEST_BLOCK_ROWS), _MOST_BLOCK_ROWS)
+        blocks = self.rows.span_count if self.by_expert else -(-self.rows.count // block_rows)
+        return blocks * self.matrix.groups
+
+    @kernel
+    def run(self, chunk: int, chunks: int, scratch: Pointer) -> None:
+        every, matrix, stride = self.rows, self.matrix, self.source.stride
+        block, blocks, group = chunk // matrix.groups, chunks // matrix.groups, chunk % matrix.groups
+        first_row, end = every.count * block // blocks, every.count * (block + 1) // blocks
+        if self.by_expert:
+            first_row, end, matrix = every.spans[block], every.spans[block + 1], matrix[every.chosen[block]]
+        rows, run_bytes, plane_bytes = end - first_row, matrix.run_bytes, matrix.groups * matrix.run_bytes
+        x = row_of(self.source, first_row)
+
+        # Tiles are as even as can be, since a short one cannot keep the multipliers busy.
+        tiles = -(-rows // TILE_ROWS)
+        height, taller = rows // tiles, rows % tiles
+        panels = TILE_PANELS[height + (taller > 0)]
+        turns = -(-matrix.inputs // (2 * STREAMS))
+        # A lone tile prefetches just ahead of itself. Several share out the prefetching of the next panels.
+        near = _LATE_PREFETCH_BYTES if rows <= LATE_FETCH_ROWS else _PREFETCH_BYTES
+        lead = near if tiles == 1 else run_bytes
+        ahead_step = -(-run_bytes // (turns * tiles))
+        for panel in range(0, WIDEST_TILE, panels):
+            weight = matrix.planes + panel * STREAMS * plane_bytes + group * run_bytes
+            row = 0
+            for number in range(tiles):
+                count = height + (number < taller)
+                tile = (
+                    scratch + (row * _COLUMNS + panel * LANES),
+                    _COLUMNS,
+                    x + row * stride,
+                    stride,
+                    count,
+                    panels,
+                )
+                ahead = weight + lead + number * turns * ahead_step
+                weight_tile(tile, matrix.format, weight, plane_bytes, turns, ahead, ahead_step)
+                row += count
+
+        for row in range(rows):
+            target = row_of(self.target, first_row + row)
+            _finish(matrix, self.epilogue, scratch + row * _COLUMNS, target, group * _COLUMNS)
+
+
+@kernel
+def _finish(matrix: PackedMatrix, epilogue: int, sums: Pointer, target: Pointer, column: int) -> None:
+    """Adds the bias to one row's sums, and writes them to the target's row from this column on."""
+    if matrix.bias:
+        for at in range(0, _COLUMNS, LANES):
+            store(sums + at, load(sums + at) + load(matrix.bias + (column + at)))
+    if matrix.gated:
+        for at in range(0, _COLUMNS, 2 * LANES):
+            gate, up = load(sums + at), load(sums + (at + LANES))
+            store(target + (column + at) // 2, _activate(gate, epilogue) * up)
+        return
+    for at in range(0, _COLUMNS, LANES):
+        out, x = target + (column + at), load(sums + at)
+        if epilogue == Epilogue.ADD:
+            x = load(out) + x
+        elif epilogue != Epilogue.STORE:
+            x = _activate(x, epilogue)
+        store(out, x)
+
+
+@kernel
+def _activate(x: Vector, epilogue: int) -> Vector:
+    """Both activations are x * sigmoid(y), since (1 + tanh(z)) / 2 is sigmoid(2z)."""
+    y = _GELU_GAIN * (x + 0.044715 * x * x * x) if epilogue == Epilogue.GELU_TANH else x
+    return x / (1.0 + exp(0.0 - y))

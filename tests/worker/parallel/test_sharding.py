@@ -1,0 +1,87 @@
+"""What each rank gets, without starting any."""
+
+import os
+
+import psutil
+import pytest
+import torch
+
+from shoal.checkpoint.weights import RandomWeights
+from shoal.common.errors import SetupError
+from shoal.common.settings import WorkerSettings
+from shoal.checkpoint.model_config import read_spec
+from shoal.worker.parallel import placement
+from shoal.worker.parallel.slices import Share, Slices
+from shoal.worker.runner.device import Device
+from tests.checkpoints import make_checkpoint
+from tests.checkpoint.test_weights import open_checkpoint
+
+
+def open_device(folder, **settings):
+    return placement.open_device(read_spec(folder), WorkerSettings(device="cpu", **settings))
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "ranks", "message"),
+    [
+        ("llama", {}, 3, "3 does not divide the model's 4 attention heads; use one of 1, 2, 4$"),
+        ("llama", {}, 8, "4 attention heads"),
+        ("llama", {"num_attention_heads": 6, "num_key_value_heads": 3}, 2, "3 KV heads; use one of 1$"),
+        ("llama", {"intermediate_size": 110}, 4, r"MLPs \(110\); use one of 1, 2$"),
+        ("qwen3_moe", {"moe_intermediate_size": 6, "intermediate_size": 7}, 4, r"experts \(6\).* 1, 2$"),
+    ],
+)
+def test_a_size_that_does_not_divide_is_refused_with_those_that_do(tmp_path, family, config, ranks, message):
+    with pytest.raises(SetupError, match=message):
+        open_device(make_checkpoint(tmp_path, family, **config), tensor_parallel=ranks)
+
+
+def test_the_cpu_back_end_serves_one_rank_and_refuses_more(tmp_path):
+    folder = make_checkpoint(tmp_path)
+    assert type(open_device(folder, backend="cpu", threads=1)) is Device
+    with pytest.raises(SetupError, match=r"--backend cpu cannot run with --tensor-parallel 2; .* reference"):
+        open_device(folder, backend="cpu", tensor_parallel=2)
+
+
+def test_ranks_share_the_threads_and_take_consecutive_gpus(monkeypatch):
+    def places(**settings):
+        every = placement.place_ranks(WorkerSettings(tensor_parallel=2, threads=5, **settings))
+        return [(each.device, each.backend, each.threads) for each in every]
+
+    assert places(device="cpu") == [("cpu", "reference", 2)] * 2
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.setattr("ctypes.CDLL", lambda _: None)
+    assert places() == [("cuda:0", "auto", 2), ("cuda:1", "auto", 2)]
+    assert places(device="cuda:2") == [("cuda:2", "auto", 2), ("cuda:3", "auto", 2)]
+    with pytest.raises(SetupError, match="needs cuda:3 to cuda:4, but torch finds 4 GPU"):
+        places(device="cuda:3")
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_a_rank_reads_and_holds_only_its_share(tmp_path, ranks):
+    heads = {"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 64}
+    folder = make_checkpoint(tmp_path, intermediate_size=2048, num_hidden_layers=1, **heads)
+    weights, share = open_checkpoint(folder), Share(read_spec(folder), ranks - 1, ranks)
+    slices, before = Slices(weights, share), psutil.Process().io_counters().read_chars
+    tensors = {name: slices.read(name) for name in share.shapes}
+    read = psutil.Process().io_counters().read_chars - before
+    assert {name: each.shape for name, each in tensors.items()} == share.shapes
+    held = sum(each.nbytes for each in tensors.values())
+    assert held == round(share.fraction * weights.size)
+    assert [held, read] == pytest.approx([weights.size / ranks] * 2, rel=0.02)
+
+
+def test_random_weights_are_slices_of_one_devices(tmp_path):
+    config, name = read_spec(make_checkpoint(tmp_path)), "model.layers.0.mlp.down_proj.weight"
+    weights = RandomWeights(config, tensor_shapes(config))
+    assert (Slices(weights, Share(config, 1, 2)).read(name) == weights.read(name)[:, 56:]).all()
+
+
+def test_digests_do_not_vouch_for_slices_of_a_file_that_was_rewritten_meanwhile(tmp_path):
+    os.utime(make_checkpoint(tmp_path) / "model.safetensors", (0, 0))
+    weights = open_checkpoint(tmp_path)
+    assert weights.fingerprint(weights.digests(0, 2) | weights.digests(1, 2)) == weights.fingerprint()
+    make_checkpoint(tmp_path, seed=1)
+    with pytest.raises(SetupError, match="has changed while it was being read"):
+        weights.fingerprint(weights.digests(0, 1))
