@@ -12,15 +12,15 @@ from shoal.worker.host.threads import prepare_process
 class BareEngine:
     def __init__(self, folder: Path, settings: WorkerSettings) -> None:
         prepare_process(settings)
+        from shoal.worker.engine.kv_cache import KvCache
         from shoal.worker.engine.loop import Engine
-        from shoal.worker.engine.pages import PagePool
         from shoal.worker.engine.planner import Planner
         from shoal.worker.engine.strategies import choose_decoding
         from shoal.worker.runner.model_runner import ModelRunner
 
         self.runner = runner = ModelRunner(folder, settings)
         limits, decoding = (runner.max_running, runner.max_step_tokens), choose_decoding(None, settings)
-        self.planner = Planner(PagePool(runner.page_count), runner.page_size, decoding, *limits)
+        self.planner = Planner(KvCache(runner.cache_groups), decoding, *limits)
         self.made = 0
         self._engine, self._keys = Engine(runner, self.planner, decoding), itertools.count()
 

@@ -114,7 +114,7 @@ def bare_engine(setup: Setup) -> dict[str, float]:
     layers, hidden, mlp, heads, kv_heads = (sizes[name] for name in SIZES)
     kv, head = 2 * kv_heads * hidden // heads, sizes["vocab_size"] * hidden
     layer, size = hidden * (2 * hidden + kv + 3 * mlp), 4 if setup.device == "cpu" else 2
-    print(f"{bare.runner.description}, {bare.runner.page_count * bare.runner.page_size:,} tokens of KV cache")
+    print(f"{bare.runner.description}, {bare.runner.cache_tokens:,} tokens of KV cache")
     for workload in setup.workloads:
         prompts, bare.made = setup.prompts(workload), 0
         counts.clear()

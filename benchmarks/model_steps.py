@@ -20,8 +20,10 @@ import numpy as np
 import psutil
 from huggingface_hub import snapshot_download
 
+from shoal.checkpoint.model_config import read_spec
 from shoal.common.settings import WorkerSettings
-from shoal.models.spec import ModelConfig, read_spec
+from shoal.models.parameters import list_parameters
+from shoal.models.spec import Mixture, ModelSpec
 from shoal.worker.engine.step import Draw, Sampling, Scoring, Step
 from shoal.worker.host.threads import prepare_process
 from shoal.worker.runner.model_runner import ModelRunner
@@ -36,30 +38,47 @@ DRAWS = {
 PAGE = ModelRunner.page_size
 
 
-def make_step(sequences: int, rows: int, context: int, vocab_size: int) -> Step:
+def make_step(sequences: int, rows: int, context: int, runner: ModelRunner) -> Step:
+    vocab_size, groups = runner.vocab_size, len(runner.cache_groups)
     table = np.arange(sequences * math.ceil((context + rows) / PAGE)).reshape(sequences, -1)
     positions = np.arange(context, context + rows)
     slots = table[:, positions // PAGE] * PAGE + positions % PAGE
     tokens = np.random.default_rng(0).integers(vocab_size, size=sequences * rows)
     starts = np.arange(sequences + 1) * rows
-    columns = (tokens, np.tile(positions, sequences), slots.ravel(), starts, table, starts[1:] - 1)
+    columns = (
+        tokens,
+        np.tile(positions, sequences),
+        np.tile(slots.ravel(), (groups, 1)),
+        starts,
+        np.stack([table] * groups),
+        starts[1:] - 1,
+    )
     return Step(*(column.astype(np.int32) for column in columns))
 
 
-def work_of(config: ModelConfig, sequences: int, rows: int, context: int) -> tuple[float, float]:
+def work_of(spec: ModelSpec, sequences: int, rows: int, context: int) -> tuple[float, float]:
     """The bytes that a step must read, and its floating-point operations."""
-    shapes, head = tensor_shapes(config), config.vocab_size * config.hidden_size
-    sizes = {name: math.prod(shape) / config.layers for name, shape in shapes.items() if ".layers." in name}
-    experts = sum(size for name, size in sizes.items() if ".experts." in name)
-    unchosen = 1 - config.experts.chosen / config.experts.count if config.experts else 0
-    layer, read = (sum(sizes.values()) - experts * unchosen**each for each in (1, sequences * rows))
-    kv = 2 * config.kv_heads * config.head_size
-    weight_bytes = (config.layers * read + head) * (4 if config.dtype == "float32" else 2)
-    # In the last layer, only the last row goes on past its Q, K and V.
-    qkv = (config.heads * config.head_size + kv) * config.hidden_size
-    attention = 2 * config.heads * config.head_size * (context + (rows + 1) / 2)
-    products = ((config.layers - 1) * rows + 1) * (layer + attention) + (rows - 1) * qkv + head
-    return weight_bytes + 4 * kv * config.layers * sequences * (context + rows), 2 * sequences * products
+    sizes = {name: math.prod(each.shape) for name, each in list_parameters(spec).items()}
+    itemsize, head = 4 if spec.dtype == "float32" else 2, spec.vocab_size * spec.hidden_size
+    read, products = head * itemsize, head
+    for number, layer in enumerate(spec.layers):
+        own = {
+            name: size for name, size in sizes.items() if name.startswith(f"{spec.names.layers}.{number}.")
+        }
+        experts, mixture, mixer = (
+            sum(own[name] for name in own if ".experts." in name),
+            layer.feed_forward,
+            layer.mixer,
+        )
+        unchosen = 1 - mixture.chosen / mixture.count if isinstance(mixture, Mixture) else 0
+        used, touched = (sum(own.values()) - experts * unchosen**each for each in (1, sequences * rows))
+        kv, window = 2 * mixer.kv_heads * mixer.head_size, mixer.window or math.inf
+        read += touched * itemsize + 4 * kv * sequences * (min(context, window) + rows)
+        row = used + 2 * mixer.heads * mixer.head_size * min(context + (rows + 1) / 2, window)
+        # In the last layer, only the last row goes on past its Q, K and V.
+        qkv = (mixer.heads * mixer.head_size + kv) * spec.hidden_size
+        products += rows * row if number + 1 < len(spec.layers) else row + (rows - 1) * qkv
+    return read, 2 * sequences * products
 
 
 def timings(run: Callable[[], object], seconds: float) -> list[float]:
@@ -89,25 +108,25 @@ def main() -> None:
     )
     prepare_process(settings)
     start = time.perf_counter()
-    runner, config = ModelRunner(folder, settings), read_spec(folder)
+    runner, spec = ModelRunner(folder, settings), read_spec(folder)
     seconds, resident = time.perf_counter() - start, psutil.Process().memory_info().rss
     print(f"{runner.description}: ready in {seconds:.1f} s, {resident / 1e6:.0f} MB resident")
 
     print(f"{'case':>12} {'median ms':>10} {'best ms':>8} {'rows/s':>7} {'GB/s':>5} {'GFLOP/s':>8}")
     for case in options.cases:
         sequences, rows, context = map(int, re.split("[x@]", case))
-        step = make_step(sequences, rows, context, runner.vocab_size)
+        step = make_step(sequences, rows, context, runner)
         # Untouched pages would all be one page of zeros, which is quicker to read than a real cache.
         for offset in (0, PAGE - 1):
-            runner.forward(make_step(step.page_table.size, 1, offset, runner.vocab_size))
+            runner.forward(make_step(step.page_tables[0].size, 1, offset, runner))
         taken = timings(partial(runner.forward, step), options.seconds)
-        median, (size, operations) = statistics.median(taken), work_of(config, sequences, rows, context)
+        median, (size, operations) = statistics.median(taken), work_of(spec, sequences, rows, context)
         print(
             f"{case:>12} {median * 1e3:10.2f} {min(taken) * 1e3:8.2f} {sequences * rows / median:7.0f}"
             f" {size / median / 1e9:5.1f} {operations / median / 1e9:8.0f}"
         )
 
-    runner.forward(make_step(32, 1, 0, runner.vocab_size))
+    runner.forward(make_step(32, 1, 0, runner))
     for name, draw in DRAWS.items():
         taken = timings(lambda draw=draw: runner.sample([draw] * 32)(), options.seconds / 5)
         print(f"32 draws, {name}: {statistics.median(taken) * 1e3:.2f} ms")

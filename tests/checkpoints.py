@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 
+from shoal.checkpoint.model_config import read_spec
 from shoal.models.families import FAMILIES
 from shoal.models.parameters import Parameter, list_parameters
-from shoal.checkpoint.model_config import read_spec
 
 _SIZES = {
     "vocab_size": 320,
@@ -22,15 +22,12 @@ _SIZES = {
     "head_dim": 16,
 }
 _EXPERTS = {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 40, "norm_topk_prob": True}
+_GEMMA3 = {"num_hidden_layers": 3, "sliding_window": 24, "sliding_window_pattern": 2}
+_GEMMA3 |= {"query_pre_attn_scalar": 20, "rope_theta": 50_000.0, "rope_local_base_freq": 500.0}
 _FAMILY_SIZES = {
-    "gemma3_text": {
-        "num_hidden_layers": 3,
-        "sliding_window": 24,
-        "sliding_window_pattern": 2,
-        "query_pre_attn_scalar": 20,
-        "rope_theta": 50_000.0,
-        "rope_local_base_freq": 500.0,
-    },
+    "gemma3": _GEMMA3,
+    "gemma3_text": _GEMMA3,
+    "gpt2": {"n_inner": 112, "tie_word_embeddings": True},
     "qwen3_moe": _EXPERTS,
     "sdar": {"mask_token_id": 7},
     "sdar_moe": {"mask_token_id": 7, **_EXPERTS},
@@ -77,7 +74,8 @@ def make_checkpoint(
     generator = torch.Generator().manual_seed(seed)
     parameters = sorted(list_parameters(read_spec(folder)).values(), key=lambda each: "lm_head" in each.name)
     tensors = {
-        each.name: _scaled(each, torch.randn(each.shape, generator=generator)).to(dtype) for each in parameters
+        each.name: _scaled(each, torch.randn(each.shape, generator=generator)).to(dtype)
+        for each in parameters
     }
     if not sharded:
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})

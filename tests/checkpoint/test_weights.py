@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 import torch
 
+from shoal.checkpoint.model_config import read_spec
 from shoal.checkpoint.tensors import BFLOAT16, FLOAT16, is_finite, widen
 from shoal.checkpoint.weights import Checkpoint
 from shoal.common.errors import SetupError
-from shoal.checkpoint.model_config import read_spec
 from tests.checkpoints import make_checkpoint, rewrite, spoil
 
 FILE = "model.safetensors"

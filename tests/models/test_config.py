@@ -4,10 +4,10 @@ import sys
 
 import pytest
 
+from shoal.checkpoint.model_config import read_spec
 from shoal.common.errors import SetupError
 from shoal.common.settings import ModelSettings
 from shoal.models.rope import Llama3Bands, Rope
-from shoal.checkpoint.model_config import read_spec
 
 SMALLEST = {
     "model_type": "llama",
@@ -34,7 +34,7 @@ def read(tmp_path):
 def test_both_spellings_of_a_config_read_alike(read):
     old = read(rope_theta=500_000, rope_scaling={"type": "llama3", **LLAMA3}, torch_dtype="float16")
     new = read(rope_parameters={"rope_type": "llama3", "rope_theta": 5e5, **LLAMA3}, dtype="float16")
-    assert old.rope == Rope(5e5, 32, Llama3Bands(8192, 1, 4))
+    assert old.layers[0].mixer.rope == Rope(5e5, 32, Llama3Bands(8192, 1, 4))
     assert (old, repr(old), old.dtype) == (new, repr(new), "float16")
 
 
@@ -53,24 +53,44 @@ def test_nulls_and_a_byte_order_mark_are_harmless(read):
     nulls = ["head_dim", "num_key_value_heads", "rope_scaling", "quantization_config", "architectures"]
     config = read("utf-8-sig", **dict.fromkeys(nulls))
     assert config == read()
-    assert (config.head_size, config.kv_heads, config.context_length) == (8, 8, 2048)
+    assert (config.layers[0].mixer.head_size, config.layers[0].mixer.kv_heads, config.context_length) == (
+        8,
+        8,
+        2048,
+    )
 
 
 @pytest.mark.parametrize(
-    ("fields", "window"),
+    ("fields", "windows"),
     [
-        ({"sliding_window": 8}, None),
-        ({"model_type": "mistral"}, 4096),
-        ({"model_type": "mistral", "sliding_window": None}, None),
-        ({"model_type": "qwen2", "sliding_window": 8, "use_sliding_window": False}, None),
-        ({"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 4}, None),
-        ({"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 3}, 4096),
-        ({"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 0}, 4096),
-        ({"model_type": "qwen3", "use_sliding_window": True, "layer_types": ["sliding_attention"]}, 4096),
+        ({"sliding_window": 8}, [None] * 4),
+        ({"model_type": "mistral"}, [4096] * 4),
+        ({"model_type": "mistral", "sliding_window": None}, [None] * 4),
+        ({"model_type": "qwen2", "sliding_window": 8, "use_sliding_window": False}, [None] * 4),
+        ({"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 4}, [None] * 4),
+        (
+            {"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 3},
+            [None, None, None, 4096],
+        ),
+        ({"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 0}, [4096] * 4),
+        (
+            {
+                "model_type": "qwen3",
+                "use_sliding_window": True,
+                "layer_types": ["sliding_attention", "full_attention"] * 2,
+            },
+            [4096, None] * 2,
+        ),
     ],
 )
-def test_a_window_counts_only_if_a_layer_uses_it(read, fields, window):
-    assert read(**fields).sliding_window == window
+def test_each_layer_gets_its_window(read, fields, windows):
+    assert [layer.mixer.window for layer in read(**fields).layers] == windows
+
+
+def test_yarn_stretches_the_context_of_a_config_that_leaves_it_as_it_was(read):
+    yarn = {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 1000}
+    assert read(rope_scaling=yarn, max_position_embeddings=1200).context_length == 4000
+    assert read(rope_scaling=yarn, max_position_embeddings=5000).context_length == 5000
 
 
 @pytest.mark.parametrize(
@@ -81,8 +101,20 @@ def test_a_window_counts_only_if_a_layer_uses_it(read, fields, window):
         ({"model_type": ["llama"]}, "architecture unnamed"),
         ({"quantization_config": {"quant_method": "awq"}}, r"quantized \(awq\)"),
         ({"quantization": {"bits": 4}}, "quantized"),
-        ({"hidden_act": "gelu"}, "activation 'gelu'"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "rope type 'yarn'"),
+        ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 4}}, "rope type 'dynamic'"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4, "beta_fast": -1}}, "beta_fast must be a positive"),
+        (
+            {"model_type": "mistral", "layer_types": ["linear_attention"] * 4},
+            "layer_types 'linear_attention'",
+        ),
+        ({"model_type": "mistral", "layer_types": ["full_attention"]}, "each of the 4 layers"),
+        ({"model_type": "gemma3_text", "final_logit_softcapping": 30}, "final_logit_softcapping"),
+        ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ({"model_type": "gemma3", "text_config": []}, "text_config must be an object"),
+        ({"model_type": "gpt2", "activation_function": "relu"}, "activation_function 'relu'"),
+        ({"model_type": "gpt2", "num_attention_heads": 7}, "no multiple of n_head"),
+        ({"num_hidden_layers": 2**30}, "num_hidden_layers must be a whole number up to 4,096"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor is missing"),
         ({"rope_scaling": {"rope_type": "llama3", **LLAMA3, "low_freq_factor": 4}}, "must be greater"),
         ({"rope_scaling": "linear"}, "rope_scaling must be an object"),
@@ -126,6 +158,6 @@ def test_an_unreadable_config_is_refused(tmp_path, contents, cause):
 
 
 def test_reading_a_config_and_preparing_the_process_import_no_kernels():
-    code = "import sys, shoal.worker.host.threads, shoal.models.spec\n"
+    code = "import sys, shoal.worker.host.threads, shoal.checkpoint.model_config\n"
     code += "sys.exit('torch' in sys.modules or 'numba' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

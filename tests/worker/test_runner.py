@@ -32,10 +32,10 @@ def test_limits_come_from_settings_or_defaults(folder):
     runner = open_runner(folder, "auto", kv_cache_tokens=None, threads=1)
     assert (runner.vocab_size, runner.context_length) == (320, 512)
     assert (runner.max_running, runner.max_step_tokens) == (64, 256)
-    assert runner.page_count == 64 * 512 // 16
+    assert runner.cache_tokens == 64 * 512
     assert runner.description.startswith("cpu (")
     runner = open_runner(folder, context_length=99, kv_cache_tokens=100, max_running=3, max_step_tokens=7)
-    assert (runner.context_length, runner.page_count) == (99, 6)
+    assert (runner.context_length, runner.cache_tokens) == (99, 96)
     assert (runner.max_running, runner.max_step_tokens) == (3, 7)
     assert runner.most_step_tokens is None
 
@@ -61,13 +61,6 @@ def test_a_model_that_does_not_fit_is_refused_before_it_is_loaded(folder):
     (folder / "config.json").write_text(json.dumps(config | {"vocab_size": 2**30, "hidden_size": 4096}))
     with pytest.raises(SetupError, match=r"does not fit: its weights \(35,184,3\d\d MB\).* smaller model"):
         open_runner(folder, random_weights=True)
-
-
-def test_a_sliding_window_is_served_only_as_far_as_it_reaches(tmp_path):
-    folder = make_checkpoint(tmp_path, "mistral", sliding_window=128)
-    with pytest.raises(SetupError, match=r"sliding window \(128 tokens\).* --context-length 128"):
-        open_runner(folder)
-    assert open_runner(folder, context_length=128).context_length == 128
 
 
 @both_backends
@@ -183,10 +176,7 @@ def test_helper_threads_end_with_their_runner(folder):
     assert not any(helper.is_alive() for helper in helpers)
 
 
-def test_a_process_whose_cache_folders_are_unwritable_gets_another(tmp_path, monkeypatch):
-    (blocked := tmp_path / "a file").touch()
-    monkeypatch.setattr(os, "environ", {"NUMBA_CACHE_DIR": str(blocked), "XDG_CACHE_HOME": str(blocked)})
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+def test_a_process_limits_the_threads_of_the_numerical_libraries(monkeypatch):
+    monkeypatch.setattr(os, "environ", {})
     prepare_process(WorkerSettings(threads=3))
-    assert os.environ["NUMBA_CACHE_DIR"] == str(tmp_path / f"shoal-kernels-{os.getuid()}")
     assert (os.environ["OMP_NUM_THREADS"], os.environ["GOMP_SPINCOUNT"]) == ("3", "1000")

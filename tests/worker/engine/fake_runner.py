@@ -7,13 +7,14 @@ from array import array
 import numpy as np
 
 from shoal.worker.engine.decoding import NextToken
+from shoal.worker.engine.kv_cache import CacheGroup, KvCache
 from shoal.worker.engine.loop import Engine
-from shoal.worker.engine.pages import PagePool
 from shoal.worker.engine.planner import Planner
 from shoal.worker.engine.sequence import Request, Sequence
 from shoal.worker.engine.step import NO_TOKEN, Drawn, Score
 
 PAGE = 4
+CONTEXT = 1 << 20
 VOCABULARY = 23
 POISON = 99  # Makes the logits useless.
 
@@ -47,21 +48,28 @@ def expected(prompt, count, completion=0, stop_ids=()):
 class FakeRunner:
     """Keeps tokens where a model keeps K and V, so a wrong page gives a wrong answer."""
 
-    def __init__(self, pages, overlaps, block_size, cheap_rows):
+    def __init__(self, groups, overlaps, block_size, cheap_rows):
         self.overlaps, self._block_size, self.cheap_rows = overlaps, block_size, cheap_rows
-        self.cache = np.full(pages * PAGE, POISON)
+        self._groups, self._caches = groups, [np.full(each.page_count * PAGE, POISON) for each in groups]
         self.rows = []
         self._drawn = []
 
     def forward(self, step):
         self.rows.append(len(step.tokens))
-        assert len(set(step.slots)) == len(step.slots)
-        self.cache[step.slots] = [token if token >= 0 else self._drawn[-1 - token] for token in step.tokens]
-        self._contexts = []
-        for row in step.logit_rows:
-            pages = step.page_table[np.searchsorted(step.starts, row, "right") - 1]
-            seen = np.arange((step.positions[row] // self._block_size + 1) * self._block_size)
-            self._contexts.append(self.cache[pages[seen // PAGE] * PAGE + seen % PAGE].tolist())
+        tokens = [token if token >= 0 else self._drawn[-1 - token] for token in step.tokens]
+        for cache, slots in zip(self._caches, step.slots, strict=True):
+            assert len(set(slots)) == len(slots)
+            cache[slots] = tokens
+        self._contexts = [self._read(step, row, 0) for row in step.logit_rows]
+        for group in range(1, len(self._groups)):
+            for row in range(len(tokens)):
+                assert self._read(step, row, group) == self._read(step, row, 0)[-self._groups[group].window :]
+
+    def _read(self, step, row, group):
+        pages = step.page_tables[group, np.searchsorted(step.starts, row, "right") - 1]
+        end = (step.positions[row] // self._block_size + 1) * self._block_size
+        seen = np.arange(max(0, end - self._groups[group].window), end)
+        return self._caches[group][pages[seen // PAGE] * PAGE + seen % PAGE].tolist()
 
     def sample(self, draws):
         tokens, scores, confidences = [], {}, []
@@ -93,10 +101,13 @@ class Bench:
         block_size=1,
         cheap_rows=64,
         stream_delay=0,
+        windows=(),
     ):
-        self.runner, self.pool = FakeRunner(pages, overlaps, block_size, cheap_rows), PagePool(pages)
+        """`windows` adds cache groups, each as its window and its pages."""
+        groups = [CacheGroup(PAGE, CONTEXT, *each) for each in ((CONTEXT, pages), *windows)]
+        self.runner, self.cache = FakeRunner(groups, overlaps, block_size, cheap_rows), KvCache(groups)
         decoding = decoding or NextToken()
-        self.planner = Planner(self.pool, PAGE, decoding, max_running, max_step_tokens)
+        self.planner = Planner(self.cache, decoding, max_running, max_step_tokens)
         self.engine = Engine(self.runner, self.planner, decoding, stream_delay)
         self.wakes = 0
         self.engine.wake = lambda: setattr(self, "wakes", self.wakes + 1)
@@ -125,9 +136,15 @@ class Bench:
         for _ in range(20_000):
             if not self.turn():
                 assert not self.planner.sequences, "the engine is stuck"
-                assert self.pool.available == self.pool.page_count, "a page leaked"
+                self.audit_pages()
                 return
         raise AssertionError("the engine never finishes")
+
+    def audit_pages(self):
+        """Every page is either available or held by a running sequence."""
+        for group, pool in enumerate(self.cache.pools):
+            held = {page for sequence in self.planner.running for page in sequence.tables[group].held}
+            assert len(held) + pool.available == pool.page_count, "a page leaked"
 
     def tokens(self, key, completion=0):
         return [token for output in self.outputs.get((key, completion), ()) for token in output.tokens]

@@ -1,5 +1,4 @@
 import random
-from collections import Counter
 
 import pytest
 
@@ -60,7 +59,7 @@ def test_whatever_happens_around_it_a_sequence_gets_the_tokens_of_a_cacheless_lo
                 dropped.add(key := chance.choice(list(wanted))[0])
                 bench.engine.drop(key)
             case "flush":
-                bench.pool.forget()
+                bench.cache.forget()
             case "limits":
                 bench.planner.max_running = chance.randint(1, 8)
                 bench.planner.max_step_tokens = chance.choice([1, 9, 19, 64])
@@ -69,8 +68,7 @@ def test_whatever_happens_around_it_a_sequence_gets_the_tokens_of_a_cacheless_lo
                 bench.turn()
                 assert sum(bench.runner.rows[steps:]) <= max(bench.planner.max_step_tokens, 2 * size)
                 assert len(bench.planner.running) <= bench.planner.max_running
-                held = Counter(page for sequence in bench.planner.running for page in sequence.pages)
-                assert len(held) + bench.pool.available == bench.pool.page_count
+                bench.audit_pages()
     bench.run()
     for (key, completion), (offset, tokens) in wanted.items():
         got, outputs = bench.tokens(key, completion), bench.outputs.get((key, completion), [])
@@ -120,7 +118,7 @@ def test_only_committed_blocks_are_cached(passes):
         bench.turn()
     bench.engine.drop(key)
     bench.run()
-    assert bench.pool.cached == 2
+    assert bench.cache.pools[0].cached == 2
 
 
 @pytest.mark.parametrize("passes", range(1, 2 * PAGE))

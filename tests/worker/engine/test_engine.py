@@ -1,5 +1,4 @@
 import random
-from collections import Counter
 from types import SimpleNamespace
 
 import pytest
@@ -22,11 +21,16 @@ def prompt_of(length, seed=0):
 
 @both_loops
 @pytest.mark.parametrize("guesses", [0, 5])
-@pytest.mark.parametrize("seed", range(60))
-def test_whatever_happens_around_it_a_sequence_gets_its_own_tokens_and_scores(seed, guesses, overlaps):
+@pytest.mark.parametrize(("seed", "windowed"), [(seed, seed >= 60) for seed in range(100)])
+def test_whatever_happens_around_it_a_sequence_gets_its_own_tokens_and_scores(
+    seed, windowed, guesses, overlaps
+):
     chance, decoding = random.Random(seed), Speculation(guesses) if guesses else None
     limits = chance.randint(12, 40), chance.randint(1, 8), chance.choice([1, 3, 16, 64])
-    bench = Bench(*limits, overlaps, decoding, cheap_rows=chance.choice([4, 64]), stream_delay=seed % 2)
+    sizes = chance.sample([1, 2, 4, 5, 11, 30], chance.randint(1, 2)) if windowed else []
+    windows = [(size, (size + 2) // PAGE + chance.choice([1, 2, 6, 30])) for size in sizes]
+    options = {"cheap_rows": chance.choice([4, 64]), "stream_delay": seed % 2, "windows": windows}
+    bench = Bench(*limits, overlaps, decoding, **options)
     stems = [prompt_of(24, seed * 3 + number) for number in range(3)]
     wanted, wanted_scores, dropped = {}, {}, set()
     for _ in range(120):
@@ -46,7 +50,7 @@ def test_whatever_happens_around_it_a_sequence_gets_its_own_tokens_and_scores(se
                 dropped.add(key := chance.choice(list(wanted))[0])
                 bench.engine.drop(key)
             case "flush":
-                bench.pool.forget()
+                bench.cache.forget()
             case "limits":
                 bench.planner.max_running = chance.randint(1, 8)
                 bench.planner.max_step_tokens = chance.choice([1, 3, 16, 64])
@@ -55,8 +59,7 @@ def test_whatever_happens_around_it_a_sequence_gets_its_own_tokens_and_scores(se
                 bench.turn()
                 assert sum(bench.runner.rows[steps:]) <= bench.planner.max_step_tokens
                 assert len(bench.planner.running) <= bench.planner.max_running
-                held = Counter(page for sequence in bench.planner.running for page in sequence.pages)
-                assert len(held) + bench.pool.available == bench.pool.page_count
+                bench.audit_pages()
     bench.run()
     for (key, completion), tokens in wanted.items():
         got, outputs = bench.tokens(key, completion), bench.outputs.get((key, completion), [])
@@ -90,7 +93,7 @@ def test_a_prefix_is_shared_only_under_the_same_salt_and_until_a_flush():
     cached = []
     for salt in (b"a", b"a", b"b", b"", None):
         if salt is None:
-            bench.pool.forget()
+            bench.cache.forget()
         key = bench.add(prompt, 1, salt=salt or b"")
         bench.run()
         cached.append(bench.cached(key))

@@ -1,5 +1,6 @@
 import random
 from collections import Counter
+from itertools import takewhile
 
 import pytest
 
@@ -15,7 +16,7 @@ def test_a_held_page_is_never_given_away_and_a_found_page_has_its_content(seed):
         if action < 0.5:
             stem = chance.randrange(4)
             names = [bytes([stem, number]) for number in range(chance.randint(1, 5))]
-            pages = pool.find(names)
+            pages = list(takewhile(lambda page: page is not None, map(pool.find, names)))
             assert [content[page] for page in pages] == names[: len(pages)]
             if len(names) - pool.count_held(pages) > pool.available:
                 continue
@@ -31,8 +32,9 @@ def test_a_held_page_is_never_given_away_and_a_found_page_has_its_content(seed):
         elif action < 0.97 and holdings:
             pool.release(holdings.pop(chance.randrange(len(holdings))))
         else:
-            cached = pool.cached
-            assert (pool.forget(), pool.cached, pool.find(content.values())) == (cached, 0, [])
+            pool.forget()
+            assert pool.cached == 0
+            assert all(pool.find(name) is None for name in content.values())
         assert pool.available == 12 - len(Counter(page for pages in holdings for page in pages))
 
 

@@ -10,6 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from shoal.checkpoint.model_config import read_spec
 from shoal.worker.engine.step import NO_TOKEN, Draw, Sampling, Scoring
 from tests.checkpoints import make_checkpoint
 from tests.worker.models.driving import (
@@ -17,6 +18,7 @@ from tests.worker.models.driving import (
     PAGE,
     Feed,
     all_logits,
+    forward,
     make_step,
     open_runner,
     random_tokens,
@@ -27,7 +29,9 @@ POISON = VOCABULARY - 1  # its embedding is NaN
 LENGTHS = (1, 16, 17, 90, 129, 300, 420)
 SHAPES = {
     "llama": (torch.bfloat16, {"hidden_size": 69, "num_attention_heads": 3, "num_key_value_heads": 1}),
-    "mistral": (torch.float16, {"num_key_value_heads": 4, "head_dim": 48}),
+    "mistral": (torch.float16, {"num_key_value_heads": 4, "head_dim": 48, "sliding_window": 21}),
+    "gemma3_text": (torch.bfloat16, {"sliding_window": 270, "hidden_size": 69, "num_hidden_layers": 2}),
+    "gpt2": (torch.float16, {"hidden_size": 69, "num_attention_heads": 3, "tie_word_embeddings": False}),
     "qwen2": (torch.float32, {"num_attention_heads": 14, "intermediate_size": 1500}),
     "qwen3": (torch.bfloat16, {"head_dim": 70}),
     "qwen3_moe": (torch.bfloat16, {"hidden_size": 69, "moe_intermediate_size": 21}),
@@ -42,9 +46,13 @@ def folder(request, tmp_path_factory):
         make_checkpoint(folder, request.param, 3, dtype, vocab_size=VOCABULARY, **sizes) / "model.safetensors"
     )
     tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
-    tensors["model.embed_tokens.weight"][POISON] = torch.nan
+    tensors[f"{read_spec(folder).names.embedding}.weight"][POISON] = torch.nan
     save_file(tensors, file)
     return folder
+
+
+def page_count(runner):
+    return min(group.page_count for group in runner.cache_groups)
 
 
 def draw_at(position):
@@ -59,7 +67,7 @@ def alone(runner, tokens):
 
 def in_random_steps(runner, sequences, rng):
     """Yields (sequence, position, logits, token, score), over random batches, chunks and pages."""
-    free = iter(rng.permutation(runner.page_count).tolist())
+    free = iter(rng.permutation(page_count(runner)).tolist())
     pages = [[next(free) for _ in range(0, len(tokens), PAGE)] for tokens in sequences]
     done = [0] * len(sequences)
     while open_ones := [number for number, tokens in enumerate(sequences) if done[number] < len(tokens)]:
@@ -71,7 +79,7 @@ def in_random_steps(runner, sequences, rng):
             feeds.append(Feed(tokens, start, pages[number], wanted))
             places += [(number, start + at) for at in wanted]
             done[number] += len(tokens)
-        runner.forward(make_step(*feeds))
+        forward(runner, *feeds)
         logits, drawn = runner.logits(), runner.sample([draw_at(position) for _, position in places])()
         for row, place in enumerate(places):
             yield *place, logits[row], drawn.tokens[row], drawn.scores[row]
@@ -84,7 +92,7 @@ def test_no_bit_depends_on_batch_chunks_pages_threads_or_stale_nans(folder, thre
     expected = [alone(lone, tokens) for tokens in sequences]
 
     runner = open_runner(folder, threads=threads, kv_cache_tokens=1200)
-    runner.forward(make_step(*(Feed([POISON] * PAGE, 0, [page]) for page in range(runner.page_count))))
+    forward(runner, *(Feed([POISON] * PAGE, 0, [page]) for page in range(page_count(runner))))
     assert np.isnan(runner.logits()).all()
     compared = 0
     for number, position, logits, token, score in in_random_steps(
@@ -111,7 +119,7 @@ def test_a_nan_harms_no_earlier_row_of_its_own_sequence(folder):
 def test_a_sequence_reads_pages_that_a_later_one_fills_in_the_same_step(folder, backend):
     runner, tokens = open_runner(folder, backend), random_tokens(40, POISON)
     expected = all_logits(runner, tokens)[[35, 39]]
-    runner.forward(make_step(Feed(tokens[32:], 32, [9, 7, 8], [3, 7]), Feed(tokens[:32], 0, [9, 7], [])))
+    forward(runner, Feed(tokens[32:], 32, [9, 7, 8], [3, 7]), Feed(tokens[:32], 0, [9, 7], []))
     np.testing.assert_allclose(runner.logits(), expected, rtol=0, atol=0 if backend == "cpu" else 1e-4)
 
 
@@ -119,11 +127,11 @@ def test_a_sequence_reads_pages_that_a_later_one_fills_in_the_same_step(folder, 
     ("field", "values", "cause"),
     [
         ("tokens", [1, 320], "token outside"),
-        ("slots", [0, 4096], "slot outside"),
-        ("slots", [0], "disagree"),
+        ("slots", [[0, 4096]], "slot outside"),
+        ("slots", [[0]], "disagree"),
         ("positions", [15, 16], "position outside"),
         ("positions", [1, 0], "consecutive"),
-        ("page_table", [[-1]], "page outside"),
+        ("page_tables", [[[-1]]], "page outside"),
         ("starts", [0, 3], "starts"),
         ("logit_rows", [2], "logit rows"),
         ("logit_rows", [1, 0], "logit rows"),
@@ -140,10 +148,10 @@ def test_a_new_process_gives_the_same_bits_from_cached_kernels_and_without_torch
     expected = all_logits(open_runner(folder), range(50)).tobytes()
     code = f"""
 import pathlib, sys
-from shoal.worker.kernels.cpu.operations.linear import project
+from shoal.worker.kernels.cpu.operations.linear import Project
 from tests.worker.models.driving import all_logits, open_runner
 sys.stdout.buffer.write(all_logits(open_runner(pathlib.Path({str(folder)!r})), range(50)).tobytes())
-assert not project.signatures, "compiled again"
+assert not Project.run.signatures, "compiled again"
 assert "torch" not in sys.modules
 """
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}

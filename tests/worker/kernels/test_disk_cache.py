@@ -3,7 +3,6 @@
 import logging
 import resource
 import shutil
-import tempfile
 from contextlib import contextmanager
 
 import pytest
@@ -74,12 +73,10 @@ def test_kernels_are_never_cached_outside_their_versions_folder(folder):
     assert (start(), start()) == (False, False)
 
 
-def test_kernels_run_where_no_folder_at_all_is_writable(folder, monkeypatch):
+def test_kernels_run_where_the_cache_folder_cannot_be_made(folder, monkeypatch):
     (blocked := folder / "a file").touch()
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(blocked))
-    monkeypatch.setenv("XDG_CACHE_HOME", str(blocked))
-    monkeypatch.setattr(tempfile, "tempdir", str(blocked))
-    assert not start()
+    assert (start(), start()) == (False, False)
 
 
 @pytest.fixture

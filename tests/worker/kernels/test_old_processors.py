@@ -16,7 +16,8 @@ pytestmark = pytest.mark.skipif(not IS_X86, reason="only x86 processors lack flo
 
 WIDEN_EVERY_FLOAT16 = """
 import numba, numpy as np
-from shoal.worker.kernels.cpu.records import Format, address
+from shoal.worker.kernels.cpu.native.structs import address
+from shoal.worker.kernels.cpu.packing import Format
 from shoal.worker.kernels.cpu.tiles import widen_pair
 from shoal.worker.kernels.cpu.native.vectors import floats
 

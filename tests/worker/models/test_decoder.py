@@ -22,6 +22,8 @@ LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+YARN_OPTIONS = {"beta_fast": 8, "beta_slow": 2, "mscale": 1.5, "mscale_all_dim": 0.7, "truncate": False}
 VARIANTS = {
     "llama": ("llama", {}),
     "llama, odd sizes, tied": ("llama", {**ODD, "tie_word_embeddings": True}),
@@ -30,6 +32,25 @@ VARIANTS = {
     "linear rope": (
         "llama",
         {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 900.0}},
+    ),
+    "yarn": ("qwen3", {"rope_scaling": YARN}),
+    "yarn, all options": ("llama", {"rope_scaling": YARN | YARN_OPTIONS}),
+    "yarn, a given magnitude": ("llama", {"rope_scaling": YARN | {"attention_factor": 0.8}}),
+    "gpt2": ("gpt2", {}),
+    "gpt2, odd sizes, scaled by layer": (
+        "gpt2",
+        {
+            "hidden_size": 69,
+            "num_attention_heads": 3,
+            "n_inner": None,
+            "scale_attn_by_inverse_layer_idx": True,
+        },
+    ),
+    "gemma3": ("gemma3_text", {"tie_word_embeddings": True}),
+    "gemma3, odd sizes, biases": ("gemma3_text", {**ODD, "attention_bias": True}),
+    "qwen3_moe, windows": (
+        "qwen3_moe",
+        {"use_sliding_window": True, "sliding_window": 30, "max_window_layers": 1},
     ),
     "mistral, no groups": ("mistral", {"num_key_value_heads": 4, "sliding_window": 512}),
     "qwen2, groups of 7": ("qwen2", {"num_attention_heads": 14, "hidden_size": 224}),
@@ -69,8 +90,9 @@ def test_a_checkpoint_may_mix_types(tmp_path):
     assert_logits_match_transformers(tmp_path)
 
 
-def test_a_checkpoint_saved_by_transformers_runs(tmp_path):
-    made = make_checkpoint(tmp_path / "made", rope_scaling=LLAMA3, tie_word_embeddings=True)
+@pytest.mark.parametrize(("family", "rope"), [("llama", LLAMA3), ("qwen3", YARN), ("gpt2", None)])
+def test_a_checkpoint_saved_by_transformers_runs(tmp_path, family, rope):
+    made = make_checkpoint(tmp_path / "made", family, rope_scaling=rope, tie_word_embeddings=True)
     AutoModelForCausalLM.from_pretrained(made).save_pretrained(tmp_path / "saved", max_shard_size="100KB")
     assert_logits_match_transformers(tmp_path / "saved")
     assert open_runner(made).check(tmp_path / "saved") == open_runner(made).fingerprint

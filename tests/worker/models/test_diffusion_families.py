@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 from shoal.common.diffusion_blocks import DiffusionBlocks
 from shoal.common.errors import SetupError
 from shoal.worker.engine.diffusion import Diffusion, Filling
-from shoal.worker.engine.loop import Engine
 from shoal.worker.engine.kv_cache import KvCache
+from shoal.worker.engine.loop import Engine
 from shoal.worker.engine.planner import Planner
 from shoal.worker.engine.sequence import Request, Sequence
 from tests.checkpoints import make_checkpoint
@@ -44,9 +44,7 @@ def test_tokens_match_a_cacheless_loop_for_prompts_of_any_length(model):
     assert len(set(map(tuple, wanted))) > len(prompts), "the ways of filling should matter"
     for backend in BACKENDS:
         runner, decoding = open_runner(folder, backend), Diffusion(DiffusionBlocks(size, mask_id), Filling())
-        engine = Engine(
-            runner, Planner(KvCache(runner.cache_groups), decoding, 4, 6 * size), decoding
-        )
+        engine = Engine(runner, Planner(KvCache(runner.cache_groups), decoding, 4, 6 * size), decoding)
         sequences = [
             Sequence(Request(key, array("i", prompt), size + 6, filling=filling))
             for key, (prompt, filling) in enumerate(cases)

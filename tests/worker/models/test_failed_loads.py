@@ -13,9 +13,9 @@ from shoal.common.errors import SetupError
 from shoal.worker.kernels.reference.weights import TorchStore
 from shoal.worker.runner import memory_plan as memory
 from shoal.worker.runner.device import Device
+from tests.checkpoint.test_weights import FILE, NORM, open_checkpoint
 from tests.checkpoints import make_checkpoint, rewrite, spoil
 from tests.worker.models.driving import BACKENDS, greedy, open_runner
-from tests.checkpoint.test_weights import FILE, NORM, open_checkpoint
 
 PROMPT = [5, 17, 200, 3]
 CACHE_BYTES = 4096 * 512  # of open_runner's tokens

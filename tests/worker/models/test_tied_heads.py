@@ -5,10 +5,10 @@ import torch
 from safetensors.torch import load_file
 
 from shoal.common.errors import SetupError
+from tests.checkpoint.test_weights import open_checkpoint
 from tests.checkpoints import make_checkpoint, rewrite, spoil
 from tests.worker.models.driving import BACKENDS, greedy, open_runner
 from tests.worker.models.test_decoder import assert_logits_match_transformers
-from tests.checkpoint.test_weights import open_checkpoint
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 PROMPT = [5, 17, 200]

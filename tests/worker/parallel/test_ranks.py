@@ -28,6 +28,8 @@ MODELS = {
     "many heads": ("qwen3", {"num_attention_heads": 16, "num_key_value_heads": 8}),
     "rows longer than a disk's page": ("llama", {"intermediate_size": 2400}),
     "experts": ("qwen3_moe", {}),
+    "GPT-2": ("gpt2", {"vocab_size": 261}),
+    "Gemma 3": ("gemma3_text", {}),
     "diffusion": ("sdar", {}),
     "diffusion, fused QKV, shared experts": ("llada2_moe", {"use_qkv_bias": True, "use_bias": True}),
 }
@@ -135,8 +137,9 @@ class TestTwoRanksOfTriton:
         with closing(Group(2, "triton")) as group:
             yield group
 
-    def test_logits_match_one_device_of_the_reference(self, group, tmp_path):
-        check_logits(group, tmp_path, "diffusion, fused QKV, shared experts")
+    @pytest.mark.parametrize("model", ["diffusion, fused QKV, shared experts", "GPT-2", "Gemma 3"])
+    def test_logits_match_one_device_of_the_reference(self, group, tmp_path, model):
+        check_logits(group, tmp_path, model)
 
     def test_a_rank_0_that_freezes_is_ended_by_the_others(self, group, tmp_path):
         processes = group.processes(tmp_path)

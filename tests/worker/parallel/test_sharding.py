@@ -6,15 +6,15 @@ import psutil
 import pytest
 import torch
 
+from shoal.checkpoint.model_config import read_spec
 from shoal.checkpoint.weights import RandomWeights
 from shoal.common.errors import SetupError
 from shoal.common.settings import WorkerSettings
-from shoal.checkpoint.model_config import read_spec
 from shoal.worker.parallel import placement
-from shoal.worker.parallel.slices import Share, Slices
+from shoal.worker.parallel.sharding import RankShare, ShardReader
 from shoal.worker.runner.device import Device
-from tests.checkpoints import make_checkpoint
 from tests.checkpoint.test_weights import open_checkpoint
+from tests.checkpoints import make_checkpoint
 
 
 def open_device(folder, **settings):
@@ -62,8 +62,8 @@ def test_ranks_share_the_threads_and_take_consecutive_gpus(monkeypatch):
 def test_a_rank_reads_and_holds_only_its_share(tmp_path, ranks):
     heads = {"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 64}
     folder = make_checkpoint(tmp_path, intermediate_size=2048, num_hidden_layers=1, **heads)
-    weights, share = open_checkpoint(folder), Share(read_spec(folder), ranks - 1, ranks)
-    slices, before = Slices(weights, share), psutil.Process().io_counters().read_chars
+    weights, share = open_checkpoint(folder), RankShare(read_spec(folder), ranks - 1, ranks)
+    slices, before = ShardReader(weights, share), psutil.Process().io_counters().read_chars
     tensors = {name: slices.read(name) for name in share.shapes}
     read = psutil.Process().io_counters().read_chars - before
     assert {name: each.shape for name, each in tensors.items()} == share.shapes
@@ -74,8 +74,8 @@ def test_a_rank_reads_and_holds_only_its_share(tmp_path, ranks):
 
 def test_random_weights_are_slices_of_one_devices(tmp_path):
     config, name = read_spec(make_checkpoint(tmp_path)), "model.layers.0.mlp.down_proj.weight"
-    weights = RandomWeights(config, tensor_shapes(config))
-    assert (Slices(weights, Share(config, 1, 2)).read(name) == weights.read(name)[:, 56:]).all()
+    weights = RandomWeights(config)
+    assert (ShardReader(weights, RankShare(config, 1, 2)).read(name) == weights.read(name)[:, 56:]).all()
 
 
 def test_digests_do_not_vouch_for_slices_of_a_file_that_was_rewritten_meanwhile(tmp_path):

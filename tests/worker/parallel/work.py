@@ -3,6 +3,7 @@
 import gc
 import resource
 import weakref
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -10,7 +11,7 @@ import pytest
 from shoal.common.errors import SetupError
 from shoal.worker.engine.step import Draw, Sampling
 from shoal.worker.parallel.shard import Shard
-from tests.worker.models.driving import Feed, greedy, make_step, random_tokens
+from tests.worker.models.driving import Feed, forward, greedy, random_tokens
 
 
 def three_steps(runner):
@@ -20,10 +21,9 @@ def three_steps(runner):
     pages = range(-(-4 * block // runner.page_size))
 
     def run(*feeds):
-        step = make_step(*feeds, page=runner.page_size)
-        runner.forward(step)
+        forward(runner, *feeds)
         logits = runner.logits()
-        runner.sample([Draw(Sampling(), given=runner.vocab_size - 2)] * len(step.logit_rows))
+        runner.sample([Draw(Sampling(), given=runner.vocab_size - 2)] * len(logits))
         return logits
 
     run(Feed(first[:block], 0, pages, []))
@@ -56,15 +56,17 @@ def refusals(folder, runner):
 def starve_rank_1(folder, cache_bytes, runner):
     """Loads while rank 1 can map no more memory, and then again. Gives the refusal, and what followed."""
     fingerprint, rank = runner.check(folder), runner._device._ranks._processes[0].pid
-    usual_pages, limits = runner.page_count, resource.prlimit(rank, resource.RLIMIT_AS)
-    runner._memory.page_count = cache_bytes // runner._device.page_bytes or usual_pages
+    (usual,), limits = runner.cache_groups, resource.prlimit(rank, resource.RLIMIT_AS)
+    runner._memory.groups = (
+        replace(usual, page_count=cache_bytes // runner._device.page_bytes[0] or usual.page_count),
+    )
     resource.prlimit(rank, resource.RLIMIT_AS, (psutil.Process(rank).memory_info().vms + 2**24, limits[1]))
     try:
         with pytest.raises(SetupError) as refusal:
             runner.load(folder, fingerprint)
     finally:
         resource.prlimit(rank, resource.RLIMIT_AS, limits)
-    left, runner._memory.page_count = runner.fingerprint, usual_pages
+    left, runner._memory.groups = runner.fingerprint, (usual,)
     return str(refusal.value), left, answer_after_loading(folder, runner)
 
 

@@ -79,7 +79,7 @@ class MemoryPlan:
         context_pages = self.groups[0].pages_for(self.groups[0].context_length)
         budget = room * _GPU_CACHE_SHARE
         if not self._device.on_gpu:
-            one_context = min(self._bytes(self._sized(context_pages, windows=1)), room * _ONE_CONTEXT_SHARE)
+            one_context = min(self._bytes(self._sized(context_pages)), room * _ONE_CONTEXT_SHARE)
             budget = max(min(room * _CPU_CACHE_SHARE, _CPU_CACHE_BYTES), one_context)
         # Until one whole context fits, windowed groups give up memory, but they keep half of it.
         for windows in range(_WINDOWS_PER_SLOT * self._max_running, 0, -1):

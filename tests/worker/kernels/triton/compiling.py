@@ -33,6 +33,8 @@ MODELS = {
     "llada2-mini": _sizes("llada2_moe", 157184, 2048, 5120, 16, 4, 128, **_EXPERTS | _LLADA, mask_token_id=7),
     "qwen3-30b": _sizes("qwen3_moe", 151936, 2048, 6144, 32, 4, 128, **_EXPERTS),
     "qwen2-7b-float16": _sizes("qwen2", 152064, 3584, 18944, 28, 4, 128, dtype="float16"),
+    "gemma3-4b": _sizes("gemma3_text", 262208, 2560, 10240, 8, 4, 256, sliding_window=1024),
+    "gpt2": _sizes("gpt2", 50257, 768, 3072, 12, 12, 64),
     "smollm2-360m": _sizes("llama", 49152, 960, 2560, 15, 5, 64),
     "odd-float32": _sizes("qwen3_moe", 333, 69, 101, 3, 1, 22, **_EXPERTS, dtype="float32"),
 }
@@ -45,9 +47,10 @@ def compile_for(capability, names):
     from triton.backends.compiler import GPUTarget
 
     from shoal.checkpoint.model_config import read_spec
+    from shoal.models.parameters import list_parameters
     from shoal.worker.engine.step import Draw, Sampling, Scoring
     from shoal.worker.kernels.triton.backend import TritonBackend
-    from shoal.worker.runner.decoder import Decoder, tensor_shapes
+    from shoal.worker.runner.decoder import Decoder
     from tests.worker.models.driving import Feed, make_step
 
     card = SimpleNamespace(
@@ -82,14 +85,15 @@ def compile_for(capability, names):
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "config.json").write_text(json.dumps(MODELS[name]))
             config = read_spec(Path(folder))
-        backend, shapes = TritonBackend(config, device, 4096), tensor_shapes(config)
-        weights = SimpleNamespace(read=lambda name, shapes=shapes: np.empty(shapes[name], np.uint16))
+        backend, shapes = TritonBackend(config, device, 4096), list_parameters(config)
+        weights = SimpleNamespace(read=lambda name, shapes=shapes: np.empty(shapes[name].shape, np.uint16))
         now.update(model=name, serving=False)
-        executor = backend.executor(Decoder(config, weights, backend.store()), 30_000)
+        executor = backend.executor(Decoder(config, weights, backend.store()), [30_000] * len(config.windows))
         now.update(serving=True)
         fancy = Draw(Sampling(0.7, top_p=0.9), scoring=Scoring(7), banned=(1, 2, 3), wants_confidence=True)
         for runs in ([1], [1] * 33, [7, 8, 1], [65], [129, 1, 1], [1024, 3], [1] * 1040):
-            step = make_step(*(Feed([-1 if len(runs) > 1 else 0] * rows, 0, range(64)) for rows in runs))
+            feeds = [Feed([-1 if len(runs) > 1 else 0] * rows, 0, range(64)) for rows in runs]
+            step = make_step(*feeds, groups=len(config.windows))
             executor.forward(step)
             executor.sample([fancy if len(runs) % 2 else Draw(Sampling())] * len(step.logit_rows))
 

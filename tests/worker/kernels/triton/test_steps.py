@@ -12,7 +12,15 @@ from shoal.common.errors import SetupError
 from shoal.worker.engine.step import NO_TOKEN, Draw, Drawn, Sampling
 from shoal.worker.kernels.triton import backend, executor
 from tests.checkpoints import make_checkpoint
-from tests.worker.models.driving import Feed, all_logits, greedy, make_step, open_runner, random_tokens
+from tests.worker.models.driving import (
+    Feed,
+    all_logits,
+    forward,
+    greedy,
+    make_step,
+    open_runner,
+    random_tokens,
+)
 from tests.worker.models.test_decoder import LLAMA3, ODD
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
@@ -29,6 +37,8 @@ VARIANTS = {
     ),
     "experts": ("qwen3_moe", {**ODD, **ONE_LAYER, **FEW_EXPERTS, "norm_topk_prob": False}),
     "blocks, groups of experts": ("llada2_moe", GROUPED),
+    "GPT-2": ("gpt2", ONE_LAYER),
+    "Gemma 3": ("gemma3_text", {"num_hidden_layers": 2, "sliding_window": 40}),
     "float16": ("qwen2", {**ONE_LAYER, "dtype": torch.float16}),
 }
 
@@ -43,7 +53,7 @@ def open_triton(place, monkeypatch):
 
 
 def logits_of(runner, *feeds):
-    runner.forward(make_step(*feeds))
+    forward(runner, *feeds)
     return runner.logits()
 
 
@@ -126,9 +136,9 @@ def test_release_frees_everything_at_once_and_new_weights_get_new_recordings(
 ):
     held, run = [], backend.TritonExecutor.__init__
 
-    def watched(made, device, model, equipment, most_rows):
-        held.extend(map(weakref.ref, (made, model, equipment)))
-        run(made, device, model, equipment, most_rows)
+    def watched(made, device, model, state, most_rows):
+        held.extend(map(weakref.ref, (made, model, state)))
+        run(made, device, model, state, most_rows)
 
     monkeypatch.setattr(backend.TritonExecutor, "__init__", watched)
     first, second = (make_checkpoint(tmp_path / str(seed), seed=seed, **ONE_LAYER) for seed in (0, 1))

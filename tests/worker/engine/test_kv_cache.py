@@ -1,0 +1,54 @@
+"""Windowed cache groups under the planner. test_engine.py has them in its random runs too."""
+
+from shoal.worker.engine.kv_cache import CacheGroup, KvCache
+from tests.worker.engine.fake_runner import PAGE, Bench, expected
+from tests.worker.engine.test_engine import prompt_of
+
+WINDOW = 3 * PAGE
+
+
+def test_a_sequence_holds_only_its_window_and_its_chunk_in_a_windowed_group():
+    bench, held = Bench(pages=100, max_step_tokens=2 * PAGE, windows=[(WINDOW, 100)]), []
+    key = bench.add(prompt_of(200), 100)
+    while bench.turn():
+        held += [[len(table.held) for table in each.tables] for each in bench.planner.running]
+    assert bench.tokens(key) == expected(prompt_of(200), 100)
+    assert max(windowed for _, windowed in held) == 3 + 2
+    assert max(windowed for _, windowed in held[-90:]) == 3 + 1
+    assert held[-1][0] == 300 // PAGE
+
+
+def test_long_prompts_run_together_in_a_group_that_has_only_a_window_for_each():
+    bench = Bench(pages=400, max_step_tokens=256, windows=[(WINDOW, 4 * 5)])
+    keys, together = [bench.add(prompt_of(100, seed), 200) for seed in range(4)], 0
+    while bench.turn():
+        together = max(together, len(bench.planner.running))
+    assert [bench.tokens(key) for key in keys] == [expected(prompt_of(100, seed), 200) for seed in range(4)]
+    assert (together, bench.planner.preemptions) == (4, 0)
+
+
+def test_a_hit_is_the_longest_prefix_that_every_group_can_go_on_from():
+    bench, prompt = Bench(pages=100, max_step_tokens=PAGE, windows=[(WINDOW, 6)]), prompt_of(80)
+    keys = []
+    # The windowed group keeps only the last pages. They serve a longer prompt, and no shorter one.
+    for tokens in (prompt, [*prompt, 1, 2], [*prompt[:40], 1]):
+        keys.append(bench.add(tokens, 1))
+        bench.run()
+    assert [bench.cached(key) for key in keys] == [0, 80, 0]
+
+
+def test_a_hit_steps_back_until_all_groups_agree():
+    cache = KvCache([CacheGroup(PAGE, 1000, window, 20) for window in (1000, 2 * PAGE + 1, PAGE + 1)])
+    hashes = [bytes([number]) for number in range(10)]
+    for pool, known in zip(cache.pools, (range(9), (1, 2, 5, 6, 8, 9), (2, 7, 8, 9)), strict=True):
+        for number in known:
+            pool.share(pool.take(), hashes[number])
+    assert cache.longest_hit(hashes) == 3
+
+
+def test_the_load_is_that_of_the_fullest_group():
+    bench = Bench(pages=100, windows=[(WINDOW, 8)])
+    bench.add(prompt_of(WINDOW + 1), 5)
+    bench.turn()
+    assert (bench.cache.capacity_tokens, bench.load.used_tokens) == (400, 200)
+    assert bench.load.free_tokens == (8 - 4 - 1) * PAGE
