@@ -1,3 +1,4 @@
+import ast
 import re
 import shlex
 import subprocess
@@ -7,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from scripts.generate_flag_tables import PAGE, page
+from shoal.common.errors import Code
 
 ROOT = Path(__file__).parent.parent
 README = (ROOT / "README.md").read_text()
@@ -33,6 +35,47 @@ def test_the_readmes_commands_run(real_cluster, line, monkeypatch):
 
 def test_the_flag_tables_are_current():
     assert PAGE.read_text() == page(), "run scripts/generate_flag_tables.py"
+
+
+def error_reasons(sources):
+    """The names in capitals that are passed as `reason=`, or as a RequestError's third argument."""
+    constants, arguments = {}, []
+    for node in (node for source in sources for node in ast.walk(ast.parse(source))):
+        match node:
+            case ast.Assign(targets=[ast.Name(name)], value=ast.Constant(str(text))) if name.isupper():
+                constants[name] = text
+            case ast.keyword("reason", argument) | ast.Call(ast.Name("RequestError"), [_, _, argument, *_]):
+                arguments.append(argument)
+    texts = set()
+    for node in (node for argument in arguments for node in ast.walk(argument)):
+        match node:
+            case ast.Constant(str(text)):
+                texts.add(text)
+            case ast.Name(name) | ast.Attribute(attr=name) if name in constants:
+                texts.add(constants[name])
+    return {text for text in texts if text.isupper()}  # The reasons for moves are in lower case.
+
+
+def test_an_error_reason_is_found_however_it_is_passed():
+    constants = 'NAMED = "BY_CONSTANT"'
+    calls = """
+RequestError(code, "MESSAGE", reason="BY_KEYWORD")
+RequestError(code, message, "BY_POSITION", 1.0)
+RequestError(code, message, reason=messages.NAMED)
+Returned(reason="worker_lost")
+"""
+    assert error_reasons([calls, constants]) == {"BY_KEYWORD", "BY_POSITION", "BY_CONSTANT"}
+
+
+def test_the_table_of_errors_has_exactly_the_reasons_that_the_services_give():
+    given = error_reasons(path.read_text() for path in ROOT.glob("services/**/*.py"))
+    given |= {code.name for code in Code}  # An error without a reason of its own has its status's name.
+    section = (ROOT / "docs" / "api.md").read_text().partition("\n## Errors\n")[2]
+    assert set(re.findall(r"^\| `([A-Z_]+)` \|", section, re.MULTILINE)) == given
+
+
+def test_the_readme_lists_every_page():
+    assert [path.name for path in ROOT.glob("docs/*.md") if f"](docs/{path.name})" not in README] == []
 
 
 def test_links_between_pages_lead_somewhere():
