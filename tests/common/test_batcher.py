@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from shoal.common.batcher import Batcher, BatchLimits, Mark
+from shoal.common.batcher import Batcher, BatchLimits, StreamMarker
 from shoal.common.errors import Code, RequestError
 
 FOREVER = 1e6
@@ -105,7 +105,7 @@ async def test_a_full_batch_or_an_idle_consumer_does_not_wait(make):
     await settle()
     assert echo.batches == [[0, 1, 2, 3]]
     idle[0] = True
-    batcher.nudge()
+    batcher.wake()
     assert await outcome(streams[4]) == [4]
 
 
@@ -153,8 +153,8 @@ async def test_each_item_has_its_own_stream_which_ends_on_its_own(make):
     gate = asyncio.Event()
 
     async def handler(items):
-        yield ["a1", Mark.NOTHING, "c1"]
-        yield [Mark.END, "b1", KeyError()]
+        yield ["a1", StreamMarker.NOTHING, "c1"]
+        yield [StreamMarker.END, "b1", KeyError()]
         await gate.wait()
         yield ["late", "b2", "late"]
 

@@ -6,7 +6,7 @@ import asyncio, grpc
 from shoal.process.lifecycle import run_service
 from shoal.common.settings import Settings
 
-async def serve(life, tracing):
+async def serve(lifecycle, tracing):
     began = asyncio.Event()
 
     async def handle(request, context):

@@ -25,10 +25,10 @@ CONFIG = json.dumps({"methodConfig": [{"name": [{"service": "test"}], "retryPoli
     [(Code.UNAVAILABLE, "SHUTTING_DOWN", 2), (Code.RESOURCE_EXHAUSTED, "UNREAD", 1)],
 )
 async def test_without_a_hint_a_policy_retries_only_what_may_succeed(code, reason, attempts):
-    door, calls = CallInterceptor("test", None, Tracing.from_environment("test")), []
+    interceptor, calls = CallInterceptor("test", None, Tracing.from_environment("test")), []
 
     async def fail(_, context):
-        async with door.call("Fail", context) as call:
+        async with interceptor.call("Fail", context) as call:
             calls.append(call)
             raise RequestError(code, "it failed", reason)
 

@@ -16,7 +16,7 @@ from shoal.common.release import THIS_RELEASE
 from shoal.common.settings import SchedulerSettings
 from shoal.rpc.calls import CallInterceptor
 from shoal.scheduler.control.admin_service import AdminService
-from shoal.scheduler.desired_state import Stage, StateFile, Update, Weights
+from shoal.scheduler.desired_state import StateFile, Update, UpdateStage, WeightsRef
 from shoal.scheduler.dispatch.dispatcher import Dispatcher
 from shoal.scheduler.membership.fleet import Fleet
 from shoal.telemetry.tracing import Tracing
@@ -53,8 +53,8 @@ class Scene:
 
         sizes = {"context_length": 100, "kv_capacity_tokens": 100, "max_running": 64}
         identity = JoinRequest(worker_id=name, checkpoint="old", release=release, **sizes)
-        member = self.fleet.admit(identity, "", ask)
-        await until(lambda: member.settled)
+        worker = self.fleet.admit(identity, "", ask)
+        await until(lambda: worker.in_sync)
 
     async def call(self, method, seconds=None, **fields):
         async def abort(code, message, trailers):
@@ -143,8 +143,8 @@ async def test_an_update_shows_its_progress_while_later_calls_wait_or_give_up(sc
 
 async def test_an_update_that_the_scheduler_goes_on_with_is_recorded_too(scene, caplog):
     desired = scene.fleet.desired
-    update = Update(Stage.ROLLING, away_from=desired.weights)
-    scene.fleet.save(replace(desired, weights=Weights("/new", "new", "v2"), update=update))
+    update = Update(UpdateStage.ROLLING, away_from=desired.weights)
+    scene.fleet.save(replace(desired, weights=WeightsRef("/new", "new", "v2"), update=update))
     await scene.join("w4")
     [finished] = await scene.when(lambda each: each and each[0].state == "succeeded")
     assert (finished.method, finished.caller, len(finished.results)) == ("FinishUpdate", None, 4)

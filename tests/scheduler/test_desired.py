@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from shoal.common.errors import SetupError
-from shoal.scheduler.desired_state import DesiredState, Stage, StateFile, Update, Weights
+from shoal.scheduler.desired_state import DesiredState, StateFile, Update, UpdateStage, WeightsRef
 
 # Files of this format exist on users' disks. Every later release must read it.
 FORMAT_1 = {
@@ -16,7 +16,7 @@ FORMAT_1 = {
     "released": True,
     "limits": {"max_running": 4, "batch_wait_timeout": 0.5},
 }
-STATE = DesiredState("aa", Weights("/models/步 7", "bb", "step-7"), True, True, FORMAT_1["limits"])
+STATE = DesiredState("aa", WeightsRef("/models/步 7", "bb", "step-7"), True, True, FORMAT_1["limits"])
 
 
 @pytest.fixture
@@ -32,7 +32,9 @@ def test_a_state_is_written_in_format_1_and_read_back(file):
 
 
 def test_an_unfinished_update_is_saved_with_it(file):
-    file.write(state := replace(STATE, update=Update(Stage.RETURNING, Weights("/new", "cc", "step-8"))))
+    file.write(
+        state := replace(STATE, update=Update(UpdateStage.RETURNING, WeightsRef("/new", "cc", "step-8")))
+    )
     assert file.read() == state
 
 

@@ -10,7 +10,7 @@ from opentelemetry.sdk.trace import TracerProvider
 
 from shoal.common.errors import Code, SetupError
 from shoal.common.settings import SchedulerSettings
-from shoal.scheduler.desired_state import DesiredState, StateFile, Weights
+from shoal.scheduler.desired_state import DesiredState, StateFile, WeightsRef
 from shoal.scheduler.dispatch.dispatcher import Dispatcher
 from shoal.scheduler.membership.fleet import Fleet
 from shoal.telemetry.tracing import Tracing
@@ -22,7 +22,7 @@ class Scene:
         settings, tracing = SchedulerSettings(**settings), Tracing(TracerProvider())
         self.file, self.dispatcher = StateFile(folder), Dispatcher(settings, tracing)
         self.fleet = Fleet(settings, self.file, self.dispatcher, tracing, lambda: None)
-        self.origin, self.count = self.dispatcher.connect("words"), 0
+        self.tokenizer, self.count = self.dispatcher.connect("words"), 0
 
     async def join(self, *names, slots=64, vocabulary="words", context=4096, checkpoint="c", cache=10**6):
         async def ask(command, timeout):
@@ -39,7 +39,7 @@ class Scene:
     def report(self, name, slots, started=0, gained=(), lost=()):
         room = Room(sequences=slots, tokens=10**6, batches_started=started)
         pages = {"pages_gained": array("Q", gained).tobytes(), "pages_lost": array("Q", lost).tobytes()}
-        self.dispatcher.report(self.fleet.members[name], Report(room=room, **pages))
+        self.dispatcher.report(self.fleet.workers[name], Report(room=room, **pages))
 
     def submit(self, pages=(), **fields):
         """Returns its ticket, or None if it was refused."""
@@ -50,18 +50,18 @@ class Scene:
             "prompt_tokens": 10,
             "sequences": 1,
         } | fields
-        self.dispatcher.submit(Job(pages=array("Q", pages).tobytes(), **fields), self.origin)
+        self.dispatcher.submit(Job(pages=array("Q", pages).tobytes(), **fields), self.tokenizer)
         self.dispatcher.dispatch()
-        return self.dispatcher.tickets.get(fields["id"])
+        return self.dispatcher.jobs.get(fields["id"])
 
-    def finish(self, ticket):
-        worker_id = ticket.worker_id
-        self.dispatcher.close(Close(id=ticket.id))
+    def finish(self, job):
+        worker_id = job.worker_id
+        self.dispatcher.close(Close(id=job.id))
         self.dispatcher.dispatch()
         return worker_id
 
     async def failures(self):
-        return [each.failure for each in await self.origin.notices.take() if each.HasField("failure")]
+        return [each.failure for each in await self.tokenizer.notices.take() if each.HasField("failure")]
 
 
 @pytest.fixture
@@ -69,8 +69,8 @@ async def make(tmp_path):
     scenes = []
     yield lambda **settings: scenes.append(Scene(tmp_path, **settings)) or scenes[-1]
     for scene in scenes:
-        for member in list(scene.fleet.members.values()):
-            scene.fleet.remove(member)
+        for worker in list(scene.fleet.workers.values()):
+            scene.fleet.remove(worker)
         scene.file.close()
 
 
@@ -111,21 +111,21 @@ async def test_work_waits_in_the_queue_and_goes_to_the_most_room(make):
     scene = make()
     await scene.join("small", slots=1)
     await scene.join("large", slots=3)
-    tickets = [scene.submit() for _ in range(6)]
-    assert tickets[0].worker_id == "large"
-    assert Counter(each.worker_id for each in tickets) == {"large": 3, "small": 1, None: 2}
+    jobs = [scene.submit() for _ in range(6)]
+    assert jobs[0].worker_id == "large"
+    assert Counter(each.worker_id for each in jobs) == {"large": 3, "small": 1, None: 2}
     await scene.join("late")
-    assert [each.worker_id for each in tickets[4:]] == ["late", "late"]
+    assert [each.worker_id for each in jobs[4:]] == ["late", "late"]
 
 
 async def test_arrivals_gather_into_one_batch_until_the_worker_has_started_the_last(make):
     await (scene := make(max_concurrent_batches=1)).join("a")
-    orders = scene.fleet.members["a"].lane.orders
+    orders = scene.fleet.workers["a"].channel.orders
     scene.submit()
     assert [each.WhichOneof("kind") for each in await orders.take()] == ["job", "batch_end"]
-    tickets = [scene.submit() for _ in range(3)]
+    jobs = [scene.submit() for _ in range(3)]
     await asyncio.sleep(0.01)
-    scene.finish(tickets[1])
+    scene.finish(jobs[1])
     scene.report("a", 63, started=1)
     assert [each.job.id or -each.batch_end for each in await orders.take()] == [2, 4, -2]
 
@@ -167,7 +167,7 @@ async def test_low_priority_ages_past_later_arrivals_but_never_preempts(make):
     scene.report("a", 1)
     running = scene.submit()
     young, old = scene.submit(), scene.submit(priority=-1, age_seconds=11)
-    assert (scene.dispatcher.queue.main.first(), old.worker_id, young.worker_id) == (old, None, None)
+    assert (scene.dispatcher.queue.by_rank.first(), old.worker_id, young.worker_id) == (old, None, None)
     assert scene.submit(priority=-1, age_seconds=9).rank > young.rank
     scene.finish(running)
     assert old.worker_id == "a"
@@ -188,18 +188,18 @@ async def test_a_request_that_has_waited_long_is_not_put_aside_again(make, wait)
 
 async def test_a_resumed_request_stays_with_its_weights(make):
     await (scene := make()).join("new", "old")
-    scene.fleet.members["old"].weights = Weights(fingerprint="f0")
+    scene.fleet.workers["old"].target_weights = WeightsRef(fingerprint="f0")
     assert {scene.submit(resumed=True, weights_fingerprint="f0").worker_id for _ in range(5)} == {"old"}
 
 
 async def test_a_suspect_gets_the_emptiest_worker_to_itself_until_it_has_made_a_token(make):
     await (scene := make()).join("a", "b")
-    tickets = [scene.submit() for _ in range(3)]
-    [(fuller, _), (emptier, _)] = Counter(each.worker_id for each in tickets).most_common()
+    jobs = [scene.submit() for _ in range(3)]
+    [(fuller, _), (emptier, _)] = Counter(each.worker_id for each in jobs).most_common()
     suspect = scene.submit(alone=True, resumed=True)
-    assert list(scene.fleet.members[emptier].lane.tickets.values()) == [suspect]
+    assert list(scene.fleet.workers[emptier].channel.jobs.values()) == [suspect]
     assert {scene.submit().worker_id for _ in range(5)} == {fuller}
-    scene.dispatcher.acquit(suspect.id)
+    scene.dispatcher.end_isolation(suspect.id)
     assert scene.submit().worker_id == emptier
 
 
@@ -209,13 +209,13 @@ async def test_a_request_that_only_a_large_worker_can_hold_waits_for_one_and_blo
     await scene.join("large", slots=1)
     running, waiting = scene.submit(max_tokens=1000), scene.submit(max_tokens=1000)
     assert (running.worker_id, waiting.worker_id, scene.submit().worker_id) == ("large", None, "small")
-    scene.fleet.remove(scene.fleet.members["large"])
+    scene.fleet.remove(scene.fleet.workers["large"])
     resumed = scene.submit(id=running.id, max_tokens=1000, resumed=True)
     assert (await scene.failures(), scene.submit().worker_id) == ([], "small")
     await scene.join("again", slots=1)
     assert {resumed.worker_id, waiting.worker_id} == {"again", None}
 
-    scene.fleet.remove(scene.fleet.members["again"])
+    scene.fleet.remove(scene.fleet.workers["again"])
     while not (failures := await scene.failures()):
         pass
     assert (failures[0].code, "that can hold 1,010 tokens" in failures[0].message) == (Code.UNAVAILABLE, True)
@@ -232,7 +232,7 @@ async def test_after_a_restart_a_stranger_cannot_take_the_cluster_before_its_own
     make, tmp_path
 ):
     with closing(StateFile(tmp_path)) as file:
-        file.write(saved := DesiredState("c", Weights("/new", "f", "v3")))
+        file.write(saved := DesiredState("c", WeightsRef("/new", "f", "v3")))
     scene = make()
     with pytest.raises(SetupError, match="not the one that the others started from"):
         await scene.join("stranger", checkpoint="x")
@@ -247,7 +247,7 @@ async def test_what_can_never_run_fails_when_the_first_worker_comes_and_blocks_n
     kept = scene.submit()
     await scene.join("a")
     assert [each.code for each in await scene.failures()] == [Code.INVALID_ARGUMENT, Code.DEADLINE_EXCEEDED]
-    assert list(scene.dispatcher.tickets.values()) == [kept]
+    assert list(scene.dispatcher.jobs.values()) == [kept]
 
 
 async def test_a_tokenizer_with_another_vocabulary_gets_no_worker(make):
@@ -259,9 +259,9 @@ async def test_a_tokenizer_with_another_vocabulary_gets_no_worker(make):
 async def test_the_wait_for_a_worker_does_not_run_during_a_pause(make):
     scene = make(worker_wait=0)
     scene.dispatcher.paused = True
-    ticket = scene.submit()
+    job = scene.submit()
     await asyncio.sleep(0.01)
-    assert list(scene.dispatcher.queue) == [ticket]
+    assert list(scene.dispatcher.queue) == [job]
     scene.dispatcher.paused = False
     scene.dispatcher.dispatch()
     assert [each.reason for each in await scene.failures()] == ["NO_WORKER"]

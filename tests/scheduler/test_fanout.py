@@ -7,9 +7,9 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.trace import INVALID_SPAN
 
 from shoal.common.errors import Code, RequestError
-from shoal.scheduler.control.fanout import Queueing, Watching, ask_each, merge
-from shoal.scheduler.control.operation import Operation
-from shoal.scheduler.control.operation_log import HISTORY, Operations
+from shoal.scheduler.control.fanout import SerialQueue, SingleFlight, ask_each, merge
+from shoal.scheduler.control.operation import TrackedOperation
+from shoal.scheduler.control.operation_log import HISTORY, OperationLog
 from shoal.telemetry.tracing import Tracing
 from shoal.v1.admin_pb2 import ControlResponse
 from shoal.v1.cluster_pb2 import CommandResult
@@ -21,7 +21,7 @@ async def settle():
 
 
 async def test_queued_calls_run_in_order_and_none_that_fails_or_goes_blocks_the_rest():
-    queue, gate, log = Queueing(), asyncio.Event(), []
+    queue, gate, log = SerialQueue(), asyncio.Event(), []
 
     def call(name, deadline=None):
         async def work():
@@ -48,7 +48,7 @@ async def test_queued_calls_run_in_order_and_none_that_fails_or_goes_blocks_the_
 
 
 async def test_the_queue_of_calls_is_bounded():
-    queue = Queueing(max_waiting=2)
+    queue = SerialQueue(max_waiting=2)
     tasks = [queue.enqueue(settle) for _ in range(2)]
     with pytest.raises(RequestError, match="already waiting"):
         queue.enqueue(settle)
@@ -57,31 +57,31 @@ async def test_the_queue_of_calls_is_bounded():
 
 
 async def test_watchers_share_a_round_get_separate_copies_and_outlive_the_one_that_began_it():
-    watching, gate, rounds = Watching(), asyncio.Event(), []
+    single_flight, gate, rounds = SingleFlight(), asyncio.Event(), []
 
     async def work():
         rounds.append(1)
         await gate.wait()
         return [[len(rounds)]]
 
-    first, second, third = (asyncio.create_task(watching.watch("w", work)) for _ in range(3))
+    first, second, third = (asyncio.create_task(single_flight.run("w", work)) for _ in range(3))
     await settle()
     first.cancel()
     gate.set()
     (await second)[0].append("changed")
     assert await third == [[1]]
-    assert await watching.watch("w", work) == [[2]]
+    assert await single_flight.run("w", work) == [[2]]
 
 
 async def test_silence_is_a_failed_result_beside_the_real_ones():
-    async def question(member, traceparent):
-        if member.id == "b":
+    async def question(worker, traceparent):
+        if worker.id == "b":
             await asyncio.Event().wait()
-        return CommandResult(success=True, message=f"{member.id} did")
+        return CommandResult(success=True, message=f"{worker.id} did")
 
     async def ask(names):
-        members = [SimpleNamespace(id=name) for name in names]
-        return merge(await ask_each(members, question, 0.01, Tracing(TracerProvider()), INVALID_SPAN))
+        workers = [SimpleNamespace(id=name) for name in names]
+        return merge(await ask_each(workers, question, 0.01, Tracing(TracerProvider()), INVALID_SPAN))
 
     response = await ask("cba")
     assert (response.success, response.message) == (False, "a did | b did not answer within 0.01 s | c did")
@@ -90,7 +90,7 @@ async def test_silence_is_a_failed_result_beside_the_real_ones():
 
 
 async def test_the_history_is_bounded_but_keeps_what_is_unfinished():
-    operations, gate = Operations(), asyncio.Event()
+    operations, gate = OperationLog(), asyncio.Event()
 
     async def work(slow=False):
         if slow:
@@ -98,7 +98,7 @@ async def test_the_history_is_bounded_but_keeps_what_is_unfinished():
         return ControlResponse(success=True)
 
     def track(slow=False):
-        operation = Operation("Pause", {}, None, INVALID_SPAN)
+        operation = TrackedOperation("Pause", {}, None, INVALID_SPAN)
         operations.track(operation, asyncio.create_task(work(slow)))
         return operation.id
 

@@ -71,10 +71,10 @@ def test_a_worker_that_falls_idle_takes_streams_but_none_that_it_gave_away():
             stream.length = stream.made + 1 if stream.route == ["a"] else stream.length
         await asyncio.sleep(15)
         assert {tuple(each) for each in routes(traffic)} == {("a",), ("a", "b")}
-        traffic.dispatcher.members["a"].drained = True
+        traffic.dispatcher.workers["a"].drained = True
         later = traffic.start(20)
         await asyncio.sleep(10)
-        traffic.dispatcher.members["a"].drained = False
+        traffic.dispatcher.workers["a"].drained = False
         await asyncio.sleep(20)
         return sum(each.route == ["b", "a"] for each in later)
 
@@ -156,7 +156,7 @@ def test_streams_that_routing_put_beside_their_prefix_stay_while_the_other_worke
     async def scenario(traffic):
         first, second = traffic.add_worker("a"), traffic.add_worker("b")
         await asyncio.sleep(10)
-        first.member.lane.cached_pages.add(0)
+        first.handle.channel.cached_pages.add(0)
         traffic.start(16, pages=bytes(8))
         await asyncio.sleep(30)
         return len(first.decoding), len(second.decoding), traffic.dispatcher.moves.total()

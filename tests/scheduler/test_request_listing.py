@@ -28,17 +28,17 @@ def ids(page):
 
 async def test_each_request_has_its_state_its_worker_and_its_tokens_so_far(scene):
     await scene.join("w", slots=3)
-    member = scene.fleet.members["w"]
+    worker = scene.fleet.workers["w"]
     running = scene.submit(age_seconds=40, priority=2)
     scene.submit(age_seconds=30, attempt=2, output_tokens=4, finished_tokens=3)
     moving = scene.submit(age_seconds=20)
     scene.submit(age_seconds=10)
-    scene.dispatcher.recall(member, Move.DRAIN, [moving])
+    scene.dispatcher.recall(worker, Move.DRAIN, [moving])
     jobs = [
         {"id": 1, "state": pb.REQUEST_STATE_RUNNING, "output_tokens": 9},
         {"id": 2, "attempt": 1, "state": pb.REQUEST_STATE_RUNNING},  # of an earlier attempt
     ]
-    member.lane.report(Report(census=Census(jobs=jobs)))
+    worker.channel.report(Report(census=Census(jobs=jobs)))
     listed = (await scene.listing.page(0, "")).requests
     assert [(each.state, each.worker_id, each.output_tokens, each.priority) for each in listed] == [
         (pb.REQUEST_STATE_RUNNING, "w", 9, 2),
@@ -51,26 +51,26 @@ async def test_each_request_has_its_state_its_worker_and_its_tokens_so_far(scene
 
 
 async def test_a_request_is_on_one_page_while_others_come_go_and_move(scene, monkeypatch):
-    monkeypatch.setattr(request_listing, "TICKETS_AT_A_TIME", 2)
-    tickets = {age: scene.submit(request_id=f"r{age}", age_seconds=age) for age in (30, 60, 10, 50, 20, 40)}
+    monkeypatch.setattr(request_listing, "JOBS_AT_A_TIME", 2)
+    jobs = {age: scene.submit(request_id=f"r{age}", age_seconds=age) for age in (30, 60, 10, 50, 20, 40)}
     first = await scene.listing.page(2, "")
     assert ids(first) == ["r60", "r50"]
 
-    scene.finish(tickets[60])
-    scene.finish(tickets[30])
+    scene.finish(jobs[60])
+    scene.finish(jobs[30])
     scene.submit(request_id="late")
     # These two are sent again, and their arrivals are reckoned to lie on the other side of the page's end.
-    scene.submit(id=tickets[50].id, request_id="r50", age_seconds=35, resumed=True)
-    scene.submit(id=tickets[40].id, request_id="r40", age_seconds=55, resumed=True)
+    scene.submit(id=jobs[50].id, request_id="r50", age_seconds=35, resumed=True)
+    scene.submit(id=jobs[40].id, request_id="r40", age_seconds=55, resumed=True)
     second = await scene.listing.page(2, first.next_page_token)
     last = await scene.listing.page(2, second.next_page_token)
     assert (ids(second), ids(last), last.next_page_token) == (["r40", "r20"], ["r10"], "")
 
 
 async def test_a_long_list_lets_the_loop_run_and_long_ids_make_shorter_pages(scene, monkeypatch):
-    monkeypatch.setattr(request_listing, "TICKETS_AT_A_TIME", 10)
+    monkeypatch.setattr(request_listing, "JOBS_AT_A_TIME", 10)
     monkeypatch.setattr(request_listing, "MAX_PAGE_BYTES", 2_500)
-    names = [scene.submit(request_id=f"{number:01000}").job.request_id for number in range(50)]
+    names = [scene.submit(request_id=f"{number:01000}").proto.request_id for number in range(50)]
     listing, turns = asyncio.create_task(scene.listing.page(50, "")), 0
     while not listing.done():
         turns += 1

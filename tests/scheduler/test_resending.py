@@ -12,7 +12,7 @@ async def test_it_keeps_its_worker_though_that_is_full_and_the_queue_too(make): 
     await (scene := make(max_queue=1)).join("a", slots=1)
     scene.submit()
     waiting = scene.submit(priority=0)
-    emptied = asyncio.create_task(scene.fleet.members["a"].lane.empty.wait())  # as an update waits
+    emptied = asyncio.create_task(scene.fleet.workers["a"].channel.empty.wait())  # as an update waits
     await asyncio.sleep(0)
 
     again = scene.submit(**AGAIN)

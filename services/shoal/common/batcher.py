@@ -17,13 +17,13 @@ Result = TypeVar("Result")
 log = logging.getLogger(__name__)
 
 
-class Mark(Enum):
+class StreamMarker(Enum):
     NOTHING = "this item has no result in this round"
     END = "this item's stream is over"
 
 
 # A handler yields rounds. A round has one entry for each item of the batch, in order.
-Round = Sequence[Result | Exception | Mark]
+Round = Sequence[Result | Exception | StreamMarker]
 
 
 @dataclass(frozen=True)
@@ -55,12 +55,12 @@ class ResultStream(Generic[Result]):
         self.ended = False
 
     def cancel(self) -> None:
-        self.put(Mark.END)
+        self.put(StreamMarker.END)
 
-    def put(self, entry: Result | Exception | Mark) -> None:
-        if self.ended or entry is Mark.NOTHING:
+    def put(self, entry: Result | Exception | StreamMarker) -> None:
+        if self.ended or entry is StreamMarker.NOTHING:
             return
-        if isinstance(entry, Exception | Mark):
+        if isinstance(entry, Exception | StreamMarker):
             self.ended, self._error = True, entry if isinstance(entry, Exception) else None
             self._withdraw(self)
         else:
@@ -116,7 +116,7 @@ class Batcher(Generic[Item, Result]):
         self._changed = asyncio.Event()
         self.limits = limits
         self._task = asyncio.create_task(self._form_batches())
-        self._task.add_done_callback(self._stopped)
+        self._task.add_done_callback(self._on_loop_done)
 
     @property
     def limits(self) -> BatchLimits:
@@ -133,7 +133,7 @@ class Batcher(Generic[Item, Result]):
             message = "%s can never fill a batch of %d, since only %d items may wait for one"
             log.warning(message, self._name, limits.max_items, limits.max_pending)
         self._limits = limits
-        self.nudge()
+        self.wake()
 
     @property
     def alive(self) -> bool:
@@ -156,17 +156,17 @@ class Batcher(Generic[Item, Result]):
         results: ResultStream[Result] = ResultStream(self._withdraw)
         try:
             if not self.alive:
-                raise self._gone()
+                raise self._stopped_error()
             if self.full:
                 raise RequestError(Code.RESOURCE_EXHAUSTED, f"{self._name} is overloaded", retry_after=1.0)
             self._pending[results] = pending = _Pending(item, self._size(item), time.monotonic(), deadline)
             self._pending_size += pending.size
-            self.nudge()
+            self.wake()
         except Exception as error:
             results.put(error)
         return results
 
-    def nudge(self) -> None:
+    def wake(self) -> None:
         if self._pending:
             self._changed.set()
 
@@ -186,7 +186,7 @@ class Batcher(Generic[Item, Result]):
                 self._dispatch()
                 continue
             self._changed.clear()
-            timer = None if delay is None else asyncio.get_running_loop().call_later(delay, self.nudge)
+            timer = None if delay is None else asyncio.get_running_loop().call_later(delay, self.wake)
             await self._changed.wait()
             if timer:
                 timer.cancel()
@@ -219,7 +219,7 @@ class Batcher(Generic[Item, Result]):
             return
         task = asyncio.create_task(self._run(batch))
         self._running[task] = now
-        task.add_done_callback(lambda _: self._ran(task, list(batch)))
+        task.add_done_callback(lambda _: self._on_batch_done(task, list(batch)))
         if record := self.on_batch:
             waits = [now - self._pending[results].arrival for results in batch]
             fullness = min(1, max(len(batch) / self._limits.max_items, size / self._limits.max_size))
@@ -240,19 +240,19 @@ class Batcher(Generic[Item, Result]):
                 if all(results.ended for results in streams):
                     return
 
-    def _ran(self, task: asyncio.Task[None], streams: list[ResultStream[Result]]) -> None:
+    def _on_batch_done(self, task: asyncio.Task[None], streams: list[ResultStream[Result]]) -> None:
         del self._running[task]
-        error = self._gone() if task.cancelled() else task.exception()
+        error = self._stopped_error() if task.cancelled() else task.exception()
         for results in streams:
-            results.put(error if isinstance(error, Exception) else Mark.END)
-        self.nudge()
+            results.put(error if isinstance(error, Exception) else StreamMarker.END)
+        self.wake()
 
-    def _stopped(self, task: asyncio.Task[None]) -> None:
+    def _on_loop_done(self, task: asyncio.Task[None]) -> None:
         for results in list(self._pending):
-            results.put(self._gone())
+            results.put(self._stopped_error())
         if not task.cancelled():
             log.critical("%s died", self._name, exc_info=task.exception())
             self._on_death()
 
-    def _gone(self) -> RequestError:
+    def _stopped_error(self) -> RequestError:
         return RequestError(Code.UNAVAILABLE, f"{self._name} has stopped")

@@ -16,7 +16,7 @@ T = TypeVar("T")
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_SCHEDULER = "127.0.0.1:50053"
 MAX_EDIT_PASSES = 256
-_MOST = 2**31 - 1
+_INT32_MAX = 2**31 - 1
 _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[\w.:\[\]-]+", re.ASCII | re.IGNORECASE)
 
 
@@ -74,7 +74,7 @@ class Settings:
     def _check(self, value: Any, metavar: str | None, **rules: Any) -> None:
         if "choices" in rules and value not in rules["choices"]:
             raise ValueError(f"choose one of {', '.join(rules['choices'])}")
-        most = rules.get("most", _MOST)
+        most = rules.get("most", _INT32_MAX)
         if "least" in rules and not (math.isfinite(value) and rules["least"] <= value <= most):
             raise ValueError(f"must be between {rules['least']} and {most:,}")
         if "needs" in rules and not getattr(self, rules["needs"]):

@@ -34,14 +34,14 @@ class Lifecycle:
     def __init__(self, drain_timeout: float) -> None:
         self._drain_timeout = drain_timeout
         self._serving = False
-        self._asked = asyncio.Event()
-        self._hurried = asyncio.Event()
+        self._stop_requested = asyncio.Event()
+        self._second_signal = asyncio.Event()
         self._tasks: set[asyncio.Future[Any]] = set()
 
-    def signalled(self) -> None:
+    def on_signal(self) -> None:
         if not self._serving:
             os._exit(0)  # There is nothing to drain, and a download or a compiler cannot be interrupted.
-        (self._hurried if self._asked.is_set() else self._asked).set()
+        (self._second_signal if self._stop_requested.is_set() else self._stop_requested).set()
 
     def depend_on(self, work: Awaitable[object]) -> asyncio.Future[Any]:
         """Runs work that the service is useless without, so that its supervisor replaces it."""
@@ -57,11 +57,11 @@ class Lifecycle:
 
     async def until_asked_to_stop(self) -> None:
         self._serving = True
-        await self._asked.wait()
+        await self._stop_requested.wait()
 
     async def drain(self, finished: Awaitable[object]) -> None:
         """Waits for `finished`, the drain timeout or a second signal."""
-        waits = [asyncio.ensure_future(finished), asyncio.ensure_future(self._hurried.wait())]
+        waits = [asyncio.ensure_future(finished), asyncio.ensure_future(self._second_signal.wait())]
         await asyncio.wait(waits, timeout=self._drain_timeout, return_when=asyncio.FIRST_COMPLETED)
         for wait in waits:
             wait.cancel()
@@ -89,10 +89,10 @@ def run_service(
     tracing = Tracing.from_environment(f"shoal-{name}")
 
     async def main() -> None:
-        life = Lifecycle(settings.drain_timeout)
+        lifecycle = Lifecycle(settings.drain_timeout)
         for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, life.signalled)
-        await serve(life, tracing)
+            asyncio.get_running_loop().add_signal_handler(number, lifecycle.on_signal)
+        await serve(lifecycle, tracing)
         await _let_calls_unwind()
 
     try:

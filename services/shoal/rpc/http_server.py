@@ -55,7 +55,7 @@ class HttpServer:
         )
 
     async def start(self, routes: Iterable[web.RouteDef]) -> None:
-        logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
+        logging.getLogger("aiohttp.server").addFilter(_is_server_fault)
         self._application.add_routes(routes)
         await self._runner.setup()
         serve = self._runner.server
@@ -118,7 +118,7 @@ async def serve_metrics(
     log.info("metrics are at %s/metrics", port.url)
 
 
-def _is_our_fault(record: logging.LogRecord) -> bool:
+def _is_server_fault(record: logging.LogRecord) -> bool:
     """aiohttp answers malformed HTTP with 400, but also logs a traceback that quotes it."""
     return not (
         record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError)

@@ -48,7 +48,7 @@ class _CountingContext:
         return self._context.write(message)
 
 
-class Lingering(grpc.aio.ServerInterceptor):
+class LingeringInterceptor(grpc.aio.ServerInterceptor):
     """For a service whose methods read their own request, and write or return bytes. It needs Linux."""
 
     def __init__(self, service: str) -> None:

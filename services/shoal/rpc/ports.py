@@ -13,7 +13,7 @@ from shoal.common.addresses import split_address
 from shoal.common.errors import SetupError
 from shoal.common.settings import PublicSettings, Settings, TokenizerSettings
 from shoal.rpc import tls
-from shoal.rpc.lingering import Lingering
+from shoal.rpc.lingering import LingeringInterceptor
 
 MAX_MESSAGE_BYTES = 16 * 2**20  # of an HTTP body too
 # One job may hold a whole message's worth of request, and the tokens made since.
@@ -23,15 +23,15 @@ _MAX_FRAME_BYTES = 256 * 2**20
 CONNECTION_AGE_SECONDS = 300.0
 
 
-def _limits(between_services: bool) -> list[tuple[str, int]]:
+def _common_options(between_services: bool) -> list[tuple[str, int]]:
     """Between services, a frozen peer is noticed within the interval plus the patience."""
-    interval, patience = (3_000, 5_000) if between_services else (60_000, 600_000)
+    interval, timeout = (3_000, 5_000) if between_services else (60_000, 600_000)
     return [
         ("grpc.max_receive_message_length", _MAX_FRAME_BYTES if between_services else MAX_MESSAGE_BYTES),
         ("grpc.max_send_message_length", -1),
         ("grpc.keepalive_time_ms", interval),
-        ("grpc.keepalive_timeout_ms", patience),
-        ("grpc.http2.ping_timeout_ms", patience),
+        ("grpc.keepalive_timeout_ms", timeout),
+        ("grpc.http2.ping_timeout_ms", timeout),
         ("grpc.http2.max_pings_without_data", 0),
     ]
 
@@ -39,7 +39,7 @@ def _limits(between_services: bool) -> list[tuple[str, int]]:
 def open_channel(address: str, settings: Settings) -> grpc.aio.Channel:
     """A channel to another service."""
     options: list[tuple[str, int | str]] = [
-        *_limits(between_services=True),
+        *_common_options(between_services=True),
         ("grpc.initial_reconnect_backoff_ms", 100),
         ("grpc.max_reconnect_backoff_ms", 1_000),
         ("grpc.dns_min_time_between_resolutions_ms", 1_000),
@@ -47,10 +47,10 @@ def open_channel(address: str, settings: Settings) -> grpc.aio.Channel:
         ("grpc.enable_retries", 0),
         ("grpc.use_local_subchannel_pool", 1),
     ]
-    if secure := tls.cluster_channel_credentials(settings):
+    if tls_credentials := tls.cluster_channel_credentials(settings):
         # Workers are dialled by whatever address they have today, which no certificate can list.
         options.append(("grpc.ssl_target_name_override", settings.cluster_tls_name))
-        return grpc.aio.secure_channel(address, secure, options)
+        return grpc.aio.secure_channel(address, tls_credentials, options)
     return grpc.aio.insecure_channel(address, options)
 
 
@@ -64,8 +64,10 @@ class GrpcServer:
 
     @classmethod
     def public(cls, flag: str, address: str, service: str, settings: PublicSettings) -> "GrpcServer":
-        secure = tls.public_credentials(settings.tls_cert, settings.tls_key)
-        return cls(flag, address, service, False, secure, replicated=isinstance(settings, TokenizerSettings))
+        tls_credentials = tls.public_credentials(settings.tls_cert, settings.tls_key)
+        return cls(
+            flag, address, service, False, tls_credentials, replicated=isinstance(settings, TokenizerSettings)
+        )
 
     @classmethod
     def inner(cls, flag: str, address: str, service: str, settings: Settings) -> "GrpcServer":
@@ -77,7 +79,7 @@ class GrpcServer:
         address: str,
         service: str,
         between_services: bool,
-        secure: grpc.ServerCredentials | None,
+        tls_credentials: grpc.ServerCredentials | None,
         replicated: bool = False,
     ) -> None:
         """The connections of a `replicated` service age out."""
@@ -87,9 +89,9 @@ class GrpcServer:
         # gRPC varies the age by a tenth, and by default sets no limit on the calls that outlast it.
         ageing = [("grpc.max_connection_age_ms", int(1000 * CONNECTION_AGE_SECONDS))] if replicated else []
         self._server = grpc.aio.server(
-            interceptors=[Lingering(service)] if replicated and sys.platform == "linux" else [],
+            interceptors=[LingeringInterceptor(service)] if replicated and sys.platform == "linux" else [],
             options=[
-                *_limits(between_services),
+                *_common_options(between_services),
                 *ageing,
                 ("grpc.so_reuseport", 0),
                 ("grpc.keepalive_permit_without_calls", 1),
@@ -105,7 +107,9 @@ class GrpcServer:
             _try_to_bind(host, port)
             server = self._server
             self.number = (
-                server.add_secure_port(address, secure) if secure else server.add_insecure_port(address)
+                server.add_secure_port(address, tls_credentials)
+                if tls_credentials
+                else server.add_insecure_port(address)
             )
         except (OSError, RuntimeError) as error:
             reason = str(error.args[-1]).partition(" (while")[0]

@@ -26,14 +26,14 @@ Key = tuple[tuple[str, str], ...]
 FIRST_DELAY = 0.05
 LONGEST_DELAY = 1.0
 DESCRIBE_SECONDS = 10.0
-_AWAY = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grpc.StatusCode.DEADLINE_EXCEEDED)
+_UNREACHABLE = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grpc.StatusCode.DEADLINE_EXCEEDED)
 
 
 async def stay_connected(
     settings: ModelSettings, call: Callable[["SchedulerServiceAsyncStub", Key], Awaitable[None]]
 ) -> None:
     """Repeats `call` for ever. Each new reason for failing is logged once."""
-    delay, complaint = FIRST_DELAY, None
+    delay, last_logged = FIRST_DELAY, None
     while True:
         began = time.monotonic()
         try:
@@ -49,19 +49,21 @@ async def stay_connected(
         except grpc.aio.AioRpcError as error:
             if time.monotonic() - began > LONGEST_DELAY:
                 delay = FIRST_DELAY
-            if (reason := error.details()) != complaint or delay == FIRST_DELAY:
-                if error.code() in _AWAY:
+            if (reason := error.details()) != last_logged or delay == FIRST_DELAY:
+                if error.code() in _UNREACHABLE:
                     cause = (reason or "").rpartition("last error: ")[2]
-                    shut_out = "last error" in (reason or "") and re.search("(?i)ssl|tls|closed|reset", cause)
-                    hint = "; check that both have the same --cluster-tls flags" if shut_out else ""
+                    maybe_tls = "last error" in (reason or "") and re.search(
+                        "(?i)ssl|tls|closed|reset", cause
+                    )
+                    hint = "; check that both have the same --cluster-tls flags" if maybe_tls else ""
                     log.info("waiting for the scheduler at %s (%s)%s", settings.scheduler, cause, hint)
                 else:
                     log.error("the scheduler at %s refuses: %s; trying again", settings.scheduler, reason)
-            complaint = reason
+            last_logged = reason
         except SetupError as error:  # A certificate is being replaced, or the scheduler is.
-            if str(error) != complaint:
+            if str(error) != last_logged:
                 log.error("%s; trying again", error)
-            complaint = str(error)
+            last_logged = str(error)
         await asyncio.sleep(delay)
         delay = min(2 * delay, LONGEST_DELAY)
 

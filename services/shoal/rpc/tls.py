@@ -16,7 +16,7 @@ def public_credentials(cert: str | None, key: str | None) -> grpc.ServerCredenti
     if not (cert and key):
         return None
     public_names(cert, key)
-    return grpc.ssl_server_credentials([_pair("--tls-cert", cert, "--tls-key", key)])
+    return grpc.ssl_server_credentials([_read_pair("--tls-cert", cert, "--tls-key", key)])
 
 
 def cluster_server_credentials(settings: Settings) -> grpc.ServerCredentials | None:
@@ -39,7 +39,7 @@ def _cluster_files(settings: Settings) -> tuple[bytes, bytes, bytes] | None:
         ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(settings.cluster_tls_ca)
     except ssl.SSLError:
         raise SetupError(f"--cluster-tls-ca {settings.cluster_tls_ca}: not a PEM certificate") from None
-    pair = _pair(
+    pair = _read_pair(
         "--cluster-tls-cert", settings.cluster_tls_cert, "--cluster-tls-key", settings.cluster_tls_key
     )
     try:
@@ -59,7 +59,7 @@ def _cluster_files(settings: Settings) -> tuple[bytes, bytes, bytes] | None:
 
 def public_names(cert: str, key: str) -> list[str]:
     """The hosts that a certificate is for."""
-    _pair("--tls-cert", cert, "--tls-key", key)
+    _read_pair("--tls-cert", cert, "--tls-key", key)
     try:
         fields = _handshake(cert, key, authority=cert)
     except ssl.SSLError as error:
@@ -92,7 +92,7 @@ def _reason(error: ssl.SSLError) -> str:
     return getattr(error, "verify_message", None) or error.reason
 
 
-def _pair(cert_flag: str, cert: str, key_flag: str, key: str) -> tuple[bytes, bytes]:
+def _read_pair(cert_flag: str, cert: str, key_flag: str, key: str) -> tuple[bytes, bytes]:
     contents = _read(key_flag, key), _read(cert_flag, cert)
     try:
         ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(cert, key, password="")

@@ -29,13 +29,13 @@ LIMIT_RANGES = {
 
 
 @dataclass(frozen=True)
-class Weights:
+class WeightsRef:
     source: str = ""  # empty: each worker's --model
     fingerprint: str = ""
     version: str = ""
 
     @classmethod
-    def of(cls, message: cluster_pb2.Weights) -> "Weights | None":
+    def of(cls, message: cluster_pb2.Weights) -> "WeightsRef | None":
         return cls(message.source, message.fingerprint, message.version) if message.fingerprint else None
 
     def message(self) -> cluster_pb2.Weights:
@@ -46,7 +46,7 @@ class Weights:
         return contents if self.version == contents else f"{self.version} ({contents})"
 
 
-class Stage(StrEnum):
+class UpdateStage(StrEnum):
     ROLLING = "rolling"  # Workers are swapping to the new weights.
     RETURNING = "returning"  # One could not, and those that did are swapping back.
     STOPPED = "stopped"  # They could not all return, so each keeps what it has until the next update.
@@ -56,14 +56,14 @@ class Stage(StrEnum):
 class Update:
     """An update that has not left every worker with the same weights. A restarted scheduler goes on."""
 
-    stage: Stage
-    away_from: Weights  # the old weights while rolling, and the new ones while returning
+    stage: UpdateStage
+    away_from: WeightsRef  # the old weights while rolling, and the new ones while returning
 
 
 @dataclass(frozen=True)
 class DesiredState:
     checkpoint: str = ""  # the fingerprint of what the cluster was started from; `weights` belong to it
-    weights: Weights = Weights()
+    weights: WeightsRef = WeightsRef()
     paused: bool = False
     released: bool = False
     limits: Mapping[str, float] = field(default_factory=dict)  # only those that Configure has set
@@ -143,7 +143,9 @@ def from_json(saved: Any) -> DesiredState:
     check_limits(limits := _typed(saved, "limits", dict))
     update = None
     if "update" in saved:
-        update = Update(Stage(_typed(saved["update"], "stage", str)), _weights(saved["update"], "away_from"))
+        update = Update(
+            UpdateStage(_typed(saved["update"], "stage", str)), _weights(saved["update"], "away_from")
+        )
     state = DesiredState(
         checkpoint=_typed(saved, "checkpoint", str),
         weights=_weights(saved, "weights"),
@@ -157,9 +159,9 @@ def from_json(saved: Any) -> DesiredState:
     return state
 
 
-def _weights(saved: Any, name: str) -> Weights:
+def _weights(saved: Any, name: str) -> WeightsRef:
     weights = _typed(saved, name, dict)
-    return Weights(*(_typed(weights, key, str) for key in ("source", "fingerprint", "version")))
+    return WeightsRef(*(_typed(weights, key, str) for key in ("source", "fingerprint", "version")))
 
 
 def _typed(saved: Any, name: str, kind: type[T]) -> T:

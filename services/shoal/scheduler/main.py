@@ -27,24 +27,26 @@ def run(settings: SchedulerSettings) -> None:
     run_service("scheduler", settings, partial(serve, settings))
 
 
-async def serve(settings: SchedulerSettings, life: Lifecycle, tracing: Tracing) -> None:
-    inner = GrpcServer.inner("--scheduler-listen", settings.scheduler_listen, SERVICE, settings)
+async def serve(settings: SchedulerSettings, lifecycle: Lifecycle, tracing: Tracing) -> None:
+    internal = GrpcServer.inner("--scheduler-listen", settings.scheduler_listen, SERVICE, settings)
     admin = GrpcServer.public("--admin-listen", settings.admin_listen, ADMIN, settings)
-    ports = (inner, admin)
+    ports = (internal, admin)
 
     def fail_liveness() -> None:
         for port in ports:
-            life.depend_on(port.fail_liveness())
+            lifecycle.depend_on(port.fail_liveness())
 
-    file = StateFile(Path(settings.state_dir) if settings.state_dir else default_folder(inner.number))
+    file = StateFile(Path(settings.state_dir) if settings.state_dir else default_folder(internal.number))
     dispatcher = Dispatcher(settings, tracing)
     fleet = Fleet(settings, file, dispatcher, tracing, fail_liveness)
     if settings.metrics_listen:
         from shoal.rpc.http_server import serve_metrics
         from shoal.scheduler.metrics import measure
 
-        await serve_metrics(settings.metrics_listen, settings.cluster_key, measure(dispatcher, fleet), inner)
-    await inner.start(
+        await serve_metrics(
+            settings.metrics_listen, settings.cluster_key, measure(dispatcher, fleet), internal
+        )
+    await internal.start(
         cluster_pb2_grpc.add_SchedulerServiceServicer_to_server,
         SchedulerService(
             settings, fleet, dispatcher, CallInterceptor(SERVICE, settings.cluster_key, tracing)
@@ -58,11 +60,11 @@ async def serve(settings: SchedulerSettings, life: Lifecycle, tracing: Tracing) 
     )
     for port in ports:
         await port.set_ready(True)
-    log.info("listening on %s for services and on %s for admin calls", inner.address, admin.address)
+    log.info("listening on %s for services and on %s for admin calls", internal.address, admin.address)
 
-    await life.until_asked_to_stop()
-    await inner.set_ready(False)
+    await lifecycle.until_asked_to_stop()
+    await internal.set_ready(False)
     fleet.closing = True
     # It holds nothing that the tokenizers cannot send to its successor, so a quick exit is the best drain.
-    await asyncio.gather(admin.stop(), inner.stop(grace=0))
+    await asyncio.gather(admin.stop(), internal.stop(grace=0))
     file.close()

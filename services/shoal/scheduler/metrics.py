@@ -1,9 +1,9 @@
 """The whole cluster's load and membership, for Prometheus."""
 
 from shoal.common.moves import Move
-from shoal.scheduler.desired_state import Stage, Weights
+from shoal.scheduler.desired_state import UpdateStage, WeightsRef
 from shoal.scheduler.dispatch.dispatcher import Dispatcher
-from shoal.scheduler.dispatch.member import Member
+from shoal.scheduler.dispatch.worker_handle import WorkerHandle
 from shoal.scheduler.membership.fleet import Fleet
 from shoal.telemetry.metrics import Metrics, batch_recorder
 from shoal.v1.admin_pb2 import WorkerState
@@ -13,26 +13,26 @@ _STATES = {state: name.removeprefix("WORKER_STATE_").lower() for name, state in 
 
 def measure(dispatcher: Dispatcher, fleet: Fleet) -> Metrics:
     metrics = Metrics("scheduler")
-    queue, members = dispatcher.queue, dispatcher.members.values()
+    queue, workers = dispatcher.queue, dispatcher.workers.values()
 
-    def workers() -> dict[str, float]:
-        states = [member.state for member in members] + [each.state for each in fleet.refusals.statuses()]
+    def workers_by_state() -> dict[str, float]:
+        states = [worker.state for worker in workers] + [each.state for each in fleet.refused.statuses()]
         return {name: states.count(state) for state, name in _STATES.items()}
 
     def updating() -> int:
         update = fleet.desired.update
-        return int(update is not None and update.stage is not Stage.STOPPED)
+        return int(update is not None and update.stage is not UpdateStage.STOPPED)
 
     metrics.gauge("shoal.requests.waiting", "Requests in the cluster's queue.", lambda: len(queue))
     metrics.gauge(
         "shoal.requests.running",
         "Requests that have been given to a worker.",
-        lambda: sum(len(member.lane.tickets) for member in members),
+        lambda: sum(len(worker.channel.jobs) for worker in workers),
     )
     metrics.gauge("shoal.queue.tokens", "Tokens that the queued requests bring.", lambda: queue.tokens)
     metrics.gauge("shoal.paused", "1 while the cluster is paused.", lambda: int(dispatcher.paused))
-    metrics.gauge("shoal.workers", "Workers in each state.", workers, label="state")
-    metrics.info("shoal_worker", "Each worker's weights and release.", lambda: map(_describe, members))
+    metrics.gauge("shoal.workers", "Workers in each state.", workers_by_state, label="state")
+    metrics.info("shoal_worker", "Each worker's weights and release.", lambda: map(_describe, workers))
     metrics.gauge("shoal.weights.updating", "1 while an update is rolling out or returning.", updating)
     metrics.total(
         "shoal.requests.moved",
@@ -50,16 +50,16 @@ def measure(dispatcher: Dispatcher, fleet: Fleet) -> Metrics:
         "Updates that stopped because a worker could not load them.",
         lambda: fleet.failed_updates,
     )
-    fleet.on_batch = batch_recorder(metrics, lambda: [member.lane.batcher for member in members])
+    fleet.on_batch = batch_recorder(metrics, lambda: [worker.channel.batcher for worker in workers])
     return metrics
 
 
-def _describe(member: Member) -> dict[str, str]:
-    held = member.held or Weights()
+def _describe(worker: WorkerHandle) -> dict[str, str]:
+    held = worker.loaded_weights or WeightsRef()
     return {
-        "worker": member.id,
-        "state": _STATES[member.state],
+        "worker": worker.id,
+        "state": _STATES[worker.state],
         "weights_version": held.version,
         "weights_fingerprint": held.fingerprint,
-        "shoal_version": member.release.version,
+        "shoal_version": worker.release.version,
     }

@@ -14,10 +14,10 @@ from shoal.common.settings import Settings
 from shoal.rpc.calls import CallInterceptor, Context
 from shoal.rpc.outbox import HEARTBEAT_SECONDS
 from shoal.rpc.ports import credentials, open_channel
-from shoal.scheduler.control.fanout import silence
+from shoal.scheduler.control.fanout import timeout_result
 from shoal.scheduler.dispatch.dispatcher import Dispatcher
-from shoal.scheduler.dispatch.member import Member
-from shoal.scheduler.dispatch.tokenizer_streams import Origin
+from shoal.scheduler.dispatch.tokenizer_streams import TokenizerStream
+from shoal.scheduler.dispatch.worker_handle import WorkerHandle
 from shoal.scheduler.membership import first_release
 from shoal.scheduler.membership.fleet import Fleet
 from shoal.v1 import admin_pb2, cluster_pb2_grpc, inference_pb2
@@ -34,20 +34,25 @@ MISSED_HEARTBEATS = 8
 
 class SchedulerService(cluster_pb2_grpc.SchedulerServiceServicer):
     def __init__(
-        self, settings: Settings, fleet: Fleet, dispatcher: Dispatcher, door: CallInterceptor
+        self, settings: Settings, fleet: Fleet, dispatcher: Dispatcher, interceptor: CallInterceptor
     ) -> None:
-        self._settings, self._fleet, self._dispatcher, self._door = settings, fleet, dispatcher, door
+        self._settings, self._fleet, self._dispatcher, self._interceptor = (
+            settings,
+            fleet,
+            dispatcher,
+            interceptor,
+        )
 
     async def Describe(self, request: pb.DescribeRequest, context: Context) -> pb.DescribeResponse:
-        await self._door.admit(context)
+        await self._interceptor.admit(context)
         return pb.DescribeResponse(release=THIS_RELEASE, memory_released=self._fleet.desired.released)
 
     async def Exchange(self, frames: AsyncIterator[pb.OrderFrame], context: Context) -> None:  # type: ignore[override]
-        await self._door.admit(context)
+        await self._interceptor.admit(context)
         if (first := await anext(frames, None)) is None:
             return
         await context.write(pb.NoticeFrame())
-        origin = self._dispatcher.connect(first.items[0].hello)
+        tokenizer = self._dispatcher.connect(first.items[0].hello)
         if (release := release_of(first.release)) != THIS_RELEASE:
             peer = unquote(context.peer())
             log.warning(
@@ -55,10 +60,10 @@ class SchedulerService(cluster_pb2_grpc.SchedulerServiceServicer):
             )
         pump, reading, silent = (
             asyncio.create_task(
-                origin.notices.pump(lambda items: context.write(pb.NoticeFrame(items=items)))
+                tokenizer.notices.pump(lambda items: context.write(pb.NoticeFrame(items=items)))
             ),
-            asyncio.create_task(self._read_orders(origin, first, frames)),
-            asyncio.create_task(self._until_silent(origin, release)),
+            asyncio.create_task(self._read_orders(tokenizer, first, frames)),
+            asyncio.create_task(self._until_heartbeats_stop(tokenizer, release)),
         )
         try:
             await asyncio.wait([reading, silent], return_when=asyncio.FIRST_COMPLETED)
@@ -68,100 +73,104 @@ class SchedulerService(cluster_pb2_grpc.SchedulerServiceServicer):
         finally:
             for task in (pump, reading, silent):
                 task.cancel()
-            self._dispatcher.disconnect(origin)
+            self._dispatcher.disconnect(tokenizer)
         message = f"holds requests and has been silent for {MISSED_HEARTBEATS} s"
         log.warning("the tokenizer at %s %s; they are cancelled", unquote(context.peer()), message)
         await context.abort(grpc.StatusCode.UNAVAILABLE, f"this tokenizer {message}")
 
     async def _read_orders(
-        self, origin: Origin, frame: pb.OrderFrame | None, frames: AsyncIterator[pb.OrderFrame]
+        self, tokenizer: TokenizerStream, frame: pb.OrderFrame | None, frames: AsyncIterator[pb.OrderFrame]
     ) -> None:
         dispatcher = self._dispatcher
         while frame is not None:
-            origin.silent_beats = 0
+            tokenizer.missed_heartbeats = 0
             for order in frame.items:
                 if order.HasField("job"):
                     # A copy, as a part would keep its whole frame alive.
-                    dispatcher.submit(pb.Job.FromString(order.job.SerializeToString()), origin)
+                    dispatcher.submit(pb.Job.FromString(order.job.SerializeToString()), tokenizer)
                 elif order.HasField("close"):
                     dispatcher.close(order.close)
                 elif order.HasField("acquitted"):
-                    dispatcher.acquit(order.acquitted)
+                    dispatcher.end_isolation(order.acquitted)
             dispatcher.dispatch()
             frame = await anext(frames, None)
 
-    async def _until_silent(self, origin: Origin, release: pb.Release) -> None:
+    async def _until_heartbeats_stop(self, tokenizer: TokenizerStream, release: pb.Release) -> None:
         """gRPC answers pings by itself, even for a tokenizer whose interpreter hangs."""
         if release == FIRST_RELEASE:  # Its tokenizers send no heartbeats.
             await asyncio.Event().wait()
-        tickets = self._dispatcher.tickets.values()
-        while origin.silent_beats < MISSED_HEARTBEATS or not any(each.origin is origin for each in tickets):
-            origin.silent_beats += 1
+        jobs = self._dispatcher.jobs.values()
+        while tokenizer.missed_heartbeats < MISSED_HEARTBEATS or not any(
+            each.tokenizer is tokenizer for each in jobs
+        ):
+            tokenizer.missed_heartbeats += 1
             await asyncio.sleep(HEARTBEAT_SECONDS)
 
     async def Abort(
         self, request: inference_pb2.AbortRequest, context: Context
     ) -> inference_pb2.AbortResponse:
-        await self._door.admit(context)
-        if ticket := self._dispatcher.find(request.request_id):
-            self._dispatcher.abort([ticket])
-        return inference_pb2.AbortResponse(found=ticket is not None)
+        await self._interceptor.admit(context)
+        if job := self._dispatcher.find(request.request_id):
+            self._dispatcher.abort([job])
+        return inference_pb2.AbortResponse(found=job is not None)
 
     async def Join(self, identity: pb.JoinRequest, context: Context) -> None:  # type: ignore[override]
-        await self._door.admit(context)
+        await self._interceptor.admit(context)
         host = identity.host or unquote(context.peer()).partition(":")[2].rpartition(":")[0]
         address = f"{host}:{identity.port}"
-        async with open_channel(address, self._settings) as channel:
-            worker = _Worker(cluster_pb2_grpc.WorkerServiceStub(channel), identity, self._door.key)
+        async with open_channel(address, self._settings) as grpc_channel:
+            client = _WorkerClient(
+                cluster_pb2_grpc.WorkerServiceStub(grpc_channel), identity, self._interceptor.key
+            )
             try:
-                greeting = await worker.ask(pb.Command(status=admin_pb2.GetClusterRequest()), DIAL_SECONDS)
-                if not greeting.success:
-                    raise SetupError(f"it cannot call back at {address} (--advertise): {greeting.message}")
+                probe = await client.ask(pb.Command(status=admin_pb2.GetClusterRequest()), DIAL_SECONDS)
+                if not probe.success:
+                    raise SetupError(f"it cannot call back at {address} (--advertise): {probe.message}")
                 is_first = release_of(identity.release) == FIRST_RELEASE
-                ask = first_release.translated(worker.ask) if is_first else worker.ask
-                member = self._fleet.admit(identity, address, ask)
+                ask = first_release.for_first_release(client.ask) if is_first else client.ask
+                worker = self._fleet.admit(identity, address, ask)
             except SetupError as error:
-                self._fleet.refusals.add(identity, address, str(error))
+                self._fleet.refused.add(identity, address, str(error))
                 await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
             try:
                 await context.write(pb.JoinResponse())
-                await self._work_with(member, worker)
+                await self._run_work_stream(worker, client)
             finally:
-                self._fleet.remove(member)
+                self._fleet.remove(worker)
 
-    async def _work_with(self, member: Member, worker: "_Worker") -> None:
+    async def _run_work_stream(self, worker: WorkerHandle, client: "_WorkerClient") -> None:
         """Returns when the worker's stream ends or falls silent, or when it is leaving and holds nothing."""
-        call, lane = worker.stub.Work(metadata=worker.key), member.lane
+        call, channel = client.stub.Work(metadata=client.key), worker.channel
 
-        async def let_go() -> None:
-            await lane.empty.wait()
+        async def close_when_empty() -> None:
+            await channel.empty.wait()
             await call.done_writing()
 
-        async def listen_for_heartbeats() -> None:
+        async def cancel_when_heartbeats_stop() -> None:
             """gRPC answers pings by itself, even for a worker whose interpreter hangs."""
-            while lane.silent_beats < MISSED_HEARTBEATS:
+            while channel.missed_heartbeats < MISSED_HEARTBEATS:
                 await asyncio.sleep(HEARTBEAT_SECONDS)
-                holds_any = any(ticket.sent for ticket in lane.tickets.values())
-                lane.silent_beats = lane.silent_beats + 1 if holds_any else 0
-            log.warning("%s holds requests and has been silent for %d s", member.id, MISSED_HEARTBEATS)
+                holds_any = any(job.sent for job in channel.jobs.values())
+                channel.missed_heartbeats = channel.missed_heartbeats + 1 if holds_any else 0
+            log.warning("%s holds requests and has been silent for %d s", worker.id, MISSED_HEARTBEATS)
             call.cancel()
 
-        lane.orders.put(pb.Order(hello=member.identity.lease))
+        channel.orders.put(pb.Order(hello=worker.identity.lease))
         tasks = [
-            asyncio.create_task(lane.orders.pump(lambda items: call.write(pb.OrderFrame(items=items)))),
-            asyncio.create_task(listen_for_heartbeats()),
+            asyncio.create_task(channel.orders.pump(lambda items: call.write(pb.OrderFrame(items=items)))),
+            asyncio.create_task(cancel_when_heartbeats_stop()),
         ]
         try:
             async for frame in call:
                 for report in frame.items:
-                    self._dispatcher.report(member, report)
-                self._dispatcher.report_stall(member, frame.stalled)
-                if member.leaving and len(tasks) == 2:
-                    tasks.append(asyncio.create_task(let_go()))
+                    self._dispatcher.report(worker, report)
+                self._dispatcher.report_stall(worker, frame.stalled)
+                if worker.leaving and len(tasks) == 2:
+                    tasks.append(asyncio.create_task(close_when_empty()))
         except grpc.aio.AioRpcError as error:
-            log.debug("the stream to %s broke: %s", member.id, error.details())
+            log.debug("the stream to %s broke: %s", worker.id, error.details())
         except asyncio.CancelledError:
-            if lane.silent_beats < MISSED_HEARTBEATS:
+            if channel.missed_heartbeats < MISSED_HEARTBEATS:
                 raise
         finally:
             call.cancel()
@@ -169,7 +178,7 @@ class SchedulerService(cluster_pb2_grpc.SchedulerServiceServicer):
                 task.cancel()
 
 
-class _Worker:
+class _WorkerClient:
     def __init__(self, stub: "WorkerServiceAsyncStub", identity: pb.JoinRequest, key: str | None) -> None:
         self.stub, self.key = stub, credentials(key)
         self._identity = identity
@@ -180,7 +189,7 @@ class _Worker:
             return await self.stub.Control(command, timeout=timeout, metadata=self.key)
         except grpc.aio.AioRpcError as error:
             if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
-                return silence(worker_id, timeout)
+                return timeout_result(worker_id, timeout)
             return pb.CommandResult(message=f"{worker_id} cannot be reached: {error.details()}")
         except (asyncio.CancelledError, grpc.aio.UsageError):
             if (task := asyncio.current_task()) and task.cancelling():

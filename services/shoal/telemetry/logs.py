@@ -12,7 +12,7 @@ from shoal.common.errors import RequestError
 from shoal.telemetry import foreign_output
 from shoal.telemetry.lossy_output import LossyOutput, dropped_notice, make_pipe_non_blocking
 
-_STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime", foreign_output.HANDLED}
+_STANDARD_ATTRIBUTES = {*vars(logging.makeLogRecord({})), "message", "asctime", foreign_output.HANDLED}
 _PLAIN = re.compile(r"[\w.,:/-]+", re.ASCII)
 # Where an error's message may begin to quote the request: at a quoted value, a list or an object, at the
 # value that was given in place of a right one, or at the colon before the words of a library or a template.
@@ -23,7 +23,7 @@ _MAX_PROBLEM_CHARACTERS = 200
 def configure(service: str, level: str, form: str) -> None:
     """Takes over standard error, so that no log line, traceback or progress bar waits for a reader."""
     text = f"%(asctime)s {service} %(levelname)s %(message)s"
-    formatter = _Json(service) if form == "json" else _Text(text, datefmt="%H:%M:%S")
+    formatter = _JsonFormatter(service) if form == "json" else _TextFormatter(text, datefmt="%H:%M:%S")
 
     def notice(count: int) -> str:
         line = {"levelname": "WARNING", "msg": dropped_notice(count), "dropped_lines": count}
@@ -69,10 +69,10 @@ class _Handler(logging.StreamHandler[TextIO]):
 
 
 def _fields(record: logging.LogRecord) -> dict[str, object]:
-    return {name: value for name, value in vars(record).items() if name not in _STANDARD}
+    return {name: value for name, value in vars(record).items() if name not in _STANDARD_ATTRIBUTES}
 
 
-class _Text(logging.Formatter):
+class _TextFormatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         """A caller chooses its request's id, or its weights' label, so neither may begin a line."""
         record.message = record.message.replace("\r", "\\r").replace("\n", "\\n")
@@ -82,7 +82,7 @@ class _Text(logging.Formatter):
         return " ".join(words)
 
 
-class _Json(logging.Formatter):
+class _JsonFormatter(logging.Formatter):
     def __init__(self, service: str) -> None:
         super().__init__()
         self._service = service

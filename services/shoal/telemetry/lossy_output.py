@@ -17,7 +17,7 @@ from contextlib import suppress
 from typing import Any, TextIO
 
 BACKLOG_BYTES = 1 << 20
-LAST_WORDS_SECONDS = 1.0  # How long a process that is about to end waits for its reader.
+EXIT_FLUSH_SECONDS = 1.0  # How long a process that is about to end waits for its reader.
 
 
 def dropped_notice(count: int) -> str:
@@ -35,7 +35,7 @@ class LossyOutput(io.RawIOBase):
         self._backlog: deque[bytes] = deque()
         self._backlog_bytes = 0
         self._unreported_lines = 0
-        self._begun = b""  # What the thread is writing. Dropping it could leave half a line.
+        self._in_progress = b""  # What the thread is writing. Dropping it could leave half a line.
         self._changed = threading.Condition()
         threading.Thread(target=self._write_backlog, name="lossy-output", daemon=True).start()
         atexit.register(self.wait_until_written)
@@ -46,10 +46,10 @@ class LossyOutput(io.RawIOBase):
     def write(self, buffer: Any) -> int:
         text = bytes(buffer)
         with self._changed:
-            if self._direct and not (self._begun or self._backlog or self._unreported_lines):
+            if self._direct and not (self._in_progress or self._backlog or self._unreported_lines):
                 with suppress(OSError):  # The thread tries again, and counts what it cannot write.
-                    self._begun = text[os.write(self._descriptor, text) :]
-                    if self._begun:
+                    self._in_progress = text[os.write(self._descriptor, text) :]
+                    if self._in_progress:
                         self._changed.notify_all()
                     return len(text)
             self._backlog.append(text)
@@ -62,7 +62,7 @@ class LossyOutput(io.RawIOBase):
     def wait_until_written(self) -> None:
         """Gives up after `LAST_WORDS_SECONDS`."""
         with self._changed:
-            self._changed.wait_for(lambda: not (self._begun or self._backlog), LAST_WORDS_SECONDS)
+            self._changed.wait_for(lambda: not (self._in_progress or self._backlog), EXIT_FLUSH_SECONDS)
 
     def writable(self) -> bool:
         return True
@@ -84,9 +84,9 @@ class LossyOutput(io.RawIOBase):
     def _write_backlog(self) -> None:
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._begun or self._backlog)
-                gap = 0 if self._begun else self._unreported_lines
-                text = self._begun = self._begun or self._take_oldest()
+                self._changed.wait_for(lambda: self._in_progress or self._backlog)
+                gap = 0 if self._in_progress else self._unreported_lines
+                text = self._in_progress = self._in_progress or self._take_oldest()
             reported = 0
             try:
                 if gap:
@@ -99,7 +99,7 @@ class LossyOutput(io.RawIOBase):
             with self._changed:
                 self._unreported_lines -= reported
                 self._count_dropped(lost)
-                self._begun = b""
+                self._in_progress = b""
                 self._changed.notify_all()
 
     def _write_whole(self, text: bytes) -> None:

@@ -25,7 +25,7 @@ SECONDS = (*(round(step * 10**power, 4) for power in range(-3, 3) for step in (1
 # One value, or one for each value of a label.
 Reading = Callable[[], float | Mapping[str, float]]
 # The labels of each series of an info metric.
-Facts = Callable[[], Iterable[dict[str, str]]]
+InfoLabels = Callable[[], Iterable[dict[str, str]]]
 
 
 class Metrics:
@@ -56,7 +56,7 @@ class Metrics:
     def total(self, name: str, description: str, read: Reading, label: str = "") -> None:
         self.meter.create_observable_counter(name, [_observer(read, label)], description=description)
 
-    def info(self, name: str, description: str, read: Facts) -> None:
+    def info(self, name: str, description: str, read: InfoLabels) -> None:
         """Series named NAME_info with the value 1, whose labels are the facts."""
         self._registry.register(_InfoCollector(name, description, read))
 
@@ -73,7 +73,7 @@ class _InfoCollector(Collector):
 
     name: str
     description: str
-    read: Facts
+    read: InfoLabels
 
     def collect(self) -> list[InfoMetricFamily]:
         family = InfoMetricFamily(self.name, self.description)

@@ -52,7 +52,7 @@ class Tracing:
             provider.add_span_processor(BatchSpanProcessor(exporter))
             library = logging.getLogger("opentelemetry")
             library.propagate = False
-            library.addHandler(_Seldom())
+            library.addHandler(_RateLimitedHandler())
         return cls(provider, otel_variables.propagator())
 
     def callers_span(self, headers: Mapping[str, str]) -> Span:
@@ -178,7 +178,7 @@ class _ProposedIds(RandomIdGenerator):
         return super().generate_trace_id()
 
 
-class _Seldom(logging.Handler):
+class _RateLimitedHandler(logging.Handler):
     """Passes on one of the exporter's complaints now and then."""
 
     def __init__(self) -> None:

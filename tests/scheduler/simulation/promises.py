@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from shoal.scheduler.desired_state import Stage
+from shoal.scheduler.desired_state import UpdateStage
 
 GRACE_SECONDS = 2.0  # for a worker to join and confirm
 
@@ -24,7 +24,7 @@ class Promises:
             worker.alive
             and worker.held.fingerprint == desired.weights.fingerprint != ""
             and now > max(worker.held_since, worker.cut_off_until) + GRACE_SECONDS
-            and not (desired.drained or (worker.member and (worker.member.leaving or worker.member.drained)))
+            and not (desired.drained or (worker.handle and (worker.handle.leaving or worker.handle.drained)))
         )
 
     # No stream breaks.
@@ -52,7 +52,7 @@ class Promises:
         if job.weights_fingerprint not in ("", asked):
             self.seen["a stream changed weights"] += 1
             for other in filter(self._could_serve, self._world.workers.values()):
-                swapping = other.member and other.member.weights.fingerprint != other.held.fingerprint
+                swapping = other.handle and other.handle.target_weights.fingerprint != other.held.fingerprint
                 kept = other.held.fingerprint == job.weights_fingerprint and not swapping
                 self._require(not kept, f"a stream changed weights, though {other.name} had its own")
 
@@ -70,14 +70,14 @@ class Promises:
         self.spare_workers -= bad
         self._require(self.spare_workers >= 0, f"{checkpoint} took one worker after another")
         if self._world.scheduler.fleet.desired.update:
-            others = [each for each in self._world.workers.values() if each.swapping and each.member]
+            others = [each for each in self._world.workers.values() if each.swapping and each.handle]
             unawaited = [each.name for each in others if each is not worker and not each.cut_off_until]
             self._require(not unawaited, f"{worker.name} gave up its weights while {unawaited} had none")
 
     def update_ends(self, response, label, fingerprint, before, undisturbed):
         """`undisturbed` means that no other fault or change came between its start and its end."""
         self.spare_workers = max(self.spare_workers, 1)
-        workers = [each for each in self._world.workers.values() if each.member]
+        workers = [each for each in self._world.workers.values() if each.handle]
         desired = self._world.scheduler.fleet.desired
         stuck = "cannot return" in response.message
         failure = "stuck" if stuck else "returned" if "could not load" in response.message else "failed"
@@ -115,8 +115,10 @@ class Promises:
         if not desired.update:
             held = {each.held.fingerprint for each in world.workers.values() if self._could_serve(each)}
             self._require(held <= {desired.weights.fingerprint}, "workers serve weights that nobody wants")
-        elif desired.update.stage is Stage.ROLLING or any(map(self._could_serve, world.workers.values())):
-            self._require(desired.update.stage is Stage.STOPPED, "an update never ended")
+        elif desired.update.stage is UpdateStage.ROLLING or any(
+            map(self._could_serve, world.workers.values())
+        ):
+            self._require(desired.update.stage is UpdateStage.STOPPED, "an update never ended")
 
     def rescued(self, response, checkpoint):
         """After a good update."""
@@ -126,12 +128,15 @@ class Promises:
         self._require(held == {checkpoint.fingerprint}, f"a good update left {held}")
         self._require(scheduler.read() == scheduler.fleet.desired, "the state was not saved")
         self._require(not scheduler.read().update, "a finished update is still in the state")
-        lanes = [member.lane for member in scheduler.fleet.members.values()]
+        channels = [handle.channel for handle in scheduler.fleet.workers.values()]
         left = [
-            *(world.tokenizer.open, scheduler.dispatcher.tickets, scheduler.dispatcher.queue.tokens),
-            *(lane.tickets or lane.sequences_by_priority or lane.free_tokens - 1_000 for lane in lanes),
+            *(world.tokenizer.open, scheduler.dispatcher.jobs, scheduler.dispatcher.queue.tokens),
+            *(
+                channel.jobs or channel.sequences_by_priority or channel.free_tokens - 1_000
+                for channel in channels
+            ),
             *(each.jobs for each in world.workers.values()),
         ]
         self._require(not any(left), f"an idle cluster holds {left}")
         # A batcher for each worker, and the tokenizer's stream.
-        self._require(len(world.loop.tasks_of(scheduler)) == len(lanes) + 1, "a task outlived its work")
+        self._require(len(world.loop.tasks_of(scheduler)) == len(channels) + 1, "a task outlived its work")

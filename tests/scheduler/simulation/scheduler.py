@@ -31,7 +31,7 @@ class Scheduler:
     def __init__(self, disk):
         self.alive, self._disk = True, disk
         self.dispatcher = Dispatcher(SETTINGS, TRACING)
-        self.fleet = Fleet(SETTINGS, self, self.dispatcher, TRACING, on_death=lambda: 1 / 0)
+        self.fleet = Fleet(SETTINGS, self, self.dispatcher, TRACING, on_crash=lambda: 1 / 0)
         self._admin = AdminService(self.fleet, self.dispatcher, CallInterceptor("admin", None, TRACING))
 
     def read(self):

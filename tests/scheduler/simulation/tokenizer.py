@@ -19,7 +19,7 @@ class Request:
 class Tokenizer:
     def __init__(self, world):
         self.open, self._world, self._count = {}, world, 0
-        self._scheduler = self._origin = None
+        self._scheduler = self._tokenizer_stream = None
 
     def submit(self, length, priority):
         self._count += 1
@@ -34,10 +34,10 @@ class Tokenizer:
 
     async def serve(self, scheduler):
         await asyncio.sleep(self._world.chance.uniform(0.05, 1))
-        self._scheduler, self._origin = scheduler, scheduler.dispatcher.connect("")
+        self._scheduler, self._tokenizer_stream = scheduler, scheduler.dispatcher.connect("")
         for request in self.open.values():
             self._send(request)
-        while notices := await self._origin.notices.take():
+        while notices := await self._tokenizer_stream.notices.take():
             for notice in notices:
                 self._take(notice)
 
@@ -51,7 +51,7 @@ class Tokenizer:
             job.priority, job.resumed, job.prompt_tokens = request.priority, request.accepted, 10
             job.max_tokens, job.output_tokens = request.length, len(request.tokens)
             job.weights_fingerprint = request.tokens[-1] if request.tokens else ""
-            self._scheduler.dispatcher.submit(job, self._origin)
+            self._scheduler.dispatcher.submit(job, self._tokenizer_stream)
             self._scheduler.dispatcher.dispatch()
 
     def _take(self, notice):

@@ -59,9 +59,9 @@ class Traffic:
     def __init__(self, settings):
         self.dispatcher = Dispatcher(settings, TRACING)
         file = SimpleNamespace(read=DesiredState, write=lambda _: None)
-        self.fleet = Fleet(settings, file, self.dispatcher, TRACING, on_death=lambda: 1 / 0)
+        self.fleet = Fleet(settings, file, self.dispatcher, TRACING, on_crash=lambda: 1 / 0)
         self.streams, self._ids = {}, itertools.count(1)
-        self._origin = self.dispatcher.connect("")
+        self._tokenizer_stream = self.dispatcher.connect("")
         self._listening = asyncio.create_task(self._listen())
 
     def add_worker(self, name, row_seconds=0.005, cache=10**6, slots=64, **identity):
@@ -97,11 +97,11 @@ class Traffic:
         job.prompt_tokens, job.sequences, job.resumed = stream.prompt, 1, stream.attempt > 1
         job.output_tokens = job.longest_output = stream.made
         job.age_seconds = time.monotonic() - stream.began
-        self.dispatcher.submit(job, self._origin)
+        self.dispatcher.submit(job, self._tokenizer_stream)
         self.dispatcher.dispatch()
 
     async def _listen(self):
-        while notices := await self._origin.notices.take():
+        while notices := await self._tokenizer_stream.notices.take():
             for notice in notices:
                 assert not notice.HasField("failure"), notice
                 if notice.HasField("returned"):
@@ -119,7 +119,7 @@ class Replica:
         self._computed, self._attempts, self._batches = {}, {}, 0  # by stream
         self._rates, self._woken = pb.Rates(fixed_sequences=FIXED_ROWS), asyncio.Event()
         sizes = {"context_length": 10**6, "kv_capacity_tokens": cache, "max_running": slots}
-        self.member = traffic.fleet.admit(
+        self.handle = traffic.fleet.admit(
             pb.JoinRequest(worker_id=name, checkpoint="c", **sizes, **identity), "", ask
         )
         self._tasks = [asyncio.create_task(each) for each in (self._listen(), self._step(), self._count())]
@@ -132,13 +132,13 @@ class Replica:
         return [each for each in self._computed if self._computed[each] >= each.context - 1]
 
     async def _listen(self):
-        while orders := await self.member.lane.orders.take():
+        while orders := await self.handle.channel.orders.take():
             for order in orders:
                 self._batches = order.batch_end or self._batches
                 self._computed.pop(self._traffic.streams.get(order.close.id), None)
                 if stream := self._traffic.streams.get(order.job.id):
                     self._computed[stream], self._attempts[stream] = 0, order.job.attempt
-                    stream.route.append(self.member.id)
+                    stream.route.append(self.handle.id)
             self._woken.set()
             self._report()
 
@@ -179,4 +179,4 @@ class Replica:
     def _report(self, census=None):
         room = pb.Room(batches_started=self._batches, sequences=self._slots - len(self._computed))
         room.tokens = self._cache - sum(each.context for each in self._computed)
-        self._traffic.dispatcher.report(self.member, pb.Report(room=room, census=census))
+        self._traffic.dispatcher.report(self.handle, pb.Report(room=room, census=census))

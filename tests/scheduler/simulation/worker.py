@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from shoal.common.release import THIS_RELEASE
-from shoal.scheduler.control.fanout import silence
+from shoal.scheduler.control.fanout import timeout_result
 from shoal.v1 import cluster_pb2 as pb
 from shoal.v1.admin_pb2 import REQUEST_STATE_RUNNING, REQUEST_STATE_WAITING
 
@@ -30,7 +30,7 @@ class Worker:
         self.held, self.held_since = pb.Weights(), 0.0  # the cluster's weights, if it has them in memory
         self.in_memory = world.start_up.fingerprint
         self.desired = self.applied = pb.Desired()
-        self.scheduler = self.member = None
+        self.scheduler = self.handle = None
         self.cut_off_until = 0.0
         self.swapping = False  # it gave up weights that it served with, for the load that is under way
         self.jobs, self._batches = {}, 0
@@ -40,7 +40,7 @@ class Worker:
 
     def die(self):
         self.alive = False
-        self.hang_up()
+        self.disconnect()
         self.world.loop.kill(self)
         self.world.restart_later(self)
 
@@ -48,21 +48,21 @@ class Worker:
         """As on SIGTERM."""
 
         async def leaving():
-            if member := self.member:
+            if handle := self.handle:
                 self._report(leaving=True)
-                await asyncio.wait([self._start(member.lane.empty.wait())], timeout=30)
+                await asyncio.wait([self._start(handle.channel.empty.wait())], timeout=30)
             self.die()
 
         self._start(leaving())
 
-    def hang_up(self):
-        scheduler, member = self.scheduler, self.member
-        self.scheduler = self.member = None
+    def disconnect(self):
+        scheduler, handle = self.scheduler, self.handle
+        self.scheduler = self.handle = None
         self.jobs.clear()
-        if member:
-            self.world.loop.kill(member)
+        if handle:
+            self.world.loop.kill(handle)
             if scheduler.alive:
-                scheduler.fleet.remove(member)
+                scheduler.fleet.remove(handle)
             if self.alive:
                 self._start(self._hold_lease())
 
@@ -87,14 +87,14 @@ class Worker:
         )
         self.desired.serial, self._batches, self.scheduler = 0, 0, world.scheduler
         ask = partial(self._ask, self.scheduler)
-        self.member = world.loop.as_process(self.scheduler, self.scheduler.fleet.admit, identity, "", ask)
-        self._start(self._take_orders(), self.member)
+        self.handle = world.loop.as_process(self.scheduler, self.scheduler.fleet.admit, identity, "", ask)
+        self._start(self._take_orders(), self.handle)
         self._report()
 
     # Requests.
 
     async def _take_orders(self):
-        while orders := await self.member.lane.orders.take():
+        while orders := await self.handle.channel.orders.take():
             for order in orders:
                 self._batches = order.batch_end or self._batches
                 self.jobs.pop(order.close.id, None)
@@ -125,7 +125,7 @@ class Worker:
             report.deliveries.add(origin=job.origin, outputs=outputs.SerializeToString())
         if made:
             report.census.CopyFrom(self._census())
-        self.scheduler.dispatcher.report(self.member, report)
+        self.scheduler.dispatcher.report(self.handle, report)
 
     def _census(self):
         """Its rates make every move look good, so that rebalancing meets every other event."""
@@ -149,17 +149,17 @@ class Worker:
         """Runs in the scheduler. Hanging up or giving up cancels the worker's side, as in gRPC."""
         if scheduler is not self.scheduler:
             return pb.CommandResult(message=f"{self.name} cannot be reached")
-        call = self._start(self._obey(command), self.member)
+        call = self._start(self._handle_command(command), self.handle)
         try:
             if not (await asyncio.wait([call], timeout=timeout))[0]:
-                return silence(self.name, timeout)
+                return timeout_result(self.name, timeout)
         finally:
             call.cancel()
         return (
             pb.CommandResult(message=f"{self.name} cannot be reached") if call.cancelled() else call.result()
         )
 
-    async def _obey(self, command):
+    async def _handle_command(self, command):
         await asyncio.sleep(self.world.chance.uniform(0.001, 0.02))
         result = pb.CommandResult()
         if command.HasField("become"):
@@ -205,8 +205,8 @@ class Worker:
     async def _load(self, weights, flaw):
         await asyncio.sleep(self.world.chance.choice([0.5, 3, 20]))
         for _ in range(10 * (flaw == "hangs")):  # Then its watchdog ends it.
-            if self.member:
-                self.scheduler.dispatcher.report_stall(self.member, stalled=True)
+            if self.handle:
+                self.scheduler.dispatcher.report_stall(self.handle, stalled=True)
             await asyncio.sleep(7)
         self.swapping = False
         if flaw in ("kills", "hangs"):

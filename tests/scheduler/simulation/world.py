@@ -172,7 +172,7 @@ class World:
             self.scheduler.alive = False
             self.loop.kill(self.scheduler)
             for worker in self.workers.values():
-                worker.hang_up()
+                worker.disconnect()
             self.promises.spare_workers += 1  # The failure of a load may have died with it.
             self.loop.call_later(self.chance.choice([0, 1, 10]), self._start_scheduler)
 
@@ -191,14 +191,14 @@ class World:
         self.loop.call_later(self.chance.choice([1, 30]), setattr, self.disk, "full", False)
 
     def _any_worker(self):
-        worker = self.chance.choice([each for each in self.workers.values() if each.member])
+        worker = self.chance.choice([each for each in self.workers.values() if each.handle])
         self._tell(worker.name)
         return worker
 
     def _cut_off(self, worker, seconds):
-        if worker.member:
+        if worker.handle:
             worker.cut_off_until = self.loop.now + seconds
-            worker.hang_up()
+            worker.disconnect()
             # It may miss the end of an update, and is then given its weights as a newcomer would be.
             self.promises.spare_workers += 1
 

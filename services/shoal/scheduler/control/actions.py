@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 
 from shoal.common.errors import Code, RequestError, invalid
 from shoal.common.moves import Move
-from shoal.scheduler.control.fanout import Question, Results, ask_each, merge
-from shoal.scheduler.control.operation import Operation
+from shoal.scheduler.control.fanout import Results, WorkerCall, ask_each, merge
+from shoal.scheduler.control.operation import TrackedOperation
 from shoal.scheduler.dispatch.dispatcher import Dispatcher
-from shoal.scheduler.dispatch.member import Member
+from shoal.scheduler.dispatch.worker_handle import WorkerHandle
 from shoal.scheduler.membership.fleet import Fleet
 from shoal.telemetry.tracing import Tracing
 from shoal.v1 import admin_pb2
@@ -19,21 +19,21 @@ from shoal.v1.cluster_pb2 import Command, CommandResult
 
 log = logging.getLogger(__name__)
 
-KEPT = "; the change is kept for those that join"
-NOTHING_LEFT = (
+KEPT_FOR_NEW_WORKERS = "; the change is kept for those that join"
+NO_WORKER_LEFT = (
     "no worker is left to serve, so requests wait and then fail (--worker-wait); undo a drain or add one"
 )
 _STATUS = Command(status=admin_pb2.GetClusterRequest())
 
 
 @dataclass(frozen=True)
-class Control:
+class ControlActions:
     """One admin call at work. A change is saved first, and the workers are then brought to it."""
 
     fleet: Fleet
     dispatcher: Dispatcher
     tracing: Tracing
-    operation: Operation
+    operation: TrackedOperation
     timeout: float  # for each worker's answer
 
     async def broadcast(self, command: Command) -> ControlResponse:
@@ -41,16 +41,16 @@ class Control:
 
     async def pause(self, mode: admin_pb2.PauseMode.ValueType) -> ControlResponse:
         self.fleet.save(replace(self.fleet.desired, paused=True))
-        for member in self.fleet.members.values():
+        for worker in self.fleet.workers.values():
             if mode == admin_pb2.PAUSE_MODE_REQUEUE:
-                self.dispatcher.recall(member, Move.PAUSE)
+                self.dispatcher.recall(worker, Move.PAUSE)
             elif mode == admin_pb2.PAUSE_MODE_ABORT:
-                self.dispatcher.abort(list(member.lane.tickets.values()))
-        return merge(await self.converge(), KEPT)
+                self.dispatcher.abort(list(worker.channel.jobs.values()))
+        return merge(await self.reconcile(), KEPT_FOR_NEW_WORKERS)
 
     async def resume(self) -> ControlResponse:
         self.fleet.save(replace(self.fleet.desired, paused=False, released=False))
-        return merge(await self.converge(), KEPT)
+        return merge(await self.reconcile(), KEPT_FOR_NEW_WORKERS)
 
     async def release_memory(self) -> ControlResponse:
         if not self.fleet.desired.paused:
@@ -58,43 +58,41 @@ class Control:
                 Code.FAILED_PRECONDITION, "ReleaseMemory needs a paused cluster; call Pause first"
             )
         self.fleet.save(replace(self.fleet.desired, released=True))
-        for member in self.fleet.members.values():
-            self.dispatcher.recall(member, Move.PAUSE)
-        return merge(await self.converge(), KEPT)
+        for worker in self.fleet.workers.values():
+            self.dispatcher.recall(worker, Move.PAUSE)
+        return merge(await self.reconcile(), KEPT_FOR_NEW_WORKERS)
 
     async def configure(self, limits: Mapping[str, float], reset: bool) -> ControlResponse:
         asked = limits.get("max_step_tokens", 0)
-        for member in self.fleet.members.values():
-            if member.identity.HasField("most_step_tokens") and asked > member.identity.most_step_tokens:
+        for worker in self.fleet.workers.values():
+            if worker.identity.HasField("most_step_tokens") and asked > worker.identity.most_step_tokens:
                 raise invalid(
-                    f"batching.max_step_tokens ({asked:,}) is over the {member.identity.most_step_tokens:,}"
-                    f" that {member.id} set memory aside for; restart it with a higher --max-step-tokens"
+                    f"batching.max_step_tokens ({asked:,}) is over the {worker.identity.most_step_tokens:,}"
+                    f" that {worker.id} set memory aside for; restart it with a higher --max-step-tokens"
                 )
         kept = {} if reset else self.fleet.desired.limits
         self.fleet.save(replace(self.fleet.desired, limits={**kept, **limits}))
-        return merge(await self.converge(), KEPT)
+        return merge(await self.reconcile(), KEPT_FOR_NEW_WORKERS)
 
     async def drain(self, worker_ids: Iterable[str], undo: bool) -> ControlResponse:
-        members = self.fleet.named(worker_ids)
-        for member in members:
-            member.drained = not undo
+        workers = self.fleet.named(worker_ids)
+        for worker in workers:
+            worker.drained = not undo
         if not undo:
-            self.dispatcher.drain(members)
-        results = await self.converge(members)
-        for member in members:
-            if not undo and (kept := len(member.lane.tickets)):
-                results[member.id].message += f"; it finishes {kept} request(s) that no other worker can hold"
-        if not undo and not any(member.present for member in self.fleet.members.values()):
-            log.warning(NOTHING_LEFT, extra={"operation_id": self.operation.id})
-            results[max(results)].message += f"; {NOTHING_LEFT}"  # the last, so it ends the whole message
+            self.dispatcher.drain(workers)
+        results = await self.reconcile(workers)
+        for worker in workers:
+            if not undo and (kept := len(worker.channel.jobs)):
+                results[worker.id].message += f"; it finishes {kept} request(s) that no other worker can hold"
+        if not undo and not any(worker.available for worker in self.fleet.workers.values()):
+            log.warning(NO_WORKER_LEFT, extra={"operation_id": self.operation.id})
+            results[max(results)].message += f"; {NO_WORKER_LEFT}"  # the last, so it ends the whole message
         return merge(results)
 
     async def abort_requests(self, id_prefix: str) -> ControlResponse:
-        tickets = [
-            each for each in self.dispatcher.tickets.values() if each.job.request_id.startswith(id_prefix)
-        ]
-        counts = Counter(ticket.worker_id for ticket in tickets)
-        self.dispatcher.abort(tickets)
+        jobs = [each for each in self.dispatcher.jobs.values() if each.proto.request_id.startswith(id_prefix)]
+        counts = Counter(job.worker_id for job in jobs)
+        self.dispatcher.abort(jobs)
         results = await self.ask(_STATUS)
         for worker_id, result in results.items():
             if result.success:
@@ -106,40 +104,41 @@ class Control:
         return response
 
     async def ask(
-        self, command: Command, members: Iterable[Member] | None = None, stage: str = "asking the workers"
+        self,
+        command: Command,
+        workers: Iterable[WorkerHandle] | None = None,
+        stage: str = "asking the workers",
     ) -> Results:
-        async def question(member: Member, traceparent: str) -> CommandResult:
+        async def call(worker: WorkerHandle, traceparent: str) -> CommandResult:
             own = Command(traceparent=traceparent)
             own.MergeFrom(command)
-            return await member.ask(own, self.timeout)
+            return await worker.ask(own, self.timeout)
 
-        return await self._ask_each(self._begin_pass(stage, members), question)
+        return await self._ask_each(self._begin_pass(stage, workers), call)
 
-    async def converge(
-        self, members: Iterable[Member] | None = None, stage: str = "applying the change"
+    async def reconcile(
+        self, workers: Iterable[WorkerHandle] | None = None, stage: str = "applying the change"
     ) -> Results:
-        return await self.converge_within_pass(self._begin_pass(stage, members))
+        return await self.reconcile_within_pass(self._begin_pass(stage, workers))
 
-    async def converge_within_pass(self, members: list[Member]) -> Results:
+    async def reconcile_within_pass(self, workers: list[WorkerHandle]) -> Results:
         """For a caller that takes the workers one at a time, and keeps the operation's progress itself."""
 
-        async def question(member: Member, traceparent: str) -> CommandResult:
-            if self.fleet.members.get(member.id) is not member:
-                return CommandResult(message=f"{member.id} left before it answered")
-            return await self.fleet.converge(member, traceparent)
+        async def call(worker: WorkerHandle, traceparent: str) -> CommandResult:
+            if self.fleet.workers.get(worker.id) is not worker:
+                return CommandResult(message=f"{worker.id} left before it answered")
+            return await self.fleet.reconcile(worker, traceparent)
 
-        for member in members:
-            member.settled = False  # From this instant, so that no request goes to it as it was.
-        self.dispatcher.members_changed()
-        return await self._ask_each(members, question)
+        for worker in workers:
+            worker.in_sync = False  # From this instant, so that no request goes to it as it was.
+        self.dispatcher.workers_changed()
+        return await self._ask_each(workers, call)
 
-    def _begin_pass(self, stage: str, members: Iterable[Member] | None) -> list[Member]:
-        chosen = list(self.fleet.members.values() if members is None else members)
-        self.operation.begin_pass(stage, (member.id for member in chosen))
+    def _begin_pass(self, stage: str, workers: Iterable[WorkerHandle] | None) -> list[WorkerHandle]:
+        chosen = list(self.fleet.workers.values() if workers is None else workers)
+        self.operation.begin_pass(stage, (worker.id for worker in chosen))
         return chosen
 
-    async def _ask_each(self, members: list[Member], question: Question) -> Results:
+    async def _ask_each(self, workers: list[WorkerHandle], call: WorkerCall) -> Results:
         operation = self.operation
-        return await ask_each(
-            members, question, self.timeout, self.tracing, operation.span, operation.add_result
-        )
+        return await ask_each(workers, call, self.timeout, self.tracing, operation.span, operation.add_result)

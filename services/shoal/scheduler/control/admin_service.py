@@ -14,10 +14,10 @@ from shoal.common.constraints import check_constraint
 from shoal.common.errors import Code, RequestError, SetupError, invalid
 from shoal.rpc.calls import CallInterceptor, Context, IncomingCall, headers_of
 from shoal.scheduler.control import audit
-from shoal.scheduler.control.actions import Control
-from shoal.scheduler.control.fanout import Queueing
-from shoal.scheduler.control.operation import Operation
-from shoal.scheduler.control.operation_log import Operations
+from shoal.scheduler.control.actions import ControlActions
+from shoal.scheduler.control.fanout import SerialQueue
+from shoal.scheduler.control.operation import TrackedOperation
+from shoal.scheduler.control.operation_log import OperationLog
 from shoal.scheduler.control.request_listing import RequestListing
 from shoal.scheduler.control.rollout import LOAD_SECONDS
 from shoal.scheduler.control.updates import Updates
@@ -29,7 +29,7 @@ from shoal.v1 import admin_pb2 as pb
 from shoal.v1 import admin_pb2_grpc
 from shoal.v1.cluster_pb2 import Command
 
-Work = Callable[[Control], Awaitable[pb.ControlResponse]]
+Work = Callable[[ControlActions], Awaitable[pb.ControlResponse]]
 
 QUICK_SECONDS = 30.0
 MAX_TIMEOUT_SECONDS = 86_400
@@ -40,33 +40,33 @@ MAX_VERSION_LENGTH = 256
 
 
 @dataclass(frozen=True)
-class _Kind:
+class _CallPolicy:
     seconds: float  # each worker's time to answer, unless the caller says
     queues: bool
     # A default timeout shrinks to the call's deadline, so that its caller learns who was silent.
-    shrinks: bool = True
+    fits_deadline: bool = True
 
 
-_CHANGE = _Kind(QUICK_SECONDS, queues=True)
-_LOAD = _Kind(LOAD_SECONDS, queues=True)
-_UPDATE = _Kind(LOAD_SECONDS, queues=True, shrinks=False)
-_ASIDE = _Kind(2 * QUICK_SECONDS, queues=False)
-_ABORT = _Kind(STATUS_SECONDS, queues=False)
+_CHANGE = _CallPolicy(QUICK_SECONDS, queues=True)
+_LOAD = _CallPolicy(LOAD_SECONDS, queues=True)
+_UPDATE = _CallPolicy(LOAD_SECONDS, queues=True, fits_deadline=False)
+_UNQUEUED = _CallPolicy(2 * QUICK_SECONDS, queues=False)
+_ABORT = _CallPolicy(STATUS_SECONDS, queues=False)
 
 
 class AdminService(admin_pb2_grpc.AdminServiceServicer):
-    def __init__(self, fleet: Fleet, dispatcher: Dispatcher, door: CallInterceptor) -> None:
-        self._fleet, self._dispatcher, self._door = fleet, dispatcher, door
-        self._changes = Queueing()
-        self._operations = Operations()
-        self._updates = Updates(fleet, dispatcher, door.tracing, self._changes, self._operations)
-        self._statuses = WorkerStatuses(fleet, door.tracing)
+    def __init__(self, fleet: Fleet, dispatcher: Dispatcher, interceptor: CallInterceptor) -> None:
+        self._fleet, self._dispatcher, self._interceptor = fleet, dispatcher, interceptor
+        self._changes = SerialQueue()
+        self._operations = OperationLog()
+        self._updates = Updates(fleet, dispatcher, interceptor.tracing, self._changes, self._operations)
+        self._statuses = WorkerStatuses(fleet, interceptor.tracing)
         self._requests = RequestListing(dispatcher)
 
     async def GetCluster(self, request: pb.GetClusterRequest, context: Context) -> pb.GetClusterResponse:
-        async with self._door.call("GetCluster", context) as call:
+        async with self._interceptor.call("GetCluster", context) as call:
             return pb.GetClusterResponse(
-                workers=await self._statuses.ask(_within(STATUS_SECONDS, call.deadline), call.span),
+                workers=await self._statuses.ask(_timeout_within(STATUS_SECONDS, call.deadline), call.span),
                 queued_requests=len(self._dispatcher.queue),
                 paused=self._fleet.desired.paused,
                 weights_version=self._fleet.desired.weights.version,
@@ -75,24 +75,24 @@ class AdminService(admin_pb2_grpc.AdminServiceServicer):
             )
 
     async def GetOperation(self, request: pb.GetOperationRequest, context: Context) -> pb.ControlResponse:
-        async with self._door.call("GetOperation", context):
+        async with self._interceptor.call("GetOperation", context):
             return self._operations.get(request.operation_id)
 
     async def ListOperations(
         self, request: pb.ListOperationsRequest, context: Context
     ) -> pb.ListOperationsResponse:
-        async with self._door.call("ListOperations", context):
+        async with self._interceptor.call("ListOperations", context):
             return pb.ListOperationsResponse(operations=self._operations.recent(request.limit))
 
     async def ListRequests(
         self, request: pb.ListRequestsRequest, context: Context
     ) -> pb.ListRequestsResponse:
-        async with self._door.call("ListRequests", context):
+        async with self._interceptor.call("ListRequests", context):
             return await self._requests.page(request.page_size, request.page_token)
 
     async def FlushCache(self, request: pb.FlushCacheRequest, context: Context) -> pb.ControlResponse:
         async with self._call("FlushCache", context, request, _CHANGE) as run:
-            return await run(lambda control: control.broadcast(Command(flush=request)))
+            return await run(lambda actions: actions.broadcast(Command(flush=request)))
 
     async def UpdateWeights(self, request: pb.UpdateWeightsRequest, context: Context) -> pb.ControlResponse:
         async with self._call("UpdateWeights", context, request, _UPDATE) as run:
@@ -103,13 +103,13 @@ class AdminService(admin_pb2_grpc.AdminServiceServicer):
             if len(request.version) > MAX_VERSION_LENGTH:
                 raise invalid(f"version is over {MAX_VERSION_LENGTH} characters")
             self._updates.check_releases()
-            return await run(lambda control: self._updates.begin(control, request.source, request.version))
+            return await run(lambda actions: self._updates.begin(actions, request.source, request.version))
 
     async def Pause(self, request: pb.PauseRequest, context: Context) -> pb.ControlResponse:
         async with self._call("Pause", context, request, _CHANGE) as run:
             if request.mode not in pb.PauseMode.values():
                 raise invalid(f"mode {request.mode} is not a PauseMode")
-            return await run(lambda control: control.pause(request.mode))
+            return await run(lambda actions: actions.pause(request.mode))
 
     async def Resume(self, request: pb.ResumeRequest, context: Context) -> pb.ControlResponse:
         async with self._call("Resume", context, request, _LOAD) as run:
@@ -117,13 +117,13 @@ class AdminService(admin_pb2_grpc.AdminServiceServicer):
 
     async def ReleaseMemory(self, request: pb.ReleaseMemoryRequest, context: Context) -> pb.ControlResponse:
         async with self._call("ReleaseMemory", context, request, _CHANGE) as run:
-            return await run(Control.release_memory)
+            return await run(ControlActions.release_memory)
 
     async def AbortRequests(self, request: pb.AbortRequestsRequest, context: Context) -> pb.ControlResponse:
         async with self._call("AbortRequests", context, request, _ABORT) as run:
             if bool(request.id_prefix) == request.all:
                 raise invalid("give exactly one of: an id_prefix that is not empty; all")
-            return await run(lambda control: control.abort_requests(request.id_prefix))
+            return await run(lambda actions: actions.abort_requests(request.id_prefix))
 
     async def Configure(self, request: pb.ConfigureRequest, context: Context) -> pb.ControlResponse:
         async with self._call("Configure", context, request, _CHANGE) as run:
@@ -135,37 +135,37 @@ class AdminService(admin_pb2_grpc.AdminServiceServicer):
                 check_limits(limits)
             except ValueError as error:
                 raise invalid(f"batching.{error}") from None
-            return await run(lambda control: control.configure(limits, request.reset))
+            return await run(lambda actions: actions.configure(limits, request.reset))
 
     async def PrepareGrammar(self, request: pb.PrepareGrammarRequest, context: Context) -> pb.ControlResponse:
-        async with self._call("PrepareGrammar", context, request, _ASIDE) as run:
+        async with self._call("PrepareGrammar", context, request, _UNQUEUED) as run:
             check_constraint(request.constraint)
-            return await run(lambda control: control.broadcast(Command(prepare_grammar=request.constraint)))
+            return await run(lambda actions: actions.broadcast(Command(prepare_grammar=request.constraint)))
 
     async def Profile(self, request: pb.ProfileRequest, context: Context) -> pb.ControlResponse:
-        async with self._call("Profile", context, request, _ASIDE) as run:
+        async with self._call("Profile", context, request, _UNQUEUED) as run:
             if not 1 <= request.steps <= MAX_PROFILE_STEPS:
                 raise invalid(f"steps ({request.steps}) must be between 1 and {MAX_PROFILE_STEPS:,}")
-            return await run(lambda control: control.broadcast(Command(profile_steps=request.steps)))
+            return await run(lambda actions: actions.broadcast(Command(profile_steps=request.steps)))
 
     async def Drain(self, request: pb.DrainRequest, context: Context) -> pb.ControlResponse:
         async with self._call("Drain", context, request, _CHANGE) as run:
             if not request.worker_ids:
                 raise invalid("worker_ids must name at least one worker")
             self._fleet.named(request.worker_ids)
-            return await run(lambda control: control.drain(request.worker_ids, request.undo))
+            return await run(lambda actions: actions.drain(request.worker_ids, request.undo))
 
     @asynccontextmanager
     async def _call(
-        self, method: str, context: Context, request: Any, kind: _Kind
+        self, method: str, context: Context, request: Any, policy: _CallPolicy
     ) -> AsyncIterator[Callable[[Work], Awaitable[pb.ControlResponse]]]:
         """Surrounds a control call, so that it leaves a record however it ends."""
-        async with self._door.call(method, context) as call:
-            caller = audit.caller_of(call.peer, headers_of(context), self._door.key)
-            operation = Operation(method, audit.arguments_of(request), caller, call.span)
+        async with self._interceptor.call(method, context) as call:
+            caller = audit.caller_of(call.peer, headers_of(context), self._interceptor.key)
+            operation = TrackedOperation(method, audit.arguments_of(request), caller, call.span)
             try:
                 _check_options(request.options)
-                yield lambda work: self._run(work, operation, call, request.options, kind)
+                yield lambda work: self._run(work, operation, call, request.options, policy)
             except Exception as error:
                 if not (operation.ended or operation in self._operations):
                     self._operations.end(operation, error)
@@ -173,31 +173,38 @@ class AdminService(admin_pb2_grpc.AdminServiceServicer):
                 raise
             finally:
                 if not operation.ended:
-                    operation.outlast_call(self._door.tracing)
+                    operation.detach_from_call(self._interceptor.tracing)
 
     async def _run(
-        self, work: Work, operation: Operation, call: IncomingCall, options: pb.ControlOptions, kind: _Kind
+        self,
+        work: Work,
+        operation: TrackedOperation,
+        call: IncomingCall,
+        options: pb.ControlOptions,
+        policy: _CallPolicy,
     ) -> pb.ControlResponse:
         deadline = None if options.no_wait else call.deadline
 
         async def begin() -> pb.ControlResponse:
-            default = _within(kind.seconds, deadline if kind.shrinks else None)
+            default = _timeout_within(policy.seconds, deadline if policy.fits_deadline else None)
             timeout = _seconds(options.timeout) or default
             operation.begin()
             try:
                 return await work(
-                    Control(self._fleet, self._dispatcher, self._door.tracing, operation, timeout)
+                    ControlActions(
+                        self._fleet, self._dispatcher, self._interceptor.tracing, operation, timeout
+                    )
                 )
             except SetupError as error:
                 return pb.ControlResponse(success=False, message=f"{error}; nothing changed")
 
-        if len(self._operations) >= MAX_UNFINISHED and kind is not _ABORT:
+        if len(self._operations) >= MAX_UNFINISHED and policy is not _ABORT:
             message = f"{MAX_UNFINISHED:,} control calls are unfinished"
             raise RequestError(Code.RESOURCE_EXHAUSTED, message, retry_after=1.0)
-        task = self._changes.enqueue(begin, deadline) if kind.queues else asyncio.create_task(begin())
+        task = self._changes.enqueue(begin, deadline) if policy.queues else asyncio.create_task(begin())
         self._operations.track(operation, task)
         if not options.no_wait:
-            await (self._changes.wait(task) if kind.queues else task)
+            await (self._changes.wait(task) if policy.queues else task)
         return self._operations.get(operation.id)
 
     def _batching(self) -> pb.Batching:
@@ -208,7 +215,7 @@ class AdminService(admin_pb2_grpc.AdminServiceServicer):
         for name in ("max_batch_size", "max_batch_tokens", "max_concurrent_batches"):
             setattr(batching, name, int(fleet.batch_limit(name)))
         for name in ("max_step_tokens", "max_running"):
-            values = {fleet.worker_limit(name, member.identity) for member in fleet.members.values()}
+            values = {fleet.worker_limit(name, worker.identity) for worker in fleet.workers.values()}
             if name in fleet.desired.limits or len(values) == 1:
                 setattr(batching, name, int(fleet.desired.limits.get(name) or values.pop()))
         return batching
@@ -223,5 +230,5 @@ def _seconds(duration: Duration) -> float:
     return duration.seconds + duration.nanos / 1e9
 
 
-def _within(seconds: float, deadline: float | None) -> float:
+def _timeout_within(seconds: float, deadline: float | None) -> float:
     return seconds if deadline is None else max(0.001, min(seconds, 0.8 * (deadline - time.monotonic())))

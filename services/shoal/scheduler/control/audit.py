@@ -26,14 +26,14 @@ WITHHELD = "the reason may quote the grammar, so only GetOperation shows it"
 _URL = re.compile(r"://(?P<login>[^\s/]*@)?(?P<place>[^\s?'\"]*)(?P<query>\?[^\s'\"]*)?")
 
 
-def cut(text: str, length: int = MAX_TEXT_LENGTH) -> str:
+def truncate(text: str, length: int = MAX_TEXT_LENGTH) -> str:
     return text if len(text) <= length else f"{text[: length - 3]}..."
 
 
-def recordable(text: str) -> str:
+def redact(text: str) -> str:
     """Cut, and without any URL's login or query, where the address of private weights has its token."""
-    searched = cut(text, 10 * MAX_TEXT_LENGTH)  # A search through megabytes would hold up the streams.
-    return cut(_URL.sub(_without_secrets, searched))
+    searched = truncate(text, 10 * MAX_TEXT_LENGTH)  # A search through megabytes would hold up the streams.
+    return truncate(_URL.sub(_without_secrets, searched))
 
 
 def _without_secrets(url: re.Match[str]) -> str:
@@ -43,13 +43,13 @@ def _without_secrets(url: re.Match[str]) -> str:
 def caller_of(address: str, headers: Mapping[str, str], keys: str | None) -> pb.Caller:
     """`keys` has one admin key on each line. Only the position of the caller's is kept."""
     shown = (number for number, key in enumerate((keys or "").splitlines(), 1) if shows_key(headers, key))
-    user_agent = cut(headers.get("user-agent", ""), MAX_USER_AGENT_LENGTH)
+    user_agent = truncate(headers.get("user-agent", ""), MAX_USER_AGENT_LENGTH)
     return pb.Caller(address=address, user_agent=user_agent, key_number=next(shown, 0))
 
 
 def arguments_of(request: Message) -> dict[str, str]:
     """The fields that are set, with those of `options` and `batching` under their own names."""
-    return {name: recordable(text) for name, text in _fields(request)}
+    return {name: redact(text) for name, text in _fields(request)}
 
 
 def _fields(message: Message) -> Iterator[tuple[str, str]]:
@@ -71,7 +71,7 @@ def _fields(message: Message) -> Iterator[tuple[str, str]]:
 def log_arrival(record: pb.Operation) -> None:
     """A scheduler that dies in the middle of a change has at least said who asked for it."""
     verb = "was accepted" if record.HasField("caller") else "began"
-    log.info("%s %s", record.method, verb, extra=_question(record) | _ids(record))
+    log.info("%s %s", record.method, verb, extra=_request_fields(record) | _ids(record))
 
 
 def log_outcome(record: pb.Operation) -> None:
@@ -84,12 +84,18 @@ def log_outcome(record: pb.Operation) -> None:
     verb = _state(record)
     if record.state in (pb.OPERATION_STATE_REFUSED, pb.OPERATION_STATE_ABANDONED):
         verb = f"was {verb}"
-    log.log(level, "%s %s", record.method, verb, extra=_question(record) | _outcome(record) | _ids(record))
+    log.log(
+        level,
+        "%s %s",
+        record.method,
+        verb,
+        extra=_request_fields(record) | _outcome_fields(record) | _ids(record),
+    )
 
 
 def trace_arrival(record: pb.Operation, span: Span) -> None:
     span.set_attribute("shoal.operation.id", record.operation_id)
-    span.set_attributes({f"shoal.operation.{name}": value for name, value in _question(record).items()})
+    span.set_attributes({f"shoal.operation.{name}": value for name, value in _request_fields(record).items()})
 
 
 def trace_outcome(record: pb.Operation, span: Span) -> None:
@@ -98,10 +104,10 @@ def trace_outcome(record: pb.Operation, span: Span) -> None:
         for each in record.results
     ]
     span.set_attributes({"shoal.operation.state": _state(record), "shoal.operation.results": results})
-    span.set_attributes({f"shoal.operation.{name}": value for name, value in _outcome(record).items()})
+    span.set_attributes({f"shoal.operation.{name}": value for name, value in _outcome_fields(record).items()})
 
 
-def _question(record: pb.Operation) -> dict[str, str | float]:
+def _request_fields(record: pb.Operation) -> dict[str, str | float]:
     """Who asked, and for what."""
     caller = record.caller
     known: dict[str, str | float] = {
@@ -113,7 +119,7 @@ def _question(record: pb.Operation) -> dict[str, str | float]:
     return {name: value for name, value in known.items() if value} | arguments
 
 
-def _outcome(record: pb.Operation) -> dict[str, str | float]:
+def _outcome_fields(record: pb.Operation) -> dict[str, str | float]:
     times = {"seconds": round(record.seconds, 3), "waited_seconds": round(record.waited_seconds, 3)}
     return {"result": record.message, **times} if record.message else {**times}
 

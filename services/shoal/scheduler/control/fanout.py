@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 from opentelemetry.trace import Span, SpanKind
 
 from shoal.common.errors import Code, RequestError
-from shoal.scheduler.dispatch.member import Member
+from shoal.scheduler.dispatch.worker_handle import WorkerHandle
 from shoal.telemetry import tracing
 from shoal.telemetry.tracing import Tracing
 from shoal.v1.admin_pb2 import ControlResponse
@@ -17,10 +17,10 @@ from shoal.v1.cluster_pb2 import CommandResult
 
 T = TypeVar("T")
 Results = dict[str, CommandResult]  # by worker id
-Question = Callable[[Member, str], Awaitable[CommandResult]]  # takes the traceparent to send
+WorkerCall = Callable[[WorkerHandle, str], Awaitable[CommandResult]]  # takes the traceparent to send
 
 
-class Queueing:
+class SerialQueue:
     """Runs calls one at a time, in the order of arrival."""
 
     def __init__(self, max_waiting: int = 1_000) -> None:
@@ -48,7 +48,7 @@ class Queueing:
         task.add_done_callback(self._waiting.discard)
         return task
 
-    async def in_turn(self, work: Callable[[], Awaitable[T]]) -> T:
+    async def run_in_turn(self, work: Callable[[], Awaitable[T]]) -> T:
         """For the scheduler's own work, which the bound on callers must not refuse."""
         async with self._turn:
             return await work()
@@ -63,22 +63,22 @@ class Queueing:
             raise
 
 
-class Watching(Generic[T]):
+class SingleFlight(Generic[T]):
     """Concurrent callers share one call to each worker, and each gets its own copy of the result."""
 
     def __init__(self) -> None:
-        self._rounds: dict[str, asyncio.Future[T]] = {}
+        self._in_flight: dict[str, asyncio.Future[T]] = {}
 
-    async def watch(self, worker_id: str, work: Callable[[], Awaitable[T]]) -> T:
-        if (shared := self._rounds.get(worker_id)) is None:
-            shared = self._rounds[worker_id] = asyncio.ensure_future(work())
-            shared.add_done_callback(lambda _: self._rounds.pop(worker_id))
+    async def run(self, worker_id: str, work: Callable[[], Awaitable[T]]) -> T:
+        if (shared := self._in_flight.get(worker_id)) is None:
+            shared = self._in_flight[worker_id] = asyncio.ensure_future(work())
+            shared.add_done_callback(lambda _: self._in_flight.pop(worker_id))
         return deepcopy(await asyncio.shield(shared))
 
 
 async def ask_each(
-    members: Iterable[Member],
-    question: Question,
+    workers: Iterable[WorkerHandle],
+    call: WorkerCall,
     timeout: float,
     tracer: Tracing,
     parent: Span,
@@ -86,26 +86,26 @@ async def ask_each(
 ) -> Results:
     """Asks all at once. Each has a call of its own, so a late answer can count for no other."""
 
-    async def ask(member: Member) -> tuple[str, CommandResult]:
+    async def ask(worker: WorkerHandle) -> tuple[str, CommandResult]:
         span = tracer.start(
-            "control", parent, kind=SpanKind.CLIENT, attributes={"shoal.worker.id": member.id}
+            "control", parent, kind=SpanKind.CLIENT, attributes={"shoal.worker.id": worker.id}
         )
         failure: Code | None = Code.CANCELLED
         try:
             async with asyncio.timeout(timeout):
-                result = await question(member, tracing.traceparent(span))
+                result = await call(worker, tracing.traceparent(span))
             failure = None if result.success else Code.INTERNAL
         except TimeoutError:
-            result, failure = silence(member.id, timeout), Code.DEADLINE_EXCEEDED
+            result, failure = timeout_result(worker.id, timeout), Code.DEADLINE_EXCEEDED
         finally:
             tracing.end(span, failure)
-        on_result(member.id, result)
-        return member.id, result
+        on_result(worker.id, result)
+        return worker.id, result
 
-    return dict(await asyncio.gather(*map(ask, members)))
+    return dict(await asyncio.gather(*map(ask, workers)))
 
 
-def silence(worker_id: str, timeout: float) -> CommandResult:
+def timeout_result(worker_id: str, timeout: float) -> CommandResult:
     return CommandResult(success=False, message=f"{worker_id} did not answer within {timeout:.3g} s")
 
 

@@ -15,7 +15,7 @@ from shoal.v1 import admin_pb2 as pb
 from shoal.v1.cluster_pb2 import CommandResult
 
 
-class Operation:
+class TrackedOperation:
     """It is traced on the span of its call. If it outlasts that call, it goes on in a span of its own."""
 
     def __init__(
@@ -53,12 +53,12 @@ class Operation:
     def add_result(self, worker_id: str, result: CommandResult | pb.WorkerResult) -> None:
         self.pending.discard(worker_id)
         may_quote_grammar = self._has_grammar and not result.success
-        message = audit.WITHHELD if may_quote_grammar else audit.recordable(result.message)
+        message = audit.WITHHELD if may_quote_grammar else audit.redact(result.message)
         self._results[worker_id] = pb.WorkerResult(
             worker_id=worker_id, success=result.success, message=message
         )
 
-    def outlast_call(self, tracer: Tracing) -> None:
+    def detach_from_call(self, tracer: Tracing) -> None:
         """The call is ending, under no_wait or because its caller has left, and its span ends with it."""
         self.span, self._ends_span = tracer.start(self._record.method, self.span, at=self._arrival), True
         audit.trace_arrival(self._record, self.span)
@@ -76,7 +76,7 @@ class Operation:
                 self.add_result(result.worker_id, result)
         self.stage, self.pending = "", set()
         self._record = self.record()
-        self._record.state, self._record.message = state, audit.recordable(message)
+        self._record.state, self._record.message = state, audit.redact(message)
         self.ended = True
         audit.log_outcome(self._record)
         audit.trace_outcome(self._record, self.span)
@@ -92,7 +92,7 @@ class Operation:
             return self._record
         now = time.monotonic()
         record = pb.Operation(
-            stage=audit.cut(self.stage),
+            stage=audit.truncate(self.stage),
             results=[result for _, result in sorted(self._results.items())],
             pending_worker_ids=sorted(self.pending),
             seconds=now - self._arrival,

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from shoal.common.errors import Code, RequestError, SetupError, invalid
 from shoal.scheduler.control import audit
-from shoal.scheduler.control.operation import Operation
+from shoal.scheduler.control.operation import TrackedOperation
 from shoal.v1 import admin_pb2 as pb
 
 log = logging.getLogger(__name__)
@@ -22,25 +22,25 @@ class _Finished(NamedTuple):
     record: pb.Operation
 
 
-class Operations:
+class OperationLog:
     """Remembers every call that is unfinished, and the last HISTORY that are finished."""
 
     def __init__(self) -> None:
-        self._unfinished: dict[str, Operation] = {}
+        self._unfinished: dict[str, TrackedOperation] = {}
         self._finished: OrderedDict[str, _Finished] = OrderedDict()
         self._tasks: set[asyncio.Task[pb.ControlResponse]] = set()  # The loop holds tasks only weakly.
 
     def __len__(self) -> int:
         return len(self._unfinished)
 
-    def __contains__(self, operation: Operation) -> bool:
+    def __contains__(self, operation: TrackedOperation) -> bool:
         return operation.id in self._unfinished
 
-    def add(self, operation: Operation) -> None:
+    def add(self, operation: TrackedOperation) -> None:
         self._unfinished[operation.id] = operation
         audit.log_arrival(operation.record())
 
-    def track(self, operation: Operation, task: asyncio.Task[pb.ControlResponse]) -> None:
+    def track(self, operation: TrackedOperation, task: asyncio.Task[pb.ControlResponse]) -> None:
         """Adds the operation, and ends it when the task that carries it out ends."""
 
         def finish(_: object) -> None:
@@ -54,13 +54,13 @@ class Operations:
         self._tasks.add(task)
         task.add_done_callback(finish)
 
-    def end(self, operation: Operation, outcome: pb.ControlResponse | BaseException) -> None:
+    def end(self, operation: TrackedOperation, outcome: pb.ControlResponse | BaseException) -> None:
         """Also takes a call that was refused before it was added."""
         self._unfinished.pop(operation.id, None)
         operation.end(outcome)
         record = operation.record()
         if isinstance(outcome, BaseException):
-            outcome = pb.ControlResponse(message=audit.cut(str(outcome)) or record.message)
+            outcome = pb.ControlResponse(message=audit.truncate(str(outcome)) or record.message)
         outcome.operation_id, outcome.done = operation.id, True
         self._finished[operation.id] = _Finished(outcome, record)
         if len(self._finished) > HISTORY:

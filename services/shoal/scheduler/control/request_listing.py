@@ -11,14 +11,14 @@ import time
 
 from shoal.common.errors import invalid
 from shoal.scheduler.dispatch.dispatcher import Dispatcher
-from shoal.scheduler.dispatch.ticket import Ticket
+from shoal.scheduler.dispatch.scheduled_job import ScheduledJob
 from shoal.telemetry import tracing
 from shoal.v1 import admin_pb2 as pb
 
 DEFAULT_PAGE_SIZE = 100
 MAX_PAGE_SIZE = 1_000
 MAX_PAGE_BYTES = 2**21  # gRPC's clients refuse 4 MiB by default, and request ids may be long.
-TICKETS_AT_A_TIME = 2_000  # Between such parts of a scan, the streams get the event loop.
+JOBS_AT_A_TIME = 2_000  # Between such parts of a scan, the streams get the event loop.
 REMEMBERED_SECONDS = 600.0
 
 _ID_BITS = 64
@@ -51,20 +51,20 @@ class RequestListing:
                 if count == size or used > MAX_PAGE_BYTES:
                     response.next_page_token = self._token(positions[count - 1], end)
                     break
-                if ticket := self._dispatcher.tickets.get(position % 2**_ID_BITS):
-                    response.requests.append(status := self._status(ticket, now))
+                if job := self._dispatcher.jobs.get(position % 2**_ID_BITS):
+                    response.requests.append(status := self._status(job, now))
                     used += status.ByteSize()
             return response
 
     async def _oldest(self, count: int, after: int | None, end: int) -> list[int]:
         """The lowest positions in that range. They are plain integers, which start no garbage collection."""
-        tickets, known = list(self._dispatcher.tickets.values()), self._positions
+        jobs, known = list(self._dispatcher.jobs.values()), self._positions
         current: dict[int, int] = {}
         oldest: list[int] = []
-        for start in range(0, len(tickets), TICKETS_AT_A_TIME):
+        for start in range(0, len(jobs), JOBS_AT_A_TIME):
             part = {
                 each.id: known.get(each.id) or _position(each.arrival, each.id)
-                for each in tickets[start : start + TICKETS_AT_A_TIME]
+                for each in jobs[start : start + JOBS_AT_A_TIME]
             }
             current.update(part)
             oldest += [each for each in part.values() if (after is None or after < each) and each <= end]
@@ -76,21 +76,21 @@ class RequestListing:
         self._forgetting = asyncio.get_running_loop().call_later(REMEMBERED_SECONDS, current.clear)
         return oldest
 
-    def _status(self, ticket: Ticket, now: float) -> pb.RequestStatus:
-        job = ticket.job
+    def _status(self, job: ScheduledJob, now: float) -> pb.RequestStatus:
+        proto = job.proto
         status = pb.RequestStatus(
-            request_id=job.request_id,
-            age_seconds=now - ticket.arrival,
-            priority=ticket.priority,
-            worker_id=ticket.worker_id or "",
-            output_tokens=job.output_tokens + job.finished_tokens,
-            trace_id=tracing.trace_id(ticket.span),
+            request_id=proto.request_id,
+            age_seconds=now - job.arrival,
+            priority=job.priority,
+            worker_id=job.worker_id or "",
+            output_tokens=proto.output_tokens + proto.finished_tokens,
+            trace_id=tracing.trace_id(job.span),
         )
-        if ticket in self._dispatcher.queue:
+        if job in self._dispatcher.queue:
             status.state = pb.REQUEST_STATE_QUEUED
-        elif ticket.worker_id is None:
+        elif job.worker_id is None:
             status.state = pb.REQUEST_STATE_MOVING
-        elif reported := self._dispatcher.members[ticket.worker_id].lane.status(ticket):
+        elif reported := self._dispatcher.workers[job.worker_id].channel.status(job):
             status.state, status.output_tokens = reported.state, reported.output_tokens
         else:
             status.state = pb.REQUEST_STATE_STARTING

@@ -13,10 +13,10 @@ from dataclasses import replace
 
 from shoal.common.fingerprints import is_known_as
 from shoal.common.moves import Move
-from shoal.scheduler.control.actions import Control
+from shoal.scheduler.control.actions import ControlActions
 from shoal.scheduler.control.fanout import Results
-from shoal.scheduler.desired_state import Stage, Update, Weights
-from shoal.scheduler.dispatch.member import Member
+from shoal.scheduler.desired_state import Update, UpdateStage, WeightsRef
+from shoal.scheduler.dispatch.worker_handle import WorkerHandle
 from shoal.v1.cluster_pb2 import Command, CommandResult
 
 log = logging.getLogger(__name__)
@@ -27,26 +27,26 @@ LOAD_SECONDS = 600.0
 class Rollout:
     """Works on the update in the fleet's desired state. Other changes wait meanwhile, but joins do not."""
 
-    def __init__(self, control: Control) -> None:
-        self._control, self._fleet, self._members = control, control.fleet, control.fleet.members
-        self._operation = control.operation
+    def __init__(self, actions: ControlActions) -> None:
+        self._actions, self._fleet, self._workers = actions, actions.fleet, actions.fleet.workers
+        self._operation = actions.operation
         # The caller's timeout may be what stopped the update, so it does not limit the way back.
-        self._patient = replace(control, timeout=max(control.timeout, LOAD_SECONDS))
+        self._rollback_actions = replace(actions, timeout=max(actions.timeout, LOAD_SECONDS))
 
     async def run(self) -> Results:
-        if self._update.stage is Stage.RETURNING:
-            return self._describe("the update failed", await self._return())
+        if self._update.stage is UpdateStage.RETURNING:
+            return self._describe("the update failed", await self._roll_back())
         results: Results = {}
-        async for member in self._one_at_a_time(lambda _: True):
-            if not await self._empty(member):
-                if not member.leaving:
-                    message = f"{member.id} was lost; if it comes back, it gets the new weights"
-                    results[member.id] = CommandResult(message=message)
-                    self._operation.add_result(member.id, results[member.id])
-            elif (result := await self._swap(member, self._control)).success:
-                results[member.id] = result
-            elif not member.leaving:
-                return await self.undo(member.id, result.message)
+        async for worker in self._one_at_a_time(lambda _: True):
+            if not await self._empty_worker(worker):
+                if not worker.leaving:
+                    message = f"{worker.id} was lost; if it comes back, it gets the new weights"
+                    results[worker.id] = CommandResult(message=message)
+                    self._operation.add_result(worker.id, results[worker.id])
+            elif (result := await self._swap(worker, self._actions)).success:
+                results[worker.id] = result
+            elif not worker.leaving:
+                return await self.undo(worker.id, result.message)
         # On a released cluster nothing was loaded, so the update can still fail at Resume.
         if any(result.success for result in results.values()) and not self._fleet.desired.released:
             self._end()
@@ -61,36 +61,38 @@ class Rollout:
         log.error("a worker could not load the new weights, so the fleet returns to the old", extra=fields)
         self._fleet.failed_updates += 1
         self._operation.span.add_event("update stopped", {"shoal.worker.id": worker_id})
-        self._record(old, Update(Stage.RETURNING, away_from=new))
-        obstacle = await self._return()
+        self._save_progress(old, Update(UpdateStage.RETURNING, away_from=new))
+        obstacle = await self._roll_back()
         results = self._describe(f"the update stopped at {worker_id}", obstacle)
-        fate = _what_it_has(self._members[worker_id]) if worker_id in self._members else "was lost"
-        message = f"{worker_id} could not load {new}: {reason}; it {fate}{obstacle}"
+        status = _weights_status(self._workers[worker_id]) if worker_id in self._workers else "was lost"
+        message = f"{worker_id} could not load {new}: {reason}; it {status}{obstacle}"
         return results | {worker_id: CommandResult(message=message)}
 
-    async def _return(self) -> str:
+    async def _roll_back(self) -> str:
         """Returns what kept the fleet from going back, as the end of a message."""
         old, new = self._fleet.desired.weights, self._update.away_from
-        unsettled = [member for member in self._members.values() if not member.settled]
-        for member in unsettled:
-            member.weights = member.held or old
-        await self._patient.converge(unsettled, "going back: restoring the workers that did not swap")
-        await self._fleet.wait_for_the_missing()
+        out_of_sync = [worker for worker in self._workers.values() if not worker.in_sync]
+        for worker in out_of_sync:
+            worker.target_weights = worker.loaded_weights or old
+        await self._rollback_actions.reconcile(
+            out_of_sync, "going back: restoring the workers that did not swap"
+        )
+        await self._fleet.wait_for_rejoins()
 
-        obstacle = await self._why_gone(old, new)
+        obstacle = await self._why_rollback_is_impossible(old, new)
         if obstacle:
             # Only the new weights are left for workers that have none, and for those that join.
-            self._record(new, Update(Stage.STOPPED, away_from=old))
-            for member in self._members.values():
-                if not member.held:
-                    member.weights = new
-                    self._fleet.converge(member)
+            self._save_progress(new, Update(UpdateStage.STOPPED, away_from=old))
+            for worker in self._workers.values():
+                if not worker.loaded_weights:
+                    worker.target_weights = new
+                    self._fleet.reconcile(worker)
         else:
-            async for member in self._one_at_a_time(lambda each: each.weights == new):
-                if await self._empty(member):
-                    result = await self._swap(member, self._patient)
-                    if not (result.success or member.leaving):
-                        obstacle = f"{member.id}: {result.message}"
+            async for worker in self._one_at_a_time(lambda each: each.target_weights == new):
+                if await self._empty_worker(worker):
+                    result = await self._swap(worker, self._rollback_actions)
+                    if not (result.success or worker.leaving):
+                        obstacle = f"{worker.id}: {result.message}"
                         break
         self._end()
         if obstacle:
@@ -98,17 +100,17 @@ class Rollout:
             log.error("the fleet cannot return, and each worker keeps the weights that it has", extra=fields)
         return obstacle and f"; the fleet cannot return to {old}: {obstacle}"
 
-    async def _why_gone(self, old: Weights, new: Weights) -> str:
+    async def _why_rollback_is_impossible(self, old: WeightsRef, new: WeightsRef) -> str:
         """Says why, if the old weights cannot be loaded again and only the new ones are left to try."""
-        members = list(self._members.values())
-        if members and all(member.problem and not member.held for member in members):
-            return members[0].problem
+        workers = list(self._workers.values())
+        if workers and all(worker.problem and not worker.loaded_weights for worker in workers):
+            return workers[0].problem
         if old.fingerprint == new.fingerprint:
             return ""
-        swapped = [member for member in members if member.weights == new]
+        swapped = [worker for worker in workers if worker.target_weights == new]
         stage = "going back: checking the old weights"
         for check in (
-            await self._patient.ask(Command(check_saved_weights=old.source), swapped, stage)
+            await self._rollback_actions.ask(Command(check_saved_weights=old.source), swapped, stage)
         ).values():
             answered = check.HasField("held")
             if answered and not is_known_as(check.found.fingerprint, old.fingerprint):
@@ -116,57 +118,59 @@ class Rollout:
                 return overwritten if check.success else check.message
         return ""
 
-    async def _one_at_a_time(self, wanted: Callable[[Member], bool]) -> AsyncIterator[Member]:
+    async def _one_at_a_time(self, wanted: Callable[[WorkerHandle], bool]) -> AsyncIterator[WorkerHandle]:
         """Includes those that join meanwhile, or come back soon after the last."""
-        seen: set[Member] = set()
+        seen: set[WorkerHandle] = set()
         self._operation.begin_pass("")
         for last_round in (False, True):
-            while waiting := [each for each in self._members.values() if each not in seen and wanted(each)]:
+            while waiting := [each for each in self._workers.values() if each not in seen and wanted(each)]:
                 self._operation.pending = {each.id for each in waiting}
                 # Those with the least to finish go first, so that a bad update is found at the least cost.
-                seen.add(member := min(waiting, key=lambda each: (each.serving, len(each.lane.tickets))))
-                yield member
+                seen.add(worker := min(waiting, key=lambda each: (each.serving, len(each.channel.jobs))))
+                yield worker
             self._operation.pending = set()
             if not last_round:
-                self._show("waiting for any worker that is away")
-                await self._fleet.wait_for_the_missing()
+                self._set_stage("waiting for any worker that is away")
+                await self._fleet.wait_for_rejoins()
 
-    async def _empty(self, member: Member) -> bool:
+    async def _empty_worker(self, worker: WorkerHandle) -> bool:
         """Lets its requests end, and moves those that take too long. Returns whether it is still a member."""
-        if member.weights != self._fleet.desired.weights:
-            member.updating = True
-            self._show(f"waiting for the requests on {member.id} to end")
+        if worker.target_weights != self._fleet.desired.weights:
+            worker.updating = True
+            self._set_stage(f"waiting for the requests on {worker.id} to end")
             if not self._fleet.desired.paused:
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(member.lane.empty.wait(), self._control.timeout)
-            self._control.dispatcher.recall(member, Move.UPDATE)
-        return self._members.get(member.id) is member
+                    await asyncio.wait_for(worker.channel.empty.wait(), self._actions.timeout)
+            self._actions.dispatcher.recall(worker, Move.UPDATE)
+        return self._workers.get(worker.id) is worker
 
-    async def _swap(self, member: Member, control: Control) -> CommandResult:
-        member.weights = self._fleet.desired.weights
-        self._show(f"loading {member.weights} on {member.id}")
-        result = (await control.converge_within_pass([member]))[member.id]
-        member.updating = False
-        control.dispatcher.dispatch()
+    async def _swap(self, worker: WorkerHandle, actions: ControlActions) -> CommandResult:
+        worker.target_weights = self._fleet.desired.weights
+        self._set_stage(f"loading {worker.target_weights} on {worker.id}")
+        result = (await actions.reconcile_within_pass([worker]))[worker.id]
+        worker.updating = False
+        actions.dispatcher.dispatch()
         return result
 
-    def _show(self, stage: str) -> None:
-        self._operation.stage = f"going back: {stage}" if self._update.stage is Stage.RETURNING else stage
+    def _set_stage(self, stage: str) -> None:
+        self._operation.stage = (
+            f"going back: {stage}" if self._update.stage is UpdateStage.RETURNING else stage
+        )
 
     def _end(self) -> None:
         """With no worker to show how it went, the update stays open for the next that joins."""
         weights = self._fleet.desired.weights
-        if self._members:
-            mixed = any(member.weights != weights for member in self._members.values())
-            self._record(weights, replace(self._update, stage=Stage.STOPPED) if mixed else None)
+        if self._workers:
+            mixed = any(worker.target_weights != weights for worker in self._workers.values())
+            self._save_progress(weights, replace(self._update, stage=UpdateStage.STOPPED) if mixed else None)
 
-    def _record(self, weights: Weights, update: Update | None) -> None:
-        self._fleet.record(replace(self._fleet.desired, weights=weights, update=update))
+    def _save_progress(self, weights: WeightsRef, update: Update | None) -> None:
+        self._fleet.save_progress(replace(self._fleet.desired, weights=weights, update=update))
 
     def _describe(self, event: str, obstacle: str) -> Results:
         return {
-            member.id: CommandResult(message=f"{event}; {member.id} {_what_it_has(member)}{obstacle}")
-            for member in self._members.values()
+            worker.id: CommandResult(message=f"{event}; {worker.id} {_weights_status(worker)}{obstacle}")
+            for worker in self._workers.values()
         }
 
     @property
@@ -175,7 +179,7 @@ class Rollout:
         return self._fleet.desired.update
 
 
-def _what_it_has(member: Member) -> str:
-    if member.held:
-        return f"has the weights {member.held}"
-    return f"has no weights, and serves nothing until it can load {member.weights}"
+def _weights_status(worker: WorkerHandle) -> str:
+    if worker.loaded_weights:
+        return f"has the weights {worker.loaded_weights}"
+    return f"has no weights, and serves nothing until it can load {worker.target_weights}"

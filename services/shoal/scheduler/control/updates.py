@@ -7,12 +7,12 @@ from dataclasses import replace
 from shoal.common.errors import Code, RequestError
 from shoal.common.fingerprints import is_known_as, short
 from shoal.scheduler.control import audit
-from shoal.scheduler.control.actions import KEPT, Control
-from shoal.scheduler.control.fanout import Queueing, Results, merge
-from shoal.scheduler.control.operation import Operation
-from shoal.scheduler.control.operation_log import Operations
+from shoal.scheduler.control.actions import KEPT_FOR_NEW_WORKERS, ControlActions
+from shoal.scheduler.control.fanout import Results, SerialQueue, merge
+from shoal.scheduler.control.operation import TrackedOperation
+from shoal.scheduler.control.operation_log import OperationLog
 from shoal.scheduler.control.rollout import LOAD_SECONDS, Rollout
-from shoal.scheduler.desired_state import Stage, Update, Weights
+from shoal.scheduler.desired_state import Update, UpdateStage, WeightsRef
 from shoal.scheduler.dispatch.dispatcher import Dispatcher
 from shoal.scheduler.membership.fleet import Fleet
 from shoal.telemetry.tracing import Tracing
@@ -24,75 +24,82 @@ REMEMBERED_LABELS = 10_000
 
 class Updates:
     def __init__(
-        self, fleet: Fleet, dispatcher: Dispatcher, tracer: Tracing, changes: Queueing, operations: Operations
+        self,
+        fleet: Fleet,
+        dispatcher: Dispatcher,
+        tracer: Tracing,
+        changes: SerialQueue,
+        operations: OperationLog,
     ) -> None:
         self._fleet, self._dispatcher, self._tracing, self._changes = fleet, dispatcher, tracer, changes
         self._operations = operations
         self._labels: OrderedDict[str, str] = OrderedDict()  # the fingerprint that each was last given to
         self._scheduled: asyncio.Task[None] | None = None
-        fleet.on_join = self._go_on_later
+        fleet.on_join = self._continue_later
 
     def check_releases(self) -> None:
         """A worker of release 0.1.0 does not say which weights it holds, and a rollout depends on that."""
-        for member in sorted(self._fleet.members.values(), key=lambda each: each.id):
-            if member.release.protocol == 0:
+        for worker in sorted(self._fleet.workers.values(), key=lambda each: each.id):
+            if worker.release.protocol == 0:
                 raise RequestError(
                     Code.FAILED_PRECONDITION,
-                    f"{member.id} runs Shoal {member.release.version}, which cannot take part in an update of"
+                    f"{worker.id} runs Shoal {worker.release.version}, which cannot take part in an update of"
                     " the weights; finish the upgrade first",
                 )
 
-    async def begin(self, control: Control, source: str, version: str) -> ControlResponse:
+    async def begin(self, actions: ControlActions, source: str, version: str) -> ControlResponse:
         self.check_releases()
-        checks = await control.ask(Command(check_weights=source), stage="checking the weights")
+        checks = await actions.ask(Command(check_weights=source), stage="checking the weights")
         self.check_releases()  # A check may take minutes, in which an old worker may have joined.
         if not _all_agree(checks, source):
             return merge(checks, " to check the weights; nothing changed")
         found, desired = checks[min(checks)].found, self._fleet.desired
-        weights = Weights(found.source, found.fingerprint, version or short(found.fingerprint))
+        weights = WeightsRef(found.source, found.fingerprint, version or short(found.fingerprint))
         # Weights that the workers have yet to load, as on a released cluster, are nothing to return to.
-        update = self._unproven() or Update(Stage.ROLLING, away_from=desired.weights)
+        update = self._rolling_update() or Update(UpdateStage.ROLLING, away_from=desired.weights)
         self._fleet.save(replace(desired, weights=weights, update=update))
-        self._fleet.lost_in_load = None
+        self._fleet.lost_while_loading = None
 
-        remarks = self._remark_on_label(desired.weights, weights)
+        remarks = self._label_reuse_warning(desired.weights, weights)
         if unapplied := sorted({each for result in checks.values() for each in result.unapplied}):
             remarks += f"; not applied, as only a new --model changes them: {', '.join(unapplied)}"
-        results = await Rollout(control).run()
+        results = await Rollout(actions).run()
         for result in results.values():
             result.message += remarks if result.success else ""
-        return merge(results, KEPT)
+        return merge(results, KEPT_FOR_NEW_WORKERS)
 
-    async def resume(self, control: Control) -> ControlResponse:
+    async def resume(self, actions: ControlActions) -> ControlResponse:
         """A released cluster first loads the weights of its update here, so here the update may fail."""
         fleet = self._fleet
-        if fleet.desired.released and self._unproven() and len(fleet.members) > 1:
+        if fleet.desired.released and self._rolling_update() and len(fleet.workers) > 1:
             # One worker goes first, since a load may kill. The two rounds share the caller's time.
-            control = replace(control, timeout=control.timeout / 2)
+            actions = replace(actions, timeout=actions.timeout / 2)
             fleet.save(replace(fleet.desired, released=False))
-            await control.converge([next(iter(fleet.members.values()))], "trying the weights on one worker")
-            fleet.record(replace(fleet.desired, paused=False))
-            for member in fleet.members.values():
-                member.settled = False  # None has been told yet that the pause is over.
-            if undone := await self._undo_if_failed(control):
+            await actions.reconcile([next(iter(fleet.workers.values()))], "trying the weights on one worker")
+            fleet.save_progress(replace(fleet.desired, paused=False))
+            for worker in fleet.workers.values():
+                worker.in_sync = False  # None has been told yet that the pause is over.
+            if undone := await self._undo_if_failed(actions):
                 return undone
-            response = merge(await control.converge(), KEPT)
+            response = merge(await actions.reconcile(), KEPT_FOR_NEW_WORKERS)
         else:
-            response = await control.resume()
-        undone = await self._undo_if_failed(control)
-        self._go_on_later()
+            response = await actions.resume()
+        undone = await self._undo_if_failed(actions)
+        self._continue_later()
         return undone or response
 
-    async def _undo_if_failed(self, control: Control) -> ControlResponse | None:
+    async def _undo_if_failed(self, actions: ControlActions) -> ControlResponse | None:
         """For loads of an update's weights that no rollout was waiting for: at Resume, and by newcomers."""
         fleet = self._fleet
-        for member in filter(None, [*fleet.members.values(), fleet.lost_in_load]):
-            reason = "it was lost while it loaded them" if member is fleet.lost_in_load else member.problem
-            if reason and self._unproven() and member.weights == fleet.desired.weights:
-                return merge(await Rollout(control).undo(member.id, reason))
+        for worker in filter(None, [*fleet.workers.values(), fleet.lost_while_loading]):
+            reason = (
+                "it was lost while it loaded them" if worker is fleet.lost_while_loading else worker.problem
+            )
+            if reason and self._rolling_update() and worker.target_weights == fleet.desired.weights:
+                return merge(await Rollout(actions).undo(worker.id, reason))
         return None
 
-    def _remark_on_label(self, old: Weights, new: Weights) -> str:
+    def _label_reuse_warning(self, old: WeightsRef, new: WeightsRef) -> str:
         self._labels[old.version] = old.fingerprint
         earlier = self._labels.pop(new.version, new.fingerprint)
         self._labels[new.version] = new.fingerprint
@@ -105,38 +112,40 @@ class Updates:
             " fingerprints tell them apart"
         )
 
-    def _unproven(self) -> Update | None:
+    def _rolling_update(self) -> Update | None:
         update = self._fleet.desired.update
-        return update if update and update.stage is Stage.ROLLING else None
+        return update if update and update.stage is UpdateStage.ROLLING else None
 
     def _is_unfinished(self) -> bool:
         desired = self._fleet.desired
         return (
-            desired.update is not None and desired.update.stage is not Stage.STOPPED and not desired.released
+            desired.update is not None
+            and desired.update.stage is not UpdateStage.STOPPED
+            and not desired.released
         )
 
-    def _go_on_later(self) -> None:
+    def _continue_later(self) -> None:
         """For an update that no call is waiting on, such as one that the last scheduler began."""
         if self._is_unfinished() and self._scheduled is None:
-            self._scheduled = asyncio.create_task(self._take_a_turn())
+            self._scheduled = asyncio.create_task(self._continue_in_turn())
 
-    async def _take_a_turn(self) -> None:
+    async def _continue_in_turn(self) -> None:
         # Tokenizers must first send their streams again, or a worker that they need would look idle.
-        await self._fleet.wait_for_the_missing()
-        await self._changes.in_turn(self._go_on)
+        await self._fleet.wait_for_rejoins()
+        await self._changes.run_in_turn(self._continue_update)
 
-    async def _go_on(self) -> None:
+    async def _continue_update(self) -> None:
         self._scheduled = None
         if not self._is_unfinished():
             return
         weights = self._fleet.desired.weights
         arguments = audit.arguments_of(UpdateWeightsRequest(source=weights.source, version=weights.version))
-        operation = Operation("FinishUpdate", arguments, None, self._tracing.start("finish update"))
-        control = Control(self._fleet, self._dispatcher, self._tracing, operation, LOAD_SECONDS)
+        operation = TrackedOperation("FinishUpdate", arguments, None, self._tracing.start("finish update"))
+        actions = ControlActions(self._fleet, self._dispatcher, self._tracing, operation, LOAD_SECONDS)
         operation.begin()
         self._operations.add(operation)
         try:
-            response = await self._undo_if_failed(control) or merge(await Rollout(control).run())
+            response = await self._undo_if_failed(actions) or merge(await Rollout(actions).run())
         except BaseException as error:
             self._operations.end(operation, error)
             raise

@@ -2,8 +2,8 @@
 
 from opentelemetry.trace import Span
 
-from shoal.scheduler.control.fanout import Watching, ask_each
-from shoal.scheduler.dispatch.member import Member
+from shoal.scheduler.control.fanout import SingleFlight, ask_each
+from shoal.scheduler.dispatch.worker_handle import WorkerHandle
 from shoal.scheduler.membership.fleet import Fleet
 from shoal.telemetry.tracing import Tracing
 from shoal.v1 import admin_pb2 as pb
@@ -15,28 +15,28 @@ STATUS_SECONDS = 2.0
 class WorkerStatuses:
     def __init__(self, fleet: Fleet, tracer: Tracing) -> None:
         self._fleet, self._tracing = fleet, tracer
-        self._rounds: Watching[CommandResult] = Watching()
+        self._in_flight: SingleFlight[CommandResult] = SingleFlight()
 
     async def ask(self, timeout: float, span: Span) -> list[pb.WorkerStatus]:
         """Callers share each worker's answer, and each waits for it only as long as it has."""
 
-        async def question(member: Member, traceparent: str) -> CommandResult:
+        async def call(worker: WorkerHandle, traceparent: str) -> CommandResult:
             command = Command(status=pb.GetClusterRequest(), traceparent=traceparent)
-            return await self._rounds.watch(member.id, lambda: member.ask(command, STATUS_SECONDS))
+            return await self._in_flight.run(worker.id, lambda: worker.ask(command, STATUS_SECONDS))
 
-        members = self._fleet.members
-        results = await ask_each(members.values(), question, timeout, self._tracing, span)
+        workers = self._fleet.workers
+        results = await ask_each(workers.values(), call, timeout, self._tracing, span)
         statuses = []
         for worker_id, result in sorted(results.items()):
-            if member := members.get(worker_id):
-                status, identity = result.status, member.identity
-                status.state = member.state if result.success else pb.WORKER_STATE_UNRESPONSIVE
+            if worker := workers.get(worker_id):
+                status, identity = result.status, worker.identity
+                status.state = worker.state if result.success else pb.WORKER_STATE_UNRESPONSIVE
                 status.worker_id, status.address, status.hostname = (
                     worker_id,
-                    member.address,
+                    worker.address,
                     identity.hostname,
                 )
                 status.device, status.kv_capacity_tokens = identity.device, identity.kv_capacity_tokens
-                status.problem, status.shoal_version = member.problem, member.release.version
+                status.problem, status.shoal_version = worker.problem, worker.release.version
                 statuses.append(status)
-        return statuses + self._fleet.refusals.statuses()
+        return statuses + self._fleet.refused.statuses()

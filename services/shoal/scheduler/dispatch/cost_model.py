@@ -4,24 +4,24 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from shoal.scheduler.dispatch.member import Member
 from shoal.scheduler.dispatch.routing import cached_share
-from shoal.scheduler.dispatch.ticket import Ticket
+from shoal.scheduler.dispatch.scheduled_job import ScheduledJob
+from shoal.scheduler.dispatch.worker_handle import WorkerHandle
 from shoal.v1.admin_pb2 import REQUEST_STATE_COMPILING, REQUEST_STATE_RUNNING, REQUEST_STATE_WAITING
 from shoal.v1.cluster_pb2 import JobStatus, Rates
 
 GROWTH_TOKENS = 32  # of room for each moved sequence, so that the target does not preempt it at once
 
 
-class Candidate(NamedTuple):
+class MoveCandidate(NamedTuple):
     """A request that might move, as its worker's census describes it."""
 
-    ticket: Ticket
+    job: ScheduledJob
     status: JobStatus
 
     @property
     def context_tokens(self) -> int:
-        return self.ticket.job.prompt_tokens + self.status.sequences * self.status.longest_output
+        return self.job.proto.prompt_tokens + self.status.sequences * self.status.longest_output
 
     @property
     def lacks_room(self) -> bool:
@@ -39,20 +39,20 @@ class Candidate(NamedTuple):
     @property
     def tokens_left(self) -> int:
         """For each sequence. An answer that may stop at any time is expected to double its length."""
-        job, made = self.ticket.job, self.status.longest_output
-        expected = max(made, job.least_tokens - made)
-        return min(expected, job.max_tokens - made) if self.ticket.is_bounded else expected
+        proto, made = self.job.proto, self.status.longest_output
+        expected = max(made, proto.least_tokens - made)
+        return min(expected, proto.max_tokens - made) if self.job.is_bounded else expected
 
-    def uncached_tokens(self, member: Member) -> float:
-        cached = cached_share(self.ticket, member.lane.cached_pages) * self.ticket.job.prompt_tokens
+    def uncached_tokens(self, worker: WorkerHandle) -> float:
+        cached = cached_share(self.job, worker.channel.cached_pages) * self.job.proto.prompt_tokens
         return self.context_tokens - cached
 
 
 @dataclass(eq=False)
-class Workload:
+class ProjectedLoad:
     """A worker as it will be after the moves that are planned so far."""
 
-    member: Member
+    worker: WorkerHandle
     rates: Rates
     sequences: int
     free_sequences: int
@@ -74,31 +74,31 @@ class Workload:
         after = (self.sequences + more_sequences) * self.gap_with(more_sequences)
         return after - self.sequences * self.token_gap
 
-    def time_to_prefill(self, request: Candidate) -> float:
-        return request.uncached_tokens(self.member) * self.rates.prefill_seconds
+    def time_to_prefill(self, request: MoveCandidate) -> float:
+        return request.uncached_tokens(self.worker) * self.rates.prefill_seconds
 
     def count_prefill(self) -> None:
         """It visits every request of the worker, so it is called only where the sum is needed."""
-        lane = self.member.lane
-        for ticket in lane.tickets.values():
-            if (status := lane.status(ticket)) is None:
-                tokens = ticket.tokens - cached_share(ticket, lane.cached_pages) * ticket.job.prompt_tokens
+        channel = self.worker.channel
+        for job in channel.jobs.values():
+            if (status := channel.status(job)) is None:
+                tokens = job.tokens - cached_share(job, channel.cached_pages) * job.proto.prompt_tokens
             elif status.state == REQUEST_STATE_RUNNING:
                 tokens = status.prefill_tokens
             else:
-                tokens = Candidate(ticket, status).uncached_tokens(self.member)
+                tokens = MoveCandidate(job, status).uncached_tokens(self.worker)
             self.is_compiling |= status is not None and status.state == REQUEST_STATE_COMPILING
             if tokens:
                 self.prefill_seconds += tokens * self.rates.prefill_seconds
-                self.last_rank = max(self.last_rank, ticket.rank)
+                self.last_rank = max(self.last_rank, job.rank)
 
-    def has_room(self, request: Candidate) -> bool:
+    def has_room(self, request: MoveCandidate) -> bool:
         if not self.sequences and request.status.state == REQUEST_STATE_WAITING:
             return True  # An empty worker runs as much of it as it can, which is more than runs now.
         needed = request.context_tokens + GROWTH_TOKENS * request.status.sequences
         return self.free_sequences >= request.status.sequences and self.free_tokens >= needed
 
-    def take(self, request: Candidate) -> None:
+    def take(self, request: MoveCandidate) -> None:
         sequences = request.status.sequences
         self.sequences += sequences
         self.free_sequences -= sequences
@@ -106,20 +106,22 @@ class Workload:
         self.prefill_seconds += self.time_to_prefill(request)
 
 
-def workload_of(member: Member, source: Member) -> Workload:
+def load_of(worker: WorkerHandle, source: WorkerHandle) -> ProjectedLoad:
     """A worker that has not been measured is taken to be as fast as the source.
 
     One on the same kind of device is never taken to be faster: it was measured under a lighter load, with
     less attention to compute for each token.
     """
-    lane, reference = member.lane, source.lane.census.rates
+    channel, reference = worker.channel, source.channel.census.rates
     rates = Rates()
-    rates.CopyFrom(lane.census.rates if lane.census.rates.decode_seconds else reference)
-    if same_device(member, source):
+    rates.CopyFrom(channel.census.rates if channel.census.rates.decode_seconds else reference)
+    if same_device(worker, source):
         rates.decode_seconds = max(rates.decode_seconds, reference.decode_seconds)
     rates.prefill_seconds = rates.prefill_seconds or rates.decode_seconds
-    return Workload(member, rates, lane.sequences_by_priority.total(), lane.free_sequences, lane.free_tokens)
+    return ProjectedLoad(
+        worker, rates, channel.sequences_by_priority.total(), channel.free_sequences, channel.free_tokens
+    )
 
 
-def same_device(one: Member, other: Member) -> bool:
+def same_device(one: WorkerHandle, other: WorkerHandle) -> bool:
     return one.identity.device_kind == other.identity.device_kind

@@ -14,12 +14,18 @@ from shoal.common.errors import Code, RequestError, too_long
 from shoal.common.moves import MOVE_REASON, Move
 from shoal.common.settings import SchedulerSettings
 from shoal.rpc.failures import failure_of
-from shoal.scheduler.dispatch.member import Member
-from shoal.scheduler.dispatch.queue import Queue
+from shoal.scheduler.dispatch.queue import JobQueue
 from shoal.scheduler.dispatch.rebalancing import plan_moves
-from shoal.scheduler.dispatch.routing import choose, emptiest, holders, takers, takers_among_holders
-from shoal.scheduler.dispatch.ticket import Ticket
-from shoal.scheduler.dispatch.tokenizer_streams import Origin, Origins
+from shoal.scheduler.dispatch.routing import (
+    choose_worker,
+    eligible_during_update,
+    eligible_workers,
+    emptiest_worker,
+    workers_with_same_weights,
+)
+from shoal.scheduler.dispatch.scheduled_job import ScheduledJob
+from shoal.scheduler.dispatch.tokenizer_streams import TokenizerStream, TokenizerStreams
+from shoal.scheduler.dispatch.worker_handle import WorkerHandle
 from shoal.telemetry.tracing import Tracing
 from shoal.v1.cluster_pb2 import Capacity, Close, Job, Notice, Order, Report, Returned
 
@@ -28,306 +34,306 @@ RETRY_AFTER_SECONDS = 1.0
 
 class Dispatcher:
     def __init__(self, settings: SchedulerSettings, tracer: Tracing) -> None:
-        self.members: dict[str, Member] = {}
-        self.tickets: dict[int, Ticket] = {}  # queued, at a worker, or returned
-        self.queue = Queue()
+        self.workers: dict[str, WorkerHandle] = {}
+        self.jobs: dict[int, ScheduledJob] = {}  # queued, at a worker, or returned
+        self.queue = JobQueue()
         self.paused = False
         self.displaced = 0  # requests that a full queue has dropped for ones of higher priority
         self.moves: Counter[Move] = Counter()  # requests that were sent again, by the reason
         self._settings, self._tracing = settings, tracer
-        self._by_request_id: dict[str, Ticket] = {}
-        self._origins = Origins()
+        self._by_request_id: dict[str, ScheduledJob] = {}
+        self._tokenizers = TokenizerStreams()
         self._capacity: Capacity | None = None  # None while no worker is present
-        self._rebalanced: set[Ticket] = set()  # recalled, and not yet sent again
-        self._smallest = 0  # of the present workers' capacities
-        self._sized = False  # Otherwise the capacity is only an upper limit.
+        self._rebalanced: set[ScheduledJob] = set()  # recalled, and not yet sent again
+        self._smallest_capacity = 0  # of the present workers' capacities
+        self._capacity_is_exact = False  # Otherwise the capacity is only an upper limit.
         self._unpaused_since: float | None = None
-        self._give_up_timer: asyncio.TimerHandle | None = None
-        self._expecting: asyncio.TimerHandle | None = None
+        self._expiry_timer: asyncio.TimerHandle | None = None
+        self._rejoin_timer: asyncio.TimerHandle | None = None
 
-    def connect(self, vocabulary: str) -> Origin:
-        return self._origins.connect(vocabulary)
+    def connect(self, vocabulary: str) -> TokenizerStream:
+        return self._tokenizers.connect(vocabulary)
 
-    def disconnect(self, origin: Origin) -> None:
-        del self._origins.by_number[origin.number]
-        for ticket in [ticket for ticket in self.tickets.values() if ticket.origin is origin]:
-            self._remove(ticket, Code.CANCELLED)
+    def disconnect(self, tokenizer: TokenizerStream) -> None:
+        del self._tokenizers.by_number[tokenizer.number]
+        for job in [job for job in self.jobs.values() if job.tokenizer is tokenizer]:
+            self._remove(job, Code.CANCELLED)
         self.dispatch()
 
-    def submit(self, job: Job, origin: Origin) -> None:
+    def submit(self, proto: Job, tokenizer: TokenizerStream) -> None:
         if self._settings.routing == "load":
-            job.ClearField("pages")
-        ticket = Ticket(job, origin, self._settings.ageing, self._tracing)
-        if earlier := self.tickets.get(job.id):
-            if self._goes_on_in_place(earlier, ticket):
+            proto.ClearField("pages")
+        job = ScheduledJob(proto, tokenizer, self._settings.ageing, self._tracing)
+        if earlier := self.jobs.get(proto.id):
+            if self._replace_in_place(earlier, job):
                 return
             self._remove(earlier, None)
-        if error := self._never(ticket) or (None if job.resumed else self._not_now(ticket)):
-            origin.notices.put(Notice(failure=failure_of(job.id, error)))
-            ticket.end(error.code)
+        if error := self._why_it_can_never_run(job) or (
+            None if proto.resumed else self._why_it_cannot_queue(job)
+        ):
+            tokenizer.notices.put(Notice(failure=failure_of(proto.id, error)))
+            job.end(error.code)
             return
-        if earlier or (job.resumed and job.output_tokens):
-            self._note_move(ticket, earlier)
-        self._register(ticket)
-        self._enqueue(ticket)
-        ticket.enter("queue")
-        origin.notices.put(Notice(accepted=job.id))
+        if earlier or (proto.resumed and proto.output_tokens):
+            self._record_move(job, earlier)
+        self._register(job)
+        self._enqueue(job)
+        job.enter_stage("queue")
+        tokenizer.notices.put(Notice(accepted=proto.id))
 
     def close(self, close: Close) -> None:
-        if (ticket := self.tickets.get(close.id)) is None:
+        if (job := self.jobs.get(close.id)) is None:
             return
         if not close.HasField("completion"):
-            self._remove(ticket, Code(close.code) if close.code else None)
-        elif ticket.sent and ticket.worker_id:
-            self.members[ticket.worker_id].lane.orders.put(Order(close=close))
+            self._remove(job, Code(close.code) if close.code else None)
+        elif job.sent and job.worker_id:
+            self.workers[job.worker_id].channel.orders.put(Order(close=close))
 
-    def acquit(self, job_id: int) -> None:
-        if ticket := self.tickets.get(job_id):
-            ticket.alone = False
+    def end_isolation(self, job_id: int) -> None:
+        if job := self.jobs.get(job_id):
+            job.isolated = False
 
-    def find(self, request_id: str) -> Ticket | None:
+    def find(self, request_id: str) -> ScheduledJob | None:
         return self._by_request_id.get(request_id)
 
-    def abort(self, tickets: list[Ticket]) -> None:
-        for ticket in tickets:
-            ticket.origin.notices.put(Notice(aborted=ticket.id))
-            self._remove(ticket, Code.CANCELLED)
+    def abort(self, jobs: list[ScheduledJob]) -> None:
+        for job in jobs:
+            job.tokenizer.notices.put(Notice(aborted=job.id))
+            self._remove(job, Code.CANCELLED)
         self.dispatch()
 
-    def recall(self, member: Member, reason: Move, tickets: Iterable[Ticket] | None = None) -> None:
+    def recall(self, worker: WorkerHandle, reason: Move, jobs: Iterable[ScheduledJob] | None = None) -> None:
         """Takes those requests away from a worker, or all of them. Their tokenizers send them again."""
         lost = reason is Move.WORKER_LOST
-        for ticket in list(member.lane.tickets.values() if tickets is None else tickets):
-            returned = Returned(
-                id=ticket.id, attempt=ticket.job.attempt, lost=lost and ticket.sent, reason=reason
-            )
-            ticket.origin.notices.put(Notice(returned=returned))
-            member.lane.remove(ticket, Code.CANCELLED)
-            ticket.recalled_for = reason
-            ticket.span.add_event("worker lost" if lost else "recalled", {MOVE_REASON: reason.value})
-            ticket.end(Code.UNAVAILABLE if lost else None)
+        for job in list(worker.channel.jobs.values() if jobs is None else jobs):
+            returned = Returned(id=job.id, attempt=job.proto.attempt, lost=lost and job.sent, reason=reason)
+            job.tokenizer.notices.put(Notice(returned=returned))
+            worker.channel.remove(job, Code.CANCELLED)
+            job.recalled_for = reason
+            job.span.add_event("worker lost" if lost else "recalled", {MOVE_REASON: reason.value})
+            job.end(Code.UNAVAILABLE if lost else None)
 
-    def drain(self, members: list[Member]) -> None:
+    def drain(self, workers: list[WorkerHandle]) -> None:
         """Moves their requests, but for those that would fail because no remaining worker can hold them."""
-        most = max((each.capacity for each in self.members.values() if each.present), default=math.inf)
-        for member in members:
-            self.recall(member, Move.DRAIN, member.lane.tickets_that_fit(most))
+        most = max((each.capacity for each in self.workers.values() if each.available), default=math.inf)
+        for worker in workers:
+            self.recall(worker, Move.DRAIN, worker.channel.jobs_that_fit(most))
 
-    def report(self, member: Member, report: Report) -> None:
+    def report(self, worker: WorkerHandle, report: Report) -> None:
         for delivery in report.deliveries:
-            if origin := self._origins.by_number.get(delivery.origin):
-                origin.notices.put(Notice(outputs=delivery.outputs))
-        member.lane.report(report)
-        if self.queue and any(self._takers(ticket, [member]) for ticket in self.queue.heads()):
+            if tokenizer := self._tokenizers.by_number.get(delivery.origin):
+                tokenizer.notices.put(Notice(outputs=delivery.outputs))
+        worker.channel.report(report)
+        if self.queue and any(self._eligible_workers(job, [worker]) for job in self.queue.heads()):
             self.dispatch()
-        if report.leaving and not member.leaving:
-            member.leaving = True
-            self.members_changed()
+        if report.leaving and not worker.leaving:
+            worker.leaving = True
+            self.workers_changed()
         if report.HasField("census"):
-            self._rebalance(member)
+            self._rebalance(worker)
 
-    def report_stall(self, member: Member, stalled: bool) -> None:
+    def report_stall(self, worker: WorkerHandle, stalled: bool) -> None:
         """Requests wait for a slow load however long it takes, but one that stands still is no worker."""
-        if member.stalled != (stalled and not member.settled):
-            member.stalled = not member.stalled
-            self.members_changed()
+        if worker.stalled != (stalled and not worker.in_sync):
+            worker.stalled = not worker.stalled
+            self.workers_changed()
 
     def expect_workers(self, seconds: float) -> None:
         """For that long, a stream waits for a worker with its weights to come back."""
 
         def stop_expecting() -> None:
-            self._expecting = None
+            self._rejoin_timer = None
             self.dispatch()
 
-        if self._expecting:
-            self._expecting.cancel()
-        self._expecting = asyncio.get_running_loop().call_later(seconds, stop_expecting)
+        if self._rejoin_timer:
+            self._rejoin_timer.cancel()
+        self._rejoin_timer = asyncio.get_running_loop().call_later(seconds, stop_expecting)
 
-    def members_changed(self) -> None:
-        present = [member for member in self.members.values() if member.present]
-        present = [member for member in present if member.sized] or present
-        before, self._capacity = (self._capacity, self._smallest, self._sized), None
-        self._sized = any(member.sized for member in present)
-        self._smallest = min((member.capacity for member in present), default=0)
-        if present:
-            largest = max(present, key=lambda member: member.capacity)
+    def workers_changed(self) -> None:
+        available = [worker for worker in self.workers.values() if worker.available]
+        available = [worker for worker in available if worker.cache_is_sized] or available
+        before, self._capacity = (self._capacity, self._smallest_capacity, self._capacity_is_exact), None
+        self._capacity_is_exact = any(worker.cache_is_sized for worker in available)
+        self._smallest_capacity = min((worker.capacity for worker in available), default=0)
+        if available:
+            largest = max(available, key=lambda worker: worker.capacity)
             self._capacity = Capacity(
                 sequence_tokens=largest.capacity,
                 vocabulary=largest.identity.vocabulary,
-                models=sorted({member.identity.model for member in present}),
+                models=sorted({worker.identity.model for worker in available}),
             )
-        if (self._capacity, self._smallest, self._sized) != before:
-            for ticket in list(self.queue):
-                if error := self._never(ticket):
-                    self._fail(ticket, error)
+        if (self._capacity, self._smallest_capacity, self._capacity_is_exact) != before:
+            for job in list(self.queue):
+                if error := self._why_it_can_never_run(job):
+                    self._fail(job, error)
                 else:
-                    self._enqueue(ticket)
-        if any(member.settled for member in present):
-            self._origins.announce_capacity(self._capacity)
-        for member in self.members.values():
-            if member.leaving:
-                self._empty_leaving(member)
+                    self._enqueue(job)
+        if any(worker.in_sync for worker in available):
+            self._tokenizers.announce_capacity(self._capacity)
+        for worker in self.workers.values():
+            if worker.leaving:
+                self._recall_from_leaving(worker)
         self.dispatch()
 
     def dispatch(self) -> None:
         """Call it after anything that brings work or makes room."""
-        self._origins.announce_can_serve(self._capacity is not None and not self.paused)
+        self._tokenizers.announce_can_serve(self._capacity is not None and not self.paused)
         if self.paused:
             self._unpaused_since = None
             return
         self._unpaused_since = self._unpaused_since or time.monotonic()
-        queue, members = self.queue, list(self.members.values())
-        while (ticket := queue.large.first()) and self._place(ticket, members):
+        queue, workers = self.queue, list(self.workers.values())
+        while (job := queue.large.first()) and self._try_to_place(job, workers):
             pass
-        if ticket and (kept := emptiest(ticket, members)):
-            members.remove(kept)  # Or else smaller requests would take each bit of room as it came.
-        while (ticket := queue.main.first()) and self._place(ticket, members):
+        if job and (reserved := emptiest_worker(job, workers)):
+            workers.remove(reserved)  # Or else smaller requests would take each bit of room as it came.
+        while (job := queue.by_rank.first()) and self._try_to_place(job, workers):
             pass
         # One that has aged to the front holds up no preemption.
-        while (ticket := queue.urgent.first()) and self._place(
-            ticket, [member for member in members if not member.lane.has_room(ticket)]
+        while (job := queue.by_priority.first()) and self._try_to_place(
+            job, [worker for worker in workers if not worker.channel.has_room(job)]
         ):
             pass
-        if queue.stranded and not self._give_up_timer:
-            self._give_up()
+        if queue.unplaceable and not self._expiry_timer:
+            self._expire_unplaceable()
 
-    def _rebalance(self, source: Member) -> None:
+    def _rebalance(self, source: WorkerHandle) -> None:
         """A move counts towards its target's load only on arrival, so the next round waits for that."""
         if self._settings.rebalance and not (self.paused or self._rebalanced):
-            members = list(self.members.values())
-            kept = (large := self.queue.large.first()) and emptiest(large, members)  # as in `dispatch`
-            for ticket, target, reason in plan_moves(source, [each for each in members if each is not kept]):
-                ticket.destination, ticket.left = target.id, (*ticket.left, source.id)
-                self._rebalanced.add(ticket)
-                self.recall(source, reason, [ticket])
+            workers = list(self.workers.values())
+            reserved = (large := self.queue.large.first()) and emptiest_worker(
+                large, workers
+            )  # as in `dispatch`
+            for job, target, reason in plan_moves(source, [each for each in workers if each is not reserved]):
+                job.destination, job.avoided_workers = target.id, (*job.avoided_workers, source.id)
+                self._rebalanced.add(job)
+                self.recall(source, reason, [job])
 
-    def _goes_on_in_place(self, earlier: Ticket, ticket: Ticket) -> bool:
+    def _replace_in_place(self, earlier: ScheduledJob, job: ScheduledJob) -> bool:
         """A tokenizer sends a running request again to start or drop a grammar for its tool calls.
 
         That is no move. The request keeps its worker, which has its tokens cached, and does not queue again.
         """
-        member = self.members[earlier.worker_id] if earlier.worker_id else None
-        if member is None or earlier.origin is not ticket.origin or ticket.length > member.capacity:
+        worker = self.workers[earlier.worker_id] if earlier.worker_id else None
+        if worker is None or earlier.tokenizer is not job.tokenizer or job.length > worker.capacity:
             return False
-        member.lane.replace(earlier, ticket)
+        worker.channel.replace(earlier, job)
         self._remove(earlier, None)
-        self._register(ticket)
+        self._register(job)
         return True
 
-    def _register(self, ticket: Ticket) -> None:
-        self.tickets[ticket.id] = ticket
-        self._by_request_id.setdefault(ticket.job.request_id, ticket)
+    def _register(self, job: ScheduledJob) -> None:
+        self.jobs[job.id] = job
+        self._by_request_id.setdefault(job.proto.request_id, job)
 
-    def _note_move(self, ticket: Ticket, earlier: Ticket | None) -> None:
+    def _record_move(self, job: ScheduledJob, earlier: ScheduledJob | None) -> None:
         """A tokenizer sends a request again unasked after it has reconnected, or the request has outgrown."""
         reason = Move.SCHEDULER_LOST
-        if earlier and earlier.origin is ticket.origin:
-            reason, ticket.left = earlier.recalled_for or Move.OUTGROWN, earlier.left
-            ticket.destination = earlier.destination
+        if earlier and earlier.tokenizer is job.tokenizer:
+            reason, job.avoided_workers = earlier.recalled_for or Move.OUTGROWN, earlier.avoided_workers
+            job.destination = earlier.destination
         self.moves[reason] += 1
-        ticket.span.set_attribute(MOVE_REASON, reason.value)
+        job.span.set_attribute(MOVE_REASON, reason.value)
 
-    def _empty_leaving(self, member: Member) -> None:
+    def _recall_from_leaving(self, worker: WorkerHandle) -> None:
         """It finishes what no other worker can hold. A request without max_tokens may need all it has."""
-        tickets = list(member.lane.tickets.values())
+        jobs = list(worker.channel.jobs.values())
         if self._capacity or not self.paused:  # The last worker of a paused cluster would finish nothing.
             most = self._capacity.sequence_tokens if self._capacity else 0
-            tickets = [
-                each for each in tickets if (each.length if each.is_bounded else member.capacity) <= most
-            ]
-        self.recall(member, Move.WORKER_LEAVING, tickets)
+            jobs = [each for each in jobs if (each.length if each.is_bounded else worker.capacity) <= most]
+        self.recall(worker, Move.WORKER_LEAVING, jobs)
 
-    def _enqueue(self, ticket: Ticket) -> None:
-        fits = self._capacity is not None and ticket.length <= self._capacity.sequence_tokens
-        ticket.has_fitted |= fits and self._sized
-        self.queue.put(ticket, large=ticket.length > self._smallest, stranded=not fits)
+    def _enqueue(self, job: ScheduledJob) -> None:
+        fits = self._capacity is not None and job.length <= self._capacity.sequence_tokens
+        job.has_fitted |= fits and self._capacity_is_exact
+        self.queue.put(job, large=job.length > self._smallest_capacity, unplaceable=not fits)
 
-    def _place(self, ticket: Ticket, members: list[Member]) -> bool:
+    def _try_to_place(self, job: ScheduledJob, workers: list[WorkerHandle]) -> bool:
         """Whether it left the queue."""
-        if ticket.deadline is not None and ticket.deadline <= time.monotonic():
-            self._fail(ticket, RequestError(Code.DEADLINE_EXCEEDED, "the deadline passed in the queue"))
+        if job.deadline is not None and job.deadline <= time.monotonic():
+            self._fail(job, RequestError(Code.DEADLINE_EXCEEDED, "the deadline passed in the queue"))
             return True
-        if ticket.alone and (cleared := emptiest(ticket, members)):
+        if job.isolated and (cleared := emptiest_worker(job, workers)):
             self.recall(cleared, Move.ISOLATION)  # It needs the worker only until its first token.
-        if not (able := self._takers(ticket, members)):
+        if not (eligible := self._eligible_workers(job, workers)):
             return False
-        self.queue.discard(ticket)
-        chosen = ticket.destination and next((each for each in able if each.id == ticket.destination), None)
-        if ticket.destination and not chosen:  # Rebalancing must not try the same again and again.
-            ticket.left += (ticket.destination,)
-        ticket.destination = None
-        (chosen or choose(ticket, able)).lane.add(ticket)
+        self.queue.discard(job)
+        chosen = job.destination and next((each for each in eligible if each.id == job.destination), None)
+        if job.destination and not chosen:  # Rebalancing must not try the same again and again.
+            job.avoided_workers += (job.destination,)
+        job.destination = None
+        (chosen or choose_worker(job, eligible)).channel.add(job)
         return True
 
-    def _takers(self, ticket: Ticket, candidates: list[Member]) -> list[Member]:
+    def _eligible_workers(self, job: ScheduledJob, candidates: list[WorkerHandle]) -> list[WorkerHandle]:
         """A stream keeps its weights while any worker has them, unless it is suspected of killing workers."""
-        if ticket.weights and not ticket.alone:
-            same = holders(ticket, everyone := self.members.values())
-            if not same and self._expecting:
+        if job.weights_fingerprint and not job.isolated:
+            same = workers_with_same_weights(job, everyone := self.workers.values())
+            if not same and self._rejoin_timer:
                 return []
             if same and any(each.updating or (each.serving and each not in same) for each in everyone):
-                return takers_among_holders(ticket, [each for each in same if each in candidates])
-        return takers(ticket, candidates)
+                return eligible_during_update(job, [each for each in same if each in candidates])
+        return eligible_workers(job, candidates)
 
-    def _give_up(self) -> None:
+    def _expire_unplaceable(self) -> None:
         """Fails the requests that have waited long enough for a worker, and sets a timer for the next."""
-        self._give_up_timer, wait, stranded = None, self._settings.worker_wait, self.queue.stranded
-        while self._unpaused_since is not None and (ticket := next(iter(stranded), None)):
-            if (left := max(stranded[ticket], self._unpaused_since) + wait - time.monotonic()) > 0:
-                self._give_up_timer = asyncio.get_running_loop().call_later(left, self._give_up)
+        self._expiry_timer, wait, unplaceable = None, self._settings.worker_wait, self.queue.unplaceable
+        while self._unpaused_since is not None and (job := next(iter(unplaceable), None)):
+            if (left := max(unplaceable[job], self._unpaused_since) + wait - time.monotonic()) > 0:
+                self._expiry_timer = asyncio.get_running_loop().call_later(left, self._expire_unplaceable)
                 return
-            which = f"that can hold {ticket.length:,} tokens " if self._capacity else ""
+            which = f"that can hold {job.length:,} tokens " if self._capacity else ""
             why = "".join(
                 f"; {each.id}: {each.problem or 'its load of weights is getting nowhere'}"
-                for each in self.members.values()
+                for each in self.workers.values()
                 if each.problem or each.stalled
             )
             message = f"no worker {which}was available for {wait:g} s (--worker-wait){why}"
-            self._fail(ticket, RequestError(Code.UNAVAILABLE, message, reason="NO_WORKER"))
+            self._fail(job, RequestError(Code.UNAVAILABLE, message, reason="NO_WORKER"))
 
-    def _never(self, ticket: Ticket) -> RequestError | None:
+    def _why_it_can_never_run(self, job: ScheduledJob) -> RequestError | None:
         """Why it cannot run in this cluster. One that a worker could once hold waits for such a worker."""
         if self._capacity is None:
             return None
-        if ticket.origin.vocabulary != self._capacity.vocabulary:
+        if job.tokenizer.vocabulary != self._capacity.vocabulary:
             message = "the tokenizer and the workers have different vocabularies; give them the same --model"
             return RequestError(Code.UNAVAILABLE, message, reason="MODEL_MISMATCH")
-        if not ticket.has_fitted and ticket.length > (most := self._capacity.sequence_tokens):
-            prompt = ticket.job.prompt_tokens
-            rest = "max_tokens" if ticket.job.HasField("max_tokens") else "the least output"
+        if not job.has_fitted and job.length > (most := self._capacity.sequence_tokens):
+            prompt = job.proto.prompt_tokens
+            rest = "max_tokens" if job.proto.HasField("max_tokens") else "the least output"
             return too_long(
-                f"prompt ({prompt:,} tokens) and {rest} ({ticket.length - prompt:,}) exceed the {most:,}"
+                f"prompt ({prompt:,} tokens) and {rest} ({job.length - prompt:,}) exceed the {most:,}"
                 " tokens that a worker can hold (--kv-cache-tokens, --context-length)"
             )
         return None
 
-    def _not_now(self, ticket: Ticket) -> RequestError | None:
-        if (request_id := ticket.job.request_id) in self._by_request_id:
+    def _why_it_cannot_queue(self, job: ScheduledJob) -> RequestError | None:
+        if (request_id := job.proto.request_id) in self._by_request_id:
             return RequestError(Code.ALREADY_EXISTS, f"request_id {request_id!r} is still running")
-        if self._is_full(ticket):
+        if self._is_full(job):
             self.dispatch()  # Its frame may have brought others that need not wait.
-        if self._is_full(ticket) and not self._make_room(ticket):
+        if self._is_full(job) and not self._displace_for(job):
             return self._queue_full()
         return None
 
-    def _is_full(self, ticket: Ticket, less_requests: int = 0, less_tokens: int = 0) -> bool:
-        too_long = self.queue.tokens - less_tokens + ticket.tokens > self._settings.max_queue_tokens
+    def _is_full(self, job: ScheduledJob, less_requests: int = 0, less_tokens: int = 0) -> bool:
+        too_long = self.queue.tokens - less_tokens + job.tokens > self._settings.max_queue_tokens
         return len(self.queue) - less_requests >= (1 if too_long else self._settings.max_queue)
 
-    def _make_room(self, ticket: Ticket) -> bool:
+    def _displace_for(self, job: ScheduledJob) -> bool:
         """Drops requests of lower priority from the back of the queue, but only if that is enough."""
-        losers, tokens = [], 0
+        victims, tokens = [], 0
         for each in self.queue.displaceable:
-            if each.priority >= ticket.priority or each.rank <= ticket.rank:
+            if each.priority >= job.priority or each.rank <= job.rank:
                 break
-            losers.append(each)
+            victims.append(each)
             tokens += each.tokens
-            if not self._is_full(ticket, len(losers), tokens):
+            if not self._is_full(job, len(victims), tokens):
                 error = self._queue_full(", and a request of higher priority took this one's place")
-                self.displaced += len(losers)
-                for loser in losers:
-                    loser.span.add_event("displaced")
-                    self._fail(loser, error)
+                self.displaced += len(victims)
+                for victim in victims:
+                    victim.span.add_event("displaced")
+                    self._fail(victim, error)
                 return True
         return False
 
@@ -338,16 +344,16 @@ class Dispatcher:
         )
         return RequestError(Code.RESOURCE_EXHAUSTED, message, "QUEUE_FULL", RETRY_AFTER_SECONDS)
 
-    def _fail(self, ticket: Ticket, error: RequestError) -> None:
-        ticket.origin.notices.put(Notice(failure=failure_of(ticket.id, error)))
-        self._remove(ticket, error.code)
+    def _fail(self, job: ScheduledJob, error: RequestError) -> None:
+        job.tokenizer.notices.put(Notice(failure=failure_of(job.id, error)))
+        self._remove(job, error.code)
 
-    def _remove(self, ticket: Ticket, failure: Code | None) -> None:
-        del self.tickets[ticket.id]
-        self._rebalanced.discard(ticket)
-        if self._by_request_id.get(ticket.job.request_id) is ticket:
-            del self._by_request_id[ticket.job.request_id]
-        self.queue.discard(ticket)
-        if ticket.worker_id:
-            self.members[ticket.worker_id].lane.remove(ticket, failure)
-        ticket.end(failure)
+    def _remove(self, job: ScheduledJob, failure: Code | None) -> None:
+        del self.jobs[job.id]
+        self._rebalanced.discard(job)
+        if self._by_request_id.get(job.proto.request_id) is job:
+            del self._by_request_id[job.proto.request_id]
+        self.queue.discard(job)
+        if job.worker_id:
+            self.workers[job.worker_id].channel.remove(job, failure)
+        job.end(failure)

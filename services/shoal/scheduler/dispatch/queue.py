@@ -8,88 +8,90 @@ import itertools
 import time
 from collections.abc import Callable, Iterator
 
-from shoal.scheduler.dispatch.ticket import Ticket
+from shoal.scheduler.dispatch.scheduled_job import ScheduledJob
 
 
-class Line:
-    def __init__(self, order: Callable[[Ticket], float]) -> None:
-        self._order = order
+class JobHeap:
+    def __init__(self, key: Callable[[ScheduledJob], float]) -> None:
+        self._key = key
         self._numbers = itertools.count()
-        self._tickets: dict[int, Ticket] = {}
-        self._number_of: dict[Ticket, int] = {}
+        self._jobs: dict[int, ScheduledJob] = {}
+        self._number_of: dict[ScheduledJob, int] = {}
         self._heap: list[tuple[float, float, int]] = []  # may name tickets that have left
 
-    def add(self, ticket: Ticket) -> None:
-        self._number_of[ticket] = number = next(self._numbers)
-        self._tickets[number] = ticket
-        heapq.heappush(self._heap, (self._order(ticket), ticket.arrival, number))
+    def add(self, job: ScheduledJob) -> None:
+        self._number_of[job] = number = next(self._numbers)
+        self._jobs[number] = job
+        heapq.heappush(self._heap, (self._key(job), job.arrival, number))
 
-    def discard(self, ticket: Ticket) -> None:
-        if (number := self._number_of.pop(ticket, None)) is not None:
-            del self._tickets[number]
-            if len(self._heap) > 2 * len(self._tickets):
-                self._heap = [entry for entry in self._heap if entry[2] in self._tickets]
+    def discard(self, job: ScheduledJob) -> None:
+        if (number := self._number_of.pop(job, None)) is not None:
+            del self._jobs[number]
+            if len(self._heap) > 2 * len(self._jobs):
+                self._heap = [entry for entry in self._heap if entry[2] in self._jobs]
                 heapq.heapify(self._heap)
 
-    def first(self) -> Ticket | None:
+    def first(self) -> ScheduledJob | None:
         while self._heap:
-            if ticket := self._tickets.get(self._heap[0][2]):
-                return ticket
+            if job := self._jobs.get(self._heap[0][2]):
+                return job
             heapq.heappop(self._heap)
         return None
 
-    def __iter__(self) -> Iterator[Ticket]:
+    def __iter__(self) -> Iterator[ScheduledJob]:
         """In order, at little cost for those that are not reached."""
         if self.first():
             heap = self._heap.copy()
             while heap:
-                if ticket := self._tickets.get(heapq.heappop(heap)[2]):
-                    yield ticket
+                if job := self._jobs.get(heapq.heappop(heap)[2]):
+                    yield job
 
 
-class Queue:
+class JobQueue:
     """A request that only some workers can hold, or none, waits apart, so that it blocks no other."""
 
     def __init__(self) -> None:
         self.tokens = 0
-        self.main = Line(lambda ticket: ticket.rank)
-        self.urgent = Line(lambda ticket: -ticket.priority)  # the same tickets, without their ageing
-        self.large = Line(lambda ticket: ticket.rank)
-        self.stranded: dict[Ticket, float] = {}  # since when no worker could hold it, the longest first
-        self.displaceable = Line(lambda ticket: -ticket.rank)  # those that have made no token, from the back
-        self._all: dict[Ticket, None] = {}
+        self.by_rank = JobHeap(lambda job: job.rank)
+        self.by_priority = JobHeap(lambda job: -job.priority)  # the same tickets, without their ageing
+        self.large = JobHeap(lambda job: job.rank)
+        self.unplaceable: dict[
+            ScheduledJob, float
+        ] = {}  # since when no worker could hold it, the longest first
+        self.displaceable = JobHeap(lambda job: -job.rank)  # those that have made no token, from the back
+        self._all: dict[ScheduledJob, None] = {}
 
     def __len__(self) -> int:
         return len(self._all)
 
-    def __iter__(self) -> Iterator[Ticket]:
+    def __iter__(self) -> Iterator[ScheduledJob]:
         return iter(self._all)
 
-    def __contains__(self, ticket: Ticket) -> bool:
-        return ticket in self._all
+    def __contains__(self, job: ScheduledJob) -> bool:
+        return job in self._all
 
-    def put(self, ticket: Ticket, *, large: bool = False, stranded: bool = False) -> None:
+    def put(self, job: ScheduledJob, *, large: bool = False, unplaceable: bool = False) -> None:
         """Adds it, or moves it to another line."""
-        if stranded and ticket in self.stranded:
+        if unplaceable and job in self.unplaceable:
             return
-        self.discard(ticket)
-        self._all[ticket] = None
-        self.tokens += ticket.tokens
-        if not ticket.has_begun:
-            self.displaceable.add(ticket)
-        if stranded:
-            self.stranded[ticket] = time.monotonic()
+        self.discard(job)
+        self._all[job] = None
+        self.tokens += job.tokens
+        if not job.has_output:
+            self.displaceable.add(job)
+        if unplaceable:
+            self.unplaceable[job] = time.monotonic()
         else:
-            for line in [self.large] if large else [self.main, self.urgent]:
-                line.add(ticket)
+            for heap in [self.large] if large else [self.by_rank, self.by_priority]:
+                heap.add(job)
 
-    def discard(self, ticket: Ticket) -> None:
-        if ticket in self._all:
-            del self._all[ticket]
-            self.tokens -= ticket.tokens
-            self.stranded.pop(ticket, None)
-            for line in (self.main, self.urgent, self.large, self.displaceable):
-                line.discard(ticket)
+    def discard(self, job: ScheduledJob) -> None:
+        if job in self._all:
+            del self._all[job]
+            self.tokens -= job.tokens
+            self.unplaceable.pop(job, None)
+            for heap in (self.by_rank, self.by_priority, self.large, self.displaceable):
+                heap.discard(job)
 
-    def heads(self) -> set[Ticket]:
-        return {ticket for line in (self.main, self.urgent, self.large) if (ticket := line.first())}
+    def heads(self) -> set[ScheduledJob]:
+        return {job for heap in (self.by_rank, self.by_priority, self.large) if (job := heap.first())}

@@ -4,8 +4,8 @@ import time
 from bisect import bisect_left
 from collections.abc import Iterable
 
-from shoal.scheduler.dispatch.member import Member
-from shoal.scheduler.dispatch.ticket import Ticket
+from shoal.scheduler.dispatch.scheduled_job import ScheduledJob
+from shoal.scheduler.dispatch.worker_handle import WorkerHandle
 
 # A worker's cost is in prompts: having none of this one cached costs 1. Against that are weighed
 # its lack of room now, and its share of recent requests. Without the latter, a quiet cluster would
@@ -16,83 +16,86 @@ HISTORY_WEIGHT = 0.25
 HISTORY_PER_WORKER = 25  # requests
 
 
-def takers(ticket: Ticket, members: Iterable[Member]) -> list[Member]:
+def eligible_workers(job: ScheduledJob, workers: Iterable[WorkerHandle]) -> list[WorkerHandle]:
     """Those that it may go to now, whatever their weights. If there are none, it waits."""
-    able = [member for member in members if member.serving and member.capacity >= ticket.length]
-    with_room = [member for member in able if member.lane.has_room(ticket) and is_open(member, ticket)]
-    return with_room or [
-        member for member in able if _would_preempt(member, ticket) and is_open(member, ticket)
-    ]
+    able = [worker for worker in workers if worker.serving and worker.capacity >= job.length]
+    with_room = [worker for worker in able if worker.channel.has_room(job) and accepts(worker, job)]
+    return with_room or [worker for worker in able if _would_preempt(worker, job) and accepts(worker, job)]
 
 
-def holders(ticket: Ticket, members: Iterable[Member]) -> list[Member]:
+def workers_with_same_weights(job: ScheduledJob, workers: Iterable[WorkerHandle]) -> list[WorkerHandle]:
     """Those that have the weights which made its last token, even if they take no new request."""
     return [
-        member
-        for member in members
-        if member.weights.fingerprint == ticket.weights
-        and (member.settled or (member.held and member.held.fingerprint == ticket.weights))
-        and member.present
-        and member.capacity >= ticket.length
+        worker
+        for worker in workers
+        if worker.target_weights.fingerprint == job.weights_fingerprint
+        and (
+            worker.in_sync
+            or (worker.loaded_weights and worker.loaded_weights.fingerprint == job.weights_fingerprint)
+        )
+        and worker.available
+        and worker.capacity >= job.length
     ]
 
 
-def takers_among_holders(ticket: Ticket, members: list[Member]) -> list[Member]:
+def eligible_during_update(job: ScheduledJob, workers: list[WorkerHandle]) -> list[WorkerHandle]:
     """It waits its turn at one of these, since in the queue it would hold up those that can go anywhere."""
-    open_now = [member for member in members if member.settled and is_open(member, ticket)]
-    return [member for member in open_now if not member.updating] or open_now
+    open_now = [worker for worker in workers if worker.in_sync and accepts(worker, job)]
+    return [worker for worker in open_now if not worker.updating] or open_now
 
 
-def choose(ticket: Ticket, members: list[Member]) -> Member:
+def choose_worker(job: ScheduledJob, workers: list[WorkerHandle]) -> WorkerHandle:
     """One of its takers. The choice counts towards their history."""
-    if len(members) == 1:
-        best = members[0]
+    if len(workers) == 1:
+        best = workers[0]
     else:
         per_sequence = LOAD_WEIGHT / (
-            sum(len(each.lane.tickets) for each in members) / len(members) + LOAD_SLACK
+            sum(len(each.channel.jobs) for each in workers) / len(workers) + LOAD_SLACK
         )
-        per_request = HISTORY_WEIGHT / (sum(each.history for each in members) / len(members) + 1)
+        per_request = HISTORY_WEIGHT / (sum(each.recent_requests for each in workers) / len(workers) + 1)
 
-        def cost(member: Member) -> float:
-            cached = cached_share(ticket, member.lane.cached_pages)
-            return member.history * per_request - member.lane.free_sequences * per_sequence - cached
+        def cost(worker: WorkerHandle) -> float:
+            cached = cached_share(job, worker.channel.cached_pages)
+            return (
+                worker.recent_requests * per_request - worker.channel.free_sequences * per_sequence - cached
+            )
 
-        best = min(members, key=cost)
-    fade = 1 - 1 / (HISTORY_PER_WORKER * len(members))
-    for member in members:
-        member.history *= fade
-    best.history += 1
+        best = min(workers, key=cost)
+    fade = 1 - 1 / (HISTORY_PER_WORKER * len(workers))
+    for worker in workers:
+        worker.recent_requests *= fade
+    best.recent_requests += 1
     return best
 
 
-def emptiest(ticket: Ticket, members: Iterable[Member]) -> Member | None:
+def emptiest_worker(job: ScheduledJob, workers: Iterable[WorkerHandle]) -> WorkerHandle | None:
     """Where room for it is soonest made."""
-    able = [member for member in members if member.serving and member.capacity >= ticket.length]
-    free = [member for member in able if not any(each.alone for each in member.lane.tickets.values())]
-    return min(free, key=lambda member: len(member.lane.tickets), default=None)
+    able = [worker for worker in workers if worker.serving and worker.capacity >= job.length]
+    free = [worker for worker in able if not any(each.isolated for each in worker.channel.jobs.values())]
+    return min(free, key=lambda worker: len(worker.channel.jobs), default=None)
 
 
-def cached_share(ticket: Ticket, cached: set[int]) -> float:
+def cached_share(job: ScheduledJob, cached: set[int]) -> float:
     """Prefixes are evicted from their ends, so the pages that a worker has are the first ones."""
-    pages = ticket.pages
+    pages = job.pages
     if not pages or pages[0] not in cached:
         return 0.0
     return bisect_left(pages, True, key=lambda page: page not in cached) / len(pages)
 
 
-def is_open(member: Member, ticket: Ticket) -> bool:
+def accepts(worker: WorkerHandle, job: ScheduledJob) -> bool:
     """Whether the worker may be sent it now, room aside. A request that runs alone has no company."""
-    held = next(iter(member.lane.tickets.values()), None)
-    return held is None or not (ticket.alone or held.alone or member.lane.batcher.full)
+    held = next(iter(worker.channel.jobs.values()), None)
+    return held is None or not (job.isolated or held.isolated or worker.channel.batcher.full)
 
 
-def _would_preempt(member: Member, ticket: Ticket) -> bool:
-    counts = member.lane.sequences_by_priority
-    ahead = sum(count for priority, count in counts.items() if priority >= ticket.priority)
-    if ahead >= min(member.max_running, counts.total()):
+def _would_preempt(worker: WorkerHandle, job: ScheduledJob) -> bool:
+    counts = worker.channel.sequences_by_priority
+    ahead = sum(count for priority, count in counts.items() if priority >= job.priority)
+    if ahead >= min(worker.max_running, counts.total()):
         return False
     # One that has aged to this priority is not put aside again.
     now = time.monotonic()
     return not any(
-        each.priority < ticket.priority <= each.standing(now) for each in member.lane.tickets.values()
+        each.priority < job.priority <= each.aged_priority(now) for each in worker.channel.jobs.values()
     )

@@ -1,13 +1,13 @@
 """Commands for a worker of release 0.1.0, which serves until a rolling upgrade replaces it."""
 
-from shoal.scheduler.dispatch.member import Ask
+from shoal.scheduler.dispatch.worker_handle import Ask
 from shoal.v1.cluster_pb2 import Command, CommandResult, Weights
 
 
-def translated(ask: Ask) -> Ask:
+def for_first_release(ask: Ask) -> Ask:
     """Such a worker reads its weights from three plain fields, and never says which weights it holds."""
 
-    async def ask_in_its_terms(command: Command, timeout: float) -> CommandResult:
+    async def translate(command: Command, timeout: float) -> CommandResult:
         if not command.HasField("become"):
             return await ask(command, timeout)
         desired, weights = command.become, command.become.weights
@@ -18,4 +18,4 @@ def translated(ask: Ask) -> Ask:
         result.held.CopyFrom(weights if result.success and not desired.released else Weights())
         return result
 
-    return ask_in_its_terms
+    return translate

@@ -12,11 +12,11 @@ from shoal.common.fingerprints import is_known_as, short
 from shoal.common.moves import Move
 from shoal.common.release import THIS_RELEASE
 from shoal.common.settings import SchedulerSettings
-from shoal.scheduler.desired_state import DesiredState, StateFile, Weights
+from shoal.scheduler.desired_state import DesiredState, StateFile, WeightsRef
 from shoal.scheduler.dispatch.dispatcher import Dispatcher
-from shoal.scheduler.dispatch.member import Ask, Member
-from shoal.scheduler.dispatch.worker_channel import Lane
-from shoal.scheduler.membership.refusals import Refusals
+from shoal.scheduler.dispatch.worker_channel import WorkerChannel
+from shoal.scheduler.dispatch.worker_handle import Ask, WorkerHandle
+from shoal.scheduler.membership.refused_workers import RefusedWorkers
 from shoal.telemetry.tracing import Tracing
 from shoal.v1.cluster_pb2 import CommandResult, Desired, JoinRequest
 
@@ -33,21 +33,23 @@ class Fleet:
         file: StateFile,
         dispatcher: Dispatcher,
         tracer: Tracing,
-        on_death: Callable[[], object],
+        on_crash: Callable[[], object],
     ) -> None:
         self._settings, self._file, self._dispatcher, self._tracing = settings, file, dispatcher, tracer
-        self._on_death = on_death
+        self._on_crash = on_crash
         self.on_batch: Callable[[BatchRecord], None] | None = None
         self.on_join: Callable[[], None] = lambda: None
-        self.members = dispatcher.members
-        self.refusals = Refusals()
+        self.workers = dispatcher.workers
+        self.refused = RefusedWorkers()
         self.closing = False
         self.failed_updates = 0
-        self.lost_in_load: Member | None = None  # the last that was lost before it had loaded its weights
+        self.lost_while_loading: WorkerHandle | None = (
+            None  # the last that was lost before it had loaded its weights
+        )
         self.desired = file.read()
         dispatcher.paused = self.desired.paused
-        self._kept_until = time.monotonic() + REJOIN_SECONDS * bool(self.desired.checkpoint)
-        self._missing_until = self._kept_until
+        self._model_kept_until = time.monotonic() + REJOIN_SECONDS * bool(self.desired.checkpoint)
+        self._rejoins_until = self._model_kept_until
         if self.desired.update:
             dispatcher.expect_workers(REJOIN_SECONDS)
         if self.desired.weights.source:
@@ -61,7 +63,7 @@ class Fleet:
         self.desired = desired
         self._dispatcher.paused = desired.paused
 
-    def record(self, desired: DesiredState) -> None:
+    def save_progress(self, desired: DesiredState) -> None:
         """For a later stage of a change that was saved. The fleet must reach it even if the disk refuses."""
         try:
             self.save(desired)
@@ -69,73 +71,75 @@ class Fleet:
             log.error("%s; after a restart, the scheduler would repeat a stage of this update", error)
             self.desired, self._dispatcher.paused = desired, desired.paused
 
-    async def wait_for_the_missing(self) -> None:
+    async def wait_for_rejoins(self) -> None:
         """Returns when workers that were only cut off, or that outlived the last scheduler, would be back."""
-        if (seconds := self._missing_until - time.monotonic()) > 0:
+        if (seconds := self._rejoins_until - time.monotonic()) > 0:
             await asyncio.sleep(seconds)
 
-    def admit(self, identity: JoinRequest, address: str, ask: Ask) -> Member:
-        if identity.worker_id in self.members:
+    def admit(self, identity: JoinRequest, address: str, ask: Ask) -> WorkerHandle:
+        if identity.worker_id in self.workers:
             raise SetupError(f"another worker has the --worker-id {identity.worker_id}")
         self._check_model(identity)
-        lane = Lane(identity.worker_id, self._batch_limits(identity), self._tracing, self._on_death)
-        lane.batcher.on_batch = self.on_batch
-        member = Member(identity, address, lane, ask, self._answered)
-        member.weights = self._weights_for(member)
+        channel = WorkerChannel(
+            identity.worker_id, self._batch_limits(identity), self._tracing, self._on_crash
+        )
+        channel.batcher.on_batch = self.on_batch
+        worker = WorkerHandle(identity, address, channel, ask, self._on_answer)
+        worker.target_weights = self._weights_for(worker)
         asked = self.desired.limits.get("max_step_tokens", 0)
         if asked > (limit := self.worker_limit("max_step_tokens", identity)):
-            log.warning("%s has memory for a max_step_tokens of %d, not %d", member.id, limit, asked)
-        self.members[member.id] = member
-        self.refusals.discard(member.id)
-        self.converge(member)
-        self._dispatcher.members_changed()
-        log.info("%s joined from %s; workers: %d", member.id, address, len(self.members))
-        if member.release != THIS_RELEASE:
-            log.warning("%s is Shoal %s, not %s", member.id, member.release.version, THIS_RELEASE.version)
+            log.warning("%s has memory for a max_step_tokens of %d, not %d", worker.id, limit, asked)
+        self.workers[worker.id] = worker
+        self.refused.discard(worker.id)
+        self.reconcile(worker)
+        self._dispatcher.workers_changed()
+        log.info("%s joined from %s; workers: %d", worker.id, address, len(self.workers))
+        if worker.release != THIS_RELEASE:
+            log.warning("%s is Shoal %s, not %s", worker.id, worker.release.version, THIS_RELEASE.version)
         self.on_join()
-        return member
+        return worker
 
-    def remove(self, member: Member) -> None:
-        self._dispatcher.recall(member, Move.SCHEDULER_LOST if self.closing else Move.WORKER_LOST)
-        del self.members[member.id]
+    def remove(self, worker: WorkerHandle) -> None:
+        self._dispatcher.recall(worker, Move.SCHEDULER_LOST if self.closing else Move.WORKER_LOST)
+        del self.workers[worker.id]
         # A worker of another model that took over the empty cluster would drop its weights and requests.
-        if self.desired.weights.source or self._dispatcher.tickets:
-            self._kept_until = time.monotonic() + REJOIN_SECONDS
-        if not member.leaving:
-            self._missing_until = time.monotonic() + REJOIN_SECONDS
-            if not (member.settled or member.held or self.desired.released):
-                self.lost_in_load = member
-        if self.desired.update and not self.members:
+        if self.desired.weights.source or self._dispatcher.jobs:
+            self._model_kept_until = time.monotonic() + REJOIN_SECONDS
+        if not worker.leaving:
+            self._rejoins_until = time.monotonic() + REJOIN_SECONDS
+            if not (worker.in_sync or worker.loaded_weights or self.desired.released):
+                self.lost_while_loading = worker
+        if self.desired.update and not self.workers:
             self._dispatcher.expect_workers(REJOIN_SECONDS)
-        member.close()
-        member.lane.batcher.close()
-        self._dispatcher.members_changed()
+        worker.close()
+        worker.channel.batcher.close()
+        self._dispatcher.workers_changed()
         if not self.closing:
-            level, verb = (logging.INFO, "left") if member.leaving else (logging.WARNING, "was lost")
-            log.log(level, "%s %s; workers: %d", member.id, verb, len(self.members))
+            level, verb = (logging.INFO, "left") if worker.leaving else (logging.WARNING, "was lost")
+            log.log(level, "%s %s; workers: %d", worker.id, verb, len(self.workers))
 
-    def converge(self, member: Member, traceparent: str = "") -> "asyncio.Future[CommandResult]":
-        member.max_running = self.worker_limit("max_running", member.identity)
-        if (limits := self._batch_limits(member.identity)) != member.lane.batcher.limits:
-            member.lane.batcher.limits = limits
+    def reconcile(self, worker: WorkerHandle, traceparent: str = "") -> "asyncio.Future[CommandResult]":
+        worker.max_running = self.worker_limit("max_running", worker.identity)
+        if (limits := self._batch_limits(worker.identity)) != worker.channel.batcher.limits:
+            worker.channel.batcher.limits = limits
         desired = Desired(
             checkpoint=self.desired.checkpoint,
-            weights=member.weights.message(),
+            weights=worker.target_weights.message(),
             paused=self.desired.paused,
             released=self.desired.released,
-            drained=member.drained,
-            max_running=member.max_running,
-            max_step_tokens=self.worker_limit("max_step_tokens", member.identity),
+            drained=worker.drained,
+            max_running=worker.max_running,
+            max_step_tokens=self.worker_limit("max_step_tokens", worker.identity),
         )
-        return member.become(desired, traceparent)
+        return worker.reconcile(desired, traceparent)
 
-    def named(self, worker_ids: Iterable[str]) -> list[Member]:
-        if unknown := sorted(set(worker_ids) - self.members.keys()):
-            known = ", ".join(sorted(self.members)) or "none"
+    def named(self, worker_ids: Iterable[str]) -> list[WorkerHandle]:
+        if unknown := sorted(set(worker_ids) - self.workers.keys()):
+            known = ", ".join(sorted(self.workers)) or "none"
             raise RequestError(
                 Code.NOT_FOUND, f"worker_ids: {unknown[0]!r} is not among the workers ({known})"
             )
-        return [self.members[worker_id] for worker_id in set(worker_ids)]
+        return [self.workers[worker_id] for worker_id in set(worker_ids)]
 
     def batch_limit(self, name: str) -> float:
         return self.desired.limits.get(name, getattr(self._settings, name))
@@ -146,30 +150,30 @@ class Fleet:
             return min(limit, identity.most_step_tokens)
         return limit
 
-    def _weights_for(self, newcomer: Member) -> Weights:
+    def _weights_for(self, newcomer: WorkerHandle) -> WeightsRef:
         """Until an update has ended well, only the update takes working weights from a worker."""
-        desired, held = self.desired, newcomer.held
-        if held and desired.update and newcomer.identity.cluster_checkpoint == desired.checkpoint:
-            return held
-        if held and held != desired.weights:
+        desired, loaded = self.desired, newcomer.loaded_weights
+        if loaded and desired.update and newcomer.identity.cluster_checkpoint == desired.checkpoint:
+            return loaded
+        if loaded and loaded != desired.weights:
             why = "names no update, so it goes back to" if not desired.weights.source else "names"
             log.warning(
                 "%s has the weights %s, but %s %s %s",
                 newcomer.id,
-                held,
+                loaded,
                 self._file.path,
                 why,
                 desired.weights,
             )
         return desired.weights
 
-    def _answered(self, member: Member) -> None:
+    def _on_answer(self, worker: WorkerHandle) -> None:
         """In an update, a worker that fails to swap goes on with what it has, rather than trying again."""
-        fallback = member.held or self.desired.weights
-        if member.problem and self.desired.update and member.weights != fallback:
-            member.weights = fallback
-            self.converge(member)
-        self._dispatcher.members_changed()
+        fallback = worker.loaded_weights or self.desired.weights
+        if worker.problem and self.desired.update and worker.target_weights != fallback:
+            worker.target_weights = fallback
+            self.reconcile(worker)
+        self._dispatcher.workers_changed()
 
     def _batch_limits(self, identity: JoinRequest) -> BatchLimits:
         return BatchLimits(
@@ -185,16 +189,16 @@ class Fleet:
         desired = self.desired
         known = [desired.checkpoint, desired.weights.fingerprint]
         known += [desired.update.away_from.fingerprint] if desired.update else []
-        was_member = desired.checkpoint and identity.cluster_checkpoint == desired.checkpoint
-        if not (was_member or any(is_known_as(identity.checkpoint, each) for each in known)):
-            if self.members or time.monotonic() < self._kept_until:
+        was_in_cluster = desired.checkpoint and identity.cluster_checkpoint == desired.checkpoint
+        if not (was_in_cluster or any(is_known_as(identity.checkpoint, each) for each in known)):
+            if self.workers or time.monotonic() < self._model_kept_until:
                 raise SetupError(
                     f"this worker's checkpoint ({short(identity.checkpoint)}) is not the one that the others"
                     f" started from ({short(desired.checkpoint)}); check --model and --revision"
                 )
             if desired.weights.source:
                 log.warning("the weights %s lapse, as the workers have a new --model", desired.weights)
-            weights = Weights("", identity.checkpoint, short(identity.checkpoint))
+            weights = WeightsRef("", identity.checkpoint, short(identity.checkpoint))
             self.save(replace(desired, checkpoint=identity.checkpoint, weights=weights, update=None))
-        if any(member.identity.vocabulary != identity.vocabulary for member in self.members.values()):
+        if any(worker.identity.vocabulary != identity.vocabulary for worker in self.workers.values()):
             raise SetupError("this worker's vocabulary is not the others'; check --model")

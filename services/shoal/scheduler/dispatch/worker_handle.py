@@ -7,8 +7,8 @@ import time
 from collections.abc import Awaitable, Callable
 
 from shoal.common.release import release_of
-from shoal.scheduler.desired_state import Weights
-from shoal.scheduler.dispatch.worker_channel import Lane
+from shoal.scheduler.desired_state import WeightsRef
+from shoal.scheduler.dispatch.worker_channel import WorkerChannel
 from shoal.v1 import admin_pb2
 from shoal.v1.cluster_pb2 import Command, CommandResult, Desired, JoinRequest
 
@@ -21,49 +21,49 @@ LONGEST_CHANGE = 3600.0  # It may have to download a checkpoint.
 LONGEST_RETRY_DELAY = 30.0
 
 
-class Member:
+class WorkerHandle:
     def __init__(
         self,
         identity: JoinRequest,
         address: str,
-        lane: Lane,
+        channel: WorkerChannel,
         ask: Ask,
-        on_answer: Callable[["Member"], None],
+        on_answer: Callable[["WorkerHandle"], None],
     ) -> None:
-        self.identity, self.address, self.lane, self.ask = identity, address, lane, ask
+        self.identity, self.address, self.channel, self.ask = identity, address, channel, ask
         self.id, self.release = identity.worker_id, release_of(identity.release)
         self.capacity = _capacity(identity)  # for one sequence
         self.max_running = identity.max_running
-        self.weights = Weights()  # those that it should have, which in an update lag the cluster's
-        self.held = Weights.of(identity.weights)  # those that it can serve with, as it last said
-        self.history = 0.0  # a fading count of the requests routed to it
+        self.target_weights = WeightsRef()  # those that it should have, which in an update lag the cluster's
+        self.loaded_weights = WeightsRef.of(identity.weights)  # those that it can serve with, as it last said
+        self.recent_requests = 0.0  # a fading count of the requests routed to it
         self.catching_up_until = 0.0  # on time.monotonic(); until then it may take over others' streams
         self.drained = identity.drained
         self.leaving = False
         self.updating = False  # it takes no new request, as its weights are about to be swapped
         self.stalled = False  # its load of weights is getting nowhere
-        self.settled = False  # it has confirmed all that was asked of it
-        self.settled_at = 0.0  # when it last did so, on time.monotonic()
+        self.in_sync = False  # it has confirmed all that was asked of it
+        self.in_sync_at = 0.0  # when it last did so, on time.monotonic()
         self.problem = ""  # why its last try at that failed
         self.confirmed: Desired | None = None
         self._on_answer = on_answer
         self._serials = itertools.count(1)
-        self._converging: asyncio.Task[None] | None = None
+        self._reconciling: asyncio.Task[None] | None = None
 
     @property
-    def present(self) -> bool:
+    def available(self) -> bool:
         """It takes requests, or soon will. A newcomer's first load may yet kill it, as often as it joins."""
-        has_worked = bool(self.confirmed or self.held)
+        has_worked = bool(self.confirmed or self.loaded_weights)
         return has_worked and not (self.drained or self.leaving or self.problem or self.stalled)
 
     @property
-    def sized(self) -> bool:
+    def cache_is_sized(self) -> bool:
         """A worker that joins a released cluster sizes its cache only at Resume."""
         return self.identity.kv_capacity_tokens > 0
 
     @property
     def serving(self) -> bool:
-        return self.settled and self.present and not self.updating
+        return self.in_sync and self.available and not self.updating
 
     @property
     def state(self) -> admin_pb2.WorkerState.ValueType:
@@ -73,7 +73,7 @@ class Member:
             return admin_pb2.WORKER_STATE_FAILED
         if self.confirmed is None:
             return admin_pb2.WORKER_STATE_STARTING
-        if self.updating or self.confirmed.weights.fingerprint != self.weights.fingerprint:
+        if self.updating or self.confirmed.weights.fingerprint != self.target_weights.fingerprint:
             return admin_pb2.WORKER_STATE_UPDATING
         if self.drained:
             return (
@@ -83,41 +83,43 @@ class Member:
             return admin_pb2.WORKER_STATE_RELEASED
         return admin_pb2.WORKER_STATE_PAUSED if self.confirmed.paused else admin_pb2.WORKER_STATE_READY
 
-    def become(self, desired: Desired, traceparent: str = "") -> "asyncio.Future[CommandResult]":
+    def reconcile(self, desired: Desired, traceparent: str = "") -> "asyncio.Future[CommandResult]":
         """Returns the first try's result. It gets no request until a try has worked."""
         self.close()
-        self.settled = False
+        self.in_sync = False
         desired.serial = next(self._serials)
         first: asyncio.Future[CommandResult] = asyncio.get_running_loop().create_future()
-        self._converging = asyncio.create_task(self._converge(desired, traceparent, first))
+        self._reconciling = asyncio.create_task(self._retry_until_confirmed(desired, traceparent, first))
 
         def ended(_: object) -> None:
             if not first.done():
                 first.set_result(CommandResult(message=f"{self.id} left before it answered"))
 
-        self._converging.add_done_callback(ended)
+        self._reconciling.add_done_callback(ended)
         return first
 
     def close(self) -> None:
-        if self._converging:
-            self._converging.cancel()
+        if self._reconciling:
+            self._reconciling.cancel()
 
-    async def _converge(
+    async def _retry_until_confirmed(
         self, desired: Desired, traceparent: str, first: "asyncio.Future[CommandResult]"
     ) -> None:
         delay = 0.25
         while True:
             result = await self.ask(Command(become=desired, traceparent=traceparent), LONGEST_CHANGE)
             if not result.success and result.message != self.problem:
-                log.error("%s cannot serve with the weights %s: %s", self.id, self.weights, result.message)
+                log.error(
+                    "%s cannot serve with the weights %s: %s", self.id, self.target_weights, result.message
+                )
             if result.HasField("held"):
-                self.held = Weights.of(result.held)
+                self.loaded_weights = WeightsRef.of(result.held)
             if result.kv_capacity_tokens:
                 self.identity.kv_capacity_tokens = result.kv_capacity_tokens
                 self.capacity = _capacity(self.identity)
-            self.settled, self.problem = result.success, "" if result.success else result.message
+            self.in_sync, self.problem = result.success, "" if result.success else result.message
             if result.success:
-                self.confirmed, self.stalled, self.settled_at = desired, False, time.monotonic()
+                self.confirmed, self.stalled, self.in_sync_at = desired, False, time.monotonic()
             if not first.done():
                 first.set_result(result)
             self._on_answer(self)

@@ -20,7 +20,7 @@ class _Refusal(NamedTuple):
     expires: float  # on time.monotonic()
 
 
-class Refusals:
+class RefusedWorkers:
     def __init__(self) -> None:
         self._by_worker_id: dict[str, _Refusal] = {}  # the oldest first
 
