@@ -38,7 +38,7 @@ class Scene:
         tracing, self.file = Tracing(provider), StateFile(folder)
         dispatcher = Dispatcher(settings, tracing)
         self.fleet = Fleet(settings, self.file, dispatcher, tracing, lambda: None)
-        self.admin = AdminService(self.fleet, dispatcher, CallInterceptor("admin", "hush-1\nhush-2", tracing))
+        self.admin = AdminService(self.fleet, CallInterceptor("admin", "hush-1\nhush-2", tracing))
         self.frozen, self.errors = set(), {}  # by worker id
 
     async def join(self, name, release=THIS_RELEASE):

@@ -5,7 +5,14 @@ from dataclasses import replace
 import pytest
 
 from shoal.common.errors import SetupError
-from shoal.scheduler.desired_state import DesiredState, StateFile, Update, UpdateStage, WeightsRef
+from shoal.scheduler.desired_state import (
+    INITIAL_STATE,
+    DesiredState,
+    StateFile,
+    Update,
+    UpdateStage,
+    WeightsRef,
+)
 
 # Files of this format exist on users' disks. Every later release must read it.
 FORMAT_1 = {
@@ -26,9 +33,21 @@ def file(tmp_path):
 
 
 def test_a_state_is_written_in_format_1_and_read_back(file):
-    assert file.read() == DesiredState()
+    assert file.read() == INITIAL_STATE
     file.write(STATE)
     assert (json.loads(file.path.read_text()), file.read()) == (FORMAT_1, STATE)
+
+
+def test_a_state_that_was_read_is_written_as_it_was_and_unknown_fields_are_ignored(file):
+    file.path.write_text(json.dumps(FORMAT_1 | {"of_a_later_release": 1}))
+    file.write(file.read())
+    assert file.path.read_text() == json.dumps(FORMAT_1, indent=2)
+
+
+def test_damage_is_named_by_its_field_in_one_line(file):
+    file.path.write_text(json.dumps(FORMAT_1 | {"weights": {"source": 7}}))
+    with pytest.raises(SetupError, match=r"damaged \(weights\.source: [^\n]*\); restore it"):
+        file.read()
 
 
 def test_an_unfinished_update_is_saved_with_it(file):
@@ -81,7 +100,7 @@ def test_a_write_that_fails_leaves_the_old_state(file):
     file.write(STATE)
     file.path.with_suffix(".new").mkdir()
     with pytest.raises(SetupError, match="cannot write"):
-        file.write(DesiredState())
+        file.write(INITIAL_STATE)
     assert file.read() == STATE
 
 

@@ -4,13 +4,14 @@ import asyncio
 from array import array
 from collections import Counter
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 from opentelemetry.sdk.trace import TracerProvider
 
 from shoal.common.errors import Code, SetupError
 from shoal.common.settings import SchedulerSettings
-from shoal.scheduler.desired_state import DesiredState, StateFile, WeightsRef
+from shoal.scheduler.desired_state import INITIAL_STATE, StateFile, WeightsRef
 from shoal.scheduler.dispatch.dispatcher import Dispatcher
 from shoal.scheduler.membership.fleet import Fleet
 from shoal.telemetry.tracing import Tracing
@@ -188,7 +189,7 @@ async def test_a_request_that_has_waited_long_is_not_put_aside_again(make, wait)
 
 async def test_a_resumed_request_stays_with_its_weights(make):
     await (scene := make()).join("new", "old")
-    scene.fleet.workers["old"].target_weights = WeightsRef(fingerprint="f0")
+    scene.fleet.workers["old"].target_weights = WeightsRef("", "f0", "")
     assert {scene.submit(resumed=True, weights_fingerprint="f0").worker_id for _ in range(5)} == {"old"}
 
 
@@ -232,7 +233,7 @@ async def test_after_a_restart_a_stranger_cannot_take_the_cluster_before_its_own
     make, tmp_path
 ):
     with closing(StateFile(tmp_path)) as file:
-        file.write(saved := DesiredState("c", WeightsRef("/new", "f", "v3")))
+        file.write(saved := replace(INITIAL_STATE, checkpoint="c", weights=WeightsRef("/new", "f", "v3")))
     scene = make()
     with pytest.raises(SetupError, match="not the one that the others started from"):
         await scene.join("stranger", checkpoint="x")

@@ -191,11 +191,7 @@ class WorkerSettings(ModelSettings):
         None, "The most tokens in one forward pass. Unset: 256 on a CPU, 4096 on a GPU.", "N", least=1
     )
     stream_delay: float = _flag(
-        0.04,
-        "How long a token may wait to travel with the next.",
-        "SECONDS",
-        least=0,
-        most=1,
+        0.04, "How long a token may wait to travel with the next.", "SECONDS", least=0, most=1
     )
     stall_timeout: float = _flag(
         7.0, "How long a step may make no progress before the worker ends itself.", "SECONDS", least=1

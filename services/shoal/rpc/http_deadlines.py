@@ -88,9 +88,9 @@ class _WatchedProtocol(asyncio.Protocol):
     """Passes everything on to aiohttp's protocol, and notes what the connection is waiting for."""
 
     def __init__(
-        self, inner: asyncio.Protocol, deadlines: Deadlines, registry: set["_WatchedProtocol"]
+        self, inner: asyncio.Protocol, deadlines: Deadlines, watched: set["_WatchedProtocol"]
     ) -> None:
-        self._inner, self._deadlines, self._registry = inner, deadlines, registry
+        self._inner, self._deadlines, self._watched = inner, deadlines, watched
         self.unused_since = time.monotonic()  # infinite while a request is being answered
         self._read_by = self.unused_since + deadlines.headers
         self.old_at = self.unused_since + deadlines.age
@@ -128,11 +128,11 @@ class _WatchedProtocol(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
-        self._registry.add(self)
+        self._watched.add(self)
         self._inner.connection_made(transport)
 
     def connection_lost(self, error: Exception | None) -> None:
-        self._registry.discard(self)
+        self._watched.discard(self)
         self._inner.connection_lost(error)
 
     def data_received(self, data: bytes) -> None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import socket
 import ssl
 from collections.abc import Awaitable, Callable, Iterable
 
@@ -10,10 +9,9 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from shoal.common.addresses import split_address
-from shoal.common.errors import SetupError
 from shoal.rpc.calls import shows_key
 from shoal.rpc.http_deadlines import Connections, Deadlines
-from shoal.rpc.ports import CONNECTION_AGE_SECONDS, GrpcServer
+from shoal.rpc.ports import CONNECTION_AGE_SECONDS, GrpcServer, listening_socket
 from shoal.telemetry.metrics import CONTENT_TYPE, Metrics
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
@@ -39,13 +37,7 @@ class HttpServer:
         if cert:
             self._tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
             self._tls.load_cert_chain(cert, key)
-        host, port = split_address(address)
-        try:
-            family, *_, where = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[0]
-            self._socket = socket.create_server(where[:2], family=family, dualstack_ipv6=host == "[::]")
-        except (OSError, UnicodeError) as error:
-            reason = str(error.args[-1]).partition(" (while")[0]
-            raise SetupError(f"{flag} {address}: cannot listen there: {reason}") from None
+        self._socket, host = listening_socket(flag, address), split_address(address)[0]
         self.url = f"{'https' if cert else 'http'}://{host}:{self._socket.getsockname()[1]}"
         self._connections = Connections(deadlines)
         self._application = web.Application(middlewares=[self._connections.middleware])

@@ -47,10 +47,10 @@ def open_channel(address: str, settings: Settings) -> grpc.aio.Channel:
         ("grpc.enable_retries", 0),
         ("grpc.use_local_subchannel_pool", 1),
     ]
-    if tls_credentials := tls.cluster_channel_credentials(settings):
+    if secure := tls.cluster_channel_credentials(settings):
         # Workers are dialled by whatever address they have today, which no certificate can list.
         options.append(("grpc.ssl_target_name_override", settings.cluster_tls_name))
-        return grpc.aio.secure_channel(address, tls_credentials, options)
+        return grpc.aio.secure_channel(address, secure, options)
     return grpc.aio.insecure_channel(address, options)
 
 
@@ -64,10 +64,8 @@ class GrpcServer:
 
     @classmethod
     def public(cls, flag: str, address: str, service: str, settings: PublicSettings) -> "GrpcServer":
-        tls_credentials = tls.public_credentials(settings.tls_cert, settings.tls_key)
-        return cls(
-            flag, address, service, False, tls_credentials, replicated=isinstance(settings, TokenizerSettings)
-        )
+        secure = tls.public_credentials(settings.tls_cert, settings.tls_key)
+        return cls(flag, address, service, False, secure, replicated=isinstance(settings, TokenizerSettings))
 
     @classmethod
     def inner(cls, flag: str, address: str, service: str, settings: Settings) -> "GrpcServer":
@@ -79,7 +77,7 @@ class GrpcServer:
         address: str,
         service: str,
         between_services: bool,
-        tls_credentials: grpc.ServerCredentials | None,
+        secure: grpc.ServerCredentials | None,
         replicated: bool = False,
     ) -> None:
         """The connections of a `replicated` service age out."""
@@ -102,19 +100,16 @@ class GrpcServer:
                 ("grpc.server_max_unrequested_time_in_server", 600),  # seconds; its default is 30
             ],
         )
-        host, port = split_address(address)
+        # gRPC gives no reason when it cannot bind, and is content with any one of a name's addresses.
+        listening_socket(flag, address).close()
         try:
-            _try_to_bind(host, port)
-            server = self._server
-            self.number = (
-                server.add_secure_port(address, tls_credentials)
-                if tls_credentials
-                else server.add_insecure_port(address)
-            )
-        except (OSError, RuntimeError) as error:
-            reason = str(error.args[-1]).partition(" (while")[0]
-            raise SetupError(f"{flag} {address}: cannot listen there: {reason}") from None
-        self.address = f"{host}:{self.number}"
+            if secure:
+                self.number = self._server.add_secure_port(address, secure)
+            else:
+                self.number = self._server.add_insecure_port(address)
+        except RuntimeError as error:
+            raise SetupError(f"{flag} {address}: cannot listen there: {error}") from None
+        self.address = f"{split_address(address)[0]}:{self.number}"
 
     async def start(self, add: Callable[[Any, grpc.aio.Server], None], servicer: object) -> None:
         add(servicer, self._server)
@@ -141,7 +136,12 @@ class GrpcServer:
         await self._server.stop(grace)
 
 
-def _try_to_bind(host: str, port: int) -> None:
-    """gRPC gives no reason when it fails, and is content with one of a name's addresses."""
-    family, *_, address = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[0]
-    socket.create_server(address[:2], family=family).close()
+def listening_socket(flag: str, address: str) -> socket.socket:
+    host, port = split_address(address)
+    try:
+        family, *_, where = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[0]
+        dual_stack = host == "[::]" and socket.has_dualstack_ipv6()
+        return socket.create_server(where[:2], family=family, dualstack_ipv6=dual_stack)
+    except (OSError, UnicodeError) as error:
+        reason = str(error.args[-1]).partition(" (while")[0]
+        raise SetupError(f"{flag} {address}: cannot listen there: {reason}") from None

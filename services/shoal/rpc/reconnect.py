@@ -52,9 +52,7 @@ async def stay_connected(
             if (reason := error.details()) != last_logged or delay == FIRST_DELAY:
                 if error.code() in _UNREACHABLE:
                     cause = (reason or "").rpartition("last error: ")[2]
-                    maybe_tls = "last error" in (reason or "") and re.search(
-                        "(?i)ssl|tls|closed|reset", cause
-                    )
+                    maybe_tls = cause != reason and re.search("(?i)ssl|tls|closed|reset", cause)
                     hint = "; check that both have the same --cluster-tls flags" if maybe_tls else ""
                     log.info("waiting for the scheduler at %s (%s)%s", settings.scheduler, cause, hint)
                 else:

@@ -32,26 +32,20 @@ def cluster_channel_credentials(settings: Settings) -> grpc.ChannelCredentials |
 
 
 def _cluster_files(settings: Settings) -> tuple[bytes, bytes, bytes] | None:
-    if not (settings.cluster_tls_ca and settings.cluster_tls_cert and settings.cluster_tls_key):
+    ca, cert, key = settings.cluster_tls_ca, settings.cluster_tls_cert, settings.cluster_tls_key
+    if not (ca and cert and key):
         return None
-    authority = _read("--cluster-tls-ca", settings.cluster_tls_ca)
+    authority = _read("--cluster-tls-ca", ca)
     try:
-        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(settings.cluster_tls_ca)
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(ca)
     except ssl.SSLError:
-        raise SetupError(f"--cluster-tls-ca {settings.cluster_tls_ca}: not a PEM certificate") from None
-    pair = _read_pair(
-        "--cluster-tls-cert", settings.cluster_tls_cert, "--cluster-tls-key", settings.cluster_tls_key
-    )
+        raise SetupError(f"--cluster-tls-ca {ca}: not a PEM certificate") from None
+    pair = _read_pair("--cluster-tls-cert", cert, "--cluster-tls-key", key)
     try:
-        _handshake(
-            settings.cluster_tls_cert,
-            settings.cluster_tls_key,
-            settings.cluster_tls_ca,
-            settings.cluster_tls_name,
-        )
+        _handshake(cert, key, ca, settings.cluster_tls_name)
     except ssl.SSLError as error:
         raise SetupError(
-            f"--cluster-tls-cert {settings.cluster_tls_cert} must be signed by --cluster-tls-ca, for "
+            f"--cluster-tls-cert {cert} must be signed by --cluster-tls-ca, for "
             f"the name {settings.cluster_tls_name}, as a server and as a client: {_reason(error)}"
         ) from None
     return authority, *pair

@@ -4,16 +4,16 @@ import fcntl
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from enum import StrEnum
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
 
 from shoal.common.errors import SetupError
 from shoal.common.fingerprints import short
 from shoal.v1 import cluster_pb2
-
-T = TypeVar("T")
 
 FORMAT = 1
 
@@ -30,9 +30,9 @@ LIMIT_RANGES = {
 
 @dataclass(frozen=True)
 class WeightsRef:
-    source: str = ""  # empty: each worker's --model
-    fingerprint: str = ""
-    version: str = ""
+    source: str  # a hub name or a folder; empty means each worker's own --model
+    fingerprint: str
+    version: str
 
     @classmethod
     def of(cls, message: cluster_pb2.Weights) -> "WeightsRef | None":
@@ -44,6 +44,9 @@ class WeightsRef:
     def __str__(self) -> str:
         contents = short(self.fingerprint)
         return contents if self.version == contents else f"{self.version} ({contents})"
+
+
+NO_WEIGHTS = WeightsRef("", "", "")
 
 
 class UpdateStage(StrEnum):
@@ -62,12 +65,19 @@ class Update:
 
 @dataclass(frozen=True)
 class DesiredState:
-    checkpoint: str = ""  # the fingerprint of what the cluster was started from; `weights` belong to it
-    weights: WeightsRef = WeightsRef()
-    paused: bool = False
-    released: bool = False
-    limits: Mapping[str, float] = field(default_factory=dict)  # only those that Configure has set
+    checkpoint: str  # the fingerprint of the checkpoint that the cluster was started from
+    weights: WeightsRef  # that checkpoint's own, or those of its latest update
+    paused: bool
+    released: bool  # The workers have freed their memory, after ReleaseMemory.
+    limits: Mapping[str, int | float]  # only those that Configure has set
     update: Update | None = None
+
+    @property
+    def updating(self) -> bool:
+        return self.update is not None and self.update.stage is not UpdateStage.STOPPED
+
+
+INITIAL_STATE = DesiredState("", NO_WEIGHTS, paused=False, released=False, limits={})
 
 
 def check_limits(limits: Mapping[str, float]) -> None:
@@ -102,13 +112,13 @@ class StateFile:
     def read(self) -> DesiredState:
         try:
             saved = json.loads(self.path.read_bytes())
-            if (version := _typed(saved, "format", int)) != FORMAT:
+            if (version := saved["format"]) != FORMAT:
                 raise SetupError(
-                    f"{self.path} has format {version}, and this release reads only format {FORMAT}"
+                    f"{self.path} has format {version!r}, and this release reads only format {FORMAT}"
                 )
             return from_json(saved)
         except FileNotFoundError:
-            return DesiredState()
+            return INITIAL_STATE
         except OSError as error:
             raise SetupError(f"cannot read {self.path}: {error.strerror}") from None
         except (ValueError, KeyError, TypeError, RecursionError) as error:
@@ -140,32 +150,13 @@ def to_json(state: DesiredState) -> dict[str, Any]:
 
 
 def from_json(saved: Any) -> DesiredState:
-    check_limits(limits := _typed(saved, "limits", dict))
-    update = None
-    if "update" in saved:
-        update = Update(
-            UpdateStage(_typed(saved["update"], "stage", str)), _weights(saved["update"], "away_from")
-        )
-    state = DesiredState(
-        checkpoint=_typed(saved, "checkpoint", str),
-        weights=_weights(saved, "weights"),
-        paused=_typed(saved, "paused", bool),
-        released=_typed(saved, "released", bool),
-        limits=limits,
-        update=update,
-    )
+    try:
+        # In strict mode, pydantic builds dataclasses and enums only from JSON text.
+        state = TypeAdapter(DesiredState).validate_json(json.dumps(saved), strict=True)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise ValueError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+    check_limits(state.limits)
     if state.released and not state.paused:
         raise ValueError("it is released but not paused")
     return state
-
-
-def _weights(saved: Any, name: str) -> WeightsRef:
-    weights = _typed(saved, name, dict)
-    return WeightsRef(*(_typed(weights, key, str) for key in ("source", "fingerprint", "version")))
-
-
-def _typed(saved: Any, name: str, kind: type[T]) -> T:
-    if type(value := saved[name]) is not kind:
-        raise ValueError(f"{name} is not of type {kind.__name__}")
-    assert isinstance(value, kind)
-    return value

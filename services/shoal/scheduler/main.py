@@ -15,7 +15,8 @@ from shoal.scheduler.dispatch.dispatcher import Dispatcher
 from shoal.scheduler.membership.fleet import Fleet
 from shoal.scheduler.service import SchedulerService
 from shoal.telemetry.tracing import Tracing
-from shoal.v1 import admin_pb2_grpc, cluster_pb2_grpc
+from shoal.v1.admin_pb2_grpc import add_AdminServiceServicer_to_server
+from shoal.v1.cluster_pb2_grpc import add_SchedulerServiceServicer_to_server
 
 log = logging.getLogger(__name__)
 
@@ -28,43 +29,32 @@ def run(settings: SchedulerSettings) -> None:
 
 
 async def serve(settings: SchedulerSettings, lifecycle: Lifecycle, tracing: Tracing) -> None:
-    internal = GrpcServer.inner("--scheduler-listen", settings.scheduler_listen, SERVICE, settings)
+    inner = GrpcServer.inner("--scheduler-listen", settings.scheduler_listen, SERVICE, settings)
     admin = GrpcServer.public("--admin-listen", settings.admin_listen, ADMIN, settings)
-    ports = (internal, admin)
+    ports = (inner, admin)
 
     def fail_liveness() -> None:
         for port in ports:
             lifecycle.depend_on(port.fail_liveness())
 
-    file = StateFile(Path(settings.state_dir) if settings.state_dir else default_folder(internal.number))
-    dispatcher = Dispatcher(settings, tracing)
-    fleet = Fleet(settings, file, dispatcher, tracing, fail_liveness)
+    file = StateFile(Path(settings.state_dir) if settings.state_dir else default_folder(inner.number))
+    fleet = Fleet(settings, file, Dispatcher(settings, tracing), tracing, fail_liveness)
     if settings.metrics_listen:
         from shoal.rpc.http_server import serve_metrics
         from shoal.scheduler.metrics import measure
 
-        await serve_metrics(
-            settings.metrics_listen, settings.cluster_key, measure(dispatcher, fleet), internal
-        )
-    await internal.start(
-        cluster_pb2_grpc.add_SchedulerServiceServicer_to_server,
-        SchedulerService(
-            settings, fleet, dispatcher, CallInterceptor(SERVICE, settings.cluster_key, tracing)
-        ),
-    )
-    await admin.start(
-        admin_pb2_grpc.add_AdminServiceServicer_to_server,
-        AdminService(
-            fleet, dispatcher, CallInterceptor(ADMIN, settings.admin_key, tracing, shows_tracebacks=True)
-        ),
-    )
+        await serve_metrics(settings.metrics_listen, settings.cluster_key, measure(fleet), inner)
+    interceptor = CallInterceptor(SERVICE, settings.cluster_key, tracing)
+    await inner.start(add_SchedulerServiceServicer_to_server, SchedulerService(settings, fleet, interceptor))
+    interceptor = CallInterceptor(ADMIN, settings.admin_key, tracing, shows_tracebacks=True)
+    await admin.start(add_AdminServiceServicer_to_server, AdminService(fleet, interceptor))
     for port in ports:
         await port.set_ready(True)
-    log.info("listening on %s for services and on %s for admin calls", internal.address, admin.address)
+    log.info("listening on %s for services and on %s for admin calls", inner.address, admin.address)
 
     await lifecycle.until_asked_to_stop()
-    await internal.set_ready(False)
+    await inner.set_ready(False)
     fleet.closing = True
     # It holds nothing that the tokenizers cannot send to its successor, so a quick exit is the best drain.
-    await asyncio.gather(admin.stop(), internal.stop(grace=0))
+    await asyncio.gather(admin.stop(), inner.stop(grace=0))
     file.close()

@@ -1,8 +1,7 @@
 """The whole cluster's load and membership, for Prometheus."""
 
 from shoal.common.moves import Move
-from shoal.scheduler.desired_state import UpdateStage, WeightsRef
-from shoal.scheduler.dispatch.dispatcher import Dispatcher
+from shoal.scheduler.desired_state import NO_WEIGHTS
 from shoal.scheduler.dispatch.worker_handle import WorkerHandle
 from shoal.scheduler.membership.fleet import Fleet
 from shoal.telemetry.metrics import Metrics, batch_recorder
@@ -11,17 +10,13 @@ from shoal.v1.admin_pb2 import WorkerState
 _STATES = {state: name.removeprefix("WORKER_STATE_").lower() for name, state in WorkerState.items() if state}
 
 
-def measure(dispatcher: Dispatcher, fleet: Fleet) -> Metrics:
-    metrics = Metrics("scheduler")
+def measure(fleet: Fleet) -> Metrics:
+    metrics, dispatcher = Metrics("scheduler"), fleet.dispatcher
     queue, workers = dispatcher.queue, dispatcher.workers.values()
 
     def workers_by_state() -> dict[str, float]:
         states = [worker.state for worker in workers] + [each.state for each in fleet.refused.statuses()]
         return {name: states.count(state) for state, name in _STATES.items()}
-
-    def updating() -> int:
-        update = fleet.desired.update
-        return int(update is not None and update.stage is not UpdateStage.STOPPED)
 
     metrics.gauge("shoal.requests.waiting", "Requests in the cluster's queue.", lambda: len(queue))
     metrics.gauge(
@@ -33,7 +28,11 @@ def measure(dispatcher: Dispatcher, fleet: Fleet) -> Metrics:
     metrics.gauge("shoal.paused", "1 while the cluster is paused.", lambda: int(dispatcher.paused))
     metrics.gauge("shoal.workers", "Workers in each state.", workers_by_state, label="state")
     metrics.info("shoal_worker", "Each worker's weights and release.", lambda: map(_describe, workers))
-    metrics.gauge("shoal.weights.updating", "1 while an update is rolling out or returning.", updating)
+    metrics.gauge(
+        "shoal.weights.updating",
+        "1 while an update is rolling out or returning.",
+        lambda: int(fleet.desired.updating),
+    )
     metrics.total(
         "shoal.requests.moved",
         "Requests that left their worker and were sent again.",
@@ -55,11 +54,11 @@ def measure(dispatcher: Dispatcher, fleet: Fleet) -> Metrics:
 
 
 def _describe(worker: WorkerHandle) -> dict[str, str]:
-    held = worker.loaded_weights or WeightsRef()
+    loaded = worker.loaded_weights or NO_WEIGHTS
     return {
         "worker": worker.id,
         "state": _STATES[worker.state],
-        "weights_version": held.version,
-        "weights_fingerprint": held.fingerprint,
+        "weights_version": loaded.version,
+        "weights_fingerprint": loaded.fingerprint,
         "shoal_version": worker.release.version,
     }

@@ -2,8 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
-from typing import TYPE_CHECKING
+from collections.abc import AsyncIterator, Awaitable
 from urllib.parse import unquote
 
 import grpc
@@ -15,16 +14,12 @@ from shoal.rpc.calls import CallInterceptor, Context
 from shoal.rpc.outbox import HEARTBEAT_SECONDS
 from shoal.rpc.ports import credentials, open_channel
 from shoal.scheduler.control.fanout import timeout_result
-from shoal.scheduler.dispatch.dispatcher import Dispatcher
 from shoal.scheduler.dispatch.tokenizer_streams import TokenizerStream
 from shoal.scheduler.dispatch.worker_handle import WorkerHandle
 from shoal.scheduler.membership import first_release
 from shoal.scheduler.membership.fleet import Fleet
 from shoal.v1 import admin_pb2, cluster_pb2_grpc, inference_pb2
 from shoal.v1 import cluster_pb2 as pb
-
-if TYPE_CHECKING:
-    from shoal.v1.cluster_pb2_grpc import WorkerServiceAsyncStub
 
 log = logging.getLogger(__name__)
 
@@ -33,15 +28,9 @@ MISSED_HEARTBEATS = 8
 
 
 class SchedulerService(cluster_pb2_grpc.SchedulerServiceServicer):
-    def __init__(
-        self, settings: Settings, fleet: Fleet, dispatcher: Dispatcher, interceptor: CallInterceptor
-    ) -> None:
-        self._settings, self._fleet, self._dispatcher, self._interceptor = (
-            settings,
-            fleet,
-            dispatcher,
-            interceptor,
-        )
+    def __init__(self, settings: Settings, fleet: Fleet, interceptor: CallInterceptor) -> None:
+        self._settings, self._interceptor = settings, interceptor
+        self._fleet, self._dispatcher = fleet, fleet.dispatcher
 
     async def Describe(self, request: pb.DescribeRequest, context: Context) -> pb.DescribeResponse:
         await self._interceptor.admit(context)
@@ -52,19 +41,18 @@ class SchedulerService(cluster_pb2_grpc.SchedulerServiceServicer):
         if (first := await anext(frames, None)) is None:
             return
         await context.write(pb.NoticeFrame())
-        tokenizer = self._dispatcher.connect(first.items[0].hello)
+        tokenizer, peer = self._dispatcher.connect(first.items[0].hello), unquote(context.peer())
         if (release := release_of(first.release)) != THIS_RELEASE:
-            peer = unquote(context.peer())
             log.warning(
                 "the tokenizer at %s is Shoal %s, not %s", peer, release.version, THIS_RELEASE.version
             )
-        pump, reading, silent = (
-            asyncio.create_task(
-                tokenizer.notices.pump(lambda items: context.write(pb.NoticeFrame(items=items)))
-            ),
-            asyncio.create_task(self._read_orders(tokenizer, first, frames)),
-            asyncio.create_task(self._until_heartbeats_stop(tokenizer, release)),
-        )
+
+        def write(notices: list[pb.Notice]) -> Awaitable[None]:
+            return context.write(pb.NoticeFrame(items=notices))
+
+        pump = asyncio.create_task(tokenizer.notices.pump(write))
+        reading = asyncio.create_task(self._read_orders(tokenizer, first, frames))
+        silent = asyncio.create_task(self._until_heartbeats_stop(tokenizer, release))
         try:
             await asyncio.wait([reading, silent], return_when=asyncio.FIRST_COMPLETED)
             if reading.done():
@@ -75,7 +63,7 @@ class SchedulerService(cluster_pb2_grpc.SchedulerServiceServicer):
                 task.cancel()
             self._dispatcher.disconnect(tokenizer)
         message = f"holds requests and has been silent for {MISSED_HEARTBEATS} s"
-        log.warning("the tokenizer at %s %s; they are cancelled", unquote(context.peer()), message)
+        log.warning("the tokenizer at %s %s; they are cancelled", peer, message)
         await context.abort(grpc.StatusCode.UNAVAILABLE, f"this tokenizer {message}")
 
     async def _read_orders(
@@ -119,9 +107,7 @@ class SchedulerService(cluster_pb2_grpc.SchedulerServiceServicer):
         host = identity.host or unquote(context.peer()).partition(":")[2].rpartition(":")[0]
         address = f"{host}:{identity.port}"
         async with open_channel(address, self._settings) as grpc_channel:
-            client = _WorkerClient(
-                cluster_pb2_grpc.WorkerServiceStub(grpc_channel), identity, self._interceptor.key
-            )
+            client = _WorkerClient(grpc_channel, identity, self._interceptor.key)
             try:
                 probe = await client.ask(pb.Command(status=admin_pb2.GetClusterRequest()), DIAL_SECONDS)
                 if not probe.success:
@@ -179,8 +165,8 @@ class SchedulerService(cluster_pb2_grpc.SchedulerServiceServicer):
 
 
 class _WorkerClient:
-    def __init__(self, stub: "WorkerServiceAsyncStub", identity: pb.JoinRequest, key: str | None) -> None:
-        self.stub, self.key = stub, credentials(key)
+    def __init__(self, channel: grpc.aio.Channel, identity: pb.JoinRequest, key: str | None) -> None:
+        self.stub, self.key = cluster_pb2_grpc.WorkerServiceStub(channel), credentials(key)
         self._identity = identity
 
     async def ask(self, command: pb.Command, timeout: float) -> pb.CommandResult:

@@ -40,7 +40,7 @@ class Tracing:
     @classmethod
     def from_environment(cls, service: str) -> "Tracing":
         """Without an exporter nothing is recorded, but requests still get trace ids."""
-        exporter = None if otel_variables.is_sdk_disabled() else _exporter(os.environ)
+        exporter = None if otel_variables.is_sdk_disabled() else _exporter()
         with otel_variables.sdk_enabled():
             provider = TracerProvider(
                 sampler=None if exporter else ALWAYS_OFF,
@@ -141,12 +141,11 @@ def end(span: Span, failure: Code | None = None, at: float | None = None) -> Non
     span.end(None if at is None else wall_time(at))
 
 
-def _exporter(variables: Mapping[str, str]) -> SpanExporter | None:
+def _exporter() -> SpanExporter | None:
     def otlp(name: str) -> str | None:
-        prefix = "OTEL_EXPORTER_OTLP_"
-        return variables.get(f"{prefix}TRACES_{name}") or variables.get(prefix + name)
+        return os.getenv(f"OTEL_EXPORTER_OTLP_TRACES_{name}") or os.getenv(f"OTEL_EXPORTER_OTLP_{name}")
 
-    match variables.get("OTEL_TRACES_EXPORTER") or ("otlp" if otlp("ENDPOINT") else "none"):
+    match os.getenv("OTEL_TRACES_EXPORTER") or ("otlp" if otlp("ENDPOINT") else "none"):
         case "none":
             return None
         case "console":

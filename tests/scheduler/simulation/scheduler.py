@@ -10,7 +10,7 @@ from shoal.common.errors import SetupError
 from shoal.common.settings import SchedulerSettings
 from shoal.rpc.calls import CallInterceptor
 from shoal.scheduler.control.admin_service import AdminService
-from shoal.scheduler.desired_state import DesiredState, from_json, to_json
+from shoal.scheduler.desired_state import INITIAL_STATE, from_json, to_json
 from shoal.scheduler.dispatch.dispatcher import Dispatcher
 from shoal.scheduler.membership.fleet import Fleet
 from shoal.telemetry.tracing import Tracing
@@ -32,10 +32,10 @@ class Scheduler:
         self.alive, self._disk = True, disk
         self.dispatcher = Dispatcher(SETTINGS, TRACING)
         self.fleet = Fleet(SETTINGS, self, self.dispatcher, TRACING, on_crash=lambda: 1 / 0)
-        self._admin = AdminService(self.fleet, self.dispatcher, CallInterceptor("admin", None, TRACING))
+        self._admin = AdminService(self.fleet, CallInterceptor("admin", None, TRACING))
 
     def read(self):
-        return from_json(json.loads(self._disk.text)) if self._disk.text else DesiredState()
+        return from_json(json.loads(self._disk.text)) if self._disk.text else INITIAL_STATE
 
     def write(self, state):
         if self._disk.full:

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from shoal.common.settings import SchedulerSettings
-from shoal.scheduler.desired_state import DesiredState
+from shoal.scheduler.desired_state import INITIAL_STATE
 from shoal.scheduler.dispatch.dispatcher import Dispatcher
 from shoal.scheduler.membership.fleet import Fleet
 from shoal.v1 import cluster_pb2 as pb
@@ -58,7 +58,7 @@ class Stream:
 class Traffic:
     def __init__(self, settings):
         self.dispatcher = Dispatcher(settings, TRACING)
-        file = SimpleNamespace(read=DesiredState, write=lambda _: None)
+        file = SimpleNamespace(read=lambda: INITIAL_STATE, write=lambda _: None)
         self.fleet = Fleet(settings, file, self.dispatcher, TRACING, on_crash=lambda: 1 / 0)
         self.streams, self._ids = {}, itertools.count(1)
         self._tokenizer_stream = self.dispatcher.connect("")

@@ -9,10 +9,8 @@ from shoal.common.errors import Code, RequestError, invalid
 from shoal.common.moves import Move
 from shoal.scheduler.control.fanout import Results, WorkerCall, ask_each, merge
 from shoal.scheduler.control.operation import TrackedOperation
-from shoal.scheduler.dispatch.dispatcher import Dispatcher
 from shoal.scheduler.dispatch.worker_handle import WorkerHandle
 from shoal.scheduler.membership.fleet import Fleet
-from shoal.telemetry.tracing import Tracing
 from shoal.v1 import admin_pb2
 from shoal.v1.admin_pb2 import ControlResponse
 from shoal.v1.cluster_pb2 import Command, CommandResult
@@ -31,8 +29,6 @@ class ControlActions:
     """One admin call at work. A change is saved first, and the workers are then brought to it."""
 
     fleet: Fleet
-    dispatcher: Dispatcher
-    tracing: Tracing
     operation: TrackedOperation
     timeout: float  # for each worker's answer
 
@@ -43,9 +39,9 @@ class ControlActions:
         self.fleet.save(replace(self.fleet.desired, paused=True))
         for worker in self.fleet.workers.values():
             if mode == admin_pb2.PAUSE_MODE_REQUEUE:
-                self.dispatcher.recall(worker, Move.PAUSE)
+                self.fleet.dispatcher.recall(worker, Move.PAUSE)
             elif mode == admin_pb2.PAUSE_MODE_ABORT:
-                self.dispatcher.abort(list(worker.channel.jobs.values()))
+                self.fleet.dispatcher.abort(list(worker.channel.jobs.values()))
         return merge(await self.reconcile(), KEPT_FOR_NEW_WORKERS)
 
     async def resume(self) -> ControlResponse:
@@ -59,7 +55,7 @@ class ControlActions:
             )
         self.fleet.save(replace(self.fleet.desired, released=True))
         for worker in self.fleet.workers.values():
-            self.dispatcher.recall(worker, Move.PAUSE)
+            self.fleet.dispatcher.recall(worker, Move.PAUSE)
         return merge(await self.reconcile(), KEPT_FOR_NEW_WORKERS)
 
     async def configure(self, limits: Mapping[str, float], reset: bool) -> ControlResponse:
@@ -79,7 +75,7 @@ class ControlActions:
         for worker in workers:
             worker.drained = not undo
         if not undo:
-            self.dispatcher.drain(workers)
+            self.fleet.dispatcher.drain(workers)
         results = await self.reconcile(workers)
         for worker in workers:
             if not undo and (kept := len(worker.channel.jobs)):
@@ -90,9 +86,13 @@ class ControlActions:
         return merge(results)
 
     async def abort_requests(self, id_prefix: str) -> ControlResponse:
-        jobs = [each for each in self.dispatcher.jobs.values() if each.proto.request_id.startswith(id_prefix)]
+        jobs = [
+            each
+            for each in self.fleet.dispatcher.jobs.values()
+            if each.proto.request_id.startswith(id_prefix)
+        ]
         counts = Counter(job.worker_id for job in jobs)
-        self.dispatcher.abort(jobs)
+        self.fleet.dispatcher.abort(jobs)
         results = await self.ask(_STATUS)
         for worker_id, result in results.items():
             if result.success:
@@ -131,7 +131,7 @@ class ControlActions:
 
         for worker in workers:
             worker.in_sync = False  # From this instant, so that no request goes to it as it was.
-        self.dispatcher.workers_changed()
+        self.fleet.dispatcher.workers_changed()
         return await self._ask_each(workers, call)
 
     def _begin_pass(self, stage: str, workers: Iterable[WorkerHandle] | None) -> list[WorkerHandle]:
@@ -140,5 +140,5 @@ class ControlActions:
         return chosen
 
     async def _ask_each(self, workers: list[WorkerHandle], call: WorkerCall) -> Results:
-        operation = self.operation
-        return await ask_each(workers, call, self.timeout, self.tracing, operation.span, operation.add_result)
+        span, on_result = self.operation.span, self.operation.add_result
+        return await ask_each(workers, call, self.timeout, self.fleet.tracing, span, on_result)

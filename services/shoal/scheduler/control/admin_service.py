@@ -23,7 +23,6 @@ from shoal.scheduler.control.rollout import LOAD_SECONDS
 from shoal.scheduler.control.updates import Updates
 from shoal.scheduler.control.worker_statuses import STATUS_SECONDS, WorkerStatuses
 from shoal.scheduler.desired_state import check_limits
-from shoal.scheduler.dispatch.dispatcher import Dispatcher
 from shoal.scheduler.membership.fleet import Fleet
 from shoal.v1 import admin_pb2 as pb
 from shoal.v1 import admin_pb2_grpc
@@ -55,19 +54,19 @@ _ABORT = _CallPolicy(STATUS_SECONDS, queues=False)
 
 
 class AdminService(admin_pb2_grpc.AdminServiceServicer):
-    def __init__(self, fleet: Fleet, dispatcher: Dispatcher, interceptor: CallInterceptor) -> None:
-        self._fleet, self._dispatcher, self._interceptor = fleet, dispatcher, interceptor
+    def __init__(self, fleet: Fleet, interceptor: CallInterceptor) -> None:
+        self._fleet, self._interceptor = fleet, interceptor
         self._changes = SerialQueue()
         self._operations = OperationLog()
-        self._updates = Updates(fleet, dispatcher, interceptor.tracing, self._changes, self._operations)
-        self._statuses = WorkerStatuses(fleet, interceptor.tracing)
-        self._requests = RequestListing(dispatcher)
+        self._updates = Updates(fleet, self._changes, self._operations)
+        self._statuses = WorkerStatuses(fleet)
+        self._requests = RequestListing(fleet.dispatcher)
 
     async def GetCluster(self, request: pb.GetClusterRequest, context: Context) -> pb.GetClusterResponse:
         async with self._interceptor.call("GetCluster", context) as call:
             return pb.GetClusterResponse(
                 workers=await self._statuses.ask(_timeout_within(STATUS_SECONDS, call.deadline), call.span),
-                queued_requests=len(self._dispatcher.queue),
+                queued_requests=len(self._fleet.dispatcher.queue),
                 paused=self._fleet.desired.paused,
                 weights_version=self._fleet.desired.weights.version,
                 weights_fingerprint=self._fleet.desired.weights.fingerprint,
@@ -190,11 +189,7 @@ class AdminService(admin_pb2_grpc.AdminServiceServicer):
             timeout = _seconds(options.timeout) or default
             operation.begin()
             try:
-                return await work(
-                    ControlActions(
-                        self._fleet, self._dispatcher, self._interceptor.tracing, operation, timeout
-                    )
-                )
+                return await work(ControlActions(self._fleet, operation, timeout))
             except SetupError as error:
                 return pb.ControlResponse(success=False, message=f"{error}; nothing changed")
 
@@ -227,7 +222,7 @@ def _check_options(options: pb.ControlOptions) -> None:
 
 
 def _seconds(duration: Duration) -> float:
-    return duration.seconds + duration.nanos / 1e9
+    return duration.ToNanoseconds() / 1e9
 
 
 def _timeout_within(seconds: float, deadline: float | None) -> float:

@@ -57,7 +57,7 @@ def _fields(message: Message) -> Iterator[tuple[str, str]]:
         if isinstance(value, Constraint):  # A grammar says as much about a caller's data as a prompt does.
             yield field.name, f"{value.WhichOneof('kind') or 'empty'} of {value.ByteSize()} bytes"
         elif isinstance(value, Duration):
-            yield field.name, f"{value.seconds + value.nanos / 1e9:g}s"
+            yield field.name, f"{value.ToNanoseconds() / 1e9:g}s"
         elif isinstance(value, Message):
             yield from _fields(value)
         elif field.is_repeated:
@@ -78,19 +78,14 @@ def log_outcome(record: pb.Operation) -> None:
     """Each worker has a line of its own, so that a line is bounded however large the fleet is."""
     for result in record.results:
         level, verb = (logging.INFO, "succeeded") if result.success else (logging.WARNING, "failed")
-        fields = {"worker_id": result.worker_id, "result": result.message}
-        log.log(level, "%s %s on a worker", record.method, verb, extra=fields | _ids(record))
+        outcome = {"worker_id": result.worker_id, "result": result.message}
+        log.log(level, "%s %s on a worker", record.method, verb, extra=outcome | _ids(record))
     level = logging.INFO if record.state == pb.OPERATION_STATE_SUCCEEDED else logging.WARNING
     verb = _state(record)
     if record.state in (pb.OPERATION_STATE_REFUSED, pb.OPERATION_STATE_ABANDONED):
         verb = f"was {verb}"
-    log.log(
-        level,
-        "%s %s",
-        record.method,
-        verb,
-        extra=_request_fields(record) | _outcome_fields(record) | _ids(record),
-    )
+    fields = _request_fields(record) | _outcome_fields(record) | _ids(record)
+    log.log(level, "%s %s", record.method, verb, extra=fields)
 
 
 def trace_arrival(record: pb.Operation, span: Span) -> None:

@@ -80,4 +80,4 @@ class OperationLog:
             raise invalid(f"limit ({limit}) must be between 1 and {HISTORY:,}, or 0 for {DEFAULT_LIMIT}")
         latest = itertools.islice(reversed(self._finished.values()), limit or DEFAULT_LIMIT)
         records = [each.record for each in latest] + [each.record() for each in self._unfinished.values()]
-        return sorted(records, key=lambda each: (each.arrival_time.seconds, each.arrival_time.nanos))
+        return sorted(records, key=lambda each: each.arrival_time.ToNanoseconds())

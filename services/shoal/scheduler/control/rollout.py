@@ -74,9 +74,8 @@ class Rollout:
         out_of_sync = [worker for worker in self._workers.values() if not worker.in_sync]
         for worker in out_of_sync:
             worker.target_weights = worker.loaded_weights or old
-        await self._rollback_actions.reconcile(
-            out_of_sync, "going back: restoring the workers that did not swap"
-        )
+        stage = "going back: restoring the workers that did not swap"
+        await self._rollback_actions.reconcile(out_of_sync, stage)
         await self._fleet.wait_for_rejoins()
 
         obstacle = await self._why_rollback_is_impossible(old, new)
@@ -109,9 +108,8 @@ class Rollout:
             return ""
         swapped = [worker for worker in workers if worker.target_weights == new]
         stage = "going back: checking the old weights"
-        for check in (
-            await self._rollback_actions.ask(Command(check_saved_weights=old.source), swapped, stage)
-        ).values():
+        checks = await self._rollback_actions.ask(Command(check_saved_weights=old.source), swapped, stage)
+        for check in checks.values():
             answered = check.HasField("held")
             if answered and not is_known_as(check.found.fingerprint, old.fingerprint):
                 overwritten = f"{old.source or 'the folder of --model'} has been overwritten"
@@ -141,7 +139,7 @@ class Rollout:
             if not self._fleet.desired.paused:
                 with suppress(TimeoutError):
                     await asyncio.wait_for(worker.channel.empty.wait(), self._actions.timeout)
-            self._actions.dispatcher.recall(worker, Move.UPDATE)
+            self._fleet.dispatcher.recall(worker, Move.UPDATE)
         return self._workers.get(worker.id) is worker
 
     async def _swap(self, worker: WorkerHandle, actions: ControlActions) -> CommandResult:
@@ -149,13 +147,12 @@ class Rollout:
         self._set_stage(f"loading {worker.target_weights} on {worker.id}")
         result = (await actions.reconcile_within_pass([worker]))[worker.id]
         worker.updating = False
-        actions.dispatcher.dispatch()
+        self._fleet.dispatcher.dispatch()
         return result
 
     def _set_stage(self, stage: str) -> None:
-        self._operation.stage = (
-            f"going back: {stage}" if self._update.stage is UpdateStage.RETURNING else stage
-        )
+        is_returning = self._update.stage is UpdateStage.RETURNING
+        self._operation.stage = f"going back: {stage}" if is_returning else stage
 
     def _end(self) -> None:
         """With no worker to show how it went, the update stays open for the next that joins."""

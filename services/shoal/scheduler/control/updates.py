@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from shoal.common.errors import Code, RequestError
 from shoal.common.fingerprints import is_known_as, short
+from shoal.common.release import FIRST_RELEASE
 from shoal.scheduler.control import audit
 from shoal.scheduler.control.actions import KEPT_FOR_NEW_WORKERS, ControlActions
 from shoal.scheduler.control.fanout import Results, SerialQueue, merge
@@ -13,9 +14,7 @@ from shoal.scheduler.control.operation import TrackedOperation
 from shoal.scheduler.control.operation_log import OperationLog
 from shoal.scheduler.control.rollout import LOAD_SECONDS, Rollout
 from shoal.scheduler.desired_state import Update, UpdateStage, WeightsRef
-from shoal.scheduler.dispatch.dispatcher import Dispatcher
 from shoal.scheduler.membership.fleet import Fleet
-from shoal.telemetry.tracing import Tracing
 from shoal.v1.admin_pb2 import ControlResponse, UpdateWeightsRequest
 from shoal.v1.cluster_pb2 import Command
 
@@ -23,16 +22,8 @@ REMEMBERED_LABELS = 10_000
 
 
 class Updates:
-    def __init__(
-        self,
-        fleet: Fleet,
-        dispatcher: Dispatcher,
-        tracer: Tracing,
-        changes: SerialQueue,
-        operations: OperationLog,
-    ) -> None:
-        self._fleet, self._dispatcher, self._tracing, self._changes = fleet, dispatcher, tracer, changes
-        self._operations = operations
+    def __init__(self, fleet: Fleet, changes: SerialQueue, operations: OperationLog) -> None:
+        self._fleet, self._changes, self._operations = fleet, changes, operations
         self._labels: OrderedDict[str, str] = OrderedDict()  # the fingerprint that each was last given to
         self._scheduled: asyncio.Task[None] | None = None
         fleet.on_join = self._continue_later
@@ -40,7 +31,7 @@ class Updates:
     def check_releases(self) -> None:
         """A worker of release 0.1.0 does not say which weights it holds, and a rollout depends on that."""
         for worker in sorted(self._fleet.workers.values(), key=lambda each: each.id):
-            if worker.release.protocol == 0:
+            if worker.release.protocol == FIRST_RELEASE.protocol:
                 raise RequestError(
                     Code.FAILED_PRECONDITION,
                     f"{worker.id} runs Shoal {worker.release.version}, which cannot take part in an update of"
@@ -90,11 +81,9 @@ class Updates:
 
     async def _undo_if_failed(self, actions: ControlActions) -> ControlResponse | None:
         """For loads of an update's weights that no rollout was waiting for: at Resume, and by newcomers."""
-        fleet = self._fleet
-        for worker in filter(None, [*fleet.workers.values(), fleet.lost_while_loading]):
-            reason = (
-                "it was lost while it loaded them" if worker is fleet.lost_while_loading else worker.problem
-            )
+        fleet, lost = self._fleet, self._fleet.lost_while_loading
+        for worker in filter(None, [*fleet.workers.values(), lost]):
+            reason = "it was lost while it loaded them" if worker is lost else worker.problem
             if reason and self._rolling_update() and worker.target_weights == fleet.desired.weights:
                 return merge(await Rollout(actions).undo(worker.id, reason))
         return None
@@ -117,12 +106,7 @@ class Updates:
         return update if update and update.stage is UpdateStage.ROLLING else None
 
     def _is_unfinished(self) -> bool:
-        desired = self._fleet.desired
-        return (
-            desired.update is not None
-            and desired.update.stage is not UpdateStage.STOPPED
-            and not desired.released
-        )
+        return self._fleet.desired.updating and not self._fleet.desired.released
 
     def _continue_later(self) -> None:
         """For an update that no call is waiting on, such as one that the last scheduler began."""
@@ -140,8 +124,10 @@ class Updates:
             return
         weights = self._fleet.desired.weights
         arguments = audit.arguments_of(UpdateWeightsRequest(source=weights.source, version=weights.version))
-        operation = TrackedOperation("FinishUpdate", arguments, None, self._tracing.start("finish update"))
-        actions = ControlActions(self._fleet, self._dispatcher, self._tracing, operation, LOAD_SECONDS)
+        operation = TrackedOperation(
+            "FinishUpdate", arguments, None, self._fleet.tracing.start("finish update")
+        )
+        actions = ControlActions(self._fleet, operation, LOAD_SECONDS)
         operation.begin()
         self._operations.add(operation)
         try:

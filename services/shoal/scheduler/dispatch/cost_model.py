@@ -13,7 +13,7 @@ from shoal.v1.cluster_pb2 import JobStatus, Rates
 GROWTH_TOKENS = 32  # of room for each moved sequence, so that the target does not preempt it at once
 
 
-class MoveCandidate(NamedTuple):
+class Candidate(NamedTuple):
     """A request that might move, as its worker's census describes it."""
 
     job: ScheduledJob
@@ -74,7 +74,7 @@ class ProjectedLoad:
         after = (self.sequences + more_sequences) * self.gap_with(more_sequences)
         return after - self.sequences * self.token_gap
 
-    def time_to_prefill(self, request: MoveCandidate) -> float:
+    def time_to_prefill(self, request: Candidate) -> float:
         return request.uncached_tokens(self.worker) * self.rates.prefill_seconds
 
     def count_prefill(self) -> None:
@@ -86,19 +86,19 @@ class ProjectedLoad:
             elif status.state == REQUEST_STATE_RUNNING:
                 tokens = status.prefill_tokens
             else:
-                tokens = MoveCandidate(job, status).uncached_tokens(self.worker)
+                tokens = Candidate(job, status).uncached_tokens(self.worker)
             self.is_compiling |= status is not None and status.state == REQUEST_STATE_COMPILING
             if tokens:
                 self.prefill_seconds += tokens * self.rates.prefill_seconds
                 self.last_rank = max(self.last_rank, job.rank)
 
-    def has_room(self, request: MoveCandidate) -> bool:
+    def has_room(self, request: Candidate) -> bool:
         if not self.sequences and request.status.state == REQUEST_STATE_WAITING:
             return True  # An empty worker runs as much of it as it can, which is more than runs now.
         needed = request.context_tokens + GROWTH_TOKENS * request.status.sequences
         return self.free_sequences >= request.status.sequences and self.free_tokens >= needed
 
-    def take(self, request: MoveCandidate) -> None:
+    def take(self, request: Candidate) -> None:
         sequences = request.status.sequences
         self.sequences += sequences
         self.free_sequences -= sequences
@@ -118,9 +118,8 @@ def load_of(worker: WorkerHandle, source: WorkerHandle) -> ProjectedLoad:
     if same_device(worker, source):
         rates.decode_seconds = max(rates.decode_seconds, reference.decode_seconds)
     rates.prefill_seconds = rates.prefill_seconds or rates.decode_seconds
-    return ProjectedLoad(
-        worker, rates, channel.sequences_by_priority.total(), channel.free_sequences, channel.free_tokens
-    )
+    sequences = channel.sequences_by_priority.total()
+    return ProjectedLoad(worker, rates, sequences, channel.free_sequences, channel.free_tokens)
 
 
 def same_device(one: WorkerHandle, other: WorkerHandle) -> bool:

@@ -14,15 +14,9 @@ from shoal.common.errors import Code, RequestError, too_long
 from shoal.common.moves import MOVE_REASON, Move
 from shoal.common.settings import SchedulerSettings
 from shoal.rpc.failures import failure_of
+from shoal.scheduler.dispatch import routing
 from shoal.scheduler.dispatch.queue import JobQueue
 from shoal.scheduler.dispatch.rebalancing import plan_moves
-from shoal.scheduler.dispatch.routing import (
-    choose_worker,
-    eligible_during_update,
-    eligible_workers,
-    emptiest_worker,
-    workers_with_same_weights,
-)
 from shoal.scheduler.dispatch.scheduled_job import ScheduledJob
 from shoal.scheduler.dispatch.tokenizer_streams import TokenizerStream, TokenizerStreams
 from shoal.scheduler.dispatch.worker_handle import WorkerHandle
@@ -68,9 +62,7 @@ class Dispatcher:
             if self._replace_in_place(earlier, job):
                 return
             self._remove(earlier, None)
-        if error := self._why_it_can_never_run(job) or (
-            None if proto.resumed else self._why_it_cannot_queue(job)
-        ):
+        if error := self._why_it_can_never_run(job) or self._why_it_cannot_queue(job):
             tokenizer.notices.put(Notice(failure=failure_of(proto.id, error)))
             job.end(error.code)
             return
@@ -185,7 +177,7 @@ class Dispatcher:
         queue, workers = self.queue, list(self.workers.values())
         while (job := queue.large.first()) and self._try_to_place(job, workers):
             pass
-        if job and (reserved := emptiest_worker(job, workers)):
+        if job and (reserved := routing.emptiest_worker(job, workers)):
             workers.remove(reserved)  # Or else smaller requests would take each bit of room as it came.
         while (job := queue.by_rank.first()) and self._try_to_place(job, workers):
             pass
@@ -201,9 +193,8 @@ class Dispatcher:
         """A move counts towards its target's load only on arrival, so the next round waits for that."""
         if self._settings.rebalance and not (self.paused or self._rebalanced):
             workers = list(self.workers.values())
-            reserved = (large := self.queue.large.first()) and emptiest_worker(
-                large, workers
-            )  # as in `dispatch`
+            large = self.queue.large.first()
+            reserved = large and routing.emptiest_worker(large, workers)  # as in `dispatch`
             for job, target, reason in plan_moves(source, [each for each in workers if each is not reserved]):
                 job.destination, job.avoided_workers = target.id, (*job.avoided_workers, source.id)
                 self._rebalanced.add(job)
@@ -253,7 +244,7 @@ class Dispatcher:
         if job.deadline is not None and job.deadline <= time.monotonic():
             self._fail(job, RequestError(Code.DEADLINE_EXCEEDED, "the deadline passed in the queue"))
             return True
-        if job.isolated and (cleared := emptiest_worker(job, workers)):
+        if job.isolated and (cleared := routing.emptiest_worker(job, workers)):
             self.recall(cleared, Move.ISOLATION)  # It needs the worker only until its first token.
         if not (eligible := self._eligible_workers(job, workers)):
             return False
@@ -262,18 +253,18 @@ class Dispatcher:
         if job.destination and not chosen:  # Rebalancing must not try the same again and again.
             job.avoided_workers += (job.destination,)
         job.destination = None
-        (chosen or choose_worker(job, eligible)).channel.add(job)
+        (chosen or routing.choose_worker(job, eligible)).channel.add(job)
         return True
 
     def _eligible_workers(self, job: ScheduledJob, candidates: list[WorkerHandle]) -> list[WorkerHandle]:
         """A stream keeps its weights while any worker has them, unless it is suspected of killing workers."""
         if job.weights_fingerprint and not job.isolated:
-            same = workers_with_same_weights(job, everyone := self.workers.values())
+            same = routing.workers_with_same_weights(job, everyone := self.workers.values())
             if not same and self._rejoin_timer:
                 return []
             if same and any(each.updating or (each.serving and each not in same) for each in everyone):
-                return eligible_during_update(job, [each for each in same if each in candidates])
-        return eligible_workers(job, candidates)
+                return routing.eligible_during_update(job, [each for each in same if each in candidates])
+        return routing.eligible_workers(job, candidates)
 
     def _expire_unplaceable(self) -> None:
         """Fails the requests that have waited long enough for a worker, and sets a timer for the next."""
@@ -308,6 +299,8 @@ class Dispatcher:
         return None
 
     def _why_it_cannot_queue(self, job: ScheduledJob) -> RequestError | None:
+        if job.proto.resumed:  # It was accepted once, so the queue's bounds do not apply again.
+            return None
         if (request_id := job.proto.request_id) in self._by_request_id:
             return RequestError(Code.ALREADY_EXISTS, f"request_id {request_id!r} is still running")
         if self._is_full(job):

@@ -55,9 +55,7 @@ class JobQueue:
         self.by_rank = JobHeap(lambda job: job.rank)
         self.by_priority = JobHeap(lambda job: -job.priority)  # the same tickets, without their ageing
         self.large = JobHeap(lambda job: job.rank)
-        self.unplaceable: dict[
-            ScheduledJob, float
-        ] = {}  # since when no worker could hold it, the longest first
+        self.unplaceable: dict[ScheduledJob, float] = {}  # no worker can hold them: since when, oldest first
         self.displaceable = JobHeap(lambda job: -job.rank)  # those that have made no token, from the back
         self._all: dict[ScheduledJob, None] = {}
 

@@ -18,13 +18,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from shoal.common.moves import Move
-from shoal.scheduler.dispatch.cost_model import (
-    GROWTH_TOKENS,
-    MoveCandidate,
-    ProjectedLoad,
-    load_of,
-    same_device,
-)
+from shoal.scheduler.dispatch.cost_model import GROWTH_TOKENS, Candidate, ProjectedLoad, load_of, same_device
 from shoal.scheduler.dispatch.routing import accepts
 from shoal.scheduler.dispatch.scheduled_job import ScheduledJob
 from shoal.scheduler.dispatch.worker_channel import IDLE_SECONDS
@@ -59,7 +53,7 @@ def plan_moves(source: WorkerHandle, workers: list[WorkerHandle]) -> list[Planne
         return []
 
     requests = [
-        MoveCandidate(job, status)
+        Candidate(job, status)
         for job in sorted(channel.jobs.values(), key=lambda each: each.rank)
         if (status := channel.status(job)) and not job.isolated
     ]
@@ -83,9 +77,8 @@ def plan_moves(source: WorkerHandle, workers: list[WorkerHandle]) -> list[Planne
 
     far_behind = [each for each in targets if own.token_gap >= IMBALANCE * each.token_gap > 0]
     catching_up = [each for each in targets if each in far_behind or now < each.worker.catching_up_until]
-    moves += _moves_to_run_faster(
-        [each for each in requests if each.is_decoding], own, catching_up, mean_gap, now
-    )
+    decoding = [each for each in requests if each.is_decoding]
+    moves += _moves_to_run_faster(decoding, own, catching_up, mean_gap, now)
     chosen = [each.target for each in moves if each.reason is Move.FASTER]
     for worker in [*chosen, *(each.worker for each in far_behind)]:
         worker.catching_up_until = now + CATCH_UP_SECONDS
@@ -93,17 +86,17 @@ def plan_moves(source: WorkerHandle, workers: list[WorkerHandle]) -> list[Planne
 
 
 def _moves_for_room(
-    waiting: list[MoveCandidate], source: WorkerHandle, targets: list[ProjectedLoad]
+    waiting: list[Candidate], source: WorkerHandle, targets: list[ProjectedLoad]
 ) -> Iterator[PlannedMove]:
     for request in waiting:
-        if able := [each for each in targets if _may_move(request, source, each)]:
-            target = min(able, key=lambda each: (request.uncached_tokens(each.worker), each.sequences))
+        if eligible := [each for each in targets if _may_move(request, source, each)]:
+            target = min(eligible, key=lambda each: (request.uncached_tokens(each.worker), each.sequences))
             target.take(request)
             yield PlannedMove(request.job, target.worker, Move.WAITING)
 
 
 def _moves_to_begin_sooner(
-    waiting: list[MoveCandidate], source: ProjectedLoad, targets: list[ProjectedLoad], now: float
+    waiting: list[Candidate], source: ProjectedLoad, targets: list[ProjectedLoad], now: float
 ) -> Iterator[PlannedMove]:
     for request in reversed(waiting):  # The last in line waits for all of the source's prefill.
         first_token_after = [
@@ -119,13 +112,9 @@ def _moves_to_begin_sooner(
 
 
 def _moves_to_run_faster(
-    streams: list[MoveCandidate],
-    source: ProjectedLoad,
-    targets: list[ProjectedLoad],
-    mean_gap: float,
-    now: float,
+    streams: list[Candidate], source: ProjectedLoad, targets: list[ProjectedLoad], mean_gap: float, now: float
 ) -> Iterator[PlannedMove]:
-    def best_first(stream: MoveCandidate) -> tuple[int, float]:
+    def best_first(stream: Candidate) -> tuple[int, float]:
         """By roughly how much is left for each token of context. Like streams go in the targets' order."""
         return -round(math.log2(max(1, stream.tokens_left) / stream.context_tokens)), stream.job.rank
 
@@ -133,10 +122,10 @@ def _moves_to_run_faster(
     for stream in sorted(streams, key=best_first):
         if source.token_gap <= mean_gap:  # The targets' room is for the workers that are slower than most.
             return
-        able = [each for each in targets if _may_take_over(stream, source.worker, each, now)]
+        eligible = [each for each in targets if _may_take_over(stream, source.worker, each, now)]
         gains = [
             (_gain(stream, source, each), each)
-            for each in able
+            for each in eligible
             if _benefits_the_stream(stream, source, each, now)
         ]
         gain, target = max(gains, key=lambda pair: pair[0], default=(0.0, None))
@@ -153,9 +142,7 @@ def _is_busy_with_earlier_moves(target: ProjectedLoad, source: ProjectedLoad) ->
     )
 
 
-def _benefits_the_stream(
-    stream: MoveCandidate, source: ProjectedLoad, target: ProjectedLoad, now: float
-) -> bool:
+def _benefits_the_stream(stream: Candidate, source: ProjectedLoad, target: ProjectedLoad, now: float) -> bool:
     """Whether the stream itself would run faster, after a pause that stays short for it and for others."""
     pause = target.prefill_seconds + target.time_to_prefill(stream)
     time_left = math.inf if stream.job.deadline is None else stream.job.deadline - now
@@ -171,7 +158,7 @@ def _benefits_the_stream(
     )
 
 
-def _gain(stream: MoveCandidate, source: ProjectedLoad, target: ProjectedLoad) -> float:
+def _gain(stream: Candidate, source: ProjectedLoad, target: ProjectedLoad) -> float:
     """The seconds that the move saves, added up over the streams of both workers."""
     sequences, prefill = stream.status.sequences, target.time_to_prefill(stream)
     saved_per_token = -source.added_delay(-sequences) - target.added_delay(sequences)
@@ -184,7 +171,7 @@ def _is_new_or_idle(worker: WorkerHandle, now: float) -> bool:
     return now < max(worker.channel.last_idle(now) + RECENT_SECONDS, worker.catching_up_until)
 
 
-def _may_take_over(request: MoveCandidate, source: WorkerHandle, target: ProjectedLoad, now: float) -> bool:
+def _may_take_over(request: Candidate, source: WorkerHandle, target: ProjectedLoad, now: float) -> bool:
     placed = request.job.queued_at + request.job.waited
     routing_is_outdated = placed < max(
         target.worker.in_sync_at, target.worker.channel.last_idle(now) - IDLE_SECONDS
@@ -192,12 +179,11 @@ def _may_take_over(request: MoveCandidate, source: WorkerHandle, target: Project
     return routing_is_outdated and not request.status.costly_grammar and _may_move(request, source, target)
 
 
-def _may_move(request: MoveCandidate, source: WorkerHandle, target: ProjectedLoad) -> bool:
+def _may_move(request: Candidate, source: WorkerHandle, target: ProjectedLoad) -> bool:
     job, worker = request.job, target.worker
     # Only an empty worker takes back a request that it gave away, and only one that would otherwise wait.
-    if worker.id in job.avoided_workers and (
-        target.sequences or request.status.state != REQUEST_STATE_WAITING
-    ):
+    is_waiting = request.status.state == REQUEST_STATE_WAITING
+    if worker.id in job.avoided_workers and (target.sequences or not is_waiting):
         return False
     if request.status.output_tokens and not _same_answers(worker, source):
         return False
@@ -211,9 +197,8 @@ def _may_move(request: MoveCandidate, source: WorkerHandle, target: ProjectedLoa
 
 
 def _is_peer(worker: WorkerHandle, source: WorkerHandle) -> bool:
-    return (
-        worker.serving and worker.target_weights == source.target_weights and worker.release == source.release
-    )
+    same_weights = worker.target_weights == source.target_weights
+    return worker.serving and same_weights and worker.release == source.release
 
 
 def _same_answers(one: WorkerHandle, other: WorkerHandle) -> bool:

@@ -3,7 +3,9 @@
 import time
 from bisect import bisect_left
 from collections.abc import Iterable
+from statistics import fmean
 
+from shoal.scheduler.desired_state import NO_WEIGHTS
 from shoal.scheduler.dispatch.scheduled_job import ScheduledJob
 from shoal.scheduler.dispatch.worker_handle import WorkerHandle
 
@@ -18,9 +20,9 @@ HISTORY_PER_WORKER = 25  # requests
 
 def eligible_workers(job: ScheduledJob, workers: Iterable[WorkerHandle]) -> list[WorkerHandle]:
     """Those that it may go to now, whatever their weights. If there are none, it waits."""
-    able = [worker for worker in workers if worker.serving and worker.capacity >= job.length]
-    with_room = [worker for worker in able if worker.channel.has_room(job) and accepts(worker, job)]
-    return with_room or [worker for worker in able if _would_preempt(worker, job) and accepts(worker, job)]
+    capable = [worker for worker in workers if worker.serving and worker.capacity >= job.length]
+    with_room = [worker for worker in capable if worker.channel.has_room(job) and accepts(worker, job)]
+    return with_room or [worker for worker in capable if _would_preempt(worker, job) and accepts(worker, job)]
 
 
 def workers_with_same_weights(job: ScheduledJob, workers: Iterable[WorkerHandle]) -> list[WorkerHandle]:
@@ -29,10 +31,7 @@ def workers_with_same_weights(job: ScheduledJob, workers: Iterable[WorkerHandle]
         worker
         for worker in workers
         if worker.target_weights.fingerprint == job.weights_fingerprint
-        and (
-            worker.in_sync
-            or (worker.loaded_weights and worker.loaded_weights.fingerprint == job.weights_fingerprint)
-        )
+        and (worker.in_sync or (worker.loaded_weights or NO_WEIGHTS).fingerprint == job.weights_fingerprint)
         and worker.available
         and worker.capacity >= job.length
     ]
@@ -49,16 +48,12 @@ def choose_worker(job: ScheduledJob, workers: list[WorkerHandle]) -> WorkerHandl
     if len(workers) == 1:
         best = workers[0]
     else:
-        per_sequence = LOAD_WEIGHT / (
-            sum(len(each.channel.jobs) for each in workers) / len(workers) + LOAD_SLACK
-        )
-        per_request = HISTORY_WEIGHT / (sum(each.recent_requests for each in workers) / len(workers) + 1)
+        per_sequence = LOAD_WEIGHT / (fmean([len(each.channel.jobs) for each in workers]) + LOAD_SLACK)
+        per_request = HISTORY_WEIGHT / (fmean([each.recent_requests for each in workers]) + 1)
 
         def cost(worker: WorkerHandle) -> float:
-            cached = cached_share(job, worker.channel.cached_pages)
-            return (
-                worker.recent_requests * per_request - worker.channel.free_sequences * per_sequence - cached
-            )
+            load = worker.recent_requests * per_request - worker.channel.free_sequences * per_sequence
+            return load - cached_share(job, worker.channel.cached_pages)
 
         best = min(workers, key=cost)
     fade = 1 - 1 / (HISTORY_PER_WORKER * len(workers))
@@ -70,8 +65,8 @@ def choose_worker(job: ScheduledJob, workers: list[WorkerHandle]) -> WorkerHandl
 
 def emptiest_worker(job: ScheduledJob, workers: Iterable[WorkerHandle]) -> WorkerHandle | None:
     """Where room for it is soonest made."""
-    able = [worker for worker in workers if worker.serving and worker.capacity >= job.length]
-    free = [worker for worker in able if not any(each.isolated for each in worker.channel.jobs.values())]
+    capable = [worker for worker in workers if worker.serving and worker.capacity >= job.length]
+    free = [worker for worker in capable if not any(each.isolated for each in worker.channel.jobs.values())]
     return min(free, key=lambda worker: len(worker.channel.jobs), default=None)
 
 

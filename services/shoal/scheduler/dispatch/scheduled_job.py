@@ -30,9 +30,7 @@ class ScheduledJob:
         self.displaced_at: float | None = None  # when a higher priority first took its place at a worker
         self._ageing = ageing
         self.isolated = proto.alone
-        self.weights_fingerprint = (
-            proto.weights_fingerprint
-        )  # of those that made its last token, if it has made one
+        self.weights_fingerprint = proto.weights_fingerprint  # of the weights that made its last token
         # A worker of release 0.1.0 names no fingerprint, so the tokens count too.
         self.has_output = bool(self.weights_fingerprint or (proto.resumed and proto.output_tokens))
         self.has_fitted = proto.resumed  # some worker's cache

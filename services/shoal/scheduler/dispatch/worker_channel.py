@@ -92,11 +92,8 @@ class WorkerChannel:
 
     def replace(self, earlier: ScheduledJob, job: ScheduledJob) -> None:
         """A request's next attempt takes the place of the last, and the lane is not empty in between."""
-        job.waited, job.displaced_at, job.avoided_workers = (
-            earlier.waited,
-            earlier.displaced_at,
-            earlier.avoided_workers,
-        )
+        job.waited, job.displaced_at = earlier.waited, earlier.displaced_at
+        job.avoided_workers = earlier.avoided_workers
         self._release(earlier, None)
         self._assign(job)
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Awaitable, Callable
 
 from shoal.common.release import release_of
-from shoal.scheduler.desired_state import WeightsRef
+from shoal.scheduler.desired_state import NO_WEIGHTS, WeightsRef
 from shoal.scheduler.dispatch.worker_channel import WorkerChannel
 from shoal.v1 import admin_pb2
 from shoal.v1.cluster_pb2 import Command, CommandResult, Desired, JoinRequest
@@ -34,7 +34,7 @@ class WorkerHandle:
         self.id, self.release = identity.worker_id, release_of(identity.release)
         self.capacity = _capacity(identity)  # for one sequence
         self.max_running = identity.max_running
-        self.target_weights = WeightsRef()  # those that it should have, which in an update lag the cluster's
+        self.target_weights = NO_WEIGHTS  # those that it should have, which in an update lag the cluster's
         self.loaded_weights = WeightsRef.of(identity.weights)  # those that it can serve with, as it last said
         self.recent_requests = 0.0  # a fading count of the requests routed to it
         self.catching_up_until = 0.0  # on time.monotonic(); until then it may take over others' streams

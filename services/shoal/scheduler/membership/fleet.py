@@ -35,7 +35,7 @@ class Fleet:
         tracer: Tracing,
         on_crash: Callable[[], object],
     ) -> None:
-        self._settings, self._file, self._dispatcher, self._tracing = settings, file, dispatcher, tracer
+        self._settings, self._file, self.dispatcher, self.tracing = settings, file, dispatcher, tracer
         self._on_crash = on_crash
         self.on_batch: Callable[[BatchRecord], None] | None = None
         self.on_join: Callable[[], None] = lambda: None
@@ -43,9 +43,7 @@ class Fleet:
         self.refused = RefusedWorkers()
         self.closing = False
         self.failed_updates = 0
-        self.lost_while_loading: WorkerHandle | None = (
-            None  # the last that was lost before it had loaded its weights
-        )
+        self.lost_while_loading: WorkerHandle | None = None  # the latest such worker
         self.desired = file.read()
         dispatcher.paused = self.desired.paused
         self._model_kept_until = time.monotonic() + REJOIN_SECONDS * bool(self.desired.checkpoint)
@@ -61,7 +59,7 @@ class Fleet:
         """The commit point of every change. If the disk refuses, it raises and nothing changes."""
         self._file.write(desired)
         self.desired = desired
-        self._dispatcher.paused = desired.paused
+        self.dispatcher.paused = desired.paused
 
     def save_progress(self, desired: DesiredState) -> None:
         """For a later stage of a change that was saved. The fleet must reach it even if the disk refuses."""
@@ -69,7 +67,7 @@ class Fleet:
             self.save(desired)
         except SetupError as error:
             log.error("%s; after a restart, the scheduler would repeat a stage of this update", error)
-            self.desired, self._dispatcher.paused = desired, desired.paused
+            self.desired, self.dispatcher.paused = desired, desired.paused
 
     async def wait_for_rejoins(self) -> None:
         """Returns when workers that were only cut off, or that outlived the last scheduler, would be back."""
@@ -80,9 +78,8 @@ class Fleet:
         if identity.worker_id in self.workers:
             raise SetupError(f"another worker has the --worker-id {identity.worker_id}")
         self._check_model(identity)
-        channel = WorkerChannel(
-            identity.worker_id, self._batch_limits(identity), self._tracing, self._on_crash
-        )
+        limits = self._batch_limits(identity)
+        channel = WorkerChannel(identity.worker_id, limits, self.tracing, self._on_crash)
         channel.batcher.on_batch = self.on_batch
         worker = WorkerHandle(identity, address, channel, ask, self._on_answer)
         worker.target_weights = self._weights_for(worker)
@@ -92,7 +89,7 @@ class Fleet:
         self.workers[worker.id] = worker
         self.refused.discard(worker.id)
         self.reconcile(worker)
-        self._dispatcher.workers_changed()
+        self.dispatcher.workers_changed()
         log.info("%s joined from %s; workers: %d", worker.id, address, len(self.workers))
         if worker.release != THIS_RELEASE:
             log.warning("%s is Shoal %s, not %s", worker.id, worker.release.version, THIS_RELEASE.version)
@@ -100,20 +97,20 @@ class Fleet:
         return worker
 
     def remove(self, worker: WorkerHandle) -> None:
-        self._dispatcher.recall(worker, Move.SCHEDULER_LOST if self.closing else Move.WORKER_LOST)
+        self.dispatcher.recall(worker, Move.SCHEDULER_LOST if self.closing else Move.WORKER_LOST)
         del self.workers[worker.id]
         # A worker of another model that took over the empty cluster would drop its weights and requests.
-        if self.desired.weights.source or self._dispatcher.jobs:
+        if self.desired.weights.source or self.dispatcher.jobs:
             self._model_kept_until = time.monotonic() + REJOIN_SECONDS
         if not worker.leaving:
             self._rejoins_until = time.monotonic() + REJOIN_SECONDS
             if not (worker.in_sync or worker.loaded_weights or self.desired.released):
                 self.lost_while_loading = worker
         if self.desired.update and not self.workers:
-            self._dispatcher.expect_workers(REJOIN_SECONDS)
+            self.dispatcher.expect_workers(REJOIN_SECONDS)
         worker.close()
         worker.channel.batcher.close()
-        self._dispatcher.workers_changed()
+        self.dispatcher.workers_changed()
         if not self.closing:
             level, verb = (logging.INFO, "left") if worker.leaving else (logging.WARNING, "was lost")
             log.log(level, "%s %s; workers: %d", worker.id, verb, len(self.workers))
@@ -157,14 +154,8 @@ class Fleet:
             return loaded
         if loaded and loaded != desired.weights:
             why = "names no update, so it goes back to" if not desired.weights.source else "names"
-            log.warning(
-                "%s has the weights %s, but %s %s %s",
-                newcomer.id,
-                loaded,
-                self._file.path,
-                why,
-                desired.weights,
-            )
+            message = "%s has the weights %s, but %s %s %s"
+            log.warning(message, newcomer.id, loaded, self._file.path, why, desired.weights)
         return desired.weights
 
     def _on_answer(self, worker: WorkerHandle) -> None:
@@ -173,7 +164,7 @@ class Fleet:
         if worker.problem and self.desired.update and worker.target_weights != fallback:
             worker.target_weights = fallback
             self.reconcile(worker)
-        self._dispatcher.workers_changed()
+        self.dispatcher.workers_changed()
 
     def _batch_limits(self, identity: JoinRequest) -> BatchLimits:
         return BatchLimits(
