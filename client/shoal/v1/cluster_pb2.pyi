@@ -109,36 +109,36 @@ class JoinRequest(_message.Message):
     DEVICE_KIND_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     lease: _builtins.str
-    """Names this call. The worker obeys only streams and commands that quote it."""
+    """Identifies this Join call. The worker accepts only streams and commands that carry this value."""
     host: _builtins.str
     """Empty: the address that this call comes from."""
     port: _builtins.int
     hostname: _builtins.str
     device: _builtins.str
     checkpoint: _builtins.str
-    """The fingerprint of the weights that it started from."""
+    """The fingerprint of the checkpoint that the worker started from."""
     cluster_checkpoint: _builtins.str
-    """Desired.checkpoint, as it last heard it."""
+    """Desired.checkpoint, as the worker last received it."""
     vocabulary: _builtins.str
     """The fingerprint of its tokenizer."""
     context_length: _builtins.int
     kv_capacity_tokens: _builtins.int
     """0 until its first load, which sizes the cache."""
     max_running: _builtins.int
-    """Its start-up limits."""
+    """The limits that the worker was started with."""
     max_step_tokens: _builtins.int
     drained: _builtins.bool
     most_step_tokens: _builtins.int
-    """The most that max_step_tokens may be raised to. Unset: it has no limit."""
+    """The most that max_step_tokens may be raised to. Unset: no limit."""
     model: _builtins.str
-    """Its --model, for people."""
+    """The worker's --model, for messages to people."""
     answer_settings: _builtins.str
     """Workers with equal weights and an equal value here give a request the same answer."""
     device_kind: _builtins.str
-    """Its device without the index, so that like workers can be expected to run at like speeds."""
+    """The device without its index. Workers with equal values are expected to run at about the same speed."""
     @_builtins.property
     def weights(self) -> Global___Weights:
-        """Those that an earlier lease gave it, if it still has them."""
+        """The weights that the worker was given under an earlier lease, if it still has them loaded."""
 
     @_builtins.property
     def release(self) -> Global___Release: ...
@@ -260,7 +260,7 @@ class Order(_message.Message):
     batch_end: _builtins.int
     """The number of the batch that the jobs before it formed."""
     acquitted: _builtins.int
-    """This job, which ran alone, has made a token and may have company again."""
+    """The id of a job that ran `alone` and has made a token, so other jobs may share its worker again."""
     heartbeat: _builtins.bool
     """From a tokenizer, every second while it has requests."""
     @_builtins.property
@@ -324,11 +324,11 @@ class Job(_message.Message):
     seconds_left: _builtins.float
     traceparent: _builtins.str
     resumed: _builtins.bool
-    """It was accepted before, so it skips the queue's bound."""
+    """An earlier attempt was accepted, so the queue's bounds do not apply to this one."""
     alone: _builtins.bool
-    """It is suspected of killing workers, and gets one to itself."""
+    """The request is suspected of killing workers, so it gets a worker to itself."""
     weights_fingerprint: _builtins.str
-    """Of the weights that made its last token, which it keeps while any worker has them."""
+    """The weights that made the request's last token. It stays on them while any worker has them."""
     prompt_tokens: _builtins.int
     max_tokens: _builtins.int
     sequences: _builtins.int
@@ -503,7 +503,7 @@ Global___Progress: _TypeAlias = Progress  # noqa: Y015
 
 @_typing.final
 class Close(_message.Message):
-    """Every request ends with one that names no completion."""
+    """Ends one completion, or the whole request if it names none. Every request ends with the latter."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -540,7 +540,7 @@ class ReportFrame(_message.Message):
     ITEMS_FIELD_NUMBER: _builtins.int
     STALLED_FIELD_NUMBER: _builtins.int
     stalled: _builtins.bool
-    """It has to load weights before it can serve, and that is getting nowhere."""
+    """The worker must load weights before it can serve, and the load is making no progress."""
     @_builtins.property
     def items(self) -> _containers.RepeatedCompositeFieldContainer[Global___Report]: ...
     def __init__(
@@ -570,7 +570,7 @@ class Report(_message.Message):
     PAGES_LOST_FIELD_NUMBER: _builtins.int
     CENSUS_FIELD_NUMBER: _builtins.int
     leaving: _builtins.bool
-    """It was told to stop, and wants no more work."""
+    """The worker was told to stop, and wants no more work."""
     pages_gained: _builtins.bytes
     """Changes to its prefix cache, in the form of Job.pages."""
     pages_lost: _builtins.bytes
@@ -651,9 +651,9 @@ class JobStatus(_message.Message):
     prefill_tokens: _builtins.int
     """The tokens that are known and not yet in the KV cache."""
     costly_grammar: _builtins.bool
-    """Its grammar would take long to compile and replay on another worker."""
+    """The job's grammar would take long to compile and replay on another worker."""
     waiting_sequences: _builtins.int
-    """Those of its sequences that hold no pages. It is running while any other does."""
+    """The job's sequences that hold no pages. The job counts as running while any of its sequences holds some."""
     def __init__(
         self,
         *,
@@ -835,7 +835,7 @@ class Returned(_message.Message):
     id: _builtins.int
     attempt: _builtins.int
     lost: _builtins.bool
-    """Its worker died while holding it."""
+    """The job's worker died while holding it."""
     reason: _builtins.str
     """For the request's trace."""
     def __init__(
@@ -947,7 +947,7 @@ Global___Outputs: _TypeAlias = Outputs  # noqa: Y015
 
 @_typing.final
 class Output(_message.Message):
-    """What one sequence gained in one step. One without tokens says that the grammar is compiled."""
+    """What one sequence gained in one step. An Output without tokens says that the grammar is compiled."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1139,19 +1139,19 @@ class CommandResult(_message.Message):
     """As in JoinRequest."""
     @_builtins.property
     def status(self) -> _admin_pb2.WorkerStatus:
-        """Of status."""
+        """The answer to Command.status."""
 
     @_builtins.property
     def found(self) -> Global___Weights:
-        """Of check_weights: what it found, under a source that keeps its meaning and without a version."""
+        """From check_weights: the weights found, with no version, under a source that keeps its meaning later."""
 
     @_builtins.property
     def unapplied(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Of check_weights: what differs in the files that an update does not apply."""
+        """From check_weights: what differs in the files that an update does not apply."""
 
     @_builtins.property
     def held(self) -> Global___Weights:
-        """The weights that it can serve with; empty if it has none. Unset: it did not answer."""
+        """The weights that the worker has loaded; empty if it has none. Unset: the worker did not answer."""
 
     def __init__(
         self,
@@ -1174,7 +1174,7 @@ Global___CommandResult: _TypeAlias = CommandResult  # noqa: Y015
 
 @_typing.final
 class Desired(_message.Message):
-    """All that a worker should be. Sending it twice does no harm."""
+    """The whole state that a worker should have. Sending it twice does no harm."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1190,7 +1190,7 @@ class Desired(_message.Message):
     MAX_RUNNING_FIELD_NUMBER: _builtins.int
     MAX_STEP_TOKENS_FIELD_NUMBER: _builtins.int
     serial: _builtins.int
-    """Grows within a lease, so that a late one cannot undo a newer."""
+    """Grows within a lease, so that a message that arrives late cannot undo a newer one."""
     checkpoint: _builtins.str
     """The fingerprint of the weights that the cluster started from."""
     weights_source: _builtins.str

@@ -68,7 +68,7 @@ class SchedulerServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Join(self, request, context):
-        """A worker's lease: it is a member while this call is open. The scheduler dials it back, and
+        """A worker's lease: it is in the cluster while this call is open. The scheduler dials it back, and
         ends the call without an error once a leaving worker may go.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -76,7 +76,7 @@ class SchedulerServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Exchange(self, request_iterator, context):
-        """A tokenizer's one stream. Its requests end everywhere when it does.
+        """A tokenizer's one stream. When it ends, that tokenizer's requests are cancelled everywhere.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -257,7 +257,7 @@ class WorkerServiceServicer:
     """Missing associated documentation comment in .proto file."""
 
     def Work(self, request_iterator, context):
-        """The scheduler's one stream. The worker drops its requests when it ends.
+        """The scheduler's one stream to a worker. When it ends, the worker drops its jobs.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -37,11 +37,11 @@ class SchedulerServiceStub:
     Describe: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.DescribeRequest, _cluster_pb2.DescribeResponse]
     """The first call of a tokenizer or a worker. Release 0.1.0 lacks it."""
     Join: _grpc.UnaryStreamMultiCallable[_cluster_pb2.JoinRequest, _cluster_pb2.JoinResponse]
-    """A worker's lease: it is a member while this call is open. The scheduler dials it back, and
+    """A worker's lease: it is in the cluster while this call is open. The scheduler dials it back, and
     ends the call without an error once a leaving worker may go.
     """
     Exchange: _grpc.StreamStreamMultiCallable[_cluster_pb2.OrderFrame, _cluster_pb2.NoticeFrame]
-    """A tokenizer's one stream. Its requests end everywhere when it does."""
+    """A tokenizer's one stream. When it ends, that tokenizer's requests are cancelled everywhere."""
     Abort: _grpc.UnaryUnaryMultiCallable[_inference_pb2.AbortRequest, _inference_pb2.AbortResponse]
     """Aborts a request that another tokenizer took."""
 
@@ -51,11 +51,11 @@ class SchedulerServiceAsyncStub(SchedulerServiceStub):
     Describe: _aio.UnaryUnaryMultiCallable[_cluster_pb2.DescribeRequest, _cluster_pb2.DescribeResponse]  # type: ignore[assignment]
     """The first call of a tokenizer or a worker. Release 0.1.0 lacks it."""
     Join: _aio.UnaryStreamMultiCallable[_cluster_pb2.JoinRequest, _cluster_pb2.JoinResponse]  # type: ignore[assignment]
-    """A worker's lease: it is a member while this call is open. The scheduler dials it back, and
+    """A worker's lease: it is in the cluster while this call is open. The scheduler dials it back, and
     ends the call without an error once a leaving worker may go.
     """
     Exchange: _aio.StreamStreamMultiCallable[_cluster_pb2.OrderFrame, _cluster_pb2.NoticeFrame]  # type: ignore[assignment]
-    """A tokenizer's one stream. Its requests end everywhere when it does."""
+    """A tokenizer's one stream. When it ends, that tokenizer's requests are cancelled everywhere."""
     Abort: _aio.UnaryUnaryMultiCallable[_inference_pb2.AbortRequest, _inference_pb2.AbortResponse]  # type: ignore[assignment]
     """Aborts a request that another tokenizer took."""
 
@@ -74,7 +74,7 @@ class SchedulerServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _cluster_pb2.JoinRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_cluster_pb2.JoinResponse], _abc.AsyncIterator[_cluster_pb2.JoinResponse]]:
-        """A worker's lease: it is a member while this call is open. The scheduler dials it back, and
+        """A worker's lease: it is in the cluster while this call is open. The scheduler dials it back, and
         ends the call without an error once a leaving worker may go.
         """
 
@@ -84,7 +84,7 @@ class SchedulerServiceServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_cluster_pb2.OrderFrame],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_cluster_pb2.NoticeFrame], _abc.AsyncIterator[_cluster_pb2.NoticeFrame]]:
-        """A tokenizer's one stream. Its requests end everywhere when it does."""
+        """A tokenizer's one stream. When it ends, that tokenizer's requests are cancelled everywhere."""
 
     @_abc_1.abstractmethod
     def Abort(
@@ -102,14 +102,14 @@ class WorkerServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> WorkerServiceAsyncStub: ...
     Work: _grpc.StreamStreamMultiCallable[_cluster_pb2.OrderFrame, _cluster_pb2.ReportFrame]
-    """The scheduler's one stream. The worker drops its requests when it ends."""
+    """The scheduler's one stream to a worker. When it ends, the worker drops its jobs."""
     Control: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.Command, _cluster_pb2.CommandResult]
 
 @_typing.type_check_only
 class WorkerServiceAsyncStub(WorkerServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Work: _aio.StreamStreamMultiCallable[_cluster_pb2.OrderFrame, _cluster_pb2.ReportFrame]  # type: ignore[assignment]
-    """The scheduler's one stream. The worker drops its requests when it ends."""
+    """The scheduler's one stream to a worker. When it ends, the worker drops its jobs."""
     Control: _aio.UnaryUnaryMultiCallable[_cluster_pb2.Command, _cluster_pb2.CommandResult]  # type: ignore[assignment]
 
 class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -119,7 +119,7 @@ class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_cluster_pb2.OrderFrame],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_cluster_pb2.ReportFrame], _abc.AsyncIterator[_cluster_pb2.ReportFrame]]:
-        """The scheduler's one stream. The worker drops its requests when it ends."""
+        """The scheduler's one stream to a worker. When it ends, the worker drops its jobs."""
 
     @_abc_1.abstractmethod
     def Control(

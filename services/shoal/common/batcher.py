@@ -29,7 +29,7 @@ Round = Sequence[Result | Exception | StreamMarker]
 @dataclass(frozen=True)
 class BatchLimits:
     max_items: int
-    max_size: int  # by the size function; a larger item travels alone
+    max_size: int  # as the batcher's `size` measures items; a larger item gets a batch to itself
     wait: float  # seconds, from the arrival of the batch's first item
     max_concurrent: int
     max_pending: int  # items that are in no batch yet
@@ -41,7 +41,7 @@ class BatchRecord:
 
     waits: list[float]  # seconds, for each of its items
     seconds: float
-    fullness: float  # the share that it took of the nearer of its two limits
+    fullness: float  # the larger of its shares of max_items and max_size
 
 
 class ResultStream(Generic[Result]):
@@ -92,9 +92,9 @@ class _Pending(Generic[Item]):
 
 
 class Batcher(Generic[Item, Result]):
-    """Batches keep the order of arrival, and are formed only once a slot is free.
+    """Batches keep the order of arrival, and are formed only while fewer than max_concurrent are running.
 
-    While `idle()` is true a batch does not wait to fill; call `nudge()` when it turns true.
+    While `idle()` is true a batch does not wait to fill; call `wake()` when it turns true.
     """
 
     def __init__(
@@ -124,7 +124,7 @@ class Batcher(Generic[Item, Result]):
 
     @limits.setter
     def limits(self, limits: BatchLimits) -> None:
-        """Applies at once, to the batch that is filling too."""
+        """New limits apply at once, even to the batch that is filling."""
         if min(limits.max_items, limits.max_size, limits.max_concurrent, limits.max_pending) < 1:
             raise ValueError(f"every limit must be at least 1: {limits}")
         if not limits.wait >= 0:
@@ -228,7 +228,7 @@ class Batcher(Generic[Item, Result]):
             self._withdraw(results)
 
     async def _run(self, batch: dict[ResultStream[Result], Item]) -> None:
-        streams = [results for results in batch if not results.ended]  # Some go before this task starts.
+        streams = [results for results in batch if not results.ended]  # Some are cancelled by now.
         if not streams:
             return
         async with aclosing(self._handler([batch[results] for results in streams])) as rounds:

@@ -1,4 +1,4 @@
-"""Front-door checks of a constraint. They are cheap; the worker's compiler has the last word."""
+"""Cheap checks of a request's constraint as it arrives. The worker's compiler may still refuse it."""
 
 import json
 from dataclasses import dataclass

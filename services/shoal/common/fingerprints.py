@@ -1,7 +1,7 @@
-"""A fingerprint names a checkpoint's contents. The scheduler stores them, so they outlive releases.
+"""A fingerprint is a hash of a checkpoint's contents. state.json stores them, so no release changes them.
 
-It is 32 hex digits. Release 0.1.0 overlooked the separate head of a checkpoint whose config ties its
-embeddings. Such a checkpoint has 64: first those of all its contents, then those that 0.1.0 gave it.
+It is 32 hex digits. Release 0.1.0 did not hash the separate output head of a checkpoint whose config ties its
+embeddings. Such a checkpoint has 64 digits: the hash of all its contents, then the hash that 0.1.0 gave it.
 """
 
 
@@ -11,5 +11,5 @@ def is_known_as(found: str, saved: str) -> bool:
 
 
 def short(fingerprint: str) -> str:
-    """As people see it. It is also the version of weights that were given no label."""
+    """The form that messages show, and the version of weights that were given no label."""
     return fingerprint[:12]

@@ -10,7 +10,7 @@ from shoal.v1.cluster_pb2 import Release
 
 # Raise the protocol with any change to cluster.proto that an earlier scheduler would get wrong.
 THIS_RELEASE = Release(version=version("shoal"), protocol=1)
-FIRST_RELEASE = Release(version="0.1.0", protocol=0)  # Its services do not name their release.
+FIRST_RELEASE = Release(version="0.1.0", protocol=0)  # Its services send no Release.
 
 
 def release_of(named: Release) -> Release:

@@ -25,8 +25,9 @@ def flag_name(name: str) -> str:
 
 
 def _flag(default: T, help: str, metavar: str | None = None, **rules: Any) -> T:
-    """Rules: `least`, `most`, `choices`, `needs` and `key` (other fields), and `repeats`.
+    """Declares a setting. Its rules are `least`, `most`, `choices`, `needs`, `key` and `repeats`.
 
+    `needs` names a field that must be set too, and `key` the field with the key that guards this port.
     A flag that `repeats` may be given several times. Its field holds the values, one on each line.
     """
     return field(default=default, repr=metavar != "KEY", metadata={"help": help, "metavar": metavar, **rules})

@@ -29,7 +29,7 @@ def die(message: str, *arguments: object, error: BaseException | None = None) ->
 
 
 class Lifecycle:
-    """The first signal asks for a drain, the second ends it, and a vital task's failure ends the process."""
+    """The first signal starts a drain, the second cuts it short, and a vital task's failure is fatal."""
 
     def __init__(self, drain_timeout: float) -> None:
         self._drain_timeout = drain_timeout
@@ -44,7 +44,7 @@ class Lifecycle:
         (self._second_signal if self._stop_requested.is_set() else self._stop_requested).set()
 
     def depend_on(self, work: Awaitable[object]) -> asyncio.Future[Any]:
-        """Runs work that the service is useless without, so that its supervisor replaces it."""
+        """Runs a vital task. If it fails, the process ends, so that a supervisor replaces the service."""
 
         def ended(task: asyncio.Future[Any]) -> None:
             if not task.cancelled() and task.exception():

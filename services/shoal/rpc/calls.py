@@ -38,15 +38,15 @@ class IncomingCall:
     span: Span
     deadline: float | None  # on time.monotonic()
     peer: str = ""  # the caller's address, as HOST:PORT; behind a proxy, the proxy's
-    failure_logged: bool = False  # Its handler has written a line about its failure, so the door need not.
+    failure_logged: bool = False  # The handler has logged the failure, so the interceptor need not.
 
     def interruption(self) -> Code:
-        """Why a caller is gone. Its own timer, which cancels the call, runs a little ahead of ours."""
+        """The status of a cancelled call. The caller's deadline fires a little before our copy of it."""
         expired = self.deadline is not None and time.monotonic() > self.deadline - 0.05
         return Code.DEADLINE_EXCEEDED if expired else Code.CANCELLED
 
     def explain(self, error: Exception) -> RequestError:
-        """What the caller is told. An error that nobody foresaw is logged."""
+        """The error that the caller gets. An unexpected exception is logged, and becomes INTERNAL."""
         if isinstance(error, RequestError):
             return error
         log.error("%s failed", self.name, exc_info=error, extra={"trace_id": tracing.trace_id(self.span)})
@@ -55,7 +55,7 @@ class IncomingCall:
 
 @dataclass(frozen=True)
 class CallInterceptor:
-    """The way into one service."""
+    """Wraps each call to one service: checks its key, traces it, and logs and counts its outcome."""
 
     service: str
     key: str | None  # one or more, as `shows_key` takes them
@@ -64,7 +64,7 @@ class CallInterceptor:
     on_close: Callable[[str, Code | None], None] | None = None
 
     def __post_init__(self) -> None:
-        # A phrase with spaces in a variable is several keys, each far weaker than the operator meant.
+        # A passphrase in an environment variable splits at spaces into several keys, each of them weak.
         if self.key and (count := len(self.key.splitlines())) > 1:
             log.info("%s accepts %d keys", self.service, count)
 
@@ -104,7 +104,7 @@ class CallInterceptor:
             self.on_close(call.name, failure)
 
     async def admit(self, context: Context) -> None:
-        """For calls between services, which are traced per request and not per call."""
+        """Checks only the key. Streams between services are traced per request, and not per call."""
         if not shows_key(headers_of(context), self.key):
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, "--cluster-key is missing or wrong")
 
@@ -123,7 +123,7 @@ class CallInterceptor:
             failure = call.interruption()
             drop_tracebacks(cancelled)
             raise
-        except grpc.aio.InternalError:  # A write learnt first that the caller is gone.
+        except grpc.aio.InternalError:  # A write found the caller gone before gRPC cancelled us.
             failure = call.interruption()
             raise asyncio.CancelledError from None
         except Exception as error:
@@ -160,11 +160,11 @@ def drop_tracebacks(error: BaseException) -> None:
 
 
 def shows_key(headers: Mapping[str, str], keys: str | None) -> bool:
-    """`keys` has one on each line, and any of them will do. With no keys, none is asked for."""
+    """Whether the headers carry one of `keys`, which has one on each line. With no keys, all calls pass."""
     if not keys:
         return True
     scheme, _, token = headers.get("authorization", "").partition(" ")
-    shown = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))  # Anthropic's way
+    shown = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))  # for Anthropic's API
     return any(
         hmac.compare_digest(each, key)
         for each in shown
@@ -188,7 +188,7 @@ def _plain_trailers(error: RequestError) -> list[tuple[str, str]]:
     if error.retry_after:
         trailers.append(("grpc-retry-pushback-ms", str(math.ceil(1000 * error.retry_after))))
     elif error.code is Code.RESOURCE_EXHAUSTED:
-        # A policy names statuses, not reasons. This one's work would be done again, and fail again.
+        # -1 forbids a retry, which would fail again. A retry policy sees the status but not the reason.
         trailers.append(("grpc-retry-pushback-ms", "-1"))
     return trailers
 

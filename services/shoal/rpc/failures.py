@@ -1,4 +1,4 @@
-"""A request's error on its way between services."""
+"""Converts a RequestError to and from the Failure message that carries it between services."""
 
 from shoal.common.errors import Code, RequestError
 from shoal.v1.cluster_pb2 import Failure

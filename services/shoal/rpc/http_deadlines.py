@@ -37,7 +37,7 @@ def has_compressed_rest(request: web.Request) -> bool:
 
 
 class Connections:
-    """Those of one port. One periodic sweep is cheaper than several timers for each request."""
+    """Enforces the deadlines of one port's connections. One periodic sweep is cheaper than many timers."""
 
     def __init__(self, deadlines: Deadlines) -> None:
         self.deadlines = deadlines
@@ -76,7 +76,7 @@ class Connections:
         while True:
             await asyncio.sleep(interval)
             now, descriptors = time.monotonic(), resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-            # When descriptors run short, those who wait for an answer matter more than those who may ask.
+            # When file descriptors run short, idle connections are closed to leave room for busy ones.
             crowded = 0 < descriptors < 2 * len(self._open)
             for connection in list(self._open):
                 connection.note_progress()
@@ -110,7 +110,7 @@ class _WatchedProtocol(asyncio.Protocol):
         self._read_by = self.unused_since + self._deadlines.idle
 
     def note_progress(self) -> None:
-        """Writing resumes only when much of the buffers is free, which can take a slow reader minutes."""
+        """Extends the write deadline if the peer has read anything. `resume_writing` may take minutes."""
         if self._write_by < math.inf:
             before, self._unsent = self._unsent, _unsent_bytes(self.transport)
             if self._unsent < before:
@@ -157,7 +157,7 @@ class _WatchedProtocol(asyncio.Protocol):
 
 
 def _unsent_bytes(transport: asyncio.Transport) -> int:
-    """Those that the peer has not taken: in the event loop's buffer, and in the kernel's, of megabytes."""
+    """Bytes that the peer has not taken: in the event loop's buffer, and in the kernel's much larger one."""
     connection = transport.get_extra_info("socket")
     if connection is None or connection.fileno() < 0:  # It is closed, and about to be reported lost.
         return 0

@@ -19,11 +19,11 @@ log = logging.getLogger(__name__)
 
 # Load balancers keep idle connections up to 600 s.
 DEADLINES = Deadlines(headers=30, idle=620, write=60, age=CONNECTION_AGE_SECONDS)
-_BACKLOG = 4_096  # A burst must reach the queue, which refuses with a reason.
+_BACKLOG = 4_096  # A burst must reach the scheduler's queue, which can refuse with a reason.
 
 
 class HttpServer:
-    """It is bound at once, and answers when started. A caller's hang-up cancels its handler."""
+    """Binds its port when it is made, and answers after `start`. A caller's hang-up cancels its handler."""
 
     def __init__(
         self,
@@ -98,7 +98,7 @@ async def serve_metrics(
     watched: GrpcServer,
     can_serve: Callable[[], bool] = lambda: True,
 ) -> None:
-    """Until the process ends, so that a drain can be watched. The probes mirror a gRPC port's health."""
+    """Serves until the process ends, so that a drain can be watched. The probes mirror `watched`."""
     port = HttpServer("--metrics-listen", address)
     await port.start(
         [

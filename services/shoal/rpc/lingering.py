@@ -28,7 +28,7 @@ _SIOCOUTQNSD = 0x894B  # asks Linux for a socket's bytes that are not sent yet; 
 
 @dataclass
 class _Connection:
-    """One that has running calls."""
+    """A connection that has running calls."""
 
     calls: int = 0
     written_bytes: int = 0
@@ -49,12 +49,12 @@ class _CountingContext:
 
 
 class LingeringInterceptor(grpc.aio.ServerInterceptor):
-    """For a service whose methods read their own request, and write or return bytes. It needs Linux."""
+    """Holds the status back, on Linux. The service's methods must read their request, and reply in bytes."""
 
     def __init__(self, service: str) -> None:
         self._prefix = f"/{service}/"
         self._connections: dict[str, _Connection] = {}  # by the peer's address
-        self._descriptors: dict[str, int] = {}  # the same, as of the last search
+        self._descriptors: dict[str, int] = {}  # by the peer's address, as of the last search
         self._searching = asyncio.Lock()
 
     async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], details: Any) -> Any:
@@ -75,7 +75,7 @@ class LingeringInterceptor(grpc.aio.ServerInterceptor):
             except asyncio.CancelledError as cancelled:
                 drop_tracebacks(cancelled)
                 raise
-            except grpc.aio.InternalError as error:  # The write learnt first that the caller is gone.
+            except grpc.aio.InternalError as error:  # The write found the caller gone before gRPC said so.
                 drop_tracebacks(error)
                 raise asyncio.CancelledError from None
             finally:
@@ -109,7 +109,7 @@ def _find_sockets() -> dict[str, int]:
 
 
 def _peer_at(descriptor: int) -> str | None:
-    """As `peer_of` writes it. None if the descriptor is not a connected IP socket."""
+    """The peer's address, as `peer_of` writes it. None if the descriptor is not a connected IP socket."""
     with suppress(OSError):
         borrowed = socket.socket(fileno=descriptor)
         try:

@@ -17,9 +17,9 @@ HEARTBEAT_SECONDS = 1.0
 
 
 class Outbox(Generic[Item]):
-    """Gathers all that is ready into one frame. Putting never waits.
+    """Gathers all items that are ready into one frame. `put` never waits.
 
-    A peer that stops reading also stops answering pings, so what piles up here is bounded in time.
+    The queue needs no bound: a peer that stops reading also stops answering pings, which ends the stream.
     """
 
     def __init__(self) -> None:

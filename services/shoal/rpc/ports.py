@@ -24,7 +24,7 @@ CONNECTION_AGE_SECONDS = 300.0
 
 
 def _common_options(between_services: bool) -> list[tuple[str, int]]:
-    """Between services, a frozen peer is noticed within the interval plus the patience."""
+    """Between services, a frozen peer is noticed within the ping interval plus the ping timeout."""
     interval, timeout = (3_000, 5_000) if between_services else (60_000, 600_000)
     return [
         ("grpc.max_receive_message_length", _MAX_FRAME_BYTES if between_services else MAX_MESSAGE_BYTES),
@@ -55,12 +55,12 @@ def open_channel(address: str, settings: Settings) -> grpc.aio.Channel:
 
 
 def credentials(keys: str | None) -> tuple[tuple[str, str], ...]:
-    """Of several keys, one on each line, a service shows the first."""
+    """The metadata that authenticates a call. Of several keys, one on each line, it sends the first."""
     return (("authorization", f"Bearer {keys.splitlines()[0]}"),) if keys else ()
 
 
 class GrpcServer:
-    """A server for one service, with health and reflection. It is bound at once, and answers when started."""
+    """A server for one service, with health and reflection. It binds when made, and answers on `start`."""
 
     @classmethod
     def public(cls, flag: str, address: str, service: str, settings: PublicSettings) -> "GrpcServer":
@@ -80,7 +80,7 @@ class GrpcServer:
         secure: grpc.ServerCredentials | None,
         replicated: bool = False,
     ) -> None:
-        """The connections of a `replicated` service age out."""
+        """A `replicated` service closes connections after CONNECTION_AGE_SECONDS, to spread its callers."""
         self.alive, self.ready = True, False
         self._service = service
         self._health = health.aio.HealthServicer()
@@ -94,7 +94,7 @@ class GrpcServer:
                 ("grpc.so_reuseport", 0),
                 ("grpc.keepalive_permit_without_calls", 1),
                 ("grpc.http2.min_ping_interval_without_data_ms", 1_000),
-                # A burst must reach the queue, which refuses with a reason; gRPC would cancel it.
+                # A burst must reach the scheduler's queue, which refuses with a reason; gRPC would cancel it.
                 ("grpc.server.max_pending_requests", 100_000),
                 ("grpc.server.max_pending_requests_hard_limit", 100_000),
                 ("grpc.server_max_unrequested_time_in_server", 600),  # seconds; its default is 30

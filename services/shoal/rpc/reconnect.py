@@ -67,7 +67,7 @@ async def stay_connected(
 
 
 async def is_memory_released(settings: ModelSettings) -> bool:
-    """Asks once. False if the scheduler cannot say, since the services may start in any order."""
+    """Asks the scheduler once. False if it does not answer, since the services may start in any order."""
     try:
         async with open_channel(settings.scheduler, settings) as channel:
             stub = cluster_pb2_grpc.SchedulerServiceStub(channel)

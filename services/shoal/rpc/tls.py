@@ -66,7 +66,7 @@ def public_names(cert: str, key: str) -> list[str]:
 
 
 def _handshake(cert: str, key: str, authority: str, mutual_name: str | None = None) -> Any:
-    """Shows a certificate to ourselves, in memory, and returns its fields."""
+    """Runs a TLS handshake with ourselves, in memory, and returns the certificate's fields."""
     server, client = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     for context in (server, client):
         context.load_cert_chain(cert, key)

@@ -1,1 +1,1 @@
-"""The scheduler."""
+"""The scheduler service: it queues requests, routes them to workers, and carries out admin calls."""

@@ -17,7 +17,7 @@ from shoal.v1 import cluster_pb2
 
 FORMAT = 1
 
-# The least and the most that each of Batching's fields may be set to. The wait is in seconds.
+# The range of each field of admin.proto's Batching. The wait is in seconds.
 LIMIT_RANGES = {
     "max_batch_size": (1, 2**31 - 1),
     "max_batch_tokens": (1, 2**31 - 1),
@@ -51,13 +51,13 @@ NO_WEIGHTS = WeightsRef("", "", "")
 
 class UpdateStage(StrEnum):
     ROLLING = "rolling"  # Workers are swapping to the new weights.
-    RETURNING = "returning"  # One could not, and those that did are swapping back.
-    STOPPED = "stopped"  # They could not all return, so each keeps what it has until the next update.
+    RETURNING = "returning"  # A worker failed to load them, and those that had swapped are going back.
+    STOPPED = "stopped"  # The workers could not all go back, so each keeps its weights until the next update.
 
 
 @dataclass(frozen=True)
 class Update:
-    """An update that has not left every worker with the same weights. A restarted scheduler goes on."""
+    """An unfinished update of the weights. It is saved, so that a restarted scheduler can continue it."""
 
     stage: UpdateStage
     away_from: WeightsRef  # the old weights while rolling, and the new ones while returning
@@ -92,7 +92,7 @@ def default_folder(port: int) -> Path:
 
 
 class StateFile:
-    """Holds the folder's lock until it is closed or the process ends."""
+    """state.json. Its folder stays locked against other schedulers until `close` or the process's end."""
 
     def __init__(self, folder: Path) -> None:
         self.path = folder.expanduser() / "state.json"
@@ -128,7 +128,7 @@ class StateFile:
             ) from None
 
     def write(self, state: DesiredState) -> None:
-        """Leaves the old file or the new one, whenever the power fails."""
+        """Atomic: a power failure at any moment leaves either the old file or the new one."""
         temporary = self.path.with_suffix(".new")
         try:
             with temporary.open("w") as file:

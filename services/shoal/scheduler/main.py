@@ -1,4 +1,4 @@
-"""The scheduler service: the queue, routing, membership and control."""
+"""Starts and stops the scheduler: its state file, its two gRPC ports and its metrics."""
 
 import asyncio
 import logging
@@ -55,6 +55,6 @@ async def serve(settings: SchedulerSettings, lifecycle: Lifecycle, tracing: Trac
     await lifecycle.until_asked_to_stop()
     await inner.set_ready(False)
     fleet.closing = True
-    # It holds nothing that the tokenizers cannot send to its successor, so a quick exit is the best drain.
+    # No drain is needed: the tokenizers send every unfinished request again to the next scheduler.
     await asyncio.gather(admin.stop(), inner.stop(grace=0))
     file.close()

@@ -1,4 +1,4 @@
-"""SchedulerService: the tokenizers' streams, and each worker's lease and stream."""
+"""SchedulerService, which the other services call: a stream for each tokenizer, a lease for each worker."""
 
 import asyncio
 import logging
@@ -74,7 +74,7 @@ class SchedulerService(cluster_pb2_grpc.SchedulerServiceServicer):
             tokenizer.missed_heartbeats = 0
             for order in frame.items:
                 if order.HasField("job"):
-                    # A copy, as a part would keep its whole frame alive.
+                    # Copied, because a protobuf submessage keeps its whole frame in memory.
                     dispatcher.submit(pb.Job.FromString(order.job.SerializeToString()), tokenizer)
                 elif order.HasField("close"):
                     dispatcher.close(order.close)
@@ -84,8 +84,8 @@ class SchedulerService(cluster_pb2_grpc.SchedulerServiceServicer):
             frame = await anext(frames, None)
 
     async def _until_heartbeats_stop(self, tokenizer: TokenizerStream, release: pb.Release) -> None:
-        """gRPC answers pings by itself, even for a tokenizer whose interpreter hangs."""
-        if release == FIRST_RELEASE:  # Its tokenizers send no heartbeats.
+        """Pings would not notice a tokenizer whose interpreter hangs, since gRPC's core answers them."""
+        if release == FIRST_RELEASE:  # Tokenizers of release 0.1.0 send no heartbeats.
             await asyncio.Event().wait()
         jobs = self._dispatcher.jobs.values()
         while tokenizer.missed_heartbeats < MISSED_HEARTBEATS or not any(
@@ -125,7 +125,7 @@ class SchedulerService(cluster_pb2_grpc.SchedulerServiceServicer):
                 self._fleet.remove(worker)
 
     async def _run_work_stream(self, worker: WorkerHandle, client: "_WorkerClient") -> None:
-        """Returns when the worker's stream ends or falls silent, or when it is leaving and holds nothing."""
+        """Returns when the worker's stream ends or falls silent, or when a leaving worker has no jobs."""
         call, channel = client.stub.Work(metadata=client.key), worker.channel
 
         async def close_when_empty() -> None:
@@ -133,7 +133,7 @@ class SchedulerService(cluster_pb2_grpc.SchedulerServiceServicer):
             await call.done_writing()
 
         async def cancel_when_heartbeats_stop() -> None:
-            """gRPC answers pings by itself, even for a worker whose interpreter hangs."""
+            """Pings would not notice a worker whose interpreter hangs, since gRPC's core answers them."""
             while channel.missed_heartbeats < MISSED_HEARTBEATS:
                 await asyncio.sleep(HEARTBEAT_SECONDS)
                 holds_any = any(job.sent for job in channel.jobs.values())
@@ -180,4 +180,4 @@ class _WorkerClient:
         except (asyncio.CancelledError, grpc.aio.UsageError):
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
-            return pb.CommandResult(message=f"{worker_id} left before it answered")  # Its channel is closed.
+            return pb.CommandResult(message=f"{worker_id} left before it answered")  # The channel closed.

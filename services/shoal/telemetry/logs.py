@@ -74,7 +74,7 @@ def _fields(record: logging.LogRecord) -> dict[str, object]:
 
 class _TextFormatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
-        """A caller chooses its request's id, or its weights' label, so neither may begin a line."""
+        """Escapes line breaks, so that a caller's request id or weights label cannot forge a line."""
         record.message = record.message.replace("\r", "\\r").replace("\n", "\\n")
         words = [super().formatMessage(record)]
         for name, value in _fields(record).items():

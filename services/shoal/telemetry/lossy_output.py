@@ -25,7 +25,7 @@ def dropped_notice(count: int) -> str:
 
 
 class LossyOutput(io.RawIOBase):
-    """Writes to a file descriptor. `notice` words the line that stands where lines were dropped."""
+    """Writes to a file descriptor. `notice` gives the text of the line that replaces dropped lines."""
 
     def __init__(self, descriptor: int, notice: Callable[[int], str] = dropped_notice) -> None:
         self.dropped_lines = 0
@@ -35,7 +35,7 @@ class LossyOutput(io.RawIOBase):
         self._backlog: deque[bytes] = deque()
         self._backlog_bytes = 0
         self._unreported_lines = 0
-        self._in_progress = b""  # What the thread is writing. Dropping it could leave half a line.
+        self._in_progress = b""  # What the thread is writing. It is never dropped: half a line would stay.
         self._changed = threading.Condition()
         threading.Thread(target=self._write_backlog, name="lossy-output", daemon=True).start()
         atexit.register(self.wait_until_written)
@@ -60,7 +60,7 @@ class LossyOutput(io.RawIOBase):
         return len(text)
 
     def wait_until_written(self) -> None:
-        """Gives up after `LAST_WORDS_SECONDS`."""
+        """Gives up after `EXIT_FLUSH_SECONDS`."""
         with self._changed:
             self._changed.wait_for(lambda: not (self._in_progress or self._backlog), EXIT_FLUSH_SECONDS)
 
@@ -111,7 +111,7 @@ class LossyOutput(io.RawIOBase):
 
 
 def make_pipe_non_blocking(descriptor: int) -> None:
-    """For native code, such as gRPC's core, which writes to the descriptor itself: a full pipe refuses it.
+    """Keeps native code that writes to the descriptor itself, such as gRPC's core, from blocking on it.
 
     Setting the flag on the inherited pipe would set it for every process that shares the pipe. Linux can
     open a pipe a second time, with flags of its own. Elsewhere the descriptor stays as it is.

@@ -85,7 +85,7 @@ class _InfoCollector(Collector):
 def batch_recorder(
     metrics: Metrics, batchers: Callable[[], Iterable[Batcher[Any, Any]]]
 ) -> Callable[[BatchRecord], None]:
-    """For `Batcher.on_batch`. A service's batchers add up, so that workers who leave strand no series."""
+    """Returns a `Batcher.on_batch`. Batchers share series, so a worker that leaves leaves none behind."""
     metrics.gauge(
         "shoal.batcher.queue_length",
         "Items that are in no batch yet.",

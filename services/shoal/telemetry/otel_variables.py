@@ -1,4 +1,4 @@
-"""OpenTelemetry's standard environment variables, where the SDK's own reading of them does not do."""
+"""OpenTelemetry's standard environment variables, where Shoal must read them differently from the SDK."""
 
 import logging
 import os

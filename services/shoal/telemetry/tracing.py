@@ -178,7 +178,7 @@ class _ProposedIds(RandomIdGenerator):
 
 
 class _RateLimitedHandler(logging.Handler):
-    """Passes on one of the exporter's complaints now and then."""
+    """Logs at most one of the exporter's warnings in each QUIET_SECONDS."""
 
     def __init__(self) -> None:
         super().__init__(logging.WARNING)

@@ -26,7 +26,7 @@ _STATUS = Command(status=admin_pb2.GetClusterRequest())
 
 @dataclass(frozen=True)
 class ControlActions:
-    """One admin call at work. A change is saved first, and the workers are then brought to it."""
+    """Carries out one admin call. A change is saved first, and the workers are then brought to it."""
 
     fleet: Fleet
     operation: TrackedOperation
@@ -82,7 +82,7 @@ class ControlActions:
                 results[worker.id].message += f"; it finishes {kept} request(s) that no other worker can hold"
         if not undo and not any(worker.available for worker in self.fleet.workers.values()):
             log.warning(NO_WORKER_LEFT, extra={"operation_id": self.operation.id})
-            results[max(results)].message += f"; {NO_WORKER_LEFT}"  # the last, so it ends the whole message
+            results[max(results)].message += f"; {NO_WORKER_LEFT}"  # The last id ends the merged message.
         return merge(results)
 
     async def abort_requests(self, id_prefix: str) -> ControlResponse:
@@ -122,7 +122,7 @@ class ControlActions:
         return await self.reconcile_within_pass(self._begin_pass(stage, workers))
 
     async def reconcile_within_pass(self, workers: list[WorkerHandle]) -> Results:
-        """For a caller that takes the workers one at a time, and keeps the operation's progress itself."""
+        """As `reconcile`, for a caller that takes the workers one at a time and records progress itself."""
 
         async def call(worker: WorkerHandle, traceparent: str) -> CommandResult:
             if self.fleet.workers.get(worker.id) is not worker:
@@ -130,7 +130,7 @@ class ControlActions:
             return await self.fleet.reconcile(worker, traceparent)
 
         for worker in workers:
-            worker.in_sync = False  # From this instant, so that no request goes to it as it was.
+            worker.in_sync = False  # At once, so that no request is routed to the worker in its old state.
         self.fleet.dispatcher.workers_changed()
         return await self._ask_each(workers, call)
 

@@ -1,4 +1,4 @@
-"""AdminService: checks each call, and decides whether it queues, shares a round, or runs at once."""
+"""AdminService: checks each admin call, and runs it either at once or in the queue of changes."""
 
 import asyncio
 import time
@@ -42,7 +42,7 @@ MAX_VERSION_LENGTH = 256
 class _CallPolicy:
     seconds: float  # each worker's time to answer, unless the caller says
     queues: bool
-    # A default timeout shrinks to the call's deadline, so that its caller learns who was silent.
+    # Whether the default timeout shrinks to fit the call's deadline, so that the caller learns who timed out.
     fits_deadline: bool = True
 
 
@@ -158,7 +158,7 @@ class AdminService(admin_pb2_grpc.AdminServiceServicer):
     async def _call(
         self, method: str, context: Context, request: Any, policy: _CallPolicy
     ) -> AsyncIterator[Callable[[Work], Awaitable[pb.ControlResponse]]]:
-        """Surrounds a control call, so that it leaves a record however it ends."""
+        """Wraps an admin call so that it is recorded however it ends. Yields the function that runs it."""
         async with self._interceptor.call(method, context) as call:
             caller = audit.caller_of(call.peer, headers_of(context), self._interceptor.key)
             operation = TrackedOperation(method, audit.arguments_of(request), caller, call.span)
@@ -203,7 +203,7 @@ class AdminService(admin_pb2_grpc.AdminServiceServicer):
         return self._operations.get(operation.id)
 
     def _batching(self) -> pb.Batching:
-        """A worker's limit is shown if it is set for all, or all agree on it."""
+        """A per-worker limit is shown only if Configure has set it, or all workers have the same value."""
         fleet = self._fleet
         batching = pb.Batching()
         batching.batch_wait_timeout.FromTimedelta(timedelta(seconds=fleet.batch_limit("batch_wait_timeout")))

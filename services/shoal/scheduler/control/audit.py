@@ -1,7 +1,7 @@
-"""What the record of a control call may say, and how it is written to the log and to a span.
+"""The audit record of an admin call: what is redacted, and how the rest goes to the log and to a span.
 
-Every text is cut to a bound. Texts from callers and workers go only into a log line's fields, which the
-formatter quotes, so that none can forge a line.
+Every text is truncated. Texts from callers and workers go only into a log line's fields, which the
+formatter quotes, so that no text can forge a line.
 """
 
 import logging
@@ -31,7 +31,7 @@ def truncate(text: str, length: int = MAX_TEXT_LENGTH) -> str:
 
 
 def redact(text: str) -> str:
-    """Cut, and without any URL's login or query, where the address of private weights has its token."""
+    """Truncates the text, and hides each URL's login and query, which may hold an access token."""
     searched = truncate(text, 10 * MAX_TEXT_LENGTH)  # A search through megabytes would hold up the streams.
     return truncate(_URL.sub(_without_secrets, searched))
 
@@ -69,7 +69,7 @@ def _fields(message: Message) -> Iterator[tuple[str, str]]:
 
 
 def log_arrival(record: pb.Operation) -> None:
-    """A scheduler that dies in the middle of a change has at least said who asked for it."""
+    """Logged before the work starts, so that a crash in the middle still leaves who asked for what."""
     verb = "was accepted" if record.HasField("caller") else "began"
     log.info("%s %s", record.method, verb, extra=_request_fields(record) | _ids(record))
 

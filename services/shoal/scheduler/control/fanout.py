@@ -1,4 +1,4 @@
-"""One call to many workers: taking turns, sharing a round, the deadline, and the merged result."""
+"""Sending one call to many workers: queueing calls, sharing them, timing out, and merging the results."""
 
 import asyncio
 import time
@@ -29,7 +29,7 @@ class SerialQueue:
         self._waiting: set[asyncio.Task[Any]] = set()
 
     def enqueue(self, work: Callable[[], Awaitable[T]], deadline: float | None = None) -> asyncio.Task[T]:
-        """If `deadline`, on time.monotonic(), passes before its turn, the work is never begun."""
+        """If `deadline`, on time.monotonic(), passes while the work is queued, the work never starts."""
 
         async def run() -> T:
             async with self._turn:
@@ -49,7 +49,7 @@ class SerialQueue:
         return task
 
     async def run_in_turn(self, work: Callable[[], Awaitable[T]]) -> T:
-        """For the scheduler's own work, which the bound on callers must not refuse."""
+        """For the scheduler's own work, which `max_waiting` must not refuse."""
         async with self._turn:
             return await work()
 
@@ -84,7 +84,7 @@ async def ask_each(
     parent: Span,
     on_result: Callable[[str, CommandResult], None] = lambda worker_id, result: None,
 ) -> Results:
-    """Asks all at once. Each has a call of its own, so a late answer can count for no other."""
+    """Calls all workers concurrently. Each has its own call, so a late answer is mistaken for no other."""
 
     async def ask(worker: WorkerHandle) -> tuple[str, CommandResult]:
         span = tracer.start(

@@ -16,21 +16,21 @@ from shoal.v1.cluster_pb2 import CommandResult
 
 
 class TrackedOperation:
-    """It is traced on the span of its call. If it outlasts that call, it goes on in a span of its own."""
+    """An operation is traced on its call's span, and on a span of its own once it outlasts the call."""
 
     def __init__(
         self, method: str, arguments: Mapping[str, str], caller: pb.Caller | None, span: Span
     ) -> None:
         self.id = secrets.token_hex(8)
         self.span = span
-        self.stage = ""  # what it is doing, for people
+        self.stage = ""  # a description of the current step, for people
         self.pending: set[str] = set()  # the workers that its current pass has yet to finish
         self.ended = False
         self._results: dict[str, pb.WorkerResult] = {}
         self._arrival = time.monotonic()
         self._began: float | None = None
         self._ends_span = caller is None  # The span of a call is ended with that call.
-        self._has_grammar = "constraint" in arguments  # Its errors may quote the grammar.
+        self._has_grammar = "constraint" in arguments  # Errors may then quote the grammar.
         self._record = pb.Operation(
             operation_id=self.id,
             method=method,
@@ -43,11 +43,11 @@ class TrackedOperation:
         audit.trace_arrival(self._record, span)
 
     def begin(self) -> None:
-        """Its turn has come."""
+        """Marks the end of the wait behind other calls."""
         self._began, self._record.state = time.monotonic(), pb.OPERATION_STATE_RUNNING
 
     def begin_pass(self, stage: str, worker_ids: Iterable[str] = ()) -> None:
-        """A call may go over the workers several times, as an update does. Progress is of the latest pass."""
+        """Resets the progress. An operation such as an update makes several passes over the workers."""
         self.stage, self.pending, self._results = stage, set(worker_ids), {}
 
     def add_result(self, worker_id: str, result: CommandResult | pb.WorkerResult) -> None:
@@ -59,7 +59,7 @@ class TrackedOperation:
         )
 
     def detach_from_call(self, tracer: Tracing) -> None:
-        """The call is ending, under no_wait or because its caller has left, and its span ends with it."""
+        """Moves to a span of its own, as the call is ending first: under no_wait, or its caller has left."""
         self.span, self._ends_span = tracer.start(self._record.method, self.span, at=self._arrival), True
         audit.trace_arrival(self._record, self.span)
 
@@ -87,7 +87,7 @@ class TrackedOperation:
             tracing.mark_failed(self.span, failure)
 
     def record(self) -> pb.Operation:
-        """As ListOperations shows it now."""
+        """The operation as ListOperations shows it now."""
         if self.ended:
             return self._record
         now = time.monotonic()

@@ -18,7 +18,7 @@ DEFAULT_LIMIT = 20
 
 
 class _Finished(NamedTuple):
-    response: pb.ControlResponse  # whole, as its caller got it or would have
+    response: pb.ControlResponse  # not redacted: what the caller got, or would have got
     record: pb.Operation
 
 
@@ -55,7 +55,7 @@ class OperationLog:
         task.add_done_callback(finish)
 
     def end(self, operation: TrackedOperation, outcome: pb.ControlResponse | BaseException) -> None:
-        """Also takes a call that was refused before it was added."""
+        """Moves the operation to the history. It need not have been added: a refused call never is."""
         self._unfinished.pop(operation.id, None)
         operation.end(outcome)
         record = operation.record()

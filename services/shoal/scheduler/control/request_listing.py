@@ -1,4 +1,4 @@
-"""ListRequests: the dispatcher's tickets in pages, oldest first.
+"""ListRequests: the dispatcher's jobs in pages, oldest first.
 
 Each request has a position, made of its arrival and its job's id. A page token holds the last position that
 was listed, so requests that come and go shift no other request from one page to another.
@@ -18,7 +18,7 @@ from shoal.v1 import admin_pb2 as pb
 DEFAULT_PAGE_SIZE = 100
 MAX_PAGE_SIZE = 1_000
 MAX_PAGE_BYTES = 2**21  # gRPC's clients refuse 4 MiB by default, and request ids may be long.
-JOBS_AT_A_TIME = 2_000  # Between such parts of a scan, the streams get the event loop.
+JOBS_AT_A_TIME = 2_000  # A scan yields to the event loop after this many, so that streams keep flowing.
 REMEMBERED_SECONDS = 600.0
 
 _ID_BITS = 64
@@ -28,7 +28,7 @@ class RequestListing:
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
         self._secret = secrets.token_bytes(16)
-        # A request that moves gets a new ticket, whose arrival is reckoned anew and differs by the time in
+        # A request that moves gets a new job, whose arrival is computed again and differs by the time in
         # transit. So a position is kept from when it was first listed, by job id.
         self._positions: dict[int, int] = {}
         self._forgetting: asyncio.TimerHandle | None = None
@@ -57,7 +57,7 @@ class RequestListing:
             return response
 
     async def _oldest(self, count: int, after: int | None, end: int) -> list[int]:
-        """The lowest positions in that range. They are plain integers, which start no garbage collection."""
+        """The lowest positions in (after, end]. As plain integers, they trigger no garbage collection."""
         jobs, known = list(self._dispatcher.jobs.values()), self._positions
         current: dict[int, int] = {}
         oldest: list[int] = []
@@ -100,7 +100,7 @@ class RequestListing:
         return self._signed(f"{after:x}.{end:x}")
 
     def _read_token(self, token: str) -> tuple[int, int]:
-        """The signature catches a token that was cut short, or whose positions are on another clock."""
+        """The signature catches a truncated token, and one from an earlier scheduler with another clock."""
         body = token.rpartition(".")[0]
         if self._signed(body) != token:
             raise invalid(

@@ -1,8 +1,8 @@
 """Brings the workers to an update's weights one at a time, and back again if one cannot load them.
 
-A worker gives up its weights before it loads others, since both may not fit. So a rollout stops at the first
-worker that it costs its weights or its life, and that worker is all that a bad update can take.
-Each stage is saved before it begins, and every step can be repeated, so a restarted scheduler just runs it.
+A worker frees its weights before it loads others, since both may not fit. So a rollout stops at the first
+worker that fails or dies in the load, and a bad update takes out no more than that one worker.
+Each stage is saved before it begins, and every step can be repeated, so a restarted scheduler runs it again.
 """
 
 import asyncio
@@ -25,12 +25,12 @@ LOAD_SECONDS = 600.0
 
 
 class Rollout:
-    """Works on the update in the fleet's desired state. Other changes wait meanwhile, but joins do not."""
+    """Carries out the update in the desired state. Other changes wait meanwhile, but workers may join."""
 
     def __init__(self, actions: ControlActions) -> None:
         self._actions, self._fleet, self._workers = actions, actions.fleet, actions.fleet.workers
         self._operation = actions.operation
-        # The caller's timeout may be what stopped the update, so it does not limit the way back.
+        # The caller's timeout may be what stopped the update, so it must not limit the rollback.
         self._rollback_actions = replace(actions, timeout=max(actions.timeout, LOAD_SECONDS))
 
     async def run(self) -> Results:
@@ -53,9 +53,9 @@ class Rollout:
         return results
 
     async def undo(self, worker_id: str, reason: str) -> Results:
-        """Takes the fleet back, because that worker could not load the new weights."""
+        """Rolls the fleet back, because `worker_id` could not load the new weights."""
         new, old = self._fleet.desired.weights, self._update.away_from
-        if self._fleet.closing:  # The worker did not fail: the scheduler hung up on it.
+        if self._fleet.closing:  # The worker did not fail: this scheduler is closing its connections.
             return {worker_id: CommandResult(message="the scheduler is stopping, and its successor goes on")}
         fields = {"worker_id": worker_id, "new_weights": str(new), "old_weights": str(old)}
         log.error("a worker could not load the new weights, so the fleet returns to the old", extra=fields)
@@ -69,7 +69,7 @@ class Rollout:
         return results | {worker_id: CommandResult(message=message)}
 
     async def _roll_back(self) -> str:
-        """Returns what kept the fleet from going back, as the end of a message."""
+        """Returns what prevented the rollback, worded as the end of a message, or "" if nothing did."""
         old, new = self._fleet.desired.weights, self._update.away_from
         out_of_sync = [worker for worker in self._workers.values() if not worker.in_sync]
         for worker in out_of_sync:
@@ -100,7 +100,7 @@ class Rollout:
         return obstacle and f"; the fleet cannot return to {old}: {obstacle}"
 
     async def _why_rollback_is_impossible(self, old: WeightsRef, new: WeightsRef) -> str:
-        """Says why, if the old weights cannot be loaded again and only the new ones are left to try."""
+        """Says why the old weights cannot be loaded again, or returns "" if they may be."""
         workers = list(self._workers.values())
         if workers and all(worker.problem and not worker.loaded_weights for worker in workers):
             return workers[0].problem
@@ -117,13 +117,13 @@ class Rollout:
         return ""
 
     async def _one_at_a_time(self, wanted: Callable[[WorkerHandle], bool]) -> AsyncIterator[WorkerHandle]:
-        """Includes those that join meanwhile, or come back soon after the last."""
+        """Yields each wanted worker once, including those that join meanwhile or rejoin soon afterwards."""
         seen: set[WorkerHandle] = set()
         self._operation.begin_pass("")
         for last_round in (False, True):
             while waiting := [each for each in self._workers.values() if each not in seen and wanted(each)]:
                 self._operation.pending = {each.id for each in waiting}
-                # Those with the least to finish go first, so that a bad update is found at the least cost.
+                # Workers with the fewest jobs go first, so that a bad update is found at the least cost.
                 seen.add(worker := min(waiting, key=lambda each: (each.serving, len(each.channel.jobs))))
                 yield worker
             self._operation.pending = set()
@@ -132,7 +132,7 @@ class Rollout:
                 await self._fleet.wait_for_rejoins()
 
     async def _empty_worker(self, worker: WorkerHandle) -> bool:
-        """Lets its requests end, and moves those that take too long. Returns whether it is still a member."""
+        """Lets the worker's jobs end, and recalls the slow ones. Returns whether it is still in the fleet."""
         if worker.target_weights != self._fleet.desired.weights:
             worker.updating = True
             self._set_stage(f"waiting for the requests on {worker.id} to end")
@@ -155,7 +155,7 @@ class Rollout:
         self._operation.stage = f"going back: {stage}" if is_returning else stage
 
     def _end(self) -> None:
-        """With no worker to show how it went, the update stays open for the next that joins."""
+        """Records the outcome. With no workers there is none, so the update stays open for the next one."""
         weights = self._fleet.desired.weights
         if self._workers:
             mixed = any(worker.target_weights != weights for worker in self._workers.values())

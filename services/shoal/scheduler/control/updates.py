@@ -24,7 +24,7 @@ REMEMBERED_LABELS = 10_000
 class Updates:
     def __init__(self, fleet: Fleet, changes: SerialQueue, operations: OperationLog) -> None:
         self._fleet, self._changes, self._operations = fleet, changes, operations
-        self._labels: OrderedDict[str, str] = OrderedDict()  # the fingerprint that each was last given to
+        self._labels: OrderedDict[str, str] = OrderedDict()  # each version label's latest fingerprint
         self._scheduled: asyncio.Task[None] | None = None
         fleet.on_join = self._continue_later
 
@@ -46,7 +46,7 @@ class Updates:
             return merge(checks, " to check the weights; nothing changed")
         found, desired = checks[min(checks)].found, self._fleet.desired
         weights = WeightsRef(found.source, found.fingerprint, version or short(found.fingerprint))
-        # Weights that the workers have yet to load, as on a released cluster, are nothing to return to.
+        # Weights that were never loaded, as on a released cluster, must not become the rollback's target.
         update = self._rolling_update() or Update(UpdateStage.ROLLING, away_from=desired.weights)
         self._fleet.save(replace(desired, weights=weights, update=update))
         self._fleet.lost_while_loading = None
@@ -60,16 +60,16 @@ class Updates:
         return merge(results, KEPT_FOR_NEW_WORKERS)
 
     async def resume(self, actions: ControlActions) -> ControlResponse:
-        """A released cluster first loads the weights of its update here, so here the update may fail."""
+        """An update of a released cluster is first loaded at Resume, so it may fail and roll back here."""
         fleet = self._fleet
         if fleet.desired.released and self._rolling_update() and len(fleet.workers) > 1:
-            # One worker goes first, since a load may kill. The two rounds share the caller's time.
+            # One worker goes first, in case the load kills it. The two rounds share the caller's time.
             actions = replace(actions, timeout=actions.timeout / 2)
             fleet.save(replace(fleet.desired, released=False))
             await actions.reconcile([next(iter(fleet.workers.values()))], "trying the weights on one worker")
             fleet.save_progress(replace(fleet.desired, paused=False))
             for worker in fleet.workers.values():
-                worker.in_sync = False  # None has been told yet that the pause is over.
+                worker.in_sync = False  # No worker has been told yet that the pause is over.
             if undone := await self._undo_if_failed(actions):
                 return undone
             response = merge(await actions.reconcile(), KEPT_FOR_NEW_WORKERS)
@@ -80,7 +80,7 @@ class Updates:
         return undone or response
 
     async def _undo_if_failed(self, actions: ControlActions) -> ControlResponse | None:
-        """For loads of an update's weights that no rollout was waiting for: at Resume, and by newcomers."""
+        """Rolls back if a worker failed to load an update outside a rollout: at Resume, or on joining."""
         fleet, lost = self._fleet, self._fleet.lost_while_loading
         for worker in filter(None, [*fleet.workers.values(), lost]):
             reason = "it was lost while it loaded them" if worker is lost else worker.problem
@@ -109,7 +109,7 @@ class Updates:
         return self._fleet.desired.updating and not self._fleet.desired.released
 
     def _continue_later(self) -> None:
-        """For an update that no call is waiting on, such as one that the last scheduler began."""
+        """Continues an update that no call is waiting on, such as one that the last scheduler began."""
         if self._is_unfinished() and self._scheduled is None:
             self._scheduled = asyncio.create_task(self._continue_in_turn())
 

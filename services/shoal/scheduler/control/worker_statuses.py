@@ -17,7 +17,7 @@ class WorkerStatuses:
         self._in_flight: SingleFlight[CommandResult] = SingleFlight()
 
     async def ask(self, timeout: float, span: Span) -> list[pb.WorkerStatus]:
-        """Callers share each worker's answer, and each waits for it only as long as it has."""
+        """Concurrent callers share one call to each worker, and each caller waits for its own `timeout`."""
 
         async def call(worker: WorkerHandle, traceparent: str) -> CommandResult:
             command = Command(status=pb.GetClusterRequest(), traceparent=traceparent)

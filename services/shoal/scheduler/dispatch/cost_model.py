@@ -1,4 +1,4 @@
-"""What a request costs a worker in time and room, from the workers' censuses. Rebalancing plans with it."""
+"""Estimates of a request's cost to a worker, from the workers' censuses: their reports of jobs and speed."""
 
 import math
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from shoal.scheduler.dispatch.worker_handle import WorkerHandle
 from shoal.v1.admin_pb2 import REQUEST_STATE_COMPILING, REQUEST_STATE_RUNNING, REQUEST_STATE_WAITING
 from shoal.v1.cluster_pb2 import JobStatus, Rates
 
-GROWTH_TOKENS = 32  # of room for each moved sequence, so that the target does not preempt it at once
+GROWTH_TOKENS = 32  # spare room for each moved sequence, so that the target does not preempt it at once
 
 
 class Candidate(NamedTuple):
@@ -25,7 +25,7 @@ class Candidate(NamedTuple):
 
     @property
     def lacks_room(self) -> bool:
-        """Some of its sequences wait. Those of a costly grammar take turns on any worker."""
+        """Whether sequences wait for room. Those of a costly grammar would wait on any worker."""
         is_throttled = self.status.costly_grammar and self.status.state == REQUEST_STATE_RUNNING
         return self.status.waiting_sequences > 0 and not is_throttled
 
@@ -38,7 +38,7 @@ class Candidate(NamedTuple):
 
     @property
     def tokens_left(self) -> int:
-        """For each sequence. An answer that may stop at any time is expected to double its length."""
+        """Expected, for each sequence. An answer that may stop at any time is taken to double its length."""
         proto, made = self.job.proto, self.status.longest_output
         expected = max(made, proto.least_tokens - made)
         return min(expected, proto.max_tokens - made) if self.job.is_bounded else expected
@@ -57,8 +57,8 @@ class ProjectedLoad:
     sequences: int
     free_sequences: int
     free_tokens: int
-    prefill_seconds: float = 0.0  # that it has yet to do
-    last_rank: float = -math.inf  # among the requests that it had yet to prefill before this round
+    prefill_seconds: float = 0.0  # the prefill that the worker has yet to do
+    last_rank: float = -math.inf  # the highest among the jobs that awaited prefill before this round
     is_compiling: bool = False  # a grammar, which takes an unknown time
 
     @property
@@ -70,7 +70,7 @@ class ProjectedLoad:
         return (self.sequences + more_sequences + self.rates.fixed_sequences) * self.rates.decode_seconds
 
     def added_delay(self, more_sequences: int) -> float:
-        """How much longer its streams would wait for one token each, added up over them all."""
+        """How much longer the worker's streams would wait for one token each, summed over the streams."""
         after = (self.sequences + more_sequences) * self.gap_with(more_sequences)
         return after - self.sequences * self.token_gap
 
@@ -78,7 +78,7 @@ class ProjectedLoad:
         return request.uncached_tokens(self.worker) * self.rates.prefill_seconds
 
     def count_prefill(self) -> None:
-        """It visits every request of the worker, so it is called only where the sum is needed."""
+        """Sums the pending prefill. This visits every job of the worker, so call it only where needed."""
         channel = self.worker.channel
         for job in channel.jobs.values():
             if (status := channel.status(job)) is None:
@@ -94,7 +94,7 @@ class ProjectedLoad:
 
     def has_room(self, request: Candidate) -> bool:
         if not self.sequences and request.status.state == REQUEST_STATE_WAITING:
-            return True  # An empty worker runs as much of it as it can, which is more than runs now.
+            return True  # An empty worker runs at least part of the request, and now none of it runs.
         needed = request.context_tokens + GROWTH_TOKENS * request.status.sequences
         return self.free_sequences >= request.status.sequences and self.free_tokens >= needed
 
@@ -109,8 +109,8 @@ class ProjectedLoad:
 def load_of(worker: WorkerHandle, source: WorkerHandle) -> ProjectedLoad:
     """A worker that has not been measured is taken to be as fast as the source.
 
-    One on the same kind of device is never taken to be faster: it was measured under a lighter load, with
-    less attention to compute for each token.
+    A worker on the same kind of device is never taken to be faster than the source: it was measured under
+    a lighter load, with less attention to compute for each token.
     """
     channel, reference = worker.channel, source.channel.census.rates
     rates = Rates()

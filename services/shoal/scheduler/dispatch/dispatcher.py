@@ -1,7 +1,7 @@
-"""Every request's way through the scheduler: queue, then routing, then a worker's lane.
+"""Takes each request from the queue, through routing, to a worker's channel.
 
-The scheduler keeps none of a request's output. When a worker is lost or must be emptied, its
-requests are returned to their tokenizers, which send them again with the tokens so far.
+The scheduler keeps none of a request's output. When a worker is lost or must be emptied, its jobs are
+recalled: they go back to their tokenizers, which send them again with the tokens so far.
 """
 
 import asyncio
@@ -29,7 +29,7 @@ RETRY_AFTER_SECONDS = 1.0
 class Dispatcher:
     def __init__(self, settings: SchedulerSettings, tracer: Tracing) -> None:
         self.workers: dict[str, WorkerHandle] = {}
-        self.jobs: dict[int, ScheduledJob] = {}  # queued, at a worker, or returned
+        self.jobs: dict[int, ScheduledJob] = {}  # by id: queued, at a worker, or recalled
         self.queue = JobQueue()
         self.paused = False
         self.displaced = 0  # requests that a full queue has dropped for ones of higher priority
@@ -37,10 +37,10 @@ class Dispatcher:
         self._settings, self._tracing = settings, tracer
         self._by_request_id: dict[str, ScheduledJob] = {}
         self._tokenizers = TokenizerStreams()
-        self._capacity: Capacity | None = None  # None while no worker is present
-        self._rebalanced: set[ScheduledJob] = set()  # recalled, and not yet sent again
-        self._smallest_capacity = 0  # of the present workers' capacities
-        self._capacity_is_exact = False  # Otherwise the capacity is only an upper limit.
+        self._capacity: Capacity | None = None  # None while no worker is available
+        self._rebalanced: set[ScheduledJob] = set()  # recalled by rebalancing, and not yet sent again
+        self._smallest_capacity = 0  # among the available workers
+        self._capacity_is_exact = False  # It is only an upper bound until a worker has sized its cache.
         self._unpaused_since: float | None = None
         self._expiry_timer: asyncio.TimerHandle | None = None
         self._rejoin_timer: asyncio.TimerHandle | None = None
@@ -82,6 +82,7 @@ class Dispatcher:
             self.workers[job.worker_id].channel.orders.put(Order(close=close))
 
     def end_isolation(self, job_id: int) -> None:
+        """The job made a token without killing its worker, so other jobs may share that worker again."""
         if job := self.jobs.get(job_id):
             job.isolated = False
 
@@ -95,7 +96,7 @@ class Dispatcher:
         self.dispatch()
 
     def recall(self, worker: WorkerHandle, reason: Move, jobs: Iterable[ScheduledJob] | None = None) -> None:
-        """Takes those requests away from a worker, or all of them. Their tokenizers send them again."""
+        """Takes the given jobs, or else all, away from a worker. Their tokenizers send them again."""
         lost = reason is Move.WORKER_LOST
         for job in list(worker.channel.jobs.values() if jobs is None else jobs):
             returned = Returned(id=job.id, attempt=job.proto.attempt, lost=lost and job.sent, reason=reason)
@@ -106,7 +107,7 @@ class Dispatcher:
             job.end(Code.UNAVAILABLE if lost else None)
 
     def drain(self, workers: list[WorkerHandle]) -> None:
-        """Moves their requests, but for those that would fail because no remaining worker can hold them."""
+        """Recalls the workers' jobs, except those that are too long for every remaining worker."""
         most = max((each.capacity for each in self.workers.values() if each.available), default=math.inf)
         for worker in workers:
             self.recall(worker, Move.DRAIN, worker.channel.jobs_that_fit(most))
@@ -125,13 +126,13 @@ class Dispatcher:
             self._rebalance(worker)
 
     def report_stall(self, worker: WorkerHandle, stalled: bool) -> None:
-        """Requests wait for a slow load however long it takes, but one that stands still is no worker."""
+        """Requests wait for a worker that loads slowly, but a stalled one counts as unavailable."""
         if worker.stalled != (stalled and not worker.in_sync):
             worker.stalled = not worker.stalled
             self.workers_changed()
 
     def expect_workers(self, seconds: float) -> None:
-        """For that long, a stream waits for a worker with its weights to come back."""
+        """For `seconds`, a resumed stream waits for a worker with its weights instead of taking another."""
 
         def stop_expecting() -> None:
             self._rejoin_timer = None
@@ -142,9 +143,11 @@ class Dispatcher:
         self._rejoin_timer = asyncio.get_running_loop().call_later(seconds, stop_expecting)
 
     def workers_changed(self) -> None:
+        """Recomputes the cluster's capacity, and checks the queued jobs against it."""
         available = [worker for worker in self.workers.values() if worker.available]
         available = [worker for worker in available if worker.cache_is_sized] or available
-        before, self._capacity = (self._capacity, self._smallest_capacity, self._capacity_is_exact), None
+        before = (self._capacity, self._smallest_capacity, self._capacity_is_exact)
+        self._capacity = None
         self._capacity_is_exact = any(worker.cache_is_sized for worker in available)
         self._smallest_capacity = min((worker.capacity for worker in available), default=0)
         if available:
@@ -168,7 +171,7 @@ class Dispatcher:
         self.dispatch()
 
     def dispatch(self) -> None:
-        """Call it after anything that brings work or makes room."""
+        """Gives queued jobs to workers. Call this after anything that adds work or makes room."""
         self._tokenizers.announce_can_serve(self._capacity is not None and not self.paused)
         if self.paused:
             self._unpaused_since = None
@@ -178,10 +181,10 @@ class Dispatcher:
         while (job := queue.large.first()) and self._try_to_place(job, workers):
             pass
         if job and (reserved := routing.emptiest_worker(job, workers)):
-            workers.remove(reserved)  # Or else smaller requests would take each bit of room as it came.
+            workers.remove(reserved)  # Otherwise small jobs would take all room as it came free.
         while (job := queue.by_rank.first()) and self._try_to_place(job, workers):
             pass
-        # One that has aged to the front holds up no preemption.
+        # A job that has aged to the front must not keep a higher priority behind it from preempting.
         while (job := queue.by_priority.first()) and self._try_to_place(
             job, [worker for worker in workers if not worker.channel.has_room(job)]
         ):
@@ -190,7 +193,7 @@ class Dispatcher:
             self._expire_unplaceable()
 
     def _rebalance(self, source: WorkerHandle) -> None:
-        """A move counts towards its target's load only on arrival, so the next round waits for that."""
+        """Plans no round while moves are under way, since a target's load shows them only on arrival."""
         if self._settings.rebalance and not (self.paused or self._rebalanced):
             workers = list(self.workers.values())
             large = self.queue.large.first()
@@ -201,9 +204,10 @@ class Dispatcher:
                 self.recall(source, reason, [job])
 
     def _replace_in_place(self, earlier: ScheduledJob, job: ScheduledJob) -> bool:
-        """A tokenizer sends a running request again to start or drop a grammar for its tool calls.
+        """Handles a running request that is sent again to start or drop a grammar for its tool calls.
 
-        That is no move. The request keeps its worker, which has its tokens cached, and does not queue again.
+        The request keeps its worker, which has its tokens cached, and neither queues nor counts as a move.
+        Returns False if the job has no worker that it can keep.
         """
         worker = self.workers[earlier.worker_id] if earlier.worker_id else None
         if worker is None or earlier.tokenizer is not job.tokenizer or job.length > worker.capacity:
@@ -218,7 +222,7 @@ class Dispatcher:
         self._by_request_id.setdefault(job.proto.request_id, job)
 
     def _record_move(self, job: ScheduledJob, earlier: ScheduledJob | None) -> None:
-        """A tokenizer sends a request again unasked after it has reconnected, or the request has outgrown."""
+        """A job that was not recalled came back because its tokenizer reconnected, or it outgrew a worker."""
         reason = Move.SCHEDULER_LOST
         if earlier and earlier.tokenizer is job.tokenizer:
             reason, job.avoided_workers = earlier.recalled_for or Move.OUTGROWN, earlier.avoided_workers
@@ -227,7 +231,7 @@ class Dispatcher:
         job.span.set_attribute(MOVE_REASON, reason.value)
 
     def _recall_from_leaving(self, worker: WorkerHandle) -> None:
-        """It finishes what no other worker can hold. A request without max_tokens may need all it has."""
+        """Recalls what another worker can hold. A job with no max_tokens may need this worker's capacity."""
         jobs = list(worker.channel.jobs.values())
         if self._capacity or not self.paused:  # The last worker of a paused cluster would finish nothing.
             most = self._capacity.sequence_tokens if self._capacity else 0
@@ -240,17 +244,17 @@ class Dispatcher:
         self.queue.put(job, large=job.length > self._smallest_capacity, unplaceable=not fits)
 
     def _try_to_place(self, job: ScheduledJob, workers: list[WorkerHandle]) -> bool:
-        """Whether it left the queue."""
+        """Returns whether the job left the queue, for a worker or because its deadline passed."""
         if job.deadline is not None and job.deadline <= time.monotonic():
             self._fail(job, RequestError(Code.DEADLINE_EXCEEDED, "the deadline passed in the queue"))
             return True
         if job.isolated and (cleared := routing.emptiest_worker(job, workers)):
-            self.recall(cleared, Move.ISOLATION)  # It needs the worker only until its first token.
+            self.recall(cleared, Move.ISOLATION)  # Isolation lasts only until the job's first token.
         if not (eligible := self._eligible_workers(job, workers)):
             return False
         self.queue.discard(job)
         chosen = job.destination and next((each for each in eligible if each.id == job.destination), None)
-        if job.destination and not chosen:  # Rebalancing must not try the same again and again.
+        if job.destination and not chosen:  # Otherwise rebalancing would repeat the failed move for ever.
             job.avoided_workers += (job.destination,)
         job.destination = None
         (chosen or routing.choose_worker(job, eligible)).channel.add(job)
@@ -283,7 +287,7 @@ class Dispatcher:
             self._fail(job, RequestError(Code.UNAVAILABLE, message, reason="NO_WORKER"))
 
     def _why_it_can_never_run(self, job: ScheduledJob) -> RequestError | None:
-        """Why it cannot run in this cluster. One that a worker could once hold waits for such a worker."""
+        """A job that some worker could once hold gets no error here: it waits for such a worker."""
         if self._capacity is None:
             return None
         if job.tokenizer.vocabulary != self._capacity.vocabulary:
@@ -304,17 +308,18 @@ class Dispatcher:
         if (request_id := job.proto.request_id) in self._by_request_id:
             return RequestError(Code.ALREADY_EXISTS, f"request_id {request_id!r} is still running")
         if self._is_full(job):
-            self.dispatch()  # Its frame may have brought others that need not wait.
+            self.dispatch()  # Earlier jobs of the same frame are queued but may not need to wait.
         if self._is_full(job) and not self._displace_for(job):
             return self._queue_full()
         return None
 
     def _is_full(self, job: ScheduledJob, less_requests: int = 0, less_tokens: int = 0) -> bool:
-        too_long = self.queue.tokens - less_tokens + job.tokens > self._settings.max_queue_tokens
-        return len(self.queue) - less_requests >= (1 if too_long else self._settings.max_queue)
+        """An empty queue takes any job, even one that is over --max-queue-tokens by itself."""
+        over_tokens = self.queue.tokens - less_tokens + job.tokens > self._settings.max_queue_tokens
+        return len(self.queue) - less_requests >= (1 if over_tokens else self._settings.max_queue)
 
     def _displace_for(self, job: ScheduledJob) -> bool:
-        """Drops requests of lower priority from the back of the queue, but only if that is enough."""
+        """Drops jobs of lower priority from the back of the queue, but only if that makes enough room."""
         victims, tokens = [], 0
         for each in self.queue.displaceable:
             if each.priority >= job.priority or each.rank <= job.rank:

@@ -1,6 +1,6 @@
 """The cluster's one queue: by priority, and first come first served within a priority.
 
-Waiting is worth priority, so a request is overtaken only by those that come soon enough after it.
+Waiting raises a job's priority (--ageing), so only jobs that arrive soon enough after it can overtake it.
 """
 
 import heapq
@@ -12,12 +12,14 @@ from shoal.scheduler.dispatch.scheduled_job import ScheduledJob
 
 
 class JobHeap:
+    """A priority queue from which any job can be discarded. The lowest key comes first."""
+
     def __init__(self, key: Callable[[ScheduledJob], float]) -> None:
         self._key = key
         self._numbers = itertools.count()
         self._jobs: dict[int, ScheduledJob] = {}
         self._number_of: dict[ScheduledJob, int] = {}
-        self._heap: list[tuple[float, float, int]] = []  # may name tickets that have left
+        self._heap: list[tuple[float, float, int]] = []  # Discarded jobs' entries are dropped lazily.
 
     def add(self, job: ScheduledJob) -> None:
         self._number_of[job] = number = next(self._numbers)
@@ -39,7 +41,7 @@ class JobHeap:
         return None
 
     def __iter__(self) -> Iterator[ScheduledJob]:
-        """In order, at little cost for those that are not reached."""
+        """Yields the jobs in order, without sorting those that the caller never reaches."""
         if self.first():
             heap = self._heap.copy()
             while heap:
@@ -48,15 +50,15 @@ class JobHeap:
 
 
 class JobQueue:
-    """A request that only some workers can hold, or none, waits apart, so that it blocks no other."""
+    """Jobs that only some workers can hold (`large`) or none (`unplaceable`) wait apart, and block nobody."""
 
     def __init__(self) -> None:
         self.tokens = 0
         self.by_rank = JobHeap(lambda job: job.rank)
-        self.by_priority = JobHeap(lambda job: -job.priority)  # the same tickets, without their ageing
+        self.by_priority = JobHeap(lambda job: -job.priority)  # the same jobs, without their ageing
         self.large = JobHeap(lambda job: job.rank)
         self.unplaceable: dict[ScheduledJob, float] = {}  # no worker can hold them: since when, oldest first
-        self.displaceable = JobHeap(lambda job: -job.rank)  # those that have made no token, from the back
+        self.displaceable = JobHeap(lambda job: -job.rank)  # jobs with no output yet, the last in line first
         self._all: dict[ScheduledJob, None] = {}
 
     def __len__(self) -> int:
@@ -69,7 +71,7 @@ class JobQueue:
         return job in self._all
 
     def put(self, job: ScheduledJob, *, large: bool = False, unplaceable: bool = False) -> None:
-        """Adds it, or moves it to another line."""
+        """Adds the job, or moves it to another part of the queue."""
         if unplaceable and job in self.unplaceable:
             return
         self.discard(job)

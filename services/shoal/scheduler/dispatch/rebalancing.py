@@ -28,7 +28,7 @@ from shoal.v1.admin_pb2 import REQUEST_STATE_RUNNING, REQUEST_STATE_WAITING
 RECENT_SECONDS = 5.0  # A worker counts as new or idle for this long after its first request.
 # A new or idle worker starts to take streams if the source's tokens come this many times slower than its own.
 IMBALANCE = 1.4
-# It goes on taking them until this long after its last move, or after that imbalance has gone.
+# That worker keeps taking streams until this long after its last move, or after the imbalance has gone.
 CATCH_UP_SECONDS = 10.0
 # A target is given no more prefill than this at a time, unless one context alone takes longer. So the
 # streams whose turn has not come go on at the source.
@@ -44,7 +44,7 @@ class PlannedMove(NamedTuple):
 
 
 def plan_moves(source: WorkerHandle, workers: list[WorkerHandle]) -> list[PlannedMove]:
-    """For a source whose census has just come. It also renews the targets' `catching_up_until`."""
+    """Plans one round for a source whose census has just come, and renews `catching_up_until` on targets."""
     now, channel = time.monotonic(), source.channel
     lacks_room = channel.free_sequences < 0 or channel.free_tokens < 0
     peers = [each for each in workers if each is not source and _is_peer(each, source)]
@@ -108,19 +108,19 @@ def _moves_to_begin_sooner(
         if target and seconds + LEAST_GAIN_SECONDS <= source.prefill_seconds:
             target.take(request)
             yield PlannedMove(request.job, target.worker, Move.WAITING)
-        source.prefill_seconds -= source.time_to_prefill(request)  # The next in line is ahead of this one.
+        source.prefill_seconds -= source.time_to_prefill(request)  # The next request does not wait for this.
 
 
 def _moves_to_run_faster(
     streams: list[Candidate], source: ProjectedLoad, targets: list[ProjectedLoad], mean_gap: float, now: float
 ) -> Iterator[PlannedMove]:
     def best_first(stream: Candidate) -> tuple[int, float]:
-        """By roughly how much is left for each token of context. Like streams go in the targets' order."""
+        """Most tokens left per token of context first, in powers of two. Ties go in the queue's order."""
         return -round(math.log2(max(1, stream.tokens_left) / stream.context_tokens)), stream.job.rank
 
     targets = [each for each in targets if not _is_busy_with_earlier_moves(each, source)]
     for stream in sorted(streams, key=best_first):
-        if source.token_gap <= mean_gap:  # The targets' room is for the workers that are slower than most.
+        if source.token_gap <= mean_gap:  # Keep the targets' room for workers that are slower than average.
             return
         eligible = [each for each in targets if _may_take_over(stream, source.worker, each, now)]
         gains = [

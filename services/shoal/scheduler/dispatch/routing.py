@@ -9,24 +9,24 @@ from shoal.scheduler.desired_state import NO_WEIGHTS
 from shoal.scheduler.dispatch.scheduled_job import ScheduledJob
 from shoal.scheduler.dispatch.worker_handle import WorkerHandle
 
-# A worker's cost is in prompts: having none of this one cached costs 1. Against that are weighed
-# its lack of room now, and its share of recent requests. Without the latter, a quiet cluster would
+# The unit of a worker's cost is the prompt: having none of it cached costs 1. Against that are weighed
+# the worker's lack of room and its share of recent requests. Without the latter, a quiet cluster would
 # send everything to whichever worker first saw the common system prompt, and use only its cache.
 LOAD_WEIGHT = 0.5
-LOAD_SLACK = 4  # sequences: so few cost a step next to nothing
+LOAD_SLACK = 4  # so few sequences add almost nothing to a step's time
 HISTORY_WEIGHT = 0.25
 HISTORY_PER_WORKER = 25  # requests
 
 
 def eligible_workers(job: ScheduledJob, workers: Iterable[WorkerHandle]) -> list[WorkerHandle]:
-    """Those that it may go to now, whatever their weights. If there are none, it waits."""
+    """The workers that could take the job now, whatever their weights: with room, or else by preempting."""
     capable = [worker for worker in workers if worker.serving and worker.capacity >= job.length]
     with_room = [worker for worker in capable if worker.channel.has_room(job) and accepts(worker, job)]
     return with_room or [worker for worker in capable if _would_preempt(worker, job) and accepts(worker, job)]
 
 
 def workers_with_same_weights(job: ScheduledJob, workers: Iterable[WorkerHandle]) -> list[WorkerHandle]:
-    """Those that have the weights which made its last token, even if they take no new request."""
+    """The workers with the weights that made the job's last token, even if they take no new request."""
     return [
         worker
         for worker in workers
@@ -38,13 +38,13 @@ def workers_with_same_weights(job: ScheduledJob, workers: Iterable[WorkerHandle]
 
 
 def eligible_during_update(job: ScheduledJob, workers: list[WorkerHandle]) -> list[WorkerHandle]:
-    """It waits its turn at one of these, since in the queue it would hold up those that can go anywhere."""
+    """Room is ignored: left in the queue, the job would hold up others that can go to any worker."""
     open_now = [worker for worker in workers if worker.in_sync and accepts(worker, job)]
     return [worker for worker in open_now if not worker.updating] or open_now
 
 
 def choose_worker(job: ScheduledJob, workers: list[WorkerHandle]) -> WorkerHandle:
-    """One of its takers. The choice counts towards their history."""
+    """Picks the worker with the lowest cost, and counts the job in that worker's `recent_requests`."""
     if len(workers) == 1:
         best = workers[0]
     else:
@@ -64,14 +64,14 @@ def choose_worker(job: ScheduledJob, workers: list[WorkerHandle]) -> WorkerHandl
 
 
 def emptiest_worker(job: ScheduledJob, workers: Iterable[WorkerHandle]) -> WorkerHandle | None:
-    """Where room for it is soonest made."""
+    """The worker with the fewest jobs among those that could hold this one, where room comes soonest."""
     capable = [worker for worker in workers if worker.serving and worker.capacity >= job.length]
     free = [worker for worker in capable if not any(each.isolated for each in worker.channel.jobs.values())]
     return min(free, key=lambda worker: len(worker.channel.jobs), default=None)
 
 
 def cached_share(job: ScheduledJob, cached: set[int]) -> float:
-    """Prefixes are evicted from their ends, so the pages that a worker has are the first ones."""
+    """The share of the prompt that is cached. Prefixes are evicted from the end, so bisection finds it."""
     pages = job.pages
     if not pages or pages[0] not in cached:
         return 0.0
@@ -79,9 +79,9 @@ def cached_share(job: ScheduledJob, cached: set[int]) -> float:
 
 
 def accepts(worker: WorkerHandle, job: ScheduledJob) -> bool:
-    """Whether the worker may be sent it now, room aside. A request that runs alone has no company."""
-    held = next(iter(worker.channel.jobs.values()), None)
-    return held is None or not (job.isolated or held.isolated or worker.channel.batcher.full)
+    """Whether the worker may be sent the job now, room aside. An isolated job shares no worker."""
+    other = next(iter(worker.channel.jobs.values()), None)  # An isolated job would be the only one.
+    return other is None or not (job.isolated or other.isolated or worker.channel.batcher.full)
 
 
 def _would_preempt(worker: WorkerHandle, job: ScheduledJob) -> bool:
@@ -89,7 +89,7 @@ def _would_preempt(worker: WorkerHandle, job: ScheduledJob) -> bool:
     ahead = sum(count for priority, count in counts.items() if priority >= job.priority)
     if ahead >= min(worker.max_running, counts.total()):
         return False
-    # One that has aged to this priority is not put aside again.
+    # A job that has aged up to this priority is not preempted again.
     now = time.monotonic()
     return not any(
         each.priority < job.priority <= each.aged_priority(now) for each in worker.channel.jobs.values()

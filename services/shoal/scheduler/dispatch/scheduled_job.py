@@ -1,4 +1,4 @@
-"""The scheduler's record of one attempt at a request."""
+"""The scheduler's record of a job, which is one attempt at a request. Times are on time.monotonic()."""
 
 import time
 
@@ -19,26 +19,26 @@ class ScheduledJob:
         self.queued_at = time.monotonic()
         self.arrival = self.queued_at - proto.age_seconds
         self.deadline = self.queued_at + proto.seconds_left if proto.HasField("seconds_left") else None
-        self.tokens = proto.prompt_tokens + proto.output_tokens  # the KV cache that it needs to start
+        self.tokens = proto.prompt_tokens + proto.output_tokens  # the KV cache that the job needs to start
         self.is_bounded = proto.HasField("max_tokens")
         rest = proto.max_tokens if self.is_bounded else proto.longest_output + 1
         self.length = proto.prompt_tokens + rest  # what a worker must be able to hold for one sequence
-        self.pages = memoryview(proto.pages).cast("Q")
+        self.pages = memoryview(proto.pages).cast("Q")  # hashes of the prompt's pages, for routing
         proto.ClearField("pages")
-        self.rank = self.arrival - self.priority * ageing  # the lowest goes first
-        self.waited = 0.0  # in the queue
-        self.displaced_at: float | None = None  # when a higher priority first took its place at a worker
+        self.rank = self.arrival - self.priority * ageing  # its place in the queue: the lowest goes first
+        self.waited = 0.0  # seconds in the queue
+        self.displaced_at: float | None = None  # when a higher priority first preempted it at a worker
         self._ageing = ageing
-        self.isolated = proto.alone
+        self.isolated = proto.alone  # It is suspected of killing workers, and gets one to itself.
         self.weights_fingerprint = proto.weights_fingerprint  # of the weights that made its last token
         # A worker of release 0.1.0 names no fingerprint, so the tokens count too.
         self.has_output = bool(self.weights_fingerprint or (proto.resumed and proto.output_tokens))
-        self.has_fitted = proto.resumed  # some worker's cache
+        self.has_fitted = proto.resumed  # whether a worker has ever been large enough for it
         self.worker_id: str | None = None
-        self.sent = False
+        self.sent = False  # whether its batch has gone to the worker
         self.recalled_for: Move | None = None
         self.destination: str | None = None  # the worker that rebalancing chose for its next attempt
-        # The workers that rebalancing has taken it from, or failed to give it to.
+        # The workers that rebalancing has taken this request from, or failed to give it to.
         self.avoided_workers: tuple[str, ...] = ()
         self._tracing = tracer
         self.span = tracer.start(
@@ -51,18 +51,18 @@ class ScheduledJob:
         self._open = True
 
     def aged_priority(self, now: float) -> float:
-        """Its priority, raised by its waiting. This protects it from others, and never lets it preempt."""
+        """The priority, raised by time spent waiting. It protects the job, but never lets it preempt."""
         waited = self.waited + (0 if self.displaced_at is None else now - self.displaced_at)
         return self.priority + waited / self._ageing
 
     def enter_stage(self, stage: str | None) -> None:
-        """Ends the span of the stage that it was in, and starts the next one's."""
+        """Ends the current stage's span, and starts a span for `stage` unless that is None."""
         if self._stage:
             tracing.end(self._stage)
         self._stage = self._tracing.start(stage, self.span) if stage and self.span.is_recording() else None
 
     def for_worker(self) -> Job:
-        """The job as its worker gets it."""
+        """The message that the worker gets, with its relative times counted from now."""
         proto, now = self.proto, time.monotonic()
         proto.origin, proto.age_seconds = self.tokenizer.number, now - self.arrival
         proto.traceparent = tracing.traceparent(self.span)

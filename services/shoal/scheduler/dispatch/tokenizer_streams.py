@@ -9,16 +9,16 @@ from shoal.v1.cluster_pb2 import Capacity, Notice
 
 @dataclass(eq=False)
 class TokenizerStream:
-    """One tokenizer's stream."""
+    """One connected tokenizer. Workers address their output to its number, as `origin`."""
 
     number: int
     vocabulary: str
     notices: Outbox[Notice] = field(default_factory=Outbox)
-    missed_heartbeats: int = 0  # heartbeats since its last frame
+    missed_heartbeats: int = 0  # heartbeat intervals since its last frame
 
 
 class TokenizerStreams:
-    """Each hears the cluster's state when it connects, and again whenever that changes."""
+    """Each tokenizer is sent the cluster's state when it connects, and again whenever that changes."""
 
     def __init__(self) -> None:
         self.by_number: dict[int, TokenizerStream] = {}

@@ -1,4 +1,4 @@
-"""The way to one worker: its batcher, the requests that it holds, and the room that it has left."""
+"""The flow of jobs to one worker: the batcher that sends them, the jobs it holds, and the room left."""
 
 import asyncio
 import math
@@ -15,7 +15,7 @@ from shoal.telemetry import tracing
 from shoal.telemetry.tracing import Tracing
 from shoal.v1.cluster_pb2 import Census, Close, JobStatus, Order, Report, Room
 
-IDLE_SECONDS = 2.0  # A worker that is empty for less is only between two requests.
+IDLE_SECONDS = 2.0  # A worker that is empty for less time is between two requests, and not idle.
 
 
 class _Batch(NamedTuple):
@@ -32,7 +32,7 @@ class WorkerChannel:
         self.jobs: dict[int, ScheduledJob] = {}
         self.sequences_by_priority: Counter[int] = Counter()
         self.cached_pages: set[int] = set()
-        self.missed_heartbeats = 0  # heartbeats since its last report, while it held requests
+        self.missed_heartbeats = 0  # heartbeat intervals since its last report, while it held jobs
         self.empty = asyncio.Event()
         self.empty.set()
         self.batcher: Batcher[ScheduledJob, None] = Batcher(
@@ -43,12 +43,12 @@ class WorkerChannel:
             idle=lambda: not (self._room.stepping or self._batches),
             on_death=on_crash,
         )
-        # What it last reported, less what it has not started.
+        # The room that the worker last reported, less the jobs that it has not started.
         self.free_sequences = 0
         self.free_tokens = 0
         self._worker_id, self._tracing = worker_id, tracer
-        self.census = Census()  # its last
-        self._statuses: dict[int, JobStatus] | None = None  # the census by job, once somebody has asked
+        self.census = Census()  # the worker's latest report of its jobs and its speed
+        self._statuses: dict[int, JobStatus] | None = None  # the census by job id, built on first use
         self._room = Room()
         self._unstarted: dict[ScheduledJob, ResultStream[None]] = {}
         self._batches: deque[_Batch] = deque()
@@ -64,14 +64,14 @@ class WorkerChannel:
         return now if is_idle else self._last_idle
 
     def status(self, job: ScheduledJob) -> JobStatus | None:
-        """What the worker last said of it, about a second ago at most. None if it has said nothing yet."""
+        """The job's entry in the latest census, about a second old at most. None if it has none yet."""
         if self._statuses is None:
             self._statuses = {each.id: each for each in self.census.jobs}
         status = self._statuses.get(job.id)
         return status if status and status.attempt == job.proto.attempt else None
 
     def jobs_that_fit(self, capacity: float) -> list[ScheduledJob]:
-        """Those that could go on at a worker which holds so many tokens of one sequence."""
+        """The jobs that could continue on a worker that holds `capacity` tokens of one sequence."""
 
         def length(job: ScheduledJob) -> int:
             status = None if job.is_bounded else self.status(job)
@@ -85,13 +85,13 @@ class WorkerChannel:
         self._last_idle = self.last_idle(now)
         if not self.has_room(job):
             lower = [each for each in self.jobs.values() if each.priority < job.priority]
-            # The worker preempts the latest of the lowest.
+            # The worker preempts the latest arrival of the lowest priority.
             if victim := max(lower, key=lambda each: (-each.priority, each.arrival), default=None):
                 victim.displaced_at = victim.displaced_at or now
         self._assign(job)
 
     def replace(self, earlier: ScheduledJob, job: ScheduledJob) -> None:
-        """A request's next attempt takes the place of the last, and the lane is not empty in between."""
+        """Swaps in a request's next attempt without setting `empty`, which an update may be waiting for."""
         job.waited, job.displaced_at = earlier.waited, earlier.displaced_at
         job.avoided_workers = earlier.avoided_workers
         self._release(earlier, None)
@@ -144,6 +144,7 @@ class WorkerChannel:
             self.batcher.wake()
 
     def _drop_reservation(self, job: ScheduledJob) -> bool:
+        """Stops counting an unstarted job against the worker's room. Returns whether it was counted."""
         if self._unstarted.pop(job, None) is None:
             return False
         self.free_sequences += job.sequences
@@ -151,11 +152,11 @@ class WorkerChannel:
         return True
 
     async def _send(self, jobs: list[ScheduledJob]) -> AsyncGenerator[Round[None], None]:
-        """A batch keeps its slot until the worker has started it."""
+        """The batcher's handler. A batch counts against max_concurrent until the worker has started it."""
         for job in jobs:
             self.orders.put(Order(job=job.for_worker()))
             job.sent = True
-            job.proto.ClearField("task")  # Another attempt would bring its own.
+            job.proto.ClearField("task")  # Frees the prompt: a later attempt brings its own copy.
         self._batches_sent += 1
         self.orders.put(Order(batch_end=self._batches_sent))
         self._batches.append(batch := _Batch(self._batches_sent, jobs, asyncio.Event()))

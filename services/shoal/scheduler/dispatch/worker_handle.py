@@ -1,4 +1,4 @@
-"""A worker as the scheduler knows it, and the means of bringing it to the state that it should have."""
+"""The scheduler's view of one worker, and the retry loop that brings the worker to its desired state."""
 
 import asyncio
 import itertools
@@ -14,10 +14,10 @@ from shoal.v1.cluster_pb2 import Command, CommandResult, Desired, JoinRequest
 
 log = logging.getLogger(__name__)
 
-# Sends a command with a timeout. Silence and broken connections are results too.
+# Sends a command to one worker. A timeout or a broken connection is a failed result, not an exception.
 Ask = Callable[[Command, float], Awaitable[CommandResult]]
 
-LONGEST_CHANGE = 3600.0  # It may have to download a checkpoint.
+LONGEST_CHANGE = 3600.0  # seconds; the worker may have to download a checkpoint
 LONGEST_RETRY_DELAY = 30.0
 
 
@@ -32,19 +32,19 @@ class WorkerHandle:
     ) -> None:
         self.identity, self.address, self.channel, self.ask = identity, address, channel, ask
         self.id, self.release = identity.worker_id, release_of(identity.release)
-        self.capacity = _capacity(identity)  # for one sequence
+        self.capacity = _capacity(identity)  # the most tokens that one sequence can have on this worker
         self.max_running = identity.max_running
-        self.target_weights = NO_WEIGHTS  # those that it should have, which in an update lag the cluster's
-        self.loaded_weights = WeightsRef.of(identity.weights)  # those that it can serve with, as it last said
-        self.recent_requests = 0.0  # a fading count of the requests routed to it
+        self.target_weights = NO_WEIGHTS  # what it should load; during an update, maybe the old weights
+        self.loaded_weights = WeightsRef.of(identity.weights)  # as it last reported; None if it has none
+        self.recent_requests = 0.0  # a decaying count of the requests routed to it
         self.catching_up_until = 0.0  # on time.monotonic(); until then it may take over others' streams
-        self.drained = identity.drained
-        self.leaving = False
-        self.updating = False  # it takes no new request, as its weights are about to be swapped
-        self.stalled = False  # its load of weights is getting nowhere
-        self.in_sync = False  # it has confirmed all that was asked of it
+        self.drained = identity.drained  # by the Drain call
+        self.leaving = False  # after SIGTERM
+        self.updating = False  # It takes no new request, because its weights are about to be swapped.
+        self.stalled = False  # It is loading weights and makes no progress.
+        self.in_sync = False  # It has confirmed the latest desired state. Until then it gets no request.
         self.in_sync_at = 0.0  # when it last did so, on time.monotonic()
-        self.problem = ""  # why its last try at that failed
+        self.problem = ""  # why its last attempt to reach the desired state failed
         self.confirmed: Desired | None = None
         self._on_answer = on_answer
         self._serials = itertools.count(1)
@@ -52,7 +52,10 @@ class WorkerHandle:
 
     @property
     def available(self) -> bool:
-        """It takes requests, or soon will. A newcomer's first load may yet kill it, as often as it joins."""
+        """Whether the worker takes requests, or soon will.
+
+        A worker that has never loaded weights does not count: the load may kill it each time that it joins.
+        """
         has_worked = bool(self.confirmed or self.loaded_weights)
         return has_worked and not (self.drained or self.leaving or self.problem or self.stalled)
 
@@ -84,7 +87,7 @@ class WorkerHandle:
         return admin_pb2.WORKER_STATE_PAUSED if self.confirmed.paused else admin_pb2.WORKER_STATE_READY
 
     def reconcile(self, desired: Desired, traceparent: str = "") -> "asyncio.Future[CommandResult]":
-        """Returns the first try's result. It gets no request until a try has worked."""
+        """Sends `desired` until the worker confirms it. The future has the first try's result."""
         self.close()
         self.in_sync = False
         desired.serial = next(self._serials)
@@ -130,5 +133,5 @@ class WorkerHandle:
 
 
 def _capacity(identity: JoinRequest) -> int:
-    """Until a worker has sized its cache, all that is known is its context."""
+    """Until a worker has sized its cache, its context length is the only known limit."""
     return min(identity.context_length, identity.kv_capacity_tokens or identity.context_length)

@@ -5,7 +5,7 @@ from shoal.v1.cluster_pb2 import Command, CommandResult, Weights
 
 
 def for_first_release(ask: Ask) -> Ask:
-    """Such a worker reads its weights from three plain fields, and never says which weights it holds."""
+    """A 0.1.0 worker reads its weights from three plain fields, and never says which weights it holds."""
 
     async def translate(command: Command, timeout: float) -> CommandResult:
         if not command.HasField("become"):

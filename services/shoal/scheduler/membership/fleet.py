@@ -1,4 +1,4 @@
-"""Who may join, and what each member should be."""
+"""The cluster's workers: which may join, and the state that each of them should have."""
 
 import asyncio
 import logging
@@ -41,7 +41,7 @@ class Fleet:
         self.on_join: Callable[[], None] = lambda: None
         self.workers = dispatcher.workers
         self.refused = RefusedWorkers()
-        self.closing = False
+        self.closing = False  # The scheduler itself is stopping.
         self.failed_updates = 0
         self.lost_while_loading: WorkerHandle | None = None  # the latest such worker
         self.desired = file.read()
@@ -62,7 +62,7 @@ class Fleet:
         self.dispatcher.paused = desired.paused
 
     def save_progress(self, desired: DesiredState) -> None:
-        """For a later stage of a change that was saved. The fleet must reach it even if the disk refuses."""
+        """Saves a later stage of a saved change. Unlike `save`, it takes effect even if the disk refuses."""
         try:
             self.save(desired)
         except SetupError as error:
@@ -70,7 +70,7 @@ class Fleet:
             self.desired, self.dispatcher.paused = desired, desired.paused
 
     async def wait_for_rejoins(self) -> None:
-        """Returns when workers that were only cut off, or that outlived the last scheduler, would be back."""
+        """Waits until workers that were only cut off, or outlived the last scheduler, would have rejoined."""
         if (seconds := self._rejoins_until - time.monotonic()) > 0:
             await asyncio.sleep(seconds)
 
@@ -99,7 +99,7 @@ class Fleet:
     def remove(self, worker: WorkerHandle) -> None:
         self.dispatcher.recall(worker, Move.SCHEDULER_LOST if self.closing else Move.WORKER_LOST)
         del self.workers[worker.id]
-        # A worker of another model that took over the empty cluster would drop its weights and requests.
+        # Keep other models out for a while: the cluster would lose its weights and requests to them.
         if self.desired.weights.source or self.dispatcher.jobs:
             self._model_kept_until = time.monotonic() + REJOIN_SECONDS
         if not worker.leaving:
@@ -116,6 +116,7 @@ class Fleet:
             log.log(level, "%s %s; workers: %d", worker.id, verb, len(self.workers))
 
     def reconcile(self, worker: WorkerHandle, traceparent: str = "") -> "asyncio.Future[CommandResult]":
+        """Sends the worker its part of the desired state. The future has the first try's result."""
         worker.max_running = self.worker_limit("max_running", worker.identity)
         if (limits := self._batch_limits(worker.identity)) != worker.channel.batcher.limits:
             worker.channel.batcher.limits = limits
@@ -148,7 +149,7 @@ class Fleet:
         return limit
 
     def _weights_for(self, newcomer: WorkerHandle) -> WeightsRef:
-        """Until an update has ended well, only the update takes working weights from a worker."""
+        """During an update, a rejoining worker keeps its loaded weights until the rollout reaches it."""
         desired, loaded = self.desired, newcomer.loaded_weights
         if loaded and desired.update and newcomer.identity.cluster_checkpoint == desired.checkpoint:
             return loaded
@@ -176,7 +177,10 @@ class Fleet:
         )
 
     def _check_model(self, identity: JoinRequest) -> None:
-        """A worker belongs if it started from the cluster's checkpoint, or from its current weights."""
+        """Refuses a worker that started from neither the cluster's checkpoint nor its current weights.
+
+        An empty cluster instead adopts the new checkpoint, once its earlier workers have had time to rejoin.
+        """
         desired = self.desired
         known = [desired.checkpoint, desired.weights.fingerprint]
         known += [desired.update.away_from.fingerprint] if desired.update else []

@@ -1,4 +1,4 @@
-"""The workers that ask to join and may not, so that an operator can see them and the reason."""
+"""The workers that were refused when they asked to join, so that an operator can see them and the reason."""
 
 import logging
 import time
@@ -10,7 +10,7 @@ from shoal.v1.cluster_pb2 import JoinRequest
 
 log = logging.getLogger(__name__)
 
-# A refused worker asks again within a second, and a call back that gets no answer takes ten more.
+# A refused worker asks again within a second, and dialling it back may take ten more to time out.
 REMEMBERED_SECONDS = 15.0
 MAX_REMEMBERED = 1_000
 
