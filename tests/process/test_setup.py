@@ -1,9 +1,8 @@
-"""Settings, ports and model folders that cannot be used are refused in one clear line."""
+"""A model folder that cannot be used is refused in one clear line, by every service alike."""
 
 import json
 import os
 import shutil
-import socket
 from functools import partial
 
 import pytest
@@ -12,55 +11,11 @@ from scripts.train_tiny_diffusion import FOLDER as TINY_DIFFUSION
 from shoal.checkpoint import hub
 from shoal.checkpoint.model_card import read_card
 from shoal.common.errors import SetupError
-from shoal.common.settings import SchedulerSettings, TokenizerSettings, WorkerSettings
 from shoal.models.spec import read_config
-from shoal.process.cores import usable_cores
-from shoal.rpc.ports import GrpcServer
-from shoal.telemetry.tracing import Tracing
 from shoal.tokenizer.text.vocabulary import Vocabulary
 from shoal.worker.grammar.vocabulary import Vocabulary as GrammarVocabulary
 from tests.conftest import REAL_MODEL
 from tests.worker.models.driving import open_runner
-
-
-@pytest.mark.parametrize(
-    ("kind", "fields", "message"),
-    [
-        (SchedulerSettings, {"max_queue": 0}, "--max-queue 0: must be between 1 and"),
-        (SchedulerSettings, {"worker_wait": float("nan")}, "--worker-wait nan"),
-        (SchedulerSettings, {"admin_listen": "0.0.0.0:1"}, "needs --admin-key or --trust-network"),
-        (SchedulerSettings, {"scheduler_listen": "[::]:1", "admin_key": "k"}, "needs --cluster-key"),
-        (TokenizerSettings, {"listen": "0.0.0.0:1"}, "needs --api-key"),
-        (TokenizerSettings, {"listen": "50051"}, "HOST:PORT"),
-        (TokenizerSettings, {"api_key": "two words"}, "^--api-key: a key is printable"),
-        (WorkerSettings, {"worker_listen": "0.0.0.0:0"}, "needs --cluster-key"),
-        (WorkerSettings, {"backend": "fast"}, "choose one of auto"),
-    ],
-)
-def test_a_bad_setting_is_named(kind, fields, message):
-    with pytest.raises(SetupError, match=message):
-        kind(**fields)
-
-
-def test_keys_are_left_out_when_settings_are_printed():
-    assert "secret" not in repr(TokenizerSettings(api_key="secret", cluster_key="secret"))
-
-
-async def test_a_second_server_on_a_port_fails():
-    first = GrpcServer.public("--listen", "127.0.0.1:0", "a", TokenizerSettings())
-    await first.start(lambda *_: None, None)
-    with pytest.raises(SetupError, match=f"--listen {first.address}: .*already in use"):
-        GrpcServer.public("--listen", first.address, "a", TokenizerSettings())
-    with pytest.raises(OSError, match="already in use"):
-        socket.create_server(("127.0.0.1", first.number), reuse_port=True)
-    await first.stop(0)
-
-
-@pytest.mark.parametrize(("quota", "most"), [("100000 100000", 1), ("50000 100000", 1), ("max 100000", None)])
-def test_a_container_quota_limits_the_cores(tmp_path, quota, most):
-    unlimited = usable_cores(tmp_path)
-    (tmp_path / "cpu.max").write_text(quota)
-    assert usable_cores(tmp_path) == (most or unlimited)
 
 
 @pytest.mark.parametrize("name", ["", "/no/such/folder", "./missing", "a/b/c", __file__])
@@ -140,9 +95,3 @@ def test_a_json_file_of_gigabytes_is_not_read(small_model):
     os.truncate(small_model / "config.json", 1 << 32)
     with pytest.raises(SetupError, match="it has 4,294,967,296 bytes, and the limit is 500,000,000"):
         read_config(small_model)
-
-
-def test_an_unknown_trace_exporter_is_refused(monkeypatch):
-    monkeypatch.setenv("OTEL_TRACES_EXPORTER", "zipkin")
-    with pytest.raises(SetupError, match="OTEL_TRACES_EXPORTER=zipkin"):
-        Tracing.from_environment("shoal-test")

@@ -14,7 +14,7 @@ from tests.scheduler.simulation.clock import VirtualLoop
 from tests.scheduler.simulation.world import World
 
 
-def live_through(seed):
+def simulate(seed):
     loop = VirtualLoop()
 
     async def history():
@@ -40,7 +40,7 @@ def _quiet(caplog):
 def test_every_history_keeps_the_promises(histories):
     seen = Counter()
     for seed in range(histories):
-        world = live_through(seed)
+        world = simulate(seed)
         assert not world.promises.broken, "\n".join([f"seed {seed}", *world.story, *world.promises.broken])
         seen += world.promises.seen
     print(f"{histories:,} histories: {dict(seen)}")
@@ -50,4 +50,4 @@ def test_every_history_keeps_the_promises(histories):
 
 
 def test_a_seed_repeats_its_history():
-    assert live_through(1).story == live_through(1).story != live_through(2).story
+    assert simulate(1).story == simulate(1).story != simulate(2).story

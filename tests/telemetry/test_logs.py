@@ -83,7 +83,7 @@ def test_each_line_is_either_written_whole_or_counted_where_it_is_missing(ends):
         assert os.get_blocking(writing), "other processes that share it would see their writes refused"
 
 
-def test_last_words_reach_a_reader(ends):
+def test_a_dying_services_last_line_reaches_a_reader(ends):
     reader, writing = ends
     with service(writing) as process:
         print("lifecycle.die('stuck for %d s', 7)", file=process.stdin)

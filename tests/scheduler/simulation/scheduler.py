@@ -1,4 +1,4 @@
-"""One life of the real scheduler, less its gRPC servers and its disk."""
+"""One run of the real scheduler, without its gRPC servers and its disk."""
 
 import json
 from types import SimpleNamespace
@@ -24,7 +24,7 @@ class Refused(Exception):
 
 
 class Scheduler:
-    """It is its own state file, so that once it is dead it writes nothing."""
+    """Also stands in for StateFile, so that a dead scheduler writes nothing."""
 
     path = "state.json"
 

@@ -3,12 +3,11 @@
 import asyncio
 
 from shoal.common.moves import Move
-from tests.scheduler.test_dispatcher import make  # noqa: F401
 
 AGAIN = {"id": 1, "request_id": "1", "attempt": 2, "resumed": True, "output_tokens": 5, "longest_output": 5}
 
 
-async def test_it_keeps_its_worker_though_that_is_full_and_the_queue_too(make):  # noqa: F811
+async def test_a_resent_request_keeps_its_worker_though_that_is_full_and_the_queue_too(make):
     await (scene := make(max_queue=1)).join("a", slots=1)
     scene.submit()
     waiting = scene.submit(priority=0)
@@ -22,7 +21,7 @@ async def test_it_keeps_its_worker_though_that_is_full_and_the_queue_too(make): 
     emptied.cancel()
 
 
-async def test_it_moves_if_it_has_outgrown_its_worker(make):  # noqa: F811
+async def test_a_resent_request_moves_if_it_has_outgrown_its_worker(make):
     await (scene := make()).join("small", context=15)
     scene.submit()
     await scene.join("large")

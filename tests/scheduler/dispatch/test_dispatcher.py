@@ -1,78 +1,14 @@
 """Queueing and routing, with no sockets: workers are reports that the test writes."""
 
 import asyncio
-from array import array
 from collections import Counter
 from contextlib import closing
 from dataclasses import replace
 
 import pytest
-from opentelemetry.sdk.trace import TracerProvider
 
 from shoal.common.errors import Code, SetupError
-from shoal.common.settings import SchedulerSettings
 from shoal.scheduler.desired_state import INITIAL_STATE, StateFile, WeightsRef
-from shoal.scheduler.dispatch.dispatcher import Dispatcher
-from shoal.scheduler.membership.fleet import Fleet
-from shoal.telemetry.tracing import Tracing
-from shoal.v1.cluster_pb2 import Close, CommandResult, Job, JoinRequest, Report, Room
-
-
-class Scene:
-    def __init__(self, folder, **settings):
-        settings, tracing = SchedulerSettings(**settings), Tracing(TracerProvider())
-        self.file, self.dispatcher = StateFile(folder), Dispatcher(settings, tracing)
-        self.fleet = Fleet(settings, self.file, self.dispatcher, tracing, lambda: None)
-        self.tokenizer, self.count = self.dispatcher.connect("words"), 0
-
-    async def join(self, *names, slots=64, vocabulary="words", context=4096, checkpoint="c", cache=10**6):
-        async def ask(command, timeout):
-            return CommandResult(success=True)
-
-        for name in names:
-            sizes = {"context_length": context, "kv_capacity_tokens": cache, "max_running": slots}
-            self.fleet.admit(
-                JoinRequest(worker_id=name, checkpoint=checkpoint, vocabulary=vocabulary, **sizes), "", ask
-            )
-            self.report(name, slots)
-        await asyncio.sleep(0)
-
-    def report(self, name, slots, started=0, gained=(), lost=()):
-        room = Room(sequences=slots, tokens=10**6, batches_started=started)
-        pages = {"pages_gained": array("Q", gained).tobytes(), "pages_lost": array("Q", lost).tobytes()}
-        self.dispatcher.report(self.fleet.workers[name], Report(room=room, **pages))
-
-    def submit(self, pages=(), **fields):
-        """Returns its ticket, or None if it was refused."""
-        self.count += 1
-        fields = {
-            "id": self.count,
-            "request_id": str(self.count),
-            "prompt_tokens": 10,
-            "sequences": 1,
-        } | fields
-        self.dispatcher.submit(Job(pages=array("Q", pages).tobytes(), **fields), self.tokenizer)
-        self.dispatcher.dispatch()
-        return self.dispatcher.jobs.get(fields["id"])
-
-    def finish(self, job):
-        worker_id = job.worker_id
-        self.dispatcher.close(Close(id=job.id))
-        self.dispatcher.dispatch()
-        return worker_id
-
-    async def failures(self):
-        return [each.failure for each in await self.tokenizer.notices.take() if each.HasField("failure")]
-
-
-@pytest.fixture
-async def make(tmp_path):
-    scenes = []
-    yield lambda **settings: scenes.append(Scene(tmp_path, **settings)) or scenes[-1]
-    for scene in scenes:
-        for worker in list(scene.fleet.workers.values()):
-            scene.fleet.remove(worker)
-        scene.file.close()
 
 
 async def test_a_request_goes_to_the_longest_cached_prefix_as_workers_report_it(make):
@@ -175,7 +111,7 @@ async def test_low_priority_ages_past_later_arrivals_but_never_preempts(make):
 
 
 @pytest.mark.parametrize("wait", ["queued_at", "displaced_at"])
-async def test_a_request_that_has_waited_long_is_not_put_aside_again(make, wait):
+async def test_a_request_that_has_waited_long_is_not_preempted_again(make, wait):
     await (scene := make(ageing=10)).join("a", slots=2)
     scene.report("a", 1)
     first = scene.submit(priority=int(wait == "queued_at"))
@@ -193,14 +129,14 @@ async def test_a_resumed_request_stays_with_its_weights(make):
     assert {scene.submit(resumed=True, weights_fingerprint="f0").worker_id for _ in range(5)} == {"old"}
 
 
-async def test_a_suspect_gets_the_emptiest_worker_to_itself_until_it_has_made_a_token(make):
+async def test_an_isolated_request_gets_the_emptiest_worker_to_itself_until_it_has_made_a_token(make):
     await (scene := make()).join("a", "b")
     jobs = [scene.submit() for _ in range(3)]
     [(fuller, _), (emptier, _)] = Counter(each.worker_id for each in jobs).most_common()
-    suspect = scene.submit(alone=True, resumed=True)
-    assert list(scene.fleet.workers[emptier].channel.jobs.values()) == [suspect]
+    isolated = scene.submit(alone=True, resumed=True)
+    assert list(scene.fleet.workers[emptier].channel.jobs.values()) == [isolated]
     assert {scene.submit().worker_id for _ in range(5)} == {fuller}
-    scene.dispatcher.end_isolation(suspect.id)
+    scene.dispatcher.end_isolation(isolated.id)
     assert scene.submit().worker_id == emptier
 
 
@@ -222,21 +158,21 @@ async def test_a_request_that_only_a_large_worker_can_hold_waits_for_one_and_blo
     assert (failures[0].code, "that can hold 1,010 tokens" in failures[0].message) == (Code.UNAVAILABLE, True)
 
 
-async def test_one_that_has_aged_to_the_front_holds_up_no_preemption(make):
+async def test_a_request_that_has_aged_to_the_front_holds_up_no_preemption(make):
     await (scene := make(ageing=10)).join("a", slots=2)
     scene.report("a", 1)
     scene.submit()
     assert (scene.submit(age_seconds=400).worker_id, scene.submit(priority=5).worker_id) == (None, "a")
 
 
-async def test_after_a_restart_a_stranger_cannot_take_the_cluster_before_its_own_workers_are_back(
+async def test_after_a_restart_another_model_cannot_take_the_cluster_before_its_own_workers_are_back(
     make, tmp_path
 ):
     with closing(StateFile(tmp_path)) as file:
         file.write(saved := replace(INITIAL_STATE, checkpoint="c", weights=WeightsRef("/new", "f", "v3")))
     scene = make()
     with pytest.raises(SetupError, match="not the one that the others started from"):
-        await scene.join("stranger", checkpoint="x")
+        await scene.join("other model", checkpoint="x")
     await scene.join("own")
     assert scene.file.read() == saved
 

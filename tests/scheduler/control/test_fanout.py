@@ -56,7 +56,7 @@ async def test_the_queue_of_calls_is_bounded():
     await queue.enqueue(settle)
 
 
-async def test_watchers_share_a_round_get_separate_copies_and_outlive_the_one_that_began_it():
+async def test_concurrent_callers_share_a_call_get_separate_copies_and_outlive_the_one_that_began_it():
     single_flight, gate, rounds = SingleFlight(), asyncio.Event(), []
 
     async def work():
@@ -73,7 +73,7 @@ async def test_watchers_share_a_round_get_separate_copies_and_outlive_the_one_th
     assert await single_flight.run("w", work) == [[2]]
 
 
-async def test_silence_is_a_failed_result_beside_the_real_ones():
+async def test_a_timeout_is_a_failed_result_beside_the_real_ones():
     async def question(worker, traceparent):
         if worker.id == "b":
             await asyncio.Event().wait()

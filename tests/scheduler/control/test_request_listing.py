@@ -11,7 +11,7 @@ from shoal.scheduler.control import request_listing
 from shoal.scheduler.control.request_listing import RequestListing
 from shoal.v1 import admin_pb2 as pb
 from shoal.v1.cluster_pb2 import Census, Report
-from tests.scheduler.test_dispatcher import Scene
+from tests.scheduler.scene import Scene
 
 
 @pytest.fixture

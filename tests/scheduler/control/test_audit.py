@@ -141,7 +141,7 @@ async def test_an_update_shows_its_progress_while_later_calls_wait_or_give_up(sc
     assert [each.name for each in own.events] == ["update stopped"]
 
 
-async def test_an_update_that_the_scheduler_goes_on_with_is_recorded_too(scene, caplog):
+async def test_an_update_that_the_scheduler_continues_is_recorded_too(scene, caplog):
     desired = scene.fleet.desired
     update = Update(UpdateStage.ROLLING, away_from=desired.weights)
     scene.fleet.save(replace(desired, weights=WeightsRef("/new", "new", "v2"), update=update))
