@@ -16,7 +16,7 @@ T = TypeVar("T")
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_SCHEDULER = "127.0.0.1:50053"
 MAX_EDIT_PASSES = 256
-_MOST = 2**31 - 1
+_INT32_MAX = 2**31 - 1
 _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[\w.:\[\]-]+", re.ASCII | re.IGNORECASE)
 
 
@@ -25,8 +25,9 @@ def flag_name(name: str) -> str:
 
 
 def _flag(default: T, help: str, metavar: str | None = None, **rules: Any) -> T:
-    """Rules: `least`, `most`, `choices`, `needs` and `key` (other fields), and `repeats`.
+    """Declares a setting. Its rules are `least`, `most`, `choices`, `needs`, `key` and `repeats`.
 
+    `needs` names a field that must be set too, and `key` the field with the key that guards this port.
     A flag that `repeats` may be given several times. Its field holds the values, one on each line.
     """
     return field(default=default, repr=metavar != "KEY", metadata={"help": help, "metavar": metavar, **rules})
@@ -74,7 +75,7 @@ class Settings:
     def _check(self, value: Any, metavar: str | None, **rules: Any) -> None:
         if "choices" in rules and value not in rules["choices"]:
             raise ValueError(f"choose one of {', '.join(rules['choices'])}")
-        most = rules.get("most", _MOST)
+        most = rules.get("most", _INT32_MAX)
         if "least" in rules and not (math.isfinite(value) and rules["least"] <= value <= most):
             raise ValueError(f"must be between {rules['least']} and {most:,}")
         if "needs" in rules and not getattr(self, rules["needs"]):
@@ -191,11 +192,7 @@ class WorkerSettings(ModelSettings):
         None, "The most tokens in one forward pass. Unset: 256 on a CPU, 4096 on a GPU.", "N", least=1
     )
     stream_delay: float = _flag(
-        0.04,
-        "How long a token may wait to travel with the next.",
-        "SECONDS",
-        least=0,
-        most=1,
+        0.04, "How long a token may wait to travel with the next.", "SECONDS", least=0, most=1
     )
     stall_timeout: float = _flag(
         7.0, "How long a step may make no progress before the worker ends itself.", "SECONDS", least=1

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import socket
 import ssl
 from collections.abc import Awaitable, Callable, Iterable
 
@@ -10,10 +9,9 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from shoal.common.addresses import split_address
-from shoal.common.errors import SetupError
 from shoal.rpc.calls import shows_key
 from shoal.rpc.http_deadlines import Connections, Deadlines
-from shoal.rpc.ports import CONNECTION_AGE_SECONDS, GrpcServer
+from shoal.rpc.ports import CONNECTION_AGE_SECONDS, GrpcServer, listening_socket
 from shoal.telemetry.metrics import CONTENT_TYPE, Metrics
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
@@ -21,11 +19,11 @@ log = logging.getLogger(__name__)
 
 # Load balancers keep idle connections up to 600 s.
 DEADLINES = Deadlines(headers=30, idle=620, write=60, age=CONNECTION_AGE_SECONDS)
-_BACKLOG = 4_096  # A burst must reach the queue, which refuses with a reason.
+_BACKLOG = 4_096  # A burst must reach the scheduler's queue, which can refuse with a reason.
 
 
 class HttpServer:
-    """It is bound at once, and answers when started. A caller's hang-up cancels its handler."""
+    """Binds its port when it is made, and answers after `start`. A caller's hang-up cancels its handler."""
 
     def __init__(
         self,
@@ -39,13 +37,7 @@ class HttpServer:
         if cert:
             self._tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
             self._tls.load_cert_chain(cert, key)
-        host, port = split_address(address)
-        try:
-            family, *_, where = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[0]
-            self._socket = socket.create_server(where[:2], family=family, dualstack_ipv6=host == "[::]")
-        except (OSError, UnicodeError) as error:
-            reason = str(error.args[-1]).partition(" (while")[0]
-            raise SetupError(f"{flag} {address}: cannot listen there: {reason}") from None
+        self._socket, host = listening_socket(flag, address), split_address(address)[0]
         self.url = f"{'https' if cert else 'http'}://{host}:{self._socket.getsockname()[1]}"
         self._connections = Connections(deadlines)
         self._application = web.Application(middlewares=[self._connections.middleware])
@@ -55,7 +47,7 @@ class HttpServer:
         )
 
     async def start(self, routes: Iterable[web.RouteDef]) -> None:
-        logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
+        logging.getLogger("aiohttp.server").addFilter(_is_server_fault)
         self._application.add_routes(routes)
         await self._runner.setup()
         serve = self._runner.server
@@ -106,7 +98,7 @@ async def serve_metrics(
     watched: GrpcServer,
     can_serve: Callable[[], bool] = lambda: True,
 ) -> None:
-    """Until the process ends, so that a drain can be watched. The probes mirror a gRPC port's health."""
+    """Serves until the process ends, so that a drain can be watched. The probes mirror `watched`."""
     port = HttpServer("--metrics-listen", address)
     await port.start(
         [
@@ -118,7 +110,7 @@ async def serve_metrics(
     log.info("metrics are at %s/metrics", port.url)
 
 
-def _is_our_fault(record: logging.LogRecord) -> bool:
+def _is_server_fault(record: logging.LogRecord) -> bool:
     """aiohttp answers malformed HTTP with 400, but also logs a traceback that quotes it."""
     return not (
         record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError)

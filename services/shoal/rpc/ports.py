@@ -13,7 +13,7 @@ from shoal.common.addresses import split_address
 from shoal.common.errors import SetupError
 from shoal.common.settings import PublicSettings, Settings, TokenizerSettings
 from shoal.rpc import tls
-from shoal.rpc.lingering import Lingering
+from shoal.rpc.lingering import LingeringInterceptor
 
 MAX_MESSAGE_BYTES = 16 * 2**20  # of an HTTP body too
 # One job may hold a whole message's worth of request, and the tokens made since.
@@ -23,15 +23,15 @@ _MAX_FRAME_BYTES = 256 * 2**20
 CONNECTION_AGE_SECONDS = 300.0
 
 
-def _limits(between_services: bool) -> list[tuple[str, int]]:
-    """Between services, a frozen peer is noticed within the interval plus the patience."""
-    interval, patience = (3_000, 5_000) if between_services else (60_000, 600_000)
+def _common_options(between_services: bool) -> list[tuple[str, int]]:
+    """Between services, a frozen peer is noticed within the ping interval plus the ping timeout."""
+    interval, timeout = (3_000, 5_000) if between_services else (60_000, 600_000)
     return [
         ("grpc.max_receive_message_length", _MAX_FRAME_BYTES if between_services else MAX_MESSAGE_BYTES),
         ("grpc.max_send_message_length", -1),
         ("grpc.keepalive_time_ms", interval),
-        ("grpc.keepalive_timeout_ms", patience),
-        ("grpc.http2.ping_timeout_ms", patience),
+        ("grpc.keepalive_timeout_ms", timeout),
+        ("grpc.http2.ping_timeout_ms", timeout),
         ("grpc.http2.max_pings_without_data", 0),
     ]
 
@@ -39,7 +39,7 @@ def _limits(between_services: bool) -> list[tuple[str, int]]:
 def open_channel(address: str, settings: Settings) -> grpc.aio.Channel:
     """A channel to another service."""
     options: list[tuple[str, int | str]] = [
-        *_limits(between_services=True),
+        *_common_options(between_services=True),
         ("grpc.initial_reconnect_backoff_ms", 100),
         ("grpc.max_reconnect_backoff_ms", 1_000),
         ("grpc.dns_min_time_between_resolutions_ms", 1_000),
@@ -55,12 +55,12 @@ def open_channel(address: str, settings: Settings) -> grpc.aio.Channel:
 
 
 def credentials(keys: str | None) -> tuple[tuple[str, str], ...]:
-    """Of several keys, one on each line, a service shows the first."""
+    """The metadata that authenticates a call. Of several keys, one on each line, it sends the first."""
     return (("authorization", f"Bearer {keys.splitlines()[0]}"),) if keys else ()
 
 
 class GrpcServer:
-    """A server for one service, with health and reflection. It is bound at once, and answers when started."""
+    """A server for one service, with health and reflection. It binds when made, and answers on `start`."""
 
     @classmethod
     def public(cls, flag: str, address: str, service: str, settings: PublicSettings) -> "GrpcServer":
@@ -80,37 +80,36 @@ class GrpcServer:
         secure: grpc.ServerCredentials | None,
         replicated: bool = False,
     ) -> None:
-        """The connections of a `replicated` service age out."""
+        """A `replicated` service closes connections after CONNECTION_AGE_SECONDS, to spread its callers."""
         self.alive, self.ready = True, False
         self._service = service
         self._health = health.aio.HealthServicer()
         # gRPC varies the age by a tenth, and by default sets no limit on the calls that outlast it.
         ageing = [("grpc.max_connection_age_ms", int(1000 * CONNECTION_AGE_SECONDS))] if replicated else []
         self._server = grpc.aio.server(
-            interceptors=[Lingering(service)] if replicated and sys.platform == "linux" else [],
+            interceptors=[LingeringInterceptor(service)] if replicated and sys.platform == "linux" else [],
             options=[
-                *_limits(between_services),
+                *_common_options(between_services),
                 *ageing,
                 ("grpc.so_reuseport", 0),
                 ("grpc.keepalive_permit_without_calls", 1),
                 ("grpc.http2.min_ping_interval_without_data_ms", 1_000),
-                # A burst must reach the queue, which refuses with a reason; gRPC would cancel it.
+                # A burst must reach the scheduler's queue, which refuses with a reason; gRPC would cancel it.
                 ("grpc.server.max_pending_requests", 100_000),
                 ("grpc.server.max_pending_requests_hard_limit", 100_000),
                 ("grpc.server_max_unrequested_time_in_server", 600),  # seconds; its default is 30
             ],
         )
-        host, port = split_address(address)
+        # gRPC gives no reason when it cannot bind, and is content with any one of a name's addresses.
+        listening_socket(flag, address).close()
         try:
-            _try_to_bind(host, port)
-            server = self._server
-            self.number = (
-                server.add_secure_port(address, secure) if secure else server.add_insecure_port(address)
-            )
-        except (OSError, RuntimeError) as error:
-            reason = str(error.args[-1]).partition(" (while")[0]
-            raise SetupError(f"{flag} {address}: cannot listen there: {reason}") from None
-        self.address = f"{host}:{self.number}"
+            if secure:
+                self.number = self._server.add_secure_port(address, secure)
+            else:
+                self.number = self._server.add_insecure_port(address)
+        except RuntimeError as error:
+            raise SetupError(f"{flag} {address}: cannot listen there: {error}") from None
+        self.address = f"{split_address(address)[0]}:{self.number}"
 
     async def start(self, add: Callable[[Any, grpc.aio.Server], None], servicer: object) -> None:
         add(servicer, self._server)
@@ -137,7 +136,12 @@ class GrpcServer:
         await self._server.stop(grace)
 
 
-def _try_to_bind(host: str, port: int) -> None:
-    """gRPC gives no reason when it fails, and is content with one of a name's addresses."""
-    family, *_, address = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[0]
-    socket.create_server(address[:2], family=family).close()
+def listening_socket(flag: str, address: str) -> socket.socket:
+    host, port = split_address(address)
+    try:
+        family, *_, where = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[0]
+        dual_stack = host == "[::]" and socket.has_dualstack_ipv6()
+        return socket.create_server(where[:2], family=family, dualstack_ipv6=dual_stack)
+    except (OSError, UnicodeError) as error:
+        reason = str(error.args[-1]).partition(" (while")[0]
+        raise SetupError(f"{flag} {address}: cannot listen there: {reason}") from None

@@ -16,7 +16,7 @@ def public_credentials(cert: str | None, key: str | None) -> grpc.ServerCredenti
     if not (cert and key):
         return None
     public_names(cert, key)
-    return grpc.ssl_server_credentials([_pair("--tls-cert", cert, "--tls-key", key)])
+    return grpc.ssl_server_credentials([_read_pair("--tls-cert", cert, "--tls-key", key)])
 
 
 def cluster_server_credentials(settings: Settings) -> grpc.ServerCredentials | None:
@@ -32,26 +32,20 @@ def cluster_channel_credentials(settings: Settings) -> grpc.ChannelCredentials |
 
 
 def _cluster_files(settings: Settings) -> tuple[bytes, bytes, bytes] | None:
-    if not (settings.cluster_tls_ca and settings.cluster_tls_cert and settings.cluster_tls_key):
+    ca, cert, key = settings.cluster_tls_ca, settings.cluster_tls_cert, settings.cluster_tls_key
+    if not (ca and cert and key):
         return None
-    authority = _read("--cluster-tls-ca", settings.cluster_tls_ca)
+    authority = _read("--cluster-tls-ca", ca)
     try:
-        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(settings.cluster_tls_ca)
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(ca)
     except ssl.SSLError:
-        raise SetupError(f"--cluster-tls-ca {settings.cluster_tls_ca}: not a PEM certificate") from None
-    pair = _pair(
-        "--cluster-tls-cert", settings.cluster_tls_cert, "--cluster-tls-key", settings.cluster_tls_key
-    )
+        raise SetupError(f"--cluster-tls-ca {ca}: not a PEM certificate") from None
+    pair = _read_pair("--cluster-tls-cert", cert, "--cluster-tls-key", key)
     try:
-        _handshake(
-            settings.cluster_tls_cert,
-            settings.cluster_tls_key,
-            settings.cluster_tls_ca,
-            settings.cluster_tls_name,
-        )
+        _handshake(cert, key, ca, settings.cluster_tls_name)
     except ssl.SSLError as error:
         raise SetupError(
-            f"--cluster-tls-cert {settings.cluster_tls_cert} must be signed by --cluster-tls-ca, for "
+            f"--cluster-tls-cert {cert} must be signed by --cluster-tls-ca, for "
             f"the name {settings.cluster_tls_name}, as a server and as a client: {_reason(error)}"
         ) from None
     return authority, *pair
@@ -59,7 +53,7 @@ def _cluster_files(settings: Settings) -> tuple[bytes, bytes, bytes] | None:
 
 def public_names(cert: str, key: str) -> list[str]:
     """The hosts that a certificate is for."""
-    _pair("--tls-cert", cert, "--tls-key", key)
+    _read_pair("--tls-cert", cert, "--tls-key", key)
     try:
         fields = _handshake(cert, key, authority=cert)
     except ssl.SSLError as error:
@@ -72,7 +66,7 @@ def public_names(cert: str, key: str) -> list[str]:
 
 
 def _handshake(cert: str, key: str, authority: str, mutual_name: str | None = None) -> Any:
-    """Shows a certificate to ourselves, in memory, and returns its fields."""
+    """Runs a TLS handshake with ourselves, in memory, and returns the certificate's fields."""
     server, client = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     for context in (server, client):
         context.load_cert_chain(cert, key)
@@ -92,7 +86,7 @@ def _reason(error: ssl.SSLError) -> str:
     return getattr(error, "verify_message", None) or error.reason
 
 
-def _pair(cert_flag: str, cert: str, key_flag: str, key: str) -> tuple[bytes, bytes]:
+def _read_pair(cert_flag: str, cert: str, key_flag: str, key: str) -> tuple[bytes, bytes]:
     contents = _read(key_flag, key), _read(cert_flag, cert)
     try:
         ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(cert, key, password="")

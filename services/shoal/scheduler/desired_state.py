@@ -4,20 +4,20 @@ import fcntl
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from enum import StrEnum
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
 
 from shoal.common.errors import SetupError
 from shoal.common.fingerprints import short
 from shoal.v1 import cluster_pb2
 
-T = TypeVar("T")
-
 FORMAT = 1
 
-# The least and the most that each of Batching's fields may be set to. The wait is in seconds.
+# The range of each field of admin.proto's Batching. The wait is in seconds.
 LIMIT_RANGES = {
     "max_batch_size": (1, 2**31 - 1),
     "max_batch_tokens": (1, 2**31 - 1),
@@ -29,13 +29,13 @@ LIMIT_RANGES = {
 
 
 @dataclass(frozen=True)
-class Weights:
-    source: str = ""  # empty: each worker's --model
-    fingerprint: str = ""
-    version: str = ""
+class WeightsRef:
+    source: str  # a hub name or a folder; empty means each worker's own --model
+    fingerprint: str
+    version: str
 
     @classmethod
-    def of(cls, message: cluster_pb2.Weights) -> "Weights | None":
+    def of(cls, message: cluster_pb2.Weights) -> "WeightsRef | None":
         return cls(message.source, message.fingerprint, message.version) if message.fingerprint else None
 
     def message(self) -> cluster_pb2.Weights:
@@ -46,28 +46,38 @@ class Weights:
         return contents if self.version == contents else f"{self.version} ({contents})"
 
 
-class Stage(StrEnum):
+NO_WEIGHTS = WeightsRef("", "", "")
+
+
+class UpdateStage(StrEnum):
     ROLLING = "rolling"  # Workers are swapping to the new weights.
-    RETURNING = "returning"  # One could not, and those that did are swapping back.
-    STOPPED = "stopped"  # They could not all return, so each keeps what it has until the next update.
+    RETURNING = "returning"  # A worker failed to load them, and those that had swapped are going back.
+    STOPPED = "stopped"  # The workers could not all go back, so each keeps its weights until the next update.
 
 
 @dataclass(frozen=True)
 class Update:
-    """An update that has not left every worker with the same weights. A restarted scheduler goes on."""
+    """An unfinished update of the weights. It is saved, so that a restarted scheduler can continue it."""
 
-    stage: Stage
-    away_from: Weights  # the old weights while rolling, and the new ones while returning
+    stage: UpdateStage
+    away_from: WeightsRef  # the old weights while rolling, and the new ones while returning
 
 
 @dataclass(frozen=True)
 class DesiredState:
-    checkpoint: str = ""  # the fingerprint of what the cluster was started from; `weights` belong to it
-    weights: Weights = Weights()
-    paused: bool = False
-    released: bool = False
-    limits: Mapping[str, float] = field(default_factory=dict)  # only those that Configure has set
+    checkpoint: str  # the fingerprint of the checkpoint that the cluster was started from
+    weights: WeightsRef  # that checkpoint's own, or those of its latest update
+    paused: bool
+    released: bool  # The workers have freed their memory, after ReleaseMemory.
+    limits: Mapping[str, int | float]  # only those that Configure has set
     update: Update | None = None
+
+    @property
+    def updating(self) -> bool:
+        return self.update is not None and self.update.stage is not UpdateStage.STOPPED
+
+
+INITIAL_STATE = DesiredState("", NO_WEIGHTS, paused=False, released=False, limits={})
 
 
 def check_limits(limits: Mapping[str, float]) -> None:
@@ -82,7 +92,7 @@ def default_folder(port: int) -> Path:
 
 
 class StateFile:
-    """Holds the folder's lock until it is closed or the process ends."""
+    """state.json. Its folder stays locked against other schedulers until `close` or the process's end."""
 
     def __init__(self, folder: Path) -> None:
         self.path = folder.expanduser() / "state.json"
@@ -102,13 +112,13 @@ class StateFile:
     def read(self) -> DesiredState:
         try:
             saved = json.loads(self.path.read_bytes())
-            if (version := _typed(saved, "format", int)) != FORMAT:
+            if (version := saved["format"]) != FORMAT:
                 raise SetupError(
-                    f"{self.path} has format {version}, and this release reads only format {FORMAT}"
+                    f"{self.path} has format {version!r}, and this release reads only format {FORMAT}"
                 )
             return from_json(saved)
         except FileNotFoundError:
-            return DesiredState()
+            return INITIAL_STATE
         except OSError as error:
             raise SetupError(f"cannot read {self.path}: {error.strerror}") from None
         except (ValueError, KeyError, TypeError, RecursionError) as error:
@@ -118,7 +128,7 @@ class StateFile:
             ) from None
 
     def write(self, state: DesiredState) -> None:
-        """Leaves the old file or the new one, whenever the power fails."""
+        """Atomic: a power failure at any moment leaves either the old file or the new one."""
         temporary = self.path.with_suffix(".new")
         try:
             with temporary.open("w") as file:
@@ -140,30 +150,13 @@ def to_json(state: DesiredState) -> dict[str, Any]:
 
 
 def from_json(saved: Any) -> DesiredState:
-    check_limits(limits := _typed(saved, "limits", dict))
-    update = None
-    if "update" in saved:
-        update = Update(Stage(_typed(saved["update"], "stage", str)), _weights(saved["update"], "away_from"))
-    state = DesiredState(
-        checkpoint=_typed(saved, "checkpoint", str),
-        weights=_weights(saved, "weights"),
-        paused=_typed(saved, "paused", bool),
-        released=_typed(saved, "released", bool),
-        limits=limits,
-        update=update,
-    )
+    try:
+        # In strict mode, pydantic builds dataclasses and enums only from JSON text.
+        state = TypeAdapter(DesiredState).validate_json(json.dumps(saved), strict=True)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise ValueError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+    check_limits(state.limits)
     if state.released and not state.paused:
         raise ValueError("it is released but not paused")
     return state
-
-
-def _weights(saved: Any, name: str) -> Weights:
-    weights = _typed(saved, name, dict)
-    return Weights(*(_typed(weights, key, str) for key in ("source", "fingerprint", "version")))
-
-
-def _typed(saved: Any, name: str, kind: type[T]) -> T:
-    if type(value := saved[name]) is not kind:
-        raise ValueError(f"{name} is not of type {kind.__name__}")
-    assert isinstance(value, kind)
-    return value

@@ -5,7 +5,14 @@ from dataclasses import replace
 import pytest
 
 from shoal.common.errors import SetupError
-from shoal.scheduler.desired_state import DesiredState, Stage, StateFile, Update, Weights
+from shoal.scheduler.desired_state import (
+    INITIAL_STATE,
+    DesiredState,
+    StateFile,
+    Update,
+    UpdateStage,
+    WeightsRef,
+)
 
 # Files of this format exist on users' disks. Every later release must read it.
 FORMAT_1 = {
@@ -16,7 +23,7 @@ FORMAT_1 = {
     "released": True,
     "limits": {"max_running": 4, "batch_wait_timeout": 0.5},
 }
-STATE = DesiredState("aa", Weights("/models/步 7", "bb", "step-7"), True, True, FORMAT_1["limits"])
+STATE = DesiredState("aa", WeightsRef("/models/步 7", "bb", "step-7"), True, True, FORMAT_1["limits"])
 
 
 @pytest.fixture
@@ -26,13 +33,27 @@ def file(tmp_path):
 
 
 def test_a_state_is_written_in_format_1_and_read_back(file):
-    assert file.read() == DesiredState()
+    assert file.read() == INITIAL_STATE
     file.write(STATE)
     assert (json.loads(file.path.read_text()), file.read()) == (FORMAT_1, STATE)
 
 
+def test_a_state_that_was_read_is_written_as_it_was_and_unknown_fields_are_ignored(file):
+    file.path.write_text(json.dumps(FORMAT_1 | {"of_a_later_release": 1}))
+    file.write(file.read())
+    assert file.path.read_text() == json.dumps(FORMAT_1, indent=2)
+
+
+def test_damage_is_named_by_its_field_in_one_line(file):
+    file.path.write_text(json.dumps(FORMAT_1 | {"weights": {"source": 7}}))
+    with pytest.raises(SetupError, match=r"damaged \(weights\.source: [^\n]*\); restore it"):
+        file.read()
+
+
 def test_an_unfinished_update_is_saved_with_it(file):
-    file.write(state := replace(STATE, update=Update(Stage.RETURNING, Weights("/new", "cc", "step-8"))))
+    file.write(
+        state := replace(STATE, update=Update(UpdateStage.RETURNING, WeightsRef("/new", "cc", "step-8")))
+    )
     assert file.read() == state
 
 
@@ -79,7 +100,7 @@ def test_a_write_that_fails_leaves_the_old_state(file):
     file.write(STATE)
     file.path.with_suffix(".new").mkdir()
     with pytest.raises(SetupError, match="cannot write"):
-        file.write(DesiredState())
+        file.write(INITIAL_STATE)
     assert file.read() == STATE
 
 
