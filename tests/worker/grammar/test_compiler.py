@@ -105,7 +105,7 @@ async def test_a_refusal_is_cached_with_its_reason(grammars):
 
 async def test_callers_share_a_compile_which_ends_with_the_last_of_them(grammars):
     first, second = grammars.open(SLOW), grammars.open(SLOW)
-    await until(lambda: first.process().heavy)
+    await until(lambda: first.process().slow_to_start)
     (fork,) = forks()
     first.close()
     await prepare(grammars, WORD)  # An ordinary grammar does not wait for the slow one.
@@ -118,7 +118,7 @@ async def test_callers_share_a_compile_which_ends_with_the_last_of_them(grammars
 @on_linux
 async def test_a_long_compile_has_a_low_priority_and_its_masks_will_not(grammars):
     with closing(grammars.open(SLOW)) as grammar:
-        await until(lambda: grammar.process().heavy)
+        await until(lambda: grammar.process().slow_to_start)
         serving, compiling = (os.getpriority(os.PRIO_PROCESS, each.id) for each in forks()[0].threads())
     assert (serving, compiling) == (os.nice(0), min(19, os.nice(0) + budgets.NICENESS))
 
@@ -126,7 +126,7 @@ async def test_a_long_compile_has_a_low_priority_and_its_masks_will_not(grammars
 async def test_a_compile_is_limited_by_its_cpu_time_and_not_by_the_clock(grammars, monkeypatch):
     monkeypatch.setattr(grammars.pool, "_compile_seconds", 0.3)
     with closing(grammars.open(SLOW)) as grammar:
-        await until(lambda: grammar.process().heavy)
+        await until(lambda: grammar.process().slow_to_start)
         (fork,) = forks()
         fork.suspend()
         await until(lambda: grammar.process().silent_seconds > 0.6)
@@ -170,7 +170,7 @@ async def test_a_large_grammar_waits_while_memory_is_short_and_then_goes_on(gram
     with closing(grammars.open(large(0))) as grammar, closing(grammars.open(WORD)) as small:
         guide, first = grammar.guide(), grammar.process()
         before = await ask(guide, [])
-        monkeypatch.setattr(budgets, "HEAVY_MEMORY", 0)
+        monkeypatch.setattr(budgets, "EXCESS_MEMORY", 0)
         await until(lambda: first.preempted_at)
 
         answer = asyncio.ensure_future(ask(guide, []))
@@ -183,7 +183,7 @@ async def test_a_large_grammar_waits_while_memory_is_short_and_then_goes_on(gram
 
 
 async def test_large_grammars_that_do_not_fit_together_take_turns(grammars, monkeypatch):
-    for budget in ("HEAVY_MEMORY", "PROCESS_MEMORY"):
+    for budget in ("EXCESS_MEMORY", "PROCESS_MEMORY"):
         monkeypatch.setattr(budgets, budget, 36 << 20)
     opened = [grammars.open(large(number)) for number in range(8)]
     firsts = [each.process() for each in opened]
@@ -264,7 +264,7 @@ async def test_endless_forced_text_ends_its_own_request_and_not_those_asked_with
     assert first.masks[0].tolist() == last.masks[0].tolist()
 
 
-async def test_a_request_that_exhausts_a_lexer_spoils_it_for_no_other(grammars, smol):
+async def test_a_request_that_exhausts_a_lexer_breaks_it_for_no_other(grammars, smol):
     constraint = pb.Constraint(regex="ok[0-9]+|x(?s:.*)[a-m](?s:.{200})!")
     with closing(grammars.open(constraint)) as hostile, closing(grammars.open(constraint)) as bystander:
         guide, shared = bystander.guide(), hostile.process()

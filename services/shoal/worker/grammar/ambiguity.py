@@ -6,7 +6,7 @@ A rule that can both begin and end with itself, such as `e: e "+" e`, always giv
 import re
 from dataclasses import dataclass, field
 
-_MAX_RULES = 1_000  # The search takes the square of this. A larger grammar is left to the budget of CPU time.
+_MAX_RULES = 1_000  # The search is quadratic. A larger grammar is limited only by its CPU budget.
 _RULE = re.compile(
     r"^[ \t]*[?!]?([a-z_][\w-]*+)(?:\[[^\]\n]*\])?(?:\.-?\d+)?[ \t]*:|^[ \t]*[%A-Z].*", re.MULTILINE
 )
@@ -36,7 +36,7 @@ def is_ambiguous(outline: str) -> bool:
     ends = {name: _ends_of(body) for name, body in bodies.items()}
     first = {name: each.first for name, each in ends.items()}
     last = {name: each.last for name, each in ends.items()}
-    return any(_leads_back(name, first) and _leads_back(name, last) for name in ends)
+    return any(_reaches_itself(name, first) and _reaches_itself(name, last) for name in ends)
 
 
 def _ends_of(body: str) -> _Ends:
@@ -60,7 +60,7 @@ def _either(alternatives: list[_Ends]) -> _Ends:
     return _Ends(first, last, any(each.optional for each in alternatives))
 
 
-def _leads_back(rule: str, edges: dict[str, set[str]]) -> bool:
+def _reaches_itself(rule: str, edges: dict[str, set[str]]) -> bool:
     seen, pending = set(edges[rule]), list(edges[rule])
     while pending and rule not in seen:
         new = edges.get(pending.pop(), set()) - seen

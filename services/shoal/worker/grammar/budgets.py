@@ -9,13 +9,13 @@ from shoal.common.errors import Code, RequestError
 
 # Counts of work. llguidance's defaults hold for the rest.
 ROW_ITEMS = 2_000  # partial parses that are open at one place in the text
-AMBIGUOUS_ROW_ITEMS = 400  # Each byte of an ambiguous parse costs the cube of this.
-ABANDONED_SCHEMAS = 3  # After so many lenient schemas have each killed a compile, none is enforced.
+AMBIGUOUS_ROW_ITEMS = 400  # The work for each byte of an ambiguous parse is the cube of the row's size.
+ABANDONED_SCHEMAS = 3  # Once this many lenient schemas have each killed a compile, all are left out.
 SHARED_LEXER_FUEL = 200_000  # for one mask
-PRIVATE_LEXER_FUEL = 1_000_000  # More, since a lexer that has just been rebuilt has no states to reuse.
+PRIVATE_LEXER_FUEL = 1_000_000  # more, since a new process's lexer has no states to reuse
 
-# CPU seconds. Each token earns its request TOKEN_SECONDS, whether it is replayed or new, and nothing is saved
-# up. So replaying an answer never costs more than making it was allowed to.
+# CPU seconds. A request earns TOKEN_SECONDS for each token, replayed or new, and cannot save unused time.
+# So a replay gets the same allowance as the original answer did. CPU time beyond that is the request's debt.
 TOKEN_SECONDS = 0.025
 MAX_DEBT_SECONDS = 5.0
 RESTART_SECONDS = 1.0  # what a request is charged for each process that it needs to itself
@@ -24,18 +24,18 @@ SHARED_DEBT_SECONDS = 0.25  # With more debt, a request leaves the process that 
 QUICK_COMPILE_SECONDS = 0.05  # A longer compile goes on at low priority.
 QUICK_MASK_SECONDS = 0.003  # No step waits for masks that take longer on average.
 MOVABLE_COMPILE_SECONDS = 1.0  # After a longer compile, a stream is not moved just to run faster.
-LENIENT_SCHEMA_SECONDS = 2.0  # A tool that is not strict and takes longer to compile allows any object.
+LENIENT_SCHEMA_SECONDS = 2.0  # A tool's lenient schema that takes longer to compile allows any object.
 NICENESS = 15  # a small share of a contested core: streams keep their pace, and the work still ends
 
 # Bytes, beyond what every grammar's process starts with.
 PROCESS_MEMORY = 96 << 20
-TOKEN_MEMORY = 1 << 10  # more, for each token that the process follows
+TOKEN_MEMORY = 1 << 10  # added for each token of the process's sequences
 STACK = 4 << 20
-ORDINARY_MEMORY = 8 << 20  # This much of each process does not count towards HEAVY_MEMORY.
-HEAVY_MEMORY = 112 << 20  # of all processes together
-CACHE_MEMORY = 128 << 20  # Beyond this in all, processes that no request uses are ended.
+ORDINARY_MEMORY = 8 << 20  # What a process uses beyond this is its excess memory.
+EXCESS_MEMORY = 112 << 20  # the limit for all processes together
+CACHE_MEMORY = 128 << 20  # When all processes together use more, the unused ones are ended.
 
-# By the clock, beyond --grammar-timeout: how long a request waits for a process that gets no CPU or memory.
+# Wall-clock time, on top of --grammar-timeout, that a request waits for a process starved of CPU or memory.
 MAX_WAIT_SECONDS = 300.0
 
 

@@ -1,7 +1,7 @@
-"""Checks each JSON document in an output as it is completed. This runs in the grammar's own process.
+"""Validates each JSON document in an output as it is completed. This runs in the grammar's own process.
 
-A schema that the grammar does not hold whole is put in a capture, so llguidance says where its text ends.
-That can be a few tokens early, once the grammar forces all the rest.
+A schema that the grammar enforces only in part is put in a capture, so llguidance says where its text ends.
+llguidance may say so a few tokens early, once the grammar forces all the rest.
 """
 
 from collections.abc import Mapping
@@ -15,11 +15,11 @@ from shoal.worker.grammar.schemas.embedded import Check
 
 
 class DocumentChecker:
-    """For one sequence. A copy can go on by itself."""
+    """Checks one sequence's documents. A shallow copy is independent of the original."""
 
     def __init__(self, checks: Mapping[str, Check]) -> None:
         self._checks = checks  # by the name of the capture
-        self._passed = 0  # how many of the matcher's captures, which only grow
+        self._passed = 0  # how many of the matcher's captures have passed; llguidance only appends to them
 
     def check(self, matcher: LLMatcher) -> None:
         """Raises RequestError if a document that was completed since the last call breaks its schema."""
@@ -29,7 +29,7 @@ class DocumentChecker:
         self._passed = len(captures)
 
     def mismatch_on_stopping(self, matcher: LLMatcher, stop: int) -> RequestError | None:
-        """A document that is a number is complete only once something follows it."""
+        """The error that stopping here would bring. A bare number is complete only once a token follows."""
         ahead = matcher.deep_copy()
         ahead.consume_token(stop)
         return self._first_mismatch(ahead.get_captures())

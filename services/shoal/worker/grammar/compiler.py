@@ -1,7 +1,7 @@
-"""The way to grammars for the rest of the worker.
+"""The entry point to grammars for the rest of the worker.
 
 A caller's grammar is untrusted computation. llguidance holds the GIL in most of its calls, and some of its
-work has no limit. So none of it runs in the worker: each grammar has a process, which can be killed.
+work has no limit. So llguidance never runs in the worker: each grammar has a process, which can be killed.
 """
 
 from collections.abc import Sequence
@@ -14,16 +14,16 @@ from shoal.worker.grammar.pool import ProcessPool
 
 
 class Grammars:
-    """Made on an event loop, and used there. Nothing is loaded or started until the first constraint."""
+    """Create and use this on the event loop. Nothing is loaded or started until the first constraint."""
 
     def __init__(self, folder: Path, vocab_size: int, stop_ids: Sequence[int], timeout: float) -> None:
         self.pool = ProcessPool(Forks(folder, vocab_size, stop_ids), timeout)
         self._inbox = Inbox()
 
     def open(self, constraint: pb.Constraint) -> Grammar:
-        """Starts to compile it if need be. It has passed `check_constraint`. Raises a known refusal."""
+        """Starts compiling a constraint that passed `check_constraint`. Raises its cached refusal, if any."""
         return Grammar(self.pool, self._inbox, constraint)
 
     def clear(self) -> int:
-        """Forgets what is cached, and returns how many that was. Open grammars go on working."""
+        """Empties the cache, and returns how many entries it had. Open grammars go on working."""
         return self.pool.clear()

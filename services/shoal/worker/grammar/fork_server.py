@@ -1,7 +1,7 @@
-"""The process that grammars' processes are forked from. `forks.py` is the worker's side of it.
+"""The process that each grammar's process is forked from. `forks.py` is the worker's client of it.
 
-It loads the vocabulary once, so that each fork starts in a few milliseconds and shares that memory. The
-worker itself must never fork, since gRPC's threads do not survive it.
+The server loads the vocabulary once, so that each fork starts in a few milliseconds and shares that memory.
+The worker itself must never fork, since gRPC's threads do not survive a fork.
 """
 
 import gc
@@ -17,7 +17,7 @@ from typing import NoReturn
 
 from shoal.common.errors import RequestError
 from shoal.worker.grammar import messages
-from shoal.worker.grammar.forks import FORK, ORDER, Exit
+from shoal.worker.grammar.forks import COMMAND, FORK, Exit
 from shoal.worker.grammar.sandbox import Sandbox
 from shoal.worker.grammar.vocabulary import Vocabulary
 
@@ -40,34 +40,34 @@ def main(folder: str, vocab_size: str, *stop_ids: str) -> None:
 
 
 def _serve(worker: socket.socket, vocabulary: Vocabulary) -> None:
-    """A fork is reaped only when the worker ends it, so until then its id cannot be another process's."""
-    counters: dict[int, mmap] = {}
-    while (received := socket.recv_fds(worker, ORDER.size, 1))[0]:
-        (order,), files = ORDER.unpack(received[0]), received[1]
-        if order == FORK:
-            begun = mmap(-1, messages.BEGUN.size)
+    """A fork is reaped only when the worker ends it, so the worker never holds a pid that was reused."""
+    progress_by_pid: dict[int, mmap] = {}
+    while (received := socket.recv_fds(worker, COMMAND.size, 1))[0]:
+        (command,), files = COMMAND.unpack(received[0]), received[1]
+        if command == FORK:
+            progress = mmap(-1, messages.PROGRESS.size)
             if not (pid := os.fork()):
-                _be_sandbox(files[0], vocabulary, begun)
+                _run_sandbox(files[0], vocabulary, progress)
             os.close(files[0])
-            counters[pid] = begun
+            progress_by_pid[pid] = progress
             worker.sendall(messages.encode(pid))
         else:
-            os.kill(order, signal.SIGKILL)
-            status = os.waitstatus_to_exitcode(os.waitpid(order, 0)[1])
-            with counters.pop(order) as begun:
-                worker.sendall(messages.encode(Exit(status, *messages.BEGUN.unpack_from(begun))))
+            os.kill(command, signal.SIGKILL)
+            status = os.waitstatus_to_exitcode(os.waitpid(command, 0)[1])
+            with progress_by_pid.pop(command) as progress:
+                worker.sendall(messages.encode(Exit(status, *messages.PROGRESS.unpack_from(progress))))
 
 
-def _be_sandbox(file: int, vocabulary: Vocabulary, begun: mmap) -> NoReturn:
+def _run_sandbox(file: int, vocabulary: Vocabulary, progress: mmap) -> NoReturn:
     status = 1
     try:
-        nowhere = os.open(os.devnull, os.O_RDWR)
-        for standard in range(3):  # What llguidance prints as it aborts does not belong in the worker's log.
-            os.dup2(nowhere, standard)
-        Sandbox(socket.socket(fileno=file), vocabulary, begun).serve()
+        devnull = os.open(os.devnull, os.O_RDWR)
+        for descriptor in range(3):  # llguidance prints as it aborts, which must not reach the worker's log.
+            os.dup2(devnull, descriptor)
+        Sandbox(socket.socket(fileno=file), vocabulary, progress).serve()
         status = 0
     except MemoryError:
-        os.abort()  # as llguidance does
+        os.abort()  # llguidance aborts when out of memory too, so the worker sees one signal for both.
     finally:
         os._exit(status)
 

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 from shoal.process.lifecycle import in_own_thread
 from shoal.worker.grammar import budgets, messages
 
-# An order to the fork server is the id of a fork to end, or FORK with the socket for a new one.
-ORDER = struct.Struct("<i")
+# A command to the fork server is the pid of a fork to end, or FORK with the socket for a new one.
+COMMAND = struct.Struct("<i")
 FORK = 0
 
 # A process that forks must have no other threads, and these libraries would start some.
@@ -24,11 +24,11 @@ _ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 
 class Exit(NamedTuple):
     status: int  # negative for a signal
-    orders_begun: int
+    progress: int  # the last value that the process wrote: see `messages.PROGRESS`
 
 
 class _Server:
-    """Its calls block, and raise OSError or EOFError if it has died or hangs."""
+    """A connection to one fork server. Calls block, and raise OSError or EOFError if it died or hangs."""
 
     def __init__(self, arguments: list[str]) -> None:
         self._connection, theirs = socket.socketpair()
@@ -49,12 +49,12 @@ class _Server:
     def reply(self) -> Any:
         return messages.read(self._replies)
 
-    def call(self, order: int, files: Sequence[int] = ()) -> Any:
-        socket.send_fds(self._connection, [ORDER.pack(order)], files)
+    def call(self, command: int, files: Sequence[int] = ()) -> Any:
+        socket.send_fds(self._connection, [COMMAND.pack(command)], files)
         return self.reply()
 
     def close(self) -> None:
-        """Its forks end too."""
+        """Kills the server and all its forks."""
         if not self.closed:
             self.closed = True
             with suppress(ProcessLookupError, PermissionError):  # macOS refuses to signal a group of zombies.
@@ -71,7 +71,7 @@ class Fork(NamedTuple):
 
 
 class Forks:
-    """The server starts with the first fork, and again if it has died. Calls must not be cancelled."""
+    """Starts the fork server for the first fork, and again if it has died. Calls must not be cancelled."""
 
     def __init__(self, folder: Path, vocab_size: int, stop_ids: Sequence[int]) -> None:
         self._arguments = [str(each) for each in (folder, vocab_size, *stop_ids)]
@@ -118,4 +118,4 @@ class Forks:
             with suppress(OSError, EOFError):
                 return Exit(*fork.server.call(fork.pid))
             fork.server.close()
-        return Exit(-signal.SIGKILL, orders_begun=0)
+        return Exit(-signal.SIGKILL, progress=0)

@@ -6,7 +6,8 @@ quadratic time on a long grammar.
 
 import json
 import re
-from collections import defaultdict
+from contextlib import suppress
+from graphlib import CycleError, TopologicalSorter
 
 _GAP = r"(?:\s|\#[^\n]*+)*+"
 _PART = re.compile(
@@ -35,12 +36,12 @@ def is_gbnf(text: str) -> bool:
 
 
 def gbnf_to_lark(text: str) -> str:
-    rules = _read(text)
+    rules = _parse_rules(text)
     if "root" not in rules:
         raise ValueError("a GBNF grammar needs a rule named root")
-    # A rule that never leads back to itself is a regular expression. That is much faster than a
-    # rule, and spares its parts the lexer, which takes the longest match and never backs up.
-    regular = _regular(rules)
+    # A rule without recursion becomes a terminal (upper case), which is one regular expression. That is much
+    # faster, and the lexer, which takes the longest match and never backs up, does not split it into parts.
+    regular = _non_recursive_rules(rules)
     names = {}
     for index, name in enumerate(rules):
         plain = f"r{index}_{re.sub('[^a-zA-Z0-9]', '_', name)}"
@@ -52,7 +53,7 @@ def gbnf_to_lark(text: str) -> str:
     return "\n".join([f"start: {names['root']}", *lines, ""])
 
 
-def _read(text: str) -> dict[str, list[str]]:
+def _parse_rules(text: str) -> dict[str, list[str]]:
     rules: dict[str, list[str]] = {}
     body: list[str] = []
     for found in _PART.finditer(text):
@@ -67,9 +68,9 @@ def _read(text: str) -> dict[str, list[str]]:
         elif kind == "name":
             body.append(_Reference(part))
         elif kind == "literal":
-            body.append(literal("".join(map(_character, _CHARACTER.findall(part)))))
+            body.append(literal("".join(map(_unescape, _CHARACTER.findall(part)))))
         elif kind == "set":
-            body.append(_set(part))
+            body.append(_character_class(part))
         elif kind == "operator":
             body.append("/(?s:.)/" if part == "." else "".join(part.split()))
         elif kind == "unknown":
@@ -78,21 +79,20 @@ def _read(text: str) -> dict[str, list[str]]:
     return rules
 
 
-def _regular(rules: dict[str, list[str]]) -> set[str]:
-    needs = {name: {part for part in body if type(part) is _Reference} for name, body in rules.items()}
-    users = defaultdict(list)
-    for name, needed in needs.items():
-        for other in needed:
-            if other not in rules:
-                raise ValueError(f"the rule {name} refers to {other}, which is not defined")
-            users[str(other)].append(name)
-    regular = [name for name, needed in needs.items() if not needed]
-    for done in regular:
-        for name in users[done]:
-            needs[name].remove(_Reference(done))
-            if not needs[name]:
-                regular.append(name)
-    return set(regular)
+def _non_recursive_rules(rules: dict[str, list[str]]) -> set[str]:
+    """The rules from which no chain of references leads into a cycle."""
+    references = {name: [part for part in body if type(part) is _Reference] for name, body in rules.items()}
+    for name, others in references.items():
+        if undefined := [other for other in others if other not in rules]:
+            raise ValueError(f"the rule {name} refers to {undefined[0]}, which is not defined")
+    sorter = TopologicalSorter[str](references)
+    with suppress(CycleError):  # The sorter still yields every rule that no cycle blocks.
+        sorter.prepare()
+    found: set[str] = set()
+    while ready := sorter.get_ready():
+        found.update(ready)
+        sorter.done(*ready)
+    return found
 
 
 def literal(text: str) -> str:
@@ -100,17 +100,17 @@ def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
-def _set(inside: str) -> str:
+def _character_class(inside: str) -> str:
     negated = inside.startswith("^")
     members = _CHARACTER.findall(inside[negated:])
     written: list[str] = []
     for index, member in enumerate(members):
         joins = member == "-" and 0 < index < len(members) - 1 and "-" not in written[-2:]
-        written.append("-" if joins else f"\\x{{{ord(_character(member)):x}}}")
+        written.append("-" if joins else f"\\x{{{ord(_unescape(member)):x}}}")
     return f"/[{'^' * negated}{''.join(written)}]/"
 
 
-def _character(written: str) -> str:
+def _unescape(written: str) -> str:
     if len(written) == 1:
         return written
     point = int(written[2:], 16) if len(written) > 2 else None

@@ -1,8 +1,9 @@
 """One request's use of its grammar, and the guide of each of its sequences.
 
-A sequence's place in its grammar can always be rebuilt from its tokens, so any process may be lost. A request
-starts in the process that all with its constraint share. If it is slow there, or anything goes wrong, it gets
-a new one to itself. Only a failure in such a process is final, so what other requests did never decides it.
+A sequence's position in its grammar can always be rebuilt from its tokens, so any process may be lost. A
+request starts in the process that all requests with its constraint share. If the request is slow or fails
+there, it moves to a private process. Only a failure in a private process is final, so no request fails
+because of another.
 """
 
 import asyncio
@@ -22,16 +23,16 @@ from shoal.worker.grammar import budgets
 from shoal.worker.grammar.messages import SCHEMA_MISMATCH, Advance, Advanced, Failed
 from shoal.worker.grammar.pool import ProcessPool
 from shoal.worker.grammar.preamble import NO_PREAMBLE, Preamble
-from shoal.worker.grammar.process import Death, GrammarProcess
+from shoal.worker.grammar.process import ExitCause, GrammarProcess
 from shoal.worker.grammar.turn_end import TurnEnd
 
-# A replay goes in slices, so that other sequences get their turns, and the lexer gets new fuel.
-_SLICE = 64
-_LEARNING_RATE = 0.1
+# A replay is sent in chunks, so that other sequences get their turns and the lexer gets new fuel.
+_REPLAY_CHUNK_TOKENS = 64
+_SMOOTHING = 0.1  # the weight of a new sample in the moving average of mask times
 
 
 class Inbox:
-    """Carries work from any thread to the event loop, which is woken once for all that a step asks."""
+    """Carries work from any thread to the event loop, waking the loop once for all of a step's questions."""
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
@@ -51,17 +52,17 @@ class Inbox:
 
 
 class Grammar:
-    """Lives on the event loop. It must be closed."""
+    """One request's handle on its grammar's process. Use it on the event loop, and close it at the end."""
 
     def __init__(self, pool: ProcessPool, inbox: Inbox, constraint: pb.Constraint) -> None:
         self.inbox = inbox
-        self.error: RequestError | None = None  # It ends all the request's sequences.
+        self.error: RequestError | None = None  # Once set, every sequence of the request fails with it.
         self._pool = pool
         self._process = pool.acquire(constraint)
         self._closed = False
         self._sequences: list[int] = []
         self._debt = 0.0  # CPU seconds beyond what its tokens have earned
-        self._mask_seconds = 0.0  # on average
+        self._mask_seconds = 0.0  # a moving average
 
     @property
     def costly(self) -> bool:
@@ -77,7 +78,7 @@ class Grammar:
         return self.slow or self._process.compile_seconds > budgets.MOVABLE_COMPILE_SECONDS
 
     async def compiled(self) -> tuple[str, ...]:
-        """Returns what it leaves out of lenient schemas. Raises RequestError if the constraint is refused."""
+        """Waits for the compile, and lists what lenient schemas leave unenforced. Raises any refusal."""
         while not (process := self.process()).compiled:
             await process.settled.wait()
         return process.unenforced
@@ -91,12 +92,12 @@ class Grammar:
         if not self._closed:
             self._closed = True
             self.error = self.error or budgets.failed_midway("its request has ended")
-            self._leave(self._process)
+            self._release(self._process)
 
-    # For its guides.
+    # The methods below are for the request's guides.
 
     def process(self) -> GrammarProcess:
-        """One that has not ended. Raises RequestError if the request cannot go on."""
+        """The request's process, replaced if it has ended. Raises RequestError if the request failed."""
         if error := self.error or self._process.error:
             raise error
         if (old := self._process).ended:
@@ -104,7 +105,7 @@ class Grammar:
         return self._process
 
     def allowance(self, tokens: int) -> float:
-        """The CPU seconds that an order for so many tokens may take."""
+        """The CPU seconds that a command with this many tokens may take."""
         if not self.costly:
             return budgets.SHARED_DEBT_SECONDS
         return budgets.MAX_DEBT_SECONDS - self._debt + budgets.TOKEN_SECONDS * max(1, tokens)
@@ -113,14 +114,14 @@ class Grammar:
         earned = tokens * (budgets.TOKEN_SECONDS if self.costly else budgets.SHARED_TOKEN_SECONDS)
         self._debt = max(0.0, self._debt + seconds - earned)
         if masks:
-            self._mask_seconds += _LEARNING_RATE * (seconds / max(masks, tokens) - self._mask_seconds)
+            self._mask_seconds += _SMOOTHING * (seconds / max(masks, tokens) - self._mask_seconds)
         if self._debt >= budgets.MAX_DEBT_SECONDS:
             raise _out_of_time()
         if self._debt > budgets.SHARED_DEBT_SECONDS and not self.costly:
             self._move(private=True)
 
-    def leave_after_failure(self, process: GrammarProcess) -> None:
-        if process is self._process:  # Otherwise another of its sequences has seen to that.
+    def move_after_failure(self, process: GrammarProcess) -> None:
+        if process is self._process:  # Otherwise another sequence has already moved the request.
             self.charge(budgets.RESTART_SECONDS, tokens=0, masks=0)
         if process is self._process:
             self._move(private=True)
@@ -128,21 +129,23 @@ class Grammar:
     def _move(self, private: bool, memory: int = 0) -> None:
         old = self._process
         self._process = self._pool.acquire(old.constraint, private, memory, old.abandoned)
-        self._leave(old)
+        self._release(old)
 
-    def _leave(self, process: GrammarProcess) -> None:
+    def _release(self, process: GrammarProcess) -> None:
         process.forget(self._sequences)
         self._pool.release(process)
 
 
 class _Guide:
+    """Answers the engine's questions about one sequence. Any thread may call `ask`."""
+
     _numbers = itertools.count()
 
     def __init__(self, grammar: Grammar, preamble: Preamble, turn_end: TurnEnd | None) -> None:
         self.number = next(self._numbers)
         self._grammar, self._preamble, self._turn_end = grammar, preamble, turn_end
         self._process: GrammarProcess | None = None
-        self._known = array("i")  # the tokens that that process has been given
+        self._sent = array("i")  # the tokens that `_process` has been sent
         self._has_failed = False  # since its last answer
 
     @property
@@ -156,42 +159,44 @@ class _Guide:
     def ask(self, question: Question) -> Future[Answer]:
         future: Future[Answer] = Future()
         future.set_running_or_notify_cancel()
-        self._grammar.inbox.put(partial(self._go_on, question, future))
+        self._grammar.inbox.put(partial(self._send_next, question, future))
         return future
 
-    def _go_on(self, question: Question, future: Future[Answer]) -> None:
-        """Sends the next slice of the output to the request's process."""
+    def _send_next(self, question: Question, future: Future[Answer]) -> None:
+        """Sends the next chunk of the output to the request's process."""
         try:
             process = self._grammar.process()
         except RequestError as error:
             future.set_exception(error)
             return
-        afresh = process is not self._process or question.output[: len(self._known)] != self._known
-        start = 0 if afresh else len(self._known)
-        self._process, self._known = process, question.output[: start + _SLICE]
-        tokens, last = self._known[start:].tolist(), len(self._known) == len(question.output)
+        restart = process is not self._process or question.output[: len(self._sent)] != self._sent
+        start = 0 if restart else len(self._sent)
+        self._process, self._sent = process, question.output[: start + _REPLAY_CHUNK_TOKENS]
+        tokens, last = self._sent[start:].tolist(), len(self._sent) == len(question.output)
         # A guess that is too costly must not end a request which would never have drawn that token.
         guesses = question.guesses if last and (question.needs_guesses or not process.private) else ()
-        preamble, masks = self._preamble if afresh else None, question.wants_masks or not last
+        preamble, masks = self._preamble if restart else None, question.wants_masks or not last
         seconds = self._grammar.allowance(len(tokens) + len(guesses))
-        order = Advance(self.number, preamble, tokens, guesses, masks, seconds)
-        process.advance(order, partial(self._take, question, future, process, order))
+        command = Advance(self.number, preamble, tokens, guesses, masks, seconds)
+        process.advance(command, partial(self._on_reply, question, future, process, command))
 
-    def _take(
+    def _on_reply(
         self,
         question: Question,
         future: Future[Answer],
         process: GrammarProcess,
-        order: Advance,
-        reply: Advanced | Failed | Death,
+        command: Advance,
+        reply: Advanced | Failed | ExitCause,
     ) -> None:
+        """Settles the future, or else sends the next chunk or a retry."""
         grammar = self._grammar
         try:
-            if grammar.error or reply is Death.BYSTANDER:
-                pass
+            if grammar.error or reply is ExitCause.UNRELATED:
+                pass  # `_send_next` raises the error, or replays the tokens in a new process.
             elif isinstance(reply, Advanced):
-                grammar.charge(reply.cpu_seconds, len(order.tokens) + len(order.guesses), len(reply.masks))
-                if len(self._known) == len(question.output):
+                tokens = len(command.tokens) + len(command.guesses)
+                grammar.charge(reply.cpu_seconds, tokens, len(reply.masks))
+                if len(self._sent) == len(question.output):
                     self._has_failed = False
                     masks = [np.frombuffer(mask, np.int32) for mask in reply.masks]
                     if self._turn_end:
@@ -199,28 +204,27 @@ class _Guide:
                     future.set_result(Answer(masks, reply.forced))
                     return
             elif isinstance(reply, Failed) and reply.reason == SCHEMA_MISMATCH:
-                raise reply.error()  # It follows from the tokens alone, so another process would agree.
-            elif process.private and (self._has_failed or reply is Death.OUT_OF_TIME):
+                raise reply.error()  # A mismatch depends only on the tokens, so a retry would repeat it.
+            elif process.private and (self._has_failed or reply is ExitCause.OUT_OF_TIME):
                 raise _error_of(reply)
             else:
                 self._has_failed, self._process = True, None
-                grammar.leave_after_failure(process)
+                grammar.move_after_failure(process)
         except RequestError as error:
             grammar.error = error
-        self._go_on(question, future)
+        self._send_next(question, future)
 
 
 def _out_of_time() -> RequestError:
-    return budgets.too_costly_midway(
-        f"it takes over {budgets.TOKEN_SECONDS * 1000:g} ms of CPU for each token"
-    )
+    milliseconds = budgets.TOKEN_SECONDS * 1000
+    return budgets.too_costly_midway(f"it takes over {milliseconds:g} ms of CPU for each token")
 
 
-def _error_of(reply: Failed | Death) -> RequestError:
+def _error_of(reply: Failed | ExitCause) -> RequestError:
     if isinstance(reply, Failed):
         return reply.error()
-    if reply is Death.OUT_OF_TIME:
+    if reply is ExitCause.OUT_OF_TIME:
         return _out_of_time()
-    if reply is Death.OUT_OF_MEMORY:
+    if reply is ExitCause.OUT_OF_MEMORY:
         return budgets.too_costly_midway(f"it takes over {budgets.PROCESS_MEMORY >> 20} MiB of memory")
     return budgets.failed_midway("its process was killed twice")

@@ -41,10 +41,10 @@ class Lark:
     """
 
     def __init__(self, constraint: pb.Constraint, special: Mapping[str, int]) -> None:
-        # Whether the lines are worth quoting in an error: those of a single rule are not.
+        # Whether an error should quote the grammar's line. The other kinds become one generated rule.
         self.has_lines = constraint.WhichOneof("kind") in ("ebnf", "structural_tag")
         self.names_tokens = False
-        self.outline = ""  # of the caller's own rules, with a terminal's name for all that is no rule
+        self.outline = ""  # the caller's rules, with TERMINAL for each string, expression and directive
         self.schemas: list[EmbeddedSchema] = []
         self._for_tools = constraint.ebnf.startswith(TOOLS_HEADER)
         self._pieces: list[str | EmbeddedSchema]
@@ -55,14 +55,15 @@ class Lark:
             case "regex":
                 self._pieces = [f"start: /{regex_to_lark(constraint.regex.removeprefix(BOM), '')}/"]
             case "choices":
-                self._pieces = [
-                    f"start: CHOICE\nCHOICE: {' | '.join(map(literal, constraint.choices.texts))}"
-                ]
+                alternatives = " | ".join(map(literal, constraint.choices.texts))
+                self._pieces = [f"start: CHOICE\nCHOICE: {alternatives}"]
             case "structural_tag":
-                self._read(_structures(parse_structures(constraint.structural_tag), special))
+                self._split_into_pieces(
+                    _structural_tag_to_lark(parse_structures(constraint.structural_tag), special)
+                )
             case _:
                 text = constraint.ebnf.removeprefix(BOM).replace("\r\n", "\n")
-                self._read(gbnf_to_lark(text) if is_gbnf(text) else text)
+                self._split_into_pieces(gbnf_to_lark(text) if is_gbnf(text) else text)
 
     def write(self) -> tuple[str, dict[str, Check]]:
         """The grammar with its schemas as they now stand, and the checks for its captures, by name."""
@@ -72,7 +73,7 @@ class Lark:
                 texts.append(piece)
             elif check := piece.check():
                 checks[name := f"shoal.checked.{len(checks)}"] = check
-                # Only a rule can capture, and a grammar of its own gives it one wherever it stands.
+                # Only a rule can capture, so the schema is wrapped in a nested grammar of one rule.
                 texts.append(f'{_CAPTURE_START}"{name}"]: {piece.directive}\n}}')
             else:
                 texts.append(piece.directive)
@@ -82,7 +83,7 @@ class Lark:
         self.schemas.append(EmbeddedSchema(schema, self._for_tools))
         return self.schemas[-1]
 
-    def _read(self, text: str) -> None:
+    def _split_into_pieces(self, text: str) -> None:
         self._pieces, outline, at = [], [], 0
         while found := _PART.search(text, at):
             if found["option"]:
@@ -103,12 +104,9 @@ class Lark:
             value = parse_json(text[start:end], name)
             if name == "%json":
                 return self._embed(as_schema(value, name)), end
-            if (
-                name == "%llguidance"
-                and isinstance(value, dict)
-                and (other := value.keys() - _HARMLESS_OPTIONS)
-            ):
-                raise ValueError(f"the option {min(other)} is not supported")
+            options = value.keys() if name == "%llguidance" and isinstance(value, dict) else set()
+            if unsupported := options - _HARMLESS_OPTIONS:
+                raise ValueError(f"the option {min(unsupported)} is not supported")
         except (ValueError, RecursionError) as error:
             line = text[text.rfind("\n", 0, start) + 1 : start].strip()
             raise ValueError(f"{error}, after: {line[:200]}") from None
@@ -120,7 +118,7 @@ def before_schema(line: str) -> str:
     return line.partition(_CAPTURE_START)[0].partition("%json")[0].strip()
 
 
-def _structures(structures: list[Structure], special: Mapping[str, int]) -> str:
+def _structural_tag_to_lark(structures: list[Structure], special: Mapping[str, int]) -> str:
     """Free text, in which each trigger opens a structure. A lazy lexeme ends the text at the trigger."""
     tokens = re.compile(f"({'|'.join(map(re.escape, sorted(special, key=len, reverse=True))) or '(?!)'})")
 
@@ -139,7 +137,6 @@ def _structures(structures: list[Structure], special: Mapping[str, int]) -> str:
         rules.append(f"text_{index}[lazy]: TEXT {literal(trigger)}")
     for index, structure in enumerate(structures):
         begin = spelled(structure.begin.removeprefix(structure.trigger))
-        rules.append(
-            f"structure_{index}: {begin} %json {json.dumps(structure.schema)} {spelled(structure.end)}"
-        )
+        end = spelled(structure.end)
+        rules.append(f"structure_{index}: {begin} %json {json.dumps(structure.schema)} {end}")
     return "\n".join(rules)

@@ -31,34 +31,34 @@ def compile_constraint(
     constraint: pb.Constraint,
     private: bool,
     abandoned: frozenset[int] = frozenset(),
-    suspect: Callable[[int], None] = lambda number: None,
+    on_schema: Callable[[int], None] = lambda number: None,
 ) -> CompiledGrammar:
-    """`private` is whether only one request will use it. Raises RequestError if it cannot be enforced.
+    """`private` is whether only one request will use the grammar. Raises RequestError if it is refused.
 
-    A lenient schema may be so costly that it kills the process. So `suspect` is told the number of each
-    before work on it begins, and those that killed an earlier process are `abandoned`.
+    A lenient schema may be so costly that it kills the process. So `on_schema` gets each one's number before
+    work on it begins, and those that killed an earlier process are passed back as `abandoned`.
     """
     try:
-        lark = Lark(constraint, vocabulary.nameable)
+        lark = Lark(constraint, vocabulary.special_ids)
         lenient = [] if EVERY_SCHEMA in abandoned else [each for each in lark.schemas if each.lenient]
         for number, schema in enumerate(lenient, start=1):
             if number not in abandoned:
-                suspect(number)
+                on_schema(number)
                 schema.loosen_until_it_compiles()
         if lenient:
-            suspect(EVERY_SCHEMA)
+            on_schema(EVERY_SCHEMA)
         return _compile_loosening(vocabulary, lark, private)
     except ValueError as error:
         raise invalid(f"{field_of(constraint)} cannot be enforced: {error}") from None
 
 
 def _compile_loosening(vocabulary: Vocabulary, lark: Lark, private: bool) -> CompiledGrammar:
-    """Most grammars compile at the first try, and pay for no other."""
+    """Compiles, simplifying schemas as far as needed. Most grammars succeed at the first try."""
     strict = [schema for schema in lark.schemas if not schema.lenient]
     if strict:
         with suppress(ValueError):
             return _compile(vocabulary, lark, private)
-    # Schemas that compile alone can be too much together. The largest lenient ones then give way.
+    # Schemas that compile alone can be too much together. Then the largest lenient ones are abandoned.
     lenient = [schema for schema in lark.schemas if schema.lenient]
     if all(schema.loosen_until_it_compiles() for schema in strict):
         lenient.sort(key=lambda schema: -len(schema.directive))
@@ -82,7 +82,7 @@ def _compile(vocabulary: Vocabulary, lark: Lark, private: bool) -> CompiledGramm
         verbose_errors=False,
     )
     matcher = LLMatcher(vocabulary.llguidance, source, log_level=0, limits=limits)
-    matcher.compute_bitmask()  # finds faults that show only now, and does the work for every copy
+    matcher.compute_bitmask()  # The first mask reveals further errors, and every copy reuses its work.
     if matcher.is_error():
         raise ValueError(_explain(reason_of(matcher), lark, text))
     if warnings := matcher.get_grammar_warnings():
@@ -91,7 +91,7 @@ def _compile(vocabulary: Vocabulary, lark: Lark, private: bool) -> CompiledGramm
 
 
 def _unenforced(lark: Lark) -> tuple[str, ...]:
-    """They travel with every reply, so their number is bounded."""
+    """What the grammar leaves out of its schemas. The list goes with every reply, so it is capped."""
     sentences = list(dict.fromkeys(sentence for schema in lark.schemas for sentence in schema.unenforced))
     if len(sentences) > _MOST_UNENFORCED:
         sentences[_MOST_UNENFORCED - 1 :] = [f"and {len(sentences) - _MOST_UNENFORCED + 1} more"]

@@ -1,6 +1,7 @@
 """What the worker and a grammar's process say to each other: pickles, over a socket that only they hold.
 
-Messages travel in lists, since waking the other side costs more than an ordinary mask.
+The worker sends commands and gets replies. Both travel in lists, since waking the other side costs more than
+an ordinary mask.
 """
 
 import asyncio
@@ -13,17 +14,17 @@ from shoal.worker.grammar.preamble import Preamble
 
 _LENGTH = struct.Struct("<I")
 
-# How many `Advance` orders a process has begun. It keeps this in memory that the fork server shares, since
-# the replies that it has gathered die with it, and the worker must know which order killed it.
-# While it compiles, the same memory holds the number of the lenient schema that it works on, counted from 1.
-BEGUN = struct.Struct("<Q")
-EVERY_SCHEMA = 1 << 32  # in place of such a number
+# How many `Advance` commands a process has begun. The count is in memory shared with the fork server, since
+# unsent replies die with the process, and the worker must know which command killed it.
+# During the compile, the same memory holds the number of the current lenient schema, counted from 1.
+PROGRESS = struct.Struct("<Q")
+EVERY_SCHEMA = 1 << 32  # in place of a schema's number: all the schemas together
 
 SCHEMA_MISMATCH = "SCHEMA_MISMATCH"  # the reason with which a finished document fails its check
 
 
 class Compile(NamedTuple):
-    """The first message. Its reply is `Compiled` or `Failed`, and `Heavy` may come before that."""
+    """The first command. Its reply is `Compiled` or `Failed`, and `SlowCompile` may come before that."""
 
     constraint: bytes
     private: bool  # The process serves one request, at low priority.
@@ -32,10 +33,10 @@ class Compile(NamedTuple):
 
 
 class Advance(NamedTuple):
-    """Moves a sequence on, or starts one. Its reply is `Advanced` or `Failed`."""
+    """Feeds tokens to a sequence, or starts one. Its reply is `Advanced` or `Failed`."""
 
     sequence: int
-    preamble: Preamble | None  # Unless None, the sequence starts afresh.
+    preamble: Preamble | None  # With a preamble, the sequence starts again from its first token.
     tokens: list[int]
     guesses: tuple[int, ...]
     wants_masks: bool
@@ -43,13 +44,13 @@ class Advance(NamedTuple):
 
 
 class Forget(NamedTuple):
-    """It has no reply."""
+    """Drops the positions of these sequences. This command has no reply."""
 
     sequences: list[int]
 
 
-class Heavy(NamedTuple):
-    """The compile is no quick one, and goes on at low priority."""
+class SlowCompile(NamedTuple):
+    """The compile has passed QUICK_COMPILE_SECONDS, and goes on at low priority."""
 
 
 class Compiled(NamedTuple):
@@ -67,11 +68,11 @@ class Failed(NamedTuple):
     code: Code
     message: str
     reason: str
-    spoiled: bool = False  # The process can no longer be trusted with any sequence.
+    poisoned: bool = False  # The process can no longer be trusted with any sequence.
 
     @classmethod
-    def of(cls, error: RequestError, spoiled: bool = False) -> "Failed":
-        return cls(error.code, str(error), error.reason, spoiled)
+    def of(cls, error: RequestError, poisoned: bool = False) -> "Failed":
+        return cls(error.code, str(error), error.reason, poisoned)
 
     def error(self) -> RequestError:
         return RequestError(self.code, self.message, self.reason)
@@ -90,6 +91,6 @@ def read(stream: BinaryIO) -> Any:
 
 
 async def receive(stream: asyncio.StreamReader) -> Any:
-    """The same on an event loop."""
+    """Like `read`, for the event loop."""
     header = await stream.readexactly(_LENGTH.size)
     return pickle.loads(await stream.readexactly(*_LENGTH.unpack(header)))

@@ -1,12 +1,13 @@
 """A worker's grammar processes: which exist, when each may start, and how much memory they take together.
 
-Requests with the same constraint share a process, which stays as a cache when they have gone.
+Requests with the same constraint share a process, which stays cached after they end.
 """
 
 import asyncio
 import hashlib
 from collections import OrderedDict
 from collections.abc import Iterable
+from copy import copy
 
 from shoal.common.errors import Code, RequestError
 from shoal.v1 import inference_pb2 as pb
@@ -16,9 +17,9 @@ from shoal.worker.grammar.messages import Failed
 from shoal.worker.grammar.process import GrammarProcess
 
 MAX_REFUSALS = 128
-_QUICK_COMPILES = 2  # at once. They run at the engine's priority.
+_MAX_QUICK_COMPILES = 2  # how many may run at once, since they have the same priority as the engine
 _TICK_SECONDS = 0.025
-_LASTING = (Code.INVALID_ARGUMENT, Code.DEADLINE_EXCEEDED)  # what compiling again would only repeat
+_CACHED_CODES = (Code.INVALID_ARGUMENT, Code.DEADLINE_EXCEEDED)  # Compiling again would only repeat these.
 
 
 class ProcessPool:
@@ -26,9 +27,9 @@ class ProcessPool:
         self._forks, self._compile_seconds = forks, compile_seconds
         self._shared: OrderedDict[bytes, GrammarProcess] = OrderedDict()  # least recently used first
         self._refusals: OrderedDict[bytes, Failed] = OrderedDict()
-        self._unstarted: list[GrammarProcess] = []
+        self._waiting: list[GrammarProcess] = []
         self._running: dict[GrammarProcess, asyncio.Task[None]] = {}
-        self._in_quick_lane: set[GrammarProcess] = set()
+        self._quick_compiles: set[GrammarProcess] = set()
         self._tick: asyncio.TimerHandle | None = None
 
     @property
@@ -46,7 +47,7 @@ class ProcessPool:
         memory: int = 0,
         abandoned: frozenset[int] = frozenset(),
     ) -> GrammarProcess:
-        """Raises a refusal that is remembered.
+        """The constraint's process, which the caller must `release`. Raises its cached refusal, if any.
 
         `memory` is what a new process is known to need, and `abandoned` the schemas that it must leave out.
         """
@@ -56,12 +57,12 @@ class ProcessPool:
         if refusal := self._refusals.get(key):
             raise refusal.error()
         if private or process is None or process.ended:
-            self._unstarted.append(process := GrammarProcess(key, constraint, private, memory, abandoned))
+            self._waiting.append(process := GrammarProcess(key, constraint, private, memory, abandoned))
         if not private:
             self._shared[key] = process
             self._shared.move_to_end(key)
         process.users += 1
-        self._review()
+        self._start_waiting()
         return process
 
     def release(self, process: GrammarProcess) -> None:
@@ -70,7 +71,7 @@ class ProcessPool:
             self._end(process)
 
     def clear(self) -> int:
-        """Forgets what is cached, and returns how many that was. Requests keep their processes."""
+        """Empties the cache, and returns how many entries it had. Requests keep their processes."""
         cached = [each for each in self._shared.values() if each.compiled and not each.ended]
         for process in cached:
             del self._shared[process.key]
@@ -81,7 +82,7 @@ class ProcessPool:
         return count
 
     async def close(self) -> None:
-        for process in [*self._unstarted, *self._running]:
+        for process in [*self._waiting, *self._running]:
             self._end(process, RequestError(Code.UNAVAILABLE, "the worker is stopping"))
         await asyncio.gather(*self._running.values())
         await self._forks.close()
@@ -89,83 +90,82 @@ class ProcessPool:
     def _end(self, process: GrammarProcess, error: RequestError | None = None) -> None:
         if self._shared.get(process.key) is process:
             del self._shared[process.key]
-            if process.error and process.error.code in _LASTING:
+            if process.error and process.error.code in _CACHED_CODES:
                 self._refusals[process.key] = Failed.of(process.error)
             if len(self._refusals) > MAX_REFUSALS:
                 self._refusals.popitem(last=False)
         process.end(error)
 
-    def _review(self) -> None:
-        """Starts what may start, and goes on watching while any request has a process."""
-        self._unstarted = [each for each in self._unstarted if not each.ended]
-        for process in list(self._unstarted):
+    def _start_waiting(self) -> None:
+        """Starts the waiting processes that fit, and keeps `_watch` running while any process is in use."""
+        self._waiting = [each for each in self._waiting if not each.ended]
+        for process in list(self._waiting):
             quick = not (process.private or process.memory)
-            if quick and len(self._in_quick_lane) >= _QUICK_COMPILES:
+            if quick and len(self._quick_compiles) >= _MAX_QUICK_COMPILES:
                 continue
-            if process.heavy_memory and not self._has_memory_for(process):
+            if process.excess_memory and not self._has_memory_for(process):
                 continue
-            self._unstarted.remove(process)
+            self._waiting.remove(process)
             self._running[process] = asyncio.create_task(self._run(process))
             if quick:
-                self._in_quick_lane.add(process)
-        if not self._tick and (self._unstarted or any(each.users for each in self._running)):
+                self._quick_compiles.add(process)
+        if not self._tick and (self._waiting or any(each.users for each in self._running)):
             self._tick = asyncio.get_running_loop().call_later(_TICK_SECONDS, self._watch)
 
     def _has_memory_for(self, process: GrammarProcess) -> bool:
-        used = _heavy_memory(each for each in self._running if each.users or each.ended)
-        return used + process.heavy_memory <= budgets.HEAVY_MEMORY
+        used = _excess_memory(each for each in self._running if each.users or each.ended)
+        return used + process.excess_memory <= budgets.EXCESS_MEMORY
 
     async def _run(self, process: GrammarProcess) -> None:
-        def leave_quick_lane() -> None:
-            self._in_quick_lane.discard(process)
-            self._review()
+        def free_compile_slot() -> None:
+            self._quick_compiles.discard(process)
+            self._start_waiting()
 
         try:
-            await process.run(self._forks, self._compile_seconds, leave_quick_lane)
+            await process.run(self._forks, self._compile_seconds, free_compile_slot)
         finally:
             del self._running[process]
             self._end(process)
-            leave_quick_lane()
+            free_compile_slot()
 
     def _watch(self) -> None:
         self._tick = None
         longest_wait = self._compile_seconds + budgets.MAX_WAIT_SECONDS
-        for process in [*self._unstarted, *self._running]:
+        for process in [*self._waiting, *self._running]:
             process.measure()
             if process.silent_seconds > longest_wait:
                 self._end(process, budgets.busy(f"this one has had no turn for {longest_wait:g} s"))
         self._free_memory()
-        self._review()
+        self._start_waiting()
 
     def _free_memory(self) -> None:
-        """Idle processes go first. Then one in use is preempted, and starts again when there is room."""
+        """Ends idle processes first. Then preempts those in use, which start again when there is room."""
         live = [each for each in self._running if not each.ended]  # the oldest first
-        total, heavy = sum(each.memory for each in live), _heavy_memory(live)
+        total, excess = sum(each.memory for each in live), _excess_memory(live)
         for process in [each for each in self._shared.values() if not each.users and each in live]:
-            if total > budgets.CACHE_MEMORY or (heavy > budgets.HEAVY_MEMORY and process.heavy_memory):
-                total, heavy = total - process.memory, heavy - process.heavy_memory
+            if total > budgets.CACHE_MEMORY or (excess > budgets.EXCESS_MEMORY and process.excess_memory):
+                total, excess = total - process.memory, excess - process.excess_memory
                 live.remove(process)
                 self._end(process)
-        while _heavy_memory(live) > budgets.HEAVY_MEMORY:
-            live.remove(victim := _victim([each for each in live if each.heavy_memory]))
+        while _excess_memory(live) > budgets.EXCESS_MEMORY:
+            live.remove(victim := _victim([each for each in live if each.excess_memory]))
             victim.preempt()
 
 
 def _victim(oldest_first: list[GrammarProcess]) -> GrammarProcess:
-    """The newest compile, so that the oldest gets to its end and running streams go on.
+    """The process to preempt: the newest compile, so that the oldest finishes and running streams go on.
 
     A compiled grammar with most of the memory goes first, since it could hold that for a whole long answer.
     """
-    hogs = [each for each in oldest_first if each.compiled and each.heavy_memory > budgets.HEAVY_MEMORY / 2]
+    hogs = [each for each in oldest_first if each.compiled and each.excess_memory > budgets.EXCESS_MEMORY / 2]
     return (hogs or [each for each in oldest_first if not each.compiled] or oldest_first)[-1]
 
 
-def _heavy_memory(processes: Iterable[GrammarProcess]) -> int:
-    return sum(each.heavy_memory for each in processes)
+def _excess_memory(processes: Iterable[GrammarProcess]) -> int:
+    return sum(each.excess_memory for each in processes)
 
 
 def _key(constraint: pb.Constraint) -> bytes:
-    bare = pb.Constraint()
-    bare.CopyFrom(constraint)
+    bare = copy(constraint)
     bare.ClearField("after_reasoning")
     return hashlib.sha256(bare.SerializeToString()).digest()

@@ -18,7 +18,7 @@ from shoal.worker.grammar.reasoning import Reasoning, Undecided
 from shoal.worker.grammar.schemas.embedded import Check
 from shoal.worker.grammar.vocabulary import Vocabulary
 
-# llguidance's binding tells its limits apart only by these words.
+# llguidance reports every limit with the same stop reason, so only its message tells which one was reached.
 _LEXER_LIMIT = "lexer error"
 _PARSER_LIMITS = ("Too many items", "Current row has")
 
@@ -51,10 +51,10 @@ def reason_of(matcher: LLMatcher) -> str:
 
 
 class Position:
-    """Its methods raise RequestError if the grammar cannot go on."""
+    """One sequence's state in a grammar. Methods raise RequestError if the grammar cannot go on."""
 
     def __init__(self, grammar: CompiledGrammar, preamble: Preamble = NO_PREAMBLE) -> None:
-        self.length = 0  # the tokens that it has been given
+        self.length = 0  # how many tokens the sequence has had
         self._grammar, self._vocabulary, self._preamble = grammar, grammar.vocabulary, preamble
         self._matcher = grammar.start.deep_copy()
         self._checker = DocumentChecker(grammar.checks) if grammar.checks else None
@@ -72,12 +72,12 @@ class Position:
         try:
             while taken < len(tokens) and self._in_preamble:
                 if not self._take_in_preamble(tokens[taken]):
-                    raise _misfit(self.length)
+                    raise _bad_prefix(self.length)
                 self.length, taken = self.length + 1, taken + 1
             if rest := tokens[taken:]:
                 self.length += self._consume(rest)
             if self.length < end:
-                raise _misfit(self.length)
+                raise _bad_prefix(self.length)
         finally:
             self.length = end
 
@@ -102,13 +102,13 @@ class Position:
         masks: list[Ints] = []
         if not guesses:
             return masks
-        scout = copy(self)  # A matcher cannot step back out of an error.
-        scout._matcher, scout._reasoning = self._matcher.deep_copy(), copy(self._reasoning)
-        scout._checker = copy(self._checker)
+        lookahead = copy(self)  # A copy, because a matcher cannot roll back out of an error.
+        lookahead._matcher, lookahead._reasoning = self._matcher.deep_copy(), copy(self._reasoning)
+        lookahead._checker = copy(self._checker)
         try:
             for guess in guesses:
-                scout.advance([guess])
-                masks.append(scout.allowed())
+                lookahead.advance([guess])
+                masks.append(lookahead.allowed())
         except LexerExhaustedError:
             raise
         except RequestError:
@@ -135,7 +135,7 @@ class Position:
             if not reasoning.ends_with(token):
                 return True
             self._reasoning = None
-            return _has(reasoning.allowed(), token)  # It may not run past the marker.
+            return _allows(reasoning.allowed(), token)  # The token may not run past the marker.
 
         text, spelling = self._vocabulary.tokens[token], [token]
         if self._drops_space and text.startswith(b" "):
@@ -149,7 +149,7 @@ class Position:
             text = undecided.marker  # The marker may be a special token.
         undecided, self._undecided = undecided._replace(text=undecided.text + text), None
         if undecided.opens_reasoning:
-            self._matcher = self._grammar.start.deep_copy()  # It may have taken the marker's first pieces.
+            self._matcher = self._grammar.start.deep_copy()  # The old one may have taken part of the marker.
             self._reasoning = Reasoning(self._vocabulary, self._preamble.reasoning_end.encode())
             return self._take_in_preamble(token)
         fits = undecided.fits_grammar and self._consume(spelling) == len(spelling)
@@ -162,15 +162,15 @@ class Position:
         taken = self._matcher.try_consume_tokens(tokens)
         if taken < len(tokens):
             self._matcher.compute_bitmask()  # An exhausted lexer refuses tokens, and says why only here.
-        self._check()
+        self._raise_if_failed()
         return taken
 
     def _mask(self) -> Ints:
         matcher, vocabulary = self._matcher, self._vocabulary
         mask = np.frombuffer(matcher.compute_bitmask(), dtype=np.int32)[: len(vocabulary.stops)]
-        self._check()  # a matcher that has failed allows the stop tokens, as if it had finished
+        self._raise_if_failed()  # A matcher that has failed allows the stop tokens, as if it had finished.
         if self._grammar.names_tokens:
-            named = [stop for stop in vocabulary.stop_ids if _has(mask, stop) and self._ends_grammar(stop)]
+            named = [stop for stop in vocabulary.stop_ids if _allows(mask, stop) and self._ends_grammar(stop)]
             mask = mask & ~vocabulary.stops | (vocabulary.mask(named) if named else 0)
         else:
             # A negated expression can match the bytes that stand for a hidden token.
@@ -180,27 +180,27 @@ class Position:
         if matcher.is_accepting():
             mask |= vocabulary.stops
         if self._checker:
-            mask = self._checked(self._checker, mask)
+            mask = self._validated(self._checker, mask)
         if not mask.any():
             raise failed_midway("no token of this model can go on with the grammar")
         return mask
 
-    def _checked(self, checker: DocumentChecker, mask: Ints) -> Ints:
-        """Every token is drawn under a mask, so a document is checked before any token can follow it."""
+    def _validated(self, checker: DocumentChecker, mask: Ints) -> Ints:
+        """Validates finished documents before a token can follow them. Forbids stopping on an invalid one."""
         checker.check(self._matcher)
-        stop = next((stop for stop in self._vocabulary.stop_ids if _has(mask, stop)), None)
+        stop = next((stop for stop in self._vocabulary.stop_ids if _allows(mask, stop)), None)
         if stop is None or (mismatch := checker.mismatch_on_stopping(self._matcher, stop)) is None:
             return mask
-        if not (going_on := mask & ~self._vocabulary.stops).any():
+        if not (without_stops := mask & ~self._vocabulary.stops).any():
             raise mismatch
-        return going_on  # More digits may yet make the number valid.
+        return without_stops  # More digits may yet make the number valid.
 
     def _ends_grammar(self, stop: int) -> bool:
         """A grammar may name a stop token, which ends the sequence even if the grammar would go on."""
         ahead = self._matcher.deep_copy()
         return ahead.consume_token(stop) and ahead.is_accepting()
 
-    def _check(self) -> None:
+    def _raise_if_failed(self) -> None:
         if not self._matcher.is_error():
             return
         reason = reason_of(self._matcher)
@@ -211,10 +211,10 @@ class Position:
         raise failed_midway(reason)
 
 
-def _has(mask: Ints, token: int) -> bool:
+def _allows(mask: Ints, token: int) -> bool:
     return bool(mask[token // 32] >> (token % 32) & 1)
 
 
-def _misfit(position: int) -> RequestError:
-    """Tokens that were drawn under their masks fit, so this one came from the caller."""
+def _bad_prefix(position: int) -> RequestError:
+    """A token drawn under its mask always fits, so a token that does not fit came from the caller."""
     return invalid(f"output_prefix breaks the constraint at its token {position}")

@@ -1,4 +1,4 @@
-"""The worker's side of one grammar's process. It lives on the event loop, and never blocks it."""
+"""The worker's side of one grammar's process. All of this runs on the event loop, and never blocks it."""
 
 import asyncio
 import signal
@@ -16,76 +16,76 @@ from shoal.common.errors import Code, RequestError
 from shoal.v1 import inference_pb2 as pb
 from shoal.worker.grammar import budgets, messages
 from shoal.worker.grammar.forks import Fork, Forks
-from shoal.worker.grammar.messages import Advance, Advanced, Compile, Compiled, Failed, Forget, Heavy
+from shoal.worker.grammar.messages import Advance, Advanced, Compile, Compiled, Failed, Forget, SlowCompile
 
 _MEASURE_AFTER_SECONDS = 0.02  # of CPU time, in which a process cannot grow by much
-_COPIED_PAGES = 3 << 20  # of the fork server's, by writing to them. A fork's size does not show those.
+_COPIED_PAGES = 3 << 20  # the fork server's pages that a fork copies on write, which its RSS does not show
 
 
-class Death(Enum):
-    """Why an order got no reply."""
+class ExitCause(Enum):
+    """Why a command got no reply."""
 
     OUT_OF_TIME = auto()
     OUT_OF_MEMORY = auto()  # or of stack
-    UNEXPLAINED = auto()  # Something else killed the process while it worked on this order.
-    BYSTANDER = auto()  # The process ended for a reason that has nothing to do with this order.
+    UNEXPLAINED = auto()  # Something else killed the process while it worked on this command.
+    UNRELATED = auto()  # The process ended for a reason that has nothing to do with this command.
 
 
-_DEATHS = {
-    -signal.SIGPROF: Death.OUT_OF_TIME,
-    **dict.fromkeys([-signal.SIGABRT, -signal.SIGSEGV, -signal.SIGBUS], Death.OUT_OF_MEMORY),
+_CAUSES = {
+    -signal.SIGPROF: ExitCause.OUT_OF_TIME,
+    **dict.fromkeys([-signal.SIGABRT, -signal.SIGSEGV, -signal.SIGBUS], ExitCause.OUT_OF_MEMORY),
 }
 
-OnReply = Callable[[Advanced | Failed | Death], None]
+OnReply = Callable[[Advanced | Failed | ExitCause], None]
 
 
 class GrammarProcess:
-    """It takes orders from the moment it is made, and answers each exactly once, in order."""
+    """Accepts commands even before its process has started, and answers each exactly once, in order."""
 
     def __init__(
         self, key: bytes, constraint: pb.Constraint, private: bool, memory: int, abandoned: frozenset[int]
     ) -> None:
         self.key, self.constraint, self.private = key, constraint, private
-        self.users = 0  # requests
+        self.users = 0  # how many requests hold this process
         self.compiled = self.ended = False
         self.compile_seconds = 0.0  # of CPU time
         self.unenforced: tuple[str, ...] = ()  # what the grammar leaves out of its lenient schemas
         self.abandoned = abandoned  # the lenient schemas that are too costly to compile, by number
-        self.preempted_at = 0  # the memory to wait for, if it was ended to free some for others
-        self.heavy = private or memory > 0  # whether it is known to be slow to start
+        self.preempted_at = 0  # after a preemption, the memory that must be free before a successor starts
+        self.slow_to_start = private or memory > 0
         self.error: RequestError | None = None  # what every request that uses it must end with
-        self.memory = memory  # beyond what it started with; until it has grown that far, what it will need
-        self.settled = asyncio.Event()  # It has compiled, or it has ended.
-        self._needs = memory
-        self._tokens: dict[int, int] = {}  # by sequence
-        self._open: deque[OnReply] = deque()
+        self.memory = memory  # bytes gained since the fork, or the expected need while it is still growing
+        self.settled = asyncio.Event()  # set once the process has compiled or ended
+        self._expected_memory = memory
+        self._tokens: dict[int, int] = {}  # how many tokens each sequence has had
+        self._open: deque[OnReply] = deque()  # the callbacks of unanswered commands
         self._answered = 0
         self._outgoing: list[object] = []
         self._writer: asyncio.StreamWriter | None = None
-        self._usage: tuple[psutil.Process, int] | None = None  # with its first size
+        self._usage: tuple[psutil.Process, int] | None = None  # the OS process, and its size at the fork
         self._unmeasured_seconds = 0.0
-        self._heard_at = time.monotonic()
+        self._last_reply_at = time.monotonic()
 
     @property
-    def heavy_memory(self) -> int:
-        """What counts towards HEAVY_MEMORY: all that a long compile takes, and then what is not ordinary."""
-        if self.heavy and not self.compiled:
+    def excess_memory(self) -> int:
+        """What counts towards EXCESS_MEMORY: all of a slow compile's, then what exceeds the ordinary."""
+        if self.slow_to_start and not self.compiled:
             return self.memory
         ordinary = budgets.ORDINARY_MEMORY + budgets.TOKEN_MEMORY * sum(self._tokens.values())
         return max(0, self.memory - ordinary)
 
     @property
     def silent_seconds(self) -> float:
-        """For how long it has owed a reply."""
-        return time.monotonic() - self._heard_at if self._open or not self.compiled else 0.0
+        """For how long the worker has been waiting for a reply."""
+        return time.monotonic() - self._last_reply_at if self._open or not self.compiled else 0.0
 
-    def advance(self, order: Advance, on_reply: OnReply) -> None:
+    def advance(self, command: Advance, on_reply: OnReply) -> None:
         if self.compiled and not self._open:
-            self._heard_at = time.monotonic()
-        kept = self._tokens[order.sequence] if order.preamble is None else 0
-        self._tokens[order.sequence] = kept + len(order.tokens)
+            self._last_reply_at = time.monotonic()
+        kept = self._tokens[command.sequence] if command.preamble is None else 0
+        self._tokens[command.sequence] = kept + len(command.tokens)
         self._open.append(on_reply)
-        self._send(order)
+        self._send(command)
 
     def forget(self, sequences: list[int]) -> None:
         if known := [each for each in sequences if self._tokens.pop(each, None) is not None]:
@@ -97,9 +97,9 @@ class GrammarProcess:
         if self._usage and (working or self._unmeasured_seconds > _MEASURE_AFTER_SECONDS):
             (process, first), self._unmeasured_seconds = self._usage, 0.0
             with suppress(psutil.Error):
-                needs = self._needs if working else 0
-                self.memory = max(needs, _own_memory(process) - first)
-                if sys.platform != "linux" and self.heavy_memory > budgets.PROCESS_MEMORY:
+                expected = self._expected_memory if working else 0
+                self.memory = max(expected, _own_memory(process) - first)
+                if sys.platform != "linux" and self.excess_memory > budgets.PROCESS_MEMORY:
                     process.send_signal(signal.SIGABRT)  # Only Linux has a limit that would have stopped it.
 
     def preempt(self) -> None:
@@ -108,15 +108,15 @@ class GrammarProcess:
         self.end()
 
     def end(self, error: RequestError | None = None) -> None:
-        """Without an error, its sequences can go on in another process."""
+        """Stops the process. Unless there is an `error`, its sequences can go on in another process."""
         if not self.ended:
             self.ended, self.error = True, error
             if self._writer:
                 self._writer.transport.abort()
-            self._abandon_orders({})
+            self._fail_open_commands({})
 
-    async def run(self, forks: Forks, cpu_seconds: float, leave_quick_lane: Callable[[], object]) -> None:
-        """Returns once the process has gone."""
+    async def run(self, forks: Forks, cpu_seconds: float, free_slot: Callable[[], object]) -> None:
+        """Forks the process and serves it until it has gone. Then blames the command or schema at fault."""
         try:
             fork = await forks.start()
         except RequestError as error:
@@ -127,73 +127,73 @@ class GrammarProcess:
             return
         try:
             with suppress(OSError, EOFError, psutil.Error):
-                await self._converse(fork, cpu_seconds, leave_quick_lane)
+                await self._exchange(fork, cpu_seconds, free_slot)
         finally:
             if self._writer:
                 self._writer.transport.abort()
             else:
                 fork.connection.close()
-        status, begun = await forks.end(fork)
-        death = _DEATHS.get(status, Death.UNEXPLAINED)
+        status, progress = await forks.end(fork)
+        cause = _CAUSES.get(status, ExitCause.UNEXPLAINED)
         if self.compiled and not self.ended:
             self.ended = True
-            # If it died between orders, the next takes the blame, so that no request starts again for ever.
-            self._abandon_orders({max(0, begun - self._answered - 1): death})
-        elif not self.ended and begun and death is not Death.UNEXPLAINED:
+            # If it died between commands, the next one is blamed, so that no request retries for ever.
+            self._fail_open_commands({max(0, progress - self._answered - 1): cause})
+        elif not self.ended and progress and cause is not ExitCause.UNEXPLAINED:
             # A lenient schema is never refused. Its requests start again in a process that leaves it out.
             too_many = len(self.abandoned) >= budgets.ABANDONED_SCHEMAS
-            self.abandoned |= {messages.EVERY_SCHEMA if too_many else begun}
+            self.abandoned |= {messages.EVERY_SCHEMA if too_many else progress}
             self.end()
         elif not self.ended:
-            self.end(_compile_error(field_of(self.constraint), death, cpu_seconds))
+            self.end(_compile_error(field_of(self.constraint), cause, cpu_seconds))
 
-    async def _converse(self, fork: Fork, cpu_seconds: float, leave_quick_lane: Callable[[], object]) -> None:
+    async def _exchange(self, fork: Fork, cpu_seconds: float, free_slot: Callable[[], object]) -> None:
         process = psutil.Process(fork.pid)
         self._usage = process, _own_memory(process) - _COPIED_PAGES
         reader, self._writer = await asyncio.open_unix_connection(sock=fork.connection)
-        order = Compile(self.constraint.SerializeToString(), self.private, cpu_seconds, self.abandoned)
-        self._outgoing.insert(0, order)
+        command = Compile(self.constraint.SerializeToString(), self.private, cpu_seconds, self.abandoned)
+        self._outgoing.insert(0, command)
         self._flush()
         while not self.ended:
             for reply in await messages.receive(reader):
                 if not self.ended:
-                    self._take(reply, leave_quick_lane)
+                    self._on_reply(reply, free_slot)
 
-    def _take(
-        self, reply: Advanced | Heavy | Compiled | Failed, leave_quick_lane: Callable[[], object]
+    def _on_reply(
+        self, reply: Advanced | SlowCompile | Compiled | Failed, free_slot: Callable[[], object]
     ) -> None:
-        self._heard_at = time.monotonic()
+        self._last_reply_at = time.monotonic()
         match reply:
             case Advanced():
                 self._unmeasured_seconds += reply.cpu_seconds
                 self._answered += 1
                 self._open.popleft()(reply)
-            case Heavy():
-                self.heavy = True
-                leave_quick_lane()
+            case SlowCompile():
+                self.slow_to_start = True
+                free_slot()
             case Compiled():
                 self.compiled, self._unmeasured_seconds = True, float("inf")
                 self.compile_seconds, self.unenforced = reply.cpu_seconds, reply.unenforced
                 self.settled.set()
-                leave_quick_lane()
+                free_slot()
             case Failed() if not self.compiled:
                 self.end(reply.error())
             case Failed():
                 self._answered += 1
                 on_reply = self._open.popleft()
-                if reply.spoiled:
+                if reply.poisoned:
                     self.end()
                 on_reply(reply)
 
-    def _abandon_orders(self, blamed: dict[int, Death]) -> None:
-        """`blamed` is by place among the open orders."""
+    def _fail_open_commands(self, blamed: dict[int, ExitCause]) -> None:
+        """Answers every open command with a cause. `blamed` is keyed by index among those commands."""
         self.settled.set()
-        orders, self._open = self._open, deque()
-        for number, on_reply in enumerate(orders):
-            on_reply(blamed.get(number, Death.BYSTANDER))
+        commands, self._open = self._open, deque()
+        for number, on_reply in enumerate(commands):
+            on_reply(blamed.get(number, ExitCause.UNRELATED))
 
     def _send(self, message: object) -> None:
-        """A step's orders go out together, so that the process is woken once."""
+        """A step's commands go out together, so that the process is woken once."""
         if not self._outgoing:
             asyncio.get_running_loop().call_soon(self._flush)
         self._outgoing.append(message)
@@ -205,18 +205,17 @@ class GrammarProcess:
 
 
 def _own_memory(process: psutil.Process) -> int:
-    """Without the libraries' code, where the system tells that apart."""
+    """Resident memory, less the libraries' shared code where the system reports that."""
     sizes = process.memory_info()
     return int(sizes.rss - (sizes.shared if sys.platform == "linux" else 0))
 
 
-def _compile_error(field: str, death: Death, cpu_seconds: float) -> RequestError:
-    if death is Death.OUT_OF_TIME:
+def _compile_error(field: str, cause: ExitCause, cpu_seconds: float) -> RequestError:
+    if cause is ExitCause.OUT_OF_TIME:
         message = f"{field} took more than {cpu_seconds:g} s to compile; simplify it"
         return RequestError(Code.DEADLINE_EXCEEDED, message, reason="GRAMMAR_TIMEOUT")
-    if death is Death.OUT_OF_MEMORY:
-        cause = f"compiling it overflows the stack or {budgets.PROCESS_MEMORY >> 20} MiB of memory"
-        return budgets.too_costly(f"{field} cannot be enforced: it is too large: {cause}")
-    return RequestError(
-        Code.INTERNAL, f"the process that compiled {field} was killed", reason="GRAMMAR_FAILED"
-    )
+    if cause is ExitCause.OUT_OF_MEMORY:
+        problem = f"compiling it overflows the stack or {budgets.PROCESS_MEMORY >> 20} MiB of memory"
+        return budgets.too_costly(f"{field} cannot be enforced: it is too large: {problem}")
+    message = f"the process that compiled {field} was killed"
+    return RequestError(Code.INTERNAL, message, reason="GRAMMAR_FAILED")

@@ -12,19 +12,20 @@ class Reasoning:
     def __init__(self, vocabulary: Vocabulary, marker: bytes) -> None:
         self._vocabulary = vocabulary
         self._marker = marker
-        self._begun = b""  # the longest end of the text with which the marker starts
+        self._partial = b""  # the longest suffix of the text that is a prefix of the marker
 
     def ends_with(self, token: int) -> bool:
-        text = self._begun + self._vocabulary.tokens[token].removeprefix(b"\xff")
+        """Takes the next token, and returns whether it completes the marker."""
+        text = self._partial + self._vocabulary.tokens[token].removeprefix(b"\xff")
         if self._marker in text:
             return True
-        text = self._begun + self._vocabulary.text(token)
+        text = self._partial + self._vocabulary.text(token)
         sizes = range(min(len(text), len(self._marker)), -1, -1)
-        self._begun = next(self._marker[:size] for size in sizes if text.endswith(self._marker[:size]))
+        self._partial = next(self._marker[:size] for size in sizes if text.endswith(self._marker[:size]))
         return False
 
     def allowed(self) -> Ints:
-        return self._vocabulary.before_marker(self._marker, self._begun)
+        return self._vocabulary.before_marker(self._marker, self._partial)
 
 
 class Undecided(NamedTuple):

@@ -1,7 +1,7 @@
 """The inside of a grammar's process: it compiles one constraint, and then follows sequences through it.
 
-The kernel enforces its budgets, so they hold in native code too. A timer of CPU time kills it with SIGPROF,
-and past its limit on memory an allocation fails, on which llguidance aborts.
+The kernel enforces the budgets, so they hold in native code too. A CPU timer kills the process with SIGPROF.
+Past the memory limit an allocation fails, and llguidance then aborts.
 """
 
 import itertools
@@ -24,98 +24,97 @@ from shoal.common.errors import RequestError
 from shoal.v1 import inference_pb2 as pb
 from shoal.worker.grammar import budgets, messages
 from shoal.worker.grammar.matchers import compile_constraint
-from shoal.worker.grammar.messages import Advance, Advanced, Compile, Compiled, Failed, Forget, Heavy
+from shoal.worker.grammar.messages import Advance, Advanced, Compile, Compiled, Failed, Forget, SlowCompile
 from shoal.worker.grammar.positions import CompiledGrammar, LexerExhaustedError, Position
 from shoal.worker.grammar.vocabulary import Vocabulary
 
 _FORCED_TOKENS = 64  # more than a step can use as guesses
-_GATHERING_SECONDS = 0.002  # Replies go out after this long, even if more orders wait.
+_REPLY_DELAY_SECONDS = 0.002  # Replies go out after this long, even if more commands wait.
 
 
 class Sandbox:
-    def __init__(self, connection: socket.socket, vocabulary: Vocabulary, begun: mmap) -> None:
+    def __init__(self, connection: socket.socket, vocabulary: Vocabulary, progress: mmap) -> None:
         self._connection, self._incoming = connection, connection.makefile("rb")
-        self._vocabulary, self._begun = vocabulary, begun
-        self._order_numbers = itertools.count(1)
+        self._vocabulary, self._progress = vocabulary, progress
+        self._command_numbers = itertools.count(1)
         self._positions: dict[int, Position] = {}
-        self._tokens = 0  # that its sequences have been given
+        self._tokens = 0  # of all its sequences together
         self._most_tokens = -1  # The limit on memory never falls, since freed memory still counts against it.
         self._first_memory = psutil.Process().memory_info().data if sys.platform == "linux" else 0
 
     def serve(self) -> None:
         """Raises EOFError or OSError once the worker has hung up."""
         self._limit_memory()
-        first, *orders = messages.read(self._incoming)
+        first, *commands = messages.read(self._incoming)
         try:
             grammar = self._compile(first)
         except RequestError as error:
             self._send(Failed.of(error))
             return
-        messages.BEGUN.pack_into(self._begun, 0, 0)
+        messages.PROGRESS.pack_into(self._progress, 0, 0)
         self._send(Compiled(time.process_time(), grammar.unenforced))
         while True:
-            self._obey(grammar, orders)
-            orders = messages.read(self._incoming)
+            self._execute(grammar, commands)
+            commands = messages.read(self._incoming)
 
-    def _obey(self, grammar: CompiledGrammar, orders: list[Advance | Forget]) -> None:
+    def _execute(self, grammar: CompiledGrammar, commands: list[Advance | Forget]) -> None:
         replies, since = [], time.monotonic()
-        for order in orders:
-            if isinstance(order, Forget):
-                self._forget(order.sequences)
+        for command in commands:
+            if isinstance(command, Forget):
+                self._forget(command.sequences)
                 continue
-            messages.BEGUN.pack_into(self._begun, 0, next(self._order_numbers))
-            replies.append(self._advance(grammar, order))
-            if time.monotonic() - since > _GATHERING_SECONDS:
+            messages.PROGRESS.pack_into(self._progress, 0, next(self._command_numbers))
+            replies.append(self._advance(grammar, command))
+            if time.monotonic() - since > _REPLY_DELAY_SECONDS:
                 self._send(*replies)
                 replies, since = [], time.monotonic()
         if replies:
             self._send(*replies)
 
-    def _compile(self, order: Compile) -> CompiledGrammar:
-        """On a thread, since Linux can lower one thread's priority and nothing can raise it again."""
-        constraint = pb.Constraint.FromString(order.constraint)
-        if order.private:
+    def _compile(self, command: Compile) -> CompiledGrammar:
+        """Compiles on a thread: Linux can lower one thread's priority, and nothing can raise it again."""
+        constraint = pb.Constraint.FromString(command.constraint)
+        if command.private:
             os.nice(budgets.NICENESS)
         threading.stack_size(budgets.STACK)
-        with _cpu_limit(order.cpu_seconds), ThreadPoolExecutor(1) as thread:
+        with _cpu_limit(command.cpu_seconds), ThreadPoolExecutor(1) as thread:
             thread_id = thread.submit(threading.get_native_id).result()
-            suspect = partial(self._suspect, order.cpu_seconds)
-            compiling = thread.submit(
-                compile_constraint, self._vocabulary, constraint, order.private, order.abandoned, suspect
-            )
+            on_schema = partial(self._begin_schema, command.cpu_seconds)
+            arguments = self._vocabulary, constraint, command.private, command.abandoned, on_schema
+            compiling = thread.submit(compile_constraint, *arguments)
             while not compiling.done() and time.process_time() < budgets.QUICK_COMPILE_SECONDS:
                 wait([compiling], timeout=0.01)
-            if not (compiling.done() or order.private):
+            if not (compiling.done() or command.private):
                 target = thread_id if sys.platform == "linux" else os.getpid()
                 os.setpriority(os.PRIO_PROCESS, target, os.nice(0) + budgets.NICENESS)
-                self._send(Heavy())
+                self._send(SlowCompile())
             return compiling.result()
 
-    def _suspect(self, compile_seconds: float, schema: int) -> None:
-        """Says which lenient schema is to blame if the process dies now, and limits that schema's time."""
+    def _begin_schema(self, compile_seconds: float, schema: int) -> None:
+        """Records which lenient schema is to blame if the process dies now, and limits that schema's time."""
         seconds = max(1e-3, compile_seconds - time.process_time())
         if schema != messages.EVERY_SCHEMA:
             seconds = min(seconds, budgets.LENIENT_SCHEMA_SECONDS)
-        messages.BEGUN.pack_into(self._begun, 0, schema)
+        messages.PROGRESS.pack_into(self._progress, 0, schema)
         signal.setitimer(signal.ITIMER_PROF, seconds)
 
-    def _advance(self, grammar: CompiledGrammar, order: Advance) -> Advanced | Failed:
+    def _advance(self, grammar: CompiledGrammar, command: Advance) -> Advanced | Failed:
         began = time.thread_time()
-        if order.preamble is not None:
-            self._forget([order.sequence])
-            self._positions[order.sequence] = Position(grammar, order.preamble)
-        position = self._positions[order.sequence]
-        self._tokens += len(order.tokens)
+        if command.preamble is not None:
+            self._forget([command.sequence])
+            self._positions[command.sequence] = Position(grammar, command.preamble)
+        position = self._positions[command.sequence]
+        self._tokens += len(command.tokens)
         self._limit_memory()
+        masks = []
         try:
-            with _cpu_limit(order.cpu_seconds):
-                position.advance(order.tokens)
+            with _cpu_limit(command.cpu_seconds):
+                position.advance(command.tokens)
                 forced = position.forced()[:_FORCED_TOKENS]
-                masks = (
-                    [position.allowed(), *position.allowed_ahead(order.guesses)] if order.wants_masks else []
-                )
+                if command.wants_masks:
+                    masks = [position.allowed(), *position.allowed_ahead(command.guesses)]
         except RequestError as error:
-            return Failed.of(error, spoiled=isinstance(error, LexerExhaustedError))
+            return Failed.of(error, poisoned=isinstance(error, LexerExhaustedError))
         return Advanced([mask.tobytes() for mask in masks], forced, time.thread_time() - began)
 
     def _forget(self, sequences: list[int]) -> None:

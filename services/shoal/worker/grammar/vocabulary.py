@@ -15,12 +15,14 @@ from shoal.common.errors import Code, RequestError
 from shoal.worker.engine.step import Ints
 
 _SPECIAL = b"\xff"  # how llguidance marks a token that no text matches
-_FORCED_BYTES = 512  # only the first token is used, so the rest of a long text can wait
+_FORCED_BYTES = 512  # The caller needs only the first token, so the rest of a long text is cut off.
 
 
 class Vocabulary:
-    """llguidance can read tokenizer.json itself, but it then takes visible tokens such as `<tool_call>`
-    for special ones, and forces a hidden token where a grammar's text happens to spell one.
+    """The tokenizer that llguidance is given, which needs `tokens`, the two token ids and `__call__`.
+
+    llguidance can read tokenizer.json itself, but it then takes visible tokens such as `<tool_call>` for
+    special ones, and forces a hidden token where a grammar's text happens to spell one.
     """
 
     bos_token_id = None
@@ -38,7 +40,7 @@ class Vocabulary:
             to_bytes = byte_reader(self._tokenizer.decoder)
         except ValueError as error:
             raise _unusable(str(error)) from None
-        self.nameable: dict[str, int] = {}  # the special tokens that do not end the text
+        self.special_ids: dict[str, int] = {}  # the special tokens that do not end the text
         self.tokens: list[bytes] = []
         for number in range(size):
             piece = added.get(number) or self._tokenizer.model.id_to_token(number)
@@ -46,15 +48,15 @@ class Vocabulary:
                 self.tokens.append(_SPECIAL + b"<[%d]>" % number)
             elif number in hidden:
                 if number not in stop_ids:
-                    self.nameable[piece] = number
+                    self.special_ids[piece] = number
                 self.tokens.append(_SPECIAL + piece.encode())
             else:
                 self.tokens.append(piece.encode() if number in added else to_bytes(piece))
 
-        self._single = {token[0]: number for number, token in enumerate(self.tokens) if len(token) == 1}
+        self._byte_tokens = {token[0]: number for number, token in enumerate(self.tokens) if len(token) == 1}
         self.visible = self.mask(number for number in range(size) if self.text(number))
         self.stops = self.mask(stop_ids)
-        # Arrays, since a forked process copies the page of every Python object that it so much as reads.
+        # These are arrays because a fork copies the page of every Python object that it even reads.
         self._bytes = np.frombuffer(b"".join(self.tokens), np.uint8)
         self._ends = np.cumsum([len(token) for token in self.tokens])
         self._before_marker: dict[tuple[bytes, bytes], Ints] = {}
@@ -82,38 +84,38 @@ class Vocabulary:
 
     def bytewise(self, text: bytes) -> list[int]:
         """One token for each byte, up to the first byte that has no token."""
-        return [self._single[byte] for byte in takewhile(self._single.__contains__, text)]
+        return [self._byte_tokens[byte] for byte in takewhile(self._byte_tokens.__contains__, text)]
 
-    def opening(self, marker: bytes, begun: bytes, drops_space: bool) -> Ints:
-        """The tokens that go on with `marker` in an output that so far is `begun`, the start of it.
+    def opening(self, marker: bytes, prefix: bytes, drops_space: bool) -> Ints:
+        """The tokens that continue `marker`, in an output that so far is only `prefix`, the marker's start.
 
         Where one token spells all of the marker, its pieces are not offered: a model that draws "<" for
         another reason would be made to finish the marker.
         """
-        if (key := (marker, begun, drops_space)) not in self._opening:
-            rest = marker[len(begun) :]
+        if (key := (marker, prefix, drops_space)) not in self._opening:
+            rest = marker[len(prefix) :]
             whole, pieces = [], []
             for lead in (b"", b" ") if drops_space else (b"",):
                 for token in self.starting_with(lead + rest[:1]):
                     text = self.tokens[token][len(lead) :]
                     whole += [token] if text == marker else []
                     pieces += [token] if rest.startswith(text) or text.startswith(rest) else []
-            whole += [token for name, token in self.nameable.items() if name.encode() == marker]
-            self._opening[key] = self.mask(whole if whole and not begun else pieces)
+            whole += [token for name, token in self.special_ids.items() if name.encode() == marker]
+            self._opening[key] = self.mask(whole if whole and not prefix else pieces)
         return self._opening[key]
 
-    def before_marker(self, marker: bytes, begun: bytes) -> Ints:
-        """What may follow free text that ends with `begun`, the start of `marker`.
+    def before_marker(self, marker: bytes, prefix: bytes) -> Ints:
+        """The tokens that may follow free text that ends with `prefix`, the start of `marker`.
 
-        A token may not run on past the marker, since no grammar would have seen the rest of it.
-        A special token may not come within it, since the reader of the text may or may not be shown it.
+        A token may not run on past the marker, since no grammar would have seen the rest of that token.
+        A special token may not come inside the marker, since the text's reader may or may not be shown it.
         """
-        if (marker, begun) not in self._before_marker:
+        if (marker, prefix) not in self._before_marker:
             closing = np.searchsorted(self._ends, np.flatnonzero(self._bytes == marker[-1]), "right")
-            overruns = [n for n in closing.tolist() if marker in (begun + self.tokens[n])[:-1]]
-            special = [n for name, n in self.nameable.items() if not begun or name.encode() == marker]
-            self._before_marker[marker, begun] = (self.visible | self.mask(special)) & ~self.mask(overruns)
-        return self._before_marker[marker, begun]
+            overruns = [n for n in closing.tolist() if marker in (prefix + self.tokens[n])[:-1]]
+            special = [n for name, n in self.special_ids.items() if not prefix or name.encode() == marker]
+            self._before_marker[marker, prefix] = (self.visible | self.mask(special)) & ~self.mask(overruns)
+        return self._before_marker[marker, prefix]
 
     def __call__(self, text: bytes) -> list[int]:
         """The tokens with which `text` starts. llguidance asks this at each step of forced text."""
@@ -131,7 +133,7 @@ class Vocabulary:
                 return ids[start:]
         # The tokenizer changes this text, as normalization does. A byte that has no token gets one that
         # no grammar takes, so that the guide fails instead of skipping it.
-        return [self._single.get(byte, self.eos_token_id) for byte in text]
+        return [self._byte_tokens.get(byte, self.eos_token_id) for byte in text]
 
 
 def _load(folder: Path) -> Tokenizer:
@@ -147,7 +149,7 @@ def _load(folder: Path) -> Tokenizer:
 
 
 def _added_tokens(folder: Path, tokenizer: Tokenizer) -> tuple[dict[int, str], set[int]]:
-    """Their texts, and which are special, as transformers has them: tokenizer_config.json comes first."""
+    """The added tokens' texts, and the special ids. As in transformers, tokenizer_config.json wins."""
     config = read_json(folder / "tokenizer_config.json", optional=True)
     if "added_tokens_decoder" in config:
         listed = {int(n): (t["content"], t.get("special")) for n, t in config["added_tokens_decoder"].items()}

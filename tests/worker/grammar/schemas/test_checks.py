@@ -118,7 +118,7 @@ async def test_only_a_grammar_for_tools_can_be_lenient(smol):
         ("string", "the schema at #/properties/q"),
     ],
 )
-async def test_a_lenient_tool_loses_only_the_keyword_that_cannot_be_held(smol, parameter, unenforced):
+async def test_a_lenient_tool_loses_only_the_keyword_that_cannot_be_enforced(smol, parameter, unenforced):
     tools = as_tools(search=COUNT | {"properties": COUNT["properties"] | {"q": parameter}}, count=COUNT)
     grammar = await smol.grammars.get(tools)
     assert (grammar.unenforced, grammar.checks) == ((f'tool "search": {unenforced}',), {})

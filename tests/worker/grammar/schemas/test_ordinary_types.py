@@ -104,7 +104,7 @@ async def test_the_decimal_patterns_of_pydantic_2_12_need_no_check(smol, limits,
 
 
 @pytest.mark.parametrize("name", sorted(ZOD.keys() - CHECKED_ZOD))
-async def test_the_grammar_alone_holds_a_zod_type(smol, name):
+async def test_the_grammar_alone_enforces_a_zod_type(smol, name):
     constraint = schema(ZOD[name])
     assert not (await smol.grammars.get(constraint)).checks
     # Python has no \p{...} and divides in floats, and a random walk seldom finds the end of an address.

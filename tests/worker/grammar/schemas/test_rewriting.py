@@ -72,5 +72,5 @@ async def test_the_grammar_alone_tells_valid_from_invalid(smol, value, good, bad
 
 
 @pytest.mark.parametrize("named", [DRAFT_4, {"$schema": "http://example.com/mine"}])
-async def test_a_keyword_holds_whatever_draft_is_named(smol, named):
+async def test_a_keyword_is_enforced_whatever_draft_is_named(smol, named):
     assert await smol.texts(schema(named | {"const": 2}), count=1) == ["2"]

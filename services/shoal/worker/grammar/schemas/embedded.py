@@ -1,4 +1,4 @@
-"""One `%json` in a grammar: how much of its schema the grammar holds, and what becomes of the rest."""
+"""One `%json` in a grammar: how much of its schema the grammar enforces, and what becomes of the rest."""
 
 import json
 import re
@@ -14,7 +14,7 @@ from shoal.worker.grammar.schemas.validation import Validator
 
 _SOME_WHITESPACE: Json = {"whitespace_pattern": r" |\n[ \t]{0,32}"}
 _NO_WHITESPACE: Json = {"whitespace_flexible": False}
-# With \u, a key could be a second spelling of a listed one, and escape that one's schema.
+# With \u, a key could be a second spelling of a listed key, and so evade that key's schema.
 _STRICT_ESCAPES: Json = {"json_allowed_escapes": 'nrbtf"\\'}
 # Some models write every accent in a call as \u, and would garble their text if that were forbidden.
 _LENIENT_ESCAPES: Json = {"json_allow_general_unicode_escapes": True}
@@ -29,25 +29,24 @@ class Check(NamedTuple):
 
 
 class EmbeddedSchema:
-    """A strict schema is held whole, by the grammar or by a check. A lenient one is held as far as may be.
+    """Raises ValueError for a strict schema that cannot be enforced.
 
-    Raises ValueError for a strict one that cannot be enforced. `for_tools` is whether the grammar is one for
-    tool calls, where alone a schema may be marked lenient or with its tool's name.
+    Only in a grammar `for_tools` may a schema's `x-guidance` mark it as lenient, or name its tool.
     """
 
     def __init__(self, document: Json, for_tools: bool) -> None:
-        marks = document.get("x-guidance")
-        marks = marks if isinstance(marks, dict) else {}
-        self.lenient = for_tools and marks.get("lenient") is True
-        name = marks.get("tool") if for_tools else None
+        guidance = document.get("x-guidance")
+        guidance = guidance if isinstance(guidance, dict) else {}
+        self.lenient = for_tools and guidance.get("lenient") is True
+        name = guidance.get("tool") if for_tools else None
         self._tool = f"tool {json.dumps(name[:64], ensure_ascii=False)}" if isinstance(name, str) else ""
-        whitespace = _NO_WHITESPACE if marks.get("whitespace_flexible") is False else _SOME_WHITESPACE
+        whitespace = _NO_WHITESPACE if guidance.get("whitespace_flexible") is False else _SOME_WHITESPACE
         self._options = whitespace | (_LENIENT_ESCAPES if self.lenient else _STRICT_ESCAPES)
-        self.fails_alone = False  # as far as is known
+        self.fails_alone = False  # True once the schema has failed to compile by itself.
         self._document = document
         self._schema: Schema | None = None
-        self._rewriting: Rewriting | None = None  # A lenient schema without one allows any object.
-        self._free_order = False  # of optional properties
+        self._rewriting: Rewriting | None = None  # If None, the grammar allows any object.
+        self._free_order = False  # whether optional properties may come in any order
         if not self.lenient:
             self._schema = Schema(document)
             self._rewriting = Rewriting(self._schema, Simplification.NONE)
@@ -58,7 +57,7 @@ class EmbeddedSchema:
 
     @property
     def unenforced(self) -> list[str]:
-        """What nothing holds the document to."""
+        """The keywords that neither the grammar nor a check enforces."""
         if not self.lenient:
             return []
         schema, rewriting = self._schema, self._rewriting
@@ -66,13 +65,13 @@ class EmbeddedSchema:
         return [f"{self._tool or 'a tool'}: {place}" for place in places]
 
     def check(self) -> Check | None:
-        """None where the grammar is enough."""
+        """The check that a finished document needs, or None if the grammar is enough."""
         if self.lenient or not (self._schema and self._rewriting) or self._rewriting.sufficient:
             return None
         return Check(Validator(self._schema), f"the call to {self._tool}" if self._tool else "the answer")
 
     def loosen_until_it_compiles(self) -> bool:
-        """If it never does, a lenient schema allows any object, and a strict one fails with its grammar."""
+        """Returns success. On failure a lenient schema allows any object, and a strict one is refused."""
         refused = None
         with suppress(ValueError, RecursionError):
             self._schema = self._schema or Schema(self._document, lenient=True)
@@ -87,11 +86,11 @@ class EmbeddedSchema:
         return False
 
     def abandon(self) -> None:
-        """A lenient schema then allows any object."""
+        """Stops enforcing a lenient schema: the grammar allows any object in its place."""
         self._rewriting = None
 
     def with_callers_paths(self, reason: str) -> str:
-        """llguidance's reason, with the names that `Schema` gave to targets of references turned back."""
+        """llguidance's reason, with the generated names of `$ref` targets replaced by the caller's paths."""
         paths = {name: node.path for name, node in self._schema.definitions.items()} if self._schema else {}
         return re.sub(r"#/\$defs/(ref\d+)", lambda found: paths.get(found[1], found[0]), reason)
 

@@ -9,9 +9,10 @@ from shoal.worker.grammar.schemas.nodes import LEFT_OUT, Json, Substitute
 # llguidance's formats let through the year 0000, 29 February in any year and a 60th second in any minute.
 _YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
 _LEAP_YEAR = "([0-9]{2}(0[48]|[2468][048]|[13579][26])|(0[48]|[2468][048]|[13579][26])00)"
-_DATE = f"({_YEAR}-(0[13-9]-..|1.-..|02-([01].|2[0-8]))|{_LEAP_YEAR}-02-29)"
+_MONTH_AND_DAY = "((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
+_DATE = f"({_YEAR}-{_MONTH_AND_DAY}|{_LEAP_YEAR}-02-29)"
 
-# The formats that llguidance knows, each with what it needs beside it.
+# The formats that llguidance knows, each with the extra conditions that make it exact.
 BUILT_IN: dict[str, list[Json]] = {
     "date": [{"pattern": f"^{_DATE}$"}],
     "time": [{"pattern": "^..:..:[0-5]"}],
@@ -20,19 +21,15 @@ BUILT_IN: dict[str, list[Json]] = {
     **{name: [] for name in ("duration", "email", "ipv4", "ipv6", "uri", "uuid")},
 }
 
-# The formats that an object's names can be held to, where llguidance takes only a single pattern.
-_MONTH_AND_DAY = "((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
-NAME_PATTERNS = {
-    "uuid": "^[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$",
-    "date": f"^({_YEAR}-{_MONTH_AND_DAY}|{_LEAP_YEAR}-02-29)$",
-}
+# The formats that `propertyNames` can enforce. llguidance takes only a single pattern for a name.
+NAME_PATTERNS = {"uuid": "^[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$", "date": f"^{_DATE}$"}
 
 _URI_CHARACTER = "([A-Za-z0-9._~!$&'()*+,;=@/?-]|%[0-9A-Fa-f]{2})"
 _RELATIVE_URI = f"^{_URI_CHARACTER}*(#{_URI_CHARACTER}*)?$"
 _URI_REFERENCE: Json = {"anyOf": [{"format": "uri"}, {"pattern": _RELATIVE_URI}]}
 _POINTER = "(/([^~/]|~[01])*)*"
 
-# The standard's other formats. Those that allow more than ASCII are held to their ASCII forms.
+# The standard's other formats. Those that allow more than ASCII are limited to their ASCII forms.
 _STANDARD: dict[str, Json] = {
     "idn-email": {"format": "email"},
     "idn-hostname": {"format": "hostname"},

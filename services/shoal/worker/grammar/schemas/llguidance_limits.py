@@ -15,7 +15,8 @@ _UNWRITABLE_IN_JSON = re.compile(r"\\u00[01]|\\u007f")
 _UNWRITABLE_IN_PATTERN = re.compile(
     r"[\x00-\x07\x0b\x0e-\x1f\x7f]|\\[av]|\\(x|u00)([01].|7[fF])|\\[xu]\{0*(1?.|7[fF])\}"
 )
-_WIDE_CLASS = re.compile(r"\[(?:\^|(?=[^\]]*-))(?:[^\]\\]|\\.)*+\]")  # It has other characters to offer.
+# A class with a range or a negation can match other characters, so losing the unwritable ones is harmless.
+_WIDE_CLASS = re.compile(r"\[(?:\^|(?=[^\]]*-))(?:[^\]\\]|\\.)*+\]")
 
 
 def needs_check(schema: Json, keyword: str) -> bool:
@@ -40,7 +41,7 @@ def check_exact(keyword: str, value: Any) -> None:
 
 
 def repair_bounds(schema: Json) -> list[Json]:
-    """Changes the schema in place, and returns further conditions."""
+    """Clamps the bounds in place to what llguidance holds exactly, and returns further conditions."""
     conditions = []
     for keyword, outward in _OUTWARD.items():
         if keyword not in schema:

@@ -4,8 +4,8 @@ from shoal.worker.grammar.schemas.negation import negate
 from shoal.worker.grammar.schemas.nodes import LEFT_OUT, NOTHING, Json, Substitute, any_of
 from shoal.worker.grammar.schemas.summary import Summary
 
-_MOST_ALTERNATIVES = 64  # of a oneOf whose pairs are compared
-_MOST_CONDITIONS = 4  # ways, all told, in which an alternative may differ from the others
+_MOST_ALTERNATIVES = 64  # the largest oneOf whose alternatives are compared in pairs
+_MOST_CONDITIONS = 4  # the most branches into which one alternative may be split to keep it from the others
 
 
 def substitute_not(schema: Json) -> Substitute:
@@ -80,6 +80,6 @@ def _by_properties(own: Summary, option: Summary, other: Summary) -> list[Json]:
     for name in option.names:  # a tag that tells the two apart, but that the schema forgot to require
         if (tag := own.of_property(name)).types and tag.excludes(other.of_property(name)):
             return [{"type": "object", "required": [name]}]
-    # The object can do without a property that the other needs, best one that it does not mention itself.
+    # Forbid a property that `other` requires and the object does not, preferably one that it does not list.
     spare = sorted((name for name in other.required if name not in own.required), key=option.names.count)
     return [{"type": "object", "properties": {name: NOTHING}} for name in spare[:1]]

@@ -73,9 +73,8 @@ class _Negation:
                 return [{"allOf": [any_of(self.of(schema)) for schema in value]}]
             case _ if keyword in _OPPOSITE_BOUNDS:
                 kind, opposite, step = _OPPOSITE_BOUNDS[keyword]
-                return (
-                    [{"type": kind, opposite: value + step}] if kind == "number" or value + step >= 0 else []
-                )
+                bound = value + step
+                return [{"type": kind, opposite: bound}] if kind == "number" or bound >= 0 else []
         raise _NoOppositeError
 
 
@@ -100,8 +99,7 @@ def _other_values(values: list[Any]) -> list[Json]:
         ways += [{"const": each} for each in (True, False) if each not in booleans]
     if numbers := sorted(set(by_type.get("number", []))):
         ways.append({"type": "number", "exclusiveMaximum": numbers[0]})
-        ways += [
-            {"type": "number", "exclusiveMinimum": a, "exclusiveMaximum": b} for a, b in pairwise(numbers)
-        ]
+        for low, high in pairwise(numbers):
+            ways.append({"type": "number", "exclusiveMinimum": low, "exclusiveMaximum": high})
         ways.append({"type": "number", "exclusiveMinimum": numbers[-1]})
     return ways

@@ -29,7 +29,7 @@ class Place(NamedTuple):
 
 
 class Node(dict[str, Any]):
-    """A subschema that remembers where the caller wrote it. Those that Shoal makes up are plain dicts."""
+    """A subschema that remembers where the caller wrote it. Generated subschemas are plain dicts."""
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -40,7 +40,7 @@ class Node(dict[str, Any]):
 
 
 class Reference(str):
-    """The value of a `$ref`: a pointer into the `$defs` of the new root, which knows what it points to."""
+    """The value of a `$ref`: a pointer into the new root's `$defs`, with the node that it points to."""
 
     target: Node
 
@@ -51,7 +51,7 @@ class Substitute(NamedTuple):
     conditions: list[Json]  # A value must satisfy each of these schemas.
     sufficient: bool = True  # whether a value that does so is sure to satisfy the keyword
     alternatives: int = 1  # how many ways to write the value the grammar must follow at once
-    also_replaces: str = ""  # another keyword of the same schema, which the conditions hold too
+    also_replaces: str = ""  # another keyword of the same schema, which the conditions enforce too
 
 
 LEFT_OUT = Substitute([], sufficient=False)

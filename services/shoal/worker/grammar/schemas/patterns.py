@@ -13,7 +13,7 @@ _ANY = r"[\s\S]"
 # One character, which is captured in the form that goes between brackets.
 _CHARACTER = r"(?:\[(?P<set>(?!\^)(?:[^\]\\]|\\.)++)\]|(?P<one>\\[dswnrt\W]|[\w @/:,_-]))"
 # A grammar has no complement, so only negative lookaheads of these shapes have an equivalent.
-_REFUSALS = [
+_NEGATIVE_LOOKAHEADS = [
     (re.compile(shape.replace("X", _CHARACTER)), equivalent)
     for shape, equivalent in {
         "X": "^(?:[^X]|$)",  # does not start with it
@@ -53,7 +53,7 @@ def substitute_pattern(schema: Json) -> Substitute | None:
         end = _end_of_group(rest)
         sign, inside, rest = rest[0], rest[1:end], rest[end + 1 :]
         looser = _without_assertions(inside)
-        equivalent = f"^(?:{looser})" if sign == "(?=" else _refusing("".join(inside))
+        equivalent = f"^(?:{looser})" if sign == "(?=" else _without_match("".join(inside))
         if sign == "(?=" and inside[-1:] == ["$"] and "|" not in inside:
             equivalent = f"^{looser}"  # llguidance takes $ only at the very end.
         elif sign == "(?=" and "$" in inside:
@@ -81,11 +81,11 @@ def escape(text: str) -> str:
     return "".join(each if each.isalnum() else f"\\x{{{ord(each):x}}}" for each in text)
 
 
-def _refusing(lookahead: str) -> str | None:
+def _without_match(lookahead: str) -> str | None:
     """A pattern for strings at whose start `lookahead` does not match."""
     if (lookahead := lookahead.removeprefix("^")) == "$":
         return _ANY
-    for shape, equivalent in _REFUSALS:
+    for shape, equivalent in _NEGATIVE_LOOKAHEADS:
         if found := shape.fullmatch(lookahead):
             return equivalent.replace("X", found["set"] or found["one"])
     return None

@@ -12,7 +12,7 @@ _BYTES = LLTokenizer("byte")
 def matcher_for(schema: Json) -> LLMatcher:
     grammar = f"start: %json {json.dumps(schema, ensure_ascii=False)}"
     matcher = LLMatcher(_BYTES, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
-    matcher.compute_bitmask()  # finds faults that show only now
+    matcher.compute_bitmask()  # The first mask reveals further errors.
     return matcher
 
 

@@ -6,7 +6,7 @@ grammar nor the check of a finished document has to allow for those.
 
 import re
 
-from shoal.worker.grammar.schemas.keywords import KEYWORDS, declared_types
+from shoal.worker.grammar.schemas.keywords import COUNT, KEYWORDS, declared_types
 from shoal.worker.grammar.schemas.llguidance_limits import check_exact
 from shoal.worker.grammar.schemas.nodes import (
     LISTED_SUBSCHEMAS,
@@ -27,7 +27,7 @@ _DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
 
 
 class Schema:
-    """Raises ValueError for a keyword that cannot be used, or if `lenient` leaves it out and lists it."""
+    """Raises ValueError for an unusable keyword. If `lenient`, such keywords go to `left_out` instead."""
 
     def __init__(self, document: Json, lenient: bool = False) -> None:
         self.definitions: dict[str, Node] = {}  # the targets of references, by their new names
@@ -63,13 +63,13 @@ class Schema:
 
     def _fill_keywords(self, node: Node, found: Located) -> None:
         declared = found.value.get("type")
-        types = declared_types(declared) if KEYWORDS["type"].shape.fits(declared) else TYPES
+        types = declared_types(declared) if KEYWORDS["type"].rule.fits(declared) else TYPES
         for name, value in found.value.items():
             if (keyword := KEYWORDS.get(name)) is None or keyword.applies_to not in (None, *types):
                 continue
             try:
-                if not keyword.shape.fits(value):
-                    raise ValueError(f"{name} must be {keyword.shape.description}")
+                if not keyword.rule.fits(value):
+                    raise ValueError(f"{name} must be {keyword.rule.description}")
                 check_exact(name, value)
                 self._add(node, name, found)
             except _RefusedError:
@@ -81,7 +81,7 @@ class Schema:
         for exclusive, inclusive in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
             if isinstance(node.get(exclusive), bool) and node.pop(exclusive) and inclusive in node:
                 node[exclusive] = node.pop(inclusive)
-        # OpenAPI's keyword. A validator of JSON Schema would refuse the null, so a strict schema does too.
+        # `nullable` is OpenAPI's. A JSON Schema validator would refuse the null, so a strict schema does too.
         if self._lenient and found.value.get("nullable") is True:
             without_null = Node(found.path)
             without_null.update(node)
@@ -109,7 +109,7 @@ class Schema:
         elif name in NAMED_SUBSCHEMAS:
             node[name] = {key: self._read(child(child(parent, name), key)) for key in value}
         else:
-            node[name] = int(value) if _is_count(name) else value
+            node[name] = int(value) if KEYWORDS[name].rule is COUNT else value
 
     def _add_dependencies(self, node: Node, name: str, found: Located) -> None:
         for key, value in found.value.items():
@@ -149,8 +149,4 @@ class Schema:
 
 
 class _RefusedError(ValueError):
-    """It already names its place."""
-
-
-def _is_count(name: str) -> bool:
-    return name.endswith(("Length", "Items", "Contains", "Properties")) and name[:3] in ("min", "max")
+    """An error whose message already names its place in the schema."""

@@ -31,7 +31,7 @@ class References:
         return Located(value, f"{parent.path}/{escaped}", self._base_of(value, parent.base))
 
     def resolve(self, reference: str, base: str) -> Located:
-        """Raises ValueError if it leads nowhere."""
+        """Raises ValueError if the reference leads nowhere."""
         uri, fragment = (base, reference[1:]) if reference[:1] == "#" else urldefrag(urljoin(base, reference))
         anchor = fragment[:1] not in ("", "/")
         name = f"{uri}#{fragment}" if anchor else uri

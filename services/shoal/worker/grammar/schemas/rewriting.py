@@ -54,7 +54,7 @@ class Simplification(IntEnum):
 
 @dataclass
 class _Value:
-    """What the schemas that apply to one value have in common."""
+    """A count that all the schemas which apply to one JSON value share."""
 
     alternatives: int = 1
 
@@ -67,12 +67,12 @@ class Rewriting:
         self._probed: dict[str, bool] = {}
         self._has_substitutes = self._has_one_of = False
 
-        origin = Place("the schema", "#")
-        root = self._rewrite(schema.root, origin, _Value())
+        source = Place("the schema", "#")
+        root = self._rewrite(schema.root, source, _Value())
         self.document: Json = root if isinstance(root, dict) else {"allOf": [root]}
         if schema.definitions:
             targets = schema.definitions.items()
-            self.document["$defs"] = {name: self._rewrite(node, origin, _Value()) for name, node in targets}
+            self.document["$defs"] = {name: self._rewrite(node, source, _Value()) for name, node in targets}
 
     @property
     def sufficient(self) -> bool:
@@ -82,8 +82,8 @@ class Rewriting:
         """
         return not self.gaps and not (self._has_substitutes and self._has_one_of)
 
-    def _rewrite(self, schema: Json, origin: Place, value: _Value) -> Json | bool:
-        """`origin` is the caller's keyword that a made-up schema stands for."""
+    def _rewrite(self, schema: Json, source: Place, value: _Value) -> Json | bool:
+        """`source` is the caller's keyword that a generated schema stands for."""
         if schema.get("not") == {}:
             return False
         kept: Json = {}
@@ -92,7 +92,7 @@ class Rewriting:
         substitutes = {keyword: self._substitute(schema, keyword, value) for keyword in keywords}
         replaced = {each.also_replaces for each in substitutes.values() if each}
         for keyword, substitute in substitutes.items():
-            place = schema.place(keyword) if isinstance(schema, Node) else origin
+            place = schema.place(keyword) if isinstance(schema, Node) else source
             if keyword in replaced:
                 continue
             if substitute is None:
@@ -127,9 +127,8 @@ class Rewriting:
         if self._level >= Simplification.NO_INTERSECTIONS and _causes_intersection(schema, keyword):
             return LEFT_OUT
         if keyword == "oneOf" and self._level >= Simplification.REPLACE_ONE_OF:
-            separate = self._level is Simplification.REPLACE_ONE_OF and self._reserve_alternatives(
-                len(schema[keyword]), _Value()
-            )
+            may_separate = self._level is Simplification.REPLACE_ONE_OF
+            separate = may_separate and self._reserve_alternatives(len(schema[keyword]), _Value())
             return logic.separate_one_of(schema) if separate else logic.loosen_one_of(schema)
         if (substitute := _SUBSTITUTES[keyword](schema) if keyword in _SUBSTITUTES else None) is None:
             return None if self._level is Simplification.NONE or self._compiles(schema, keyword) else LEFT_OUT
@@ -140,7 +139,7 @@ class Rewriting:
         return substitute if self._reserve_alternatives(substitute.alternatives, value) else LEFT_OUT
 
     def _reserve_alternatives(self, alternatives: int, value: _Value) -> bool:
-        """Counts the alternatives, unless they would be too many."""
+        """Counts the alternatives against both limits. Returns False, and counts none, if they do not fit."""
         combined = value.alternatives * alternatives
         added = combined if alternatives > 1 else 0
         if combined > _ALTERNATIVES_FOR_A_VALUE or self._alternatives + added > _ALTERNATIVES_IN_ALL:

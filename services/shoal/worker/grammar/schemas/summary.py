@@ -1,4 +1,4 @@
-"""What can be said at a glance of every value that satisfies some schemas."""
+"""Simple facts about every value that satisfies some schemas: its types, listed values and names."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ def type_of(value: Any) -> str:
 
 
 class Summary:
-    """It may admit more than the schemas do, and never less."""
+    """An over-approximation: a summary may admit more values than its schemas do, and never fewer."""
 
     def __init__(self, *schemas: Json) -> None:
         self.parts = reachable(schemas, through=("$ref", "allOf"))  # A value satisfies each of them.
@@ -38,9 +38,7 @@ class Summary:
     @property
     def stated(self) -> list[str]:
         """The keywords that say more than what type a value has."""
-        return [
-            keyword for part in self.parts for keyword in part if keyword not in ("$ref", "allOf", "type")
-        ]
+        return [name for part in self.parts for name in part if name not in ("$ref", "allOf", "type")]
 
     @property
     def names(self) -> list[str]:

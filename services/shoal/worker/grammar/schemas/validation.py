@@ -1,4 +1,4 @@
-"""Checks a finished document against all of its schema, for the sake of what the grammar could not hold."""
+"""Validates a finished document against its whole schema, to catch what the grammar could not enforce."""
 
 import json
 import re
@@ -38,7 +38,7 @@ class Validator:
         self._validator = _Validator(root)
 
     def fault_in(self, text: bytes) -> Place | None:
-        """Of several faults, always the same one. Raises RecursionError if the check nests too deeply."""
+        """The keyword that `text` breaks; of several, always the same. Raises RecursionError if too deep."""
         try:
             document = json.loads(text)
         except ValueError:  # Python reads no integer of over 4,300 digits.
@@ -74,7 +74,7 @@ def _pattern_test(pattern: str) -> _TextTest | None:
 
 @cache
 def _format_test(name: str) -> _TextTest:
-    """The grammar's own definition, since jsonschema's depend on which other packages are installed."""
+    """Tests a format as the grammar defines it, since jsonschema's tests depend on what else is installed."""
     if definition := formats.definition_of(name):
         return partial(probes.accepts, probes.matcher_for(definition))
     return _is_regex if name == "regex" else lambda text: True
@@ -91,7 +91,7 @@ def _format(_: object, name: str, value: Any, schema: object) -> Iterator[Valida
 
 
 def _multiple_of(_: object, step: float, value: Any, schema: object) -> Iterator[ValidationError]:
-    """In decimal, as the grammar has it. In floats, 0.07 is no multiple of 0.01."""
+    """Tests in decimal, as the grammar does. In floats, 0.07 is no multiple of 0.01."""
     if type(value) in (int, float) and (value - value != 0 or Fraction(repr(value)) % Fraction(repr(step))):
         yield ValidationError("multipleOf")  # The first test finds infinity, which is what 1e999 reads as.
 
