@@ -29,7 +29,7 @@ def fetch(source: str, weights: bool, *, newest: bool = False) -> Path:
     if at and not _REVISION.fullmatch(revision):
         raise SetupError(f"{source!r} is not a folder, and {revision!r} is not one commit, tag or branch")
 
-    from shoal.checkpoint.hub_repository import Repository  # Slow to import, and a folder needs none of it.
+    from shoal.checkpoint.hub_repository import Repository  # a slow import, which a folder never needs
 
     repository, revision = Repository(name, weights), revision or "main"
     cached = None if newest and not _COMMIT.fullmatch(revision) else repository.cached(revision)
@@ -37,14 +37,13 @@ def fetch(source: str, weights: bool, *, newest: bool = False) -> Path:
         return cached
     log.info("fetching %s from the model hub", source)
     if not cached:
-        return repository.download(revision, remember=not newest)
+        return repository.download(revision, update_ref=not newest)
     try:
-        return repository.download(cached.name, remember=False)  # The rest of the same commit.
+        return repository.download(cached.name, update_ref=False)  # the missing files of the same commit
     except SetupError as error:
-        if lacking := repository.lacking(cached):
-            raise SetupError(
-                f"{error}; the cached copy lacks {lacking[0]} (to serve it as it is, name {cached})"
-            ) from None
+        if missing := repository.missing_essentials(cached):
+            advice = f"to serve it as it is, name {cached}"
+            raise SetupError(f"{error}; the cached copy lacks {missing[0]} ({advice})") from None
         log.warning("%s; using the cached copy, which may lack a chat template", error)
         return cached
 
@@ -57,7 +56,7 @@ def pinned(source: str, folder: Path) -> str:
 
 
 def is_pinned(source: str) -> bool:
-    """Whether it is NAME@COMMIT. It touches no file."""
+    """Whether the source is NAME@COMMIT. No file is read."""
     return bool(_COMMIT.fullmatch(source.partition("@")[2]))
 
 

@@ -7,6 +7,7 @@ several files also leaves the commit's list of files there, and only that list p
 import glob
 import re
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
 from huggingface_hub import (
@@ -25,7 +26,6 @@ from shoal.common.errors import SetupError
 # Subfolders, and files that are named "consolidated", hold further copies in other formats.
 _SMALL_FILE = re.compile(rf"(?!consolidated)[^/]*\.json|({FURTHER_TEMPLATES}/)?[^/]*\.jinja|merges\.txt")
 _WEIGHT_FILE = re.compile(r"(?!consolidated)[^/]*\.safetensors")
-_GENERATION = "generation_config.json"
 
 
 class Repository:
@@ -50,7 +50,7 @@ class Repository:
     def is_complete(self, snapshot: Path) -> bool:
         return self._missing(snapshot) == []
 
-    def lacking(self, snapshot: Path) -> list[str]:
+    def missing_essentials(self, snapshot: Path) -> list[str]:
         """The files that an incomplete snapshot must not be served without.
 
         Release 0.1.0 downloaded no further chat templates, and the caches that it filled must start offline.
@@ -58,14 +58,12 @@ class Repository:
         if (missing := self._missing(snapshot)) is not None:
             return [file for file in missing if not file.startswith(f"{FURTHER_TEMPLATES}/")]
         # Without the list, the cache still knows of each file that was asked for and is not on the hub.
-        return [
-            file
-            for file in ("tokenizer_config.json", _GENERATION)
-            if try_to_load_from_cache(self._name, file, revision=snapshot.name) is None
-        ]
+        needed = ("tokenizer_config.json", "generation_config.json")
+        look_up = partial(try_to_load_from_cache, self._name, revision=snapshot.name)
+        return [file for file in needed if look_up(file) is None]
 
-    def download(self, revision: str, remember: bool) -> Path:
-        """With `remember`, the cache's own branch or tag of that name moves to the commit."""
+    def download(self, revision: str, update_ref: bool) -> Path:
+        """With `update_ref`, the cache's own branch or tag of that name moves to the commit."""
         api = HfApi()
         try:
             # snapshot_download would ask for both, but answers from the cache when the hub refuses or fails.
@@ -76,21 +74,18 @@ class Repository:
             snapshot = Path(snapshot_download(self._name, revision=commit, allow_patterns=patterns))
             if missing := [file for file in wanted if not (snapshot / file).exists()]:
                 raise FileNotFoundError(f"it did not send {missing[0]}")
-            if remember:
+            if update_ref:
                 api.resolve_revision(self._name, revision=revision)
         except Exception as error:
             raise SetupError(self._explain(error, revision)) from None
         return snapshot
 
     def _wanted(self, files: Iterable[str]) -> list[str]:
-        return [
-            file
-            for file in files
-            if _SMALL_FILE.fullmatch(file) or (self._weights and _WEIGHT_FILE.fullmatch(file))
-        ]
+        patterns = (_SMALL_FILE, _WEIGHT_FILE) if self._weights else (_SMALL_FILE,)
+        return [file for file in files if any(pattern.fullmatch(file) for pattern in patterns)]
 
     def _missing(self, snapshot: Path) -> list[str] | None:
-        """None if the cache has no list of the commit's files."""
+        """The wanted files that a snapshot lacks. None if the cache has no list of the commit's files."""
         try:
             listed = get_cached_repo_tree(self._name, revision=snapshot.name)
         except errors.CachedRepoTreeNotFoundError:
@@ -107,8 +102,7 @@ class Repository:
         reason = " ".join(str(error).split())[:300]
         for answer in (error, error.__cause__):
             if isinstance(answer, errors.HfHubHTTPError):
-                advice = (
-                    "check the name and HF_TOKEN" if answer.response.is_client_error else "try again later"
-                )
-                reason = f"it answered {answer.response.status_code}; {advice}"
+                response = answer.response
+                advice = "check the name and HF_TOKEN" if response.is_client_error else "try again later"
+                reason = f"it answered {response.status_code}; {advice}"
         return f"{self._name} is not a folder, and fetching it from the hub failed: {reason}"

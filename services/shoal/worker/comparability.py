@@ -14,9 +14,9 @@ def device_kind(description: str) -> str:
 def answer_settings(settings: WorkerSettings, description: str) -> str:
     """What shapes an answer besides the weights. The threads and the sizes of steps and caches do not."""
     arithmetic = re.sub(r", (\d+ threads?|threads: \d+)", "", device_kind(description))
-    filling = (
+    diffusion = (
         settings.diffusion_threshold,
         settings.diffusion_edit_threshold,
         settings.diffusion_max_edit_passes,
     )
-    return repr((THIS_RELEASE.version, arithmetic, settings.grammar_backend, filling))
+    return repr((THIS_RELEASE.version, arithmetic, settings.grammar_backend, diffusion))

@@ -1,4 +1,4 @@
-"""One worker's load, for Prometheus. It comes from the engine's last report, and waits for no step."""
+"""One worker's load, for Prometheus. Values come from the engine's last report, so no scrape waits."""
 
 from shoal.telemetry.metrics import Metrics
 from shoal.worker.engine.loop import Engine

@@ -25,9 +25,9 @@ class CommandHandler:
         self._thread, self._jobs, self._profiler = thread, jobs, profiler
         self._changing = asyncio.Lock()
 
-    async def obey(self, command: Command, seconds_left: float) -> CommandResult:
+    async def execute(self, command: Command, seconds_left: float) -> CommandResult:
         try:
-            result = await self._carry_out(command, seconds_left)
+            result = await self._dispatch(command, seconds_left)
             result.success = True
         except (SetupError, RequestError) as error:
             result = CommandResult(message=str(error))
@@ -38,7 +38,7 @@ class CommandHandler:
         result.kv_capacity_tokens = self._jobs.cache_tokens
         return result
 
-    async def _carry_out(self, command: Command, seconds_left: float) -> CommandResult:
+    async def _dispatch(self, command: Command, seconds_left: float) -> CommandResult:
         match command.WhichOneof("kind"):
             case "status":
                 return CommandResult(status=self._status())
@@ -49,9 +49,9 @@ class CommandHandler:
             case "flush":
                 message = await self._flush()
             case "become":
-                message = await self._become(command.become)
+                message = await self._reconcile(command.become)
             case "prepare_grammar":
-                await self._jobs.grammar(command.prepare_grammar)
+                await self._jobs.prepare_grammar(command.prepare_grammar)
                 message = "the grammar is ready"
             case "profile_steps":
                 message = await self._profiler.record(command.profile_steps, seconds_left)
@@ -60,7 +60,7 @@ class CommandHandler:
         return CommandResult(message=message)
 
     def _status(self) -> admin_pb2.WorkerStatus:
-        """From the engine's last report, so that it waits for neither a step nor a load."""
+        """Uses the engine's last report, so that a status call waits for neither a step nor a load."""
         load = self._jobs.load
         weights = self.desired.weights if self.desired.released else self.loader.held
         return admin_pb2.WorkerStatus(
@@ -81,7 +81,8 @@ class CommandHandler:
         tokens = await self._thread.call(planner.pool.forget) * planner.page_size
         return f"flushed {tokens:,} cached tokens and {self._jobs.forget_grammars()} grammars"
 
-    async def _become(self, desired: Desired) -> str:
+    async def _reconcile(self, desired: Desired) -> str:
+        """Brings the worker to the newest desired state that it has been sent. Repeating it is harmless."""
         if desired.serial > self.desired.serial:
             self.desired = desired
         async with self._changing:

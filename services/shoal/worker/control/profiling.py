@@ -60,7 +60,7 @@ class Profiler:
         self._profiling = True
         try:
             with slow():
-                await in_own_thread(lambda: importlib.import_module("torch.profiler"))  # It takes seconds.
+                await in_own_thread(lambda: importlib.import_module("torch.profiler"))  # a slow import
             await thread.call(start)
             with suppress(TimeoutError):
                 async with asyncio.timeout_at(deadline):

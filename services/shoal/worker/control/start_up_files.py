@@ -1,4 +1,4 @@
-"""What services read from a checkpoint only when they start, so that an update can say what it leaves out."""
+"""The files of a checkpoint that services read only at start-up. A weights update reports changes to them."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,7 +12,7 @@ _GENERATION_FIELDS = (
 
 
 def read_start_up_files(folder: Path) -> dict[str, object]:
-    """Each setting under the name that an operator would look for. A folder need not have any."""
+    """Each setting under the name that an operator would look for. Any of the files may be absent."""
     settings: dict[str, object] = {}
     if templates := _chat_templates(folder):
         settings["the chat template"] = templates
@@ -26,7 +26,7 @@ def differences(served: Mapping[str, object], new: Mapping[str, object]) -> list
 
 
 def _chat_templates(folder: Path) -> object:
-    """Saving a tokenizer again moves its template from the config to a file, which is no difference."""
+    """The templates by name, wherever they are: saving a tokenizer again moves them out of its config."""
     files = {"default": folder / "chat_template.jinja"}
     files |= {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
     texts = {name: read_bytes(path).decode(errors="replace") for name, path in files.items() if path.exists()}

@@ -22,7 +22,7 @@ def free_host_memory(cgroup: Path = CGROUP) -> int:
             counts = dict(line.split() for line in (cgroup / statistics).read_text().splitlines())
         except (OSError, ValueError):  # Not this cgroup version, or no limit.
             continue
-        # Cached files count as usage, such as the weights just downloaded, but they make way.
+        # Cached files, such as weights just downloaded, count as usage, but the kernel can evict them.
         cached = sum(int(counts.get(prefix + kind, 0)) for kind in ("active_file", "inactive_file"))
         return max(0, min(free, left + cached))
     return free

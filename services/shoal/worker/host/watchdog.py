@@ -1,6 +1,6 @@
-"""Ends a worker that is stuck, so that its supervisor starts another. A thread cannot be stopped.
+"""Ends a worker process that is stuck, so that its supervisor starts another: no thread can be killed.
 
-Slow work is told from stuck work by whether it still gets anywhere. The event loop watches the engine's
+Slow work is told from stuck work by whether it still makes progress. The event loop watches the engine's
 thread in that way, and a native thread, which needs no GIL, watches the event loop.
 """
 
@@ -22,40 +22,41 @@ SLOW_PATIENCE = 100  # for work that may wait for a cold disk, or for another wo
 
 class Watchdog:
     def __init__(self, stall_timeout: float) -> None:
-        # A value that changes while work gets anywhere, or None without work. At first, CPU seconds used.
+        # Returns a value that changes as work progresses, or None when idle. During start-up: CPU seconds.
         self.progress: Callable[[], object | None] = lambda: int(time.process_time())
         self.on_beat: Callable[[], None] = lambda: None
         self._stall_timeout = stall_timeout
-        self._activities = [(1, "a step")]  # each with its patience; the most patient one counts
-        self._still_beats = 0
+        self._activities = [(1, "a step")]  # each with its multiple of the timeout; the largest counts
+        self._stalled_heartbeats = 0
         self._switch = DeadMansSwitch()
-        self._winding = threading.Lock()
+        self._switch_lock = threading.Lock()
 
     @contextmanager
     def allowing(self, activity: str, patience: int) -> Iterator[None]:
-        """Inside, the worker may stand still for `patience` times as long. Any thread may call it."""
+        """Multiplies the stall timeout by `patience` while the block runs. Any thread may call this."""
         self._activities.append((patience, activity))
-        self._wind_up()
+        self._reset_switch()
         try:
             yield
         finally:
-            self._still_beats = 0
+            self._stalled_heartbeats = 0
             self._activities.remove((patience, activity))
-            self._wind_up()
+            self._reset_switch()
 
     def allow_exit(self) -> None:
-        """The event loop is about to end, and what follows may take a while to send the last spans."""
+        """Extends the timeout for exit: the event loop ends, and sending the last spans may take a while."""
         self._activities.append((LOAD_PATIENCE, "exiting"))
-        self._wind_up()
+        self._reset_switch()
 
     async def run(self) -> None:
-        """Beats are counted, not timed, so a process that was frozen and thawed is not stuck."""
+        """Counts heartbeats, not seconds, so a process that was frozen and thawed does not look stuck."""
         last = None
-        while self._still_beats * HEARTBEAT_SECONDS < self._limit():
-            self._wind_up()
+        while self._stalled_heartbeats * HEARTBEAT_SECONDS < self._limit():
+            self._reset_switch()
             await asyncio.sleep(HEARTBEAT_SECONDS)
             now = self.progress()
-            last, self._still_beats = now, self._still_beats + 1 if now is not None and now == last else 0
+            self._stalled_heartbeats = self._stalled_heartbeats + 1 if now is not None and now == last else 0
+            last = now
             self.on_beat()
         die("stopping: %s has made no progress for %s", max(self._activities)[1], self._limit_text())
 
@@ -66,9 +67,9 @@ class Watchdog:
         patience = max(self._activities)[0]
         return f"{self._limit():g} s ({f'{patience} times ' * (patience > 1)}--stall-timeout)"
 
-    def _wind_up(self) -> None:
-        with self._winding:  # Or a limit that one thread read earlier could replace another's.
+    def _reset_switch(self) -> None:
+        with self._switch_lock:  # Or a thread could overwrite the countdown with a stale limit.
             message = f"stopping: the interpreter hangs from here on, for over {self._limit_text()}"
             record = logging.makeLogRecord({"levelname": "CRITICAL", "msg": message})
             line = "".join(f"{handler.format(record)}\n" for handler in logging.root.handlers[:1])
-            self._switch.wind_up(self._limit() + 2 * HEARTBEAT_SECONDS, line)
+            self._switch.reset(self._limit() + 2 * HEARTBEAT_SECONDS, line)

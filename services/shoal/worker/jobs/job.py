@@ -29,14 +29,14 @@ _REASONS = {
 
 class Job:
     def __init__(self, order: cluster_pb2.Job, key: int, worker_id: str, tracer: Tracing) -> None:
-        self.key = key  # the engine's name for it: a later attempt has the same id, and another key
-        self.id, self.attempt, self.origin = order.id, order.attempt, order.origin
+        self.key = key  # The engine's id for the job. A later attempt has the same `id`, and another key.
+        self.id, self.attempt, self.tokenizer_id = order.id, order.attempt, order.origin
         self.task = cluster_pb2.Task.FromString(order.task)
         self.unfinished = {progress.completion for progress in self.task.sequences}
         self.compiling: asyncio.Task[None] | None = None
         self.grammar: Grammar | None = None
         self.expiry: asyncio.TimerHandle | None = None
-        self._made = {progress.completion: len(progress.tokens) for progress in self.task.sequences}
+        self._output_lengths = {progress.completion: len(progress.tokens) for progress in self.task.sequences}
         self._finished_before = order.finished_tokens
         self._max_tokens = order.max_tokens if order.HasField("max_tokens") else None
         self._priority, self._arrival = order.priority, time.monotonic() - order.age_seconds
@@ -50,9 +50,13 @@ class Job:
         )
 
     @property
+    def prompt_length(self) -> int:
+        return len(self.task.prompt) // 4  # The prompt travels as packed 32-bit ids.
+
+    @property
     def known_tokens(self) -> int:
-        """The KV cache that it needs to start."""
-        return len(self.task.prompt) // 4 + sum(len(progress.tokens) for progress in self.task.sequences)
+        """How many tokens of KV cache the job needs to start."""
+        return self.prompt_length + sum(len(progress.tokens) for progress in self.task.sequences)
 
     @property
     def constrained(self) -> bool:
@@ -67,6 +71,7 @@ class Job:
         """`capacity` is the most tokens that one sequence can hold here."""
         task, prompt = self.task, array("i", self.task.prompt)
         room = capacity - len(prompt)
+        scoring = Scoring(task.logprobs.top, task.logprobs.as_sampled) if task.HasField("logprobs") else None
         request = Request(
             key=self.key,
             prompt=prompt,
@@ -76,9 +81,7 @@ class Job:
             arrival=self._arrival,
             stop_ids=tuple(task.stop_ids),
             min_tokens=task.min_tokens,
-            scoring=Scoring(task.logprobs.top, task.logprobs.as_sampled)
-            if task.HasField("logprobs")
-            else None,
+            scoring=scoring,
             salt=task.cache_salt.encode(),
             filling={field.name: value for field, value in task.diffusion.ListFields()},
         )
@@ -104,26 +107,24 @@ class Job:
         return self.grammar.guide(preamble, turn_end)
 
     def status(self, standing: Standing | None) -> cluster_pb2.JobStatus:
-        """`standing` is None while it waits for its grammar."""
+        """The job's entry in a census. `standing` is None while the job waits for its grammar."""
         status = cluster_pb2.JobStatus(
             id=self.id,
             attempt=self.attempt,
             state=REQUEST_STATE_COMPILING,
             sequences=len(self.unfinished),
-            output_tokens=self._finished_before + sum(self._made.values()),
-            longest_output=max(self._made[completion] for completion in self.unfinished),
+            output_tokens=self._finished_before + sum(self._output_lengths.values()),
+            longest_output=max(self._output_lengths[completion] for completion in self.unfinished),
             costly_grammar=self.grammar is not None and self.grammar.slow_to_move,
         )
         if standing:
             status.state = REQUEST_STATE_RUNNING if standing.running_sequences else REQUEST_STATE_WAITING
-            status.waiting_sequences, status.prefill_tokens = (
-                standing.waiting_sequences,
-                standing.prefill_tokens,
-            )
+            status.waiting_sequences = standing.waiting_sequences
+            status.prefill_tokens = standing.prefill_tokens
         return status
 
     def translate(self, output: Output) -> cluster_pb2.Output:
-        self._made[output.completion] += len(output.tokens)
+        self._output_lengths[output.completion] += len(output.tokens)
         message = cluster_pb2.Output(
             id=self.id,
             attempt=self.attempt,

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 
 class Jobs:
-    """Lives on the event loop. Without a stream from the scheduler it holds no request."""
+    """Used only on the event loop. Every job is dropped when the scheduler's stream ends."""
 
     def __init__(
         self, worker_id: str, thread: EngineThread[ModelRunner], grammars: Grammars | None, tracer: Tracing
@@ -41,11 +41,10 @@ class Jobs:
         self._by_key: dict[int, Job] = {}
         self._compiling: set[Job] = set()
         self._outbox: Outbox[cluster_pb2.Report] | None = None
-        self._batches_before = 0  # those of earlier streams
-        self._batches = 0
-        self._batches_started = 0
-        self._counting = False  # A census waits for the engine's thread.
-        thread.on_turn = self._on_turn
+        # Batches received, and started by the engine. The scheduler counts from 0 on each new stream.
+        self._batches = self._batches_started = self._batches_of_earlier_streams = 0
+        self._census_pending = False  # while a census waits for the engine's thread
+        thread.on_turn = self._on_engine_report
         thread.engine.wake = partial(thread.send, lambda: None)
 
     @property
@@ -72,7 +71,7 @@ class Jobs:
 
     def connect(self) -> Outbox[cluster_pb2.Report]:
         self.disconnect(self._outbox)
-        self._outbox, self._batches_before = Outbox(), self._batches
+        self._outbox, self._batches_of_earlier_streams = Outbox(), self._batches
         self._thread.report_afresh()
         return self._outbox
 
@@ -88,22 +87,22 @@ class Jobs:
 
     def beat(self) -> None:
         self._report({})
-        if self._by_id and not self._counting:
-            self._counting = True
+        if self._by_id and not self._census_pending:
+            self._census_pending = True
             self._thread.read(self._thread.engine.standings, self._send_census)
 
-    def obey(self, orders: Iterable[cluster_pb2.Order]) -> None:
+    def handle_orders(self, orders: Iterable[cluster_pb2.Order]) -> None:
         """A frame's new sequences reach the engine together, so that they share their first step."""
         arrivals: list[Job] = []
         batches = self._batches
         for order in orders:
             match order.WhichOneof("kind"):
                 case "job":
-                    arrivals.append(self._take(order.job))
+                    arrivals.append(self._register(order.job))
                 case "close":
                     self._close(order.close)
                 case "batch_end":
-                    self._batches = self._batches_before + order.batch_end
+                    self._batches = self._batches_of_earlier_streams + order.batch_end
         sequences = [
             sequence
             for job in arrivals
@@ -113,8 +112,8 @@ class Jobs:
         if sequences or batches != self._batches:
             self._thread.send(partial(self._start, sequences, self._batches))
 
-    async def grammar(self, constraint: inference_pb2.Constraint) -> None:
-        """Compiles it ahead of its use."""
+    async def prepare_grammar(self, constraint: inference_pb2.Constraint) -> None:
+        """Compiles a grammar ahead of its use."""
         with closing(self._open_grammar(constraint)) as grammar:
             await grammar.compiled()
 
@@ -126,7 +125,7 @@ class Jobs:
             self._thread.engine.add(sequence)
         self._thread.batches_started = batches
 
-    def _take(self, order: cluster_pb2.Job) -> Job:
+    def _register(self, order: cluster_pb2.Job) -> Job:
         job = Job(order, next(self._keys), self._worker_id, self._tracing)
         self._by_id[job.id] = self._by_key[job.key] = job
         if order.HasField("seconds_left"):
@@ -134,9 +133,8 @@ class Jobs:
             job.expiry = asyncio.get_running_loop().call_later(order.seconds_left, self._fail, job, late)
         if job.constrained:
             self._compiling.add(job)
-            self._thread.send(
-                partial(self._thread.engine.reserve, job.key, len(job.unfinished), job.known_tokens)
-            )
+            reserve = partial(self._thread.engine.reserve, job.key, len(job.unfinished), job.known_tokens)
+            self._thread.send(reserve)
             job.compiling = asyncio.create_task(self._wait_for_grammar(job))
         return job
 
@@ -153,7 +151,7 @@ class Jobs:
                 unenforced = await job.grammar.compiled()
                 sequences = job.sequences(self._capacity)
                 for sequence in sequences:
-                    # The grammar may refuse the tokens so far, or take long over them.
+                    # Replay a resumed sequence first: the grammar may refuse its tokens, or be slow.
                     if sequence.guidance and sequence.made:
                         replay = Question(sequence.output_before(len(sequence.tokens)))
                         await asyncio.wrap_future(sequence.guidance.guide.ask(replay))
@@ -168,7 +166,7 @@ class Jobs:
             compiled = cluster_pb2.Output(
                 id=job.id, attempt=job.attempt, grammar_seconds=seconds, unenforced=unenforced
             )
-            self._report({job.origin: [compiled]})
+            self._report({job.tokenizer_id: [compiled]})
             sequences = [each for each in sequences if each.completion in job.unfinished]
             self._thread.send(partial(self._start, sequences, self._batches))
 
@@ -184,12 +182,12 @@ class Jobs:
     def _finished(self, job: Job, completion: int) -> None:
         job.unfinished.discard(completion)
         if not job.unfinished and job in self._compiling:
-            self._drop(job, None)  # The engine still has room reserved for it.
+            self._drop(job, None)  # The engine still has room reserved for the job.
         elif not job.unfinished:
             self._forget(job, None)
 
     def _fail(self, job: Job, error: RequestError) -> None:
-        self._report({job.origin: [job.failed(error)]})
+        self._report({job.tokenizer_id: [job.failed(error)]})
         self._drop(job, error.code)
 
     def _drop(self, job: Job, why: Code | None) -> None:
@@ -201,26 +199,26 @@ class Jobs:
         self._compiling.discard(job)
         job.end(failure)
 
-    def _on_turn(self, turn: EngineReport) -> None:
-        self.load, self._batches_started = turn.load, turn.batches_started
-        by_origin: defaultdict[int, list[cluster_pb2.Output]] = defaultdict(list)
-        for output in turn.outputs:
+    def _on_engine_report(self, engine_report: EngineReport) -> None:
+        self.load, self._batches_started = engine_report.load, engine_report.batches_started
+        by_tokenizer: defaultdict[int, list[cluster_pb2.Output]] = defaultdict(list)
+        for output in engine_report.outputs:
             if (job := self._by_key.get(output.key)) is None:
                 continue
             if output.prefill and job.counts_prompt_with(output.completion):
-                self.prompt_tokens += (length := len(job.task.prompt) // 4)
-                self.cached_prompt_tokens += min(length, output.prefill.cached_tokens)
+                self.prompt_tokens += job.prompt_length
+                self.cached_prompt_tokens += min(job.prompt_length, output.prefill.cached_tokens)
             if output.tokens or not output.error:
-                by_origin[job.origin].append(job.translate(output))
+                by_tokenizer[job.tokenizer_id].append(job.translate(output))
             if output.error:
-                by_origin[job.origin].append(job.failed(output.error))
+                by_tokenizer[job.tokenizer_id].append(job.failed(output.error))
                 self._drop(job, output.error.code)
             elif output.finish:
                 self._finished(job, output.completion)
-        self._report(by_origin, turn)
+        self._report(by_tokenizer, engine_report)
 
     def _send_census(self, standings: dict[int, Standing]) -> None:
-        self._counting, rates = False, self._thread.engine.rates
+        self._census_pending, rates = False, self._thread.engine.rates
         census = cluster_pb2.Census(
             jobs=[
                 job.status(standings.get(key))
@@ -237,15 +235,15 @@ class Jobs:
 
     def _report(
         self,
-        by_origin: dict[int, list[cluster_pb2.Output]],
-        turn: EngineReport | None = None,
+        by_tokenizer: dict[int, list[cluster_pb2.Output]],
+        engine_report: EngineReport | None = None,
         census: cluster_pb2.Census | None = None,
     ) -> None:
         if self._outbox is None:
             return
         report = cluster_pb2.Report(
             room=cluster_pb2.Room(
-                batches_started=self._batches_started - self._batches_before,
+                batches_started=self._batches_started - self._batches_of_earlier_streams,
                 sequences=self.load.free_slots,
                 tokens=self.load.free_tokens,
                 stepping=self.load.stepping,
@@ -253,12 +251,13 @@ class Jobs:
             leaving=self.leaving,
             census=census,
         )
-        if turn and (turn.pages_gained or turn.pages_lost):
-            report.pages_gained, report.pages_lost = hints(turn.pages_gained), hints(turn.pages_lost)
-        for origin, items in by_origin.items():
+        if engine_report and (engine_report.pages_gained or engine_report.pages_lost):
+            report.pages_gained = hints(engine_report.pages_gained)
+            report.pages_lost = hints(engine_report.pages_lost)
+        for tokenizer_id, items in by_tokenizer.items():
             outputs = cluster_pb2.Outputs(worker_id=self._worker_id, items=items)
-            if turn:
-                outputs.weights_version = turn.weights.version
-                outputs.weights_fingerprint = turn.weights.fingerprint
-            report.deliveries.add(origin=origin, outputs=outputs.SerializeToString())
+            if engine_report:
+                outputs.weights_version = engine_report.weights.version
+                outputs.weights_fingerprint = engine_report.weights.fingerprint
+            report.deliveries.add(origin=tokenizer_id, outputs=outputs.SerializeToString())
         self._outbox.put(report)
