@@ -11,7 +11,7 @@ import pytest
 
 from shoal.cli.commands.bench.load import measure
 from shoal.cli.commands.bench.replays import Arrival, Trace
-from shoal.cli.commands.bench.workloads import WORKLOADS, Answer, Workload, summarize
+from shoal.cli.commands.bench.workloads import WORKLOADS, Measurement, Workload, summarize
 
 USAGE = {"choices": [], "usage": {"prompt_tokens": 5, "completion_tokens": 3}}
 WHOLE = [{"choices": [{"text": "a"}]}, {"choices": [{"text": "b", "finish_reason": "length"}]}, USAGE]
@@ -97,7 +97,7 @@ def test_a_wrong_url_or_rate_gets_one_clear_line(shoal, server):
 
 def test_percentiles_are_measured_values():
     answers = [
-        Answer(input_tokens=1, cached_tokens=0, output_tokens=3, first_token=i, latency=i + 4)
+        Measurement(input_tokens=1, cached_tokens=0, output_tokens=3, first_token=i, latency=i + 4)
         for i in range(1, 11)
     ]
     report = summarize(WORKLOADS["batch"], answers, [], seconds=2)
@@ -164,7 +164,7 @@ async def test_a_request_that_is_held_back_is_timed_from_when_it_was_due():
     async def ask(request, start):
         starts.append(start)
         await asyncio.sleep(0.01)
-        return Answer(input_tokens=1, cached_tokens=0, output_tokens=1, first_token=0, latency=0)
+        return Measurement(input_tokens=1, cached_tokens=0, output_tokens=1, first_token=0, latency=0)
 
     workload = Workload(name="held", requests=5, concurrency=1, rate=10_000)
     await measure(SimpleNamespace(ask=ask, vocab_size=100), workload, seed=1)

@@ -46,7 +46,7 @@ def test_an_array_may_be_cut_into_pieces_anywhere(read, monkeypatch):
         assert [each.value for each in read(json.dumps(VALUES).encode())] == VALUES
 
 
-def test_a_bad_line_spoils_no_other(read, monkeypatch):
+def test_a_bad_line_affects_no_other(read, monkeypatch):
     monkeypatch.setattr(records, "LONGEST", 10_000)
     found = read(b'["1"]\n{"a": }\n"caf\xe9"\n' + b"x" * 30_000 + b"\n" + b"[" * 9_000 + b'\n"fine"')
     assert [each.line for each in found] == [1, 2, 3, 4, 5, 6]

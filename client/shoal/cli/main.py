@@ -13,7 +13,7 @@ from shoal.cli.commands import admin, chat, generate, health, services, top
 from shoal.cli.commands.batch.command import batch
 from shoal.cli.commands.bench import command as bench
 from shoal.cli.commands.up import command as up
-from shoal.cli.commands.up import lifeline
+from shoal.cli.commands.up import supervisor_link
 from shoal.cli.output.terminal import CommandError, note
 from shoal.common.errors import SetupError
 
@@ -47,7 +47,7 @@ def _warn_of_repeats(command: Any) -> None:
 
 
 def _finish_commands(command: Any) -> None:
-    """Gives each flag its variable, and each command its warning."""
+    """Gives each flag its environment variable, and each command its warning about repeated flags."""
     for child in getattr(command, "commands", {}).values():
         _finish_commands(child)
         _warn_of_repeats(child)
@@ -77,7 +77,7 @@ def main() -> None:
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     sys.stdin = sys.stdin or Path(os.devnull).open()  # noqa: SIM115  It is None when closed.
-    supervisor = lifeline.hold()
+    supervised = supervisor_link.attach()
     try:
         build()(prog_name="shoal", max_content_width=120)
     except Exception as error:
@@ -85,8 +85,8 @@ def main() -> None:
 
         if not isinstance(error, CommandError | SetupError | ShoalError):
             raise
-        if supervisor:
-            lifeline.report(str(error))
+        if supervised:
+            supervisor_link.report(str(error))
         else:
             note(f"error: {error}")
         sys.exit(1)

@@ -1,6 +1,7 @@
 """`shoal admin`: a command for each call of AdminService."""
 
 import time
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -11,17 +12,37 @@ from typer import Argument, Option
 from shoal.cli.input.flags import AdminPortFlags, AsJson, ConstraintFlags, Timeout, grouped
 from shoal.cli.output.listings import (
     explaining_old_schedulers,
-    one_line,
     operation_json,
     operation_lines,
+    problem_lines,
     request_table,
 )
-from shoal.cli.output.terminal import CommandError, harmless, name_weights, note, print_json, print_table
+from shoal.cli.output.terminal import (
+    CommandError,
+    escape_controls,
+    name_weights,
+    note,
+    print_json,
+    print_table,
+)
 
 if TYPE_CHECKING:
-    from shoal.client import Cluster, ControlResult, RequestStatus, WorkerStatus
+    from shoal.client import ControlResult, RequestStatus, WorkerStatus
 
 LARGEST_PAGE = 1_000
+
+_COLUMNS: dict[str, Callable[["WorkerStatus"], object]] = {
+    "worker": lambda worker: worker.worker_id,
+    "state": lambda worker: worker.state,
+    "device": lambda worker: worker.device,
+    "weights": lambda worker: name_weights(worker.weights_version, worker.weights_fingerprint),
+    "running": lambda worker: worker.running_requests,
+    "waiting": lambda worker: worker.waiting_requests,
+    "KV in use": lambda worker: f"{worker.kv_used_tokens:,}/{worker.kv_capacity_tokens:,}",
+    "cached": lambda worker: f"{worker.kv_cached_tokens:,}",
+    "generated": lambda worker: f"{worker.generated_tokens:,}",
+    "shoal": lambda worker: worker.shoal_version or "-",
+}
 
 app = typer.Typer(help="Inspect and control the cluster.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -32,24 +53,20 @@ class AdminFlags(AdminPortFlags):
     timeout: Timeout = None
 
     def show(self, result: "ControlResult") -> None:
+        workers = result.results
         if self.as_json:
             print_json(result)
         elif not result.done:
-            print(
-                f"still running; for the outcome: shoal admin get-operation {harmless(result.operation_id)}"
-            )
-        elif result.results:
-            rows = [
-                (each.worker_id, "ok" if each.success else "FAILED", each.message) for each in result.results
-            ]
+            command = f"shoal admin get-operation {escape_controls(result.operation_id)}"
+            print(f"still running; for the outcome: {command}")
+        elif workers:
+            rows = [(each.worker_id, "ok" if each.success else "FAILED", each.message) for each in workers]
             print_table(("worker", "result", "message"), rows)
         elif result.success:
-            print(harmless(result.message or "ok"))
+            print(escape_controls(result.message or "ok"))
         if result.done and not result.success:
-            failed = sum(not each.success for each in result.results)
-            raise CommandError(
-                f"failed on {failed} of {len(result.results)} workers" if failed else result.message
-            )
+            failed = sum(not each.success for each in workers)
+            raise CommandError(f"failed on {failed} of {len(workers)} workers" if failed else result.message)
 
 
 @dataclass(frozen=True)
@@ -61,13 +78,12 @@ class ControlFlags(AdminFlags):
 
     def call(self, method: str, **arguments: Any) -> None:
         with self.connect(self.timeout) as admin:
-            self.show(
-                getattr(admin, method)(worker_timeout=self.worker_timeout, no_wait=self.no_wait, **arguments)
-            )
+            rpc = getattr(admin, method)
+            self.show(rpc(worker_timeout=self.worker_timeout, no_wait=self.no_wait, **arguments))
 
 
 def _limit(help: str, metavar: str = "N") -> Any:
-    """These take no variable, because the variables of their names hold the services' start-up values."""
+    """A flag with no environment variable, since the variable of its name is a service's start-up value."""
     return Option(help=help, metavar=metavar, envvar=[], show_envvar=False)
 
 
@@ -92,43 +108,15 @@ def get_cluster(flags: AdminFlags) -> None:
     if flags.as_json:
         print_json(cluster)
         return
-    headings = (
-        "worker",
-        "state",
-        "device",
-        "weights",
-        "running",
-        "waiting",
-        "KV in use",
-        "cached",
-        "generated",
-        "shoal",
-    )
-    rows = [
-        (
-            *(each.worker_id, each.state, each.device, _weights(each)),
-            *(each.running_requests, each.waiting_requests),
-            f"{each.kv_used_tokens:,}/{each.kv_capacity_tokens:,}",
-            *(f"{each.kv_cached_tokens:,}", f"{each.generated_tokens:,}"),
-            each.shoal_version or "-",
-        )
-        for each in cluster.workers
-    ]
-    print_table(headings, rows)
-    if problems := [each for each in cluster.workers if each.problem]:
-        print(
-            "", *(one_line(f"{each.worker_id} {each.state}: {each.problem}") for each in problems), sep="\n"
-        )
+    print_table(list(_COLUMNS), [[cell(each) for cell in _COLUMNS.values()] for each in cluster.workers])
+    if problems := problem_lines(cluster.workers):
+        print("", *problems, sep="\n")
     members = sum(each.state != "refused" for each in cluster.workers)
     state = "paused" if cluster.paused else "running"
-    weights = harmless(_weights(cluster)) or "none"
+    weights = escape_controls(name_weights(cluster.weights_version, cluster.weights_fingerprint)) or "none"
     print(f"\n{state}; workers: {members}; queued requests: {cluster.queued_requests}; weights: {weights}")
     limits = {name: value for name, value in asdict(cluster.batching).items() if value is not None}
     print("limits:", ", ".join(f"{name.replace('_', '-')} {value}" for name, value in limits.items()))
-
-
-def _weights(owner: "Cluster | WorkerStatus") -> str:
-    return name_weights(owner.weights_version, owner.weights_fingerprint)
 
 
 @app.command()

@@ -22,14 +22,14 @@ _HELP = """\
 A line that ends with \\ goes on in the next."""
 
 
-class Conversation:
+class ChatSession:
     def __init__(self, client: "Client", system: str | None, options: dict[str, Any]) -> None:
         self._client, self._options = client, options
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self._turns: list[dict[str, Any]] = []
         self.model = client.get_model(timeout=30)
 
-    def hear(self, line: str) -> None:
+    def handle_line(self, line: str) -> None:
         match line.strip():
             case "":
                 pass
@@ -53,8 +53,8 @@ class Conversation:
                 self._answer([*self._turns, {"role": "user", "content": line}])
 
     def _answer(self, turns: list[dict[str, Any]]) -> None:
-        """The history is what the user saw: a part of an answer stays, and an unanswered message does not."""
-        turns = self._fitting(turns)
+        """Streams an answer. The history keeps a partial answer, and drops a message that got none."""
+        turns = self._fit_to_context(turns)
         shown: list[str] = []
         try:
             with self._client.stream(self._opening + turns, **self._options) as stream:
@@ -66,7 +66,7 @@ class Conversation:
             if shown:
                 self._turns = [*turns, {"role": "assistant", "content": "".join(shown)}]
 
-    def _fitting(self, turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    def _fit_to_context(self, turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """Leaves out the oldest exchanges, until there is room for an answer."""
         context = self.model.context_length
         room = context - (self._options["max_tokens"] or min(1024, context // 4))
@@ -92,22 +92,22 @@ def chat(
 
     interactive = sys.stdin.isatty()
     with server.connect(timeout) as client:
-        conversation = Conversation(client, system, asdict(sampling) | constraint.arguments())
+        session = ChatSession(client, system, asdict(sampling) | constraint.arguments())
         if interactive:
-            _edit_lines()
-            note(f"Chatting with {conversation.model.name}. /help lists the commands, and Ctrl-D leaves.")
+            _enable_line_editing()
+            note(f"Chatting with {session.model.name}. /help lists the commands, and Ctrl-D leaves.")
         else:
-            _decode_as_saved()
+            _detect_stdin_encoding()
         while True:
             line = None
             try:
-                conversation.hear(line := _read(interactive))
+                session.handle_line(line := _read_message(interactive))
             except EOFError:
                 if interactive and line is None:
                     note("")
                 return
             except (KeyboardInterrupt, ShoalError, CommandError) as error:
-                if not interactive:  # A script's later lines would answer something that was never said.
+                if not interactive:  # A script's later lines would follow an answer that never came.
                     raise
                 if isinstance(error, KeyboardInterrupt):
                     note("\n(Ctrl-D or /exit leaves)" if line is None else "(stopped)")
@@ -115,25 +115,25 @@ def chat(
                     note(f"error: {error}")
 
 
-def _read(interactive: bool) -> str:
+def _read_message(interactive: bool) -> str:
     if interactive:
         note("")
     lines = [input(">>> " * interactive).removeprefix("\ufeff").removesuffix("\r")]
     try:
         while lines[-1].endswith("\\"):
             lines[-1:] = [lines[-1][:-1], input("... " * interactive).removesuffix("\r")]
-    except EOFError:  # A file's last line has nowhere to go on, and is sent as it is.
+    except EOFError:  # A file that ends with a backslash has its last line sent as it is.
         if interactive:
             raise
     return "\n".join(lines)
 
 
-def _decode_as_saved() -> None:
+def _detect_stdin_encoding() -> None:
     source: Any = sys.stdin
     source.reconfigure(encoding=json.detect_encoding(source.buffer.peek(4)[:4]), errors="surrogateescape")
 
 
-def _edit_lines() -> None:
+def _enable_line_editing() -> None:
     """Importing readline gives `input` its editing and its arrow keys."""
     with suppress(ImportError):
         import readline

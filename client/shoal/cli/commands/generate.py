@@ -55,7 +55,7 @@ def generate(
 
 
 def show(stream: "Stream", shown: list[str]) -> None:
-    """Only the answer goes to standard output. Its pieces join `shown`, which outlasts an interruption."""
+    """Prints the answer to stdout and any reasoning to stderr. `shown` keeps the text even if interrupted."""
     last = "\n"
     try:
         for piece in stream:

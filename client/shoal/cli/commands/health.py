@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def probe(address: str, service: str, timeout: float, tls: "Tls | None") -> str | None:
-    """What is wrong, or None when the service is SERVING."""
+    """Returns what is wrong, or None when the service is SERVING."""
     import grpc
     from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 

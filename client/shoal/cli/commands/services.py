@@ -57,9 +57,9 @@ def field_values(flags: Mapping[str, Any]) -> dict[str, Any]:
     values = {}
     for name, value in flags.items():
         given = value if isinstance(value, list) else [value]
-        if "" in given:  # It is usually an unset shell variable, which must not pass for the default.
+        if "" in given:  # An empty value is usually an unset shell variable, and must not mean the default.
             raise CommandError(f"{flag_name(name)} is empty")
-        # A repeated flag's variable is split at spaces. With no part left, a key would pass for unset.
+        # A repeated flag's variable is split at spaces, so a blank key would pass for no key at all.
         if value in (None, []) and os.environ.get(variable_name(name), "").isspace():
             raise CommandError(f"{variable_name(name)} holds only white space; give it a value, or unset it")
         values[name] = "\n".join(value) if isinstance(value, list) else value
@@ -79,7 +79,7 @@ def command(name: str) -> Command:
 
 
 def fields_of(*kinds: type[Settings]) -> dict[str, Field[Any]]:
-    """Those that every service has come last."""
+    """The fields of these settings classes, with the fields that every service has listed last."""
     every = [field for kind in kinds for field in fields(kind)]
     every.sort(key=lambda field: field.name in Settings.__dataclass_fields__)
     return {field.name: field for field in every}

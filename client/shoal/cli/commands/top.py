@@ -12,8 +12,14 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from shoal.cli.input.flags import AdminPortFlags, grouped
-from shoal.cli.output.listings import NotServedError, explaining_old_schedulers, one_line, request_table
-from shoal.cli.output.terminal import harmless
+from shoal.cli.output.listings import (
+    NotServedError,
+    explaining_old_schedulers,
+    one_line,
+    problem_lines,
+    request_table,
+)
+from shoal.cli.output.terminal import escape_controls
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -63,9 +69,9 @@ def top(
             time.sleep(interval)
             console.print(view(port.admin_address, sample(), before))
             return
-        first = view(port.admin_address, last, before)
-        with _keys() as wants_out, Live(first, console=console, screen=True, auto_refresh=False) as live:
-            while not wants_out(interval):
+        live = Live(view(port.admin_address, last, before), console=console, screen=True, auto_refresh=False)
+        with _keyboard() as wait_for_quit, live:
+            while not wait_for_quit(interval):
                 problem = ""
                 try:
                     before, last = last, sample()
@@ -97,18 +103,15 @@ def view(address: str, now: Sample, before: Sample, problem: str = "") -> "Rende
         f"queue {cluster.queued_requests:,}",
         f"weights {cluster.weights_version or '-'}",
     ]
-    below = [
-        Text(one_line(f"{each.worker_id} {each.state}: {each.problem}"), "red")
-        for each in cluster.workers
-        if each.problem
-    ]
+    below = [Text(line, "red") for line in problem_lines(cluster.workers)]
     if now.oldest is None:
         below += [Text(), Text("this scheduler is of release 0.1.0, which lists no requests", "dim")]
     elif now.oldest:
         below += [Text(), Text("oldest requests", "bold")]
         lines = request_table(now.oldest, traces=False)
         below += [Text(line, no_wrap=True, overflow="ellipsis") for line in lines]
-    return Group(Text(one_line("   ".join(facts)), "bold"), Text(harmless(problem), "red"), table, *below)
+    heading = Text(one_line("   ".join(facts)), "bold")
+    return Group(heading, Text(escape_controls(problem), "red"), table, *below)
 
 
 def _figures(workers: Sequence["WorkerStatus"], now: Sample, before: Sample) -> list[str]:
@@ -135,15 +138,15 @@ def _figures(workers: Sequence["WorkerStatus"], now: Sample, before: Sample) -> 
 
 
 @contextmanager
-def _keys() -> Iterator[Callable[[float], bool | None]]:
-    """Gives a function that waits so many seconds, and returns true as soon as q is pressed."""
+def _keyboard() -> Iterator[Callable[[float], bool | None]]:
+    """Yields a function that waits for some seconds, and returns true as soon as q is pressed."""
     if sys.platform == "win32" or not sys.stdin.isatty():
         yield time.sleep
         return
     import termios
     import tty
 
-    def wants_out(seconds: float) -> bool:
+    def wait_for_quit(seconds: float) -> bool:
         end = time.monotonic() + seconds
         while select.select([sys.stdin], [], [], max(0, end - time.monotonic()))[0]:
             if not (keys := os.read(sys.stdin.fileno(), 100)) or b"q" in keys.lower():
@@ -153,6 +156,6 @@ def _keys() -> Iterator[Callable[[float], bool | None]]:
     saved = termios.tcgetattr(sys.stdin)
     try:
         tty.setcbreak(sys.stdin)
-        yield wants_out
+        yield wait_for_quit
     finally:
         termios.tcsetattr(sys.stdin, termios.TCSADRAIN, saved)

@@ -23,7 +23,7 @@ def read_text(path: str, flag: str) -> str:
 
 
 def json_argument(value: str | None, flag: str) -> str | None:
-    """JSON written out, or the name of a file that holds it."""
+    """The JSON that a flag gives, either inline or as the name of a file."""
     if value is None:
         return None
     inline = value.lstrip("\ufeff \t\r\n").startswith("{")
@@ -36,7 +36,7 @@ def json_argument(value: str | None, flag: str) -> str | None:
 
 
 def grammar_argument(value: str | None, flag: str) -> str | None:
-    """Every rule of a grammar has a colon, so a value without one can only be a file's name."""
+    """A grammar, inline or as a file's name. Every rule has a colon, so a value without one is a name."""
     if value is None or (":" in value and not os.access(value, os.F_OK)):
         return value
     return read_text(value, flag)

@@ -23,7 +23,7 @@ Timeout = Annotated[float | None, Option(metavar="SECONDS", help="Give up after 
 
 
 def _first_key(flag: CallbackParam, value: str | None) -> str | None:
-    """A service's variable may hold several keys, and a command in the same shell shows the first."""
+    """A service's variable may hold several keys. A client command in the same shell sends the first."""
     if value and value == os.environ.get(str(flag.envvar)):
         return next(iter(value.split()), value)
     return value
@@ -71,7 +71,7 @@ class AdminPortFlags(TlsFlags):
 
 @dataclass(frozen=True)
 class SamplingFlags:
-    """Named as the client's arguments are."""
+    """The fields have the names of the Python client's arguments."""
 
     max_tokens: Annotated[int | None, Option(metavar="N", help="Unset: until the model stops.")] = None
     temperature: Annotated[float | None, Option(metavar="X", help="0 is greedy. Unset: the model's.")] = None
@@ -114,7 +114,7 @@ class ConstraintFlags:
 
 
 def with_parameters(command: Command, parameters: Sequence[inspect.Parameter]) -> Command:
-    """Typer reads a command's flags from its signature."""
+    """Gives a command these flags, by replacing the signature from which Typer reads them."""
     keywords = [each.replace(kind=inspect.Parameter.KEYWORD_ONLY) for each in parameters]
     command.__signature__ = inspect.Signature(keywords)  # type: ignore[attr-defined]
     command.__annotations__ = {each.name: each.annotation for each in keywords}
@@ -136,6 +136,5 @@ def grouped(command: Command) -> Command:
             values[name] = own[name].annotation(**{member: values.pop(member) for member in members})
         command(**values)
 
-    return with_parameters(
-        run, [flag for name in own for flag in groups.get(name, {name: own[name]}).values()]
-    )
+    flags = [flag for name in own for flag in groups.get(name, {name: own[name]}).values()]
+    return with_parameters(run, flags)

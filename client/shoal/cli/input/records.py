@@ -1,4 +1,4 @@
-"""A file of JSON values, read in bounded memory: one on each line, an array, or indented in a row."""
+"""Reads a file of JSON values in bounded memory: JSON Lines, one array, or a series of indented values."""
 
 import csv
 import io
@@ -22,7 +22,7 @@ _BLANK = " \t\n\ufeff"  # Files that were joined have a BOM in the middle.
 _NOT_BLANK = re.compile(f"[^{_BLANK}]")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _ARRAY = re.compile(r'\[[ \t]*[\n{"\]]')
-# Also after a comment or a fence: read line by line, its inner strings would pass for requests.
+# Also matches after a comment or a code fence: read by lines, the value's strings would pass for requests.
 _INDENTED = re.compile(r'(?:[^\[{"\n].*\n|\n)*+[\[{][ \t]*\n[ \t]+[{"]')
 _STRING = re.compile(r'"(?:[^"\\]|\\.)*+"?')
 _DECODER = json.JSONDecoder()
@@ -34,13 +34,12 @@ _HEADINGS = {"prompt", "text", "input", "question", "instruction", "message"}
 @dataclass(frozen=True)
 class Record:
     line: int
-    value: Any
-    """With a problem, the text as it stands."""
+    value: Any  # If there is a `problem`, this is the unparsed text.
     problem: str | None = None
 
 
-class Records:
-    """Each iteration starts again from the top."""
+class RecordFile:
+    """The records of an open file, whose layout is detected. Each iteration starts again from the top."""
 
     def __init__(self, text: TextIO, name: str) -> None:
         self._text, self.name = text, name
@@ -50,11 +49,11 @@ class Records:
             self._text.seek(0)
             head = self._text.read(16 * _PIECE).lstrip(_BLANK)
             self._text.seek(0)
-            if _ARRAY.match(head) and not _first_of_several(head):
-                yield from _Values(self._text, self.name).of_array()
+            if _ARRAY.match(head) and not _is_first_of_several_lines(head):
+                yield from _StreamingParser(self._text, self.name).array()
             elif _INDENTED.match(head):
-                yield from _Values(self._text, self.name).in_a_row()
-            elif _is_table(head, self.name):
+                yield from _StreamingParser(self._text, self.name).series()
+            elif _is_csv(head, self.name):
                 raise CommandError(
                     f"{self.name} looks like CSV, which is not read; write one JSON value on each line,"
                     ' such as {"prompt": "..."}'
@@ -66,7 +65,7 @@ class Records:
 
 
 @contextmanager
-def open_records(path: str) -> Iterator[Records]:
+def open_records(path: str) -> Iterator[RecordFile]:
     """`-` is standard input. What comes through a pipe is kept in a temporary file."""
     with ExitStack() as stack:
         try:
@@ -79,10 +78,10 @@ def open_records(path: str) -> Iterator[Records]:
         except OSError as error:
             raise CommandError(f"cannot read {path}: {error.strerror}") from None
         text = stack.enter_context(io.TextIOWrapper(data, encoding, errors="surrogateescape"))
-        yield Records(text, "standard input" if path == "-" else path)
+        yield RecordFile(text, "standard input" if path == "-" else path)
 
 
-def _first_of_several(head: str) -> bool:
+def _is_first_of_several_lines(head: str) -> bool:
     """Whether the opening bracket is only that of the first of several lines."""
     first, _, rest = head.partition("\n")
     return _is_json(first) and bool(rest.strip(_BLANK))
@@ -96,8 +95,8 @@ def _is_json(text: str) -> bool:
     return True
 
 
-def _is_table(head: str, name: str) -> bool:
-    """A quoted cell is valid JSON, so a table's heading and parts of its cells could run as prompts."""
+def _is_csv(head: str, name: str) -> bool:
+    """Detects CSV. A quoted cell is valid JSON, so a heading or part of a cell could run as a prompt."""
     for row in head.split("\n", _TITLE_ROWS)[:_TITLE_ROWS]:
         row = row[:_PIECE].strip(_BLANK)
         if row.startswith(("{", "[")):
@@ -108,14 +107,10 @@ def _is_table(head: str, name: str) -> bool:
             value = json.loads(row)
             named_json_lines = name.lower().endswith((".jsonl", ".ndjson"))
             return not named_json_lines and isinstance(value, str) and _is_heading(value)
-        if row and (_QUOTED_CELLS.match(row) or _has_heading(row)):
+        cells = (cell for delimiter in ",;\t" for cell in next(csv.reader([row], delimiter=delimiter)))
+        if _QUOTED_CELLS.match(row) or any(map(_is_heading, cells)):
             return True
     return False
-
-
-def _has_heading(row: str) -> bool:
-    cells = [cell for mark in ",;\t" for cell in next(csv.reader([row], delimiter=mark))]
-    return any(map(_is_heading, cells))
 
 
 def _is_heading(cell: str) -> bool:
@@ -134,7 +129,7 @@ def _invalid(error: Exception) -> str:
 
 
 def _lines(text: TextIO, name: str) -> Iterator[Record]:
-    """A bad line spoils no other, unless it begins a value of several lines."""
+    """Reads JSON Lines. A bad line affects no other, unless it begins a value of several lines."""
     windows = pairwise(pairwise(chain(_bounded_lines(text), [(0, "")] * 2)))
     for ((number, line), _), ((_, second), (_, third)) in windows:
         if len(line) == LONGEST and not line.endswith("\n"):
@@ -144,8 +139,8 @@ def _lines(text: TextIO, name: str) -> Iterator[Record]:
         try:
             yield _record(number, source, json.loads(source))
         except json.JSONDecodeError as error:
-            if _goes_on(line, second, third):
-                yield _spread_value(number, line, (later for (later, _), _ in windows), name)
+            if _spans_lines(line, second, third):
+                yield _multiline_value(number, line, (later for (later, _), _ in windows), name)
             else:
                 yield Record(number, source, f"{_invalid(error)} at column {error.colno}")
         except (ValueError, RecursionError) as error:
@@ -153,7 +148,7 @@ def _lines(text: TextIO, name: str) -> Iterator[Record]:
 
 
 def _bounded_lines(text: TextIO) -> Iterator[tuple[int, str]]:
-    """Those that are not blank, with their numbers, and cut to `LONGEST`."""
+    """The lines that are not blank, with their numbers, and cut to `LONGEST`."""
     for number, line in enumerate(iter(lambda: text.readline(LONGEST), ""), 1):
         if len(line) == LONGEST and not line.endswith("\n"):
             while (rest := text.readline(_PIECE)) and not rest.endswith("\n"):
@@ -167,7 +162,7 @@ def _opened_brackets(line: str) -> int:
     return bare.count("{") + bare.count("[") - bare.count("}") - bare.count("]")
 
 
-def _goes_on(line: str, second: str, third: str) -> bool:
+def _spans_lines(line: str, second: str, third: str) -> bool:
     """Tells, by the next two lines, the start of a longer value from a one-line record that was cut short."""
     if not second or _opened_brackets(line) <= 0:
         return False
@@ -178,8 +173,8 @@ def _goes_on(line: str, second: str, third: str) -> bool:
     return ends_with_bracket and (not _is_json(second.strip(_BLANK)) or third.lstrip(_BLANK).startswith("]"))
 
 
-def _spread_value(first: int, line: str, later: Iterator[tuple[int, str]], name: str) -> Record:
-    """Takes lines until the brackets close. A fault is fatal, or the value's parts could run as requests."""
+def _multiline_value(first: int, line: str, later: Iterator[tuple[int, str]], name: str) -> Record:
+    """Takes lines until the brackets close. An error is fatal, or the value's parts could run as requests."""
     numbers, lines, depth, size = [first], [line.lstrip(_BLANK)], _opened_brackets(line), len(line)
     for number, line in later:
         numbers.append(number)
@@ -193,68 +188,67 @@ def _spread_value(first: int, line: str, later: Iterator[tuple[int, str]], name:
     except (ValueError, RecursionError) as error:
         number = numbers[getattr(error, "lineno", 1) - 1]
         problem = f"longer than the limit of {LONGEST:,} characters" if size > LONGEST else _invalid(error)
-        raise CommandError(
-            f"{name}, line {number}: {problem}, in the value that line {first} begins"
-        ) from None
+        message = f"{name}, line {number}: {problem}, in the value that line {first} begins"
+        raise CommandError(message) from None
 
 
-class _Values:
-    """Values that may span lines. After a fault there is no telling where the next begins, so it is fatal."""
+class _StreamingParser:
+    """Parses values that may span lines. An error is fatal, since the next value's start is then unknown."""
 
     def __init__(self, text: TextIO, name: str) -> None:
         self._text, self._name = text, name
-        self._held, self._at, self._line = "", 0, 1
+        self._buffer, self._at, self._line = "", 0, 1
 
-    def in_a_row(self) -> Iterator[Record]:
+    def series(self) -> Iterator[Record]:
         while self._peek():
             yield self._value()
 
-    def of_array(self) -> Iterator[Record]:
+    def array(self) -> Iterator[Record]:
         self._skip("[")
         while not self._skip("]"):
             yield self._value()
             if not self._skip(",") and self._peek() != "]":
-                raise self._fault("the array needs a comma or its closing bracket here")
+                raise self._error("the array needs a comma or its closing bracket here")
         if self._peek():
-            raise self._fault("there is more after the array's end")
+            raise self._error("there is more after the array's end")
 
     def _value(self) -> Record:
         self._peek()
         while True:
             try:
-                value, end = _DECODER.raw_decode(self._held, self._at)
+                value, end = _DECODER.raw_decode(self._buffer, self._at)
             except (ValueError, RecursionError) as error:
                 if self._read_more():
                     continue
                 self._advance(getattr(error, "pos", self._at))
-                raise self._fault(_invalid(error)) from None
-            if len(self._held) - end > 2 or not self._read_more():  # A number may go on, as in 1|e+5.
-                record = _record(self._line, self._held[self._at : end], value)
+                raise self._error(_invalid(error)) from None
+            if len(self._buffer) - end > 2 or not self._read_more():  # A number may go on, as in 1|e+5.
+                record = _record(self._line, self._buffer[self._at : end], value)
                 self._advance(end)
                 return record
 
     def _peek(self) -> str:
-        while not (found := _NOT_BLANK.search(self._held, self._at)):
-            self._advance(len(self._held))
+        while not (found := _NOT_BLANK.search(self._buffer, self._at)):
+            self._advance(len(self._buffer))
             if not self._read_more():
                 return ""
         self._advance(found.start())
         return found[0]
 
-    def _skip(self, mark: str) -> bool:
-        found = self._peek() == mark
+    def _skip(self, character: str) -> bool:
+        found = self._peek() == character
         self._at += found
         return found
 
     def _advance(self, to: int) -> None:
-        self._line += self._held.count("\n", self._at, to)
+        self._line += self._buffer.count("\n", self._at, to)
         self._at = to
 
     def _read_more(self) -> bool:
-        left = len(self._held) - self._at
+        left = len(self._buffer) - self._at
         if more := self._text.read(min(max(_PIECE, left), LONGEST - left)):
-            self._held, self._at = self._held[self._at :] + more, 0
+            self._buffer, self._at = self._buffer[self._at :] + more, 0
         return bool(more)
 
-    def _fault(self, problem: str) -> CommandError:
+    def _error(self, problem: str) -> CommandError:
         return CommandError(f"{self._name}, line {self._line}: {problem}")

@@ -1,4 +1,4 @@
-"""How operations and requests are shown. Their texts come from callers, so none may leave its line."""
+"""How operations and requests are shown. Their texts come from callers, so each is escaped to one line."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 from shoal.cli.output.terminal import CommandError
 
 if TYPE_CHECKING:
-    from shoal.client import Caller, Operation, RequestStatus
+    from shoal.client import Caller, Operation, RequestStatus, WorkerStatus
 
 
 class NotServedError(CommandError):
-    """The port does not know the call."""
+    """The server does not implement the RPC."""
 
 
 @contextmanager
@@ -31,10 +31,14 @@ def explaining_old_schedulers(address: str, method: str) -> Iterator[None]:
 
 
 def one_line(text: str) -> str:
-    """Spells out all that is not printable: escapes, line breaks, and marks that reverse the text."""
+    """Escapes all that is not printable: control codes, line breaks, and marks that reverse the text."""
     if text.isprintable():
         return text
     return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
+
+
+def problem_lines(workers: Sequence["WorkerStatus"]) -> list[str]:
+    return [one_line(f"{each.worker_id} {each.state}: {each.problem}") for each in workers if each.problem]
 
 
 def request_table(requests: Sequence["RequestStatus"], traces: bool = True) -> list[str]:
@@ -68,19 +72,12 @@ def operation_lines(operation: "Operation") -> list[str]:
         status += f" ({_duration(operation.waited_seconds)} of it behind other calls)"
     if detail := operation.stage or operation.message:
         status += f": {detail}"
-    details = [
-        f"by {_caller(operation.caller)}; trace {operation.trace_id}",
-        status,
-        *(
-            f"{each.worker_id}  {'ok' if each.success else 'FAILED'}  {each.message}"
-            for each in operation.results
-        ),
-        *(f"{worker_id}  pending" for worker_id in operation.pending_worker_ids),
-    ]
-    return [
-        one_line(f"{arrived}  {operation.operation_id}  {asked}"),
-        *(f"  {one_line(each)}" for each in details),
-    ]
+    details = [f"by {_caller(operation.caller)}; trace {operation.trace_id}", status]
+    for result in operation.results:
+        details.append(f"{result.worker_id}  {'ok' if result.success else 'FAILED'}  {result.message}")
+    details += [f"{worker_id}  pending" for worker_id in operation.pending_worker_ids]
+    heading = f"{arrived}  {operation.operation_id}  {asked}"
+    return [one_line(heading), *(f"  {one_line(each)}" for each in details)]
 
 
 def operation_json(operation: "Operation") -> dict[str, Any]:

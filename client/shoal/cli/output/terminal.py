@@ -1,4 +1,4 @@
-"""What the command shows. Text from models, servers and users is never trusted with the terminal."""
+"""Printing. Text from models, servers and users is escaped before it reaches a terminal."""
 
 import json
 import sys
@@ -14,19 +14,20 @@ class CommandError(Exception):
     """The command cannot go on. The message is one line that says why."""
 
 
-def harmless(text: str) -> str:
-    """Spells out control characters. Going by single characters, it catches a code split over chunks."""
+def escape_controls(text: str) -> str:
+    """Escapes control characters one by one, so an escape sequence split over chunks is caught too."""
     return text.translate(_CONTROLS)
 
 
 def write(text: str, stream: TextIO) -> None:
-    """A pipe or a file gets the text exactly."""
-    stream.write(harmless(text) if stream.isatty() else text)
+    """Escapes the text for a terminal. A pipe or a file gets it unchanged."""
+    stream.write(escape_controls(text) if stream.isatty() else text)
     stream.flush()
 
 
 def note(line: str) -> None:
-    print(harmless(line), file=sys.stderr, flush=True)
+    """Prints a line for the user on standard error."""
+    print(escape_controls(line), file=sys.stderr, flush=True)
 
 
 def print_json(value: Any) -> None:
@@ -43,7 +44,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
 
     table = Table(*(Column(each, overflow="fold") for each in headings), box=None, pad_edge=False)
     for row in rows:
-        table.add_row(*(Text(harmless(str(cell))) for cell in row))
+        table.add_row(*(Text(escape_controls(str(cell))) for cell in row))
     # In a pipe, a row stays on one line.
     Console(width=None if sys.stdout.isatty() else 100_000).print(table)
 

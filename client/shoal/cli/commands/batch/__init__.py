@@ -1,6 +1,6 @@
 """`shoal batch`: a file of requests in, and a file of results out, in the same order.
 
-`command.py` opens both, and `source.py` notices if the input changes. `lines.py` makes calls of a line and a
-result of their answers, and `runner.py` keeps many lines in flight. `output.py` appends the results, and
-knows from their `digests.py` how far an earlier run came.
+`command.py` opens both files, and `source.py` notices if the input changes. `lines.py` turns a line into
+requests, and their responses into a result. `runner.py` keeps many lines in flight. `output.py` appends the
+results, and tells from their digests (`digests.py`) how far an earlier run came.
 """

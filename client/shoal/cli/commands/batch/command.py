@@ -1,4 +1,4 @@
-"""The flags, the progress bar and the verdict."""
+"""The flags of `shoal batch`, its progress bar and its closing summary."""
 
 import sys
 from dataclasses import asdict
@@ -11,7 +11,7 @@ from shoal.cli.input.flags import ConstraintFlags, InferenceFlags, SamplingFlags
 from shoal.cli.output.terminal import CommandError, note
 
 if TYPE_CHECKING:
-    from shoal.cli.commands.batch.output import Output
+    from shoal.cli.commands.batch.output import ResultFile
 
 _VERSIONS_SHOWN = 5
 
@@ -47,21 +47,21 @@ def batch(
     from rich import progress
     from rich.console import Console
 
-    from shoal.cli.commands.batch.lines import Reader
+    from shoal.cli.commands.batch.lines import LineParser
     from shoal.cli.commands.batch.output import open_output
-    from shoal.cli.commands.batch.runner import Runner, Sender
+    from shoal.cli.commands.batch.runner import BatchRunner, Sender
     from shoal.cli.commands.batch.source import Source
     from shoal.cli.input.records import open_records
 
-    reader = Reader(asdict(sampling) | constraint.arguments(), chat, any_model, strict_fields)
+    parser = LineParser(asdict(sampling) | constraint.arguments(), chat, any_model, strict_fields)
     with open_records(source) as records:
-        requests = Source(records, reader)
+        requests = Source(records, parser)
         if not (total := requests.total):
             raise CommandError(f"{records.name} holds no requests")
         with server.connect(30) as client:
             model = client.get_model()
         with open_output(output, source, overwrite) as results:
-            results.resume((each.line, reader.digests(each)) for each in requests)
+            results.resume((each.line, parser.digests(each)) for each in requests)
             if results.count:
                 note(f"resuming: {output} has {results.count:,} of the {total:,} results")
             if results.order_unchecked:
@@ -83,7 +83,7 @@ def batch(
             async def run() -> None:
                 tls = server.tls_arguments()
                 async with Sender(server.address, api_key=server.api_key, timeout=timeout, **tls) as sender:
-                    runner = Runner(sender, reader, model, concurrency, retry_for)
+                    runner = BatchRunner(sender, parser, model, concurrency, retry_for)
                     await runner.run(
                         islice(requests, results.count, None),
                         results,
@@ -107,13 +107,12 @@ def batch(
                 f" {results.count:,} of the {total:,} requests that it held at the start)"
             )
     if results.failed:
-        raise CommandError(
-            f"{results.failed:,} of {total:,} requests failed, first on {results.first_failure}"
-        )
+        message = f"{results.failed:,} of {total:,} requests failed, first on {results.first_failure}"
+        raise CommandError(message)
     note(f"{total:,} of {total:,} requests succeeded")
 
 
-def _note_weights(results: "Output") -> None:
+def _note_weights(results: "ResultFile") -> None:
     versions = [f"{count:,} from {version}" for version, count in results.by_weights.items()]
     if len(versions) > 1:
         listed = ", ".join(versions[:_VERSIONS_SHOWN]) + ", ..." * (len(versions) > _VERSIONS_SHOWN)

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 from shoal.cli.input.records import Record
 
-# These hold fields that are read by name. Any other object, such as a schema or a tool call's arguments,
+# Keys whose objects are read by field name. Any other object, such as a schema or a tool call's arguments,
 # reaches the grammar or the prompt as text, where the order of its keys can change the answer.
 _READ_BY_NAME = {"body", "messages", "content", "tools", "tool_choice", "tool_calls", "function"}
 _READ_BY_NAME |= {"response_format", "diffusion", "logit_bias"}
-# More of them, by the end of a line's URL. In one API's body, `input` is a list of messages, and in the
-# other's it is a call's arguments.
+# More such keys, by the end of a line's URL. In a Responses body `input` is a list of messages, and in a
+# Messages body it is a tool call's arguments.
 _READ_BY_NAME_AT = {
     "/responses": {"input", "output", "summary", "reasoning", "text", "format"},
     "/messages": {
@@ -29,10 +29,8 @@ _NEVER_READ = {"id", "custom_id", "metadata"}
 
 
 class Digests(NamedTuple):
-    exact: str
-    """Covers all that decides the answer, and nothing of how the file was saved."""
-    unordered: str
-    """Disregards the order of all keys. Results of the first release have this one."""
+    exact: str  # covers all that decides the answer, and nothing of how the file was saved
+    unordered: str  # disregards the order of all keys; results of the first release have this one
 
 
 def digests_of(record: Record, flags: bytes) -> Digests:

@@ -26,10 +26,12 @@ _CONSTRAINTS = {"json_schema", "regex", "ebnf", "structural_tag", "choices"}
 
 
 @dataclass(frozen=True)
-class Plan:
+class ParsedLine:
+    """The requests that one line asks for, and how their responses become its result."""
+
     requests: Sequence[pb.GenerateRequest]
     result: Callable[[Sequence[pb.GenerateResponse]], Json]
-    names: Mapping[str, str] = field(default_factory=dict)  # its body's, for the protos' fields
+    names: Mapping[str, str] = field(default_factory=dict)  # the body's name for each proto field
     ignored: Sequence[UnknownField] = ()
 
 
@@ -43,8 +45,8 @@ def weights_of(responses: Sequence[pb.GenerateResponse]) -> Json:
     return {"weights": [{"version": version, "fingerprint": fingerprint} for version, fingerprint in named]}
 
 
-class Reader:
-    """Reads lines as the command's flags say. `defaults` are arguments of the client's `generate`."""
+class LineParser:
+    """Parses lines as the command's flags say. `defaults` are arguments of the client's `generate`."""
 
     def __init__(self, defaults: Json, chat: bool, any_model: bool, strict_fields: bool) -> None:
         self._defaults = {name: value for name, value in defaults.items() if value is not None}
@@ -67,23 +69,23 @@ class Reader:
                 f" or variables that set {', '.join(self._given)}, and put what you need in each body"
             )
 
-    def plan(self, record: Record, model: str) -> Plan:
+    def parse(self, record: Record, model: str) -> ParsedLine:
         """Raises InvalidRequest or BadField."""
         if record.problem:
             raise InvalidRequest(record.problem)
         line = {"prompt": record.value} if isinstance(record.value, str) else record.value
         if not isinstance(line, dict):
             raise InvalidRequest('a request is a text or an object, such as {"prompt": "..."}')
-        plan = self._openai(record, model) if _is_openai(line) else self._native(line)
+        parsed = self._openai(record, model) if _is_openai(line) else self._native(line)
         if self._any_model:
-            for request in plan.requests:
+            for request in parsed.requests:
                 request.model = ""
-        return plan
+        return parsed
 
-    def _native(self, line: Json) -> Plan:
+    def _native(self, line: Json) -> ParsedLine:
         given = {name: value for name, value in line.items() if value is not None and name not in _COPIED}
         for name, value in given.items():
-            if isinstance(value, float) and value.is_integer():  # As data frames write whole numbers.
+            if isinstance(value, float) and value.is_integer():  # Data frames write 5 as 5.0.
                 given[name] = int(value)
             if name not in (known := [*_ARGUMENTS, "messages"]):
                 near = difflib.get_close_matches(name.lower(), known, 1, 0.75)
@@ -100,9 +102,9 @@ class Reader:
             given["logit_bias"] = {int(k) if k.isdecimal() and len(k) < 12 else k: biases[k] for k in biases}
         overruled = _CONSTRAINTS if given.keys() & _CONSTRAINTS else set()
         defaults = {name: value for name, value in self._defaults.items() if name not in overruled}
-        return Plan([_request(prompt, defaults | given)], lambda each: _copied(line) | _answer(each[0]))
+        return ParsedLine([_request(prompt, defaults | given)], lambda each: _copied(line) | _answer(each[0]))
 
-    def _openai(self, record: Record, model: str) -> Plan:
+    def _openai(self, record: Record, model: str) -> ParsedLine:
         line = record.value
         if unknown := line.keys() - {"method", "url", "body", *_COPIED}:
             raise BadField(min(unknown)[:100], "is not a key of an OpenAI batch request")
@@ -118,17 +120,17 @@ class Reader:
         echo = isinstance(query, CompletionQuery) and query.echo
         if echo and any(each.HasField("logprobs") or not each.text for each in query.requests):
             raise BadField("echo", "works in a batch only for a text prompt without logprobs")
-        if not line["body"].get("request_id"):  # A retry under the same id could meet its forerunner.
+        if not line["body"].get("request_id"):  # A retry under a fixed id could collide with its first try.
             for request in query.requests:
                 request.request_id = ""
         reply = endpoint.reply(query, model, ())
-        return Plan(
+        return ParsedLine(
             query.requests, lambda each: _response(line, 200, reply.whole(each)), query.names, query.unknown
         )
 
 
 def failure(record: Record, error: ShoalError | BadField, names: Mapping[str, str], context: int) -> Json:
-    """`names` are those of the line's plan, if it has one. `context` is the model's."""
+    """The result of a line that failed. `names` are the parsed line's, and `context` the model's length."""
     line = record.value if isinstance(record.value, dict) else {}
     status = error.code.name if isinstance(error, ShoalError) else "INVALID_ARGUMENT"
     result, message = _copied(line), str(error)
@@ -153,9 +155,8 @@ def _endpoint(line: Json) -> Endpoint | None:
     """Azure's files leave out the /v1, or name a deployment in its place, and may add a query."""
     path = str(line.get("url")).partition("?")[0].rstrip("/")
     # The table has /chat/completions before /completions, with which that also ends.
-    return next(
-        (each for url, each in ENDPOINTS.items() if f"/{path}".endswith(url.removeprefix("/v1"))), None
-    )
+    matches = (each for url, each in ENDPOINTS.items() if f"/{path}".endswith(url.removeprefix("/v1")))
+    return next(matches, None)
 
 
 def _request(prompt: Any, arguments: Mapping[str, Any]) -> pb.GenerateRequest:
@@ -175,7 +176,7 @@ def _response(line: Json, status: int, body: Json) -> Json:
 
 
 def _answer(response: pb.GenerateResponse) -> Json:
-    """Leaves out what is empty, and what differs from one run to the next."""
+    """A response as a result, without empty fields and those that differ from one run to the next."""
     whole = replies.generation(response)
     completions = [
         {"text": each.text} | {k: v for k, v in asdict(each).items() if v and k not in ("index", "weights")}

@@ -18,11 +18,11 @@ from typing import Any, BinaryIO
 from shoal.cli.commands.batch.digests import Digests
 from shoal.cli.output.terminal import CommandError, name_weights
 
-# What JSON may hold as it is, but a terminal obeys, a reader takes for a line's end, or UTF-8 cannot spell.
+# JSON allows these unescaped, but they are terminal controls, line ends to some readers, or not UTF-8.
 _UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
-class Output:
+class ResultFile:
     def __init__(self, file: BinaryIO, name: str, resumable: bool) -> None:
         self._file, self._name, self.resumable = file, name, resumable
         self.on_terminal = file.isatty()
@@ -33,27 +33,27 @@ class Output:
         self.order_unchecked = 0  # Answers from that release, to lines where the order of keys matters.
 
     def resume(self, requests: Iterator[tuple[int, Digests]]) -> None:
-        """Checks what is there against each request's line and digest, and cuts off a torn last line."""
+        """Checks the file's results against each request's line and digest, and cuts off a torn last line."""
         if not self.resumable:
             return
-        whole = self._file.seek(0)
+        intact_bytes = self._file.seek(0)
         for written in self._file:
             if not written.strip(b"\r\n"):
-                whole += len(written)
+                intact_bytes += len(written)
                 continue
             line, digests = next(requests, (0, Digests("", "")))
             if not line or not any(self._begins(written, digest) for digest in digests):
-                raise self._foreign(f"is not the result of line {line:,}" if line else "has no request")
+                raise self._mismatch(f"is not the result of line {line:,}" if line else "has no request")
             if not written.endswith(b"\n"):
                 break
             try:
                 result = json.loads(written)
             except ValueError:
-                raise self._foreign("is damaged") from None
+                raise self._mismatch("is damaged") from None
             self.order_unchecked += result["digest"] != digests.exact and not result.get("error")
             self._tally(result)
-            whole += len(written)
-        self._file.truncate(whole)
+            intact_bytes += len(written)
+        self._file.truncate(intact_bytes)
 
     def add(self, digest: str, result: dict[str, Any]) -> None:
         text = json.dumps({"index": self.count, "digest": digest} | result, ensure_ascii=False, default=list)
@@ -81,7 +81,7 @@ class Output:
         else:
             self.without_weights += 1
 
-    def _foreign(self, problem: str) -> CommandError:
+    def _mismatch(self, problem: str) -> CommandError:
         return CommandError(
             f"{self._name} was made from other requests or flags: its line {self.count + 1:,} {problem}; "
             "name another file, or give --overwrite"
@@ -89,10 +89,10 @@ class Output:
 
 
 @contextmanager
-def open_output(name: str, source: str, overwrite: bool) -> Iterator[Output]:
+def open_output(name: str, source: str, overwrite: bool) -> Iterator[ResultFile]:
     if name == "-":
-        _refuse_input(sys.stdout.buffer, name, source)
-        yield Output(sys.stdout.buffer, "standard output", resumable=False)
+        _refuse_if_input(sys.stdout.buffer, name, source)
+        yield ResultFile(sys.stdout.buffer, "standard output", resumable=False)
         return
     path = Path(name)
     try:
@@ -102,17 +102,17 @@ def open_output(name: str, source: str, overwrite: bool) -> Iterator[Output]:
         raise CommandError(f"cannot write {name}: {error.strerror}") from None
     try:
         if regular:
-            _refuse_input(file, name, source)
+            _refuse_if_input(file, name, source)
             _lock(file, name)
             if overwrite:
                 file.truncate(0)
-        yield Output(file, name, resumable=regular)
+        yield ResultFile(file, name, resumable=regular)
     finally:
         with suppress(OSError):  # Only a write that has failed already can be left to flush.
             file.close()
 
 
-def _refuse_input(file: BinaryIO, name: str, source: str) -> None:
+def _refuse_if_input(file: BinaryIO, name: str, source: str) -> None:
     with suppress(OSError):
         written = os.fstat(file.fileno())
         read = os.fstat(sys.stdin.fileno()) if source == "-" else Path(source).stat()

@@ -5,13 +5,13 @@ import heapq
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-_GROWTH = 0.25  # So about one request in five is refused while the cluster stays full.
+_GROWTH = 0.25  # slots gained for each answer, so about one request in five is refused by a full cluster
 
 
 class Slots:
-    """The limit shrinks to what the cluster takes, and grows back with each answer.
+    """A semaphore whose limit shrinks to what the cluster takes, and grows back with each answer.
 
-    A refused request thus goes again as soon as another ends, and before any later one.
+    A refused request is thus sent again as soon as another ends, and before any later one.
     """
 
     def __init__(self, most: int) -> None:
@@ -20,9 +20,9 @@ class Slots:
         self.taken = 0
 
     @asynccontextmanager
-    async def take(self, place: int) -> AsyncIterator[None]:
-        """The lowest place goes first. A cancelled waiter's slot is lost: cancel all of them or none."""
-        heapq.heappush(self._waiting, (place, turn := asyncio.Event()))
+    async def take(self, index: int) -> AsyncIterator[None]:
+        """The lowest index goes first. A cancelled waiter's slot is lost, so cancel all waiters or none."""
+        heapq.heappush(self._waiting, (index, turn := asyncio.Event()))
         self._admit()
         await turn.wait()
         try:

@@ -3,19 +3,19 @@
 from array import array
 from collections.abc import Iterator
 
-from shoal.cli.commands.batch.lines import Reader
-from shoal.cli.input.records import Record, Records
+from shoal.cli.commands.batch.lines import LineParser
+from shoal.cli.input.records import Record, RecordFile
 from shoal.cli.output.terminal import CommandError
 
 
 class Source:
-    """Reads the whole file before anything runs, and from then on hands out only what it held then."""
+    """Digests the whole file before anything runs, and from then on yields only unchanged records."""
 
-    def __init__(self, records: Records, reader: Reader) -> None:
-        self._records, self._reader = records, reader
+    def __init__(self, records: RecordFile, parser: LineParser) -> None:
+        self._records, self._parser = records, parser
         self._digests = array("Q")
         for record in records:
-            reader.check_flags(record)
+            parser.check_flags(record)
             self._digests.append(self._digest(record))
         self.name, self.total = records.name, len(self._digests)
         self._change: str | None = None
@@ -40,11 +40,11 @@ class Source:
             self._change = f"it ends after {count:,} requests"
 
     def find_change(self) -> str | None:
-        """Also finds a change to lines that had been read already."""
+        """How the file has changed since the start, if it has, even in lines that were already run."""
         if not self._change:
             for _ in self:
                 pass
         return self._change
 
     def _digest(self, record: Record) -> int:
-        return int(self._reader.digests(record).exact, 16)
+        return int(self._parser.digests(record).exact, 16)

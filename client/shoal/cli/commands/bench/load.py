@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 import aiohttp
 
-from shoal.cli.commands.bench.workloads import HIGHEST_TOKEN, Answer, Request, Workload, summarize
+from shoal.cli.commands.bench.workloads import HIGHEST_TOKEN, BenchRequest, Measurement, Workload, summarize
 from shoal.cli.input.flags import TlsFlags
 from shoal.cli.output.terminal import CommandError, note
 from shoal.client import AsyncClient, ShoalError
@@ -26,7 +26,7 @@ class Target(Protocol):
     @property
     def vocab_size(self) -> int: ...
 
-    async def ask(self, request: Request, start: float) -> Answer: ...
+    async def ask(self, request: BenchRequest, start: float) -> Measurement: ...
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class GrpcTarget:
     model: str | None
     vocab_size: int
 
-    async def ask(self, request: Request, start: float) -> Answer:
+    async def ask(self, request: BenchRequest, start: float) -> Measurement:
         first = None
         try:
             stream = self.client.stream(
@@ -53,7 +53,7 @@ class GrpcTarget:
             raise RequestFailed(str(error)) from None
         end, result = time.perf_counter(), await stream.result()
         _check(request, result.text, result.finish_reason)
-        return Answer(
+        return Measurement(
             input_tokens=result.usage.prompt_tokens,
             cached_tokens=result.usage.cached_tokens,
             output_tokens=result.usage.completion_tokens,
@@ -70,7 +70,7 @@ class HttpTarget:
     tls_name: str | None
     vocab_size: int = HIGHEST_TOKEN
 
-    async def ask(self, request: Request, start: float) -> Answer:
+    async def ask(self, request: BenchRequest, start: float) -> Measurement:
         chat = isinstance(request.prompt[0], dict)
         url = f"{self.root}/chat/completions" if chat else f"{self.root}/completions"
         body = {
@@ -103,7 +103,7 @@ class HttpTarget:
             _check(request, text, finish_reason)
             if not usage:
                 raise RequestFailed("the server sent no token counts")
-            return Answer(
+            return Measurement(
                 input_tokens=usage["prompt_tokens"],
                 cached_tokens=(usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0,
                 output_tokens=usage["completion_tokens"],
@@ -132,19 +132,19 @@ async def _request(
         raise RequestFailed(f"{url} did not answer in OpenAI's form: {error!r}") from None
 
 
-def _check(request: Request, text: str, finish_reason: str | None) -> None:
+def _check(request: BenchRequest, text: str, finish_reason: str | None) -> None:
     """A server that cuts an answer short, or ignores the schema, must not look fast."""
     if finish_reason not in ("stop", "length"):
         raise RequestFailed(f"the answer did not finish (finish reason: {finish_reason})")
     if request.schema is None:
         return
     try:
-        obeyed = text.lstrip().startswith("{") and (
+        conforms = text.lstrip().startswith("{") and (
             finish_reason == "length" or json.loads(text).keys() == request.schema["properties"].keys()
         )
     except ValueError:
-        obeyed = False
-    if not obeyed:
+        conforms = False
+    if not conforms:
         raise RequestFailed("the answer does not follow the schema")
 
 
@@ -188,13 +188,13 @@ async def warm_up(target: Target) -> None:
 
 
 async def measure(target: Target, workload: Workload, seed: int) -> dict[str, Any]:
-    answers: list[Answer] = []
+    measurements: list[Measurement] = []
     errors: list[str] = []
     slots = asyncio.Semaphore(workload.concurrency or workload.requests)
 
-    async def ask(request: Request, arrival: float) -> None:
+    async def ask(request: BenchRequest, arrival: float) -> None:
         try:
-            answers.append(await target.ask(request, arrival))
+            measurements.append(await target.ask(request, arrival))
         except RequestFailed as error:
             if not errors:
                 note(f"{workload.name}: a request failed, and the run goes on: {error}")
@@ -210,4 +210,4 @@ async def measure(target: Target, workload: Workload, seed: int) -> dict[str, An
             await asyncio.sleep(due - time.perf_counter() if due else 0)
             await slots.acquire()
             group.create_task(ask(request, due or time.perf_counter()))
-    return summarize(workload, answers, errors, time.perf_counter() - start)
+    return summarize(workload, measurements, errors, time.perf_counter() - start)

@@ -14,7 +14,7 @@ _TIMES = {
 
 
 def check(path: str) -> None:
-    """Finds now what would otherwise show only after the run."""
+    """Checks the path and the library before the run, so that its results are not lost to them."""
     from importlib.util import find_spec
 
     if Path(path).suffix.lower() not in _FORMATS:

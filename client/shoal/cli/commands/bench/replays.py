@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import count, islice
 from typing import Any, TypeVar
 
-from shoal.cli.commands.bench.workloads import Prompt, Request, Workload, ordinary_ids
+from shoal.cli.commands.bench.workloads import BenchRequest, Prompt, Workload, ordinary_ids
 from shoal.cli.input.records import open_records
 from shoal.cli.output.terminal import CommandError
 
@@ -39,7 +39,7 @@ class Trace(Workload):
         start = self.arrivals[0].milliseconds
         return ((each.milliseconds - start) / 1000 / self.speed for each in self.arrivals)
 
-    def plan(self, seed: int, vocab_size: int) -> Iterator[Request]:
+    def plan(self, seed: int, vocab_size: int) -> Iterator[BenchRequest]:
         ids, scale = ordinary_ids(vocab_size), self.block_tokens / TRACE_BLOCK
         for number, each in enumerate(self.arrivals):
             length = math.ceil(each.input_length * scale)
@@ -48,16 +48,17 @@ class Trace(Workload):
             for block in islice(blocks, math.ceil(length / self.block_tokens)):
                 prompt += random.Random(f"{self.name} {seed} {block}").choices(ids, k=self.block_tokens)
             output = self.output_tokens if self.fixed_output else math.ceil(each.output_length * scale)
-            yield Request(prompt[:length], max(1, output))
+            yield BenchRequest(prompt[:length], max(1, output))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Prompts(Workload):
     prompts: Sequence[Prompt]
 
-    def plan(self, seed: int, vocab_size: int) -> Iterator[Request]:
-        """The prompts are the same in every run, so a salt keeps them out of earlier runs' caches."""
-        return (Request(each, self.output_tokens, cache_salt=f"{self.name} {seed}") for each in self.prompts)
+    def plan(self, seed: int, vocab_size: int) -> Iterator[BenchRequest]:
+        """The prompts are the same in every run, so a cache salt keeps a run from hitting earlier ones."""
+        salt = f"{self.name} {seed}"
+        return (BenchRequest(each, self.output_tokens, cache_salt=salt) for each in self.prompts)
 
 
 def read_trace(path: str, limit: int | None) -> list[Arrival]:

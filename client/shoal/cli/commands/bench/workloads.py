@@ -52,7 +52,7 @@ def ordinary_ids(vocab_size: int) -> range:
 
 
 @dataclass(frozen=True)
-class Request:
+class BenchRequest:
     prompt: Prompt
     output_tokens: int
     schema: Mapping[str, Any] | None = None
@@ -81,19 +81,19 @@ class Workload:
         """When each request arrives, in seconds. None: each as soon as `concurrency` lets it."""
         if not (rate := self.rate):
             return None
-        chance = random.Random(seed)
-        return accumulate((chance.expovariate(rate) for _ in count()), initial=0.0)
+        rng = random.Random(seed)
+        return accumulate((rng.expovariate(rate) for _ in count()), initial=0.0)
 
-    def plan(self, seed: int, vocab_size: int) -> Iterator[Request]:
-        chance, ids = random.Random(f"{self.name} {seed}"), ordinary_ids(vocab_size)
-        shared = chance.choices(ids, k=self.shared_tokens)
+    def plan(self, seed: int, vocab_size: int) -> Iterator[BenchRequest]:
+        rng, ids = random.Random(f"{self.name} {seed}"), ordinary_ids(vocab_size)
+        shared = rng.choices(ids, k=self.shared_tokens)
         for _ in range(self.requests):
             if self.text:
-                text = self.text.format(chance.randrange(10**6, 10**7))
+                text = self.text.format(rng.randrange(10**6, 10**7))
                 chat = [{"role": "user", "content": text}]
-                yield Request(text if self.schema else chat, self.output_tokens, self.schema)
+                yield BenchRequest(text if self.schema else chat, self.output_tokens, self.schema)
             else:
-                yield Request(shared + chance.choices(ids, k=self.input_tokens), self.output_tokens)
+                yield BenchRequest(shared + rng.choices(ids, k=self.input_tokens), self.output_tokens)
 
 
 WORKLOADS = {
@@ -111,8 +111,8 @@ WORKLOADS = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Answer:
-    """Counts are the server's own. Times are seconds from the request's arrival."""
+class Measurement:
+    """One answered request. Counts are the server's own. Times are seconds from the request's arrival."""
 
     input_tokens: int
     cached_tokens: int
@@ -122,14 +122,11 @@ class Answer:
 
 
 def summarize(
-    workload: Workload, answers: Sequence[Answer], errors: Sequence[str], seconds: float
+    workload: Workload, measurements: Sequence[Measurement], errors: Sequence[str], seconds: float
 ) -> dict[str, Any]:
-    output_tokens = sum(each.output_tokens for each in answers)
-    gaps = [
-        (each.latency - each.first_token) / (each.output_tokens - 1)
-        for each in answers
-        if each.output_tokens > 1
-    ]
+    output_tokens = sum(each.output_tokens for each in measurements)
+    streams = [each for each in measurements if each.output_tokens > 1]
+    gaps = [(each.latency - each.first_token) / (each.output_tokens - 1) for each in streams]
     return {
         "workload": workload.name,
         "requests": workload.requests,
@@ -138,18 +135,18 @@ def summarize(
         "failed": len(errors),
         "errors": dict(Counter(errors)),
         "seconds": seconds,
-        "input_tokens": sum(each.input_tokens for each in answers),
-        "cached_tokens": sum(each.cached_tokens for each in answers),
+        "input_tokens": sum(each.input_tokens for each in measurements),
+        "cached_tokens": sum(each.cached_tokens for each in measurements),
         "output_tokens": output_tokens,
-        "requests_per_second": len(answers) / seconds,
+        "requests_per_second": len(measurements) / seconds,
         "output_tokens_per_second": output_tokens / seconds,
-        "first_token_seconds": _percentiles([each.first_token for each in answers]),
+        "first_token_seconds": _percentiles([each.first_token for each in measurements]),
         "per_token_seconds": _percentiles(gaps),
-        "latency_seconds": _percentiles([each.latency for each in answers]),
+        "latency_seconds": _percentiles([each.latency for each in measurements]),
     }
 
 
 def _percentiles(values: list[float]) -> dict[str, float]:
-    """By nearest rank, so each figure is one that was measured."""
+    """Uses the nearest rank, so each figure is one that was measured."""
     ranked = sorted(values)
     return {f"p{p}": ranked[(len(ranked) * p - 1) // 100] for p in (50, 90, 99) if ranked}

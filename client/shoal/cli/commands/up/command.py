@@ -75,7 +75,7 @@ def _devices(workers: int, worker: WorkerSettings) -> list[str]:
 
 
 def _count_gpus() -> int:
-    """In another process, since it may take torch. If that fails, so will a worker, which says why."""
+    """Asks another process, as it may import torch. If that fails, so will a worker, which says why."""
     asked = subprocess.run([sys.executable, "-P", "-m", "shoal.worker.host.gpus"], capture_output=True)
     return 0 if asked.returncode else int(asked.stdout.split()[-1])
 
@@ -116,25 +116,25 @@ def _claim_ports(settings: S, held: ExitStack, ending: str = "listen") -> S:
     return replace(settings, **chosen)
 
 
-def _front_door(tokenizer: TokenizerSettings) -> InferenceFlags:
-    """How this machine reaches the cluster. It trusts the very certificate that the cluster shows."""
-    door = InferenceFlags(address=reachable(tokenizer.listen))
+def _inference_flags(tokenizer: TokenizerSettings) -> InferenceFlags:
+    """How this machine reaches the inference port, trusting only the cluster's own certificate."""
+    server = InferenceFlags(address=reachable(tokenizer.listen))
     if not (tokenizer.tls_cert and tokenizer.tls_key):
-        return door
+        return server
     from shoal.rpc.tls import public_names
 
     names = public_names(tokenizer.tls_cert, tokenizer.tls_key)
-    name = None if split_address(door.address)[0] in names else names[0].replace("*", "shoal")
-    return replace(door, tls_ca=str(Path(tokenizer.tls_cert).absolute()), tls_name=name)
+    name = None if split_address(server.address)[0] in names else names[0].replace("*", "shoal")
+    return replace(server, tls_ca=str(Path(tokenizer.tls_cert).absolute()), tls_name=name)
 
 
-def _banner(tokenizer: TokenizerSettings, scheduler: SchedulerSettings, door: InferenceFlags) -> str:
+def _banner(tokenizer: TokenizerSettings, scheduler: SchedulerSettings, server: InferenceFlags) -> str:
     script = Path(sysconfig.get_path("scripts")) / "shoal"
     words = [str(script)] if script.exists() else [sys.executable, "-m", "shoal.cli"]
     words += ["generate", "Why is the sky blue?"]
-    if door.address != DEFAULT_ADDRESS or os.environ.get("SHOAL_ADDRESS"):
-        words += ["--address", door.address]
-    for flag, value in (("--tls-ca", door.tls_ca), ("--tls-name", door.tls_name)):
+    if server.address != DEFAULT_ADDRESS or os.environ.get("SHOAL_ADDRESS"):
+        words += ["--address", server.address]
+    for flag, value in (("--tls-ca", server.tls_ca), ("--tls-name", server.tls_name)):
         words += [flag, value] if value else []
     if tokenizer.api_key:
         words += ["--api-key", "YOUR_KEY"]
@@ -157,8 +157,8 @@ def _up(workers: int, **values: Any) -> None:
         if values["state_dir"] is None:
             values["state_dir"] = stack.enter_context(tempfile.TemporaryDirectory(prefix="shoal-state-"))
         tokenizer, scheduler, replicas = plan(workers, values)
-        door = _front_door(tokenizer)
-        supervisor.run(tokenizer, scheduler, replicas, door, _banner(tokenizer, scheduler, door))
+        server = _inference_flags(tokenizer)
+        supervisor.run(tokenizer, scheduler, replicas, server, _banner(tokenizer, scheduler, server))
 
 
 def _parameters() -> list[inspect.Parameter]:

@@ -13,16 +13,16 @@ from dataclasses import asdict
 
 from shoal.cli.commands.health import probe
 from shoal.cli.commands.services import variable_name
-from shoal.cli.commands.up import lifeline
+from shoal.cli.commands.up import supervisor_link
 from shoal.cli.input.flags import InferenceFlags
 from shoal.cli.output.terminal import CommandError, note, write
 from shoal.client.tls import Tls
 from shoal.common.settings import SchedulerSettings, Settings, TokenizerSettings, WorkerSettings
 from shoal.telemetry.lossy_output import LossyOutput
 
-FIRST_PAUSE, LONGEST_PAUSE = 0.5, 30.0
-STABLE_SECONDS = 60.0  # After living this long, a process has its earlier deaths forgotten.
-EXIT_SECONDS = 10.0  # What a process gets beyond its drain.
+FIRST_BACKOFF, MAX_BACKOFF = 0.5, 30.0
+STABLE_SECONDS = 60.0  # A process that has run this long restarts with the first backoff again.
+EXIT_SECONDS = 10.0  # how long a process may take to exit after its drain timeout
 
 
 class Child:
@@ -34,14 +34,14 @@ class Child:
         self._process: asyncio.subprocess.Process | None = None
 
     async def run(self) -> str | None:
-        """Starts it, and waits for its end. Returns why it ended, or None if all went well."""
+        """Runs the process to its end. Returns why it failed, or None if it did not."""
         values = {variable_name(name): value for name, value in asdict(self._settings).items()}
         variables = {name: "" if value is None else str(value) for name, value in values.items()}
         ours, theirs = socket.socketpair()
         with ours, theirs:
             self._process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", "-m", "shoal.cli", self.command),
-                env={**os.environ, **variables, lifeline.VARIABLE: "1"},
+                env={**os.environ, **variables, supervisor_link.VARIABLE: "1"},
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL if self.command == "fetch" else None,
                 process_group=0,  # Ctrl-C must reach only the supervisor, which knows the order.
@@ -80,20 +80,20 @@ class Supervisor:
         self._stopping = asyncio.Event()
         self._draining: set[Child] = set()
 
-    async def run(self, download: Child, door: InferenceFlags, banner: str) -> None:
-        """Cancelling it kills whatever still runs."""
+    async def run(self, download: Child, server: InferenceFlags, banner: str) -> None:
+        """Runs the cluster until a signal stops it. Cancelling this kills whatever still runs."""
         main = asyncio.current_task()
         assert main is not None
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
-                asyncio.get_running_loop().add_signal_handler(number, self._signalled, main)
+                asyncio.get_running_loop().add_signal_handler(number, self._on_signal, main)
         # In a process of its own, the download leaves no memory behind and can be interrupted.
         if reason := await download.run():
             raise CommandError(reason)
-        tls = Tls.trusting(door.tls_ca, door.tls_name) if door.tls_ca else None
+        tls = Tls.trusting(server.tls_ca, server.tls_name) if server.tls_ca else None
         async with asyncio.TaskGroup() as group:
-            keepers = [group.create_task(self._keep(child)) for stage in self._stages for child in stage]
-            while await asyncio.to_thread(probe, door.address, "shoal.v1.InferenceService", 1.0, tls):
+            tasks = [group.create_task(self._supervise(child)) for stage in self._stages for child in stage]
+            while await asyncio.to_thread(probe, server.address, "shoal.v1.InferenceService", 1.0, tls):
                 await asyncio.sleep(0.1)
             self._ready = True
             write(banner + "\n", sys.stdout)
@@ -102,17 +102,17 @@ class Supervisor:
             for stage in self._stages:
                 self._draining.update(stage)
                 await asyncio.gather(*(child.drain() for child in stage))
-            for keeper in keepers:
-                keeper.cancel()
+            for task in tasks:
+                task.cancel()
 
-    def _signalled(self, main: asyncio.Task[None]) -> None:
+    def _on_signal(self, main: asyncio.Task[None]) -> None:
         if self._ready and not self._stopping.is_set():
             self._stopping.set()
         elif not main.cancelling():
             main.cancel()
 
-    async def _keep(self, child: Child) -> None:
-        pause = FIRST_PAUSE
+    async def _supervise(self, child: Child) -> None:
+        backoff = FIRST_BACKOFF
         while child not in self._draining:
             started = time.monotonic()
             reason = await child.run() or "it was told to stop"
@@ -120,31 +120,31 @@ class Supervisor:
                 raise CommandError(f"the {child.command} could not start: {reason}")
             if child not in self._draining:
                 if time.monotonic() - started > STABLE_SECONDS:
-                    pause = FIRST_PAUSE
-                note(f"restarting the {child.command} in {pause:g} s: {reason}")
-                await asyncio.sleep(pause)
-                pause = min(2 * pause, LONGEST_PAUSE)
+                    backoff = FIRST_BACKOFF
+                note(f"restarting the {child.command} in {backoff:g} s: {reason}")
+                await asyncio.sleep(backoff)
+                backoff = min(2 * backoff, MAX_BACKOFF)
 
 
 def run(
     tokenizer: TokenizerSettings,
     scheduler: SchedulerSettings,
     workers: Sequence[WorkerSettings],
-    door: InferenceFlags,
+    server: InferenceFlags,
     banner: str,
 ) -> None:
     stages = [
         [Child("tokenizer", tokenizer)],
         [Child("worker", each) for each in workers],
-        [Child("scheduler", scheduler)],  # Last, so that it sees its workers leave and not get lost.
+        [Child("scheduler", scheduler)],  # last, so that its workers can leave and do not count as lost
     ]
-    # Waiting for a reader, the supervisor would restart no service and answer no signal.
+    # If a write blocked on a full pipe, the supervisor would restart no service and answer no signal.
     sys.stdout, sys.stderr = (
         stream and LossyOutput(stream.fileno()).as_text(stream.encoding)
         for stream in (sys.stdout, sys.stderr)
     )
     try:
         with suppress(asyncio.CancelledError):
-            asyncio.run(Supervisor(stages).run(Child("fetch", workers[0]), door, banner))
+            asyncio.run(Supervisor(stages).run(Child("fetch", workers[0]), server, banner))
     except ExceptionGroup as group:
         raise group.exceptions[0] from None

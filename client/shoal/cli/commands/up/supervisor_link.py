@@ -1,7 +1,7 @@
 """A supervised process's standard input is a socket to its supervisor.
 
 The socket closes however the supervisor ends, even by SIGKILL, and the process then ends too.
-In the other direction it carries the reason why the process could not start.
+In the other direction the socket carries the reason why the process could not start.
 """
 
 import os
@@ -11,11 +11,11 @@ from contextlib import suppress
 VARIABLE = "_SHOAL_SUPERVISED"
 
 
-def hold() -> bool:
-    """Tells whether there is a supervisor."""
+def attach() -> bool:
+    """Makes this process end with its supervisor. Returns False if it has none."""
     if not os.environ.pop(VARIABLE, None):
         return False
-    threading.Thread(target=_end_with_supervisor, name="lifeline", daemon=True).start()
+    threading.Thread(target=_end_with_supervisor, name="supervisor link", daemon=True).start()
     return True
 
 
