@@ -6,8 +6,11 @@ import re
 import shlex
 import shutil
 import signal
+import socket
 import subprocess
+import sys
 import threading
+from contextlib import ExitStack
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -15,6 +18,7 @@ import pytest
 from shoal.cli.commands.up import command as planning
 from shoal.cli.output.terminal import CommandError
 from shoal.client import Client
+from shoal.common.addresses import split_address
 from tests.cli.processes import FREE_PORTS, SHOAL, gone, up
 from tests.cluster.test_metrics import get
 from tests.harness import PATIENCE, free_address, is_serving, wait_until
@@ -22,24 +26,29 @@ from tests.harness import PATIENCE, free_address, is_serving, wait_until
 ANY_PORTS = {"listen": "127.0.0.1:0", "admin_listen": "127.0.0.1:0", "http_listen": "127.0.0.1:0"}
 
 
+def plan(workers, flags):
+    with ExitStack() as reservations:
+        return planning.plan(workers, flags, reservations)
+
+
 @pytest.mark.parametrize(
     ("workers", "threads", "share"), [(1, None, 8), (3, None, 2), (9, None, 1), (3, 5, 5)]
 )
 def test_workers_share_the_cores_unless_told_otherwise(monkeypatch, workers, threads, share):
     monkeypatch.setattr(planning, "usable_cores", lambda: 8)
-    *_, replicas = planning.plan(workers, {**ANY_PORTS, "threads": threads})
+    *_, replicas = plan(workers, {**ANY_PORTS, "threads": threads})
     assert [each.threads for each in replicas] == [share] * workers
 
 
 def test_services_are_pointed_at_the_scheduler_and_workers_get_their_own_names():
-    tokenizer, scheduler, replicas = planning.plan(2, {**ANY_PORTS, "worker_id": "w"})
+    tokenizer, scheduler, replicas = plan(2, {**ANY_PORTS, "worker_id": "w"})
     assert {each.scheduler for each in (tokenizer, *replicas)} == {scheduler.scheduler_listen}
     assert len({tokenizer.listen, scheduler.admin_listen, scheduler.scheduler_listen, "127.0.0.1:0"}) == 4
     assert [each.worker_id for each in replicas] == ["w-1", "w-2"]
 
 
 def test_each_service_gets_a_metrics_port_of_its_own():
-    tokenizer, scheduler, replicas = planning.plan(2, {**ANY_PORTS, "metrics_listen": "127.0.0.1:0"})
+    tokenizer, scheduler, replicas = plan(2, {**ANY_PORTS, "metrics_listen": "127.0.0.1:0"})
     assert len({each.metrics_listen for each in (tokenizer, scheduler, *replicas)} - {"127.0.0.1:0"}) == 4
 
 
@@ -57,18 +66,40 @@ def test_each_service_gets_a_metrics_port_of_its_own():
 )
 def test_workers_take_the_gpus_in_turn(monkeypatch, gpus, flags, devices):
     monkeypatch.setattr(planning, "_count_gpus", lambda: gpus)
-    assert [each.device for each in planning.plan(3, ANY_PORTS | flags)[2]] == devices
+    assert [each.device for each in plan(3, ANY_PORTS | flags)[2]] == devices
 
 
 def test_workers_that_share_a_gpu_need_a_cache_size(monkeypatch):
     monkeypatch.setattr(planning, "_count_gpus", lambda: 2)
     with pytest.raises(CommandError, match="set --kv-cache-tokens, or use --workers 2"):
-        planning.plan(3, ANY_PORTS)
+        plan(3, ANY_PORTS)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets a service listen on a reserved port")
+def test_a_chosen_port_is_kept_for_its_service_before_it_starts_and_while_it_restarts():
+    with ExitStack() as reservations:
+        tokenizer, *_ = planning.plan(1, ANY_PORTS, reservations)
+        address = split_address(tokenizer.listen)
+        for _ in ("start", "restart"):
+            with socket.socket() as other, pytest.raises(OSError, match="in use"):
+                other.bind(address)
+            socket.create_server(address).close()  # as a service listens
+    with socket.socket() as other:
+        other.bind(address)
+
+
+def test_a_port_that_is_in_use_or_given_twice_is_refused():
+    with socket.create_server(("127.0.0.1", 0)) as owner:
+        address = f"127.0.0.1:{owner.getsockname()[1]}"
+        with pytest.raises(CommandError, match=f"--listen {address}: cannot listen there: .* in use$"):
+            plan(1, ANY_PORTS | {"listen": address})
+    with pytest.raises(CommandError, match=f"--listen {address}: cannot listen there: .* in use$"):
+        plan(1, ANY_PORTS | {"listen": address, "admin_listen": address})
 
 
 def test_several_workers_cannot_share_a_port():
     with pytest.raises(CommandError, match="--worker-listen names one port"):
-        planning.plan(2, {**ANY_PORTS, "worker_listen": "127.0.0.1:5000"})
+        plan(2, {**ANY_PORTS, "worker_listen": "127.0.0.1:5000"})
 
 
 def test_a_cluster_serves_outlives_a_worker_and_drains_on_ctrl_c(tiny_model):

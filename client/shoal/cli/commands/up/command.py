@@ -11,6 +11,7 @@ import tempfile
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -36,21 +37,20 @@ _OWN_DEFAULTS = {
 
 
 def plan(
-    workers: int, given: Mapping[str, Any]
+    workers: int, given: Mapping[str, Any], reservations: ExitStack
 ) -> tuple[TokenizerSettings, SchedulerSettings, list[WorkerSettings]]:
+    """The settings of every process. Their ports stay reserved until `reservations` is closed."""
     values = dict(given)
     values["scheduler_listen"] = values.get("scheduler_listen") or values.get("scheduler") or "127.0.0.1:0"
-    values["threads"] = (
-        values["threads"] if values.get("threads") is not None else max(1, usable_cores() // workers)
-    )
-    with ExitStack() as held:  # Each port is held until all are chosen, so that no two are the same.
-        scheduler = _claim_ports(_shift_metrics(_settings(SchedulerSettings, values), 1), held)
+    if values.get("threads") is None:
+        values["threads"] = max(1, usable_cores() // workers)
+    with ExitStack() as listeners:  # Each port is listened on until all are chosen, so that no two are equal.
+        claim_ports = partial(_claim_ports, listeners=listeners, reservations=reservations)
+        scheduler = claim_ports(_shift_metrics(_settings(SchedulerSettings, values), 1))
         values["scheduler"] = values.get("scheduler") or reachable(scheduler.scheduler_listen)
-        tokenizer = _claim_ports(_settings(TokenizerSettings, values), held)
+        tokenizer = claim_ports(_settings(TokenizerSettings, values))
         worker = _settings(WorkerSettings, values)
-        replicas = [
-            _claim_ports(_shift_metrics(worker, 2 + i), held, "metrics_listen") for i in range(workers)
-        ]
+        replicas = [claim_ports(_shift_metrics(worker, 2 + i), "metrics_listen") for i in range(workers)]
     if workers == 1:
         return tokenizer, scheduler, replicas
     if worker.advertise or split_address(worker.worker_listen)[1]:
@@ -98,20 +98,25 @@ def _shift_metrics(settings: S, places: int) -> S:
     return replace(settings, metrics_listen=f"{host}:{port and port + places}")
 
 
-def _claim_ports(settings: S, held: ExitStack, ending: str = "listen") -> S:
-    """Settles port 0, and finds a port in use now: its owner's health could pass for this cluster's."""
+def _claim_ports(settings: S, ending: str = "listen", *, listeners: ExitStack, reservations: ExitStack) -> S:
+    """Chooses a port for each port 0. Refuses a port in use, whose owner's health could pass for ours."""
     chosen: dict[str, Any] = {}
     for field in fields(settings):
         if field.name.endswith(ending) and (address := getattr(settings, field.name)):
             host, port = split_address(address)
             try:
                 family, *_, where = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[0]
-                listener = held.enter_context(socket.create_server(where[:2], family=family))
+                if sys.platform == "linux":
+                    # Linux hands out no port that is bound, yet lets a service listen there if both sockets
+                    # set SO_REUSEADDR. So the port stays ours until its service starts, and over restarts.
+                    reservation = reservations.enter_context(socket.socket(family))
+                    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                    reservation.bind(where[:2])
+                    where = reservation.getsockname()
+                listener = listeners.enter_context(socket.create_server(where[:2], family=family))
             except (OSError, UnicodeError) as error:
-                reason = str(error.args[-1]).partition(" (while")[0]
-                raise CommandError(
-                    f"{flag_name(field.name)} {address}: cannot listen there: {reason}"
-                ) from None
+                flag, reason = flag_name(field.name), str(error.args[-1]).partition(" (while")[0]
+                raise CommandError(f"{flag} {address}: cannot listen there: {reason}") from None
             chosen[field.name] = f"{host}:{listener.getsockname()[1]}"
     return replace(settings, **chosen)
 
@@ -156,7 +161,7 @@ def _up(workers: int, **values: Any) -> None:
     with ExitStack() as stack:
         if values["state_dir"] is None:
             values["state_dir"] = stack.enter_context(tempfile.TemporaryDirectory(prefix="shoal-state-"))
-        tokenizer, scheduler, replicas = plan(workers, values)
+        tokenizer, scheduler, replicas = plan(workers, values, stack)
         server = _inference_flags(tokenizer)
         supervisor.run(tokenizer, scheduler, replicas, server, _banner(tokenizer, scheduler, server))
 
