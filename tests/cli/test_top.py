@@ -1,7 +1,7 @@
 import grpc
 from rich.console import Console
 
-from shoal.cli.commands.top import Sample, view
+from shoal.cli.commands.top import ClusterSample, view
 from shoal.client import replies
 from shoal.v1 import admin_pb2
 from tests.cli.processes import Terminal
@@ -12,7 +12,7 @@ READY = {"state": admin_pb2.WORKER_STATE_READY, "kv_capacity_tokens": 1_000}
 
 def sample(time, **workers):
     statuses = [READY | fields | {"worker_id": name} for name, fields in workers.items()]
-    return Sample(replies.cluster(admin_pb2.GetClusterResponse(workers=statuses)), time)
+    return ClusterSample(replies.cluster(admin_pb2.GetClusterResponse(workers=statuses)), time)
 
 
 def answering(cluster, *listing):

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import secrets
 from collections.abc import AsyncIterator
-from copy import copy
+from copy import deepcopy
 from typing import TYPE_CHECKING
 
 import grpc
@@ -39,7 +39,7 @@ class WorkerService(cluster_pb2_grpc.WorkerServiceServicer):
         async def join(scheduler: "SchedulerServiceAsyncStub", key: Key) -> None:
             if self._jobs.leaving:
                 await asyncio.Event().wait()  # A worker that is leaving never joins again.
-            desired, request = self._control.desired, copy(self._identity)
+            desired, request = self._control.desired, deepcopy(self._identity)
             request.lease = self._lease = secrets.token_hex(8)
             request.cluster_checkpoint, request.drained = desired.checkpoint, desired.drained
             request.kv_capacity_tokens = self._jobs.cache_tokens

@@ -33,7 +33,7 @@ _NUMBERS = ("running", "waiting", "KV used", "KV cached", "cache hits", "in/s", 
 
 
 @dataclass(frozen=True)
-class Sample:
+class ClusterSample:
     cluster: "Cluster"
     time: float
     oldest: Sequence["RequestStatus"] | None = ()  # None: the scheduler is too old to list them
@@ -54,14 +54,14 @@ def top(
 
     with port.connect(30) as admin:
 
-        def sample() -> Sample:
+        def sample() -> ClusterSample:
             asked = time.monotonic()  # A frozen worker delays the reply, but not the others' counts.
             cluster = admin.get_cluster()
             try:
                 with explaining_old_schedulers(port.admin_address, "ListRequests"):
-                    return Sample(cluster, asked, admin.list_requests(page_size=OLDEST_SHOWN).requests)
+                    return ClusterSample(cluster, asked, admin.list_requests(page_size=OLDEST_SHOWN).requests)
             except NotServedError:
-                return Sample(cluster, asked, None)
+                return ClusterSample(cluster, asked, None)
 
         last = before = sample()
         console = Console(width=None if sys.stdout.isatty() else 200)
@@ -80,7 +80,7 @@ def top(
                 live.update(view(port.admin_address, last, before, problem), refresh=True)
 
 
-def view(address: str, now: Sample, before: Sample, problem: str = "") -> "RenderableType":
+def view(address: str, now: ClusterSample, before: ClusterSample, problem: str = "") -> "RenderableType":
     from rich.console import Group
     from rich.table import Column, Table
     from rich.text import Text
@@ -114,7 +114,7 @@ def view(address: str, now: Sample, before: Sample, problem: str = "") -> "Rende
     return Group(heading, Text(escape_controls(problem), "red"), table, *below)
 
 
-def _figures(workers: Sequence["WorkerStatus"], now: Sample, before: Sample) -> list[str]:
+def _figures(workers: Sequence["WorkerStatus"], now: ClusterSample, before: ClusterSample) -> list[str]:
     def total(name: str) -> int:
         return sum(getattr(each, name) for each in workers)
 

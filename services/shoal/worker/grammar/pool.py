@@ -7,7 +7,7 @@ import asyncio
 import hashlib
 from collections import OrderedDict
 from collections.abc import Iterable
-from copy import copy
+from copy import deepcopy
 
 from shoal.common.errors import Code, RequestError
 from shoal.v1 import inference_pb2 as pb
@@ -166,6 +166,6 @@ def _excess_memory(processes: Iterable[GrammarProcess]) -> int:
 
 
 def _key(constraint: pb.Constraint) -> bytes:
-    bare = copy(constraint)
+    bare = deepcopy(constraint)
     bare.ClearField("after_reasoning")
     return hashlib.sha256(bare.SerializeToString()).digest()
