@@ -32,7 +32,7 @@ class BareEngine:
         while True:
             while waiting and len(self.planner.sequences) < (at_once or self.planner.slots):
                 self._engine.add(Sequence(Request(next(self._keys), array("i", waiting.pop()), max_tokens)))
-            if not self._engine.turn(self._take) and not waiting:
+            if not self._engine.run_once(self._take) and not waiting:
                 return
             yield
 

@@ -1,6 +1,6 @@
 """The protos, as buf and grpcurl see them.
 
-released_protos.binpb holds the public protos as last released; docs/observability.md says how to renew it.
+released_protos.binpb holds the public protos as last released; docs/contributing.md says how to renew it.
 """
 
 import json

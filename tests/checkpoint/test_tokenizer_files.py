@@ -3,7 +3,7 @@ import shutil
 
 from scripts.train_tiny_diffusion import FOLDER
 from shoal.tokenizer.text.vocabulary import Vocabulary
-from shoal.worker.grammar.vocabulary import Vocabulary as GrammarVocabulary
+from shoal.worker.grammar.vocabulary import GrammarVocabulary
 
 
 def write_older_files(folder):

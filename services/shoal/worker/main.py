@@ -22,7 +22,7 @@ from shoal.telemetry.tracing import Tracing
 from shoal.v1 import cluster_pb2, cluster_pb2_grpc
 from shoal.worker.comparability import answer_settings, device_kind
 from shoal.worker.host.threads import prepare_process
-from shoal.worker.host.watchdog import SLOW_PATIENCE, Watchdog
+from shoal.worker.host.watchdog import SLOW_TIMEOUT_FACTOR, Watchdog
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ async def serve(settings: WorkerSettings, life: Lifecycle, tracing: Tracing) -> 
     watchdog = Watchdog(settings.stall_timeout)
     life.depend_on(watchdog.run())
     starting = ExitStack()
-    starting.enter_context(watchdog.allowing("starting", SLOW_PATIENCE))
+    starting.enter_context(watchdog.allowing("starting", SLOW_TIMEOUT_FACTOR))
 
     # These load the numerical libraries, which read their thread settings as they are imported.
     from shoal.worker.control.commands import CommandHandler

@@ -6,7 +6,7 @@ from contextlib import suppress
 import numpy as np
 
 from shoal.common.errors import Code, RequestError
-from shoal.worker.engine.guide import Answer
+from shoal.worker.engine.guide import MaskReply
 from tests.worker.engine.fake_runner import VOCABULARY
 
 
@@ -44,7 +44,7 @@ class FakeGuide:
                 if not masks[-1] >> guess & 1:
                     break
                 masks.append(self.allowed([*tokens, *question.guesses[:count]]))
-        future.set_result(Answer([np.array([mask], np.int32) for mask in masks], self.forced(tokens)))
+        future.set_result(MaskReply([np.array([mask], np.int32) for mask in masks], self.forced(tokens)))
 
 
 class Counting(FakeGuide):

@@ -130,7 +130,7 @@ class Bench:
                 if output.finish:
                     self.finished.append(output.key)
 
-        return self.engine.turn(publish)
+        return self.engine.run_once(publish)
 
     def run(self):
         for _ in range(20_000):

@@ -5,7 +5,7 @@ import pytest
 
 from shoal.common.errors import Code, RequestError, invalid
 from shoal.worker.engine import loop
-from shoal.worker.engine.pace import STEP_SECONDS
+from shoal.worker.engine.pacing import STEP_SECONDS
 from shoal.worker.engine.sequence import Finish
 from shoal.worker.engine.speculation import Speculation
 from shoal.worker.engine.step import Scoring

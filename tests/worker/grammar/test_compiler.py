@@ -14,7 +14,7 @@ import pytest_asyncio
 
 from shoal.common.errors import Code, RequestError
 from shoal.v1 import inference_pb2 as pb
-from shoal.worker.engine.guide import Question
+from shoal.worker.engine.guide import MaskRequest
 from shoal.worker.grammar import budgets
 from shoal.worker.grammar.compiler import Grammars
 from shoal.worker.grammar.preamble import Preamble
@@ -69,7 +69,7 @@ async def prepare(grammars, constraint):
 
 
 async def ask(guide, tokens, **fields):
-    return await asyncio.wrap_future(guide.ask(Question(array("i", tokens), **fields)))
+    return await asyncio.wrap_future(guide.ask(MaskRequest(array("i", tokens), **fields)))
 
 
 async def failure_of(awaitable):

@@ -17,7 +17,7 @@ from shoal.v1 import inference_pb2 as pb
 from shoal.worker.grammar.matchers import compile_constraint
 from shoal.worker.grammar.positions import CompiledGrammar, Position
 from shoal.worker.grammar.preamble import Preamble
-from shoal.worker.grammar.vocabulary import Vocabulary
+from shoal.worker.grammar.vocabulary import GrammarVocabulary
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STOP, OTHER_STOP = 2, 0
@@ -68,7 +68,7 @@ def allowed_ids(
 
 
 class LocalGrammars:
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: GrammarVocabulary) -> None:
         self._vocabulary = vocabulary
 
     async def get(self, constraint: pb.Constraint) -> CompiledGrammar:
@@ -78,7 +78,7 @@ class LocalGrammars:
 class Walker:
     def __init__(self, folder: Path, width: int = WIDTH, stops: Sequence[int] = (STOP, OTHER_STOP)) -> None:
         self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        self.grammars = LocalGrammars(Vocabulary(folder, width, stops))
+        self.grammars = LocalGrammars(GrammarVocabulary(folder, width, stops))
         self.stops = set(stops)
 
     def encode(self, text: str) -> list[int]:

@@ -27,10 +27,10 @@ def start_helpers():
 
 def test_a_helper_keeps_off_the_callers_core_as_it_moves(start_helpers, monkeypatch):
     cores, [helper] = os.sched_getaffinity(0), start_helpers(1)
-    seating = HelperAffinity([helper])
+    affinity = HelperAffinity([helper])
     for core in cores:
-        monkeypatch.setattr(seating._libc, "sched_getcpu", lambda core=core: core)
-        seating.make_room()
+        monkeypatch.setattr(affinity._libc, "sched_getcpu", lambda core=core: core)
+        affinity.avoid_callers_core()
         assert os.sched_getaffinity(helper.native_id) == cores - {core}
     assert os.sched_getaffinity(0) == cores
 
@@ -39,5 +39,5 @@ def test_a_helper_keeps_off_the_callers_core_as_it_moves(start_helpers, monkeypa
 def test_a_core_is_set_aside_only_if_each_helper_still_has_one(start_helpers, spare):
     cores = os.sched_getaffinity(0)
     helpers = start_helpers(len(cores) - spare)
-    HelperAffinity(helpers).make_room()
+    HelperAffinity(helpers).avoid_callers_core()
     assert {len(cores - os.sched_getaffinity(helper.native_id)) for helper in helpers} == {spare}

@@ -32,7 +32,7 @@ class Worker:
                 assert not output.error
                 self.outputs[output.key] += zip(output.tokens, output.scores, strict=True)
 
-        return self.engine.turn(take)
+        return self.engine.run_once(take)
 
     def run(self, until=lambda: False):
         while not until() and self.step():

@@ -51,7 +51,7 @@ def test_tokens_match_a_cacheless_loop_for_prompts_of_any_length(model):
         ]
         for sequence in sequences:
             engine.add(sequence)
-        while engine.turn(lambda *_: None):
+        while engine.run_once(lambda *_: None):
             pass
         assert [each.tokens[-each.made :].tolist() for each in sequences] == wanted, backend
 

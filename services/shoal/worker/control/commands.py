@@ -78,7 +78,7 @@ class CommandHandler:
 
     async def _flush(self) -> str:
         planner = self._thread.engine.planner
-        tokens = await self._thread.call(planner.pool.forget) * planner.page_size
+        tokens = await self._thread.call(planner.cache.forget)
         return f"flushed {tokens:,} cached tokens and {self._jobs.forget_grammars()} grammars"
 
     async def _reconcile(self, desired: Desired) -> str:

@@ -1,4 +1,4 @@
-"""Checks and swaps a worker's weights. It gives up weights that work only for files that it has checked."""
+"""Checks and swaps a worker's weights. Working weights are dropped only for files that passed a check."""
 
 import asyncio
 import logging
@@ -18,7 +18,7 @@ from shoal.rpc.outbox import HEARTBEAT_SECONDS
 from shoal.v1.cluster_pb2 import Weights
 from shoal.worker.control.start_up_files import differences, read_start_up_files
 from shoal.worker.engine.kv_cache import KvCache
-from shoal.worker.host.watchdog import LOAD_PATIENCE, SLOW_PATIENCE, Watchdog
+from shoal.worker.host.watchdog import LOAD_TIMEOUT_FACTOR, SLOW_TIMEOUT_FACTOR, Watchdog
 from shoal.worker.jobs.engine_thread import EngineThread
 from shoal.worker.runner.model_runner import ModelRunner
 
@@ -75,7 +75,7 @@ class Loader:
         """Cancelling it abandons the reading of files, but a swap that has begun runs to its end."""
         await self._finish_swap()
         if self._in_memory != weights.fingerprint:
-            patience = LOAD_PATIENCE * self._settings.stall_timeout
+            patience = LOAD_TIMEOUT_FACTOR * self._settings.stall_timeout
             # A download shows no progress here, and has the hub library's own timeouts.
             may_download = hub.is_pinned(weights.source or self._own_source)
             finding = self._read(weights.source, lambda: self._fetch(weights.source))
@@ -99,7 +99,7 @@ class Loader:
             engine.planner.preempt_beyond(0)
             engine.planner.cache.forget()
             # The first load of a worker that joined as released may have to compile kernels, as a start does.
-            patience = LOAD_PATIENCE if self._thread.runner.cache_tokens else SLOW_PATIENCE
+            patience = LOAD_TIMEOUT_FACTOR if self._thread.runner.cache_tokens else SLOW_TIMEOUT_FACTOR
             with self._watchdog.allowing("a load of weights", patience):
                 change()
             if (groups := self._thread.runner.cache_groups) != engine.planner.cache.groups:

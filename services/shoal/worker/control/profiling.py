@@ -11,7 +11,7 @@ from pathlib import Path
 
 from shoal.common.errors import SetupError
 from shoal.process.lifecycle import in_own_thread
-from shoal.worker.host.watchdog import SLOW_PATIENCE, Watchdog
+from shoal.worker.host.watchdog import SLOW_TIMEOUT_FACTOR, Watchdog
 from shoal.worker.jobs.engine_thread import EngineThread
 from shoal.worker.runner.model_runner import ModelRunner
 
@@ -35,7 +35,9 @@ class Profiler:
         first = recorded = 0
         paths: list[Path] = []
         failures: list[Exception] = []
-        slow = partial(self._watchdog.allowing, "a profile", SLOW_PATIENCE)  # torch holds the GIL for long.
+        slow = partial(
+            self._watchdog.allowing, "a profile", SLOW_TIMEOUT_FACTOR
+        )  # torch holds the GIL for long.
 
         def start() -> None:
             nonlocal first

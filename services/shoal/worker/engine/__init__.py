@@ -1,1 +1,5 @@
-"""Continuous batching over a paged KV cache, free of torch and gRPC."""
+"""Continuous batching over a paged KV cache. It imports neither torch nor gRPC, and knows no model.
+
+`loop.py` runs steps. `planner.py` chooses each step's rows, and takes their pages from `kv_cache.py`. How one
+sequence advances is in `decoding.py`, `speculation.py` or `diffusion.py`.
+"""

@@ -7,12 +7,12 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from shoal.common.errors import Code, RequestError
-from shoal.worker.engine.guide import Question
+from shoal.worker.engine.guide import MaskRequest
 from shoal.worker.engine.sequence import Finish, Output, Sequence
 from shoal.worker.engine.step import NO_TOKEN, Draw, Ints, Sampling, Score
 
 _PLAIN = Sampling()
-_NOTHING = np.zeros(1, np.int32)  # as a mask
+_EMPTY_MASK = np.zeros(1, np.int32)
 
 
 class Feed(NamedTuple):
@@ -29,7 +29,7 @@ def count_rows(feeds: list[Feed]) -> int:
     return sum(len(feed.tokens) for feed in feeds)
 
 
-class Proposal(NamedTuple):
+class DrawResult(NamedTuple):
     """One draw's result."""
 
     token: int
@@ -37,77 +37,79 @@ class Proposal(NamedTuple):
     confidence: float
 
 
-def require_tokens(proposals: list[Proposal]) -> None:
-    if any(each.token == NO_TOKEN for each in proposals):
+def require_tokens(results: list[DrawResult]) -> None:
+    if any(each.token == NO_TOKEN for each in results):
         cause = "the model's logits were not numbers, or no token was allowed"
         raise RequestError(Code.INTERNAL, cause, reason="NO_TOKEN")
 
 
 class Decoding(Protocol):
-    least_rows: int  # what every running sequence is offered in every step
+    min_rows: int  # what every running sequence is offered in every step
 
     def plans_ahead(self, feeds: list[Feed]) -> bool:
-        """Whether the next step is to be planned before this one is digested."""
+        """Whether the next step is to be planned before this one is accepted."""
 
-    def lineup(self, sequences: list[Sequence]) -> list[Sequence]:
-        """Those that may take part in the next step, in the same order."""
+    def eligible(self, sequences: list[Sequence]) -> list[Sequence]:
+        """The sequences that may take part in the next step, in the same order."""
 
-    def gap(self, sequence: Sequence) -> int:
-        """How many rows it could feed now."""
+    def pending_rows(self, sequence: Sequence) -> int:
+        """How many rows the sequence could feed now."""
 
-    def fit(self, sequence: Sequence, budget: int) -> int:
-        """How many it feeds when offered `budget`, which is at least `least_rows`."""
+    def rows_to_feed(self, sequence: Sequence, budget: int) -> int:
+        """How many rows the sequence feeds when offered `budget`, which is at least `min_rows`."""
 
-    def reusable(self, sequence: Sequence) -> int:
-        """How many of its first tokens may come from the prefix cache."""
+    def cacheable_tokens(self, sequence: Sequence) -> int:
+        """How many of the sequence's first tokens may come from the prefix cache."""
 
     def feed(self, sequence: Sequence, rows: int, first_draw: int) -> Feed:
-        """Moves the sequence on as if the step had run. Its draws are numbered from `first_draw`."""
+        """Moves the sequence on as if the step had run. Its draws count from `first_draw`."""
 
-    def settled(self, feed: Feed) -> int:
+    def final_tokens(self, feed: Feed) -> int:
         """How many of the sequence's first tokens have their final K and V after this step."""
 
-    def stretch(self, feeds: list[Feed], cheap_rows: int, lend: Callable[[Feed, int], int]) -> list[Feed]:
-        """May add rows to a planned step. `lend` grants up to so many more to a feed."""
+    def add_guesses(
+        self, feeds: list[Feed], cheap_rows: int, grant_rows: Callable[[Feed, int], int]
+    ) -> list[Feed]:
+        """May add rows to a planned step. `grant_rows` gives a feed up to so many more."""
 
-    def question(self, feed: Feed) -> Question:
-        """What a guide must answer before the feed's draws. Earlier steps have been digested."""
+    def question(self, feed: Feed) -> MaskRequest:
+        """What a guide must answer before the feed's draws. Earlier steps have been accepted."""
 
-    def retract(self, feed: Feed) -> None:
-        """Its masks are late, so its draws will not be digested, and a later step must make them again."""
+    def undo_draws(self, feed: Feed) -> None:
+        """The feed's masks are late. Its draws will be thrown away, and a later step makes them again."""
 
     def draws(self, feed: Feed, masks: list[Ints]) -> list[Draw]:
-        """One for each scored position, and then for each drawn one."""
+        """A draw for each scored position, and then one for each drawn position."""
 
-    def check(self, feed: Feed, proposals: list[Proposal]) -> Question | None:
-        """What a guide must answer before the results of those draws are digested, if anything."""
+    def check(self, feed: Feed, results: list[DrawResult]) -> MaskRequest | None:
+        """What a guide must answer before the results of the feed's draws are accepted, if anything."""
 
-    def digest(self, feed: Feed, proposals: list[Proposal]) -> Output | None:
-        """Takes in the results of those draws. A RequestError ends the sequence."""
+    def accept(self, feed: Feed, results: list[DrawResult]) -> Output | None:
+        """Takes in the results of the feed's draws. A RequestError ends the sequence."""
 
 
 class NextToken:
-    """Autoregressive decoding: the last token's logits draw the next. So do those of any guess after it."""
+    """Autoregressive decoding: the last token's logits draw the next. So do each guess's logits."""
 
-    least_rows = 1
+    min_rows = 1
 
     def plans_ahead(self, feeds: list[Feed]) -> bool:
         return True
 
-    def lineup(self, sequences: list[Sequence]) -> list[Sequence]:
+    def eligible(self, sequences: list[Sequence]) -> list[Sequence]:
         return sequences
 
-    def gap(self, sequence: Sequence) -> int:
+    def pending_rows(self, sequence: Sequence) -> int:
         if sequence.made < sequence.request.max_tokens:
             return len(sequence.tokens) - sequence.computed
         if sequence.unscored < len(sequence.request.prompt):
             return len(sequence.request.prompt) - 1 - sequence.computed
         return 0
 
-    def fit(self, sequence: Sequence, budget: int) -> int:
-        return min(self.gap(sequence), budget)
+    def rows_to_feed(self, sequence: Sequence, budget: int) -> int:
+        return min(self.pending_rows(sequence), budget)
 
-    def reusable(self, sequence: Sequence) -> int:
+    def cacheable_tokens(self, sequence: Sequence) -> int:
         scoring = sequence.unscored < len(sequence.request.prompt)
         return (sequence.unscored if scoring else len(sequence.tokens)) - 1
 
@@ -122,20 +124,22 @@ class NextToken:
             sequence.tokens.append(-1 - (first_draw + len(scored)))
         return feed
 
-    def settled(self, feed: Feed) -> int:
+    def final_tokens(self, feed: Feed) -> int:
         return feed.start + len(feed.tokens) - (feed.tokens[-1] < 0)
 
-    def stretch(self, feeds: list[Feed], cheap_rows: int, lend: Callable[[Feed, int], int]) -> list[Feed]:
+    def add_guesses(
+        self, feeds: list[Feed], cheap_rows: int, grant_rows: Callable[[Feed, int], int]
+    ) -> list[Feed]:
         return feeds
 
-    def question(self, feed: Feed) -> Question:
-        return Question(feed.sequence.output_before(feed.drawn[0] + 1), tuple(_guesses(feed)))
+    def question(self, feed: Feed) -> MaskRequest:
+        return MaskRequest(feed.sequence.output_before(feed.drawn[0] + 1), tuple(_guesses(feed)))
 
-    def retract(self, feed: Feed) -> None:
+    def undo_draws(self, feed: Feed) -> None:
         feed.sequence.tokens.pop()
         feed.sequence.computed -= 1
 
-    def check(self, feed: Feed, proposals: list[Proposal]) -> Question | None:
+    def check(self, feed: Feed, results: list[DrawResult]) -> MaskRequest | None:
         return None
 
     def draws(self, feed: Feed, masks: list[Ints]) -> list[Draw]:
@@ -145,7 +149,7 @@ class NextToken:
             for position in feed.scored
         ]
         if masks:  # No token may follow a guess that the grammar refuses.
-            masks = masks + [_NOTHING] * (len(feed.drawn) - len(masks))
+            masks = masks + [_EMPTY_MASK] * (len(feed.drawn) - len(masks))
         history, prompt_length = None, len(request.prompt)
         if feed.drawn and request.sampling.penalises:
             history = np.array(sequence.tokens[: feed.drawn[0] + 1] + _guesses(feed))
@@ -164,19 +168,19 @@ class NextToken:
             )
         return draws
 
-    def digest(self, feed: Feed, proposals: list[Proposal]) -> Output:
+    def accept(self, feed: Feed, results: list[DrawResult]) -> Output:
         sequence, request, scored = feed.sequence, feed.sequence.request, len(feed.scored)
-        require_tokens(proposals[: scored + 1])
+        require_tokens(results[: scored + 1])
         output = Output(request.key, sequence.completion, 0)
-        output.prompt_scores = [each.score for each in proposals[:scored] if each.score]
+        output.prompt_scores = [each.score for each in results[:scored] if each.score]
         if feed.drawn:
-            _advance(feed, proposals[scored:], output)
+            _advance(feed, results[scored:], output)
         elif (
             feed.scored.stop == len(request.prompt) - 1
             and sequence.tokens[-1] >= 0
-            and not self.gap(sequence)
+            and not self.pending_rows(sequence)
         ):
-            output.offset, output.finish = sequence.made, Finish.LENGTH  # It wanted only the prompt's scores.
+            output.offset, output.finish = sequence.made, Finish.LENGTH  # Only prompt scores were asked for.
         return output
 
 
@@ -184,12 +188,12 @@ def _guesses(feed: Feed) -> "array[int]":
     return feed.tokens[feed.drawn[0] + 1 - feed.start :]
 
 
-def _advance(feed: Feed, proposals: list[Proposal], output: Output) -> None:
+def _advance(feed: Feed, results: list[DrawResult], output: Output) -> None:
     """Takes the first draw, and each one that follows a right guess."""
     sequence, first = feed.sequence, feed.drawn[0] + 1
     output.offset = first - len(sequence.request.prompt)
-    for (token, score, _), guess in zip(proposals, (*_guesses(feed), None), strict=True):
-        if token == NO_TOKEN:  # The next step draws it again, and can tell why.
+    for (token, score, _), guess in zip(results, (*_guesses(feed), None), strict=True):
+        if token == NO_TOKEN:  # The next step draws this position again, and reports the error.
             break
         output.finish = sequence.request.finish_at(first + len(output.tokens), token)
         output.tokens.append(token)

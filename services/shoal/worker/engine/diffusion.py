@@ -9,8 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from shoal.common.diffusion_blocks import DiffusionBlocks
-from shoal.worker.engine.decoding import Feed, Proposal, require_tokens
-from shoal.worker.engine.guide import Question
+from shoal.worker.engine.decoding import DrawResult, Feed, require_tokens
+from shoal.worker.engine.guide import MaskRequest
 from shoal.worker.engine.sequence import Output, Sequence
 from shoal.worker.engine.step import NO_TOKEN, Draw, Ints, Score
 
@@ -34,37 +34,37 @@ class OpenBlock:
         self.edits = self.filling.edit_threshold < 1 and not sequence.guidance
         self.passes = self.edit_passes = 0
 
-    def write(self, at: int, proposal: Proposal) -> None:
-        self.filled[at], self.scores[at] = proposal.token, proposal.score
+    def write(self, at: int, result: DrawResult) -> None:
+        self.filled[at], self.scores[at] = result.token, result.score
 
 
 class Diffusion:
     """First done, first out: each step is one pass, and a sequence whose block is done goes straight on."""
 
     def __init__(self, blocks: DiffusionBlocks, filling: Filling) -> None:
-        self.least_rows = 2 * blocks.size  # so that a commit never needs a pass of its own
+        self.min_rows = 2 * blocks.size  # so that a commit never needs a pass of its own
         self._size, self._mask_id, self._filling = blocks.size, blocks.mask_id, filling
 
     def plans_ahead(self, feeds: list[Feed]) -> bool:
         return False
 
-    def lineup(self, sequences: list[Sequence]) -> list[Sequence]:
+    def eligible(self, sequences: list[Sequence]) -> list[Sequence]:
         return sequences
 
-    def gap(self, sequence: Sequence) -> int:
+    def pending_rows(self, sequence: Sequence) -> int:
         if sequence.made >= sequence.request.max_tokens:
             return 0
-        return self.reusable(sequence) + self._size - sequence.computed
+        return self.cacheable_tokens(sequence) + self._size - sequence.computed
 
-    def fit(self, sequence: Sequence, budget: int) -> int:
-        return min(self.gap(sequence), budget - budget % self._size)
+    def rows_to_feed(self, sequence: Sequence, budget: int) -> int:
+        return min(self.pending_rows(sequence), budget - budget % self._size)
 
-    def reusable(self, sequence: Sequence) -> int:
+    def cacheable_tokens(self, sequence: Sequence) -> int:
         return len(sequence.tokens) - len(sequence.tokens) % self._size
 
     def feed(self, sequence: Sequence, rows: int, first_draw: int) -> Feed:
         start, end = sequence.computed, sequence.computed + rows
-        sequence.computed = min(end, self.reusable(sequence))
+        sequence.computed = min(end, self.cacheable_tokens(sequence))
         tokens, drawn = sequence.tokens[start : sequence.computed], []
         if end > sequence.computed:
             block = sequence.draft = sequence.draft or self._open(sequence, len(sequence.request.prompt))
@@ -72,19 +72,21 @@ class Diffusion:
             drawn = [at for at in block.free if block.edits or at not in block.filled]
         return Feed(sequence, start, tokens, range(0), drawn)
 
-    def settled(self, feed: Feed) -> int:
+    def final_tokens(self, feed: Feed) -> int:
         return feed.sequence.computed
 
-    def stretch(self, feeds: list[Feed], cheap_rows: int, lend: Callable[[Feed, int], int]) -> list[Feed]:
+    def add_guesses(
+        self, feeds: list[Feed], cheap_rows: int, grant_rows: Callable[[Feed, int], int]
+    ) -> list[Feed]:
         return feeds
 
-    def question(self, feed: Feed) -> Question:
+    def question(self, feed: Feed) -> MaskRequest:
         block: OpenBlock = feed.sequence.draft
         filled = array("i", [block.filled[at] for at in range(block.free.start, feed.drawn[0])])
-        return Question(feed.sequence.output_before(block.free.start) + filled)
+        return MaskRequest(feed.sequence.output_before(block.free.start) + filled)
 
-    def retract(self, feed: Feed) -> None:
-        pass  # A pass changes a block only when it is digested.
+    def undo_draws(self, feed: Feed) -> None:
+        pass  # A pass changes a block only when it is accepted.
 
     def draws(self, feed: Feed, masks: list[Ints]) -> list[Draw]:
         sequence, request = feed.sequence, feed.sequence.request
@@ -103,22 +105,22 @@ class Diffusion:
             for at in feed.drawn
         ]
 
-    def check(self, feed: Feed, proposals: list[Proposal]) -> Question | None:
+    def check(self, feed: Feed, results: list[DrawResult]) -> MaskRequest | None:
         """Only the first token was drawn under its mask. The grammar has yet to see those after it."""
-        *guesses, _ = _confident_run(feed, proposals)
+        *guesses, _ = _confident_run(feed, results)
         if not guesses or NO_TOKEN in guesses:
             return None
         return self.question(feed)._replace(guesses=tuple(guesses), needs_guesses=True)
 
-    def digest(self, feed: Feed, proposals: list[Proposal]) -> Output | None:
-        require_tokens(proposals)
-        sequence, by_position = feed.sequence, dict(zip(feed.drawn, proposals, strict=True))
+    def accept(self, feed: Feed, results: list[DrawResult]) -> Output | None:
+        require_tokens(results)
+        sequence, by_position = feed.sequence, dict(zip(feed.drawn, results, strict=True))
         block: OpenBlock = sequence.draft
         block.passes += 1
         block.edit_passes += len(block.filled) == self._size
         changed = True
         if sequence.guidance:
-            self._fill_in_order(feed, proposals)
+            self._fill_in_order(feed, results)
         else:
             changed = _fill(block, by_position)
         if block.edits and changed:
@@ -129,20 +131,20 @@ class Diffusion:
         return self._close(sequence, block)
 
     def _open(self, sequence: Sequence, fixed_end: int) -> OpenBlock:
-        return OpenBlock(sequence, self.reusable(sequence), fixed_end, self._size, self._filling)
+        return OpenBlock(sequence, self.cacheable_tokens(sequence), fixed_end, self._size, self._filling)
 
-    def _fill_in_order(self, feed: Feed, proposals: list[Proposal]) -> None:
+    def _fill_in_order(self, feed: Feed, results: list[DrawResult]) -> None:
         """Under a grammar, tokens become final from left to right, while they are confident and allowed."""
-        guidance, question = feed.sequence.guidance, self.check(feed, proposals)
+        guidance, question = feed.sequence.guidance, self.check(feed, results)
         answer = guidance.answer(question) if guidance and question else None
         block: OpenBlock = feed.sequence.draft
-        block.write(feed.drawn[0], proposals[0])
+        block.write(feed.drawn[0], results[0])
         masks = answer.masks[1 : len(question.guesses) + 1] if answer and question else []
-        for at, proposal, mask in zip(feed.drawn[1:], proposals[1:], masks, strict=False):
-            word, bit = divmod(proposal.token, 32)
+        for at, result, mask in zip(feed.drawn[1:], results[1:], masks, strict=False):
+            word, bit = divmod(result.token, 32)
             if not mask[word] >> bit & 1:
                 return
-            block.write(at, proposal)
+            block.write(at, result)
 
     def _close(self, sequence: Sequence, block: OpenBlock) -> Output | None:
         """Hands the block over, unless a position is open before its end or the sequence's."""
@@ -167,38 +169,36 @@ class Diffusion:
 
 
 class SynchronousDiffusion(Diffusion):
-    """No sequence joins or starts a block while any block is open. Those that are done cost no rows."""
+    """No sequence joins or starts a block while any block is open. Finished blocks cost no rows."""
 
-    def lineup(self, sequences: list[Sequence]) -> list[Sequence]:
+    def eligible(self, sequences: list[Sequence]) -> list[Sequence]:
         if not any(each.draft for each in sequences):
             return sequences
         return [each for each in sequences if each.draft or (each.running and self._prefills(each))]
 
     def _prefills(self, sequence: Sequence) -> bool:
-        return self.gap(sequence) > self.least_rows
+        return self.pending_rows(sequence) > self.min_rows
 
 
-def _confident_run(feed: Feed, proposals: list[Proposal]) -> list[int]:
+def _confident_run(feed: Feed, results: list[DrawResult]) -> list[int]:
     """The first token, and those after it while they are confident and the sequence goes on."""
     tokens: list[int] = []
-    for at, proposal in zip(feed.drawn, proposals, strict=True):
-        if tokens and proposal.confidence <= feed.sequence.draft.filling.threshold:
+    for at, result in zip(feed.drawn, results, strict=True):
+        if tokens and result.confidence <= feed.sequence.draft.filling.threshold:
             break
-        tokens.append(proposal.token)
-        if feed.sequence.request.finish_at(at, proposal.token):
+        tokens.append(result.token)
+        if feed.sequence.request.finish_at(at, result.token):
             break
     return tokens
 
 
-def _fill(block: OpenBlock, proposals: dict[int, Proposal]) -> bool:
+def _fill(block: OpenBlock, results: dict[int, DrawResult]) -> bool:
     """Returns whether anything changed. A tie for the most confident goes to the leftmost."""
     filling, filled = block.filling, block.filled
-    best = max(
-        (at for at in proposals if at not in filled), key=lambda at: proposals[at].confidence, default=-1
-    )
+    best = max((at for at in results if at not in filled), key=lambda at: results[at].confidence, default=-1)
     chosen = [
         at
-        for at, (token, _, confidence) in proposals.items()
+        for at, (token, _, confidence) in results.items()
         if at == best
         or (
             token != filled.get(at)
@@ -206,5 +206,5 @@ def _fill(block: OpenBlock, proposals: dict[int, Proposal]) -> bool:
         )
     ]
     for at in chosen:
-        block.write(at, proposals[at])
+        block.write(at, results[at])
     return bool(chosen)

@@ -1,4 +1,4 @@
-"""What the engine knows of a grammar: it asks questions, and their answers come when they come."""
+"""What the engine knows of a grammar: it requests token masks from a guide, which replies later."""
 
 from array import array
 from collections.abc import Iterable
@@ -12,15 +12,15 @@ from shoal.worker.engine.step import Ints
 PATIENCE_SECONDS = 0.02
 
 
-class Question(NamedTuple):
-    output: "array[int]"  # all that the sequence has made. It is quickest if it extends the last question's.
+class MaskRequest(NamedTuple):
+    output: "array[int]"  # all of the sequence's output. A guide is quickest if this extends the last one.
     guesses: tuple[int, ...] = ()  # at what follows the output
     wants_masks: bool = True
     # Whether the sequence's tokens depend on the masks after its guesses. If not, a guide may leave them out.
     needs_guesses: bool = False
 
-    def covers(self, other: "Question") -> bool:
-        """Whether its answer also answers `other`."""
+    def covers(self, other: "MaskRequest") -> bool:
+        """Whether the reply to this request also answers `other`."""
         return (
             self.wants_masks >= other.wants_masks
             and self.guesses[: len(other.guesses)] == other.guesses
@@ -28,7 +28,7 @@ class Question(NamedTuple):
         )
 
 
-class Answer(NamedTuple):
+class MaskReply(NamedTuple):
     # In the form of `Draw.allowed`: one for the next token, then one after each guess while the guesses fit.
     # A stop token is allowed only where the output satisfies the grammar.
     masks: list[Ints]
@@ -40,13 +40,13 @@ class Guide(Protocol):
 
     @property
     def slow(self) -> bool:
-        """Whether its answers have been taking too much work to be worth waiting for."""
+        """Whether the guide's answers have been taking too much work to be worth waiting for."""
 
     @property
     def costly(self) -> bool:
-        """Whether they are so slow that only a few of its request's sequences should run at once."""
+        """Whether the answers are so slow that only a few of the request's sequences should run at once."""
 
-    def ask(self, question: Question) -> Future[Answer]:
+    def ask(self, question: MaskRequest) -> Future[MaskReply]:
         """Returns at once. The future raises RequestError if the grammar cannot go on."""
 
 
@@ -55,32 +55,32 @@ class Guidance:
 
     def __init__(self, guide: Guide) -> None:
         self.guide = guide
-        self.future: Future[Answer] = Future()
-        self._question: Question | None = None
+        self.future: Future[MaskReply] = Future()
+        self._question: MaskRequest | None = None
 
     @property
     def waiting(self) -> bool:
         return self._question is not None and not self.future.done()
 
     @property
-    def last(self) -> tuple[Question, Answer] | None:
+    def last(self) -> tuple[MaskRequest, MaskReply] | None:
         """The last question and its answer, if that has come."""
         if self._question is None or not self.future.done() or self.future.exception():
             return None
         return self._question, self.future.result()
 
-    def has_asked(self, question: Question) -> bool:
+    def has_asked(self, question: MaskRequest) -> bool:
         return self._question is not None and self._question.covers(question)
 
-    def ask(self, question: Question) -> bool:
+    def ask(self, question: MaskRequest) -> bool:
         """False if an earlier question is still open, or already covers this one."""
         if self.waiting or self.has_asked(question):
             return False
         self._question, self.future = question, self.guide.ask(question)
         return True
 
-    def answer(self, question: Question) -> Answer | None:
-        """None while it is late. Raises RequestError if the grammar cannot go on."""
+    def answer(self, question: MaskRequest) -> MaskReply | None:
+        """None while the answer is late. Raises RequestError if the grammar cannot go on."""
         return self.future.result() if self.future.done() and self.has_asked(question) else None
 
 

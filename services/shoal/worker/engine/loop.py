@@ -1,4 +1,4 @@
-"""The engine: continuous batching over one model. One thread owns it, and calls `turn` over and over."""
+"""The engine: continuous batching over one model. One thread owns it, and calls `run_once` in a loop."""
 
 import math
 import time
@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from shoal.common.errors import RequestError
-from shoal.worker.engine.decoding import Decoding, Feed, Proposal, count_rows
-from shoal.worker.engine.guide import Guidance, Question, wait_briefly
-from shoal.worker.engine.pace import Pace
+from shoal.worker.engine.decoding import Decoding, DrawResult, Feed, count_rows
+from shoal.worker.engine.guide import Guidance, MaskRequest, wait_briefly
+from shoal.worker.engine.pacing import StepPacer
 from shoal.worker.engine.planner import Planner
 from shoal.worker.engine.rates import Rates
 from shoal.worker.engine.sequence import Finish, Output, Prefill, Sequence
@@ -21,11 +21,11 @@ from shoal.worker.engine.step import Drawn, Ints, Runner, Step
 
 
 @dataclass(frozen=True, slots=True)
-class Load:
+class EngineLoad:
     stepping: bool = False
     running_requests: int = 0
     waiting_requests: int = 0
-    free_slots: int = 0  # both less what is reserved, and what its waiting sequences will take
+    free_slots: int = 0  # this and the next are less what reserved and waiting sequences will take
     free_tokens: int = 0
     used_tokens: int = 0
     cached_tokens: int = 0
@@ -33,26 +33,26 @@ class Load:
     preemptions: int = 0
 
 
-class Standing(NamedTuple):
-    """Where one request is."""
+class RequestProgress(NamedTuple):
+    """How far one request has got."""
 
-    running_sequences: int  # those that hold pages
+    running_sequences: int  # the sequences that hold pages
     waiting_sequences: int
-    prefill_tokens: int  # the most that a running one has yet to compute before it draws
+    prefill_tokens: int  # the most that a running sequence has yet to compute before it draws
 
 
 class _InFlight(NamedTuple):
     feeds: list[Feed]
     wait: Callable[[], Drawn]
-    late: set[Sequence]  # Their draws had no masks, and are thrown away.
+    late: set[Sequence]  # Sequences whose masks came too late. Their draws are thrown away.
 
 
 class _Unchecked(NamedTuple):
     """A step's results for one sequence, which wait for its guide."""
 
     feed: Feed
-    proposals: list[Proposal]
-    draft: object  # If the sequence has another by then, it was preempted, and the results are stale.
+    results: list[DrawResult]
+    draft: object  # If the sequence has another draft by then, it was preempted, and the results are stale.
 
 
 class Engine:
@@ -60,11 +60,11 @@ class Engine:
         self.planner = planner
         self.paused = False
         self.steps = 0
-        self.rates = Rates(runner.cheap_rows, decoding.least_rows)
-        self.wake: Callable[[], object] = lambda: None  # Any thread calls it when a turn is due again.
+        self.rates = Rates(runner.cheap_rows, decoding.min_rows)
+        self.wake: Callable[[], object] = lambda: None  # Any thread calls this when there is work again.
         self._runner = runner
         self._decoding = decoding
-        self._pace = Pace(runner.cheap_rows, stream_delay)
+        self._pacer = StepPacer(runner.cheap_rows, stream_delay)
         self._by_request: dict[int, list[Sequence]] = {}
         # Requests with costly guides, which would hold their slots for long.
         self._throttled: set[int] = set()
@@ -74,12 +74,12 @@ class Engine:
         self._held_since = math.inf  # of the oldest output; -inf if there is news that cannot wait
         self._busy_since = 0.0  # when the device began the step in flight
         self._generated = self._generated_when_timed = 0
-        self._sitting_out: dict[Sequence, _Unchecked | None] = {}  # until their guides have answered
+        self._awaiting_masks: dict[Sequence, _Unchecked | None] = {}  # until their guides have answered
 
     def reserve(self, key: int, slots: int, tokens: int) -> None:
         """Counts a request against the room that is reported, until it is added or dropped.
 
-        It takes only as many slots as a costly guide would leave it, so that no one request idles a worker.
+        A reservation takes only the slots of a throttled request, so that one request cannot idle a worker.
         """
         self._reserved[key] = min(slots, self.planner.throttled_slots), tokens
         self._held_since = -math.inf
@@ -87,7 +87,7 @@ class Engine:
     def add(self, sequence: Sequence) -> None:
         self._reserved.pop(sequence.request.key, None)
         self._held_since = -math.inf
-        if self._decoding.gap(sequence) <= 0:
+        if self._decoding.pending_rows(sequence) <= 0:
             key, completion = sequence.request.key, sequence.completion
             self._outputs[sequence] = Output(key, completion, sequence.made, finish=Finish.LENGTH)
             return
@@ -102,35 +102,35 @@ class Engine:
             if completion in (None, sequence.completion):
                 self._end(sequence)
 
-    def turn(self, publish: Callable[[list[Output], Load], None]) -> bool:
-        """Plans a step, hands over what cannot wait for it, and launches it. False when there is none."""
-        self._readmit()
+    def run_once(self, publish: Callable[[list[Output], EngineLoad], None]) -> bool:
+        """Plans a step, publishes the outputs that cannot wait, and launches the step. False when idle."""
+        self._resume_answered()
         for key in self._throttled:
             self.planner.throttle(self._by_request[key])
-        feeds = [] if self.paused else self.planner.plan(self._pace, self._sitting_out)
+        feeds = [] if self.paused else self.planner.plan(self._pacer, self._awaiting_masks)
         busy = bool(feeds or self._in_flight)
         waited = max(0, time.monotonic() - self._held_since)
-        if not (feeds and self._pace.may_hold(waited, count_rows(feeds))):
+        if not (feeds and self._pacer.may_hold(waited, count_rows(feeds))):
             publish(self.take_outputs(), self.load(busy))
         if feeds:
             self._launch(feeds)
         if not (feeds and self._runner.overlaps and self._decoding.plans_ahead(feeds)):
-            self.settle()
+            self.finish_step()
         return busy
 
-    def settle(self) -> None:
+    def finish_step(self) -> None:
         """Waits for the step in flight, if any, and takes in its tokens."""
         if self._in_flight is None:
             return
         (feeds, wait, late), self._in_flight = self._in_flight, None
         drawn, first = wait(), 0
         began, self._busy_since = self._busy_since, time.monotonic()
-        self._pace.record(count_rows(feeds), seconds := self._busy_since - began)
+        self._pacer.record(count_rows(feeds), seconds := self._busy_since - began)
         scores = map(drawn.scores.get, range(len(drawn.tokens)))
-        proposals = list(map(Proposal, drawn.tokens, scores, drawn.confidences or repeat(0.0)))
+        results = list(map(DrawResult, drawn.tokens, scores, drawn.confidences or repeat(0.0)))
         checking = []
         for feed in feeds:
-            own = proposals[first : (first := first + len(feed.scored) + len(feed.drawn))]
+            own = results[first : (first := first + len(feed.scored) + len(feed.drawn))]
             if feed.sequence in late:
                 feed, own = feed._replace(drawn=range(0)), own[: len(feed.scored)]
             if not own or feed.sequence.ended:
@@ -139,25 +139,25 @@ class Engine:
             if guidance and feed.drawn and (question := self._decoding.check(feed, own)):
                 guidance.ask(question)
                 checking.append(guidance)
-                self._sit_out(feed.sequence, _Unchecked(feed, own, feed.sequence.draft))
+                self._await_mask(feed.sequence, _Unchecked(feed, own, feed.sequence.draft))
             else:
-                self._digest(feed, own)
+                self._accept(feed, own)
         if checking:
             wait_briefly(checking)
-            self._readmit()
+            self._resume_answered()
         self._record_rate(feeds, seconds)
 
     def take_outputs(self) -> list[Output]:
         outputs, self._outputs, self._held_since = self._outputs, {}, math.inf
         return list(outputs.values())
 
-    def load(self, stepping: bool) -> Load:
+    def load(self, stepping: bool) -> EngineLoad:
         planner, cache, size = self.planner, self.planner.cache, self.planner.cache.page_size
         running = len({sequence.request.key for sequence in planner.running})
         waiting = sum(len(sequence.tokens) + size for sequence in planner.sequences if not sequence.running)
         waiting += sum(tokens for _, tokens in self._reserved.values())
         taken = len(planner.sequences) + sum(slots for slots, _ in self._reserved.values())
-        return Load(
+        return EngineLoad(
             stepping=stepping,
             running_requests=running,
             waiting_requests=len(self._by_request) - running,
@@ -169,18 +169,18 @@ class Engine:
             preemptions=planner.preemptions,
         )
 
-    def standings(self) -> dict[int, Standing]:
+    def request_progress(self) -> dict[int, RequestProgress]:
         """By each request's key."""
-        standings, decode_rows = {}, self._decoding.least_rows
+        progress, decode_rows = {}, self._decoding.min_rows
         for key, sequences in self._by_request.items():
             gaps = [len(each.tokens) - each.computed for each in sequences if each.running]
             prefill_tokens = max(0, max(gaps, default=0) - decode_rows)
-            standings[key] = Standing(len(gaps), len(sequences) - len(gaps), prefill_tokens)
-        return standings
+            progress[key] = RequestProgress(len(gaps), len(sequences) - len(gaps), prefill_tokens)
+        return progress
 
     def _record_rate(self, feeds: list[Feed], seconds: float) -> None:
         tokens, self._generated_when_timed = self._generated - self._generated_when_timed, self._generated
-        decode_rows = self._decoding.least_rows
+        decode_rows = self._decoding.min_rows
         if any(len(feed.tokens) - len(feed.drawn) > decode_rows for feed in feeds):
             self.rates.record_prefill(seconds, count_rows(feeds))
         else:
@@ -193,7 +193,7 @@ class Engine:
         self._runner.forward(_step(feeds, self.planner.cache.page_size))
         self.steps += 1
         if self._in_flight:
-            self.settle()
+            self.finish_step()
             questions, asked = self._ask_for_masks(feeds)
         wait_briefly(asked)
         draws, late = [], set()
@@ -202,13 +202,13 @@ class Engine:
             masks = self._masks(feed.sequence, question) if question else []
             draws += self._decoding.draws(feed, masks or [])
             if masks is None:
-                self._decoding.retract(feed)
-                self._sit_out(feed.sequence)
+                self._decoding.undo_draws(feed)
+                self._await_mask(feed.sequence)
                 late.add(feed.sequence)
         self._in_flight = _InFlight(feeds, self._runner.sample(draws), late)
 
-    def _ask_for_masks(self, feeds: list[Feed]) -> tuple[dict[Sequence, Question], list[Guidance]]:
-        """Returns each guided feed's question, and the guides to which theirs is new."""
+    def _ask_for_masks(self, feeds: list[Feed]) -> tuple[dict[Sequence, MaskRequest], list[Guidance]]:
+        """Returns each guided feed's question, and the guides that were newly asked."""
         questions, asked = {}, []
         for feed in feeds:
             if (guidance := feed.sequence.guidance) and feed.drawn and not feed.sequence.ended:
@@ -217,8 +217,8 @@ class Engine:
                     asked.append(guidance)
         return questions, asked
 
-    def _masks(self, sequence: Sequence, question: Question) -> list[Ints] | None:
-        """None if they are late."""
+    def _masks(self, sequence: Sequence, question: MaskRequest) -> list[Ints] | None:
+        """None if the masks are late."""
         assert sequence.guidance
         try:
             answer = sequence.guidance.answer(question)
@@ -227,25 +227,25 @@ class Engine:
             return []
         return answer.masks if answer else None
 
-    def _sit_out(self, sequence: Sequence, unchecked: _Unchecked | None = None) -> None:
+    def _await_mask(self, sequence: Sequence, unchecked: _Unchecked | None = None) -> None:
         assert sequence.guidance
-        self._sitting_out[sequence] = unchecked
+        self._awaiting_masks[sequence] = unchecked
         if sequence.guidance.guide.costly:
             self._throttled.add(sequence.request.key)
         sequence.guidance.future.add_done_callback(lambda _: self.wake())
 
-    def _readmit(self) -> None:
+    def _resume_answered(self) -> None:
         """Lets the sequences whose guides have answered take part in steps again."""
-        for sequence, unchecked in list(self._sitting_out.items()):
+        for sequence, unchecked in list(self._awaiting_masks.items()):
             if sequence.guidance and not sequence.guidance.waiting:
-                del self._sitting_out[sequence]
+                del self._awaiting_masks[sequence]
                 if unchecked and unchecked.draft is sequence.draft:
-                    self._digest(unchecked.feed, unchecked.proposals)
+                    self._accept(unchecked.feed, unchecked.results)
 
-    def _digest(self, feed: Feed, proposals: list[Proposal]) -> None:
+    def _accept(self, feed: Feed, results: list[DrawResult]) -> None:
         feed.sequence.unreported_passes += bool(feed.drawn)
         try:
-            if output := self._decoding.digest(feed, proposals):
+            if output := self._decoding.accept(feed, results):
                 self._emit(feed.sequence, output)
         except RequestError as error:
             self._fail(feed.sequence, error)
@@ -274,7 +274,7 @@ class Engine:
     def _end(self, sequence: Sequence) -> None:
         sequence.ended, self._held_since = True, -math.inf
         self.planner.remove(sequence)
-        self._sitting_out.pop(sequence, None)
+        self._awaiting_masks.pop(sequence, None)
         siblings = self._by_request[sequence.request.key]
         siblings.remove(sequence)
         if not siblings:

@@ -15,7 +15,7 @@ from operator import attrgetter
 from shoal.common.page_hashes import extend_hashes
 from shoal.worker.engine.decoding import Decoding, Feed
 from shoal.worker.engine.kv_cache import KvCache
-from shoal.worker.engine.pace import Pace
+from shoal.worker.engine.pacing import StepPacer
 from shoal.worker.engine.sequence import Sequence
 
 # Scoring a prompt takes a whole row of logits for each token, so a step does only this many.
@@ -31,22 +31,22 @@ class Planner:
         self.max_running = max_running
         self.max_step_tokens = max_step_tokens
         self.sequences: list[Sequence] = []  # by rank
-        self.running: list[Sequence] = []  # those that hold pages, by rank
+        self.running: list[Sequence] = []  # the sequences that hold pages, by rank
         self.preemptions = 0
-        self._aside: set[Sequence] = set()  # not among `sequences`, so they take up no room
+        self._held_back: set[Sequence] = set()  # throttled, and not in `sequences`, so they take no room
         self._decoding = decoding
 
     @property
     def slots(self) -> int:
         """Every running sequence needs its rows in every step."""
-        return min(self.max_running, max(1, self.max_step_tokens // self._decoding.least_rows))
+        return min(self.max_running, max(1, self.max_step_tokens // self._decoding.min_rows))
 
     def add(self, sequence: Sequence) -> None:
         bisect.insort(self.sequences, sequence, key=_RANK)
 
     def remove(self, sequence: Sequence) -> None:
-        if sequence in self._aside:
-            self._aside.remove(sequence)
+        if sequence in self._held_back:
+            self._held_back.remove(sequence)
             return
         self.sequences.remove(sequence)
         if sequence.running:
@@ -59,37 +59,39 @@ class Planner:
     def throttle(self, siblings: list[Sequence]) -> None:
         """Lets only the first few of a request's sequences take up room. The others follow as those end."""
         most = self.throttled_slots
-        for sequence in self._aside.intersection(siblings[:most]):
-            self._aside.remove(sequence)
+        for sequence in self._held_back.intersection(siblings[:most]):
+            self._held_back.remove(sequence)
             self.add(sequence)
         for sequence in siblings[most:]:
-            if sequence not in self._aside:
+            if sequence not in self._held_back:
                 if sequence.running:
                     self._preempt(sequence)
                 self.sequences.remove(sequence)
-                self._aside.add(sequence)
+                self._held_back.add(sequence)
 
     def preempt_beyond(self, count: int) -> None:
         while len(self.running) > count:
             self._preempt_last()
 
-    def plan(self, pace: Pace, sitting_out: Collection[Sequence]) -> list[Feed]:
-        """Those that sit out keep their pages and their slots, and hold up no other."""
+    def plan(self, pacer: StepPacer, awaiting_masks: Collection[Sequence]) -> list[Feed]:
+        """Sequences that await masks keep their pages and their slots, and delay no other sequence."""
         self.preempt_beyond(self.slots)
         if self.cache.slides:
             for sequence in self.running:
                 self.cache.slide(sequence.tables, sequence.computed)
         feeds: list[Feed] = []
-        least = self._decoding.least_rows
+        least = self._decoding.min_rows
         budget, draws, scored = max(self.max_step_tokens, least), 0, 0
         if any(each.made for each in self.running):
-            budget = min(budget, max(pace.rows, 2 * least * len(self.running)))
-        visited = 0  # running sequences; the least rows are kept back for each of the others
-        admitting = True  # until one cannot have all that it wants, since none may overtake it
+            budget = min(budget, max(pacer.rows, 2 * least * len(self.running)))
+        visited = 0  # running sequences so far; `least` rows are kept back for each of the others
+        admitting = True  # until a sequence gets less than it wants, since no new one may overtake it
         present = (
-            [each for each in self.sequences if each not in sitting_out] if sitting_out else self.sequences
+            [each for each in self.sequences if each not in awaiting_masks]
+            if awaiting_masks
+            else self.sequences
         )
-        for sequence in self._decoding.lineup(present):
+        for sequence in self._decoding.eligible(present):
             if budget < least or not (admitting or visited < len(self.running)):
                 break
             if not sequence.running:
@@ -101,23 +103,21 @@ class Planner:
             offered = budget - least * (len(self.running) - visited)
             if sequence.unscored < len(sequence.request.prompt):
                 offered = min(offered, MAX_SCORED_ROWS - scored)
-            rows = self._decoding.fit(sequence, max(least, offered))
-            if (
-                rows > least
-            ):  # In a windowed group, a prompt gets its pages chunk by chunk, and takes nobody's.
+            rows = self._decoding.rows_to_feed(sequence, max(least, offered))
+            if rows > least:  # In a windowed group, a prompt's chunk is cut to the pages that are spare.
                 reach = self.cache.reach(sequence.tables, len(self.running)) - sequence.computed
-                rows = self._decoding.fit(sequence, max(least, min(rows, reach)))
+                rows = self._decoding.rows_to_feed(sequence, max(least, min(rows, reach)))
             if not self._grow(sequence, sequence.computed + rows):
                 rows = 0
-            admitting = admitting and rows == self._decoding.gap(sequence)
+            admitting = admitting and rows == self._decoding.pending_rows(sequence)
             if rows:
                 feeds.append(feed := self._decoding.feed(sequence, rows, draws))
-                self._share(sequence, self._decoding.settled(feed))
+                self._share(sequence, self._decoding.final_tokens(feed))
                 budget -= rows
                 scored += len(feed.scored)
                 draws += len(feed.scored) + len(feed.drawn)
 
-        def lend(feed: Feed, wanted: int) -> int:
+        def grant_rows(feed: Feed, wanted: int) -> int:
             """Rows that the plan left over, on pages that no running sequence is about to need."""
             nonlocal budget
             end = feed.start + len(feed.tokens)
@@ -128,16 +128,16 @@ class Planner:
             budget -= rows
             return rows
 
-        return self._decoding.stretch(feeds, pace.cheap_rows, lend) if feeds else []
+        return self._decoding.add_guesses(feeds, pacer.cheap_rows, grant_rows) if feeds else []
 
     def _admit(self, sequence: Sequence) -> bool:
         """Gives the sequence its first pages, at the cost of sequences of a lower priority."""
         lower = [each for each in self.running if each.request.priority < sequence.request.priority]
         if len(self.running) - len(lower) >= self.slots:
             return False
-        hashes = self._hashes(sequence, self._decoding.reusable(sequence))
+        hashes = self._hashes(sequence, self._decoding.cacheable_tokens(sequence))
         hit = self.cache.longest_hit(hashes)
-        claims = self.cache.claims(hashes[:hit], self._decoding.gap(sequence))
+        claims = self.cache.claims(hashes[:hit], self._decoding.pending_rows(sequence))
         # A page is kept back for each running sequence, or its next tokens would push this one out.
         for group, shortfall in enumerate(self.cache.shortfalls(claims, len(self.running))):
             if shortfall > sum(len(each.tables[group].held) + 1 for each in lower):
@@ -158,7 +158,7 @@ class Planner:
         return bool(self.running) and self.running[-1].request.priority < sequence.request.priority
 
     def _grow(self, sequence: Sequence, tokens: int) -> bool:
-        """Takes pages from those behind it if need be. The last in line waits instead."""
+        """Preempts later sequences if pages are short. The last running sequence waits instead."""
         while not self.cache.grow(sequence.tables, tokens):
             if self.running[-1] is sequence:
                 return False

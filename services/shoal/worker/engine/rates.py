@@ -1,4 +1,4 @@
-"""How fast the engine decodes and prefills, from its recent steps. The scheduler weighs moves by these."""
+"""How fast the engine decodes and prefills, from its recent steps. Rebalancing plans with these rates."""
 
 import math
 
@@ -11,7 +11,7 @@ class Rates:
     def __init__(self, cheap_rows: int, rows_per_sequence: int) -> None:
         self.fixed_sequences = cheap_rows / rows_per_sequence
         self._cheap_rows = cheap_rows
-        self._decode, self._prefill = _FadingRatio(), _FadingRatio()
+        self._decode, self._prefill = _MovingAverage(), _MovingAverage()
 
     @property
     def decode_seconds(self) -> float:
@@ -31,7 +31,7 @@ class Rates:
         self._prefill.add(seconds, rows + self._cheap_rows)
 
 
-class _FadingRatio:
+class _MovingAverage:
     def __init__(self) -> None:
         self._seconds = self._work = 0.0
 

@@ -29,7 +29,7 @@ class Request:
     min_tokens: int = 0
     scoring: Scoring | None = None
     salt: bytes = b""
-    filling: Mapping[str, Any] = field(default_factory=dict)  # what it changes in the worker's Filling
+    filling: Mapping[str, Any] = field(default_factory=dict)  # overrides of the worker's Filling
 
     def finish_at(self, position: int, token: int) -> Finish | None:
         if token in self.stop_ids:
@@ -58,10 +58,10 @@ class Sequence:
         self.tokens = request.prompt + array("i", output)
         self.prompt_scoring = prompt_scoring
         self.unscored = max(1, score_from) if prompt_scoring else len(request.prompt)  # the next to score
-        self.draft: Any = None  # what its way of decoding keeps between steps; it goes with the pages
+        self.draft: Any = None  # the decoding strategy's state, which a preemption drops
         self.ended = False
 
-        # Its place in the KV cache, which the planner keeps.
+        # The sequence's place in the KV cache, which the planner keeps.
         self.running = False
         self.tables: list[PageTable] = []  # one for each cache group
         self.computed = 0  # tokens whose K and V are stored, once the steps in flight have run
@@ -101,7 +101,7 @@ class Output:
     error: RequestError | None = None
     prefill: Prefill | None = None
     preemptions: int = 0
-    passes: list[int] = field(default_factory=list)  # by token: those that drew since the one before
+    passes: list[int] = field(default_factory=list)  # for each token, the passes since the token before
 
     def extend(self, later: "Output") -> None:
         self.offset = self.offset if self.tokens else later.offset

@@ -9,20 +9,20 @@ from collections.abc import Callable
 
 from shoal.common.errors import RequestError
 from shoal.worker.engine.decoding import Feed, NextToken, count_rows
-from shoal.worker.engine.guide import Guidance, Question, wait_briefly
+from shoal.worker.engine.guide import Guidance, MaskRequest, wait_briefly
 
 _LONGEST_MATCH = 12
 _LEARNING_RATE = 0.15
-_HOPELESS = 0.88  # A step that only surer guesses would pay in is bound by arithmetic already.
+_COMPUTE_BOUND = 0.88  # If a guess needs better odds than this to pay, the step is compute-bound already.
 _LEAST_GAIN = 0.15  # in tokens per sequence; less is not worth waiting for a step before planning the next
-_FRUITLESS_LOOKS = 32  # per step, on average. Looking costs the host microseconds for each sequence.
+_LOOKUPS_PER_STEP = 32  # on average, while guesses gain nothing. Each costs the host microseconds.
 
 
 class NgramLookup:
     """Guesses that a sequence goes on as it did after the longest earlier match of its last tokens.
 
-    It learns its odds from every token, guessed or not. So backing off costs no rows, and neither does
-    finding out when to start again.
+    The lookup learns its odds from every token, guessed or not. So it costs no rows to stop guessing, or to
+    find out when guessing would pay again.
     """
 
     def __init__(self) -> None:
@@ -70,34 +70,36 @@ class Speculation(NextToken):
     def __init__(self, most: int) -> None:
         self._most = most
         self._recent_gain = 0.0
-        self._rest = 0  # steps
+        self._steps_to_skip = 0
         self._before_forced_text: set[int] = set()  # tokens after which some grammar has forced text
 
     def plans_ahead(self, feeds: list[Feed]) -> bool:
         return self._recent_gain < _LEAST_GAIN and all(len(feed.drawn) < 2 for feed in feeds)
 
-    def stretch(self, feeds: list[Feed], cheap_rows: int, lend: Callable[[Feed, int], int]) -> list[Feed]:
+    def add_guesses(
+        self, feeds: list[Feed], cheap_rows: int, grant_rows: Callable[[Feed, int], int]
+    ) -> list[Feed]:
         """A step's time goes as rows + cheap_rows, so a guess pays if its chance beats the rows' share."""
         rows = count_rows(feeds)
-        if (least_odds := rows / (rows + cheap_rows)) > _HOPELESS or self._rest:
-            self._recent_gain, self._rest = 0.0, max(0, self._rest - 1)
+        if (least_odds := rows / (rows + cheap_rows)) > _COMPUTE_BOUND or self._steps_to_skip:
+            self._recent_gain, self._steps_to_skip = 0.0, max(0, self._steps_to_skip - 1)
             return feeds
         self._ask_for_forced_text(feeds)
         offers = [self._guess(feed, least_odds) if feed.drawn else ([], 0.0) for feed in feeds]
         gain = sum(expected for _, expected in offers) / len(feeds)
         self._recent_gain += 0.25 * (gain - self._recent_gain)
         if gain < _LEAST_GAIN:
-            self._rest = len(feeds) // _FRUITLESS_LOOKS
+            self._steps_to_skip = len(feeds) // _LOOKUPS_PER_STEP
             return feeds
         return [
-            _with_guesses(feed, guesses[: lend(feed, len(guesses))])
+            _with_guesses(feed, guesses[: grant_rows(feed, len(guesses))])
             if guesses and feed.tokens[-1] >= 0
             else feed
             for feed, (guesses, _) in zip(feeds, offers, strict=True)
         ]
 
     def _ask_for_forced_text(self, feeds: list[Feed]) -> None:
-        """The step waits for these answers before it can start, so it asks only where they may pay."""
+        """The step waits for these answers, so only guides that may force text are asked."""
         asked = []
         for feed in feeds:
             if (guidance := feed.sequence.guidance) and feed.drawn and not guidance.guide.slow:
@@ -107,7 +109,7 @@ class Speculation(NextToken):
         wait_briefly(asked)
 
     def _may_be_forced(self, guidance: Guidance, output: "array[int]") -> bool:
-        """It learns from the answers that came with masks, which name the forced text too."""
+        """Judges by earlier replies with masks, since those name the forced text too."""
         if not output or (last := guidance.last) is None:
             return True
         earlier, forced = last[0].output, last[1].forced
@@ -116,7 +118,7 @@ class Speculation(NextToken):
         return len(earlier) + len(forced) > len(output) or output[-1] in self._before_forced_text
 
     def _guess(self, feed: Feed, least_odds: float) -> tuple[list[int], float]:
-        """Guesses, and how many should stand. With a draw in flight, they only show what waiting gains."""
+        """Guesses, and how many are expected to be right. With a draw in flight, only that count is used."""
         sequence = feed.sequence
         known = _known(feed)
         most = min(self._most, sequence.request.max_tokens - sequence.made)
@@ -124,8 +126,8 @@ class Speculation(NextToken):
             return [], 0.0
         if forced := forced[:most]:
             return forced, len(forced)
-        sequence.draft = echo = sequence.draft or NgramLookup()
-        chances, guesses = echo.guesses(sequence.tokens, known, most, least_odds), list[int]()
+        sequence.draft = lookup = sequence.draft or NgramLookup()
+        chances, guesses = lookup.guesses(sequence.tokens, known, most, least_odds), list[int]()
         for at in chances:
             guesses.append(sequence.tokens[at] if at < known else guesses[at - known])
         return guesses, sum(chances.values())
@@ -136,22 +138,22 @@ def _known(feed: Feed) -> int:
     return feed.drawn[0] + (feed.tokens[-1] >= 0)
 
 
-def _forced_text_question(feed: Feed) -> Question:
-    return Question(feed.sequence.output_before(_known(feed)), wants_masks=False)
+def _forced_text_question(feed: Feed) -> MaskRequest:
+    return MaskRequest(feed.sequence.output_before(_known(feed)), wants_masks=False)
 
 
 def _forced(feed: Feed) -> list[int] | None:
-    """The tokens that its grammar forces next. None if the sequence should take no guesses at all."""
+    """The tokens that the grammar forces next. None if the sequence should take no guesses at all."""
     if (guidance := feed.sequence.guidance) is None:
         return []
     question = _forced_text_question(feed)
-    # After a step that it sat out, its mask is ready. Masks for new guesses might be late again, for ever.
+    # A sequence that waited for its mask has it now. With new guesses, its masks might be late for ever.
     sat_out = feed.tokens[-1] >= 0 and guidance.has_asked(question._replace(wants_masks=True))
     if sat_out or guidance.waiting or guidance.guide.slow:
         return None
     try:
         answer = guidance.answer(question)
-    except RequestError:  # Its mask will say so.
+    except RequestError:  # The request for its mask will report the error.
         return None
     return answer.forced if answer else []
 

@@ -19,7 +19,7 @@ from shoal.common.errors import RequestError
 from shoal.worker.grammar import messages
 from shoal.worker.grammar.forks import COMMAND, FORK, Exit
 from shoal.worker.grammar.sandbox import Sandbox
-from shoal.worker.grammar.vocabulary import Vocabulary
+from shoal.worker.grammar.vocabulary import GrammarVocabulary
 
 
 def main(folder: str, vocab_size: str, *stop_ids: str) -> None:
@@ -29,7 +29,7 @@ def main(folder: str, vocab_size: str, *stop_ids: str) -> None:
     worker = socket.socket(fileno=sys.stdin.fileno())
     with suppress(ConnectionError):
         try:
-            vocabulary = Vocabulary(Path(folder), int(vocab_size), [int(each) for each in stop_ids])
+            vocabulary = GrammarVocabulary(Path(folder), int(vocab_size), [int(each) for each in stop_ids])
         except RequestError as error:
             worker.sendall(messages.encode(messages.Failed.of(error)))
         else:
@@ -39,7 +39,7 @@ def main(folder: str, vocab_size: str, *stop_ids: str) -> None:
     os.killpg(os.getpid(), signal.SIGKILL)
 
 
-def _serve(worker: socket.socket, vocabulary: Vocabulary) -> None:
+def _serve(worker: socket.socket, vocabulary: GrammarVocabulary) -> None:
     """A fork is reaped only when the worker ends it, so the worker never holds a pid that was reused."""
     progress_by_pid: dict[int, mmap] = {}
     while (received := socket.recv_fds(worker, COMMAND.size, 1))[0]:
@@ -58,7 +58,7 @@ def _serve(worker: socket.socket, vocabulary: Vocabulary) -> None:
                 worker.sendall(messages.encode(Exit(status, *messages.PROGRESS.unpack_from(progress))))
 
 
-def _run_sandbox(file: int, vocabulary: Vocabulary, progress: mmap) -> NoReturn:
+def _run_sandbox(file: int, vocabulary: GrammarVocabulary, progress: mmap) -> NoReturn:
     status = 1
     try:
         devnull = os.open(os.devnull, os.O_RDWR)

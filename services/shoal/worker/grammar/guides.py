@@ -18,7 +18,7 @@ import numpy as np
 
 from shoal.common.errors import RequestError
 from shoal.v1 import inference_pb2 as pb
-from shoal.worker.engine.guide import Answer, Guide, Question
+from shoal.worker.engine.guide import Guide, MaskReply, MaskRequest
 from shoal.worker.grammar import budgets
 from shoal.worker.grammar.messages import SCHEMA_MISMATCH, Advance, Advanced, Failed
 from shoal.worker.grammar.pool import ProcessPool
@@ -156,13 +156,13 @@ class _Guide:
     def costly(self) -> bool:
         return self._grammar.costly
 
-    def ask(self, question: Question) -> Future[Answer]:
-        future: Future[Answer] = Future()
+    def ask(self, question: MaskRequest) -> Future[MaskReply]:
+        future: Future[MaskReply] = Future()
         future.set_running_or_notify_cancel()
         self._grammar.inbox.put(partial(self._send_next, question, future))
         return future
 
-    def _send_next(self, question: Question, future: Future[Answer]) -> None:
+    def _send_next(self, question: MaskRequest, future: Future[MaskReply]) -> None:
         """Sends the next chunk of the output to the request's process."""
         try:
             process = self._grammar.process()
@@ -182,8 +182,8 @@ class _Guide:
 
     def _on_reply(
         self,
-        question: Question,
-        future: Future[Answer],
+        question: MaskRequest,
+        future: Future[MaskReply],
         process: GrammarProcess,
         command: Advance,
         reply: Advanced | Failed | ExitCause,
@@ -201,7 +201,7 @@ class _Guide:
                     masks = [np.frombuffer(mask, np.int32) for mask in reply.masks]
                     if self._turn_end:
                         masks = [self._turn_end.applied_to(mask) for mask in masks]
-                    future.set_result(Answer(masks, reply.forced))
+                    future.set_result(MaskReply(masks, reply.forced))
                     return
             elif isinstance(reply, Failed) and reply.reason == SCHEMA_MISMATCH:
                 raise reply.error()  # A mismatch depends only on the tokens, so a retry would repeat it.

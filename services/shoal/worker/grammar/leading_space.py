@@ -5,10 +5,10 @@ from bisect import bisect_left
 from llguidance import LLMatcher
 
 from shoal.worker.engine.step import Ints
-from shoal.worker.grammar.vocabulary import Vocabulary
+from shoal.worker.grammar.vocabulary import GrammarVocabulary
 
 
-def spaced_first_tokens(start: LLMatcher, vocabulary: Vocabulary) -> Ints:
+def spaced_first_tokens(start: LLMatcher, vocabulary: GrammarVocabulary) -> Ints:
     """The tokens that begin with a space, and whose other bytes can begin the grammar's text.
 
     llguidance's masks are over whole tokens, so each candidate is tried by itself, spelled byte by byte.

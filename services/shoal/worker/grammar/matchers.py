@@ -15,7 +15,7 @@ from shoal.worker.grammar.ambiguity import is_ambiguous
 from shoal.worker.grammar.lark import Lark, before_schema
 from shoal.worker.grammar.messages import EVERY_SCHEMA
 from shoal.worker.grammar.positions import CompiledGrammar, reason_of
-from shoal.worker.grammar.vocabulary import Vocabulary
+from shoal.worker.grammar.vocabulary import GrammarVocabulary
 
 _REWORDINGS = {
     r"json-schema:///": "",
@@ -27,7 +27,7 @@ _MOST_UNENFORCED = 16
 
 
 def compile_constraint(
-    vocabulary: Vocabulary,
+    vocabulary: GrammarVocabulary,
     constraint: pb.Constraint,
     private: bool,
     abandoned: frozenset[int] = frozenset(),
@@ -52,7 +52,7 @@ def compile_constraint(
         raise invalid(f"{field_of(constraint)} cannot be enforced: {error}") from None
 
 
-def _compile_loosening(vocabulary: Vocabulary, lark: Lark, private: bool) -> CompiledGrammar:
+def _compile_loosening(vocabulary: GrammarVocabulary, lark: Lark, private: bool) -> CompiledGrammar:
     """Compiles, simplifying schemas as far as needed. Most grammars succeed at the first try."""
     strict = [schema for schema in lark.schemas if not schema.lenient]
     if strict:
@@ -72,7 +72,7 @@ def _compile_loosening(vocabulary: Vocabulary, lark: Lark, private: bool) -> Com
     return _compile(vocabulary, lark, private)
 
 
-def _compile(vocabulary: Vocabulary, lark: Lark, private: bool) -> CompiledGrammar:
+def _compile(vocabulary: GrammarVocabulary, lark: Lark, private: bool) -> CompiledGrammar:
     text, checks = lark.write()
     # Given bare, a grammar that starts with a brace would be read as llguidance's own JSON format.
     source = json.dumps({"grammars": [{"lark_grammar": text}]}, ensure_ascii=False)

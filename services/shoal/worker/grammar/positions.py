@@ -16,7 +16,7 @@ from shoal.worker.grammar.leading_space import spaced_first_tokens
 from shoal.worker.grammar.preamble import NO_PREAMBLE, Preamble
 from shoal.worker.grammar.reasoning import Reasoning, Undecided
 from shoal.worker.grammar.schemas.embedded import Check
-from shoal.worker.grammar.vocabulary import Vocabulary
+from shoal.worker.grammar.vocabulary import GrammarVocabulary
 
 # llguidance reports every limit with the same stop reason, so only its message tells which one was reached.
 _LEXER_LIMIT = "lexer error"
@@ -26,7 +26,7 @@ _PARSER_LIMITS = ("Too many items", "Current row has")
 @dataclass(frozen=True)
 class CompiledGrammar:
     start: LLMatcher
-    vocabulary: Vocabulary
+    vocabulary: GrammarVocabulary
     names_tokens: bool
     checks: Mapping[str, Check]  # for the documents that it captures, by the capture's name
     unenforced: tuple[str, ...]

@@ -3,13 +3,13 @@
 from typing import NamedTuple
 
 from shoal.worker.engine.step import Ints
-from shoal.worker.grammar.vocabulary import Vocabulary
+from shoal.worker.grammar.vocabulary import GrammarVocabulary
 
 
 class Reasoning:
     """Watches the visible text for the marker that ends reasoning."""
 
-    def __init__(self, vocabulary: Vocabulary, marker: bytes) -> None:
+    def __init__(self, vocabulary: GrammarVocabulary, marker: bytes) -> None:
         self._vocabulary = vocabulary
         self._marker = marker
         self._partial = b""  # the longest suffix of the text that is a prefix of the marker

@@ -26,14 +26,14 @@ from shoal.worker.grammar import budgets, messages
 from shoal.worker.grammar.matchers import compile_constraint
 from shoal.worker.grammar.messages import Advance, Advanced, Compile, Compiled, Failed, Forget, SlowCompile
 from shoal.worker.grammar.positions import CompiledGrammar, LexerExhaustedError, Position
-from shoal.worker.grammar.vocabulary import Vocabulary
+from shoal.worker.grammar.vocabulary import GrammarVocabulary
 
 _FORCED_TOKENS = 64  # more than a step can use as guesses
 _REPLY_DELAY_SECONDS = 0.002  # Replies go out after this long, even if more commands wait.
 
 
 class Sandbox:
-    def __init__(self, connection: socket.socket, vocabulary: Vocabulary, progress: mmap) -> None:
+    def __init__(self, connection: socket.socket, vocabulary: GrammarVocabulary, progress: mmap) -> None:
         self._connection, self._incoming = connection, connection.makefile("rb")
         self._vocabulary, self._progress = vocabulary, progress
         self._command_numbers = itertools.count(1)

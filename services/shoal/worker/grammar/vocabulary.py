@@ -18,7 +18,7 @@ _SPECIAL = b"\xff"  # how llguidance marks a token that no text matches
 _FORCED_BYTES = 512  # The caller needs only the first token, so the rest of a long text is cut off.
 
 
-class Vocabulary:
+class GrammarVocabulary:
     """The tokenizer that llguidance is given, which needs `tokens`, the two token ids and `__call__`.
 
     llguidance can read tokenizer.json itself, but it then takes visible tokens such as `<tool_call>` for

@@ -16,8 +16,8 @@ from shoal.rpc.outbox import HEARTBEAT_SECONDS
 from shoal.worker.host.dead_mans_switch import DeadMansSwitch
 
 # As multiples of --stall-timeout. A load ends by compiling and capturing graphs, which shows no progress.
-LOAD_PATIENCE = 10
-SLOW_PATIENCE = 100  # for work that may wait for a cold disk, or for another worker's compiler
+LOAD_TIMEOUT_FACTOR = 10
+SLOW_TIMEOUT_FACTOR = 100  # for work that may wait for a cold disk, or for another worker's compiler
 
 
 class Watchdog:
@@ -45,7 +45,7 @@ class Watchdog:
 
     def allow_exit(self) -> None:
         """Extends the timeout for exit: the event loop ends, and sending the last spans may take a while."""
-        self._activities.append((LOAD_PATIENCE, "exiting"))
+        self._activities.append((LOAD_TIMEOUT_FACTOR, "exiting"))
         self._reset_switch()
 
     async def run(self) -> None:

@@ -11,7 +11,7 @@ from typing import Any, Generic, Protocol, TypeVar
 from shoal.v1.cluster_pb2 import Weights
 from shoal.worker.engine.decoding import Decoding
 from shoal.worker.engine.kv_cache import CacheGroup, KvCache
-from shoal.worker.engine.loop import Engine, Load
+from shoal.worker.engine.loop import Engine, EngineLoad
 from shoal.worker.engine.planner import Planner
 from shoal.worker.engine.sequence import Output
 from shoal.worker.engine.step import Runner
@@ -36,7 +36,7 @@ class EngineReport:
     """What the thread hands over, at most once per step."""
 
     outputs: list[Output]
-    load: Load
+    load: EngineLoad
     weights: Weights
     batches_started: int
     pages_gained: list[bytes]
@@ -50,12 +50,12 @@ class EngineThread(Generic[R]):
     engine: Engine
 
     def __init__(self, make_runner: Callable[[], R], decoding: Decoding, stream_delay: float) -> None:
-        self.on_turn: Callable[[EngineReport], None] = lambda _: None  # runs on the event loop
+        self.on_report: Callable[[EngineReport], None] = lambda _: None  # runs on the event loop
         self.after_step: Callable[[], None] = lambda: None  # runs on this thread
         self.weights = Weights()  # what its outputs are labelled with
         self.batches_started = 0
         self._busy = False
-        self._chores = 0  # turns of the engine and pieces of work that it has begun
+        self._tasks_begun = 0  # turns of the engine and pieces of work that it has begun
         self._loop = asyncio.get_running_loop()
         self._inbox: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._loaded: Future[None] = Future()
@@ -84,7 +84,7 @@ class EngineThread(Generic[R]):
 
     def progress(self) -> object | None:
         """A value that keeps changing while the thread gets anywhere; None while it is idle."""
-        return (self._chores, self.runner.progress()) if self._busy else None
+        return (self._tasks_begun, self.runner.progress()) if self._busy else None
 
     def stop(self) -> None:
         self._inbox.put(None)
@@ -95,7 +95,7 @@ class EngineThread(Generic[R]):
         future.set_running_or_notify_cancel()
 
         def run() -> None:
-            self.engine.settle()
+            self.engine.finish_step()
             self._report()
             try:
                 result = work()
@@ -119,7 +119,7 @@ class EngineThread(Generic[R]):
             self._loaded.set_result(None)
             waiting, busy = self._ended, False
             while self._receive(block=not busy):
-                busy = self._watched(lambda: self.engine.turn(self._publish))
+                busy = self._watched(lambda: self.engine.run_once(self._publish))
                 self._watched(self.after_step)
             self._ended.set_result(None)
         except BaseException as error:
@@ -134,7 +134,7 @@ class EngineThread(Generic[R]):
         return True
 
     def _watched(self, work: Callable[[], T]) -> T:
-        self._chores += 1
+        self._tasks_begun += 1
         self._busy = True
         result = work()
         self._busy = False
@@ -143,7 +143,7 @@ class EngineThread(Generic[R]):
     def _report(self) -> None:
         self._publish(self.engine.take_outputs(), self.engine.load(stepping=True))
 
-    def _publish(self, outputs: list[Output], load: Load, every_page: bool = False) -> None:
+    def _publish(self, outputs: list[Output], load: EngineLoad, every_page: bool = False) -> None:
         pages = self.engine.planner.cache.take_changes(every_page)
-        turn = EngineReport(outputs, load, self.weights, self.batches_started, *pages)
-        self._loop.call_soon_threadsafe(self.on_turn, turn)
+        report = EngineReport(outputs, load, self.weights, self.batches_started, *pages)
+        self._loop.call_soon_threadsafe(self.on_report, report)

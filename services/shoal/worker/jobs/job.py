@@ -13,7 +13,7 @@ from shoal.telemetry.tracing import Tracing
 from shoal.v1 import cluster_pb2, inference_pb2
 from shoal.v1.admin_pb2 import REQUEST_STATE_COMPILING, REQUEST_STATE_RUNNING, REQUEST_STATE_WAITING
 from shoal.worker.engine.guide import Guide
-from shoal.worker.engine.loop import Standing
+from shoal.worker.engine.loop import RequestProgress
 from shoal.worker.engine.sequence import Finish, Output, Prefill, Request, Sequence
 from shoal.worker.engine.step import Sampling, Score, Scoring
 from shoal.worker.grammar.guides import Grammar
@@ -106,7 +106,7 @@ class Job:
         turn_end = TurnEnd(task.turn_end, tuple(task.stop_ids)) if task.HasField("turn_end") else None
         return self.grammar.guide(preamble, turn_end)
 
-    def status(self, standing: Standing | None) -> cluster_pb2.JobStatus:
+    def status(self, standing: RequestProgress | None) -> cluster_pb2.JobStatus:
         """The job's entry in a census. `standing` is None while the job waits for its grammar."""
         status = cluster_pb2.JobStatus(
             id=self.id,

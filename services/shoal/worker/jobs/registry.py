@@ -14,8 +14,8 @@ from shoal.common.page_hashes import hints
 from shoal.rpc.outbox import Outbox
 from shoal.telemetry.tracing import Tracing, trace_id
 from shoal.v1 import cluster_pb2, inference_pb2
-from shoal.worker.engine.guide import Question
-from shoal.worker.engine.loop import Load, Standing
+from shoal.worker.engine.guide import MaskRequest
+from shoal.worker.engine.loop import EngineLoad, RequestProgress
 from shoal.worker.engine.sequence import Sequence
 from shoal.worker.grammar.compiler import Grammars
 from shoal.worker.grammar.guides import Grammar
@@ -32,7 +32,7 @@ class Jobs:
     def __init__(
         self, worker_id: str, thread: EngineThread[ModelRunner], grammars: Grammars | None, tracer: Tracing
     ) -> None:
-        self.load = Load()
+        self.load = EngineLoad()
         self.leaving = False
         self.prompt_tokens = self.cached_prompt_tokens = 0
         self._worker_id, self._thread, self._grammars, self._tracing = worker_id, thread, grammars, tracer
@@ -44,7 +44,7 @@ class Jobs:
         # Batches received, and started by the engine. The scheduler counts from 0 on each new stream.
         self._batches = self._batches_started = self._batches_of_earlier_streams = 0
         self._census_pending = False  # while a census waits for the engine's thread
-        thread.on_turn = self._on_engine_report
+        thread.on_report = self._on_engine_report
         thread.engine.wake = partial(thread.send, lambda: None)
 
     @property
@@ -89,7 +89,7 @@ class Jobs:
         self._report({})
         if self._by_id and not self._census_pending:
             self._census_pending = True
-            self._thread.read(self._thread.engine.standings, self._send_census)
+            self._thread.read(self._thread.engine.request_progress, self._send_census)
 
     def handle_orders(self, orders: Iterable[cluster_pb2.Order]) -> None:
         """A frame's new sequences reach the engine together, so that they share their first step."""
@@ -153,7 +153,7 @@ class Jobs:
                 for sequence in sequences:
                     # Replay a resumed sequence first: the grammar may refuse its tokens, or be slow.
                     if sequence.guidance and sequence.made:
-                        replay = Question(sequence.output_before(len(sequence.tokens)))
+                        replay = MaskRequest(sequence.output_before(len(sequence.tokens)))
                         await asyncio.wrap_future(sequence.guidance.guide.ask(replay))
         except RequestError as error:
             self._fail(job, error)
@@ -217,7 +217,7 @@ class Jobs:
                 self._finished(job, output.completion)
         self._report(by_tokenizer, engine_report)
 
-    def _send_census(self, standings: dict[int, Standing]) -> None:
+    def _send_census(self, standings: dict[int, RequestProgress]) -> None:
         self._census_pending, rates = False, self._thread.engine.rates
         census = cluster_pb2.Census(
             jobs=[

@@ -24,7 +24,7 @@ LONGEST_WAIT = 600.0
 _PR_SET_PDEATHSIG = 1
 
 
-class Call(NamedTuple):
+class RankCall(NamedTuple):
     method: Callable[..., Any]  # of the rank's Shard, or the class itself to make one
     arguments: tuple[object, ...]
     answered: bool
@@ -35,13 +35,13 @@ class Follower:
         self._rank, self._settings = rank, settings
         self._shard: object = None
 
-    def serve(self, line: Connection) -> NoReturn:
+    def serve(self, connection: Connection) -> NoReturn:
         """Between calls it waits on the socket, where no collective's timeout runs and no CPU is used."""
         try:
             while True:
-                call = line.recv()
+                call = connection.recv()
                 if call.answered:
-                    line.send(self._answer(call))
+                    connection.send(self._answer(call))
                 else:
                     self._run(call)
         except SetupError as error:
@@ -51,7 +51,7 @@ class Follower:
             log.exception("stopping after an internal error")
         os._exit(1)
 
-    def _answer(self, call: Call) -> object:
+    def _answer(self, call: RankCall) -> object:
         try:
             return self._run(call)
         except SetupError as error:
@@ -60,14 +60,14 @@ class Follower:
             log.exception("a call failed")
             return SetupError(f"internal error: {error!r}")
 
-    def _run(self, call: Call) -> object:
+    def _run(self, call: RankCall) -> object:
         if isinstance(call.method, type):
             self._shard = call.method(*call.arguments, self._rank, self._settings)
             return None
         return call.method(self._shard, *call.arguments)
 
 
-def main(rank: int, leader: int, steps_file: int, checks_file: int, beats_file: int, meeting: int) -> None:
+def main(rank: int, leader: int, steps_file: int, checks_file: int, beats_file: int, rendezvous: int) -> None:
     # The kernel's own signal ends even a frozen rank.
     if ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL)) or os.getppid() != leader:
         os._exit(1)
@@ -77,18 +77,18 @@ def main(rank: int, leader: int, steps_file: int, checks_file: int, beats_file: 
     settings: WorkerSettings = steps.recv()
     logs.configure(f"worker-rank{rank}", settings.log_level, settings.log_format)
     peer = heartbeat.Peer(0, leader, socket.socket(fileno=beats_file))
-    threading.Thread(target=_guard, args=(peer, settings.stall_timeout, joined), daemon=True).start()
+    threading.Thread(target=_monitor, args=(peer, settings.stall_timeout, joined), daemon=True).start()
 
     from shoal.worker.parallel.process_group import join_group  # Importing torch takes seconds.
 
-    join_group(meeting, rank, settings.tensor_parallel, settings.device, LONGEST_WAIT)
+    join_group(rendezvous, rank, settings.tensor_parallel, settings.device, LONGEST_WAIT)
     joined.set()
     follower = Follower(rank, settings)
     threading.Thread(target=follower.serve, args=(Connection(checks_file),), daemon=True).start()
     follower.serve(steps)
 
 
-def _guard(leader: heartbeat.Peer, stall_timeout: float, joined: threading.Event) -> None:
+def _monitor(leader: heartbeat.Peer, stall_timeout: float, joined: threading.Event) -> None:
     if heartbeat.watch([leader], stall_timeout, joined).frozen:
         log.critical("stopping: rank 0 has been frozen for %g s (--stall-timeout)", stall_timeout)
         os.kill(leader.pid, signal.SIGKILL)

@@ -16,17 +16,17 @@ _WORKING_SHARE = 0.1  # of a core. Threads that only wait for the GIL use far le
 class Peer:
     """A process at the other end of a socket, which watches this one in turn."""
 
-    def __init__(self, rank: int, pid: int, line: socket.socket) -> None:
-        self.rank, self.pid, self.line = rank, pid, line
+    def __init__(self, rank: int, pid: int, connection: socket.socket) -> None:
+        self.rank, self.pid, self.connection = rank, pid, connection
         self._silent_beats, self._cpu_seconds = 0, 0.0
-        line.setblocking(False)
+        connection.setblocking(False)
 
     def beat(self) -> float:
         """Returns how long it has been silent. Beats are counted, so ranks that freeze together thaw well."""
         with suppress(OSError):
-            self.line.send(b".")
+            self.connection.send(b".")
         try:
-            self.line.recv(4096)
+            self.connection.recv(4096)
             self._silent_beats = 0
         except OSError:
             self._silent_beats = 1 if self._working() else self._silent_beats + 1
@@ -40,18 +40,18 @@ class Peer:
         return self._cpu_seconds - before > _WORKING_SHARE * BEAT_SECONDS
 
 
-class Loss(NamedTuple):
+class LostPeer(NamedTuple):
     peer: Peer
     frozen: bool  # or else dead
 
 
-def watch(peers: Sequence[Peer], stall_timeout: float, started: threading.Event) -> Loss:
+def watch(peers: Sequence[Peer], stall_timeout: float, started: threading.Event) -> LostPeer:
     """Silence counts only once `started` is set, since loading libraries from a cold disk holds the GIL."""
-    hangups, by_file = select.poll(), {peer.line.fileno(): peer for peer in peers}
+    hangups, by_file = select.poll(), {peer.connection.fileno(): peer for peer in peers}
     for file in by_file:
         hangups.register(file, 0)
     while not (ended := hangups.poll(BEAT_SECONDS * 1000)):
         for peer in peers:
             if peer.beat() > stall_timeout and started.is_set():
-                return Loss(peer, frozen=True)
-    return Loss(by_file[ended[0][0]], frozen=False)
+                return LostPeer(peer, frozen=True)
+    return LostPeer(by_file[ended[0][0]], frozen=False)

@@ -1,4 +1,4 @@
-"""Rank 0's device, which stands for all of them."""
+"""Rank 0's device. To the runner, it stands for all the ranks' devices."""
 
 import atexit
 import tempfile
@@ -25,19 +25,19 @@ T = TypeVar("T")
 
 
 class Leader(Shard):
-    """It alone samples. The others get steps whose tokens are known, so they have nothing to disagree on."""
+    """Only the leader samples. Other ranks get steps whose tokens are known, so they cannot disagree."""
 
     def __init__(self, whole: ModelSpec, ranks: Ranks) -> None:
         self._ranks = ranks
         self._drawn: Callable[[], Drawn] = lambda: Drawn([], {})
-        ranks.steps.ask(partial(super().__init__, whole, 0, ranks.places[0]), Shard, whole)
+        ranks.steps.ask(partial(super().__init__, whole, 0, ranks.rank_settings[0]), Shard, whole)
         if len(set(names := self._ask(Shard.backend_name))) > 1:  # They would sum rows of different types.
             raise SetupError(f"the ranks' GPUs need different back ends ({', '.join(names)}); set --backend")
         # Gathering takes up to two more copies of a step's logits, in 16 bits.
-        self._gather_bytes = 4 * whole.vocab_size * step_limits(whole, ranks.places[0], self.on_gpu)[1]
-        self.description = f"{len(ranks.places)} ranks of {self.description}"
+        self._gather_bytes = 4 * whole.vocab_size * step_limits(whole, ranks.rank_settings[0], self.on_gpu)[1]
+        self.description = f"{len(ranks.rank_settings)} ranks of {self.description}"
         with tempfile.NamedTemporaryFile() as counts:
-            np.zeros(len(ranks.places), np.int64).tofile(counts.name)
+            np.zeros(len(ranks.rank_settings), np.int64).tofile(counts.name)
             self._ask(Shard.share_progress, Path(counts.name))
         atexit.register(self._drop_graphs)
 
@@ -61,19 +61,19 @@ class Leader(Shard):
     def start(self, page_counts: Sequence[int]) -> None:
         # A rank that fails in `start` ends the worker, since the others may be waiting in a collective.
         self._ask(Shard.try_cache, page_counts)
-        self._in_step(Shard.start, page_counts)
+        self._run_on_all(Shard.start, page_counts)
 
     def release(self) -> None:
-        self._drawn = lambda: Drawn([], {})  # The last one may hold on to the executor.
+        self._drawn = lambda: Drawn([], {})  # The last step's may hold on to the executor.
         self._ask(Shard.release)
 
     def trim(self) -> None:
         self._ask(Shard.trim)
 
     def forward(self, step: Step) -> None:
-        """Waits for the last step, so that no rank gets ahead. This one was planned while that one ran."""
+        """Waits for the last step, so that no rank gets ahead. Planning has overlapped with it."""
         self._started()
-        self._in_step(
+        self._run_on_all(
             Shard.forward, replace(step, tokens=fill_drawn_tokens(step.tokens, self._drawn().tokens))
         )
 
@@ -95,7 +95,7 @@ class Leader(Shard):
     def _ask(self, method: Callable[..., T], *arguments: object) -> list[T]:
         return self._ranks.steps.ask(partial(method, self, *arguments), method, *arguments)
 
-    def _in_step(self, method: Callable[..., None], *arguments: object) -> None:
+    def _run_on_all(self, method: Callable[..., None], *arguments: object) -> None:
         with self._ranks.together():
             self._ranks.steps.tell(method, *arguments)
             method(self, *arguments)

@@ -17,12 +17,12 @@ def open_device(spec: ModelSpec, settings: WorkerSettings) -> Device:
     if settings.tensor_parallel == 1:
         return Device(spec, settings)
     require_divisible(spec, settings.tensor_parallel)
-    places = place_ranks(settings)
+    rank_settings = place_ranks(settings)
 
     from shoal.worker.parallel.leader import Leader  # These import torch.
     from shoal.worker.parallel.ranks import Ranks
 
-    return Leader(spec, Ranks(places))
+    return Leader(spec, Ranks(rank_settings))
 
 
 def place_ranks(settings: WorkerSettings) -> list[WorkerSettings]:

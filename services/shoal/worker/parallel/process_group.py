@@ -7,15 +7,15 @@ import torch
 from torch import distributed
 
 
-def join_group(meeting: int, rank: int, ranks: int, device: str, seconds: float) -> None:
-    """`meeting` is a nameless file that the ranks have inherited, so nobody else can come to it."""
+def join_group(rendezvous: int, rank: int, ranks: int, device: str, seconds: float) -> None:
+    """`rendezvous` is a nameless file that the ranks have inherited, so no other process can join."""
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="=lo", NCCL_RAS_ENABLE="0")
     gpu = None if device == "cpu" else torch.device(device)
     if gpu:
         torch.cuda.set_device(gpu)
     distributed.init_process_group(
         "nccl" if gpu else "gloo",
-        store=distributed.FileStore(f"/proc/self/fd/{meeting}", ranks),  # type: ignore[attr-defined]
+        store=distributed.FileStore(f"/proc/self/fd/{rendezvous}", ranks),  # type: ignore[attr-defined]
         rank=rank,
         world_size=ranks,
         timeout=timedelta(seconds=seconds),

@@ -28,8 +28,8 @@ from shoal.worker.parallel.process_group import join_group
 T = TypeVar("T")
 
 
-class Line:
-    """A way to one thread of every other rank. A call is a method of `Shard`, and its arguments."""
+class RankChannel:
+    """Calls one thread of every other rank. A call is a method of `Shard`, and its arguments."""
 
     def __init__(self, ranks: "Ranks") -> None:
         self.connections: list[Connection] = []
@@ -37,7 +37,7 @@ class Line:
 
     def tell(self, method: Callable[..., object], *arguments: object, answered: bool = False) -> None:
         """Unless the call is answered, a rank where it fails ends the worker."""
-        message = pickle.dumps(follower.Call(method, arguments, answered))
+        message = pickle.dumps(follower.RankCall(method, arguments, answered))
         for connection in self.connections:
             connection.send_bytes(message)
 
@@ -65,18 +65,27 @@ class Line:
 class Ranks:
     """Makes this process rank 0, for the rest of its life."""
 
-    def __init__(self, places: Sequence[WorkerSettings]) -> None:
-        self.places = places
-        self.steps, self.checks = Line(self), Line(self)  # Checkpoints are checked while steps run.
+    def __init__(self, rank_settings: Sequence[WorkerSettings]) -> None:
+        self.rank_settings = rank_settings
+        self.steps, self.checks = (
+            RankChannel(self),
+            RankChannel(self),
+        )  # Checkpoints are checked while steps run.
         self._processes: list[subprocess.Popen[bytes]] = []
-        self._meeting = tempfile.TemporaryFile()  # noqa: SIM115  NCCL goes on using it.
+        self._rendezvous = tempfile.TemporaryFile()  # noqa: SIM115  NCCL goes on using it.
         self._joined, self._ending = threading.Event(), threading.Lock()
         spawned: Future[None] = Future()
-        threading.Thread(target=self._guard, args=(spawned,), name="ranks", daemon=True).start()
+        threading.Thread(target=self._monitor, args=(spawned,), name="ranks", daemon=True).start()
         spawned.result()
         atexit.register(self._kill)
         with self.together():
-            join_group(self._meeting.fileno(), 0, len(places), places[0].device, follower.LONGEST_WAIT)
+            join_group(
+                self._rendezvous.fileno(),
+                0,
+                len(rank_settings),
+                rank_settings[0].device,
+                follower.LONGEST_WAIT,
+            )
         self._joined.set()
 
     @contextmanager
@@ -87,7 +96,7 @@ class Ranks:
         except SetupError as error:
             self.end(str(error))
         except Exception as error:
-            time.sleep(heartbeat.BEAT_SECONDS)  # If a rank has died, the guard has the better reason.
+            time.sleep(heartbeat.BEAT_SECONDS)  # If a rank has died, the monitor has the better reason.
             self.end("rank 0 is out of step with the others", error)
 
     def end(self, reason: str, error: Exception | None = None) -> NoReturn:
@@ -96,7 +105,7 @@ class Ranks:
         die("stopping: %s", reason, error=error)
 
     def _kill(self) -> None:
-        self._ending.acquire()  # For good: the first reason is the true one, and later callers stop here.
+        self._ending.acquire()  # Never released: the first reason is the cause, and later callers block.
         for process in self._processes:
             process.kill()
         deadline = time.monotonic() + heartbeat.BEAT_SECONDS
@@ -104,25 +113,25 @@ class Ranks:
             with suppress(subprocess.TimeoutExpired):
                 process.wait(deadline - time.monotonic())
 
-    def _guard(self, spawned: Future[None]) -> None:
+    def _monitor(self, spawned: Future[None]) -> None:
         """Linux kills the ranks when the thread that started them ends, so it must be one that never does."""
         try:
-            peers = [self._spawn(rank) for rank in range(1, len(self.places))]
+            peers = [self._spawn(rank) for rank in range(1, len(self.rank_settings))]
         except OSError as error:
             spawned.set_exception(SetupError(f"cannot start the ranks: {error}"))
             return
         spawned.set_result(None)
-        seconds = self.places[0].stall_timeout
+        seconds = self.rank_settings[0].stall_timeout
         peer, frozen = heartbeat.watch(peers, seconds, self._joined)
         if frozen:
             self.end(f"rank {peer.rank} has been frozen for {seconds:g} s (--stall-timeout)")
-        self.end(f"rank {peer.rank} {_fate(self._processes[peer.rank - 1])}")
+        self.end(f"rank {peer.rank} {_describe_exit(self._processes[peer.rank - 1])}")
 
     def _spawn(self, rank: int) -> heartbeat.Peer:
         (steps, far_steps), (checks, far_checks), (beats, far_beats) = Pipe(), Pipe(), socket.socketpair()
-        steps.send(self.places[rank])
+        steps.send(self.rank_settings[rank])
         with far_steps, far_checks, far_beats:
-            files = [each.fileno() for each in (far_steps, far_checks, far_beats, self._meeting)]
+            files = [each.fileno() for each in (far_steps, far_checks, far_beats, self._rendezvous)]
             command = [sys.executable, "-P", "-m", follower.MODULE, *map(str, (rank, os.getpid(), *files))]
             self._processes.append(subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=files))
         self.steps.connections.append(steps)
@@ -130,7 +139,7 @@ class Ranks:
         return heartbeat.Peer(rank, self._processes[-1].pid, beats)
 
 
-def _fate(process: subprocess.Popen[bytes]) -> str:
+def _describe_exit(process: subprocess.Popen[bytes]) -> str:
     try:
         code = process.wait(heartbeat.BEAT_SECONDS / 2)
     except subprocess.TimeoutExpired:  # Freeing a GPU takes a while.

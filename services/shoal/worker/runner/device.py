@@ -20,7 +20,7 @@ from shoal.worker.runner.decoder import Decoder
 
 
 class Device:
-    """It runs steps after `read` and `start`, until `release`. Pages are the kernels'."""
+    """Runs steps after `read` and `start`, until `release`. A page here is always PAGE_SIZE tokens."""
 
     def __init__(self, spec: ModelSpec, settings: WorkerSettings) -> None:
         self._backend = backend = open_backend(spec, settings)
@@ -34,7 +34,7 @@ class Device:
         return self._backend.free_memory()
 
     def weight_bytes(self, weights: WeightSource) -> int:
-        """What they take once they are loaded."""
+        """The memory that the weights take once they are loaded."""
         if itemsize := self._backend.weight_itemsize:
             return itemsize * sum(math.prod(each.shape) for each in list_parameters(weights.spec).values())
         return weights.size

@@ -1,4 +1,4 @@
-"""Whether weights fit on a device, and how large a KV cache fits beside them. Pages are the engine's."""
+"""Whether weights fit on a device, and how large a KV cache fits beside them."""
 
 from bisect import bisect_right
 from collections.abc import Sequence

@@ -100,10 +100,10 @@ class ModelRunner:
             self._verify(folder, self._open_update(folder), fingerprint)
 
     def load(self, folder: Path, fingerprint: str) -> None:
-        """Swaps the weights and empties the KV cache. The old ones go first, as both may not fit.
+        """Swaps the weights and empties the KV cache. The old weights are freed first, as both may not fit.
 
-        So all that can be known beforehand is tested while they still work. After a failure,
-        `self.fingerprint` says whether they do.
+        So everything that can be checked is checked while the old weights still work. After a failure,
+        `self.fingerprint` says whether they still do.
         """
         with out_of_memory_refused():
             weights = self._open_update(folder)

@@ -19,7 +19,7 @@ class HelperAffinity:
         self._libc = ctypes.PyDLL(None)  # whose calls keep the GIL
         self._core = -1
 
-    def make_room(self) -> None:
+    def avoid_callers_core(self) -> None:
         """Called before the helpers are woken. They may use any of the caller's cores but its present one."""
         if sys.platform == "linux" and (core := self._libc.sched_getcpu()) != self._core:
             self._core, cores = core, os.sched_getaffinity(0)

@@ -1,7 +1,7 @@
 """The threads that run a program, and how they share its work.
 
-Each operation's chunks are dealt out in equal runs, so that a thread streams through neighbouring weights.
-A thread that finishes its run takes from the others'. Whoever finishes an operation's last chunk deals out
+Each operation's chunks are distributed in equal runs, so that a thread streams through neighbouring weights.
+A thread that finishes its run takes from the others'. Whoever finishes an operation's last chunk distributes
 the next one. So threads wait for chunks, never for each other: one that the system has set aside, or that
 wakes late, holds up nothing but the chunk in its hands. Between programs, the helpers sleep on a pipe.
 """
@@ -81,7 +81,7 @@ class ThreadPool:
         self._board[_SCRATCH // 8], self._board[_SCRATCH_BYTES // 8] = address(scratch), scratch.strides[0]
 
     def run(self, program: OperationList) -> None:
-        self._affinity.make_room()
+        self._affinity.avoid_callers_core()
         if self._watch is None:
             self._run_thread(0, program.address, len(program.operations))
             return

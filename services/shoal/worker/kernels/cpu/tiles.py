@@ -66,7 +66,7 @@ def _emit_tiles(
             switch.add_case(I64(rows + panels * (TILE_ROWS + 1)), case := builder.append_basic_block())
             builder.position_at_end(case)
             xs = [
-                _held(builder, builder.gep(tile.x, [builder.mul(tile.x_stride, I64(row))]))
+                _opaque(builder, builder.gep(tile.x, [builder.mul(tile.x_stride, I64(row))]))
                 for row in range(rows)
             ]
             outs = {
@@ -93,7 +93,7 @@ def _emit_tiles(
     builder.position_at_end(done)
 
 
-def _held(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+def _opaque(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     """Hides how a value was made. LLVM would rewrite the loop around it, and run out of registers."""
     return builder.asm(ir.FunctionType(value.type, [value.type]), "", "=r,0", [value], False)
 
@@ -152,7 +152,7 @@ def weight_tile(
 
     def sweep(each: Format, rows: int, panels: int) -> Iterator[tuple[ir.Value, list[ir.Value]]]:
         starts = [builder.mul(plane_bytes, I64(panel * STREAMS)) for panel in range(panels)]
-        streams = _held(builder, I64(STREAMS)) if STREAMS > 1 else I64(1)
+        streams = _opaque(builder, I64(STREAMS)) if STREAMS > 1 else I64(1)
         with cgutils.for_range(builder, turns) as turn:
             places = [
                 cgutils.alloca_once_value(
@@ -162,7 +162,7 @@ def weight_tile(
             ]
             first = builder.mul(turn.index, I64(STREAMS))
             with cgutils.for_range(builder, builder.add(first, streams), start=first) as pair:
-                here, coming = (_held(builder, builder.load(place)) for place in places)
+                here, coming = (_opaque(builder, builder.load(place)) for place in places)
                 for start, line in product(starts, range(0, _pair_bytes(each), _LINE)):
                     later = builder.gep(builder.gep(coming, [start]), [I64(line)])
                     _prefetch(builder, later, read_once=rows <= LATE_FETCH_ROWS)

@@ -144,9 +144,9 @@ def _attend(
         if WINDOW:
             scores = tl.where(keys[None, :] > position[:, None] - WINDOW, scores, -INFINITY)
         higher = tl.maximum(peak, tl.max(scores, 1))
-        weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
-        mixed = tl.dot(weights.to(v.dtype), v, mixed * fade[:, None], input_precision="ieee")
-        peak, total = higher, total * fade + tl.sum(weights, 1)
+        weights, rescale = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
+        mixed = tl.dot(weights.to(v.dtype), v, mixed * rescale[:, None], input_precision="ieee")
+        peak, total = higher, total * rescale + tl.sum(weights, 1)
 
     total = tl.where(total == 0, 1, total)
     heads = heads * splits + split

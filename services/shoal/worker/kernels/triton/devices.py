@@ -61,7 +61,7 @@ class Interpreter:
         return words.clone().numpy
 
     def warm(self, work: Work) -> None:
-        """It compiles nothing."""
+        """The interpreter compiles nothing."""
 
     def record(self, works: Sequence[Work]) -> list[Work]:
         return list(works)
@@ -77,7 +77,7 @@ class Interpreter:
 
 
 class Cuda:
-    """For the thread that made it, since the current device is a thread's own."""
+    """Only the thread that made it may use it, since each thread has its own current device."""
 
     def __init__(self, name: str) -> None:
         self.place = torch.device(name)
@@ -121,7 +121,7 @@ class Cuda:
         They must be dropped together: with any one, torch may free the cuBLAS workspace that all use.
         """
         pool, replays = torch.cuda.graph_pool_handle(), list[Work]()
-        gc.collect()  # An old graph that was collected during a capture would spoil it.
+        gc.collect()  # An old graph that was collected during a capture would invalidate the capture.
         torch.cuda.synchronize()
         for work in works:
             with torch.cuda.stream(self._recorder):
@@ -134,7 +134,7 @@ class Cuda:
         return replays
 
     def progress(self) -> None:
-        """Its launches are brief."""
+        """A card's launches are brief, so counting them shows enough."""
 
     def free_memory(self) -> int:
         return torch.cuda.mem_get_info(self.place)[0]

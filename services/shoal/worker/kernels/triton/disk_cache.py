@@ -22,7 +22,7 @@ class CheckedCache(FileCacheManager):  # type: ignore[misc]
 
     def __init__(self, key: str, override: bool = False, dump: bool = False) -> None:
         self._overrides = override  # Files that a developer wrote by hand have no checksums.
-        with suppress(OSError):  # Its last act is to make the folder. `put` then fails too, and sees to it.
+        with suppress(OSError):  # Only making the folder can fail. `put` then finds another folder.
             super().__init__(key, override, dump)
 
     def has_file(self, filename: str) -> bool:

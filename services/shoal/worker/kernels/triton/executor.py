@@ -20,8 +20,8 @@ from shoal.worker.kernels.triton.operations import KernelState, TritonOperations
 PADDED_ROWS = (1, 2, 4, *range(8, 64, 8), *range(64, 512, 16), *range(512, 1025, 64))
 # A larger step is usually prompts beside a full batch, so it has a second recording with fewer logits.
 _USUAL_LOGITS = 512
-# A recording has only narrow tiles. They do for a run of this many rows, and for longer runs that have few
-# pairs of a row and a key.
+# A recording has only narrow tiles. Those suffice for a run of this many rows, and for longer runs that
+# have few pairs of a row and a key.
 _SHORT_RUN = 64
 _FEW_PAIRS = 1 << 18
 _INBOX_WORDS = 1 << 22
@@ -48,8 +48,8 @@ class TritonExecutor:
         self._inbox = torch.zeros(_INBOX_WORDS, dtype=torch.int32, device=device.place)
         self._outbox = state.cache.layers[0].new_zeros(sizes[-1], state.spec.vocab_size)
         self._logits, self._drawn = self._outbox[:0], self._inbox[:0]
-        device.warm(partial(self._rehearse, most_rows))
-        # They first run on an inbox of zeros, which in any shape is a step with no tiles that writes slot 0.
+        device.warm(partial(self._warm_up, most_rows))
+        # Recording runs on an inbox of zeros, which in any shape is a step with no tiles that writes slot 0.
         works = [partial(_run_padded, run, self._inbox, self._outbox, shape) for shape in self._shapes]
         self._replays = device.record(works[::-1])[::-1]
 
@@ -76,7 +76,7 @@ class TritonExecutor:
             if -lowest > len(self._drawn):
                 raise ValueError(f"token {lowest} names a draw that the last step did not make")
             rowwise.fill_drawn(words[:rows], self._drawn)
-        self._logits = self._outbox[:0]  # The last step's make room for these.
+        self._logits = self._outbox[:0]  # This frees the last step's logits.
         if replays:
             self._replays[number]()
         self._logits = (self._outbox if replays else self._run(words, shape))[: len(step.logit_rows)]
@@ -93,7 +93,7 @@ class TritonExecutor:
     def logits(self) -> Tensor:
         return self._logits.to("cpu", torch.float32, copy=True).numpy()
 
-    def _rehearse(self, rows: int) -> None:
+    def _warm_up(self, rows: int) -> None:
         """Launches the kernels that no recording has, on the largest step that may come."""
         shape = StepShape(self._cache_groups, rows, rows, 1, 1)
         words = self._inbox.new_empty(len(blank := layout.blank(shape)))

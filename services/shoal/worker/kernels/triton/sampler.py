@@ -111,12 +111,12 @@ def _score(
         load_float(result + draws.PLAIN_PEAK),
         load_float(record + draws.INVERSE_TEMPERATURE),
     )
-    infinity, warmth = (
+    infinity, scaling = (
         tl.full([], INFINITY, tl.float32),
         tl.where(inverse_temperature > 0, inverse_temperature, 1),
     )
     if tl.load(record + draws.CONFIDENT) != 0:
-        plain, tempered = (logits + offset, edited + offset, False), (peak, warmth, -infinity, -infinity)
+        plain, tempered = (logits + offset, edited + offset, False), (peak, scaling, -infinity, -infinity)
         weight = tl.exp(scans.shaped(scans.read(plain, token, VOCAB), tempered))
         _store_float(result + draws.CONFIDENCE, weight / scans.total_weight(plain, tempered, VOCAB, LANES))
     if top < 0:
@@ -126,7 +126,7 @@ def _score(
     row = (logits + offset, edited + offset, as_sampled & (tl.load(record + draws.EDITED) != 0))
     rule = (
         tl.where(as_sampled, load_float(result + draws.PEAK), peak),
-        tl.where(as_sampled, warmth, 1),
+        tl.where(as_sampled, scaling, 1),
         tl.where(as_sampled, load_float(result + draws.FLOOR), -infinity),
         tl.where(as_sampled, load_float(record + draws.LOG_MIN_P), -infinity),
     )

@@ -27,8 +27,8 @@ def read(row: tl.tuple, ids: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
 def shaped(x: tl.tensor, rule: tl.tuple) -> tl.tensor:
     """The log of a token's weight."""
     peak, inverse_temperature, floor, log_min_p = rule
-    cooled = (x - peak) * inverse_temperature
-    return tl.where((x >= floor) & (cooled >= log_min_p), cooled, -INFINITY)
+    scaled = (x - peak) * inverse_temperature
+    return tl.where((x >= floor) & (scaled >= log_min_p), scaled, -INFINITY)
 
 
 @kernel
@@ -37,7 +37,7 @@ def likeliest_after(
 ) -> tuple[tl.tensor, tl.tensor]:
     """The next logit and its id, in the order of falling logits and then of rising ids."""
     best, found = tl.full([LANES], -INFINITY, tl.float32), tl.full([LANES], 0, tl.int32)
-    for start in tl.range(0, VOCAB, LANES, loop_unroll_factor=4):  # All that a greedy draw does is wait here.
+    for start in tl.range(0, VOCAB, LANES, loop_unroll_factor=4):  # A greedy draw spends its time here.
         ids = start + tl.arange(0, LANES)
         x = read(row, ids, VOCAB)
         better = (x > best) & ((x < logit) | ((x == logit) & (ids > token)))

@@ -1,7 +1,7 @@
 """Turns a row of logits into a token and its score. A chunk is one draw.
 
 A token's weight is exp((logit - peak) / temperature). The Gumbel-max draw is made in an equivalent form that
-needs few logarithms: a race, won by the largest weight / -log(1 - uniform).
+needs few logarithms: the token drawn has the largest weight / -log(1 - uniform).
 """
 
 import math
@@ -83,7 +83,7 @@ def _sample(draw: PackedDraw, logits: Pointer, vocab_size: int, scratch: Pointer
             floor = find_floor(draw, edited, size, peak, weights)
             total = weigh(edited, size, peak, draw.inverse_temperature, floor, weights)
             if token == NO_TOKEN:
-                token = _race(draw, weights, size)
+                token = _gumbel_max(draw, weights, size)
             if draw.as_sampled:
                 _score(draw, token, edited, size, peak, draw.inverse_temperature, floor, total)
     floor = float32(-LARGEST)
@@ -155,7 +155,7 @@ def _forbid(draw: PackedDraw, logits: Pointer, vocab_size: int) -> None:
 
 
 @kernel
-def _race(draw: PackedDraw, weights: Pointer, size: int) -> int:
+def _gumbel_max(draw: PackedDraw, weights: Pointer, size: int) -> int:
     winner, best, uniforms = 0, 0.0, weights + size
     for at in range(0, size, LANES):
         if not any_above(load(weights + at), 0.0):

@@ -1,16 +1,16 @@
-"""How streams see time: steps that stay short, and frames that come no oftener than is of use."""
+"""Keeps steps short while streams wait on them, and lets the tokens of quick steps share a frame."""
 
 import math
 
 STEP_SECONDS = 0.25
 
 
-class Pace:
-    """It goes by the steps that it has seen, so it fits any model, context and machine."""
+class StepPacer:
+    """Its estimates come from recent steps, so they fit any model, context and machine."""
 
     def __init__(self, cheap_rows: int, stream_delay: float) -> None:
         self.cheap_rows = cheap_rows
-        # What fits in STEP_SECONDS. With fewer than the fewest, a prompt would mostly wait for the weights.
+        # The rows that fit in STEP_SECONDS. In steps below the floor, a prompt would wait on memory reads.
         self.rows = self._fewest = 4 * cheap_rows
         self._stream_delay = stream_delay
         self._row_seconds = math.inf

@@ -10,10 +10,10 @@ import pytest
 from scripts.train_tiny_diffusion import FOLDER as TINY_DIFFUSION
 from shoal.checkpoint import hub
 from shoal.checkpoint.model_card import read_card
+from shoal.checkpoint.model_config import read_spec
 from shoal.common.errors import SetupError
-from shoal.models.spec import read_config
 from shoal.tokenizer.text.vocabulary import Vocabulary
-from shoal.worker.grammar.vocabulary import Vocabulary as GrammarVocabulary
+from shoal.worker.grammar.vocabulary import GrammarVocabulary
 from tests.conftest import REAL_MODEL
 from tests.worker.models.driving import open_runner
 
@@ -64,7 +64,7 @@ def test_every_service_reads_json_files_as_editors_save_them(small_model, encodi
     assert (read_as_a_tokenizer(small_model), read_as_a_worker(small_model)) == expected
 
 
-@pytest.mark.parametrize("read", [read_as_a_tokenizer, read_as_a_worker, read_config])
+@pytest.mark.parametrize("read", [read_as_a_tokenizer, read_as_a_worker, read_spec])
 @pytest.mark.parametrize("contents", ["{", "[" * 100_000], ids=["cut off", "too deep"])
 def test_every_service_refuses_a_damaged_config_alike(small_model, read, contents):
     (small_model / "config.json").write_text(contents)
@@ -75,7 +75,7 @@ def test_every_service_refuses_a_damaged_config_alike(small_model, read, content
 @pytest.mark.parametrize(
     ("read", "name"),
     [
-        (read_config, "config.json"),
+        (read_spec, "config.json"),
         (read_as_a_worker, "generation_config.json"),
         (read_as_a_worker, "tokenizer.json"),
         (read_as_a_worker, "model.safetensors.index.json"),
@@ -94,4 +94,4 @@ def test_a_file_that_is_not_regular_is_refused_and_not_waited_for(small_model, r
 def test_a_json_file_of_gigabytes_is_not_read(small_model):
     os.truncate(small_model / "config.json", 1 << 32)
     with pytest.raises(SetupError, match="it has 4,294,967,296 bytes, and the limit is 500,000,000"):
-        read_config(small_model)
+        read_spec(small_model)
