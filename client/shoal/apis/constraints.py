@@ -1,10 +1,10 @@
-"""The ways in which a body asks for structured output: OpenAI's, vLLM's of two generations, and Shoal's."""
+"""The fields that ask for structured output: OpenAI's, vLLM's old and new ones, and Shoal's own."""
 
 from typing import Annotated, Any
 
 from pydantic import Field
 
-from shoal.apis.fields import Array, BadField, Fields, ObjectText, Text, Unsupported, by_type
+from shoal.apis.fields import Array, BadField, BodyModel, ObjectText, Text, Unsupported, by_type
 from shoal.apis.json_text import encode
 from shoal.v1 import inference_pb2 as pb
 
@@ -12,7 +12,7 @@ _ANY_OBJECT = '{"type": "object"}'
 _WHITESPACE = Unsupported('for no whitespace, give the schema "x-guidance": {"whitespace_flexible": false}')
 
 
-class TextFormat(Fields):
+class TextFormat(BodyModel):
     def constraint(self) -> pb.Constraint | None:
         return None
 
@@ -55,7 +55,7 @@ _RESPONSE_FORMATS = {
 }
 
 
-class _StructuredOutputs(Fields):
+class _StructuredOutputs(BodyModel):
     unused = frozenset({"disable_fallback"})
     unsupported = {
         "whitespace_pattern": _WHITESPACE,
@@ -71,8 +71,8 @@ class _StructuredOutputs(Fields):
     structural_tag: ObjectText | None = None
 
 
-class ConstraintFields(Fields):
-    """Those of a chat completion or a text completion."""
+class ConstraintFields(BodyModel):
+    """The constraint fields of a chat completion or a text completion."""
 
     unused = frozenset({"guided_decoding_backend"})
     unsupported = {"guided_whitespace_pattern": _WHITESPACE}
@@ -89,7 +89,7 @@ class ConstraintFields(Fields):
     guided_grammar: Text | None = None
 
     def constraint(self) -> tuple[str, pb.Constraint] | None:
-        """The one that is given, and the name of its field."""
+        """The name of the field that gives a constraint, and that constraint. Two are refused."""
         given: list[tuple[str, pb.Constraint]] = []
         if self.response_format and (constraint := self.response_format.constraint()) is not None:
             given.append(("response_format", constraint))
@@ -114,13 +114,10 @@ class ConstraintFields(Fields):
             ("guided_grammar", "ebnf", self.guided_grammar),
         ]
         if outputs := self.structured_outputs:
+            any_object = _ANY_OBJECT if outputs.json_object else None
             sources += [
                 ("structured_outputs.json", "json_schema", outputs.json_schema),
-                (
-                    "structured_outputs.json_object",
-                    "json_schema",
-                    _ANY_OBJECT if outputs.json_object else None,
-                ),
+                ("structured_outputs.json_object", "json_schema", any_object),
                 ("structured_outputs.regex", "regex", outputs.regex),
                 ("structured_outputs.choice", "choices", outputs.choice),
                 ("structured_outputs.grammar", "ebnf", outputs.grammar),

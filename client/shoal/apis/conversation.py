@@ -1,10 +1,9 @@
 """What the chats of all APIs have in common: their messages, tool choices and template variables."""
 
 import json
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from shoal.apis.fields import BadField, Fields, ObjectText
+from shoal.apis.fields import BadField, BodyModel, ObjectText, Text
 from shoal.apis.json_text import Json
 from shoal.v1 import inference_pb2 as pb
 
@@ -12,9 +11,18 @@ ONLY_TEXT = "the model reads only text, and no images, sound or files"
 TOOL_MODES = {"auto": pb.TOOL_MODE_UNSPECIFIED, "none": pb.TOOL_MODE_NONE, "required": pb.TOOL_MODE_REQUIRED}
 
 
+class FunctionTool(BodyModel):
+    """A function, as both of OpenAI's APIs declare one. Its fields are named as in `pb.Tool`."""
+
+    name: Text
+    description: Text = ""
+    parameters: ObjectText = ""
+    strict: bool = False
+
+
 @dataclass
-class Draft:
-    """A message that is being gathered. Protobuf would keep a copy of a text for each time that it grew."""
+class MessageDraft:
+    """A message that is still growing. Protobuf would keep a copy of a text for each time that it grew."""
 
     role: str
     texts: list[str] = field(default_factory=list)
@@ -40,15 +48,11 @@ class Draft:
         )
 
 
-def latest_of(role: str, drafts: list[Draft]) -> Draft:
-    """The last draft if it has that role, and otherwise a new one after it."""
+def draft_to_extend(role: str, drafts: list[MessageDraft]) -> MessageDraft:
+    """The last draft if it has that role, and otherwise a new one, which is appended."""
     if not drafts or drafts[-1].role != role:
-        drafts.append(Draft(role))
+        drafts.append(MessageDraft(role))
     return drafts[-1]
-
-
-def protos_of(drafts: Iterable[Draft]) -> list[pb.Message]:
-    return [draft.proto() for draft in drafts]
 
 
 def definition_of(tool: pb.Tool) -> str:
@@ -64,13 +68,13 @@ def mode_as_object(mode: str) -> object:
     return {"type": mode}
 
 
-class TemplateFields(Fields):
-    """Those of a body that holds a chat."""
+class TemplateFields(BodyModel):
+    """The fields that set a chat template's variables."""
 
     chat_template_kwargs: ObjectText = ""
 
     def template_arguments(self, effort: str | None, thinks: bool | None = None) -> str:
-        """A template reads the variables that it knows, and the others have nothing to change."""
+        """The template's variables, as JSON. A template ignores the variables that it does not know."""
         variables: Json = {}
         if effort is not None:
             variables["reasoning_effort"] = effort

@@ -30,18 +30,18 @@ _ANTHROPIC_TYPES = {
     504: "timeout_error",
 }
 
-# The server's messages name the protos' fields. Most lose only their prefix; these have other names too.
+# Finds the protos' fields in a server's message. A body's names lack the prefix, and `_NAMES` differ further.
 _PROTO_FIELD = re.compile(
     r"(?<![\w.'\"])(?:sampling|stopping|chat|constraint|logprobs)\.(\w+)(\[\d+\])?(?:\.(?:names|mode)\b)?"
     r"|^(text|tokens|token_ids|n|max_tokens|prompt_logprobs)(?:\.top)?\b"
 )
 _NAMES = {"token_ids": "stop_token_ids", "template_arguments": "chat_template_kwargs"}
-# In a body's `names`, this ends the name of an array whose items are not the proto's, one for one.
+# A body's `names` put this after an array whose indexes differ from the proto's, so errors omit the index.
 RENUMBERED = "[]"
 
 
 class Failure(NamedTuple):
-    """An error, in the terms of the body that met it."""
+    """An error, worded with the field names of the body that caused it."""
 
     status: int
     code: str | None  # OpenAI's
@@ -54,7 +54,7 @@ ErrorShape = Callable[[Failure], Json]
 
 
 def failure_of(status: str, reason: str, message: str, names: Mapping[str, str], context: int) -> Failure:
-    """Rewords an error of the server's. `status` is a gRPC status's name, and `context` the model's."""
+    """Rewords a server's error. `status` names a gRPC status, and `context` is the model's length."""
     number, code = _STATUSES.get(status, (500, None))
     if number != 400:
         return Failure(number, code, message)
@@ -76,7 +76,7 @@ def failure_of(status: str, reason: str, message: str, names: Mapping[str, str],
 
 def openai_error(failure: Failure) -> Json:
     message = failure.message
-    if failure.context_length:  # Each framework looks for some of these words, and then shortens the history.
+    if failure.context_length:  # Agent frameworks match some of these words, and then shorten the history.
         limit = f"This model's maximum context length is {failure.context_length} tokens"
         message = f"{limit}, and the prompt is too long: {message}"
     kind = "invalid_request_error" if failure.status < 500 else "server_error"
@@ -90,6 +90,6 @@ def anthropic_error(failure: Failure) -> Json:
         message = f"prompt is too long: {message}"
     other = "invalid_request_error" if failure.status < 500 else "api_error"
     error: Json = {"type": _ANTHROPIC_TYPES.get(failure.status, other), "message": message}
-    if failure.param == "thread":  # At this code, Anthropic's tool runner sends whole conversations instead.
+    if failure.param == "thread":  # This code makes Anthropic's tool runner send whole conversations.
         error["details"] = {"error_code": "thread_unsupported_request"}
     return {"type": "error", "error": error}

@@ -1,6 +1,4 @@
-"""The types with which bodies are declared. They check a value's form; whether it makes sense is the
-server's to say.
-"""
+"""The pydantic types that declare bodies. They check a value's type, and the server checks its meaning."""
 
 import json
 import reprlib
@@ -32,27 +30,27 @@ class BadField(ValueError):
 
 
 class Unsupported(NamedTuple):
-    """A field that asks for something which Shoal cannot do, unless it is empty or `neutral`."""
+    """A field for a feature that Shoal lacks. It is refused unless its value is empty or `neutral`."""
 
     advice: str = ""
     neutral: object = None
 
 
-class Fields(BaseModel):
-    """One JSON object. A null is as good as absent. `reading.py` deals with the fields that it lacks."""
+class BodyModel(BaseModel):
+    """One JSON object of a body. A null counts as absent. `reading.py` handles undeclared fields."""
 
     model_config = ConfigDict(extra="allow", strict=True)
 
     unused: ClassVar[frozenset[str]] = frozenset()
     """The fields that cannot change an answer, and so are accepted with any value."""
     unsupported: ClassVar[Mapping[str, Unsupported]] = {}
-    elsewhere: ClassVar[Mapping[str, str]] = {}
-    """For the fields of other APIs, which are unknown here, the field that does their work."""
+    counterparts: ClassVar[Mapping[str, str]] = {}
+    """For a field that belongs to another API, the field of this API to suggest in its place."""
 
     @model_validator(mode="before")
     @classmethod
     def _count_and_drop_nulls(cls, value: object, info: ValidationInfo) -> object:
-        """The context is a counter of the body's objects."""
+        """`info.context` is an `itertools.count` of the body's objects."""
         if info.context and next(info.context) >= MAX_BODY_OBJECTS:
             raise ValueError(f"takes the body over the limit of {MAX_BODY_OBJECTS:,} objects")
         if isinstance(value, dict):
@@ -60,16 +58,16 @@ class Fields(BaseModel):
         return value
 
 
-def _whole(value: object) -> object:
+def _as_int(value: object) -> object:
     """Data frames and some languages write 5 as 5.0."""
     return int(value) if type(value) is float and value.is_integer() else value
 
 
-def _all_whole(values: object) -> object:
-    return [_whole(each) for each in values] if isinstance(values, list) else values
+def _as_ints(values: object) -> object:
+    return [_as_int(each) for each in values] if isinstance(values, list) else values
 
 
-def _unicode(text: str) -> str:
+def _check_unicode(text: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -90,31 +88,31 @@ def _dumped_object(value: object) -> str:
     return _dumped(value)
 
 
-def _counted(values: object) -> object:
+def _check_count(values: object) -> object:
     if isinstance(values, list) and len(values) > MAX_OBJECTS:
         raise ValueError(f"has {len(values):,} entries, over the limit of {MAX_OBJECTS:,}")
     return values
 
 
 _Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
-Int32 = Annotated[_Int32, BeforeValidator(_whole)]
-Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63), BeforeValidator(_whole)]
-Text = Annotated[str, AfterValidator(_unicode)]
+Int32 = Annotated[_Int32, BeforeValidator(_as_int)]
+Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63), BeforeValidator(_as_int)]
+Text = Annotated[str, AfterValidator(_check_unicode)]
 # An object, or text that is JSON already.
 ObjectText = Annotated[Text, BeforeValidator(_dumped_object)]
-# The same for a value of any kind.
+# Any JSON value, or text that is JSON already.
 JsonText = Annotated[Text, BeforeValidator(_dumped)]
 # Without fail_fast, an array of a million bad items would become a million errors.
-Array = Annotated[list[T], Field(fail_fast=True), BeforeValidator(_counted)]
-TokenIds = Annotated[list[_Int32], Field(fail_fast=True), BeforeValidator(_all_whole)]
+Array = Annotated[list[T], Field(fail_fast=True), BeforeValidator(_check_count)]
+TokenIds = Annotated[list[_Int32], Field(fail_fast=True), BeforeValidator(_as_ints)]
 
 
 def by_type(
-    kinds: Mapping[str, type[Fields]], default: str | None = None, advice: str = ""
+    kinds: Mapping[str, type[BodyModel]], default: str | None = None, advice: str = ""
 ) -> PlainValidator:
-    """For an object whose "type" says which of several kinds it is."""
+    """Validates an object as the class in `kinds` that its "type" names."""
 
-    def read(value: object, info: ValidationInfo) -> Fields:
+    def read(value: object, info: ValidationInfo) -> BodyModel:
         if not isinstance(value, dict):
             raise ValueError(f"must be an object, not {reprlib.repr(value)}")
         kind = value.get("type") or default
@@ -130,12 +128,12 @@ def by_type(
 
 
 def string_as(shape: Callable[[str], object], otherwise: type = list) -> BeforeValidator:
-    """For a field where a string is short for a list or an object, which `shape` makes of it."""
+    """Lets a field be a string, which `shape` expands to the list or object that it is short for."""
 
     def expand(value: object) -> object:
         if not isinstance(value, (str, otherwise)):
             longer = "an array" if otherwise is list else "an object"
             raise ValueError(f"must be a string or {longer}, not {reprlib.repr(value)}")
-        return shape(_unicode(value)) if isinstance(value, str) else value
+        return shape(_check_unicode(value)) if isinstance(value, str) else value
 
     return BeforeValidator(expand)

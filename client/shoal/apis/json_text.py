@@ -1,4 +1,4 @@
-"""Writing JSON."""
+"""Writes JSON text, and joins pieces of it without parsing them."""
 
 import json
 from collections.abc import Iterable, Iterator, Sequence

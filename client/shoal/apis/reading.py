@@ -1,4 +1,4 @@
-"""Reads a body as its declared fields, and deals with those that it has beside them."""
+"""Validates a body against its declared fields, and finds those that are unknown or unsupported."""
 
 import difflib
 import re
@@ -10,14 +10,14 @@ from typing import NamedTuple, TypeVar
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from shoal.apis.fields import BadField, Fields, Unsupported
+from shoal.apis.fields import BadField, BodyModel, Unsupported
 from shoal.apis.json_text import encode
 
-F = TypeVar("F", bound=Fields)
+F = TypeVar("F", bound=BodyModel)
 
-MAX_NAMED = 20  # unknown fields of one body; a header has little room
+MAX_NAMED = 20  # the most unknown fields that are named for one body; a header has little room
 _NAME_CHARACTERS = 64
-_LIKENESS = 0.8  # how alike two names must be for one to be taken as a slip of the other
+_MIN_SIMILARITY = 0.8  # how similar two names must be for one to count as a typo of the other
 
 _KINDS = {
     "string_type": "a string",
@@ -36,7 +36,7 @@ class UnknownField(NamedTuple):
 
     @property
     def kind(self) -> str:
-        """Its path without the places in arrays, which differ from one request to the next."""
+        """The field's path without array indexes, which differ from one request to the next."""
         return re.sub(r"\[\d+\]", "[]", self.param)
 
     def __str__(self) -> str:
@@ -56,7 +56,7 @@ def read_body(kind: type[F], value: object) -> tuple[F, list[UnknownField]]:
         body = kind.model_validate(value, context=count())
     except ValidationError as error:
         raise _bad_field(error.errors(include_url=False)[0]) from None
-    unknown: dict[tuple[type[Fields], str], UnknownField] = {}
+    unknown: dict[tuple[type[BodyModel], str], UnknownField] = {}
     for holder, name, given, path in _undeclared(body, ""):
         if name in holder.unsupported:
             _check_neutral(path + name, given, holder.unsupported[name])
@@ -66,22 +66,26 @@ def read_body(kind: type[F], value: object) -> tuple[F, list[UnknownField]]:
     return body, list(unknown.values())
 
 
-def missing(name: str, given: Iterable[str], problem: str = "is missing") -> str:
-    """What to say of a field that is needed. `given` names the other fields, of which one may be a slip."""
+def missing_or_empty(body: BodyModel, name: str) -> BadField:
+    return BadField(name, _missing(name, body.model_extra or (), "is missing or empty"))
+
+
+def _missing(name: str, given: Iterable[str], problem: str = "is missing") -> str:
+    """The problem to report for a required field. One of the `given` fields may be a typo of it."""
     others = [each[:_NAME_CHARACTERS] for each in islice(given, 100) if each != name]
-    near = difflib.get_close_matches(name, others, 1, _LIKENESS)
+    near = difflib.get_close_matches(name, others, 1, _MIN_SIMILARITY)
     return f"{problem} (did you mean it by {near[0]!r}?)" if near else problem
 
 
-def _undeclared(fields: Fields, path: str) -> Iterator[tuple[type[Fields], str, object, str]]:
-    """The class that holds each, its name, its value, and the path that leads to it."""
+def _undeclared(fields: BodyModel, path: str) -> Iterator[tuple[type[BodyModel], str, object, str]]:
+    """For each undeclared field: the class that holds it, its name, its value, and its path."""
     for name, given in (fields.model_extra or {}).items():
         if name not in fields.unused:
             yield type(fields), name, given, path
     for name, value in vars(fields).items():
-        if isinstance(value, Fields):
+        if isinstance(value, BodyModel):
             yield from _undeclared(value, f"{path}{name}.")
-        elif isinstance(value, list) and value and isinstance(value[0], Fields):
+        elif isinstance(value, list) and value and isinstance(value[0], BodyModel):
             for number, item in enumerate(value):
                 yield from _undeclared(item, f"{path}{name}[{number}].")
 
@@ -94,19 +98,19 @@ def _check_neutral(param: str, given: object, rule: Unsupported) -> None:
         raise BadField(param, f"{problem}; {rule.advice}" if rule.advice else problem)
 
 
-def _nearest(name: str, holder: type[Fields]) -> str:
-    if name in holder.elsewhere:
-        return holder.elsewhere[name]
+def _nearest(name: str, holder: type[BodyModel]) -> str:
+    if name in holder.counterparts:
+        return holder.counterparts[name]
     declared = (field.alias or own for own, field in holder.model_fields.items())
-    near = difflib.get_close_matches(name.lower(), [*declared, *holder.unused], 1, _LIKENESS)
+    near = difflib.get_close_matches(name.lower(), [*declared, *holder.unused], 1, _MIN_SIMILARITY)
     return near[0] if near else ""
 
 
 def _bad_field(error: ErrorDetails) -> BadField:
-    """Words one of pydantic's errors as the rest of Shoal's are worded."""
+    """Rewords one of pydantic's errors in the style of Shoal's other errors."""
     place, context, given = list(error["loc"]), error.get("ctx", {}), reprlib.repr(error["input"])
     kind, cause = error["type"], context.get("error")
-    if isinstance(cause, BadField):  # A validator has found fault with a part of its value.
+    if isinstance(cause, BadField):  # A validator has refused a part of its value.
         place.append(cause.param)
         problem = cause.problem
     elif cause is not None:
@@ -114,7 +118,7 @@ def _bad_field(error: ErrorDetails) -> BadField:
     elif kind in _KINDS:
         problem = f"must be {_KINDS[kind]}, not {given}"
     elif kind == "missing":
-        problem = missing(str(place[-1]), error["input"])
+        problem = _missing(str(place[-1]), error["input"])
     elif kind == "string_too_long":
         problem = f"is over the limit of {context['max_length']} characters"
     elif kind == "string_unicode":  # A value's text is checked by `Text`, so this is a key.

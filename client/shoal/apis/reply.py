@@ -17,9 +17,9 @@ _TIMES = ("queue_seconds", "grammar_seconds", "prefill_seconds", "decode_seconds
 
 
 class Choice(NamedTuple):
-    """One completion, or what it has gained. Its log-probabilities come apart from it, serialized."""
+    """One completion, or what it has gained in a stream. Its log-probabilities are separate, serialized."""
 
-    request_index: int  # among the query's
+    request_index: int  # in the query's list of requests
     completion: pb.Completion
     scores: Slices
     prompt: pb.Prompt | None
@@ -36,8 +36,8 @@ class Event(NamedTuple):
 class Totals(NamedTuple):
     """What a query's requests have used so far. A server keeps both up to date while it streams."""
 
-    usage: pb.Usage  # of all together
-    diagnostics: Sequence[pb.Diagnostics]  # of each
+    usage: pb.Usage  # summed over the requests
+    diagnostics: Sequence[pb.Diagnostics]  # one for each request
 
 
 def total_usage(usages: Iterable[pb.Usage]) -> pb.Usage:
@@ -60,27 +60,27 @@ class Reply(ABC, Generic[Q]):
     def whole_text(self, choices: Iterable[Choice], totals: Totals) -> Iterator[str]:
         """JSON text, in pieces that are each quick to make."""
 
-    def opening(self) -> Iterable[Event]:
+    def start_events(self) -> Iterable[Event]:
         return ()
 
     @abstractmethod
-    def events(self, choice: Choice, totals: Totals) -> Iterable[Event]:
-        """For what a completion has gained."""
+    def delta_events(self, choice: Choice, totals: Totals) -> Iterable[Event]:
+        """The events for what a completion has gained."""
 
-    def keep_alive(self) -> Iterable[Event]:
-        """For the clients that take a stream without events for a dead one, whatever comments it has."""
+    def keep_alive_events(self) -> Iterable[Event]:
+        """The events for clients that give up on a stream that sends only comments."""
         return ()
 
     @abstractmethod
-    def closing(self, totals: Totals) -> Iterable[Event]:
-        """For the end of a stream that succeeded."""
+    def end_events(self, totals: Totals) -> Iterable[Event]:
+        """The events that end a stream that succeeded."""
 
     @abstractmethod
-    def failing(self, failure: Failure) -> Iterable[Event]:
-        """For the end of one that did not."""
+    def error_events(self, failure: Failure) -> Iterable[Event]:
+        """The events that end a stream that failed."""
 
     def whole(self, responses: Sequence[pb.GenerateResponse]) -> Json:
-        """Takes one response for each of the query's requests."""
+        """The whole reply as a JSON object, from one gRPC response for each of the query's requests."""
         choices = (
             Choice(
                 number,
@@ -98,7 +98,7 @@ class Reply(ABC, Generic[Q]):
         whole: Json = json.loads("".join(self.whole_text(choices, totals)))
         return whole
 
-    def _note_weights(self, choice: Choice) -> None:
+    def _record_weights(self, choice: Choice) -> None:
         if choice.prompt is not None and choice.prompt.weights_fingerprint:
             self._weights[choice.prompt.weights_version, choice.prompt.weights_fingerprint] = None
         for span in choice.completion.weights:

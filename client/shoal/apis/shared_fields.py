@@ -6,11 +6,11 @@ from typing import Annotated
 
 from pydantic import BeforeValidator
 
-from shoal.apis.fields import Fields, Int32, Int64, Text, TokenIds
+from shoal.apis.fields import BodyModel, Int32, Int64, Text, TokenIds
 from shoal.apis.limits import MAX_BIASES
 from shoal.v1 import inference_pb2 as pb
 
-# These steer the caching, billing and records of OpenAI's own service.
+# Fields that control the caching, billing and records of OpenAI's own service.
 SERVICE_FIELDS = frozenset(
     {"user", "metadata", "store", "service_tier", "safety_identifier"}
     | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
@@ -27,13 +27,13 @@ def _token_keys(biases: object) -> object:
     return biases
 
 
-class Diffusion(Fields):
+class _DiffusionOptions(BodyModel):
     threshold: float | None = None
     edit_threshold: float | None = None
     max_edit_passes: Int32 | None = None
 
 
-class GenerationBody(Fields):
+class GenerationBody(BodyModel):
     model: Text = ""
     stream: bool = False
     temperature: float | None = None
@@ -51,7 +51,7 @@ class GenerationBody(Fields):
     priority: Int32 = 0
     cache_salt: Text = ""
     request_id: Text = ""
-    diffusion: Diffusion | None = None
+    diffusion: _DiffusionOptions | None = None
     return_diagnostics: bool = False
 
     def answer_id(self, prefix: str) -> str:
@@ -83,7 +83,7 @@ class GenerationBody(Fields):
             ),
         )
         if self.diffusion:
-            filling = pb.Diffusion(**vars(self.diffusion))
-            if filling.ListFields():
-                request.diffusion.CopyFrom(filling)
+            options = pb.Diffusion(**vars(self.diffusion))
+            if options.ListFields():
+                request.diffusion.CopyFrom(options)
         return request

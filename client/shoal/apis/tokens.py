@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from shoal.apis.completions.chat import ChatFields
-from shoal.apis.fields import BadField, Fields, Text, TokenIds
+from shoal.apis.fields import BadField, BodyModel, Text, TokenIds
 from shoal.apis.query import ParsedBody, TokenQuery
 from shoal.apis.reading import read_body
 from shoal.v1 import inference_pb2 as pb
@@ -22,7 +22,7 @@ class _TokenizeBody(ChatFields):
     return_token_strs: bool = False
 
 
-class _DetokenizeBody(Fields):
+class _DetokenizeBody(BodyModel):
     model: Text = ""
     tokens: TokenIds
 

@@ -1,7 +1,7 @@
 """The Python client. Only the names in `__all__` are public.
 
 Each call is written once, in `inference.py` or `admin.py`, as a function from arguments to a `Call`.
-`blocking.py` and `asynchronous.py` know how to send one, and `clients.py` joins the two halves.
+`blocking.py` and `asynchronous.py` send a `Call`, and `clients.py` makes each function a client's method.
 """
 
 from shoal.client.asynchronous import AsyncStream

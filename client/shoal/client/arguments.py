@@ -31,7 +31,7 @@ def fill(message: Message, prefix: str = "", /, **values: object) -> None:
 
 
 def put(message: Message, field: str, value: object, name: str) -> None:
-    """A default is not written, because writing any field brings its message into being."""
+    """Skips a default, because writing any field would mark its message as present."""
     if value is None:
         return
     descriptor = message.DESCRIPTOR.fields_by_name[field]

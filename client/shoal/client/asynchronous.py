@@ -1,4 +1,4 @@
-"""Coroutines, tasks and streams for asyncio."""
+"""Sends calls with asyncio, as coroutines, tasks and streams."""
 
 import asyncio
 import functools
@@ -34,7 +34,7 @@ class AsyncConnection:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
         self._opened: tuple[asyncio.AbstractEventLoop, grpc.aio.Channel] | None = None
-        self._rpcs: WeakSet[Any] = WeakSet()  # and the pauses between attempts, which cancel alike
+        self._rpcs: WeakSet[Any] = WeakSet()  # Also holds the pauses between attempts, to cancel those too.
         self._pid = os.getpid()
 
     async def close(self) -> None:
@@ -171,7 +171,7 @@ class AsyncStream:
     async def _read_or_resume(self) -> Completion | None:
         resumption = self._resumption
         try:
-            chunk = (resumption and resumption.own_chunk()) or await self._rpc.read()
+            chunk = (resumption and resumption.local_chunk()) or await self._rpc.read()
             if isinstance(chunk, GenerateChunk):
                 return (resumption or self._transcript).add(chunk)
             self._transcript.end()

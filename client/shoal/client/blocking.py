@@ -26,7 +26,7 @@ R = TypeVar("R")
 
 
 @dataclass(slots=True)
-class _Pending:
+class _PendingCall:
     """The call behind a future, and its latest attempt."""
 
     prepared: Prepared[Any]
@@ -38,7 +38,7 @@ class _ProcessState:
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.channel: grpc.Channel = endpoint.open(grpc)
-        self.pending: dict[Future[Any], _Pending] = {}
+        self.pending: dict[Future[Any], _PendingCall] = {}
         # A future's callbacks run here. On gRPC's one thread, a slow one would hold up every call.
         self.callbacks = ThreadPoolExecutor(thread_name_prefix="shoal-client")
         self.timers = Timers()
@@ -70,7 +70,7 @@ class Connection:
 
     @property
     def _state(self) -> _ProcessState:
-        """A forked child makes its own on first use."""
+        """The state of this process. A forked child makes its own on first use."""
         if state := self._by_process.get(pid := os.getpid()):
             return state
         forks.abandon(self._by_process)
@@ -82,7 +82,7 @@ class Connection:
         method: Callable[[grpc.Channel], Any],
         request: GenerateRequest | None = None,
     ) -> Any:
-        """One attempt: its reply, or a call that is under way."""
+        """Sends one attempt. Returns its reply or, for a future or a stream, gRPC's call in progress."""
         if self._endpoint.closed:
             raise prepared.cancelled()
         channel, marker, sent = self._state.channel, object(), None
@@ -93,7 +93,7 @@ class Connection:
         except grpc.RpcError as error:
             raise prepared.failure(error) from None
         except ValueError:
-            if self._endpoint.closed:  # That is how gRPC refuses a closed channel.
+            if self._endpoint.closed:  # gRPC raises ValueError on a closed channel.
                 raise prepared.cancelled() from None
             raise
         finally:
@@ -129,15 +129,15 @@ class Connection:
         )
 
     def _submit(self, prepared: Prepared[R]) -> Future[R]:
-        future: Future[R] = Future()  # It stays pending until it is settled, so that cancel() works.
-        self._state.pending[future] = pending = _Pending(prepared)
+        future: Future[R] = Future()  # Never marked as running early, so that cancel() works.
+        self._state.pending[future] = pending = _PendingCall(prepared)
         future.add_done_callback(functools.partial(self._stop_if_cancelled, pending))
         if (outcome := self._attempt(future, pending)) is not None:
             self._settle(future, outcome)
         return future
 
-    def _attempt(self, future: Future[Any], pending: _Pending) -> Message | ShoalError | None:
-        """Starts an attempt, or returns the outcome that takes its place."""
+    def _attempt(self, future: Future[Any], pending: _PendingCall) -> Message | ShoalError | None:
+        """Starts an attempt and returns None, or returns the outcome if no attempt can start."""
         call = pending.prepared.call
         if (reply := pending.prepared.aborted_reply()) is not None:
             return reply
@@ -148,11 +148,11 @@ class Connection:
         except ShoalError as error:
             return error
         pending.rpc.add_done_callback(functools.partial(self._in_pool, self._attempt_ended, future, pending))
-        if future.cancelled():  # Its callback may have seen the attempt before this one.
+        if future.cancelled():  # The future's callback may have cancelled only the previous attempt.
             pending.rpc.cancel()
         return None
 
-    def _attempt_ended(self, future: Future[Any], pending: _Pending, rpc: Any) -> None:
+    def _attempt_ended(self, future: Future[Any], pending: _PendingCall, rpc: Any) -> None:
         if rpc.code() is grpc.StatusCode.OK:
             self._settle(future, rpc.result())
             return
@@ -162,11 +162,11 @@ class Connection:
         else:
             self._state.timers.call_later(seconds, functools.partial(self._retry, future, pending))
 
-    def _retry(self, future: Future[Any], pending: _Pending) -> None:
+    def _retry(self, future: Future[Any], pending: _PendingCall) -> None:
         if not future.done() and (outcome := self._attempt(future, pending)) is not None:
             self._in_pool(self._settle, future, outcome)
 
-    def _stop_if_cancelled(self, pending: _Pending, future: Future[Any]) -> None:
+    def _stop_if_cancelled(self, pending: _PendingCall, future: Future[Any]) -> None:
         if future.cancelled():
             if pending.rpc is not None:
                 pending.rpc.cancel()
@@ -179,7 +179,7 @@ class Connection:
             function(*args)
 
     def _settle(self, future: Future[Any], outcome: Message | ShoalError) -> None:
-        pending = self._state.pending.pop(future, None)  # Whoever takes it out settles it.
+        pending = self._state.pending.pop(future, None)  # Only the thread that gets this sets the outcome.
         if pending is None or not future.set_running_or_notify_cancel():
             return
         if isinstance(outcome, ShoalError):
@@ -193,7 +193,7 @@ class Stream:
 
     def __init__(self, connection: Connection, prepared: Prepared[Generation]) -> None:
         self._connection, self._prepared = connection, prepared
-        self._rpc = connection._open_stream(prepared)  # It cancels itself when it is collected.
+        self._rpc = connection._open_stream(prepared)  # gRPC cancels a call when it is garbage-collected.
         self._transcript = Transcript()
         self._resumption = Resumption(prepared, self._transcript) if prepared.endpoint.retries else None
         self._closed = False
@@ -212,7 +212,7 @@ class Stream:
 
     def close(self) -> None:
         """Any thread may call it. Reading an unfinished stream then raises `Cancelled`."""
-        if self._pid != os.getpid():  # The call is the parent's, and goes on there.
+        if self._pid != os.getpid():  # The call belongs to the parent process, and goes on there.
             return
         self._closed = True
         self._rpc.cancel()
@@ -240,13 +240,13 @@ class Stream:
         resumption = self._resumption
         try:
             if resumption:
-                return resumption.add(resumption.own_chunk() or next(self._rpc))
+                return resumption.add(resumption.local_chunk() or next(self._rpc))
             return self._transcript.add(next(self._rpc))
         except StopIteration:
             self._transcript.end()
             return None
-        except (grpc.RpcError, ValueError) as failed:  # The second comes from a closed channel.
-            failed.__traceback__ = None  # It would keep this stream, and its next attempt, alive if dropped.
+        except (grpc.RpcError, ValueError) as failed:  # A closed channel raises ValueError.
+            failed.__traceback__ = None  # A traceback would keep a dropped stream and its next call alive.
         if self._rpc.cancelled() or self._prepared.endpoint.closed:
             self._transcript.fail(self._prepared.cancelled(), by_caller=True)
             return None

@@ -1,6 +1,5 @@
 """What blocking and asynchronous calls share: the address, the deadline, metadata and failures."""
 
-import os
 import re
 import secrets
 import time
@@ -54,7 +53,7 @@ class Call(Generic[R]):
 
 
 class Endpoint:
-    """Where a client's calls go, and what they carry unless told otherwise."""
+    """Where a client's calls go, and the timeout and metadata that they have by default."""
 
     def __init__(
         self,
@@ -89,39 +88,8 @@ class Endpoint:
         self._options = list((options | check_channel_options(channel_options)).items())
         self._abort_flags: WeakValueDictionary[str, AbortFlag] = WeakValueDictionary()  # by request id
 
-    @classmethod
-    def for_inference(
-        cls,
-        address: str | None,
-        key: str | None,
-        timeout: float | None,
-        tls: Tls | None,
-        metadata: Metadata | None,
-        channel_options: ChannelOptions | None,
-        retries: int,
-    ) -> "Endpoint":
-        if address is None:
-            address = os.environ.get("SHOAL_ADDRESS") or "127.0.0.1:50051"
-        key = key or _first_key("SHOAL_API_KEY")
-        return cls(address, key, timeout, tls, metadata, channel_options, retries)
-
-    @classmethod
-    def for_admin(
-        cls,
-        address: str | None,
-        key: str | None,
-        timeout: float | None,
-        tls: Tls | None,
-        metadata: Metadata | None,
-        channel_options: ChannelOptions | None,
-    ) -> "Endpoint":
-        """It never retries: a change whose reply was lost may have been made."""
-        if address is None:
-            address = os.environ.get("SHOAL_ADMIN_ADDRESS") or "127.0.0.1:50052"
-        return cls(address, key or _first_key("SHOAL_ADMIN_KEY"), timeout, tls, metadata, channel_options)
-
     def open(self, api: Any) -> Any:
-        """A channel of `grpc`, or of `grpc.aio`."""
+        """Opens a channel. `api` is the module `grpc` or `grpc.aio`."""
         forks.check_before_opening(for_asyncio=api is grpc.aio)
         if self.tls:
             return api.secure_channel(self.address, self.tls.credentials(), self._options)
@@ -151,8 +119,8 @@ class Endpoint:
             flag.is_set = True
         if not isinstance(request, pb.GenerateRequest):
             return None
-        # Any other request may be greedy by the model's default, and a seed would turn sampling on.
-        # If the server does sample such a request, the stream's START says with which seed.
+        # Without n or temperature, the model's default may be greedy, and a seed would turn sampling on.
+        # If the server does sample such a request, the stream's START reports the seed.
         seed_is_harmless = request.n > 1 or request.sampling.HasField("temperature")
         if seed_is_harmless and not request.sampling.HasField("seed"):
             request.sampling.seed = secrets.randbits(63)
@@ -173,7 +141,7 @@ class Prepared(Generic[R]):
     abort: AbortFlag | None
 
     def send(self, start: Callable[..., Any], request: Message | None = None) -> Any:
-        """Gives the request, or one in its place, to one of gRPC's callables, unless it is too late."""
+        """Passes the request, or `request` in its place, to a gRPC callable, unless time has run out."""
         if self.endpoint.closed:
             raise self.cancelled()
         remaining = self.created + self.timeout - time.monotonic()
@@ -206,7 +174,7 @@ class Prepared(Generic[R]):
         return Cancelled("the client was closed" if self.endpoint.closed else "the call was cancelled")
 
     def failure(self, status: Any) -> ShoalError:
-        """From a failed call of either kind of channel."""
+        """The error for a failed call, blocking or asynchronous."""
         code, message = status.code(), status.details() or ""
         if code is grpc.StatusCode.CANCELLED and self.endpoint.closed:
             return self.cancelled()
@@ -218,12 +186,12 @@ class Prepared(Generic[R]):
             error._not_sent = was_not_sent(code, message)
             error._misconfigured = error._not_sent and is_misconfigured(message)
         has_span = any(name == "traceparent" for name, _ in self.metadata)
-        if not error.trace_id and (has_span or not error._not_sent):  # Otherwise no one has seen the id.
+        if not error.trace_id and (has_span or not error._not_sent):  # Otherwise no server has seen the id.
             error.trace_id = self.trace_id
         return error
 
     def _explain(self, code: grpc.StatusCode, message: str) -> str:
-        """Rewords what gRPC itself, not a service, had to say."""
+        """Rewords an error that came from gRPC itself, and not from a service."""
         address = self.endpoint.address
         if code is grpc.StatusCode.DEADLINE_EXCEEDED and self.timeout <= LONGEST_SECONDS:
             earlier = self.policy.last_failure and f"; an earlier attempt failed: {self.policy.last_failure}"
@@ -236,8 +204,3 @@ class Prepared(Generic[R]):
         if code is grpc.StatusCode.UNIMPLEMENTED and message in ("", "Method not found!"):
             return f"{address} does not serve {self.call.path[1:]}; is that the right port, and release?"
         return message
-
-
-def _first_key(variable: str) -> str | None:
-    """The variable may hold several keys, for a service that is started from the same shell."""
-    return next(iter(os.getenv(variable, "").split()), None)

@@ -1,15 +1,33 @@
-"""The four clients: two sets of calls, each in two manners.
+"""The four clients: the inference calls and the admin calls, each blocking and for asyncio.
 
 A client's `timeout` is the default for its calls, in seconds; None is no limit. `tls=True` trusts the
 system's roots, `tls_ca` those in a file, and `tls_name` is the certificate's name if the address has another.
 `metadata` goes with every call, and `channel_options` go to gRPC. With `retries`, a call waits for a
 tokenizer, survives that many failures in a row, and resumes its stream, all within its timeout.
+Admin calls are never retried, since a change whose reply was lost may have been made.
 """
+
+import os
 
 from shoal.client import admin, asynchronous, blocking, inference
 from shoal.client.calls import DEFAULT_TIMEOUT, Endpoint
 from shoal.client.channel_settings import ChannelOptions, Metadata
 from shoal.client.tls import File, Tls
+
+
+def _inference_defaults(address: str | None, key: str | None) -> tuple[str, str | None]:
+    default = os.getenv("SHOAL_ADDRESS") or "127.0.0.1:50051"
+    return default if address is None else address, key or _first_key("SHOAL_API_KEY")
+
+
+def _admin_defaults(address: str | None, key: str | None) -> tuple[str, str | None]:
+    default = os.getenv("SHOAL_ADMIN_ADDRESS") or "127.0.0.1:50052"
+    return default if address is None else address, key or _first_key("SHOAL_ADMIN_KEY")
+
+
+def _first_key(variable: str) -> str | None:
+    """The variable may hold several keys, for a service that is started from the same shell."""
+    return next(iter(os.getenv(variable, "").split()), None)
 
 
 class Client(blocking.Connection):
@@ -28,10 +46,9 @@ class Client(blocking.Connection):
         channel_options: ChannelOptions | None = None,
         retries: int = 0,
     ) -> None:
+        address, key = _inference_defaults(address, api_key)
         trust = Tls.choose(tls, tls_ca, tls_name)
-        super().__init__(
-            Endpoint.for_inference(address, api_key, timeout, trust, metadata, channel_options, retries)
-        )
+        super().__init__(Endpoint(address, key, timeout, trust, metadata, channel_options, retries))
 
     generate = blocking.unary(inference.generate)
     stream = blocking.streaming(inference.generate)
@@ -58,10 +75,9 @@ class AsyncClient(asynchronous.AsyncConnection):
         channel_options: ChannelOptions | None = None,
         retries: int = 0,
     ) -> None:
+        address, key = _inference_defaults(address, api_key)
         trust = Tls.choose(tls, tls_ca, tls_name)
-        super().__init__(
-            Endpoint.for_inference(address, api_key, timeout, trust, metadata, channel_options, retries)
-        )
+        super().__init__(Endpoint(address, key, timeout, trust, metadata, channel_options, retries))
 
     generate = asynchronous.unary(inference.generate)
     stream = asynchronous.streaming(inference.generate)
@@ -87,8 +103,9 @@ class Admin(blocking.Connection):
         metadata: Metadata | None = None,
         channel_options: ChannelOptions | None = None,
     ) -> None:
+        address, key = _admin_defaults(address, admin_key)
         trust = Tls.choose(tls, tls_ca, tls_name)
-        super().__init__(Endpoint.for_admin(address, admin_key, timeout, trust, metadata, channel_options))
+        super().__init__(Endpoint(address, key, timeout, trust, metadata, channel_options))
 
     get_cluster = blocking.unary(admin.get_cluster)
     flush_cache = blocking.unary(admin.flush_cache)
@@ -121,8 +138,9 @@ class AsyncAdmin(asynchronous.AsyncConnection):
         metadata: Metadata | None = None,
         channel_options: ChannelOptions | None = None,
     ) -> None:
+        address, key = _admin_defaults(address, admin_key)
         trust = Tls.choose(tls, tls_ca, tls_name)
-        super().__init__(Endpoint.for_admin(address, admin_key, timeout, trust, metadata, channel_options))
+        super().__init__(Endpoint(address, key, timeout, trust, metadata, channel_options))
 
     get_cluster = asynchronous.unary(admin.get_cluster)
     flush_cache = asynchronous.unary(admin.flush_cache)

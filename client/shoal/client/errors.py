@@ -1,4 +1,4 @@
-"""The one family of errors, and how a gRPC status becomes one of them."""
+"""The client's exceptions, and how a gRPC status becomes one of them."""
 
 from collections.abc import Iterable
 from typing import Any

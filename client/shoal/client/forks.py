@@ -1,7 +1,7 @@
 """What a process made by `os.fork()` can do with gRPC, whose threads and sockets it does not inherit.
 
 An inherited channel is of no use, so a client opens a new one. That is safe if the parent had no call in
-flight. gRPC's asyncio half cannot be restarted at all: its calls would hang, past any timeout.
+flight. `grpc.aio` cannot be restarted at all: its calls would hang, past any timeout.
 """
 
 import os

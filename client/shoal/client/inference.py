@@ -96,7 +96,7 @@ def generate(
     set_constraint(request.constraint, json_schema, regex, ebnf, structural_tag, choices)
     fill(request.constraint, after_reasoning=after_reasoning)
 
-    # Asking for any of the options asks for the log-probabilities too.
+    # Setting any log-probability option also turns the log-probabilities on.
     if flag(logprobs, "logprobs"):
         request.logprobs.SetInParent()
     put(request.logprobs, "top", top_logprobs, "top_logprobs")
@@ -173,13 +173,13 @@ def set_constraint(
 
 
 def _chat(
-    tools: object, choice: object, allowed: object, max_calls: object, arguments: object, go_on: object
+    tools: object, choice: object, allowed: object, max_calls: object, arguments: object, continues: object
 ) -> pb.Chat:
     conversation = pb.Chat()
     chat.add_tools(conversation, tools)
     chat.choose_tools(conversation, choice, allowed, max_calls)
     fill(conversation, template_arguments=json_text(arguments, "template_arguments"))
-    fill(conversation, continue_final_message=go_on)
+    fill(conversation, continue_final_message=continues)
     return conversation
 
 

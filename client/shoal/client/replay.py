@@ -1,4 +1,4 @@
-"""Takes out of a later attempt's pieces what the caller already has of one completion."""
+"""Removes from a later attempt's pieces what the caller has already received of a completion."""
 
 from shoal.v1 import inference_pb2 as pb
 
@@ -34,7 +34,7 @@ class Replay:
         piece.reasoning, self._reasoning = _skip(piece.reasoning, self._reasoning)
         for place, call in reversed(list(enumerate(piece.tool_calls))):
             if call.index in self._arguments:
-                call.id = call.name = ""  # Each attempt makes up its own ids, and the caller has the first.
+                call.id = call.name = ""  # Each attempt invents its own ids, and the caller has the first.
                 call.arguments, self._arguments[call.index] = _skip(
                     call.arguments, self._arguments[call.index]
                 )

@@ -1,4 +1,4 @@
-"""From the services' replies to the client's results."""
+"""Converts the services' replies to the client's results."""
 
 from dataclasses import fields
 from datetime import UTC
@@ -21,7 +21,7 @@ _FINISH_REASONS: dict[int, results.FinishReason] = {
 
 
 def _copy(kind: type[T], message: Message, **converted: Any) -> T:
-    """Takes the fields that are not given from the message's fields of the same names."""
+    """Builds a dataclass from the message's fields of the same names, and the `converted` ones."""
     for field in fields(kind):  # type: ignore[arg-type]
         if field.name not in converted:
             converted[field.name] = _value(message, field.name)
@@ -52,7 +52,7 @@ def _token_detail(message: pb.TokenDetail) -> results.TokenDetail:
 
 
 def completion(message: pb.Completion) -> results.Completion:
-    """Spelt out, because it runs once for every token of a stream."""
+    """Avoids the slower `_copy`, because this runs once for every token of a stream."""
     logprobs = message.logprobs
     return results.Completion(
         index=message.index,

@@ -9,7 +9,7 @@ FinishReason = Literal["stop", "length", "aborted", "tool_calls"]
 
 
 def _loads_older_pickles(kind: type[T]) -> type[T]:
-    """For a result that has gained fields since a release. They must come last, and have defaults.
+    """Lets a result that has gained fields load older pickles. New fields must come last, with defaults.
 
     A dataclass with slots is pickled as a list of values, and would leave the fields past its end unset.
     """

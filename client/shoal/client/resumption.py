@@ -15,7 +15,7 @@ from shoal.v1 import inference_pb2 as pb
 
 
 class Resumption:
-    """Stands between a stream's attempts and its transcript. It decides; the stream waits and sends."""
+    """Sits between a stream's attempts and its transcript. It only decides; the stream waits and sends."""
 
     def __init__(self, prepared: Prepared[Generation], transcript: Transcript) -> None:
         assert isinstance(prepared.call.request, pb.GenerateRequest)
@@ -23,34 +23,34 @@ class Resumption:
         self._request = prepared.call.request
         self._n = self._request.n or 1
         self._abort = prepared.abort
-        self._resumed = False  # This attempt follows one that delivered chunks, so its own need splicing.
+        self._resumed = False  # whether an earlier attempt delivered chunks, so that new ones need splicing
         self._shift = 0  # from this attempt's sequence numbers to the transcript's
         self._replays: dict[int, Replay] = {}
         self._only_prompt = False  # Every token has come, and this attempt fetches the rest of END.
         self._earlier = pb.Usage()  # of the attempts whose tokens are in this one's output_prefix
         self._so_far: pb.Usage | None = None  # of this attempt, as last reported
         self._first_cached_tokens: int | None = None
-        self._own_chunks: deque[pb.GenerateChunk] = deque()
+        self._local_chunks: deque[pb.GenerateChunk] = deque()
 
-    def own_chunk(self) -> pb.GenerateChunk | None:
-        """The next chunk of an ending that needs no server. These come before any further attempt's."""
-        return self._own_chunks.popleft() if self._own_chunks else None
+    def local_chunk(self) -> pb.GenerateChunk | None:
+        """The next chunk of an ending that the client made up. These come before any chunk from a server."""
+        return self._local_chunks.popleft() if self._local_chunks else None
 
     def pause_after(self, error: ShoalError) -> float | None:
         """The seconds to wait before `next_request`, or None if the error ends the stream."""
         policy = self._prepared.policy
         if self._transcript.has_end:
             return None
-        if policy.is_temporary(error) and self._can_end_alone():
+        if policy.is_temporary(error) and self._can_end_locally():
             return 0.0
         return policy.pause_after(error)
 
     def next_request(self) -> pb.GenerateRequest | None:
-        """What to send now, or None if `own_chunk` has the rest of the stream."""
+        """What to send now, or None if `local_chunk` has the rest of the stream."""
         delivered = self._transcript.completions()
         self._shift = self._transcript.count
-        if self._can_end_alone():
-            self._end_alone(delivered)
+        if self._can_end_locally():
+            self._end_locally(delivered)
             return None
         if not self._transcript.count:
             return self._request
@@ -78,7 +78,7 @@ class Resumption:
         """As `Transcript.add`, for a chunk of the current attempt."""
         chunk.sequence_number += self._shift
         if chunk.sequence_number != self._transcript.count:
-            return self._transcript.add(chunk)  # It reports the gap.
+            return self._transcript.add(chunk)  # The transcript reports the gap.
         if chunk.HasField("usage_so_far"):
             self._so_far = chunk.usage_so_far
             if self._first_cached_tokens is None:
@@ -88,7 +88,7 @@ class Resumption:
         try:
             is_new = not self._resumed or self._splice(chunk)
         except Diverged as error:
-            self._transcript.broke(str(error))
+            self._transcript.mark_broken(str(error))
             return None
         if not is_new:
             self._shift -= 1
@@ -135,8 +135,8 @@ class Resumption:
     def _is_finished(self, delivered: list[pb.Completion]) -> bool:
         return sum(bool(each.finish_reason) for each in delivered) == self._n
 
-    def _can_end_alone(self) -> bool:
-        """Whether no attempt is needed: it was aborted, or only END was lost and its contents are known."""
+    def _can_end_locally(self) -> bool:
+        """Whether the stream needs no further attempt: it was aborted, or lost only a predictable END."""
         if self._abort and self._abort.is_set:
             return True
         reasons = self._transcript.finish_reasons
@@ -145,8 +145,8 @@ class Resumption:
         wants_prompt = self._request.return_prompt_token_ids or self._request.HasField("prompt_logprobs")
         return len(reasons) == self._n and self._so_far is not None and not wants_prompt
 
-    def _end_alone(self, delivered: list[pb.Completion]) -> None:
-        """Makes up the missing chunks for `own_chunk`. A completion that is unfinished ends as aborted."""
+    def _end_locally(self, delivered: list[pb.Completion]) -> None:
+        """Makes up the missing chunks for `local_chunk`. A completion that is unfinished ends as aborted."""
         chunks = [] if self._transcript.count else [pb.GenerateChunk(status=pb.STREAM_STATUS_START)]
         for index in range(self._n):
             if index not in self._transcript.finish_reasons:
@@ -156,5 +156,5 @@ class Resumption:
         chunks.append(pb.GenerateChunk(status=pb.STREAM_STATUS_END, usage=usage, diagnostics=diagnostics))
         for number, chunk in enumerate(chunks):
             chunk.sequence_number, chunk.request_id = number, self._request.request_id
-        self._own_chunks.extend(chunks)
+        self._local_chunks.extend(chunks)
         self._resumed = False  # These chunks follow the transcript as they are.

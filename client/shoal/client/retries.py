@@ -14,7 +14,7 @@ LONGEST_PAUSE_SECONDS = 2.0
 # The program may have seeded the global generator, and with the same seed in each of its processes.
 _JITTER = random.SystemRandom()
 
-# gRPC gives one status code whether or not a call was sent. Only its words tell the two apart.
+# gRPC gives the same status code whether or not a call was sent. Only its message tells the two apart.
 _NOT_SENT = re.compile(r"failed to connect|all backends failing|errors resolving|resolution failed", re.I)
 # What gRPC or a proxy reports for a lost connection. A service's own errors always carry a reason.
 _CONNECTION_LOST = (StatusCode.UNAVAILABLE, StatusCode.CANCELLED, StatusCode.INTERNAL, StatusCode.UNKNOWN)
@@ -34,11 +34,11 @@ class RetryPolicy:
     """One call's allowance: `retries` failures in a row, and any amount of waiting before its deadline."""
 
     def __init__(self, retries: int, deadline: float) -> None:
-        self.last_failure = ""  # Only words: an exception's traceback would keep a dropped stream running.
+        self.last_failure = ""  # Text only: an exception's traceback would keep a dropped stream running.
         self._retries, self._deadline = retries, deadline
         self._failures = 0
         self._backoff = FIRST_PAUSE_SECONDS
-        self._may_hold_id = False
+        self._may_hold_id = False  # whether an earlier attempt may still hold the request id
 
     def progressed(self) -> None:
         """A stream gained a token, so its earlier failures no longer count."""

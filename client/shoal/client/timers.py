@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 
 class Timers:
-    """Its thread lives only while something is due."""
+    """The thread lives only while a function is waiting to run."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()

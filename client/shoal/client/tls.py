@@ -22,7 +22,7 @@ _WORDS = {
 @dataclass(frozen=True)
 class Tls:
     roots: bytes | None
-    """PEM. None on a system that keeps no such file, where gRPC's own list serves."""
+    """PEM. None on a system without a CA file, where gRPC's own roots are used."""
     name: str | None
 
     @classmethod
@@ -51,7 +51,7 @@ class Tls:
         return grpc.ssl_channel_credentials(self.roots)
 
     def context(self) -> ssl.SSLContext:
-        """The same trust, for HTTPS."""
+        """An SSL context that trusts the same roots, for HTTPS."""
         context = ssl.create_default_context(cadata=self.roots and self.roots.decode())
         context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
         return context
@@ -72,13 +72,13 @@ def _read_roots(path: File) -> bytes:
 
 
 def is_misconfigured(message: str) -> bool:
-    """Whether gRPC's account of a failed connection names a cause that no wait will cure."""
+    """Whether gRPC's message about a failed connection names a cause that waiting will not cure."""
     signs = ("http1.x server", "WRONG_VERSION_NUMBER", "CERTIFICATE_VERIFY_FAILED", "Hostname Verification")
     return any(sign in message for sign in (*signs, "not in peer certificate"))
 
 
 def explain(message: str, tls: Tls | None) -> str:
-    """Rewords gRPC's account of a connection that it could not make."""
+    """Rewords gRPC's message about a connection that it could not make."""
     if "failed to connect" not in message:
         return message
     cause = message.rpartition("last error: ")[2]

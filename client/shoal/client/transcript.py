@@ -7,7 +7,7 @@ from shoal.v1 import inference_pb2 as pb
 
 
 class Transcript:
-    """Open until `end` or `fail` settles it, for good."""
+    """Accepts chunks until `end` or `fail` is called."""
 
     def __init__(self) -> None:
         self.request_id = ""
@@ -31,9 +31,9 @@ class Transcript:
     def add(self, chunk: pb.GenerateChunk) -> Completion | None:
         """The chunk's piece of a completion, if it has one."""
         if chunk.sequence_number != self.count:
-            self.broke(f"chunk {chunk.sequence_number} came where chunk {self.count} was due")
+            self.mark_broken(f"chunk {chunk.sequence_number} came where chunk {self.count} was due")
         elif self._last is not None or (chunk.status == pb.STREAM_STATUS_START) != (self.count == 0):
-            self.broke(f"chunk {self.count} is out of place: a stream is START, then DATA, then END")
+            self.mark_broken(f"chunk {self.count} is out of place: a stream is START, then DATA, then END")
         else:
             self.count += 1
             if chunk.status == pb.STREAM_STATUS_DATA:
@@ -50,11 +50,11 @@ class Transcript:
     def end(self) -> None:
         """The server has closed the stream."""
         if self._last is None:
-            self.broke("the stream closed before its END")
+            self.mark_broken("the stream closed before its END")
         self._settled = True
 
     def fail(self, error: ShoalError, *, by_caller: bool) -> None:
-        """An error after END costs the caller nothing, and is dropped."""
+        """Records the stream's error. An error after END loses nothing, and is dropped."""
         self._settled = True
         if self._last is not None:
             return
@@ -87,7 +87,7 @@ class Transcript:
             total += sum(len(piece.token_ids) for piece in pieces[: last + 1])
         return total
 
-    def broke(self, why: str) -> None:
+    def mark_broken(self, why: str) -> None:
         self._error = StreamBroken(f"the stream broke: {why}")
         self._error.partial = self.generation()
 

@@ -1,4 +1,4 @@
-"""The tokenizer service: the cluster's front door."""
+"""Starts the tokenizer service, wires its parts together, and drains it at shutdown."""
 
 import asyncio
 import gc
@@ -22,22 +22,22 @@ from shoal.rpc.ports import GrpcServer
 from shoal.telemetry.metrics import Metrics, batch_recorder
 from shoal.telemetry.tracing import Tracing
 from shoal.tokenizer.api.grpc.service import InferenceService
-from shoal.tokenizer.api.http.origins import Origins
-from shoal.tokenizer.api.http.routes import Api
+from shoal.tokenizer.api.http.origins import AllowedOrigins
+from shoal.tokenizer.api.http.routes import HttpRoutes
 from shoal.tokenizer.api.http.unknown_fields import UnknownFields
 from shoal.tokenizer.chat.template import ChatTemplate
 from shoal.tokenizer.cost.background import Background
 from shoal.tokenizer.requests.encoder import Encoder
-from shoal.tokenizer.requests.front_door import Front
-from shoal.tokenizer.requests.reporting import Records
-from shoal.tokenizer.requests.scheduler_stream import Link
+from shoal.tokenizer.requests.front_door import FrontDoor
+from shoal.tokenizer.requests.reporting import RequestReporter
+from shoal.tokenizer.requests.scheduler_stream import SchedulerStream
 from shoal.tokenizer.text.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 
 SERVICE = "shoal.v1.InferenceService"
-READY = "ready"  # the gRPC health name that says what /ready does
-ARRIVAL_SECONDS = 0.1  # for the calls that were on their way when a drain began
+READY = "ready"  # the gRPC health service name that has the same state as HTTP's /ready
+ARRIVAL_SECONDS = 0.1  # Calls that were already in transit when a drain began get this long to arrive.
 
 
 def run(settings: TokenizerSettings) -> None:
@@ -52,14 +52,14 @@ def run(settings: TokenizerSettings) -> None:
     run_service("tokenizer", settings, partial(serve, settings))
 
 
-async def serve(settings: TokenizerSettings, life: Lifecycle, tracing: Tracing) -> None:
+async def serve(settings: TokenizerSettings, lifecycle: Lifecycle, tracing: Tracing) -> None:
     port = GrpcServer.public("--listen", settings.listen, SERVICE, settings)
     http = HttpServer("--http-listen", settings.http_listen, settings.tls_cert, settings.tls_key)
     metrics = Metrics("tokenizer")
-    link: Link | None = None
+    scheduler: SchedulerStream | None = None
 
     def can_serve() -> bool:
-        return port.alive and port.ready and link is not None and link.can_serve
+        return port.alive and port.ready and scheduler is not None and scheduler.can_serve
 
     if settings.metrics_listen:
         await serve_metrics(settings.metrics_listen, settings.cluster_key, metrics, port, can_serve)
@@ -67,56 +67,60 @@ async def serve(settings: TokenizerSettings, life: Lifecycle, tracing: Tracing) 
     vocabulary = await in_own_thread(lambda: Vocabulary(folder, settings))
     template = ChatTemplate(vocabulary.tokenizer)
     gc.freeze()  # A full collection would walk all of transformers, and stall every stream.
-    # It also walks every open request. At the default of 10, a burst of thousands sets off several in a row.
+    # A collection also walks every open request. At the default threshold of 10, a burst sets off several.
     gc.set_threshold(*gc.get_threshold()[:2], 100)
 
-    link = Link(settings, vocabulary.card.vocabulary, hub.pinned(settings.source, folder))
+    scheduler = SchedulerStream(settings, vocabulary.card.vocabulary, hub.pinned(settings.source, folder))
     background = Background()
-    encoder = Encoder(vocabulary, template, background, on_death=lambda: life.depend_on(port.fail_liveness()))
+    encoder = Encoder(
+        vocabulary, template, background, on_death=lambda: lifecycle.depend_on(port.fail_liveness())
+    )
     record = batch_recorder(metrics, lambda: encoder.batchers)
     for batcher in encoder.batchers:
         batcher.on_batch = record
     name = settings.served_model_name or settings.model
-    front = Front(name, vocabulary, template, encoder, background, link, tracing, Records(name, metrics))
+    reporter = RequestReporter(name, metrics)
+    front_door = FrontDoor(name, vocabulary, template, encoder, background, scheduler, tracing, reporter)
     metrics.gauge(
         "shoal.request.held_bytes",
         "The memory that requests hold, of each budget.",
-        lambda: {"arriving": front.arriving.used, "accepted": front.accepted.used},
+        lambda: {"arriving": front_door.arriving.used, "accepted": front_door.accepted.used},
         "stage",
     )
-    door = CallInterceptor(SERVICE, settings.api_key, tracing, on_close=metrics.count_call)
+    interceptor = CallInterceptor(SERVICE, settings.api_key, tracing, on_close=metrics.count_call)
+    origins = AllowedOrigins(settings.allowed_origins)
     unknown_fields = UnknownFields(settings.strict_fields, metrics)
     await http.start(
         [
             web.get("/health", probe(lambda: port.alive and port.ready)),
             web.get("/ready", probe(can_serve)),
             web.get("/metrics", scrape(metrics, settings.api_key)),
-            *Api(front, door, Origins(settings.allowed_origins), vocabulary, unknown_fields).routes(),
+            *HttpRoutes(front_door, interceptor, origins, vocabulary, unknown_fields).routes(),
         ]
     )
     await port.set_health(READY, False)
-    await port.start(InferenceService.register, InferenceService(front, door))
+    await port.start(InferenceService.register, InferenceService(front_door, interceptor))
     log.info("listening on %s for gRPC and on %s", port.address, http.url)
 
-    async def announce() -> None:
-        """The service's own health name stays true after a first worker, so that requests can queue."""
-        while await link.changed.wait():
-            link.changed.clear()
-            if link.sequence_tokens and not port.ready:
+    async def publish_health() -> None:
+        """SERVICE stays healthy once a first worker is seen, so that requests can queue. READY does not."""
+        while await scheduler.changed.wait():
+            scheduler.changed.clear()
+            if scheduler.sequence_tokens and not port.ready:
                 await port.set_ready(True)
                 log.info("serving %s", name)
             await port.set_health(READY, can_serve())
 
-    linked, announcing = life.depend_on(link.run()), life.depend_on(announce())
-    await life.until_asked_to_stop()
-    announcing.cancel()
+    streaming, publishing = lifecycle.depend_on(scheduler.run()), lifecycle.depend_on(publish_health())
+    await lifecycle.until_asked_to_stop()
+    publishing.cancel()
     await port.set_health(READY, False)
-    # A connection outlives this replica's place in a balancer, so its caller is told to make another.
+    # A connection outlives this replica's place in a load balancer, so callers are told to reconnect.
     going_away = asyncio.create_task(port.stop(grace=settings.drain_timeout + 60))
     http.hang_up()
     await asyncio.sleep(ARRIVAL_SECONDS)
     await port.set_ready(False)
-    await life.drain(front.close())
-    front.cut_off()
+    await lifecycle.drain(front_door.drain())
+    front_door.fail_open_requests()
     await asyncio.gather(port.stop(), http.stop(), going_away)
-    linked.cancel()
+    streaming.cancel()

@@ -1,4 +1,4 @@
-"""Small templates with the habits of the families that they are named for."""
+"""Small templates with the capabilities of the families that they are named for."""
 
 import json
 from functools import cache

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from shoal.tokenizer.chat.capabilities import EFFORTS
-from shoal.tokenizer.chat.dialects import HERMES
+from shoal.tokenizer.chat.tool_formats import HERMES
 from shoal.v1 import inference_pb2 as pb
 from tests.tokenizer.chat import templates
 from tests.tokenizer.chat.templates import TOOLS, chat, chat_template, tokenizer
@@ -151,7 +151,7 @@ def test_each_turn_of_an_agent_starts_with_the_tokens_of_the_turn_before(source)
 def test_a_deferred_tool_may_be_called_and_leaves_the_prompt_as_it_was(source):
     request = chat(tools=[*TOOLS, pb.Tool(name="later", deferred=True)])
     assert ids_of(source, request) == ids_of(source, chat(tools=TOOLS))
-    assert "later" in chat_template(source).render(request).reply.choice.parameters
+    assert "later" in chat_template(source).render(request).reply.policy.schemas
 
 
 def test_what_follows_a_result_is_the_same_in_later_turns():
@@ -172,7 +172,7 @@ def test_a_template_with_a_form_of_its_own_for_tools_gets_results_in_tags_and_no
     source = "{{ tools | tojson if tools }}" + templates.MISTRAL
     request = chat(*messages_of("user call tool"), tools=TOOLS)
     assert text_of(source, request).endswith("</tool_call>[user]<tool_response>\ntext2x\n</tool_response>")
-    assert chat_template(source).render(request).reply.dialect == HERMES
+    assert chat_template(source).render(request).reply.tool_format == HERMES
 
 
 def test_a_template_moves_the_system_message_as_it_likes_in_an_ordinary_chat():

@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shoal.common.errors import RequestError
-from shoal.tokenizer.chat.dialects import HERMES, LISTED
-from shoal.tokenizer.chat.reply import ReplyForm
+from shoal.tokenizer.chat.reply import ReplySpec
+from shoal.tokenizer.chat.tool_formats import HERMES, LISTED
 from shoal.v1 import inference_pb2 as pb
 from tests.tokenizer.chat.templates import CITY, DEEPSEEK, LLAMA, QWEN, TOOLS, chat, chat_template, tokenizer
 from tests.worker.grammar.walking import Walker, schema
@@ -34,7 +34,7 @@ class Read(NamedTuple):
     called: bool = False
 
 
-def form(template, arguments="", **choice) -> ReplyForm:
+def form(template, arguments="", **choice) -> ReplySpec:
     request = chat(tools=TOOLS, tool_choice=pb.ToolChoice(**choice), template_arguments=arguments)
     return chat_template(template).render(request).reply
 
@@ -107,16 +107,16 @@ def test_what_is_not_a_call_stays_text(text):
     assert read(form(""), text) == Read(text)
 
 
-def form_in(dialect, **choice) -> ReplyForm:
+def form_in(tool_format, **choice) -> ReplySpec:
     reply = form("", **choice)
-    return replace(reply, dialect=dialect).offering(reply.choice)
+    return replace(reply, tool_format=tool_format).with_tools(reply.policy)
 
 
 IN_A_LIST = LISTED.write_all((name, json.loads(arguments)) for name, arguments in BOTH)
 ON_LINES = IN_A_LIST.replace("[{", "[\n{").replace("}, {", "},\n  {").replace("}]", "}\n]")
 
 
-@pytest.mark.parametrize("dialect", [HERMES, LISTED], ids=["hermes", "listed"])
+@pytest.mark.parametrize("tool_format", [HERMES, LISTED], ids=["hermes", "listed"])
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
@@ -130,8 +130,8 @@ ON_LINES = IN_A_LIST.replace("[{", "[\n{").replace("}, {", "},\n  {").replace("}
         ("<tool_call>[1]</tool_call>", Read("<tool_call>[1]</tool_call>")),
     ],
 )
-def test_a_free_model_may_list_its_calls(dialect, text, expected):
-    assert read(form_in(dialect), text) == expected
+def test_a_free_model_may_list_its_calls(tool_format, text, expected):
+    assert read(form_in(tool_format), text) == expected
 
 
 async def test_the_grammar_of_listed_calls(walker_for):
@@ -191,14 +191,14 @@ def test_reasoning_tokens_include_the_markers():
 
 def test_constrained_text_is_passed_on_untouched():
     reply = form(QWEN, mode=pb.TOOL_MODE_NONE)
-    later = reply.under(pb.Constraint(regex=".*"))
+    later = reply.with_constraint(pb.Constraint(regex=".*"))
     assert later.constraint == pb.Constraint(regex=".*", after_reasoning=True)
     assert read(later, f"<think>a</think> {TIME}") == Read(f" {TIME}", "a")
 
-    insisting = reply.under(pb.Constraint(regex=".*", after_reasoning=True))
+    insisting = reply.with_constraint(pb.Constraint(regex=".*", after_reasoning=True))
     assert read(insisting, f"a</think> {TIME}") == Read(f" {TIME}", "a")
 
-    at_once = reply.under(pb.Constraint(regex=".*", after_reasoning=False))
+    at_once = reply.with_constraint(pb.Constraint(regex=".*", after_reasoning=False))
     assert read(at_once, f"<think>a</think>{TIME}") == Read(f"<think>a</think>{TIME}")
 
 
@@ -212,14 +212,14 @@ def test_constrained_text_is_passed_on_untouched():
 )
 def test_a_constraint_that_cannot_hold_is_refused(template, choice, constraint, message):
     with pytest.raises(RequestError, match=message):
-        form(template, **choice).under(constraint)
+        form(template, **choice).with_constraint(constraint)
 
 
 def test_the_special_tokens_that_matter_are_shown():
-    assert form(QWEN).visible == {"<think>", "</think>"}
-    assert form(LLAMA).visible == {"<|python_tag|>"}
+    assert form(QWEN).visible_tokens == {"<think>", "</think>"}
+    assert form(LLAMA).visible_tokens == {"<|python_tag|>"}
     named = pb.Constraint(ebnf='start: <file_sep> "a"')
-    assert chat_template().plain_reply.under(named).visible == {"<file_sep>"}
+    assert chat_template().plain_reply.with_constraint(named).visible_tokens == {"<file_sep>"}
 
 
 @pytest.fixture(scope="module")
@@ -267,7 +267,7 @@ class TestTheGrammarOfAToolChoice:
 
 
 async def test_with_a_schema_the_reply_is_a_call_or_a_document(walker_for):
-    reply, document = form_in(HERMES).under(schema({"type": "string"})), json.dumps(TIME)
+    reply, document = form_in(HERMES).with_constraint(schema({"type": "string"})), json.dumps(TIME)
     for text, good in [(TIME, True), (document, True), ("Hello", False), (document + TIME, False)]:
         assert await walker_for("").accepts(reply.constraint, text) == good
     assert read(reply, document) == Read(document)
@@ -289,7 +289,7 @@ async def test_llamas_typed_call_is_a_call_under_the_grammar(walker_for):
     "answer", [PERSON, {"$defs": {"p": PERSON}, "$ref": "#/$defs/p"}, {"type": "object"}]
 )
 async def test_a_bare_call_and_a_document_are_never_taken_for_each_other(walker_for, answer):
-    walker, reply = walker_for(LLAMA), form(LLAMA).under(schema(answer))
+    walker, reply = walker_for(LLAMA), form(LLAMA).with_constraint(schema(answer))
     documents = ['{"name": "Ann"}', '{\n  "name": "weather"\n}', '{"name":"weather","of":{"city":1}}']
     for text in documents:
         assert await walker.accepts(reply.constraint, text)
@@ -309,7 +309,7 @@ async def test_a_bare_call_and_a_document_are_never_taken_for_each_other(walker_
 
 
 async def test_a_blank_line_may_part_the_reasoning_from_a_call_or_a_document(walker_for):
-    reply = form(QWEN).under(schema(CITY))
+    reply = form(QWEN).with_constraint(schema(CITY))
     for text, expected in [(TIME, Read("", "a", BOTH[1:], True)), (ARGUMENTS, Read(ARGUMENTS, "a"))]:
         whole = f"<think>a</think>\n\n{text}"
         assert await walker_for(QWEN).accepts(reply.constraint, whole, reply.reasoning_end)
@@ -318,7 +318,7 @@ async def test_a_blank_line_may_part_the_reasoning_from_a_call_or_a_document(wal
 
 async def test_beside_bare_calls_only_a_document_is_checked_against_the_answers_schema(walker_for):
     tags = {"properties": {"name": {"type": "string"}, "tags": {"uniqueItems": True}}, "required": ["name"]}
-    walker, grammar = walker_for(LLAMA), form(LLAMA).under(schema(tags)).constraint
+    walker, grammar = walker_for(LLAMA), form(LLAMA).with_constraint(schema(tags)).constraint
     for text in (BARE_WEATHER, '{"name": "time", "tags": [1, 2]}'):
         assert await walker.accepts(grammar, text)
     with pytest.raises(RequestError, match="uniqueItems"):
@@ -326,11 +326,11 @@ async def test_beside_bare_calls_only_a_document_is_checked_against_the_answers_
 
 
 def test_a_model_that_never_thinks_has_its_document_as_text():
-    reply = chat_template(QWEN).render(chat()).reply.under(schema({}))
+    reply = chat_template(QWEN).render(chat()).reply.with_constraint(schema({}))
     assert reply.reasoning_start == "<think>"
     assert read(reply, '{"a": "</think>"}') == Read('{"a": "</think>"}')
     assert read(reply, "<think>a</think>{}") == Read("{}", "a")
-    assert not chat_template(DEEPSEEK).render(chat()).reply.under(schema({})).reasoning_start
+    assert not chat_template(DEEPSEEK).render(chat()).reply.with_constraint(schema({})).reasoning_start
 
 
 def options_of(grammar):
@@ -341,7 +341,7 @@ def options_of(grammar):
 def test_a_caller_cannot_make_a_strict_schema_lenient():
     lenient = CITY | {"x-guidance": {"lenient": True, "tool": "other"}}
     tools = [pb.Tool(name=name, parameters=json.dumps(lenient), strict=name == "a") for name in "ab"]
-    reply = chat_template().render(chat(tools=tools)).reply.under(schema(lenient))
+    reply = chat_template().render(chat(tools=tools)).reply.with_constraint(schema(lenient))
     expected = [{}, {"tool": "a", "lenient": False}, {"tool": "b", "lenient": True}]
     assert options_of(reply.constraint.ebnf) == expected
 
@@ -357,7 +357,7 @@ def test_the_largest_lenient_schemas_give_way_to_the_size_limit():
     def left_out(unenforced):
         return [sentence.split()[3] for sentence in unenforced]
 
-    assert left_out(chat_template().render(chat(tools=tools())).reply.on_demand()[1]) == ["b"]
+    assert left_out(chat_template().render(chat(tools=tools())).reply.constraint_on_demand()[1]) == ["b"]
     assert left_out(chat_template().render(chat(tools=tools("b"))).reply.unenforced) == ["a"]
     with pytest.raises(RequestError, match=r"the grammar for chat\.tools has"):
         chat_template().render(chat(tools=tools(*"abc")))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from shoal.apis.constraints import ConstraintFields
-from shoal.apis.fields import Array, BadField, Fields, Int32, Text, TokenIds, Unsupported, string_as
+from shoal.apis.fields import Array, BadField, BodyModel, Int32, Text, TokenIds, Unsupported, string_as
 from shoal.apis.limits import MAX_CHOICES, MAX_COPIED_BYTES
 from shoal.apis.query import Query
 from shoal.apis.reading import UnknownField
@@ -27,7 +27,7 @@ class CompletionQuery(Query):
     keeps_reasoning: bool
 
 
-class _StreamOptions(Fields):
+class _StreamOptions(BodyModel):
     unused = frozenset({"include_obfuscation"})
 
     include_usage: bool = False
@@ -88,7 +88,7 @@ class CompletionBody(GenerationBody, ConstraintFields):
             limits = f"{MAX_CHOICES:,} choices and {MAX_COPIED_BYTES:,} bytes of parameters"
             raise BadField("prompt", f"has {count:,} prompts, which together exceed the limit of {limits}")
         is_chat = prompts[0].HasField("chat")
-        tells_of_prompt = echo or self.return_token_ids or self.prompt_logprobs is not None
+        returns_prompt = echo or self.return_token_ids or self.prompt_logprobs is not None
         options = self.stream_options
         return CompletionQuery(
             id=self.answer_id(id_prefix),
@@ -99,7 +99,7 @@ class CompletionBody(GenerationBody, ConstraintFields):
             stream=self.stream,
             returns_diagnostics=self.return_diagnostics,
             copied_bytes=copied if count > 1 else 0,
-            repeats_prompt=tells_of_prompt and not is_chat,
+            repeats_prompt=returns_prompt and not is_chat,
             echo=echo,
             usage_at_end=bool(options and options.include_usage),
             usage_throughout=bool(options and options.continuous_usage_stats),
@@ -111,7 +111,7 @@ class CompletionBody(GenerationBody, ConstraintFields):
         )
 
     def _shared(self, top_logprobs: int | None, echo: bool) -> tuple[pb.GenerateRequest, dict[str, str]]:
-        """The parameters of every prompt, and the names under which the body gave them."""
+        """The parameters that all prompts share, and the body's names for the protos' fields."""
         names = {"strings": "stop", "text": "prompt", "tokens": "prompt"}
         max_tokens = self.max_tokens
         if self.max_completion_tokens is not None:

@@ -5,67 +5,73 @@ from typing import Annotated, Literal
 from pydantic import AliasChoices, Field
 
 from shoal.apis.completions.body import CompletionBody, CompletionQuery
-from shoal.apis.conversation import ONLY_TEXT, TOOL_MODES, Draft, TemplateFields, mode_as_object
+from shoal.apis.conversation import (
+    ONLY_TEXT,
+    TOOL_MODES,
+    FunctionTool,
+    MessageDraft,
+    TemplateFields,
+    mode_as_object,
+)
 from shoal.apis.fields import (
     Array,
     BadField,
-    Fields,
+    BodyModel,
     Int32,
     JsonText,
-    ObjectText,
     Text,
     Unsupported,
     by_type,
     string_as,
 )
-from shoal.apis.reading import missing, read_body
+from shoal.apis.reading import missing_or_empty, read_body
 from shoal.v1 import inference_pb2 as pb
 
-# What client libraries and other vendors add to a message that they got as an answer, or wish to have cached.
-_NOTES = frozenset(
+# Client libraries and other vendors add these to messages that they received, or want to have cached.
+_METADATA_FIELDS = frozenset(
     {"annotations", "parsed", "provider_specific_fields", "extra_content", "id", "index"}
     | {"cache_control", "prompt_cache_breakpoint"}
 )
 _USE_TOOLS = Unsupported("use tools, tool_choice and tool_calls")
 
 
-class _TextPart(Fields):
-    unused = _NOTES
+class _ChatTextPart(BodyModel):
+    unused = _METADATA_FIELDS
 
     text: Text = Field(validation_alias=AliasChoices("text", "refusal"))
 
 
-class _ThinkingPart(Fields):
+class _ThinkingPart(BodyModel):
     """Reasoning, as another vendor's model left it in the history. Some vendors' is encrypted."""
 
-    unused = _NOTES | {"type", "signature", "data", "summary", "encrypted_content"}
+    unused = _METADATA_FIELDS | {"type", "signature", "data", "summary", "encrypted_content"}
 
     thinking: JsonText = Field("", validation_alias=AliasChoices("thinking", "reasoning", "text"))
 
 
-_PARTS: dict[str, type[Fields]] = {
-    **dict.fromkeys(("text", "refusal"), _TextPart),
+_PARTS: dict[str, type[BodyModel]] = {
+    **dict.fromkeys(("text", "refusal"), _ChatTextPart),
     **dict.fromkeys(("thinking", "redacted_thinking", "reasoning"), _ThinkingPart),
 }
-_Part = Annotated[_TextPart | _ThinkingPart, by_type(_PARTS, advice=ONLY_TEXT)]
+_Part = Annotated[_ChatTextPart | _ThinkingPart, by_type(_PARTS, advice=ONLY_TEXT)]
 
 
-class _Called(Fields):
+class _CalledFunction(BodyModel):
     unused = frozenset({"parsed_arguments"})
 
     name: Text = ""
     arguments: JsonText = ""
 
 
-class _ToolCall(Fields):
-    unused = _NOTES | {"type"}
+class _ToolCall(BodyModel):
+    unused = _METADATA_FIELDS | {"type"}
 
     id: Text = ""
-    function: _Called
+    function: _CalledFunction
 
 
-class _Message(Fields):
-    unused = _NOTES | {"reasoning_details", "reasoning_items", "is_error"}
+class _ChatMessage(BodyModel):
+    unused = _METADATA_FIELDS | {"reasoning_details", "reasoning_items", "is_error"}
     unsupported = {
         "function_call": _USE_TOOLS,
         "audio": Unsupported(ONLY_TEXT),
@@ -83,8 +89,8 @@ class _Message(Fields):
     thinking_blocks: Array[_ThinkingPart] = []
 
     def proto(self) -> pb.Message:
-        texts = [part.text for part in self.content if isinstance(part, _TextPart)]
-        draft = Draft(self.role, [*texts, self.refusal], name=self.name, tool_call_id=self.tool_call_id)
+        texts = [part.text for part in self.content if isinstance(part, _ChatTextPart)] + [self.refusal]
+        draft = MessageDraft(self.role, texts, name=self.name, tool_call_id=self.tool_call_id)
         blocks = self.thinking_blocks or [part for part in self.content if isinstance(part, _ThinkingPart)]
         reasoning = self.reasoning_content or self.reasoning
         draft.thoughts = [reasoning] if reasoning else [block.thinking for block in blocks]
@@ -93,31 +99,26 @@ class _Message(Fields):
         return draft.proto()
 
 
-class _Function(Fields):
-    name: Text
-    description: Text = ""
-    parameters: ObjectText = ""
-    strict: bool = False
+class _ChatTool(BodyModel):
+    unused = _METADATA_FIELDS
+
+    function: FunctionTool
 
 
-class _Tool(Fields):
-    unused = _NOTES
-
-    function: _Function
-
-
-_AnyTool = Annotated[_Tool, by_type({"function": _Tool}, "function", "/v1/responses takes custom tools")]
+_AnyTool = Annotated[
+    _ChatTool, by_type({"function": _ChatTool}, "function", "/v1/responses takes custom tools")
+]
 
 
-class _Allowed(Fields):
+class _AllowedTools(BodyModel):
     mode: Literal["auto", "required"] = "auto"
     tools: Array[_AnyTool] = []
 
 
-class _ToolChoice(Fields):
+class _ChatToolChoice(BodyModel):
     type: Literal["auto", "none", "required", "function", "allowed_tools"] = "function"
-    function: _Function | None = None
-    allowed_tools: _Allowed | None = None
+    function: FunctionTool | None = None
+    allowed_tools: _AllowedTools | None = None
 
     def proto(self) -> pb.ToolChoice:
         if allowed := self.allowed_tools:
@@ -134,7 +135,7 @@ class _ToolChoice(Fields):
 
 
 class ChatFields(TemplateFields):
-    """All that goes into a chat's prompt."""
+    """The fields that make up a chat's prompt."""
 
     unsupported = {
         "functions": _USE_TOOLS,
@@ -145,9 +146,9 @@ class ChatFields(TemplateFields):
         "echo": Unsupported(neutral=False),
     }
 
-    messages: Array[_Message] = []
+    messages: Array[_ChatMessage] = []
     tools: Array[_AnyTool] = []
-    tool_choice: Annotated[_ToolChoice, string_as(mode_as_object, dict)] | None = None
+    tool_choice: Annotated[_ChatToolChoice, string_as(mode_as_object, dict)] | None = None
     parallel_tool_calls: bool = True
     reasoning_effort: Text | None = None
     continue_final_message: bool = False
@@ -155,7 +156,7 @@ class ChatFields(TemplateFields):
 
     def chat(self) -> pb.Chat:
         if not self.messages:
-            raise BadField("messages", missing("messages", self.model_extra or (), "is missing or empty"))
+            raise missing_or_empty(self, "messages")
         if self.add_generation_prompt == self.continue_final_message:
             raise BadField(
                 "add_generation_prompt", "is supported only as the opposite of continue_final_message"
@@ -175,7 +176,7 @@ class ChatFields(TemplateFields):
 class _ChatBody(CompletionBody, ChatFields):
     unused = CompletionBody.unused
     unsupported = {**CompletionBody.unsupported, **ChatFields.unsupported}
-    elsewhere = {
+    counterparts = {
         "max_output_tokens": "max_completion_tokens",
         "stop_sequences": "stop",
         "reasoning": "reasoning_effort",

@@ -1,6 +1,6 @@
 """Log-probabilities in three shapes: the chat's, the older one of completions, and vLLM's for prompts.
 
-They are written out a slice at a time, since as Python objects they take 20 times the memory.
+They are written out a slice at a time, since as Python objects they would take 20 times the memory.
 """
 
 import codecs
@@ -30,7 +30,7 @@ def chat_logprobs(slices: Slices, by_id: bool) -> Iterator[str]:
 
 
 def prompt_logprobs(slices: Slices) -> Iterator[str]:
-    """JSON text, in pieces. The first token has no score, and a token outside the likeliest has no rank."""
+    """JSON text, in pieces. The first token has no score, and a token outside the top k has no rank."""
 
     def entry(detail: pb.TokenDetail, rank: int | None) -> Json:
         return {"logprob": _value(detail), "rank": rank, "decoded_token": _spelling(detail.piece)}
@@ -46,7 +46,7 @@ def prompt_logprobs(slices: Slices) -> Iterator[str]:
 
 
 class TextLogprobs:
-    """Those of one choice, which remembers how far into the text it is."""
+    """Writes the log-probabilities of one choice of a text completion, and tracks their text offsets."""
 
     def __init__(self, by_id: bool) -> None:
         self._by_id = by_id
@@ -69,7 +69,7 @@ class TextLogprobs:
     def _add_prompt(
         self, text: str, first_id: int, pieces: Sequence[bytes], slices: Slices
     ) -> Iterator[list[Json | None]]:
-        """The first token has no score. What the tokenizer put before the text, such as BOS, has no width."""
+        """The first token has no score. A token that the tokenizer added, such as BOS, takes up no text."""
         self._offset = len(text) - len(b"".join(pieces).decode(errors="replace"))
         self._add_token(first_id, pieces[0], None)
         yield [None]

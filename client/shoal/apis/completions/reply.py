@@ -36,15 +36,15 @@ class CompletionReply(Reply[CompletionQuery]):
         kind = "chat.completion" if self._chat else "text_completion"
         yield encode(self._head | {"object": kind})[:-1]
         for count, choice in enumerate(choices):
-            self._note_weights(choice)
+            self._record_weights(choice)
             if not count:
                 yield from self._chat_prompt_fields(choice)
             yield "," if count else ',"choices":['
             yield from self._choice_text(choice, streamed=False)
         yield "]," + encode(self._fingerprint() | {"usage": _usage(totals.usage)} | self._extras(totals))[1:]
 
-    def events(self, choice: Choice, totals: Totals) -> Iterator[Event]:
-        self._note_weights(choice)
+    def delta_events(self, choice: Choice, totals: Totals) -> Iterator[Event]:
+        self._record_weights(choice)
         delta, query = choice.completion, self._query
         if self._chat and self._scored and self._begun and self._index(choice) not in self._begun:
             # OpenAI's stream helper counts twice the scores in the first chunk of any choice but the first.
@@ -55,20 +55,20 @@ class CompletionReply(Reply[CompletionQuery]):
         if visible or self._scored or query.returns_token_ids or self._index(choice) not in self._begun:
             yield Event("", self._chunk_text(choice, totals))
 
-    def closing(self, totals: Totals) -> Iterator[Event]:
+    def end_events(self, totals: Totals) -> Iterator[Event]:
         if self._query.usage_at_end:
             ending = self._fingerprint() | {"choices": [], "usage": _usage(totals.usage)}
             yield Event("", [self._chunk_opening, ",", encode(ending)[1:]])
         yield Event("", ["[DONE]"])
 
-    def failing(self, failure: Failure) -> Iterable[Event]:
+    def error_events(self, failure: Failure) -> Iterable[Event]:
         return [Event("", [encode(openai_error(failure))])]
 
     def _index(self, choice: Choice) -> int:
         return choice.request_index * self._n + choice.completion.index
 
     def _fingerprint(self) -> Json:
-        """That of the weights which made the latest token."""
+        """The fingerprint of the weights that made the latest token."""
         return {"system_fingerprint": self._latest_fingerprint}
 
     def _chunk_text(self, choice: Choice, totals: Totals) -> Iterator[str]:
@@ -114,7 +114,7 @@ class CompletionReply(Reply[CompletionQuery]):
         yield "}"
 
     def _chat_prompt_fields(self, choice: Choice) -> Iterable[str]:
-        """As in vLLM, a chat has them once, beside its choices, and a text completion in each choice."""
+        """As in vLLM, a chat has these fields once, and a text completion has them in each choice."""
         return self._prompt_fields(choice) if self._chat else ()
 
     def _prompt_fields(self, choice: Choice) -> Iterator[str]:

@@ -3,12 +3,22 @@
 from typing import Annotated, Literal
 
 from shoal.apis.constraints import SchemaFormat
-from shoal.apis.conversation import TemplateFields, protos_of
+from shoal.apis.conversation import TOOL_MODES, TemplateFields
 from shoal.apis.errors import RENUMBERED
-from shoal.apis.fields import Array, BadField, Fields, Int32, JsonText, ObjectText, Text, Unsupported, by_type
-from shoal.apis.messages.content import System, Turn, drafts_of, system_drafts
+from shoal.apis.fields import (
+    Array,
+    BadField,
+    BodyModel,
+    Int32,
+    JsonText,
+    ObjectText,
+    Text,
+    Unsupported,
+    by_type,
+)
+from shoal.apis.messages.content import InputMessage, System, drafts_of, system_drafts
 from shoal.apis.query import Query, TokenQuery
-from shoal.apis.reading import missing, read_body
+from shoal.apis.reading import missing_or_empty, read_body
 from shoal.apis.shared_fields import GenerationBody
 from shoal.v1 import inference_pb2 as pb
 
@@ -19,17 +29,12 @@ _NAMES = {
     "strings": "stop_sequences",
     "json_schema": "output_config.format",
 }
-_MODES = {
-    "auto": pb.TOOL_MODE_UNSPECIFIED,
-    "none": pb.TOOL_MODE_NONE,
-    "any": pb.TOOL_MODE_REQUIRED,
-    "tool": pb.TOOL_MODE_REQUIRED,
-}
+_MODES = TOOL_MODES | {"any": pb.TOOL_MODE_REQUIRED, "tool": pb.TOOL_MODE_REQUIRED}
 
 _Format = Annotated[SchemaFormat, by_type({"json_schema": SchemaFormat}, "json_schema")]
 
 
-class _Tool(Fields):
+class _Tool(BodyModel):
     unused = frozenset({"cache_control", "allowed_callers", "eager_input_streaming"})
 
     name: Text
@@ -50,7 +55,7 @@ class _Tool(Fields):
         )
 
 
-class _ToolChoice(Fields):
+class _ToolChoice(BodyModel):
     type: Literal["auto", "none", "any", "tool"]
     name: Text = ""
     disable_parallel_tool_use: bool = False
@@ -65,13 +70,13 @@ class _ToolChoice(Fields):
         )
 
 
-class _Thinking(Fields):
+class _ThinkingConfig(BodyModel):
     unused = frozenset({"budget_tokens", "display"})
 
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
 
 
-class _OutputConfig(Fields):
+class _OutputConfig(BodyModel):
     unused = frozenset({"task_budget"})
 
     effort: Text | None = None
@@ -82,7 +87,7 @@ class _MessageBody(GenerationBody, TemplateFields):
     unused = frozenset(
         {"metadata", "cache_control", "service_tier", "speed", "inference_geo", "diagnostics", "betas"}
         | {"user_profile_id", "workspace_id", "billing_policy", "server_timeout_minutes", "anthropic_version"}
-        | {"context_management"}  # It acts only on an input that is too long, which is then refused.
+        | {"context_management"}  # This acts only on an overlong input, which Shoal refuses.
     )
     unsupported = {
         "thread": Unsupported("Shoal stores nothing: send the whole conversation as messages"),
@@ -90,7 +95,7 @@ class _MessageBody(GenerationBody, TemplateFields):
         "mcp_servers": Unsupported("let the client call them, and offer their tools as its own", []),
         "compaction": Unsupported("ask the model for a summary instead"),
     }
-    elsewhere = {
+    counterparts = {
         "stop": "stop_sequences",
         "max_completion_tokens": "max_tokens",
         "max_output_tokens": "max_tokens",
@@ -100,28 +105,28 @@ class _MessageBody(GenerationBody, TemplateFields):
 
     max_tokens: Int32 | None = None
     system: System = []
-    messages: Array[Turn] = []
+    messages: Array[InputMessage] = []
     stop_sequences: Array[Text] = []
     tools: Array[Annotated[_Tool, by_type({"custom": _Tool}, "custom", _NO_HOSTED_TOOLS)]] = []
     tool_choice: _ToolChoice | None = None
-    thinking: _Thinking | None = None
+    thinking: _ThinkingConfig | None = None
     output_config: _OutputConfig | None = None
     output_format: _Format | None = None  # where output_config.format was at first
 
     def chat(self) -> pb.Chat:
         tools = [tool.proto() for tool in self.tools]
         undescribed = {tool.name: tool for tool in tools if tool.deferred}
-        messages = protos_of(drafts_of(self.messages, undescribed))
+        messages = [draft.proto() for draft in drafts_of(self.messages, undescribed)]
         if messages and messages[-1] == pb.Message(role="assistant"):
             messages.pop()  # There is nothing to continue, and a new answer gets the template's own opening.
         if not messages:
-            raise BadField("messages", missing("messages", self.model_extra or (), "is missing or empty"))
+            raise missing_or_empty(self, "messages")
         # In this API a model thinks only when it is asked to.
         thinks = self.thinking is not None and self.thinking.type != "disabled"
         effort = self.output_config.effort if self.output_config else None
         last = messages[-1]
         return pb.Chat(
-            messages=[*protos_of(system_drafts(self.system)), *messages],
+            messages=[*(draft.proto() for draft in system_drafts(self.system)), *messages],
             tools=[tool for tool in tools if tool.name not in undescribed],
             tool_choice=self.tool_choice.proto() if self.tool_choice else None,
             template_arguments=self.template_arguments(effort, thinks),
@@ -132,7 +137,7 @@ class _MessageBody(GenerationBody, TemplateFields):
 def read_message(value: object) -> Query:
     body, unknown = read_body(_MessageBody, value)
     shared = body.parameters(body.max_tokens, body.stop_sequences)
-    # The API makes its clients give max_tokens, so they send the most that Anthropic's models can write.
+    # This API requires max_tokens, so clients send the most that Anthropic's models can write.
     shared.clamp_max_tokens = True
     if schema := (body.output_config and body.output_config.format) or body.output_format:
         shared.constraint.CopyFrom(schema.constraint())

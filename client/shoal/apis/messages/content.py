@@ -2,31 +2,31 @@
 
 from typing import Annotated, Literal
 
-from shoal.apis.conversation import ONLY_TEXT, Draft, definition_of, latest_of
-from shoal.apis.fields import Array, Fields, JsonText, Text, Unsupported, by_type, string_as
+from shoal.apis.conversation import ONLY_TEXT, MessageDraft, definition_of, draft_to_extend
+from shoal.apis.fields import Array, BodyModel, JsonText, Text, Unsupported, by_type, string_as
 from shoal.v1 import inference_pb2 as pb
 
 # Claude Code opens its system prompt with this line for Anthropic's billing. Its end differs from one
-# conversation to the next, so in the prompt it would keep them from sharing any prefix.
+# conversation to the next, so leaving it in the prompt would keep conversations from sharing a cached prefix.
 _BILLING_LINE = "x-anthropic-billing-header:"
 
-_BLOCK_NOTES = frozenset({"cache_control", "citations"})
+_METADATA_FIELDS = frozenset({"cache_control", "citations"})
 _AS_TEXT_BLOCK = string_as(lambda text: [{"type": "text", "text": text}])
 
 
-class _TextBlock(Fields):
-    unused = _BLOCK_NOTES | {"parsed_output"}
+class _TextBlock(BodyModel):
+    unused = _METADATA_FIELDS | {"parsed_output"}
 
     text: Text
 
 
-class _PlainSource(Fields):
+class _PlainSource(BodyModel):
     unused = frozenset({"media_type"})
 
     data: Text
 
 
-class _Document(Fields):
+class _Document(BodyModel):
     unused = frozenset({"cache_control"})
     unsupported = {"citations": Unsupported(neutral={"enabled": False})}
 
@@ -39,27 +39,27 @@ class _Document(Fields):
         return "\n".join(filter(None, (self.title, self.context, self.source.data)))
 
 
-class _Thinking(Fields):
-    unused = _BLOCK_NOTES | {"signature", "data"}  # Only Anthropic could check or decrypt these.
+class _ThinkingBlock(BodyModel):
+    unused = _METADATA_FIELDS | {"signature", "data"}  # Only Anthropic could check or decrypt these.
 
     thinking: Text = ""
 
 
-class _ToolUse(Fields):
-    unused = _BLOCK_NOTES | {"caller", "toolset_name"}
+class _ToolUse(BodyModel):
+    unused = _METADATA_FIELDS | {"caller", "toolset_name"}
 
     id: Text
     name: Text
     input: JsonText = ""
 
 
-class _ToolReference(Fields):
-    unused = _BLOCK_NOTES
+class _ToolReference(BodyModel):
+    unused = _METADATA_FIELDS
 
     tool_name: Text
 
 
-_RESULT_BLOCKS: dict[str, type[Fields]] = {
+_RESULT_BLOCKS: dict[str, type[BodyModel]] = {
     "text": _TextBlock,
     "document": _Document,
     "tool_reference": _ToolReference,
@@ -67,14 +67,14 @@ _RESULT_BLOCKS: dict[str, type[Fields]] = {
 _ResultBlock = Annotated[_TextBlock | _Document | _ToolReference, by_type(_RESULT_BLOCKS, advice=ONLY_TEXT)]
 
 
-class _ToolResult(Fields):
-    unused = _BLOCK_NOTES | {"status", "toolset_name"}
+class _ToolResult(BodyModel):
+    unused = _METADATA_FIELDS | {"status", "toolset_name"}
 
     tool_use_id: Text
     content: Annotated[Array[_ResultBlock], _AS_TEXT_BLOCK] = []
     is_error: bool = False
 
-    def draft(self, undescribed: dict[str, pb.Tool]) -> Draft:
+    def draft(self, undescribed: dict[str, pb.Tool]) -> MessageDraft:
         """A deferred tool is described at its first reference, which takes it out of `undescribed`."""
         texts = ["The tool failed:"] if self.is_error else []
         for block in self.content:
@@ -84,54 +84,54 @@ class _ToolResult(Fields):
                 texts.append(definition_of(tool))
             else:
                 texts.append(f"Found the tool {block.tool_name}.")
-        return Draft("tool", texts, tool_call_id=self.tool_use_id)
+        return MessageDraft("tool", texts, tool_call_id=self.tool_use_id)
 
 
-_BLOCKS: dict[str, type[Fields]] = {
+_BLOCKS: dict[str, type[BodyModel]] = {
     "text": _TextBlock,
     "document": _Document,
-    "thinking": _Thinking,
-    "redacted_thinking": _Thinking,
+    "thinking": _ThinkingBlock,
+    "redacted_thinking": _ThinkingBlock,
     "tool_use": _ToolUse,
     "tool_result": _ToolResult,
 }
 _Block = Annotated[
-    _TextBlock | _Document | _Thinking | _ToolUse | _ToolResult, by_type(_BLOCKS, advice=ONLY_TEXT)
+    _TextBlock | _Document | _ThinkingBlock | _ToolUse | _ToolResult, by_type(_BLOCKS, advice=ONLY_TEXT)
 ]
 System = Annotated[Array[Annotated[_TextBlock, by_type({"text": _TextBlock}, "text")]], _AS_TEXT_BLOCK]
 
 
-class Turn(Fields):
+class InputMessage(BodyModel):
     role: Literal["user", "assistant", "system"]
     content: Annotated[Array[_Block], _AS_TEXT_BLOCK]
 
 
-def system_drafts(system: list[_TextBlock]) -> list[Draft]:
+def system_drafts(system: list[_TextBlock]) -> list[MessageDraft]:
     texts = [
         block.text.partition("\n")[2] if block.text.startswith(_BILLING_LINE) else block.text
         for block in system
     ]
-    return [Draft("system", texts)] if any(texts) else []
+    return [MessageDraft("system", texts)] if any(texts) else []
 
 
-def drafts_of(turns: list[Turn], undescribed: dict[str, pb.Tool]) -> list[Draft]:
-    """Turns of one role in a row are one message, and each tool's result is a message of its own.
+def drafts_of(turns: list[InputMessage], undescribed: dict[str, pb.Tool]) -> list[MessageDraft]:
+    """Consecutive turns of one role become one message, and each tool result becomes a message of its own.
 
     `undescribed` holds the deferred tools, and is left with those to which no result refers.
     """
-    drafts: list[Draft] = []
+    drafts: list[MessageDraft] = []
     for turn in turns:
         # Templates expect results right after their calls, wherever in the turn they were put.
         results = [block.draft(undescribed) for block in turn.content if isinstance(block, _ToolResult)]
         drafts += results
         if results and len(results) == len(turn.content):
             continue
-        draft = latest_of(turn.role, drafts)
+        draft = draft_to_extend(turn.role, drafts)
         for block in turn.content:
             match block:
                 case _TextBlock() | _Document():
                     draft.texts.append(block.text)
-                case _Thinking():
+                case _ThinkingBlock():
                     draft.thoughts.append(block.thinking)
                 case _ToolUse():
                     draft.add_call(block.id, block.name, block.input)

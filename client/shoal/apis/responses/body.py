@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from shoal.apis.constraints import ObjectFormat, SchemaFormat, TextFormat
-from shoal.apis.conversation import Draft, TemplateFields, mode_as_object, protos_of
+from shoal.apis.conversation import MessageDraft, TemplateFields, mode_as_object
 from shoal.apis.errors import RENUMBERED
-from shoal.apis.fields import Array, BadField, Fields, Int32, Text, Unsupported, by_type, string_as
+from shoal.apis.fields import Array, BadField, BodyModel, Int32, Text, Unsupported, by_type, string_as
 from shoal.apis.json_text import Json, encode, merged
 from shoal.apis.query import Query, TokenQuery
-from shoal.apis.reading import missing, read_body
+from shoal.apis.reading import missing_or_empty, read_body
 from shoal.apis.responses.items import NOT_STORED, Item, drafts_of
-from shoal.apis.responses.tools import CallersTool, Tool, Toolbox, ToolChoice
+from shoal.apis.responses.tools import DeclaredTool, Tool, ToolChoice, ToolTable
 from shoal.apis.shared_fields import SERVICE_FIELDS, GenerationBody
 from shoal.v1 import inference_pb2 as pb
 
@@ -25,7 +25,7 @@ _NAMES = {
     "max_tokens": "max_output_tokens",
     "json_schema": "text.format",
 }
-# The settings that a response repeats, and what it says of those that were left out.
+# The settings that a response repeats, each with the value to show if the body left it out.
 _REPEATED: Json = {
     "instructions": None,
     "max_output_tokens": None,
@@ -45,17 +45,17 @@ _FORMATS = {"text": TextFormat, "json_object": ObjectFormat, "json_schema": Sche
 @dataclass(frozen=True, kw_only=True)
 class ResponseQuery(Query):
     settings: str  # those that the response repeats, as a JSON object
-    offered: Mapping[str, CallersTool]
+    offered: Mapping[str, DeclaredTool]
     unenforced: Sequence[str]
 
 
-class _TextOptions(Fields):
+class _TextOptions(BodyModel):
     unused = frozenset({"verbosity"})
 
     format: Annotated[TextFormat, by_type(_FORMATS, default="text")] | None = None
 
 
-class _ReasoningOptions(Fields):
+class _ReasoningOptions(BodyModel):
     unused = frozenset({"summary", "generate_summary", "context", "mode", "experimental"})
 
     effort: Text | None = None
@@ -76,7 +76,7 @@ class _ResponseBody(GenerationBody, TemplateFields):
         "moderation": Unsupported(),
         "top_logprobs": Unsupported(_NO_LOGPROBS, 0),
     }
-    elsewhere = {
+    counterparts = {
         "max_tokens": "max_output_tokens",
         "max_completion_tokens": "max_output_tokens",
         "response_format": "text.format",
@@ -94,14 +94,14 @@ class _ResponseBody(GenerationBody, TemplateFields):
     reasoning: _ReasoningOptions | None = None
     include: Array[Text] = []
 
-    def chat(self, toolbox: Toolbox) -> pb.Chat:
-        toolbox.add(self.tools)
-        instructions = [Draft("system", [self.instructions])] if self.instructions else []
-        if not (messages := protos_of([*instructions, *drafts_of(self.input, toolbox)])):
-            raise BadField("input", missing("input", self.model_extra or (), "is missing or empty"))
+    def chat(self, tool_table: ToolTable) -> pb.Chat:
+        tool_table.add(self.tools)
+        instructions = [MessageDraft("system", [self.instructions])] if self.instructions else []
+        if not (messages := [draft.proto() for draft in (*instructions, *drafts_of(self.input, tool_table))]):
+            raise missing_or_empty(self, "input")
         chat = pb.Chat(
             messages=messages,
-            tools=toolbox.protos,
+            tools=tool_table.protos,
             tool_choice=self.tool_choice.proto() if self.tool_choice else None,
             template_arguments=self.template_arguments(self.reasoning.effort if self.reasoning else None),
         )
@@ -115,7 +115,7 @@ def read_response(value: object) -> ResponseQuery:
     assert isinstance(value, dict)
     if "message.output_text.logprobs" in body.include:
         raise BadField("include", f"has message.output_text.logprobs, which is not supported; {_NO_LOGPROBS}")
-    shared, toolbox = body.parameters(body.max_output_tokens), Toolbox()
+    shared, tool_table = body.parameters(body.max_output_tokens), ToolTable()
     if body.text and body.text.format and (constraint := body.text.format.constraint()) is not None:
         shared.constraint.CopyFrom(constraint)
     settings = _settings_text(value)
@@ -123,14 +123,14 @@ def read_response(value: object) -> ResponseQuery:
         id=body.answer_id("resp_"),
         unknown=unknown,
         names=_NAMES,
-        prompts=[pb.GenerateRequest(chat=body.chat(toolbox))],
+        prompts=[pb.GenerateRequest(chat=body.chat(tool_table))],
         shared=shared,
         stream=body.stream,
         returns_diagnostics=body.return_diagnostics,
         kept_bytes=sys.getsizeof(settings),
         settings=settings,
-        offered=toolbox.offered,
-        unenforced=toolbox.unenforced,
+        offered=tool_table.offered,
+        unenforced=tool_table.unenforced,
     )
 
 
@@ -146,5 +146,5 @@ def _settings_text(body: Json) -> str:
 
 def read_input_token_count(value: object) -> TokenQuery:
     body, unknown = read_body(_ResponseBody, value)
-    request = pb.TokenizeRequest(chat=body.chat(Toolbox()))
+    request = pb.TokenizeRequest(chat=body.chat(ToolTable()))
     return TokenQuery(unknown=unknown, names=_NAMES, model=body.model, request=request)

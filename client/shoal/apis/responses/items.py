@@ -5,16 +5,16 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator
 
-from shoal.apis.conversation import ONLY_TEXT, Draft, definition_of, latest_of
-from shoal.apis.fields import Array, Fields, JsonText, Text, by_type, string_as
-from shoal.apis.responses.tools import INPUT, Tool, Toolbox, full_name
+from shoal.apis.conversation import ONLY_TEXT, MessageDraft, definition_of, draft_to_extend
+from shoal.apis.fields import Array, BodyModel, JsonText, Text, by_type, string_as
+from shoal.apis.responses.tools import INPUT, Tool, ToolTable, full_name
 
 NOT_STORED = 'stores nothing: send the whole conversation as input, and set "store" to false'
 
-_ITEM_NOTES = frozenset({"id", "status", "phase", "caller", "async", "created_by", "provider_data"})
+_METADATA_FIELDS = frozenset({"id", "status", "phase", "caller", "async", "created_by", "provider_data"})
 
 
-class _TextPart(Fields):
+class _TextPart(BodyModel):
     unused = frozenset({"annotations", "logprobs", "parsed", "prompt_cache_breakpoint", "cache_control"})
 
     text: Text = ""
@@ -32,28 +32,28 @@ def _texts(content: list[_TextPart]) -> list[str]:
     return [part.text or part.refusal for part in content]
 
 
-class _Message(Fields):
-    unused = _ITEM_NOTES
+class _MessageItem(BodyModel):
+    unused = _METADATA_FIELDS
 
     role: Literal["system", "developer", "user", "assistant"]
     content: _Content = []
 
 
-class _Thought(Fields):
+class _ReasoningText(BodyModel):
     unused = frozenset({"type"})
 
     text: Text
 
 
-class _Reasoning(Fields):
-    unused = _ITEM_NOTES | {"encrypted_content"}  # Only the vendor that wrote it could read that.
+class _ReasoningItem(BodyModel):
+    unused = _METADATA_FIELDS | {"encrypted_content"}  # Only the vendor that encrypted it can read it.
 
-    content: Array[_Thought] = []
-    summary: Array[_Thought] = []
+    content: Array[_ReasoningText] = []
+    summary: Array[_ReasoningText] = []
 
 
-class _FunctionCall(Fields):
-    unused = _ITEM_NOTES | {"parsed_arguments"}
+class _FunctionCall(BodyModel):
+    unused = _METADATA_FIELDS | {"parsed_arguments"}
 
     call_id: Text = ""
     namespace: Text = ""
@@ -61,8 +61,8 @@ class _FunctionCall(Fields):
     arguments: JsonText = ""
 
 
-class _CustomCall(Fields):
-    unused = _ITEM_NOTES
+class _CustomCall(BodyModel):
+    unused = _METADATA_FIELDS
 
     call_id: Text = ""
     namespace: Text = ""
@@ -74,60 +74,60 @@ class _CustomCall(Fields):
         return json.dumps({INPUT: self.input}, ensure_ascii=False)
 
 
-class _Output(Fields):
-    unused = _ITEM_NOTES | {"name", "namespace"}
+class _CallOutput(BodyModel):
+    unused = _METADATA_FIELDS | {"name", "namespace"}
 
     call_id: Text = ""
     output: _Content = []
 
 
-class _AdditionalTools(Fields):
-    unused = _ITEM_NOTES | {"role"}
+class _AdditionalTools(BodyModel):
+    unused = _METADATA_FIELDS | {"role"}
 
     tools: Array[Tool]
 
 
-_ITEMS: dict[str, type[Fields]] = {
-    "message": _Message,
-    "reasoning": _Reasoning,
+_ITEMS: dict[str, type[BodyModel]] = {
+    "message": _MessageItem,
+    "reasoning": _ReasoningItem,
     "function_call": _FunctionCall,
-    "function_call_output": _Output,
+    "function_call_output": _CallOutput,
     "custom_tool_call": _CustomCall,
-    "custom_tool_call_output": _Output,
+    "custom_tool_call_output": _CallOutput,
     "additional_tools": _AdditionalTools,
 }
 
 
-def _mark_reference(item: object) -> object:
+def _type_reference(item: object) -> object:
     """A reference to a stored item may leave out its type, as a message may."""
     return {"type": "item_reference"} if isinstance(item, dict) and item.keys() == {"id"} else item
 
 
 Item = Annotated[
-    _Message | _Reasoning | _FunctionCall | _CustomCall | _Output | _AdditionalTools,
+    _MessageItem | _ReasoningItem | _FunctionCall | _CustomCall | _CallOutput | _AdditionalTools,
     by_type(_ITEMS, "message", f"Shoal has no hosted tools, and {NOT_STORED}"),
-    BeforeValidator(_mark_reference),
+    BeforeValidator(_type_reference),
 ]
 
 
-def drafts_of(items: list[Item], toolbox: Toolbox) -> list[Draft]:
+def drafts_of(items: list[Item], tool_table: ToolTable) -> list[MessageDraft]:
     """The items of one reply (its reasoning, its text and its calls) join into one assistant message."""
-    drafts: list[Draft] = []
+    drafts: list[MessageDraft] = []
     for item in items:
         match item:
-            case _Message(role="assistant"):
-                latest_of("assistant", drafts).texts += _texts(item.content)
-            case _Message():
-                drafts.append(Draft(item.role, _texts(item.content)))
-            case _Reasoning():
+            case _MessageItem(role="assistant"):
+                draft_to_extend("assistant", drafts).texts += _texts(item.content)
+            case _MessageItem():
+                drafts.append(MessageDraft(item.role, _texts(item.content)))
+            case _ReasoningItem():
                 if thoughts := item.content or item.summary:
-                    latest_of("assistant", drafts).thoughts += [thought.text for thought in thoughts]
+                    draft_to_extend("assistant", drafts).thoughts += [thought.text for thought in thoughts]
             case _FunctionCall() | _CustomCall():
                 name = full_name(item.namespace, item.name)
-                latest_of("assistant", drafts).add_call(item.call_id, name, item.arguments)
-            case _Output():
-                drafts.append(Draft("tool", _texts(item.output), tool_call_id=item.call_id))
+                draft_to_extend("assistant", drafts).add_call(item.call_id, name, item.arguments)
+            case _CallOutput():
+                drafts.append(MessageDraft("tool", _texts(item.output), tool_call_id=item.call_id))
             case _AdditionalTools():
-                if added := toolbox.add_deferred(item.tools):
-                    drafts.append(Draft("developer", [definition_of(tool) for tool in added]))
+                if added := tool_table.add_deferred(item.tools):
+                    drafts.append(MessageDraft("developer", [definition_of(tool) for tool in added]))
     return drafts

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import count
 
-from shoal.apis.blocks import Block, Blocks, Change, Kind, Stage
+from shoal.apis.blocks import Block, BlockKind, BlockSplitter, Change, ChangeKind
 from shoal.apis.errors import Failure, openai_error
 from shoal.apis.json_text import Json, encode, merged
 from shoal.apis.reply import Choice, Event, Reply, Totals
@@ -14,7 +14,7 @@ from shoal.apis.responses.tools import INPUT
 from shoal.v1 import inference_pb2 as pb
 
 _ID_PREFIXES = {"reasoning": "rs", "message": "msg", "function_call": "fc", "custom_tool_call": "ctc"}
-# For each type of item: the events in which its text comes, and the field of the last that has it whole.
+# For each type of item: the prefix of its text's events, and the field of ".done" that has the whole text.
 _TEXT_EVENTS = {
     "reasoning": ("response.reasoning_text", "text"),
     "message": ("response.output_text", "text"),
@@ -28,33 +28,33 @@ class ResponseReply(Reply[ResponseQuery]):
         super().__init__(query, model, pieces)
         self._head = {"id": query.id, "object": "response", "created_at": int(time.time()), "model": model}
         self._item_id = secrets.token_hex(12)
-        self._blocks = Blocks()
+        self._blocks = BlockSplitter()
         self._numbers = count()
 
     def whole_text(self, choices: Iterable[Choice], totals: Totals) -> Iterator[str]:
         [choice] = choices
-        self._note_weights(choice)
+        self._record_weights(choice)
         self._blocks.add_whole(choice.completion)
         yield self._finished(totals)
 
-    def opening(self) -> Iterator[Event]:
+    def start_events(self) -> Iterator[Event]:
         yield self._lifecycle("response.created", self._response("in_progress"))
-        yield from self.keep_alive()
+        yield from self.keep_alive_events()
 
-    def keep_alive(self) -> Iterator[Event]:
+    def keep_alive_events(self) -> Iterator[Event]:
         """Codex gives up on a stream that has only comments."""
         yield self._lifecycle("response.in_progress", self._response("in_progress"))
 
-    def events(self, choice: Choice, totals: Totals) -> Iterator[Event]:
-        self._note_weights(choice)
+    def delta_events(self, choice: Choice, totals: Totals) -> Iterator[Event]:
+        self._record_weights(choice)
         for change in self._blocks.add(choice.completion):
             yield from self._item_events(change)
 
-    def closing(self, totals: Totals) -> Iterator[Event]:
+    def end_events(self, totals: Totals) -> Iterator[Event]:
         name = "response.incomplete" if self._blocks.cut_off else "response.completed"
         yield self._lifecycle(name, self._finished(totals))
 
-    def failing(self, failure: Failure) -> Iterator[Event]:
+    def error_events(self, failure: Failure) -> Iterator[Event]:
         """OpenAI's clients raise at the first event, and Codex reads only the second."""
         error = openai_error(failure)["error"]
         yield self._event(
@@ -89,33 +89,33 @@ class ResponseReply(Reply[ResponseQuery]):
         block, kind = change.block, self._type(change.block)
         position: Json = {"output_index": block.index}
         within = position | {"item_id": self._id(block)}
-        if block.kind is not Kind.CALL:
+        if block.kind is not BlockKind.CALL:
             within["content_index"] = 0
-        of_text = within | {"logprobs": []} if block.kind is Kind.TEXT else within
+        of_text = within | {"logprobs": []} if block.kind is BlockKind.TEXT else within
         text_event, whole_field = _TEXT_EVENTS[kind]
-        match change.stage:
-            case Stage.BEGAN:
+        match change.kind:
+            case ChangeKind.BEGAN:
                 yield self._event("response.output_item.added", position | {"item": self._item(block, False)})
-                if block.kind is not Kind.CALL:
+                if block.kind is not BlockKind.CALL:
                     yield self._event("response.content_part.added", within | {"part": _part(block)})
-            case Stage.GREW if kind != "custom_tool_call":  # Its input is known once its JSON can be read.
+            case ChangeKind.GREW if kind != "custom_tool_call":  # A custom input needs its whole JSON.
                 yield self._event(f"{text_event}.delta", of_text | {"delta": change.piece})
-            case Stage.ENDED:
+            case ChangeKind.ENDED:
                 item = self._item(block)
                 text = item.get(whole_field, block.text)
                 if kind == "custom_tool_call":
                     yield self._event(f"{text_event}.delta", of_text | {"delta": text})
                 yield self._event(f"{text_event}.done", of_text | {whole_field: text})
-                if block.kind is not Kind.CALL:
+                if block.kind is not BlockKind.CALL:
                     yield self._event("response.content_part.done", within | {"part": _part(block)})
                 yield self._event("response.output_item.done", position | {"item": item})
 
     def _item(self, block: Block, ended: bool = True) -> Json:
         status = ("incomplete" if block.cut_off else "completed") if ended else "in_progress"
         item: Json = {"id": self._id(block), "type": self._type(block), "status": status}
-        if block.kind is not Kind.CALL:
+        if block.kind is not BlockKind.CALL:
             item["content"] = [_part(block)] if ended else []
-            return item | {"role": "assistant"} if block.kind is Kind.TEXT else item | {"summary": []}
+            return item | {"role": "assistant"} if block.kind is BlockKind.TEXT else item | {"summary": []}
         tool = self._query.offered[block.name]
         item |= {"call_id": block.call_id, "name": tool.name}
         if tool.namespace:
@@ -126,9 +126,9 @@ class ResponseReply(Reply[ResponseQuery]):
         return item | {"input": given if isinstance(given, str) else encode(given)}
 
     def _type(self, block: Block) -> str:
-        if block.kind is Kind.CALL:
+        if block.kind is BlockKind.CALL:
             return "custom_tool_call" if self._query.offered[block.name].is_custom else "function_call"
-        return "message" if block.kind is Kind.TEXT else "reasoning"
+        return "message" if block.kind is BlockKind.TEXT else "reasoning"
 
     def _id(self, block: Block) -> str:
         return f"{_ID_PREFIXES[self._type(block)]}_{self._item_id}{block.index}"
@@ -142,7 +142,7 @@ class ResponseReply(Reply[ResponseQuery]):
 
 
 def _part(block: Block) -> Json:
-    if block.kind is Kind.REASONING:
+    if block.kind is BlockKind.REASONING:
         return {"type": "reasoning_text", "text": block.text}
     return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}
 

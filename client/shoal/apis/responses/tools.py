@@ -1,12 +1,12 @@
-"""The tools of a Responses body. A model knows only functions with plain names, so all become such."""
+"""The tools of a Responses body. Models know only functions with plain names, so each tool becomes one."""
 
 from collections.abc import Iterator
 from typing import Annotated, Literal, NamedTuple
 
 from pydantic import Field
 
-from shoal.apis.conversation import TOOL_MODES
-from shoal.apis.fields import Array, BadField, Fields, ObjectText, Text, by_type
+from shoal.apis.conversation import TOOL_MODES, FunctionTool
+from shoal.apis.fields import Array, BadField, BodyModel, Text, by_type
 from shoal.apis.json_text import encode
 from shoal.v1 import inference_pb2 as pb
 
@@ -24,22 +24,17 @@ def full_name(namespace: str, name: str) -> str:
     return f"{namespace}.{name}" if namespace else name
 
 
-class _Function(Fields):
+class _Function(FunctionTool):
     unused = _HOW_IT_IS_CALLED
 
-    name: Text
-    description: Text = ""
-    parameters: ObjectText = ""
-    strict: bool = False
 
-
-class _Format(Fields):
+class _Format(BodyModel):
     type: Literal["text", "grammar"] = "text"
     syntax: Literal["lark", "regex"] = "lark"
     definition: Text = ""
 
 
-class _Custom(Fields):
+class _CustomTool(BodyModel):
     """A tool whose input is free text."""
 
     unused = _HOW_IT_IS_CALLED
@@ -62,21 +57,21 @@ class _Custom(Fields):
         return pb.Tool(name=self.name, description=self.description, parameters=encode(parameters))
 
 
-_CALLABLE: dict[str, type[Fields]] = {"function": _Function, "custom": _Custom}
+_CALLABLE: dict[str, type[BodyModel]] = {"function": _Function, "custom": _CustomTool}
 
 
-class _Namespace(Fields):
+class _Namespace(BodyModel):
     name: Annotated[str, Field(max_length=128)]  # Each of its tools gets a copy.
     description: Text = ""
-    tools: Array[Annotated[_Function | _Custom, by_type(_CALLABLE, "function", _HOSTED)]]
+    tools: Array[Annotated[_Function | _CustomTool, by_type(_CALLABLE, "function", _HOSTED)]]
 
 
 Tool = Annotated[
-    _Function | _Custom | _Namespace, by_type({**_CALLABLE, "namespace": _Namespace}, "function", _HOSTED)
+    _Function | _CustomTool | _Namespace, by_type({**_CALLABLE, "namespace": _Namespace}, "function", _HOSTED)
 ]
 
 
-class CallersTool(NamedTuple):
+class DeclaredTool(NamedTuple):
     """A tool, as its caller knows it."""
 
     namespace: str
@@ -84,12 +79,12 @@ class CallersTool(NamedTuple):
     is_custom: bool
 
 
-class Toolbox:
+class ToolTable:
     """All the tools of one body."""
 
     def __init__(self) -> None:
         self.protos: list[pb.Tool] = []
-        self.offered: dict[str, CallersTool] = {}  # by the name that the model knows
+        self.offered: dict[str, DeclaredTool] = {}  # by the name that the model knows
         self.unenforced: list[str] = []
 
     def add(self, tools: list[Tool]) -> None:
@@ -97,7 +92,7 @@ class Toolbox:
             self._keep(proto, tool, namespace)
 
     def add_deferred(self, tools: list[Tool]) -> list[pb.Tool]:
-        """For tools that join in mid-conversation. Returns those that are new."""
+        """Adds tools that join in mid-conversation. Returns those that are new."""
         before = len(self.protos)
         for proto, tool, namespace in _flattened(tools):
             if proto.name not in self.offered:
@@ -105,37 +100,37 @@ class Toolbox:
                 self._keep(proto, tool, namespace)
         return self.protos[before:]
 
-    def _keep(self, proto: pb.Tool, tool: _Function | _Custom, namespace: str) -> None:
+    def _keep(self, proto: pb.Tool, tool: _Function | _CustomTool, namespace: str) -> None:
         self.protos.append(proto)
-        self.offered[proto.name] = CallersTool(namespace, tool.name, isinstance(tool, _Custom))
-        if isinstance(tool, _Custom) and tool.lark:  # The model writes the input inside a JSON string.
+        self.offered[proto.name] = DeclaredTool(namespace, tool.name, isinstance(tool, _CustomTool))
+        if isinstance(tool, _CustomTool) and tool.lark:  # The model writes the input inside a JSON string.
             self.unenforced.append(f'tool "{proto.name}": the Lark grammar of its input')
 
 
-def _flattened(tools: list[Tool]) -> Iterator[tuple[pb.Tool, _Function | _Custom, str]]:
+def _flattened(tools: list[Tool]) -> Iterator[tuple[pb.Tool, _Function | _CustomTool, str]]:
     """Each function for the model, with the tool that it stands for and that tool's namespace."""
     for entry in tools:
         namespace, members = (entry.name, entry.tools) if isinstance(entry, _Namespace) else ("", [entry])
         for number, tool in enumerate(members):
-            proto = tool.proto() if isinstance(tool, _Custom) else pb.Tool(**vars(tool))
+            proto = tool.proto() if isinstance(tool, _CustomTool) else pb.Tool(**vars(tool))
             proto.name = full_name(namespace, tool.name)
-            if namespace and entry.description and not number:  # Once is enough, as tokens are dear.
+            if namespace and entry.description and not number:  # Once is enough, and saves tokens.
                 proto.description = f"About {namespace}: {entry.description}\n\n{proto.description}"
             yield proto, tool, namespace
 
 
-class _Named(Fields):
+class _ToolName(BodyModel):
     type: Literal["function", "custom"] = "function"
     namespace: Text = ""
     name: Text
 
 
-class ToolChoice(Fields):
+class ToolChoice(BodyModel):
     type: Literal["auto", "none", "required", "function", "custom", "allowed_tools"]
     namespace: Text = ""
     name: Text = ""
     mode: Literal["auto", "required"] = "auto"
-    tools: Array[_Named] = []
+    tools: Array[_ToolName] = []
 
     def proto(self) -> pb.ToolChoice:
         if self.type in TOOL_MODES:

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Collection
 from typing import Any
 
-from shoal.tokenizer.chat.dialects import Dialect, partial_marker
+from shoal.tokenizer.chat.tool_formats import ToolFormat, partial_marker
 from shoal.v1 import inference_pb2 as pb
 
 _STRUCTURE = re.compile(r'["\\{}]')
@@ -25,7 +25,7 @@ class _Braces:
         self._escaped = False
 
     def advance(self, text: str, start: int) -> int:
-        """Reads up to and including the next brace that is outside a string. Returns where it stopped."""
+        """Reads up to and including the next brace outside a string. Returns the position after it."""
         while start < len(text):
             if self._escaped:
                 self._escaped = False
@@ -49,37 +49,39 @@ class CallReader:
     An `enforced` answer is written under our grammar, so a call's arguments are passed on as they
     come. Otherwise a call is held until it is whole, and becomes text if it is not well formed.
     In an `anchored` answer, calls count only before any text. Between a pair of markers there may be
-    one call or a JSON list of them, whichever the dialect prefers.
+    one call or a JSON list of them, whichever the tool format prefers.
     """
 
-    def __init__(self, dialect: Dialect, names: Collection[str], anchored: bool, enforced: bool) -> None:
-        self._dialect = dialect
+    def __init__(
+        self, tool_format: ToolFormat, names: Collection[str], anchored: bool, enforced: bool
+    ) -> None:
+        self._tool_format = tool_format
         self._names = names
         self._anchored = anchored
-        self.enforced = enforced  # It changes when a grammar starts on demand, and when that one fails.
-        self.count = 0  # of whole calls
-        self.by_enforced: Counter[bool] = Counter()  # the same calls
+        self.enforced = enforced  # This changes when a grammar starts on demand, and if that grammar fails.
+        self.count = 0  # of finished calls
+        self.by_enforced: Counter[bool] = Counter()  # the same count, split by `enforced`
 
-        self._state: Callable[[], bool] = self._between
+        self._state: Callable[[], bool] = self._between_calls
         self._text = ""
         self._at = 0
-        self._held: list[str] = []  # what precedes the object; it is text unless a call follows
+        self._held: list[str] = []  # what precedes the JSON object, which is text unless a call follows
         self._object: list[str] = []
-        self._streamed: list[str] = []  # the arguments that have been passed on, of a call that is not whole
+        self._streamed: list[str] = []  # the arguments of an unfinished call that have been passed on
         self._broken = False
         self._braces = _Braces()
         self._in_list = False
-        self._read_markup = False  # a call or an empty list, after which whitespace is not text
+        self._read_markup = False  # whether a call or an empty list was read; later whitespace is dropped
         self._out: list[str] = []
         self._pieces: list[pb.ToolCall] = []
 
     @property
     def in_call(self) -> bool:
         """Whether the next text is part of what may be a call."""
-        return self._state not in (self._between, self._prose, self._closing)
+        return self._state not in (self._between_calls, self._prose, self._closing)
 
     def broke_arguments(self, stopped: bool) -> bool:
-        """Whether arguments that were being passed on are not JSON. With `stopped`, no more will come."""
+        """Whether streamed arguments turned out not to be JSON. With `stopped`, no more will come."""
         return self._broken or (stopped and bool(self._streamed))
 
     def feed(self, text: str, final: bool) -> tuple[str, list[pb.ToolCall]]:
@@ -98,30 +100,30 @@ class CallReader:
         self._out, self._pieces = [], []
         return result
 
-    def _between(self) -> bool:
-        """At the start or after a call, where whitespace is not worth a text of its own."""
-        self._hold(" \t\r\n;" if self._dialect.bare and self.count else " \t\r\n")
-        opener = self._dialect.opener
+    def _between_calls(self) -> bool:
+        """At the start or after a call, where whitespace alone does not count as text."""
+        self._hold(" \t\r\n;" if self._tool_format.bare and self.count else " \t\r\n")
+        opener = self._tool_format.opener
         ahead = self._text[self._at : self._at + len(opener)]
         if ahead == opener:
             self._held.append(self._take(len(opener)))
             self._state = self._opened
         elif opener.startswith(ahead):
             return False
-        elif self._dialect.bare:
+        elif self._tool_format.bare:
             self._state = self._opened
         else:
-            self._give_up()
+            self._treat_as_text()
         return True
 
     def _prose(self) -> bool:
-        end = len(self._text) if self._anchored else self._text.find(self._dialect.opener, self._at)
+        end = len(self._text) if self._anchored else self._text.find(self._tool_format.opener, self._at)
         if end < 0:
-            end = len(self._text) - len(partial_marker(self._text[self._at :], self._dialect.opener)[1])
+            end = len(self._text) - len(partial_marker(self._text[self._at :], self._tool_format.opener)[1])
         else:
-            self._state = self._prose if self._anchored else self._between
+            self._state = self._prose if self._anchored else self._between_calls
         self._out.append(self._take(end - self._at))
-        return self._state == self._between
+        return self._state == self._between_calls
 
     def _opened(self) -> bool:
         self._hold(" \t\r\n")
@@ -131,7 +133,7 @@ class CallReader:
             self._braces = _Braces()
             self._object.append(self._read_to_brace())
             self._state = self._first_key
-        elif self._text[self._at] == "[" and not (self._in_list or self._dialect.bare):
+        elif self._text[self._at] == "[" and not (self._in_list or self._tool_format.bare):
             self._held.append(self._take(1))
             self._in_list = True
         elif self._text[self._at] == "]" and self._in_list:
@@ -139,11 +141,11 @@ class CallReader:
             self._held, self._in_list, self._read_markup = [], False, True
             self._state = self._closing
         else:
-            self._give_up()
+            self._treat_as_text()
         return True
 
     def _after_item(self) -> bool:
-        """In a list, after a call. As with the closer, the calls are whole without the closing bracket."""
+        """In a list, after a call. The closing bracket is optional, as the closer is."""
         self._hold(" \t\r\n,")
         if self._at == len(self._text):
             return False
@@ -152,7 +154,7 @@ class CallReader:
         return True
 
     def _first_key(self) -> bool:
-        """Lets go of other JSON at once, so that it streams as text."""
+        """Recognises other JSON by its first key, so that it streams as text without delay."""
         self._hold(" \t\r\n", self._object)
         ahead = self._text[self._at : self._at + max(map(len, _FIRST_KEYS))]
         if ahead.startswith(_FIRST_KEYS):
@@ -160,7 +162,7 @@ class CallReader:
         elif any(key.startswith(ahead) for key in _FIRST_KEYS):
             return False
         else:
-            self._give_up()
+            self._treat_as_text()
         return True
 
     def _body(self) -> bool:
@@ -170,11 +172,11 @@ class CallReader:
             self._end_object()
         elif self.enforced and self._braces.depth > depth:
             head = _HEAD.fullmatch(_STRING_OR_SPACE.sub(r"\1", "".join(self._object)))
-            if head and head["name"] in self._names and head["key"] == self._dialect.arguments_key:
+            if head and head["name"] in self._names and head["key"] == self._tool_format.arguments_key:
                 self._begin_call(head["name"], "{")
                 self._streamed, self._state = ["{"], self._arguments
             else:
-                self._give_up()
+                self._treat_as_text()
         return True
 
     def _arguments(self) -> bool:
@@ -196,27 +198,27 @@ class CallReader:
         return True
 
     def _closing(self) -> bool:
-        """The closer is optional: the call is whole without it, and models often stop there."""
+        """The closer is optional: the call is complete without it, and models often stop before it."""
         self._hold(" \t\r\n")
-        closer = self._dialect.closer
+        closer = self._tool_format.closer
         ahead = self._text[self._at : self._at + len(closer)]
         if ahead == closer:
             self._take(len(closer))
             self._held = []
         elif closer.startswith(ahead):
             return False
-        self._state = self._between
+        self._state = self._between_calls
         return True
 
     def _end_object(self) -> None:
         # Under the grammar every call has arguments, so an object that ends here is text.
-        call = None if self.enforced else _whole_call("".join(self._object))
+        call = None if self.enforced else _parse_call("".join(self._object))
         if call and call[0] in self._names:
             self._begin_call(*call)
             self._count_call()
             self._end_call()
         else:
-            self._give_up()
+            self._treat_as_text()
 
     def _begin_call(self, name: str, arguments: str) -> None:
         self._held, self._object = [], []
@@ -232,9 +234,9 @@ class CallReader:
         if self._in_list:
             self._state = self._after_item
         else:
-            self._state = self._closing if self._dialect.closer else self._between
+            self._state = self._closing if self._tool_format.closer else self._between_calls
 
-    def _give_up(self) -> None:
+    def _treat_as_text(self) -> None:
         self._out += self._held + self._object
         self._held, self._object, self._in_list = [], [], False
         self._state = self._prose
@@ -261,7 +263,7 @@ def _is_json(text: str) -> bool:
     return True
 
 
-def _whole_call(text: str) -> tuple[str, str] | None:
+def _parse_call(text: str) -> tuple[str, str] | None:
     """The name and arguments of a call, or None if `text` is not one."""
     try:
         call: dict[str, Any] = json.loads(text)

@@ -1,7 +1,7 @@
 """Finds what a chat template can take, by rendering small sample chats once, at start-up.
 
-A chat is laid out by these habits and not by trial, so that a later message never changes how the
-earlier ones are written. That is what lets each turn of a conversation hit the prefix cache.
+A chat is laid out by these capabilities and not by trial, so that a later message never changes how the
+earlier ones are written. Each turn of a conversation can therefore hit the prefix cache.
 """
 
 import re
@@ -10,14 +10,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shoal.common.errors import RequestError
-from shoal.tokenizer.chat.conversation import ROLES, Conversation, Json, PartJoiner
-from shoal.tokenizer.chat.dialects import HERMES, LLAMA, Dialect
+from shoal.tokenizer.chat.conversation import ROLES, CheckedConversation, Json, PartJoiner
+from shoal.tokenizer.chat.tool_formats import HERMES, LLAMA, ToolFormat
 
 INSTRUCTION_ROLES = frozenset({"system", "developer"})
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 SHORT_ID_LENGTH = 9  # Mistral's templates refuse a tool call's id of any other length.
 
-Render = Callable[[Conversation], str]  # raises RequestError if the template refuses
+Render = Callable[[CheckedConversation], str]  # raises RequestError if the template refuses
 
 _SAMPLE_TEXT = re.compile(r"sample\d+x")
 _SAMPLE_ID = "1" * SHORT_ID_LENGTH
@@ -28,7 +28,7 @@ _SAMPLE_TOOL = {
 
 
 @dataclass(frozen=True, slots=True)
-class Habits:
+class TemplateCapabilities:
     """The defaults describe a template that takes any order of messages, and knows no tools."""
 
     takes_system: bool = True  # as the first message
@@ -38,66 +38,66 @@ class Habits:
     user_first: bool = False  # the assistant may not open the chat
     takes_empty_answer: bool = True
     shows_tools: bool = False  # in any form, even one that Shoal cannot read
-    dialect: Dialect | None = None  # the template's own form of a call, if Shoal can read it
+    tool_format: ToolFormat | None = None  # the template's own format for calls, if Shoal can parse it
     one_call_alone: bool = False  # a message may have one call and no text, as in Llama 3
-    short_ids: bool = False
+    short_ids: bool = False  # a call's id must have SHORT_ID_LENGTH characters
     joiners: Mapping[str, PartJoiner] = field(default_factory=dict)  # for the roles that take parts
-    efforts: tuple[str, ...] = EFFORTS  # the values of `reasoning_effort` that it does not refuse
+    efforts: tuple[str, ...] = EFFORTS  # the values of `reasoning_effort` that the template accepts
 
     def nearest_effort(self, effort: str) -> str:
-        """Of two that are equally near, the higher, so that a little reasoning does not become none."""
+        """A tie goes to the higher effort, so that a little reasoning does not become none."""
         wanted = EFFORTS.index(effort)
         return min(reversed(self.efforts), key=lambda each: abs(EFFORTS.index(each) - wanted))
 
 
-def find_habits(render: Render) -> Habits:
-    samples = _Samples(render)
-    keeps = samples.keeps
-    dialect = samples.dialect()
-    if not keeps(_chat("user", "assistant", "user")):
+def probe_capabilities(render: Render) -> TemplateCapabilities:
+    prober = _Prober(render)
+    shows_all = prober.shows_all
+    tool_format = prober.tool_format()
+    if not shows_all(_chat("user", "assistant", "user")):
         # The samples say nothing about a template that needs a variable, or that shows only one message.
-        return Habits(dialect=dialect)
-    takes_system = keeps(_chat("system", "user"))
+        return TemplateCapabilities(tool_format=tool_format)
+    takes_system = shows_all(_chat("system", "user"))
     empty = _chat("user", "assistant", "user")
     empty[1]["content"] = ""
     text_and_calls = [*_chat("user"), _calling("sample2x", "sample3x", text="sample1x")]
     long_id = [*_chat("user"), _calling("called", call_id="call_of_any_length")]
-    return Habits(
+    return TemplateCapabilities(
         takes_system=takes_system,
-        moves_system=takes_system and not keeps(_chat("system", "user", "assistant", "user")),
+        moves_system=takes_system and not shows_all(_chat("system", "user", "assistant", "user")),
         later_instructions=frozenset(
             role
             for role in INSTRUCTION_ROLES
-            if keeps(_chat("user", "assistant", role, "user", role, "assistant", "user"))
+            if shows_all(_chat("user", "assistant", role, "user", role, "assistant", "user"))
         ),
-        alternates=not keeps(_chat("user", "user", "assistant", "assistant", "user")),
-        user_first=not keeps(_chat("assistant", "user")),
-        takes_empty_answer=keeps(empty),
-        shows_tools="offered" in samples.prompt(_chat("user"), [_SAMPLE_TOOL]),
-        dialect=dialect,
-        one_call_alone=not keeps(text_and_calls, [_SAMPLE_TOOL]),
-        short_ids=not samples.prompt(long_id, [_SAMPLE_TOOL]),
-        joiners={role: joiner for role in ROLES if (joiner := samples.joiner(role))},
-        efforts=tuple(e for e in EFFORTS if samples.prompt(_chat("user"), reasoning_effort=e)) or EFFORTS,
+        alternates=not shows_all(_chat("user", "user", "assistant", "assistant", "user")),
+        user_first=not shows_all(_chat("assistant", "user")),
+        takes_empty_answer=shows_all(empty),
+        shows_tools="offered" in prober.prompt(_chat("user"), [_SAMPLE_TOOL]),
+        tool_format=tool_format,
+        one_call_alone=not shows_all(text_and_calls, [_SAMPLE_TOOL]),
+        short_ids=not prober.prompt(long_id, [_SAMPLE_TOOL]),
+        joiners={role: joiner for role in ROLES if (joiner := prober.joiner(role))},
+        efforts=tuple(e for e in EFFORTS if prober.prompt(_chat("user"), reasoning_effort=e)) or EFFORTS,
     )
 
 
-class _Samples:
+class _Prober:
     def __init__(self, render: Render) -> None:
         self._render = render
 
     def prompt(self, messages: list[Json], tools: list[Json] | None = None, **variables: Any) -> str:
         """Returns "" if the template refuses."""
         try:
-            return self._render(Conversation(messages, tools or [], variables, continues=False))
+            return self._render(CheckedConversation(messages, tools or [], variables, continues=False))
         except RequestError:
             return ""
 
-    def keeps(self, messages: list[Json], tools: list[Json] | None = None) -> bool:
+    def shows_all(self, messages: list[Json], tools: list[Json] | None = None) -> bool:
         """Whether every sample text is in the prompt, in the order of the messages."""
         return _SAMPLE_TEXT.findall(self.prompt(messages, tools)) == _SAMPLE_TEXT.findall(str(messages))
 
-    def dialect(self) -> Dialect | None:
+    def tool_format(self) -> ToolFormat | None:
         prompt = self.prompt([*_chat("user"), _calling("called")], [_SAMPLE_TOOL])
         call = r'\{\s*"name":\s*"called"'
         if re.search(rf"{HERMES.opener}\s*{call}", prompt):

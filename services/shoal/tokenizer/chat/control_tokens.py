@@ -1,7 +1,7 @@
-"""Keeps a caller's text as text when it spells a control token.
+"""Keeps a caller's text as text when it spells a control token, such as "<|im_end|>".
 
-A mark goes inside each such spelling before the template runs. The prompt is then encoded in
-pieces, cut at the marks, so that the tokenizer never sees the spelling whole. Unlike transformers'
+A random sentinel goes inside each such spelling before the template runs. The prompt is then cut at the
+sentinels and encoded in pieces, so that the tokenizer never sees the spelling whole. Unlike transformers'
 `sanitize_control_tokens`, this reaches the keys of objects, and drops no character.
 """
 
@@ -14,15 +14,15 @@ from itertools import groupby, islice
 from typing import Any
 
 from shoal.common.errors import invalid
-from shoal.tokenizer.chat.conversation import Conversation, Json
-from shoal.tokenizer.chat.dialects import END_THINK, THINK
+from shoal.tokenizer.chat.conversation import CheckedConversation, Json
+from shoal.tokenizer.chat.tool_formats import END_THINK, THINK
 from shoal.tokenizer.text.windows import WINDOW, TokenLimit, WindowEncoder
 
 MAX_SPELLINGS = 100_000
 _BATCH_PIECES = 256
 
-# The tokens with which model families write calls and reasoning inside a turn. None of them opens or ends
-# a turn, as Mistral's [TOOL_RESULTS] and Granite's <|tool|> do.
+# "Markup" is the tokens with which model families write calls and reasoning inside a turn. It excludes those
+# that open or end a turn, such as Mistral's [TOOL_RESULTS] and Granite's <|tool|>.
 _MARKUP = re.compile(
     r"tool.call|tool.sep|python_tag|think|arg_key|arg_value|^\[ARGS]$|^</?(tools|tool_response)>$",
     re.IGNORECASE,
@@ -40,11 +40,11 @@ class ControlTokens:
         # Markup stays a token where the model wrote it, and where the operator shows the model an example.
         not_markup = {token for token in tokens if not is_markup(token)}
         self._spelling_in_trusted = _starts_of(not_markup)
-        # Reasoning is already between these two markers, and must not end early.
+        # The template wraps reasoning in THINK and END_THINK, so one inside it would end it early.
         self._spelling_in_reasoning = _starts_of(not_markup | ({THINK, END_THINK} & set(tokens)))
 
-    def mark(self, conversation: Conversation) -> tuple[Conversation, str]:
-        """Returns the conversation with marks in it, and the mark: "" if none was needed."""
+    def insert_sentinels(self, conversation: CheckedConversation) -> tuple[CheckedConversation, str]:
+        """Returns the new conversation and the sentinel, which is "" if none was needed."""
         parts = [conversation.messages, conversation.tools, conversation.variables]
         count = sum(1 for _ in islice(_spellings(parts, self._spelling), MAX_SPELLINGS + 1))
         if not count:
@@ -53,43 +53,43 @@ class ControlTokens:
             raise invalid(
                 f"chat.messages spell control tokens more often than the limit of {MAX_SPELLINGS:,}"
             )
-        # No caller can guess it, and no template's escaping changes it.
-        mark = secrets.token_hex(12)
-        marked = replace(
+        # No caller can guess random hex digits, and no template's escaping changes them.
+        sentinel = secrets.token_hex(12)
+        escaped = replace(
             conversation,
-            messages=[self._marked_message(message, mark) for message in conversation.messages],
-            tools=_marked(conversation.tools, self._spelling, mark),
-            variables=_marked(conversation.variables, self._spelling, mark),
+            messages=[self._escaped_message(message, sentinel) for message in conversation.messages],
+            tools=_escaped(conversation.tools, self._spelling, sentinel),
+            variables=_escaped(conversation.variables, self._spelling, sentinel),
         )
-        return marked, mark
+        return escaped, sentinel
 
-    def encode(self, prompt: str, mark: str, limit: TokenLimit) -> "array[int]":
-        first, *rest = prompt.split(mark)
+    def encode(self, prompt: str, sentinel: str, limit: TokenLimit) -> "array[int]":
+        first, *rest = prompt.split(sentinel)
         # SentencePiece puts a space before each text. A newline takes that space, and is then removed.
         ids, newline = self._encode(first, limit), self._encode("\n", limit)
         for batch in _batches(rest):
             texts = list(set(batch))
-            led = self._encode_batch(["\n" + text for text in texts], limit, len(ids))
+            after_newline = self._encode_batch(["\n" + text for text in texts], limit, len(ids))
             pieces = {
                 text: piece[len(newline) :]
-                for text, piece in zip(texts, led, strict=True)
+                for text, piece in zip(texts, after_newline, strict=True)
                 if piece[: len(newline)] == newline
             }
-            merged = [text for text in texts if text not in pieces]  # Their start joined the newline.
+            merged = [text for text in texts if text not in pieces]  # The newline merged with their start.
             pieces.update(zip(merged, self._encode_batch(merged, limit, len(ids)), strict=True))
             for text in batch:
                 ids += pieces[text]
             limit.check(len(ids))
         return ids
 
-    def _marked_message(self, message: Json, mark: str) -> Json:
-        marked: Json = _marked(message, self._spelling, mark)
+    def _escaped_message(self, message: Json, sentinel: str) -> Json:
+        escaped: Json = _escaped(message, self._spelling, sentinel)
         if message["role"] in ("system", "developer", "assistant"):
-            marked["content"] = _marked(message["content"], self._spelling_in_trusted, mark)
+            escaped["content"] = _escaped(message["content"], self._spelling_in_trusted, sentinel)
         if "reasoning_content" in message:
             reasoning = message["reasoning_content"]
-            marked["reasoning_content"] = _marked(reasoning, self._spelling_in_reasoning, mark)
-        return marked
+            escaped["reasoning_content"] = _escaped(reasoning, self._spelling_in_reasoning, sentinel)
+        return escaped
 
 
 def _batches(texts: list[str]) -> Iterator[list[str]]:
@@ -137,11 +137,14 @@ def _spellings(value: Any, spelling: re.Pattern[str]) -> Iterator[re.Match[str]]
             waiting += value
 
 
-def _marked(value: Any, spelling: re.Pattern[str], mark: str) -> Any:
+def _escaped(value: Any, spelling: re.Pattern[str], sentinel: str) -> Any:
     if isinstance(value, str):
-        return spelling.sub(rf"\g<0>{mark}", value)
+        return spelling.sub(rf"\g<0>{sentinel}", value)
     if isinstance(value, dict):
-        return {_marked(key, spelling, mark): _marked(item, spelling, mark) for key, item in value.items()}
+        return {
+            _escaped(key, spelling, sentinel): _escaped(item, spelling, sentinel)
+            for key, item in value.items()
+        }
     if isinstance(value, list):
-        return [_marked(item, spelling, mark) for item in value]
+        return [_escaped(item, spelling, sentinel) for item in value]
     return value

@@ -1,4 +1,4 @@
-"""A chat that has passed its checks, in the shapes that chat templates expect."""
+"""Validates a chat, and converts it to the shapes that chat templates expect."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -7,7 +7,7 @@ from typing import Any
 
 from shoal.common.constraints import check_size, parse_json, parse_object, parse_schema
 from shoal.common.errors import RequestError, invalid
-from shoal.tokenizer.cost.json_values import JsonValues
+from shoal.tokenizer.cost.json_values import JsonValueCounter
 from shoal.v1 import inference_pb2 as pb
 
 MAX_MESSAGES = 10_000
@@ -15,10 +15,10 @@ MAX_TOOLS = 512
 MAX_CALLS = 1_000
 MAX_EARLIER_CALLS = 10_000
 MAX_JSON_VALUES = 2**19  # in tools, earlier calls and template arguments together
-_SHORT_JSON = 2**14  # characters that cannot reach that limit, and are not worth counting
+_SHORT_JSON = 2**14  # JSON of fewer characters cannot reach that limit, so its values are not counted.
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
-# Templates and grammars put a name between quotes as it is.
+# Tool names are restricted, since templates and grammars quote them without escaping.
 _MAX_NAME = 128
 _NOT_IN_NAME = re.compile(r"[^\w.:/-]")
 
@@ -26,10 +26,10 @@ Json = dict[str, Any]
 
 
 @dataclass(frozen=True, slots=True)
-class Choice:
-    """What the reply may call."""
+class ToolPolicy:
+    """Which tools the reply may call, and how often. It comes from the chat's tools and tool_choice."""
 
-    parameters: dict[str, Json]  # by name, for each tool that may be called
+    schemas: dict[str, Json]  # of the parameters of each tool that may be called, by its name
     required: bool = False
     max_calls: int | None = None
     enforced: bool = False  # whether the caller asked for anything that takes a grammar
@@ -37,11 +37,11 @@ class Choice:
 
 
 @dataclass(frozen=True, slots=True)
-class Conversation:
+class CheckedConversation:
     messages: list[Json]
     tools: list[Json]
-    variables: Json
-    continues: bool
+    variables: Json  # for the template
+    continues: bool  # whether the model continues the last message, instead of answering it
 
     @property
     def involves_tools(self) -> bool:
@@ -50,7 +50,7 @@ class Conversation:
 
 @dataclass(frozen=True, slots=True)
 class PartJoiner:
-    """Makes one text of a message's parts."""
+    """Joins a message's content parts into one text."""
 
     separator: str = "\n"
     trims: bool = False
@@ -59,7 +59,7 @@ class PartJoiner:
         return self.separator.join(map(str.strip, parts) if self.trims else parts)
 
 
-def read_conversation(chat: pb.Chat, joiners: Mapping[str, PartJoiner]) -> Conversation:
+def read_conversation(chat: pb.Chat, joiners: Mapping[str, PartJoiner]) -> CheckedConversation:
     """Parts are joined here, so that a control token that is spelt across two of them is seen whole."""
     if not 1 <= len(chat.messages) <= MAX_MESSAGES:
         raise invalid(f"chat.messages has {len(chat.messages):,} messages; give 1 to {MAX_MESSAGES:,}")
@@ -71,7 +71,7 @@ def read_conversation(chat: pb.Chat, joiners: Mapping[str, PartJoiner]) -> Conve
     if (calls := sum(len(message.tool_calls) for message in chat.messages)) > MAX_EARLIER_CALLS:
         raise invalid(f"chat.messages has {calls:,} tool calls; the limit is {MAX_EARLIER_CALLS:,}")
     _count_json(chat)
-    return Conversation(
+    return CheckedConversation(
         messages=[_message(each, joiners, f"chat.messages[{i}]") for i, each in enumerate(chat.messages)],
         tools=[_tool(tool, f"chat.tools[{i}]") for i, tool in enumerate(chat.tools)],
         variables=parse_object(chat.template_arguments or "{}", "chat.template_arguments"),
@@ -79,7 +79,7 @@ def read_conversation(chat: pb.Chat, joiners: Mapping[str, PartJoiner]) -> Conve
     )
 
 
-def read_choice(chat: pb.Chat, tools: list[Json]) -> Choice:
+def read_tool_policy(chat: pb.Chat, tools: list[Json]) -> ToolPolicy:
     choice = chat.tool_choice
     offered: dict[str, Json] = {}
     for index, tool in enumerate(tools):
@@ -101,22 +101,22 @@ def read_choice(chat: pb.Chat, tools: list[Json]) -> Choice:
         raise invalid(f"chat.tool_choice.max_calls is {max_calls}; give {int(required)} to {MAX_CALLS:,}")
 
     if choice.mode == pb.TOOL_MODE_NONE or max_calls == 0 or not offered:
-        return Choice({}, enforced=bool(offered))
+        return ToolPolicy({}, enforced=bool(offered))
     allowed = {name: offered[name] for name in choice.names} or offered
     strict = frozenset(tool.name for tool in chat.tools if tool.strict and tool.name in allowed)
     enforced = required or bool(choice.names or strict) or max_calls is not None
-    return Choice(allowed, required, max_calls, enforced, strict)
+    return ToolPolicy(allowed, required, max_calls, enforced, strict)
 
 
 def _count_json(chat: pb.Chat) -> None:
-    """Before any of it is parsed."""
+    """Refuses a chat with too many JSON values, before any of its JSON is parsed."""
     texts = {"chat.template_arguments": chat.template_arguments}
     texts |= {f"chat.tools[{i}].parameters": tool.parameters for i, tool in enumerate(chat.tools)}
     for index, message in enumerate(chat.messages):
         for i, call in enumerate(message.tool_calls):
             texts[f"chat.messages[{index}].tool_calls[{i}].arguments"] = call.arguments
     if sum(map(len, texts.values())) > _SHORT_JSON:
-        values = JsonValues(MAX_JSON_VALUES, "a chat")
+        values = JsonValueCounter(MAX_JSON_VALUES, "a chat")
         for field, text in texts.items():
             values.add(text.encode(), field)
 
@@ -140,7 +140,7 @@ def _message(message: pb.Message, joiners: Mapping[str, PartJoiner], field: str)
 
 
 def _earlier_call(call: pb.ToolCall) -> Json:
-    """Never refused: a model wrote it, and an agent will send it again with every later turn."""
+    """A call in the history is repaired, never refused: an agent sends it again with every later turn."""
     name = _NOT_IN_NAME.sub("_", call.name[:_MAX_NAME]) or "unnamed"
     function = {"name": name, "arguments": _earlier_arguments(call.arguments)}
     return {"id": call.id, "type": "function", "function": function}

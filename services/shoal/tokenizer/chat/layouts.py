@@ -1,6 +1,6 @@
-"""Rewrites a chat into the messages that a template can take, and loses nothing of it.
+"""Rewrites a chat into messages that a template can take, without losing any of its content.
 
-Each step writes a message by looking only at it and at those before it, or joins it to its neighbour.
+Each step rewrites a message from that message and earlier ones alone, or joins it to its neighbour.
 So the prompt of one turn is the start of the next turn's, and hits the prefix cache.
 """
 
@@ -9,29 +9,31 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import groupby, takewhile
 
-from shoal.tokenizer.chat.capabilities import INSTRUCTION_ROLES, SHORT_ID_LENGTH, Habits
-from shoal.tokenizer.chat.conversation import Conversation, Json
+from shoal.tokenizer.chat.capabilities import INSTRUCTION_ROLES, SHORT_ID_LENGTH, TemplateCapabilities
+from shoal.tokenizer.chat.conversation import CheckedConversation, Json
 from shoal.tokenizer.chat.tool_prompts import ToolPrompt, ToolResult
 
 # Nothing but user and assistant messages that take turns, which every chat template is made for.
-_PLAINEST = Habits(takes_system=False, later_instructions=frozenset(), alternates=True, user_first=True)
+_PLAINEST = TemplateCapabilities(
+    takes_system=False, later_instructions=frozenset(), alternates=True, user_first=True
+)
 
 
 @dataclass(frozen=True, slots=True)
 class Layout:
-    habits: Habits
+    capabilities: TemplateCapabilities
     tool_prompt: ToolPrompt
 
-    def arrange(self, conversation: Conversation) -> Conversation:
+    def arrange(self, conversation: CheckedConversation) -> CheckedConversation:
         # The message that the model is to continue stays last, and is not joined to one with calls.
         split = len(conversation.messages) - conversation.continues
         earlier, continued = conversation.messages[:split], conversation.messages[split:]
         earlier = _join_neighbours(earlier, _are_one_reply)
-        if not self.habits.takes_empty_answer:
+        if not self.capabilities.takes_empty_answer:
             earlier = [message | {"content": " "} if _is_empty(message) else message for message in earlier]
         messages = [*earlier, *continued]
 
-        if self.habits.dialect:
+        if self.capabilities.tool_format:
             messages, tools = [self._native(message) for message in messages], conversation.tools
         else:
             messages, tools = self._with_tools_as_text(messages, conversation.tools), []
@@ -40,20 +42,20 @@ class Layout:
 
     def _native(self, message: Json) -> Json:
         calls = message.get("tool_calls", ())
-        if self.habits.one_call_alone and calls and (message["content"] or len(calls) > 1):
+        if self.capabilities.one_call_alone and calls and (message["content"] or len(calls) > 1):
             return self._with_written_calls(message)
-        return _with_short_ids(message) if self.habits.short_ids else message
+        return _with_short_ids(message) if self.capabilities.short_ids else message
 
     def _with_written_calls(self, message: Json) -> Json:
         calls = [call["function"] for call in message.get("tool_calls", ())]
-        written = self.tool_prompt.dialect.write_all((call["name"], call["arguments"]) for call in calls)
+        written = self.tool_prompt.tool_format.write_all((call["name"], call["arguments"]) for call in calls)
         content = "\n".join(filter(None, [message["content"], written]))
         return {key: value for key, value in message.items() if key != "tool_calls"} | {"content": content}
 
     def _with_tools_as_text(self, messages: list[Json], tools: list[Json]) -> list[Json]:
         """Tools are described after the opening instructions, and the user reports their results."""
         plain: list[Json] = []
-        calls: list[Json] = []  # the latest that were made
+        calls: list[Json] = []  # the most recent calls, to which the next results belong
         for are_results, group in groupby(messages, lambda message: message["role"] == "tool"):
             if are_results:
                 plain.append({"role": "user", "content": self.tool_prompt.report(_results(group, calls))})
@@ -62,45 +64,47 @@ class Layout:
                 plain.append(self._with_written_calls(message))
                 calls = message.get("tool_calls", calls)
         if tools:
-            description = self.tool_prompt.describe(tools, self.tool_prompt.dialect)
+            description = self.tool_prompt.describe(tools, self.tool_prompt.tool_format)
             plain.insert(len(_opening_instructions(plain)), {"role": "system", "content": description})
         return plain
 
     def _with_instructions_placed(self, messages: list[Json], involves_tools: bool) -> list[Json]:
         """An instruction that the template would refuse, drop or move becomes a user message in its place."""
-        habits = self.habits
+        capabilities = self.capabilities
         opening = _opening_instructions(messages)
         rest = [
             message | {"role": "user"}
-            if message["role"] in INSTRUCTION_ROLES - habits.later_instructions
+            if message["role"] in INSTRUCTION_ROLES - capabilities.later_instructions
             else message
             for message in messages[len(opening) :]
         ]
         # Templates write tools around the first message or two, and Llama 3 takes the second for the user's.
-        if opening and (involves_tools or habits.later_instructions != INSTRUCTION_ROLES):
+        if opening and (involves_tools or capabilities.later_instructions != INSTRUCTION_ROLES):
             opening = [_joined(opening)]
-        # A template that moves the system message has its way in an ordinary chat, as the model was trained.
-        # In an agent's loop the move would spoil the cache at every turn.
+        # In an ordinary chat a template may move the system message, since the model was trained that way.
+        # In an agent's loop the move would miss the prefix cache at every turn.
         ordinary = not involves_tools and bool(rest) and rest[0]["role"] == rest[-1]["role"] == "user"
-        if not habits.takes_system or (habits.moves_system and not ordinary):
+        if not capabilities.takes_system or (capabilities.moves_system and not ordinary):
             opening = [message | {"role": "user"} for message in opening]
         return [*opening, *rest]
 
     def _with_turns_in_order(self, messages: list[Json]) -> list[Json]:
-        if self.habits.alternates:
+        if self.capabilities.alternates:
             messages = _join_neighbours(messages, _repeat_a_turn)
         first = len(_opening_instructions(messages))
-        if self.habits.user_first and first < len(messages) and messages[first]["role"] == "assistant":
+        if self.capabilities.user_first and first < len(messages) and messages[first]["role"] == "assistant":
             return [*messages[:first], {"role": "user", "content": ""}, *messages[first:]]
         return messages
 
 
-def layouts(conversation: Conversation, habits: Habits, tool_prompt: ToolPrompt) -> Iterator[Layout]:
-    """The first serves nearly every chat. The others are for what the samples of habits.py missed."""
-    yield Layout(habits, tool_prompt)
-    if habits.dialect and conversation.involves_tools:
-        yield Layout(replace(habits, dialect=None), tool_prompt)
-    yield Layout(replace(_PLAINEST, takes_empty_answer=habits.takes_empty_answer), tool_prompt)
+def layouts(
+    conversation: CheckedConversation, capabilities: TemplateCapabilities, tool_prompt: ToolPrompt
+) -> Iterator[Layout]:
+    """Layouts to try in order. The first serves nearly every chat; the rest cover what probing missed."""
+    yield Layout(capabilities, tool_prompt)
+    if capabilities.tool_format and conversation.involves_tools:
+        yield Layout(replace(capabilities, tool_format=None), tool_prompt)
+    yield Layout(replace(_PLAINEST, takes_empty_answer=capabilities.takes_empty_answer), tool_prompt)
 
 
 def _opening_instructions(messages: list[Json]) -> list[Json]:
@@ -154,7 +158,7 @@ def _joined(messages: list[Json]) -> Json:
 
 
 def _with_short_ids(message: Json) -> Json:
-    """A hash, so that a call and its result still have the same id, in this turn and in every later one."""
+    """Shortens ids by hashing, so that a call and its result still match, in this and every later turn."""
 
     def short(call_id: str) -> str:
         if len(call_id) == SHORT_ID_LENGTH and call_id.isalnum():

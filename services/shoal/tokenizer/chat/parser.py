@@ -16,7 +16,7 @@ class Parts(NamedTuple):
 
 
 class ReplyParser:
-    """However a reply is cut into pieces, the parts join to the same result, in linear time."""
+    """However a reply is cut into pieces, the parts join to the same result. Parsing takes linear time."""
 
     def __init__(self, reasoning: ReasoningReader | None = None, calls: CallReader | None = None) -> None:
         self._reasoning = reasoning
@@ -25,7 +25,7 @@ class ReplyParser:
 
     @property
     def called(self) -> bool:
-        """Whether a whole call has been read."""
+        """Whether a complete call has been read."""
         return self.calls is not None and self.calls.count > 0
 
     @property
@@ -38,7 +38,7 @@ class ReplyParser:
             self.calls.enforced = enforced
 
     def feed(self, text: str, final: bool = False) -> Parts:
-        """Text that may be the start of a marker or a call is held back until that is known, or `final`."""
+        """Text that may start a marker or a call is held back until it is decided, or until `final`."""
         thought = ""
         if self._reasoning is not None:
             thought, text = self._reasoning.feed(text, final)

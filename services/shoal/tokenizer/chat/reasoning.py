@@ -2,10 +2,10 @@
 
 from enum import Enum, auto
 
-from shoal.tokenizer.chat.dialects import END_THINK, THINK, partial_marker
+from shoal.tokenizer.chat.tool_formats import END_THINK, THINK, partial_marker
 
 
-class _Place(Enum):
+class _Section(Enum):
     START = auto()
     REASONING = auto()
     GAP = auto()  # the whitespace after the end marker
@@ -21,7 +21,7 @@ class ReasoningReader:
         self._begun = begun
         self._exact = exact
         self._trims_answer = trims_answer
-        self._place = _Place.START
+        self._section = _Section.START
         self._space: list[str] = []
         self._held = ""
         self.was_inside = begun
@@ -29,35 +29,35 @@ class ReasoningReader:
     @property
     def inside(self) -> bool:
         """Whether the text that comes next is reasoning."""
-        return self._place is _Place.REASONING or (self._place is _Place.START and self._begun)
+        return self._section is _Section.REASONING or (self._section is _Section.START and self._begun)
 
     def feed(self, text: str, final: bool) -> tuple[str, str]:
         """Returns reasoning and answer."""
         text, self._held = self._held + text, ""
         thought = ""
-        if self._place is _Place.START:
+        if self._section is _Section.START:
             text = self._open(text, final)
         self.was_inside = self.inside
-        if self._place is _Place.REASONING:
+        if self._section is _Section.REASONING:
             thought, marker, text = text.partition(END_THINK)
             if marker:
-                self._place = _Place.GAP if self._trims_answer else _Place.ANSWER
+                self._section = _Section.GAP if self._trims_answer else _Section.ANSWER
             elif not final:
                 thought, self._held = partial_marker(thought, END_THINK)
-        if self._place is _Place.GAP:
+        if self._section is _Section.GAP:
             text = text.lstrip()
             if text:
-                self._place = _Place.ANSWER
+                self._section = _Section.ANSWER
         return thought, text
 
     def _open(self, text: str, final: bool) -> str:
         rest = text if self._exact else text.lstrip()
         self._space.append(text[: len(text) - len(rest)])
         if rest.startswith(THINK):
-            self._place = _Place.REASONING
+            self._section = _Section.REASONING
             return rest.removeprefix(THINK)
         if THINK.startswith(rest) and not final:
             self._held = rest
             return ""
-        self._place = _Place.REASONING if self._begun else _Place.ANSWER
+        self._section = _Section.REASONING if self._begun else _Section.ANSWER
         return "".join(self._space) + rest

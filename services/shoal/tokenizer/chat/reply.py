@@ -2,126 +2,126 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from shoal.common.constraints import check_size, parse_schema, parse_structures
 from shoal.common.errors import invalid
-from shoal.tokenizer.chat.boundary import Boundary, CallOpening, Opening, TriggerOpening
+from shoal.tokenizer.chat.boundary import Boundary, CallDetector, StartDetector, TriggerDetector
 from shoal.tokenizer.chat.call_grammar import begun_call_grammar, call_grammar, within_limit
 from shoal.tokenizer.chat.calls import CallReader
-from shoal.tokenizer.chat.conversation import Choice, Json
-from shoal.tokenizer.chat.dialects import END_THINK, HERMES, THINK, Dialect
+from shoal.tokenizer.chat.conversation import Json, ToolPolicy
 from shoal.tokenizer.chat.parser import ReplyParser
 from shoal.tokenizer.chat.reasoning import ReasoningReader
+from shoal.tokenizer.chat.tool_formats import END_THINK, HERMES, THINK, ToolFormat
 from shoal.v1 import inference_pb2 as pb
 
 
 @dataclass(frozen=True, slots=True)
-class ReplyForm:
-    """The default is plain text."""
+class ReplySpec:
+    """The defaults describe a reply of plain text."""
 
-    reasons: bool = False  # the model is going to reason
+    reasons: bool = False  # whether the model is going to reason
     reasoning_end: str = ""  # "" if the model has no such marker
-    in_reasoning: bool = False  # the prompt has already opened the reasoning
+    in_reasoning: bool = False  # whether the prompt has already opened the reasoning
     special: Mapping[str, int] = field(default_factory=dict)  # the tokens that are hidden from text
     turn_end: int | None = None  # the token with which a chat's template ends an answer
-    dialect: Dialect = HERMES
-    choice: Choice = field(default_factory=lambda: Choice({}))
+    tool_format: ToolFormat = HERMES
+    policy: ToolPolicy = field(default_factory=lambda: ToolPolicy({}))
     constraint: pb.Constraint | None = None  # for the worker to enforce, with after_reasoning set
-    own: pb.Constraint | None = None  # the caller's constraint, whose text is passed on untouched
+    requested: pb.Constraint | None = None  # the request's `constraint`, whose text is not parsed
     unenforced: tuple[str, ...] = ()  # what the grammar for calls leaves out, a sentence for each
 
-    def offering(self, choice: Choice) -> "ReplyForm":
-        """The form of a reply that may call tools."""
-        if not choice.enforced:
-            return replace(self, choice=choice)
-        grammar, unenforced = within_limit(
-            choice, lambda each: call_grammar(each, self.dialect, self.special)
-        )
+    def with_tools(self, policy: ToolPolicy) -> "ReplySpec":
+        """This reply, with a grammar for its calls if the policy needs one from the start."""
+        if not policy.enforced:
+            return replace(self, policy=policy)
+        grammar, unenforced = within_limit(call_grammar, policy, self.tool_format, self.special)
         check_size(len(grammar), "the grammar for chat.tools")
         constraint = pb.Constraint(ebnf=grammar, after_reasoning=self.reasons)
-        return replace(self, choice=choice, constraint=constraint, unenforced=unenforced)
+        return replace(self, policy=policy, constraint=constraint, unenforced=unenforced)
 
-    def under(self, own: pb.Constraint) -> "ReplyForm":
-        """The form of this reply when the caller gives a constraint, which has passed its checks."""
+    def with_constraint(self, requested: pb.Constraint) -> "ReplySpec":
+        """This reply under the caller's own constraint, which has been validated."""
         constraint = pb.Constraint(after_reasoning=self.reasons)
-        constraint.MergeFrom(own)
+        constraint.MergeFrom(requested)
         if constraint.after_reasoning and not self.reasoning_end:
             raise invalid(
                 f"constraint.after_reasoning needs a model that ends its reasoning with {END_THINK}"
             )
-        if self.choice.required:
+        if self.policy.required:
             return self  # The reply is calls alone, so it has no text to constrain.
-        if not self.choice.parameters:
-            return replace(self, constraint=constraint, own=own)
-        answer = self._answer_beside_calls(own)
-        constraint.ebnf, unenforced = within_limit(
-            self.choice,
-            lambda each: call_grammar(each, self.dialect, self.special, answer, constraint.after_reasoning),
-        )
+        if not self.policy.schemas:
+            return replace(self, constraint=constraint, requested=requested)
+        answer = self._answer_beside_calls(requested)
+        write = partial(call_grammar, answer=answer, after_reasoning=constraint.after_reasoning)
+        constraint.ebnf, unenforced = within_limit(write, self.policy, self.tool_format, self.special)
         check_size(len(constraint.ebnf), "the grammar for chat.tools and constraint.json_schema")
-        return replace(self, constraint=constraint, own=own, unenforced=unenforced)
+        return replace(self, constraint=constraint, requested=requested, unenforced=unenforced)
 
-    def on_demand(self) -> tuple[pb.Constraint, tuple[str, ...]]:
-        """For a reply without a constraint: the one that takes over in a call, and what that leaves out."""
-        grammar, unenforced = within_limit(
-            self.choice, lambda each: begun_call_grammar(each, self.dialect, self.special)
-        )
+    def constraint_on_demand(self) -> tuple[pb.Constraint, tuple[str, ...]]:
+        """The constraint that takes over once a call has begun, and what it leaves unenforced."""
+        grammar, unenforced = within_limit(begun_call_grammar, self.policy, self.tool_format, self.special)
         return pb.Constraint(ebnf=grammar), unenforced
 
-    def without_schemas(self) -> "ReplyForm":
-        """To keep while the request runs: parsed schemas are large, and only the grammar needed them."""
-        if not self.choice.parameters:
+    def without_schemas(self) -> "ReplySpec":
+        """A copy to keep while the request runs. Parsed schemas are large, and only grammars need them."""
+        if not self.policy.schemas:
             return self
-        names: dict[str, Json] = {name: {} for name in self.choice.parameters}
-        return replace(self, choice=replace(self.choice, parameters=names))
+        names: dict[str, Json] = {name: {} for name in self.policy.schemas}
+        return replace(self, policy=replace(self.policy, schemas=names))
 
     @property
-    def visible(self) -> frozenset[str]:
+    def visible_tokens(self) -> frozenset[str]:
         """The special tokens that the text decoder must show: those that the parser or a grammar names."""
         named = [THINK, END_THINK] if self.reasoning_end else []
-        if self.choice.parameters:
-            named += [self.dialect.opener, self.dialect.closer]
-        if self.own is not None and self.own.structural_tag:
-            named += [text for s in parse_structures(self.own.structural_tag) for text in (s.begin, s.end)]
-        elif self.own is not None:
-            named.append(self.own.ebnf)
+        if self.policy.schemas:
+            named += [self.tool_format.opener, self.tool_format.closer]
+        if tag := self._structural_tag:
+            named += [text for each in parse_structures(tag) for text in (each.begin, each.end)]
+        elif self.requested is not None:
+            named.append(self.requested.ebnf)
         text = "\n".join(named)
         return frozenset(token for token in self.special if token in text) if text else frozenset()
 
     @property
     def reasoning_start(self) -> str:
-        """The marker without which the constraint holds at once; "" if it always waits, or never does.
+        """The constraint waits only if the reply opens with this marker. "" if it always waits, or never.
 
         A template that allows for reasoning may come with a model that never reasons.
         """
         waits = self.constraint is not None and self.constraint.after_reasoning
-        insisted = self.own is not None and self.own.HasField("after_reasoning")
+        insisted = self.requested is not None and self.requested.HasField("after_reasoning")
         return THINK if waits and not (self.in_reasoning or insisted) else ""
 
     def parser(self) -> ReplyParser:
         """A new parser, for one completion."""
         calls = None
-        if self.choice.parameters:
-            anchored = self.dialect.bare or self.own is not None
-            calls = CallReader(self.dialect, self.choice.parameters, anchored, self.constraint is not None)
+        if self.policy.schemas:
+            anchored = self.tool_format.bare or self.requested is not None
+            calls = CallReader(self.tool_format, self.policy.schemas, anchored, self.constraint is not None)
         # Whitespace may be part of a caller's constrained text, but not where that can only be JSON.
-        return ReplyParser(self._reasoning_reader(trims_answer=self.own is None or calls is not None), calls)
+        trims_answer = self.requested is None or calls is not None
+        return ReplyParser(self._reasoning_reader(trims_answer), calls)
 
     @property
     def may_end_in_free_text(self) -> bool:
-        """False if it must end with constrained text, of which a stop in its reasoning would rob it."""
-        return not self.choice.required and (self.own is None or bool(self.own.structural_tag))
+        """False if the reply must end with constrained text, which a stop in its reasoning would cut off."""
+        return not self.policy.required and (self.requested is None or bool(self._structural_tag))
 
     def boundary(self) -> Boundary | None:
-        """A new one, for one completion. None unless free text may turn into constrained text."""
-        opening: Opening
-        if self.own is not None and self.own.structural_tag:
-            opening = TriggerOpening([each.trigger for each in parse_structures(self.own.structural_tag)])
-        elif self.choice.parameters and self.may_end_in_free_text:
-            opening = CallOpening(self.dialect, self.choice.parameters)
+        """A new boundary, for one completion. None unless free text may turn into constrained text."""
+        detector: StartDetector
+        if tag := self._structural_tag:
+            detector = TriggerDetector([each.trigger for each in parse_structures(tag)])
+        elif self.policy.schemas and self.may_end_in_free_text:
+            detector = CallDetector(self.tool_format, self.policy.schemas)
         else:
             return None
-        return Boundary(self._reasoning_reader(trims_answer=False), opening)
+        return Boundary(self._reasoning_reader(trims_answer=False), detector)
+
+    @property
+    def _structural_tag(self) -> str:
+        return "" if self.requested is None else self.requested.structural_tag
 
     def _reasoning_reader(self, trims_answer: bool) -> ReasoningReader | None:
         if self.constraint is None:
@@ -131,14 +131,14 @@ class ReplyForm:
         optional = bool(self.reasoning_start)
         return ReasoningReader(not optional, trims_answer, exact=optional)
 
-    def _answer_beside_calls(self, own: pb.Constraint) -> Json:
+    def _answer_beside_calls(self, requested: pb.Constraint) -> Json:
         """The schema of an answer that cannot be mistaken for a call."""
         advice = "set chat.tool_choice to allow no calls, or leave one out"
-        if not own.HasField("json_schema"):
+        if not requested.HasField("json_schema"):
             raise invalid(f"constraint cannot be told apart from a call to chat.tools; {advice}")
-        answer = parse_schema(own.json_schema, "constraint.json_schema")
-        listed, key = answer.get("properties", {}), self.dialect.arguments_key
-        if not (self.dialect.bare and isinstance(listed, dict)):
+        answer = parse_schema(requested.json_schema, "constraint.json_schema")
+        listed, key = answer.get("properties", {}), self.tool_format.arguments_key
+        if not (self.tool_format.bare and isinstance(listed, dict)):
             return answer
         # A bare call is a JSON document too. The key of its arguments is what sets it apart.
         if key in listed:

@@ -1,4 +1,4 @@
-"""Turns a chat into a prompt with the model's own template, and says what form the reply will take."""
+"""Turns a chat into a prompt with the model's own template, and describes the reply to expect."""
 
 import inspect
 from collections.abc import Sequence
@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, cast
 
 from shoal.common.errors import RequestError, invalid
-from shoal.tokenizer.chat.capabilities import EFFORTS, find_habits
+from shoal.tokenizer.chat.capabilities import EFFORTS, probe_capabilities
 from shoal.tokenizer.chat.control_tokens import ControlTokens, is_markup
-from shoal.tokenizer.chat.conversation import Conversation, read_choice, read_conversation
-from shoal.tokenizer.chat.dialects import END_THINK, MARKERS, THINK
-from shoal.tokenizer.chat.labels import check_nothing_dropped, labelled
+from shoal.tokenizer.chat.conversation import CheckedConversation, read_conversation, read_tool_policy
 from shoal.tokenizer.chat.layouts import layouts
-from shoal.tokenizer.chat.reply import ReplyForm
+from shoal.tokenizer.chat.omissions import check_nothing_omitted, with_placeholders
+from shoal.tokenizer.chat.reply import ReplySpec
+from shoal.tokenizer.chat.tool_formats import END_THINK, MARKERS, THINK
 from shoal.tokenizer.chat.tool_prompts import choose_tool_prompt
 from shoal.tokenizer.text.windows import TokenLimit, WindowEncoder
 from shoal.v1 import inference_pb2 as pb
@@ -29,7 +29,7 @@ _SAMPLE_ANSWER = "A sample answer."
 @dataclass(frozen=True, slots=True)
 class Rendered:
     prompt: str | Sequence[int]  # text is to be encoded without adding special tokens
-    reply: ReplyForm
+    reply: ReplySpec
 
 
 class ChatTemplate:
@@ -48,29 +48,29 @@ class ChatTemplate:
         names = {token.content for token in added.values() if not token.content.isspace()}
         control = {name for name in names if name in special or is_markup(name) or name in self._source}
         self._control = ControlTokens(control, WindowEncoder(tokenizer.backend_tokenizer))
-        self._habits = find_habits(self._apply)
-        self._tool_prompt = choose_tool_prompt(self._habits, control)
+        self._capabilities = probe_capabilities(self._apply)
+        self._tool_prompt = choose_tool_prompt(self._capabilities, control)
 
         reasoning_end = END_THINK if END_THINK in names or THINK in self._source else ""
         ids = {token.content: number for number, token in added.items()}
-        self._reply = ReplyForm(
+        self._reply = ReplySpec(
             reasoning_end=reasoning_end,
             special=special,
-            dialect=self._tool_prompt.dialect,
+            tool_format=self._tool_prompt.tool_format,
             turn_end=self._find_turn_end({name: ids[name] for name in control - set(MARKERS)}),
         )
         # For text or token input whose constraint waits for the end of the reasoning.
         self.raw_reply = replace(self._reply, in_reasoning=bool(reasoning_end), turn_end=None)
         # For other text or token input.
-        self.plain_reply = ReplyForm(special=special)
+        self.plain_reply = ReplySpec(special=special)
 
     def render(self, chat: pb.Chat, limit: TokenLimit | None = None) -> Rendered:
         limit = limit or TokenLimit()
         if not self._source:
             raise invalid("chat needs a chat template, and this model has none; send text or tokens instead")
-        conversation = read_conversation(chat, self._habits.joiners)
-        choice = read_choice(chat, conversation.tools)
-        # A deferred tool may be called, but a message introduces it, so that the cached prefix stays.
+        conversation = read_conversation(chat, self._capabilities.joiners)
+        policy = read_tool_policy(chat, conversation.tools)
+        # A deferred tool may be called, but is described in a message, so that the cached prefix stays valid.
         listed = [
             tool for tool, sent in zip(conversation.tools, chat.tools, strict=True) if not sent.deferred
         ]
@@ -78,30 +78,30 @@ class ChatTemplate:
         if clashes := self._reserved & conversation.variables.keys():
             raise invalid(f"chat.template_arguments cannot set {min(clashes)!r}: the server sets it")
         if (effort := conversation.variables.get("reasoning_effort")) in EFFORTS:
-            conversation.variables["reasoning_effort"] = self._habits.nearest_effort(effort)
+            conversation.variables["reasoning_effort"] = self._capabilities.nearest_effort(effort)
 
-        marked, mark = self._control.mark(conversation)
-        prompt = self._render_whole(marked, limit)
+        escaped, sentinel = self._control.insert_sentinels(conversation)
+        prompt = self._render_whole(escaped, limit)
         reasons, in_reasoning = self._reasoning(conversation, prompt)
-        reply = replace(self._reply, reasons=reasons, in_reasoning=in_reasoning).offering(choice)
-        if mark and mark in prompt:
-            return Rendered(self._control.encode(prompt, mark, limit), reply)
+        reply = replace(self._reply, reasons=reasons, in_reasoning=in_reasoning).with_tools(policy)
+        if sentinel and sentinel in prompt:
+            return Rendered(self._control.encode(prompt, sentinel, limit), reply)
         return Rendered(prompt, reply)
 
-    def _render_whole(self, conversation: Conversation, limit: TokenLimit) -> str:
-        """Uses the first layout of which the template loses nothing."""
-        probe, fields = labelled(conversation)
+    def _render_whole(self, conversation: CheckedConversation, limit: TokenLimit) -> str:
+        """Uses the first layout from which the template omits nothing."""
+        probe, fields = with_placeholders(conversation)
         refusals = []
-        for layout in layouts(conversation, self._habits, self._tool_prompt):
+        for layout in layouts(conversation, self._capabilities, self._tool_prompt):
             limit.check()
             try:
-                check_nothing_dropped(layout.arrange(probe), fields, self._apply)
+                check_nothing_omitted(layout.arrange(probe), fields, self._apply)
                 return self._apply(layout.arrange(conversation))
             except RequestError as refusal:
                 refusals.append(refusal)
         raise refusals[0]
 
-    def _apply(self, conversation: Conversation) -> str:
+    def _apply(self, conversation: CheckedConversation) -> str:
         messages = conversation.messages
         if "developer" not in self._source:
             messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
@@ -121,7 +121,7 @@ class ChatTemplate:
             raise invalid(f"the model's chat template refused chat.messages: {reason}") from None
         return cast(str, prompt)
 
-    def _reasoning(self, conversation: Conversation, prompt: str) -> tuple[bool, bool]:
+    def _reasoning(self, conversation: CheckedConversation, prompt: str) -> tuple[bool, bool]:
         """Whether the model is going to reason, and whether the prompt has already opened the reasoning."""
         if not self._reply.reasoning_end:
             return False, False
@@ -142,7 +142,7 @@ class ChatTemplate:
     def _find_turn_end(self, candidates: dict[str, int]) -> int | None:
         """The control token that the template writes after an answer, which the model has learnt to write."""
         turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _SAMPLE_ANSWER}]
-        # Some templates end the last answer in a way of its own. In others, only the next turn ends it.
+        # Some templates end the last answer differently. In others, only the next turn ends an answer.
         for messages in (turns, [*turns, turns[0]]):
             with suppress(Exception):  # a template is a program, and can raise anything
                 prompt = cast(str, self._tokenizer.apply_chat_template(messages, tokenize=False))
@@ -151,6 +151,6 @@ class ChatTemplate:
         return None
 
 
-def _continues_reasoning(conversation: Conversation) -> bool:
+def _continues_reasoning(conversation: CheckedConversation) -> bool:
     last = conversation.messages[-1]
     return conversation.continues and not last["content"] and "reasoning_content" in last

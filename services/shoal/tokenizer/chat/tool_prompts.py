@@ -1,41 +1,42 @@
-"""The words with which Shoal offers tools when a template cannot do so in a form that Shoal reads."""
+"""The prompts that offer tools to a model when its template has no format for calls that Shoal parses."""
 
 import json
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from shoal.tokenizer.chat.capabilities import Habits
+from shoal.tokenizer.chat.capabilities import TemplateCapabilities
 from shoal.tokenizer.chat.conversation import Json
-from shoal.tokenizer.chat.dialects import HERMES, LISTED, Dialect
+from shoal.tokenizer.chat.tool_formats import HERMES, LISTED, ToolFormat
 
 
 class ToolResult(NamedTuple):
-    tool: str  # its name, or "" if no earlier call says
+    tool: str  # the tool's name, or "" if no earlier call gives it
     text: str
 
 
 @dataclass(frozen=True, slots=True)
 class ToolPrompt:
-    dialect: Dialect
-    describe: Callable[[list[Json], Dialect], str]  # the tools, for the system message
+    tool_format: ToolFormat
+    describe: Callable[[list[Json], ToolFormat], str]  # the tools, for the system message
     report: Callable[[list[ToolResult]], str]  # the results of one reply's calls, for a user message
 
 
-def choose_tool_prompt(habits: Habits, control_tokens: Collection[str]) -> ToolPrompt:
-    """A model whose template or vocabulary knows tools was trained on results, and needs no coaching.
+def choose_tool_prompt(capabilities: TemplateCapabilities, control_tokens: Collection[str]) -> ToolPrompt:
+    """A model whose template or vocabulary knows tools was trained on their results, and needs no advice.
 
-    Coaching would also harm it: Qwen3.5's template takes any text beside a result for a new question, and
-    then drops the reasoning so far.
+    Advice would also harm such a model: Qwen3.5's template takes any text beside a result for a new question,
+    and then drops the reasoning so far.
     """
-    if habits.dialect or habits.shows_tools or any("tool" in token.lower() for token in control_tokens):
-        return replace(_TAGGED, dialect=habits.dialect or HERMES)
-    return _COACHED
+    has_tool_tokens = any("tool" in token.lower() for token in control_tokens)
+    if capabilities.tool_format or capabilities.shows_tools or has_tool_tokens:
+        return replace(_TAGGED, tool_format=capabilities.tool_format or HERMES)
+    return _WITH_ADVICE
 
 
-def _describe_briefly(tools: list[Json], dialect: Dialect) -> str:
+def _describe_briefly(tools: list[Json], tool_format: ToolFormat) -> str:
     listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-    example = dialect.write("tool name", {"parameter name": "value"})
+    example = tool_format.write("tool name", {"parameter name": "value"})
     return f"You can use these tools:\n{listing}\n\nTo call a tool, answer in this form:\n{example}"
 
 
@@ -43,9 +44,9 @@ def _report_in_tags(results: list[ToolResult]) -> str:
     return "\n".join(f"<tool_response>\n{result.text}\n</tool_response>" for result in results)
 
 
-def _describe_with_advice(tools: list[Json], dialect: Dialect) -> str:
+def _describe_with_advice(tools: list[Json], tool_format: ToolFormat) -> str:
     """The tags and the list of calls are those on which SmolLM2 was trained."""
-    example = dialect.write("tool_name", {"parameter": "value"})
+    example = tool_format.write("tool_name", {"parameter": "value"})
     return (
         "You are an assistant that can call functions. "
         f"You have access to these tools:\n<tools>{json.dumps(tools, ensure_ascii=False)}</tools>\n\n"
@@ -64,5 +65,5 @@ def _report_with_advice(results: list[ToolResult]) -> str:
 
 
 _TAGGED = ToolPrompt(HERMES, _describe_briefly, _report_in_tags)
-# Small changes to these words change the outcome a lot. Measure any with benchmarks/tool_loops.py.
-_COACHED = ToolPrompt(LISTED, _describe_with_advice, _report_with_advice)
+# Small changes to this prompt change the outcome a lot. Measure any with benchmarks/tool_loops.py.
+_WITH_ADVICE = ToolPrompt(LISTED, _describe_with_advice, _report_with_advice)

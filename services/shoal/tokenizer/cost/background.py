@@ -1,4 +1,4 @@
-"""Runs the work on a request so that streams keep their pace, and its peak of memory has a bound."""
+"""Runs heavy work off the event loop, so that streams keep their pace and peak memory is bounded."""
 
 import asyncio
 import traceback
@@ -10,10 +10,10 @@ from shoal.process.heap import trim_heap
 
 T = TypeVar("T")
 
-# The classes of request, by their bytes. Parsing or rendering one may take 20 times its size in memory.
-QUICK_BYTES = 2**12  # less work than handing it to a thread
-SMALL_BYTES = 2**16  # several at a time
-MEDIUM_BYTES = 2**20  # one at a time, beside one that is larger still
+# The size classes of requests. Parsing or rendering a request may take 20 times its size in memory.
+QUICK_BYTES = 2**12  # Below this, the work runs inline, which is quicker than handing it to a thread.
+SMALL_BYTES = 2**16  # Up to this, several run at a time.
+MEDIUM_BYTES = 2**20  # Up to this, one runs at a time. Larger requests take turns on a second thread.
 
 
 class Background:
@@ -22,7 +22,7 @@ class Background:
         self._turn = asyncio.Lock()
 
     async def run(self, size: int, work: Callable[[], T]) -> T:
-        """A request of `size` bytes waits only for others of its own class."""
+        """Runs `work` for a request of `size` bytes, which waits only for others of its size class."""
         if size < QUICK_BYTES:
             return work()
         if size <= SMALL_BYTES:
@@ -31,8 +31,8 @@ class Background:
             return await self._medium.run(work)
         return await self._large.run(work, then=trim_heap)
 
-    async def pause(self) -> None:
-        """For long work on the event loop, between its slices. One slice runs in each turn of the loop."""
+    async def yield_to_loop(self) -> None:
+        """Long work on the event loop calls this between slices. Each turn of the loop runs one slice."""
         async with self._turn:
             await asyncio.sleep(0)
 
@@ -48,7 +48,7 @@ class _SerialThread:
             try:
                 return work()
             except Exception as error:
-                traceback.clear_frames(error.__traceback__)  # Their variables hold what was parsed.
+                traceback.clear_frames(error.__traceback__)  # The frames' variables hold what was parsed.
                 raise
             finally:
                 then()

@@ -1,6 +1,6 @@
 """Bounds on the memory that all requests hold together."""
 
-from typing import Self
+from contextlib import AbstractContextManager
 
 from shoal.common.errors import Code, RequestError
 
@@ -10,26 +10,26 @@ COPIES_BYTES = 80 * 2**20  # of the parameters that lists copy for each prompt; 
 
 
 class Budget:
-    """An eighth of it is kept for small shares, which are those of up to a 2,048th."""
+    """A bound on bytes. An eighth is set aside for small reservations, of up to 1/2,048 of the whole."""
 
     def __init__(self, purpose: str, size: int, headroom: float = 1.0) -> None:
-        """A share must leave `headroom` times its own size free, so that the largest are refused first."""
+        """A reservation must leave `headroom` times its size free, so that the largest are refused first."""
         self.purpose, self.size, self.headroom = purpose, size, headroom
-        self.small_share, self.small_room = size // 2_048, size // 8
+        self.max_small_size, self.small_room = size // 2_048, size // 8
         self.used = self.used_by_small = 0
 
 
-class Share:
-    """What one call holds of a budget. Leaving its `with` block gives all of it back."""
+class Reservation(AbstractContextManager["Reservation"]):
+    """The bytes that one call holds of a budget. Leaving its `with` block gives all of them back."""
 
     def __init__(self, budget: Budget) -> None:
         self._budget = budget
         self.size = 0
 
-    def resize(self, size: int, reserve: float = 0.0) -> None:
-        """`reserve` is a fraction to leave free, of the budget and of its room for small shares."""
+    def resize(self, size: int, keep_free: float = 0.0) -> None:
+        """Growth must leave the fraction `keep_free` of the budget, or of its small room, unused."""
         budget = self._budget
-        if size > self.size and not self._fits(size, reserve):
+        if size > self.size and not self._fits(size, keep_free):
             message = f"this tokenizer's {budget.size >> 20:,} MiB for {budget.purpose} are in use; try again"
             raise RequestError(Code.RESOURCE_EXHAUSTED, message, "MEMORY_FULL", retry_after=1.0)
         self.force(size)
@@ -40,20 +40,17 @@ class Share:
         self._budget.used_by_small += self._if_small(size) - self._if_small(self.size)
         self.size = size
 
-    def _fits(self, size: int, reserve: float) -> bool:
+    def _fits(self, size: int, keep_free: float) -> bool:
         budget = self._budget
         used = budget.used + size - self.size
         used_by_small = budget.used_by_small + self._if_small(size) - self._if_small(self.size)
-        leaves_enough = budget.size * (1 - reserve) - used >= budget.headroom * size
-        if size <= budget.small_share:
-            return leaves_enough or used_by_small <= budget.small_room * (1 - reserve)
+        leaves_enough = budget.size * (1 - keep_free) - used >= budget.headroom * size
+        if size <= budget.max_small_size:
+            return leaves_enough or used_by_small <= budget.small_room * (1 - keep_free)
         return leaves_enough and used - used_by_small <= budget.size - budget.small_room
 
     def _if_small(self, size: int) -> int:
-        return size if size <= self._budget.small_share else 0
-
-    def __enter__(self) -> Self:
-        return self
+        return size if size <= self._budget.max_small_size else 0
 
     def __exit__(self, *_: object) -> None:
         self.resize(0)

@@ -14,7 +14,7 @@ _OTHER_BYTES = bytes(set(range(256)) - set(b"[]{},:"))
 _DEPTH_CHANGES = {**dict.fromkeys(b"[{", 1), **dict.fromkeys(b"]}", -1), **dict.fromkeys(b",:", 0)}
 
 
-class JsonValues:
+class JsonValueCounter:
     """A count over one or more texts, in which each unit stands for about 40 bytes of memory.
 
     A number counts 1; a string, an array or an object counts 4; and a key adds 6 to its value. Every 10
@@ -39,7 +39,7 @@ class JsonValues:
             if max(depths) > MAX_DEPTH:
                 raise invalid(f"{field} is nested too deeply: the limit is {MAX_DEPTH} levels")
             if min(depths) < 0:
-                return  # It is not JSON, and the parser will stop there too and say why.
+                return  # The text is not JSON, and the parser will stop there too and say why.
             large = quotes / 2 + sum(map(marks.count, b"[{:"))
             self._count += marks.count(b",") + 3 * large + sum(depths) / 10
             if self._count > self._most:

@@ -45,7 +45,7 @@ def check_fields_on_wire(data: bytes, message: type[Message]) -> None:
 
 
 def _varint(data: bytes, at: int) -> tuple[int, int]:
-    """The number that starts there, and where it ends."""
+    """Decodes the varint at `at`, and returns it with the position after it."""
     value = 0
     for index, byte in enumerate(data[at : at + 10]):
         value |= (byte & 0x7F) << 7 * index

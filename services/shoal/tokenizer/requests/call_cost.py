@@ -1,8 +1,8 @@
-"""The cost of one call to generate. A call over HTTP may bring many prompts, and they count together."""
+"""Bounds the memory of one call to generate. An HTTP call may bring many prompts, which count together."""
 
 from shoal.common.errors import Code, RequestError, invalid
-from shoal.tokenizer.cost.budget import Share
-from shoal.tokenizer.requests.validation import Plan
+from shoal.tokenizer.cost.budget import Reservation
+from shoal.tokenizer.requests.validation import RequestPlan
 from shoal.tokenizer.text.vocabulary import Vocabulary
 from shoal.v1 import inference_pb2 as pb
 
@@ -10,7 +10,7 @@ MAX_REPLY_BYTES = 32 * 2**20  # as protobuf; JSON takes more, but is never held 
 MAX_PROMPT_TOKENS = 2**21
 
 # New requests must not take the memory that running ones need, nor end a stream whose caller keeps up.
-_RESERVE_FOR_REPLIES = 0.25
+_KEEP_FREE_FOR_REPLIES = 0.25
 _ALWAYS_ALLOWED_BYTES = 2**16
 
 # Somewhat more than an average token takes in a reply: with its text, and with its log-probability's details.
@@ -22,41 +22,41 @@ _COMPLETION_BYTES = 1_024
 
 
 class CallCost:
-    """What is certain of a reply is checked before the work starts, and the rest as it is made.
+    """Checks a reply's minimum size before the work starts, and its real size as it grows.
 
-    The rest cannot be refused in advance: most answers stop long before their `max_tokens`.
+    The maximum size is no ground for refusal: most answers stop long before their `max_tokens`.
     """
 
-    def __init__(self, share: Share, streamed: bool, echoed: bool = False) -> None:
+    def __init__(self, reservation: Reservation, streamed: bool, echoed: bool = False) -> None:
         """An `echoed` prompt is sent again with each of its completions."""
         self.streamed = streamed
-        self._share, self._echoed = share, echoed
-        self._prompt_tokens = self._certain = 0
-        self._kept = self._unread = 0  # bytes that are held to the end, and until the caller reads them
+        self._reservation, self._echoed = reservation, echoed
+        self._prompt_tokens = self._min_reply_bytes = 0
+        self._kept = self._unread = 0  # bytes held until the call ends, and until the caller reads them
 
-    def admit(self, request: pb.GenerateRequest, plan: Plan, vocabulary: Vocabulary) -> None:
+    def admit(self, request: pb.GenerateRequest, plan: RequestPlan, vocabulary: Vocabulary) -> None:
         self._prompt_tokens += len(plan.prompt)
         if self._prompt_tokens > max(MAX_PROMPT_TOKENS, len(plan.prompt)):
             raise invalid(f"the prompts together are over the limit of {MAX_PROMPT_TOKENS:,} tokens")
-        self._certain += self._prompt_bytes(plan, vocabulary) + self._output_bytes(request, plan)
-        if self._certain > MAX_REPLY_BYTES:
+        self._min_reply_bytes += self._prompt_bytes(plan, vocabulary) + self._output_bytes(request, plan)
+        if (size := self._min_reply_bytes) > MAX_REPLY_BYTES:
             raise invalid(
-                f"the reply would have {self._certain:,} bytes or so, over the limit of {MAX_REPLY_BYTES:,};"
+                f"the reply would have {size:,} bytes or so, over the limit of {MAX_REPLY_BYTES:,};"
                 " ask for fewer completions, tokens or log-probabilities at once"
             )
         objects = _REQUEST_BYTES + plan.n * _COMPLETION_BYTES
         messages = request.ByteSize() + plan.task.ByteSize()
         self._kept += objects + messages + 4 * len(plan.prompt)
-        self._share.resize(self._kept, reserve=_RESERVE_FOR_REPLIES)
+        self._reservation.resize(self._kept, keep_free=_KEEP_FREE_FOR_REPLIES)
 
     def hold(self, unread: int, tokens: int = 0) -> None:
-        """Counts more bytes of reply, and more `tokens`, whose ids are kept to the end for a failover."""
+        """Counts `unread` more bytes of reply, and more `tokens`, whose ids are kept for a failover."""
         self._unread += unread
         self._kept += 4 * tokens
         if self._unread <= _ALWAYS_ALLOWED_BYTES:
-            self._share.force(self._kept + self._unread)
+            self._reservation.force(self._kept + self._unread)
         else:
-            self._share.resize(self._kept + self._unread)
+            self._reservation.resize(self._kept + self._unread)
         if self._unread > MAX_REPLY_BYTES:
             advice = "read the stream sooner" if self.streamed else "stream it, or lower n or logprobs.top"
             message = f"over {MAX_REPLY_BYTES:,} bytes of this answer are unread; {advice}"
@@ -64,9 +64,9 @@ class CallCost:
 
     def release(self, unread: int) -> None:
         self._unread -= unread
-        self._share.force(min(self._share.size, self._kept + self._unread))
+        self._reservation.force(min(self._reservation.size, self._kept + self._unread))
 
-    def _prompt_bytes(self, plan: Plan, vocabulary: Vocabulary) -> int:
+    def _prompt_bytes(self, plan: RequestPlan, vocabulary: Vocabulary) -> int:
         size = 0
         if plan.task.HasField("prompt_logprobs"):
             options = plan.task.prompt_logprobs
@@ -75,7 +75,7 @@ class CallCost:
             size = plan.n * (size + vocabulary.text_bytes(plan.prompt))
         return size
 
-    def _output_bytes(self, request: pb.GenerateRequest, plan: Plan) -> int:
+    def _output_bytes(self, request: pb.GenerateRequest, plan: RequestPlan) -> int:
         if self.streamed:
             return 0
         least = request.stopping.min_tokens

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from shoal.common.errors import invalid
-from shoal.tokenizer.requests.logprobs import Scores
-from shoal.tokenizer.requests.validation import Plan
+from shoal.tokenizer.requests.logprobs import LogprobBuffer
+from shoal.tokenizer.requests.validation import RequestPlan
 from shoal.tokenizer.text.stop_strings import StopStrings
 from shoal.v1 import inference_pb2 as pb
 from shoal.v1.cluster_pb2 import Output
@@ -17,24 +17,24 @@ _ID_BYTES = 3  # on the wire
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
-class Weights(NamedTuple):
-    """Those that made a worker's output."""
+class WeightsId(NamedTuple):
+    """Identifies the weights that made a worker's output."""
 
     version: str
     fingerprint: str
 
 
-class Completion:
-    """The work per token is constant, and the result does not depend on when it is taken.
+class CompletionState:
+    """The work per token is constant, and the result does not depend on when `take` is called.
 
-    Where the plan has a grammar on demand, a completion is free until it begins a call. It then takes no more
-    tokens from that attempt, and `constraint_from` tells the next attempt where the grammar starts.
+    With a grammar on demand, a completion is unconstrained until it begins a tool call. It then accepts no
+    more tokens from that attempt, and `constraint_from` tells the next attempt where the grammar starts.
     """
 
-    def __init__(self, index: int, plan: Plan, pieces: Sequence[bytes]) -> None:
+    def __init__(self, index: int, plan: RequestPlan, pieces: Sequence[bytes]) -> None:
         self.index = index
         self.tokens = array("i")
-        self.scores = Scores(plan.task.logprobs, pieces)
+        self.scores = LogprobBuffer(plan.task.logprobs, pieces)
         self.finish_reason = pb.FINISH_REASON_UNSPECIFIED
         self.constraint_from: int | None = None
         self.needs_new_attempt = False
@@ -42,13 +42,13 @@ class Completion:
         self._may_constrain = plan.task.constraint_on_demand
         self._decoder = _Utf8Decoder("replace")
         self._stops = StopStrings(plan.stop_strings)
-        self._stopped_by: str | None = None  # the stop string, or "" for a stop token that stands for none
+        self._stopped_by: str | None = None  # the stop string, or "" for a plain stop token
         self._parser = plan.reply.parser()
         needs_boundary = self._may_constrain or plan.stop_strings or plan.stop_tokens.in_free_text
         self._boundary = plan.reply.boundary() if needs_boundary else None
-        # The text of a begun call, until it is known whether the worker takes the grammar.
+        # The text of a begun call waits here until it is known whether the worker accepts the grammar.
         self._unparsed: list[str] | None = None
-        self._weights: Weights | None = None
+        self._weights: WeightsId | None = None
         self._delta = pb.Completion()
         self._text, self._reasoning = bytearray(), bytearray()  # A str for each token would take 60 bytes.
         self._calls: list[pb.ToolCall] = []
@@ -64,16 +64,16 @@ class Completion:
 
     @property
     def calls_by_enforced(self) -> Counter[bool]:
-        """How many whole calls it has made, under a grammar and not."""
+        """The number of finished tool calls, keyed by whether a grammar enforced them."""
         return (self._parser.calls.by_enforced if self._parser.calls else Counter()) - self._calls_in_prefix
 
     @property
     def broke_a_call(self) -> bool:
-        """Whether arguments that began to stream under the grammar did not end as JSON without it."""
+        """Whether a call lost its grammar while its arguments were streaming, and they are not JSON."""
         stopped = self.finish_reason in (pb.FINISH_REASON_STOP, pb.FINISH_REASON_TOOL_CALLS)
         return self._parser.calls is not None and self._parser.calls.broke_arguments(stopped)
 
-    def add(self, output: Output, weights: Weights) -> int:
+    def add(self, output: Output, weights: WeightsId) -> int:
         """Returns the bytes that the reply gains. Tokens past a stop, or past a call's head, are left out."""
         self._parse_begun_call(enforced=True)
         if output.tokens and weights != self._weights:
@@ -97,7 +97,7 @@ class Completion:
         return size + self.scores.size
 
     def drop_grammar(self) -> None:
-        """The grammar on demand has failed, so this completion is free from here on."""
+        """Continues without constraint, after the grammar on demand has failed."""
         self._may_constrain, self.constraint_from, self.needs_new_attempt = False, None, False
         self._parse_begun_call(enforced=False)
         self._parser.set_enforced(False)
@@ -116,13 +116,13 @@ class Completion:
         self.needs_new_attempt = False
 
     def take(self) -> pb.Completion:
-        """What it has gained since the last call, but for its `scores`."""
+        """Returns what the completion has gained since the last `take`, apart from `scores`."""
         delta, self._delta = self._delta, pb.Completion()
         delta.index, delta.text = self.index, self._text.decode()
         self._text.clear()
         if self._reasoning or self._calls:
             delta.reasoning = self._reasoning.decode()
-            delta.tool_calls.extend(_joined(self._calls))
+            delta.tool_calls.extend(_merged_by_call(self._calls))
             self._reasoning, self._calls = bytearray(), []
         return delta
 
@@ -176,7 +176,7 @@ class Completion:
         self._calls += parts.tool_calls
 
     def _parse_begun_call(self, enforced: bool) -> None:
-        """An enforced call streams in pieces. Any other is held until it is whole, or proves to be text."""
+        """An enforced call streams in pieces. An unenforced one is held until it ends, or proves text."""
         if self._unparsed is not None:
             text, self._unparsed = "".join(self._unparsed), None
             self._parser.set_enforced(enforced)
@@ -185,13 +185,13 @@ class Completion:
                 self._discard_prefix()
 
     def _discard_prefix(self) -> None:
-        """The caller already has what a stream would have sent for the tokens of output_prefix."""
+        """Drops the output for the tokens of output_prefix, which the caller already has."""
         self.take()
         self.reasoning_tokens = 0
         self._calls_in_prefix += self.calls_by_enforced
 
 
-def _joined(pieces: list[pb.ToolCall]) -> list[pb.ToolCall]:
+def _merged_by_call(pieces: list[pb.ToolCall]) -> list[pb.ToolCall]:
     by_index: dict[int, list[pb.ToolCall]] = {}
     for piece in pieces:
         by_index.setdefault(piece.index, []).append(piece)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from shoal.common.batcher import Batcher, BatchLimits, Round
 from shoal.common.errors import RequestError, invalid, too_long
-from shoal.tokenizer.chat.reply import ReplyForm
+from shoal.tokenizer.chat.reply import ReplySpec
 from shoal.tokenizer.chat.template import ChatTemplate, Rendered
 from shoal.tokenizer.cost.background import MEDIUM_BYTES, SMALL_BYTES, Background
 from shoal.tokenizer.text.vocabulary import Vocabulary
@@ -18,14 +18,14 @@ MAX_TOKENIZE_IDS = 2**21
 
 # Nothing waits for a batch to fill: what arrives while both threads are busy forms the next one.
 _SMALL = BatchLimits(max_items=64, max_size=SMALL_BYTES, wait=0, max_concurrent=2, max_pending=20_000)
-# Inputs larger than a batch go one at a time, and hold up only those of their own class.
+# Inputs larger than a batch go one at a time, and delay only inputs of their own size class.
 _MEDIUM = BatchLimits(max_items=1, max_size=MEDIUM_BYTES, wait=0, max_concurrent=1, max_pending=1_000)
 _LARGE = replace(_MEDIUM, max_size=MAX_INPUT_BYTES)
 
 
 class Encoded(NamedTuple):
     ids: Sequence[int]
-    reply: ReplyForm
+    reply: ReplySpec
 
 
 class _Input(NamedTuple):
@@ -52,7 +52,7 @@ class Encoder:
     async def encode(
         self, request: pb.GenerateRequest | pb.TokenizeRequest, deadline: float | None
     ) -> Encoded:
-        """Cancelling it stops the work, at the end of the window that is being encoded."""
+        """Cancelling this call stops the work at the end of the window that is being encoded."""
         if request.HasField("chat"):
             name, size = "chat", request.chat.ByteSize()
         else:
@@ -91,7 +91,7 @@ class Encoder:
                     ids = self._windows.encode(rendered.prompt, limit)
                     ids = self._windows.with_special_tokens(ids) if specials else ids
                     results[number] = Encoded(ids, rendered.reply)
-            except RequestError as refusal:  # Afresh, since its traceback holds the rendered chat.
+            except RequestError as refusal:  # A new error, as the old traceback holds the rendered chat.
                 results[number] = RequestError(refusal.code, str(refusal), refusal.reason)
             except Exception as error:
                 results[number] = error

@@ -1,7 +1,7 @@
-"""The front door, whatever the transport.
+"""The one entry point that the gRPC and HTTP APIs both call.
 
-A request is checked, encoded, and made into a Generation. The link sends that to the scheduler as a
-job, and feeds it the workers' tokens. The caller reads text from it, whole or in pieces.
+A request is validated, encoded, and made into a `GenerationState`. The `SchedulerStream` sends that to the
+scheduler as a job, and feeds it the workers' tokens. The API reads text from it, whole or in pieces.
 """
 
 import asyncio
@@ -17,12 +17,12 @@ from shoal.telemetry import logs
 from shoal.telemetry.tracing import Tracing
 from shoal.tokenizer.chat.template import ChatTemplate
 from shoal.tokenizer.cost.background import Background
-from shoal.tokenizer.cost.budget import ACCEPTED_BYTES, ARRIVING_BYTES, Budget, Share
+from shoal.tokenizer.cost.budget import ACCEPTED_BYTES, ARRIVING_BYTES, Budget, Reservation
 from shoal.tokenizer.requests.call_cost import CallCost
 from shoal.tokenizer.requests.encoder import MAX_TOKENIZE_IDS, Encoded, Encoder
-from shoal.tokenizer.requests.generation import Generation
-from shoal.tokenizer.requests.reporting import Records
-from shoal.tokenizer.requests.scheduler_stream import Link
+from shoal.tokenizer.requests.generation import GenerationState
+from shoal.tokenizer.requests.reporting import RequestReporter
+from shoal.tokenizer.requests.scheduler_stream import SchedulerStream
 from shoal.tokenizer.requests.validation import MAX_NAME_LENGTH, check_fields, check_ids, make_plan
 from shoal.tokenizer.text.vocabulary import Vocabulary
 from shoal.v1 import inference_pb2 as pb
@@ -31,7 +31,7 @@ MAX_DETOKENIZE_BYTES = 16 * 2**20
 UPLOAD_SECONDS = 300  # for a whole body or message
 
 
-class Front:
+class FrontDoor:
     def __init__(
         self,
         name: str,
@@ -39,34 +39,34 @@ class Front:
         template: ChatTemplate,
         encoder: Encoder,
         background: Background,
-        link: Link,
-        tracer: Tracing,
-        records: Records,
+        scheduler: SchedulerStream,
+        tracing: Tracing,
+        reporter: RequestReporter,
     ) -> None:
         self.name, self._vocabulary, self._template = name, vocabulary, template
-        self._encoder, self._link, self._tracing = encoder, link, tracer
-        self._records = records
+        self._encoder, self._scheduler, self._tracing, self._reporter = encoder, scheduler, tracing, reporter
         self.background = background
         self.arriving = Budget("requests that are arriving", ARRIVING_BYTES)
         self.accepted = Budget("accepted requests and their replies", ACCEPTED_BYTES)
-        self._expected: dict[str, asyncio.Event] = {}
-        self._closing = False
-        self._calls = 0
-        self._quiet = asyncio.Event()
+        self._encoding_ids: dict[str, asyncio.Event] = {}  # An abort sets the event of its request id.
+        self._draining = False
+        self._open_calls = 0
+        self._drained = asyncio.Event()
 
     @asynccontextmanager
     async def generate(
         self, requests: Sequence[pb.GenerateRequest], call: IncomingCall, streamed: bool, echoed: bool = False
-    ) -> AsyncIterator[list[Generation]]:
-        """No request starts until all have passed. Leaving the block, for any reason, stops the work."""
+    ) -> AsyncIterator[list[GenerationState]]:
+        """No request starts until all are valid. Leaving the block, for any reason, stops the work."""
         began = time.monotonic()
-        with self._counting_call(), Share(self.accepted) as share, ExitStack() as spans:
+        with self._counting_call(), Reservation(self.accepted) as reservation, ExitStack() as spans:
             calls = [call]
             if len(requests) > 1:
                 stages = (spans.enter_context(self._tracing.stage("prompt", call.span)) for _ in requests)
                 calls = [replace(call, span=span) for span in stages]
+            cost = CallCost(reservation, streamed, echoed)
             try:
-                generations = await self._start(requests, calls, CallCost(share, streamed, echoed), began)
+                generations = await self._start(requests, calls, cost, began)
             except RequestError:
                 call.failure_logged = True
                 raise
@@ -77,18 +77,19 @@ class Front:
                 cause, call.failure_logged = logs.error_fields(error), True
                 raise
             finally:
-                _stop(generations, call)
-                await self._record_ends(zip(requests, calls, generations, strict=True), began, cause)
+                _fail_unfinished(generations, call)
+                await self._report_ends(zip(requests, calls, generations, strict=True), began, cause)
 
     async def abort(self, request: pb.AbortRequest) -> bool:
         if not request.request_id:
             raise invalid("request_id is empty")
         if len(request.request_id) > MAX_NAME_LENGTH:
             return False
-        if (aborted := self._expected.get(request.request_id)) and not self._link.has(request.request_id):
+        aborted = self._encoding_ids.get(request.request_id)
+        if aborted and not self._scheduler.has_request(request.request_id):
             aborted.set()
             return True
-        return await self._link.abort(request)
+        return await self._scheduler.abort(request)
 
     async def tokenize(self, request: pb.TokenizeRequest, call: IncomingCall) -> Sequence[int]:
         if not request.WhichOneof("input"):
@@ -117,7 +118,7 @@ class Front:
     @property
     def context_length(self) -> int:
         most = self._vocabulary.card.context_length
-        return min(most, self._link.sequence_tokens or most)
+        return min(most, self._scheduler.sequence_tokens or most)
 
     def describe_model(self) -> pb.GetModelResponse:
         card = self._vocabulary.card
@@ -130,24 +131,24 @@ class Front:
             eos_token_ids=card.eos_ids,
         )
 
-    async def close(self) -> None:
-        """Takes no more requests, and returns when those that it has are answered."""
-        self._closing = True
-        if self._calls:
-            await self._quiet.wait()
+    async def drain(self) -> None:
+        """Refuses new requests, and returns when the open ones have been answered."""
+        self._draining = True
+        if self._open_calls:
+            await self._drained.wait()
 
-    def cut_off(self) -> None:
-        self._link.fail_all(_shutting_down())
+    def fail_open_requests(self) -> None:
+        self._scheduler.fail_all(_shutting_down())
 
     @contextmanager
     def _counting_call(self) -> Iterator[None]:
-        self._calls += 1
+        self._open_calls += 1
         try:
             yield
         finally:
-            self._calls -= 1
-            if self._closing and not self._calls:
-                self._quiet.set()
+            self._open_calls -= 1
+            if self._draining and not self._open_calls:
+                self._drained.set()
 
     async def _start(
         self,
@@ -155,64 +156,66 @@ class Front:
         calls: Sequence[IncomingCall],
         cost: CallCost,
         began: float,
-    ) -> list[Generation]:
-        generations: list[Generation] = []
+    ) -> list[GenerationState]:
+        generations: list[GenerationState] = []
         aborts: list[asyncio.Event] = []
         number = 0
         try:
-            with ExitStack() as expected:
+            with ExitStack() as claims:
                 for number, request in enumerate(requests):
-                    await self._pause_in_list(number)
-                    aborts.append(expected.enter_context(self._expecting(request.request_id)))
+                    await self._yield_periodically(number)
+                    aborts.append(claims.enter_context(self._claiming_id(request.request_id)))
                     generations.append(await self._prepare(request, calls[number], cost))
                 for number, generation in enumerate(generations):
-                    await self._pause_in_list(number)
+                    await self._yield_periodically(number)
                     if aborts[number].is_set():
                         generation.abort()
                     else:
-                        self._link.submit(generation)
+                        self._scheduler.submit(generation)
         except BaseException as error:
-            _stop(generations, calls[0])
+            _fail_unfinished(generations, calls[0])
             if isinstance(error, RequestError):
-                self._records.refused(requests[number], calls[number], began, error)
+                self._reporter.refused(requests[number], calls[number], began, error)
             raise
         return generations
 
-    async def _record_ends(
+    async def _report_ends(
         self,
-        ended: Iterator[tuple[pb.GenerateRequest, IncomingCall, Generation]],
+        ended: Iterator[tuple[pb.GenerateRequest, IncomingCall, GenerationState]],
         began: float,
         cause: dict[str, str],
     ) -> None:
-        """`cause` has the log fields of the error that ended the call, and so its unfinished requests."""
+        """`cause` has the log fields of the error, if any, that ended the call's unfinished requests."""
         try:
             for number, (request, call, generation) in enumerate(ended):
-                self._records.ended(request, call, began, generation, cause)
-                await self._pause_in_list(number)
-        except asyncio.CancelledError:  # A caller that has its whole answer may hang up during a pause.
-            await self._record_ends(ended, began, cause)
+                self._reporter.ended(request, call, began, generation, cause)
+                await self._yield_periodically(number)
+        except asyncio.CancelledError:  # A caller that has its whole answer may hang up during a yield.
+            await self._report_ends(ended, began, cause)
             raise
 
-    async def _pause_in_list(self, number: int) -> None:
-        """Thousands of prompts, each of them quick, would together hold the event loop for too long."""
+    async def _yield_periodically(self, number: int) -> None:
+        """Thousands of prompts, each of them quick, would together block the event loop for too long."""
         if number % 16 == 15:
-            await self.background.pause()
+            await self.background.yield_to_loop()
 
     @contextmanager
-    def _expecting(self, request_id: str) -> Iterator[asyncio.Event]:
-        """Holds an id while its request is being encoded, so that an abort can find it."""
-        if request_id in self._expected or self._link.has(request_id):
+    def _claiming_id(self, request_id: str) -> Iterator[asyncio.Event]:
+        """Claims an id while its request is being encoded, so that an abort can find the request."""
+        if request_id in self._encoding_ids or self._scheduler.has_request(request_id):
             raise RequestError(Code.ALREADY_EXISTS, f"request_id {request_id!r} is still running")
         aborted = asyncio.Event()
         if request_id:
-            self._expected[request_id] = aborted
+            self._encoding_ids[request_id] = aborted
         try:
             yield aborted
         finally:
-            self._expected.pop(request_id, None)
+            self._encoding_ids.pop(request_id, None)
 
-    async def _prepare(self, request: pb.GenerateRequest, call: IncomingCall, cost: CallCost) -> Generation:
-        if self._closing:
+    async def _prepare(
+        self, request: pb.GenerateRequest, call: IncomingCall, cost: CallCost
+    ) -> GenerationState:
+        if self._draining:
             raise _shutting_down()
         self.check_model(request.model)
         check_fields(request, self._vocabulary.card)
@@ -225,9 +228,9 @@ class Front:
         if request.clamp_max_tokens and len(ids) + request.max_tokens > self.context_length:
             request.ClearField("max_tokens")
 
-        def build() -> Generation:
+        def build() -> GenerationState:
             plan = make_plan(request, ids, reply, self._vocabulary)
-            return Generation(plan, self._vocabulary.pieces, call, cost)
+            return GenerationState(plan, self._vocabulary.pieces, call, cost)
 
         generation = await self.background.run(request.ByteSize(), build)
         cost.admit(request, generation.plan, self._vocabulary)
@@ -240,9 +243,9 @@ class Front:
             return await self._encoder.encode(request, call.deadline)
 
 
-def _stop(generations: Sequence[Generation], call: IncomingCall) -> None:
+def _fail_unfinished(generations: Sequence[GenerationState], call: IncomingCall) -> None:
     for generation in generations:
-        if not generation.over:
+        if not generation.done:
             generation.fail(RequestError(call.interruption(), "the caller is gone"))
 
 

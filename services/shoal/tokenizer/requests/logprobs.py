@@ -1,4 +1,4 @@
-"""Workers' scores in the form that callers get."""
+"""Collects workers' scores as the `Logprobs` messages that callers get."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ _SLICE_BYTES = 2**15
 _TOKENS_AT_ONCE = 64
 
 
-class Scores:
+class LogprobBuffer:
     """The log-probabilities of a run of tokens.
 
     They are kept serialized, which takes a quarter of the memory. Each slice is a `Logprobs` message

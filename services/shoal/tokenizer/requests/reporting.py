@@ -1,4 +1,4 @@
-"""What is left of a request when it ends: its span's attributes, its metrics, and one line of log."""
+"""Reports each request as it ends: its span's attributes, its metrics, and one line of log."""
 
 import logging
 import time
@@ -10,7 +10,7 @@ from shoal.common.errors import Code, RequestError
 from shoal.rpc.calls import IncomingCall
 from shoal.telemetry import logs, tracing
 from shoal.telemetry.metrics import Metrics
-from shoal.tokenizer.requests.generation import Generation
+from shoal.tokenizer.requests.generation import GenerationState
 from shoal.tokenizer.requests.validation import MAX_NAME_LENGTH
 from shoal.v1 import inference_pb2 as pb
 
@@ -22,15 +22,15 @@ _FINISH_REASONS = {
 }
 
 
-class Records:
-    """No text of a prompt or an answer goes into any of them."""
+class RequestReporter:
+    """The text of a prompt or an answer never goes into a span, a metric or the log."""
 
     def __init__(self, model: str, metrics: Metrics) -> None:
         self._model = model
         histogram, counter = metrics.histogram, metrics.meter.create_counter
         self._duration = histogram("gen_ai.server.request.duration", "From arrival to the answer's end.")
-        self._first = histogram("gen_ai.server.time_to_first_token", "From arrival to the first token.")
-        self._pace = histogram("gen_ai.server.time_per_output_token", "A request's mean, after the first.")
+        self._ttft = histogram("gen_ai.server.time_to_first_token", "From arrival to the first token.")
+        self._tpot = histogram("gen_ai.server.time_per_output_token", "A request's mean, after the first.")
         self._queued = histogram("shoal.request.queue", "How long a request waited before its prefill.")
         self._moves = counter("shoal.request.moves", description="Requests that went on at another worker.")
         self._moves.add(0)
@@ -56,19 +56,19 @@ class Records:
         request: pb.GenerateRequest,
         call: IncomingCall,
         began: float,
-        generation: Generation,
+        generation: GenerationState,
         cause: dict[str, str],
     ) -> None:
         """`cause` is logged if the request failed."""
-        plan, usage, times = generation.plan, generation.usage(), generation.diagnostics()
+        plan, usage, times = generation.plan, generation.usage(), generation.diagnostics
         labels, span = self._labels(request), call.span
-        if made := max(len(each.tokens) for each in generation.completions) - len(plan.output_prefix):
+        if generated := max(len(each.tokens) for each in generation.completions) - len(plan.output_prefix):
             waited = times.queue_seconds + times.grammar_seconds + times.prefill_seconds
-            self._first.record(generation.arrival - began + waited, labels)
+            self._ttft.record(generation.arrival - began + waited, labels)
             self._queued.record(times.queue_seconds, labels)
-        if made > 1:
-            self._pace.record(times.decode_seconds / (made - 1), labels)
-        if made or not generation.failure:  # A refused request would count again at each of its retries.
+        if generated > 1:
+            self._tpot.record(times.decode_seconds / (generated - 1), labels)
+        if generated or not generation.failure:  # A refused request would count again at each of its retries.
             self._prompt_length.record(usage.prompt_tokens, labels)
         for each in generation.completions:
             if each.finish_reason:
@@ -80,7 +80,7 @@ class Records:
             self._moves.add(times.moves)
         if span.is_recording():
             span.set_attributes(labels)
-            _describe(span, generation, usage)
+            _set_span_attributes(span, generation, usage)
         fields: dict[str, object] = {
             **(cause if generation.failure else {}),
             "prompt_tokens": usage.prompt_tokens,
@@ -109,15 +109,11 @@ class Records:
         seconds = time.monotonic() - began
         self._duration.record(seconds, labels | {"error.type": failure.name} if failure else labels)
         outcome = {"status": failure.name if failure else "OK", "seconds": round(seconds, 3)}
-        level = logging.ERROR if failure is Code.INTERNAL else logging.INFO
-        log.log(
-            level,
-            "request",
-            extra={**outcome, **fields, "peer": call.peer, **tracing.ids(call.span, request_id)},
-        )
+        extra = {**outcome, **fields, "peer": call.peer, **tracing.ids(call.span, request_id)}
+        log.log(logging.ERROR if failure is Code.INTERNAL else logging.INFO, "request", extra=extra)
 
 
-def _describe(span: Span, generation: Generation, usage: pb.Usage) -> None:
+def _set_span_attributes(span: Span, generation: GenerationState, usage: pb.Usage) -> None:
     plan, sampling = generation.plan, generation.plan.task.sampling
     reasons = [_FINISH_REASONS[each.finish_reason] for each in generation.completions if each.finish_reason]
     span.set_attributes(

@@ -1,7 +1,7 @@
-"""Holds a request's tool calls to their schemas, at no cost until the model begins one.
+"""Enforces the schemas of a request's tool calls, at no cost until the model begins a call.
 
-A request with tools and the default choice is first sent with no grammar. When a completion begins a call,
-the request is sent again, as after a move, with a grammar for that completion from that token on. If the
+A request with tools and the default tool choice is first sent with no grammar. When a completion begins a
+call, the request is sent again, with a grammar "on demand" for that completion from that token on. If the
 grammar fails, the request is sent a third time without it, and the caller is told what was not enforced.
 """
 
@@ -10,8 +10,8 @@ from collections.abc import Iterable, Sequence
 from opentelemetry.trace import Span
 
 from shoal.common.errors import Code, RequestError
-from shoal.tokenizer.requests.completion import Completion
-from shoal.tokenizer.requests.validation import Plan
+from shoal.tokenizer.requests.completion import CompletionState
+from shoal.tokenizer.requests.validation import RequestPlan
 from shoal.v1 import inference_pb2 as pb
 from shoal.v1.cluster_pb2 import Task
 
@@ -20,25 +20,29 @@ _UNRECOGNISED = (
 )
 
 
-class CallEnforcement:
+class ToolEnforcement:
     """Decides which attempts of one request carry the grammar, and tells the caller what was not enforced.
 
-    A request whose grammar is there from the start needs only the second.
+    A request whose grammar applies from its first token needs only the reporting.
     """
 
     def __init__(
-        self, plan: Plan, completions: Sequence[Completion], diagnostics: pb.Diagnostics, span: Span
+        self,
+        plan: RequestPlan,
+        completions: Sequence[CompletionState],
+        diagnostics: pb.Diagnostics,
+        span: Span,
     ) -> None:
-        self.changed = False  # since the last attempt was sent
+        self.changed = False  # whether the grammar must start or be dropped in a new attempt
         self._plan, self._completions, self._diagnostics, self._span = plan, completions, diagnostics, span
         self._reported: set[str] = set()
-        self._in_force = False  # The running attempt has the grammar on demand.
+        self._in_force = False  # whether the running attempt has the grammar on demand
         self._failure: RequestError | None = None
         if plan.reply.constraint is not None:
             self.report(plan.unenforced)
 
     def prepare(self, task: Task) -> None:
-        """Completes the task of a new attempt. One in which no call has begun carries no grammar."""
+        """Completes the task of a new attempt. If no call has begun, the task carries no grammar."""
         task.prompt_counted = self.changed
         self.changed = self._in_force = False
         if not task.constraint_on_demand:
@@ -58,8 +62,8 @@ class CallEnforcement:
             task.ClearField("constraint")
             task.ClearField("constraint_on_demand")
 
-    def follow(self, completion: Completion) -> RequestError | None:
-        """Call it when a completion has gained tokens. Returns an error if the request cannot go on."""
+    def after_tokens(self, completion: CompletionState) -> RequestError | None:
+        """Looks at a completion that has gained tokens. Returns an error if the request cannot go on."""
         self.changed |= completion.needs_new_attempt
         if self._failure is None:
             if completion.finish_reason and completion.calls_by_enforced[False]:
@@ -73,9 +77,9 @@ class CallEnforcement:
         return None
 
     def fall_back(self, error: RequestError) -> bool:
-        """Whether the request goes on without its grammar after a worker's error.
+        """Drops the grammar after a worker's error, and returns whether the request can continue.
 
-        Grammars fail in many ways, so any error but the deadline counts. Another cause will show again.
+        Grammars fail in many ways, so any error but the deadline counts. An unrelated error will recur.
         """
         if not self._in_force or error.reason == Code.DEADLINE_EXCEEDED.name:
             return False
@@ -88,7 +92,7 @@ class CallEnforcement:
         return True
 
     def report(self, unenforced: Iterable[str]) -> None:
-        """Every attempt's worker repeats its sentences, and the caller gets each once."""
+        """Adds to the diagnostics, once each, since the worker of every attempt repeats the sentences."""
         for sentence in unenforced:
             if sentence not in self._reported:
                 self._reported.add(sentence)

@@ -1,4 +1,4 @@
-"""Checks a GenerateRequest, once, and turns it into a Plan. Nothing behind the front door checks again."""
+"""Validates a GenerateRequest, once, and turns it into a `RequestPlan`. No later stage checks it again."""
 
 import secrets
 import uuid
@@ -12,7 +12,7 @@ from shoal.common.constraints import check_constraint
 from shoal.common.errors import invalid, too_long
 from shoal.common.page_hashes import page_size_for
 from shoal.common.settings import MAX_EDIT_PASSES
-from shoal.tokenizer.chat.reply import ReplyForm
+from shoal.tokenizer.chat.reply import ReplySpec
 from shoal.tokenizer.requests.stopping import StopTokens, stop_tokens
 from shoal.tokenizer.text.vocabulary import Vocabulary
 from shoal.v1 import inference_pb2 as pb
@@ -41,7 +41,7 @@ _PENALTIES = ("repetition_penalty", "frequency_penalty", "presence_penalty")
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class RequestPlan:
     request_id: str
     prompt: "array[int]"
     task: Task  # without the prompt and the sequences, which each attempt adds
@@ -51,9 +51,9 @@ class Plan:
     output_prefix: Sequence[int]
     stop_strings: Sequence[str]  # sorted
     stop_tokens: StopTokens
-    reply: ReplyForm
-    unenforced: Sequence[str]  # what is known already that calls will not be held to
-    hidden: frozenset[int]  # tokens that have no text
+    reply: ReplySpec
+    unenforced: Sequence[str]  # a sentence for each rule that is already known not to be enforced on calls
+    hidden: frozenset[int]  # the tokens that add nothing to the text
     returns_prompt: bool
     page_size: int
 
@@ -63,7 +63,7 @@ class Plan:
 
 
 def check_fields(request: pb.GenerateRequest, card: ModelCard) -> None:
-    """All that needs no tokenizing, so that a refusal is quick."""
+    """Makes every check that needs no tokenizing, so that a refusal is quick."""
     if not request.WhichOneof("input"):
         raise invalid("input is missing: set one of text, chat and tokens")
     if card.blocks:
@@ -72,38 +72,38 @@ def check_fields(request: pb.GenerateRequest, card: ModelCard) -> None:
         raise invalid("diffusion is for block-diffusion models, and this one is autoregressive")
     if request.add_special_tokens and not request.HasField("text"):
         raise invalid("add_special_tokens applies only to text input")
-    _at_most("request_id", request.request_id, MAX_NAME_LENGTH, "characters")
-    _at_most("cache_salt", request.cache_salt, MAX_NAME_LENGTH, "characters")
-    _within("max_tokens", request.max_tokens, 0, 2**31 - 1)
+    _check_length("request_id", request.request_id, MAX_NAME_LENGTH, "characters")
+    _check_length("cache_salt", request.cache_salt, MAX_NAME_LENGTH, "characters")
+    _check_range("max_tokens", request.max_tokens, 0, 2**31 - 1)
     if request.HasField("n"):
-        _within("n", request.n, 1, MAX_COMPLETIONS)
+        _check_range("n", request.n, 1, MAX_COMPLETIONS)
     if request.output_prefix and request.n > 1:
         raise invalid(f"output_prefix needs n of 1, not {request.n}")
-    _within("logprobs.top", request.logprobs.top, 0, MAX_TOP)
-    _within("prompt_logprobs.top", request.prompt_logprobs.top, 0, MAX_TOP)
+    _check_range("logprobs.top", request.logprobs.top, 0, MAX_TOP)
+    _check_range("prompt_logprobs.top", request.prompt_logprobs.top, 0, MAX_TOP)
 
     sampling, stopping = request.sampling, request.stopping
     for field, value in sampling.ListFields():
         if field.name in _SAMPLING:
-            _within(f"sampling.{field.name}", value, *_SAMPLING[field.name][:2])
-    _at_most("sampling.logit_bias", sampling.logit_bias, MAX_BIASES, "entries")
+            _check_range(f"sampling.{field.name}", value, *_SAMPLING[field.name][:2])
+    _check_length("sampling.logit_bias", sampling.logit_bias, MAX_BIASES, "entries")
     check_ids("sampling.logit_bias", sampling.logit_bias, card.vocab_size)
     for token, bias in sampling.logit_bias.items():
-        _within(f"sampling.logit_bias[{token}]", bias, -MAX_BIAS, MAX_BIAS)
+        _check_range(f"sampling.logit_bias[{token}]", bias, -MAX_BIAS, MAX_BIAS)
 
-    _at_most("stopping.strings", stopping.strings, MAX_STOP_STRINGS, "entries")
+    _check_length("stopping.strings", stopping.strings, MAX_STOP_STRINGS, "entries")
     for number, string in enumerate(stopping.strings):
-        _at_most(f"stopping.strings[{number}]", string, MAX_STOP_LENGTH, "characters")
-    _at_most("stopping.token_ids", stopping.token_ids, MAX_STOP_IDS, "entries")
+        _check_length(f"stopping.strings[{number}]", string, MAX_STOP_LENGTH, "characters")
+    _check_length("stopping.token_ids", stopping.token_ids, MAX_STOP_IDS, "entries")
     check_ids("stopping.token_ids", stopping.token_ids, card.vocab_size)
     most = request.max_tokens if request.HasField("max_tokens") else 2**31 - 1
-    _within("stopping.min_tokens", stopping.min_tokens, 0, most)
+    _check_range("stopping.min_tokens", stopping.min_tokens, 0, most)
 
 
 def _check_diffusion(request: pb.GenerateRequest, mask_id: int) -> None:
-    _within("diffusion.threshold", request.diffusion.threshold, 0, 1)
-    _within("diffusion.edit_threshold", request.diffusion.edit_threshold, 0, 1)
-    _within("diffusion.max_edit_passes", request.diffusion.max_edit_passes, 0, MAX_EDIT_PASSES)
+    _check_range("diffusion.threshold", request.diffusion.threshold, 0, 1)
+    _check_range("diffusion.edit_threshold", request.diffusion.edit_threshold, 0, 1)
+    _check_range("diffusion.max_edit_passes", request.diffusion.max_edit_passes, 0, MAX_EDIT_PASSES)
     if request.HasField("prompt_logprobs"):
         raise invalid("prompt_logprobs has no meaning for a block-diffusion model, where a token sees itself")
     for field, value in request.sampling.ListFields():
@@ -123,8 +123,8 @@ def check_ids(name: str, ids: Iterable[int], vocab_size: int) -> None:
 
 
 def make_plan(
-    request: pb.GenerateRequest, prompt: Sequence[int], reply: ReplyForm, vocabulary: Vocabulary
-) -> Plan:
+    request: pb.GenerateRequest, prompt: Sequence[int], reply: ReplySpec, vocabulary: Vocabulary
+) -> RequestPlan:
     card, stopping = vocabulary.card, request.stopping
     _check_lengths(request, len(prompt), card.context_length)
     check_ids(request.WhichOneof("input") or "input", prompt, card.vocab_size)
@@ -132,21 +132,21 @@ def make_plan(
 
     if request.HasField("constraint"):
         check_constraint(request.constraint)
-        reply = reply.under(request.constraint)
+        reply = reply.with_constraint(request.constraint)
     obstacle, why = _obstacle_to_grammar(request)
     if obstacle and reply.constraint is not None:
-        if reply.own is not None or reply.choice.parameters:
-            what = "chat.tool_choice or a strict tool" if reply.own is None else "constraint"
+        if reply.requested is not None or reply.policy.schemas:
+            what = "chat.tool_choice or a strict tool" if reply.requested is None else "constraint"
             raise invalid(f"{obstacle} cannot go with {what}, {why}")
-        reply = replace(reply, constraint=None)  # It only kept calls out of the text, and none will be read.
+        reply = replace(reply, constraint=None)  # The grammar only forbade calls, and none will be parsed.
 
     hidden = vocabulary.special_ids
-    if visible := reply.visible:
-        hidden -= {vocabulary.special[name] for name in visible}
+    if visible_tokens := reply.visible_tokens:
+        hidden -= {vocabulary.special[name] for name in visible_tokens}
     stops = stop_tokens(stopping, reply, vocabulary, hidden)
     starts_text = request.HasField("chat") and not request.chat.continue_final_message
     task = Task(
-        sampling=_filled(request, card),
+        sampling=_sampling_with_defaults(request, card),
         stop_ids=stops.anywhere,
         turn_end=stops.turn_end,
         min_tokens=stopping.min_tokens,
@@ -161,13 +161,13 @@ def make_plan(
     if task.constraint.after_reasoning:
         task.reasoning_end = reply.reasoning_end
     unenforced = reply.unenforced
-    if reply.choice.parameters and reply.constraint is None:
+    if reply.policy.schemas and reply.constraint is None:
         if obstacle:
             unenforced = (f"Calls are not held to their schemas: {obstacle} cannot go with a grammar.",)
         else:
-            constraint, unenforced = reply.on_demand()
+            constraint, unenforced = reply.constraint_on_demand()
             task.MergeFrom(Task(constraint=constraint, constraint_on_demand=True))
-    return Plan(
+    return RequestPlan(
         request_id=request.request_id or uuid.uuid4().hex,
         prompt=array("i", prompt),
         task=task,
@@ -198,21 +198,21 @@ def _obstacle_to_grammar(request: pb.GenerateRequest) -> tuple[str, str]:
 def _check_lengths(request: pb.GenerateRequest, prompt: int, context: int) -> None:
     if not prompt:
         raise invalid(f"{request.WhichOneof('input')} is empty: the model needs at least one token")
-    _within("prompt_logprobs.start", request.prompt_logprobs.start, 0, prompt)
-    made = len(request.output_prefix)
+    _check_range("prompt_logprobs.start", request.prompt_logprobs.start, 0, prompt)
+    prefix = len(request.output_prefix)
     if request.HasField("max_tokens"):
         name, rest = "max_tokens", request.max_tokens
-        _at_most("output_prefix", request.output_prefix, rest, "tokens, which is max_tokens")
-    elif request.stopping.min_tokens > made:
+        _check_length("output_prefix", request.output_prefix, rest, "tokens, which is max_tokens")
+    elif request.stopping.min_tokens > prefix:
         name, rest = "stopping.min_tokens", request.stopping.min_tokens
     else:
-        name, rest = "output_prefix with one more token" if made else "the least output", made + 1
+        name, rest = "output_prefix with one more token" if prefix else "the least output", prefix + 1
     if prompt + rest > context:
         raise too_long(f"prompt ({prompt:,} tokens) and {name} ({rest:,}) exceed the context of {context:,}")
 
 
-def _filled(request: pb.GenerateRequest, card: ModelCard) -> pb.Sampling:
-    """A model that does not ask for sampling is greedy, unless the request makes sense only when sampled."""
+def _sampling_with_defaults(request: pb.GenerateRequest, card: ModelCard) -> pb.Sampling:
+    """Adds the model's defaults. Unless the model or some field of the request implies sampling, greedy."""
     asked = request.sampling
     generation = {
         key: value for key, value in card.generation.items() if not (card.blocks and key in _PENALTIES)
@@ -222,8 +222,8 @@ def _filled(request: pb.GenerateRequest, card: ModelCard) -> pb.Sampling:
         for name, (least, most, neutral) in _SAMPLING.items():
             if isinstance(value := generation.get(name), int | float) and least <= value <= most:
                 values[name] = type(neutral)(value)
-        hints = request.n > 1 or any(field.name in _ONLY_WHEN_SAMPLED for field, _ in asked.ListFields())
-        if not (hints or generation.get("do_sample", "temperature" in generation)):
+        implied = request.n > 1 or any(field.name in _ONLY_WHEN_SAMPLED for field, _ in asked.ListFields())
+        if not (implied or generation.get("do_sample", "temperature" in generation)):
             values["temperature"] = 0.0
     sampling = pb.Sampling(seed=secrets.randbits(63), **values)  # type: ignore[arg-type]
     sampling.MergeFrom(asked)
@@ -232,11 +232,11 @@ def _filled(request: pb.GenerateRequest, card: ModelCard) -> pb.Sampling:
     return sampling
 
 
-def _within(name: str, value: float, least: float, most: float) -> None:
+def _check_range(name: str, value: float, least: float, most: float) -> None:
     if not least <= value <= most:  # NaN fails too.
         raise invalid(f"{name} ({value:,}) must be between {least:,} and {most:,}")
 
 
-def _at_most(name: str, items: Collection[object], most: int, unit: str) -> None:
+def _check_length(name: str, items: Collection[object], most: int, unit: str) -> None:
     if len(items) > most:
         raise invalid(f"{name} has {len(items):,}, over the limit of {most:,} {unit}")

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 
-_FEW = 2  # With more strings, it is quicker to ask first whether any ends in the new text.
+_FEW = 2  # With more strings than this, it is quicker to ask first whether any ends in the new text.
 
 
 class StopStrings:

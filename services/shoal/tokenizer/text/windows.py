@@ -19,15 +19,15 @@ WINDOW = 2**16  # characters
 _LARGEST_WINDOW = 4 * WINDOW
 _MARGIN = 512  # characters beside a cut, whose tokens are not trusted
 
-_ONE_PIECE_BYTES = 640 * 2**10  # a context of 128,000 tokens, as a rule
+_ONE_PIECE_BYTES = 640 * 2**10  # Encoded without windows if likely to fit. This is about 128,000 tokens.
 
 
 @dataclass
 class TokenLimit:
-    """When to give up on one input."""
+    """Says when to stop encoding an input: at too many tokens, or once its caller is gone."""
 
     most: int = 2**31
-    problem: str = ""  # what an input with more tokens is told
+    problem: str = ""  # the error message for an input with more tokens
     refusal: Callable[[str], RequestError] = invalid
     abandoned: bool = False  # set from the event loop, once nobody waits for the result
 
@@ -43,13 +43,13 @@ class WindowEncoder:
         self._backend = backend
 
     def encode(self, text: str, limit: TokenLimit, before: int = 0) -> "array[int]":
-        """The ids of the whole text, with no special token added. `before` tokens count already."""
+        """The ids of the whole text, with no special token added. `before` tokens count toward the limit."""
         limit.check(before)
         if len(text) <= WINDOW or _suits_one_piece(text, limit.most - before):
             return array("i", self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
         ids = array("i")
         window = self._window(text, 0, WINDOW, "")
-        taken = 0  # how many of the window's tokens are in `ids`, or are not wanted
+        taken = 0  # how many of the window's tokens are already in `ids`, or belong to the window before
         while window.end < len(text):
             if joint := self._following(text, window):
                 following, position = joint
@@ -65,7 +65,7 @@ class WindowEncoder:
         return ids
 
     def encode_batch(self, texts: list[str], limit: TokenLimit, before: int = 0) -> "list[array[int]]":
-        """One text of any length, or several that fit about one window together."""
+        """Encodes one text of any length, or several that fit about one window together."""
         if len(texts) <= 1:
             return [self.encode(text, limit, before) for text in texts]
         encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
@@ -97,7 +97,7 @@ class WindowEncoder:
 
 
 def _suits_one_piece(text: str, tokens: int) -> bool:
-    """Windows take twice the time, which is spared a text that is modest and likely to fit its limit."""
+    """Windows take twice the time, so a modest text that is likely to fit its limit is encoded whole."""
     most = min(_ONE_PIECE_BYTES, 6 * tokens)
     return len(text) <= most and len(text.encode()) <= most
 
@@ -112,7 +112,7 @@ class _Window:
     lead: str
 
     def token_from(self, position: int) -> int:
-        """The index of the first token that starts there or later."""
+        """The index of the first token that starts at `position` or later."""
         return bisect_left(range(len(self.encoding)), position, key=self._position)
 
     def word_start(self, position: int) -> int:
@@ -124,7 +124,7 @@ class _Window:
         return next((start for start in starts if position - start < WINDOW // 4), position)
 
     def tokens(self, first: int, last: int) -> list[tuple[int, int, bool]]:
-        """Of each token that starts in that range: its id, its position, and whether it starts a word."""
+        """The id and position of each token that starts in the range, and whether it starts a word."""
         ids, word_of = self.encoding.ids, self._word
         return [
             (ids[token], self._position(token), token == 0 or word_of(token) != word_of(token - 1))

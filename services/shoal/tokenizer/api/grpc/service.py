@@ -1,4 +1,4 @@
-"""InferenceService, as a translation to and from the front door.
+"""The gRPC InferenceService, which translates calls to and from the `FrontDoor`.
 
 gRPC's generated glue would read and parse a message on the event loop, before any key or limit is
 checked. So each method is registered as one that reads its own request, which is the same on the wire.
@@ -18,23 +18,23 @@ from shoal.rpc.calls import TRACE_ID, CallInterceptor, Context, IncomingCall
 from shoal.rpc.ports import MAX_MESSAGE_BYTES
 from shoal.tokenizer.api.grpc import wire
 from shoal.tokenizer.cost.background import SMALL_BYTES
-from shoal.tokenizer.cost.budget import Share
+from shoal.tokenizer.cost.budget import Reservation
 from shoal.tokenizer.cost.message_fields import check_fields_on_wire
-from shoal.tokenizer.cost.sending import Sending, unread_error
-from shoal.tokenizer.requests.front_door import UPLOAD_SECONDS, Front
-from shoal.tokenizer.requests.generation import Generation
+from shoal.tokenizer.cost.unread_replies import UnreadReplies, unread_error
+from shoal.tokenizer.requests.front_door import UPLOAD_SECONDS, FrontDoor
+from shoal.tokenizer.requests.generation import GenerationState
 from shoal.v1 import inference_pb2 as pb
 
 M = TypeVar("M", bound=Message)
 
-# gRPC does not say how much of a message has come. One that takes this long counts as the largest.
+# gRPC does not say how much of a message has arrived. After this long, the largest size is assumed.
 SLOW_UPLOAD_SECONDS = 10
 
 
 class InferenceService:
-    def __init__(self, front: Front, door: CallInterceptor) -> None:
-        self._front, self._door = front, door
-        self._sending = Sending(front.accepted)
+    def __init__(self, front_door: FrontDoor, interceptor: CallInterceptor) -> None:
+        self._front_door, self._interceptor = front_door, interceptor
+        self._replies = UnreadReplies(front_door.accepted)
 
     def register(self, server: grpc.aio.Server) -> None:
         unary: Callable[..., grpc.RpcMethodHandler[bytes, bytes]] = grpc.stream_unary_rpc_method_handler
@@ -46,29 +46,30 @@ class InferenceService:
             "Detokenize": unary(self._detokenize),
             "GetModel": unary(self._get_model),
         }
-        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(self._door.service, handlers)])
+        service = grpc.method_handlers_generic_handler(self._interceptor.service, handlers)
+        server.add_generic_rpc_handlers([service])
 
     async def _generate(self, _: object, context: Context) -> bytes:
         async with (
-            self._door.call("Generate", context) as call,
+            self._interceptor.call("Generate", context) as call,
             self._generating(call, context, streamed=False) as generation,
         ):
-            await generation.ended()
-            return self._sending.reply(wire.response(generation, generation.take_all()), context)
+            await generation.wait_until_done()
+            return self._replies.reply(wire.response(generation, generation.take_all()), context)
 
     async def _stream_generate(self, _: object, context: Context) -> None:
-        async with self._door.call("StreamGenerate", context) as call:
-            # The status waits behind what is unread. Raised here, its traceback keeps no generation alive.
+        async with self._interceptor.call("StreamGenerate", context) as call:
+            # The status queues behind unread messages. Raised out here, its traceback holds no generation.
             if not await self._stream(call, context):
                 raise unread_error()
 
     async def _stream(self, call: IncomingCall, context: Context) -> bool:
-        """Whether the caller read it to its end."""
+        """Returns whether the caller read the stream to its end."""
         async with self._generating(call, context, streamed=True) as generation:
             request_id, numbers = generation.plan.request_id, itertools.count(1)
-            await generation.started()
-            await context.send_initial_metadata([(TRACE_ID, generation.diagnostics().trace_id)])
-            write = self._sending.write
+            await generation.wait_until_started()
+            await context.send_initial_metadata([(TRACE_ID, generation.diagnostics.trace_id)])
+            write = self._replies.write
             try:
                 await write(wire.start_chunk(generation), context)
                 while deltas := await generation.deltas():
@@ -85,61 +86,61 @@ class InferenceService:
             return True
 
     async def _abort(self, _: object, context: Context) -> bytes:
-        async with self._door.call("Abort", context):
-            with Share(self._front.arriving) as share:
-                request = await self._read(pb.AbortRequest, context, share)
-                return pb.AbortResponse(found=await self._front.abort(request)).SerializeToString()
+        async with self._interceptor.call("Abort", context):
+            with Reservation(self._front_door.arriving) as reservation:
+                request = await self._read(pb.AbortRequest, context, reservation)
+                return pb.AbortResponse(found=await self._front_door.abort(request)).SerializeToString()
 
     async def _tokenize(self, _: object, context: Context) -> bytes:
-        async with self._door.call("Tokenize", context) as call:
-            with Share(self._front.arriving) as share:
-                ids = await self._front.tokenize(await self._read(pb.TokenizeRequest, context, share), call)
-                reply = await self._front.background.run(
+        async with self._interceptor.call("Tokenize", context) as call:
+            with Reservation(self._front_door.arriving) as reservation:
+                request = await self._read(pb.TokenizeRequest, context, reservation)
+                ids = await self._front_door.tokenize(request, call)
+                reply = await self._front_door.background.run(
                     len(ids), lambda: pb.TokenizeResponse(token_ids=ids).SerializeToString()
                 )
-                return self._sending.reply(reply, context)
+                return self._replies.reply(reply, context)
 
     async def _detokenize(self, _: object, context: Context) -> bytes:
-        async with self._door.call("Detokenize", context):
-            with Share(self._front.arriving) as share:
-                request = await self._read(pb.DetokenizeRequest, context, share)
-                return self._sending.reply(
-                    (await self._front.detokenize(request)).SerializeToString(), context
-                )
+        async with self._interceptor.call("Detokenize", context):
+            with Reservation(self._front_door.arriving) as reservation:
+                request = await self._read(pb.DetokenizeRequest, context, reservation)
+                response = await self._front_door.detokenize(request)
+                return self._replies.reply(response.SerializeToString(), context)
 
     async def _get_model(self, _: object, context: Context) -> bytes:
-        async with self._door.call("GetModel", context):
-            with Share(self._front.arriving) as share:
-                await self._read(pb.GetModelRequest, context, share)
-            return self._front.describe_model().SerializeToString()
+        async with self._interceptor.call("GetModel", context):
+            with Reservation(self._front_door.arriving) as reservation:
+                await self._read(pb.GetModelRequest, context, reservation)
+            return self._front_door.describe_model().SerializeToString()
 
     @asynccontextmanager
     async def _generating(
         self, call: IncomingCall, context: Context, streamed: bool
-    ) -> AsyncIterator[Generation]:
+    ) -> AsyncIterator[GenerationState]:
         async with AsyncExitStack() as stack:
-            with Share(self._front.arriving) as share:
-                request = await self._read(pb.GenerateRequest, context, share)
+            with Reservation(self._front_door.arriving) as reservation:
+                request = await self._read(pb.GenerateRequest, context, reservation)
                 [generation] = await stack.enter_async_context(
-                    self._front.generate([request], call, streamed)
+                    self._front_door.generate([request], call, streamed)
                 )
             yield generation
 
-    async def _read(self, kind: type[M], context: Context, share: Share) -> M:
-        data = await receive(context, share)
-        share.resize(len(data))
-        return await self._front.background.run(len(data), lambda: _parse(kind, data))
+    async def _read(self, kind: type[M], context: Context, reservation: Reservation) -> M:
+        data = await receive(context, reservation)
+        reservation.resize(len(data))
+        return await self._front_door.background.run(len(data), lambda: _parse(kind, data))
 
 
-async def receive(context: Context, share: Share) -> bytes:
-    """A call's one message, unparsed."""
+async def receive(context: Context, reservation: Reservation) -> bytes:
+    """Reads a call's one message without parsing it."""
     loop = asyncio.get_running_loop()
     refusal = RequestError(Code.DEADLINE_EXCEEDED, f"the message did not arrive within {UPLOAD_SECONDS} s")
 
     def count_as_largest() -> None:
         nonlocal refusal
         try:
-            share.resize(MAX_MESSAGE_BYTES)
+            reservation.resize(MAX_MESSAGE_BYTES)
         except RequestError as error:
             refusal = error
             timeout.reschedule(loop.time())
@@ -167,4 +168,4 @@ def _parse(kind: type[M], data: bytes) -> M:
     if len(data) <= SMALL_BYTES:
         return message
     message.DiscardUnknownFields()
-    return kind.FromString(message.SerializeToString())  # Only a copy gives their memory back.
+    return kind.FromString(message.SerializeToString())  # Only a copy frees the unknown fields' memory.

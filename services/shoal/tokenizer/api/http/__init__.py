@@ -1,1 +1,1 @@
-"""The HTTP port, over the same front door as gRPC. `shoal.apis` has the shapes of its bodies."""
+"""The HTTP APIs, over the same `FrontDoor` as gRPC. `shoal.apis` declares their bodies and replies."""

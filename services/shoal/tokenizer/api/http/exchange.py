@@ -18,8 +18,8 @@ from shoal.rpc.calls import TRACE_ID, CallInterceptor, IncomingCall, drop_traceb
 from shoal.rpc.http_deadlines import has_compressed_rest
 from shoal.rpc.http_server import Handler
 from shoal.telemetry import tracing
-from shoal.tokenizer.api.http.origins import Origins, cors_headers, is_preflight
-from shoal.tokenizer.requests.front_door import Front
+from shoal.tokenizer.api.http.origins import AllowedOrigins, cors_headers, is_preflight
+from shoal.tokenizer.requests.front_door import FrontDoor
 
 _WRITE_CHARACTERS = 2**16
 
@@ -34,11 +34,11 @@ class HttpError(RequestError):
 
 class Exchange:
     def __init__(
-        self, request: web.Request, call: IncomingCall, front: Front, error_shape: ErrorShape | None
+        self, request: web.Request, call: IncomingCall, front_door: FrontDoor, error_shape: ErrorShape | None
     ) -> None:
-        """Without an `error_shape`, the path is one that the clients of several APIs call."""
-        self.request, self.call, self._front = request, call, front
-        self.names: Mapping[str, str] = {}  # of the query, in whose terms an error is worded
+        """`error_shape` is None on a path that several APIs share, where the headers decide the shape."""
+        self.request, self.call, self._front_door = request, call, front_door
+        self.names: Mapping[str, str] = {}  # the body's names for the protos' fields, for rewording errors
         self.speaks_anthropic = "anthropic-version" in request.headers
         self._error_shape = error_shape or (anthropic_error if self.speaks_anthropic else openai_error)
         self._error_events: Callable[[Failure], Iterable[Event]] = lambda _: ()
@@ -47,7 +47,7 @@ class Exchange:
         self.response = web.StreamResponse(headers=ids)
 
     async def answer(self, pieces: Iterable[str]) -> None:
-        """Sends JSON text: with its length if it is short, and otherwise as it is made."""
+        """Sends JSON text: with a Content-Length if it is short, and otherwise in chunks as it is made."""
         self.response.content_type = "application/json"
         rest = await self._write_all_but_last(pieces, _utf8)
         if not self.response.prepared:
@@ -63,22 +63,23 @@ class Exchange:
         await self._begin_without_length()
 
     async def send(self, event: Event) -> None:
-        """Until it returns, no other event may be sent."""
+        """Writes one event. Calls must not overlap, since a long event is written in parts."""
         head = f"event: {event.name}\ndata: " if event.name else "data: "
-        await self.response.write(await self._write_all_but_last(chain([head], event.data, ["\n\n"]), _event))
+        rest = await self._write_all_but_last(chain([head], event.data, ["\n\n"]), _event_bytes)
+        await self.response.write(rest)
 
     async def send_comment(self, text: str) -> None:
         await self.response.write(f": {text}\n\n".encode())
 
     async def fail(self, error: RequestError, param: str | None) -> None:
-        """`param` is the field at fault, if the error speaks in the body's terms already."""
+        """Sends an error. `param` is the field at fault, if the message already uses the body's names."""
         if isinstance(error, HttpError):
             failure = Failure(error.status, None, str(error))
         elif param is not None:
             failure = Failure(400, None, str(error), param)
         else:
             failure = failure_of(
-                error.code.name, error.reason, str(error), self.names, self._front.context_length
+                error.code.name, error.reason, str(error), self.names, self._front_door.context_length
             )
         if self.response.prepared:
             for event in self._error_events(failure):
@@ -109,13 +110,13 @@ class Exchange:
                 await self._begin_without_length()
                 for start in range(0, len(text), _WRITE_CHARACTERS):
                     await self.response.write(to_bytes(text[start : start + _WRITE_CHARACTERS]))
-                    await self._front.background.pause()
+                    await self._front_door.background.yield_to_loop()
                 text = ""
         return to_bytes(text)
 
 
 def _peer(request: web.Request) -> str:
-    """The caller's address, or nothing if it has left already."""
+    """The caller's address, or "" if it has already disconnected."""
     address = request.transport and request.transport.get_extra_info("peername")
     if not address:
         return ""
@@ -127,20 +128,20 @@ def _utf8(text: str) -> bytes:
     return text.encode(errors="replace")  # An error may quote a lone surrogate.
 
 
-def _event(text: str) -> bytes:
-    """JSON escapes the line ends of SSE, but many readers split at those of Unicode too."""
+def _event_bytes(text: str) -> bytes:
+    """Encodes an event. JSON escapes the line ends of SSE, but many readers split at Unicode's too."""
     if not text.isascii():
         text = text.replace("\x85", "\\u0085").replace("\u2028", "\\u2028").replace("\u2029", "\\u2029")
     return _utf8(text)
 
 
 @dataclass(frozen=True)
-class HttpDoor:
-    """What `Door.call` is to gRPC."""
+class HttpInterceptor:
+    """Surrounds each HTTP request as `CallInterceptor.call` does a gRPC call, and adds CORS."""
 
-    door: CallInterceptor
-    origins: Origins
-    front: Front
+    interceptor: CallInterceptor
+    origins: AllowedOrigins
+    front_door: FrontDoor
 
     def handler(
         self,
@@ -153,8 +154,8 @@ class HttpDoor:
 
         async def handle(request: web.Request) -> web.StreamResponse:
             attributes = {"http.request.method": method, "http.route": route, "url.scheme": request.scheme}
-            call = self.door.open(name, request.headers, attributes, peer=_peer(request))
-            exchange = Exchange(request, call, self.front, error_shape)
+            call = self.interceptor.open(name, request.headers, attributes, peer=_peer(request))
+            exchange = Exchange(request, call, self.front_door, error_shape)
             failure: Code | None = Code.CANCELLED
             broke_off = False
             try:
@@ -169,7 +170,7 @@ class HttpDoor:
                 param = error.param if isinstance(error, BadField) else None
                 refusal = call.explain(error) if param is None else invalid(str(error))
                 failure, broke_off = refusal.code, exchange.response.prepared
-                self.door.note_failure(call, refusal)
+                self.interceptor.note_failure(call, refusal)
                 drop_tracebacks(error)
                 with suppress(ConnectionError):
                     await exchange.fail(refusal, param)
@@ -178,7 +179,7 @@ class HttpDoor:
                     call.span.set_attribute("http.response.status_code", exchange.response.status)
                 if failure is Code.CANCELLED:  # HTTP has no status code for a caller that hangs up.
                     call.span.set_attribute("shoal.error.reason", failure.name)
-                self.door.close(call, failure, broke_off)
+                self.interceptor.close(call, failure, broke_off)
             return exchange.response
 
         return handle
@@ -192,10 +193,10 @@ class HttpDoor:
                     response.set_status(204)
                     await response.prepare(request)
                     return
-            # A desktop app or a proxy may pass on an Origin. A page cannot show a key without a preflight.
-            elif not (self.door.key and shows_key(request.headers, self.door.key)):
+            # A desktop app or a proxy may send an Origin. A web page cannot send a key without a preflight.
+            elif not (self.interceptor.key and shows_key(request.headers, self.interceptor.key)):
                 raise HttpError(
                     403, f"pages of {origin[:200]!r} may not call this API; see --allowed-origins"
                 )
-        self.door.check_key(request.headers)
+        self.interceptor.check_key(request.headers)
         await serve(exchange)

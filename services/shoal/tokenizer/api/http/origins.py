@@ -2,7 +2,7 @@
 
 A browser lets any page post to any address, loopback included, and names the page's site in `Origin`.
 That header is never compared with `Host`: a site can point a name of its own at this machine (DNS
-rebinding), and then the two agree. The API serves no pages, so no origin is its own.
+rebinding), and then the two agree. The API serves no pages, so no request is same-origin.
 """
 
 from aiohttp import web
@@ -12,7 +12,7 @@ _PREFLIGHT_SECONDS = 600
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 
 
-class Origins:
+class AllowedOrigins:
     def __init__(self, allowed: str | None) -> None:
         """`allowed` has one origin on each line."""
         # Browsers write an origin in lower case, and without its scheme's default port.
@@ -31,7 +31,7 @@ def is_preflight(request: web.Request) -> bool:
 
 
 def cors_headers(request: web.Request) -> dict[str, str]:
-    """For the response to a request whose origin is allowed."""
+    """The headers of the response to a request whose origin is allowed."""
     headers = {"Access-Control-Allow-Origin": request.headers["Origin"], "Vary": "Origin"}
     if not is_preflight(request):
         return headers | {"Access-Control-Expose-Headers": _EXPOSED}

@@ -1,4 +1,4 @@
-"""The endpoints, as a translation to and from the front door."""
+"""The HTTP endpoints, which translate requests to and from the `FrontDoor`."""
 
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from datetime import UTC, datetime
@@ -17,12 +17,12 @@ from shoal.apis.responses.body import read_input_token_count
 from shoal.apis.tokens import read_detokenize, read_tokenize
 from shoal.rpc.calls import CallInterceptor
 from shoal.tokenizer.api.http.body import read_query
-from shoal.tokenizer.api.http.exchange import Exchange, HttpDoor, HttpError
-from shoal.tokenizer.api.http.origins import Origins
-from shoal.tokenizer.api.http.streaming import EventStream, choice_of, together
+from shoal.tokenizer.api.http.exchange import Exchange, HttpError, HttpInterceptor
+from shoal.tokenizer.api.http.origins import AllowedOrigins
+from shoal.tokenizer.api.http.streaming import EventStream, choice_of, gather_or_cancel
 from shoal.tokenizer.api.http.unknown_fields import UnknownFields
-from shoal.tokenizer.cost.budget import COPIES_BYTES, Budget, Share
-from shoal.tokenizer.requests.front_door import Front
+from shoal.tokenizer.cost.budget import COPIES_BYTES, Budget, Reservation
+from shoal.tokenizer.requests.front_door import FrontDoor
 from shoal.tokenizer.text.vocabulary import Vocabulary
 
 A = TypeVar("A", bound=ParsedBody)
@@ -31,75 +31,77 @@ Serve = Callable[[Exchange], Awaitable[None]]
 _SLICE_TOKENS = 4_096  # written between two turns of the event loop
 
 
-class Api:
+class HttpRoutes:
     def __init__(
         self,
-        front: Front,
-        door: CallInterceptor,
-        origins: Origins,
+        front_door: FrontDoor,
+        interceptor: CallInterceptor,
+        origins: AllowedOrigins,
         vocabulary: Vocabulary,
         unknown: UnknownFields,
     ) -> None:
-        self._front, self._vocabulary, self._unknown = front, vocabulary, unknown
-        self._door = HttpDoor(door, origins, front)
+        self._front_door, self._vocabulary, self._unknown = front_door, vocabulary, unknown
+        self._interceptor = HttpInterceptor(interceptor, origins, front_door)
         self._copies = Budget("the parameters of lists of prompts", COPIES_BYTES, headroom=0)
         self._created = datetime.now(UTC).replace(microsecond=0)
-        self._posts: dict[str, tuple[Serve, ErrorShape]] = {
+        count_response = partial(self._count, read_input_token_count, {"object": "response.input_tokens"})
+        self._post_routes: dict[str, tuple[Serve, ErrorShape]] = {
             **{path: (partial(self._generate, each), each.error) for path, each in ENDPOINTS.items()},
-            "/v1/responses/input_tokens": (self._count_response_input, openai_error),
-            "/v1/messages/count_tokens": (self._count_message_input, anthropic_error),
+            "/v1/responses/input_tokens": (count_response, openai_error),
+            "/v1/messages/count_tokens": (partial(self._count, read_token_count, {}), anthropic_error),
             "/tokenize": (self._tokenize, openai_error),
             "/detokenize": (self._detokenize, openai_error),
         }
 
     def routes(self) -> list[web.RouteDef]:
-        handler = self._door.handler
+        handler = self._interceptor.handler
         return [
-            *(web.post(path, handler("POST", path, *served)) for path, served in self._posts.items()),
+            *(web.post(path, handler("POST", path, *served)) for path, served in self._post_routes.items()),
             web.get("/v1/models", handler("GET", "/v1/models", self._models)),
             web.get("/v1/models/{model:.+}", handler("GET", "/v1/models/{model}", self._model)),
             web.route("*", "/{path:.*}", handler("HTTP", "unknown", self._no_route)),
         ]
 
     async def _generate(self, endpoint: Endpoint, exchange: Exchange) -> None:
-        """The answer is written inside the front door, so that a drain waits for it."""
-        front = self._front
-        with Share(front.arriving) as arriving, Share(self._copies) as copies, Share(front.accepted) as kept:
+        """The answer is written inside the `generate` block, so that a drain waits for it."""
+        front_door = self._front_door
+        with (
+            Reservation(front_door.arriving) as arriving,
+            Reservation(self._copies) as copies,
+            Reservation(front_door.accepted) as kept,
+        ):
             query = await self._read(endpoint.read, exchange, arriving)
             copies.resize(query.copied_bytes)
             kept.resize(query.kept_bytes)
-            requests = await front.background.run(query.copied_bytes, lambda: query.requests)
-            async with front.generate(requests, exchange.call, query.stream, query.repeats_prompt) as running:
+            requests = await front_door.background.run(query.copied_bytes, lambda: query.requests)
+            async with front_door.generate(
+                requests, exchange.call, query.stream, query.repeats_prompt
+            ) as running:
                 arriving.resize(0)
-                reply = endpoint.reply(query, front.name, self._vocabulary.pieces)
+                reply = endpoint.reply(query, front_door.name, self._vocabulary.pieces)
                 if query.stream:
-                    await EventStream(exchange, reply, running, front.background).run()
+                    await EventStream(exchange, reply, running, front_door.background).run()
                     return
-                await together(generation.ended() for generation in running)
+                await gather_or_cancel(generation.wait_until_done() for generation in running)
                 choices = (
                     choice_of(number, generation, delta)
                     for number, generation in enumerate(running)
                     for delta in generation.take_all()
                 )
                 usage = total_usage(each.usage() for each in running)
-                totals = Totals(usage, [each.diagnostics() for each in running])
+                totals = Totals(usage, [each.diagnostics for each in running])
                 await exchange.answer(reply.whole_text(choices, totals))
 
-    async def _count_response_input(self, exchange: Exchange) -> None:
-        with Share(self._front.arriving) as share:
-            ids = await self._encode(await self._read(read_input_token_count, exchange, share), exchange)
-        await exchange.answer([encode({"object": "response.input_tokens", "input_tokens": len(ids)})])
-
-    async def _count_message_input(self, exchange: Exchange) -> None:
-        with Share(self._front.arriving) as share:
-            ids = await self._encode(await self._read(read_token_count, exchange, share), exchange)
-        await exchange.answer([encode({"input_tokens": len(ids)})])
+    async def _count(self, read: Callable[[object], TokenQuery], head: Json, exchange: Exchange) -> None:
+        with Reservation(self._front_door.arriving) as reservation:
+            ids = await self._encode(await self._read(read, exchange, reservation), exchange)
+        await exchange.answer([encode(head | {"input_tokens": len(ids)})])
 
     async def _tokenize(self, exchange: Exchange) -> None:
-        with Share(self._front.arriving) as share:
-            query = await self._read(read_tokenize, exchange, share)
+        with Reservation(self._front_door.arriving) as reservation:
+            query = await self._read(read_tokenize, exchange, reservation)
             ids = await self._encode(query, exchange)
-            share.resize(share.size + 4 * len(ids))  # They are held for as long as the caller takes to read.
+            reservation.resize(reservation.size + 4 * len(ids))  # The ids are held until the caller reads.
             await exchange.answer(self._tokens_text(ids, query.spells_tokens))
 
     def _tokens_text(self, ids: Sequence[int], spelled: bool) -> Iterator[str]:
@@ -107,60 +109,55 @@ class Api:
             starts = range(0, len(ids), _SLICE_TOKENS)
             return array_text(list(map(show, ids[start : start + _SLICE_TOKENS])) for start in starts)
 
-        yield encode({"count": len(ids), "max_model_len": self._front.context_length})[:-1] + ',"tokens":'
+        yield encode({"count": len(ids), "max_model_len": self._front_door.context_length})[:-1]
+        yield ',"tokens":'
         yield from sliced(int)
         yield ',"token_strs":'
         yield from sliced(self._vocabulary.backend.id_to_token) if spelled else ["null"]
         yield "}"
 
     async def _detokenize(self, exchange: Exchange) -> None:
-        with Share(self._front.arriving) as share:
-            query = await self._read(read_detokenize, exchange, share)
-            self._front.check_model(query.model)
-            text = (await self._front.detokenize(query.request)).text
-            share.resize(share.size + 2 * len(text))  # as text and as JSON
+        with Reservation(self._front_door.arriving) as reservation:
+            query = await self._read(read_detokenize, exchange, reservation)
+            self._front_door.check_model(query.model)
+            text = (await self._front_door.detokenize(query.request)).text
+            reservation.resize(reservation.size + 2 * len(text))  # as text and as JSON
             await exchange.answer(
-                [await self._front.background.run(len(text), partial(encode, {"prompt": text}))]
+                [await self._front_door.background.run(len(text), partial(encode, {"prompt": text}))]
             )
 
-    async def _read(self, read: Callable[[object], A], exchange: Exchange, share: Share) -> A:
-        query = await read_query(exchange.request, read, share, self._front.background)
+    async def _read(self, read: Callable[[object], A], exchange: Exchange, reservation: Reservation) -> A:
+        query = await read_query(exchange.request, read, reservation, self._front_door.background)
         exchange.names = query.names
         self._unknown.handle(query.unknown, exchange)
         return query
 
     async def _encode(self, query: TokenQuery, exchange: Exchange) -> Sequence[int]:
-        self._front.check_model(query.model)
-        return await self._front.tokenize(query.request, exchange.call)
+        self._front_door.check_model(query.model)
+        return await self._front_door.tokenize(query.request, exchange.call)
 
     async def _models(self, exchange: Exchange) -> None:
-        name = self._front.name
+        name = self._front_door.name
         page = {"has_more": False, "first_id": name, "last_id": name}
         listing = page if exchange.speaks_anthropic else {"object": "list"}
-        await exchange.answer([encode({**listing, "data": [self._card(exchange)]})])
+        await exchange.answer([encode({**listing, "data": [self._model_card(exchange)]})])
 
     async def _model(self, exchange: Exchange) -> None:
-        self._front.check_model(exchange.request.match_info["model"])
-        await exchange.answer([encode(self._card(exchange))])
+        self._front_door.check_model(exchange.request.match_info["model"])
+        await exchange.answer([encode(self._model_card(exchange))])
 
-    def _card(self, exchange: Exchange) -> Json:
-        name, context = self._front.name, self._front.context_length
+    def _model_card(self, exchange: Exchange) -> Json:
+        name, context = self._front_door.name, self._front_door.context_length
         if exchange.speaks_anthropic:
             card = {"id": name, "type": "model", "display_name": name, "lifecycle": "active"}
             return card | {"created_at": self._created.isoformat(), "max_input_tokens": context}
-        created = int(self._created.timestamp())
-        return {
-            "id": name,
-            "object": "model",
-            "created": created,
-            "owned_by": "shoal",
-            "max_model_len": context,
-        }
+        card = {"id": name, "object": "model", "owned_by": "shoal"}
+        return card | {"created": int(self._created.timestamp()), "max_model_len": context}
 
     async def _no_route(self, exchange: Exchange) -> None:
         method, path = exchange.request.method, exchange.request.path
-        if path in self._posts:
+        if path in self._post_routes:
             exchange.response.headers["Allow"] = "POST"
             raise HttpError(405, f"{path} takes POST, not {method}")
-        known = ", ".join(f"POST {each}" for each in self._posts)
+        known = ", ".join(f"POST {each}" for each in self._post_routes)
         raise HttpError(404, f"there is no {method} {path[:200]}; there are {known} and GET /v1/models")

@@ -1,4 +1,4 @@
-"""What becomes of the fields of a body that no API declares."""
+"""Refuses or reports the fields of a body that its API does not declare."""
 
 import logging
 from collections.abc import Sequence
@@ -24,12 +24,12 @@ class UnknownFields:
         self._requests.add(0)
 
     def handle(self, fields: Sequence[UnknownField], exchange: Exchange) -> None:
-        """Refuses them, or tells the caller and the operator that they have no effect."""
+        """Refuses the fields under --strict-fields. Otherwise tells the caller and the operator of them."""
         if not fields:
             return
         if self._strict:
             raise fields[0].refusal()
-        # A header holds only ASCII, and its commas part the names.
+        # A header holds only ASCII, and commas separate the names.
         named = [quote(str(field), safe=" []()?", errors="replace")[:_MAX_CHARACTERS] for field in fields]
         exchange.response.headers["shoal-ignored"] = ", ".join(named)
         exchange.call.span.set_attribute("shoal.ignored_fields", named)

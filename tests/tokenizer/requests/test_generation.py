@@ -6,11 +6,11 @@ from opentelemetry.trace import INVALID_SPAN
 from shoal.common.errors import RequestError
 from shoal.common.settings import TokenizerSettings
 from shoal.rpc.calls import IncomingCall
-from shoal.tokenizer.chat.reply import ReplyForm
-from shoal.tokenizer.cost.budget import Budget, Share
+from shoal.tokenizer.chat.reply import ReplySpec
+from shoal.tokenizer.cost.budget import Budget, Reservation
 from shoal.tokenizer.requests import call_cost
-from shoal.tokenizer.requests.completion import Weights
-from shoal.tokenizer.requests.generation import Generation
+from shoal.tokenizer.requests.completion import WeightsId
+from shoal.tokenizer.requests.generation import GenerationState
 from shoal.tokenizer.requests.validation import make_plan
 from shoal.tokenizer.text.vocabulary import Vocabulary
 from shoal.v1.cluster_pb2 import Output, Returned, Task
@@ -29,13 +29,13 @@ def budget():
 
 @pytest.fixture
 def generation(vocabulary, budget):
-    plan = make_plan(GenerateRequest(text="x"), [1], ReplyForm(), vocabulary)
-    cost = call_cost.CallCost(Share(budget), streamed=True)
-    return Generation(plan, vocabulary.pieces, IncomingCall("Generate", INVALID_SPAN, None), cost)
+    plan = make_plan(GenerateRequest(text="x"), [1], ReplySpec(), vocabulary)
+    cost = call_cost.CallCost(Reservation(budget), streamed=True)
+    return GenerationState(plan, vocabulary.pieces, IncomingCall("Generate", INVALID_SPAN, None), cost)
 
 
 def give(generation, attempt, offset, token):
-    generation.receive(Output(attempt=attempt, offset=offset, tokens=[token]), "w", Weights("v", "f"))
+    generation.receive(Output(attempt=attempt, offset=offset, tokens=[token]), "w", WeightsId("v", "f"))
 
 
 async def test_a_new_attempt_goes_on_from_the_tokens_so_far_and_the_old_ones_output_is_dropped(generation):
@@ -44,27 +44,27 @@ async def test_a_new_attempt_goes_on_from_the_tokens_so_far_and_the_old_ones_out
     assert (list(Task.FromString(job.task).sequences[0].tokens), job.weights_fingerprint) == ([500], "f")
     give(generation, 1, 1, 501)
     give(generation, 2, 1, 502)
-    assert not generation.returned(Returned(attempt=1, lost=True))
+    assert not generation.on_returned(Returned(attempt=1, lost=True))
     assert [list(each.completion.token_ids) for each in await generation.deltas()] == [[500, 502]]
 
 
-def test_only_deaths_without_a_token_in_between_are_strikes(generation):
+def test_only_deaths_without_a_token_in_between_count_toward_running_alone(generation):
     alone = []
     for token, lost in [(None, True), (500, True), (None, False), (None, True), (None, True), (None, True)]:
         job = generation.next_attempt()
         alone.append(job.alone)
         if token:
             give(generation, job.attempt, 0, token)
-        again = generation.returned(Returned(attempt=job.attempt, lost=lost))
+        again = generation.on_returned(Returned(attempt=job.attempt, lost=lost))
     assert (alone, again) == ([False] * 5 + [True], False)
 
 
-def test_a_token_clears_the_strikes_even_if_the_scheduler_never_returns_that_attempt(generation):
+def test_a_token_clears_the_count_of_deaths_even_if_the_scheduler_never_returns_that_attempt(generation):
     for _ in range(2):
-        generation.returned(Returned(attempt=generation.next_attempt().attempt, lost=True))
-    suspect = generation.next_attempt()
-    give(generation, suspect.attempt, 0, 500)
-    assert (suspect.alone, generation.next_attempt().alone) == (True, False)
+        generation.on_returned(Returned(attempt=generation.next_attempt().attempt, lost=True))
+    isolated = generation.next_attempt()
+    give(generation, isolated.attempt, 0, 500)
+    assert (isolated.alone, generation.next_attempt().alone) == (True, False)
 
 
 async def test_unread_output_is_bounded_and_what_there_is_still_arrives(generation, vocabulary, monkeypatch):
@@ -74,7 +74,7 @@ async def test_unread_output_is_bounded_and_what_there_is_still_arrives(generati
         give(generation, 1, offset, 500)
         await generation.deltas()
     for offset in range(10, 13):  # The chunk that was taken last counts until the next is asked for.
-        assert not generation.over
+        assert not generation.done
         give(generation, 1, offset, 500)
     assert len((await generation.deltas())[0].completion.token_ids) == 3
     with pytest.raises(RequestError, match="unread; read the stream sooner"):
@@ -85,8 +85,8 @@ async def test_with_the_budget_full_only_a_caller_that_falls_behind_fails(genera
     generation.next_attempt()
     budget.used = budget.size
     give(generation, 1, 0, 500)
-    assert (generation.over, budget.used > budget.size) == (False, True)
-    generation.receive(Output(attempt=1, offset=1, tokens=[500] * 20_000), "w", Weights("v", "f"))
+    assert (generation.done, budget.used > budget.size) == (False, True)
+    generation.receive(Output(attempt=1, offset=1, tokens=[500] * 20_000), "w", WeightsId("v", "f"))
     with pytest.raises(RequestError) as refusal:
-        await generation.ended()
+        await generation.wait_until_done()
     assert (refusal.value.reason, refusal.value.retry_after) == ("MEMORY_FULL", 1.0)

@@ -1,4 +1,4 @@
-"""A prompt that is cut at many marks is encoded in few calls, with the ids of one call for each piece."""
+"""A prompt that is cut at many sentinels is encoded in few calls, with the ids of one call for each piece."""
 
 import random
 from types import SimpleNamespace
@@ -35,7 +35,7 @@ def test_many_pieces_take_few_calls_and_keep_their_ids(backend, counted):
     pieces = [choose(["", "\n", "\n\n", " ", "|im_end|>"]) + choose(["", str(n)]) for n in range(5_000)]
     pieces[100] = "fish " * (WINDOW // 4)
     wanted = [backend.encode(piece, add_special_tokens=False).ids for piece in pieces]
-    ids = control.encode("MARK".join(pieces), "MARK", TokenLimit())
+    ids = control.encode("SENTINEL".join(pieces), "SENTINEL", TokenLimit())
     assert list(ids) == [token for piece in wanted for token in piece]
     assert len(batches) < 50
 
@@ -43,5 +43,5 @@ def test_many_pieces_take_few_calls_and_keep_their_ids(backend, counted):
 def test_the_limit_is_checked_between_batches(counted):
     control, batches = counted
     with pytest.raises(RequestError, match="too long"):
-        control.encode("MARK".join(map(str, range(100_000))), "MARK", TokenLimit(1_000, "too long"))
+        control.encode("SENTINEL".join(map(str, range(100_000))), "SENTINEL", TokenLimit(1_000, "too long"))
     assert sum(batches) < 1_000

@@ -7,10 +7,10 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from shoal.common.errors import RequestError, SetupError
-from shoal.tokenizer.chat.reply import ReplyForm
+from shoal.tokenizer.chat.reply import ReplySpec
 from shoal.tokenizer.chat.template import ChatTemplate
 from shoal.tokenizer.cost.background import Background
-from shoal.tokenizer.requests.completion import Completion, Weights
+from shoal.tokenizer.requests.completion import CompletionState, WeightsId
 from shoal.tokenizer.requests.encoder import Encoder
 from shoal.tokenizer.requests.validation import make_plan
 from shoal.tokenizer.text.stop_strings import StopStrings
@@ -32,11 +32,11 @@ def ids_of(vocabulary, text):
 
 def chunks_of(vocabulary, ids, takes=lambda: True, **fields):
     """Feeds the tokens as a worker would, the last with LENGTH, and takes a chunk whenever `takes()`."""
-    plan = make_plan(pb.GenerateRequest(text="x", **fields), [1], ReplyForm(), vocabulary)
-    completion, chunks = Completion(0, plan, vocabulary.pieces), []
+    plan = make_plan(pb.GenerateRequest(text="x", **fields), [1], ReplySpec(), vocabulary)
+    completion, chunks = CompletionState(0, plan, vocabulary.pieces), []
     for number, token in enumerate(ids, 1):
         reason = STOP if token in plan.stop_ids else LENGTH if number == len(ids) else 0
-        completion.add(Output(tokens=[token], finish_reason=reason), Weights("v", "f"))
+        completion.add(Output(tokens=[token], finish_reason=reason), WeightsId("v", "f"))
         if completion.finish_reason or takes():
             chunks.append(completion.take())
         if completion.finish_reason:
@@ -185,9 +185,9 @@ async def test_with_sentencepiece_leading_spaces_survive_and_bos_appears_once(tm
 @pytest.mark.parametrize("decoder", [None, decoders.Metaspace()], ids=["strip", "metaspace"])
 def test_with_sentencepiece_only_a_new_message_loses_its_leading_space(tmp_path, vocabulary, decoder):
     def text_and_flag(vocabulary, text, **chat):
-        plan = make_plan(pb.GenerateRequest(chat=chat), [1], ReplyForm(), vocabulary)
-        completion = Completion(0, plan, vocabulary.pieces)
-        completion.add(Output(tokens=ids_of(vocabulary, text), finish_reason=LENGTH), Weights("v", "f"))
+        plan = make_plan(pb.GenerateRequest(chat=chat), [1], ReplySpec(), vocabulary)
+        completion = CompletionState(0, plan, vocabulary.pieces)
+        completion.add(Output(tokens=ids_of(vocabulary, text), finish_reason=LENGTH), WeightsId("v", "f"))
         return completion.take().text, plan.task.leading_space
 
     pieces = write_sentencepiece_model(tmp_path, decoder)
@@ -221,5 +221,5 @@ def test_a_tokenizer_whose_text_cannot_be_streamed_is_refused(tmp_path):
 )
 def test_the_models_defaults_apply_until_temperature_is_set(tmp_path, generation, fields, filled):
     vocabulary = write_sentencepiece_model(tmp_path, generation=generation)
-    sampling = make_plan(pb.GenerateRequest(text="x", **fields), [1], ReplyForm(), vocabulary).task.sampling
+    sampling = make_plan(pb.GenerateRequest(text="x", **fields), [1], ReplySpec(), vocabulary).task.sampling
     assert (sampling.temperature, sampling.top_k, sampling.top_p) == filled

@@ -13,15 +13,15 @@ from shoal.rpc.ports import MAX_MESSAGE_BYTES
 from shoal.tokenizer.api.grpc import service
 from shoal.tokenizer.cost import message_fields
 from shoal.tokenizer.cost.background import MEDIUM_BYTES, Background
-from shoal.tokenizer.cost.budget import Budget, Share
-from shoal.tokenizer.cost.json_values import MAX_DEPTH, JsonValues
+from shoal.tokenizer.cost.budget import Budget, Reservation
+from shoal.tokenizer.cost.json_values import MAX_DEPTH, JsonValueCounter
 from shoal.tokenizer.cost.message_fields import check_fields_on_wire
 from shoal.v1 import inference_pb2 as pb
 from tests.tokenizer.grpc_server import serving
 
 
 def count(text, most=100):
-    JsonValues(most, "a test").add(text.encode(), "it")
+    JsonValueCounter(most, "a test").add(text.encode(), "it")
 
 
 @pytest.mark.parametrize("text", ["[{,", '\\"[[,', "\\", '"', "魚\\\\"])
@@ -63,44 +63,44 @@ def test_bytes_that_are_no_message_are_refused(data):
         check_fields_on_wire(data, pb.GenerateRequest)
 
 
-def test_large_shares_leave_room_for_small_ones_and_everything_comes_back():
+def test_large_reservations_leave_room_for_small_ones_and_everything_comes_back():
     budget = Budget("tests", 100)
-    with Share(budget) as first, Share(budget) as second, Share(budget) as third:
+    with Reservation(budget) as first, Reservation(budget) as second, Reservation(budget) as third:
         first.resize(30)
         second.resize(30)
         with pytest.raises(RequestError) as refusal:
             third.resize(30)
         assert (refusal.value.reason, refusal.value.retry_after, budget.used) == ("MEMORY_FULL", 1.0, 60)
         with pytest.raises(RequestError):
-            third.resize(20, reserve=0.1)
+            third.resize(20, keep_free=0.1)
         third.resize(20)
     assert budget.used == 0
 
 
-def fill(budget, least, reserve=0.0):
-    """With shares of falling sizes, until not even one of `least` bytes fits."""
+def fill(budget, least, keep_free=0.0):
+    """With reservations of falling sizes, until not even one of `least` bytes fits."""
     size = budget.size
     while size >= least:
         try:
-            Share(budget).resize(size, reserve)
+            Reservation(budget).resize(size, keep_free)
         except RequestError:
             size //= 2
 
 
-def test_no_mix_of_large_shares_takes_the_room_of_small_ones_and_all_stay_within_the_budget():
+def test_no_mix_of_large_reservations_takes_the_room_of_small_ones_and_all_stay_within_the_budget():
     budget = Budget("tests", 2**20)
-    fill(budget, least=budget.small_share + 1)
+    fill(budget, least=budget.max_small_size + 1)
     for _ in range(256):
-        Share(budget).resize(budget.small_share)
+        Reservation(budget).resize(budget.max_small_size)
     fill(budget, least=1)
     assert budget.used <= budget.size
 
 
-def test_a_reserve_is_left_by_shares_of_every_size():
+def test_the_fraction_to_keep_free_is_left_by_reservations_of_every_size():
     budget = Budget("tests", 2**20)
-    fill(budget, least=1, reserve=1 / 8)
+    fill(budget, least=1, keep_free=1 / 8)
     for _ in range(32):
-        Share(budget).resize(budget.small_share)
+        Reservation(budget).resize(budget.max_small_size)
     assert budget.used <= budget.size
 
 
@@ -133,8 +133,8 @@ async def test_grpc_messages_that_do_not_arrive_share_the_budget_and_have_a_dead
 
     async def handle(_, context):
         try:
-            with Share(budget) as share:
-                return await service.receive(context, share)
+            with Reservation(budget) as reservation:
+                return await service.receive(context, reservation)
         except RequestError as error:
             return error.reason.encode()
 

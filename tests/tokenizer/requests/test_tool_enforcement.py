@@ -12,10 +12,10 @@ from opentelemetry.trace import INVALID_SPAN
 from shoal.common.errors import Code, RequestError
 from shoal.rpc.calls import IncomingCall
 from shoal.rpc.failures import failure_of
-from shoal.tokenizer.cost.budget import Budget, Share
+from shoal.tokenizer.cost.budget import Budget, Reservation
 from shoal.tokenizer.requests.call_cost import CallCost
-from shoal.tokenizer.requests.completion import Weights
-from shoal.tokenizer.requests.generation import Generation
+from shoal.tokenizer.requests.completion import WeightsId
+from shoal.tokenizer.requests.generation import GenerationState
 from shoal.tokenizer.requests.validation import make_plan
 from shoal.tokenizer.text.vocabulary import Vocabulary
 from shoal.v1 import inference_pb2 as pb
@@ -38,8 +38,10 @@ class Scene:
         self.vocabulary, self.walker = load(folder)
         request = pb.GenerateRequest(**{"chat": chat(tools=TOOLS)} | fields)
         plan = make_plan(request, [1], chat_template(template).render(request.chat).reply, self.vocabulary)
-        cost = CallCost(Share(Budget("replies", 2**20)), streamed=True)
-        self.generation = Generation(plan, self.vocabulary.pieces, IncomingCall("Generate", span, None), cost)
+        cost = CallCost(Reservation(Budget("replies", 2**20)), streamed=True)
+        self.generation = GenerationState(
+            plan, self.vocabulary.pieces, IncomingCall("Generate", span, None), cost
+        )
         self.tasks = []
         self.send()
 
@@ -48,7 +50,7 @@ class Scene:
         self.tasks.append(Task.FromString(self._job.task))
 
     def receive(self, **fields):
-        self.generation.receive(Output(attempt=self._job.attempt, **fields), "w", Weights("v", "f"))
+        self.generation.receive(Output(attempt=self._job.attempt, **fields), "w", WeightsId("v", "f"))
 
     def fail(self, error=REFUSAL):
         self.receive(failure=failure_of(0, error))
@@ -58,7 +60,7 @@ class Scene:
     def write(self, tokens, step=1, index=0, refuses=False):
         """Gives the completion what it lacks of `tokens`, `step` at a time, and follows its new attempts."""
         completion = self.generation.completions[index]
-        while not (self.generation.over or completion.finish_reason) and len(completion.tokens) < len(tokens):
+        while not (self.generation.done or completion.finish_reason) and len(completion.tokens) < len(tokens):
             if refuses and self.tasks[-1].HasField("constraint"):
                 self.fail()
             part = tokens[(offset := len(completion.tokens)) : offset + step]
@@ -84,7 +86,7 @@ class Scene:
 
     @property
     def unenforced(self):
-        return list(self.generation.diagnostics().unenforced)
+        return list(self.generation.diagnostics.unenforced)
 
 
 @cache

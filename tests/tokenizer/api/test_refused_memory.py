@@ -12,8 +12,8 @@ from aiohttp import test_utils, web
 from shoal.common.errors import invalid
 from shoal.rpc.calls import CallInterceptor
 from shoal.telemetry.tracing import Tracing
-from shoal.tokenizer.api.http.exchange import HttpDoor
-from shoal.tokenizer.api.http.origins import Origins
+from shoal.tokenizer.api.http.exchange import HttpInterceptor
+from shoal.tokenizer.api.http.origins import AllowedOrigins
 from shoal.tokenizer.cost.background import Background
 from tests.harness import PATIENCE
 from tests.tokenizer.grpc_server import serving
@@ -24,7 +24,7 @@ class Request:
 
 
 @pytest.fixture
-def door():
+def interceptor():
     gc.disable()
     yield CallInterceptor("test", None, Tracing.from_environment("test"))
     gc.enable()
@@ -42,11 +42,11 @@ def refuse(request):
         raise invalid("refused") from None
 
 
-async def test_over_grpc(door):
+async def test_over_grpc(interceptor):
     freed = asyncio.Event()
 
     async def handle(_, context):
-        async with door.call("Refuse", context):
+        async with interceptor.call("Refuse", context):
             request = watched_request(freed)
             refuse(request)
 
@@ -56,15 +56,17 @@ async def test_over_grpc(door):
         assert await asyncio.wait_for(freed.wait(), PATIENCE)
 
 
-async def test_over_http(door):
+async def test_over_http(interceptor):
     freed = asyncio.Event()
 
     async def serve(exchange):
         refuse(watched_request(freed))
 
-    front = SimpleNamespace(background=Background(), context_length=8_192)
+    front_door = SimpleNamespace(background=Background(), context_length=8_192)
     application = web.Application()
-    application.router.add_get("/", HttpDoor(door, Origins(None), front).handler("GET", "/", serve))
+    application.router.add_get(
+        "/", HttpInterceptor(interceptor, AllowedOrigins(None), front_door).handler("GET", "/", serve)
+    )
     async with test_utils.TestClient(test_utils.TestServer(application)) as client:
         assert (await client.get("/")).status == 400
         assert await asyncio.wait_for(freed.wait(), PATIENCE)

@@ -1,4 +1,4 @@
-"""The ways in which models write reasoning and tool calls."""
+"""The formats in which models write reasoning and tool calls."""
 
 import json
 from collections.abc import Iterable
@@ -12,8 +12,8 @@ SPACE = r" |\n[ \t]{0,16}"
 
 
 @dataclass(frozen=True, slots=True)
-class Dialect:
-    """A call is a JSON object with "name" and `arguments_key`."""
+class ToolFormat:
+    """A call is a JSON object with "name" and `arguments_key`, between the markers `opener` and `closer`."""
 
     opener: str
     closer: str
@@ -37,14 +37,14 @@ class Dialect:
         return "\n".join(each if self.bare else f"{self.opener}\n{each}\n{self.closer}" for each in objects)
 
 
-HERMES = Dialect("<tool_call>", "</tool_call>", "arguments", bare=False)
-LISTED = Dialect("<tool_call>", "</tool_call>", "arguments", bare=False, listed=True)  # SmolLM2's
-LLAMA = Dialect("<|python_tag|>", "", "parameters", bare=True)
+HERMES = ToolFormat("<tool_call>", "</tool_call>", "arguments", bare=False)
+LISTED = ToolFormat("<tool_call>", "</tool_call>", "arguments", bare=False, listed=True)  # SmolLM2's
+LLAMA = ToolFormat("<|python_tag|>", "", "parameters", bare=True)
 
 MARKERS = (THINK, END_THINK, HERMES.opener, HERMES.closer, LLAMA.opener)
 
 
 def partial_marker(text: str, marker: str) -> tuple[str, str]:
-    """Splits off the end of `text` that may grow into `marker`, whose first character is in it once."""
+    """Splits off the end of `text` that may grow into `marker`, whose first character must not recur."""
     start = text.rfind(marker[0], -len(marker))
     return (text[:start], text[start:]) if start >= 0 and marker.startswith(text[start:]) else (text, "")
