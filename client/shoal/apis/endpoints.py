@@ -15,15 +15,15 @@ from shoal.apis.responses.body import read_response
 from shoal.apis.responses.reply import ResponseReply
 
 
-class Endpoint(NamedTuple):
+class ApiEndpoint(NamedTuple):
     read: Callable[[object], Query]
     reply: Callable[[Any, str, Sequence[bytes]], Reply[Any]]  # takes what `read` returned
     error: ErrorShape
 
 
 ENDPOINTS = {
-    "/v1/chat/completions": Endpoint(read_chat_completion, CompletionReply, openai_error),
-    "/v1/completions": Endpoint(read_text_completion, CompletionReply, openai_error),
-    "/v1/responses": Endpoint(read_response, ResponseReply, openai_error),
-    "/v1/messages": Endpoint(read_message, MessageReply, anthropic_error),
+    "/v1/chat/completions": ApiEndpoint(read_chat_completion, CompletionReply, openai_error),
+    "/v1/completions": ApiEndpoint(read_text_completion, CompletionReply, openai_error),
+    "/v1/responses": ApiEndpoint(read_response, ResponseReply, openai_error),
+    "/v1/messages": ApiEndpoint(read_message, MessageReply, anthropic_error),
 }

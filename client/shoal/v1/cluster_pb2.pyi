@@ -253,13 +253,13 @@ class Order(_message.Message):
     JOB_FIELD_NUMBER: _builtins.int
     CLOSE_FIELD_NUMBER: _builtins.int
     BATCH_END_FIELD_NUMBER: _builtins.int
-    ACQUITTED_FIELD_NUMBER: _builtins.int
+    END_ISOLATION_FIELD_NUMBER: _builtins.int
     HEARTBEAT_FIELD_NUMBER: _builtins.int
     hello: _builtins.str
     """First on a stream: a tokenizer's vocabulary, or the worker's lease."""
     batch_end: _builtins.int
     """The number of the batch that the jobs before it formed."""
-    acquitted: _builtins.int
+    end_isolation: _builtins.int
     """The id of a job that ran `alone` and has made a token, so other jobs may share its worker again."""
     heartbeat: _builtins.bool
     """From a tokenizer, every second while it has requests."""
@@ -274,14 +274,14 @@ class Order(_message.Message):
         job: Global___Job | None = ...,
         close: Global___Close | None = ...,
         batch_end: _builtins.int = ...,
-        acquitted: _builtins.int = ...,
+        end_isolation: _builtins.int = ...,
         heartbeat: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["acquitted", b"acquitted", "batch_end", b"batch_end", "close", b"close", "heartbeat", b"heartbeat", "hello", b"hello", "job", b"job", "kind", b"kind"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["batch_end", b"batch_end", "close", b"close", "end_isolation", b"end_isolation", "heartbeat", b"heartbeat", "hello", b"hello", "job", b"job", "kind", b"kind"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acquitted", b"acquitted", "batch_end", b"batch_end", "close", b"close", "heartbeat", b"heartbeat", "hello", b"hello", "job", b"job", "kind", b"kind"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_end", b"batch_end", "close", b"close", "end_isolation", b"end_isolation", "heartbeat", b"heartbeat", "hello", b"hello", "job", b"job", "kind", b"kind"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["hello", "job", "close", "batch_end", "acquitted", "heartbeat"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["hello", "job", "close", "batch_end", "end_isolation", "heartbeat"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 

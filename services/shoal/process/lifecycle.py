@@ -43,7 +43,7 @@ class Lifecycle:
             os._exit(0)  # There is nothing to drain, and a download or a compiler cannot be interrupted.
         (self._second_signal if self._stop_requested.is_set() else self._stop_requested).set()
 
-    def depend_on(self, work: Awaitable[object]) -> asyncio.Future[Any]:
+    def start_vital_task(self, work: Awaitable[object]) -> asyncio.Future[Any]:
         """Runs a vital task. If it fails, the process ends, so that a supervisor replaces the service."""
 
         def ended(task: asyncio.Future[Any]) -> None:

@@ -58,7 +58,7 @@ class CallInterceptor:
     """Wraps each call to one service: checks its key, traces it, and logs and counts its outcome."""
 
     service: str
-    key: str | None  # one or more, as `shows_key` takes them
+    key: str | None  # one or more, as `has_valid_key` takes them
     tracing: Tracing
     shows_tracebacks: bool = False
     on_close: Callable[[str, Code | None], None] | None = None
@@ -87,7 +87,7 @@ class CallInterceptor:
         return IncomingCall(name, span, None if seconds is None else time.monotonic() + seconds, peer)
 
     def check_key(self, headers: Mapping[str, str]) -> None:
-        if not shows_key(headers, self.key):
+        if not has_valid_key(headers, self.key):
             raise RequestError(Code.UNAUTHENTICATED, "the key is missing or wrong")
 
     def note_failure(self, call: IncomingCall, error: RequestError) -> None:
@@ -105,7 +105,7 @@ class CallInterceptor:
 
     async def admit(self, context: Context) -> None:
         """Checks only the key. Streams between services are traced per request, and not per call."""
-        if not shows_key(headers_of(context), self.key):
+        if not has_valid_key(headers_of(context), self.key):
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, "--cluster-key is missing or wrong")
 
     @asynccontextmanager
@@ -159,7 +159,7 @@ def drop_tracebacks(error: BaseException) -> None:
     asyncio.get_running_loop().call_soon(drop, error)
 
 
-def shows_key(headers: Mapping[str, str], keys: str | None) -> bool:
+def has_valid_key(headers: Mapping[str, str], keys: str | None) -> bool:
     """Whether the headers carry one of `keys`, which has one on each line. With no keys, all calls pass."""
     if not keys:
         return True

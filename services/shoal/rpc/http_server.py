@@ -9,7 +9,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from shoal.common.addresses import split_address
-from shoal.rpc.calls import shows_key
+from shoal.rpc.calls import has_valid_key
 from shoal.rpc.http_deadlines import Connections, Deadlines
 from shoal.rpc.ports import CONNECTION_AGE_SECONDS, GrpcServer, listening_socket
 from shoal.telemetry.metrics import CONTENT_TYPE, Metrics
@@ -82,7 +82,7 @@ def probe(condition: Callable[[], bool]) -> Handler:
 
 def scrape(metrics: Metrics, key: str | None) -> Handler:
     async def answer(request: web.Request) -> web.Response:
-        if not shows_key(request.headers, key):
+        if not has_valid_key(request.headers, key):
             raise web.HTTPUnauthorized(
                 text="the key is missing or wrong\n", headers={"WWW-Authenticate": "Bearer"}
             )

@@ -68,7 +68,7 @@ class GrpcServer:
         return cls(flag, address, service, False, secure, replicated=isinstance(settings, TokenizerSettings))
 
     @classmethod
-    def inner(cls, flag: str, address: str, service: str, settings: Settings) -> "GrpcServer":
+    def internal(cls, flag: str, address: str, service: str, settings: Settings) -> "GrpcServer":
         return cls(flag, address, service, True, tls.cluster_server_credentials(settings))
 
     def __init__(

@@ -29,13 +29,13 @@ def run(settings: SchedulerSettings) -> None:
 
 
 async def serve(settings: SchedulerSettings, lifecycle: Lifecycle, tracing: Tracing) -> None:
-    inner = GrpcServer.inner("--scheduler-listen", settings.scheduler_listen, SERVICE, settings)
+    inner = GrpcServer.internal("--scheduler-listen", settings.scheduler_listen, SERVICE, settings)
     admin = GrpcServer.public("--admin-listen", settings.admin_listen, ADMIN, settings)
     ports = (inner, admin)
 
     def fail_liveness() -> None:
         for port in ports:
-            lifecycle.depend_on(port.fail_liveness())
+            lifecycle.start_vital_task(port.fail_liveness())
 
     file = StateFile(Path(settings.state_dir) if settings.state_dir else default_folder(inner.number))
     fleet = Fleet(settings, file, Dispatcher(settings, tracing), tracing, fail_liveness)

@@ -78,8 +78,8 @@ class SchedulerService(cluster_pb2_grpc.SchedulerServiceServicer):
                     dispatcher.submit(pb.Job.FromString(order.job.SerializeToString()), tokenizer)
                 elif order.HasField("close"):
                     dispatcher.close(order.close)
-                elif order.HasField("acquitted"):
-                    dispatcher.end_isolation(order.acquitted)
+                elif order.HasField("end_isolation"):
+                    dispatcher.end_isolation(order.end_isolation)
             dispatcher.dispatch()
             frame = await anext(frames, None)
 

@@ -73,7 +73,7 @@ async def serve(settings: TokenizerSettings, lifecycle: Lifecycle, tracing: Trac
     scheduler = SchedulerStream(settings, vocabulary.card.vocabulary, hub.pinned(settings.source, folder))
     background = Background()
     encoder = Encoder(
-        vocabulary, template, background, on_death=lambda: lifecycle.depend_on(port.fail_liveness())
+        vocabulary, template, background, on_death=lambda: lifecycle.start_vital_task(port.fail_liveness())
     )
     record = batch_recorder(metrics, lambda: encoder.batchers)
     for batcher in encoder.batchers:
@@ -111,7 +111,10 @@ async def serve(settings: TokenizerSettings, lifecycle: Lifecycle, tracing: Trac
                 log.info("serving %s", name)
             await port.set_health(READY, can_serve())
 
-    streaming, publishing = lifecycle.depend_on(scheduler.run()), lifecycle.depend_on(publish_health())
+    streaming, publishing = (
+        lifecycle.start_vital_task(scheduler.run()),
+        lifecycle.start_vital_task(publish_health()),
+    )
     await lifecycle.until_asked_to_stop()
     publishing.cancel()
     await port.set_health(READY, False)

@@ -34,9 +34,9 @@ def run(settings: WorkerSettings) -> None:
     run_service("worker", settings, partial(serve, settings))
 
 
-async def serve(settings: WorkerSettings, life: Lifecycle, tracing: Tracing) -> None:
+async def serve(settings: WorkerSettings, lifecycle: Lifecycle, tracing: Tracing) -> None:
     watchdog = Watchdog(settings.stall_timeout)
-    life.depend_on(watchdog.run())
+    lifecycle.start_vital_task(watchdog.run())
     starting = ExitStack()
     starting.enter_context(watchdog.allowing("starting", SLOW_TIMEOUT_FACTOR))
 
@@ -53,7 +53,7 @@ async def serve(settings: WorkerSettings, life: Lifecycle, tracing: Tracing) -> 
     from shoal.worker.service import WorkerService
 
     began = time.monotonic()
-    port = GrpcServer.inner("--worker-listen", settings.worker_listen, SERVICE, settings)
+    port = GrpcServer.internal("--worker-listen", settings.worker_listen, SERVICE, settings)
     if settings.metrics_listen:  # Before the model, so that probes are answered while it loads.
         from shoal.rpc.http_server import serve_metrics
         from shoal.telemetry.metrics import Metrics
@@ -70,7 +70,7 @@ async def serve(settings: WorkerSettings, life: Lifecycle, tracing: Tracing) -> 
     make_runner = partial(ModelRunner, folder, settings, open_device, released)
     thread = EngineThread(make_runner, decoding, settings.stream_delay)
     await thread.loaded()
-    ended = life.depend_on(thread.ended())
+    ended = lifecycle.start_vital_task(thread.ended())
     runner = thread.runner
 
     host, number = split_address(settings.advertise or port.address)
@@ -110,11 +110,11 @@ async def serve(settings: WorkerSettings, life: Lifecycle, tracing: Tracing) -> 
     watchdog.progress, watchdog.on_beat = thread.progress, jobs.beat
     gc.freeze()  # A full collection would walk every library, and stall every stream.
     starting.close()
-    lease = life.depend_on(service.hold_lease(settings))
+    lease = lifecycle.start_vital_task(service.hold_lease(settings))
 
-    await life.until_asked_to_stop()
+    await lifecycle.until_asked_to_stop()
     await port.set_ready(False)
-    await life.drain(service.leave())
+    await lifecycle.drain(service.leave())
     lease.cancel()
     await port.stop(grace=0)
     thread.stop()

@@ -17,6 +17,7 @@ from shoal.tokenizer.text.stop_strings import StopStrings
 from shoal.tokenizer.text.vocabulary import Vocabulary
 from shoal.v1 import inference_pb2 as pb
 from shoal.v1.cluster_pb2 import Output
+from tests.models.test_config import SMALLEST
 
 LENGTH, STOP = pb.FINISH_REASON_LENGTH, pb.FINISH_REASON_STOP
 
@@ -155,7 +156,7 @@ def write_sentencepiece_model(folder, decoder=None, generation=None):
     tokenizer.save(str(folder / "tokenizer.json"))
     template = "{{ bos_token }}{% for each in messages %}[ {{ each.content }}]{% endfor %}"
     files = {
-        "config.json": {"vocab_size": 300, "max_position_embeddings": 64},
+        "config.json": SMALLEST | {"vocab_size": 300, "max_position_embeddings": 64},
         "generation_config.json": generation or {},
         "tokenizer_config.json": {
             "tokenizer_class": "PreTrainedTokenizerFast",

@@ -12,7 +12,7 @@ from google.protobuf.duration_pb2 import Duration
 from google.protobuf.message import Message
 from opentelemetry.trace import Span
 
-from shoal.rpc.calls import shows_key
+from shoal.rpc.calls import has_valid_key
 from shoal.v1 import admin_pb2 as pb
 from shoal.v1.inference_pb2 import Constraint
 
@@ -42,7 +42,7 @@ def _without_secrets(url: re.Match[str]) -> str:
 
 def caller_of(address: str, headers: Mapping[str, str], keys: str | None) -> pb.Caller:
     """`keys` has one admin key on each line. Only the position of the caller's is kept."""
-    shown = (number for number, key in enumerate((keys or "").splitlines(), 1) if shows_key(headers, key))
+    shown = (number for number, key in enumerate((keys or "").splitlines(), 1) if has_valid_key(headers, key))
     user_agent = truncate(headers.get("user-agent", ""), MAX_USER_AGENT_LENGTH)
     return pb.Caller(address=address, user_agent=user_agent, key_number=next(shown, 0))
 

@@ -182,7 +182,7 @@ class SchedulerStream:
         for output in outputs.items:
             if output.id in self._running_alone and output.tokens and self._orders:
                 self._running_alone.remove(output.id)
-                self._orders.put(pb.Order(acquitted=output.id))
+                self._orders.put(pb.Order(end_isolation=output.id))
             if generation := self._open.get(output.id):
                 try:
                     if outgrown := generation.outgrows(output, self.sequence_tokens or 0):

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from shoal.apis.completions.body import CompletionQuery
-from shoal.apis.endpoints import ENDPOINTS, Endpoint
+from shoal.apis.endpoints import ENDPOINTS, ApiEndpoint
 from shoal.apis.errors import Failure, failure_of, openai_error
 from shoal.apis.fields import BadField
 from shoal.apis.reading import UnknownField
@@ -151,7 +151,7 @@ def _is_openai(line: Json) -> bool:
     return "body" in line or "url" in line
 
 
-def _endpoint(line: Json) -> Endpoint | None:
+def _endpoint(line: Json) -> ApiEndpoint | None:
     """Azure's files leave out the /v1, or name a deployment in its place, and may add a query."""
     path = str(line.get("url")).partition("?")[0].rstrip("/")
     # The table has /chat/completions before /completions, with which that also ends.

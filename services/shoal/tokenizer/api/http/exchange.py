@@ -14,7 +14,7 @@ from shoal.apis.json_text import encode
 from shoal.apis.reply import Event
 from shoal.common.addresses import join_address
 from shoal.common.errors import Code, RequestError, invalid
-from shoal.rpc.calls import TRACE_ID, CallInterceptor, IncomingCall, drop_tracebacks, shows_key
+from shoal.rpc.calls import TRACE_ID, CallInterceptor, IncomingCall, drop_tracebacks, has_valid_key
 from shoal.rpc.http_deadlines import has_compressed_rest
 from shoal.rpc.http_server import Handler
 from shoal.telemetry import tracing
@@ -194,7 +194,7 @@ class HttpInterceptor:
                     await response.prepare(request)
                     return
             # A desktop app or a proxy may send an Origin. A web page cannot send a key without a preflight.
-            elif not (self.interceptor.key and shows_key(request.headers, self.interceptor.key)):
+            elif not (self.interceptor.key and has_valid_key(request.headers, self.interceptor.key)):
                 raise HttpError(
                     403, f"pages of {origin[:200]!r} may not call this API; see --allowed-origins"
                 )

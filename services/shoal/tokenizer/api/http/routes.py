@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from aiohttp import web
 
-from shoal.apis.endpoints import ENDPOINTS, Endpoint
+from shoal.apis.endpoints import ENDPOINTS, ApiEndpoint
 from shoal.apis.errors import ErrorShape, anthropic_error, openai_error
 from shoal.apis.json_text import Json, array_text, encode
 from shoal.apis.messages.body import read_token_count
@@ -62,7 +62,7 @@ class HttpRoutes:
             web.route("*", "/{path:.*}", handler("HTTP", "unknown", self._no_route)),
         ]
 
-    async def _generate(self, endpoint: Endpoint, exchange: Exchange) -> None:
+    async def _generate(self, endpoint: ApiEndpoint, exchange: Exchange) -> None:
         """The answer is written inside the `generate` block, so that a drain waits for it."""
         front_door = self._front_door
         with (
