@@ -34,7 +34,7 @@ class Attention:
     scale: float  # multiplies each score before the softmax
     rope: Rope | None
     window: int | None = None  # a query sees only this many positions, its own included
-    qk_norm: Norm | None = None  # of each head of Q and K, before the rope
+    qk_norm: Norm | None = None  # an RMSNorm of each head of Q and K, before the rope
     qkv_bias: bool = False
     output_bias: bool = False
 
@@ -43,6 +43,8 @@ class Attention:
             raise ValueError(
                 f"num_attention_heads ({self.heads}) is no multiple of num_key_value_heads ({self.kv_heads})"
             )
+        if self.qk_norm and self.qk_norm.centered:
+            raise ValueError("a LayerNorm of the heads of Q and K is not supported")
 
     @property
     def group_size(self) -> int:

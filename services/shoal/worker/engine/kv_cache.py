@@ -102,14 +102,18 @@ class KvCache:
 
     def longest_hit(self, hashes: list[bytes]) -> int:
         """In pages: the longest prefix from whose end every group can go on."""
+
+        def first_missing(group: CacheGroup, pool: PagePool) -> int:
+            needed = range(group.first_page(hit * self.page_size), hit)
+            return next((number for number in needed if pool.find(hashes[number]) is None), hit)
+
+        # A shorter hit needs earlier pages of a windowed group, so the groups are asked until all agree.
         hit, before = len(hashes), None
         while hit != before:
             before = hit
             for group, pool in zip(self.groups, self.pools, strict=True):
-                number = hit - 1
-                while number >= group.first_page(hit * self.page_size):
-                    hit = hit if pool.find(hashes[number]) is not None else number
-                    number -= 1
+                while (missing := first_missing(group, pool)) < hit:
+                    hit = missing
         return hit
 
     def claims(self, hashes: list[bytes], tokens: int) -> list[PageClaim]:
