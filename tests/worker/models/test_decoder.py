@@ -1,5 +1,6 @@
 """The decoder against transformers, on both back ends."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from shoal.common.errors import SetupError
 from tests.checkpoints import make_checkpoint
 from tests.worker.models.driving import BACKENDS, all_logits, greedy, open_runner, random_tokens
 
@@ -24,6 +26,10 @@ LLAMA3 = {
 }
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 YARN_OPTIONS = {"beta_fast": 8, "beta_slow": 2, "mscale": 1.5, "mscale_all_dim": 0.7, "truncate": False}
+# The fourth layer is the first without rope. The default pad token is outside the tiny vocabulary.
+SMOLLM3 = {"num_hidden_layers": 4, "pad_token_id": None}
+WINDOW = {"use_sliding_window": True, "sliding_window": 30}
+LAYER_TYPES = {"layer_types": ["sliding_attention", "full_attention"] * 2}
 VARIANTS = {
     "llama": ("llama", {}),
     "llama, odd sizes, tied": ("llama", {**ODD, "tie_word_embeddings": True}),
@@ -61,6 +67,16 @@ VARIANTS = {
         "qwen3_moe",
         {"mlp_only_layers": [0], "norm_topk_prob": False, "num_experts": 4},
     ),
+    "smollm3, an unused window": ("smollm3", SMOLLM3 | {"sliding_window": 30}),
+    "smollm3, odd sizes, attention bias": ("smollm3", SMOLLM3 | ODD | {"attention_bias": True}),
+    "smollm3, no groups, mlp bias": ("smollm3", SMOLLM3 | {"num_key_value_heads": None, "mlp_bias": True}),
+    "smollm3, gelu": ("smollm3", SMOLLM3 | {"hidden_act": "gelu_pytorch_tanh"}),
+    "smollm3, yarn, a null window": ("smollm3", SMOLLM3 | {"rope_scaling": YARN, "use_sliding_window": True}),
+    "smollm3, an interval, windows": ("smollm3", SMOLLM3 | WINDOW | {"no_rope_layer_interval": 2}),
+    "smollm3, no rope at all": ("smollm3", SMOLLM3 | {"no_rope_layer_interval": 1}),
+    "smollm3, a long list, windows": ("smollm3", SMOLLM3 | WINDOW | {"no_rope_layers": [0, 1, 0, 1, 0]}),
+    "smollm3, layer types": ("smollm3", SMOLLM3 | WINDOW | LAYER_TYPES),
+    "smollm3, layer types without the flag": ("smollm3", SMOLLM3 | LAYER_TYPES | {"sliding_window": 30}),
 }
 
 
@@ -80,6 +96,20 @@ def test_logits_match_transformers(tmp_path, variant, dtype):
     family, overrides = VARIANTS[variant]
     sharded = dtype == torch.float16
     assert_logits_match_transformers(make_checkpoint(tmp_path, family, 1, dtype, sharded, **overrides))
+
+
+def test_smollm3_has_the_defaults_of_transformers(tmp_path):
+    defaults = {"num_key_value_heads": 4, "tie_word_embeddings": True}
+    file = make_checkpoint(tmp_path, "smollm3", num_attention_heads=8, **SMOLLM3, **defaults) / "config.json"
+    left_out = {*defaults, "max_position_embeddings", "rms_norm_eps", "rope_theta"}
+    config = json.loads(file.read_text())
+    file.write_text(json.dumps({key: value for key, value in config.items() if key not in left_out}))
+    assert_logits_match_transformers(tmp_path)
+
+
+def test_smollm3_must_be_causal(tmp_path):
+    with pytest.raises(SetupError, match="is_causal"):
+        make_checkpoint(tmp_path, "smollm3", is_causal=False)
 
 
 def test_a_checkpoint_may_mix_types(tmp_path):

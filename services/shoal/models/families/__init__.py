@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from shoal.models.config import ModelConfig
-from shoal.models.families import gemma3, gpt2, llada2, llama, mistral, qwen, sdar
+from shoal.models.families import gemma3, gpt2, llada2, llama, mistral, qwen, sdar, smollm3
 from shoal.models.spec import ModelSpec
 
 
@@ -26,4 +26,5 @@ FAMILIES = {
     "qwen3_moe": Family("Qwen3MoeForCausalLM", qwen.read_qwen3_moe),
     "sdar": Family("SDARForCausalLM", sdar.read),
     "sdar_moe": Family("SDARMoeForCausalLM", sdar.read_moe),
+    "smollm3": Family("SmolLM3ForCausalLM", smollm3.read),
 }
