@@ -12,10 +12,12 @@ import time
 from pathlib import Path
 
 import grpc
+import psutil
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from shoal.client import Admin, Client
 from shoal.v1 import admin_pb2_grpc, inference_pb2_grpc
+from tests.launcher import CAN_FORK, ForkedProcess
 
 PATIENCE = 120  # Only a failing test waits this long. A first start compiles the kernels.
 
@@ -84,7 +86,11 @@ def is_serving(address, service=""):
 
 
 class Service:
-    """One process. Its settings are keywords: `max_queue=2` is `--max-queue 2`."""
+    """One process. Its settings are keywords: `max_queue=2` is `--max-queue 2`.
+
+    A service with variables in `env` is started from nothing, since Python or a library may read them on
+    import. Any other is forked from a launcher, which takes a fraction of the time.
+    """
 
     def __init__(self, kind, log, settings, env):
         self.kind, self.settings, self._log, self.env = kind, settings, log, env
@@ -95,8 +101,11 @@ class Service:
         env = {name: value for name, value in os.environ.items() if not name.startswith(("SHOAL_", "OTEL_"))}
         env |= {f"SHOAL_{name.upper()}": str(value) for name, value in self.settings.items()} | self.env
         with self._log.open("a") as log:
-            command = [sys.executable, "-m", self._module, self.kind]
-            self.process = subprocess.Popen(command, env=env, stdout=log, stderr=log)
+            if CAN_FORK and not self.env:
+                self.process = ForkedProcess(self._module, self.kind, env, self._log)
+            else:
+                command = [sys.executable, "-m", self._module, self.kind]
+                self.process = subprocess.Popen(command, env=env, stdout=log, stderr=log)
 
     @property
     def log(self):
@@ -108,7 +117,8 @@ class Service:
 
     def freeze(self):
         self.process.send_signal(signal.SIGSTOP)
-        os.waitid(os.P_PID, self.process.pid, os.WSTOPPED)
+        process = psutil.Process(self.process.pid)
+        wait_until(lambda: process.status() == psutil.STATUS_STOPPED, f"the {self.kind} to stop")
 
     def thaw(self):
         self.process.send_signal(signal.SIGCONT)
