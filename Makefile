@@ -12,8 +12,10 @@ unexport PYTHONDONTWRITEBYTECODE
 BIN = .venv/bin
 CLIENTS = .venv-clients
 INSTALL = $(BIN)/python -m pip install --disable-pip-version-check --no-compile --constraint constraints.txt
+# A file's tests share fixtures, so one process runs them all.
+BY_FILE = --dist loadfile --no-loadscope-reorder
 
-.PHONY: run test lint pytest stubs test-clients test-compose test-gpu chaos always
+.PHONY: run test test-quick lint pytest kernels stubs test-clients test-compose test-gpu chaos always
 .PRECIOUS: .venv/installed-%
 
 run: .venv/installed-server
@@ -21,10 +23,17 @@ run: .venv/installed-server
 
 test: lint pytest
 
+pytest: kernels
+	$(BIN)/pytest --numprocesses 3 $(BY_FILE) $(ARGS)
+
+# Every test that is not marked as slow, in its own file or by tests/conftest.py. They seldom wait, so a third
+# process would only add its imports. pytest heeds only the last -m, so this one repeats pyproject.toml's.
+test-quick: kernels
+	$(BIN)/pytest --numprocesses 2 $(BY_FILE) -m 'not (slow or compose or chaos or gpu or clients)' $(ARGS)
+
 # The kernels compile first, so that no test's patience is spent on that.
-pytest: .venv/installed-dev
+kernels: .venv/installed-dev
 	$(BIN)/python -c 'from shoal.worker.kernels.cpu.thread_pool import ThreadPool; ThreadPool(1)'
-	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check

@@ -1,6 +1,9 @@
+import gc
 import os
+import random
 import shutil
 import signal
+from collections import defaultdict
 from contextlib import ExitStack
 
 import pytest
@@ -16,6 +19,33 @@ if os.environ.setdefault("TEST_DEVICE", "cpu") == "cpu":
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+SLOW_FIXTURES = {"start_cluster", "real_cluster"}
+QUICK_CASES = 8
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keeps the garbage collector from walking torch and the other libraries again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    """Marks as slow each test that uses a slow fixture, and all but a fixed sample of a test's many cases."""
+    cases_by_test = defaultdict(list)
+    for item in items:
+        cases_by_test[item.parent, item.originalname].append(item)
+        if SLOW_FIXTURES.intersection(item.fixturenames):
+            item.add_marker("slow")
+    for cases in cases_by_test.values():
+        for item in random.Random(0).sample(cases, len(cases))[QUICK_CASES:]:
+            item.add_marker("slow")
 
 
 @pytest.fixture(scope="session")

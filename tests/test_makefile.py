@@ -1,19 +1,44 @@
-"""How `make` finds a Python, in a copy of the few files that it needs. `echo` stands in for pip."""
+"""How `make` finds a Python, and which tests it runs.
 
+It works in a copy of the few files that it needs, and `echo` stands in for pip.
+"""
+
+import os
+import re
+import shlex
 import shutil
 import subprocess
 import sys
 import tomllib
+from collections import Counter
 from pathlib import Path
 
 import pytest
 
 from scripts import make_venv
+from tests.conftest import QUICK_CASES
 
 ROOT = Path(__file__).parent.parent
 TOO_NEW = "sys.version_info = (3, 15, 0)"
 MAC = "platform.system = lambda: 'Darwin'; platform.mac_ver = lambda: ({!r}, (), {!r})"
 LINUX = "platform.system = lambda: 'Linux'; platform.libc_ver = lambda: ({!r}, {!r})"
+
+SAMPLE_TESTS = """
+import pytest
+
+def test_plain(): ...
+def test_on_the_shared_cluster(cluster): ...
+def test_on_its_own_cluster(start_cluster): ...
+
+@pytest.mark.slow
+def test_slow(): ...
+
+@pytest.mark.parametrize("seed", range(100))
+def test_many(seed): ...
+
+@pytest.mark.parametrize("_", [pytest.param(0, marks=getattr(pytest.mark, name)) for name in {markers}])
+def test_of_another_target(_): ...
+"""
 
 
 @pytest.fixture
@@ -42,6 +67,16 @@ def install(clone, *arguments):
     return subprocess.run(command, cwd=clone, env={"PATH": clone / "path"}, capture_output=True, text=True)
 
 
+def commands_of(clone, target):
+    """What make would run for the target, once Shoal is installed."""
+    made = ["--assume-old=.venv/installed-dev", "--assume-old=.venv/pyvenv.cfg"]
+    make = ["make", "--dry-run", "--no-print-directory"]
+    plan = subprocess.check_output(
+        [*make, *made, target], cwd=clone, env={"PATH": os.environ["PATH"]}, text=True
+    )
+    return plan.replace("\\\n", "").splitlines()
+
+
 @pytest.mark.parametrize(
     ("change", "need"),
     [
@@ -68,6 +103,7 @@ def test_a_mac_that_fits_is_let_through(monkeypatch):
     assert make_venv.obstacle() is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("named", [False, True])
 def test_a_stale_environment_makes_way_for_a_python_that_fits(clone, named):
     disguise(clone / "path/python3", TOO_NEW)
@@ -99,12 +135,29 @@ def test_the_limits_are_those_of_the_pinned_torch():
 
 def test_the_client_tests_run_with_only_loopback_and_install_nothing_beside_shoal(clone):
     shutil.copytree(ROOT / "tests/clients", clone / "tests/clients")
-    made = ["--assume-old=.venv/installed-dev", "--assume-old=.venv/pyvenv.cfg"]
-    make = ["make", "--dry-run", "--no-print-directory"]
-    plan = subprocess.check_output([*make, *made, "test-clients"], cwd=clone, text=True)
-    commands = plan.replace("\\\n", "").splitlines()
+    commands = commands_of(clone, "test-clients")
     pip, npm = [each for each in commands if " install " in each]
     assert pip.startswith(".venv-clients/frameworks/bin/pip ")
     assert "--prefix .venv-clients/" in npm
     [pytest_command] = [each for each in commands if "pytest" in each]
     assert pytest_command.startswith("unshare --map-root-user --net ")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("target", "wanted"),
+    [("test", {"on_its_own_cluster": 1, "slow": 1, "many": 100}), ("test-quick", {"many": QUICK_CASES})],
+)
+def test_only_the_quick_target_leaves_out_slow_tests_and_most_of_many_cases(clone, target, wanted):
+    options = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["pytest"]["ini_options"]
+    markers = {line.partition(":")[0] for line in options["markers"]} - {"slow"}
+    (clone / "tests/new_folder").mkdir(parents=True)
+    for helper in (ROOT / "tests").glob("*.py"):
+        if not helper.name.startswith("test_"):
+            shutil.copy(helper, clone / "tests")
+    (clone / "tests/new_folder/test_new.py").write_text(SAMPLE_TESTS.format(markers=sorted(markers)))
+
+    [arguments] = [shlex.split(each)[1:] for each in commands_of(clone, target) if "/pytest " in each]
+    command = [sys.executable, "-m", "pytest", *arguments, "--collect-only", "--quiet"]
+    listing = subprocess.check_output(command, cwd=clone, text=True)
+    assert Counter(re.findall(r"::test_(\w+)", listing)) == {"plain": 1, "on_the_shared_cluster": 1} | wanted

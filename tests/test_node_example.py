@@ -13,9 +13,12 @@ from tests.harness import PATIENCE, wait_until
 
 ROOT = Path(__file__).parent.parent
 
-pytestmark = pytest.mark.skipif(
-    not (shutil.which("node") and shutil.which("npm")), reason="node and npm are not on PATH"
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(
+        not (shutil.which("node") and shutil.which("npm")), reason="node and npm are not on PATH"
+    ),
+]
 
 
 @pytest.fixture(scope="module")

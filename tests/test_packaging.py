@@ -85,6 +85,7 @@ def test_only_the_server_extra_brings_torch():
     assert not {"torch", "numba", "transformers"} & libraries("shoal")
 
 
+@pytest.mark.slow
 def test_the_server_install_serves_the_plain_one(wheel, tiny_model, tmp_path):
     server, plain = (
         install(wheel, "shoal[server]", tmp_path / "server"),

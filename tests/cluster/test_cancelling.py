@@ -86,6 +86,7 @@ def test_a_second_live_request_with_one_id_is_refused_and_the_first_goes_on(smal
     assert tokens == small.client.generate("a", **ENDLESS | {"max_tokens": len(tokens)}).token_ids
 
 
+@pytest.mark.slow
 def test_large_inputs_hold_up_only_each_other_and_can_be_aborted_while_they_wait(small):
     large = [small.client.tokenize.submit("1234 " * 100_000) for _ in range(3)]
     assert small.client.generate("a", max_tokens=1).token_ids
@@ -107,6 +108,7 @@ def test_a_deadline_in_mid_answer_stops_the_work(small):
     small.wait_idle()
 
 
+@pytest.mark.slow
 def test_a_reader_that_stalls_holds_up_nobody_and_loses_nothing(small):
     fields = {"max_tokens": 1500, "top_logprobs": 20, "ignore_eos": True, "seed": 1}
     stalled = small.client.stream("a", **fields)

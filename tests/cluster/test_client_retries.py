@@ -13,6 +13,8 @@ from shoal.v1 import inference_pb2 as pb
 from tests.client.stand_in import Failure, StandIn
 from tests.harness import ENDLESS, PATIENCE, is_serving, wait_until
 
+pytestmark = pytest.mark.slow
+
 CHAT = [{"role": "user", "content": "What is the weather in Oslo?"}]
 ECHO = {"name": "echo", "parameters": {"properties": {"text": {"const": "東京 🐟"}}, "required": ["text"]}}
 SAMPLED = {"temperature": 1, "seed": 5}

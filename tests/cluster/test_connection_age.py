@@ -10,6 +10,8 @@ import pytest
 from shoal.client import AsyncClient, Client
 from tests.harness import ENDLESS, is_serving, until, wait_until
 
+pytestmark = pytest.mark.slow
+
 CONNECTIONS = 5
 
 

@@ -165,6 +165,7 @@ def test_a_step_larger_than_a_worker_set_memory_aside_for_is_refused_with_the_li
     assert cluster.admin.configure(max_step_tokens=32).success
 
 
+@pytest.mark.slow
 def test_a_profile_is_a_trace_of_that_many_steps_and_an_idle_worker_says_that_it_has_none(pair):
     with pair.start_endless():
         busy = pair.busy_worker()

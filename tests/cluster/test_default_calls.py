@@ -10,6 +10,8 @@ from shoal.v1 import inference_pb2 as pb
 from tests.cluster.test_metrics import read
 from tests.harness import free_address, wait_until
 
+pytestmark = pytest.mark.slow
+
 CHAT = [{"role": "user", "content": "What is the weather in Oslo?"}]
 CITIES = ["Oslo", "東京", 'a "}" b']
 WEATHER = {

@@ -11,6 +11,8 @@ from shoal.client import Unavailable
 from tests.faulty_worker import spoil
 from tests.harness import is_serving, wait_until
 
+pytestmark = pytest.mark.slow
+
 FAULTY = {"module": "tests.faulty_worker"}
 FIELDS = {"max_tokens": 20, "seed": 1, "ignore_eos": True, "logprobs": True}
 

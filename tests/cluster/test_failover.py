@@ -12,7 +12,7 @@ def pair(start_module_cluster):
     return start_module_cluster(workers=2)
 
 
-@pytest.mark.parametrize("fault", ["kill", "terminate", "freeze"])
+@pytest.mark.parametrize("fault", ["kill", "terminate", pytest.param("freeze", marks=pytest.mark.slow)])
 def test_a_stream_moves_off_a_worker_that_goes(pair, fault):
     stream = pair.start_endless()
     worker = pair.workers[first := pair.busy_worker()]

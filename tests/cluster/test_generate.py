@@ -113,6 +113,7 @@ def test_a_stop_string_ends_its_own_completion_and_cuts_ids_logprobs_and_usage(c
     cluster.wait_idle()
 
 
+@pytest.mark.slow
 def test_a_lone_continuation_byte_streams_500_times(cluster):
     byte = cluster.client.tokenize("\x80")[-1]
     pieces = list(cluster.client.stream("a", max_tokens=500, logit_bias={byte: 100}))
@@ -254,6 +255,7 @@ def test_refusals_leave_another_stream_as_it_would_have_been(cluster):
     assert stream.result().completions == cluster.client.generate("a", **fields).completions
 
 
+@pytest.mark.slow
 def test_a_request_at_every_limit_is_served(cluster):
     answer = cluster.client.generate(
         "a",

@@ -22,6 +22,7 @@ def test_a_5_mib_reply_passes(cluster):
     assert sum(len(piece) + 12 for piece in pieces) > 5 * 2**20
 
 
+@pytest.mark.slow
 def test_a_frame_of_many_long_prompts_passes(cluster):
     cluster.admin.pause()
     cluster.admin.configure(max_batch_size=64, max_batch_tokens=10**7)
@@ -38,6 +39,7 @@ def test_a_message_over_the_limit_is_refused(cluster):
     assert refusal.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
 
 
+@pytest.mark.slow
 def test_a_client_may_ping_all_through_a_silent_call(cluster):
     """By default a server sends GOAWAY at the third early ping."""
     options = [("grpc.keepalive_time_ms", 1200), ("grpc.http2.max_pings_without_data", 0)]

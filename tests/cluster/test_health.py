@@ -8,6 +8,8 @@ from tests.faulty_tokenizer import HANG_SIGNAL, WAKE_SIGNAL
 from tests.faulty_worker import CRASH, HANG, HANG_HOLDING_THE_GIL, SLOW
 from tests.harness import ENDLESS, is_serving, wait_until
 
+pytestmark = pytest.mark.slow
+
 FAULTY = {"module": "tests.faulty_worker"}
 
 

@@ -10,6 +10,8 @@ from shoal.client import InvalidRequest, Overloaded
 from tests.harness import wait_until
 from tests.hostile.grammars import HOSTILE_GRAMMARS
 
+pytestmark = pytest.mark.slow
+
 SLOTS, QUEUE = 8, 6
 # The slowest to fail, and those that may succeed, are left to the chaos test and to the benchmark.
 FAILING = [

@@ -8,6 +8,8 @@ import pytest
 
 from tests.harness import free_address, is_serving, wait_until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def cluster(start_module_cluster):

@@ -23,6 +23,8 @@ from shoal.v1 import cluster_pb2, cluster_pb2_grpc, inference_pb2_grpc
 from shoal.v1 import inference_pb2 as pb
 from tests.harness import ENDLESS, PATIENCE, free_address, wait_until
 
+pytestmark = pytest.mark.slow
+
 DEPLOYED = Path(__file__).parents[2] / "deploy" / "observability"
 KINDS = ("tokenizer", "scheduler", "worker")
 KEY = "between-us"

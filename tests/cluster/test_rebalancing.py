@@ -6,6 +6,8 @@ import pytest
 
 from tests.harness import ENDLESS, free_address, wait_until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def pair(start_module_cluster):

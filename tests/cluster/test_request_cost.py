@@ -15,6 +15,8 @@ from shoal.v1 import inference_pb2 as pb
 from tests.harness import PATIENCE, wait_until
 from tests.hostile.requests import HOSTILE_REQUESTS, stall_uploads
 
+pytestmark = pytest.mark.slow
+
 # Of the others, those over HTTP get 400 and those over gRPC INVALID_ARGUMENT.
 OUTCOMES = {
     "gzip_bomb": "413",

@@ -152,6 +152,7 @@ def test_a_constrained_request_shares_a_batch_with_free_and_failing_ones(cluster
     assert [future.result().token_ids for future in futures] == alone
 
 
+@pytest.mark.slow
 def test_a_slow_grammar_holds_up_nobody_and_can_be_aborted(cluster):
     slow = cluster.client.submit(CHAT, json_schema=SLOW, request_id="slow")
     wait_until(lambda: compiling(cluster), "the compile to start")

@@ -14,6 +14,8 @@ from tests.cluster.test_structured_output import SLOW
 from tests.faulty_worker import HANG_OTHER_RANKS
 from tests.harness import wait_until
 
+pytestmark = pytest.mark.slow
+
 PROMPT = list(range(100, 140))
 SEEDED = {"max_tokens": 20, "temperature": 1, "seed": 1, "ignore_eos": True, "logprobs": True}
 

@@ -19,6 +19,8 @@ from tests.cli.conftest import server, shoal
 from tests.cli.processes import up
 from tests.harness import Service, free_address, wait_until
 
+pytestmark = pytest.mark.slow
+
 __all__ = ["server", "shoal"]
 
 NAME = "shoal.example"

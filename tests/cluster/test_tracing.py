@@ -14,6 +14,8 @@ from shoal.v1 import admin_pb2
 from shoal.v1 import inference_pb2 as pb
 from tests.harness import ENDLESS, free_address, is_serving, wait_until
 
+pytestmark = pytest.mark.slow
+
 CALL = "shoal.v1.InferenceService/Generate"
 TREE = {
     (CALL, "shoal-tokenizer", None),

@@ -15,6 +15,8 @@ import pytest
 
 from tests.harness import is_serving, wait_until
 
+pytestmark = pytest.mark.slow
+
 PROMPT = list(range(100, 140))
 FIELDS = {"max_tokens": 40, "seed": 1, "ignore_eos": True, "logprobs": True}
 
