@@ -21,7 +21,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 SLOW_FIXTURES = {"start_cluster", "real_cluster"}
-QUICK_CASES = 8
+QUICK_CASES = 5
 
 
 @pytest.hookimpl(wrapper=True)

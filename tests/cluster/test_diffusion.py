@@ -16,6 +16,8 @@ from tests.checkpoints import make_checkpoint
 from tests.harness import Cluster, wait_until
 from tests.worker.models.oracle import Oracle
 
+pytestmark = pytest.mark.slow
+
 MASK = 260
 SORT = "sort 902817364555="
 SEEDED = {"temperature": 0.8, "top_p": 0.9, "seed": 4}
@@ -58,7 +60,6 @@ def check_against_transformers(cluster, size):
         assert list(answer.token_ids) == oracle.denoise(prompt, size + 2, threshold=0.1)
 
 
-@pytest.mark.slow
 def test_the_trained_model_answers_unseen_cases_at_several_tokens_a_pass(trained):
     chance = random.Random(5)
     cases = [draw_case(chance, unseen=True) for _ in range(400)]
@@ -170,7 +171,6 @@ def test_what_has_no_meaning_is_refused(trained, options, cause):
         trained.client.generate(SORT, **options)
 
 
-@pytest.mark.slow
 def test_the_same_bits_come_alone_batched_cached_and_resumed_at_any_token(llada):
     kinds = [{}, SEEDED, EDITING, SEEDED | EDITING, SEEDED | {"regex": "[a-f]{100}"}]
     requests = [
@@ -195,7 +195,6 @@ def test_the_same_bits_come_alone_batched_cached_and_resumed_at_any_token(llada)
     llada.wait_idle()
 
 
-@pytest.mark.slow
 def test_a_call_that_begins_inside_a_block_is_held_to_its_schema(llada):
     client, chat = llada.client, [{"role": "user", "content": "Switch it."}]
     tools = [{"name": "switch", "parameters": {"properties": {"on": {"const": True}}, "required": ["on"]}}]

@@ -12,7 +12,9 @@ def pair(start_module_cluster):
     return start_module_cluster(workers=2)
 
 
-@pytest.mark.parametrize("fault", ["kill", "terminate", pytest.param("freeze", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "fault", ["kill", *(pytest.param(each, marks=pytest.mark.slow) for each in ("terminate", "freeze"))]
+)
 def test_a_stream_moves_off_a_worker_that_goes(pair, fault):
     stream = pair.start_endless()
     worker = pair.workers[first := pair.busy_worker()]
@@ -27,6 +29,7 @@ def test_a_stream_moves_off_a_worker_that_goes(pair, fault):
     pair.wait_ready(2).wait_idle()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["kill", "terminate"])
 def test_streams_and_new_requests_wait_out_a_restart_of_the_scheduler(pair, fault):
     stream = pair.start_endless()
@@ -47,6 +50,7 @@ def test_the_wait_for_an_absent_scheduler_has_an_end(start_cluster):
         cluster.client.generate("a")
 
 
+@pytest.mark.slow
 def test_a_draining_tokenizer_sends_its_callers_to_another_replica(pair):
     leaving = pair.add_tokenizer()
     wait_until(lambda: is_serving(leaving.settings["listen"], "shoal.v1.InferenceService"))

@@ -160,6 +160,7 @@ def test_the_prefix_cache_is_kept_apart_by_salt_and_emptied_by_a_flush(cluster):
     assert (cluster.status().workers[0].kv_cached_tokens, cached("a")) == (0, 0)
 
 
+@pytest.mark.slow
 def test_a_request_gives_the_same_bits_alone_and_in_a_crowd(cluster):
     chance = random.Random(0)
     requests = [

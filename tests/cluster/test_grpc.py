@@ -13,6 +13,7 @@ from shoal.v1 import inference_pb2 as pb
 from tests.harness import is_serving, wait_until
 
 
+@pytest.mark.slow
 def test_a_5_mib_reply_passes(cluster):
     fields = {"n": 64, "max_tokens": 220, "ignore_eos": True, "top_logprobs": 20}
     answer = cluster.client.generate("a", **fields)

@@ -7,6 +7,8 @@ import pytest
 from shoal.client import InvalidRequest, Overloaded, Unavailable
 from tests.harness import ENDLESS, is_serving, wait_until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def tight(start_module_cluster):

@@ -13,6 +13,8 @@ import pytest
 from shoal.client import InvalidRequest, ShoalError, Timeout
 from tests.harness import wait_until
 
+pytestmark = pytest.mark.slow
+
 CHAT = [{"role": "user", "content": "Describe a city, as JSON."}]
 SAMPLED = {"temperature": 1, "seed": 3}
 # It takes seconds to show that no two of these overlap.
@@ -152,7 +154,6 @@ def test_a_constrained_request_shares_a_batch_with_free_and_failing_ones(cluster
     assert [future.result().token_ids for future in futures] == alone
 
 
-@pytest.mark.slow
 def test_a_slow_grammar_holds_up_nobody_and_can_be_aborted(cluster):
     slow = cluster.client.submit(CHAT, json_schema=SLOW, request_id="slow")
     wait_until(lambda: compiling(cluster), "the compile to start")

@@ -120,6 +120,7 @@ def reasoner(start_module_cluster, make_tiny_model, tmp_path_factory):
     return start_module_cluster(model=folder).client, tokenizer.convert_tokens_to_ids("</think>")
 
 
+@pytest.mark.slow
 def test_a_constraint_waits_for_the_reasoning_which_may_not_stop(reasoner):
     client, end = reasoner
     eager = {client.get_model().eos_token_ids[0]: 100}
@@ -132,6 +133,7 @@ def test_a_constraint_waits_for_the_reasoning_which_may_not_stop(reasoner):
     assert (done.text, done.finish_reason, done.usage.reasoning_tokens) == (" 111", "stop", 1)
 
 
+@pytest.mark.slow
 def test_a_constraint_holds_at_once_where_the_model_will_not_reason(reasoner):
     client, _ = reasoner
     for options in ({"template_arguments": {"enable_thinking": False}}, {"after_reasoning": False}):
@@ -139,6 +141,7 @@ def test_a_constraint_holds_at_once_where_the_model_will_not_reason(reasoner):
         assert (result.text, result.reasoning, result.finish_reason) == ("<think>a", "", "stop")
 
 
+@pytest.mark.slow
 def test_a_required_call_follows_the_reasoning(reasoner):
     client, end = reasoner
     options = {"tool_choice": "required", "max_tool_calls": 1, "logit_bias": {end: 100}, **SAMPLED}
