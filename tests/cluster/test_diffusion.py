@@ -16,6 +16,8 @@ from tests.checkpoints import make_checkpoint
 from tests.harness import Cluster, wait_until
 from tests.worker.models.oracle import Oracle
 
+pytestmark = pytest.mark.slow
+
 MASK = 260
 SORT = "sort 902817364555="
 SEEDED = {"temperature": 0.8, "top_p": 0.9, "seed": 4}

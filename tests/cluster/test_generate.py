@@ -113,6 +113,7 @@ def test_a_stop_string_ends_its_own_completion_and_cuts_ids_logprobs_and_usage(c
     cluster.wait_idle()
 
 
+@pytest.mark.slow
 def test_a_lone_continuation_byte_streams_500_times(cluster):
     byte = cluster.client.tokenize("\x80")[-1]
     pieces = list(cluster.client.stream("a", max_tokens=500, logit_bias={byte: 100}))
@@ -159,6 +160,7 @@ def test_the_prefix_cache_is_kept_apart_by_salt_and_emptied_by_a_flush(cluster):
     assert (cluster.status().workers[0].kv_cached_tokens, cached("a")) == (0, 0)
 
 
+@pytest.mark.slow
 def test_a_request_gives_the_same_bits_alone_and_in_a_crowd(cluster):
     chance = random.Random(0)
     requests = [
@@ -254,6 +256,7 @@ def test_refusals_leave_another_stream_as_it_would_have_been(cluster):
     assert stream.result().completions == cluster.client.generate("a", **fields).completions
 
 
+@pytest.mark.slow
 def test_a_request_at_every_limit_is_served(cluster):
     answer = cluster.client.generate(
         "a",

@@ -13,6 +13,8 @@ import pytest
 from shoal.client import InvalidRequest, ShoalError, Timeout
 from tests.harness import wait_until
 
+pytestmark = pytest.mark.slow
+
 CHAT = [{"role": "user", "content": "Describe a city, as JSON."}]
 SAMPLED = {"temperature": 1, "seed": 3}
 # It takes seconds to show that no two of these overlap.
