@@ -29,7 +29,6 @@ TRACE_ID = "shoal-trace-id"
 ERROR_REASON = "shoal-error-reason"
 # By OpenTelemetry's conventions, only these make a server's span an error. Over HTTP they are the 5xx.
 _SERVER_FAULTS = (Code.DEADLINE_EXCEEDED, Code.INTERNAL, Code.UNAVAILABLE)
-_STATUSES = {status.value[0]: status for status in grpc.StatusCode}
 
 
 @dataclass(eq=False)
@@ -133,7 +132,7 @@ class CallInterceptor:
             status = _status(error, traceback.format_exc() if self.shows_tracebacks else "")
             trailers += (*_plain_trailers(error), ("grpc-status-details-bin", status.SerializeToString()))
             try:
-                await context.abort(_STATUSES[error.code], status.message, trailers)
+                await context.abort(grpc.StatusCode[error.code.name], status.message, trailers)
             except grpc.aio.AbortError as abort:
                 drop_tracebacks(abort)
                 raise

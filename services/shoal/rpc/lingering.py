@@ -101,11 +101,8 @@ class LingeringInterceptor(grpc.aio.ServerInterceptor):
 
 def _find_sockets() -> dict[str, int]:
     """This process's connected sockets, by the peer's address. gRPC does not say which is a call's."""
-    found = {}
-    for path in Path("/proc/self/fd").glob("*"):
-        if peer := _peer_at(int(path.name)):
-            found[peer] = int(path.name)
-    return found
+    descriptors = [int(path.name) for path in Path("/proc/self/fd").glob("*")]
+    return {peer: descriptor for descriptor in descriptors if (peer := _peer_at(descriptor))}
 
 
 def _peer_at(descriptor: int) -> str | None:
