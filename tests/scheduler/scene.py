@@ -7,7 +7,6 @@ from opentelemetry.sdk.trace import TracerProvider
 
 from shoal.common.settings import SchedulerSettings
 from shoal.scheduler.desired_state import StateFile
-from shoal.scheduler.dispatch.dispatcher import Dispatcher
 from shoal.scheduler.membership.fleet import Fleet
 from shoal.telemetry.tracing import Tracing
 from shoal.v1.cluster_pb2 import Close, CommandResult, Job, JoinRequest, Report, Room
@@ -16,8 +15,9 @@ from shoal.v1.cluster_pb2 import Close, CommandResult, Job, JoinRequest, Report,
 class Scene:
     def __init__(self, folder, **settings):
         settings, tracing = SchedulerSettings(**settings), Tracing(TracerProvider())
-        self.file, self.dispatcher = StateFile(folder), Dispatcher(settings, tracing)
-        self.fleet = Fleet(settings, self.file, self.dispatcher, tracing, lambda: None)
+        self.file = StateFile(folder)
+        self.fleet = Fleet(settings, self.file, tracing, lambda: None)
+        self.dispatcher = self.fleet.dispatcher
         self.tokenizer, self.count = self.dispatcher.connect("words"), 0
 
     async def join(self, *names, slots=64, vocabulary="words", context=4096, checkpoint="c", cache=10**6):

@@ -11,7 +11,6 @@ from shoal.rpc.calls import CallInterceptor
 from shoal.rpc.ports import GrpcServer
 from shoal.scheduler.control.admin_service import AdminService
 from shoal.scheduler.desired_state import StateFile, default_folder
-from shoal.scheduler.dispatch.dispatcher import Dispatcher
 from shoal.scheduler.membership.fleet import Fleet
 from shoal.scheduler.service import SchedulerService
 from shoal.telemetry.tracing import Tracing
@@ -38,7 +37,7 @@ async def serve(settings: SchedulerSettings, lifecycle: Lifecycle, tracing: Trac
             lifecycle.start_vital_task(port.fail_liveness())
 
     file = StateFile(Path(settings.state_dir) if settings.state_dir else default_folder(inner.number))
-    fleet = Fleet(settings, file, Dispatcher(settings, tracing), tracing, fail_liveness)
+    fleet = Fleet(settings, file, tracing, fail_liveness)
     if settings.metrics_listen:
         from shoal.rpc.http_server import serve_metrics
         from shoal.scheduler.metrics import measure

@@ -18,7 +18,7 @@ def measure(fleet: Fleet) -> Metrics:
         states = [worker.state for worker in workers] + [each.state for each in fleet.refused.statuses()]
         return {name: states.count(state) for state, name in _STATES.items()}
 
-    metrics.gauge("shoal.requests.waiting", "Requests in the cluster's queue.", lambda: len(queue))
+    metrics.gauge("shoal.requests.waiting", "Requests in the cluster's queue.", lambda: len(queue.jobs))
     metrics.gauge(
         "shoal.requests.running",
         "Requests that have been given to a worker.",

@@ -98,7 +98,7 @@ class SchedulerService(cluster_pb2_grpc.SchedulerServiceServicer):
         self, request: inference_pb2.AbortRequest, context: Context
     ) -> inference_pb2.AbortResponse:
         await self._interceptor.admit(context)
-        if job := self._dispatcher.find(request.request_id):
+        if job := self._dispatcher.by_request_id.get(request.request_id):
             self._dispatcher.abort([job])
         return inference_pb2.AbortResponse(found=job is not None)
 

@@ -17,7 +17,6 @@ from shoal.common.settings import SchedulerSettings
 from shoal.rpc.calls import CallInterceptor
 from shoal.scheduler.control.admin_service import AdminService
 from shoal.scheduler.desired_state import StateFile, Update, UpdateStage, WeightsRef
-from shoal.scheduler.dispatch.dispatcher import Dispatcher
 from shoal.scheduler.membership.fleet import Fleet
 from shoal.telemetry.tracing import Tracing
 from shoal.v1 import admin_pb2 as pb
@@ -36,8 +35,7 @@ class Scene:
         self.exporter, provider, settings = InMemorySpanExporter(), TracerProvider(), SchedulerSettings()
         provider.add_span_processor(SimpleSpanProcessor(self.exporter))
         tracing, self.file = Tracing(provider), StateFile(folder)
-        dispatcher = Dispatcher(settings, tracing)
-        self.fleet = Fleet(settings, self.file, dispatcher, tracing, lambda: None)
+        self.fleet = Fleet(settings, self.file, tracing, lambda: None)
         self.admin = AdminService(self.fleet, CallInterceptor("admin", "hush-1\nhush-2", tracing))
         self.frozen, self.errors = set(), {}  # by worker id
 

@@ -83,7 +83,7 @@ async def test_in_a_full_queue_a_higher_priority_displaces_the_last_of_the_lowes
     assert not scene.submit()
     await scene.failures()
     urgent = scene.submit(priority=1)
-    assert list(scene.dispatcher.queue) == [aged, first, streaming, urgent]
+    assert list(scene.dispatcher.queue.jobs) == [aged, first, streaming, urgent]
     [failure] = await scene.failures()
     assert (failure.id, failure.reason, failure.retry_after_seconds > 0) == (last.id, "QUEUE_FULL", True)
     assert [bool(scene.submit(priority=1)) for _ in range(2)] == [True, False]
@@ -94,9 +94,9 @@ async def test_a_long_request_displaces_several_or_else_none(make):
     kept = [scene.submit(priority=1), scene.submit()]
     dropped = [scene.submit(), scene.submit()]
     assert not scene.submit(priority=1, prompt_tokens=31)
-    assert list(scene.dispatcher.queue) == kept + dropped
+    assert list(scene.dispatcher.queue.jobs) == kept + dropped
     long = scene.submit(priority=1, prompt_tokens=20)
-    assert list(scene.dispatcher.queue) == [*kept, long]
+    assert list(scene.dispatcher.queue.jobs) == [*kept, long]
 
 
 async def test_low_priority_ages_past_later_arrivals_but_never_preempts(make):
@@ -198,7 +198,7 @@ async def test_the_wait_for_a_worker_does_not_run_during_a_pause(make):
     scene.dispatcher.paused = True
     job = scene.submit()
     await asyncio.sleep(0.01)
-    assert list(scene.dispatcher.queue) == [job]
+    assert list(scene.dispatcher.queue.jobs) == [job]
     scene.dispatcher.paused = False
     scene.dispatcher.dispatch()
     assert [each.reason for each in await scene.failures()] == ["NO_WORKER"]

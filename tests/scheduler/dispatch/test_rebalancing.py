@@ -138,7 +138,7 @@ def test_a_worker_that_is_kept_for_a_long_request_is_sent_no_streams():
         await asyncio.sleep(0.01)
         traffic.start(2, prompt=21_000, length=10_000)
         await asyncio.sleep(50)
-        return len(traffic.dispatcher.queue), traffic.dispatcher.moves.total()
+        return len(traffic.dispatcher.queue.jobs), traffic.dispatcher.moves.total()
 
     assert on_virtual_clock(scenario) == (1, 0)
 

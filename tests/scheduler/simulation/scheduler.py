@@ -11,7 +11,6 @@ from shoal.common.settings import SchedulerSettings
 from shoal.rpc.calls import CallInterceptor
 from shoal.scheduler.control.admin_service import AdminService
 from shoal.scheduler.desired_state import INITIAL_STATE, from_json, to_json
-from shoal.scheduler.dispatch.dispatcher import Dispatcher
 from shoal.scheduler.membership.fleet import Fleet
 from shoal.telemetry.tracing import Tracing
 
@@ -30,8 +29,8 @@ class Scheduler:
 
     def __init__(self, disk):
         self.alive, self._disk = True, disk
-        self.dispatcher = Dispatcher(SETTINGS, TRACING)
-        self.fleet = Fleet(SETTINGS, self, self.dispatcher, TRACING, on_crash=lambda: 1 / 0)
+        self.fleet = Fleet(SETTINGS, self, TRACING, on_crash=lambda: 1 / 0)
+        self.dispatcher = self.fleet.dispatcher
         self._admin = AdminService(self.fleet, CallInterceptor("admin", None, TRACING))
 
     def read(self):

@@ -10,7 +10,6 @@ import pytest
 
 from shoal.common.settings import SchedulerSettings
 from shoal.scheduler.desired_state import INITIAL_STATE
-from shoal.scheduler.dispatch.dispatcher import Dispatcher
 from shoal.scheduler.membership.fleet import Fleet
 from shoal.v1 import cluster_pb2 as pb
 from shoal.v1.admin_pb2 import REQUEST_STATE_RUNNING, REQUEST_STATE_WAITING
@@ -57,9 +56,9 @@ class Stream:
 
 class Traffic:
     def __init__(self, settings):
-        self.dispatcher = Dispatcher(settings, TRACING)
         file = SimpleNamespace(read=lambda: INITIAL_STATE, write=lambda _: None)
-        self.fleet = Fleet(settings, file, self.dispatcher, TRACING, on_crash=lambda: 1 / 0)
+        self.fleet = Fleet(settings, file, TRACING, on_crash=lambda: 1 / 0)
+        self.dispatcher = self.fleet.dispatcher
         self.streams, self._ids = {}, itertools.count(1)
         self._tokenizer_stream = self.dispatcher.connect("")
         self._listening = asyncio.create_task(self._listen())

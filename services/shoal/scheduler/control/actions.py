@@ -1,4 +1,4 @@
-"""What each admin call does to the cluster. UpdateWeights is in `updates.py`."""
+"""What each admin call does to the cluster. UpdateWeights and Resume are in `updates.py`."""
 
 import logging
 from collections import Counter
@@ -21,7 +21,6 @@ KEPT_FOR_NEW_WORKERS = "; the change is kept for those that join"
 NO_WORKER_LEFT = (
     "no worker is left to serve, so requests wait and then fail (--worker-wait); undo a drain or add one"
 )
-_STATUS = Command(status=admin_pb2.GetClusterRequest())
 
 
 @dataclass(frozen=True)
@@ -42,10 +41,6 @@ class ControlActions:
                 self.fleet.dispatcher.recall(worker, Move.PAUSE)
             elif mode == admin_pb2.PAUSE_MODE_ABORT:
                 self.fleet.dispatcher.abort(list(worker.channel.jobs.values()))
-        return merge(await self.reconcile(), KEPT_FOR_NEW_WORKERS)
-
-    async def resume(self) -> ControlResponse:
-        self.fleet.save(replace(self.fleet.desired, paused=False, released=False))
         return merge(await self.reconcile(), KEPT_FOR_NEW_WORKERS)
 
     async def release_memory(self) -> ControlResponse:
@@ -86,20 +81,16 @@ class ControlActions:
         return merge(results)
 
     async def abort_requests(self, id_prefix: str) -> ControlResponse:
-        jobs = [
-            each
-            for each in self.fleet.dispatcher.jobs.values()
-            if each.proto.request_id.startswith(id_prefix)
-        ]
+        dispatcher = self.fleet.dispatcher
+        jobs = [job for job in dispatcher.jobs.values() if job.proto.request_id.startswith(id_prefix)]
         counts = Counter(job.worker_id for job in jobs)
-        self.fleet.dispatcher.abort(jobs)
-        results = await self.ask(_STATUS)
+        queued = f"{counts[None]} in the queue"
+        dispatcher.abort(jobs)
+        results = await self.ask(Command(status=admin_pb2.GetClusterRequest()))
         for worker_id, result in results.items():
             if result.success:
-                result.message = (
-                    f"aborted {counts[worker_id]} of its requests, and {counts[None]} in the queue"
-                )
-        response = merge(results, f"; aborted {counts[None]} in the queue")
+                result.message = f"aborted {counts[worker_id]} of its requests, and {queued}"
+        response = merge(results, f"; aborted {queued}")
         response.success |= not results
         return response
 

@@ -15,21 +15,22 @@ from shoal.common.errors import Code, RequestError, SetupError, invalid
 from shoal.rpc.calls import CallInterceptor, Context, IncomingCall, headers_of
 from shoal.scheduler.control import audit
 from shoal.scheduler.control.actions import ControlActions
-from shoal.scheduler.control.fanout import SerialQueue
+from shoal.scheduler.control.fanout import SerialQueue, SingleFlight, ask_each
 from shoal.scheduler.control.operation import TrackedOperation
 from shoal.scheduler.control.operation_log import OperationLog
 from shoal.scheduler.control.request_listing import RequestListing
 from shoal.scheduler.control.rollout import LOAD_SECONDS
 from shoal.scheduler.control.updates import Updates
-from shoal.scheduler.control.worker_statuses import STATUS_SECONDS, WorkerStatuses
 from shoal.scheduler.desired_state import check_limits
+from shoal.scheduler.dispatch.worker_handle import WorkerHandle
 from shoal.scheduler.membership.fleet import Fleet
 from shoal.v1 import admin_pb2 as pb
 from shoal.v1 import admin_pb2_grpc
-from shoal.v1.cluster_pb2 import Command
+from shoal.v1.cluster_pb2 import Command, CommandResult
 
 Work = Callable[[ControlActions], Awaitable[pb.ControlResponse]]
 
+STATUS_SECONDS = 2.0
 QUICK_SECONDS = 30.0
 MAX_TIMEOUT_SECONDS = 86_400
 MAX_PROFILE_STEPS = 10_000
@@ -59,14 +60,14 @@ class AdminService(admin_pb2_grpc.AdminServiceServicer):
         self._changes = SerialQueue()
         self._operations = OperationLog()
         self._updates = Updates(fleet, self._changes, self._operations)
-        self._statuses = WorkerStatuses(fleet)
+        self._status_calls: SingleFlight[CommandResult] = SingleFlight()
         self._requests = RequestListing(fleet.dispatcher)
 
     async def GetCluster(self, request: pb.GetClusterRequest, context: Context) -> pb.GetClusterResponse:
         async with self._interceptor.call("GetCluster", context) as call:
             return pb.GetClusterResponse(
-                workers=await self._statuses.ask(_timeout_within(STATUS_SECONDS, call.deadline), call.span),
-                queued_requests=len(self._fleet.dispatcher.queue),
+                workers=await self._worker_statuses(call),
+                queued_requests=len(self._fleet.dispatcher.queue.jobs),
                 paused=self._fleet.desired.paused,
                 weights_version=self._fleet.desired.weights.version,
                 weights_fingerprint=self._fleet.desired.weights.fingerprint,
@@ -201,6 +202,30 @@ class AdminService(admin_pb2_grpc.AdminServiceServicer):
         if not options.no_wait:
             await (self._changes.wait(task) if policy.queues else task)
         return self._operations.get(operation.id)
+
+    async def _worker_statuses(self, call: IncomingCall) -> list[pb.WorkerStatus]:
+        """What each worker says of itself, and what the scheduler knows of it.
+
+        Concurrent callers share one call to each worker, and each caller waits within its own deadline.
+        """
+
+        async def ask(worker: WorkerHandle, traceparent: str) -> CommandResult:
+            command = Command(status=pb.GetClusterRequest(), traceparent=traceparent)
+            return await self._status_calls.run(worker.id, lambda: worker.ask(command, STATUS_SECONDS))
+
+        workers, timeout = self._fleet.workers, _timeout_within(STATUS_SECONDS, call.deadline)
+        results = await ask_each(workers.values(), ask, timeout, self._fleet.tracing, call.span)
+        statuses = []
+        for worker_id, result in sorted(results.items()):
+            if worker := workers.get(worker_id):
+                status, identity = result.status, worker.identity
+                status.state = worker.state if result.success else pb.WORKER_STATE_UNRESPONSIVE
+                status.worker_id, status.address = worker_id, worker.address
+                status.hostname = identity.hostname
+                status.device, status.kv_capacity_tokens = identity.device, identity.kv_capacity_tokens
+                status.problem, status.shoal_version = worker.problem, worker.release.version
+                statuses.append(status)
+        return statuses + self._fleet.refused.statuses()
 
     def _batching(self) -> pb.Batching:
         """A per-worker limit is shown only if Configure has set it, or all workers have the same value."""

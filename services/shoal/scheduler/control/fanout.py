@@ -25,14 +25,14 @@ class SerialQueue:
 
     def __init__(self, max_waiting: int = 1_000) -> None:
         self._max_waiting = max_waiting
-        self._turn = asyncio.Lock()
+        self.turn = asyncio.Lock()  # The scheduler's own work takes it directly, and so is never refused.
         self._waiting: set[asyncio.Task[Any]] = set()
 
     def enqueue(self, work: Callable[[], Awaitable[T]], deadline: float | None = None) -> asyncio.Task[T]:
         """If `deadline`, on time.monotonic(), passes while the work is queued, the work never starts."""
 
         async def run() -> T:
-            async with self._turn:
+            async with self.turn:
                 self._waiting.discard(task)
                 if deadline is not None and deadline <= time.monotonic():
                     raise RequestError(
@@ -47,11 +47,6 @@ class SerialQueue:
         self._waiting.add(task)
         task.add_done_callback(self._waiting.discard)
         return task
-
-    async def run_in_turn(self, work: Callable[[], Awaitable[T]]) -> T:
-        """For the scheduler's own work, which `max_waiting` must not refuse."""
-        async with self._turn:
-            return await work()
 
     async def wait(self, task: asyncio.Task[T]) -> T:
         """A caller that hangs up takes its call out of the queue, but does not stop one that has begun."""
@@ -110,11 +105,10 @@ def timeout_result(worker_id: str, timeout: float) -> CommandResult:
 
 
 def merge(results: Mapping[str, CommandResult], without_workers: str = "") -> ControlResponse:
-    response = ControlResponse(done=True, success=bool(results))
+    if not results:
+        return ControlResponse(done=True, success=False, message="there are no workers" + without_workers)
+    response = ControlResponse(done=True, success=all(result.success for result in results.values()))
     for worker_id, result in sorted(results.items()):
         response.results.add(worker_id=worker_id, success=result.success, message=result.message)
-        response.success &= result.success
     response.message = " | ".join(result.message for result in response.results)
-    if not results:
-        response.message = "there are no workers" + without_workers
     return response

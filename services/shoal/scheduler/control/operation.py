@@ -25,6 +25,8 @@ class TrackedOperation:
         self.span = span
         self.stage = ""  # a description of the current step, for people
         self.pending: set[str] = set()  # the workers that its current pass has yet to finish
+        # What the caller gets, or would have got. Unlike the record, it is not redacted.
+        self.response = pb.ControlResponse(operation_id=self.id, done=False)
         self.ended = False
         self._results: dict[str, pb.WorkerResult] = {}
         self._arrival = time.monotonic()
@@ -67,7 +69,9 @@ class TrackedOperation:
         failure: Code | None
         if isinstance(outcome, BaseException):
             state, failure, message = self._explain(outcome)
+            self.response = pb.ControlResponse(message=audit.truncate(str(outcome)) or audit.redact(message))
         else:
+            self.response = outcome
             state = pb.OPERATION_STATE_SUCCEEDED if outcome.success else pb.OPERATION_STATE_FAILED
             failure = None if outcome.success else Code.INTERNAL
             message = "" if outcome.results else outcome.message
@@ -77,6 +81,7 @@ class TrackedOperation:
         self.stage, self.pending = "", set()
         self._record = self.record()
         self._record.state, self._record.message = state, audit.redact(message)
+        self.response.operation_id, self.response.done = self.id, True
         self.ended = True
         audit.log_outcome(self._record)
         audit.trace_outcome(self._record, self.span)

@@ -3,8 +3,7 @@
 import asyncio
 import itertools
 import logging
-from collections import OrderedDict
-from typing import NamedTuple
+from collections import deque
 
 from shoal.common.errors import Code, RequestError, SetupError, invalid
 from shoal.scheduler.control import audit
@@ -17,17 +16,12 @@ HISTORY = 1_000
 DEFAULT_LIMIT = 20
 
 
-class _Finished(NamedTuple):
-    response: pb.ControlResponse  # not redacted: what the caller got, or would have got
-    record: pb.Operation
-
-
 class OperationLog:
     """Remembers every call that is unfinished, and the last HISTORY that are finished."""
 
     def __init__(self) -> None:
         self._unfinished: dict[str, TrackedOperation] = {}
-        self._finished: OrderedDict[str, _Finished] = OrderedDict()
+        self._finished: deque[TrackedOperation] = deque(maxlen=HISTORY)  # the latest first
         self._tasks: set[asyncio.Task[pb.ControlResponse]] = set()  # The loop holds tasks only weakly.
 
     def __len__(self) -> int:
@@ -58,19 +52,12 @@ class OperationLog:
         """Moves the operation to the history. It need not have been added: a refused call never is."""
         self._unfinished.pop(operation.id, None)
         operation.end(outcome)
-        record = operation.record()
-        if isinstance(outcome, BaseException):
-            outcome = pb.ControlResponse(message=audit.truncate(str(outcome)) or record.message)
-        outcome.operation_id, outcome.done = operation.id, True
-        self._finished[operation.id] = _Finished(outcome, record)
-        if len(self._finished) > HISTORY:
-            self._finished.popitem(last=False)
+        self._finished.appendleft(operation)
 
     def get(self, operation_id: str) -> pb.ControlResponse:
-        if operation_id in self._unfinished:
-            return pb.ControlResponse(operation_id=operation_id, done=False)
-        if operation_id in self._finished:
-            return self._finished[operation_id].response
+        finished = (each for each in self._finished if each.id == operation_id)
+        if operation := self._unfinished.get(operation_id) or next(finished, None):
+            return operation.response
         message = f"operation_id {operation_id[:64]!r} is not among the last {HISTORY:,} of this scheduler"
         raise RequestError(Code.NOT_FOUND, message)
 
@@ -78,6 +65,6 @@ class OperationLog:
         """All that are unfinished and the last `limit` to have ended, in the order of arrival."""
         if not 0 <= limit <= HISTORY:
             raise invalid(f"limit ({limit}) must be between 1 and {HISTORY:,}, or 0 for {DEFAULT_LIMIT}")
-        latest = itertools.islice(reversed(self._finished.values()), limit or DEFAULT_LIMIT)
-        records = [each.record for each in latest] + [each.record() for each in self._unfinished.values()]
+        latest = itertools.islice(self._finished, limit or DEFAULT_LIMIT)
+        records = [each.record() for each in (*latest, *self._unfinished.values())]
         return sorted(records, key=lambda each: each.arrival_time.ToNanoseconds())

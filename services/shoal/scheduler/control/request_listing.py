@@ -49,7 +49,7 @@ class RequestListing:
             response, now, used = pb.ListRequestsResponse(), time.monotonic(), 0
             for count, position in enumerate(positions):
                 if count == size or used > MAX_PAGE_BYTES:
-                    response.next_page_token = self._token(positions[count - 1], end)
+                    response.next_page_token = self._signed(f"{positions[count - 1]:x}.{end:x}")
                     break
                 if job := self._dispatcher.jobs.get(position % 2**_ID_BITS):
                     response.requests.append(status := self._status(job, now))
@@ -86,7 +86,7 @@ class RequestListing:
             output_tokens=proto.output_tokens + proto.finished_tokens,
             trace_id=tracing.trace_id(job.span),
         )
-        if job in self._dispatcher.queue:
+        if job in self._dispatcher.queue.jobs:
             status.state = pb.REQUEST_STATE_QUEUED
         elif job.worker_id is None:
             status.state = pb.REQUEST_STATE_MOVING
@@ -95,9 +95,6 @@ class RequestListing:
         else:
             status.state = pb.REQUEST_STATE_STARTING
         return status
-
-    def _token(self, after: int, end: int) -> str:
-        return self._signed(f"{after:x}.{end:x}")
 
     def _read_token(self, token: str) -> tuple[int, int]:
         """The signature catches a truncated token, and one from an earlier scheduler with another clock."""

@@ -72,9 +72,9 @@ class Updates:
                 worker.in_sync = False  # No worker has been told yet that the pause is over.
             if undone := await self._undo_if_failed(actions):
                 return undone
-            response = merge(await actions.reconcile(), KEPT_FOR_NEW_WORKERS)
         else:
-            response = await actions.resume()
+            fleet.save(replace(fleet.desired, paused=False, released=False))
+        response = merge(await actions.reconcile(), KEPT_FOR_NEW_WORKERS)
         undone = await self._undo_if_failed(actions)
         self._continue_later()
         return undone or response
@@ -116,17 +116,16 @@ class Updates:
     async def _continue_in_turn(self) -> None:
         # Tokenizers must first send their streams again, or a worker that they need would look idle.
         await self._fleet.wait_for_rejoins()
-        await self._changes.run_in_turn(self._continue_update)
+        async with self._changes.turn:
+            self._scheduled = None
+            if self._is_unfinished():
+                await self._continue_update()
 
     async def _continue_update(self) -> None:
-        self._scheduled = None
-        if not self._is_unfinished():
-            return
         weights = self._fleet.desired.weights
         arguments = audit.arguments_of(UpdateWeightsRequest(source=weights.source, version=weights.version))
-        operation = TrackedOperation(
-            "FinishUpdate", arguments, None, self._fleet.tracing.start("finish update")
-        )
+        span = self._fleet.tracing.start("finish update")
+        operation = TrackedOperation("FinishUpdate", arguments, None, span)
         actions = ControlActions(self._fleet, operation, LOAD_SECONDS)
         operation.begin()
         self._operations.add(operation)

@@ -30,12 +30,12 @@ class Dispatcher:
     def __init__(self, settings: SchedulerSettings, tracer: Tracing) -> None:
         self.workers: dict[str, WorkerHandle] = {}
         self.jobs: dict[int, ScheduledJob] = {}  # by id: queued, at a worker, or recalled
+        self.by_request_id: dict[str, ScheduledJob] = {}
         self.queue = JobQueue()
         self.paused = False
         self.displaced = 0  # requests that a full queue has dropped for ones of higher priority
         self.moves: Counter[Move] = Counter()  # requests that were sent again, by the reason
         self._settings, self._tracing = settings, tracer
-        self._by_request_id: dict[str, ScheduledJob] = {}
         self._tokenizers = TokenizerStreams()
         self._capacity: Capacity | None = None  # None while no worker is available
         self._rebalanced: set[ScheduledJob] = set()  # recalled by rebalancing, and not yet sent again
@@ -86,9 +86,6 @@ class Dispatcher:
         if job := self.jobs.get(job_id):
             job.isolated = False
 
-    def find(self, request_id: str) -> ScheduledJob | None:
-        return self._by_request_id.get(request_id)
-
     def abort(self, jobs: list[ScheduledJob]) -> None:
         for job in jobs:
             job.tokenizer.notices.put(Notice(aborted=job.id))
@@ -117,7 +114,7 @@ class Dispatcher:
             if tokenizer := self._tokenizers.by_number.get(delivery.origin):
                 tokenizer.notices.put(Notice(outputs=delivery.outputs))
         worker.channel.report(report)
-        if self.queue and any(self._eligible_workers(job, [worker]) for job in self.queue.heads()):
+        if self.queue.jobs and any(self._eligible_workers(job, [worker]) for job in self.queue.heads()):
             self.dispatch()
         if report.leaving and not worker.leaving:
             worker.leaving = True
@@ -158,7 +155,7 @@ class Dispatcher:
                 models=sorted({worker.identity.model for worker in available}),
             )
         if (self._capacity, self._smallest_capacity, self._capacity_is_exact) != before:
-            for job in list(self.queue):
+            for job in list(self.queue.jobs):
                 if error := self._why_it_can_never_run(job):
                     self._fail(job, error)
                 else:
@@ -219,7 +216,7 @@ class Dispatcher:
 
     def _register(self, job: ScheduledJob) -> None:
         self.jobs[job.id] = job
-        self._by_request_id.setdefault(job.proto.request_id, job)
+        self.by_request_id.setdefault(job.proto.request_id, job)
 
     def _record_move(self, job: ScheduledJob, earlier: ScheduledJob | None) -> None:
         """A job that was not recalled came back because its tokenizer reconnected, or it outgrew a worker."""
@@ -305,7 +302,7 @@ class Dispatcher:
     def _why_it_cannot_queue(self, job: ScheduledJob) -> RequestError | None:
         if job.proto.resumed:  # It was accepted once, so the queue's bounds do not apply again.
             return None
-        if (request_id := job.proto.request_id) in self._by_request_id:
+        if (request_id := job.proto.request_id) in self.by_request_id:
             return RequestError(Code.ALREADY_EXISTS, f"request_id {request_id!r} is still running")
         if self._is_full(job):
             self.dispatch()  # Earlier jobs of the same frame are queued but may not need to wait.
@@ -316,7 +313,7 @@ class Dispatcher:
     def _is_full(self, job: ScheduledJob, less_requests: int = 0, less_tokens: int = 0) -> bool:
         """An empty queue takes any job, even one that is over --max-queue-tokens by itself."""
         over_tokens = self.queue.tokens - less_tokens + job.tokens > self._settings.max_queue_tokens
-        return len(self.queue) - less_requests >= (1 if over_tokens else self._settings.max_queue)
+        return len(self.queue.jobs) - less_requests >= (1 if over_tokens else self._settings.max_queue)
 
     def _displace_for(self, job: ScheduledJob) -> bool:
         """Drops jobs of lower priority from the back of the queue, but only if that makes enough room."""
@@ -337,7 +334,7 @@ class Dispatcher:
 
     def _queue_full(self, consequence: str = "") -> RequestError:
         message = (
-            f"the queue is full, with {len(self.queue):,} requests of {self.queue.tokens:,} tokens"
+            f"the queue is full, with {len(self.queue.jobs):,} requests of {self.queue.tokens:,} tokens"
             f" (--max-queue, --max-queue-tokens){consequence}"
         )
         return RequestError(Code.RESOURCE_EXHAUSTED, message, "QUEUE_FULL", RETRY_AFTER_SECONDS)
@@ -349,8 +346,8 @@ class Dispatcher:
     def _remove(self, job: ScheduledJob, failure: Code | None) -> None:
         del self.jobs[job.id]
         self._rebalanced.discard(job)
-        if self._by_request_id.get(job.proto.request_id) is job:
-            del self._by_request_id[job.proto.request_id]
+        if self.by_request_id.get(job.proto.request_id) is job:
+            del self.by_request_id[job.proto.request_id]
         self.queue.discard(job)
         if job.worker_id:
             self.workers[job.worker_id].channel.remove(job, failure)

@@ -53,29 +53,20 @@ class JobQueue:
     """Jobs that only some workers can hold (`large`) or none (`unplaceable`) wait apart, and block nobody."""
 
     def __init__(self) -> None:
+        self.jobs: dict[ScheduledJob, None] = {}  # all of them, as a set that keeps its order
         self.tokens = 0
         self.by_rank = JobHeap(lambda job: job.rank)
         self.by_priority = JobHeap(lambda job: -job.priority)  # the same jobs, without their ageing
         self.large = JobHeap(lambda job: job.rank)
         self.unplaceable: dict[ScheduledJob, float] = {}  # no worker can hold them: since when, oldest first
         self.displaceable = JobHeap(lambda job: -job.rank)  # jobs with no output yet, the last in line first
-        self._all: dict[ScheduledJob, None] = {}
-
-    def __len__(self) -> int:
-        return len(self._all)
-
-    def __iter__(self) -> Iterator[ScheduledJob]:
-        return iter(self._all)
-
-    def __contains__(self, job: ScheduledJob) -> bool:
-        return job in self._all
 
     def put(self, job: ScheduledJob, *, large: bool = False, unplaceable: bool = False) -> None:
         """Adds the job, or moves it to another part of the queue."""
         if unplaceable and job in self.unplaceable:
             return
         self.discard(job)
-        self._all[job] = None
+        self.jobs[job] = None
         self.tokens += job.tokens
         if not job.has_output:
             self.displaceable.add(job)
@@ -86,8 +77,8 @@ class JobQueue:
                 heap.add(job)
 
     def discard(self, job: ScheduledJob) -> None:
-        if job in self._all:
-            del self._all[job]
+        if job in self.jobs:
+            del self.jobs[job]
             self.tokens -= job.tokens
             self.unplaceable.pop(job, None)
             for heap in (self.by_rank, self.by_priority, self.large, self.displaceable):

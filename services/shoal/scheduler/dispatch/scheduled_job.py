@@ -48,7 +48,6 @@ class ScheduledJob:
             attributes={"shoal.attempt": proto.attempt, "shoal.priority": proto.priority},
         )
         self._stage: Span | None = None
-        self._open = True
 
     def aged_priority(self, now: float) -> float:
         """The priority, raised by time spent waiting. It protects the job, but never lets it preempt."""
@@ -71,8 +70,7 @@ class ScheduledJob:
         return proto
 
     def end(self, failure: Code | None) -> None:
-        if self._open:
-            self._open = False
+        if self.span.is_recording():  # The span of a recalled job has ended already.
             if self._stage:
                 tracing.end(self._stage, failure or Code.CANCELLED)
                 self._stage = None

@@ -28,15 +28,10 @@ REJOIN_SECONDS = 5.0
 
 class Fleet:
     def __init__(
-        self,
-        settings: SchedulerSettings,
-        file: StateFile,
-        dispatcher: Dispatcher,
-        tracer: Tracing,
-        on_crash: Callable[[], object],
+        self, settings: SchedulerSettings, file: StateFile, tracer: Tracing, on_crash: Callable[[], object]
     ) -> None:
-        self._settings, self._file, self.dispatcher, self.tracing = settings, file, dispatcher, tracer
-        self._on_crash = on_crash
+        self._settings, self._file, self.tracing, self._on_crash = settings, file, tracer, on_crash
+        self.dispatcher = dispatcher = Dispatcher(settings, tracer)
         self.on_batch: Callable[[BatchRecord], None] | None = None
         self.on_join: Callable[[], None] = lambda: None
         self.workers = dispatcher.workers
