@@ -17,7 +17,7 @@ from shoal.v1 import inference_pb2 as pb
 from shoal.worker.engine.guide import MaskRequest
 from shoal.worker.grammar import budgets
 from shoal.worker.grammar.compiler import Grammars
-from shoal.worker.grammar.preamble import Preamble
+from shoal.worker.grammar.messages import Preamble
 from tests.harness import until
 from tests.hostile.grammars import AMBIGUOUS, forced_text
 from tests.worker.grammar.walking import (
@@ -48,7 +48,7 @@ async def module_grammars():
 @pytest_asyncio.fixture(loop_scope="module")
 async def grammars(module_grammars):
     yield module_grammars
-    module_grammars.clear()
+    module_grammars.pool.clear()
     await until(lambda: not module_grammars.pool.count)
     assert not forks()
 
@@ -82,7 +82,7 @@ async def test_a_grammar_is_cached_whatever_after_reasoning_is(grammars):
     first = await prepare(grammars, WORD)
     assert await prepare(grammars, pb.Constraint(regex=WORD.regex, after_reasoning=True)) is first
     assert await prepare(grammars, pb.Constraint(choices=pb.Choices(texts=[WORD.regex]))) is not first
-    assert grammars.clear() == 2
+    assert grammars.pool.clear() == 2
     assert await prepare(grammars, WORD) is not first
 
 
@@ -100,7 +100,7 @@ async def test_the_cache_forgets_what_was_used_longest_ago_once_its_memory_is_fu
 async def test_a_refusal_is_cached_with_its_reason(grammars):
     for _ in range(2):
         assert "unclosed group" in str(await failure_of(prepare(grammars, pb.Constraint(regex="(a"))))
-    assert grammars.clear() == 1
+    assert grammars.pool.clear() == 1
 
 
 async def test_callers_share_a_compile_which_ends_with_the_last_of_them(grammars):

@@ -15,8 +15,8 @@ from shoal.common.constraints import TOOLS_HEADER
 from shoal.common.errors import Code, RequestError
 from shoal.v1 import inference_pb2 as pb
 from shoal.worker.grammar.matchers import compile_constraint
+from shoal.worker.grammar.messages import Preamble
 from shoal.worker.grammar.positions import CompiledGrammar, Position
-from shoal.worker.grammar.preamble import Preamble
 from shoal.worker.grammar.vocabulary import GrammarVocabulary
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

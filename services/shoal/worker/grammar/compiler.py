@@ -23,7 +23,3 @@ class Grammars:
     def open(self, constraint: pb.Constraint) -> Grammar:
         """Starts compiling a constraint that passed `check_constraint`. Raises its cached refusal, if any."""
         return Grammar(self.pool, self._inbox, constraint)
-
-    def clear(self) -> int:
-        """Empties the cache, and returns how many entries it had. Open grammars go on working."""
-        return self.pool.clear()

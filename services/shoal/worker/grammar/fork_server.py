@@ -59,17 +59,15 @@ def _serve(worker: socket.socket, vocabulary: GrammarVocabulary) -> None:
 
 
 def _run_sandbox(file: int, vocabulary: GrammarVocabulary, progress: mmap) -> NoReturn:
-    status = 1
     try:
         devnull = os.open(os.devnull, os.O_RDWR)
         for descriptor in range(3):  # llguidance prints as it aborts, which must not reach the worker's log.
             os.dup2(devnull, descriptor)
         Sandbox(socket.socket(fileno=file), vocabulary, progress).serve()
-        status = 0
     except MemoryError:
         os.abort()  # llguidance aborts when out of memory too, so the worker sees one signal for both.
     finally:
-        os._exit(status)
+        os._exit(0)  # The worker tells one exit from another only by its signal.
 
 
 if __name__ == "__main__":

@@ -49,9 +49,22 @@ class _Server:
     def reply(self) -> Any:
         return messages.read(self._replies)
 
-    def call(self, command: int, files: Sequence[int] = ()) -> Any:
+    def _call(self, command: int, files: Sequence[int] = ()) -> Any:
         socket.send_fds(self._connection, [COMMAND.pack(command)], files)
         return self.reply()
+
+    def fork(self) -> "Fork":
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            return Fork(self._call(FORK, [theirs.fileno()]), ours.dup(), self)
+
+    def end(self, pid: int) -> Exit:
+        """Never raises: if the server is lost, all its forks are killed."""
+        if not self.closed:
+            with suppress(OSError, EOFError):
+                return Exit(*self._call(pid))
+            self.close()
+        return Exit(-signal.SIGKILL, progress=0)
 
     def close(self) -> None:
         """Kills the server and all its forks."""
@@ -85,7 +98,7 @@ class Forks:
 
     async def end(self, fork: Fork) -> Exit:
         async with self._calling:
-            return await in_own_thread(lambda: self._end(fork))
+            return await in_own_thread(lambda: fork.server.end(fork.pid))
 
     async def close(self) -> None:
         async with self._calling:
@@ -95,27 +108,13 @@ class Forks:
     def _start(self) -> Fork:
         if self._server and not self._server.closed:
             with suppress(OSError, EOFError):
-                return self._fork(self._server)
+                return self._server.fork()
             self._server.close()
         self._server = server = _Server(self._arguments)
         try:
             if refusal := server.reply():
                 raise refusal.error()
-            return self._fork(server)
+            return server.fork()
         except Exception:
             server.close()
             raise
-
-    @staticmethod
-    def _fork(server: _Server) -> Fork:
-        ours, theirs = socket.socketpair()
-        with ours, theirs:
-            return Fork(server.call(FORK, [theirs.fileno()]), ours.dup(), server)
-
-    @staticmethod
-    def _end(fork: Fork) -> Exit:
-        if not fork.server.closed:
-            with suppress(OSError, EOFError):
-                return Exit(*fork.server.call(fork.pid))
-            fork.server.close()
-        return Exit(-signal.SIGKILL, progress=0)

@@ -10,25 +10,37 @@ import asyncio
 import itertools
 from array import array
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from shoal.common.errors import RequestError
 from shoal.v1 import inference_pb2 as pb
 from shoal.worker.engine.guide import Guide, MaskReply, MaskRequest
+from shoal.worker.engine.step import Ints
 from shoal.worker.grammar import budgets
-from shoal.worker.grammar.messages import SCHEMA_MISMATCH, Advance, Advanced, Failed
+from shoal.worker.grammar.messages import NO_PREAMBLE, SCHEMA_MISMATCH, Advance, Advanced, Failed, Preamble
 from shoal.worker.grammar.pool import ProcessPool
-from shoal.worker.grammar.preamble import NO_PREAMBLE, Preamble
 from shoal.worker.grammar.process import ExitCause, GrammarProcess
-from shoal.worker.grammar.turn_end import TurnEnd
 
 # A replay is sent in chunks, so that other sequences get their turns and the lexer gets new fuel.
 _REPLAY_CHUNK_TOKENS = 64
 _SMOOTHING = 0.1  # the weight of a new sample in the moving average of mask times
+
+
+class TurnEnd(NamedTuple):
+    """Lets the token that ends a chat's turn end a constrained answer, where the model's stop tokens may."""
+
+    token: int
+    stop_ids: Sequence[int]  # the request's
+
+    def applied_to(self, mask: Ints) -> Ints:
+        bits = np.unpackbits(mask.view(np.uint8), bitorder="little")
+        bits[self.token] = any(bits[each] for each in self.stop_ids if each != self.token)
+        return np.packbits(bits, bitorder="little").view(np.int32)
 
 
 class Inbox:

@@ -10,7 +10,6 @@ import struct
 from typing import Any, BinaryIO, NamedTuple
 
 from shoal.common.errors import Code, RequestError
-from shoal.worker.grammar.preamble import Preamble
 
 _LENGTH = struct.Struct("<I")
 
@@ -21,6 +20,22 @@ PROGRESS = struct.Struct("<Q")
 EVERY_SCHEMA = 1 << 32  # in place of a schema's number: all the schemas together
 
 SCHEMA_MISMATCH = "SCHEMA_MISMATCH"  # the reason with which a finished document fails its check
+
+
+class Preamble(NamedTuple):
+    """What an output may hold before its constrained text. By default, the grammar holds from the start."""
+
+    # The output is free until this text has appeared, and may not stop before.
+    reasoning_end: str = ""
+    # If set, reasoning_end applies only to an output that opens with this text.
+    reasoning_start: str = ""
+    # A space at the start of the first token is no part of the text, so the grammar does not see it.
+    leading_space: bool = False
+    # The grammar does not see this many of the first tokens.
+    skipped_tokens: int = 0
+
+
+NO_PREAMBLE = Preamble()
 
 
 class Compile(NamedTuple):

@@ -1,9 +1,11 @@
 """A compiled grammar, and one sequence's position in it. This runs in the grammar's own process."""
 
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from llguidance import LLMatcher
@@ -12,9 +14,7 @@ from shoal.common.errors import RequestError, invalid
 from shoal.worker.engine.step import Ints
 from shoal.worker.grammar.budgets import failed_midway, too_costly_midway
 from shoal.worker.grammar.checks import DocumentChecker
-from shoal.worker.grammar.leading_space import spaced_first_tokens
-from shoal.worker.grammar.preamble import NO_PREAMBLE, Preamble
-from shoal.worker.grammar.reasoning import Reasoning, Undecided
+from shoal.worker.grammar.messages import NO_PREAMBLE, Preamble
 from shoal.worker.grammar.schemas.embedded import Check
 from shoal.worker.grammar.vocabulary import GrammarVocabulary
 
@@ -33,7 +33,22 @@ class CompiledGrammar:
 
     @cached_property
     def spaced_first_tokens(self) -> Ints:
-        return spaced_first_tokens(self.start.deep_copy(), self.vocabulary)
+        """The tokens that may come first where the decoder drops a leading space, and so reads "▁{" as "{".
+
+        llguidance's masks are over whole tokens, so each candidate is tried by itself, spelled byte by byte.
+        """
+        start, vocabulary = self.start.deep_copy(), self.vocabulary
+        candidates = sorted((vocabulary.tokens[token][1:], token) for token in vocabulary.starting_with(b" "))
+        allowed, at = [], 0
+        while at < len(candidates):
+            text, token = candidates[at]
+            fitting = start.validate_tokens(vocabulary.bytewise(text))
+            if fitting == len(text):
+                allowed.append(token)
+                at += 1
+            else:  # Every other text that begins with the refused bytes is refused too, and sorts next.
+                at = bisect_left(candidates, (text[: fitting + 1] + b"\xff",), at + 1)
+        return vocabulary.mask(allowed)
 
 
 class LexerExhaustedError(RequestError):
@@ -48,6 +63,36 @@ def reason_of(matcher: LLMatcher) -> str:
     """Why a matcher failed, without the dump of its state that follows."""
     reason = matcher.get_error().partition("<non-verbose/>")[0].strip()
     return reason.replace("NoExtensionBias", "no token of this model can go on with the grammar")
+
+
+class Reasoning:
+    """Watches the visible text for the marker that ends reasoning."""
+
+    def __init__(self, vocabulary: GrammarVocabulary, marker: bytes) -> None:
+        self._vocabulary = vocabulary
+        self._marker = marker
+        self._partial = b""  # the longest suffix of the text that is a prefix of the marker
+
+    def ends_with(self, token: int) -> bool:
+        """Takes the next token, and returns whether it completes the marker."""
+        text = self._partial + self._vocabulary.tokens[token].removeprefix(b"\xff")
+        if self._marker in text:
+            return True
+        text = self._partial + self._vocabulary.text(token)
+        sizes = range(min(len(text), len(self._marker)), -1, -1)
+        self._partial = next(self._marker[:size] for size in sizes if text.endswith(self._marker[:size]))
+        return False
+
+    def allowed(self) -> Ints:
+        return self._vocabulary.before_marker(self._marker, self._partial)
+
+
+class Undecided(NamedTuple):
+    """An output that is still too short to tell whether it opens with the marker that starts reasoning."""
+
+    marker: bytes
+    text: bytes = b""  # so far
+    fits_grammar: bool = True
 
 
 class Position:
@@ -147,15 +192,15 @@ class Position:
 
         if text.removeprefix(b"\xff") == undecided.marker and not undecided.text:
             text = undecided.marker  # The marker may be a special token.
-        undecided, self._undecided = undecided._replace(text=undecided.text + text), None
-        if undecided.opens_reasoning:
+        text, self._undecided = undecided.text + text, None
+        if text.startswith(undecided.marker):
             self._matcher = self._grammar.start.deep_copy()  # The old one may have taken part of the marker.
             self._reasoning = Reasoning(self._vocabulary, self._preamble.reasoning_end.encode())
             return self._take_in_preamble(token)
         fits = undecided.fits_grammar and self._consume(spelling) == len(spelling)
-        if undecided.may_open_reasoning:
-            self._undecided = undecided._replace(fits_grammar=fits)
-        return fits or undecided.may_open_reasoning
+        if may_open_reasoning := undecided.marker.startswith(text):
+            self._undecided = Undecided(undecided.marker, text, fits)
+        return fits or may_open_reasoning
 
     def _consume(self, tokens: list[int]) -> int:
         """Gives tokens to the grammar, and returns how many of them fit."""

@@ -1,6 +1,7 @@
 """A model's tokens as a grammar sees them: the bytes that each adds to the visible text."""
 
 from collections.abc import Iterable, Sequence
+from functools import cache
 from itertools import takewhile
 from pathlib import Path
 
@@ -59,8 +60,6 @@ class GrammarVocabulary:
         # These are arrays because a fork copies the page of every Python object that it even reads.
         self._bytes = np.frombuffer(b"".join(self.tokens), np.uint8)
         self._ends = np.cumsum([len(token) for token in self.tokens])
-        self._before_marker: dict[tuple[bytes, bytes], Ints] = {}
-        self._opening: dict[tuple[bytes, bytes, bool], Ints] = {}
         self.spaced = self.mask(self.starting_with(b" "))
         self.eos_token_id = stop_ids[0]
         self.llguidance = LLTokenizer(TokenizerWrapper(self), eos_token=list(stop_ids))
@@ -86,36 +85,34 @@ class GrammarVocabulary:
         """One token for each byte, up to the first byte that has no token."""
         return [self._byte_tokens[byte] for byte in takewhile(self._byte_tokens.__contains__, text)]
 
+    @cache  # noqa: B019 (a vocabulary lives as long as its process)
     def opening(self, marker: bytes, prefix: bytes, drops_space: bool) -> Ints:
         """The tokens that continue `marker`, in an output that so far is only `prefix`, the marker's start.
 
         Where one token spells all of the marker, its pieces are not offered: a model that draws "<" for
         another reason would be made to finish the marker.
         """
-        if (key := (marker, prefix, drops_space)) not in self._opening:
-            rest = marker[len(prefix) :]
-            whole, pieces = [], []
-            for lead in (b"", b" ") if drops_space else (b"",):
-                for token in self.starting_with(lead + rest[:1]):
-                    text = self.tokens[token][len(lead) :]
-                    whole += [token] if text == marker else []
-                    pieces += [token] if rest.startswith(text) or text.startswith(rest) else []
-            whole += [token for name, token in self.special_ids.items() if name.encode() == marker]
-            self._opening[key] = self.mask(whole if whole and not prefix else pieces)
-        return self._opening[key]
+        rest = marker[len(prefix) :]
+        whole, pieces = [], []
+        for lead in (b"", b" ") if drops_space else (b"",):
+            for token in self.starting_with(lead + rest[:1]):
+                text = self.tokens[token][len(lead) :]
+                whole += [token] if text == marker else []
+                pieces += [token] if rest.startswith(text) or text.startswith(rest) else []
+        whole += [token for name, token in self.special_ids.items() if name.encode() == marker]
+        return self.mask(whole if whole and not prefix else pieces)
 
+    @cache  # noqa: B019
     def before_marker(self, marker: bytes, prefix: bytes) -> Ints:
         """The tokens that may follow free text that ends with `prefix`, the start of `marker`.
 
         A token may not run on past the marker, since no grammar would have seen the rest of that token.
         A special token may not come inside the marker, since the text's reader may or may not be shown it.
         """
-        if (marker, prefix) not in self._before_marker:
-            closing = np.searchsorted(self._ends, np.flatnonzero(self._bytes == marker[-1]), "right")
-            overruns = [n for n in closing.tolist() if marker in (prefix + self.tokens[n])[:-1]]
-            special = [n for name, n in self.special_ids.items() if not prefix or name.encode() == marker]
-            self._before_marker[marker, prefix] = (self.visible | self.mask(special)) & ~self.mask(overruns)
-        return self._before_marker[marker, prefix]
+        closing = np.searchsorted(self._ends, np.flatnonzero(self._bytes == marker[-1]), "right")
+        overruns = [n for n in closing.tolist() if marker in (prefix + self.tokens[n])[:-1]]
+        special = [n for name, n in self.special_ids.items() if not prefix or name.encode() == marker]
+        return (self.visible | self.mask(special)) & ~self.mask(overruns)
 
     def __call__(self, text: bytes) -> list[int]:
         """The tokens with which `text` starts. llguidance asks this at each step of forced text."""

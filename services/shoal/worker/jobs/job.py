@@ -3,6 +3,7 @@
 import asyncio
 import time
 from array import array
+from dataclasses import fields
 
 from opentelemetry.trace import SpanKind
 
@@ -15,10 +16,9 @@ from shoal.v1.admin_pb2 import REQUEST_STATE_COMPILING, REQUEST_STATE_RUNNING, R
 from shoal.worker.engine.guide import Guide
 from shoal.worker.engine.loop import RequestProgress
 from shoal.worker.engine.sequence import Finish, Output, Prefill, Request, Sequence
-from shoal.worker.engine.step import Sampling, Score, Scoring
-from shoal.worker.grammar.guides import Grammar
-from shoal.worker.grammar.preamble import Preamble
-from shoal.worker.grammar.turn_end import TurnEnd
+from shoal.worker.engine.step import Sampling, Scoring
+from shoal.worker.grammar.guides import Grammar, TurnEnd
+from shoal.worker.grammar.messages import Preamble
 
 _REASONS = {
     None: inference_pb2.FINISH_REASON_UNSPECIFIED,
@@ -135,8 +135,8 @@ class Job:
             passes=output.passes,
         )
         if output.scores or output.prompt_scores:
-            message.scores.extend(map(_score, output.scores))
-            message.prompt_scores.extend(map(_score, output.prompt_scores))
+            message.scores.extend(cluster_pb2.Score(**each._asdict()) for each in output.scores)
+            message.prompt_scores.extend(cluster_pb2.Score(**each._asdict()) for each in output.prompt_scores)
         if prefill := output.prefill:
             self._prefill = self._prefill or prefill
             message.prefill.seconds = prefill.ended - prefill.began
@@ -176,18 +176,6 @@ def _preamble(task: cluster_pb2.Task, progress: cluster_pb2.Progress) -> Preambl
 
 
 def _sampling(sampling: inference_pb2.Sampling) -> Sampling:
-    return Sampling(
-        temperature=sampling.temperature,
-        top_k=sampling.top_k,
-        top_p=sampling.top_p,
-        min_p=sampling.min_p,
-        seed=sampling.seed,
-        repetition_penalty=sampling.repetition_penalty,
-        frequency_penalty=sampling.frequency_penalty,
-        presence_penalty=sampling.presence_penalty,
-        logit_bias=tuple(sorted(sampling.logit_bias.items())),
-    )
-
-
-def _score(score: Score) -> cluster_pb2.Score:
-    return cluster_pb2.Score(logprob=score.logprob, top_ids=score.top_ids, top_logprobs=score.top_logprobs)
+    values = {field.name: getattr(sampling, field.name) for field in fields(Sampling)}
+    values["logit_bias"] = tuple(sorted(sampling.logit_bias.items()))
+    return Sampling(**values)

@@ -118,7 +118,7 @@ class Jobs:
             await grammar.compiled()
 
     def forget_grammars(self) -> int:
-        return self._grammars.clear() if self._grammars else 0
+        return self._grammars.pool.clear() if self._grammars else 0
 
     def _start(self, sequences: list[Sequence], batches: int) -> None:
         for sequence in sequences:

@@ -25,17 +25,14 @@ def substitute_if(schema: Json) -> Substitute:
 
 
 def substitute_dependent_required(schema: Json) -> Substitute:
-    return _dependent({name: {"required": others} for name, others in schema["dependentRequired"].items()})
+    consequences = {name: {"required": others} for name, others in schema["dependentRequired"].items()}
+    return substitute_dependent_schemas({"dependentSchemas": consequences})
 
 
 def substitute_dependent_schemas(schema: Json) -> Substitute:
-    return _dependent(schema["dependentSchemas"])
-
-
-def _dependent(consequences: dict[str, Json]) -> Substitute:
     conditions = [
         any_of([{"properties": {name: NOTHING}}, {"allOf": [{"required": [name]}, consequence]}])
-        for name, consequence in consequences.items()
+        for name, consequence in schema["dependentSchemas"].items()
     ]
     return Substitute(conditions, alternatives=2 ** len(conditions))
 
