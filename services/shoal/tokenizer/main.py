@@ -22,6 +22,7 @@ from shoal.rpc.ports import GrpcServer
 from shoal.telemetry.metrics import Metrics, batch_recorder
 from shoal.telemetry.tracing import Tracing
 from shoal.tokenizer.api.grpc.service import InferenceService
+from shoal.tokenizer.api.http.exchange import HttpInterceptor
 from shoal.tokenizer.api.http.origins import AllowedOrigins
 from shoal.tokenizer.api.http.routes import HttpRoutes
 from shoal.tokenizer.api.http.unknown_fields import UnknownFields
@@ -71,16 +72,15 @@ async def serve(settings: TokenizerSettings, lifecycle: Lifecycle, tracing: Trac
     gc.set_threshold(*gc.get_threshold()[:2], 100)
 
     scheduler = SchedulerStream(settings, vocabulary.card.vocabulary, hub.pinned(settings.source, folder))
-    background = Background()
     encoder = Encoder(
-        vocabulary, template, background, on_death=lambda: lifecycle.start_vital_task(port.fail_liveness())
+        vocabulary, template, Background(), on_death=lambda: lifecycle.start_vital_task(port.fail_liveness())
     )
     record = batch_recorder(metrics, lambda: encoder.batchers)
     for batcher in encoder.batchers:
         batcher.on_batch = record
     name = settings.served_model_name or settings.model
     reporter = RequestReporter(name, metrics)
-    front_door = FrontDoor(name, vocabulary, template, encoder, background, scheduler, tracing, reporter)
+    front_door = FrontDoor(name, encoder, scheduler, tracing, reporter)
     metrics.gauge(
         "shoal.request.held_bytes",
         "The memory that requests hold, of each budget.",
@@ -88,14 +88,14 @@ async def serve(settings: TokenizerSettings, lifecycle: Lifecycle, tracing: Trac
         "stage",
     )
     interceptor = CallInterceptor(SERVICE, settings.api_key, tracing, on_close=metrics.count_call)
-    origins = AllowedOrigins(settings.allowed_origins)
+    http_interceptor = HttpInterceptor(interceptor, AllowedOrigins(settings.allowed_origins), front_door)
     unknown_fields = UnknownFields(settings.strict_fields, metrics)
     await http.start(
         [
             web.get("/health", probe(lambda: port.alive and port.ready)),
             web.get("/ready", probe(can_serve)),
             web.get("/metrics", scrape(metrics, settings.api_key)),
-            *HttpRoutes(front_door, interceptor, origins, vocabulary, unknown_fields).routes(),
+            *HttpRoutes(front_door, http_interceptor, unknown_fields).routes(),
         ]
     )
     await port.set_health(READY, False)
@@ -111,10 +111,8 @@ async def serve(settings: TokenizerSettings, lifecycle: Lifecycle, tracing: Trac
                 log.info("serving %s", name)
             await port.set_health(READY, can_serve())
 
-    streaming, publishing = (
-        lifecycle.start_vital_task(scheduler.run()),
-        lifecycle.start_vital_task(publish_health()),
-    )
+    streaming = lifecycle.start_vital_task(scheduler.run())
+    publishing = lifecycle.start_vital_task(publish_health())
     await lifecycle.until_asked_to_stop()
     publishing.cancel()
     await port.set_health(READY, False)

@@ -162,15 +162,11 @@ def _tool(tool: pb.Tool, field: str) -> Json:
     kind = parameters.get("type", "object")
     if "object" not in (kind if isinstance(kind, list) else [kind]):
         raise invalid(f'{field}.parameters must describe an object: its "type" must be "object"')
+    if not 1 <= len(tool.name) <= _MAX_NAME or _NOT_IN_NAME.search(tool.name):
+        raise invalid(f"{field}.name must be 1 to {_MAX_NAME} letters, digits or characters from _.:/-")
     function = {
-        "name": _name(tool.name, field),
+        "name": tool.name,
         "description": tool.description,
         "parameters": parameters or {"type": "object", "properties": {}},
     }
     return {"type": "function", "function": function}
-
-
-def _name(name: str, field: str) -> str:
-    if not 1 <= len(name) <= _MAX_NAME or _NOT_IN_NAME.search(name):
-        raise invalid(f"{field}.name must be 1 to {_MAX_NAME} letters, digits or characters from _.:/-")
-    return name

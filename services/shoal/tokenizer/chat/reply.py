@@ -1,8 +1,9 @@
 """What is known about a reply before it is written: how it is constrained, and how to read it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import NamedTuple
 
 from shoal.common.constraints import check_size, parse_schema, parse_structures
 from shoal.common.errors import invalid
@@ -10,10 +11,46 @@ from shoal.tokenizer.chat.boundary import Boundary, CallDetector, StartDetector,
 from shoal.tokenizer.chat.call_grammar import begun_call_grammar, call_grammar, within_limit
 from shoal.tokenizer.chat.calls import CallReader
 from shoal.tokenizer.chat.conversation import Json, ToolPolicy
-from shoal.tokenizer.chat.parser import ReplyParser
 from shoal.tokenizer.chat.reasoning import ReasoningReader
 from shoal.tokenizer.chat.tool_formats import END_THINK, HERMES, THINK, ToolFormat
 from shoal.v1 import inference_pb2 as pb
+
+
+class Parts(NamedTuple):
+    text: str = ""
+    reasoning: str = ""
+    # A call's first piece has its id and name. The arguments of pieces with one index join up.
+    tool_calls: Sequence[pb.ToolCall] = ()
+
+
+class ReplyParser:
+    """Splits a reply into parts as it is written, in linear time. Any chunking gives the same result."""
+
+    def __init__(self, reasoning: ReasoningReader | None = None, calls: CallReader | None = None) -> None:
+        self._reasoning = reasoning
+        self.calls = calls
+        self.reasoning = False  # whether the text fed last was reasoning, or one of its markers
+
+    @property
+    def called(self) -> bool:
+        """Whether a complete call has been read."""
+        return self.calls is not None and self.calls.count > 0
+
+    def set_enforced(self, enforced: bool) -> None:
+        """Says whether the text from here on is written under the grammar for calls."""
+        if self.calls is not None:
+            self.calls.enforced = enforced
+
+    def feed(self, text: str, final: bool = False) -> Parts:
+        """Text that may start a marker or a call is held back until it is decided, or until `final`."""
+        thought = ""
+        if self._reasoning is not None:
+            thought, text = self._reasoning.feed(text, final)
+            self.reasoning = self._reasoning.was_inside
+        if self.calls is None:
+            return Parts(text, thought)
+        text, calls = self.calls.feed(text, final)
+        return Parts(text, thought, calls)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,7 @@
 """Turns a chat into a prompt with the model's own template, and describes the reply to expect."""
 
 import inspect
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -9,9 +10,8 @@ from typing import TYPE_CHECKING, cast
 from shoal.common.errors import RequestError, invalid
 from shoal.tokenizer.chat.capabilities import EFFORTS, probe_capabilities
 from shoal.tokenizer.chat.control_tokens import ControlTokens, is_markup
-from shoal.tokenizer.chat.conversation import CheckedConversation, read_conversation, read_tool_policy
+from shoal.tokenizer.chat.conversation import CheckedConversation, Json, read_conversation, read_tool_policy
 from shoal.tokenizer.chat.layouts import layouts
-from shoal.tokenizer.chat.omissions import check_nothing_omitted, with_placeholders
 from shoal.tokenizer.chat.reply import ReplySpec
 from shoal.tokenizer.chat.tool_formats import END_THINK, MARKERS, THINK
 from shoal.tokenizer.chat.tool_prompts import choose_tool_prompt
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 _TEMPLATE_NAMES = {"self", "messages", "conversations", "raise_exception", "strftime_now", "namespace"}
 
 _SAMPLE_ANSWER = "A sample answer."
+_PLACEHOLDER = re.compile(r"shoalpart\d+x")
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,17 +90,23 @@ class ChatTemplate:
         return Rendered(prompt, reply)
 
     def _render_whole(self, conversation: CheckedConversation, limit: TokenLimit) -> str:
-        """Uses the first layout from which the template omits nothing."""
-        probe, fields = with_placeholders(conversation)
+        """A template may silently leave out part of a chat, so use the first layout that it keeps whole."""
+        probe, fields = _with_placeholders(conversation)
         refusals = []
         for layout in layouts(conversation, self._capabilities, self._tool_prompt):
             limit.check()
             try:
-                check_nothing_omitted(layout.arrange(probe), fields, self._apply)
+                self._check_nothing_omitted(layout.arrange(probe), fields)
                 return self._apply(layout.arrange(conversation))
             except RequestError as refusal:
                 refusals.append(refusal)
         raise refusals[0]
+
+    def _check_nothing_omitted(self, probe: CheckedConversation, fields: dict[str, str]) -> None:
+        found = set(_PLACEHOLDER.findall(self._apply(replace(probe, continues=False))))
+        for placeholder, field in fields.items():
+            if placeholder not in found:
+                raise invalid(f"the model's chat template would leave out {field}")
 
     def _apply(self, conversation: CheckedConversation) -> str:
         messages = conversation.messages
@@ -154,3 +161,31 @@ class ChatTemplate:
 def _continues_reasoning(conversation: CheckedConversation) -> bool:
     last = conversation.messages[-1]
     return conversation.continues and not last["content"] and "reasoning_content" in last
+
+
+def _with_placeholders(conversation: CheckedConversation) -> tuple[CheckedConversation, dict[str, str]]:
+    """A chat of the same shape with a unique placeholder for each part, and the field of each placeholder.
+
+    Searching a prompt for the real text would not do: templates trim and escape it, and a short
+    text is found by chance.
+    """
+    fields: dict[str, str] = {}
+
+    def placeholder(field: str) -> str:
+        text = f"shoalpart{len(fields)}x"
+        fields[text] = field
+        return text
+
+    def renamed(item: Json, field: str) -> Json:
+        return item | {"function": item["function"] | {"name": placeholder(field)}}
+
+    messages = [dict(message) for message in conversation.messages]
+    for index, message in enumerate(messages):
+        field = f"chat.messages[{index}]"
+        # A message that is continued may be empty even where the template refuses an empty answer.
+        if message["content"] or (conversation.continues and message is messages[-1]):
+            message["content"] = placeholder(f"{field} (role {message['role']})")
+        if "tool_calls" in message:
+            message["tool_calls"] = [renamed(call, f"{field}.tool_calls") for call in message["tool_calls"]]
+    tools = [renamed(tool, f"chat.tools[{index}]") for index, tool in enumerate(conversation.tools)]
+    return replace(conversation, messages=messages, tools=tools), fields

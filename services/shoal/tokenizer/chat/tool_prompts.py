@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from shoal.tokenizer.chat.capabilities import TemplateCapabilities
@@ -30,8 +30,9 @@ def choose_tool_prompt(capabilities: TemplateCapabilities, control_tokens: Colle
     """
     has_tool_tokens = any("tool" in token.lower() for token in control_tokens)
     if capabilities.tool_format or capabilities.shows_tools or has_tool_tokens:
-        return replace(_TAGGED, tool_format=capabilities.tool_format or HERMES)
-    return _WITH_ADVICE
+        return ToolPrompt(capabilities.tool_format or HERMES, _describe_briefly, _report_in_tags)
+    # Small changes to this prompt change the outcome a lot. Measure any with benchmarks/tool_loops.py.
+    return ToolPrompt(LISTED, _describe_with_advice, _report_with_advice)
 
 
 def _describe_briefly(tools: list[Json], tool_format: ToolFormat) -> str:
@@ -62,8 +63,3 @@ def _report_with_advice(results: list[ToolResult]) -> str:
     # The condition leaves room for a further call, for a model that can tell when it needs one.
     advice = "If you now know the answer, tell me in a sentence or more."
     return "\n".join([*lines, "", advice])
-
-
-_TAGGED = ToolPrompt(HERMES, _describe_briefly, _report_in_tags)
-# Small changes to this prompt change the outcome a lot. Measure any with benchmarks/tool_loops.py.
-_WITH_ADVICE = ToolPrompt(LISTED, _describe_with_advice, _report_with_advice)

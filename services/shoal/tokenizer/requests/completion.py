@@ -4,6 +4,7 @@ import codecs
 from array import array
 from collections import Counter
 from collections.abc import Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 from shoal.common.errors import invalid
@@ -122,7 +123,9 @@ class CompletionState:
         self._text.clear()
         if self._reasoning or self._calls:
             delta.reasoning = self._reasoning.decode()
-            delta.tool_calls.extend(_merged_by_call(self._calls))
+            for _, (call, *rest) in groupby(self._calls, key=lambda piece: piece.index):
+                call.arguments += "".join(piece.arguments for piece in rest)
+                delta.tool_calls.append(call)
             self._reasoning, self._calls = bytearray(), []
         return delta
 
@@ -160,7 +163,8 @@ class CompletionState:
             return True
         # A grammar holds to the reply's end. Without one, text may follow a call.
         has_grammar = self._may_constrain or self._plan.reply.constraint is not None
-        return self._boundary.crossed and not (has_grammar or self._parser.in_call)
+        in_call = self._parser.calls is not None and self._parser.calls.in_call
+        return self._boundary.crossed and not (has_grammar or in_call)
 
     def _before_stop(self, text: str) -> str:
         return self._stops.feed(text, armed=len(self.tokens) > self._plan.task.min_tokens)
@@ -189,12 +193,3 @@ class CompletionState:
         self.take()
         self.reasoning_tokens = 0
         self._calls_in_prefix += self.calls_by_enforced
-
-
-def _merged_by_call(pieces: list[pb.ToolCall]) -> list[pb.ToolCall]:
-    by_index: dict[int, list[pb.ToolCall]] = {}
-    for piece in pieces:
-        by_index.setdefault(piece.index, []).append(piece)
-    for same in by_index.values():
-        same[0].arguments = "".join(piece.arguments for piece in same)
-    return [same[0] for same in by_index.values()]

@@ -42,7 +42,7 @@ class Encoder:
         background: Background,
         on_death: Callable[[], object],
     ) -> None:
-        self._vocabulary, self._template, self._background = vocabulary, template, background
+        self.vocabulary, self.template, self.background = vocabulary, template, background
         self._windows = WindowEncoder(vocabulary.backend)
         self.batchers: list[Batcher[_Input, Encoded]] = [
             Batcher("the tokenizer", self._handle, limits, size=lambda each: each.size, on_death=on_death)
@@ -60,8 +60,8 @@ class Encoder:
         if size > MAX_INPUT_BYTES:
             raise invalid(f"{name} has {size:,} bytes, over the limit of {MAX_INPUT_BYTES:,}")
         if isinstance(request, pb.GenerateRequest):
-            most = self._vocabulary.card.context_length
-            if size > most * self._vocabulary.longest_piece + 2**16:
+            most = self.vocabulary.card.context_length
+            if size > most * self.vocabulary.longest_piece + 2**16:
                 raise too_long(f"{name} ({size:,} bytes) is far beyond the context of {most:,} tokens")
             problem = f"{name} ({size:,} bytes) has more tokens than the context of {most:,}"
             limit = TokenLimit(most, problem, too_long)
@@ -75,7 +75,7 @@ class Encoder:
 
     async def _handle(self, items: list[_Input]) -> AsyncGenerator[Round[Encoded], None]:
         # Even a short chat runs a template, which is too slow for the event loop.
-        yield await self._background.run(max(items[0].size, SMALL_BYTES), lambda: self._encode(items))
+        yield await self.background.run(max(items[0].size, SMALL_BYTES), lambda: self._encode(items))
 
     def _encode(self, items: list[_Input]) -> list[Encoded | Exception]:
         results: dict[int, Encoded | Exception] = {}
@@ -97,7 +97,7 @@ class Encoder:
                 results[number] = error
         for specials, batch in texts.items():
             prompts = [rendered.prompt for rendered in batch.values()]
-            encodings = self._vocabulary.backend.encode_batch_fast(prompts, add_special_tokens=specials)
+            encodings = self.vocabulary.backend.encode_batch_fast(prompts, add_special_tokens=specials)
             for (number, rendered), encoding in zip(batch.items(), encodings, strict=True):
                 results[number] = Encoded(encoding.ids, rendered.reply)
         return [results[number] for number in range(len(items))]
@@ -107,6 +107,6 @@ class Encoder:
     ) -> tuple[Rendered, bool]:
         """The prompt, and whether it gets the tokenizer's special tokens."""
         if request.HasField("chat"):
-            return self._template.render(request.chat, limit), False
+            return self.template.render(request.chat, limit), False
         specials = request.add_special_tokens or not request.HasField("add_special_tokens")
-        return Rendered(request.text, self._template.plain_reply), specials
+        return Rendered(request.text, self.template.plain_reply), specials

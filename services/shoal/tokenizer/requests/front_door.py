@@ -15,8 +15,6 @@ from shoal.common.errors import Code, RequestError, invalid
 from shoal.rpc.calls import IncomingCall
 from shoal.telemetry import logs
 from shoal.telemetry.tracing import Tracing
-from shoal.tokenizer.chat.template import ChatTemplate
-from shoal.tokenizer.cost.background import Background
 from shoal.tokenizer.cost.budget import ACCEPTED_BYTES, ARRIVING_BYTES, Budget, Reservation
 from shoal.tokenizer.requests.call_cost import CallCost
 from shoal.tokenizer.requests.encoder import MAX_TOKENIZE_IDS, Encoded, Encoder
@@ -24,7 +22,6 @@ from shoal.tokenizer.requests.generation import GenerationState
 from shoal.tokenizer.requests.reporting import RequestReporter
 from shoal.tokenizer.requests.scheduler_stream import SchedulerStream
 from shoal.tokenizer.requests.validation import MAX_NAME_LENGTH, check_fields, check_ids, make_plan
-from shoal.tokenizer.text.vocabulary import Vocabulary
 from shoal.v1 import inference_pb2 as pb
 
 MAX_DETOKENIZE_BYTES = 16 * 2**20
@@ -35,17 +32,13 @@ class FrontDoor:
     def __init__(
         self,
         name: str,
-        vocabulary: Vocabulary,
-        template: ChatTemplate,
         encoder: Encoder,
-        background: Background,
         scheduler: SchedulerStream,
         tracing: Tracing,
         reporter: RequestReporter,
     ) -> None:
-        self.name, self._vocabulary, self._template = name, vocabulary, template
+        self.name, self.vocabulary, self.background = name, encoder.vocabulary, encoder.background
         self._encoder, self._scheduler, self._tracing, self._reporter = encoder, scheduler, tracing, reporter
-        self.background = background
         self.arriving = Budget("requests that are arriving", ARRIVING_BYTES)
         self.accepted = Budget("accepted requests and their replies", ACCEPTED_BYTES)
         self._encoding_ids: dict[str, asyncio.Event] = {}  # An abort sets the event of its request id.
@@ -103,10 +96,10 @@ class FrontDoor:
             raise invalid(f"token_ids has {count:,}, over the limit of {MAX_TOKENIZE_IDS:,} entries")
 
         def decode() -> pb.DetokenizeResponse:
-            check_ids("token_ids", ids := array("i", request.token_ids), self._vocabulary.card.vocab_size)
-            if (size := self._vocabulary.text_bytes(ids)) > MAX_DETOKENIZE_BYTES:
+            check_ids("token_ids", ids := array("i", request.token_ids), self.vocabulary.card.vocab_size)
+            if (size := self.vocabulary.text_bytes(ids)) > MAX_DETOKENIZE_BYTES:
                 raise invalid(f"token_ids spell {size:,} bytes, over the limit of {MAX_DETOKENIZE_BYTES:,}")
-            [text] = self._vocabulary.backend.decode_batch([ids], skip_special_tokens=False)
+            [text] = self.vocabulary.backend.decode_batch([ids], skip_special_tokens=False)
             return pb.DetokenizeResponse(text=text)
 
         return await self.background.run(8 * count, decode)  # about the size of the text
@@ -117,11 +110,11 @@ class FrontDoor:
 
     @property
     def context_length(self) -> int:
-        most = self._vocabulary.card.context_length
+        most = self.vocabulary.card.context_length
         return min(most, self._scheduler.sequence_tokens or most)
 
     def describe_model(self) -> pb.GetModelResponse:
-        card = self._vocabulary.card
+        card = self.vocabulary.card
         return pb.GetModelResponse(
             name=self.name,
             context_length=self.context_length,
@@ -218,22 +211,22 @@ class FrontDoor:
         if self._draining:
             raise _shutting_down()
         self.check_model(request.model)
-        check_fields(request, self._vocabulary.card)
+        check_fields(request, self.vocabulary.card)
         if request.HasField("tokens"):
-            ids, reply = Encoded(request.tokens.ids, self._template.plain_reply)
+            ids, reply = Encoded(request.tokens.ids, self._encoder.template.plain_reply)
         else:
             ids, reply = await self._encode(request, call)
         if request.constraint.after_reasoning and not request.HasField("chat"):
-            reply = self._template.raw_reply
+            reply = self._encoder.template.raw_reply
         if request.clamp_max_tokens and len(ids) + request.max_tokens > self.context_length:
             request.ClearField("max_tokens")
 
         def build() -> GenerationState:
-            plan = make_plan(request, ids, reply, self._vocabulary)
-            return GenerationState(plan, self._vocabulary.pieces, call, cost)
+            plan = make_plan(request, ids, reply, self.vocabulary)
+            return GenerationState(plan, self.vocabulary.pieces, call, cost)
 
         generation = await self.background.run(request.ByteSize(), build)
-        cost.admit(request, generation.plan, self._vocabulary)
+        cost.admit(request, generation.plan, self.vocabulary)
         if call.deadline is not None and call.deadline <= time.monotonic():
             raise RequestError(Code.DEADLINE_EXCEEDED, "the deadline passed before the request was queued")
         return generation

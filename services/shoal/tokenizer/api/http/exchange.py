@@ -23,6 +23,8 @@ from shoal.tokenizer.requests.front_door import FrontDoor
 
 _WRITE_CHARACTERS = 2**16
 
+Serve = Callable[["Exchange"], Awaitable[None]]
+
 
 class HttpError(RequestError):
     """A refusal that has an HTTP status of its own."""
@@ -37,7 +39,7 @@ class Exchange:
         self, request: web.Request, call: IncomingCall, front_door: FrontDoor, error_shape: ErrorShape | None
     ) -> None:
         """`error_shape` is None on a path that several APIs share, where the headers decide the shape."""
-        self.request, self.call, self._front_door = request, call, front_door
+        self.request, self.call, self.front_door = request, call, front_door
         self.names: Mapping[str, str] = {}  # the body's names for the protos' fields, for rewording errors
         self.speaks_anthropic = "anthropic-version" in request.headers
         self._error_shape = error_shape or (anthropic_error if self.speaks_anthropic else openai_error)
@@ -68,9 +70,6 @@ class Exchange:
         rest = await self._write_all_but_last(chain([head], event.data, ["\n\n"]), _event_bytes)
         await self.response.write(rest)
 
-    async def send_comment(self, text: str) -> None:
-        await self.response.write(f": {text}\n\n".encode())
-
     async def fail(self, error: RequestError, param: str | None) -> None:
         """Sends an error. `param` is the field at fault, if the message already uses the body's names."""
         if isinstance(error, HttpError):
@@ -79,7 +78,7 @@ class Exchange:
             failure = Failure(400, None, str(error), param)
         else:
             failure = failure_of(
-                error.code.name, error.reason, str(error), self.names, self._front_door.context_length
+                error.code.name, error.reason, str(error), self.names, self.front_door.context_length
             )
         if self.response.prepared:
             for event in self._error_events(failure):
@@ -110,7 +109,7 @@ class Exchange:
                 await self._begin_without_length()
                 for start in range(0, len(text), _WRITE_CHARACTERS):
                     await self.response.write(to_bytes(text[start : start + _WRITE_CHARACTERS]))
-                    await self._front_door.background.yield_to_loop()
+                    await self.front_door.background.yield_to_loop()
                 text = ""
         return to_bytes(text)
 
@@ -144,11 +143,7 @@ class HttpInterceptor:
     front_door: FrontDoor
 
     def handler(
-        self,
-        method: str,
-        route: str,
-        serve: Callable[[Exchange], Awaitable[None]],
-        error_shape: ErrorShape | None = None,
+        self, method: str, route: str, serve: Serve, error_shape: ErrorShape | None = None
     ) -> Handler:
         name = f"{method} {route}"
 
@@ -184,7 +179,7 @@ class HttpInterceptor:
 
         return handle
 
-    async def _admit(self, exchange: Exchange, serve: Callable[[Exchange], Awaitable[None]]) -> None:
+    async def _admit(self, exchange: Exchange, serve: Serve) -> None:
         request, response = exchange.request, exchange.response
         if (origin := request.headers.get("Origin")) is not None:
             if self.origins.allows(origin):

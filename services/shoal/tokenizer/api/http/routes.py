@@ -1,6 +1,6 @@
 """The HTTP endpoints, which translate requests to and from the `FrontDoor`."""
 
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
 from functools import partial
 from typing import TypeVar
@@ -15,33 +15,21 @@ from shoal.apis.query import ParsedBody, TokenQuery
 from shoal.apis.reply import Totals, total_usage
 from shoal.apis.responses.body import read_input_token_count
 from shoal.apis.tokens import read_detokenize, read_tokenize
-from shoal.rpc.calls import CallInterceptor
 from shoal.tokenizer.api.http.body import read_query
-from shoal.tokenizer.api.http.exchange import Exchange, HttpError, HttpInterceptor
-from shoal.tokenizer.api.http.origins import AllowedOrigins
+from shoal.tokenizer.api.http.exchange import Exchange, HttpError, HttpInterceptor, Serve
 from shoal.tokenizer.api.http.streaming import EventStream, choice_of, gather_or_cancel
 from shoal.tokenizer.api.http.unknown_fields import UnknownFields
 from shoal.tokenizer.cost.budget import COPIES_BYTES, Budget, Reservation
 from shoal.tokenizer.requests.front_door import FrontDoor
-from shoal.tokenizer.text.vocabulary import Vocabulary
 
 A = TypeVar("A", bound=ParsedBody)
-Serve = Callable[[Exchange], Awaitable[None]]
 
 _SLICE_TOKENS = 4_096  # written between two turns of the event loop
 
 
 class HttpRoutes:
-    def __init__(
-        self,
-        front_door: FrontDoor,
-        interceptor: CallInterceptor,
-        origins: AllowedOrigins,
-        vocabulary: Vocabulary,
-        unknown: UnknownFields,
-    ) -> None:
-        self._front_door, self._vocabulary, self._unknown = front_door, vocabulary, unknown
-        self._interceptor = HttpInterceptor(interceptor, origins, front_door)
+    def __init__(self, front_door: FrontDoor, interceptor: HttpInterceptor, unknown: UnknownFields) -> None:
+        self._front_door, self._interceptor, self._unknown = front_door, interceptor, unknown
         self._copies = Budget("the parameters of lists of prompts", COPIES_BYTES, headroom=0)
         self._created = datetime.now(UTC).replace(microsecond=0)
         count_response = partial(self._count, read_input_token_count, {"object": "response.input_tokens"})
@@ -78,9 +66,9 @@ class HttpRoutes:
                 requests, exchange.call, query.stream, query.repeats_prompt
             ) as running:
                 arriving.resize(0)
-                reply = endpoint.reply(query, front_door.name, self._vocabulary.pieces)
+                reply = endpoint.reply(query, front_door.name, front_door.vocabulary.pieces)
                 if query.stream:
-                    await EventStream(exchange, reply, running, front_door.background).run()
+                    await EventStream(exchange, reply, running).run()
                     return
                 await gather_or_cancel(generation.wait_until_done() for generation in running)
                 choices = (
@@ -113,7 +101,7 @@ class HttpRoutes:
         yield ',"tokens":'
         yield from sliced(int)
         yield ',"token_strs":'
-        yield from sliced(self._vocabulary.backend.id_to_token) if spelled else ["null"]
+        yield from sliced(self._front_door.vocabulary.backend.id_to_token) if spelled else ["null"]
         yield "}"
 
     async def _detokenize(self, exchange: Exchange) -> None:

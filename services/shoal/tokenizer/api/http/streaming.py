@@ -3,30 +3,20 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from shoal.apis.reply import Choice, Event, Reply, Totals
 from shoal.common.errors import RequestError
 from shoal.tokenizer.api.http.exchange import Exchange
-from shoal.tokenizer.cost.background import Background
 from shoal.tokenizer.requests.generation import Delta, GenerationState
 from shoal.v1 import inference_pb2 as pb
-
-T = TypeVar("T")
 
 KEEP_ALIVE_SECONDS = 10  # Proxies cut a connection that is silent, commonly after 30 or 60 s.
 
 
 class EventStream:
-    def __init__(
-        self,
-        exchange: Exchange,
-        reply: Reply[Any],
-        generations: Sequence[GenerationState],
-        background: Background,
-    ) -> None:
+    def __init__(self, exchange: Exchange, reply: Reply[Any], generations: Sequence[GenerationState]) -> None:
         self._exchange, self._reply, self._generations = exchange, reply, generations
-        self._background = background
         self._writing = asyncio.Lock()  # A long event is written in parts, and no other may come between.
         self._last_write = time.monotonic()
         self._totals = Totals(pb.Usage(), [each.diagnostics for each in generations])
@@ -65,7 +55,7 @@ class EventStream:
                             self._reply.delta_events(choice_of(number, generation, delta), self._totals)
                         )
                     if len(self._generations) > 1:  # Thousands of prompts may have output at once.
-                        await self._background.yield_to_loop()
+                        await self._exchange.front_door.background.yield_to_loop()
         except RequestError:
             await self._stop_other_writers()
             raise
@@ -78,7 +68,7 @@ class EventStream:
                 async with self._writing:
                     if time.monotonic() - self._last_write >= KEEP_ALIVE_SECONDS:
                         await self._open()
-                        await self._exchange.send_comment("keep-alive")
+                        await self._exchange.response.write(b": keep-alive\n\n")  # an SSE comment
                         await self._send(self._reply.keep_alive_events())
                         self._last_write = time.monotonic()
         except ConnectionError:
@@ -110,11 +100,11 @@ def choice_of(number: int, generation: GenerationState, delta: Delta) -> Choice:
     return Choice(number, *delta, generation.prompt(), generation.prompt_scores.slices)
 
 
-async def gather_or_cancel(awaitables: Iterable[Awaitable[T]]) -> list[T]:
+async def gather_or_cancel(awaitables: Iterable[Awaitable[None]]) -> None:
     """Like `asyncio.gather`, but the first failure cancels the rest."""
     tasks = list(map(asyncio.ensure_future, awaitables))
     try:
-        return await asyncio.gather(*tasks)
+        await asyncio.gather(*tasks)
     finally:
         for task in tasks:
             task.cancel()
