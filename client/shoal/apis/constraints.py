@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from shoal.apis.fields import Array, BadField, BodyModel, ObjectText, Text, Unsupported, by_type
 from shoal.apis.json_text import encode
@@ -10,6 +10,14 @@ from shoal.v1 import inference_pb2 as pb
 
 _ANY_OBJECT = '{"type": "object"}'
 _WHITESPACE = Unsupported('for no whitespace, give the schema "x-guidance": {"whitespace_flexible": false}')
+
+# A field of one of these types holds a `pb.Constraint` once it has been validated.
+_Schema = Annotated[ObjectText, AfterValidator(lambda text: pb.Constraint(json_schema=text))]
+_AnyObject = Annotated[bool, AfterValidator(lambda wanted: wanted and pb.Constraint(json_schema=_ANY_OBJECT))]
+_Regex = Annotated[Text, AfterValidator(lambda text: pb.Constraint(regex=text))]
+_Choices = Annotated[Array[Text], AfterValidator(lambda texts: pb.Constraint(choices={"texts": texts}))]
+_Grammar = Annotated[Text, AfterValidator(lambda text: pb.Constraint(ebnf=text))]
+_Tag = Annotated[ObjectText, AfterValidator(lambda text: pb.Constraint(structural_tag=text))]
 
 
 class TextFormat(BodyModel):
@@ -63,12 +71,12 @@ class _StructuredOutputs(BodyModel):
         "disable_additional_properties": Unsupported("set additionalProperties in the schema", False),
     }
 
-    json_schema: ObjectText | None = Field(None, alias="json")
-    json_object: bool = False
-    regex: Text | None = None
-    choice: Array[Text] | None = None
-    grammar: Text | None = None
-    structural_tag: ObjectText | None = None
+    json_schema: _Schema | None = Field(None, alias="json")
+    json_object: _AnyObject = False
+    regex: _Regex | None = None
+    choice: _Choices | None = None
+    grammar: _Grammar | None = None
+    structural_tag: _Tag | None = None
 
 
 class ConstraintFields(BodyModel):
@@ -79,48 +87,22 @@ class ConstraintFields(BodyModel):
 
     response_format: Annotated[TextFormat, by_type(_RESPONSE_FORMATS, default="text")] | None = None
     structured_outputs: _StructuredOutputs | None = None
-    json_schema: ObjectText | None = None
-    regex: Text | None = None
-    grammar: Text | None = None
-    structural_tag: ObjectText | None = None
-    guided_json: ObjectText | None = None
-    guided_regex: Text | None = None
-    guided_choice: Array[Text] | None = None
-    guided_grammar: Text | None = None
+    json_schema: _Schema | None = None
+    regex: _Regex | None = None
+    grammar: _Grammar | None = None
+    structural_tag: _Tag | None = None
+    guided_json: _Schema | None = None
+    guided_regex: _Regex | None = None
+    guided_choice: _Choices | None = None
+    guided_grammar: _Grammar | None = None
 
     def constraint(self) -> tuple[str, pb.Constraint] | None:
         """The name of the field that gives a constraint, and that constraint. Two are refused."""
-        given: list[tuple[str, pb.Constraint]] = []
-        if self.response_format and (constraint := self.response_format.constraint()) is not None:
-            given.append(("response_format", constraint))
-        for param, kind, source in self._sources():
-            if source is not None:
-                fields: dict[str, Any] = {kind: {"texts": source} if kind == "choices" else source}
-                given.append((param, pb.Constraint(**fields)))
+        values = vars(self) | {"response_format": self.response_format and self.response_format.constraint()}
+        if outputs := self.structured_outputs:
+            for name, field in _StructuredOutputs.model_fields.items():
+                values[f"structured_outputs.{field.alias or name}"] = getattr(outputs, name)
+        given = [(name, value) for name, value in values.items() if isinstance(value, pb.Constraint)]
         if len(given) > 1:
             raise BadField(given[1][0], f"cannot go with {given[0][0]}: give one constraint")
         return given[0] if given else None
-
-    def _sources(self) -> list[tuple[str, str, object]]:
-        """Each field's name, the kind of constraint that it holds, and its value."""
-        sources: list[tuple[str, str, object]] = [
-            ("json_schema", "json_schema", self.json_schema),
-            ("regex", "regex", self.regex),
-            ("grammar", "ebnf", self.grammar),
-            ("structural_tag", "structural_tag", self.structural_tag),
-            ("guided_json", "json_schema", self.guided_json),
-            ("guided_regex", "regex", self.guided_regex),
-            ("guided_choice", "choices", self.guided_choice),
-            ("guided_grammar", "ebnf", self.guided_grammar),
-        ]
-        if outputs := self.structured_outputs:
-            any_object = _ANY_OBJECT if outputs.json_object else None
-            sources += [
-                ("structured_outputs.json", "json_schema", outputs.json_schema),
-                ("structured_outputs.json_object", "json_schema", any_object),
-                ("structured_outputs.regex", "regex", outputs.regex),
-                ("structured_outputs.choice", "choices", outputs.choice),
-                ("structured_outputs.grammar", "ebnf", outputs.grammar),
-                ("structured_outputs.structural_tag", "structural_tag", outputs.structural_tag),
-            ]
-        return sources

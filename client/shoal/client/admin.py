@@ -35,9 +35,8 @@ def _control(
 
 def get_cluster(*, timeout: float | None = None) -> Call[Cluster]:
     """Asks every worker for its state."""
-    return Call(
-        _SERVICE + "GetCluster", pb.GetClusterRequest(), pb.GetClusterResponse, replies.cluster, timeout
-    )
+    request = pb.GetClusterRequest()
+    return Call(_SERVICE + "GetCluster", request, pb.GetClusterResponse, replies.cluster, timeout)
 
 
 def get_operation(operation_id: str, *, timeout: float | None = None) -> Call[ControlResult]:
@@ -48,8 +47,7 @@ def get_operation(operation_id: str, *, timeout: float | None = None) -> Call[Co
 
 def list_operations(*, limit: int | None = None, timeout: float | None = None) -> Call[tuple[Operation, ...]]:
     """Every unfinished control call, and the last `limit` (20) that have ended, in the order of arrival."""
-    request = pb.ListOperationsRequest()
-    fill(request, limit=limit)
+    request = fill(pb.ListOperationsRequest(), limit=limit)
     return Call(_SERVICE + "ListOperations", request, pb.ListOperationsResponse, replies.operations, timeout)
 
 
@@ -57,8 +55,7 @@ def list_requests(
     *, page_size: int | None = None, page_token: str | None = None, timeout: float | None = None
 ) -> Call[RequestPage]:
     """One page of the open requests, oldest first. Pass its `next_page_token` to get the next."""
-    request = pb.ListRequestsRequest()
-    fill(request, page_size=page_size, page_token=page_token)
+    request = fill(pb.ListRequestsRequest(), page_size=page_size, page_token=page_token)
     return Call(_SERVICE + "ListRequests", request, pb.ListRequestsResponse, replies.request_page, timeout)
 
 
@@ -78,8 +75,8 @@ def update_weights(
     no_wait: bool = False,
 ) -> Call[ControlResult]:
     """Swaps the weights on every worker, or on none. The source is a hub name, or a folder."""
-    request = pb.UpdateWeightsRequest()
-    fill(request, source=os.fspath(source) if isinstance(source, os.PathLike) else source, version=version)
+    source = os.fspath(source) if isinstance(source, os.PathLike) else source
+    request = fill(pb.UpdateWeightsRequest(), source=source, version=version)
     return _control(request, timeout, worker_timeout, no_wait)
 
 
@@ -119,8 +116,7 @@ def abort_requests(
     no_wait: bool = False,
 ) -> Call[ControlResult]:
     """Ends the requests whose ids start with a prefix, or all of them."""
-    request = pb.AbortRequestsRequest()
-    fill(request, id_prefix=id_prefix, all=all)
+    request = fill(pb.AbortRequestsRequest(), id_prefix=id_prefix, all=all)
     return _control(request, timeout, worker_timeout, no_wait)
 
 
@@ -166,8 +162,7 @@ def profile(
     steps: int, *, timeout: float | None = None, worker_timeout: float | None = None, no_wait: bool = False
 ) -> Call[ControlResult]:
     """Records this many forward passes in each worker's profile folder."""
-    request = pb.ProfileRequest()
-    fill(request, steps=steps)
+    request = fill(pb.ProfileRequest(), steps=steps)
     return _control(request, timeout, worker_timeout, no_wait)
 
 
@@ -180,6 +175,7 @@ def drain(
     no_wait: bool = False,
 ) -> Call[ControlResult]:
     """Moves these workers' requests away and sends them no more or, with undo, puts them back to work."""
-    request = pb.DrainRequest()
-    fill(request, worker_ids=[worker_ids] if isinstance(worker_ids, str) else worker_ids, undo=undo)
-    return _control(request, timeout, worker_timeout, no_wait)
+    worker_ids = [worker_ids] if isinstance(worker_ids, str) else worker_ids
+    return _control(
+        fill(pb.DrainRequest(), worker_ids=worker_ids, undo=undo), timeout, worker_timeout, no_wait
+    )

@@ -8,13 +8,15 @@ import math
 import numbers
 import reprlib
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.duration_pb2 import Duration
 from google.protobuf.message import Message
 
 from shoal.client.errors import InvalidRequest
+
+M = TypeVar("M", bound=Message)
 
 # Ten years. gRPC's clock overflows on far longer times, and then expires at once.
 LONGEST_SECONDS = 315_360_000
@@ -24,10 +26,11 @@ def refuse(name: str, expected: str, value: object) -> NoReturn:
     raise InvalidRequest(f"{name} must be {expected}, not {reprlib.repr(value)}")
 
 
-def fill(message: Message, prefix: str = "", /, **values: object) -> None:
-    """For arguments that are named as their fields are, after an optional prefix."""
+def fill(message: M, prefix: str = "", /, **values: object) -> M:
+    """For arguments that are named as their fields are, after an optional prefix. Returns the message."""
     for field, value in values.items():
         put(message, field, value, prefix + field)
+    return message
 
 
 def put(message: Message, field: str, value: object, name: str) -> None:

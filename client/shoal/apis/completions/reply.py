@@ -37,8 +37,8 @@ class CompletionReply(Reply[CompletionQuery]):
         yield encode(self._head | {"object": kind})[:-1]
         for count, choice in enumerate(choices):
             self._record_weights(choice)
-            if not count:
-                yield from self._chat_prompt_fields(choice)
+            if self._chat and not count:
+                yield from self._prompt_fields(choice)
             yield "," if count else ',"choices":['
             yield from self._choice_text(choice, streamed=False)
         yield "]," + encode(self._fingerprint() | {"usage": _usage(totals.usage)} | self._extras(totals))[1:]
@@ -73,8 +73,8 @@ class CompletionReply(Reply[CompletionQuery]):
 
     def _chunk_text(self, choice: Choice, totals: Totals) -> Iterator[str]:
         yield self._chunk_opening
-        if not self._begun:
-            yield from self._chat_prompt_fields(choice)
+        if self._chat and not self._begun:
+            yield from self._prompt_fields(choice)
         yield ',"choices":['
         yield from self._choice_text(choice, streamed=True)
         ending = self._fingerprint()
@@ -113,11 +113,8 @@ class CompletionReply(Reply[CompletionQuery]):
             yield from self._text_logprobs[index].write(choice.scores)
         yield "}"
 
-    def _chat_prompt_fields(self, choice: Choice) -> Iterable[str]:
-        """As in vLLM, a chat has these fields once, and a text completion has them in each choice."""
-        return self._prompt_fields(choice) if self._chat else ()
-
     def _prompt_fields(self, choice: Choice) -> Iterator[str]:
+        """As in vLLM, a chat has these fields once, and a text completion has them in each choice."""
         if self._query.returns_token_ids and choice.prompt is not None:
             yield f',"prompt_token_ids":{encode(list(choice.prompt.token_ids))}'
         if self._query.prompt_alternatives is not None:

@@ -128,6 +128,6 @@ def drafts_of(items: list[Item], tool_table: ToolTable) -> list[MessageDraft]:
             case _CallOutput():
                 drafts.append(MessageDraft("tool", _texts(item.output), tool_call_id=item.call_id))
             case _AdditionalTools():
-                if added := tool_table.add_deferred(item.tools):
+                if added := tool_table.add(item.tools, deferred=True):
                     drafts.append(MessageDraft("developer", [definition_of(tool) for tool in added]))
     return drafts

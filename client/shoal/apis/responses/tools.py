@@ -87,24 +87,18 @@ class ToolTable:
         self.offered: dict[str, DeclaredTool] = {}  # by the name that the model knows
         self.unenforced: list[str] = []
 
-    def add(self, tools: list[Tool]) -> None:
-        for proto, tool, namespace in _flattened(tools):
-            self._keep(proto, tool, namespace)
-
-    def add_deferred(self, tools: list[Tool]) -> list[pb.Tool]:
-        """Adds tools that join in mid-conversation. Returns those that are new."""
+    def add(self, tools: list[Tool], deferred: bool = False) -> list[pb.Tool]:
+        """Returns the tools that it added. `deferred` ones join in mid-conversation, and only if new."""
         before = len(self.protos)
         for proto, tool, namespace in _flattened(tools):
-            if proto.name not in self.offered:
-                proto.deferred = True
-                self._keep(proto, tool, namespace)
+            if deferred and proto.name in self.offered:
+                continue
+            proto.deferred = deferred
+            self.protos.append(proto)
+            self.offered[proto.name] = DeclaredTool(namespace, tool.name, isinstance(tool, _CustomTool))
+            if isinstance(tool, _CustomTool) and tool.lark:  # The input is written inside a JSON string.
+                self.unenforced.append(f'tool "{proto.name}": the Lark grammar of its input')
         return self.protos[before:]
-
-    def _keep(self, proto: pb.Tool, tool: _Function | _CustomTool, namespace: str) -> None:
-        self.protos.append(proto)
-        self.offered[proto.name] = DeclaredTool(namespace, tool.name, isinstance(tool, _CustomTool))
-        if isinstance(tool, _CustomTool) and tool.lark:  # The model writes the input inside a JSON string.
-            self.unenforced.append(f'tool "{proto.name}": the Lark grammar of its input')
 
 
 def _flattened(tools: list[Tool]) -> Iterator[tuple[pb.Tool, _Function | _CustomTool, str]]:

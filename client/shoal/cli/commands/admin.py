@@ -1,7 +1,8 @@
 """`shoal admin`: a command for each call of AdminService."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -9,14 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 from typer import Argument, Option
 
-from shoal.cli.input.flags import AdminPortFlags, AsJson, ConstraintFlags, Timeout, grouped
-from shoal.cli.output.listings import (
-    explaining_old_schedulers,
-    operation_json,
-    operation_lines,
-    problem_lines,
-    request_table,
-)
+from shoal.cli.input.flags import AdminPortFlags, AsJson, Command, ConstraintFlags, Timeout, grouped
+from shoal.cli.output.listings import operation_lines, problem_lines, request_table
 from shoal.cli.output.terminal import (
     CommandError,
     escape_controls,
@@ -47,6 +42,10 @@ _COLUMNS: dict[str, Callable[["WorkerStatus"], object]] = {
 app = typer.Typer(help="Inspect and control the cluster.", no_args_is_help=True, rich_markup_mode=None)
 
 
+def command(function: Command) -> Command:
+    return app.command()(grouped(function))
+
+
 @dataclass(frozen=True)
 class AdminFlags(AdminPortFlags):
     as_json: AsJson = False
@@ -57,8 +56,8 @@ class AdminFlags(AdminPortFlags):
         if self.as_json:
             print_json(result)
         elif not result.done:
-            command = f"shoal admin get-operation {escape_controls(result.operation_id)}"
-            print(f"still running; for the outcome: {command}")
+            follow_up = f"shoal admin get-operation {escape_controls(result.operation_id)}"
+            print(f"still running; for the outcome: {follow_up}")
         elif workers:
             rows = [(each.worker_id, "ok" if each.success else "FAILED", each.message) for each in workers]
             print_table(("worker", "result", "message"), rows)
@@ -67,6 +66,20 @@ class AdminFlags(AdminPortFlags):
         if result.done and not result.success:
             failed = sum(not each.success for each in workers)
             raise CommandError(f"failed on {failed} of {len(workers)} workers" if failed else result.message)
+
+    @contextmanager
+    def explaining_old_schedulers(self, method: str) -> Iterator[None]:
+        from shoal.client import ShoalError
+
+        try:
+            yield
+        except ShoalError as error:
+            if error.code.name != "UNIMPLEMENTED":
+                raise
+            raise CommandError(
+                f"{self.admin_address} does not serve {method}: its scheduler is of release 0.1.0 and needs"
+                " an upgrade, or it is not the admin port"
+            ) from None
 
 
 @dataclass(frozen=True)
@@ -99,8 +112,7 @@ class LimitFlags:
     max_running: Annotated[int | None, _limit("The most sequences that a worker runs at once.")] = None
 
 
-@app.command()
-@grouped
+@command
 def get_cluster(flags: AdminFlags) -> None:
     """Show every worker's state."""
     with flags.connect(flags.timeout) as admin:
@@ -119,15 +131,13 @@ def get_cluster(flags: AdminFlags) -> None:
     print("limits:", ", ".join(f"{name.replace('_', '-')} {value}" for name, value in limits.items()))
 
 
-@app.command()
-@grouped
+@command
 def flush_cache(flags: ControlFlags) -> None:
     """Forget cached prefixes and compiled grammars."""
     flags.call("flush_cache")
 
 
-@app.command()
-@grouped
+@command
 def update_weights(
     *,
     source: Annotated[str, Argument(metavar="SOURCE", help="A hub NAME[@REVISION], or a workers' folder.")],
@@ -145,8 +155,7 @@ def update_weights(
     flags.call("update_weights", source=source, version=version)
 
 
-@app.command()
-@grouped
+@command
 def pause(
     *,
     mode: Annotated[
@@ -158,22 +167,19 @@ def pause(
     flags.call("pause", mode=mode)
 
 
-@app.command()
-@grouped
+@command
 def resume(flags: ControlFlags) -> None:
     """Undo pause and release-memory."""
     flags.call("resume")
 
 
-@app.command()
-@grouped
+@command
 def release_memory(flags: ControlFlags) -> None:
     """Free a paused cluster's weights and KV cache."""
     flags.call("release_memory")
 
 
-@app.command()
-@grouped
+@command
 def abort_requests(
     *,
     id_prefix: Annotated[str | None, Option(metavar="TEXT", help="Those whose ids start with this.")] = None,
@@ -184,8 +190,7 @@ def abort_requests(
     flags.call("abort_requests", id_prefix=id_prefix, all=everything)
 
 
-@app.command()
-@grouped
+@command
 def configure(
     *,
     limits: LimitFlags,
@@ -196,15 +201,13 @@ def configure(
     flags.call("configure", reset=reset, **asdict(limits))
 
 
-@app.command()
-@grouped
+@command
 def prepare_grammar(constraint: ConstraintFlags, flags: ControlFlags) -> None:
     """Compile a grammar ahead of its use."""
     flags.call("prepare_grammar", **constraint.arguments())
 
 
-@app.command()
-@grouped
+@command
 def profile(
     *,
     steps: Annotated[int, Option(metavar="N", help="How many forward passes to record.")] = 10,
@@ -214,8 +217,7 @@ def profile(
     flags.call("profile", steps=steps)
 
 
-@app.command()
-@grouped
+@command
 def drain(
     *,
     worker_ids: Annotated[list[str], Argument(metavar="WORKER_ID...", help="As get-cluster shows them.")],
@@ -226,8 +228,7 @@ def drain(
     flags.call("drain", worker_ids=worker_ids, undo=undo)
 
 
-@app.command()
-@grouped
+@command
 def get_operation(
     operation_id: Annotated[str, Argument(metavar="ID", help="What --no-wait printed.")], flags: AdminFlags
 ) -> None:
@@ -236,27 +237,22 @@ def get_operation(
         flags.show(admin.get_operation(operation_id))
 
 
-@app.command()
-@grouped
+@command
 def list_operations(
     *,
     limit: Annotated[int, Option(min=1, max=1_000, metavar="N", help="How many finished ones to show.")] = 20,
     flags: AdminFlags,
 ) -> None:
     """Show recent control calls, and the progress of those under way."""
-    with (
-        flags.connect(flags.timeout) as admin,
-        explaining_old_schedulers(flags.admin_address, "ListOperations"),
-    ):
+    with flags.connect(flags.timeout) as admin, flags.explaining_old_schedulers("ListOperations"):
         operations = admin.list_operations(limit=limit)
     if flags.as_json:
-        print_json({"operations": list(map(operation_json, operations))})
+        print_json({"operations": operations})
     else:
         print("\n\n".join("\n".join(operation_lines(each)) for each in operations) or "no operations")
 
 
-@app.command()
-@grouped
+@command
 def list_requests(
     *,
     limit: Annotated[int | None, Option(min=1, metavar="N", help="Only the oldest N. Unset: all.")] = None,
@@ -266,7 +262,7 @@ def list_requests(
     requests: list[RequestStatus] = []
     deadline = None if flags.timeout is None else time.monotonic() + flags.timeout
     token, timeout = "", flags.timeout
-    with flags.connect(None) as admin, explaining_old_schedulers(flags.admin_address, "ListRequests"):
+    with flags.connect(None) as admin, flags.explaining_old_schedulers("ListRequests"):
         while True:
             size = LARGEST_PAGE if limit is None else min(LARGEST_PAGE, limit - len(requests))
             page = admin.list_requests(page_size=size, page_token=token, timeout=timeout)

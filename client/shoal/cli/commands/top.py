@@ -12,13 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from shoal.cli.input.flags import AdminPortFlags, grouped
-from shoal.cli.output.listings import (
-    NotServedError,
-    explaining_old_schedulers,
-    one_line,
-    problem_lines,
-    request_table,
-)
+from shoal.cli.output.listings import one_line, problem_lines, request_table
 from shoal.cli.output.terminal import escape_controls
 
 if TYPE_CHECKING:
@@ -58,9 +52,10 @@ def top(
             asked = time.monotonic()  # A frozen worker delays the reply, but not the others' counts.
             cluster = admin.get_cluster()
             try:
-                with explaining_old_schedulers(port.admin_address, "ListRequests"):
-                    return ClusterSample(cluster, asked, admin.list_requests(page_size=OLDEST_SHOWN).requests)
-            except NotServedError:
+                return ClusterSample(cluster, asked, admin.list_requests(page_size=OLDEST_SHOWN).requests)
+            except ShoalError as error:
+                if error.code.name != "UNIMPLEMENTED":
+                    raise
                 return ClusterSample(cluster, asked, None)
 
         last = before = sample()

@@ -1,33 +1,10 @@
 """How operations and requests are shown. Their texts come from callers, so each is escaped to one line."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
-
-from shoal.cli.output.terminal import CommandError
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from shoal.client import Caller, Operation, RequestStatus, WorkerStatus
-
-
-class NotServedError(CommandError):
-    """The server does not implement the RPC."""
-
-
-@contextmanager
-def explaining_old_schedulers(address: str, method: str) -> Iterator[None]:
-    from shoal.client import ShoalError
-
-    try:
-        yield
-    except ShoalError as error:
-        if error.code.name != "UNIMPLEMENTED":
-            raise
-        raise NotServedError(
-            f"{address} does not serve {method}: its scheduler is of release 0.1.0 and needs an upgrade,"
-            " or it is not the admin port"
-        ) from None
 
 
 def one_line(text: str) -> str:
@@ -78,10 +55,6 @@ def operation_lines(operation: "Operation") -> list[str]:
     details += [f"{worker_id}  pending" for worker_id in operation.pending_worker_ids]
     heading = f"{arrived}  {operation.operation_id}  {asked}"
     return [one_line(heading), *(f"  {one_line(each)}" for each in details)]
-
-
-def operation_json(operation: "Operation") -> dict[str, Any]:
-    return asdict(operation) | {"arrival_time": operation.arrival_time.isoformat(timespec="milliseconds")}
 
 
 def _caller(caller: "Caller | None") -> str:

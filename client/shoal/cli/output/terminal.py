@@ -4,6 +4,7 @@ import json
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
+from datetime import datetime
 from typing import Any, TextIO
 
 _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\n\t"}
@@ -32,6 +33,8 @@ def note(line: str) -> None:
 
 def print_json(value: Any) -> None:
     def plain(each: Any) -> Any:
+        if isinstance(each, datetime):
+            return each.isoformat(timespec="milliseconds")
         return list(each) if isinstance(each, bytes) else asdict(each)
 
     print(json.dumps(value, default=plain, indent=2), flush=True)

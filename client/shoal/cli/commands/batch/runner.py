@@ -15,17 +15,9 @@ from shoal.cli.commands.batch.output import ResultFile
 from shoal.cli.commands.batch.slots import Slots
 from shoal.cli.input.records import Record
 from shoal.cli.output.terminal import CommandError, note
-from shoal.client import (
-    AsyncClient,
-    Cancelled,
-    Model,
-    Overloaded,
-    ShoalError,
-    Unavailable,
-    asynchronous,
-    inference,
-)
+from shoal.client import AsyncClient, Cancelled, Model, Overloaded, ShoalError, Unavailable, asynchronous
 from shoal.client.calls import Call
+from shoal.client.inference import GENERATE_PATH
 from shoal.v1 import inference_pb2 as pb
 
 # How far the run may get ahead of a slow line, in multiples of the concurrency. It bounds the memory.
@@ -34,7 +26,7 @@ FIRST_BACKOFF, MAX_BACKOFF = 0.05, 5.0
 
 
 def _raw_generate(request: pb.GenerateRequest) -> Call[pb.GenerateResponse]:
-    return Call(inference.GENERATE_PATH, request, pb.GenerateResponse, lambda it: it, None)
+    return Call(GENERATE_PATH, request, pb.GenerateResponse, lambda it: it, None)
 
 
 class Sender(AsyncClient):

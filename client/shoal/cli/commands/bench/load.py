@@ -8,7 +8,7 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import aiohttp
 
@@ -20,13 +20,6 @@ from shoal.client import AsyncClient, ShoalError
 
 class RequestFailed(Exception):
     pass
-
-
-class Target(Protocol):
-    @property
-    def vocab_size(self) -> int: ...
-
-    async def ask(self, request: BenchRequest, start: float) -> Measurement: ...
 
 
 @dataclass(frozen=True)
@@ -110,6 +103,9 @@ class HttpTarget:
                 first_token=(first or end) - start,
                 latency=end - start,
             )
+
+
+Target = GrpcTarget | HttpTarget
 
 
 @asynccontextmanager

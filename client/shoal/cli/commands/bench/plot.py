@@ -1,5 +1,6 @@
 """The figures of `shoal bench`, as a picture."""
 
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,6 @@ _TIMES = {
 
 def check(path: str) -> None:
     """Checks the path and the library before the run, so that its results are not lost to them."""
-    from importlib.util import find_spec
-
     if Path(path).suffix.lower() not in _FORMATS:
         raise CommandError(f"--plot {path}: the name must end in one of {', '.join(_FORMATS)}")
     if not Path(path).parent.is_dir():
