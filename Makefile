@@ -46,7 +46,7 @@ stubs: .venv/installed-dev
 
 # The clients run with only loopback, so that none can call home. So the model is fetched beforehand.
 test-clients: .venv/installed-dev $(CLIENTS)/installed-frameworks $(CLIENTS)/installed-agents
-	$(BIN)/python -c 'from tests.conftest import REAL_MODEL, hub; hub.fetch(REAL_MODEL, weights=True)'
+	$(BIN)/python -c 'from tests.real_model import fetch_real_model; fetch_real_model()'
 	unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' - \
 		$(BIN)/pytest -m clients tests/clients $(ARGS)
 

@@ -29,6 +29,8 @@ _FAMILY_SIZES = {
     "gemma3_text": _GEMMA3,
     "gpt2": {"n_inner": 112, "tie_word_embeddings": True},
     "qwen3_moe": _EXPERTS,
+    # The fourth layer is the first without rope. The default pad token is outside the tiny vocabulary.
+    "smollm3": {"num_hidden_layers": 4, "pad_token_id": None},
     "sdar": {"mask_token_id": 7},
     "sdar_moe": {"mask_token_id": 7, **_EXPERTS},
     "llada2_moe": {

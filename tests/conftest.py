@@ -8,8 +8,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from shoal.checkpoint import hub
 from tests.harness import Cluster
+from tests.real_model import REAL_MODEL, fetch_real_model
 
 # Only `make test-gpu` uses a card. Triton fixes its mode on import, which transformers may do first.
 if os.environ.setdefault("TEST_DEVICE", "cpu") == "cpu":
@@ -17,8 +17,6 @@ if os.environ.setdefault("TEST_DEVICE", "cpu") == "cpu":
 
 # A shell starts a background job with SIGINT ignored, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
-
-REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 SLOW_FIXTURES = {"start_cluster", "real_cluster"}
 QUICK_CASES = 5
@@ -50,7 +48,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session")
 def real_model():
-    return hub.fetch(REAL_MODEL, weights=True)
+    return fetch_real_model()
 
 
 @pytest.fixture(scope="session")

@@ -14,7 +14,6 @@ from shoal.checkpoint.model_config import read_spec
 from shoal.common.errors import SetupError
 from shoal.tokenizer.text.vocabulary import Vocabulary
 from shoal.worker.grammar.vocabulary import GrammarVocabulary
-from tests.conftest import REAL_MODEL
 from tests.worker.models.driving import open_runner
 
 
@@ -24,9 +23,11 @@ def test_a_path_that_is_no_folder_is_not_looked_up_on_the_hub(name):
         hub.fetch(name, weights=True)
 
 
-def test_a_cached_model_needs_no_hub(real_model, caplog):
+def test_a_cached_model_needs_no_hub(caplog):
+    folder = hub.fetch("openai-community/gpt2", weights=False)
     caplog.set_level("INFO", "shoal")
-    assert hub.fetch(REAL_MODEL, weights=True) == real_model
+    caplog.clear()
+    assert hub.fetch("openai-community/gpt2", weights=False) == folder
     assert "fetching" not in caplog.text
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.conftest import REAL_MODEL
+from tests.real_model import REAL_MODEL
 
 QUESTIONS = [
     "What is the capital of France?",

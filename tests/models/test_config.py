@@ -87,6 +87,10 @@ def test_each_layer_gets_its_window(read, fields, windows):
     assert [layer.mixer.window for layer in read(**fields).layers] == windows
 
 
+def test_the_activation_is_part_of_a_first_familys_identity(read):
+    assert read(hidden_act="gelu_new").identity != read().identity == read(hidden_act="swish").identity
+
+
 def test_yarn_stretches_the_context_of_a_config_that_leaves_it_as_it_was(read):
     yarn = {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 1000}
     assert read(rope_scaling=yarn, max_position_embeddings=1200).context_length == 4000
@@ -102,6 +106,8 @@ def test_yarn_stretches_the_context_of_a_config_that_leaves_it_as_it_was(read):
         ({"quantization_config": {"quant_method": "awq"}}, r"quantized \(awq\)"),
         ({"quantization": {"bits": 4}}, "quantized"),
         ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
+        (MOE | {"hidden_act": "gelu_new"}, "hidden_act 'gelu_new'"),
+        ({"is_causal": False}, "is_causal must be true"),
         ({"rope_scaling": {"type": "dynamic", "factor": 4}}, "rope type 'dynamic'"),
         ({"rope_scaling": {"type": "yarn", "factor": 4, "beta_fast": -1}}, "beta_fast must be a positive"),
         (

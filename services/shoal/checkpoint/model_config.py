@@ -30,6 +30,8 @@ def read_config_and_spec(folder: Path, settings: ModelSettings | None) -> tuple[
             )
         dtype = str(config.get("dtype") or config.get("torch_dtype") or "bfloat16")
         spec = replace(FAMILIES[family].read(config), family=family, dtype=dtype)
+        if config.has("is_causal") and not config.flag("is_causal") and not spec.blocks:
+            raise ValueError("is_causal must be true: attention to later tokens is not supported")
         spec = replace(spec, identity=identity_text(spec, config))
     except ValueError as error:
         raise SetupError(f"{path}: {error}") from None

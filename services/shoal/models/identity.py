@@ -9,15 +9,17 @@ from dataclasses import fields, is_dataclass
 
 from shoal.models.config import ModelConfig
 from shoal.models.rope import Rope, YarnBands
-from shoal.models.spec import Mixture, Mlp, ModelSpec
+from shoal.models.spec import Activation, Mixture, Mlp, ModelSpec
 
 # Release 0.1.0 served these, and described them in a flat form that their fingerprints keep.
 _FIRST_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "sdar", "sdar_moe", "llada2_moe")
 
 
 def identity_text(spec: ModelSpec, config: ModelConfig) -> str:
-    rope = spec.layers[0].mixer.rope
-    if spec.family in _FIRST_FAMILIES and rope and not isinstance(rope.bands, YarnBands):
+    rope, feed_forward = spec.layers[0].mixer.rope, spec.layers[0].feed_forward
+    # The flat form has no place for YaRN or for another activation, both of which that release refused.
+    has_silu = isinstance(feed_forward, Mixture) or feed_forward.activation == Activation.SILU
+    if spec.family in _FIRST_FAMILIES and rope and has_silu and not isinstance(rope.bands, YarnBands):
         return _first_release_text(spec, rope, config.count("intermediate_size"))
     return _describe(spec)
 

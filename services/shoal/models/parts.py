@@ -68,8 +68,8 @@ def windows(config: ModelConfig, usual: Iterable[bool] | None = None) -> list[in
 
 
 def mlp(config: ModelConfig, bias: bool = False) -> Mlp:
-    """Gated, with SiLU."""
-    activation = config.choice("hidden_act", _SILU_ONLY, "silu")
+    """A gated one."""
+    activation = config.choice("hidden_act", ACTIVATIONS, "silu")
     return Mlp(size=config.count("intermediate_size"), activation=activation, bias=bias)
 
 
@@ -79,6 +79,7 @@ def feed_forwards_with_experts(config: ModelConfig, score_function: str) -> list
     if not isinstance(dense_layers := config.get("mlp_only_layers", []), list):
         raise ValueError(f"mlp_only_layers must be a list, not {dense_layers!r}")
     first, step = config.count("first_k_dense_replace", 0), config.count("decoder_sparse_step", 1)
+    config.choice("hidden_act", _SILU_ONLY, "silu")  # The experts' kernels have no other activation.
     dense = mlp(config)
     mixture = Mixture(
         count=config.count("num_experts", config.get("num_local_experts")),

@@ -6,11 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from shoal.common.errors import SetupError
 from tests.checkpoints import make_checkpoint
 from tests.worker.models.driving import BACKENDS, all_logits, greedy, open_runner, random_tokens
 
@@ -26,8 +24,6 @@ LLAMA3 = {
 }
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 YARN_OPTIONS = {"beta_fast": 8, "beta_slow": 2, "mscale": 1.5, "mscale_all_dim": 0.7, "truncate": False}
-# The fourth layer is the first without rope. The default pad token is outside the tiny vocabulary.
-SMOLLM3 = {"num_hidden_layers": 4, "pad_token_id": None}
 WINDOW = {"use_sliding_window": True, "sliding_window": 30}
 LAYER_TYPES = {"layer_types": ["sliding_attention", "full_attention"] * 2}
 VARIANTS = {
@@ -67,16 +63,16 @@ VARIANTS = {
         "qwen3_moe",
         {"mlp_only_layers": [0], "norm_topk_prob": False, "num_experts": 4},
     ),
-    "smollm3, an unused window": ("smollm3", SMOLLM3 | {"sliding_window": 30}),
-    "smollm3, odd sizes, attention bias": ("smollm3", SMOLLM3 | ODD | {"attention_bias": True}),
-    "smollm3, no groups, mlp bias": ("smollm3", SMOLLM3 | {"num_key_value_heads": None, "mlp_bias": True}),
-    "smollm3, gelu": ("smollm3", SMOLLM3 | {"hidden_act": "gelu_pytorch_tanh"}),
-    "smollm3, yarn, a null window": ("smollm3", SMOLLM3 | {"rope_scaling": YARN, "use_sliding_window": True}),
-    "smollm3, an interval, windows": ("smollm3", SMOLLM3 | WINDOW | {"no_rope_layer_interval": 2}),
-    "smollm3, no rope at all": ("smollm3", SMOLLM3 | {"no_rope_layer_interval": 1}),
-    "smollm3, a long list, windows": ("smollm3", SMOLLM3 | WINDOW | {"no_rope_layers": [0, 1, 0, 1, 0]}),
-    "smollm3, layer types": ("smollm3", SMOLLM3 | WINDOW | LAYER_TYPES),
-    "smollm3, layer types without the flag": ("smollm3", SMOLLM3 | LAYER_TYPES | {"sliding_window": 30}),
+    "smollm3, an unused window": ("smollm3", {"sliding_window": 30}),
+    "smollm3, odd sizes, attention bias": ("smollm3", ODD | {"attention_bias": True}),
+    "smollm3, no groups, mlp bias": ("smollm3", {"num_key_value_heads": None, "mlp_bias": True}),
+    "llama, gelu": ("llama", {"hidden_act": "gelu_pytorch_tanh"}),
+    "smollm3, yarn, a null window": ("smollm3", {"rope_scaling": YARN, "use_sliding_window": True}),
+    "smollm3, an interval, windows": ("smollm3", WINDOW | {"no_rope_layer_interval": 2}),
+    "smollm3, no rope at all": ("smollm3", {"no_rope_layer_interval": 1}),
+    "smollm3, a long list, windows": ("smollm3", WINDOW | {"no_rope_layers": [0, 1, 0, 1, 0]}),
+    "smollm3, layer types": ("smollm3", WINDOW | LAYER_TYPES),
+    "smollm3, layer types without the flag": ("smollm3", LAYER_TYPES | {"sliding_window": 30}),
 }
 
 
@@ -100,16 +96,11 @@ def test_logits_match_transformers(tmp_path, variant, dtype):
 
 def test_smollm3_has_the_defaults_of_transformers(tmp_path):
     defaults = {"num_key_value_heads": 4, "tie_word_embeddings": True}
-    file = make_checkpoint(tmp_path, "smollm3", num_attention_heads=8, **SMOLLM3, **defaults) / "config.json"
+    file = make_checkpoint(tmp_path, "smollm3", num_attention_heads=8, **defaults) / "config.json"
     left_out = {*defaults, "max_position_embeddings", "rms_norm_eps", "rope_theta"}
     config = json.loads(file.read_text())
     file.write_text(json.dumps({key: value for key, value in config.items() if key not in left_out}))
     assert_logits_match_transformers(tmp_path)
-
-
-def test_smollm3_must_be_causal(tmp_path):
-    with pytest.raises(SetupError, match="is_causal"):
-        make_checkpoint(tmp_path, "smollm3", is_causal=False)
 
 
 def test_a_checkpoint_may_mix_types(tmp_path):
@@ -128,14 +119,12 @@ def test_a_checkpoint_saved_by_transformers_runs(tmp_path, family, rope):
     assert open_runner(made).check(tmp_path / "saved") == open_runner(made).fingerprint
 
 
-def test_the_real_model_is_greedy_as_in_transformers():
-    name, wanted = "HuggingFaceTB/SmolLM2-135M-Instruct", ["*.json", "model.safetensors"]
-    folder = Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=["*/*"]))
+def test_the_real_model_is_greedy_as_in_transformers(real_model):
     chat = [{"role": "user", "content": "Why do fish swim in shoals?"}]
-    prompt = AutoTokenizer.from_pretrained(folder).apply_chat_template(chat, add_generation_prompt=True)
+    prompt = AutoTokenizer.from_pretrained(real_model).apply_chat_template(chat, add_generation_prompt=True)
     prompt = prompt["input_ids"]
-    oracle = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    oracle = AutoModelForCausalLM.from_pretrained(real_model, dtype=torch.float32)
     expected = oracle.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=32)[0, len(prompt) :]
     assert len(expected) == 32
-    assert greedy(open_runner(folder, "cpu"), prompt, 32) == expected.tolist()
-    assert greedy(open_runner(folder, "reference"), prompt, 8) == expected[:8].tolist()
+    assert greedy(open_runner(real_model, "cpu"), prompt, 32) == expected.tolist()
+    assert greedy(open_runner(real_model, "reference"), prompt, 8) == expected[:8].tolist()

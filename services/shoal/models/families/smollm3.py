@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from shoal.models import parts
 from shoal.models.config import ModelConfig
-from shoal.models.spec import Layer, Mlp, ModelSpec
+from shoal.models.spec import Layer, ModelSpec
 
 
 def read(config: ModelConfig) -> ModelSpec:
@@ -15,14 +15,8 @@ def read(config: ModelConfig) -> ModelSpec:
         rope_theta=2_000_000.0,
         tie_word_embeddings=True,
     )
-    if config.has("is_causal") and not config.flag("is_causal"):
-        raise ValueError("is_causal must be true: attention to later tokens is not supported")
     attention, norm = parts.attention(config, bias=config.flag("attention_bias")), parts.rms_norm(config)
-    mlp = Mlp(
-        size=config.count("intermediate_size"),
-        activation=config.choice("hidden_act", parts.ACTIVATIONS, "silu"),
-        bias=config.flag("mlp_bias"),
-    )
+    mlp = parts.mlp(config, bias=config.flag("mlp_bias"))
     ropes = _layers_with_rope(config)
     # As in transformers' masks, layer_types overrides use_sliding_window.
     usual = [config.flag("use_sliding_window") and not has_rope for has_rope in ropes]
