@@ -48,7 +48,7 @@ class Steering:
 
         tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         to_bytes = byte_reader(tokenizer.decoder)
-        self._bytes = {token: to_bytes(piece) for piece, token in tokenizer.get_vocab().items()}
+        self._bytes = {token: to_bytes(piece, False) for piece, token in tokenizer.get_vocab().items()}
         self._tokens = {spelling: token for token, spelling in self._bytes.items()}
         self._script = Script(folder)
         self._replies = WeakKeyDictionary()  # by sequence, so that a long prompt is decoded once

@@ -68,7 +68,8 @@ def read_rope(config: ModelConfig) -> Rope:
         raise ValueError(f"the rope type {kind!r} is not supported; these are: default, linear, llama3, yarn")
     original_context = rope.number("original_max_position_embeddings", config.get("max_position_embeddings"))
     if kind == "yarn":
-        return _read_yarn(rope, theta, original_context)
+        # In transformers, a value outside the rope's own fields wins.
+        return _read_yarn(rope, theta, config.number("original_max_position_embeddings", original_context))
     bands = Llama3Bands(original_context, rope.number("low_freq_factor"), rope.number("high_freq_factor"))
     if bands.high_turns <= bands.low_turns:
         raise ValueError("high_freq_factor must be greater than low_freq_factor")

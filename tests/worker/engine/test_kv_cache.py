@@ -52,3 +52,22 @@ def test_the_load_is_that_of_the_fullest_group():
     bench.turn()
     assert (bench.cache.capacity_tokens, bench.load.used_tokens) == (400, 200)
     assert bench.load.free_tokens == (8 - 4 - 1) * PAGE
+
+
+def test_free_windows_are_offered_as_sequences_of_any_length():
+    cache = KvCache([CacheGroup(PAGE, 1000, WINDOW, 13)])  # A sequence needs up to 4 pages.
+    assert cache.room(64, 0, []) == (3, 3000)
+    assert cache.room(2, 0, []) == (2, 3000)
+    assert cache.room(64, 0, [900, PAGE]) == (2, 2000)
+    assert cache.room(64, 2, [900, 900]) == (64, 3 * PAGE)
+    assert cache.room(64, 2, [900] * 3) == (64, -PAGE)
+
+
+def test_a_windowed_cache_that_is_full_of_prefixes_reports_so():
+    cache = KvCache([CacheGroup(PAGE, 1000, WINDOW, 8)])
+    pages = [cache.pools[0].take() for _ in range(8)]
+    for page in pages:
+        cache.pools[0].share(page, bytes([page]))
+    cache.pools[0].release(pages)
+    assert cache.cached_tokens == cache.capacity_tokens
+    assert cache.forget() == 8 * PAGE

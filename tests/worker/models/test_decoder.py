@@ -37,6 +37,7 @@ VARIANTS = {
     ),
     "yarn": ("qwen3", {"rope_scaling": YARN}),
     "yarn, all options": ("llama", {"rope_scaling": YARN | YARN_OPTIONS}),
+    "yarn, two original contexts": ("llama", {"rope_scaling": YARN, "original_max_position_embeddings": 32}),
     "yarn, a given magnitude": ("llama", {"rope_scaling": YARN | {"attention_factor": 0.8}}),
     "gpt2": ("gpt2", {}),
     "gpt2, odd sizes, scaled by layer": (

@@ -32,8 +32,8 @@ class Vocabulary:
         self.special_ids = frozenset(self.special.values())
         self.pieces = [
             added[number].content.encode()
-            if number in added
-            else to_bytes(self.backend.id_to_token(number) or "")
+            if number in self.special_ids
+            else to_bytes(self.backend.id_to_token(number) or "", number in added)
             for number in range(self.card.vocab_size)  # The logits may be wider than the tokenizer.
         ]
         self.longest_piece = max(map(len, self.pieces))

@@ -35,13 +35,16 @@ class CacheGroup:
         """The first of a sequence's pages that the token at this position reads."""
         return max(0, position - self.window + 1) // self.page_size
 
-    def room_in(self, pages: int) -> int:
-        """The total length of the sequences that these pages can serve. One window serves a context."""
-        return max(pages * self.page_size, pages // self.sequence_pages * self.context_length)
+    @property
+    def capacity_tokens(self) -> int:
+        """The total length of the sequences that the group can serve. One window serves a context."""
+        return max(
+            self.page_count * self.page_size, self.page_count // self.sequence_pages * self.context_length
+        )
 
 
 def capacity_tokens(groups: Sequence[CacheGroup]) -> int:
-    return min(group.room_in(group.page_count) for group in groups)
+    return min(group.capacity_tokens for group in groups)
 
 
 class PageTable:
@@ -82,16 +85,27 @@ class KvCache:
 
     @property
     def cached_tokens(self) -> int:
-        return self.pools[0].cached * self.page_size
+        return self.capacity_tokens * self.pools[0].cached // (self.pools[0].page_count or 1)
 
-    def free_tokens(self, kept_back: int) -> int:
-        """The room for further sequences, if so many pages of each group are kept back."""
-        pairs = zip(self.groups, self.pools, strict=True)
-        return min(group.room_in(pool.available - kept_back) for group, pool in pairs)
+    def room(self, slots: int, kept_back: int, waiting: list[int]) -> tuple[int, int]:
+        """How many further sequences fit, up to `slots`, and how many tokens they may have in all.
+
+        So many pages of each group are kept back, and sequences of the lengths in `waiting` come first. A
+        free window serves one sequence of any length, so free windows limit the sequences and not the tokens.
+        """
+        tokens = []
+        for group, pool in zip(self.groups, self.pools, strict=True):
+            window = group.sequence_pages * self.page_size
+            claimed = sum(min(each, window) for each in waiting) if group.slides else sum(waiting)
+            free = (pool.available - kept_back) * self.page_size - claimed
+            if group.slides and free >= window:
+                slots, free = min(slots, free // window), free // window * group.context_length
+            tokens.append(free)
+        return slots, min(tokens)
 
     def forget(self) -> int:
         """Empties the prefix cache, and returns how many tokens that freed. Held pages stay held."""
-        cached = self.cached_tokens
+        cached = self.pools[0].cached * self.page_size
         for pool in self.pools:
             pool.forget()
         return cached

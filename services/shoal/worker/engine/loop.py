@@ -154,15 +154,16 @@ class Engine:
     def load(self, stepping: bool) -> EngineLoad:
         planner, cache, size = self.planner, self.planner.cache, self.planner.cache.page_size
         running = len({sequence.request.key for sequence in planner.running})
-        waiting = sum(len(sequence.tokens) + size for sequence in planner.sequences if not sequence.running)
-        waiting += sum(tokens for _, tokens in self._reserved.values())
+        waiting = [len(sequence.tokens) + size for sequence in planner.sequences if not sequence.running]
+        waiting += [tokens for _, tokens in self._reserved.values()]
         taken = len(planner.sequences) + sum(slots for slots, _ in self._reserved.values())
+        free_slots, free_tokens = cache.room(planner.slots - taken, len(planner.running), waiting)
         return EngineLoad(
             stepping=stepping,
             running_requests=running,
             waiting_requests=len(self._by_request) - running,
-            free_slots=planner.slots - taken,
-            free_tokens=cache.free_tokens(len(planner.running)) - waiting,
+            free_slots=free_slots,
+            free_tokens=free_tokens,
             used_tokens=cache.used_tokens,
             cached_tokens=cache.cached_tokens,
             generated_tokens=self._generated,

@@ -52,7 +52,7 @@ class GrammarVocabulary:
                     self.special_ids[piece] = number
                 self.tokens.append(_SPECIAL + piece.encode())
             else:
-                self.tokens.append(piece.encode() if number in added else to_bytes(piece))
+                self.tokens.append(to_bytes(piece, number in added))
 
         self._byte_tokens = {token[0]: number for number, token in enumerate(self.tokens) if len(token) == 1}
         self.visible = self.mask(number for number in range(size) if self.text(number))
