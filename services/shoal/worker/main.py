@@ -45,7 +45,8 @@ async def serve(settings: WorkerSettings, lifecycle: Lifecycle, tracing: Tracing
     from shoal.worker.control.loading import Loader
     from shoal.worker.control.profiling import Profiler
     from shoal.worker.engine.strategies import choose_decoding
-    from shoal.worker.grammar.compiler import Grammars
+    from shoal.worker.grammar.forks import Forks
+    from shoal.worker.grammar.pool import ProcessPool
     from shoal.worker.jobs.engine_thread import EngineThread
     from shoal.worker.jobs.registry import Jobs
     from shoal.worker.parallel.placement import open_device
@@ -69,8 +70,8 @@ async def serve(settings: WorkerSettings, lifecycle: Lifecycle, tracing: Tracing
     decoding = choose_decoding(card.blocks, settings)
     make_runner = partial(ModelRunner, folder, settings, open_device, released)
     thread = EngineThread(make_runner, decoding, settings.stream_delay)
-    await thread.loaded()
-    ended = lifecycle.start_vital_task(thread.ended())
+    await asyncio.wrap_future(thread.loaded)
+    ended = lifecycle.start_vital_task(asyncio.wrap_future(thread.ended))
     runner = thread.runner
 
     host, number = split_address(settings.advertise or port.address)
@@ -91,10 +92,9 @@ async def serve(settings: WorkerSettings, lifecycle: Lifecycle, tracing: Tracing
         answer_settings=answer_settings(settings, runner.description),
         device_kind=device_kind(runner.description),
     )
-    grammars = None
-    if settings.grammar_backend != "none":
-        grammars = Grammars(folder, card.vocab_size, card.eos_ids, settings.grammar_timeout)
-    jobs = Jobs(identity.worker_id, thread, grammars, tracing)
+    grammars = ProcessPool(Forks(folder, card.vocab_size, card.eos_ids), settings.grammar_timeout)
+    takes_grammars = settings.grammar_backend != "none"
+    jobs = Jobs(identity.worker_id, thread, grammars, takes_grammars, tracing)
     if settings.metrics_listen:
         measure(metrics, jobs, thread.engine)
     loader = Loader(settings, folder, card.vocabulary, thread, watchdog)

@@ -28,8 +28,8 @@ def measure(metrics: Metrics, jobs: Jobs, engine: Engine) -> None:
         },
         label="state",
     )
-    gauge("shoal.grammar.processes", "Grammars' processes, in use or cached.", lambda: jobs.grammar_processes)
-    gauge("shoal.grammar.memory_bytes", "What those have grown by.", lambda: jobs.grammar_memory)
+    gauge("shoal.grammar.processes", "Grammars' processes, in use or cached.", lambda: jobs.grammars.count)
+    gauge("shoal.grammar.memory_bytes", "What those have grown by.", lambda: jobs.grammars.memory)
     total("shoal.prompt_tokens", "Prompt tokens taken in.", lambda: jobs.prompt_tokens)
     total("shoal.cached_prompt_tokens", "Those found in the cache.", lambda: jobs.cached_prompt_tokens)
     total("shoal.generated_tokens", "Tokens made.", lambda: jobs.load.generated_tokens)

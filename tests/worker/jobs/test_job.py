@@ -6,7 +6,9 @@ from opentelemetry.sdk.trace import TracerProvider
 
 from shoal.telemetry.tracing import Tracing
 from shoal.v1 import cluster_pb2, inference_pb2
-from shoal.worker.grammar.compiler import Grammars
+from shoal.worker.grammar.forks import Forks
+from shoal.worker.grammar.guides import Grammar
+from shoal.worker.grammar.pool import ProcessPool
 from shoal.worker.jobs.job import Job
 from tests.worker.grammar.walking import STOP, WIDTH, smol_folder
 
@@ -22,8 +24,9 @@ async def test_on_demand_only_sequences_that_name_a_start_are_constrained():
     assert job_of(free).constrained
     assert not job_of(free, constraint_on_demand=True).constrained
 
-    job, grammars = job_of(free, held, constraint_on_demand=True), Grammars(smol_folder(), WIDTH, [STOP], 30)
+    job = job_of(free, held, constraint_on_demand=True)
+    pool = ProcessPool(Forks(smol_folder(), WIDTH, [STOP]), 30)
     assert job.constrained
-    with closing(grammars.open(job.task.constraint)) as job.grammar:
+    with closing(Grammar(pool, job.task.constraint)) as job.grammar:
         assert [sequence.guidance is not None for sequence in job.sequences(100)] == [False, True]
-    await grammars.pool.close()
+    await pool.close()

@@ -11,15 +11,12 @@ from shoal.worker.control.loading import Loader
 from shoal.worker.control.profiling import Profiler
 from shoal.worker.jobs.engine_thread import EngineThread
 from shoal.worker.jobs.registry import Jobs
-from shoal.worker.runner.model_runner import ModelRunner
 
 log = logging.getLogger(__name__)
 
 
 class CommandHandler:
-    def __init__(
-        self, thread: EngineThread[ModelRunner], jobs: Jobs, loader: Loader, profiler: Profiler
-    ) -> None:
+    def __init__(self, thread: EngineThread, jobs: Jobs, loader: Loader, profiler: Profiler) -> None:
         self.desired = Desired()
         self.loader = loader
         self._thread, self._jobs, self._profiler = thread, jobs, profiler
@@ -79,7 +76,7 @@ class CommandHandler:
     async def _flush(self) -> str:
         planner = self._thread.engine.planner
         tokens = await self._thread.call(planner.cache.forget)
-        return f"flushed {tokens:,} cached tokens and {self._jobs.forget_grammars()} grammars"
+        return f"flushed {tokens:,} cached tokens and {self._jobs.grammars.clear()} grammars"
 
     async def _reconcile(self, desired: Desired) -> str:
         """Brings the worker to the newest desired state that it has been sent. Repeating it is harmless."""

@@ -20,7 +20,6 @@ from shoal.worker.control.start_up_files import differences, read_start_up_files
 from shoal.worker.engine.kv_cache import KvCache
 from shoal.worker.host.watchdog import LOAD_TIMEOUT_FACTOR, SLOW_TIMEOUT_FACTOR, Watchdog
 from shoal.worker.jobs.engine_thread import EngineThread
-from shoal.worker.runner.model_runner import ModelRunner
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -37,7 +36,7 @@ class Loader:
         settings: WorkerSettings,
         folder: Path,
         vocabulary: str,
-        thread: EngineThread[ModelRunner],
+        thread: EngineThread,
         watchdog: Watchdog,
     ) -> None:
         self.held = Weights()  # the cluster's weights that are in memory; empty if none are

@@ -13,15 +13,12 @@ from shoal.common.errors import SetupError
 from shoal.process.lifecycle import in_own_thread
 from shoal.worker.host.watchdog import SLOW_TIMEOUT_FACTOR, Watchdog
 from shoal.worker.jobs.engine_thread import EngineThread
-from shoal.worker.runner.model_runner import ModelRunner
 
 _TRACE_WRITING_SECONDS = 2.0
 
 
 class Profiler:
-    def __init__(
-        self, folder: str | None, worker_id: str, thread: EngineThread[ModelRunner], watchdog: Watchdog
-    ) -> None:
+    def __init__(self, folder: str | None, worker_id: str, thread: EngineThread, watchdog: Watchdog) -> None:
         self._folder, self._worker_id, self._thread, self._watchdog = folder, worker_id, thread, watchdog
         self._profiling = False
 

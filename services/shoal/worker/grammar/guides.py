@@ -6,11 +6,9 @@ there, it moves to a private process. Only a failure in a private process is fin
 because of another.
 """
 
-import asyncio
 import itertools
 from array import array
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
 from functools import partial
 from typing import NamedTuple
@@ -43,33 +41,13 @@ class TurnEnd(NamedTuple):
         return np.packbits(bits, bitorder="little").view(np.int32)
 
 
-class Inbox:
-    """Carries work from any thread to the event loop, waking the loop once for all of a step's questions."""
-
-    def __init__(self) -> None:
-        self._loop = asyncio.get_running_loop()
-        self._work: deque[Callable[[], None]] = deque()
-        self._woken = False
-
-    def put(self, work: Callable[[], None]) -> None:
-        self._work.append(work)
-        if not self._woken:
-            self._woken = True
-            self._loop.call_soon_threadsafe(self._drain)
-
-    def _drain(self) -> None:
-        self._woken = False
-        while self._work:
-            self._work.popleft()()
-
-
 class Grammar:
     """One request's handle on its grammar's process. Use it on the event loop, and close it at the end."""
 
-    def __init__(self, pool: ProcessPool, inbox: Inbox, constraint: pb.Constraint) -> None:
-        self.inbox = inbox
+    def __init__(self, pool: ProcessPool, constraint: pb.Constraint) -> None:
+        """Starts compiling a constraint that passed `check_constraint`. Raises its cached refusal, if any."""
+        self.pool = pool
         self.error: RequestError | None = None  # Once set, every sequence of the request fails with it.
-        self._pool = pool
         self._process = pool.acquire(constraint)
         self._closed = False
         self._sequences: list[int] = []
@@ -140,12 +118,12 @@ class Grammar:
 
     def _move(self, private: bool, memory: int = 0) -> None:
         old = self._process
-        self._process = self._pool.acquire(old.constraint, private, memory, old.abandoned)
+        self._process = self.pool.acquire(old.constraint, private, memory, old.abandoned)
         self._release(old)
 
     def _release(self, process: GrammarProcess) -> None:
         process.forget(self._sequences)
-        self._pool.release(process)
+        self.pool.release(process)
 
 
 class _Guide:
@@ -171,7 +149,7 @@ class _Guide:
     def ask(self, question: MaskRequest) -> Future[MaskReply]:
         future: Future[MaskReply] = Future()
         future.set_running_or_notify_cancel()
-        self._grammar.inbox.put(partial(self._send_next, question, future))
+        self._grammar.pool.inbox.put(partial(self._send_next, question, future))
         return future
 
     def _send_next(self, question: MaskRequest, future: Future[MaskReply]) -> None:

@@ -5,8 +5,8 @@ Requests with the same constraint share a process, which stays cached after they
 
 import asyncio
 import hashlib
-from collections import OrderedDict
-from collections.abc import Iterable
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable
 from copy import deepcopy
 
 from shoal.common.errors import Code, RequestError
@@ -22,8 +22,31 @@ _TICK_SECONDS = 0.025
 _CACHED_CODES = (Code.INVALID_ARGUMENT, Code.DEADLINE_EXCEEDED)  # Compiling again would only repeat these.
 
 
+class Inbox:
+    """Carries work from any thread to the event loop, waking the loop once for all of a step's questions."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._work: deque[Callable[[], None]] = deque()
+        self._woken = False
+
+    def put(self, work: Callable[[], None]) -> None:
+        self._work.append(work)
+        if not self._woken:
+            self._woken = True
+            self._loop.call_soon_threadsafe(self._drain)
+
+    def _drain(self) -> None:
+        self._woken = False
+        while self._work:
+            self._work.popleft()()
+
+
 class ProcessPool:
+    """Create and use this on the event loop. Nothing is loaded or started until the first constraint."""
+
     def __init__(self, forks: Forks, compile_seconds: float) -> None:
+        self.inbox = Inbox()
         self._forks, self._compile_seconds = forks, compile_seconds
         self._shared: OrderedDict[bytes, GrammarProcess] = OrderedDict()  # least recently used first
         self._refusals: OrderedDict[bytes, Failed] = OrderedDict()

@@ -6,29 +6,17 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol, TypeVar
+from typing import TypeVar
 
 from shoal.v1.cluster_pb2 import Weights
 from shoal.worker.engine.decoding import Decoding
-from shoal.worker.engine.kv_cache import CacheGroup, KvCache
+from shoal.worker.engine.kv_cache import KvCache
 from shoal.worker.engine.loop import Engine, EngineLoad
 from shoal.worker.engine.planner import Planner
 from shoal.worker.engine.sequence import Output
-from shoal.worker.engine.step import Runner
+from shoal.worker.runner.model_runner import ModelRunner
 
 T = TypeVar("T")
-
-
-class SizedRunner(Runner, Protocol):
-    cache_groups: tuple[CacheGroup, ...]
-    max_running: int
-    max_step_tokens: int
-
-    def progress(self) -> object:
-        """Changes as a pass goes on. Any thread may ask."""
-
-
-R = TypeVar("R", bound=SizedRunner)
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,33 +31,29 @@ class EngineReport:
     pages_lost: list[bytes]
 
 
-class EngineThread(Generic[R]):
+class EngineThread:
     """Work sent here runs between two steps, in order. `runner` and `engine` belong to such work."""
 
-    runner: R
+    runner: ModelRunner
     engine: Engine
 
-    def __init__(self, make_runner: Callable[[], R], decoding: Decoding, stream_delay: float) -> None:
+    def __init__(
+        self, make_runner: Callable[[], ModelRunner], decoding: Decoding, stream_delay: float
+    ) -> None:
         self.on_report: Callable[[EngineReport], None] = lambda _: None  # runs on the event loop
         self.after_step: Callable[[], None] = lambda: None  # runs on this thread
         self.weights = Weights()  # what its outputs are labelled with
         self.batches_started = 0
+        self.loaded: Future[None] = Future()
+        # Raises what a step raised. The cache cannot be trusted after that, so nothing goes on.
+        self.ended: Future[None] = Future()
+        self.ended.set_running_or_notify_cancel()
         self._busy = False
         self._tasks_begun = 0  # turns of the engine and pieces of work that it has begun
         self._loop = asyncio.get_running_loop()
         self._inbox: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        self._loaded: Future[None] = Future()
-        self._ended: Future[None] = Future()
-        self._ended.set_running_or_notify_cancel()
         arguments = make_runner, decoding, stream_delay
         threading.Thread(target=self._run, args=arguments, name="engine", daemon=True).start()
-
-    async def loaded(self) -> None:
-        await asyncio.wrap_future(self._loaded)
-
-    async def ended(self) -> None:
-        """Raises what a step raised. The cache cannot be trusted after that, so nothing goes on."""
-        await asyncio.wrap_future(self._ended)
 
     def send(self, work: Callable[[], object]) -> None:
         self._inbox.put(work)
@@ -108,20 +92,20 @@ class EngineThread(Generic[R]):
         self.send(run)
         return await asyncio.wrap_future(future)
 
-    def _run(self, make_runner: Callable[[], R], decoding: Decoding, stream_delay: float) -> None:
-        waiting: Future[Any] = self._loaded
+    def _run(self, make_runner: Callable[[], ModelRunner], decoding: Decoding, stream_delay: float) -> None:
+        waiting = self.loaded
         try:
             self.runner = runner = make_runner()
             planner = Planner(
                 KvCache(runner.cache_groups), decoding, runner.max_running, runner.max_step_tokens
             )
             self.engine = Engine(runner, planner, decoding, stream_delay)
-            self._loaded.set_result(None)
-            waiting, busy = self._ended, False
+            self.loaded.set_result(None)
+            waiting, busy = self.ended, False
             while self._receive(block=not busy):
                 busy = self._watched(lambda: self.engine.run_once(self._publish))
                 self._watched(self.after_step)
-            self._ended.set_result(None)
+            self.ended.set_result(None)
         except BaseException as error:
             waiting.set_exception(error)
 

@@ -17,11 +17,10 @@ from shoal.v1 import cluster_pb2, inference_pb2
 from shoal.worker.engine.guide import MaskRequest
 from shoal.worker.engine.loop import EngineLoad, RequestProgress
 from shoal.worker.engine.sequence import Sequence
-from shoal.worker.grammar.compiler import Grammars
 from shoal.worker.grammar.guides import Grammar
+from shoal.worker.grammar.pool import ProcessPool
 from shoal.worker.jobs.engine_thread import EngineReport, EngineThread
 from shoal.worker.jobs.job import Job
-from shoal.worker.runner.model_runner import ModelRunner
 
 log = logging.getLogger(__name__)
 
@@ -30,12 +29,18 @@ class Jobs:
     """Used only on the event loop. Every job is dropped when the scheduler's stream ends."""
 
     def __init__(
-        self, worker_id: str, thread: EngineThread[ModelRunner], grammars: Grammars | None, tracer: Tracing
+        self,
+        worker_id: str,
+        thread: EngineThread,
+        grammars: ProcessPool,
+        takes_grammars: bool,
+        tracer: Tracing,
     ) -> None:
+        self.grammars, self._takes_grammars = grammars, takes_grammars
         self.load = EngineLoad()
         self.leaving = False
         self.prompt_tokens = self.cached_prompt_tokens = 0
-        self._worker_id, self._thread, self._grammars, self._tracing = worker_id, thread, grammars, tracer
+        self._worker_id, self._thread, self._tracing = worker_id, thread, tracer
         self._keys = itertools.count()
         self._by_id: dict[int, Job] = {}
         self._by_key: dict[int, Job] = {}
@@ -60,14 +65,6 @@ class Jobs:
     def compiling(self) -> int:
         """How many requests wait for their grammars."""
         return len(self._compiling)
-
-    @property
-    def grammar_processes(self) -> int:
-        return self._grammars.pool.count if self._grammars else 0
-
-    @property
-    def grammar_memory(self) -> int:
-        return self._grammars.pool.memory if self._grammars else 0
 
     def connect(self) -> Outbox[cluster_pb2.Report]:
         self.disconnect(self._outbox)
@@ -117,9 +114,6 @@ class Jobs:
         with closing(self._open_grammar(constraint)) as grammar:
             await grammar.compiled()
 
-    def forget_grammars(self) -> int:
-        return self._grammars.pool.clear() if self._grammars else 0
-
     def _start(self, sequences: list[Sequence], batches: int) -> None:
         for sequence in sequences:
             self._thread.engine.add(sequence)
@@ -139,9 +133,9 @@ class Jobs:
         return job
 
     def _open_grammar(self, constraint: inference_pb2.Constraint) -> Grammar:
-        if self._grammars is None:
+        if not self._takes_grammars:
             raise invalid("constraint: structured output is off, as workers run with --grammar-backend none")
-        return self._grammars.open(constraint)
+        return Grammar(self.grammars, constraint)
 
     async def _wait_for_grammar(self, job: Job) -> None:
         began = time.monotonic()
