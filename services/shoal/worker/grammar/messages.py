@@ -10,6 +10,7 @@ import struct
 from typing import Any, BinaryIO, NamedTuple
 
 from shoal.common.errors import Code, RequestError
+from shoal.v1 import inference_pb2 as pb
 
 _LENGTH = struct.Struct("<I")
 
@@ -41,7 +42,7 @@ NO_PREAMBLE = Preamble()
 class Compile(NamedTuple):
     """The first command. Its reply is `Compiled` or `Failed`, and `SlowCompile` may come before that."""
 
-    constraint: bytes
+    constraint: pb.Constraint
     private: bool  # The process serves one request, at low priority.
     cpu_seconds: float
     abandoned: frozenset[int]  # the lenient schemas that killed earlier processes, by number

@@ -52,7 +52,6 @@ class ProcessPool:
         self._refusals: OrderedDict[bytes, Failed] = OrderedDict()
         self._waiting: list[GrammarProcess] = []
         self._running: dict[GrammarProcess, asyncio.Task[None]] = {}
-        self._quick_compiles: set[GrammarProcess] = set()
         self._tick: asyncio.TimerHandle | None = None
 
     @property
@@ -122,16 +121,15 @@ class ProcessPool:
     def _start_waiting(self) -> None:
         """Starts the waiting processes that fit, and keeps `_watch` running while any process is in use."""
         self._waiting = [each for each in self._waiting if not each.ended]
+        quick_compiles = sum(each.in_quick_compile for each in self._running)
         for process in list(self._waiting):
-            quick = not (process.private or process.memory)
-            if quick and len(self._quick_compiles) >= _MAX_QUICK_COMPILES:
+            if process.in_quick_compile and quick_compiles >= _MAX_QUICK_COMPILES:
                 continue
             if process.excess_memory and not self._has_memory_for(process):
                 continue
             self._waiting.remove(process)
             self._running[process] = asyncio.create_task(self._run(process))
-            if quick:
-                self._quick_compiles.add(process)
+            quick_compiles += process.in_quick_compile
         if not self._tick and (self._waiting or any(each.users for each in self._running)):
             self._tick = asyncio.get_running_loop().call_later(_TICK_SECONDS, self._watch)
 
@@ -140,16 +138,12 @@ class ProcessPool:
         return used + process.excess_memory <= budgets.EXCESS_MEMORY
 
     async def _run(self, process: GrammarProcess) -> None:
-        def free_compile_slot() -> None:
-            self._quick_compiles.discard(process)
-            self._start_waiting()
-
         try:
-            await process.run(self._forks, self._compile_seconds, free_compile_slot)
+            await process.run(self._forks, self._compile_seconds, free_slot=self._start_waiting)
         finally:
             del self._running[process]
             self._end(process)
-            free_compile_slot()
+            self._start_waiting()
 
     def _watch(self) -> None:
         self._tick = None

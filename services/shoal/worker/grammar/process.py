@@ -75,6 +75,11 @@ class GrammarProcess:
         return max(0, self.memory - ordinary)
 
     @property
+    def in_quick_compile(self) -> bool:
+        """Whether it has yet to compile, and does so at the engine's priority."""
+        return not (self.slow_to_start or self.compiled)
+
+    @property
     def silent_seconds(self) -> float:
         """For how long the worker has been waiting for a reply."""
         return time.monotonic() - self._last_reply_at if self._open or not self.compiled else 0.0
@@ -151,8 +156,7 @@ class GrammarProcess:
         process = psutil.Process(fork.pid)
         self._usage = process, _own_memory(process) - _COPIED_PAGES
         reader, self._writer = await asyncio.open_unix_connection(sock=fork.connection)
-        command = Compile(self.constraint.SerializeToString(), self.private, cpu_seconds, self.abandoned)
-        self._outgoing.insert(0, command)
+        self._outgoing.insert(0, Compile(self.constraint, self.private, cpu_seconds, self.abandoned))
         self._flush()
         while not self.ended:
             for reply in await messages.receive(reader):

@@ -21,7 +21,6 @@ from mmap import mmap
 import psutil
 
 from shoal.common.errors import RequestError
-from shoal.v1 import inference_pb2 as pb
 from shoal.worker.grammar import budgets, messages
 from shoal.worker.grammar.matchers import compile_constraint
 from shoal.worker.grammar.messages import Advance, Advanced, Compile, Compiled, Failed, Forget, SlowCompile
@@ -73,14 +72,13 @@ class Sandbox:
 
     def _compile(self, command: Compile) -> CompiledGrammar:
         """Compiles on a thread: Linux can lower one thread's priority, and nothing can raise it again."""
-        constraint = pb.Constraint.FromString(command.constraint)
         if command.private:
             os.nice(budgets.NICENESS)
         threading.stack_size(budgets.STACK)
         with _cpu_limit(command.cpu_seconds), ThreadPoolExecutor(1) as thread:
             thread_id = thread.submit(threading.get_native_id).result()
             on_schema = partial(self._begin_schema, command.cpu_seconds)
-            arguments = self._vocabulary, constraint, command.private, command.abandoned, on_schema
+            arguments = self._vocabulary, command.constraint, command.private, command.abandoned, on_schema
             compiling = thread.submit(compile_constraint, *arguments)
             while not compiling.done() and time.process_time() < budgets.QUICK_COMPILE_SECONDS:
                 wait([compiling], timeout=0.01)

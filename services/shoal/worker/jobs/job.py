@@ -33,7 +33,7 @@ class Job:
         self.id, self.attempt, self.tokenizer_id = order.id, order.attempt, order.origin
         self.task = cluster_pb2.Task.FromString(order.task)
         self.unfinished = {progress.completion for progress in self.task.sequences}
-        self.compiling: asyncio.Task[None] | None = None
+        self.compiling: asyncio.Task[None] | None = None  # while the job waits for its grammar
         self.grammar: Grammar | None = None
         self.expiry: asyncio.TimerHandle | None = None
         self._output_lengths = {progress.completion: len(progress.tokens) for progress in self.task.sequences}

@@ -44,7 +44,6 @@ class Jobs:
         self._keys = itertools.count()
         self._by_id: dict[int, Job] = {}
         self._by_key: dict[int, Job] = {}
-        self._compiling: set[Job] = set()
         self._outbox: Outbox[cluster_pb2.Report] | None = None
         # Batches received, and started by the engine. The scheduler counts from 0 on each new stream.
         self._batches = self._batches_started = self._batches_of_earlier_streams = 0
@@ -64,7 +63,7 @@ class Jobs:
     @property
     def compiling(self) -> int:
         """How many requests wait for their grammars."""
-        return len(self._compiling)
+        return sum(1 for job in self._by_id.values() if job.compiling)
 
     def connect(self) -> Outbox[cluster_pb2.Report]:
         self.disconnect(self._outbox)
@@ -126,7 +125,6 @@ class Jobs:
             late = RequestError(Code.DEADLINE_EXCEEDED, "the deadline passed")
             job.expiry = asyncio.get_running_loop().call_later(order.seconds_left, self._fail, job, late)
         if job.constrained:
-            self._compiling.add(job)
             reserve = partial(self._thread.engine.reserve, job.key, len(job.unfinished), job.known_tokens)
             self._thread.send(reserve)
             job.compiling = asyncio.create_task(self._wait_for_grammar(job))
@@ -155,7 +153,7 @@ class Jobs:
             log.exception("a grammar failed", extra={"trace_id": trace_id(job.span)})
             self._fail(job, RequestError(Code.INTERNAL, f"the grammar failed: {error!r}"))
         else:
-            self._compiling.remove(job)
+            job.compiling = None
             seconds = time.monotonic() - began
             compiled = cluster_pb2.Output(
                 id=job.id, attempt=job.attempt, grammar_seconds=seconds, unenforced=unenforced
@@ -175,7 +173,7 @@ class Jobs:
 
     def _finished(self, job: Job, completion: int) -> None:
         job.unfinished.discard(completion)
-        if not job.unfinished and job in self._compiling:
+        if not job.unfinished and job.compiling:
             self._drop(job, None)  # The engine still has room reserved for the job.
         elif not job.unfinished:
             self._forget(job, None)
@@ -190,7 +188,6 @@ class Jobs:
 
     def _forget(self, job: Job, failure: Code | None) -> None:
         del self._by_id[job.id], self._by_key[job.key]
-        self._compiling.discard(job)
         job.end(failure)
 
     def _on_engine_report(self, engine_report: EngineReport) -> None:
@@ -217,7 +214,7 @@ class Jobs:
             jobs=[
                 job.status(standings.get(key))
                 for key, job in self._by_key.items()
-                if key in standings or job in self._compiling
+                if key in standings or job.compiling
             ],
             rates=cluster_pb2.Rates(
                 decode_seconds=rates.decode_seconds,
