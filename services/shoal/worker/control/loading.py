@@ -16,7 +16,7 @@ from shoal.common.settings import WorkerSettings
 from shoal.process.lifecycle import die, in_own_thread
 from shoal.rpc.outbox import HEARTBEAT_SECONDS
 from shoal.v1.cluster_pb2 import Weights
-from shoal.worker.control.start_up_files import differences, read_start_up_files
+from shoal.worker.control.start_up_files import read_start_up_files
 from shoal.worker.engine.kv_cache import KvCache
 from shoal.worker.host.watchdog import LOAD_TIMEOUT_FACTOR, SLOW_TIMEOUT_FACTOR, Watchdog
 from shoal.worker.jobs.engine_thread import EngineThread
@@ -40,12 +40,8 @@ class Loader:
         watchdog: Watchdog,
     ) -> None:
         self.held = Weights()  # the cluster's weights that are in memory; empty if none are
-        self._settings, self._vocabulary, self._thread, self._watchdog = (
-            settings,
-            vocabulary,
-            thread,
-            watchdog,
-        )
+        self._settings, self._vocabulary = settings, vocabulary
+        self._thread, self._watchdog = thread, watchdog
         self._own_source = hub.pinned(settings.source, folder)
         self._start_up_files = read_start_up_files(folder)
         self._in_memory: str | None = thread.runner.fingerprint
@@ -66,7 +62,8 @@ class Loader:
             if has_tokenizer(folder) and read_card(folder, self._settings).vocabulary != self._vocabulary:
                 raise SetupError(f"{source} has another vocabulary than the model being served")
             found = Weights(source=source and hub.pinned(source, folder), fingerprint=fingerprint)
-            return found, differences(self._start_up_files, read_start_up_files(folder))
+            served, new = self._start_up_files, read_start_up_files(folder)
+            return found, [name for name, value in new.items() if value != served.get(name)]
 
         return await self._read(source, read)
 

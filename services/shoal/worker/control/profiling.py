@@ -32,9 +32,8 @@ class Profiler:
         first = recorded = 0
         paths: list[Path] = []
         failures: list[Exception] = []
-        slow = partial(
-            self._watchdog.allowing, "a profile", SLOW_TIMEOUT_FACTOR
-        )  # torch holds the GIL for long.
+        # torch holds the GIL for long.
+        slow = partial(self._watchdog.allowing, "a profile", SLOW_TIMEOUT_FACTOR)
 
         def start() -> None:
             nonlocal first

@@ -1,6 +1,5 @@
 """The files of a checkpoint that services read only at start-up. A weights update reports changes to them."""
 
-from collections.abc import Mapping
 from pathlib import Path
 
 from shoal.checkpoint.files import read_bytes, read_json
@@ -19,10 +18,6 @@ def read_start_up_files(folder: Path) -> dict[str, object]:
     if generation := read_json(folder / "generation_config.json", optional=True):
         settings |= {f"{name} in generation_config.json": generation.get(name) for name in _GENERATION_FIELDS}
     return settings
-
-
-def differences(served: Mapping[str, object], new: Mapping[str, object]) -> list[str]:
-    return [name for name, value in new.items() if value != served.get(name)]
 
 
 def _chat_templates(folder: Path) -> object:

@@ -81,7 +81,7 @@ def main(rank: int, leader: int, steps_file: int, checks_file: int, beats_file: 
 
     from shoal.worker.parallel.process_group import join_group  # Importing torch takes seconds.
 
-    join_group(rendezvous, rank, settings.tensor_parallel, settings.device, LONGEST_WAIT)
+    join_group(rendezvous, rank, settings, LONGEST_WAIT)
     joined.set()
     follower = Follower(rank, settings)
     threading.Thread(target=follower.serve, args=(Connection(checks_file),), daemon=True).start()

@@ -6,10 +6,13 @@ from datetime import timedelta
 import torch
 from torch import distributed
 
+from shoal.common.settings import WorkerSettings
 
-def join_group(rendezvous: int, rank: int, ranks: int, device: str, seconds: float) -> None:
+
+def join_group(rendezvous: int, rank: int, settings: WorkerSettings, seconds: float) -> None:
     """`rendezvous` is a nameless file that the ranks have inherited, so no other process can join."""
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="=lo", NCCL_RAS_ENABLE="0")
+    ranks, device = settings.tensor_parallel, settings.device
     gpu = None if device == "cpu" else torch.device(device)
     if gpu:
         torch.cuda.set_device(gpu)

@@ -67,10 +67,8 @@ class Ranks:
 
     def __init__(self, rank_settings: Sequence[WorkerSettings]) -> None:
         self.rank_settings = rank_settings
-        self.steps, self.checks = (
-            RankChannel(self),
-            RankChannel(self),
-        )  # Checkpoints are checked while steps run.
+        self.steps = RankChannel(self)
+        self.checks = RankChannel(self)  # Checkpoints are checked while steps run.
         self._processes: list[subprocess.Popen[bytes]] = []
         self._rendezvous = tempfile.TemporaryFile()  # noqa: SIM115  NCCL goes on using it.
         self._joined, self._ending = threading.Event(), threading.Lock()
@@ -79,13 +77,7 @@ class Ranks:
         spawned.result()
         atexit.register(self._kill)
         with self.together():
-            join_group(
-                self._rendezvous.fileno(),
-                0,
-                len(rank_settings),
-                rank_settings[0].device,
-                follower.LONGEST_WAIT,
-            )
+            join_group(self._rendezvous.fileno(), 0, rank_settings[0], follower.LONGEST_WAIT)
         self._joined.set()
 
     @contextmanager
