@@ -98,9 +98,8 @@ async def serve(settings: WorkerSettings, lifecycle: Lifecycle, tracing: Tracing
     if settings.metrics_listen:
         measure(metrics, jobs, thread.engine)
     loader = Loader(settings, folder, card.vocabulary, thread, watchdog)
-    control = CommandHandler(
-        thread, jobs, loader, Profiler(settings.profile_dir, identity.worker_id, thread, watchdog)
-    )
+    profiler = Profiler(settings.profile_dir, identity.worker_id, thread, watchdog)
+    control = CommandHandler(thread, jobs, loader, profiler)
     service = WorkerService(identity, jobs, control, CallInterceptor(SERVICE, settings.cluster_key, tracing))
     await port.start(cluster_pb2_grpc.add_WorkerServiceServicer_to_server, service)
     await port.set_ready(True)

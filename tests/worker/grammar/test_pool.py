@@ -44,7 +44,8 @@ SLOW = pb.Constraint(json_schema=json.dumps({"oneOf": [{"const": str(number)} fo
 async def module_pool():
     pool = ProcessPool(Forks(smol_folder(), WIDTH, [STOP, OTHER_STOP]), compile_seconds=120)
     yield pool
-    await pool.close()
+    if server := pool._forks._server:
+        server.close()
 
 
 @pytest_asyncio.fixture(loop_scope="module")
@@ -294,7 +295,6 @@ async def test_a_model_that_cannot_be_constrained_says_why(tmp_path):
     for folder, stops, reason in (tmp_path, [STOP], "json cannot be read"), (tmp_path, [], "no stop token"):
         pool = ProcessPool(Forks(folder, WIDTH, stops), compile_seconds=60)
         assert reason in str(await failure_of(prepare(pool, WORD)))
-        await pool.close()
 
 
 async def test_a_lenient_tool_that_kills_its_compile_costs_no_other_its_enforcement(pool, smol):

@@ -10,6 +10,7 @@ from shoal.worker.grammar.forks import Forks
 from shoal.worker.grammar.guides import Grammar
 from shoal.worker.grammar.pool import ProcessPool
 from shoal.worker.jobs.job import Job
+from tests.harness import until
 from tests.worker.grammar.walking import STOP, WIDTH, smol_folder
 
 
@@ -29,4 +30,5 @@ async def test_on_demand_only_sequences_that_name_a_start_are_constrained():
     assert job.constrained
     with closing(Grammar(pool, job.task.constraint)) as job.grammar:
         assert [sequence.guidance is not None for sequence in job.sequences(100)] == [False, True]
-    await pool.close()
+    await until(lambda: not pool.count)
+    pool._forks._server.close()

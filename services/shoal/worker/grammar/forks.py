@@ -100,11 +100,6 @@ class Forks:
         async with self._calling:
             return await in_own_thread(lambda: fork.server.end(fork.pid))
 
-    async def close(self) -> None:
-        async with self._calling:
-            if self._server:
-                await in_own_thread(self._server.close)
-
     def _start(self) -> Fork:
         if self._server and not self._server.closed:
             with suppress(OSError, EOFError):

@@ -103,12 +103,6 @@ class ProcessPool:
         self._refusals.clear()
         return count
 
-    async def close(self) -> None:
-        for process in [*self._waiting, *self._running]:
-            self._end(process, RequestError(Code.UNAVAILABLE, "the worker is stopping"))
-        await asyncio.gather(*self._running.values())
-        await self._forks.close()
-
     def _end(self, process: GrammarProcess, error: RequestError | None = None) -> None:
         if self._shared.get(process.key) is process:
             del self._shared[process.key]
