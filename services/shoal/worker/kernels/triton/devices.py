@@ -5,7 +5,6 @@ import logging
 import os
 import subprocess
 from collections.abc import Callable, Sequence
-from typing import Protocol
 
 import torch
 import triton
@@ -21,35 +20,9 @@ log = logging.getLogger(__name__)
 Work = Callable[[], object]
 
 
-class KernelDevice(Protocol):
-    """Work runs in the order of its launch."""
-
-    place: torch.device
-    name: str
-    programs: int  # how many of a kernel's programs it takes to keep the device busy
-    generation: int  # the major part of its compute capability
-
-    def upload(self, words: Ints, target: torch.Tensor) -> None:
-        """Queues a copy to the start of `target`."""
-
-    def download(self, words: torch.Tensor) -> Callable[[], Ints]:
-        """Queues a copy to the host. The function returned waits for it, and for no later work."""
-
-    def warm(self, work: Work) -> None:
-        """Has every kernel that `work` launches compiled and loaded."""
-
-    def record(self, works: Sequence[Work]) -> list[Work]:
-        """Replays of `works`, which come largest first and leave their results in tensors made before."""
-
-    def progress(self) -> object:
-        """Changes within a launch, where one may take seconds. Any thread may ask."""
-
-    def free_memory(self) -> int: ...
-
-    def trim(self) -> None: ...
-
-
 class Interpreter:
+    """Stands in for `Cuda` on the host."""
+
     def __init__(self, threads: int) -> None:
         torch.set_num_threads(threads)
         self.place, self.name, self.programs, self.generation = torch.device("cpu"), "interpreted", 8, 9
@@ -67,6 +40,7 @@ class Interpreter:
         return list(works)
 
     def progress(self) -> object:
+        """Changes within a launch, which may take seconds here. Any thread may ask."""
         return getattr(interpreter_builder, "grid_idx", None)  # which program runs, once any has
 
     def free_memory(self) -> int:
@@ -77,13 +51,18 @@ class Interpreter:
 
 
 class Cuda:
-    """Only the thread that made it may use it, since each thread has its own current device."""
+    """Work runs in the order of its launch.
+
+    Only the thread that made it may use it, since each thread has its own current device.
+    """
 
     def __init__(self, name: str) -> None:
         self.place = torch.device(name)
         torch.cuda.set_device(self.place)
         card = torch.cuda.get_device_properties(self.place)
-        self.name, self.programs, self.generation = card.name, 8 * card.multi_processor_count, card.major
+        self.name: str = card.name
+        self.programs: int = 8 * card.multi_processor_count  # how many of a kernel's programs keep it busy
+        self.generation: int = card.major  # of its compute capability
         # cuBLAS keeps a workspace for each stream that it has seen, so one stream serves every recording.
         self._recorder = torch.cuda.Stream()  # type: ignore[no-untyped-call]
         try:
@@ -94,12 +73,14 @@ class Cuda:
             ) from None
 
     def upload(self, words: Ints, target: torch.Tensor) -> None:
+        """Queues a copy to the start of `target`."""
         # torch hands out no pinned block again until the copies queued on it are done.
         staged = torch.empty(len(words), dtype=torch.int32, pin_memory=True)
         staged.numpy()[:] = words
         target[: len(words)].copy_(staged, non_blocking=True)
 
     def download(self, words: torch.Tensor) -> Callable[[], Ints]:
+        """Queues a copy to the host. The function returned waits for it, and for no later work."""
         staged = torch.empty(words.shape, dtype=torch.int32, pin_memory=True)
         staged.copy_(words, non_blocking=True)
         copied = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
@@ -112,12 +93,14 @@ class Cuda:
         return wait
 
     def warm(self, work: Work) -> None:
+        """Has every kernel that `work` launches compiled and loaded."""
         work()
         torch.cuda.synchronize()
 
     def record(self, works: Sequence[Work]) -> list[Work]:
-        """The graphs share their scratch memory, which is safe because they run one at a time.
+        """Replays of `works`, which come largest first and leave their results in tensors made before.
 
+        The graphs share their scratch memory, which is safe because they run one at a time.
         They must be dropped together: with any one, torch may free the cuBLAS workspace that all use.
         """
         pool, replays = torch.cuda.graph_pool_handle(), list[Work]()
@@ -148,3 +131,6 @@ class Cuda:
             os._exit(1)
         torch.cuda.empty_cache()
         trim_heap()
+
+
+KernelDevice = Cuda | Interpreter

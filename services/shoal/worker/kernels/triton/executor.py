@@ -33,8 +33,7 @@ class TritonExecutor:
     """Holds no reference to itself, so dropping it frees the weights, the cache and the graphs at once."""
 
     def __init__(self, device: KernelDevice, model: TorchModel, state: KernelState, most_rows: int) -> None:
-        self._device, self._state = device, state
-        self._run = run = partial(_run, model, state)
+        self._device, self._model, self._state = device, model, state
         self._cache_groups = len(state.spec.windows)
         self._short_run = max(_SHORT_RUN, 2 * state.spec.block_size)
         sizes = PADDED_ROWS[: bisect_left(PADDED_ROWS, most_rows) + 1]
@@ -45,12 +44,16 @@ class TritonExecutor:
             for logit_rows in sorted({min(rows, _USUAL_LOGITS), rows})
         ]
         # A recording reads and writes fixed addresses: these two.
-        self._inbox = torch.zeros(_INBOX_WORDS, dtype=torch.int32, device=device.place)
-        self._outbox = state.cache.layers[0].new_zeros(sizes[-1], state.spec.vocab_size)
+        self._inbox = inbox = torch.zeros(_INBOX_WORDS, dtype=torch.int32, device=device.place)
+        self._outbox = outbox = state.cache.layers[0].new_zeros(sizes[-1], state.spec.vocab_size)
         self._logits, self._drawn = self._outbox[:0], self._inbox[:0]
         device.warm(partial(self._warm_up, most_rows))
+
+        def run_padded(shape: StepShape) -> None:
+            outbox[: shape.logit_rows].copy_(model.forward(TritonOperations(state, inbox, shape)))
+
         # Recording runs on an inbox of zeros, which in any shape is a step with no tiles that writes slot 0.
-        works = [partial(_run_padded, run, self._inbox, self._outbox, shape) for shape in self._shapes]
+        works = [partial(run_padded, shape) for shape in self._shapes]
         self._replays = device.record(works[::-1])[::-1]
 
     @np.errstate(all="ignore")  # The interpreter computes with numpy, on padding too.
@@ -93,6 +96,9 @@ class TritonExecutor:
     def logits(self) -> Tensor:
         return self._logits.to("cpu", torch.float32, copy=True).numpy()
 
+    def _run(self, words: torch.Tensor, shape: StepShape) -> torch.Tensor:
+        return self._model.forward(TritonOperations(self._state, words, shape))
+
     def _warm_up(self, rows: int) -> None:
         """Launches the kernels that no recording has, on the largest step that may come."""
         shape = StepShape(self._cache_groups, rows, rows, 1, 1)
@@ -102,16 +108,3 @@ class TritonExecutor:
         draw = Draw(Sampling(), scoring=Scoring(), banned=(0,))
         drawn, _ = sampler.sample(self._device, self._outbox[:1], [draw], self._state.tick)
         rowwise.fill_drawn(words[:rows], drawn)
-
-
-def _run(model: TorchModel, state: KernelState, words: torch.Tensor, shape: StepShape) -> torch.Tensor:
-    return model.forward(TritonOperations(state, words, shape))
-
-
-def _run_padded(
-    run: Callable[[torch.Tensor, StepShape], torch.Tensor],
-    inbox: torch.Tensor,
-    outbox: torch.Tensor,
-    shape: StepShape,
-) -> None:
-    outbox[: shape.logit_rows].copy_(run(inbox, shape))
