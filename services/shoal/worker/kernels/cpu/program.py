@@ -192,10 +192,9 @@ class Program:
         if mixture not in self._routings:
             arrays = mapped((6, max(self.capacity.rows * mixture.chosen + 1, mixture.count)), _INT32)
             choices, weights, places, cursors, spans, chosen = arrays
+            rules = {name: each for name, each in vars(mixture).items() if name in Routing.numba_type.members}
             self._routings[mixture] = Routing(
-                **{
-                    name: value for name, value in vars(mixture).items() if name in Routing.numba_type.members
-                },
+                **rules,
                 choices=choices,
                 weights=weights,
                 places=places,

@@ -38,9 +38,8 @@ _RUNS = 2 * _LINE  # per thread: its run's end in the high half, and its next ch
 _OPERATION_BYTES = 16  # of an entry in an OperationList
 # A waiting thread holds no chunk, so it is the cheapest one for another process to take a core from.
 _SPINS_TO_YIELD = 64
-_SPINS_TO_SLEEP = (
-    4000  # over 100 microseconds: the awaited thread has likely lost its core and needs this one
-)
+# After over 100 microseconds, the awaited thread has likely lost its core and needs this one.
+_SPINS_TO_SLEEP = 4000
 _SLEEP_MICROSECONDS = 20
 
 Watch = Callable[[CpuOperation], AbstractContextManager[object]]

@@ -51,9 +51,8 @@ class TorchOperations:
         wide, epsilon = x.float(), weights.spec.epsilon
         if weights.spec.centered:
             return functional.layer_norm(wide, x.shape[-1:], weights.scale, weights.bias, epsilon).to(x.dtype)
-        return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + epsilon) * weights.scale).to(
-            x.dtype
-        )
+        shrink = torch.rsqrt(wide.square().mean(-1, keepdim=True) + epsilon)
+        return (wide * shrink * weights.scale).to(x.dtype)
 
     def add(self, x: Tensor, onto: Tensor) -> Tensor:
         return onto.add_(x)
@@ -122,9 +121,8 @@ class ReferenceOperations(TorchOperations):
             queries, keys = self.norm(queries, norms[0]), self.norm(keys, norms[1])
         if rotation := self._rotation(attention):
             queries, keys = _rotate(queries, *rotation), _rotate(keys, *rotation)
-        self._cache.layers[layer][slots // PAGE_SIZE, :, :, slots % PAGE_SIZE] = torch.stack(
-            [keys, values], 1
-        )
+        pages, offsets = slots // PAGE_SIZE, slots % PAGE_SIZE
+        self._cache.layers[layer][pages, :, :, offsets] = torch.stack([keys, values], 1)
         return queries.flatten(1)
 
     def attend(self, queries: Tensor, layer: int) -> Tensor:

@@ -53,9 +53,8 @@ class PagedAttention:
         ]
         self._wide = [tiling(each, 128, 8) for each in cache.attentions]
         # A step is cut into tiles once, so they must suit every layer.
-        self.narrow_rows, self.wide_rows = (
-            min(each.rows for each in kind) for kind in (self._narrow, self._wide)
-        )
+        self.narrow_rows = min(each.rows for each in self._narrow)
+        self.wide_rows = min(each.rows for each in self._wide)
 
     def splits(self, rows: int, programs: int) -> int:
         wanted = programs // (rows * self._cache.attentions[0].kv_heads)
@@ -134,10 +133,8 @@ def _attend(
         page = tl.load(entries, keys < length, 0).to(tl.int64)
         lines = (page * 2 * KV_HEADS + kv_head) * PAGE_SIZE + keys % PAGE_SIZE
         # The rest of a page may hold anything, NaN included, so it is not even read.
-        at, stored = (
-            cache + lines[:, None] * SIZE + dimensions,
-            (keys[:, None] < length) & (dimensions < SIZE),
-        )
+        at = cache + lines[:, None] * SIZE + dimensions
+        stored = (keys[:, None] < length) & (dimensions < SIZE)
         k, v = tl.load(at, stored, 0), tl.load(at + KV_HEADS * PAGE_SIZE * SIZE, stored, 0)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
         scores = tl.where(keys[None, :] < ends[:, None], scores, -INFINITY)

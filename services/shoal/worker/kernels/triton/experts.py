@@ -39,21 +39,9 @@ class GroupedExperts:
         for table, weights, size, sharing in ((gate_ups, None, inner, chosen), (downs, shares, hidden, 1)):
             out = x.new_empty(pairs, size)
             tiling = (tile, 64, 128 // x.itemsize)
-            _grouped_product[(tiles * pieces(size, 64),)](
-                x,
-                table,
-                counts,
-                members,
-                weights,
-                out,
-                rows,
-                x.shape[1],
-                size,
-                sharing,
-                count,
-                width,
-                *tiling,
-            )
+            tensors = (x, table, counts, members, weights, out)
+            product_sizes = (x.shape[1], size, sharing, count, width)
+            _grouped_product[(tiles * pieces(size, 64),)](*tensors, rows, *product_sizes, *tiling)
             x = out
         return x.view(rows, chosen, hidden).sum(1)
 
@@ -103,16 +91,13 @@ def _route(
     if CHOSEN_GROUPS < GROUPS:
         ranking = _keep_best_groups(ranking, ids, ids // (EXPERTS // GROUPS), GROUPS, CHOSEN_GROUPS)
 
-    choices, weights = (
-        tl.full([ROWS, CHOSEN_WIDTH], 0, tl.int32),
-        tl.full([ROWS, CHOSEN_WIDTH], 0, tl.float32),
-    )
+    choices = tl.full([ROWS, CHOSEN_WIDTH], 0, tl.int32)
+    weights = tl.full([ROWS, CHOSEN_WIDTH], 0, tl.float32)
     for rank in range(CHOSEN):
         best = tl.argmax(ranking, 1)[:, None]
         choices = tl.where(ranks == rank, best, choices)
-        weights = tl.where(
-            ranks == rank, tl.sum(tl.where(ids == best, scores, 0), 1, keep_dims=True), weights
-        )
+        best_score = tl.sum(tl.where(ids == best, scores, 0), 1, keep_dims=True)
+        weights = tl.where(ranks == rank, best_score, weights)
         ranking = tl.where(ids == best, -INFINITY, ranking)
     if NORMALISED:
         weights /= tl.sum(weights, 1, keep_dims=True) + 1e-20
@@ -177,10 +162,8 @@ def _grouped_product(
         values = tl.load(
             x + pairs // SHARING * INPUTS + inputs[None, :], real & (inputs[None, :] < INPUTS), 0
         )
-        at, inside = (
-            matrix + columns * INPUTS + inputs[:, None],
-            (columns < OUTPUTS) & (inputs[:, None] < INPUTS),
-        )
+        at = matrix + columns * INPUTS + inputs[:, None]
+        inside = (columns < OUTPUTS) & (inputs[:, None] < INPUTS)
         sums = tl.dot(values, tl.load(at, inside, 0), sums, input_precision="ieee")
         if shares is None:
             ups = tl.dot(values, tl.load(at + OUTPUTS * INPUTS, inside, 0), ups, input_precision="ieee")

@@ -60,11 +60,8 @@ def blank(shape: StepShape, table_words: int = 1) -> Ints:
 
 def pack(step: Step, narrow: Ints, wide: Ints, shape: StepShape) -> Ints:
     """The cache groups become the last axis, so that a group's entries are at a fixed stride."""
-    words, slots, tables = (
-        blank(shape, step.page_tables.size),
-        step.slots.T,
-        step.page_tables.transpose(1, 2, 0),
-    )
+    words = blank(shape, step.page_tables.size)
+    slots, tables = step.slots.T, step.page_tables.transpose(1, 2, 0)
     targets = vars(unpack(words, shape)).values()
     sources = (step.tokens, step.positions, slots, step.logit_rows, narrow, wide, tables)
     for target, source in zip(targets, sources, strict=True):

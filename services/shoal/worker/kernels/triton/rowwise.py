@@ -94,9 +94,8 @@ def rotate_and_store(
     queries = qkv.new_empty(len(qkv), attention.heads * attention.head_size)
     count, width = qkv.numel() // attention.head_size, power_of_two(attention.head_size)
     each, pairs = max(1, _VALUES // width), rotation[0].shape[1] if rotation else 1
-    scales, epsilon = (
-        ([norm.scale for norm in norms], norms[0].spec.epsilon) if norms else ([None, None], 0.0)
-    )
+    scales = [norm.scale for norm in norms] if norms else [None, None]
+    epsilon = norms[0].spec.epsilon if norms else 0.0
     tensors = (qkv, *scales, *(rotation or (None, None)), slots, queries, cache.layers[layer])
     sizes = (attention.heads, attention.kv_heads, attention.head_size, pairs)
     sizes_of_cache = (cache.groups[layer], len(slots) // len(qkv))

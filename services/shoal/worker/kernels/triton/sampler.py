@@ -66,20 +66,17 @@ def _choose(
         tl.store(result + draws.TOKEN, -1)
         return
 
-    token, inverse_temperature, floor = (
-        tl.load(record + draws.GIVEN),
-        load_float(record + draws.INVERSE_TEMPERATURE),
-        -infinity,
-    )
+    token = tl.load(record + draws.GIVEN)
+    inverse_temperature = load_float(record + draws.INVERSE_TEMPERATURE)
+    floor = -infinity
     if inverse_temperature > 0:
         top_k, top_p = tl.load(record + draws.TOP_K), load_float(record + draws.TOP_P)
         if top_k > 0:
             floor = scans.floor_for(row, (peak, 0.0 * peak, floor, -infinity), top_k, VOCAB, LANES)
         if top_p < 1:
             rule = (peak, inverse_temperature, floor, -infinity)
-            floor = scans.floor_for(
-                row, rule, top_p * scans.total_weight(row, rule, VOCAB, LANES), VOCAB, LANES
-            )
+            wanted = top_p * scans.total_weight(row, rule, VOCAB, LANES)
+            floor = scans.floor_for(row, rule, wanted, VOCAB, LANES)
         if token < 0:
             rule = (peak, inverse_temperature, floor, load_float(record + draws.LOG_MIN_P))
             token = scans.draw(row, rule, record + draws.KEY, VOCAB, LANES)
@@ -107,14 +104,10 @@ def _score(
     token, top = tl.load(result + draws.TOKEN), tl.load(record + draws.TOP)
     if token < 0:
         return
-    peak, inverse_temperature = (
-        load_float(result + draws.PLAIN_PEAK),
-        load_float(record + draws.INVERSE_TEMPERATURE),
-    )
-    infinity, scaling = (
-        tl.full([], INFINITY, tl.float32),
-        tl.where(inverse_temperature > 0, inverse_temperature, 1),
-    )
+    peak = load_float(result + draws.PLAIN_PEAK)
+    inverse_temperature = load_float(record + draws.INVERSE_TEMPERATURE)
+    infinity = tl.full([], INFINITY, tl.float32)
+    scaling = tl.where(inverse_temperature > 0, inverse_temperature, 1)
     if tl.load(record + draws.CONFIDENT) != 0:
         plain, tempered = (logits + offset, edited + offset, False), (peak, scaling, -infinity, -infinity)
         weight = tl.exp(scans.shaped(scans.read(plain, token, VOCAB), tempered))

@@ -56,10 +56,8 @@ def draw(
     for start in range(0, VOCAB, LANES):
         ids = start + tl.arange(0, LANES)
         bits = (_mix(_mix(ids.to(tl.uint32) ^ first) + second) >> 1).to(tl.int32)
-        u, rest = (
-            (bits.to(tl.float32) + 0.5) * 2.0**-31,
-            ((0x7FFFFFFF - bits).to(tl.float32) + 0.5) * 2.0**-31,
-        )
+        u = (bits.to(tl.float32) + 0.5) * 2.0**-31
+        rest = ((0x7FFFFFFF - bits).to(tl.float32) + 0.5) * 2.0**-31
         # -log1p(-u), which the interpreter lacks: a series where 1 - u would round too coarsely.
         series = u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4 + u * (1 / 5 + u * (1 / 6))))))
         x = shaped(read(row, ids, VOCAB), rule) - tl.log(tl.where(u < 1 / 16, series, -tl.log(rest)))
@@ -94,11 +92,8 @@ def floor_for(
         above, below = tl.full([LANES], INFINITY, tl.float32), tl.full([LANES], -INFINITY, tl.float32)
         for start in range(0, VOCAB, LANES):
             x = read(row, start + tl.arange(0, LANES), VOCAB)
-            weight += tl.where(
-                x >= middle,
-                tl.where(inverse_temperature == 0, 1, tl.exp((x - peak) * inverse_temperature)),
-                0,
-            )
+            own_weight = tl.where(inverse_temperature == 0, 1, tl.exp((x - peak) * inverse_temperature))
+            weight += tl.where(x >= middle, own_weight, 0)
             above = tl.minimum(above, tl.where(x >= middle, x, INFINITY))
             below = tl.maximum(below, tl.where(x < middle, x, -INFINITY))
         if tl.sum(weight, 0) >= wanted:

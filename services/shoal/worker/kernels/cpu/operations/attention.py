@@ -69,11 +69,9 @@ class Attend(CpuOperation):
     @kernel
     def run(self, chunk: int, chunks: int, scratch: Pointer) -> None:
         cache, rows, splits = self.cache, self.rows, _count_splits(self)
-        split, kv_head, span = (
-            chunk % splits,
-            chunk // splits // rows.span_count,
-            chunk // splits % rows.span_count,
-        )
+        split = chunk % splits
+        kv_head = chunk // splits // rows.span_count
+        span = chunk // splits % rows.span_count
         first = rows.spans[span]
         count, last_keys, window = rows.spans[span + 1] - first, rows.last_keys + first, cache.window
         begin, length = _first_partition(last_keys[0], window) * _PARTITION, last_keys[count - 1] + 1
@@ -219,9 +217,8 @@ def _write(op: Attend, row: int, head: int, merged: Pointer) -> None:
 
 @kernel
 def _pages_of(rows: RowSet, cache: LayerCache, row: int) -> Pointer:
-    return (
-        rows.page_tables + (cache.cache_group * rows.sequence_count + rows.sequences[row]) * rows.table_width
-    )
+    table = cache.cache_group * rows.sequence_count + rows.sequences[row]
+    return rows.page_tables + table * rows.table_width
 
 
 @kernel

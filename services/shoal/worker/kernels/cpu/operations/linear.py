@@ -79,14 +79,8 @@ class Project(CpuOperation):
             row = 0
             for number in range(tiles):
                 count = height + (number < taller)
-                tile = (
-                    scratch + (row * _COLUMNS + panel * LANES),
-                    _COLUMNS,
-                    x + row * stride,
-                    stride,
-                    count,
-                    panels,
-                )
+                out = scratch + (row * _COLUMNS + panel * LANES)
+                tile = out, _COLUMNS, x + row * stride, stride, count, panels
                 ahead = weight + lead + number * turns * ahead_step
                 weight_tile(tile, matrix.format, weight, plane_bytes, turns, ahead, ahead_step)
                 row += count

@@ -26,10 +26,8 @@ class ComputeAngles(CpuOperation):
             position, target = float32(self.rows.positions[row]), row_of(self.target, row)
             for at in range(pairs):
                 angle = float64(position * self.frequencies[at])
-                target[at], target[pairs + at] = (
-                    math.cos(angle) * self.magnitude,
-                    math.sin(angle) * self.magnitude,
-                )
+                target[at] = math.cos(angle) * self.magnitude
+                target[pairs + at] = math.sin(angle) * self.magnitude
 
 
 class RotateAndStore(CpuOperation):
