@@ -5,8 +5,8 @@ Requests with the same constraint share a process, which stays cached after they
 
 import asyncio
 import hashlib
-from collections import OrderedDict
-from collections.abc import Iterable
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable
 from copy import deepcopy
 
 from shoal.common.errors import Code, RequestError
@@ -22,14 +22,36 @@ _TICK_SECONDS = 0.025
 _CACHED_CODES = (Code.INVALID_ARGUMENT, Code.DEADLINE_EXCEEDED)  # Compiling again would only repeat these.
 
 
+class Inbox:
+    """Carries work from any thread to the event loop, waking the loop once for all of a step's questions."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._work: deque[Callable[[], None]] = deque()
+        self._woken = False
+
+    def put(self, work: Callable[[], None]) -> None:
+        self._work.append(work)
+        if not self._woken:
+            self._woken = True
+            self._loop.call_soon_threadsafe(self._drain)
+
+    def _drain(self) -> None:
+        self._woken = False
+        while self._work:
+            self._work.popleft()()
+
+
 class ProcessPool:
+    """Create and use this on the event loop. Nothing is loaded or started until the first constraint."""
+
     def __init__(self, forks: Forks, compile_seconds: float) -> None:
+        self.inbox = Inbox()
         self._forks, self._compile_seconds = forks, compile_seconds
         self._shared: OrderedDict[bytes, GrammarProcess] = OrderedDict()  # least recently used first
         self._refusals: OrderedDict[bytes, Failed] = OrderedDict()
         self._waiting: list[GrammarProcess] = []
         self._running: dict[GrammarProcess, asyncio.Task[None]] = {}
-        self._quick_compiles: set[GrammarProcess] = set()
         self._tick: asyncio.TimerHandle | None = None
 
     @property
@@ -81,12 +103,6 @@ class ProcessPool:
         self._refusals.clear()
         return count
 
-    async def close(self) -> None:
-        for process in [*self._waiting, *self._running]:
-            self._end(process, RequestError(Code.UNAVAILABLE, "the worker is stopping"))
-        await asyncio.gather(*self._running.values())
-        await self._forks.close()
-
     def _end(self, process: GrammarProcess, error: RequestError | None = None) -> None:
         if self._shared.get(process.key) is process:
             del self._shared[process.key]
@@ -99,16 +115,15 @@ class ProcessPool:
     def _start_waiting(self) -> None:
         """Starts the waiting processes that fit, and keeps `_watch` running while any process is in use."""
         self._waiting = [each for each in self._waiting if not each.ended]
+        quick_compiles = sum(each.in_quick_compile for each in self._running)
         for process in list(self._waiting):
-            quick = not (process.private or process.memory)
-            if quick and len(self._quick_compiles) >= _MAX_QUICK_COMPILES:
+            if process.in_quick_compile and quick_compiles >= _MAX_QUICK_COMPILES:
                 continue
             if process.excess_memory and not self._has_memory_for(process):
                 continue
             self._waiting.remove(process)
             self._running[process] = asyncio.create_task(self._run(process))
-            if quick:
-                self._quick_compiles.add(process)
+            quick_compiles += process.in_quick_compile
         if not self._tick and (self._waiting or any(each.users for each in self._running)):
             self._tick = asyncio.get_running_loop().call_later(_TICK_SECONDS, self._watch)
 
@@ -117,16 +132,12 @@ class ProcessPool:
         return used + process.excess_memory <= budgets.EXCESS_MEMORY
 
     async def _run(self, process: GrammarProcess) -> None:
-        def free_compile_slot() -> None:
-            self._quick_compiles.discard(process)
-            self._start_waiting()
-
         try:
-            await process.run(self._forks, self._compile_seconds, free_compile_slot)
+            await process.run(self._forks, self._compile_seconds, free_slot=self._start_waiting)
         finally:
             del self._running[process]
             self._end(process)
-            free_compile_slot()
+            self._start_waiting()
 
     def _watch(self) -> None:
         self._tick = None

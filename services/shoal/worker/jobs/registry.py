@@ -17,11 +17,10 @@ from shoal.v1 import cluster_pb2, inference_pb2
 from shoal.worker.engine.guide import MaskRequest
 from shoal.worker.engine.loop import EngineLoad, RequestProgress
 from shoal.worker.engine.sequence import Sequence
-from shoal.worker.grammar.compiler import Grammars
 from shoal.worker.grammar.guides import Grammar
+from shoal.worker.grammar.pool import ProcessPool
 from shoal.worker.jobs.engine_thread import EngineReport, EngineThread
 from shoal.worker.jobs.job import Job
-from shoal.worker.runner.model_runner import ModelRunner
 
 log = logging.getLogger(__name__)
 
@@ -30,16 +29,21 @@ class Jobs:
     """Used only on the event loop. Every job is dropped when the scheduler's stream ends."""
 
     def __init__(
-        self, worker_id: str, thread: EngineThread[ModelRunner], grammars: Grammars | None, tracer: Tracing
+        self,
+        worker_id: str,
+        thread: EngineThread,
+        grammars: ProcessPool,
+        takes_grammars: bool,
+        tracer: Tracing,
     ) -> None:
+        self.grammars, self._takes_grammars = grammars, takes_grammars
         self.load = EngineLoad()
         self.leaving = False
         self.prompt_tokens = self.cached_prompt_tokens = 0
-        self._worker_id, self._thread, self._grammars, self._tracing = worker_id, thread, grammars, tracer
+        self._worker_id, self._thread, self._tracing = worker_id, thread, tracer
         self._keys = itertools.count()
         self._by_id: dict[int, Job] = {}
         self._by_key: dict[int, Job] = {}
-        self._compiling: set[Job] = set()
         self._outbox: Outbox[cluster_pb2.Report] | None = None
         # Batches received, and started by the engine. The scheduler counts from 0 on each new stream.
         self._batches = self._batches_started = self._batches_of_earlier_streams = 0
@@ -59,15 +63,7 @@ class Jobs:
     @property
     def compiling(self) -> int:
         """How many requests wait for their grammars."""
-        return len(self._compiling)
-
-    @property
-    def grammar_processes(self) -> int:
-        return self._grammars.pool.count if self._grammars else 0
-
-    @property
-    def grammar_memory(self) -> int:
-        return self._grammars.pool.memory if self._grammars else 0
+        return sum(1 for job in self._by_id.values() if job.compiling)
 
     def connect(self) -> Outbox[cluster_pb2.Report]:
         self.disconnect(self._outbox)
@@ -117,9 +113,6 @@ class Jobs:
         with closing(self._open_grammar(constraint)) as grammar:
             await grammar.compiled()
 
-    def forget_grammars(self) -> int:
-        return self._grammars.pool.clear() if self._grammars else 0
-
     def _start(self, sequences: list[Sequence], batches: int) -> None:
         for sequence in sequences:
             self._thread.engine.add(sequence)
@@ -132,16 +125,15 @@ class Jobs:
             late = RequestError(Code.DEADLINE_EXCEEDED, "the deadline passed")
             job.expiry = asyncio.get_running_loop().call_later(order.seconds_left, self._fail, job, late)
         if job.constrained:
-            self._compiling.add(job)
             reserve = partial(self._thread.engine.reserve, job.key, len(job.unfinished), job.known_tokens)
             self._thread.send(reserve)
             job.compiling = asyncio.create_task(self._wait_for_grammar(job))
         return job
 
     def _open_grammar(self, constraint: inference_pb2.Constraint) -> Grammar:
-        if self._grammars is None:
+        if not self._takes_grammars:
             raise invalid("constraint: structured output is off, as workers run with --grammar-backend none")
-        return self._grammars.open(constraint)
+        return Grammar(self.grammars, constraint)
 
     async def _wait_for_grammar(self, job: Job) -> None:
         began = time.monotonic()
@@ -161,7 +153,7 @@ class Jobs:
             log.exception("a grammar failed", extra={"trace_id": trace_id(job.span)})
             self._fail(job, RequestError(Code.INTERNAL, f"the grammar failed: {error!r}"))
         else:
-            self._compiling.remove(job)
+            job.compiling = None
             seconds = time.monotonic() - began
             compiled = cluster_pb2.Output(
                 id=job.id, attempt=job.attempt, grammar_seconds=seconds, unenforced=unenforced
@@ -181,7 +173,7 @@ class Jobs:
 
     def _finished(self, job: Job, completion: int) -> None:
         job.unfinished.discard(completion)
-        if not job.unfinished and job in self._compiling:
+        if not job.unfinished and job.compiling:
             self._drop(job, None)  # The engine still has room reserved for the job.
         elif not job.unfinished:
             self._forget(job, None)
@@ -196,7 +188,6 @@ class Jobs:
 
     def _forget(self, job: Job, failure: Code | None) -> None:
         del self._by_id[job.id], self._by_key[job.key]
-        self._compiling.discard(job)
         job.end(failure)
 
     def _on_engine_report(self, engine_report: EngineReport) -> None:
@@ -223,7 +214,7 @@ class Jobs:
             jobs=[
                 job.status(standings.get(key))
                 for key, job in self._by_key.items()
-                if key in standings or job in self._compiling
+                if key in standings or job.compiling
             ],
             rates=cluster_pb2.Rates(
                 decode_seconds=rates.decode_seconds,
