@@ -12,7 +12,7 @@ import grpc
 from shoal.client import forks
 from shoal.client.calls import Call, Endpoint, Prepared
 from shoal.client.errors import Cancelled, ShoalError
-from shoal.client.inference import STREAM_PATH
+from shoal.client.inference import stream_method
 from shoal.client.results import Completion, Generation
 from shoal.client.resumption import Resumption
 from shoal.client.transcript import Transcript
@@ -94,23 +94,15 @@ class AsyncConnection:
             raise prepared.cancelled() from None
 
     async def _reply(self, prepared: Prepared[Any]) -> Any:
-        call = prepared.call
         while (reply := prepared.aborted_reply()) is None:
             try:
-                return await self._send(
-                    prepared, lambda it: it.unary_unary(call.path, None, call.reply.FromString)
-                )
+                return await self._send(prepared, prepared.call.unary_method)
             except grpc.aio.AioRpcError as failed:
                 error = prepared.failure(failed)
                 if (seconds := prepared.pause_after(error)) is None:
                     raise error from None
             await self._start_pause(seconds)
         return reply
-
-    def _open_stream(self, prepared: Prepared[Generation], request: GenerateRequest | None = None) -> Any:
-        return self._send(
-            prepared, lambda it: it.unary_stream(STREAM_PATH, None, GenerateChunk.FromString), request
-        )
 
 
 class AsyncStream:
@@ -193,7 +185,7 @@ class AsyncStream:
             if self._closed:
                 raise self._prepared.cancelled()
             if (request := resumption.next_request()) is not None:
-                self._rpc = self._connection._open_stream(self._prepared, request)
+                self._rpc = self._connection._send(self._prepared, stream_method, request)
         except ShoalError as error:
             self._transcript.fail(error, by_caller=isinstance(error, Cancelled))
 
@@ -242,6 +234,6 @@ def streaming(build: Callable[P, Call[Generation]]) -> Callable[Concatenate[Asyn
     def stream(self: AsyncConnection, /, *args: P.args, **kwargs: P.kwargs) -> AsyncStream:
         """Takes the arguments of `generate`, and gives the answer in pieces, as it is made."""
         prepared = self._endpoint.prepare(build, *args, **kwargs)
-        return AsyncStream(self, prepared, self._open_stream(prepared))
+        return AsyncStream(self, prepared, self._send(prepared, stream_method))
 
     return stream

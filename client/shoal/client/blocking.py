@@ -14,12 +14,12 @@ from google.protobuf.message import Message
 from shoal.client import forks
 from shoal.client.calls import Call, Endpoint, Prepared
 from shoal.client.errors import Cancelled, ShoalError
-from shoal.client.inference import STREAM_PATH
+from shoal.client.inference import stream_method
 from shoal.client.results import Completion, Generation
 from shoal.client.resumption import Resumption
 from shoal.client.timers import Timers
 from shoal.client.transcript import Transcript
-from shoal.v1.inference_pb2 import GenerateChunk, GenerateRequest
+from shoal.v1.inference_pb2 import GenerateRequest
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -110,23 +110,15 @@ class Connection:
             closing.notify_all()
 
     def _call(self, prepared: Prepared[R]) -> R:
-        call = prepared.call
         while (reply := prepared.aborted_reply()) is None:
             try:
-                reply = self._send(
-                    prepared, lambda it: it.unary_unary(call.path, None, call.reply.FromString)
-                )
+                reply = self._send(prepared, prepared.call.unary_method)
                 break
             except ShoalError as error:
                 if (seconds := prepared.pause_after(error)) is None:
                     raise
             self._pause(seconds)
-        return call.read(reply)
-
-    def _open_stream(self, prepared: Prepared[Generation], request: GenerateRequest | None = None) -> Any:
-        return self._send(
-            prepared, lambda it: it.unary_stream(STREAM_PATH, None, GenerateChunk.FromString), request
-        )
+        return prepared.call.read(reply)
 
     def _submit(self, prepared: Prepared[R]) -> Future[R]:
         future: Future[R] = Future()  # Never marked as running early, so that cancel() works.
@@ -138,13 +130,11 @@ class Connection:
 
     def _attempt(self, future: Future[Any], pending: _PendingCall) -> Message | ShoalError | None:
         """Starts an attempt and returns None, or returns the outcome if no attempt can start."""
-        call = pending.prepared.call
-        if (reply := pending.prepared.aborted_reply()) is not None:
+        prepared = pending.prepared
+        if (reply := prepared.aborted_reply()) is not None:
             return reply
         try:
-            pending.rpc = self._send(
-                pending.prepared, lambda it: it.unary_unary(call.path, None, call.reply.FromString).future
-            )
+            pending.rpc = self._send(prepared, lambda channel: prepared.call.unary_method(channel).future)
         except ShoalError as error:
             return error
         pending.rpc.add_done_callback(functools.partial(self._in_pool, self._attempt_ended, future, pending))
@@ -193,7 +183,7 @@ class Stream:
 
     def __init__(self, connection: Connection, prepared: Prepared[Generation]) -> None:
         self._connection, self._prepared = connection, prepared
-        self._rpc = connection._open_stream(prepared)  # gRPC cancels a call when it is garbage-collected.
+        self._rpc = connection._send(prepared, stream_method)  # gRPC cancels it when it is garbage-collected.
         self._transcript = Transcript()
         self._resumption = Resumption(prepared, self._transcript) if prepared.endpoint.retries else None
         self._closed = False
@@ -261,7 +251,7 @@ class Stream:
         self._connection._pause(seconds, lambda: self._closed)
         try:
             if not self._closed and (request := resumption.next_request()) is not None:
-                self._rpc = self._connection._open_stream(self._prepared, request)
+                self._rpc = self._connection._send(self._prepared, stream_method, request)
         except ShoalError as error:
             self._transcript.fail(error, by_caller=isinstance(error, Cancelled))
             return

@@ -51,6 +51,9 @@ class Call(Generic[R]):
     read: Callable[[Any], R]
     timeout: float | None
 
+    def unary_method(self, channel: Any) -> Any:
+        return channel.unary_unary(self.path, None, self.reply.FromString)
+
 
 class Endpoint:
     """Where a client's calls go, and the timeout and metadata that they have by default."""
@@ -142,8 +145,6 @@ class Prepared(Generic[R]):
 
     def send(self, start: Callable[..., Any], request: Message | None = None) -> Any:
         """Passes the request, or `request` in its place, to a gRPC callable, unless time has run out."""
-        if self.endpoint.closed:
-            raise self.cancelled()
         remaining = self.created + self.timeout - time.monotonic()
         if remaining <= 0 and (cause := self.policy.last_failure):
             error = Timeout(f"the timeout of {self.timeout:g} s passed while retrying: {cause}")

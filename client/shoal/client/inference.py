@@ -17,7 +17,11 @@ ToolChoice = Literal["auto", "none", "required"] | Mapping[str, Any]
 
 _SERVICE = "/shoal.v1.InferenceService/"
 GENERATE_PATH = _SERVICE + "Generate"
-STREAM_PATH = _SERVICE + "StreamGenerate"
+
+
+def stream_method(channel: Any) -> Any:
+    """StreamGenerate, which takes the request that `generate` makes."""
+    return channel.unary_stream(_SERVICE + "StreamGenerate", None, pb.GenerateChunk.FromString)
 
 
 def generate(
