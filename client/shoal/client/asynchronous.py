@@ -205,7 +205,7 @@ class AsyncMethod(Generic[P, R]):
 
     def __init__(self, connection: AsyncConnection, build: Callable[P, Call[R]]) -> None:
         self._connection = connection
-        self._prepare = functools.partial(connection._endpoint.prepare, build)
+        self._prepare = functools.partial(Prepared, connection._endpoint, build)
         functools.update_wrapper(self, build)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R]:
@@ -233,7 +233,7 @@ def submitting(build: Callable[P, Call[R]]) -> Callable[Concatenate[AsyncConnect
 def streaming(build: Callable[P, Call[Generation]]) -> Callable[Concatenate[AsyncConnection, P], AsyncStream]:
     def stream(self: AsyncConnection, /, *args: P.args, **kwargs: P.kwargs) -> AsyncStream:
         """Takes the arguments of `generate`, and gives the answer in pieces, as it is made."""
-        prepared = self._endpoint.prepare(build, *args, **kwargs)
+        prepared = Prepared(self._endpoint, build, *args, **kwargs)
         return AsyncStream(self, prepared, self._send(prepared, stream_method))
 
     return stream

@@ -271,7 +271,7 @@ class Method(Generic[P, R]):
 
     def __init__(self, connection: Connection, build: Callable[P, Call[R]]) -> None:
         self._connection = connection
-        self._prepare = functools.partial(connection._endpoint.prepare, build)
+        self._prepare = functools.partial(Prepared, connection._endpoint, build)
         functools.update_wrapper(self, build)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -291,7 +291,7 @@ def unary(build: Callable[P, Call[R]]) -> functools.cached_property[Method[P, R]
 def submitting(build: Callable[P, Call[R]]) -> Callable[Concatenate[Connection, P], Future[R]]:
     def submit(self: Connection, /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
         """Takes the arguments of `generate`, and returns a future. Cancelling it stops the work."""
-        return self._submit(self._endpoint.prepare(build, *args, **kwargs))
+        return self._submit(Prepared(self._endpoint, build, *args, **kwargs))
 
     return submit
 
@@ -299,7 +299,6 @@ def submitting(build: Callable[P, Call[R]]) -> Callable[Concatenate[Connection, 
 def streaming(build: Callable[P, Call[Generation]]) -> Callable[Concatenate[Connection, P], Stream]:
     def stream(self: Connection, /, *args: P.args, **kwargs: P.kwargs) -> Stream:
         """Takes the arguments of `generate`, and gives the answer in pieces, as it is made."""
-        prepared = self._endpoint.prepare(build, *args, **kwargs)
-        return Stream(self, prepared)
+        return Stream(self, Prepared(self._endpoint, build, *args, **kwargs))
 
     return stream

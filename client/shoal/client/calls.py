@@ -2,6 +2,7 @@
 
 import re
 import secrets
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from shoal.client import forks
 from shoal.client.arguments import LONGEST_SECONDS, integer, refuse, seconds, text
 from shoal.client.channel_settings import ChannelOptions, Metadata, check_channel_options, check_metadata
 from shoal.client.errors import TRACE_ID, Cancelled, InvalidRequest, ShoalError, Timeout, from_status
-from shoal.client.retries import AbortFlag, RetryPolicy, was_not_sent
+from shoal.client.retries import RetryPolicy, was_not_sent
 from shoal.client.tls import Tls, explain, is_misconfigured
 from shoal.v1 import inference_pb2 as pb
 
@@ -80,16 +81,16 @@ class Endpoint:
         self.tls = tls
         self.timeout = float("inf") if timeout is None else seconds(timeout, "timeout")
         self.closed = False
-        self._metadata = check_metadata(metadata, has_key=bool(key))
+        self.metadata = check_metadata(metadata, has_key=bool(key))
         if key:
-            self._metadata += (("authorization", f"Bearer {key}"),)
+            self.metadata += (("authorization", f"Bearer {key}"),)
         # gRPC would send even a loopback call to the proxy in http_proxy.
         local = address.startswith(("localhost:", "127.", "[::1]:", "ipv4:127.", "ipv6:[::1]:"))
         options: dict[str, int | str] = {**dict(_CHANNEL_OPTIONS), "grpc.enable_http_proxy": int(not local)}
         if tls and tls.name:
             options["grpc.ssl_target_name_override"] = tls.name
         self._options = list((options | check_channel_options(channel_options)).items())
-        self._abort_flags: WeakValueDictionary[str, AbortFlag] = WeakValueDictionary()  # by request id
+        self._abort_flags: WeakValueDictionary[str, threading.Event] = WeakValueDictionary()  # by request id
 
     def open(self, api: Any) -> Any:
         """Opens a channel. `api` is the module `grpc` or `grpc.aio`."""
@@ -98,28 +99,13 @@ class Endpoint:
             return api.secure_channel(self.address, self.tls.credentials(), self._options)
         return api.insecure_channel(self.address, self._options)
 
-    def prepare(self, build: Callable[..., Call[R]], /, *args: Any, **kwargs: Any) -> "Prepared[R]":
-        """Starts the clock and takes the trace context now, however late the call is sent."""
-        created = time.monotonic()
-        call = build(*args, **kwargs)
-        timeout = self.timeout if call.timeout is None else seconds(call.timeout, "timeout")
-        trace: dict[str, str] = {}
-        _PROPAGATOR.inject(trace)
-        # A call that times out gets no trailers, so the client picks the id and the server adopts it.
-        # A made-up traceparent would overrule the server's sampling, and name a span that nobody has.
-        trace_id = trace["traceparent"].split("-")[1] if trace else secrets.token_hex(16)
-        metadata = (*self._metadata, *trace.items(), (TRACE_ID, trace_id))
-        policy = RetryPolicy(self.retries, created + timeout)
-        abort = self._prepare_for_retries(call.request) if self.retries else None
-        return Prepared(self, call, metadata, created, timeout, trace_id, policy, abort)
+    def abort_flag(self, request_id: str) -> threading.Event:
+        """Set by this client's next `abort` of that id: between two attempts, the cluster has no request."""
+        return self._abort_flags.setdefault(request_id, threading.Event())
 
-    def abort_flag(self, request_id: str) -> AbortFlag:
-        """The flag that this client's next `abort` of that id sets."""
-        return self._abort_flags.setdefault(request_id, AbortFlag())
-
-    def _prepare_for_retries(self, request: Message) -> AbortFlag | None:
+    def prepare_for_retries(self, request: Message) -> threading.Event | None:
         if isinstance(request, pb.AbortRequest) and (flag := self._abort_flags.pop(request.request_id, None)):
-            flag.is_set = True
+            flag.set()
         if not isinstance(request, pb.GenerateRequest):
             return None
         # Without n or temperature, the model's default may be greedy, and a seed would turn sampling on.
@@ -130,22 +116,29 @@ class Endpoint:
         return self.abort_flag(request.request_id) if request.request_id else None
 
 
-@dataclass(frozen=True, slots=True)
 class Prepared(Generic[R]):
     """A call whose clock is running. All of its attempts share the deadline and the trace."""
 
-    endpoint: Endpoint
-    call: Call[R]
-    metadata: tuple[tuple[str, str | bytes], ...]
-    created: float
-    timeout: float
-    trace_id: str
-    policy: RetryPolicy
-    abort: AbortFlag | None
+    def __init__(
+        self, endpoint: Endpoint, build: Callable[..., Call[R]], /, *args: Any, **kwargs: Any
+    ) -> None:
+        """Starts the clock and takes the trace context now, however late the call is sent."""
+        created = time.monotonic()
+        self.endpoint = endpoint
+        self.call = call = build(*args, **kwargs)
+        self.timeout = endpoint.timeout if call.timeout is None else seconds(call.timeout, "timeout")
+        trace: dict[str, str] = {}
+        _PROPAGATOR.inject(trace)
+        # A call that times out gets no trailers, so the client picks the id and the server adopts it.
+        # A made-up traceparent would overrule the server's sampling, and name a span that nobody has.
+        self.trace_id = trace["traceparent"].split("-")[1] if trace else secrets.token_hex(16)
+        self.metadata = (*endpoint.metadata, *trace.items(), (TRACE_ID, self.trace_id))
+        self.policy = RetryPolicy(endpoint.retries, deadline=created + self.timeout)
+        self.abort = endpoint.prepare_for_retries(call.request) if endpoint.retries else None
 
     def send(self, start: Callable[..., Any], request: Message | None = None) -> Any:
         """Passes the request, or `request` in its place, to a gRPC callable, unless time has run out."""
-        remaining = self.created + self.timeout - time.monotonic()
+        remaining = self.policy.deadline - time.monotonic()
         if remaining <= 0 and (cause := self.policy.last_failure):
             error = Timeout(f"the timeout of {self.timeout:g} s passed while retrying: {cause}")
             error.trace_id = self.trace_id
@@ -163,7 +156,7 @@ class Prepared(Generic[R]):
     def aborted_reply(self) -> pb.GenerateResponse | None:
         """The answer to give in place of another attempt, once this client has aborted the request."""
         request = self.call.request
-        if not (self.abort and self.abort.is_set and isinstance(request, pb.GenerateRequest)):
+        if not (self.abort and self.abort.is_set() and isinstance(request, pb.GenerateRequest)):
             return None
         ended = [
             pb.Completion(index=i, finish_reason=pb.FINISH_REASON_ABORTED) for i in range(request.n or 1)

@@ -22,7 +22,6 @@ class Resumption:
         self._prepared, self._transcript = prepared, transcript
         self._request = prepared.call.request
         self._n = self._request.n or 1
-        self._abort = prepared.abort
         self._resumed = False  # whether an earlier attempt delivered chunks, so that new ones need splicing
         self._shift = 0  # from this attempt's sequence numbers to the transcript's
         self._replays: dict[int, Replay] = {}
@@ -58,7 +57,7 @@ class Resumption:
         request = pb.GenerateRequest()
         request.CopyFrom(self._request)
         request.request_id = self._transcript.request_id
-        self._only_prompt = self._is_finished(delivered)
+        self._only_prompt = len(self._transcript.finish_reasons) == self._n
         if self._only_prompt or self._n == 1:
             self._earlier = self._usage_of(delivered)
         self._so_far = None
@@ -94,8 +93,8 @@ class Resumption:
             self._shift -= 1
             return None
         piece = self._transcript.add(chunk)
-        if chunk.status == pb.STREAM_STATUS_START and self._abort is None:
-            self._abort = self._prepared.endpoint.abort_flag(chunk.request_id)
+        if chunk.status == pb.STREAM_STATUS_START and self._prepared.abort is None:
+            self._prepared.abort = self._prepared.endpoint.abort_flag(chunk.request_id)
         elif piece and piece.token_ids:
             self._prepared.policy.progressed()
         return piece
@@ -132,12 +131,9 @@ class Resumption:
             total.reasoning_tokens = self._earlier.reasoning_tokens + so_far.reasoning_tokens
         return total
 
-    def _is_finished(self, delivered: list[pb.Completion]) -> bool:
-        return sum(bool(each.finish_reason) for each in delivered) == self._n
-
     def _can_end_locally(self) -> bool:
         """Whether the stream needs no further attempt: it was aborted, or lost only a predictable END."""
-        if self._abort and self._abort.is_set:
+        if self._prepared.abort and self._prepared.abort.is_set():
             return True
         reasons = self._transcript.finish_reasons
         if pb.FINISH_REASON_ABORTED in reasons.values():  # An abort ends all of a request's completions.

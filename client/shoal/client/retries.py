@@ -24,18 +24,12 @@ def was_not_sent(code: StatusCode, grpc_message: str) -> bool:
     return code is StatusCode.UNAVAILABLE and bool(_NOT_SENT.search(grpc_message))
 
 
-class AbortFlag:
-    """Set by the client's `abort`, since between two attempts the cluster has no request to abort."""
-
-    is_set = False
-
-
 class RetryPolicy:
     """One call's allowance: `retries` failures in a row, and any amount of waiting before its deadline."""
 
     def __init__(self, retries: int, deadline: float) -> None:
         self.last_failure = ""  # Text only: an exception's traceback would keep a dropped stream running.
-        self._retries, self._deadline = retries, deadline
+        self._retries, self.deadline = retries, deadline
         self._failures = 0
         self._backoff = FIRST_PAUSE_SECONDS
         self._may_hold_id = False  # whether an earlier attempt may still hold the request id
@@ -53,7 +47,7 @@ class RetryPolicy:
         only_waiting = error._not_sent or error.code is StatusCode.ALREADY_EXISTS
         self._may_hold_id |= not (error._not_sent or isinstance(error, Overloaded))
         self._failures += not only_waiting
-        remaining = max(0.0, self._deadline - time.monotonic())
+        remaining = max(0.0, self.deadline - time.monotonic())
         if self._failures > self._retries or hint > remaining:
             return None
         # The random part keeps callers that failed together from returning together.
