@@ -3,7 +3,8 @@
 import asyncio
 import functools
 import os
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import AbstractAsyncContextManager
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 from weakref import WeakSet
 
@@ -105,7 +106,7 @@ class AsyncConnection:
         return reply
 
 
-class AsyncStream:
+class AsyncStream(AsyncIterator[Completion], AbstractAsyncContextManager["AsyncStream"]):
     """Yields pieces of completions. Closing it, dropping it, or cancelling its reader stops the work."""
 
     def __init__(self, connection: AsyncConnection, prepared: Prepared[Generation], rpc: Any) -> None:
@@ -138,29 +139,22 @@ class AsyncStream:
 
     aclose = close  # The name that contextlib.aclosing calls.
 
-    def __aiter__(self) -> Self:
-        return self
-
     async def __anext__(self) -> Completion:
         try:
             while self._transcript.is_open():
-                if piece := await self._read():
-                    return piece
+                try:
+                    if piece := await self._read():
+                        return piece
+                except asyncio.CancelledError:
+                    if _task_is_cancelled():
+                        raise
+                    self._transcript.fail(self._prepared.cancelled(), by_caller=True)
         except BaseException:
             await self.close()
             raise
         raise StopAsyncIteration
 
     async def _read(self) -> Completion | None:
-        try:
-            return await self._read_or_resume()
-        except asyncio.CancelledError:
-            if _task_is_cancelled():
-                raise
-            self._transcript.fail(self._prepared.cancelled(), by_caller=True)
-        return None
-
-    async def _read_or_resume(self) -> Completion | None:
         resumption = self._resumption
         try:
             chunk = (resumption and resumption.local_chunk()) or await self._rpc.read()
@@ -188,9 +182,6 @@ class AsyncStream:
                 self._rpc = self._connection._send(self._prepared, stream_method, request)
         except ShoalError as error:
             self._transcript.fail(error, by_caller=isinstance(error, Cancelled))
-
-    async def __aenter__(self) -> Self:
-        return self
 
     async def __aexit__(self, *exception: object) -> None:
         await self.close()

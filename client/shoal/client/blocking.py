@@ -3,8 +3,9 @@
 import functools
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
@@ -178,7 +179,7 @@ class Connection:
             future.set_result(pending.prepared.call.read(outcome))
 
 
-class Stream:
+class Stream(Iterator[Completion], AbstractContextManager["Stream"]):
     """Yields pieces of completions. Closing it, or dropping it, stops the work."""
 
     def __init__(self, connection: Connection, prepared: Prepared[Generation]) -> None:
@@ -208,9 +209,6 @@ class Stream:
         self._rpc.cancel()
         if self._resumption:
             self._connection._wake_pauses()
-
-    def __iter__(self) -> Self:
-        return self
 
     def __next__(self) -> Completion:
         try:
@@ -258,9 +256,6 @@ class Stream:
         if self._closed:  # Checked after sending, as `close` may have cancelled the attempt before.
             self._rpc.cancel()
             self._transcript.fail(self._prepared.cancelled(), by_caller=True)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
