@@ -96,7 +96,9 @@ class Endpoint:
         """Opens a channel. `api` is the module `grpc` or `grpc.aio`."""
         forks.check_before_opening(for_asyncio=api is grpc.aio)
         if self.tls:
-            return api.secure_channel(self.address, self.tls.credentials(), self._options)
+            return api.secure_channel(
+                self.address, grpc.ssl_channel_credentials(self.tls.roots), self._options
+            )
         return api.insecure_channel(self.address, self._options)
 
     def abort_flag(self, request_id: str) -> threading.Event:

@@ -29,15 +29,22 @@ def add_messages(chat: pb.Chat, messages: list[Any]) -> None:
             _fill_tool_call(message.tool_calls.add(index=j), call, f"{name}.tool_calls[{j}]")
 
 
-def add_tools(chat: pb.Chat, tools: object) -> None:
+def options(
+    tools: object, choice: object, allowed: object, max_calls: object, arguments: object, continues: object
+) -> pb.Chat:
+    """A chat that lacks only its messages."""
+    chat = pb.Chat()
     for i, each in enumerate([] if tools is None else items(tools, "tools")):
         name = f"tools[{i}]"
         given = _function(each, name, ("name", "description", "parameters", "strict", "deferred"))
         given["parameters"] = json_text(given.get("parameters"), f"{name}.parameters")
         fill(chat.tools.add(), f"{name}.", **given)
+    _choose_tools(chat, choice, allowed, max_calls)
+    fill(chat, template_arguments=json_text(arguments, "template_arguments"))
+    return fill(chat, continue_final_message=continues)
 
 
-def choose_tools(chat: pb.Chat, choice: object, allowed: object, max_calls: object) -> None:
+def _choose_tools(chat: pb.Chat, choice: object, allowed: object, max_calls: object) -> None:
     if isinstance(choice, Mapping):
         if allowed is not None:
             raise InvalidRequest("tool_choice names a tool, so allowed_tools must be left out")

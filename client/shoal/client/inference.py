@@ -78,7 +78,7 @@ def generate(
 ) -> Call[Generation]:
     """Completes a text as it is, a list of messages through the chat template, or a list of token ids."""
     request = pb.GenerateRequest()
-    conversation = _chat(
+    conversation = chat.options(
         tools, tool_choice, allowed_tools, max_tool_calls, template_arguments, continue_final_message
     )
     _set_input(request, prompt, conversation)
@@ -132,7 +132,7 @@ def tokenize(
 ) -> Call[list[int]]:
     """The token ids that `generate` would feed to the model."""
     request = pb.TokenizeRequest()
-    conversation = _chat(
+    conversation = chat.options(
         tools, tool_choice, allowed_tools, max_tool_calls, template_arguments, continue_final_message
     )
     _set_input(request, prompt, conversation)
@@ -142,8 +142,7 @@ def tokenize(
 
 def detokenize(token_ids: Sequence[int], *, timeout: float | None = None) -> Call[str]:
     """The text of token ids, control tokens included."""
-    request = pb.DetokenizeRequest()
-    fill(request, token_ids=items(token_ids, "token_ids"))
+    request = fill(pb.DetokenizeRequest(), token_ids=items(token_ids, "token_ids"))
     return Call(_SERVICE + "Detokenize", request, pb.DetokenizeResponse, lambda it: it.text, timeout)
 
 
@@ -174,17 +173,6 @@ def set_constraint(
     if choices is not None:
         target.choices.SetInParent()
         put(target.choices, "texts", choices, "choices")
-
-
-def _chat(
-    tools: object, choice: object, allowed: object, max_calls: object, arguments: object, continues: object
-) -> pb.Chat:
-    conversation = pb.Chat()
-    chat.add_tools(conversation, tools)
-    chat.choose_tools(conversation, choice, allowed, max_calls)
-    fill(conversation, template_arguments=json_text(arguments, "template_arguments"))
-    fill(conversation, continue_final_message=continues)
-    return conversation
 
 
 def _set_input(request: pb.GenerateRequest | pb.TokenizeRequest, prompt: object, options: pb.Chat) -> None:

@@ -6,8 +6,6 @@ import ssl
 from dataclasses import dataclass
 from pathlib import Path
 
-import grpc
-
 from shoal.client.arguments import flag, refuse, text
 from shoal.client.errors import InvalidRequest
 
@@ -46,9 +44,6 @@ class Tls:
     @classmethod
     def trusting(cls, ca: File | None, name: str | None) -> "Tls":
         return cls(None if ca is None else _read_roots(ca), name)
-
-    def credentials(self) -> grpc.ChannelCredentials:
-        return grpc.ssl_channel_credentials(self.roots)
 
     def context(self) -> ssl.SSLContext:
         """An SSL context that trusts the same roots, for HTTPS."""
