@@ -49,9 +49,10 @@ def batch(
 
     from shoal.cli.commands.batch.lines import LineParser
     from shoal.cli.commands.batch.output import open_output
-    from shoal.cli.commands.batch.runner import BatchRunner, Sender
+    from shoal.cli.commands.batch.runner import BatchRunner
     from shoal.cli.commands.batch.source import Source
     from shoal.cli.input.records import open_records
+    from shoal.client import AsyncClient
 
     parser = LineParser(asdict(sampling) | constraint.arguments(), chat, any_model, strict_fields)
     with open_records(source) as records:
@@ -61,7 +62,7 @@ def batch(
         with server.connect(30) as client:
             model = client.get_model()
         with open_output(output, source, overwrite) as results:
-            results.resume((each.line, parser.digests(each)) for each in requests)
+            results.resume((record.line, digests) for record, digests in requests)
             if results.count:
                 note(f"resuming: {output} has {results.count:,} of the {total:,} results")
             if results.order_unchecked:
@@ -82,8 +83,10 @@ def batch(
 
             async def run() -> None:
                 tls = server.tls_arguments()
-                async with Sender(server.address, api_key=server.api_key, timeout=timeout, **tls) as sender:
-                    runner = BatchRunner(sender, parser, model, concurrency, retry_for)
+                async with AsyncClient(
+                    server.address, api_key=server.api_key, timeout=timeout, **tls
+                ) as client:
+                    runner = BatchRunner(client, parser, model, concurrency, retry_for)
                     await runner.run(
                         islice(requests, results.count, None),
                         results,

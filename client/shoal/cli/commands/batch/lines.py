@@ -12,7 +12,6 @@ from shoal.apis.endpoints import ENDPOINTS, ApiEndpoint
 from shoal.apis.errors import Failure, failure_of, openai_error
 from shoal.apis.fields import BadField
 from shoal.apis.reading import UnknownField
-from shoal.cli.commands.batch.digests import Digests, digests_of
 from shoal.cli.input.records import Record
 from shoal.cli.output.terminal import CommandError
 from shoal.client import InvalidRequest, ShoalError, inference, replies
@@ -53,14 +52,11 @@ class LineParser:
         self._chat, self._any_model, self._strict_fields = chat, any_model, strict_fields
         default_request = _request("x", self._defaults)
         default_request.ClearField("text")
-        self._flags = default_request.SerializeToString(deterministic=True) + bytes([chat, any_model])
+        self.flags = default_request.SerializeToString(deterministic=True) + bytes([chat, any_model])
         plain = _request("x", {})
         self._given = [
             name for name, value in self._defaults.items() if _request("x", {name: value}) != plain
         ]
-
-    def digests(self, record: Record) -> Digests:
-        return digests_of(record, self._flags)
 
     def check_flags(self, record: Record) -> None:
         if self._given and isinstance(record.value, dict) and _is_openai(record.value):

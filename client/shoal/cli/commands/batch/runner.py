@@ -10,12 +10,14 @@ from grpc import StatusCode
 
 from shoal.apis.fields import BadField
 from shoal.apis.reading import MAX_NAMED, UnknownField
+from shoal.cli.commands.batch.digests import Digests
 from shoal.cli.commands.batch.lines import Json, LineParser, failure, weights_of
 from shoal.cli.commands.batch.output import ResultFile
 from shoal.cli.commands.batch.slots import Slots
 from shoal.cli.input.records import Record
 from shoal.cli.output.terminal import CommandError, note
-from shoal.client import AsyncClient, Cancelled, Model, Overloaded, ShoalError, Unavailable, asynchronous
+from shoal.client import AsyncClient, Cancelled, Model, Overloaded, ShoalError, Unavailable
+from shoal.client.asynchronous import AsyncMethod
 from shoal.client.calls import Call
 from shoal.client.inference import GENERATE_PATH
 from shoal.v1 import inference_pb2 as pb
@@ -29,21 +31,20 @@ def _raw_generate(request: pb.GenerateRequest) -> Call[pb.GenerateResponse]:
     return Call(GENERATE_PATH, request, pb.GenerateResponse, lambda it: it, None)
 
 
-class Sender(AsyncClient):
-    send = asynchronous.unary(_raw_generate)
-
-
 class BatchRunner:
     def __init__(
-        self, sender: Sender, parser: LineParser, model: Model, concurrency: int, retry_for: float
+        self, client: AsyncClient, parser: LineParser, model: Model, concurrency: int, retry_for: float
     ) -> None:
-        self._sender, self._parser, self._model, self._retry_for = sender, parser, model, retry_for
+        self._generate = AsyncMethod(client, _raw_generate)
+        self._parser, self._model, self._retry_for = parser, model, retry_for
         self._window, self._slots = LOOKAHEAD * concurrency, Slots(concurrency)
         self._refused_since: float | None = None
         self._noted: set[StatusCode] = set()
         self._ignored: set[str] = set()
 
-    async def run(self, records: Iterable[Record], output: ResultFile, finished: Callable[[], None]) -> None:
+    async def run(
+        self, lines: Iterable[tuple[Record, Digests]], output: ResultFile, finished: Callable[[], None]
+    ) -> None:
         waiting: deque[tuple[str, asyncio.Task[Json]]] = deque()
 
         async def work(index: int, record: Record) -> Json:
@@ -58,9 +59,8 @@ class BatchRunner:
 
         try:
             async with asyncio.TaskGroup() as group:
-                for index, record in enumerate(records):
-                    digest = self._parser.digests(record).exact
-                    waiting.append((digest, group.create_task(work(index, record))))
+                for index, (record, digests) in enumerate(lines):
+                    waiting.append((digests.exact, group.create_task(work(index, record))))
                     await write_until(self._window - 1)
                 await write_until(0)
         except ExceptionGroup as errors:
@@ -90,7 +90,7 @@ class BatchRunner:
         while True:
             async with self._slots.take(index):
                 try:
-                    response = await self._sender.send(request)
+                    response = await self._generate(request)
                     self._slots.answered()
                     break
                 except (Overloaded, Unavailable, Cancelled) as error:

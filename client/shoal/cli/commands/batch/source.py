@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Iterator
 
+from shoal.cli.commands.batch.digests import Digests, digests_of
 from shoal.cli.commands.batch.lines import LineParser
 from shoal.cli.input.records import Record, RecordFile
 from shoal.cli.output.terminal import CommandError
@@ -12,15 +13,15 @@ class Source:
     """Digests the whole file before anything runs, and from then on yields only unchanged records."""
 
     def __init__(self, records: RecordFile, parser: LineParser) -> None:
-        self._records, self._parser = records, parser
+        self._records, self._flags = records, parser.flags
         self._digests = array("Q")
         for record in records:
             parser.check_flags(record)
-            self._digests.append(self._digest(record))
+            self._digests.append(int(digests_of(record, self._flags).exact, 16))
         self.name, self.total = records.name, len(self._digests)
         self._change: str | None = None
 
-    def __iter__(self) -> Iterator[Record]:
+    def __iter__(self) -> Iterator[tuple[Record, Digests]]:
         """Ends at the first request that has changed. `find_change` then says how."""
         count = 0
         try:
@@ -28,11 +29,12 @@ class Source:
                 if count == self.total:
                     self._change = f"it has grown, from line {record.line:,} on"
                     return
-                if self._digest(record) != self._digests[count]:
+                digests = digests_of(record, self._flags)
+                if int(digests.exact, 16) != self._digests[count]:
                     self._change = f"line {record.line:,} is not what it was"
                     return
                 count += 1
-                yield record
+                yield record, digests
         except CommandError as error:
             self._change = str(error)
             return
@@ -45,6 +47,3 @@ class Source:
             for _ in self:
                 pass
         return self._change
-
-    def _digest(self, record: Record) -> int:
-        return int(self._parser.digests(record).exact, 16)
