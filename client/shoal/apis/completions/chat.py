@@ -174,7 +174,6 @@ class ChatFields(TemplateFields):
 
 
 class _ChatBody(CompletionBody, ChatFields):
-    unused = CompletionBody.unused
     unsupported = {**CompletionBody.unsupported, **ChatFields.unsupported}
     counterparts = {
         "max_output_tokens": "max_completion_tokens",

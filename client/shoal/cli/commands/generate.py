@@ -56,14 +56,12 @@ def generate(
 
 def show(stream: "Stream", shown: list[str]) -> None:
     """Prints the answer to stdout and any reasoning to stderr. `shown` keeps the text even if interrupted."""
-    last = "\n"
     try:
         for piece in stream:
             if piece.reasoning:
                 write(piece.reasoning, sys.stderr)
             shown.append(piece.text)
             write(piece.text, sys.stdout)
-            last = piece.text[-1:] or last
     finally:
-        if last != "\n":
+        if any(shown) and not "".join(shown).endswith("\n"):
             write("\n", sys.stdout)
