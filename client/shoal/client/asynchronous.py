@@ -3,7 +3,8 @@
 import asyncio
 import functools
 import os
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import AbstractAsyncContextManager
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 from weakref import WeakSet
 
@@ -12,7 +13,7 @@ import grpc
 from shoal.client import forks
 from shoal.client.calls import Call, Endpoint, Prepared
 from shoal.client.errors import Cancelled, ShoalError
-from shoal.client.inference import STREAM_PATH
+from shoal.client.inference import stream_method
 from shoal.client.results import Completion, Generation
 from shoal.client.resumption import Resumption
 from shoal.client.transcript import Transcript
@@ -94,12 +95,9 @@ class AsyncConnection:
             raise prepared.cancelled() from None
 
     async def _reply(self, prepared: Prepared[Any]) -> Any:
-        call = prepared.call
         while (reply := prepared.aborted_reply()) is None:
             try:
-                return await self._send(
-                    prepared, lambda it: it.unary_unary(call.path, None, call.reply.FromString)
-                )
+                return await self._send(prepared, prepared.call.unary_method)
             except grpc.aio.AioRpcError as failed:
                 error = prepared.failure(failed)
                 if (seconds := prepared.pause_after(error)) is None:
@@ -107,13 +105,8 @@ class AsyncConnection:
             await self._start_pause(seconds)
         return reply
 
-    def _open_stream(self, prepared: Prepared[Generation], request: GenerateRequest | None = None) -> Any:
-        return self._send(
-            prepared, lambda it: it.unary_stream(STREAM_PATH, None, GenerateChunk.FromString), request
-        )
 
-
-class AsyncStream:
+class AsyncStream(AsyncIterator[Completion], AbstractAsyncContextManager["AsyncStream"]):
     """Yields pieces of completions. Closing it, dropping it, or cancelling its reader stops the work."""
 
     def __init__(self, connection: AsyncConnection, prepared: Prepared[Generation], rpc: Any) -> None:
@@ -146,29 +139,22 @@ class AsyncStream:
 
     aclose = close  # The name that contextlib.aclosing calls.
 
-    def __aiter__(self) -> Self:
-        return self
-
     async def __anext__(self) -> Completion:
         try:
             while self._transcript.is_open():
-                if piece := await self._read():
-                    return piece
+                try:
+                    if piece := await self._read():
+                        return piece
+                except asyncio.CancelledError:
+                    if _task_is_cancelled():
+                        raise
+                    self._transcript.fail(self._prepared.cancelled(), by_caller=True)
         except BaseException:
             await self.close()
             raise
         raise StopAsyncIteration
 
     async def _read(self) -> Completion | None:
-        try:
-            return await self._read_or_resume()
-        except asyncio.CancelledError:
-            if _task_is_cancelled():
-                raise
-            self._transcript.fail(self._prepared.cancelled(), by_caller=True)
-        return None
-
-    async def _read_or_resume(self) -> Completion | None:
         resumption = self._resumption
         try:
             chunk = (resumption and resumption.local_chunk()) or await self._rpc.read()
@@ -193,12 +179,9 @@ class AsyncStream:
             if self._closed:
                 raise self._prepared.cancelled()
             if (request := resumption.next_request()) is not None:
-                self._rpc = self._connection._open_stream(self._prepared, request)
+                self._rpc = self._connection._send(self._prepared, stream_method, request)
         except ShoalError as error:
             self._transcript.fail(error, by_caller=isinstance(error, Cancelled))
-
-    async def __aenter__(self) -> Self:
-        return self
 
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
@@ -213,7 +196,7 @@ class AsyncMethod(Generic[P, R]):
 
     def __init__(self, connection: AsyncConnection, build: Callable[P, Call[R]]) -> None:
         self._connection = connection
-        self._prepare = functools.partial(connection._endpoint.prepare, build)
+        self._prepare = functools.partial(Prepared, connection._endpoint, build)
         functools.update_wrapper(self, build)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R]:
@@ -241,7 +224,7 @@ def submitting(build: Callable[P, Call[R]]) -> Callable[Concatenate[AsyncConnect
 def streaming(build: Callable[P, Call[Generation]]) -> Callable[Concatenate[AsyncConnection, P], AsyncStream]:
     def stream(self: AsyncConnection, /, *args: P.args, **kwargs: P.kwargs) -> AsyncStream:
         """Takes the arguments of `generate`, and gives the answer in pieces, as it is made."""
-        prepared = self._endpoint.prepare(build, *args, **kwargs)
-        return AsyncStream(self, prepared, self._open_stream(prepared))
+        prepared = Prepared(self._endpoint, build, *args, **kwargs)
+        return AsyncStream(self, prepared, self._send(prepared, stream_method))
 
     return stream

@@ -3,8 +3,9 @@
 import functools
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
@@ -14,12 +15,12 @@ from google.protobuf.message import Message
 from shoal.client import forks
 from shoal.client.calls import Call, Endpoint, Prepared
 from shoal.client.errors import Cancelled, ShoalError
-from shoal.client.inference import STREAM_PATH
+from shoal.client.inference import stream_method
 from shoal.client.results import Completion, Generation
 from shoal.client.resumption import Resumption
 from shoal.client.timers import Timers
 from shoal.client.transcript import Transcript
-from shoal.v1.inference_pb2 import GenerateChunk, GenerateRequest
+from shoal.v1.inference_pb2 import GenerateRequest
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -110,23 +111,15 @@ class Connection:
             closing.notify_all()
 
     def _call(self, prepared: Prepared[R]) -> R:
-        call = prepared.call
         while (reply := prepared.aborted_reply()) is None:
             try:
-                reply = self._send(
-                    prepared, lambda it: it.unary_unary(call.path, None, call.reply.FromString)
-                )
+                reply = self._send(prepared, prepared.call.unary_method)
                 break
             except ShoalError as error:
                 if (seconds := prepared.pause_after(error)) is None:
                     raise
             self._pause(seconds)
-        return call.read(reply)
-
-    def _open_stream(self, prepared: Prepared[Generation], request: GenerateRequest | None = None) -> Any:
-        return self._send(
-            prepared, lambda it: it.unary_stream(STREAM_PATH, None, GenerateChunk.FromString), request
-        )
+        return prepared.call.read(reply)
 
     def _submit(self, prepared: Prepared[R]) -> Future[R]:
         future: Future[R] = Future()  # Never marked as running early, so that cancel() works.
@@ -138,13 +131,11 @@ class Connection:
 
     def _attempt(self, future: Future[Any], pending: _PendingCall) -> Message | ShoalError | None:
         """Starts an attempt and returns None, or returns the outcome if no attempt can start."""
-        call = pending.prepared.call
-        if (reply := pending.prepared.aborted_reply()) is not None:
+        prepared = pending.prepared
+        if (reply := prepared.aborted_reply()) is not None:
             return reply
         try:
-            pending.rpc = self._send(
-                pending.prepared, lambda it: it.unary_unary(call.path, None, call.reply.FromString).future
-            )
+            pending.rpc = self._send(prepared, lambda channel: prepared.call.unary_method(channel).future)
         except ShoalError as error:
             return error
         pending.rpc.add_done_callback(functools.partial(self._in_pool, self._attempt_ended, future, pending))
@@ -188,12 +179,12 @@ class Connection:
             future.set_result(pending.prepared.call.read(outcome))
 
 
-class Stream:
+class Stream(Iterator[Completion], AbstractContextManager["Stream"]):
     """Yields pieces of completions. Closing it, or dropping it, stops the work."""
 
     def __init__(self, connection: Connection, prepared: Prepared[Generation]) -> None:
         self._connection, self._prepared = connection, prepared
-        self._rpc = connection._open_stream(prepared)  # gRPC cancels a call when it is garbage-collected.
+        self._rpc = connection._send(prepared, stream_method)  # gRPC cancels it when it is garbage-collected.
         self._transcript = Transcript()
         self._resumption = Resumption(prepared, self._transcript) if prepared.endpoint.retries else None
         self._closed = False
@@ -218,9 +209,6 @@ class Stream:
         self._rpc.cancel()
         if self._resumption:
             self._connection._wake_pauses()
-
-    def __iter__(self) -> Self:
-        return self
 
     def __next__(self) -> Completion:
         try:
@@ -261,16 +249,13 @@ class Stream:
         self._connection._pause(seconds, lambda: self._closed)
         try:
             if not self._closed and (request := resumption.next_request()) is not None:
-                self._rpc = self._connection._open_stream(self._prepared, request)
+                self._rpc = self._connection._send(self._prepared, stream_method, request)
         except ShoalError as error:
             self._transcript.fail(error, by_caller=isinstance(error, Cancelled))
             return
         if self._closed:  # Checked after sending, as `close` may have cancelled the attempt before.
             self._rpc.cancel()
             self._transcript.fail(self._prepared.cancelled(), by_caller=True)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
@@ -281,7 +266,7 @@ class Method(Generic[P, R]):
 
     def __init__(self, connection: Connection, build: Callable[P, Call[R]]) -> None:
         self._connection = connection
-        self._prepare = functools.partial(connection._endpoint.prepare, build)
+        self._prepare = functools.partial(Prepared, connection._endpoint, build)
         functools.update_wrapper(self, build)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -301,7 +286,7 @@ def unary(build: Callable[P, Call[R]]) -> functools.cached_property[Method[P, R]
 def submitting(build: Callable[P, Call[R]]) -> Callable[Concatenate[Connection, P], Future[R]]:
     def submit(self: Connection, /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
         """Takes the arguments of `generate`, and returns a future. Cancelling it stops the work."""
-        return self._submit(self._endpoint.prepare(build, *args, **kwargs))
+        return self._submit(Prepared(self._endpoint, build, *args, **kwargs))
 
     return submit
 
@@ -309,7 +294,6 @@ def submitting(build: Callable[P, Call[R]]) -> Callable[Concatenate[Connection, 
 def streaming(build: Callable[P, Call[Generation]]) -> Callable[Concatenate[Connection, P], Stream]:
     def stream(self: Connection, /, *args: P.args, **kwargs: P.kwargs) -> Stream:
         """Takes the arguments of `generate`, and gives the answer in pieces, as it is made."""
-        prepared = self._endpoint.prepare(build, *args, **kwargs)
-        return Stream(self, prepared)
+        return Stream(self, Prepared(self._endpoint, build, *args, **kwargs))
 
     return stream
