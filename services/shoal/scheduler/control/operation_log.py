@@ -30,10 +30,6 @@ class OperationLog:
     def __contains__(self, operation: TrackedOperation) -> bool:
         return operation.id in self._unfinished
 
-    def add(self, operation: TrackedOperation) -> None:
-        self._unfinished[operation.id] = operation
-        audit.log_arrival(operation.record())
-
     def track(self, operation: TrackedOperation, task: asyncio.Task[pb.ControlResponse]) -> None:
         """Adds the operation, and ends it when the task that carries it out ends."""
 
@@ -44,7 +40,8 @@ class OperationLog:
                 log.error("operation %s failed", operation.id, exc_info=outcome)
             self.end(operation, outcome)
 
-        self.add(operation)
+        self._unfinished[operation.id] = operation
+        audit.log_arrival(operation.record())
         self._tasks.add(task)
         task.add_done_callback(finish)
 

@@ -126,15 +126,13 @@ class Updates:
         arguments = audit.arguments_of(UpdateWeightsRequest(source=weights.source, version=weights.version))
         span = self._fleet.tracing.start("finish update")
         operation = TrackedOperation("FinishUpdate", arguments, None, span)
-        actions = ControlActions(self._fleet, operation, LOAD_SECONDS)
         operation.begin()
-        self._operations.add(operation)
-        try:
-            response = await self._undo_if_failed(actions) or merge(await Rollout(actions).run())
-        except BaseException as error:
-            self._operations.end(operation, error)
-            raise
-        self._operations.end(operation, response)
+        task = asyncio.create_task(self._finish(ControlActions(self._fleet, operation, LOAD_SECONDS)))
+        self._operations.track(operation, task)
+        await asyncio.wait([task])
+
+    async def _finish(self, actions: ControlActions) -> ControlResponse:
+        return await self._undo_if_failed(actions) or merge(await Rollout(actions).run())
 
 
 def _all_agree(checks: Results, source: str) -> bool:
