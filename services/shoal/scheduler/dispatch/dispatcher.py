@@ -161,7 +161,7 @@ class Dispatcher:
                 else:
                     self._enqueue(job)
         if any(worker.in_sync for worker in available):
-            self._tokenizers.announce_capacity(self._capacity)
+            self._tokenizers.announce(Notice(capacity=self._capacity))
         for worker in self.workers.values():
             if worker.leaving:
                 self._recall_from_leaving(worker)
@@ -169,7 +169,7 @@ class Dispatcher:
 
     def dispatch(self) -> None:
         """Gives queued jobs to workers. Call this after anything that adds work or makes room."""
-        self._tokenizers.announce_can_serve(self._capacity is not None and not self.paused)
+        self._tokenizers.announce(Notice(can_serve=self._capacity is not None and not self.paused))
         if self.paused:
             self._unpaused_since = None
             return

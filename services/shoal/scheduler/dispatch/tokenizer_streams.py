@@ -4,7 +4,7 @@ import itertools
 from dataclasses import dataclass, field
 
 from shoal.rpc.outbox import Outbox
-from shoal.v1.cluster_pb2 import Capacity, Notice
+from shoal.v1.cluster_pb2 import Notice
 
 
 @dataclass(eq=False)
@@ -23,27 +23,18 @@ class TokenizerStreams:
     def __init__(self) -> None:
         self.by_number: dict[int, TokenizerStream] = {}
         self._numbers = itertools.count(1)
-        self._capacity: Capacity | None = None
-        self._can_serve = False
+        self._announced: dict[str | None, Notice] = {"can_serve": Notice(can_serve=False)}  # by kind
 
     def connect(self, vocabulary: str) -> TokenizerStream:
         tokenizer = TokenizerStream(next(self._numbers), vocabulary)
         self.by_number[tokenizer.number] = tokenizer
-        if self._capacity:
-            tokenizer.notices.put(Notice(capacity=self._capacity))
-        tokenizer.notices.put(Notice(can_serve=self._can_serve))
+        for notice in self._announced.values():
+            tokenizer.notices.put(notice)
         return tokenizer
 
-    def announce_capacity(self, capacity: Capacity | None) -> None:
-        if capacity != self._capacity:
-            self._capacity = capacity
-            self._broadcast(Notice(capacity=capacity))
-
-    def announce_can_serve(self, can_serve: bool) -> None:
-        if can_serve != self._can_serve:
-            self._can_serve = can_serve
-            self._broadcast(Notice(can_serve=can_serve))
-
-    def _broadcast(self, notice: Notice) -> None:
-        for tokenizer in self.by_number.values():
-            tokenizer.notices.put(notice)
+    def announce(self, notice: Notice) -> None:
+        kind = notice.WhichOneof("kind")
+        if notice != self._announced.get(kind):
+            self._announced[kind] = notice
+            for tokenizer in self.by_number.values():
+                tokenizer.notices.put(notice)
