@@ -16,7 +16,6 @@ from shoal.rpc.ports import credentials, open_channel
 from shoal.scheduler.control.fanout import timeout_result
 from shoal.scheduler.dispatch.tokenizer_streams import TokenizerStream
 from shoal.scheduler.dispatch.worker_handle import WorkerHandle
-from shoal.scheduler.membership import first_release
 from shoal.scheduler.membership.fleet import Fleet
 from shoal.v1 import admin_pb2, cluster_pb2_grpc, inference_pb2
 from shoal.v1 import cluster_pb2 as pb
@@ -113,7 +112,7 @@ class SchedulerService(cluster_pb2_grpc.SchedulerServiceServicer):
                 if not probe.success:
                     raise SetupError(f"it cannot call back at {address} (--advertise): {probe.message}")
                 is_first = release_of(identity.release) == FIRST_RELEASE
-                ask = first_release.for_first_release(client.ask) if is_first else client.ask
+                ask = client.ask_first_release if is_first else client.ask
                 worker = self._fleet.admit(identity, address, ask)
             except SetupError as error:
                 self._fleet.refused.add(identity, address, str(error))
@@ -181,3 +180,15 @@ class _WorkerClient:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
             return pb.CommandResult(message=f"{worker_id} left before it answered")  # The channel closed.
+
+    async def ask_first_release(self, command: pb.Command, timeout: float) -> pb.CommandResult:
+        """A 0.1.0 worker reads its weights from three plain fields, and never says which weights it holds."""
+        if not command.HasField("become"):
+            return await self.ask(command, timeout)
+        desired, weights = command.become, command.become.weights
+        desired.weights_source = weights.source
+        desired.weights_fingerprint = weights.fingerprint
+        desired.weights_version = weights.version
+        result = await self.ask(command, timeout)
+        result.held.CopyFrom(weights if result.success and not desired.released else pb.Weights())
+        return result
