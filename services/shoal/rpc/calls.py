@@ -16,7 +16,7 @@ from urllib.parse import unquote
 import grpc
 from google.protobuf.message import Message
 from google.rpc import error_details_pb2, status_pb2
-from opentelemetry.trace import Span, SpanKind
+from opentelemetry.trace import Span
 
 from shoal.common.errors import Code, RequestError
 from shoal.telemetry import logs, tracing
@@ -75,14 +75,7 @@ class CallInterceptor:
         seconds: float | None = None,
         peer: str = "",
     ) -> IncomingCall:
-        parent = self.tracing.callers_span(headers)
-        span = self.tracing.start(
-            name,
-            parent,
-            kind=SpanKind.SERVER,
-            attributes=attributes,
-            proposed_trace_id=headers.get(TRACE_ID, ""),
-        )
+        span = self.tracing.start_call(name, headers, attributes, headers.get(TRACE_ID, ""))
         return IncomingCall(name, span, None if seconds is None else time.monotonic() + seconds, peer)
 
     def check_key(self, headers: Mapping[str, str]) -> None:

@@ -28,7 +28,7 @@ QUIET_SECONDS = 600.0
 
 # Services pass a trace to each other in W3C's form, whatever form their callers use.
 _PROPAGATOR = TraceContextTextMapPropagator()
-# The SDK's `start_span` takes no trace id, so `start` hands one to the id generator through this.
+# The SDK's `start_span` takes no trace id, so `start_call` hands one to the id generator through this.
 _PROPOSED_TRACE_ID = ContextVar("proposed_trace_id", default="")
 
 
@@ -55,9 +55,19 @@ class Tracing:
             library.addHandler(_RateLimitedHandler())
         return cls(provider, otel_variables.propagator())
 
-    def callers_span(self, headers: Mapping[str, str]) -> Span:
-        """The span that a caller's headers name. If they name none, its children begin a new trace."""
-        return trace.get_current_span(self._callers_propagator.extract(headers, Context()))
+    def start_call(
+        self, name: str, headers: Mapping[str, str], attributes: Attributes, proposed_trace_id: str
+    ) -> Span:
+        """The span of an incoming call, under the span that the caller's headers name.
+
+        If they name none, a new trace begins with `proposed_trace_id`, if valid, and is sampled as usual.
+        """
+        context = self._callers_propagator.extract(headers, Context())
+        proposal = _PROPOSED_TRACE_ID.set(proposed_trace_id)
+        try:
+            return self._tracer.start_span(name, context, SpanKind.SERVER, attributes)
+        finally:
+            _PROPOSED_TRACE_ID.reset(proposal)
 
     def start(
         self,
@@ -68,24 +78,15 @@ class Tracing:
         attributes: Attributes = None,
         links: Iterable[Span] = (),
         at: float | None = None,
-        proposed_trace_id: str = "",
     ) -> Span:
-        """`parent` may be W3C headers. `at` is a time.monotonic() of the past.
-
-        A span that begins a trace takes `proposed_trace_id`, if that is valid, and is sampled like any other.
-        """
+        """`parent` may be W3C headers. `at` is a time.monotonic() of the past."""
         if isinstance(parent, Span):
             context = trace.set_span_in_context(parent, Context())
         else:
             context = _PROPAGATOR.extract(parent or {}, Context())
         linked = [Link(span.get_span_context()) for span in links]
-        proposal = _PROPOSED_TRACE_ID.set(proposed_trace_id)
-        try:
-            return self._tracer.start_span(
-                name, context, kind, attributes, linked, start_time=None if at is None else wall_time(at)
-            )
-        finally:
-            _PROPOSED_TRACE_ID.reset(proposal)
+        start_time = None if at is None else wall_time(at)
+        return self._tracer.start_span(name, context, kind, attributes, linked, start_time)
 
     @contextmanager
     def stage(self, name: str, parent: Span) -> Iterator[Span]:
