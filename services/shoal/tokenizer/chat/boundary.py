@@ -7,7 +7,6 @@ on the tokens alone, so every attempt at a request finds the same one.
 import re
 from collections.abc import Collection, Sequence
 from enum import Enum, auto
-from typing import Protocol
 
 from shoal.tokenizer.chat.reasoning import ReasoningReader
 from shoal.tokenizer.chat.tool_formats import SPACE, ToolFormat, partial_marker
@@ -17,17 +16,13 @@ _TYPED = '"type":"function",'
 _MAX_GAP = 64  # characters of whitespace between an opener and its call
 
 
-class StartDetector(Protocol):
-    """Recognises the start of the constrained text, in the answer that follows the reasoning."""
-
-    found: bool
-    pending: int  # how many of the last characters are, or may turn out to be, constrained text
-
-    def feed(self, text: str) -> None: ...
-
-
 class Boundary:
-    def __init__(self, reasoning: ReasoningReader | None, detector: StartDetector) -> None:
+    """Its detector reads the answer that follows the reasoning, until it has `found` the constrained text.
+
+    The detector's `pending` is how many of the last characters are, or may turn out to be, constrained text.
+    """
+
+    def __init__(self, reasoning: ReasoningReader | None, detector: "TriggerDetector | CallDetector") -> None:
         self.crossed = False
         self.first_token = 0  # once crossed: the index of the first token with non-space constrained text
         self._reasoning, self._detector = reasoning, detector

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from shoal.common.constraints import check_size, parse_schema, parse_structures
 from shoal.common.errors import invalid
-from shoal.tokenizer.chat.boundary import Boundary, CallDetector, StartDetector, TriggerDetector
+from shoal.tokenizer.chat.boundary import Boundary, CallDetector, TriggerDetector
 from shoal.tokenizer.chat.call_grammar import begun_call_grammar, call_grammar, within_limit
 from shoal.tokenizer.chat.calls import CallReader
 from shoal.tokenizer.chat.conversation import Json, ToolPolicy
@@ -147,14 +147,12 @@ class ReplySpec:
 
     def boundary(self) -> Boundary | None:
         """A new boundary, for one completion. None unless free text may turn into constrained text."""
-        detector: StartDetector
+        reasoning = self._reasoning_reader(trims_answer=False)
         if tag := self._structural_tag:
-            detector = TriggerDetector([each.trigger for each in parse_structures(tag)])
-        elif self.policy.schemas and self.may_end_in_free_text:
-            detector = CallDetector(self.tool_format, self.policy.schemas)
-        else:
-            return None
-        return Boundary(self._reasoning_reader(trims_answer=False), detector)
+            return Boundary(reasoning, TriggerDetector([each.trigger for each in parse_structures(tag)]))
+        if self.policy.schemas and self.may_end_in_free_text:
+            return Boundary(reasoning, CallDetector(self.tool_format, self.policy.schemas))
+        return None
 
     @property
     def _structural_tag(self) -> str:
