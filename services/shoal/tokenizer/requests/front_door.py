@@ -19,7 +19,7 @@ from shoal.tokenizer.cost.budget import ACCEPTED_BYTES, ARRIVING_BYTES, Budget, 
 from shoal.tokenizer.requests.call_cost import CallCost
 from shoal.tokenizer.requests.encoder import MAX_TOKENIZE_IDS, Encoded, Encoder
 from shoal.tokenizer.requests.generation import GenerationState
-from shoal.tokenizer.requests.reporting import RequestReporter
+from shoal.tokenizer.requests.reporting import Arrival, RequestReporter
 from shoal.tokenizer.requests.scheduler_stream import SchedulerStream
 from shoal.tokenizer.requests.validation import MAX_NAME_LENGTH, check_fields, check_ids, make_plan
 from shoal.v1 import inference_pb2 as pb
@@ -53,13 +53,13 @@ class FrontDoor:
         """No request starts until all are valid. Leaving the block, for any reason, stops the work."""
         began = time.monotonic()
         with self._counting_call(), Reservation(self.accepted) as reservation, ExitStack() as spans:
-            calls = [call]
+            calls = [call] * len(requests)
             if len(requests) > 1:
                 stages = (spans.enter_context(self._tracing.stage("prompt", call.span)) for _ in requests)
                 calls = [replace(call, span=span) for span in stages]
-            cost = CallCost(reservation, streamed, echoed)
+            arrivals = [Arrival(*pair, began) for pair in zip(requests, calls, strict=True)]
             try:
-                generations = await self._start(requests, calls, cost, began)
+                generations = await self._start(arrivals, CallCost(reservation, streamed, echoed))
             except RequestError:
                 call.failure_logged = True
                 raise
@@ -71,7 +71,7 @@ class FrontDoor:
                 raise
             finally:
                 _fail_unfinished(generations, call)
-                await self._report_ends(zip(requests, calls, generations, strict=True), began, cause)
+                await self._report_ends(zip(arrivals, generations, strict=True), cause)
 
     async def abort(self, request: pb.AbortRequest) -> bool:
         if not request.request_id:
@@ -143,22 +143,16 @@ class FrontDoor:
             if self._draining and not self._open_calls:
                 self._drained.set()
 
-    async def _start(
-        self,
-        requests: Sequence[pb.GenerateRequest],
-        calls: Sequence[IncomingCall],
-        cost: CallCost,
-        began: float,
-    ) -> list[GenerationState]:
+    async def _start(self, arrivals: Sequence[Arrival], cost: CallCost) -> list[GenerationState]:
         generations: list[GenerationState] = []
         aborts: list[asyncio.Event] = []
         number = 0
         try:
             with ExitStack() as claims:
-                for number, request in enumerate(requests):
+                for number, (request, call, _) in enumerate(arrivals):
                     await self._yield_periodically(number)
                     aborts.append(claims.enter_context(self._claiming_id(request.request_id)))
-                    generations.append(await self._prepare(request, calls[number], cost))
+                    generations.append(await self._prepare(request, call, cost))
                 for number, generation in enumerate(generations):
                     await self._yield_periodically(number)
                     if aborts[number].is_set():
@@ -166,25 +160,22 @@ class FrontDoor:
                     else:
                         self._scheduler.submit(generation)
         except BaseException as error:
-            _fail_unfinished(generations, calls[0])
+            _fail_unfinished(generations, arrivals[0].call)
             if isinstance(error, RequestError):
-                self._reporter.refused(requests[number], calls[number], began, error)
+                self._reporter.refused(arrivals[number], error)
             raise
         return generations
 
     async def _report_ends(
-        self,
-        ended: Iterator[tuple[pb.GenerateRequest, IncomingCall, GenerationState]],
-        began: float,
-        cause: dict[str, str],
+        self, ended: Iterator[tuple[Arrival, GenerationState]], cause: dict[str, str]
     ) -> None:
         """`cause` has the log fields of the error, if any, that ended the call's unfinished requests."""
         try:
-            for number, (request, call, generation) in enumerate(ended):
-                self._reporter.ended(request, call, began, generation, cause)
+            for number, (arrival, generation) in enumerate(ended):
+                self._reporter.ended(arrival, generation, cause)
                 await self._yield_periodically(number)
         except asyncio.CancelledError:  # A caller that has its whole answer may hang up during a yield.
-            await self._report_ends(ended, began, cause)
+            await self._report_ends(ended, cause)
             raise
 
     async def _yield_periodically(self, number: int) -> None:

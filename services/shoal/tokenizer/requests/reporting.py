@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from opentelemetry.trace import Span
 
@@ -20,6 +21,14 @@ _LENGTHS = [2**power for power in range(21)]  # histogram buckets, in tokens
 _FINISH_REASONS = {
     number: name.removeprefix("FINISH_REASON_").lower() for name, number in pb.FinishReason.items() if number
 }
+
+
+class Arrival(NamedTuple):
+    """One of a call's requests."""
+
+    request: pb.GenerateRequest
+    call: IncomingCall  # with a span of this request's own, if the call brings several
+    began: float  # on time.monotonic()
 
 
 class RequestReporter:
@@ -45,26 +54,16 @@ class RequestReporter:
         for enforced in ("true", "false"):
             self._tool_calls.add(0, {"enforced": enforced})
 
-    def refused(
-        self, request: pb.GenerateRequest, call: IncomingCall, began: float, error: RequestError
-    ) -> None:
-        request_id = request.request_id[:MAX_NAME_LENGTH]
-        self._end(self._labels(request), call, began, error.code, request_id, logs.error_fields(error))
+    def refused(self, arrival: Arrival, error: RequestError) -> None:
+        self._end(arrival, error.code, arrival.request.request_id[:MAX_NAME_LENGTH], logs.error_fields(error))
 
-    def ended(
-        self,
-        request: pb.GenerateRequest,
-        call: IncomingCall,
-        began: float,
-        generation: GenerationState,
-        cause: dict[str, str],
-    ) -> None:
+    def ended(self, arrival: Arrival, generation: GenerationState, cause: dict[str, str]) -> None:
         """`cause` is logged if the request failed."""
         plan, usage, times = generation.plan, generation.usage(), generation.diagnostics
-        labels, span = self._labels(request), call.span
+        labels, span = self._labels(arrival.request), arrival.call.span
         if generated := max(len(each.tokens) for each in generation.completions) - len(plan.output_prefix):
             waited = times.queue_seconds + times.grammar_seconds + times.prefill_seconds
-            self._ttft.record(generation.arrival - began + waited, labels)
+            self._ttft.record(generation.arrival - arrival.began + waited, labels)
             self._queued.record(times.queue_seconds, labels)
         if generated > 1:
             self._tpot.record(times.decode_seconds / (generated - 1), labels)
@@ -88,7 +87,7 @@ class RequestReporter:
             "completion_tokens": usage.completion_tokens,
             "workers": ",".join(times.worker_ids),
         }
-        self._end(labels, call, began, generation.failure, plan.request_id, fields)
+        self._end(arrival, generation.failure, plan.request_id, fields)
 
     def _labels(self, request: pb.GenerateRequest) -> dict[str, str]:
         return {
@@ -98,18 +97,12 @@ class RequestReporter:
         }
 
     def _end(
-        self,
-        labels: dict[str, str],
-        call: IncomingCall,
-        began: float,
-        failure: Code | None,
-        request_id: str,
-        fields: Mapping[str, object],
+        self, arrival: Arrival, failure: Code | None, request_id: str, fields: Mapping[str, object]
     ) -> None:
-        seconds = time.monotonic() - began
+        seconds, labels = time.monotonic() - arrival.began, self._labels(arrival.request)
         self._duration.record(seconds, labels | {"error.type": failure.name} if failure else labels)
         outcome = {"status": failure.name if failure else "OK", "seconds": round(seconds, 3)}
-        extra = {**outcome, **fields, "peer": call.peer, **tracing.ids(call.span, request_id)}
+        extra = {**outcome, **fields, "peer": arrival.call.peer, **tracing.ids(arrival.call.span, request_id)}
         log.log(logging.ERROR if failure is Code.INTERNAL else logging.INFO, "request", extra=extra)
 
 
