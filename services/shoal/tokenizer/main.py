@@ -26,11 +26,8 @@ from shoal.tokenizer.api.http.exchange import HttpInterceptor
 from shoal.tokenizer.api.http.origins import AllowedOrigins
 from shoal.tokenizer.api.http.routes import HttpRoutes
 from shoal.tokenizer.api.http.unknown_fields import UnknownFields
-from shoal.tokenizer.chat.template import ChatTemplate
-from shoal.tokenizer.cost.background import Background
 from shoal.tokenizer.requests.encoder import Encoder
 from shoal.tokenizer.requests.front_door import FrontDoor
-from shoal.tokenizer.requests.reporting import RequestReporter
 from shoal.tokenizer.requests.scheduler_stream import SchedulerStream
 from shoal.tokenizer.text.vocabulary import Vocabulary
 
@@ -66,21 +63,17 @@ async def serve(settings: TokenizerSettings, lifecycle: Lifecycle, tracing: Trac
         await serve_metrics(settings.metrics_listen, settings.cluster_key, metrics, port, can_serve)
     folder = await in_own_thread(lambda: hub.fetch(settings.source, weights=False))
     vocabulary = await in_own_thread(lambda: Vocabulary(folder, settings))
-    template = ChatTemplate(vocabulary.tokenizer)
+    encoder = Encoder(vocabulary, on_death=lambda: lifecycle.start_vital_task(port.fail_liveness()))
     gc.freeze()  # A full collection would walk all of transformers, and stall every stream.
     # A collection also walks every open request. At the default threshold of 10, a burst sets off several.
     gc.set_threshold(*gc.get_threshold()[:2], 100)
 
     scheduler = SchedulerStream(settings, vocabulary.card.vocabulary, hub.pinned(settings.source, folder))
-    encoder = Encoder(
-        vocabulary, template, Background(), on_death=lambda: lifecycle.start_vital_task(port.fail_liveness())
-    )
     record = batch_recorder(metrics, lambda: encoder.batchers)
     for batcher in encoder.batchers:
         batcher.on_batch = record
     name = settings.served_model_name or settings.model
-    reporter = RequestReporter(name, metrics)
-    front_door = FrontDoor(name, encoder, scheduler, tracing, reporter)
+    front_door = FrontDoor(name, encoder, scheduler, tracing, metrics)
     metrics.gauge(
         "shoal.request.held_bytes",
         "The memory that requests hold, of each budget.",

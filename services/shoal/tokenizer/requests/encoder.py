@@ -35,14 +35,9 @@ class _Input(NamedTuple):
 
 
 class Encoder:
-    def __init__(
-        self,
-        vocabulary: Vocabulary,
-        template: ChatTemplate,
-        background: Background,
-        on_death: Callable[[], object],
-    ) -> None:
-        self.vocabulary, self.template, self.background = vocabulary, template, background
+    def __init__(self, vocabulary: Vocabulary, on_death: Callable[[], object]) -> None:
+        self.vocabulary, self.background = vocabulary, Background()
+        self.template = ChatTemplate(vocabulary.tokenizer)
         self._windows = WindowEncoder(vocabulary.backend)
         self.batchers: list[Batcher[_Input, Encoded]] = [
             Batcher("the tokenizer", self._handle, limits, size=lambda each: each.size, on_death=on_death)

@@ -14,6 +14,7 @@ from dataclasses import replace
 from shoal.common.errors import Code, RequestError, invalid
 from shoal.rpc.calls import IncomingCall
 from shoal.telemetry import logs
+from shoal.telemetry.metrics import Metrics
 from shoal.telemetry.tracing import Tracing
 from shoal.tokenizer.cost.budget import ACCEPTED_BYTES, ARRIVING_BYTES, Budget, Reservation
 from shoal.tokenizer.requests.call_cost import CallCost
@@ -30,15 +31,11 @@ UPLOAD_SECONDS = 300  # for a whole body or message
 
 class FrontDoor:
     def __init__(
-        self,
-        name: str,
-        encoder: Encoder,
-        scheduler: SchedulerStream,
-        tracing: Tracing,
-        reporter: RequestReporter,
+        self, name: str, encoder: Encoder, scheduler: SchedulerStream, tracing: Tracing, metrics: Metrics
     ) -> None:
         self.name, self.vocabulary, self.background = name, encoder.vocabulary, encoder.background
-        self._encoder, self._scheduler, self._tracing, self._reporter = encoder, scheduler, tracing, reporter
+        self._encoder, self._scheduler, self._tracing = encoder, scheduler, tracing
+        self._reporter = RequestReporter(name, metrics)
         self.arriving = Budget("requests that are arriving", ARRIVING_BYTES)
         self.accepted = Budget("accepted requests and their replies", ACCEPTED_BYTES)
         self._encoding_ids: dict[str, asyncio.Event] = {}  # An abort sets the event of its request id.
