@@ -7,7 +7,7 @@ checked. So each method is registered as one that reads its own request, which i
 import asyncio
 import itertools
 from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import asynccontextmanager
 from typing import TypeVar
 
 import grpc
@@ -118,13 +118,11 @@ class InferenceService:
     async def _generating(
         self, call: IncomingCall, context: Context, streamed: bool
     ) -> AsyncIterator[GenerationState]:
-        async with AsyncExitStack() as stack:
-            with Reservation(self._front_door.arriving) as reservation:
-                request = await self._read(pb.GenerateRequest, context, reservation)
-                [generation] = await stack.enter_async_context(
-                    self._front_door.generate([request], call, streamed)
-                )
-            yield generation
+        with Reservation(self._front_door.arriving) as arriving:
+            request = await self._read(pb.GenerateRequest, context, arriving)
+            async with self._front_door.generate([request], call, streamed) as [generation]:
+                arriving.resize(0)
+                yield generation
 
     async def _read(self, kind: type[M], context: Context, reservation: Reservation) -> M:
         data = await receive(context, reservation)

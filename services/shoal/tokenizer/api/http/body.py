@@ -9,8 +9,8 @@ from aiohttp import web
 
 from shoal.common.errors import invalid
 from shoal.rpc.ports import MAX_MESSAGE_BYTES
-from shoal.tokenizer.api.http.exchange import HttpError
-from shoal.tokenizer.cost.background import SMALL_BYTES, Background
+from shoal.tokenizer.api.http.exchange import Exchange, HttpError
+from shoal.tokenizer.cost.background import SMALL_BYTES
 from shoal.tokenizer.cost.budget import Reservation
 from shoal.tokenizer.cost.json_values import MAX_DEPTH, JsonValueCounter
 from shoal.tokenizer.requests.front_door import UPLOAD_SECONDS
@@ -25,23 +25,20 @@ _KEEP_FREE_FOR_WHOLE_BODIES = 1 / 8  # Stalled uploads, however small, must not 
 _DECODER = json.JSONDecoder(parse_int=lambda text: int(text), parse_float=lambda text: float(text))
 
 
-async def read_query(
-    request: web.Request, read: Callable[[object], T], reservation: Reservation, background: Background
-) -> T:
+async def read_query(exchange: Exchange, read: Callable[[object], T], reservation: Reservation) -> T:
     """Returns what `read` makes of the body's JSON. The body itself is freed."""
     body = bytearray()
     try:
-        await _receive(request, body, reservation, background)
+        await _receive(exchange, body, reservation)
     except BaseException:
         body.clear()  # The traceback would keep the body, uncounted, until the refusal has been sent.
         raise
-    return await background.run(len(body), lambda: read(_parse(body)))
+    return await exchange.front_door.background.run(len(body), lambda: read(_parse(body)))
 
 
-async def _receive(
-    request: web.Request, body: bytearray, reservation: Reservation, background: Background
-) -> None:
+async def _receive(exchange: Exchange, body: bytearray, reservation: Reservation) -> None:
     """The limit and the budget count bytes as they are after any Content-Encoding is undone."""
+    request, background = exchange.request, exchange.front_door.background
     _check_size(request.content_length or 0)
     loop = asyncio.get_running_loop()
     deadline = loop.time() + UPLOAD_SECONDS

@@ -115,7 +115,7 @@ class HttpRoutes:
             )
 
     async def _read(self, read: Callable[[object], A], exchange: Exchange, reservation: Reservation) -> A:
-        query = await read_query(exchange.request, read, reservation, self._front_door.background)
+        query = await read_query(exchange, read, reservation)
         exchange.names = query.names
         self._unknown.handle(query.unknown, exchange)
         return query
