@@ -58,7 +58,7 @@ test-gpu: .venv/installed-dev
 	TEST_DEVICE=cuda $(BIN)/pytest -m "gpu or not gpu" tests/worker/kernels/triton $(ARGS)
 
 chaos: .venv/installed-dev
-	$(BIN)/pytest -m chaos -rP --show-capture=stdout tests/cluster tests/scheduler $(ARGS)
+	$(BIN)/pytest -m chaos -rP --show-capture=stdout tests/cluster tests/scheduler tests/client $(ARGS)
 
 # This file changes only when .venv is made anew, and everything is then installed again.
 # SYSTEM_VERSION_COMPAT keeps macOS from telling some builds of Python that its version is 10.16.

@@ -7,6 +7,8 @@ from openai import OpenAI
 
 from tests.scripted_model import MODEL_NAME, UNSCRIPTED, start_scripted, tool_call
 
+pytestmark = pytest.mark.slow
+
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 TOOLS = [{"type": "function", "function": {"name": "get_weather", "parameters": CITY}}]
 QUESTION = {"role": "user", "content": "Is Oslo cold?"}

@@ -129,6 +129,7 @@ def test_an_update_without_a_connection_is_an_error(hub, files):
         fetch(NAME, weights=True, newest=True)
 
 
+@pytest.mark.slow
 def test_a_cache_that_auto_tokenizer_filled_is_completed_from_its_own_commit(hub, files):
     commit = hub.publish(NAME, files)
     script = f"import transformers; transformers.AutoTokenizer.from_pretrained({NAME!r})"

@@ -50,8 +50,8 @@ class Up:
 
 @contextmanager
 def up(*flags, command=SHOAL, **options):
-    """A ready cluster. The reference back end spares it the compiling of kernels."""
-    arguments = [*command, "up", *FREE_PORTS, "--backend", "reference", *map(str, flags)]
+    """A ready cluster."""
+    arguments = [*command, "up", *FREE_PORTS, *map(str, flags)]
     with tempfile.TemporaryDirectory() as scratch:  # A killed supervisor cannot remove its state folder.
         options |= {"env": os.environ | {"TMPDIR": scratch}, "process_group": 0}
         with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True, **options) as process:

@@ -168,6 +168,7 @@ def test_what_is_no_fault_of_a_lines_stops_the_run_and_is_not_recorded(shoal, jo
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.slow
 def test_a_slow_line_bounds_the_run_and_an_interruption_loses_nothing(shoal, job, number):
     prompts = [str(each) for each in range(100)]
     job.write(prompts)
@@ -249,6 +250,7 @@ LONG_INPUT = [{"prompt": f"{number:03}", "id": "x" * 2_000} for number in range(
         ([*LONG_INPUT, "more"], 60, "it has grown, from line 61 on"),
     ],
 )
+@pytest.mark.slow
 def test_an_input_that_changes_during_the_run_is_an_error(shoal, job, changed, results, cause):
     def change():
         with job.source.open("r+") as file:  # Never empty in between, so that the cause is certain.

@@ -105,6 +105,7 @@ def test_percentiles_are_measured_values():
     assert (report["per_token_seconds"]["p50"], report["output_tokens_per_second"]) == (2, 15)
 
 
+@pytest.mark.slow
 def test_a_real_cluster_answers_every_request_to_its_full_length(shoal, cluster):
     sizes = [
         "--requests",
@@ -137,6 +138,7 @@ def test_a_trace_keeps_its_shared_prefixes_when_it_is_scaled_down(shoal, cluster
     assert report["output_tokens"] == 4 + 1 + 2
 
 
+@pytest.mark.slow
 def test_a_prompt_file_is_swept_over_rates_with_cold_caches_and_drawn(shoal, cluster, tmp_path):
     text = "word " * 40
     lines = [text, {"turns": ["A " + text, "more"]}, {"messages": [{"role": "system", "content": text}]}]

@@ -54,6 +54,7 @@ def test_a_flag_that_takes_one_value_says_when_it_drops_another(shoal):
     assert error.startswith("error: --max-queue -2: ")
 
 
+@pytest.mark.slow
 def test_every_key_that_is_given_to_up_works(shoal, tiny_model, monkeypatch):
     flags = [f"--{door}-key={door},{number}" for door in ("api", "admin", "cluster") for number in (1, 2)]
     with up("--model", tiny_model, *flags) as cluster:

@@ -102,6 +102,7 @@ def test_several_workers_cannot_share_a_port():
         plan(2, {**ANY_PORTS, "worker_listen": "127.0.0.1:5000"})
 
 
+@pytest.mark.slow
 def test_a_cluster_serves_outlives_a_worker_and_drains_on_ctrl_c(tiny_model):
     with up("--model", tiny_model, "--api-key", "secret", "--cluster-key", "secret") as cluster:
         assert not any("secret" in word for child in cluster.children() for word in child.cmdline())
@@ -127,6 +128,7 @@ def test_a_cluster_serves_outlives_a_worker_and_drains_on_ctrl_c(tiny_model):
         assert gone(children)
 
 
+@pytest.mark.slow
 def test_a_cluster_whose_log_nobody_reads_serves_restarts_a_worker_and_stops(tiny_model):
     metrics = free_address(ports=3)  # The scheduler and the worker take the next two.
     with up("--model", tiny_model, "--metrics-listen", metrics, stderr=subprocess.PIPE) as cluster:
@@ -144,6 +146,7 @@ def test_a_cluster_whose_log_nobody_reads_serves_restarts_a_worker_and_stops(tin
         assert gone(children)
 
 
+@pytest.mark.slow
 def test_nothing_outlives_a_supervisor_that_is_killed(tiny_model):
     with up("--model", tiny_model, "--workers", 2) as cluster:
         children = cluster.children()
@@ -152,6 +155,7 @@ def test_nothing_outlives_a_supervisor_that_is_killed(tiny_model):
         wait_until(lambda: gone(children))
 
 
+@pytest.mark.slow
 def test_a_second_signal_does_not_wait_for_a_stuck_service(tiny_model):
     with up("--model", tiny_model, "--drain-timeout", 3600) as cluster:
         children, [tokenizer], [worker] = map(cluster.children, (None, "tokenizer", "worker"))
@@ -172,6 +176,7 @@ def test_a_model_that_is_not_there_gets_one_line(tmp_path):
     assert "is not a folder" in result.stderr
 
 
+@pytest.mark.slow
 def test_a_service_that_cannot_start_ends_the_cluster_with_its_reason(tiny_model, tmp_path):
     model = shutil.copytree(tiny_model, tmp_path / "model")
     config = json.loads((model / "config.json").read_text())
@@ -189,6 +194,7 @@ def test_a_service_that_cannot_start_ends_the_cluster_with_its_reason(tiny_model
     ("status", "code", "message"),
     [(403, "GatedRepo", "is gated: accept its terms"), (404, "RepoNotFound", "nor a model on the hub")],
 )
+@pytest.mark.slow
 def test_a_model_that_the_hub_withholds_gets_one_line(tmp_path, status, code, message):
     class Hub(BaseHTTPRequestHandler):
         def do_GET(self):

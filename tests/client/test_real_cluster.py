@@ -60,7 +60,9 @@ async def test_control_calls_work_in_every_form(cluster):
         assert [each.worker_id for each in result.results] == sorted(workers)
 
 
-async def test_10000_calls_in_three_forms_each_get_their_own_result(cluster):
+@pytest.mark.parametrize("count", [2_000, pytest.param(10_000, marks=pytest.mark.chaos)])
+@pytest.mark.slow
+async def test_thousands_of_calls_in_three_forms_each_get_their_own_result(cluster, count):
     def options(i):
         """The bias forces the answer, so a result that crossed anywhere on its way would show."""
         return {
@@ -80,13 +82,13 @@ async def test_10000_calls_in_three_forms_each_get_their_own_result(cluster):
     async def awaiting(numbers):
         return {i: await async_client.generate([10], **options(i)) for i in numbers}
 
-    loop = asyncio.get_running_loop()
+    loop, first, second = asyncio.get_running_loop(), count // 5, 3 * count // 5
     with Client(cluster.address) as client, ThreadPoolExecutor(20) as threads:
         async with AsyncClient(cluster.address) as async_client:
             parts = await asyncio.gather(
-                *(loop.run_in_executor(threads, blocking, range(i, 2_000, 16)) for i in range(16)),
-                *(loop.run_in_executor(threads, futures, range(i, 6_000, 4)) for i in range(2_000, 2_004)),
-                *(awaiting(range(i, 10_000, 64)) for i in range(6_000, 6_064)),
+                *(loop.run_in_executor(threads, blocking, range(i, first, 16)) for i in range(16)),
+                *(loop.run_in_executor(threads, futures, range(first + i, second, 4)) for i in range(4)),
+                *(awaiting(range(second + i, count, 64)) for i in range(64)),
             )
     results = {i: (each.request_id, each.token_ids) for part in parts for i, each in part.items()}
-    assert results == {i: (f"mixed-{i}", (10 + i % 199,)) for i in range(10_000)}
+    assert results == {i: (f"mixed-{i}", (10 + i % 199,)) for i in range(count)}

@@ -11,6 +11,8 @@ import pytest
 from tests.http.plain import begin, events_in, post
 from tests.scripted_model import MODEL_NAME, tool_call
 
+pytestmark = pytest.mark.slow
+
 SCHEMA = {"type": "object", "properties": {"page": {"type": "integer"}}, "required": ["page"]}
 RULES = "Read every page. " * 40
 PAGE_TOKENS = 16

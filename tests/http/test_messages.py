@@ -42,6 +42,7 @@ def parse(request, scripted):
     return streamed if request.param == "streamed" else partial(scripted.anthropic.messages.parse, **ASKED)
 
 
+@pytest.mark.slow
 def test_a_tool_loop_with_thinking_ends_in_a_structured_answer(parse, script):
     script.answer("Where is it cold?", f"Looking.\n{tool_call('weather', city='Oslo')}")
     script.answer("7 degrees", '{"city": "Oslo"}')

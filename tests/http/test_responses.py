@@ -52,6 +52,7 @@ def test_a_response_has_openais_shape_and_the_tokens_of_a_chat_completion(api, m
     assert got.usage.input_tokens == counted.input_tokens == wanted.usage.prompt_tokens
 
 
+@pytest.mark.slow
 def test_a_tool_loop_ends_in_a_structured_answer(parse, script):
     calls = [tool_call("Weather", city=city) for city in ("Oslo", "Bergen")]
     script.answer("Where is it warm?", "\n".join(calls))

@@ -37,6 +37,7 @@ def _quiet(caplog):
 @pytest.mark.parametrize(
     "histories", [200, pytest.param(10_000, marks=[pytest.mark.chaos, pytest.mark.timeout(1800)])]
 )
+@pytest.mark.slow
 def test_every_history_keeps_the_promises(histories):
     seen = Counter()
     for seed in range(histories):

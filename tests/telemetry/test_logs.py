@@ -92,6 +92,7 @@ def test_a_dying_services_last_line_reaches_a_reader(ends):
 
 
 @pytest.mark.parametrize(("ending", "status"), [("lifecycle.die('stuck')", 1), ("sys.exit()", 0)])
+@pytest.mark.slow
 def test_nothing_waits_for_a_reader_that_never_comes(ends, ending, status):
     with service(ends[1]) as process:
         run(process, "flood(); warnings.warn('a warning'); print('a bar', end='\\r', file=sys.stderr)")

@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import threading
@@ -10,6 +11,7 @@ import torch
 
 from shoal.common.errors import SetupError
 from shoal.common.settings import WorkerSettings
+from shoal.process.heap import trim_heap
 from shoal.worker.engine.step import Draw, Drawn, Sampling
 from shoal.worker.host.threads import prepare_process
 from tests.checkpoints import make_checkpoint
@@ -130,11 +132,16 @@ def test_rewriting_the_files_disturbs_nothing_but_a_load_of_what_was_checked(fol
 
 
 @both_backends
+@pytest.mark.slow
 def test_memory_holds_one_copy_of_tied_weights_and_only_the_pages_in_use(tmp_path, backend):
     sizes = {"vocab_size": 100_000, "hidden_size": 512, "tie_word_embeddings": True}  # 102 MB
     folder = make_checkpoint(tmp_path, dtype=torch.bfloat16, **sizes)
     runner = open_runner(folder, backend, kv_cache_tokens=1_000_000)  # 512 MB
-    before, loaded = greedy(runner, PROMPT, 2), resident_megabytes()
+    before = greedy(runner, PROMPT, 2)
+    # Garbage of earlier tests, and a step's freed temporaries, would otherwise count as the weights.
+    gc.collect()
+    trim_heap()
+    loaded = resident_megabytes()
     fingerprint = runner.fingerprint
     runner.release()
     assert 95 < loaded - resident_megabytes() < 140

@@ -166,6 +166,7 @@ def test_streams_that_routing_put_beside_their_prefix_stay_while_the_other_worke
 
 
 @pytest.mark.parametrize("per_second", [1, 2, 2.4])
+@pytest.mark.slow
 def test_under_steady_load_next_to_nothing_moves(per_second):
     async def scenario(traffic):
         chance = random.Random(0)

@@ -32,7 +32,7 @@ from tests.worker.grammar.walking import (
     smol_folder,
 )
 
-pytestmark = pytest.mark.asyncio(loop_scope="module")
+pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a priority for each thread")
 
 WORD = pb.Constraint(regex="[a-z]+")

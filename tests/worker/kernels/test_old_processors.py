@@ -12,7 +12,7 @@ from shoal.worker.kernels.cpu.native.host import IS_X86
 from tests.checkpoints import make_checkpoint
 from tests.worker.models.driving import all_logits, open_runner
 
-pytestmark = pytest.mark.skipif(not IS_X86, reason="only x86 processors lack float16")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not IS_X86, reason="only x86 processors lack float16")]
 
 WIDEN_EVERY_FLOAT16 = """
 import numba, numpy as np

@@ -120,6 +120,7 @@ def test_a_checkpoint_saved_by_transformers_runs(tmp_path, family, rope):
     assert open_runner(made).check(tmp_path / "saved") == open_runner(made).fingerprint
 
 
+@pytest.mark.slow
 def test_the_real_model_is_greedy_as_in_transformers(real_model):
     chat = [{"role": "user", "content": "Why do fish swim in shoals?"}]
     prompt = AutoTokenizer.from_pretrained(real_model).apply_chat_template(chat, add_generation_prompt=True)

@@ -20,6 +20,8 @@ from tests.worker.models.driving import greedy, open_runner
 from tests.worker.parallel import rank_zero, work
 from tests.worker.parallel.work import three_steps, touch_when_freed
 
+pytestmark = pytest.mark.slow
+
 BIASED = {"attention_bias": True, "mlp_bias": True}
 # All have 2 KV heads unless they say otherwise, which 4 ranks must replicate.
 MODELS = {

@@ -12,6 +12,8 @@ from shoal.worker.grammar.schemas.reading import Schema
 from shoal.worker.grammar.schemas.rewriting import Rewriting, Simplification
 from shoal.worker.grammar.schemas.validation import Validator
 
+pytestmark = pytest.mark.slow
+
 NAMES = ["a", "b", "ab"]
 SCALARS = [None, True, False, -1, 0, 1, 2, 0.5, 2.5, "", "a", "b", "ab", "aa", "a.b", "ba1"]
 TYPES = ["null", "boolean", "integer", "number", "string", "array", "object"]

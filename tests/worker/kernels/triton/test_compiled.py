@@ -27,6 +27,7 @@ def compiled(capability, *models):
 @pytest.mark.parametrize(
     ("capability", "model"), [*EVERYDAY, *(pytest.param(*each, marks=pytest.mark.gpu) for each in OTHERS)]
 )
+@pytest.mark.slow
 def test_kernels_compile_before_serving_and_fit_the_card(capability, model):
     together = [name for _, name in EVERYDAY] if (capability, model) in EVERYDAY else [model]
     kernels = [each for each in compiled(capability, *together) if each["model"] == model]

@@ -58,6 +58,7 @@ def logits_of(runner, *feeds):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.slow
 def test_prefill_decoding_and_short_runs_match_the_reference(tmp_path, open_triton, variant):
     family, sizes = VARIANTS[variant]
     folder, block = make_checkpoint(tmp_path, family, **sizes), 4 if family == "llada2_moe" else 1
