@@ -18,7 +18,7 @@ if os.environ.setdefault("TEST_DEVICE", "cpu") == "cpu":
 # A shell starts a background job with SIGINT ignored, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-SLOW_FIXTURES = {"start_cluster", "real_cluster"}
+SLOW_FIXTURES = {"start_cluster", "start_module_cluster", "real_cluster"}
 QUICK_CASES = 5
 
 
