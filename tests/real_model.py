@@ -1,5 +1,7 @@
 """The published model that the tests run."""
 
+from functools import cache
+
 from huggingface_hub import hf_hub_download
 
 from shoal.checkpoint import hub
@@ -10,6 +12,7 @@ _FILES = "config.json generation_config.json tokenizer.json tokenizer_config.jso
 _FILES += " vocab.json merges.txt model.safetensors"
 
 
+@cache
 def fetch_real_model():
     try:
         return hub.fetch(REAL_MODEL, weights=True)

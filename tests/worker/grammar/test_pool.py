@@ -22,6 +22,7 @@ from shoal.worker.grammar.messages import Preamble
 from shoal.worker.grammar.pool import ProcessPool
 from tests.harness import until
 from tests.hostile.grammars import AMBIGUOUS, forced_text
+from tests.real_model import fetch_real_model
 from tests.worker.grammar.walking import (
     OTHER_STOP,
     STOP,
@@ -29,7 +30,6 @@ from tests.worker.grammar.walking import (
     as_tools,
     position_after,
     schema,
-    smol_folder,
 )
 
 pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
@@ -42,7 +42,7 @@ SLOW = pb.Constraint(json_schema=json.dumps({"oneOf": [{"const": str(number)} fo
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def module_pool():
-    pool = ProcessPool(Forks(smol_folder(), WIDTH, [STOP, OTHER_STOP]), compile_seconds=120)
+    pool = ProcessPool(Forks(fetch_real_model(), WIDTH, [STOP, OTHER_STOP]), compile_seconds=120)
     yield pool
     if server := pool._forks._server:
         server.close()

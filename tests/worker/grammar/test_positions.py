@@ -6,6 +6,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 from shoal.common.errors import Code, RequestError
 from shoal.v1 import inference_pb2 as pb
 from shoal.worker.grammar.positions import Position
+from tests.real_model import fetch_real_model
 from tests.worker.grammar.walking import (
     OTHER_STOP,
     STOP,
@@ -14,7 +15,6 @@ from tests.worker.grammar.walking import (
     allowed_ids,
     position_after,
     schema,
-    smol_folder,
 )
 
 PERSON = schema({"properties": {"name": {"type": "string"}}, "required": ["name"], "type": "object"})
@@ -123,7 +123,7 @@ async def test_forced_text_is_exact_with_a_sentencepiece_tokenizer(tmp_path):
 
 
 async def test_added_tokens_are_those_that_transformers_would_show(tmp_path):
-    tokenizer = Tokenizer.from_file(str(smol_folder() / "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(str(fetch_real_model() / "tokenizer.json"))
     tokenizer.add_tokens(["<listed>", "<special>", "<unlisted>"])
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     listed = {49152: {"content": "<listed>"}, 49153: {"content": "<special>", "special": True}}

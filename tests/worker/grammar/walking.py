@@ -3,12 +3,10 @@
 import json
 import random
 from collections.abc import Sequence
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 from shoal.common.constraints import TOOLS_HEADER
@@ -19,15 +17,8 @@ from shoal.worker.grammar.messages import Preamble
 from shoal.worker.grammar.positions import CompiledGrammar, Position
 from shoal.worker.grammar.vocabulary import GrammarVocabulary
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STOP, OTHER_STOP = 2, 0
 WIDTH = 49_250  # wider than any tokenizer here, and not a multiple of 32
-
-
-@cache
-def smol_folder() -> Path:
-    hf_hub_download(MODEL, "tokenizer_config.json")
-    return Path(hf_hub_download(MODEL, "tokenizer.json")).parent
 
 
 def schema(value: Any) -> pb.Constraint:

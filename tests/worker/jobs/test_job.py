@@ -11,7 +11,8 @@ from shoal.worker.grammar.guides import Grammar
 from shoal.worker.grammar.pool import ProcessPool
 from shoal.worker.jobs.job import Job
 from tests.harness import until
-from tests.worker.grammar.walking import STOP, WIDTH, smol_folder
+from tests.real_model import fetch_real_model
+from tests.worker.grammar.walking import STOP, WIDTH
 
 
 def job_of(*sequences, **fields):
@@ -26,7 +27,7 @@ async def test_on_demand_only_sequences_that_name_a_start_are_constrained():
     assert not job_of(free, constraint_on_demand=True).constrained
 
     job = job_of(free, held, constraint_on_demand=True)
-    pool = ProcessPool(Forks(smol_folder(), WIDTH, [STOP]), 30)
+    pool = ProcessPool(Forks(fetch_real_model(), WIDTH, [STOP]), 30)
     assert job.constrained
     with closing(Grammar(pool, job.task.constraint)) as job.grammar:
         assert [sequence.guidance is not None for sequence in job.sequences(100)] == [False, True]
