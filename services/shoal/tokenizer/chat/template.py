@@ -68,7 +68,10 @@ class ChatTemplate:
     def render(self, chat: pb.Chat, limit: TokenLimit | None = None) -> Rendered:
         limit = limit or TokenLimit()
         if not self._source:
-            raise invalid("chat needs a chat template, and this model has none; send text or tokens instead")
+            raise invalid(
+                "chat needs a chat template, and this model has none; send text or tokens instead,"
+                " as `shoal generate --raw` does"
+            )
         conversation = read_conversation(chat, self._capabilities.joiners)
         policy = read_tool_policy(chat, conversation.tools)
         # A deferred tool may be called, but is described in a message, so that the cached prefix stays valid.

@@ -41,7 +41,8 @@ class PagedAttention:
             keys = 64 if queries < 64 or generation in (9, 10) else 32
             # Page numbers take half of the stages, so with 3 a program waits for K and V right after asking.
             # Other programs fill that time, but few large tiles fit in one processor.
-            stages = 5 if queries >= 64 and generation == 9 else 3
+            is_large = queries >= 64 or attention.head_size > 128
+            stages = 5 if is_large and generation == 9 else 3
             queries = max(_LEAST, queries // shrink, power_of_two(attention.group_size))
             return Tiling(
                 queries // attention.group_size, queries, max(_LEAST, keys // shrink), warps, stages
@@ -77,7 +78,9 @@ class PagedAttention:
         for tiling, tiles in ((self._wide[layer], step.wide), (self._narrow[layer], step.narrow)):
             if programs := tiles.numel() // layout.TILE_WORDS * attention.kv_heads:
                 tensors = (queries, cache.layers[layer], step.positions, tiles, step.page_tables, parts, sums)
-                launch = {"num_warps": tiling.warps, "num_stages": tiling.stages}
+                # Without a limit on registers, ptxas spills some for small ungrouped heads, such as GPT-2's.
+                limit = 128 if attention.group_size == 1 and size <= 64 else None
+                launch = {"num_warps": tiling.warps, "num_stages": tiling.stages, "maxnreg": limit}
                 _attend[(programs, splits)](
                     *tensors, scale, *sizes, *sizes_of_cache, tiling.queries, tiling.keys, **launch
                 )
