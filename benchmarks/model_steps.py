@@ -14,12 +14,11 @@ import statistics
 import time
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import psutil
-from huggingface_hub import snapshot_download
 
+from shoal.checkpoint import hub
 from shoal.checkpoint.model_config import read_spec
 from shoal.common.settings import WorkerSettings
 from shoal.models.parameters import list_parameters
@@ -100,9 +99,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=1.0, help="for each case")
     parser.add_argument("--random-weights", action="store_true")
     options = parser.parse_args()
-    folder = Path(options.model)
-    if not folder.is_dir():
-        folder = Path(snapshot_download(options.model, allow_patterns=["config.json", "model*.safetensors*"]))
+    folder = hub.fetch(options.model, weights=not options.random_weights)
     settings = WorkerSettings(
         backend=options.backend, threads=options.threads, random_weights=options.random_weights
     )

@@ -20,7 +20,7 @@ from shoal.tokenizer.cost.budget import ACCEPTED_BYTES, ARRIVING_BYTES, Budget, 
 from shoal.tokenizer.requests.call_cost import CallCost
 from shoal.tokenizer.requests.encoder import MAX_TOKENIZE_IDS, Encoded, Encoder
 from shoal.tokenizer.requests.generation import GenerationState
-from shoal.tokenizer.requests.reporting import Arrival, RequestReporter
+from shoal.tokenizer.requests.reporting import IncomingRequest, RequestReporter
 from shoal.tokenizer.requests.scheduler_stream import SchedulerStream
 from shoal.tokenizer.requests.validation import MAX_NAME_LENGTH, check_fields, check_ids, make_plan
 from shoal.v1 import inference_pb2 as pb
@@ -54,7 +54,7 @@ class FrontDoor:
             if len(requests) > 1:
                 stages = (spans.enter_context(self._tracing.stage("prompt", call.span)) for _ in requests)
                 calls = [replace(call, span=span) for span in stages]
-            arrivals = [Arrival(*pair, began) for pair in zip(requests, calls, strict=True)]
+            arrivals = [IncomingRequest(*pair, began) for pair in zip(requests, calls, strict=True)]
             try:
                 generations = await self._start(arrivals, CallCost(reservation, streamed, echoed))
             except RequestError:
@@ -140,7 +140,7 @@ class FrontDoor:
             if self._draining and not self._open_calls:
                 self._drained.set()
 
-    async def _start(self, arrivals: Sequence[Arrival], cost: CallCost) -> list[GenerationState]:
+    async def _start(self, arrivals: Sequence[IncomingRequest], cost: CallCost) -> list[GenerationState]:
         generations: list[GenerationState] = []
         aborts: list[asyncio.Event] = []
         number = 0
@@ -164,7 +164,7 @@ class FrontDoor:
         return generations
 
     async def _report_ends(
-        self, ended: Iterator[tuple[Arrival, GenerationState]], cause: dict[str, str]
+        self, ended: Iterator[tuple[IncomingRequest, GenerationState]], cause: dict[str, str]
     ) -> None:
         """`cause` has the log fields of the error, if any, that ended the call's unfinished requests."""
         try:

@@ -23,7 +23,7 @@ _FINISH_REASONS = {
 }
 
 
-class Arrival(NamedTuple):
+class IncomingRequest(NamedTuple):
     """One of a call's requests."""
 
     request: pb.GenerateRequest
@@ -54,10 +54,10 @@ class RequestReporter:
         for enforced in ("true", "false"):
             self._tool_calls.add(0, {"enforced": enforced})
 
-    def refused(self, arrival: Arrival, error: RequestError) -> None:
+    def refused(self, arrival: IncomingRequest, error: RequestError) -> None:
         self._end(arrival, error.code, arrival.request.request_id[:MAX_NAME_LENGTH], logs.error_fields(error))
 
-    def ended(self, arrival: Arrival, generation: GenerationState, cause: dict[str, str]) -> None:
+    def ended(self, arrival: IncomingRequest, generation: GenerationState, cause: dict[str, str]) -> None:
         """`cause` is logged if the request failed."""
         plan, usage, times = generation.plan, generation.usage(), generation.diagnostics
         labels, span = self._labels(arrival.request), arrival.call.span
@@ -97,7 +97,7 @@ class RequestReporter:
         }
 
     def _end(
-        self, arrival: Arrival, failure: Code | None, request_id: str, fields: Mapping[str, object]
+        self, arrival: IncomingRequest, failure: Code | None, request_id: str, fields: Mapping[str, object]
     ) -> None:
         seconds, labels = time.monotonic() - arrival.began, self._labels(arrival.request)
         self._duration.record(seconds, labels | {"error.type": failure.name} if failure else labels)

@@ -78,7 +78,7 @@ class PagedAttention:
         for tiling, tiles in ((self._wide[layer], step.wide), (self._narrow[layer], step.narrow)):
             if programs := tiles.numel() // layout.TILE_WORDS * attention.kv_heads:
                 tensors = (queries, cache.layers[layer], step.positions, tiles, step.page_tables, parts, sums)
-                # Without a limit on registers, ptxas spills some for small ungrouped heads, such as GPT-2's.
+                # Without a limit on registers, ptxas spills some for small heads that share no K and V.
                 limit = 128 if attention.group_size == 1 and size <= 64 else None
                 launch = {"num_warps": tiling.warps, "num_stages": tiling.stages, "maxnreg": limit}
                 _attend[(programs, splits)](
