@@ -7,7 +7,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from shoal.tokenizer.chat.template import ChatTemplate
 from shoal.v1 import inference_pb2 as pb
-from tests.worker.grammar.walking import MODEL
+from tests.real_model import fetch_real_model
 
 # Tagged calls, and reasoning that can be switched off and is dropped from old answers.
 QWEN = """
@@ -78,7 +78,7 @@ TOOLS = [
 @cache
 def tokenizer(template: str = "") -> PreTrainedTokenizerBase:
     """SmolLM2's, with its own template by default."""
-    loaded = AutoTokenizer.from_pretrained(MODEL)
+    loaded = AutoTokenizer.from_pretrained(fetch_real_model())
     loaded.chat_template = template or loaded.chat_template
     if template in (QWEN, QWEN_FIRST_SYSTEM):
         loaded.add_tokens(["<tool_call>", "</tool_call>", "<tool_response>"])
