@@ -4,6 +4,7 @@ from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
 
 from shoal.checkpoint.files import read_json
+from shoal.checkpoint.quantization.config import read_quantization
 from shoal.common.errors import SetupError
 from shoal.common.settings import ModelSettings
 from shoal.models.config import ModelConfig
@@ -23,11 +24,7 @@ def read_config_and_spec(folder: Path, settings: ModelSettings | None) -> tuple[
     try:
         config = ModelConfig(read_json(path)).text_model().with_values(**flags)
         family = _find_family(config)
-        if config.has("quantization_config") or config.has("quantization"):
-            method = config.nested("quantization_config").get("quant_method", "unknown method")
-            raise ValueError(
-                f"the checkpoint is quantized ({method}); use one in bfloat16, float16 or float32"
-            )
+        read_quantization(config)  # An unsupported scheme is refused before any weights are fetched.
         dtype = str(config.get("dtype") or config.get("torch_dtype") or "bfloat16")
         spec = replace(FAMILIES[family].read(config), family=family, dtype=dtype)
         if config.has("is_causal") and not config.flag("is_causal") and not spec.blocks:

@@ -20,7 +20,10 @@ from shoal.checkpoint.tensors import BFLOAT16, FLOAT16, FLOAT32, Cut, Tensor
 from shoal.common.errors import SetupError
 from shoal.models.parameters import Shape
 
-DTYPES = {"BF16": BFLOAT16, "F16": FLOAT16, "F32": FLOAT32}
+FLOAT_DTYPES = {"BF16": BFLOAT16, "F16": FLOAT16, "F32": FLOAT32}
+# Quantized matrices are made of these too. numpy has no 8-bit floats, so those are held as their bytes.
+_CODE_DTYPES = {"U8": "u1", "I8": "i1", "I32": "i4", "I64": "i8", "F8_E4M3": "u1", "F8_E8M0": "u1"}
+DTYPES = FLOAT_DTYPES | {name: np.dtype(code) for name, code in _CODE_DTYPES.items()}
 _LARGEST_HEADER = 100_000_000  # the format's own limit
 _BLOCK = 1 << 18  # values. So few are still in the processor's cache when they are hashed and checked.
 _DISK_PAGE = 4096

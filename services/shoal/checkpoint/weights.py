@@ -9,9 +9,12 @@ from typing import Protocol
 import numpy as np
 import xxhash
 
+from shoal.checkpoint.encoded_tensor import EncodedTensor
 from shoal.checkpoint.files import weight_files
 from shoal.checkpoint.progress import ReadProgress
-from shoal.checkpoint.safetensors_file import DTYPES, StoredTensor, list_tensors
+from shoal.checkpoint.quantization.tensors import combine_quantized
+from shoal.checkpoint.quantized_matrix import Weight
+from shoal.checkpoint.safetensors_file import FLOAT_DTYPES, StoredTensor, list_tensors
 from shoal.checkpoint.tensors import BFLOAT16, FLOAT16, FLOAT32, Cut, Tensor, is_finite, widen
 from shoal.common.errors import SetupError
 from shoal.models.parameters import Shape, list_parameters
@@ -22,12 +25,13 @@ _RANDOM_PERIOD = 1_000_003  # Larger tensors repeat their values. It is prime, s
 
 
 class TensorReader(Protocol):
-    def read(self, name: str) -> Tensor:
+    def read(self, name: str) -> Weight:
         """A copy, which no later change to a file can reach."""
 
 
 class WeightSource(TensorReader, Protocol):
     progress: ReadProgress
+    is_quantized: bool  # whether any of its matrices is
 
     @property
     def spec(self) -> ModelSpec:
@@ -41,7 +45,7 @@ class WeightSource(TensorReader, Protocol):
     def stamp(self) -> object:
         """Weights of one model whose stamps are equal have one fingerprint. It costs no reading."""
 
-    def read_cut(self, name: str, cut: Cut) -> Tensor: ...
+    def read_cut(self, name: str, cut: Cut) -> Weight: ...
 
     def digests(self, part: int, parts: int) -> dict[str, bytes]:
         """One process's part of the work behind a fingerprint."""
@@ -64,10 +68,11 @@ class Checkpoint:
         shapes = {name: each.shape for name, each in list_parameters(spec).items()}
         self.progress = progress or ReadProgress()
         self.stamp = {path: _stamp(path) for path in _files(folder)}
-        found: dict[str, StoredTensor] = {}
+        stored: dict[str, StoredTensor] = {}
         for path in self.stamp:
-            found |= {spec.names.canonical(name): each for name, each in list_tensors(path).items()}
+            stored |= list_tensors(path)
             self.progress.advance()
+        found = {spec.names.canonical(name): each for name, each in combine_quantized(folder, stored).items()}
         embedding, head_name = f"{spec.names.embedding}.weight", f"{spec.names.head}.weight"
         head = found.get(head_name) if spec.tied_embeddings else None
         if head:
@@ -87,14 +92,17 @@ class Checkpoint:
             self._hashed.insert(0, sorted(self._tensors))
         self._digests: dict[str, bytes] = {}
         self.size = sum(tensor.size for tensor in self._tensors.values())
+        self.is_quantized = any(
+            isinstance(each, EncodedTensor) and each.is_quantized for each in self._tensors.values()
+        )
 
-    def read(self, name: str) -> Tensor:
+    def read(self, name: str) -> Weight:
         digest = _Digest(self._tensors[name], self.progress)
         tensor = self._tensors[name].read(digest.add)
         self._digests[name] = digest.value()
         return tensor
 
-    def read_cut(self, name: str, cut: Cut) -> Tensor:
+    def read_cut(self, name: str, cut: Cut) -> Weight:
         """Its values are checked later, by the process that digests the whole tensor."""
         return self._tensors[name].read(lambda _: self.progress.advance(), cut)
 
@@ -117,15 +125,21 @@ class Checkpoint:
         )
 
     def _digest(self, name: str) -> bytes:
-        digest = _Digest(self._tensors[name], self.progress)
-        for block in self._tensors[name].blocks():
-            digest.add(block)
+        tensor = self._tensors[name]
+        digest = _Digest(tensor, self.progress)
+        if isinstance(tensor, EncodedTensor):  # Only decoding it shows whether it is sound.
+            tensor.read(digest.add)
+        else:
+            for block in tensor.blocks():
+                digest.add(block)
         return digest.value()
 
-    def _equal(self, first: StoredTensor, second: StoredTensor) -> bool:
+    def _equal(self, first: StoredTensor | EncodedTensor, second: StoredTensor | EncodedTensor) -> bool:
         """In their values, whatever their types. It reads only as far as the first difference."""
         if first is second:
             return True
+        if isinstance(first, EncodedTensor) or isinstance(second, EncodedTensor):
+            return False
         for one, other in zip(first.blocks(), second.blocks(), strict=True):
             self.progress.advance()
             same_bits = one.dtype == other.dtype and one.tobytes() == other.tobytes()
@@ -137,11 +151,11 @@ class Checkpoint:
 class _Digest:
     """Hashes a tensor block by block. Every value passes here, so this is also where values are checked."""
 
-    def __init__(self, tensor: StoredTensor, progress: ReadProgress) -> None:
+    def __init__(self, tensor: StoredTensor | EncodedTensor, progress: ReadProgress) -> None:
         self._tensor, self._progress, self._hash = tensor, progress, xxhash.xxh3_128()
 
     def add(self, block: Tensor) -> None:
-        if not is_finite(block):
+        if block.dtype in FLOAT_DTYPES.values() and not is_finite(block):
             fault = "a NaN" if np.isnan(widen(block)).any() else "an infinity"
             raise SetupError(f"{self._tensor.path}: the tensor {self._tensor.name} holds {fault}")
         self._hash.update(block.data)
@@ -153,6 +167,8 @@ class _Digest:
 
 class RandomWeights:
     """The same on every worker, and scaled so that activations stay in a normal range."""
+
+    is_quantized = False
 
     def __init__(self, spec: ModelSpec, progress: ReadProgress | None = None) -> None:
         self.spec, self._parameters, self.progress = spec, list_parameters(spec), progress or ReadProgress()
@@ -200,11 +216,11 @@ def _stamp(path: Path) -> tuple[int, ...] | None:
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def _check_tensor(tensor: StoredTensor, shape: Shape) -> None:
-    if tensor.dtype not in DTYPES:
+def _check_tensor(tensor: StoredTensor | EncodedTensor, shape: Shape) -> None:
+    if isinstance(tensor, StoredTensor) and tensor.dtype not in FLOAT_DTYPES:
         raise SetupError(
-            f"{tensor.path}: {tensor.name} is {tensor.dtype}; quantized and other types are not supported,"
-            f" only {', '.join(DTYPES)}"
+            f"{tensor.path}: {tensor.name} is {tensor.dtype}, and no quantization_config describes it;"
+            f" other types are not supported, only {', '.join(FLOAT_DTYPES)}"
         )
     if tensor.shape != shape:
         raise SetupError(

@@ -184,6 +184,14 @@ class WorkerSettings(ModelSettings):
     )
     threads: int | None = _flag(None, "CPU threads. Unset: the cores that it may use.", "N", least=1)
     context_length: int | None = _flag(None, "Serve a shorter context than the model's.", "N", least=2)
+    quantize: str | None = _flag(
+        None, "Round the weights as they load. Unset: keep them as they are.", choices=("int8", "int4")
+    )
+    kv_cache_dtype: str | None = _flag(
+        None,
+        "The KV cache's type. Unset: 16 bits on a GPU or for a quantized model, and otherwise float32.",
+        choices=("float32", "float16", "bfloat16", "int8"),
+    )
     kv_cache_tokens: int | None = _flag(None, "The KV cache's size. Unset: from free memory.", "N", least=16)
     max_running: int | None = _flag(
         None, "The most sequences that run at once. Unset: 64 on a CPU, 512 on a GPU.", "N", least=1

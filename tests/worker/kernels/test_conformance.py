@@ -43,11 +43,11 @@ class Bench:
 
     def table(self, rows):
         values = self.values(rows, WIDTH)
-        return self._store.matrix(values.copy(), None, False), values.astype(np.float64)
+        return self._store.matrix([values.copy()], None, False), values.astype(np.float64)
 
     def linear(self, outputs, inputs, biased=False, gated=False):
         weight, bias = self.values(outputs, inputs) / inputs**0.5, self.values(outputs) if biased else None
-        return self._store.matrix(weight, bias, gated), lambda x: x @ weight.T + (bias if biased else 0)
+        return self._store.matrix([weight], bias, gated), lambda x: x @ weight.T + (bias if biased else 0)
 
     def vector(self, size):
         return self._store.vector(values := self.values(size)), values

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol, TypeVar
 
+from shoal.checkpoint.quantized_matrix import Weight
 from shoal.checkpoint.tensors import Tensor
 from shoal.models.parameters import Matrix, Vector
 from shoal.worker.engine.step import Draw, Drawn, Step
@@ -16,8 +17,11 @@ _VectorOut = TypeVar("_VectorOut", covariant=True)
 class WeightStore(Protocol[_MatrixOut, _VectorOut]):
     """Takes weights from the host into the layout that the kernels read."""
 
-    def matrix(self, weight: Tensor, bias: Tensor | None, gated: bool) -> _MatrixOut:
-        """`weight` is [outputs, inputs]. If it is `gated`, the first half of its outputs are the gates."""
+    def matrix(self, parts: Sequence[Weight], bias: Tensor | None, gated: bool) -> _MatrixOut:
+        """Each part is [outputs, inputs], and has a form of its own. Their outputs are concatenated.
+
+        If the matrix is `gated`, the first half of its outputs are the gates.
+        """
 
     def vector(self, values: Tensor) -> _VectorOut: ...
 

@@ -2,6 +2,7 @@
 
 from typing import Generic
 
+from shoal.checkpoint.quantized_matrix import as_tensor
 from shoal.checkpoint.tensors import join, widen
 from shoal.checkpoint.weights import TensorReader
 from shoal.models.parameters import (
@@ -29,13 +30,14 @@ class Decoder(Generic[Matrix, Vector]):
         sharded: bool = False,
     ) -> None:
         def load_matrix(linear: LinearParameters) -> Matrix:
-            weight = join([tensors.read(weight.name) for weight, _ in linear.parts], int(linear.transposed))
-            biases = [tensors.read(bias.name) for _, bias in linear.parts if bias]
-            weight = weight.T.copy() if linear.transposed else weight
-            return store.matrix(weight, join(biases) if biases else None, linear.gated)
+            parts = [tensors.read(weight.name) for weight, _ in linear.parts]
+            biases = [as_tensor(tensors.read(bias.name)) for _, bias in linear.parts if bias]
+            if linear.transposed:
+                parts = [as_tensor(part).T.copy() for part in parts]
+            return store.matrix(parts, join(biases) if biases else None, linear.gated)
 
         def load_vector(parameter: Parameter, offset: float) -> Vector:
-            values = tensors.read(parameter.name)
+            values = as_tensor(tensors.read(parameter.name))
             return store.vector(widen(values) + offset if offset else values)
 
         self._spec, self._sharded = spec, sharded

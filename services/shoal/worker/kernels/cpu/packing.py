@@ -7,11 +7,13 @@ A matrix is [WIDEST_TILE, STREAMS] planes, which a thread reads side by side, ea
 of inputs, of panel n, is in plane [n % WIDEST_TILE, p % STREAMS], at [n // WIDEST_TILE, p // STREAMS].
 """
 
+from collections.abc import Sequence
 from enum import IntEnum
 
 import numpy as np
 
-from shoal.checkpoint.tensors import BFLOAT16, FLOAT16, FLOAT32, Tensor, widen
+from shoal.checkpoint.quantized_matrix import Weight, as_tensor
+from shoal.checkpoint.tensors import BFLOAT16, FLOAT16, FLOAT32, Tensor, join, widen
 from shoal.worker.kernels.cpu.native.host import LANES, STREAMS, WIDEST_TILE, round_up
 from shoal.worker.kernels.cpu.native.mapping import mapped
 from shoal.worker.kernels.cpu.native.structs import Address, Floats, Struct
@@ -44,7 +46,8 @@ class Packer:
     def __init__(self) -> None:
         self._slab: Tensor = np.empty(0, np.uint8)
 
-    def matrix(self, weight: Tensor, bias: Tensor | None, gated: bool) -> PackedMatrix:
+    def matrix(self, parts: Sequence[Weight], bias: Tensor | None, gated: bool) -> PackedMatrix:
+        weight = join([as_tensor(part) for part in parts])
         if gated:
             weight, bias = _alternate(weight), None if bias is None else _alternate(bias)
         outputs, inputs = weight.shape

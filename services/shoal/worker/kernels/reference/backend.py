@@ -15,9 +15,10 @@ from shoal.worker.engine.step import Draw, Drawn, Step
 from shoal.worker.host.free_memory import free_host_memory
 from shoal.worker.kernels.backend import ForwardPass
 from shoal.worker.kernels.drawn_tokens import fill_drawn_tokens
+from shoal.worker.kernels.reference.cache import TorchCache, page_bytes
 from shoal.worker.kernels.reference.operations import ReferenceOperations
 from shoal.worker.kernels.reference.sampler import confidence, sample_row
-from shoal.worker.kernels.reference.weights import Linear, TorchCache, TorchStore, page_bytes
+from shoal.worker.kernels.reference.weights import Linear, TorchStore
 
 
 class ReferenceExecutor:

@@ -11,7 +11,8 @@ from shoal.common.page_hashes import PAGE_SIZE
 from shoal.models.parameters import MixtureWeights, MlpWeights, NormWeights
 from shoal.models.spec import Activation, Attention, Mixture
 from shoal.worker.engine.step import Ints, Step
-from shoal.worker.kernels.reference.weights import Linear, TorchCache
+from shoal.worker.kernels.reference.cache import TorchCache
+from shoal.worker.kernels.reference.weights import Linear
 
 # A matrix is converted to the rows' type this many weights at a time, which bounds the temporary copy.
 _SLICE = 1 << 26

@@ -12,7 +12,7 @@ import torch
 import triton.language as tl
 
 from shoal.models.spec import Attention
-from shoal.worker.kernels.reference.weights import TorchCache
+from shoal.worker.kernels.reference.cache import TorchCache
 from shoal.worker.kernels.triton import layout
 from shoal.worker.kernels.triton.jit import INFINITY, PAGE_SIZE, kernel, pieces, power_of_two
 from shoal.worker.kernels.triton.layout import PackedStep, StepShape

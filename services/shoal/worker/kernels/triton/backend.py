@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from shoal.models.spec import Layer, Mlp, ModelSpec
-from shoal.worker.kernels.reference.weights import TorchCache, page_bytes
+from shoal.worker.kernels.reference.cache import TorchCache, page_bytes
 from shoal.worker.kernels.triton.devices import KernelDevice
 from shoal.worker.kernels.triton.executor import PADDED_ROWS, TorchModel, TritonExecutor
 from shoal.worker.kernels.triton.operations import KernelState

@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from shoal.models.parameters import MixtureWeights, MlpWeights, NormWeights
+from shoal.worker.kernels.reference.cache import TorchCache
 from shoal.worker.kernels.reference.operations import TorchOperations
-from shoal.worker.kernels.reference.weights import Linear, TorchCache
+from shoal.worker.kernels.reference.weights import Linear
 from shoal.worker.kernels.triton import rowwise
 from shoal.worker.kernels.triton.attention import PagedAttention
 from shoal.worker.kernels.triton.experts import GroupedExperts

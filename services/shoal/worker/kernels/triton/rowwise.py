@@ -5,7 +5,7 @@ import triton.language as tl
 
 from shoal.models.parameters import NormWeights
 from shoal.models.spec import Activation
-from shoal.worker.kernels.reference.weights import TorchCache
+from shoal.worker.kernels.reference.cache import TorchCache
 from shoal.worker.kernels.triton.jit import PAGE_SIZE, kernel, pieces, power_of_two
 
 GATE_ACTIVATIONS = (Activation.SILU, Activation.GELU_TANH)

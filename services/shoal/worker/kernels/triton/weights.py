@@ -1,10 +1,11 @@
 """Takes weights to the device, all in the type that the model computes in."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
 
+from shoal.checkpoint.quantized_matrix import Weight
 from shoal.checkpoint.tensors import Tensor
 from shoal.common.errors import SetupError
 from shoal.worker.kernels.reference.weights import Linear, TorchStore
@@ -32,8 +33,8 @@ class DeviceStore:
         self._host = TorchStore(torch.device("cpu"))
         self._slab = torch.empty(0, dtype=dtype, device=place)  # what is left of the last one
 
-    def matrix(self, weight: Tensor, bias: Tensor | None, gated: bool) -> Linear:
-        found = self._host.matrix(weight, bias)
+    def matrix(self, parts: Sequence[Weight], bias: Tensor | None, gated: bool) -> Linear:
+        found = self._host.matrix(parts, bias)
         return Linear(self._copy(found.weight), None if found.bias is None else self._copy(found.bias))
 
     def vector(self, values: Tensor) -> torch.Tensor:
