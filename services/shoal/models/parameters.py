@@ -44,12 +44,21 @@ class Parameter:
     neutral: float | None = None  # for a norm's scale, the value that changes nothing
 
 
+class Role(Enum):
+    """What a matrix is for, which decides how coarsely it may be rounded."""
+
+    LAYER = auto()
+    TABLE = auto()  # embeddings, or the head
+    ROUTER = auto()
+
+
 class LinearParameters(NamedTuple):
     """One matrix of the decoder. Each part is a weight and its bias, and their outputs are concatenated."""
 
     parts: Sequence[tuple[Parameter, Parameter | None]]
     transposed: bool = False  # whether the weights are stored as [inputs, outputs]
     gated: bool = False  # whether the first half of the outputs are gates for the second half
+    role: Role = Role.LAYER
 
 
 @dataclass(frozen=True)
@@ -156,7 +165,7 @@ class _Builder(Generic[Matrix, Vector]):
         bias = Parameter(f"{prefix}{names.router}.expert_bias", (mixture.count,))
         return MixtureWeights(
             mixture,
-            self._table(prefix + names.router, mixture.count),
+            self._table(prefix + names.router, mixture.count, role=Role.ROUTER),
             self.make_vector(bias, 0) if mixture.biased else None,
             [self._mlp(f"{prefix}{names.experts}.{number}.", expert) for number in range(mixture.count)],
         )
@@ -204,9 +213,11 @@ class _Builder(Generic[Matrix, Vector]):
             shape, axis = shape[::-1], 1 - axis
         return Parameter(f"{name}.weight", shape, Sharding.SPLIT, axis, sections)
 
-    def _table(self, name: str, rows: int, sharding: Sharding = Sharding.WHOLE) -> Matrix:
+    def _table(
+        self, name: str, rows: int, sharding: Sharding = Sharding.WHOLE, role: Role = Role.TABLE
+    ) -> Matrix:
         weight = Parameter(f"{name}.weight", (rows, self.spec.hidden_size), sharding)
-        return self.make_matrix(LinearParameters([(weight, None)]))
+        return self.make_matrix(LinearParameters([(weight, None)], role=role))
 
     def _norm(self, name: str, norm: Norm, size: int) -> NormWeights[Vector]:
         scale = Parameter(f"{name}.weight", (size,), neutral=1 - norm.scale_offset)

@@ -2,7 +2,7 @@
 
 from typing import Generic
 
-from shoal.checkpoint.quantized_matrix import as_tensor
+from shoal.checkpoint.quantized_matrix import Weight, as_tensor
 from shoal.checkpoint.tensors import join, widen
 from shoal.checkpoint.weights import TensorReader
 from shoal.models.parameters import (
@@ -17,6 +17,7 @@ from shoal.models.parameters import (
 from shoal.models.spec import ModelSpec
 from shoal.worker.kernels.backend import WeightStore
 from shoal.worker.kernels.operations import Operations, Rows
+from shoal.worker.runner.quantizing import quantize_part
 
 
 class Decoder(Generic[Matrix, Vector]):
@@ -28,12 +29,15 @@ class Decoder(Generic[Matrix, Vector]):
         tensors: TensorReader,
         store: WeightStore[Matrix, Vector],
         sharded: bool = False,
+        quantize: str | None = None,
     ) -> None:
+        def load_part(name: str, linear: LinearParameters) -> Weight:
+            part = as_tensor(tensors.read(name)).T.copy() if linear.transposed else tensors.read(name)
+            return quantize_part(part, linear.role, quantize) if quantize else part
+
         def load_matrix(linear: LinearParameters) -> Matrix:
-            parts = [tensors.read(weight.name) for weight, _ in linear.parts]
+            parts = [load_part(weight.name, linear) for weight, _ in linear.parts]
             biases = [as_tensor(tensors.read(bias.name)) for _, bias in linear.parts if bias]
-            if linear.transposed:
-                parts = [as_tensor(part).T.copy() for part in parts]
             return store.matrix(parts, join(biases) if biases else None, linear.gated)
 
         def load_vector(parameter: Parameter, offset: float) -> Vector:

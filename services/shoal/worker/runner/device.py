@@ -17,6 +17,7 @@ from shoal.worker.engine.step import Draw, Drawn, Step
 from shoal.worker.kernels.backend import Executor, ForwardPass
 from shoal.worker.runner.backends import open_backend
 from shoal.worker.runner.decoder import Decoder
+from shoal.worker.runner.quantizing import quantized_size
 
 
 class Device:
@@ -26,6 +27,7 @@ class Device:
         self._backend = backend = open_backend(spec, settings)
         self.description, self.on_gpu = backend.description, backend.on_gpu
         self.page_bytes, self.overlaps = backend.page_bytes, backend.overlaps
+        self._quantize = settings.quantize
         self.reading = ReadProgress()
         self._model: ForwardPass[Any, Any] | None = None
         self._executor: Executor | None = None
@@ -35,7 +37,11 @@ class Device:
 
     def weight_bytes(self, weights: WeightSource) -> int:
         """The memory that the weights take once they are loaded."""
-        if itemsize := self._backend.weight_itemsize:
+        if self._quantize and weights.is_quantized:
+            raise SetupError(f"--quantize {self._quantize}: these weights are quantized already")
+        if self._quantize:
+            return quantized_size(weights.spec, self._quantize)
+        if (itemsize := self._backend.weight_itemsize) and not weights.is_quantized:
             return itemsize * sum(math.prod(each.shape) for each in list_parameters(weights.spec).values())
         return weights.size
 
@@ -45,7 +51,7 @@ class Device:
 
     def read(self, weights: WeightSource) -> str:
         """Returns the fingerprint of what was read."""
-        self._model = Decoder(weights.spec, weights, self._backend.store())
+        self._model = Decoder(weights.spec, weights, self._backend.store(), quantize=self._quantize)
         return self.fingerprint(weights)
 
     def start(self, page_counts: Sequence[int]) -> None:

@@ -18,9 +18,9 @@ from shoal.worker.kernels.cpu.draws import DrawRecords
 from shoal.worker.kernels.cpu.native.host import VECTOR_UNIT
 from shoal.worker.kernels.cpu.operations import step_layout
 from shoal.worker.kernels.cpu.operations.operation import CpuOperation
-from shoal.worker.kernels.cpu.packing import PackedMatrix, Packer
 from shoal.worker.kernels.cpu.program import Capacity, Program
 from shoal.worker.kernels.cpu.thread_pool import ThreadPool
+from shoal.worker.kernels.cpu.weights import CpuMatrix, Packer
 from shoal.worker.kernels.drawn_tokens import fill_drawn_tokens
 
 _FIRST_CAPACITY = Capacity(rows=256, inbox=1 << 16)
@@ -31,7 +31,7 @@ class CpuExecutor:
         self,
         spec: ModelSpec,
         pool: ThreadPool,
-        model: ForwardPass[PackedMatrix, Tensor],
+        model: ForwardPass[CpuMatrix, Tensor],
         page_counts: Sequence[int],
     ) -> None:
         self._spec, self._pool, self._cache_groups = spec, pool, len(page_counts)
@@ -79,7 +79,7 @@ class CpuBackend:
     def store(self) -> Packer:
         return Packer()
 
-    def executor(self, model: ForwardPass[PackedMatrix, Tensor], page_counts: Sequence[int]) -> CpuExecutor:
+    def executor(self, model: ForwardPass[CpuMatrix, Tensor], page_counts: Sequence[int]) -> CpuExecutor:
         return CpuExecutor(self._spec, self._pool, model, page_counts)
 
     def progress(self) -> bytes:

@@ -1,4 +1,4 @@
-"""Lays weights out in the order that tiles read them.
+"""Lays float weights out in the order that tiles read them.
 
 A panel is LANES outputs, stored input by input: [inputs, LANES]. In bfloat16, two inputs share a 32-bit word,
 [inputs / 2, LANES, 2], so that one shift or one mask widens a whole vector. Padding is zero.
@@ -7,15 +7,13 @@ A matrix is [WIDEST_TILE, STREAMS] planes, which a thread reads side by side, ea
 of inputs, of panel n, is in plane [n % WIDEST_TILE, p % STREAMS], at [n // WIDEST_TILE, p // STREAMS].
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from enum import IntEnum
 
 import numpy as np
 
-from shoal.checkpoint.quantized_matrix import Weight, as_tensor
-from shoal.checkpoint.tensors import BFLOAT16, FLOAT16, FLOAT32, Tensor, join, widen
+from shoal.checkpoint.tensors import BFLOAT16, FLOAT16, FLOAT32, Tensor
 from shoal.worker.kernels.cpu.native.host import LANES, STREAMS, WIDEST_TILE, round_up
-from shoal.worker.kernels.cpu.native.mapping import mapped
 from shoal.worker.kernels.cpu.native.structs import Address, Floats, Struct
 
 
@@ -26,7 +24,6 @@ class Format(IntEnum):
 
 
 _FORMATS = {BFLOAT16: Format.BFLOAT16, FLOAT16: Format.FLOAT16, FLOAT32: Format.FLOAT32}
-_SLAB = 256 << 20
 
 
 class PackedMatrix(Struct):
@@ -40,43 +37,29 @@ class PackedMatrix(Struct):
     gated: bool  # If so, each panel of gates comes just before its panel of ups.
 
 
-class Packer:
-    """Packs matrices end to end into slabs, so that small ones fill huge pages too."""
-
-    def __init__(self) -> None:
-        self._slab: Tensor = np.empty(0, np.uint8)
-
-    def matrix(self, parts: Sequence[Weight], bias: Tensor | None, gated: bool) -> PackedMatrix:
-        weight = join([as_tensor(part) for part in parts])
-        if gated:
-            weight, bias = _alternate(weight), None if bias is None else _alternate(bias)
-        outputs, inputs = weight.shape
-        weight = _pad(weight, round_up(outputs, WIDEST_TILE * LANES), round_up(inputs, 2 * STREAMS))
-        units = weight.view(np.uint32) if weight.dtype == BFLOAT16 else weight
-        groups, turns = len(weight) // (WIDEST_TILE * LANES), weight.shape[1] // (2 * STREAMS)
-        by_plane = units.reshape(groups, WIDEST_TILE, LANES, turns, STREAMS, -1).transpose(1, 4, 0, 3, 5, 2)
-        planes = self._take(weight.nbytes).reshape(WIDEST_TILE * STREAMS, groups, -1)
-        planes.view(units.dtype).reshape(by_plane.shape)[:] = by_plane
-        bias = None if bias is None else _pad(widen(bias), len(weight))
-        return PackedMatrix(
-            planes=planes,
-            groups=groups,
-            run_bytes=planes.shape[2],
-            format=_FORMATS[weight.dtype],
-            bias=bias,
-            inputs=inputs,
-            outputs=outputs,
-            gated=gated,
-        )
-
-    def vector(self, values: Tensor) -> Tensor:
-        return widen(values)
-
-    def _take(self, size: int) -> Tensor:
-        if len(self._slab) < size:
-            self._slab = mapped((max(size, _SLAB),), np.dtype(np.uint8))
-        taken, self._slab = self._slab[:size], self._slab[size:]
-        return taken
+def pack_floats(
+    weight: Tensor, bias: Tensor | None, gated: bool, take: Callable[[int], Tensor]
+) -> PackedMatrix:
+    """`take` gives memory. If the matrix is `gated`, its bias is already in the order of its panels."""
+    if gated:
+        weight = alternate(weight)
+    outputs, inputs = weight.shape
+    weight = _pad(weight, round_up(outputs, WIDEST_TILE * LANES), round_up(inputs, 2 * STREAMS))
+    units = weight.view(np.uint32) if weight.dtype == BFLOAT16 else weight
+    groups, turns = len(weight) // (WIDEST_TILE * LANES), weight.shape[1] // (2 * STREAMS)
+    by_plane = units.reshape(groups, WIDEST_TILE, LANES, turns, STREAMS, -1).transpose(1, 4, 0, 3, 5, 2)
+    planes = take(weight.nbytes).reshape(WIDEST_TILE * STREAMS, groups, -1)
+    planes.view(units.dtype).reshape(by_plane.shape)[:] = by_plane
+    return PackedMatrix(
+        planes=planes,
+        groups=groups,
+        run_bytes=planes.shape[2],
+        format=_FORMATS[weight.dtype],
+        bias=None if bias is None else _pad(bias[:outputs], len(weight)),
+        inputs=inputs,
+        outputs=outputs,
+        gated=gated,
+    )
 
 
 def _pad(tensor: Tensor, *shape: int) -> Tensor:
@@ -85,7 +68,7 @@ def _pad(tensor: Tensor, *shape: int) -> Tensor:
     return np.pad(tensor, [(0, new - old) for new, old in zip(shape, tensor.shape, strict=True)])
 
 
-def _alternate(gates_then_ups: Tensor) -> Tensor:
+def alternate(gates_then_ups: Tensor) -> Tensor:
     """Puts each panel of gates just before its panel of ups."""
     size, rest = len(gates_then_ups) // 2, gates_then_ups.shape[1:]
     halves = _pad(gates_then_ups.reshape(2, size, *rest), 2, round_up(size, LANES), *rest)

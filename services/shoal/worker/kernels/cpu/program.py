@@ -7,17 +7,25 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from shoal.checkpoint.tensors import Tensor
+from shoal.common.errors import SetupError
 from shoal.models.parameters import MixtureWeights, MlpWeights, NormWeights
 from shoal.models.spec import Attention, Mixture, ModelSpec
 from shoal.worker.kernels.backend import ForwardPass
 from shoal.worker.kernels.cpu.cache import LayerCache
 from shoal.worker.kernels.cpu.draws import PackedDraw
+from shoal.worker.kernels.cpu.integer.packing import RUN_OUTPUTS
 from shoal.worker.kernels.cpu.native.host import LANES, WIDEST_TILE, round_up
 from shoal.worker.kernels.cpu.native.mapping import mapped
 from shoal.worker.kernels.cpu.native.structs import side_by_side
 from shoal.worker.kernels.cpu.operations.attention import Attend, MergePartitions, partials_shape, span_rows
-from shoal.worker.kernels.cpu.operations.embedding import Embed
+from shoal.worker.kernels.cpu.operations.embedding import Embed, EmbedIntegers
 from shoal.worker.kernels.cpu.operations.experts import Gather, Route, Routing, Scatter, SortByExpert
+from shoal.worker.kernels.cpu.operations.integer_linear import (
+    ProjectIntegers,
+    RoundedRows,
+    RoundRows,
+    allocate_rounded_rows,
+)
 from shoal.worker.kernels.cpu.operations.linear import Epilogue, Project
 from shoal.worker.kernels.cpu.operations.norm import Normalize, PackedNorm
 from shoal.worker.kernels.cpu.operations.operation import Buffer, CpuOperation, RowSet
@@ -27,6 +35,7 @@ from shoal.worker.kernels.cpu.operations.sampling import Sample
 from shoal.worker.kernels.cpu.operations.step_layout import LayOut
 from shoal.worker.kernels.cpu.packing import PackedMatrix
 from shoal.worker.kernels.cpu.thread_pool import OperationList
+from shoal.worker.kernels.cpu.weights import CpuMatrix, Piece
 
 _INT32 = np.dtype(np.int32)
 
@@ -42,7 +51,7 @@ class Program:
     def __init__(
         self,
         spec: ModelSpec,
-        model: ForwardPass[PackedMatrix, Tensor],
+        model: ForwardPass[CpuMatrix, Tensor],
         caches: Sequence[LayerCache],
         page_counts: Sequence[int],
         capacity: Capacity,
@@ -53,6 +62,7 @@ class Program:
         self._partials = mapped(partials_shape(spec))
         self._rows, self._logit_rows = RowSet(), RowSet()
         self._buffers: dict[object, Buffer] = {}
+        self._rounded: dict[object, RoundedRows] = {}
         self._routings: dict[Mixture, Routing] = {}
         self._recorded: list[CpuOperation] = [
             LayOut(
@@ -71,14 +81,11 @@ class Program:
         self.forward = OperationList(self._recorded)
         self.sample = OperationList([Sample(rows=self._logit_rows, logits=self.logits, draws=self.draws)])
 
-    def embed(self, table: PackedMatrix, scale: float) -> Buffer:
-        hidden = self._buffer("hidden", table.inputs)
-        self._recorded.append(Embed(rows=self._rows, table=table, target=hidden, scale=scale))
-        return hidden
+    def embed(self, table: CpuMatrix, scale: float) -> Buffer:
+        return self._look_up(table[0], self._buffer("hidden", table[0].inputs), scale=scale)
 
-    def embed_positions(self, table: PackedMatrix, onto: Buffer) -> Buffer:
-        self._recorded.append(Embed(rows=self._rows, table=table, target=onto, by_position=True))
-        return onto
+    def embed_positions(self, table: CpuMatrix, onto: Buffer) -> Buffer:
+        return self._look_up(table[0], onto, by_position=True)
 
     def norm(self, x: Buffer, weights: NormWeights[Tensor]) -> Buffer:
         normed = self._buffer("normed", x.width)
@@ -89,40 +96,42 @@ class Program:
         self._recorded.append(Add(rows=self._rows, source=x, target=onto))
         return onto
 
-    def project(self, x: Buffer, matrix: PackedMatrix, onto: Buffer | None = None) -> Buffer:
-        target = onto or self._buffer("projected", matrix.outputs)
-        epilogue = Epilogue.ADD if onto else Epilogue.STORE
-        self._recorded.append(
-            Project(rows=self._rows, source=x, target=target, matrix=matrix, epilogue=epilogue)
+    def project(self, x: Buffer, matrix: CpuMatrix, onto: Buffer | None = None) -> Buffer:
+        outputs, column = sum(piece.outputs for piece in matrix), 0
+        # A piece writes whole tiles from wherever it starts. The next piece overwrites the excess.
+        target = onto or replace(
+            self._buffer("projected", outputs + RUN_OUTPUTS * (len(matrix) > 1)), width=outputs
         )
+        for piece in matrix:
+            columns = replace(target, values=target.values[:, column:])
+            self._multiply(x, [piece], columns, Epilogue.ADD if onto else Epilogue.STORE)
+            column += piece.outputs
         return target
 
-    def project_up(self, x: Buffer, mlp: MlpWeights[PackedMatrix]) -> Buffer:
+    def project_up(self, x: Buffer, mlp: MlpWeights[CpuMatrix]) -> Buffer:
         target, epilogue = self._buffer("activated", mlp.spec.size), Epilogue[mlp.spec.activation.name]
-        self._recorded.append(
-            Project(rows=self._rows, source=x, target=target, matrix=mlp.up, epilogue=epilogue)
-        )
+        self._multiply(x, mlp.up, target, epilogue)
         return target
 
     def mix_experts(
-        self, x: Buffer, mixture: MixtureWeights[PackedMatrix, Tensor], onto: Buffer | None
+        self, x: Buffer, mixture: MixtureWeights[CpuMatrix, Tensor], onto: Buffer | None
     ) -> Buffer:
         rows, routing, chosen = self._rows, self._routing(mixture.spec), mixture.spec.chosen
         logits, target = self._buffer("router", mixture.spec.count), onto or self._buffer("mixed", x.width)
         copies, results = (self._buffer(role, x.width, chosen) for role in ("copies", "experts' results"))
         activated = self._buffer("experts' activated", mixture.spec.mlp_size, chosen)
-        ups = side_by_side([expert.up for expert in mixture.experts])
-        downs = side_by_side([expert.down for expert in mixture.experts])
-        up = Project(rows=routing.copies, source=copies, target=activated, matrix=ups, by_expert=True)
+        self._multiply(x, mixture.router, logits, Epilogue.STORE)
         self._recorded += [
-            Project(rows=rows, source=x, target=logits, matrix=mixture.router),
             Route(rows=rows, routing=routing, logits=logits, bias=mixture.bias),
             SortByExpert(rows=rows, routing=routing),
             Scatter(rows=rows, routing=routing, source=x, copies=copies),
-            replace(up, epilogue=Epilogue.SILU),
-            replace(up, source=activated, target=results, matrix=downs),
-            Gather(rows=rows, routing=routing, results=results, target=target, adds=onto is not None),
         ]
+        ups, downs = zip(*((expert.up[0], expert.down[0]) for expert in mixture.experts), strict=True)
+        self._multiply(copies, ups, activated, Epilogue.SILU, routing.copies)
+        self._multiply(activated, downs, results, Epilogue.STORE, routing.copies)
+        self._recorded.append(
+            Gather(rows=rows, routing=routing, results=results, target=target, adds=onto is not None)
+        )
         return target
 
     def rotate_and_store(
@@ -164,6 +173,38 @@ class Program:
 
     def all_gather(self, x: Buffer, width: int) -> Buffer:
         return replace(x, width=width)
+
+    def _look_up(self, table: Piece, target: Buffer, **options: Any) -> Buffer:
+        if isinstance(table, PackedMatrix):
+            self._recorded.append(Embed(rows=self._rows, table=table, target=target, **options))
+        else:
+            self._recorded.append(EmbedIntegers(rows=self._rows, table=table, target=target, **options))
+        return target
+
+    def _multiply(
+        self,
+        x: Buffer,
+        pieces: Sequence[Piece],
+        target: Buffer,
+        epilogue: Epilogue,
+        copies: RowSet | None = None,
+    ) -> None:
+        """By one piece of a matrix. With `copies`, the rows sorted by expert, there is a piece for each."""
+        if len(set(map(type, pieces))) > 1:
+            raise SetupError("the cpu back end needs all of a layer's experts to be quantized, or none")
+        shared: dict[str, Any] = {
+            "rows": copies or self._rows,
+            "matrix": side_by_side(pieces),
+            "by_expert": copies is not None,
+        }
+        if isinstance(pieces[0], PackedMatrix):
+            self._recorded.append(Project(source=x, target=target, epilogue=epilogue, **shared))
+            return
+        if x.values.shape not in self._rounded:
+            self._rounded[x.values.shape] = allocate_rounded_rows(*x.values.shape)
+        rounded = self._rounded[x.values.shape]
+        self._recorded.append(RoundRows(source=x, target=rounded, **shared))
+        self._recorded.append(ProjectIntegers(source=rounded, target=target, epilogue=epilogue, **shared))
 
     def _buffer(self, role: object, width: int, copies: int = 1) -> Buffer:
         """Every layer uses the same buffer for a role, so that the buffer stays in the processor's cache."""

@@ -1,6 +1,7 @@
 """Keeps compiled kernels on the disk. A cache that is damaged or cannot be written costs only time."""
 
 import logging
+import uuid
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 # All of this back end, and the modules beside it, from which kernels take a few constants.
 _SOURCES = [*Path(__file__).parents[1].rglob("*.py"), *Path(__file__).parents[2].glob("*.py")]
 
+_NOT_CACHED = "the kernels are not cached, so the next start compiles them again: %s"
 _COMPILE_SECONDS = 120  # After waiting so long for another process, a worker compiles for itself.
 
 
@@ -29,11 +31,29 @@ def load_or_compile(make_dispatcher: Callable[[], Any], signature: Any) -> Any:
     try:
         _compile_through(_folder(), dispatcher, signature)
     except OSError as error:
-        log.warning("the kernels are not cached, so the next start compiles them again: %s", error)
+        log.warning(_NOT_CACHED, error)
         if not dispatcher.signatures:  # Otherwise only the saving failed.
             dispatcher = make_dispatcher()
             dispatcher.compile(signature)
     return dispatcher
+
+
+def load_or_make(key: str, make: Callable[[], bytes]) -> bytes:
+    """For machine code that does not come from Numba. `key` tells it from all other such code."""
+    file = _folder() / f"{xxhash.xxh3_64_hexdigest(key.encode())}.o"
+    with suppress(OSError):
+        if is_intact(file):
+            return file.read_bytes()
+    code = make()
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        # Another worker may be reading the file, so it is replaced and never rewritten.
+        partial = file.with_suffix(f".{uuid.uuid4().hex}")
+        partial.write_bytes(code)
+        record_checksum(partial.replace(file))
+    except OSError as error:
+        log.warning(_NOT_CACHED, error)
+    return code
 
 
 def _folder() -> Path:

@@ -9,18 +9,20 @@ from numba.core.codegen import get_host_cpu_features
 LANES = 16  # floats in a vector; LLVM maps one to as many registers as it takes
 
 # What Numba compiles for: the host, unless NUMBA_CPU_NAME or NUMBA_CPU_FEATURES says otherwise.
-_FEATURES: str = numba.config.CPU_FEATURES
-if _FEATURES is None:
-    _FEATURES = get_host_cpu_features()
-TARGET = f"{numba.config.CPU_NAME or binding.get_host_cpu_name()} {_FEATURES}"
+CPU_NAME: str = numba.config.CPU_NAME or binding.get_host_cpu_name()
+CPU_FEATURES: str = numba.config.CPU_FEATURES
+if CPU_FEATURES is None:
+    CPU_FEATURES = get_host_cpu_features()
+TARGET = f"{CPU_NAME} {CPU_FEATURES}"
+FEATURES = {each[1:] for each in CPU_FEATURES.split(",") if each.startswith("+")}
 
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
-_X86_UNIT = next((unit for unit in ("avx512f", "avx2", "avx") if f"+{unit}" in _FEATURES.split(",")), "sse")
+_X86_UNIT = next((unit for unit in ("avx512f", "avx2", "avx") if unit in FEATURES), "sse")
 VECTOR_UNIT = _X86_UNIT.removesuffix("f") if IS_X86 else platform.machine()
 
 # An x86 processor converts float16 with F16C, which is encoded as AVX is. Without it, LLVM would call a
 # library function for each number, which Numba does not provide.
-CONVERTS_FLOAT16 = not IS_X86 or (VECTOR_UNIT != "sse" and "+f16c" in _FEATURES.split(","))
+CONVERTS_FLOAT16 = not IS_X86 or (VECTOR_UNIT != "sse" and "f16c" in FEATURES)
 
 # The panels of LANES columns in a tile, by its rows. Beside the operands, AVX-512 has registers for 16
 # vectors of sums. AVX2 and NEON have them for six.

@@ -87,16 +87,20 @@ class Project(CpuOperation):
 
         for row in range(rows):
             target = row_of(self.target, first_row + row)
-            _finish(matrix, self.epilogue, scratch + row * _COLUMNS, target, group * _COLUMNS)
+            finish_row(
+                matrix.bias, matrix.gated, self.epilogue, scratch + row * _COLUMNS, target, group * _COLUMNS
+            )
 
 
 @kernel
-def _finish(matrix: PackedMatrix, epilogue: int, sums: Pointer, target: Pointer, column: int) -> None:
+def finish_row(
+    bias: Pointer, gated: bool, epilogue: int, sums: Pointer, target: Pointer, column: int
+) -> None:
     """Adds the bias to one row's sums, and writes them to the target's row from this column on."""
-    if matrix.bias:
+    if bias:
         for at in range(0, _COLUMNS, LANES):
-            store(sums + at, load(sums + at) + load(matrix.bias + (column + at)))
-    if matrix.gated:
+            store(sums + at, load(sums + at) + load(bias + (column + at)))
+    if gated:
         for at in range(0, _COLUMNS, 2 * LANES):
             gate, up = load(sums + at), load(sums + (at + LANES))
             store(target + (column + at) // 2, _activate(gate, epilogue) * up)

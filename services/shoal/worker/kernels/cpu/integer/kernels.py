@@ -1,0 +1,99 @@
+"""Compiles the kernels for one form of weights, with the best dot product that the processor has."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+from llvmlite import ir
+
+from shoal.worker.kernels.cpu.integer import dots
+from shoal.worker.kernels.cpu.integer.amx import emit_amx_tile, may_use_amx
+from shoal.worker.kernels.cpu.integer.dots import I8, DotUnit
+from shoal.worker.kernels.cpu.integer.form import Form
+from shoal.worker.kernels.cpu.integer.records import emit_pack, emit_unpack
+from shoal.worker.kernels.cpu.integer.tiles import TILE_POINTERS, Tile, emit_tile, prefetch_streams
+from shoal.worker.kernels.cpu.native.host import FEATURES
+from shoal.worker.kernels.cpu.native.modules import NativeModule
+from shoal.worker.kernels.cpu.native.structs import Address, Struct
+from shoal.worker.kernels.cpu.native.vectors import I64
+
+_POINTER = I8.as_pointer()
+
+
+class FormKernels(Struct):
+    """What the operations need to know of a form. An address is a function's, or 0 if there is none."""
+
+    pack: Address
+    unpack: Address
+    tile: Address
+    unpacked_tile: Address
+    amx_tile: Address
+    tile_rows: int
+    group_size: int
+    record_inputs: int
+    prefetch_streams: int
+    has_offsets: bool
+    unpacked_record_bytes: int
+    code_of_zero: int  # in the bytes that the vector tiles multiply, and that `unpack` writes
+
+
+def dot_units() -> list[DotUnit]:
+    """Those that this processor has, the fastest first."""
+    has = {
+        dots.AMX: may_use_amx(),
+        dots.AVX512_VNNI: "avx512vnni" in FEATURES,
+        dots.AVX_VNNI: "avxvnni" in FEATURES,
+        dots.AVX2: "avx2" in FEATURES,
+        dots.SDOT: "dotprod" in FEATURES,
+        dots.PORTABLE: True,
+    }
+    return [unit for unit, is_present in has.items() if is_present]
+
+
+@cache
+def form_kernels(form: Form, unit: DotUnit) -> FormKernels:
+    unpacked = form.unpacked(unit.takes_signed(form))
+    code = NativeModule(f"{form} {unit.name}", lambda module: _emit_kernels(module, form, unpacked, unit))
+    return FormKernels(
+        **{name: code.address(name) for name in ("pack", "unpack", "tile", "unpacked_tile", "amx_tile")},
+        tile_rows=unit.tile_rows,
+        group_size=form.group_size,
+        record_inputs=form.record_inputs,
+        prefetch_streams=prefetch_streams(form),
+        has_offsets=form.offsets is not None,
+        unpacked_record_bytes=unpacked.record.itemsize,
+        code_of_zero=0 if unpacked.signed else -form.lowest,
+    )
+
+
+def _emit_kernels(module: ir.Module, form: Form, unpacked: Form, unit: DotUnit) -> None:
+    tile_types = [_POINTER] * TILE_POINTERS + [I64] * (len(Tile._fields) - TILE_POINTERS)
+    with _function(module, "pack", _POINTER, I64, _POINTER, I64) as builder:
+        emit_pack(builder, form, *builder.function.args)
+    with _function(module, "unpack", _POINTER, _POINTER, I64) as builder:
+        emit_unpack(builder, form, unpacked, *builder.function.args)
+    with _function(module, "tile", *tile_types) as builder:
+        _emit_every_height(builder, unit, form, prefetch_streams(form))
+    if unit.has_amx:
+        with _function(module, "amx_tile", *tile_types) as builder:
+            emit_amx_tile(builder, form, Tile(*builder.function.args))
+    elif form.bits < 8:
+        with _function(module, "unpacked_tile", *tile_types) as builder:
+            _emit_every_height(builder, unit, unpacked, prefetch_streams(form))
+
+
+def _emit_every_height(builder: ir.IRBuilder, unit: DotUnit, form: Form, streams: int) -> None:
+    tile = Tile(*builder.function.args)
+    for rows in range(1, unit.tile_rows + 1):
+        with builder.if_then(builder.icmp_signed("==", tile.rows, I64(rows))):
+            emit_tile(builder, unit, form, streams, tile, rows)
+            builder.ret_void()
+
+
+@contextmanager
+def _function(module: ir.Module, name: str, *parameters: ir.Type) -> Iterator[ir.IRBuilder]:
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), parameters), name)
+    function.attributes.add("nounwind")
+    builder = ir.IRBuilder(function.append_basic_block())
+    yield builder
+    builder.ret_void()

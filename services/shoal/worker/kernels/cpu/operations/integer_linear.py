@@ -1,0 +1,205 @@
+"""Products with quantized weights. kernels/cpu/integer/ has the arithmetic, and the micro-kernels."""
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+
+from shoal.checkpoint.quantized_matrix import BLOCK
+from shoal.worker.kernels.cpu.integer.amx import AMX_ROWS
+from shoal.worker.kernels.cpu.integer.dots import I8
+from shoal.worker.kernels.cpu.integer.form import GROUP_SIZES
+from shoal.worker.kernels.cpu.integer.packing import RUN_OUTPUTS, IntegerMatrix
+from shoal.worker.kernels.cpu.integer.tiles import CACHE_LINE, CORRECTION, GROUP_WORDS, SCALE, TOTAL
+from shoal.worker.kernels.cpu.native.host import LANES, round_up
+from shoal.worker.kernels.cpu.native.jit import instruction, kernel
+from shoal.worker.kernels.cpu.native.mapping import mapped
+from shoal.worker.kernels.cpu.native.modules import address_of, call_native
+from shoal.worker.kernels.cpu.native.structs import Address, Struct
+from shoal.worker.kernels.cpu.native.vectors import (
+    I32,
+    WORDS,
+    Pointer,
+    float32,
+    float_pointer,
+    floats,
+    full,
+    load,
+    max_lane,
+    maximum,
+    sum_lanes,
+    vector,
+)
+from shoal.worker.kernels.cpu.operations.linear import Epilogue, finish_row
+from shoal.worker.kernels.cpu.operations.operation import Buffer, CpuOperation, row_of
+
+_ROUNDING_ROWS = 4
+_ROUNDER = 1.5 * 2**23  # Adding this to a float32 rounds it, and leaves the integer in the lowest bits.
+_BLOCK_BYTES = 512 << 10  # a block of x should stay in the second-level cache while the weights stream by
+_FEWEST_BLOCK_ROWS, _MOST_BLOCK_ROWS = 64, 256
+_FEWEST_AMX_ROWS = 7  # An AMX tile takes as long with fewer rows, and vectors are then quicker.
+_TILES_TO_UNPACK = 4  # So many tiles gain more from unpacked weights than the unpacking costs.
+
+
+class RoundedRows(Struct):
+    """Activations in int8, with room for an AMX tile to read past the last row."""
+
+    levels: Address  # [rows, stride]
+    stride: int
+    groups: Address  # [groups, the rows that there are in this step, GROUP_WORDS]
+
+
+def allocate_rounded_rows(rows: int, inputs: int) -> RoundedRows:
+    """For a matrix of any form. A line more in each row keeps the rows from sharing a cache set."""
+    rows, stride = rows + AMX_ROWS, round_up(inputs, BLOCK) + CACHE_LINE
+    groups = mapped((stride // min(GROUP_SIZES), rows, GROUP_WORDS))
+    return RoundedRows(levels=mapped((rows, stride), np.dtype(np.int8)), stride=stride, groups=groups)
+
+
+def unpacked_floats(padded_inputs: int) -> int:
+    """The most that a run takes once it is unpacked: a byte for each code, and two floats for 16 of them."""
+    return RUN_OUTPUTS * (padded_inputs // 4 + padded_inputs // 8)
+
+
+class RoundRows(CpuOperation):
+    """Rounds each row by itself, in the groups of the matrix that will multiply it."""
+
+    source: Buffer
+    target: RoundedRows
+    matrix: IntegerMatrix
+    by_expert: bool = False
+
+    def scratch_floats(self) -> int:
+        return self.target.stride
+
+    @kernel
+    def count_chunks(self) -> int:
+        return self.rows.span_count if self.by_expert else -(-self.rows.count // _ROUNDING_ROWS)
+
+    @kernel
+    def run(self, chunk: int, chunks: int, scratch: Pointer) -> None:
+        rows, matrix, target = self.rows, self.matrix, self.target
+        first, end = chunk * _ROUNDING_ROWS, min((chunk + 1) * _ROUNDING_ROWS, rows.count)
+        if self.by_expert:
+            first, end, matrix = rows.spans[chunk], rows.spans[chunk + 1], matrix[rows.chosen[chunk]]
+        size, code_of_zero = matrix.kernels.group_size, matrix.kernels.code_of_zero
+        for row in range(first, end):
+            x, words = row_of(self.source, row), floats(target.groups) + row * GROUP_WORDS
+            if matrix.order or matrix.inputs < matrix.padded_inputs:
+                for at in range(matrix.inputs):
+                    scratch[at] = x[matrix.order[at] if matrix.order else at]
+                for at in range(matrix.inputs, matrix.padded_inputs):
+                    scratch[at] = 0
+                x = scratch
+            for at in range(0, matrix.padded_inputs, size):
+                _round_group(x + at, size, code_of_zero, target.levels + row * target.stride + at, words)
+                words = words + rows.count * GROUP_WORDS
+
+
+@kernel
+def _round_group(x: Pointer, size: int, code_of_zero: int, levels: int, words: Pointer) -> None:
+    sizes = totals = full(0.0)
+    for at in range(0, size, LANES):
+        sizes = maximum(maximum(load(x + at), 0.0 - load(x + at)), sizes)
+    peak = max_lane(sizes)
+    inverse = float32(127) / peak if peak > 1e-30 else float32(0)
+    for at in range(0, size, LANES):
+        rounded = load(x + at) * inverse + _ROUNDER
+        _store_low_bytes(levels + at, rounded)
+        totals = totals + (rounded - _ROUNDER)
+    total = sum_lanes(totals)
+    # A NaN or an infinity among the values makes the total a NaN, and so the scale and the product.
+    words[SCALE] = scale = peak * float32(1 / 127) + total * float32(0)
+    words[TOTAL] = total * scale
+    _store_as_int(words + CORRECTION, total * float32(-code_of_zero))
+
+
+class ProjectIntegers(CpuOperation):
+    """A chunk is one run of the matrix, for one block of rows. `by_expert` is as in Project."""
+
+    source: RoundedRows
+    target: Buffer
+    matrix: IntegerMatrix
+    epilogue: int = Epilogue.STORE
+    by_expert: bool = False
+
+    def scratch_floats(self) -> int:
+        return _MOST_BLOCK_ROWS * RUN_OUTPUTS + unpacked_floats(self.source.stride)
+
+    @kernel
+    def count_chunks(self) -> int:
+        blocks = self.rows.span_count if self.by_expert else -(-self.rows.count // _block_rows(self.matrix))
+        return blocks * self.matrix.run_count
+
+    @kernel
+    def run(self, chunk: int, chunks: int, scratch: Pointer) -> None:
+        every, matrix = self.rows, self.matrix
+        block, blocks, run = chunk // matrix.run_count, chunks // matrix.run_count, chunk % matrix.run_count
+        tiles = -(-every.count // AMX_ROWS)  # Blocks are as even as can be, in whole AMX tiles.
+        first = tiles * block // blocks * AMX_ROWS
+        end = min(tiles * (block + 1) // blocks * AMX_ROWS, every.count)
+        if self.by_expert:
+            first, end, matrix = every.spans[block], every.spans[block + 1], matrix[every.chosen[block]]
+        _multiply(self, matrix, run, first, end - first, address_of(scratch))
+        for row in range(end - first):
+            sums, target = scratch + row * RUN_OUTPUTS, row_of(self.target, first + row)
+            finish_row(matrix.bias, matrix.gated, self.epilogue, sums, target, run * RUN_OUTPUTS)
+
+
+@kernel
+def _block_rows(matrix: IntegerMatrix) -> int:
+    fitting = _BLOCK_BYTES // matrix.inputs // AMX_ROWS * AMX_ROWS
+    return min(max(fitting, _FEWEST_BLOCK_ROWS), _MOST_BLOCK_ROWS)
+
+
+@kernel
+def _multiply(op: ProjectIntegers, matrix: IntegerMatrix, run: int, first: int, rows: int, sums: int) -> None:
+    """Leaves [rows, RUN_OUTPUTS] at `sums`. The tiles share out the prefetching of the next run."""
+    kernels, x, inputs = matrix.kernels, op.source, matrix.padded_inputs
+    packed, unpacked = matrix.runs + run * matrix.run_bytes, sums + 4 * _MOST_BLOCK_ROWS * RUN_OUTPUTS
+    weights, vector_tile = packed, kernels.tile
+    if kernels.unpacked_tile and rows >= _TILES_TO_UNPACK * kernels.tile_rows:
+        call_native(kernels.unpack, (packed, unpacked, inputs))
+        weights, vector_tile = unpacked, kernels.unpacked_tile
+    records = inputs // kernels.record_inputs
+    stream_bytes = -(-matrix.run_bytes // kernels.prefetch_streams)
+    row = 0
+    while row < rows:
+        left = rows - row
+        if kernels.amx_tile and left >= _FEWEST_AMX_ROWS:
+            function, count = kernels.amx_tile, min(left, AMX_ROWS)
+        else:
+            tiles = -(-left // kernels.tile_rows)
+            function, count = vector_tile, -(-left // tiles)
+        ahead = packed + matrix.run_bytes + stream_bytes * row // rows
+        ahead_step = min(-(-stream_bytes * count // (rows * records)), CACHE_LINE)
+        call_native(
+            function,
+            (
+                sums + 4 * row * RUN_OUTPUTS,
+                weights,
+                x.levels + (first + row) * x.stride,
+                x.groups + 4 * (first + row) * GROUP_WORDS,
+                unpacked,
+                ahead,
+                stream_bytes,
+                ahead_step,
+                x.stride,
+                4 * op.rows.count * GROUP_WORDS,
+                inputs,
+                count,
+                row,
+                rows,
+            ),
+        )
+        row += count
+
+
+@instruction(types.void, types.int64, vector)
+def _store_low_bytes(builder: ir.IRBuilder, place: ir.Value, x: ir.Value) -> None:
+    low = builder.trunc(builder.bitcast(x, WORDS), ir.VectorType(I8, LANES))
+    builder.store(low, builder.inttoptr(place, low.type.as_pointer()), align=1)
+
+
+@instruction(types.void, float_pointer, types.float32)
+def _store_as_int(builder: ir.IRBuilder, place: ir.Value, x: ir.Value) -> None:
+    builder.store(builder.fptosi(x, I32), builder.bitcast(place, I32.as_pointer()))
