@@ -56,7 +56,7 @@ def test_the_fingerprint_follows_contents_not_files(tmp_path):
         (lambda file: replace_bytes(file, b'"F32"', b'"F16"'), "header is damaged"),
         (lambda file: rewrite(file, {NORM: None}), f"missing the tensor {NORM}"),
         (lambda file: rewrite(file, {NORM: torch.ones(65)}), r"shape \[65\], but the config needs \[64\]"),
-        (lambda file: rewrite(file, {NORM: torch.ones(64, dtype=torch.int8)}), "is I8; quantized"),
+        (lambda file: rewrite(file, {NORM: torch.ones(64, dtype=torch.int8)}), "is I8, and no quantiz"),
     ],
 )
 def test_damaged_weights_are_refused_by_cause(tmp_path, damage, cause):

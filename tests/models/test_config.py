@@ -103,7 +103,7 @@ def test_yarn_stretches_the_context_of_a_config_that_leaves_it_as_it_was(read):
         ({"model_type": "gemma2", "architectures": ["Gemma2ForCausalLM"]}, "architecture Gemma2ForCausalLM"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"model_type": ["llama"]}, "architecture unnamed"),
-        ({"quantization_config": {"quant_method": "awq"}}, r"quantized \(awq\)"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quant_method 'hqq' is not supported"),
         ({"quantization": {"bits": 4}}, "quantized"),
         ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
         (MOE | {"hidden_act": "gelu_new"}, "hidden_act 'gelu_new'"),

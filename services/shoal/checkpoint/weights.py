@@ -72,7 +72,9 @@ class Checkpoint:
         for path in self.stamp:
             stored |= list_tensors(path)
             self.progress.advance()
-        found = {spec.names.canonical(name): each for name, each in combine_quantized(folder, stored).items()}
+        found = {
+            spec.names.canonical(name): each for name, each in combine_quantized(folder, stored, spec).items()
+        }
         embedding, head_name = f"{spec.names.embedding}.weight", f"{spec.names.head}.weight"
         head = found.get(head_name) if spec.tied_embeddings else None
         if head:
