@@ -11,7 +11,11 @@ from shoal.checkpoint.tensors import FLOAT16
 from shoal.worker.kernels.cpu.integer.kernels import dot_units
 from shoal.worker.kernels.cpu.native.mapping import mapped
 from shoal.worker.kernels.cpu.operations.embedding import EmbedIntegers
-from shoal.worker.kernels.cpu.operations.integer_linear import ProjectIntegers, RoundRows, allocate_rounded_rows
+from shoal.worker.kernels.cpu.operations.integer_linear import (
+    ProjectIntegers,
+    RoundRows,
+    allocate_rounded_rows,
+)
 from shoal.worker.kernels.cpu.operations.operation import Buffer, RowSet
 from shoal.worker.kernels.cpu.thread_pool import OperationList, ThreadPool
 from shoal.worker.kernels.cpu.weights import Packer

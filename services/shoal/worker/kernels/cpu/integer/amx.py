@@ -1,10 +1,12 @@
 """The micro-kernel for Intel's matrix unit: 16 rows times one run of weights.
 
 AMX multiplies a group at a time, and vector instructions scale its results. Data passes between the two only
-through memory, and slowly. So the work is a pipeline: while one group is unpacked, an earlier one is
-multiplied, the one before that is stored, and a still earlier one joins the sums.
+through memory, and slowly. So the work is a pipeline: while one panel's group is multiplied, the other's
+result is stored, and the result before that joins the sums. Taking the panels in turn also spaces the tile
+instructions out, which makes them a third quicker while the core's other hyperthread is busy.
 
-The first tile of a block of rows unpacks the run, and the later tiles find it unpacked.
+The first tile of a block of rows unpacks the run, and the later tiles find it unpacked. Signed bytes need no
+unpacking.
 """
 
 import ctypes
@@ -20,13 +22,14 @@ from shoal.worker.kernels.cpu.integer.dots import I8
 from shoal.worker.kernels.cpu.integer.form import PANELS, QUAD_BYTES, Form
 from shoal.worker.kernels.cpu.integer.records import Record, advance, each_record, record_at, store
 from shoal.worker.kernels.cpu.integer.tiles import (
+    BAND_ROWS,
     CACHE_LINE,
     SCALE,
     TOTAL,
     Tile,
     emit_add_group,
     emit_prefetch,
-    fence,
+    group_of_rows,
     group_word,
     prefetch_streams,
     sum_place,
@@ -35,10 +38,10 @@ from shoal.worker.kernels.cpu.native.host import FEATURES, LANES
 from shoal.worker.kernels.cpu.native.jit import call
 from shoal.worker.kernels.cpu.native.vectors import FLOATS, I64, WORDS, emit_load
 
-AMX_ROWS = 16
 _DOTS, _WEIGHTS, _X = (0, 1), (2, 3), 4  # tile registers, by panel
-_DOTS_BYTES = AMX_ROWS * LANES * 4
-_LEAD = 2  # records. A tile cannot be loaded until the stores that wrote it have reached the cache.
+_DOTS_BYTES = BAND_ROWS * LANES * 4
+_REGISTER_ROWS = 14  # whose sums stay in registers, which leaves four for the operands
+_LEAD = 3  # records. A tile cannot be loaded until the stores that wrote it have reached the cache.
 _RING = 8  # records. A lone tile reuses so many, which stay in the first-level cache.
 
 
@@ -52,84 +55,88 @@ def may_use_amx() -> bool:
 
 
 def emit_amx_tile(builder: ir.IRBuilder, form: Form, tile: Tile) -> None:
-    pipeline = _Pipeline(builder, form, tile)
-    unpacked_inputs = builder.select(builder.icmp_signed("==", tile.first_row, I64(0)), tile.inputs, I64(0))
-    for number, record in each_record(builder, form, tile.run, unpacked_inputs):
-        record.unpack_to(pipeline.unpacked(number))
-        pipeline.advance(builder.sub(number, I64(_LEAD)))
-    first = builder.sub(builder.udiv(unpacked_inputs, I64(form.record_inputs)), I64(_LEAD))
-    with cgutils.for_range(builder, builder.add(pipeline.records, I64(2)), start=first) as loop:
-        pipeline.advance(loop.index)
-    pipeline.finish()
+    stages = _Stages(builder, form, tile)
+    with cgutils.for_range(builder, I64(_LEAD)) as loop:
+        stages.unpack(loop.index)
+    for panel in range(PANELS):
+        stages.multiply(I64(0), 0, panel)
+    stages.store(0)
+    with cgutils.for_range(builder, stages.records) as loop:
+        emit_prefetch(builder, tile, prefetch_streams(form), loop.index)
+        stages.unpack(builder.add(loop.index, I64(_LEAD)))
+        for group, panel in product(range(form.record_groups), range(PANELS)):
+            # After the last group, this multiplies whatever follows in memory, and nothing reads the result.
+            records_on, next_group = divmod(group + 1, form.record_groups)
+            stages.multiply(builder.add(loop.index, I64(records_on)), next_group, panel)
+            stages.store(1 - panel)
+            stages.add_to_sums(loop.index, group, panel)
+    stages.finish()
 
 
-class _Pipeline:
+class _Stages:
     def __init__(self, builder: ir.IRBuilder, form: Form, tile: Tile) -> None:
         self._builder, self._form, self._tile = builder, form, tile
         self.records = builder.udiv(tile.inputs, I64(form.record_inputs))
-        is_lone = builder.icmp_signed("<=", tile.block_rows, I64(AMX_ROWS))
+        self._records_to_unpack = builder.select(
+            builder.icmp_signed("==", tile.first_row, I64(0)), self.records, I64(0)
+        )
+        is_lone = builder.icmp_signed("<=", tile.block_rows, I64(BAND_ROWS))
         self._ring_mask = builder.select(is_lone, I64(_RING - 1), I64(-1))
-        self._dots = cgutils.alloca_once(builder, I8, 2 * PANELS * _DOTS_BYTES)  # of two groups in turn
+        self._dots = cgutils.alloca_once(builder, I8, PANELS * _DOTS_BYTES)
         self._dots.align = CACHE_LINE
-        places = product(range(AMX_ROWS), range(PANELS))
-        self._sums = {place: cgutils.alloca_once_value(builder, FLOATS(0.0)) for place in places}
+        self._sums = {}
+        for row, panel in product(range(BAND_ROWS), range(PANELS)):
+            in_memory = builder.bitcast(sum_place(builder, tile, row, panel), FLOATS.as_pointer())
+            self._sums[row, panel] = (
+                cgutils.alloca_once(builder, FLOATS) if row < _REGISTER_ROWS else in_memory
+            )
+            builder.store(FLOATS(0.0), self._sums[row, panel])
         shapes = cgutils.global_constant(
             builder, "shapes", cgutils.make_bytearray(_tile_shapes(form.group_size))
         )
         self._amx("ldtilecfg", builder.bitcast(shapes, I8.as_pointer()))
 
-    def unpacked(self, number: ir.Value) -> Record:
-        place = self._builder.and_(number, self._ring_mask)
-        return record_at(self._builder, self._form.unpacked(signed=True), self._tile.unpacked, place)
+    def unpack(self, record: ir.Value) -> None:
+        if self._form.signed:
+            return
+        with self._builder.if_then(self._builder.icmp_signed("<", record, self._records_to_unpack)):
+            record_at(self._builder, self._form, self._tile.run, record).unpack_to(self._unpacked(record))
 
-    def advance(self, record: ir.Value) -> None:
-        """Starts on the record's groups, and takes the earlier ones a stage further."""
-        builder, per_record = self._builder, self._form.record_groups
-        emit_prefetch(builder, self._tile, prefetch_streams(self._form), record)
-        for group in range(per_record):
-            for stage, lag in ((self._store, 1), (self._multiply, 0), (self._add_to_sums, 2)):
-                records_back, own_group = divmod(group - lag, per_record)
-                number = builder.add(record, I64(records_back))
-                index = builder.add(builder.mul(number, I64(per_record)), I64(own_group))
-                with builder.if_then(builder.icmp_unsigned("<", number, self.records), likely=True):
-                    stage(self.unpacked(number), own_group, index)
+    def multiply(self, record: ir.Value, group: int, panel: int) -> None:
+        size = self._form.group_size
+        if panel == 0:
+            x, _ = group_of_rows(self._builder, self._form, self._tile, record, group)
+            self._amx("tileloadd64", I8(_X), x, I64(size))
+        quads = self._unpacked(record).place("codes", panel, 0, group * size // 4)
+        self._amx("tileloadd64", I8(_WEIGHTS[panel]), quads, I64(QUAD_BYTES))
+        self._amx("tilezero", I8(_DOTS[panel]))
+        self._amx("tdpbssd", I8(_DOTS[panel]), I8(_X), I8(_WEIGHTS[panel]))
+
+    def store(self, panel: int) -> None:
+        self._amx("tilestored64", I8(_DOTS[panel]), self._stored_dots(panel, 0), I64(LANES * 4))
+
+    def add_to_sums(self, record: ir.Value, group: int, panel: int) -> None:
+        builder = self._builder
+        _, words = group_of_rows(builder, self._form, self._tile, record, group)
+        numbers = [self._unpacked(record).numbers(name, panel, group) for name in self._form.numbers]
+        for row in range(BAND_ROWS):
+            dots, total = emit_load(builder, self._stored_dots(panel, row), WORDS), self._sums[row, panel]
+            own = [group_word(builder, words, row, word) for word in (SCALE, TOTAL)]
+            builder.store(emit_add_group(builder, builder.load(total), dots, numbers, own), total)
 
     def finish(self) -> None:
         for (row, panel), total in self._sums.items():
             store(self._builder, sum_place(self._builder, self._tile, row, panel), self._builder.load(total))
         self._amx("tilerelease")
 
-    def _multiply(self, record: Record, group: int, index: ir.Value) -> None:
-        builder, size = self._builder, self._form.group_size
-        self._amx("tileloadd64", I8(_X), advance(builder, self._tile.x, index, size), self._tile.x_stride)
-        for panel in range(PANELS):
-            quads = record.place("codes", panel, 0, group * size // 4)
-            self._amx("tileloadd64", I8(_WEIGHTS[panel]), quads, I64(QUAD_BYTES))
-            self._amx("tilezero", I8(_DOTS[panel]))
-            self._amx("tdpbssd", I8(_DOTS[panel]), I8(_X), I8(_WEIGHTS[panel]))
+    def _unpacked(self, record: ir.Value) -> Record:
+        if self._form.signed:
+            return record_at(self._builder, self._form, self._tile.run, record)
+        place = self._builder.and_(record, self._ring_mask)
+        return record_at(self._builder, self._form.unpacked(signed=True), self._tile.unpacked, place)
 
-    def _store(self, record: Record, group: int, index: ir.Value) -> None:
-        for panel in range(PANELS):
-            self._amx("tilestored64", I8(_DOTS[panel]), self._stored_dots(index, panel), I64(LANES * 4))
-
-    def _add_to_sums(self, record: Record, group: int, index: ir.Value) -> None:
-        builder = self._builder
-        words = advance(builder, self._tile.groups, index, self._tile.groups_stride)
-        for panel in range(PANELS):
-            numbers = [record.numbers(name, panel, group) for name in self._form.numbers]
-            stored = self._stored_dots(index, panel)
-            for row in range(AMX_ROWS):
-                dots, total = (
-                    emit_load(builder, advance(builder, stored, row * LANES * 4), WORDS),
-                    self._sums[row, panel],
-                )
-                own = [group_word(builder, words, row, word) for word in (SCALE, TOTAL)]
-                builder.store(emit_add_group(builder, builder.load(total), dots, numbers, own), total)
-            fence(builder)
-
-    def _stored_dots(self, index: ir.Value, panel: int) -> ir.Value:
-        turn = advance(self._builder, self._dots, self._builder.and_(index, I64(1)), PANELS * _DOTS_BYTES)
-        return advance(self._builder, turn, panel * _DOTS_BYTES)
+    def _stored_dots(self, panel: int, row: int) -> ir.Value:
+        return advance(self._builder, self._dots, panel * BAND_ROWS + row, LANES * 4)
 
     def _amx(self, name: str, *values: ir.Value) -> None:
         call(self._builder, f"llvm.x86.{name}", ir.VoidType(), *values)
@@ -137,9 +144,9 @@ class _Pipeline:
 
 def _tile_shapes(group_size: int) -> bytes:
     """What ldtilecfg reads: palette 1, then each register's bytes in a row, then its rows."""
-    shapes = dict.fromkeys(_DOTS, (LANES * 4, AMX_ROWS)) | dict.fromkeys(
+    shapes = dict.fromkeys(_DOTS, (LANES * 4, BAND_ROWS)) | dict.fromkeys(
         _WEIGHTS, (QUAD_BYTES, group_size // 4)
     )
-    shapes[_X] = group_size, AMX_ROWS
+    shapes[_X] = group_size, BAND_ROWS
     widths, heights = zip(*(shapes.get(register, (0, 0)) for register in range(16)), strict=True)
     return struct.pack("<B15x16H16B", 1, *widths, *heights)

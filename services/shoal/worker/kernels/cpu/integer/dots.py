@@ -139,7 +139,8 @@ def emit_look_up(builder: ir.IRBuilder, table: list[int], codes: ir.Value) -> ir
     return found
 
 
-AMX = DotUnit("amx", _VnniSum, 255, tile_rows=8, tile_panels=2, has_amx=True)
+# An AMX tile takes as long for one row as for 16, so vectors are quicker for a few.
+AMX = DotUnit("amx", _VnniSum, 255, tile_rows=6, tile_panels=2, has_amx=True)
 AVX512_VNNI = DotUnit("avx512-vnni", _VnniSum, 255, tile_rows=8, tile_panels=2)
 AVX_VNNI = DotUnit("avx-vnni", _VnniSum, 255, tile_rows=6)
 AVX2 = DotUnit("avx2", _Avx2Sum, 127, tile_rows=4)

@@ -68,6 +68,7 @@ def pack_integers(
 ) -> IntegerMatrix:
     """The parts are the gates and the ups, or else all but the last fill whole runs. `take` gives memory."""
     form, (outputs, inputs) = parts[0].form, parts[0].matrix.shape
+    form = replace(form, signed=form.bits == 8 and (unit.has_amx or unit.takes_signed(form)))
     kernels, padded_inputs = form_kernels(form, unit), round_up(inputs, form.block_inputs)
     outputs = PANELS * round_up(outputs, LANES) if gated else sum(part.matrix.shape[0] for part in parts)
     shape = -(-outputs // RUN_OUTPUTS), padded_inputs // form.block_inputs

@@ -63,6 +63,8 @@ class Record:
     def write_step(self, panel: int, step: int, quads: list[ir.Value]) -> None:
         """Takes the step's quads of codes, as WORDS."""
         builder, low_bits = self.builder, 0
+        if self.form.signed:
+            quads = [builder.xor(quad, builder.bitcast(BYTES(-128), WORDS)) for quad in quads]
         for width in PLANE_WIDTHS[self.form.bits]:
             for vector in range(width):
                 packed = WORDS(0)

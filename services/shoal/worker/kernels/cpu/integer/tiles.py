@@ -16,6 +16,7 @@ from shoal.worker.kernels.cpu.native.vectors import F32, FLOATS, I32, I64, emit_
 # and the first value for its dot products, which makes up for multiplying codes in the place of levels.
 SCALE, TOTAL, CORRECTION = range(3)
 GROUP_WORDS = 3
+BAND_ROWS = 16  # that lie together in memory. It is the height of an AMX tile.
 CACHE_LINE = 64
 
 
@@ -24,14 +25,13 @@ class Tile(NamedTuple):
 
     sums: ir.Value  # [rows, PANELS, LANES]
     run: ir.Value
-    x: ir.Value  # the rows' levels
-    groups: ir.Value  # [groups, rows, GROUP_WORDS]
+    x: ir.Value  # the rows' levels: [groups, band_rows, group_size]
+    words: ir.Value  # [groups, band_rows, GROUP_WORDS]
     unpacked: ir.Value  # room for the run in its unpacked form
     ahead: ir.Value  # what to prefetch; see `emit_prefetch`
     ahead_stride: ir.Value
     ahead_step: ir.Value
-    x_stride: ir.Value
-    groups_stride: ir.Value
+    band_rows: ir.Value
     inputs: ir.Value
     rows: ir.Value
     first_row: ir.Value  # within the block of rows that shares this run
@@ -51,9 +51,10 @@ def emit_prefetch(builder: ir.IRBuilder, tile: Tile, streams: int, record: ir.Va
     A core reads one stream of addresses at two thirds of the speed at which it reads eight or more.
     """
     place = advance(builder, tile.ahead, record, tile.ahead_step)
-    for _ in range(streams):
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), place, I32(0), I32(2), I32(1))
-        place = opaque(builder, advance(builder, place, tile.ahead_stride))
+    with builder.if_then(builder.icmp_signed("!=", tile.ahead_step, I64(0))):
+        for _ in range(streams):
+            call(builder, "llvm.prefetch.p0", ir.VoidType(), place, I32(0), I32(2), I32(1))
+            place = opaque(builder, advance(builder, place, tile.ahead_stride))
 
 
 def opaque(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
@@ -64,6 +65,19 @@ def opaque(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
 def fence(builder: ir.IRBuilder) -> None:
     """Stops LLVM from loading the next input's operands so early that it runs out of registers."""
     builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], True)
+
+
+def group_of_rows(
+    builder: ir.IRBuilder, form: Form, tile: Tile, record: ir.Value, group: int
+) -> tuple[ir.Value, ir.Value]:
+    """Where one group of the tile's first row has its levels, and its words."""
+    index = builder.add(builder.mul(record, I64(form.record_groups)), I64(group))
+    earlier = builder.mul(index, tile.band_rows)
+    x, words = (
+        advance(builder, tile.x, earlier, form.group_size),
+        advance(builder, tile.words, earlier, 4 * GROUP_WORDS),
+    )
+    return opaque(builder, x), opaque(builder, words)
 
 
 def group_word(builder: ir.IRBuilder, group: ir.Value, row: int, word: int) -> ir.Value:
@@ -89,32 +103,30 @@ def emit_tile(builder: ir.IRBuilder, unit: DotUnit, form: Form, streams: int, ti
         store(builder, sum_place(builder, tile, row, panel), FLOATS(0.0))
     for number, record in each_record(builder, form, tile.run, tile.inputs):
         emit_prefetch(builder, tile, streams, number)
-        xs = [opaque(builder, advance(builder, tile.x, number, form.record_inputs))]
-        while len(xs) < rows:
-            xs.append(opaque(builder, advance(builder, xs[-1], tile.x_stride)))
         for group, panel in product(range(form.record_groups), range(0, PANELS, unit.tile_panels)):
-            index = builder.add(builder.mul(number, I64(form.record_groups)), I64(group))
-            words = advance(builder, tile.groups, index, tile.groups_stride)
-            _emit_group(unit, record, tile, group, range(panel, panel + unit.tile_panels), xs, words)
+            _emit_group(unit, record, number, group, tile, rows, range(panel, panel + unit.tile_panels))
 
 
 def _emit_group(
-    unit: DotUnit, record: Record, tile: Tile, group: int, panels: range, xs: list[ir.Value], words: ir.Value
+    unit: DotUnit, record: Record, number: ir.Value, group: int, tile: Tile, rows: int, panels: range
 ) -> None:
     builder, form, quads = record.builder, record.form, record.form.group_size // 4
+    x, words = group_of_rows(builder, form, tile, number, group)
     sums = {
         (row, panel): unit.start_sum(builder, form, group_word(builder, words, row, CORRECTION))
-        for row, panel in product(range(len(xs)), panels)
+        for row, panel in product(range(rows), panels)
     }
-    for number in range(group * quads, (group + 1) * quads):
-        weights = {panel: record.quad(panel, number, unit.takes_signed(form)) for panel in panels}
-        for row, x in enumerate(xs):
-            four = emit_splat(builder, emit_load(builder, advance(builder, x, 4 * number), I32))
+    for quad in range(quads):
+        weights = {
+            panel: record.quad(panel, group * quads + quad, unit.takes_signed(form)) for panel in panels
+        }
+        for row in range(rows):
+            four = emit_splat(builder, emit_load(builder, advance(builder, x, row * quads + quad, 4), I32))
             for panel in panels:
                 sums[row, panel].add(weights[panel], builder.bitcast(four, BYTES))
         fence(builder)
     numbers = {panel: [record.numbers(name, panel, group) for name in form.numbers] for panel in panels}
-    for row in range(len(xs)):
+    for row in range(rows):
         own = [group_word(builder, words, row, word) for word in (SCALE, TOTAL)]
         for panel in panels:
             place, dots = sum_place(builder, tile, row, panel), sums[row, panel].total()

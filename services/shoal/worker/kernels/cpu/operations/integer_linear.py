@@ -5,16 +5,21 @@ from llvmlite import ir
 from numba import types
 
 from shoal.checkpoint.quantized_matrix import BLOCK
-from shoal.worker.kernels.cpu.integer.amx import AMX_ROWS
 from shoal.worker.kernels.cpu.integer.dots import I8
 from shoal.worker.kernels.cpu.integer.form import GROUP_SIZES
 from shoal.worker.kernels.cpu.integer.packing import RUN_OUTPUTS, IntegerMatrix
-from shoal.worker.kernels.cpu.integer.tiles import CACHE_LINE, CORRECTION, GROUP_WORDS, SCALE, TOTAL
+from shoal.worker.kernels.cpu.integer.tiles import (
+    BAND_ROWS,
+    CORRECTION,
+    GROUP_WORDS,
+    SCALE,
+    TOTAL,
+)
 from shoal.worker.kernels.cpu.native.host import LANES, round_up
 from shoal.worker.kernels.cpu.native.jit import instruction, kernel
 from shoal.worker.kernels.cpu.native.mapping import mapped
 from shoal.worker.kernels.cpu.native.modules import address_of, call_native
-from shoal.worker.kernels.cpu.native.structs import Address, Struct
+from shoal.worker.kernels.cpu.native.structs import Address, Floats, Struct
 from shoal.worker.kernels.cpu.native.vectors import (
     I32,
     WORDS,
@@ -36,27 +41,41 @@ _ROUNDING_ROWS = 4
 _ROUNDER = 1.5 * 2**23  # Adding this to a float32 rounds it, and leaves the integer in the lowest bits.
 _BLOCK_BYTES = 512 << 10  # a block of x should stay in the second-level cache while the weights stream by
 _FEWEST_BLOCK_ROWS, _MOST_BLOCK_ROWS = 64, 256
-_FEWEST_AMX_ROWS = 7  # An AMX tile takes as long with fewer rows, and vectors are then quicker.
 _TILES_TO_UNPACK = 4  # So many tiles gain more from unpacked weights than the unpacking costs.
 
 
 class RoundedRows(Struct):
-    """Activations in int8, with room for an AMX tile to read past the last row."""
+    """Activations in int8, in bands of up to BAND_ROWS rows, which a tile reads from start to end.
 
-    levels: Address  # [rows, stride]
-    stride: int
-    groups: Address  # [groups, the rows that there are in this step, GROUP_WORDS]
+    A band's levels are [groups, its rows, group size], and its words are [groups, its rows, GROUP_WORDS].
+    """
+
+    levels: Address
+    words: Floats
+    width: int  # the levels that there is room for in each row
+    row_words: int
 
 
 def allocate_rounded_rows(rows: int, inputs: int) -> RoundedRows:
-    """For a matrix of any form. A line more in each row keeps the rows from sharing a cache set."""
-    rows, stride = rows + AMX_ROWS, round_up(inputs, BLOCK) + CACHE_LINE
-    groups = mapped((stride // min(GROUP_SIZES), rows, GROUP_WORDS))
-    return RoundedRows(levels=mapped((rows, stride), np.dtype(np.int8)), stride=stride, groups=groups)
+    """For a matrix of any form. An AMX tile reads a whole band, even if that runs past the last row."""
+    rows, width = rows + BAND_ROWS, round_up(inputs, BLOCK)
+    words = mapped((rows, width // min(GROUP_SIZES) * GROUP_WORDS))
+    return RoundedRows(
+        levels=mapped((rows, width), np.dtype(np.int8)), words=words, width=width, row_words=words.shape[1]
+    )
+
+
+@kernel
+def _first_group(x: RoundedRows, band: int, row: int, group_size: int) -> tuple[int, Pointer]:
+    """A row's levels and its words, if its band starts at row `band`."""
+    return x.levels + band * x.width + (row - band) * group_size, x.words + (
+        band * x.row_words + (row - band) * GROUP_WORDS
+    )
 
 
 def unpacked_floats(padded_inputs: int) -> int:
     """The most that a run takes once it is unpacked: a byte for each code, and two floats for 16 of them."""
+    padded_inputs += max(GROUP_SIZES)  # An AMX tile reads one group too far.
     return RUN_OUTPUTS * (padded_inputs // 4 + padded_inputs // 8)
 
 
@@ -69,7 +88,7 @@ class RoundRows(CpuOperation):
     by_expert: bool = False
 
     def scratch_floats(self) -> int:
-        return self.target.stride
+        return self.target.width
 
     @kernel
     def count_chunks(self) -> int:
@@ -78,12 +97,15 @@ class RoundRows(CpuOperation):
     @kernel
     def run(self, chunk: int, chunks: int, scratch: Pointer) -> None:
         rows, matrix, target = self.rows, self.matrix, self.target
-        first, end = chunk * _ROUNDING_ROWS, min((chunk + 1) * _ROUNDING_ROWS, rows.count)
+        start, stop = 0, rows.count  # Bands start here, and end there at the latest.
+        first, end = chunk * _ROUNDING_ROWS, min((chunk + 1) * _ROUNDING_ROWS, stop)
         if self.by_expert:
             first, end, matrix = rows.spans[chunk], rows.spans[chunk + 1], matrix[rows.chosen[chunk]]
+            start, stop = first, end
         size, code_of_zero = matrix.kernels.group_size, matrix.kernels.code_of_zero
         for row in range(first, end):
-            x, words = row_of(self.source, row), floats(target.groups) + row * GROUP_WORDS
+            x, band = row_of(self.source, row), row - (row - start) % BAND_ROWS
+            (levels, words), band_rows = _first_group(target, band, row, size), min(BAND_ROWS, stop - band)
             if matrix.order or matrix.inputs < matrix.padded_inputs:
                 for at in range(matrix.inputs):
                     scratch[at] = x[matrix.order[at] if matrix.order else at]
@@ -91,8 +113,8 @@ class RoundRows(CpuOperation):
                     scratch[at] = 0
                 x = scratch
             for at in range(0, matrix.padded_inputs, size):
-                _round_group(x + at, size, code_of_zero, target.levels + row * target.stride + at, words)
-                words = words + rows.count * GROUP_WORDS
+                _round_group(x + at, size, code_of_zero, levels + at * band_rows, words)
+                words = words + band_rows * GROUP_WORDS
 
 
 @kernel
@@ -123,7 +145,7 @@ class ProjectIntegers(CpuOperation):
     by_expert: bool = False
 
     def scratch_floats(self) -> int:
-        return _MOST_BLOCK_ROWS * RUN_OUTPUTS + unpacked_floats(self.source.stride)
+        return _MOST_BLOCK_ROWS * RUN_OUTPUTS + unpacked_floats(self.source.width)
 
     @kernel
     def count_chunks(self) -> int:
@@ -134,9 +156,9 @@ class ProjectIntegers(CpuOperation):
     def run(self, chunk: int, chunks: int, scratch: Pointer) -> None:
         every, matrix = self.rows, self.matrix
         block, blocks, run = chunk // matrix.run_count, chunks // matrix.run_count, chunk % matrix.run_count
-        tiles = -(-every.count // AMX_ROWS)  # Blocks are as even as can be, in whole AMX tiles.
-        first = tiles * block // blocks * AMX_ROWS
-        end = min(tiles * (block + 1) // blocks * AMX_ROWS, every.count)
+        bands = -(-every.count // BAND_ROWS)  # Blocks are as even as can be, in whole bands.
+        first = bands * block // blocks * BAND_ROWS
+        end = min(bands * (block + 1) // blocks * BAND_ROWS, every.count)
         if self.by_expert:
             first, end, matrix = every.spans[block], every.spans[block + 1], matrix[every.chosen[block]]
         _multiply(self, matrix, run, first, end - first, address_of(scratch))
@@ -147,13 +169,13 @@ class ProjectIntegers(CpuOperation):
 
 @kernel
 def _block_rows(matrix: IntegerMatrix) -> int:
-    fitting = _BLOCK_BYTES // matrix.inputs // AMX_ROWS * AMX_ROWS
+    fitting = _BLOCK_BYTES // matrix.inputs // BAND_ROWS * BAND_ROWS
     return min(max(fitting, _FEWEST_BLOCK_ROWS), _MOST_BLOCK_ROWS)
 
 
 @kernel
 def _multiply(op: ProjectIntegers, matrix: IntegerMatrix, run: int, first: int, rows: int, sums: int) -> None:
-    """Leaves [rows, RUN_OUTPUTS] at `sums`. The tiles share out the prefetching of the next run."""
+    """Leaves [rows, RUN_OUTPUTS] at `sums`. The first tiles share out the prefetching of the next run."""
     kernels, x, inputs = matrix.kernels, op.source, matrix.padded_inputs
     packed, unpacked = matrix.runs + run * matrix.run_bytes, sums + 4 * _MOST_BLOCK_ROWS * RUN_OUTPUTS
     weights, vector_tile = packed, kernels.tile
@@ -162,35 +184,20 @@ def _multiply(op: ProjectIntegers, matrix: IntegerMatrix, run: int, first: int, 
         weights, vector_tile = unpacked, kernels.unpacked_tile
     records = inputs // kernels.record_inputs
     stream_bytes = -(-matrix.run_bytes // kernels.prefetch_streams)
-    row = 0
+    row, fetching_rows = 0, min(rows, 2 * BAND_ROWS)
     while row < rows:
-        left = rows - row
-        if kernels.amx_tile and left >= _FEWEST_AMX_ROWS:
-            function, count = kernels.amx_tile, min(left, AMX_ROWS)
-        else:
-            tiles = -(-left // kernels.tile_rows)
-            function, count = vector_tile, -(-left // tiles)
-        ahead = packed + matrix.run_bytes + stream_bytes * row // rows
-        ahead_step = min(-(-stream_bytes * count // (rows * records)), CACHE_LINE)
-        call_native(
-            function,
-            (
-                sums + 4 * row * RUN_OUTPUTS,
-                weights,
-                x.levels + (first + row) * x.stride,
-                x.groups + 4 * (first + row) * GROUP_WORDS,
-                unpacked,
-                ahead,
-                stream_bytes,
-                ahead_step,
-                x.stride,
-                4 * op.rows.count * GROUP_WORDS,
-                inputs,
-                count,
-                row,
-                rows,
-            ),
-        )
+        band = row - row % BAND_ROWS
+        band_rows = min(BAND_ROWS, rows - band)
+        if kernels.amx_tile and band_rows > kernels.tile_rows:
+            function, count = kernels.amx_tile, band_rows
+        else:  # Tiles are as even as can be, since a short one cannot keep the multipliers busy.
+            left = band + band_rows - row
+            function, count = vector_tile, -(-left // -(-left // kernels.tile_rows))
+        levels, words = _first_group(x, first + band, first + row, kernels.group_size)
+        ahead = packed + matrix.run_bytes + stream_bytes * row // fetching_rows
+        ahead_step = -(-stream_bytes * count // (fetching_rows * records)) if row < fetching_rows else 0
+        places = sums + 4 * row * RUN_OUTPUTS, weights, levels, address_of(words), unpacked
+        call_native(function, (*places, ahead, stream_bytes, ahead_step, band_rows, inputs, count, row, rows))
         row += count
 
 
