@@ -20,7 +20,7 @@ from numba.core import cgutils
 
 from shoal.worker.kernels.cpu.integer.dots import I8
 from shoal.worker.kernels.cpu.integer.form import PANELS, QUAD_BYTES, Form
-from shoal.worker.kernels.cpu.integer.records import Record, advance, each_record, record_at, store
+from shoal.worker.kernels.cpu.integer.records import Record, advance, record_at, store
 from shoal.worker.kernels.cpu.integer.tiles import (
     BAND_ROWS,
     CACHE_LINE,

@@ -26,7 +26,6 @@ from shoal.worker.kernels.cpu.native.vectors import (
     Pointer,
     float32,
     float_pointer,
-    floats,
     full,
     load,
     max_lane,
