@@ -1,0 +1,86 @@
+"""Random quantized matrices, in every form that a real format is decoded to. It imports only numpy."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from shoal.checkpoint.quantized_matrix import (
+    BLOCK,
+    DOUBLED_FP4,
+    FP8,
+    INT4,
+    INT8,
+    Coding,
+    GroupValues,
+    QuantizedMatrix,
+)
+from shoal.checkpoint.tensors import BFLOAT16, FLOAT16, FLOAT32
+
+# The uneven levels of GGUF's IQ4_NL and IQ4_XS.
+NONLINEAR4 = Coding(4, table=(-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113))
+
+
+class Form(NamedTuple):
+    coding: Coding
+    group_size: int | None  # None is the whole row
+    scales: np.dtype | range  # a float type, or the integers that each block's factor multiplies
+    offsets: np.dtype | range | None = None
+    scattered: bool = False
+
+
+FORMS = {
+    "Q8_0": Form(INT8, 32, FLOAT16),
+    "Q4_0": Form(INT4, 32, FLOAT16),
+    "Q4_1": Form(Coding(4), 32, FLOAT16, FLOAT16),
+    "Q5_0": Form(Coding(5, zero=16), 32, FLOAT16),
+    "Q5_1": Form(Coding(5), 32, FLOAT16, FLOAT16),
+    "Q2_K": Form(Coding(2), 16, range(16), range(16)),
+    "Q3_K": Form(Coding(3, zero=4), 16, range(-32, 32)),
+    "Q4_K": Form(Coding(4), 32, range(64), range(64)),
+    "Q5_K": Form(Coding(5), 32, range(64), range(64)),
+    "Q6_K": Form(Coding(6, zero=32), 16, range(-128, 128)),
+    "IQ4_NL": Form(NONLINEAR4, 32, FLOAT16),
+    "IQ4_XS": Form(NONLINEAR4, 32, range(-32, 32)),
+    "MXFP4": Form(DOUBLED_FP4, 32, BFLOAT16),
+    "NVFP4": Form(DOUBLED_FP4, 16, FLOAT16),
+    "NVFP4, float32 scales": Form(DOUBLED_FP4, 16, FLOAT32),
+    "FP8 by channel": Form(FP8, None, FLOAT32),
+    "FP8 by block": Form(FP8, 128, BFLOAT16),
+    "INT8 by channel": Form(INT8, None, BFLOAT16),
+    "INT8 with zero points": Form(INT8, 128, FLOAT16, FLOAT32),
+    "INT4 by channel": Form(INT4, None, FLOAT16),
+    "INT4 by group": Form(INT4, 128, BFLOAT16),
+    "INT4 with zero points": Form(Coding(4), 64, FLOAT16, FLOAT32),
+    "GPTQ, act-order": Form(INT4, 32, FLOAT16, FLOAT32, scattered=True),
+    "GPTQ, 2 bits": Form(Coding(2, zero=2), 64, FLOAT16),
+    "GPTQ, 3 bits": Form(Coding(3), 128, FLOAT16, FLOAT32),
+}
+
+
+def random_matrix(form: str | Form, outputs: int, inputs: int, seed: int = 0) -> QuantizedMatrix:
+    """Of any shape. Its weights are near inputs ** -0.5 in size, so a product keeps the size of its rows."""
+    coding, group_size, scales, offsets, scattered = FORMS[form] if isinstance(form, str) else form
+    chance, group_size = np.random.default_rng(seed), group_size or inputs
+    usable = np.flatnonzero(np.isfinite(coding.levels)).astype(np.uint8)
+    levels = coding.levels[usable].astype(np.float64)
+    scale = (np.mean(levels**2) * inputs) ** -0.5
+
+    def group_values(kind: np.dtype | range, size: float) -> GroupValues:
+        shape = outputs, -(-inputs // group_size)
+        if isinstance(kind, range):
+            factors = chance.uniform(1, 3, (outputs, -(-inputs // BLOCK))) * size / kind.stop
+            integers = chance.integers(kind.start, kind.stop, shape, np.int8)
+            return GroupValues(integers, factors.astype(np.float16).astype(np.float32))
+        values = (chance.uniform(0.5, 1.5, shape) * size).astype(np.float32)
+        if coding.zero:  # Symmetric formats may keep a sign in the scale.
+            values *= chance.choice(np.float32([-1, 1]), shape)
+        return GroupValues((values.view(np.uint32) >> 16 if kind == BFLOAT16 else values).astype(kind))
+
+    return QuantizedMatrix(
+        codes=chance.choice(usable, (outputs, inputs)),
+        coding=coding,
+        group_size=group_size,
+        scales=group_values(scales, scale),
+        offsets=None if offsets is None else group_values(offsets, -scale * max(levels.mean(), 1)),
+        input_groups=(chance.permutation(inputs) // group_size).astype(np.int32) if scattered else None,
+    )
