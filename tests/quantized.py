@@ -1,5 +1,6 @@
-"""Random quantized matrices, in every form that a real format is decoded to. It imports only numpy."""
+"""Random quantized matrices, in every form that a real format is decoded to. It needs no torch."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,8 +14,13 @@ from shoal.checkpoint.quantized_matrix import (
     Coding,
     GroupValues,
     QuantizedMatrix,
+    Weight,
+    cut_weight,
 )
-from shoal.checkpoint.tensors import BFLOAT16, FLOAT16, FLOAT32
+from shoal.checkpoint.tensors import BFLOAT16, FLOAT16, FLOAT32, Cut
+from shoal.checkpoint.weights import RandomWeights
+from shoal.models.parameters import list_parameters
+from shoal.models.spec import ModelSpec
 
 # The uneven levels of GGUF's IQ4_NL and IQ4_XS.
 NONLINEAR4 = Coding(4, table=(-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113))
@@ -84,3 +90,24 @@ def random_matrix(form: str | Form, outputs: int, inputs: int, seed: int = 0) ->
         offsets=None if offsets is None else group_values(offsets, -scale * max(levels.mean(), 1)),
         input_groups=(chance.permutation(inputs) // group_size).astype(np.int32) if scattered else None,
     )
+
+
+class RandomQuantizedWeights(RandomWeights):
+    """A model whose matrices take these forms in turn. None leaves a matrix in floats."""
+
+    is_quantized = True
+
+    def __init__(self, spec: ModelSpec, forms: Sequence[str | None] = (*FORMS, None)) -> None:
+        super().__init__(spec)
+        shapes = {name: each.shape for name, each in list_parameters(spec).items() if len(each.shape) == 2}
+        self._matrices = {
+            name: (form, *shape, number)
+            for number, (name, shape) in enumerate(shapes.items())
+            if (form := forms[number % len(forms)])
+        }
+
+    def read(self, name: str) -> Weight:
+        return random_matrix(*self._matrices[name]) if name in self._matrices else super().read(name)
+
+    def read_cut(self, name: str, cut: Cut) -> Weight:
+        return cut_weight(self.read(name), cut)

@@ -5,18 +5,19 @@
 A code takes a whole byte here. That lasts only until a back end has packed the matrix into its own layout.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.checkpoint.tensors import Cut, Tensor, widen
+from shoal.checkpoint.tensors import Cut, Tensor, join, widen
 
 BLOCK = 256  # inputs. The groups of a block may share a second scale, as in GGUF's K-quants.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Coding:
     """What each code stands for: `table[code]` if there is a table, and otherwise `code - zero`."""
 
@@ -27,6 +28,16 @@ class Coding:
     @property
     def levels(self) -> NDArray[np.float32]:
         return np.array(self.table or range(-self.zero, (1 << self.bits) - self.zero), np.float32)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Coding) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def _identity(self) -> tuple[bool, bytes]:
+        """Levels are compared as bytes. FP8's hold NaNs, so a copy of it in another rank would be unequal."""
+        return bool(self.table), self.levels.tobytes()
 
 
 def _e4m3(code: int) -> float:
@@ -71,10 +82,13 @@ class QuantizedMatrix:
     def shape(self) -> tuple[int, ...]:
         return self.codes.shape
 
+    def group_of_each_input(self) -> NDArray[np.int32]:
+        if self.input_groups is not None:
+            return self.input_groups
+        return np.arange(self.shape[1], dtype=np.int32) // self.group_size
+
     def dequantize(self) -> NDArray[np.float32]:
-        groups = (
-            np.arange(self.shape[1]) // self.group_size if self.input_groups is None else self.input_groups
-        )
+        groups = self.group_of_each_input()
         weights = self.coding.levels[self.codes] * self.scales.widen(self.group_size)[:, groups]
         return weights + self.offsets.widen(self.group_size)[:, groups] if self.offsets else weights
 
@@ -85,10 +99,10 @@ class QuantizedMatrix:
     def take_columns(self, start: int, stop: int) -> "QuantizedMatrix":
         """The same weights exactly, wherever the cut falls."""
         size = self.group_size
-        if self.input_groups is None and start % size == 0:
+        if self.input_groups is None and (start % size == 0 or start // size == (stop - 1) // size):
             first, end, input_groups = start // size, -(-stop // size), None
         else:
-            every = np.arange(self.shape[1]) // size if self.input_groups is None else self.input_groups
+            every = self.group_of_each_input()
             first, end = int(every[start:stop].min()), int(every[start:stop].max()) + 1
             input_groups = (every[start:stop] - first).astype(np.int32)
 
@@ -118,6 +132,41 @@ def cut_weight(weight: Weight, cut: Cut) -> Weight:
         return cut.of(weight)
     return (
         weight.take_columns(cut.start, cut.stop) if cut.axis else weight.take_rows(slice(cut.start, cut.stop))
+    )
+
+
+def join_rows(cuts: Sequence[Weight]) -> Weight:
+    """Concatenates runs of the rows of one weight."""
+    matrices = [cut for cut in cuts if isinstance(cut, QuantizedMatrix)]
+    return _combine_rows(matrices, join) if matrices else join([as_tensor(cut) for cut in cuts])
+
+
+def pad_rows(weight: Weight, rows: int) -> Weight:
+    """Appends rows of zeros, until there are so many. In a quantized matrix, their scales are zero."""
+
+    def pad(tensor: Tensor) -> Tensor:
+        return np.pad(tensor, ((0, rows - len(tensor)), (0, 0)))
+
+    if isinstance(weight, QuantizedMatrix):
+        return _combine_rows([weight], lambda tensors: pad(tensors[0]))
+    return pad(weight)
+
+
+def _combine_rows(
+    matrices: Sequence[QuantizedMatrix], combine: Callable[[Sequence[Tensor]], Tensor]
+) -> QuantizedMatrix:
+    """Applies `combine` to each kind of tensor that has a row for each output. The matrices have one form."""
+
+    def group_values(parts: Sequence[GroupValues]) -> GroupValues:
+        factors = [part.factors for part in parts if part.factors is not None]
+        return GroupValues(combine([part.values for part in parts]), combine(factors) if factors else None)
+
+    offsets = [each.offsets for each in matrices if each.offsets]
+    return replace(
+        matrices[0],
+        codes=combine([each.codes for each in matrices]),
+        scales=group_values([each.scales for each in matrices]),
+        offsets=group_values(offsets) if offsets else None,
     )
 
 
