@@ -37,6 +37,7 @@ MODELS = {
     "gpt2": _sizes("gpt2", 50257, 768, 3072, 12, 12, 64),
     "smollm2-360m": _sizes("llama", 49152, 960, 2560, 15, 5, 64),
     "odd-float32": _sizes("qwen3_moe", 333, 69, 101, 3, 1, 22, **_EXPERTS, dtype="float32"),
+    "quantized": _sizes("qwen3_moe", 8192, 2048, 6144, 32, 4, 128, **_EXPERTS | {"num_experts": 9}),
 }
 
 
@@ -51,6 +52,7 @@ def compile_for(capability, names):
     from shoal.worker.engine.step import Draw, Sampling, Scoring
     from shoal.worker.kernels.triton.backend import TritonBackend
     from shoal.worker.runner.decoder import Decoder
+    from tests.quantized import RandomQuantizedWeights
     from tests.worker.models.driving import Feed, make_step
 
     card = SimpleNamespace(
@@ -87,6 +89,8 @@ def compile_for(capability, names):
             config = read_spec(Path(folder))
         backend, shapes = TritonBackend(config, device, 4096), list_parameters(config)
         weights = SimpleNamespace(read=lambda name, shapes=shapes: np.empty(shapes[name].shape, np.uint16))
+        if name == "quantized":  # Its experts' 27 matrices have every form between them.
+            weights = RandomQuantizedWeights(config)
         now.update(model=name, serving=False)
         executor = backend.executor(Decoder(config, weights, backend.store()), [30_000] * len(config.windows))
         now.update(serving=True)

@@ -32,7 +32,10 @@ def test_kernels_compile_before_serving_and_fit_the_card(capability, model):
     together = [name for _, name in EVERYDAY] if (capability, model) in EVERYDAY else [model]
     kernels = [each for each in compiled(capability, *together) if each["model"] == model]
     products = [each for each in kernels if each["kernel"] in ("_attend", "_grouped_product")]
-    assert len(products) == (7 if "num_experts" in MODELS[model] else 3)
+    decoding = [each for each in kernels if each["kernel"] == "_decoding_product"]
+    assert len(products) == (7 if "num_experts" in MODELS[model] and not decoding else 3)
+    assert bool(decoding) == (model == "quantized")
+    assert all(kernel["tensor_cores"] for kernel in decoding)
     for kernel in kernels:
         assert not kernel["serving"], f"a request would wait for the compiler: {kernel}"
         assert kernel["shared"] <= SHARED_BYTES[capability], kernel

@@ -1,6 +1,7 @@
 """The decoder's operations in plain torch. A new operation is written here first."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
@@ -14,8 +15,6 @@ from shoal.worker.engine.step import Ints, Step
 from shoal.worker.kernels.reference.cache import TorchCache
 from shoal.worker.kernels.reference.weights import Linear
 
-# A matrix is converted to the rows' type this many weights at a time, which bounds the temporary copy.
-_SLICE = 1 << 26
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.SILU: functional.silu,
     Activation.GELU_TANH: lambda x: functional.gelu(x, approximate="tanh"),
@@ -42,11 +41,11 @@ class TorchOperations:
             self._rotations[rope, head_size] = cos, sin
 
     def embed(self, table: Linear, scale: float) -> Tensor:
-        rows = table.weight.index_select(0, self._tokens).to(self._cache.layers[0].dtype)
+        rows = table.rows(self._tokens).to(self._cache.layers[0].dtype)
         return rows if scale == 1 else rows * scale
 
     def embed_positions(self, table: Linear, onto: Tensor) -> Tensor:
-        return onto.add_(table.weight.index_select(0, self._positions))
+        return onto.add_(table.rows(self._positions))
 
     def norm(self, x: Tensor, weights: NormWeights[Tensor]) -> Tensor:
         wide, epsilon = x.float(), weights.spec.epsilon
@@ -60,8 +59,7 @@ class TorchOperations:
 
     def project(self, x: Tensor, matrix: Linear, onto: Tensor | None = None) -> Tensor:
         self._tick()
-        slices = torch.split(matrix.weight, max(1, _SLICE // x.shape[1]))
-        y = torch.cat([functional.linear(x, weight.to(x.dtype)) for weight in slices], dim=1)
+        y = torch.cat(list(map(partial(functional.linear, x), matrix.slices(x.dtype))), dim=1)
         y = y if matrix.bias is None else y + matrix.bias
         return y if onto is None else onto + y
 

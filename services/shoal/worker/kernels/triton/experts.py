@@ -2,22 +2,83 @@
 
 A pair is a row and one of its choices. Routing lists each expert's pairs, and a program of the grouped
 product takes some pairs of one expert. It finds the weights through a table of addresses, so experts are
-stored like any other matrix.
+stored like any other matrix. Quantized experts have a product of their own, which decodes each tile of
+weights as it needs it.
 """
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import triton.language as tl
 
 from shoal.models.parameters import MixtureWeights
+from shoal.models.spec import Activation
 from shoal.worker.kernels.reference.weights import Linear
+from shoal.worker.kernels.triton import rowwise
+from shoal.worker.kernels.triton.decoding import DESCRIPTOR_WORDS, Form, decode_tile, describe
 from shoal.worker.kernels.triton.jit import INFINITY, kernel, pieces, power_of_two
 
 _Layer = MixtureWeights[Linear, torch.Tensor]
 
 
+class _Routing(NamedTuple):
+    counts: torch.Tensor  # [experts]: how many pairs each has
+    members: torch.Tensor  # [experts, rows]: its pairs
+    pairs: int
+    tile: int  # the pairs that one program takes
+    tiles: int  # the most that any routing can need
+
+
+class _FloatProduct:
+    """One matrix of each of a layer's experts."""
+
+    def __init__(self, matrices: Sequence[Linear], device: torch.device) -> None:
+        self._outputs = matrices[0].outputs
+        self._addresses = torch.tensor([each.floats.data_ptr() for each in matrices], device=device)
+
+    def __call__(self, x: torch.Tensor, routing: _Routing, shares: torch.Tensor | None) -> torch.Tensor:
+        """A row for each pair: times its share if `shares` is given, and else gated."""
+        (count, rows), size = routing.members.shape, self._outputs // (2 if shares is None else 1)
+        out = x.new_empty(routing.pairs, size)
+        tensors = (x, self._addresses, routing.counts, routing.members, shares, out)
+        sizes = (x.shape[1], size, routing.pairs // len(x), count, power_of_two(count))
+        tiling = (routing.tile, 64, 128 // x.itemsize)
+        _grouped_product[(routing.tiles * pieces(size, 64),)](*tensors, rows, *sizes, *tiling)
+        return out
+
+
+class _QuantizedProduct:
+    """The same, where each part of each matrix may have its own form. Like parts share a launch."""
+
+    def __init__(self, matrices: Sequence[Linear], device: torch.device) -> None:
+        self._outputs = matrices[0].outputs
+        # For each form and run of outputs, each expert's descriptor: zeros if it has no such part.
+        tables: dict[tuple[Form, int, int], list[list[int]]]
+        tables = defaultdict(lambda: [[0] * DESCRIPTOR_WORDS.value] * len(matrices))
+        for expert, matrix in enumerate(matrices):
+            first = 0
+            for part in matrix.parts:
+                form, descriptor = describe(part)
+                tables[form, first, part.shape[0]][expert] = descriptor
+                first += part.shape[0]
+        self._launches = [(*key, torch.tensor(table, device=device)) for key, table in tables.items()]
+
+    def __call__(self, x: torch.Tensor, routing: _Routing, shares: torch.Tensor | None) -> torch.Tensor:
+        (count, rows), out = routing.members.shape, x.new_empty(routing.pairs, self._outputs)
+        for form, first, size, descriptors in self._launches:
+            tensors = (x, descriptors, routing.counts, routing.members, shares, out)
+            sizes = (x.shape[1], size, self._outputs, routing.pairs // len(x), count, power_of_two(count))
+            grid = (routing.tiles * pieces(size, 32),)
+            _decoding_product[grid](*tensors, rows, first, *sizes, routing.tile, 32, 32, *form)
+        return rowwise.gate(out, Activation.SILU) if shares is None else out
+
+
 class GroupedExperts:
     def __init__(self) -> None:
-        self._tables: dict[int, list[torch.Tensor]] = {}  # by the address of a layer's first expert
+        # By the id of a layer, which the executor keeps alive for as long as this object.
+        self._products: dict[int, list[_FloatProduct | _QuantizedProduct]] = {}
 
     def __call__(self, x: torch.Tensor, logits: torch.Tensor, layer: _Layer) -> torch.Tensor:
         """The weighted sum of each row's experts."""
@@ -33,26 +94,20 @@ class GroupedExperts:
         )
 
         tile = 16 if pairs <= 16 * count else 128 // x.itemsize
-        tiles = min(pairs, pairs // tile + count)  # the most that any routing can need
-        gate_ups, downs = self._addresses(layer)
-        hidden, inner = layer.experts[0].down.weight.shape
-        for table, weights, size, sharing in ((gate_ups, None, inner, chosen), (downs, shares, hidden, 1)):
-            out = x.new_empty(pairs, size)
-            tiling = (tile, 64, 128 // x.itemsize)
-            tensors = (x, table, counts, members, weights, out)
-            product_sizes = (x.shape[1], size, sharing, count, width)
-            _grouped_product[(tiles * pieces(size, 64),)](*tensors, rows, *product_sizes, *tiling)
-            x = out
-        return x.view(rows, chosen, hidden).sum(1)
+        routing = _Routing(counts, members, pairs, tile, min(pairs, pairs // tile + count))
+        up, down = self._products_of(layer, x.device)
+        return down(up(x, routing, None), routing, shares).view(rows, chosen, -1).sum(1)
 
-    def _addresses(self, layer: _Layer) -> list[torch.Tensor]:
+    def _products_of(self, layer: _Layer, device: torch.device) -> list[_FloatProduct | _QuantizedProduct]:
         """Made in a layer's first run, which is never a captured one."""
-        first = layer.experts[0].down.weight
-        if first.data_ptr() not in self._tables:
-            pairs = [(each.up.weight.data_ptr(), each.down.weight.data_ptr()) for each in layer.experts]
-            tables = [torch.tensor(each, device=first.device) for each in zip(*pairs, strict=True)]
-            self._tables[first.data_ptr()] = tables
-        return self._tables[first.data_ptr()]
+        if id(layer) not in self._products:
+            self._products[id(layer)] = [
+                (_QuantizedProduct if any(each.is_quantized for each in matrices) else _FloatProduct)(
+                    matrices, device
+                )
+                for matrices in ([each.up for each in layer.experts], [each.down for each in layer.experts])
+            ]
+        return self._products[id(layer)]
 
 
 @kernel
@@ -125,6 +180,18 @@ def _keep_best_groups(
 
 
 @kernel
+def _find_tile(
+    counts: tl.tensor, tile: tl.tensor, EXPERTS: tl.constexpr, WIDTH: tl.constexpr, PAIRS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The tile's expert, and its places among that expert's members. A spare tile's expert does not exist."""
+    ids = tl.arange(0, WIDTH)
+    tiles = (tl.load(counts + ids, ids < EXPERTS, 0) + PAIRS - 1) // PAIRS
+    before = tl.cumsum(tiles, 0) <= tile
+    places = (tile - tl.sum(tl.where(before, tiles, 0), 0)) * PAIRS + tl.arange(0, PAIRS)[:, None]
+    return tl.sum(before.to(tl.int32), 0), places
+
+
+@kernel
 def _grouped_product(
     x: tl.tensor,
     addresses: tl.tensor,
@@ -144,13 +211,9 @@ def _grouped_product(
 ) -> None:
     """out[pair] is its expert's matrix on x[pair // SHARING]: times its share if given, and else gated."""
     ACROSS: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
-    tile, ids = tl.program_id(0) // ACROSS, tl.arange(0, WIDTH)
-    tiles = (tl.load(counts + ids, ids < EXPERTS, 0) + PAIRS - 1) // PAIRS
-    before = tl.cumsum(tiles, 0) <= tile
-    expert = tl.sum(before.to(tl.int32), 0)
+    expert, places = _find_tile(counts, tl.program_id(0) // ACROSS, EXPERTS, WIDTH, PAIRS)
     if expert >= EXPERTS:
         return
-    places = (tile - tl.sum(tl.where(before, tiles, 0), 0)) * PAIRS + tl.arange(0, PAIRS)[:, None]
     real = places < tl.load(counts + expert)
     pairs = tl.load(members + expert * row_count + places, real, 0).to(tl.int64)
     matrix = tl.multiple_of(tl.load(addresses + expert).to(tl.pointer_type(x.dtype.element_ty)), 16)
@@ -172,3 +235,66 @@ def _grouped_product(
     else:
         sums *= tl.load(shares + pairs, real, 0)
     tl.store(out + pairs * OUTPUTS + columns, sums, real & (columns < OUTPUTS))
+
+
+@kernel
+def _decoding_product(
+    x: tl.tensor,
+    descriptors: tl.tensor,
+    counts: tl.tensor,
+    members: tl.tensor,
+    shares: tl.tensor,
+    out: tl.tensor,
+    row_count: int,
+    first_output: int,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    ALL_OUTPUTS: tl.constexpr,
+    SHARING: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PAIRS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    BITS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    SCALE_TYPE: tl.constexpr,
+    HAS_SCALE_FACTORS: tl.constexpr,
+    OFFSET_TYPE: tl.constexpr,
+    HAS_OFFSET_FACTORS: tl.constexpr,
+    HAS_INPUT_GROUPS: tl.constexpr,
+) -> None:
+    """OUTPUTS columns of out[pair] are its expert's part on x[pair // SHARING], times any share."""
+    ACROSS: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
+    expert, places = _find_tile(counts, tl.program_id(0) // ACROSS, EXPERTS, WIDTH, PAIRS)
+    descriptor = descriptors + expert * DESCRIPTOR_WORDS
+    if tl.load(descriptor, expert < EXPERTS, 0) == 0:
+        return
+    real = places < tl.load(counts + expert)
+    pairs = tl.load(members + expert * row_count + places, real, 0).to(tl.int64)
+    columns = tl.program_id(0) % ACROSS * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+
+    sums = tl.full([PAIRS, COLUMNS], 0, tl.float32)
+    for start in range(0, INPUTS, DEPTH):
+        inputs = start + tl.arange(0, DEPTH)
+        values = tl.load(
+            x + pairs // SHARING * INPUTS + inputs[None, :], real & (inputs[None, :] < INPUTS), 0
+        )
+        # Past the matrix's edges, the last weights repeat. They meet zeros, or their sums are not stored.
+        weights = decode_tile(
+            descriptor,
+            tl.minimum(columns, OUTPUTS - 1),
+            tl.minimum(inputs, INPUTS - 1)[:, None],
+            x.dtype.element_ty,
+            BITS,
+            GROUP_SIZE,
+            SCALE_TYPE,
+            HAS_SCALE_FACTORS,
+            OFFSET_TYPE,
+            HAS_OFFSET_FACTORS,
+            HAS_INPUT_GROUPS,
+        )
+        sums = tl.dot(values, weights, sums, input_precision="ieee")
+    if shares is not None:
+        sums *= tl.load(shares + pairs, real, 0)
+    tl.store(out + pairs * ALL_OUTPUTS + first_output + columns, sums, real & (columns < OUTPUTS))

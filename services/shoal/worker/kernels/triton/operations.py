@@ -42,10 +42,14 @@ class TritonOperations(TorchOperations):
 
     def project(self, x: Tensor, matrix: Linear, onto: Tensor | None = None) -> Tensor:
         self._tick()
-        if onto is None:
-            return functional.linear(x, matrix.weight, matrix.bias)
-        onto.addmm_(x, matrix.weight.T)  # cuBLAS adds as it writes, which saves a kernel.
-        return onto if matrix.bias is None else onto.add_(matrix.bias)
+        if onto is None and not matrix.is_quantized:
+            return functional.linear(x, matrix.floats, matrix.bias)
+        y, first = x.new_empty(len(x), matrix.outputs) if onto is None else onto, 0
+        for weight in matrix.slices(x.dtype) if matrix.is_quantized else [matrix.floats]:
+            # cuBLAS adds as it writes, which saves a kernel. With a beta of 0, it only writes.
+            y[:, first : first + len(weight)].addmm_(x, weight.T, beta=0 if onto is None else 1)
+            first += len(weight)
+        return y if matrix.bias is None else y.add_(matrix.bias)
 
     def project_up(self, x: Tensor, mlp: MlpWeights[Linear]) -> Tensor:
         if mlp.spec.gated and mlp.spec.activation in rowwise.GATE_ACTIVATIONS:
@@ -55,9 +59,11 @@ class TritonOperations(TorchOperations):
     def mix_experts(self, x: Tensor, mixture: MixtureWeights[Linear, Tensor], onto: Tensor | None) -> Tensor:
         self._tick()
         # In 16 bits, close logits would tie and change the choice. torch has no `out_dtype` on a CPU.
-        router = mixture.router.weight.T
-        logits = x.float() @ router.float() if x.is_cpu else torch.mm(x, router, out_dtype=torch.float32)
-        mixed = self._state.experts(x, logits, mixture)
+        logits = [
+            x.float() @ router.T.float() if x.is_cpu else torch.mm(x, router.T, out_dtype=torch.float32)
+            for router in mixture.router.slices(x.dtype)
+        ]
+        mixed = self._state.experts(x, logits[0] if len(logits) == 1 else torch.cat(logits, 1), mixture)
         return mixed if onto is None else onto.add_(mixed)
 
     def rotate_and_store(

@@ -1,4 +1,4 @@
-"""Takes weights to the device, all in the type that the model computes in."""
+"""Takes weights to the device: floats in the type that the model computes in, and codes as they are."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,13 +8,13 @@ import torch
 from shoal.checkpoint.quantized_matrix import Weight
 from shoal.checkpoint.tensors import Tensor
 from shoal.common.errors import SetupError
-from shoal.worker.kernels.reference.weights import Linear, TorchStore
+from shoal.worker.kernels.reference.weights import Linear, TorchStore, store_parts
 from shoal.worker.kernels.triton.jit import pieces
 
 # torch's allocator would lose a tenth of the memory around matrices as small as experts, so they share slabs.
 _SMALL = 1 << 23
 _PER_SLAB = 32
-_ALIGNMENT = 128  # in values
+_ALIGNMENT = 128  # in the slab's values
 
 
 @contextmanager
@@ -34,19 +34,22 @@ class DeviceStore:
         self._slab = torch.empty(0, dtype=dtype, device=place)  # what is left of the last one
 
     def matrix(self, parts: Sequence[Weight], bias: Tensor | None, gated: bool) -> Linear:
-        found = self._host.matrix(parts, bias)
-        return Linear(self._copy(found.weight), None if found.bias is None else self._copy(found.bias))
+        stored = store_parts(parts, self._convert, lambda values: self._copy(values, values.dtype))
+        return Linear(stored, None if bias is None else self._convert(self._host.vector(bias)))
 
     def vector(self, values: Tensor) -> torch.Tensor:
         with room_for("the weights", self._slab.device):
             return self._host.vector(values).to(self._slab.device).contiguous()
 
-    def _copy(self, values: torch.Tensor) -> torch.Tensor:
-        size = pieces(values.numel(), _ALIGNMENT) * _ALIGNMENT
+    def _convert(self, values: torch.Tensor) -> torch.Tensor:
+        return self._copy(values, self._slab.dtype)
+
+    def _copy(self, values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        size = pieces(values.numel() * dtype.itemsize, _ALIGNMENT * self._slab.itemsize) * _ALIGNMENT
         with room_for("the weights", self._slab.device):
             if size > _SMALL:
-                return self._slab.new_empty(values.shape).copy_(values)
+                return self._slab.new_empty(values.shape, dtype=dtype).copy_(values)
             if size > len(self._slab):
                 self._slab = self._slab.new_empty(size * _PER_SLAB)
-        taken, self._slab = self._slab[: values.numel()], self._slab[size:]
-        return taken.view(values.shape).copy_(values)
+        taken, self._slab = self._slab[:size].view(dtype), self._slab[size:]
+        return taken[: values.numel()].view(values.shape).copy_(values)
