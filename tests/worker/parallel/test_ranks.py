@@ -79,6 +79,16 @@ class SharedRanks:
     def test_logits_and_the_fingerprint_match_one_device(self, group, tmp_path, model):
         check_logits(group, tmp_path, model)
 
+    @pytest.mark.parametrize(
+        "model", ["tied, with an odd vocabulary", "diffusion, fused QKV, shared experts"]
+    )
+    def test_quantized_weights_match_one_device(self, group, tmp_path, model):
+        family, config = MODELS[model]
+        steps = partial(work.three_steps_quantized, make_checkpoint(tmp_path, family, **config))
+        wanted = steps(open_runner(tmp_path, "reference"))
+        for own, whole in zip(group.run(tmp_path, steps), wanted, strict=True):
+            np.testing.assert_allclose(own, whole, rtol=0, atol=1e-4, strict=True)
+
 
 class TestTwoRanks(SharedRanks):
     count = 2

@@ -1,12 +1,15 @@
 """What each rank gets, without starting any."""
 
 import os
+from types import SimpleNamespace
 
+import numpy as np
 import psutil
 import pytest
 import torch
 
 from shoal.checkpoint.model_config import read_spec
+from shoal.checkpoint.quantized_matrix import as_tensor
 from shoal.checkpoint.weights import RandomWeights
 from shoal.common.errors import SetupError
 from shoal.common.settings import WorkerSettings
@@ -15,6 +18,7 @@ from shoal.worker.parallel.sharding import RankShare, ShardReader
 from shoal.worker.runner.device import Device
 from tests.checkpoint.test_weights import open_checkpoint
 from tests.checkpoints import make_checkpoint
+from tests.quantized import RandomQuantizedWeights
 
 
 def open_device(folder, **settings):
@@ -76,6 +80,27 @@ def test_random_weights_are_slices_of_one_devices(tmp_path):
     config, name = read_spec(make_checkpoint(tmp_path)), "model.layers.0.mlp.down_proj.weight"
     weights = RandomWeights(config)
     assert (ShardReader(weights, RankShare(config, 1, 2)).read(name) == weights.read(name)[:, 56:]).all()
+
+
+@pytest.mark.parametrize("form", ["Q4_K", "FP8 by channel", "GPTQ, act-order"])
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        ("llama", {"intermediate_size": 1100, "vocab_size": 9}),  # The last rank has no token.
+        ("llada2_moe", {"num_hidden_layers": 2, "num_experts": 8}),
+        ("gpt2", {"vocab_size": 261}),
+    ],
+)
+def test_a_share_of_quantized_weights_is_that_share_of_their_values(tmp_path, family, config, form):
+    spec = read_spec(make_checkpoint(tmp_path, family, **{"num_hidden_layers": 1} | config))
+    weights = RandomQuantizedWeights(spec, [form])
+    values = SimpleNamespace(read_cut=lambda name, cut: cut.of(as_tensor(weights.read(name))))
+    for share in (RankShare(spec, 1, 4), RankShare(spec, 3, 4)):
+        own, own_values = ShardReader(weights, share), ShardReader(values, share)
+        for name in share.shapes:
+            weight = own.read(name)
+            np.testing.assert_array_equal(as_tensor(weight), own_values.read(name), name, strict=True)
+            assert spec.names.transposed or type(weight) is type(weights.read(name)), name
 
 
 def test_digests_do_not_vouch_for_slices_of_a_file_that_was_rewritten_meanwhile(tmp_path):

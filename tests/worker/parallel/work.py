@@ -8,9 +8,11 @@ from dataclasses import replace
 import psutil
 import pytest
 
+from shoal.checkpoint.model_config import read_spec
 from shoal.common.errors import SetupError
 from shoal.worker.engine.step import Draw, Sampling
 from shoal.worker.parallel.shard import Shard
+from tests.quantized import RandomQuantizedWeights
 from tests.worker.models.driving import Feed, forward, greedy, random_tokens
 
 
@@ -29,6 +31,13 @@ def three_steps(runner):
     run(Feed(first[:block], 0, pages, []))
     batch = run(Feed(first[block:], block, pages), Feed(second, 0, [9, 10], [block - 1]))
     return runner.fingerprint, batch, run(Feed([-1] * block, 3 * block, pages))
+
+
+def three_steps_quantized(folder, runner):
+    """With the model's matrices in every quantized form."""
+    runner._open = lambda *_: RandomQuantizedWeights(read_spec(folder))
+    runner.load(folder, runner.check(folder))
+    return three_steps(runner)[1:]
 
 
 def touch_when_freed(file, runner):

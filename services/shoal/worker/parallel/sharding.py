@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from shoal.checkpoint.tensors import Cut, Tensor, join
+from shoal.checkpoint.quantized_matrix import Weight, as_tensor, join_rows, pad_rows
+from shoal.checkpoint.tensors import Cut, join
 from shoal.checkpoint.weights import WeightSource
 from shoal.common.errors import SetupError
 from shoal.models.parameters import Parameter, Shape, Sharding, list_parameters
@@ -72,16 +73,21 @@ class ShardReader:
         self._weights, self._share = weights, share
         self._own_shapes, self._parameters = share.shapes, list_parameters(share.whole)
 
-    def read(self, name: str) -> Tensor:
+    def read(self, name: str) -> Weight:
         parameter, share = self._parameters[name], self._share
         if parameter.sharding is Sharding.SPLIT:
-            return join([self._weights.read_cut(name, cut) for cut in self._cuts(parameter)], parameter.axis)
+            cuts = [self._weights.read_cut(name, cut) for cut in self._cuts(parameter)]
+            if len(cuts) == 1:
+                return cuts[0]
+            # Only a transposed matrix has several cuts of columns, and the decoder widens it anyway.
+            return join([as_tensor(cut) for cut in cuts], 1) if parameter.axis else join_rows(cuts)
         if parameter.sharding is Sharding.VOCABULARY:
             start, stop = (min((share.rank + end) * share.tokens, parameter.shape[0]) for end in (0, 1))
-            rows = self._weights.read_cut(name, Cut(0, start, stop))
-            return np.pad(rows, ((0, self._own_shapes[name][0] - len(rows)), (0, 0)))
-        tensor = self._weights.read_cut(name, Cut(0, 0, parameter.shape[0]))
-        return np.zeros_like(tensor) if parameter.sharding is Sharding.FIRST_RANK and share.rank else tensor
+            return pad_rows(self._weights.read_cut(name, Cut(0, start, stop)), self._own_shapes[name][0])
+        whole = self._weights.read_cut(name, Cut(0, 0, parameter.shape[0]))
+        if parameter.sharding is Sharding.FIRST_RANK and share.rank:
+            return np.zeros_like(as_tensor(whole))
+        return whole
 
     def _cuts(self, parameter: Parameter) -> list[Cut]:
         cuts, offset = [], 0
