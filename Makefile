@@ -15,7 +15,7 @@ INSTALL = $(BIN)/python -m pip install --disable-pip-version-check --no-compile 
 # A file's tests share fixtures, so one process runs them all.
 BY_FILE = --dist loadfile --no-loadscope-reorder
 
-.PHONY: run test test-quick lint pytest kernels stubs test-clients test-compose test-gpu chaos always
+.PHONY: run test test-quick lint pytest kernels stubs test-clients test-compose test-gpu test-arm chaos always
 .PRECIOUS: .venv/installed-%
 
 run: .venv/installed-server
@@ -56,6 +56,9 @@ test-compose: .venv/installed-dev
 test-gpu: .venv/installed-dev
 	@test "$$($(BIN)/python -m shoal.worker.host.gpus)" -gt 0 || { echo "torch finds no CUDA device."; exit 1; }
 	TEST_DEVICE=cuda $(BIN)/pytest -m "gpu or not gpu" tests/worker/kernels/triton $(ARGS)
+
+test-arm: .venv/installed-dev
+	scripts/test_arm.sh $(ARGS)
 
 chaos: .venv/installed-dev
 	$(BIN)/pytest -m chaos -rP --show-capture=stdout tests/cluster tests/scheduler tests/client $(ARGS)
