@@ -50,12 +50,14 @@ declare -A features=(
     [neoverse-n1]=+neon,+fp-armv8,+crc,+lse,+dotprod
     [cortex-a72]=+neon,+fp-armv8,+crc
 )
-tests=(tests/worker/kernels/test_conformance.py tests/arm/tiny_models.py)
-integer_products=tests/worker/kernels/cpu/test_integer_products.py
-if [ -e $integer_products ]; then tests+=("$integer_products"); fi
+tests=(
+    tests/worker/kernels/test_conformance.py
+    tests/worker/kernels/cpu/test_integer_products.py
+    tests/arm/tiny_models.py
+)
 
 $host_python -m tests.arm.tiny_models "$folder/models"
-for processor in ${ARM_PROCESSORS:-${!features[@]}}; do
+for processor in ${ARM_PROCESSORS:-neoverse-n1 cortex-a72}; do
     if [ -z "${features[$processor]:-}" ]; then
         echo "ARM_PROCESSORS names $processor; use any of: ${!features[*]}" >&2
         exit 1
