@@ -1,5 +1,7 @@
 """Runs in a process of its own, whose ranks serve one model after another. Starting them costs seconds."""
 
+import os
+import sys
 from functools import cache
 
 from shoal.common.settings import WorkerSettings
@@ -11,6 +13,7 @@ from shoal.worker.runner.model_runner import ModelRunner
 
 @cache
 def _ranks(settings):
+    os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)  # The other ranks unpickle the tests' own weights.
     return Ranks(place_ranks(settings))
 
 

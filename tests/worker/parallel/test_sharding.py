@@ -14,6 +14,7 @@ from shoal.checkpoint.weights import RandomWeights
 from shoal.common.errors import SetupError
 from shoal.common.settings import WorkerSettings
 from shoal.worker.parallel import placement
+from shoal.worker.parallel.shard import Shard
 from shoal.worker.parallel.sharding import RankShare, ShardReader
 from shoal.worker.runner.device import Device
 from tests.checkpoint.test_weights import open_checkpoint
@@ -101,6 +102,18 @@ def test_a_share_of_quantized_weights_is_that_share_of_their_values(tmp_path, fa
             weight = own.read(name)
             np.testing.assert_array_equal(as_tensor(weight), own_values.read(name), name, strict=True)
             assert spec.names.transposed or type(weight) is type(weights.read(name)), name
+
+
+@pytest.mark.slow
+def test_a_rank_rounds_its_share_as_one_device_rounds_the_whole(tmp_path):
+    weights = RandomWeights(read_spec(make_checkpoint(tmp_path, intermediate_size=128)))
+    settings = {"device": "cpu", "backend": "reference", "threads": 1, "quantize": "int4"}
+    device = Device(weights.spec, WorkerSettings(**settings))
+    rank = Shard(weights.spec, 1, WorkerSettings(tensor_parallel=2, **settings))
+    device.read(weights)
+    rank.read_slices(weights)
+    (whole,), (own,) = (each._model._weights.layers[0].mlp.down.parts for each in (device, rank))
+    assert torch.equal(own.decode(slice(None)), whole.decode(slice(None))[:, 64:])
 
 
 def test_digests_do_not_vouch_for_slices_of_a_file_that_was_rewritten_meanwhile(tmp_path):

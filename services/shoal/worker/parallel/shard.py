@@ -39,9 +39,8 @@ class Shard(Device):
         weights.progress = self.reading  # Another rank's `weights` is a copy of rank 0's.
         share = replace(self._share, whole=weights.spec)
         with out_of_memory_refused():
-            self._model = Decoder(
-                share.spec, ShardReader(weights, share), self._backend.store(), sharded=True
-            )
+            reader, store = ShardReader(weights, share), self._backend.store()
+            self._model = Decoder(share.spec, reader, store, sharded=True, quantize=self._quantize)
 
     def digests(self, weights: WeightSource) -> dict[str, bytes]:
         weights.progress = self.reading

@@ -80,7 +80,7 @@ def pack_codes(matrix: QuantizedMatrix, to_device: Callable[[torch.Tensor], torc
         levels=copy(matrix.coding.levels),
         group_size=size,
         scales=copy_group_values(matrix.scales),
-        offsets=matrix.offsets and copy_group_values(matrix.offsets),
+        offsets=None if matrix.offsets is None else copy_group_values(matrix.offsets),
         input_groups=None if in_equal_runs else copy(matrix.group_of_each_input()),
     )
 
