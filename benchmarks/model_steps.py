@@ -1,10 +1,12 @@
 """Times single steps of a model, without the engine or any service.
 
-    python benchmarks/model_steps.py [--model NAME_OR_FOLDER] [--backend cpu] [--threads N] [CASE ...]
+    python benchmarks/model_steps.py [--model NAME_FOLDER_OR_FILE] [--backend cpu] [--threads N]
+        [--quantize int8] [--kv-cache-dtype float16] [CASE ...]
 
 A case is SEQUENCESxROWS@CONTEXT: that many sequences each feed that many rows after that many cached tokens.
-GB/s counts the weights and each sequence's K and V once. GFLOP/s counts the products, attention's included.
-Of a mixture of experts, it counts those that rows would choose if they chose evenly.
+GB/s counts the weights and each sequence's K and V once, at the sizes that they have in memory. GFLOP/s
+counts the products, attention's included. Of a mixture of experts, both count those that rows would choose if
+they chose evenly.
 """
 
 import argparse
@@ -12,7 +14,7 @@ import math
 import re
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -20,11 +22,13 @@ import psutil
 
 from shoal.checkpoint import hub
 from shoal.checkpoint.model_config import read_spec
+from shoal.checkpoint.weights import Checkpoint, RandomWeights
 from shoal.common.settings import WorkerSettings
 from shoal.models.parameters import list_parameters
 from shoal.models.spec import Mixture, ModelSpec
 from shoal.worker.engine.step import Draw, Sampling, Scoring, Step
 from shoal.worker.host.threads import prepare_process
+from shoal.worker.runner.device import Device
 from shoal.worker.runner.model_runner import ModelRunner
 
 CASES = ["1x1@96", "1x1@4000", "4x1@96", "8x1@96", "16x1@540", "32x1@96", "1x64@0", "1x256@0", "1x256@3744"]
@@ -55,11 +59,16 @@ def make_step(sequences: int, rows: int, context: int, runner: ModelRunner) -> S
     return Step(*(column.astype(np.int32) for column in columns))
 
 
-def work_of(spec: ModelSpec, sequences: int, rows: int, context: int) -> tuple[float, float]:
+def work_of(
+    spec: ModelSpec, weight_bytes: int, page_bytes: Sequence[int], sequences: int, rows: int, context: int
+) -> tuple[float, float]:
     """The bytes that a step must read, and its floating-point operations."""
     sizes = {name: math.prod(each.shape) for name, each in list_parameters(spec).items()}
-    itemsize, head = 4 if spec.dtype == "float32" else 2, spec.vocab_size * spec.hidden_size
+    # The mean over all tensors. A step skips only unchosen experts, and an embedding that is not the head.
+    itemsize, head = weight_bytes / sum(sizes.values()), spec.vocab_size * spec.hidden_size
     read, products = head * itemsize, head
+    for group_window, size in zip(spec.windows, page_bytes, strict=True):
+        read += size / PAGE * sequences * (min(context, group_window or math.inf) + rows)
     for number, layer in enumerate(spec.layers):
         own = {
             name: size for name, size in sizes.items() if name.startswith(f"{spec.names.layers}.{number}.")
@@ -72,7 +81,7 @@ def work_of(spec: ModelSpec, sequences: int, rows: int, context: int) -> tuple[f
         unchosen = 1 - mixture.chosen / mixture.count if isinstance(mixture, Mixture) else 0
         used, touched = (sum(own.values()) - experts * unchosen**each for each in (1, sequences * rows))
         kv, window = 2 * mixer.kv_heads * mixer.head_size, mixer.window or math.inf
-        read += touched * itemsize + 4 * kv * sequences * (min(context, window) + rows)
+        read += touched * itemsize
         row = used + 2 * mixer.heads * mixer.head_size * min(context + (rows + 1) / 2, window)
         # In the last layer, only the last row goes on past its Q, K and V.
         qkv = (mixer.heads * mixer.head_size + kv) * spec.hidden_size
@@ -96,18 +105,36 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--backend", default="auto")
     parser.add_argument("--threads", type=int)
+    parser.add_argument("--quantize")
+    parser.add_argument("--kv-cache-dtype")
     parser.add_argument("--seconds", type=float, default=1.0, help="for each case")
     parser.add_argument("--random-weights", action="store_true")
     options = parser.parse_args()
-    folder = hub.fetch(options.model, weights=not options.random_weights)
+    path = hub.fetch(options.model, weights=not options.random_weights)
     settings = WorkerSettings(
-        backend=options.backend, threads=options.threads, random_weights=options.random_weights
+        backend=options.backend,
+        threads=options.threads,
+        random_weights=options.random_weights,
+        quantize=options.quantize,
+        kv_cache_dtype=options.kv_cache_dtype,
     )
     prepare_process(settings)
+    devices: list[Device] = []
+
+    def open_device(spec: ModelSpec, chosen: WorkerSettings) -> Device:
+        devices.append(Device(spec, chosen))
+        return devices[0]
+
     start = time.perf_counter()
-    runner, spec = ModelRunner(folder, settings), read_spec(folder)
+    runner = ModelRunner(path, settings, open_device)
     seconds, resident = time.perf_counter() - start, psutil.Process().memory_info().rss
     print(f"{runner.description}: ready in {seconds:.1f} s, {resident / 1e6:.0f} MB resident")
+    spec = read_spec(path)
+    weights = RandomWeights(spec) if options.random_weights else Checkpoint(path, spec)
+    # This is weights.size, unless --quantize or the back end converts the weights as they load.
+    weight_bytes = devices[0].weight_bytes(weights)
+    served = weights.spec.limited_to(runner.context_length)
+    work = partial(work_of, served, weight_bytes, devices[0].page_bytes)
 
     print(f"{'case':>12} {'median ms':>10} {'best ms':>8} {'rows/s':>7} {'GB/s':>5} {'GFLOP/s':>8}")
     for case in options.cases:
@@ -117,7 +144,7 @@ def main() -> None:
         for offset in (0, PAGE - 1):
             runner.forward(make_step(step.page_tables[0].size, 1, offset, runner))
         taken = timings(partial(runner.forward, step), options.seconds)
-        median, (size, operations) = statistics.median(taken), work_of(spec, sequences, rows, context)
+        median, (size, operations) = statistics.median(taken), work(sequences, rows, context)
         print(
             f"{case:>12} {median * 1e3:10.2f} {min(taken) * 1e3:8.2f} {sequences * rows / median:7.0f}"
             f" {size / median / 1e9:5.1f} {operations / median / 1e9:8.0f}"
