@@ -12,11 +12,14 @@ def device_kind(description: str) -> str:
 
 
 def answer_settings(settings: WorkerSettings, description: str) -> str:
-    """What shapes an answer besides the weights. The threads and the sizes of steps and caches do not."""
+    """What shapes an answer besides the weights. The threads and the sizes of steps and caches do not.
+
+    The KV cache's type comes from the description, since its default depends on the weights.
+    """
     arithmetic = re.sub(r", (\d+ threads?|threads: \d+)", "", device_kind(description))
     diffusion = (
         settings.diffusion_threshold,
         settings.diffusion_edit_threshold,
         settings.diffusion_max_edit_passes,
     )
-    return repr((THIS_RELEASE.version, arithmetic, settings.grammar_backend, diffusion))
+    return repr((THIS_RELEASE.version, arithmetic, settings.quantize, settings.grammar_backend, diffusion))

@@ -12,6 +12,7 @@ from unittest.mock import Mock
 
 import numpy as np
 import pytest
+import torch
 
 from shoal.common.diffusion_blocks import DiffusionBlocks
 from shoal.common.settings import WorkerSettings
@@ -26,6 +27,7 @@ ROWS, WIDTH = 44, 70
 LOGIT_ROWS = [0, 17, 18, 43]
 PLAIN = Attention(heads=6, kv_heads=2, head_size=22, scale=0.3, rope=Rope(1000))
 BACKENDS = ["reference", "cpu", *["triton"] * (sys.platform == "linux")]
+NARROW_TYPES = ["float16", "bfloat16", "int8"]  # of the KV cache
 ACTIVATIONS = {
     Activation.SILU: lambda x: x / (1 + np.exp(-x)),
     Activation.GELU_TANH: lambda x: x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
@@ -48,6 +50,12 @@ class Bench:
     def linear(self, outputs, inputs, biased=False, gated=False):
         weight, bias = self.values(outputs, inputs) / inputs**0.5, self.values(outputs) if biased else None
         return self._store.matrix([weight], bias, gated), lambda x: x @ weight.T + (bias if biased else 0)
+
+    def selection(self, outputs):
+        """A linear map with one input for each output, so that every back end computes the very same bits."""
+        inputs, factors = self._chance.integers(WIDTH, size=outputs), self.values(outputs)
+        weight = np.eye(WIDTH, dtype=np.float32)[inputs] * factors[:, None]
+        return self._store.matrix([weight], None, False), lambda x: x.astype(np.float32)[:, inputs] * factors
 
     def vector(self, size):
         return self._store.vector(values := self.values(size)), values
@@ -121,13 +129,13 @@ def mix_experts(bench, x, adds, **options):
     return lambda ops, rows: ops.mix_experts(rows, mixture, rows if adds else None), expected
 
 
-def attend(bench, x, attention=PLAIN, block_size=1, narrows=False):
+def attend(bench, x, attention=PLAIN, block_size=1, narrows=False, cache_type=None):
     """With rotate_and_store and keep_logit_rows, whose effects only attention shows."""
     heads, kv_heads, size = attention.heads, attention.kv_heads, attention.head_size
-    (qkv, apply_qkv), (output, apply) = (
-        bench.linear((heads + 2 * kv_heads) * size, WIDTH),
-        bench.linear(WIDTH, heads * size),
-    )
+    # A narrow cache would turn a difference in K's last bit into a whole step, so there K must be exact.
+    width = (heads + 2 * kv_heads) * size
+    qkv, apply_qkv = bench.selection(width) if cache_type else bench.linear(width, WIDTH)
+    output, apply = bench.linear(WIDTH, heads * size)
     q, k, v = np.split(apply_qkv(x).reshape(ROWS, -1, size), [heads, heads + kv_heads], 1)
     norms = None
     if attention.qk_norm:
@@ -140,6 +148,8 @@ def attend(bench, x, attention=PLAIN, block_size=1, narrows=False):
         for each in (q, k):
             turned = (each[..., :pairs] + 1j * each[..., pairs : 2 * pairs]) * turns
             each[..., : 2 * pairs] = np.concatenate([turned.real, turned.imag], -1)
+    if cache_type:
+        k, v = rounded(k, cache_type), rounded(v, cache_type)
     k, v = (each.repeat(attention.group_size, 1) for each in (k, v))
     visible = (at // block_size <= at[:, None] // block_size) & (
         at > at[:, None] - (attention.window or ROWS)
@@ -154,6 +164,16 @@ def attend(bench, x, attention=PLAIN, block_size=1, narrows=False):
         return ops.project(ops.attend(queries, 0), output, rows)
 
     return run, expected[LOGIT_ROWS] if narrows else expected
+
+
+def rounded(heads, cache_type):
+    """What a cache of that type gives back for float32 heads."""
+    if cache_type == "int8":
+        scales = np.maximum(np.abs(heads).max(-1, keepdims=True) * np.float32(1 / 127), np.float32(2**-126))
+        return (np.rint(heads / scales) * scales).astype(np.float64)
+    if cache_type == "float16":
+        return heads.clip(-65504, 65504).astype(np.float16).astype(np.float64)
+    return torch.tensor(heads).bfloat16().double().numpy()
 
 
 def softmax(x):
@@ -188,24 +208,40 @@ CASES = {
     "attend, window of 1": partial(attend, attention=replace(PLAIN, window=1)),
     "attend, window, logit rows": partial(attend, attention=replace(PLAIN, window=19), narrows=True),
     "attend, blocks": partial(attend, block_size=4),
+    **{
+        f"attend, {each} cache, {name}": partial(attend, cache_type=each, **options)
+        for each in NARROW_TYPES
+        for name, options in {
+            "window": {"attention": replace(PLAIN, rope=None, window=19)},
+            "blocks": {"attention": replace(PLAIN, rope=None), "block_size": 4},
+        }.items()
+    },
 }
+
+
+def one_layer_spec(attention, block_size=None):
+    norm = Norm(epsilon=0.1)
+    return ModelSpec(
+        vocab_size=WIDTH,
+        context_length=64,
+        hidden_size=WIDTH,
+        layers=(Layer(mixer=attention, feed_forward=Mlp(size=1), norm=norm),),
+        final_norm=norm,
+        tied_embeddings=True,
+        blocks=DiffusionBlocks(block_size, 0) if block_size else None,
+        dtype="float32",
+    )
 
 
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("name", BACKENDS)
 def test_an_operation_does_what_its_definition_says(name, case):
-    options, norm = CASES[case].keywords, Norm(epsilon=0.1)
-    spec = ModelSpec(
-        vocab_size=WIDTH,
-        context_length=64,
-        hidden_size=WIDTH,
-        layers=(Layer(mixer=options.get("attention", PLAIN), feed_forward=Mlp(size=1), norm=norm),),
-        final_norm=norm,
-        tied_embeddings=True,
-        blocks=DiffusionBlocks(options["block_size"], 0) if "block_size" in options else None,
-        dtype="float32",
+    options = CASES[case].keywords
+    spec = one_layer_spec(options.get("attention", PLAIN), options.get("block_size"))
+    settings = WorkerSettings(
+        backend=name, device="cpu", threads=1, max_step_tokens=64, kv_cache_dtype=options.get("cache_type")
     )
-    backend = open_backend(spec, WorkerSettings(backend=name, device="cpu", threads=1, max_step_tokens=64))
+    backend = open_backend(spec, settings)
     bench = Bench(backend.store())
     table, values = bench.table(WIDTH)
     run, expected = CASES[case](bench, values[TOKENS])

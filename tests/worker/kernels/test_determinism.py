@@ -40,11 +40,12 @@ SHAPES = {
 
 @pytest.fixture(scope="module", params=SHAPES)
 def folder(request, tmp_path_factory):
-    dtype, sizes = SHAPES[request.param]
-    folder = tmp_path_factory.mktemp(request.param)
-    file = (
-        make_checkpoint(folder, request.param, 3, dtype, vocab_size=VOCABULARY, **sizes) / "model.safetensors"
-    )
+    return poisoned_checkpoint(tmp_path_factory.mktemp(request.param), request.param)
+
+
+def poisoned_checkpoint(folder, family):
+    dtype, sizes = SHAPES[family]
+    file = make_checkpoint(folder, family, 3, dtype, vocab_size=VOCABULARY, **sizes) / "model.safetensors"
     tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
     tensors[f"{read_spec(folder).names.embedding}.weight"][POISON] = torch.nan
     save_file(tensors, file)
@@ -87,11 +88,22 @@ def in_random_steps(runner, sequences, rng):
 
 @pytest.mark.parametrize("threads", [1, 2, 5])
 def test_no_bit_depends_on_batch_chunks_pages_threads_or_stale_nans(folder, threads):
+    check_random_steps(folder, threads, "float32")
+
+
+@pytest.mark.parametrize("cache_type", ["float16", "bfloat16", "int8"])
+@pytest.mark.parametrize("family", ["mistral", "qwen3"])
+@pytest.mark.slow
+def test_nor_does_any_bit_in_a_narrow_cache(tmp_path, family, cache_type):
+    check_random_steps(poisoned_checkpoint(tmp_path, family), 2, cache_type)
+
+
+def check_random_steps(folder, threads, cache_type):
     sequences = [random_tokens(length, POISON, seed=length) for length in LENGTHS]
-    lone = open_runner(folder, threads=1)
+    lone = open_runner(folder, threads=1, kv_cache_dtype=cache_type)
     expected = [alone(lone, tokens) for tokens in sequences]
 
-    runner = open_runner(folder, threads=threads, kv_cache_tokens=1200)
+    runner = open_runner(folder, threads=threads, kv_cache_tokens=1200, kv_cache_dtype=cache_type)
     forward(runner, *(Feed([POISON] * PAGE, 0, [page]) for page in range(page_count(runner))))
     assert np.isnan(runner.logits()).all()
     compared = 0
@@ -108,8 +120,9 @@ def test_no_bit_depends_on_batch_chunks_pages_threads_or_stale_nans(folder, thre
     assert compared > 300
 
 
-def test_a_nan_harms_no_earlier_row_of_its_own_sequence(folder):
-    runner, tokens = open_runner(folder), random_tokens(37, POISON)
+@pytest.mark.parametrize("cache_type", ["float32", "int8"])
+def test_a_nan_harms_no_earlier_row_of_its_own_sequence(folder, cache_type):
+    runner, tokens = open_runner(folder, kv_cache_dtype=cache_type), random_tokens(37, POISON)
     logits = all_logits(runner, [*tokens, POISON, 1, 2])
     assert np.isnan(logits[37:]).all()
     assert logits[:37].tobytes() == all_logits(runner, tokens).tobytes()

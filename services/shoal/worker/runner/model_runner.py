@@ -19,6 +19,7 @@ from shoal.common.settings import WorkerSettings
 from shoal.models.spec import ModelSpec
 from shoal.worker.engine.kv_cache import CacheGroup, capacity_tokens
 from shoal.worker.engine.step import Draw, Drawn, Sampling, Scoring, Step
+from shoal.worker.runner.backends import with_cache_type
 from shoal.worker.runner.device import Device
 from shoal.worker.runner.limits import most_step_tokens, step_limits
 from shoal.worker.runner.memory_plan import MemoryPlan
@@ -55,7 +56,8 @@ class ModelRunner:
             for window in served.windows
         )
         weights = self._open(folder, ReadProgress())  # First, since a device takes long to open.
-        self._device = device = open_device(served, settings)
+        # The start-up weights decide the cache's type for good, since its size is planned only once.
+        self._device = device = open_device(served, with_cache_type(served, settings, weights.is_quantized))
         self.description, self.overlaps = device.description, device.overlaps
         self.max_running, self.max_step_tokens = step_limits(self._spec, settings, device.on_gpu)
         self.most_step_tokens = most_step_tokens(self._spec, settings, device.on_gpu)  # for Configure

@@ -38,6 +38,9 @@ MODELS = {
     "smollm2-360m": _sizes("llama", 49152, 960, 2560, 15, 5, 64),
     "odd-float32": _sizes("qwen3_moe", 333, 69, 101, 3, 1, 22, **_EXPERTS, dtype="float32"),
 }
+# A name may end in a type for the KV cache that is not the model's own.
+MODELS |= {f"llama-8b/{each}": MODELS["llama-8b"] for each in ("int8", "float16", "float32")}
+MODELS |= {f"{name}/int8": MODELS[name] for name in ("gemma3-4b", "gpt2", "qwen2-7b-float16")}
 
 
 def compile_for(capability, names):
@@ -49,6 +52,7 @@ def compile_for(capability, names):
     from shoal.checkpoint.model_config import read_spec
     from shoal.models.parameters import list_parameters
     from shoal.worker.engine.step import Draw, Sampling, Scoring
+    from shoal.worker.kernels.cache_types import CacheType
     from shoal.worker.kernels.triton.backend import TritonBackend
     from shoal.worker.runner.decoder import Decoder
     from tests.worker.models.driving import Feed, make_step
@@ -85,7 +89,8 @@ def compile_for(capability, names):
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "config.json").write_text(json.dumps(MODELS[name]))
             config = read_spec(Path(folder))
-        backend, shapes = TritonBackend(config, device, 4096), list_parameters(config)
+        cache_type = CacheType.named(name.split("/")[1]) if "/" in name else None
+        backend, shapes = TritonBackend(config, device, 4096, cache_type), list_parameters(config)
         weights = SimpleNamespace(read=lambda name, shapes=shapes: np.empty(shapes[name].shape, np.uint16))
         now.update(model=name, serving=False)
         executor = backend.executor(Decoder(config, weights, backend.store()), [30_000] * len(config.windows))

@@ -7,13 +7,14 @@ from functools import partial
 
 import numpy as np
 
-from shoal.checkpoint.tensors import FLOAT32, Tensor
+from shoal.checkpoint.tensors import Tensor
 from shoal.models.spec import ModelSpec
 from shoal.process.heap import trim_heap
 from shoal.worker.engine.step import Draw, Drawn, Step
 from shoal.worker.host.free_memory import free_host_memory
 from shoal.worker.kernels.backend import ForwardPass
-from shoal.worker.kernels.cpu.cache import allocate_cache, page_floats
+from shoal.worker.kernels.cache_types import CacheType
+from shoal.worker.kernels.cpu.cache import allocate_cache, page_bytes
 from shoal.worker.kernels.cpu.draws import DrawRecords
 from shoal.worker.kernels.cpu.native.host import VECTOR_UNIT
 from shoal.worker.kernels.cpu.operations import step_layout
@@ -33,9 +34,12 @@ class CpuExecutor:
         pool: ThreadPool,
         model: ForwardPass[PackedMatrix, Tensor],
         page_counts: Sequence[int],
+        cache_type: CacheType,
     ) -> None:
         self._spec, self._pool, self._cache_groups = spec, pool, len(page_counts)
-        self._record = partial(Program, spec, model, allocate_cache(spec, page_counts), page_counts)
+        self._record = partial(
+            Program, spec, model, allocate_cache(spec, page_counts, cache_type), page_counts
+        )
         self._program = program = self._record(_FIRST_CAPACITY)
         pool.reserve_scratch(max(program.forward.scratch_floats, program.sample.scratch_floats))
         self._logit_count = 0
@@ -68,10 +72,12 @@ class CpuBackend:
     on_gpu = overlaps = False
     weight_itemsize: int | None = None
 
-    def __init__(self, spec: ModelSpec, threads: int) -> None:
+    def __init__(self, spec: ModelSpec, threads: int, cache_type: CacheType | None = None) -> None:
         self._spec, self._pool = spec, ThreadPool(threads)
-        self.page_bytes: Sequence[int] = [floats * FLOAT32.itemsize for floats in page_floats(spec)]
-        self.description = f"cpu ({VECTOR_UNIT}, {threads} thread{'s' if threads > 1 else ''})"
+        self._cache_type = CacheType.FLOAT32 if cache_type is None else cache_type
+        self.page_bytes: Sequence[int] = page_bytes(spec, self._cache_type)
+        cache = self._cache_type.remark(usual=CacheType.FLOAT32)
+        self.description = f"cpu ({VECTOR_UNIT}, {threads} thread{'s' if threads > 1 else ''}{cache})"
 
     def free_memory(self) -> int:
         return free_host_memory()
@@ -80,7 +86,7 @@ class CpuBackend:
         return Packer()
 
     def executor(self, model: ForwardPass[PackedMatrix, Tensor], page_counts: Sequence[int]) -> CpuExecutor:
-        return CpuExecutor(self._spec, self._pool, model, page_counts)
+        return CpuExecutor(self._spec, self._pool, model, page_counts, self._cache_type)
 
     def progress(self) -> bytes:
         return self._pool.progress()

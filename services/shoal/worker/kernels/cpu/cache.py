@@ -1,23 +1,32 @@
 """The KV cache's memory.
 
-A cache group is one array, in which a page holds all of the group's layers: [pages, layers, kv_heads, 2].
-A head's K is [head_size, PAGE_SIZE], and its V is [padded_head_size / LANES, PAGE_SIZE, LANES].
+A cache group is one array, in which a page holds all of the group's layers: [pages, layers, kv_heads, 2]
+blocks. A head's block of K is [padded_head_size, PAGE_SIZE], and its block of V is
+[padded_head_size / LANES, PAGE_SIZE, LANES]. In int8, each block starts with its PAGE_SIZE scales.
 """
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from shoal.common.page_hashes import PAGE_SIZE
 from shoal.models.spec import Attention, ModelSpec
+from shoal.worker.kernels.cache_types import CacheType
 from shoal.worker.kernels.cpu.native.host import LANES, round_up
 from shoal.worker.kernels.cpu.native.jit import kernel
 from shoal.worker.kernels.cpu.native.mapping import mapped
-from shoal.worker.kernels.cpu.native.structs import Floats, Struct
-from shoal.worker.kernels.cpu.native.vectors import Pointer
+from shoal.worker.kernels.cpu.native.structs import Address, Struct
+
+# Addresses that lie a multiple of _CACHE_WAY apart compete for a few places in a processor's L2 cache. With
+# pages of such a size, a head's blocks would evict each other from a context of 256 tokens on.
+_CACHE_WAY, _PADDING = 64 << 10, 4 << 10
 
 
 class LayerCache(Struct):
-    values: Floats  # where the layer starts in page 0
-    page_floats: int
+    start: Address  # of the layer in page 0
+    cache_type: int
+    page_bytes: int
+    block_bytes: int
     cache_group: int
     window: int  # the context's length, if the layer has no window
     kv_heads: int
@@ -26,23 +35,28 @@ class LayerCache(Struct):
     padded_head_size: int
 
 
-def page_floats(spec: ModelSpec) -> list[int]:
+def page_bytes(spec: ModelSpec, cache_type: CacheType) -> list[int]:
     """For each cache group."""
-    return [
-        sum(_layer_floats(layer.mixer) for layer in spec.layers if layer.mixer.window == window)
+    sizes = [
+        sum(_layer_bytes(layer.mixer, cache_type) for layer in spec.layers if layer.mixer.window == window)
         for window in spec.windows
     ]
+    return [size + _PADDING if size % _CACHE_WAY == 0 else size for size in sizes]
 
 
-def allocate_cache(spec: ModelSpec, page_counts: Sequence[int]) -> list[LayerCache]:
-    sizes, layers = page_floats(spec), []
-    unused = [mapped((count * size,)) for count, size in zip(page_counts, sizes, strict=True)]
+def allocate_cache(spec: ModelSpec, page_counts: Sequence[int], cache_type: CacheType) -> list[LayerCache]:
+    sizes, layers = page_bytes(spec, cache_type), []
+    unused = [
+        mapped((count * size,), np.dtype(np.uint8)) for count, size in zip(page_counts, sizes, strict=True)
+    ]
     for number, layer in enumerate(spec.layers):
         group, attention = spec.cache_group(number), layer.mixer
         layers.append(
             LayerCache(
-                values=unused[group],
-                page_floats=sizes[group],
+                start=unused[group],
+                cache_type=cache_type,
+                page_bytes=sizes[group],
+                block_bytes=_block_bytes(attention, cache_type),
                 cache_group=group,
                 window=attention.window or spec.context_length,
                 kv_heads=attention.kv_heads,
@@ -51,15 +65,19 @@ def allocate_cache(spec: ModelSpec, page_counts: Sequence[int]) -> list[LayerCac
                 padded_head_size=round_up(attention.head_size, LANES),
             )
         )
-        unused[group] = unused[group][_layer_floats(attention) :]
+        unused[group] = unused[group][_layer_bytes(attention, cache_type) :]
     return layers
 
 
 @kernel
-def head_in_cache(cache: LayerCache, kv_head: int) -> Pointer:
-    """Where the head's K starts in page 0. Its V follows."""
-    return cache.values + kv_head * 2 * PAGE_SIZE * cache.padded_head_size
+def head_in_cache(cache: LayerCache, kv_head: int) -> Address:
+    """Of the head's block of K in page 0. Its block of V follows."""
+    return cache.start + kv_head * 2 * cache.block_bytes
 
 
-def _layer_floats(attention: Attention) -> int:
-    return attention.kv_heads * 2 * PAGE_SIZE * round_up(attention.head_size, LANES)
+def _block_bytes(attention: Attention, cache_type: CacheType) -> int:
+    return PAGE_SIZE * cache_type.head_bytes(round_up(attention.head_size, LANES))
+
+
+def _layer_bytes(attention: Attention, cache_type: CacheType) -> int:
+    return attention.kv_heads * 2 * _block_bytes(attention, cache_type)

@@ -2,10 +2,11 @@
 
 A tile is out[row, column] = sum over k of x[row, k] * w[k, column], for up to TILE_ROWS rows and a few panels
 of LANES columns, with every sum in a register. Each is one chain of multiply-adds in the order of k, whatever
-the tile's shape. The variants differ only in where a panel's w[k] comes from.
+the tile's shape. The variants differ only in where a panel's w[k] comes from. The weights' variant is here,
+and attention's are in attention_tiles.py.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
@@ -14,33 +15,36 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from shoal.common.page_hashes import PAGE_SIZE
 from shoal.worker.kernels.cpu.native.host import LANES, LATE_FETCH_ROWS, STREAMS, TILE_PANELS, TILE_ROWS
-from shoal.worker.kernels.cpu.native.jit import call, instruction
+from shoal.worker.kernels.cpu.native.jit import instruction
 from shoal.worker.kernels.cpu.native.vectors import (
+    CACHE_LINE,
     FLOATS,
-    I32,
     I64,
     WORDS,
     emit_fma,
     emit_load,
     emit_load_float16,
+    emit_prefetch,
     emit_splat,
     emit_store,
     float_pointer,
-    int_pointer,
 )
 from shoal.worker.kernels.cpu.packing import Format
 
 _BYTES = ir.IntType(8).as_pointer()
-_LINE = 64
+_WEIGHT_SHAPES = [
+    (rows, panels)
+    for rows in range(1, TILE_ROWS + 1)
+    for panels in sorted({min(TILE_PANELS[1:]), TILE_PANELS[rows]})
+]
 
 # Given a tile's rows and panels, emits the loops over k. Inside them, it yields k and each panel's w[k].
 Sweep = Callable[[int, int], Iterator[tuple[ir.Value, list[ir.Value]]]]
 
 
 class _Tile(NamedTuple):
-    """Every variant's first argument. `panels` is 1 or TILE_PANELS[rows]."""
+    """Every variant's first argument. Its rows and panels must be one of the variant's shapes."""
 
     out: ir.Value
     out_stride: ir.Value
@@ -50,46 +54,44 @@ class _Tile(NamedTuple):
     panels: ir.Value
 
 
-_tile = types.Tuple([float_pointer, types.int64, float_pointer, types.int64, types.int64, types.int64])
-_pages_ahead = types.Tuple([float_pointer, int_pointer, types.int64])  # keys, pages, the last page's index
+tile_fields = types.Tuple([float_pointer, types.int64, float_pointer, types.int64, types.int64, types.int64])
 
 
-def _emit_tiles(
-    builder: ir.IRBuilder, fields: ir.Value, sweep: Sweep, resumes: bool, narrowest: int = 1
+def emit_tiles(
+    builder: ir.IRBuilder, fields: ir.Value, shapes: Sequence[tuple[int, int]], sweep: Sweep, resumes: bool
 ) -> None:
     """One loop for each shape, and a switch between them. A tile that resumes starts from the sums in out."""
     tile = _Tile(*cgutils.unpack_tuple(builder, fields))
     done = builder.append_basic_block()
     switch = builder.switch(_linear(builder, tile.rows, tile.panels, I64(TILE_ROWS + 1)), done)
-    for rows in range(1, TILE_ROWS + 1):
-        for panels in sorted({narrowest, TILE_PANELS[rows]}):
-            switch.add_case(I64(rows + panels * (TILE_ROWS + 1)), case := builder.append_basic_block())
-            builder.position_at_end(case)
-            xs = [
-                _opaque(builder, builder.gep(tile.x, [builder.mul(tile.x_stride, I64(row))]))
-                for row in range(rows)
-            ]
-            outs = {
-                (row, panel): builder.gep(
-                    tile.out, [_linear(builder, I64(panel * LANES), tile.out_stride, I64(row))]
-                )
-                for row in range(rows)
-                for panel in range(panels)
-            }
-            sums = {
-                place: cgutils.alloca_once_value(builder, emit_load(builder, out) if resumes else FLOATS(0.0))
-                for place, out in outs.items()
-            }
-            for k, ws in sweep(rows, panels):
-                for row, x in enumerate(xs):
-                    splat = emit_splat(builder, builder.load(builder.gep(x, [k])))
-                    for panel, w in enumerate(ws):
-                        total = sums[row, panel]
-                        builder.store(emit_fma(builder, splat, w, builder.load(total)), total)
-                _fence(builder)
-            for place, out in outs.items():
-                emit_store(builder, out, builder.load(sums[place]))
-            builder.branch(done)
+    for rows, panels in shapes:
+        switch.add_case(I64(rows + panels * (TILE_ROWS + 1)), case := builder.append_basic_block())
+        builder.position_at_end(case)
+        xs = [
+            _opaque(builder, builder.gep(tile.x, [builder.mul(tile.x_stride, I64(row))]))
+            for row in range(rows)
+        ]
+        outs = {
+            (row, panel): builder.gep(
+                tile.out, [_linear(builder, I64(panel * LANES), tile.out_stride, I64(row))]
+            )
+            for row in range(rows)
+            for panel in range(panels)
+        }
+        sums = {
+            place: cgutils.alloca_once_value(builder, emit_load(builder, out) if resumes else FLOATS(0.0))
+            for place, out in outs.items()
+        }
+        for k, ws in sweep(rows, panels):
+            for row, x in enumerate(xs):
+                splat = emit_splat(builder, builder.load(builder.gep(x, [k])))
+                for panel, w in enumerate(ws):
+                    total = sums[row, panel]
+                    builder.store(emit_fma(builder, splat, w, builder.load(total)), total)
+            _fence(builder)
+        for place, out in outs.items():
+            emit_store(builder, out, builder.load(sums[place]))
+        builder.branch(done)
     builder.position_at_end(done)
 
 
@@ -105,11 +107,6 @@ def _fence(builder: ir.IRBuilder) -> None:
 
 def _linear(builder: ir.IRBuilder, base: ir.Value, index: ir.Value, stride: ir.Value) -> ir.Value:
     return builder.add(base, builder.mul(index, stride))
-
-
-def _prefetch(builder: ir.IRBuilder, pointer: ir.Value, read_once: bool = False) -> None:
-    place, locality = builder.bitcast(pointer, _BYTES), I32(0 if read_once else 3)
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), place, I32(0), locality, I32(1))
 
 
 def _emit_widened(builder: ir.IRBuilder, stored: Format, pair: ir.Value) -> Iterator[ir.Value]:
@@ -137,7 +134,7 @@ def _for_each_format(builder: ir.IRBuilder, stored: ir.Value, emit: Callable[[Fo
             emit(each)
 
 
-@instruction(types.void, _tile, *[types.int64] * 6)
+@instruction(types.void, tile_fields, *[types.int64] * 6)
 def weight_tile(
     builder: ir.IRBuilder,
     tile: ir.Value,
@@ -163,9 +160,9 @@ def weight_tile(
             first = builder.mul(turn.index, I64(STREAMS))
             with cgutils.for_range(builder, builder.add(first, streams), start=first) as pair:
                 here, coming = (_opaque(builder, builder.load(place)) for place in places)
-                for start, line in product(starts, range(0, _pair_bytes(each), _LINE)):
+                for start, line in product(starts, range(0, _pair_bytes(each), CACHE_LINE)):
                     later = builder.gep(builder.gep(coming, [start]), [I64(line)])
-                    _prefetch(builder, later, read_once=rows <= LATE_FETCH_ROWS)
+                    emit_prefetch(builder, later, read_once=rows <= LATE_FETCH_ROWS)
                 pairs = [_emit_widened(builder, each, builder.gep(here, [start])) for start in starts]
                 for half, ws in enumerate(zip(*pairs, strict=True)):
                     yield _linear(builder, I64(half), pair.index, I64(2)), list(ws)
@@ -173,7 +170,7 @@ def weight_tile(
                     builder.store(builder.gep(pointer, [plane_bytes]), place)
 
     def emit(each: Format) -> None:
-        _emit_tiles(builder, tile, partial(sweep, each), resumes=False, narrowest=min(TILE_PANELS[1:]))
+        emit_tiles(builder, tile, _WEIGHT_SHAPES, partial(sweep, each), resumes=False)
 
     _for_each_format(builder, stored, emit)
 
@@ -188,73 +185,3 @@ def widen_pair(builder: ir.IRBuilder, out: ir.Value, stored: ir.Value, run: ir.V
             emit_store(builder, builder.gep(out, [I64(half * LANES)]), row)
 
     _for_each_format(builder, stored, emit)
-
-
-def _page(
-    builder: ir.IRBuilder, head: ir.Value, pages: ir.Value, index: ir.Value, size: ir.Value
-) -> ir.Value:
-    number = builder.sext(builder.load(builder.gep(pages, [index])), I64)
-    return builder.gep(head, [builder.mul(number, size)])
-
-
-@instruction(types.void, _tile, float_pointer, int_pointer, *[types.int64] * 3)
-def key_tile(
-    builder: ir.IRBuilder,
-    tile: ir.Value,
-    keys: ir.Value,
-    pages: ir.Value,
-    page_floats: ir.Value,
-    head_size: ir.Value,
-    to_values: ir.Value,
-) -> None:
-    """Queries times keys, where a panel is a page. Prefetches those pages' values."""
-
-    def sweep(_rows: int, panels: int) -> Iterator[tuple[ir.Value, list[ir.Value]]]:
-        starts = [_page(builder, keys, pages, I64(panel), page_floats) for panel in range(panels)]
-        with cgutils.for_range(builder, head_size) as dimension:
-            lines = [builder.gep(start, [builder.mul(dimension.index, I64(PAGE_SIZE))]) for start in starts]
-            for line in lines:
-                _prefetch(builder, builder.gep(line, [to_values]))
-            yield dimension.index, [emit_load(builder, line) for line in lines]
-
-    _emit_tiles(builder, tile, sweep, resumes=False)
-
-
-@instruction(types.void, _tile, float_pointer, int_pointer, *[types.int64] * 3, _pages_ahead)
-def value_tile(
-    builder: ir.IRBuilder,
-    tile: ir.Value,
-    values: ir.Value,
-    pages: ir.Value,
-    page_floats: ir.Value,
-    first: ir.Value,
-    end: ir.Value,
-    ahead: ir.Value,
-) -> None:
-    """Adds weights times the values from `first` to `end`, where a panel is LANES of a head's dimensions.
-
-    Prefetches as much of the keys ahead, so that memory is as busy as it was during the scoring.
-    """
-    coming_keys, coming_pages, last_coming = cgutils.unpack_tuple(builder, ahead)
-
-    def sweep(_rows: int, panels: int) -> Iterator[tuple[ir.Value, list[ir.Value]]]:
-        size = I64(PAGE_SIZE)
-        page_end = builder.udiv(builder.add(end, I64(PAGE_SIZE - 1)), size)
-        with cgutils.for_range(builder, page_end, start=builder.udiv(first, size)) as page:
-            here = _page(builder, values, pages, page.index, page_floats)
-            index = call(builder, "llvm.smin.i64", I64, page.index, last_coming)
-            coming = _page(builder, coming_keys, coming_pages, index, page_floats)
-            base = builder.mul(page.index, size)
-            low = call(builder, "llvm.smax.i64", I64, builder.sub(first, base), I64(0))
-            high = call(builder, "llvm.smin.i64", I64, builder.sub(end, base), size)
-            with cgutils.for_range(builder, high, start=low) as slot:
-                offsets = [
-                    _linear(builder, I64(at * PAGE_SIZE * LANES), slot.index, I64(LANES))
-                    for at in range(panels)
-                ]
-                for offset in offsets:
-                    _prefetch(builder, builder.gep(coming, [offset]))
-                ws = [emit_load(builder, builder.gep(here, [offset])) for offset in offsets]
-                yield builder.add(base, slot.index), ws
-
-    _emit_tiles(builder, tile, sweep, resumes=True)

@@ -14,6 +14,7 @@ from shoal.process.heap import trim_heap
 from shoal.worker.engine.step import Draw, Drawn, Step
 from shoal.worker.host.free_memory import free_host_memory
 from shoal.worker.kernels.backend import ForwardPass
+from shoal.worker.kernels.cache_types import CacheType
 from shoal.worker.kernels.drawn_tokens import fill_drawn_tokens
 from shoal.worker.kernels.reference.cache import TorchCache, page_bytes
 from shoal.worker.kernels.reference.operations import ReferenceOperations
@@ -53,14 +54,17 @@ class ReferenceBackend:
     overlaps = False
     weight_itemsize: int | None = None
 
-    def __init__(self, spec: ModelSpec, device: str, threads: int) -> None:
+    def __init__(
+        self, spec: ModelSpec, device: str, threads: int, cache_type: CacheType | None = None
+    ) -> None:
         self._spec, self._device = spec, torch.device(device)
-        self.page_bytes: Sequence[int] = page_bytes(spec, torch.float32)
+        self._cache_type = CacheType.FLOAT32 if cache_type is None else cache_type
+        self.page_bytes: Sequence[int] = page_bytes(spec, self._cache_type)
         self.on_gpu = self._device.type == "cuda"
         self._operations = 0
         torch.set_num_threads(threads)
         detail = torch.cuda.get_device_name(self._device) if self.on_gpu else f"threads: {threads}"
-        self.description = f"reference ({device}, {detail})"
+        self.description = f"reference ({device}, {detail}{self._cache_type.remark(CacheType.FLOAT32)})"
 
     def free_memory(self) -> int:
         if not self.on_gpu:
@@ -75,7 +79,7 @@ class ReferenceBackend:
         self, model: ForwardPass[Linear, torch.Tensor], page_counts: Sequence[int]
     ) -> ReferenceExecutor:
         try:
-            cache = TorchCache(self._spec, page_counts, torch.float32, self._device)
+            cache = TorchCache(self._spec, page_counts, self._cache_type, torch.float32, self._device)
         except RuntimeError:  # Another process took the memory after it was measured.
             size = np.dot(page_counts, self.page_bytes)
             raise SetupError(f"{self._device} has no room for a KV cache of {size / 1e6:,.0f} MB") from None

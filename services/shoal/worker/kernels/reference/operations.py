@@ -42,7 +42,7 @@ class TorchOperations:
             self._rotations[rope, head_size] = cos, sin
 
     def embed(self, table: Linear, scale: float) -> Tensor:
-        rows = table.weight.index_select(0, self._tokens).to(self._cache.layers[0].dtype)
+        rows = table.weight.index_select(0, self._tokens).to(self._cache.compute_dtype)
         return rows if scale == 1 else rows * scale
 
     def embed_positions(self, table: Linear, onto: Tensor) -> Tensor:
@@ -122,8 +122,7 @@ class ReferenceOperations(TorchOperations):
             queries, keys = self.norm(queries, norms[0]), self.norm(keys, norms[1])
         if rotation := self._rotation(attention):
             queries, keys = _rotate(queries, *rotation), _rotate(keys, *rotation)
-        pages, offsets = slots // PAGE_SIZE, slots % PAGE_SIZE
-        self._cache.layers[layer][pages, :, :, offsets] = torch.stack([keys, values], 1)
+        self._cache.write(layer, slots // PAGE_SIZE, slots % PAGE_SIZE, torch.stack([keys, values], 1))
         return queries.flatten(1)
 
     def attend(self, queries: Tensor, layer: int) -> Tensor:
@@ -138,7 +137,7 @@ class ReferenceOperations(TorchOperations):
             # Keys before the first row's window are not even read, since their pages may have been freed.
             keys = torch.arange(max(0, first - window + 1), last + 1, device=queries.device)
             pages = self._page_tables[self._cache.groups[layer], sequence, keys // PAGE_SIZE]
-            k, v = self._cache.layers[layer][pages, :, :, keys % PAGE_SIZE].permute(1, 2, 0, 3).unbind()
+            k, v = self._cache.read(layer, pages, keys % PAGE_SIZE).permute(1, 2, 0, 3).unbind()
             positions = self._positions[rows, None]
             visible = (keys // block_size <= positions // block_size) & (keys > positions - window)
             q = queries[rows].transpose(0, 1)

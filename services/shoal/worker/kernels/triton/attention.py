@@ -32,7 +32,7 @@ class Tiling(NamedTuple):
 
 class PagedAttention:
     def __init__(self, cache: TorchCache, generation: int) -> None:
-        self._cache, itemsize = cache, cache.layers[0].itemsize
+        self._cache, itemsize = cache, max(cache.cache_type.itemsize, cache.compute_dtype.itemsize)
 
         def tiling(attention: Attention, queries: int, warps: int) -> Tiling:
             # To fit in registers, tiles shrink for heads wider than 128, and for float32.
@@ -77,7 +77,16 @@ class PagedAttention:
             sums = parts.new_empty(count, splits)
         for tiling, tiles in ((self._wide[layer], step.wide), (self._narrow[layer], step.narrow)):
             if programs := tiles.numel() // layout.TILE_WORDS * attention.kv_heads:
-                tensors = (queries, cache.layers[layer], step.positions, tiles, step.page_tables, parts, sums)
+                tensors = (
+                    queries,
+                    cache.layers[layer],
+                    cache.scales[layer],
+                    step.positions,
+                    tiles,
+                    step.page_tables,
+                    parts,
+                    sums,
+                )
                 # Without a limit on registers, ptxas spills some for small heads that share no K and V.
                 limit = 128 if attention.group_size == 1 and size <= 64 else None
                 launch = {"num_warps": tiling.warps, "num_stages": tiling.stages, "maxnreg": limit}
@@ -94,6 +103,7 @@ class PagedAttention:
 def _attend(
     queries: tl.tensor,
     cache: tl.tensor,
+    cache_scales: tl.tensor,
     positions: tl.tensor,
     tiles: tl.tensor,
     page_tables: tl.tensor,
@@ -111,7 +121,10 @@ def _attend(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    """Scores are in powers of 2. `out` is [rows, heads, splits, SIZE]. A WINDOW of 0 is none."""
+    """Scores are in powers of 2. `out` is [rows, heads, splits, SIZE]. A WINDOW of 0 is none.
+
+    The products take their operands in the queries' type, whatever the cache's. Only int8 has `cache_scales`.
+    """
     tile, kv_head = tiles + tl.program_id(0) // KV_HEADS * _TILE_WORDS, tl.program_id(0) % KV_HEADS
     first, count, pages, length = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2), tl.load(tile + 3)
     if count == 0:
@@ -139,13 +152,17 @@ def _attend(
         at = cache + lines[:, None] * SIZE + dimensions
         stored = (keys[:, None] < length) & (dimensions < SIZE)
         k, v = tl.load(at, stored, 0), tl.load(at + KV_HEADS * PAGE_SIZE * SIZE, stored, 0)
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
+        scores = tl.dot(q, tl.trans(k.to(q.dtype)), input_precision="ieee") * scale
+        if cache_scales is not None:
+            scores *= tl.load(cache_scales + lines, keys < length, 0)[None, :]
+            # V is scaled itself, since a weight times a scale would often be too small for float16.
+            v *= tl.load(cache_scales + lines + KV_HEADS * PAGE_SIZE, keys < length, 0)[:, None]
         scores = tl.where(keys[None, :] < ends[:, None], scores, -INFINITY)
         if WINDOW:
             scores = tl.where(keys[None, :] > position[:, None] - WINDOW, scores, -INFINITY)
         higher = tl.maximum(peak, tl.max(scores, 1))
         weights, rescale = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
-        mixed = tl.dot(weights.to(v.dtype), v, mixed * rescale[:, None], input_precision="ieee")
+        mixed = tl.dot(weights.to(q.dtype), v.to(q.dtype), mixed * rescale[:, None], input_precision="ieee")
         peak, total = higher, total * rescale + tl.sum(weights, 1)
 
     total = tl.where(total == 0, 1, total)

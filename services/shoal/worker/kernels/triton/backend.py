@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from shoal.models.spec import Layer, Mlp, ModelSpec
+from shoal.worker.kernels.cache_types import CacheType
 from shoal.worker.kernels.reference.cache import TorchCache, page_bytes
 from shoal.worker.kernels.triton.devices import KernelDevice
 from shoal.worker.kernels.triton.executor import PADDED_ROWS, TorchModel, TritonExecutor
@@ -20,16 +21,20 @@ _LIBRARY_BYTES = 512 << 20  # for loaded kernels, graphs and cuBLAS's workspaces
 class TritonBackend:
     overlaps = True
 
-    def __init__(self, spec: ModelSpec, device: KernelDevice, most_rows: int) -> None:
+    def __init__(
+        self, spec: ModelSpec, device: KernelDevice, most_rows: int, cache_type: CacheType | None = None
+    ) -> None:
         self._spec, self._device, self._most_rows = spec, device, most_rows
         self.on_gpu = device.place.type != "cpu"
         # The interpreter's arithmetic in bfloat16 is wrong, and says nothing.
         usual = torch.bfloat16 if self.on_gpu else torch.float32
         self._dtype = {"float32": torch.float32, "float16": torch.float16}.get(spec.dtype, usual)
         self.weight_itemsize: int | None = self._dtype.itemsize
-        self.page_bytes: Sequence[int] = page_bytes(spec, self._dtype)
+        own = CacheType.named(str(self._dtype).removeprefix("torch."))
+        self._cache_type = own if cache_type is None else cache_type
+        self.page_bytes: Sequence[int] = page_bytes(spec, self._cache_type)
         self.description = (
-            f"triton ({device.place}, {device.name}, {str(self._dtype).removeprefix('torch.')})"
+            f"triton ({device.place}, {device.name}, {own.label}{self._cache_type.remark(own)})"
         )
         self._launches = 0
 
@@ -48,7 +53,7 @@ class TritonBackend:
     def executor(self, model: TorchModel, page_counts: Sequence[int]) -> TritonExecutor:
         place, cache_size = self._device.place, f"{np.dot(page_counts, self.page_bytes) / 1e6:,.0f} MB"
         with room_for(f"a KV cache of {cache_size} and steps of {self._most_rows:,} tokens", place):
-            cache = TorchCache(self._spec, page_counts, self._dtype, place)
+            cache = TorchCache(self._spec, page_counts, self._cache_type, self._dtype, place)
             state = KernelState(cache, self._device.generation, self._tick)
             return TritonExecutor(self._device, model, state, self._most_rows)
 

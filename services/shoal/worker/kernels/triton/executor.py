@@ -45,7 +45,9 @@ class TritonExecutor:
         ]
         # A recording reads and writes fixed addresses: these two.
         self._inbox = inbox = torch.zeros(_INBOX_WORDS, dtype=torch.int32, device=device.place)
-        self._outbox = outbox = state.cache.layers[0].new_zeros(sizes[-1], state.spec.vocab_size)
+        self._outbox = outbox = inbox.new_zeros(
+            sizes[-1], state.spec.vocab_size, dtype=state.cache.compute_dtype
+        )
         self._logits, self._drawn = self._outbox[:0], self._inbox[:0]
         device.warm(partial(self._warm_up, most_rows))
 

@@ -5,12 +5,18 @@ import triton.language as tl
 
 from shoal.models.parameters import NormWeights
 from shoal.models.spec import Activation
+from shoal.worker.kernels import cache_types
 from shoal.worker.kernels.reference.cache import TorchCache
 from shoal.worker.kernels.triton.jit import PAGE_SIZE, kernel, pieces, power_of_two
 
 GATE_ACTIVATIONS = (Activation.SILU, Activation.GELU_TANH)
 
 _VALUES = 2048  # for each program
+_FLOAT16_MAX, _INT8_STEP = tl.constexpr(cache_types.FLOAT16_MAX), tl.constexpr(cache_types.INT8_STEP)
+_LEAST_SCALE, _INTEGER_ROUNDER = (
+    tl.constexpr(cache_types.LEAST_SCALE),
+    tl.constexpr(cache_types.INTEGER_ROUNDER),
+)
 
 
 def fill_drawn(tokens: torch.Tensor, drawn: torch.Tensor) -> None:
@@ -96,7 +102,15 @@ def rotate_and_store(
     each, pairs = max(1, _VALUES // width), rotation[0].shape[1] if rotation else 1
     scales = [norm.scale for norm in norms] if norms else [None, None]
     epsilon = norms[0].spec.epsilon if norms else 0.0
-    tensors = (qkv, *scales, *(rotation or (None, None)), slots, queries, cache.layers[layer])
+    tensors = (
+        qkv,
+        *scales,
+        *(rotation or (None, None)),
+        slots,
+        queries,
+        cache.layers[layer],
+        cache.scales[layer],
+    )
     sizes = (attention.heads, attention.kv_heads, attention.head_size, pairs)
     sizes_of_cache = (cache.groups[layer], len(slots) // len(qkv))
     _rotate_and_store[(pieces(count, each),)](
@@ -115,6 +129,7 @@ def _rotate_and_store(
     slots: tl.tensor,
     queries: tl.tensor,
     cache: tl.tensor,
+    cache_scales: tl.tensor,
     count: int,
     epsilon: float,
     HEADS: tl.constexpr,
@@ -150,4 +165,20 @@ def _rotate_and_store(
     tl.store(queries + (row * HEADS + head) * SIZE + dimensions, x, inside & is_query)
     slot = tl.load(slots + row * CACHE_GROUPS + CACHE_GROUP, items < count, -1).to(tl.int64)
     line = (slot // PAGE_SIZE * 2 * KV_HEADS + head - HEADS) * PAGE_SIZE + slot % PAGE_SIZE
-    tl.store(cache + line * SIZE + dimensions, x, inside & ~is_query & (slot >= 0))
+    is_cached = ~is_query & (slot >= 0)
+    # The rules of rounding are in kernels/cache_types.py.
+    if cache_scales is not None:
+        # Magnitudes are compared as integers, where a NaN is above every number and so is never lost.
+        magnitudes = tl.where(inside, x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 0)
+        scale = tl.max(magnitudes, 1, keep_dims=True).to(tl.float32, bitcast=True) * _INT8_STEP
+        scale = tl.where(scale < _LEAST_SCALE, _LEAST_SCALE, scale)
+        tl.store(cache_scales + line, scale, is_cached)
+        x = (tl.div_rn(x, scale) + _INTEGER_ROUNDER).to(tl.int32, bitcast=True).to(tl.int8)
+    elif cache.dtype.element_ty == tl.float16:
+        x = tl.where(x > _FLOAT16_MAX, _FLOAT16_MAX, tl.where(x < -_FLOAT16_MAX, -_FLOAT16_MAX, x))
+    elif cache.dtype.element_ty == tl.bfloat16 and qkv.dtype.element_ty != tl.bfloat16:
+        # A card rounds as it stores, but the interpreter would truncate. It never computes in bfloat16.
+        bits = x.to(tl.int32, bitcast=True)
+        nearest = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 << 16
+        x = tl.where(x == x, nearest.to(tl.float32, bitcast=True), x)
+    tl.store(cache + line * SIZE + dimensions, x, inside & is_cached)

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import lower_builtin, lower_cast, models, register_model, type_callable
 
 from shoal.worker.kernels.cpu.native.host import CONVERTS_FLOAT16, LANES
@@ -22,6 +23,8 @@ Pointer: TypeAlias = Any  # indexed and advanced in elements, as in C
 
 I32, I64, F32 = ir.IntType(32), ir.IntType(64), ir.FloatType()
 FLOATS, WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
+_HALF_WORDS = ir.VectorType(ir.IntType(16), LANES)
+CACHE_LINE = 64  # bytes
 
 
 class _VectorType(types.Type):  # type: ignore[misc]
@@ -53,7 +56,7 @@ def emit_load_float16(builder: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
     if CONVERTS_FLOAT16:
         return builder.fpext(emit_load(builder, pointer, ir.VectorType(ir.HalfType(), LANES)), FLOATS)
     # A float16 is a sign, 5 bits of exponent with a bias of 15, and 10 bits of fraction.
-    bits = builder.zext(emit_load(builder, pointer, ir.VectorType(ir.IntType(16), LANES)), WORDS)
+    bits = builder.zext(emit_load(builder, pointer, _HALF_WORDS), WORDS)
     sign = builder.shl(builder.and_(bits, WORDS(0x8000)), WORDS(16))
     magnitude = builder.and_(bits, WORDS(0x7FFF))
     is_finite = builder.icmp_signed("<", magnitude, WORDS(31 << 10))
@@ -62,6 +65,43 @@ def emit_load_float16(builder: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
     is_subnormal = builder.icmp_signed("<", magnitude, WORDS(1 << 10))
     subnormal = builder.bitcast(builder.fmul(builder.sitofp(magnitude, FLOATS), FLOATS(2.0**-24)), WORDS)
     return builder.bitcast(builder.or_(builder.select(is_subnormal, subnormal, normal), sign), FLOATS)
+
+
+def emit_round_to_float16(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    """The bits of the nearest float16, with ties to even. x is within float16's range, or is a NaN."""
+    if CONVERTS_FLOAT16:
+        return builder.bitcast(builder.fptrunc(x, ir.VectorType(ir.HalfType(), LANES)), _HALF_WORDS)
+    bits = builder.bitcast(x, WORDS)
+    sign = builder.and_(builder.lshr(bits, WORDS(16)), WORDS(0x8000))
+    magnitude = builder.and_(bits, WORDS(0x7FFF_FFFF))
+    normal = _drop_bits(builder, builder.sub(magnitude, WORDS((127 - 15) << 23)), 23 - 10)
+    # Floats from 0.5 up are 2**-24 apart, as subnormal float16s are. So adding 0.5 rounds to those.
+    shifted = builder.bitcast(builder.fadd(builder.bitcast(magnitude, FLOATS), FLOATS(0.5)), WORDS)
+    subnormal = builder.and_(shifted, WORDS(0x7FFF))
+    is_subnormal = builder.icmp_signed("<", magnitude, WORDS((127 - 14) << 23))
+    number = builder.or_(builder.select(is_subnormal, subnormal, normal), sign)
+    return builder.trunc(
+        builder.select(builder.fcmp_unordered("uno", x, x), WORDS(0x7E00), number), _HALF_WORDS
+    )
+
+
+def emit_round_to_bfloat16(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    """The bits of the nearest bfloat16, with ties to even."""
+    number = _drop_bits(builder, builder.bitcast(x, WORDS), 16)
+    return builder.trunc(
+        builder.select(builder.fcmp_unordered("uno", x, x), WORDS(0x7FC0), number), _HALF_WORDS
+    )
+
+
+def _drop_bits(builder: ir.IRBuilder, bits: ir.Value, count: int) -> ir.Value:
+    """Shifts right, rounding to the nearest and ties to even."""
+    is_odd = builder.and_(builder.lshr(bits, WORDS(count)), WORDS(1))
+    return builder.lshr(builder.add(bits, builder.add(is_odd, WORDS((1 << count - 1) - 1))), WORDS(count))
+
+
+def emit_prefetch(builder: ir.IRBuilder, pointer: ir.Value, read_once: bool = False) -> None:
+    place, locality = builder.bitcast(pointer, ir.IntType(8).as_pointer()), I32(0 if read_once else 3)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), place, I32(0), locality, I32(1))
 
 
 def emit_store(builder: ir.IRBuilder, pointer: ir.Value, value: ir.Value) -> None:
@@ -118,6 +158,13 @@ float64 = instruction(types.float64, types.float64)(lambda builder, number: numb
 @instruction(float_pointer, types.int64)
 def floats(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
     return builder.inttoptr(address, F32.as_pointer())
+
+
+@instruction(types.void, float_pointer, types.int64)
+def prefetch(builder: ir.IRBuilder, start: ir.Value, count: ir.Value) -> None:
+    """Asks for `count` floats without waiting for them. The memory need not exist."""
+    with cgutils.for_range_slice(builder, I64(0), count, I64(CACHE_LINE // 4)) as (at, _):
+        emit_prefetch(builder, builder.gep(start, [at]))
 
 
 @instruction(vector, vector)

@@ -13,9 +13,10 @@ import math
 
 from shoal.common.page_hashes import PAGE_SIZE
 from shoal.models.spec import ModelSpec
+from shoal.worker.kernels.cpu.attention_tiles import MOST_PANELS, key_tile, value_tile
 from shoal.worker.kernels.cpu.cache import LayerCache, head_in_cache
-from shoal.worker.kernels.cpu.native.host import LANES, TILE_PANELS, TILE_ROWS, round_up
-from shoal.worker.kernels.cpu.native.jit import kernel
+from shoal.worker.kernels.cpu.native.host import LANES, TILE_ROWS, round_up
+from shoal.worker.kernels.cpu.native.jit import inlined, kernel
 from shoal.worker.kernels.cpu.native.structs import Floats
 from shoal.worker.kernels.cpu.native.vectors import (
     Pointer,
@@ -26,11 +27,11 @@ from shoal.worker.kernels.cpu.native.vectors import (
     load,
     max_lane,
     maximum,
+    prefetch,
     store,
     sum_lanes,
 )
 from shoal.worker.kernels.cpu.operations.operation import Buffer, CpuOperation, RowSet, row_of
-from shoal.worker.kernels.cpu.tiles import key_tile, value_tile
 
 _PARTITION_PAGES = 8
 _PARTITION = _PARTITION_PAGES * PAGE_SIZE
@@ -60,7 +61,7 @@ class Attend(CpuOperation):
 
     def scratch_floats(self) -> int:
         lines = max(_SPAN_LINES, self.cache.group_size)
-        return lines * (3 * self.cache.padded_head_size + _PARTITION + 2 * _MIXED)
+        return lines * (3 * self.cache.padded_head_size + 2 * _MIXED) + TILE_ROWS * _PARTITION
 
     @kernel
     def count_chunks(self) -> int:
@@ -78,13 +79,13 @@ class Attend(CpuOperation):
         begin += split * _PARTITION
         if begin >= length:
             return
-        pages, following = _pages_of(rows, cache, first), min(first + count, rows.count - 1)
+        pages = _pages_of(rows, cache, first)
         group, size, padded = cache.group_size, cache.head_size, cache.padded_head_size
         keys, lines, stride = head_in_cache(cache, kv_head), count * group, _MIXED + padded
 
         queries = scratch  # [lines, padded]
-        scores = queries + lines * padded  # [lines, _PARTITION]
-        merged = scores + lines * _PARTITION  # [lines, stride]
+        scores = queries + lines * padded  # [TILE_ROWS, _PARTITION]
+        merged = scores + TILE_ROWS * _PARTITION  # [lines, stride]
         for row in range(count):
             source = row_of(self.queries, first + row) + kv_head * group * size
             for head in range(group):
@@ -104,43 +105,58 @@ class Attend(CpuOperation):
             if splits > 1:
                 partials = _partials_of(self, start // _PARTITION, kv_head, first)
             here, pages_left = pages + start // PAGE_SIZE, -((start - length) // PAGE_SIZE)
-            top, height = live * group, (ended - live) * group
-            first_page = _seen(last_keys[live], window, start)[0] // PAGE_SIZE
-            tile = scores + top * _PARTITION, queries + top * padded, height
-            _score(cache, tile, keys, here, first_page, min(pages_left, _PARTITION_PAGES))
-            for row in range(live, ended):
-                low, high = _seen(last_keys[row], window, start)
-                for line in range(row * group, (row + 1) * group):
-                    _softmax(scores + line * _PARTITION, low, high, partials + line * stride, stride)
-
-            # What this thread will likely score next: the next partition, or else the next span's first.
-            ahead = here + _PARTITION_PAGES, pages_left - _PARTITION_PAGES - 1
+            # What this thread will likely score next: the next partition, or else the next chunk's first.
+            ahead = keys, here + _PARTITION_PAGES, pages_left - _PARTITION_PAGES - 1
             if pages_left <= _PARTITION_PAGES:
-                ahead = _pages_of(rows, cache, following), rows.last_keys[following] // PAGE_SIZE
-            # Keys that every row sees go through whole tiles. Each row takes its own before and after.
-            shared_low = _seen(last_keys[ended - 1], window, start)[0]
-            shared_high = max(shared_low, _seen(last_keys[live], window, start)[1])
-            for stage in range(3):
-                for row in range(live, live + 1 if stage == 1 else ended):
+                ahead = _next_chunks_keys(rows, cache, kv_head, first + count)
+
+            # A band is the lines of one tile. It skips the keys that none of its rows sees.
+            for top in range(live * group, ended * group, TILE_ROWS):
+                bottom = min(top + TILE_ROWS, ended * group)
+                top_row, end_row = top // group, (bottom - 1) // group + 1
+                lowest, shared_high = _seen(last_keys[top_row], window, start)
+                shared_low, highest = _seen(last_keys[end_row - 1], window, start)
+                _score(cache, (scores, queries + top * padded, bottom - top), keys, here, lowest, highest)
+                for row in range(top_row, end_row):
                     low, high = _seen(last_keys[row], window, start)
-                    if stage == 0:
-                        high = min(high, shared_low)
-                    elif stage == 1:
-                        low, high = shared_low, shared_high
-                    else:
-                        low = shared_high
-                    if low < high:
-                        line, tile_lines = row * group, height if stage == 1 else group
-                        tile = partials + (line * stride + _MIXED), scores + line * _PARTITION, tile_lines
-                        _mix(cache, tile, keys, here, low, high, ahead)
+                    if pages_left <= _PARTITION_PAGES:  # Rows lie too far apart for the processor to foresee.
+                        prefetch(row_of(self.target, first + row) + kv_head * group * size, group * size)
+                        prefetch(
+                            row_of(self.queries, first + count + row) + kv_head * group * size, group * size
+                        )
+                    for line in range(max(top, row * group), min(bottom, (row + 1) * group)):
+                        _softmax(
+                            scores + (line - top) * _PARTITION, low, high, partials + line * stride, stride
+                        )
+
+                # Keys that every row sees go through whole tiles. Each row takes its own before and after.
+                shared_high = max(shared_low, shared_high)
+                for stage in range(3):
+                    for row in range(top_row, top_row + 1 if stage == 1 else end_row):
+                        low, high = _seen(last_keys[row], window, start)
+                        line, end_line = max(top, row * group), min(bottom, (row + 1) * group)
+                        if stage == 0:
+                            high = min(high, shared_low)
+                        elif stage == 1:
+                            low, high, end_line = shared_low, shared_high, bottom
+                        else:
+                            low = shared_high
+                        if low < high:
+                            mixed, weights = (
+                                partials + (line * stride + _MIXED),
+                                scores + (line - top) * _PARTITION,
+                            )
+                            _mix(cache, (mixed, weights, end_line - line), keys, here, low, high, ahead)
             if splits == 1:
-                for line in range(top, top + height):
-                    is_first = start == _first_partition(last_keys[line // group], window) * _PARTITION
-                    _merge(merged + line * stride, partials + line * stride, stride, is_first)
+                for row in range(live, ended):
+                    is_first = start == _first_partition(last_keys[row], window) * _PARTITION
+                    for line in range(row * group, (row + 1) * group):
+                        _merge(merged + line * stride, partials + line * stride, stride, is_first)
 
         if splits == 1:
-            for line in range(lines):
-                _write(self, first + line // group, kv_head * group + line % group, merged + line * stride)
+            for row in range(count):
+                for head in range(group):
+                    _write(self, first + row, kv_head * group + head, merged + (row * group + head) * stride)
 
 
 class MergePartitions(CpuOperation):
@@ -211,7 +227,10 @@ def _merge(merged: Pointer, partial: Pointer, stride: int, is_first: bool) -> No
 def _write(op: Attend, row: int, head: int, merged: Pointer) -> None:
     size, total = op.cache.head_size, sum_lanes(load(merged + _TOTAL))
     target = row_of(op.target, row) + head * size
-    for at in range(size):
+    whole_vectors = size - size % LANES  # A vector past the head's end would reach another thread's head.
+    for at in range(0, whole_vectors, LANES):
+        store(target + at, load(merged + (_MIXED + at)) / total)
+    for at in range(whole_vectors, size):
         target[at] = merged[_MIXED + at] / total
 
 
@@ -222,18 +241,30 @@ def _pages_of(rows: RowSet, cache: LayerCache, row: int) -> Pointer:
 
 
 @kernel
+def _next_chunks_keys(rows: RowSet, cache: LayerCache, kv_head: int, row: int) -> tuple[int, Pointer, int]:
+    """For the span that starts at `row`: the head's keys, the pages it reads, and the last page's index."""
+    if row == rows.count:
+        kv_head, row = min(kv_head + 1, cache.kv_heads - 1), 0
+    page = _first_partition(rows.last_keys[row], cache.window) * _PARTITION_PAGES
+    return (
+        head_in_cache(cache, kv_head),
+        _pages_of(rows, cache, row) + page,
+        rows.last_keys[row] // PAGE_SIZE - page,
+    )
+
+
+@inlined
 def _score(
-    cache: LayerCache, lines: tuple[Pointer, Pointer, int], keys: Pointer, pages: Pointer, page: int, end: int
+    cache: LayerCache, band: tuple[Pointer, Pointer, int], keys: int, pages: Pointer, low: int, high: int
 ) -> None:
-    """Scores whole pages, from `page` to `end`. Scores of keys that a line does not see are never used."""
-    (scores, queries, count), padded = lines, cache.padded_head_size
-    widest = TILE_PANELS[min(count, TILE_ROWS)]
+    """Scores the whole pages of the keys from `low` to `high`. A line uses only the scores that it sees."""
+    (scores, queries, height), end = band, -(-high // PAGE_SIZE)
+    layout, widest = (cache.cache_type, cache.page_bytes, cache.block_bytes), MOST_PANELS[height]
+    page = low // PAGE_SIZE
     while page < end:
-        panels = widest if page + widest <= end else 1
-        for line in range(0, count, TILE_ROWS):
-            out, height = scores + (line * _PARTITION + page * PAGE_SIZE), min(TILE_ROWS, count - line)
-            tile = out, _PARTITION, queries + line * padded, padded, height, panels
-            key_tile(tile, keys, pages + page, cache.page_floats, cache.head_size, PAGE_SIZE * padded)
+        panels = min(widest, end - page)
+        tile = scores + page * PAGE_SIZE, _PARTITION, queries, cache.padded_head_size, height, panels
+        key_tile(tile, layout, keys, pages + page, cache.head_size)
         page += panels
 
 
@@ -258,24 +289,22 @@ def _softmax(scores: Pointer, low: int, high: int, partial: Pointer, stride: int
         store(partial + at, 0.0)
 
 
-@kernel
+@inlined
 def _mix(
     cache: LayerCache,
     lines: tuple[Pointer, Pointer, int],
-    keys: Pointer,
+    keys: int,
     pages: Pointer,
     low: int,
     high: int,
-    ahead: tuple[Pointer, int],
+    ahead: tuple[int, Pointer, int],
 ) -> None:
     """Adds the values from `low` to `high`, times their weights, to the lines' partial results."""
-    (mixed, weights, count), padded, at = lines, cache.padded_head_size, 0
-    widest = TILE_PANELS[min(count, TILE_ROWS)]
-    while at < padded:
-        panels = widest if at + widest * LANES <= padded else 1
-        for line in range(0, count, TILE_ROWS):
-            out, height = mixed + (line * (_MIXED + padded) + at), min(TILE_ROWS, count - line)
-            tile = out, _MIXED + padded, weights + line * _PARTITION, _PARTITION, height, panels
-            values, coming = keys + PAGE_SIZE * (padded + at), (keys + PAGE_SIZE * at, ahead[0], ahead[1])
-            value_tile(tile, values, pages, cache.page_floats, low, high, coming)
-        at += panels * LANES
+    (mixed, weights, height), padded = lines, cache.padded_head_size
+    layout, widest = (cache.cache_type, cache.page_bytes, cache.block_bytes), MOST_PANELS[height]
+    panel = 0
+    while panel < padded // LANES:
+        panels = min(widest, padded // LANES - panel)
+        tile = mixed + panel * LANES, _MIXED + padded, weights, _PARTITION, height, panels
+        value_tile(tile, layout, keys, pages, panel, low, high, ahead)
+        panel += panels

@@ -4,12 +4,16 @@ import math
 
 from shoal.common.page_hashes import PAGE_SIZE
 from shoal.worker.kernels.cpu.cache import LayerCache, head_in_cache
+from shoal.worker.kernels.cpu.cache_blocks import store_token
 from shoal.worker.kernels.cpu.native.host import LANES
 from shoal.worker.kernels.cpu.native.jit import kernel
 from shoal.worker.kernels.cpu.native.structs import Floats
-from shoal.worker.kernels.cpu.native.vectors import Pointer, float32, float64, load, store
+from shoal.worker.kernels.cpu.native.vectors import Pointer, float32, float64, floats, load, prefetch, store
 from shoal.worker.kernels.cpu.operations.norm import PackedNorm, normalize
 from shoal.worker.kernels.cpu.operations.operation import CHUNK_ROWS, Buffer, CpuOperation, chunk_rows, row_of
+
+# Long runs of heads are read at the memory's full speed. There are several, so threads can share one row.
+_HEAD_RUNS = 4
 
 
 class ComputeAngles(CpuOperation):
@@ -31,7 +35,7 @@ class ComputeAngles(CpuOperation):
 
 
 class RotateAndStore(CpuOperation):
-    """A chunk is one KV head and its query heads, for CHUNK_ROWS rows. The queries stay where they are."""
+    """A chunk is a run of KV heads and their query heads, for CHUNK_ROWS rows. The queries stay in place."""
 
     qkv: Buffer
     angles: Buffer  # of width 0 if the layer has no rope
@@ -44,39 +48,47 @@ class RotateAndStore(CpuOperation):
 
     @kernel
     def count_chunks(self) -> int:
-        return -(-self.rows.count // CHUNK_ROWS) * self.cache.kv_heads
+        return -(-self.rows.count // CHUNK_ROWS) * min(_HEAD_RUNS, self.cache.kv_heads)
 
     @kernel
     def run(self, chunk: int, chunks: int, scratch: Pointer) -> None:
         cache, rows, pairs = self.cache, self.rows, self.angles.width // 2
-        size, group_size, row_chunks = cache.head_size, cache.group_size, chunks // cache.kv_heads
-        kv_head, heads = chunk // row_chunks, cache.kv_heads * group_size
-        for row in chunk_rows(rows, chunk % row_chunks):
-            qkv, angles = row_of(self.qkv, row), row_of(self.angles, row)
-            key, value = qkv + (heads + kv_head) * size, qkv + (heads + cache.kv_heads + kv_head) * size
-            for head in range(kv_head * group_size, (kv_head + 1) * group_size):
-                _rotate(qkv + head * size, size, self.query_norm, angles, pairs, scratch)
-            _rotate(key, size, self.key_norm, angles, pairs, scratch)
-
-            slot = rows.slots[cache.cache_group * rows.count + row]
-            keys = head_in_cache(cache, kv_head) + slot // PAGE_SIZE * cache.page_floats
-            values = keys + (PAGE_SIZE * cache.padded_head_size + slot % PAGE_SIZE * LANES)
-            for at in range(size):
-                keys[at * PAGE_SIZE + slot % PAGE_SIZE] = key[at]
-            for at in range(0, size, LANES):
-                store(values + at * PAGE_SIZE, load(value + at))
+        size, group_size, kv_heads = cache.head_size, cache.group_size, cache.kv_heads
+        runs, slots = min(_HEAD_RUNS, kv_heads), rows.slots + cache.cache_group * rows.count
+        run, row_chunk = divmod(chunk, chunks // runs)
+        first_head, end_head = run * kv_heads // runs, (run + 1) * kv_heads // runs
+        last_page = -1
+        for row in chunk_rows(rows, row_chunk):
+            queries, angles = row_of(self.qkv, row), row_of(self.angles, row)
+            page, slot = divmod(slots[row], PAGE_SIZE)
+            for kv_head in range(first_head, end_head):
+                keys = head_in_cache(cache, kv_head) + page * cache.page_bytes
+                if (
+                    page != last_page
+                ):  # A key touches every line of its block, and stores would wait for each.
+                    prefetch(floats(keys), cache.block_bytes // 4)
+                for head in range(kv_head * group_size, (kv_head + 1) * group_size):
+                    _rotate(queries + head * size, size, self.query_norm, angles, pairs, scratch)
+                key = queries + (kv_heads * group_size + kv_head) * size
+                _rotate(key, size, self.key_norm, angles, pairs, scratch)
+                value = key + kv_heads * size
+                store_token(cache.cache_type, keys, keys + cache.block_bytes, slot, key, value, size)
+            last_page = page
 
 
 @kernel
-def _rotate(head: Pointer, size: int, norm: PackedNorm, angles: Pointer, pairs: int, before: Pointer) -> None:
+def _rotate(head: Pointer, size: int, norm: PackedNorm, angles: Pointer, pairs: int, normed: Pointer) -> None:
+    source, whole_vectors = head, pairs - pairs % LANES
     if norm.scale:
-        normalize(norm, head, before, size)
-    else:
-        for at in range(size):
-            before[at] = head[at]
-    for at in range(pairs):
-        head[at] = before[at] * angles[at] - before[pairs + at] * angles[pairs + at]
-    for at in range(pairs):
-        head[pairs + at] = before[pairs + at] * angles[at] + before[at] * angles[pairs + at]
-    for at in range(2 * pairs, size):
-        head[at] = before[at]
+        normalize(norm, head, normed, size)
+        source = normed
+        for at in range(2 * pairs, size):
+            head[at] = normed[at]
+    for at in range(0, whole_vectors, LANES):
+        first, second = load(source + at), load(source + (pairs + at))
+        cosines, sines = load(angles + at), load(angles + (pairs + at))
+        store(head + at, first * cosines - second * sines)
+        store(head + (pairs + at), second * cosines + first * sines)
+    for at in range(whole_vectors, pairs):
+        x, y, cosine, sine = source[at], source[pairs + at], angles[at], angles[pairs + at]
+        head[at], head[pairs + at] = x * cosine - y * sine, y * cosine + x * sine

@@ -1,0 +1,53 @@
+"""The types that a KV cache may have. Every back end rounds K and V to them by these rules.
+
+- Rounding is to the nearest value, and a tie goes to the even one. A NaN stays a NaN.
+- float16 saturates at its largest finite value, since an infinity in the cache would spoil every later row.
+- int8 has a float32 scale for each token and KV head, for K and for V:
+
+      scale = max(largest magnitude in the head * INT8_STEP, LEAST_SCALE)
+      stored = round(x / scale)
+
+  No scale is shared between tokens, so a row's result does not depend on what else a page holds. A NaN in the
+  head makes its scale a NaN.
+"""
+
+from enum import IntEnum
+
+FLOAT16_MAX = 65504.0
+INT8_STEP = 1 / 127
+LEAST_SCALE = 2.0**-126  # the smallest normal float32, so that a head of zeros is not divided by zero
+# Adding this to a small float32 rounds it to a whole number, which is then in the low bits of the sum.
+INTEGER_ROUNDER = 1.5 * 2**23
+
+
+class CacheType(IntEnum):
+    FLOAT32 = 0
+    FLOAT16 = 1
+    BFLOAT16 = 2
+    INT8 = 3
+
+    @classmethod
+    def named(cls, name: str) -> "CacheType":
+        return cls[name.upper()]
+
+    @property
+    def label(self) -> str:
+        """Its name in --kv-cache-dtype, and in torch."""
+        return self.name.lower()
+
+    @property
+    def itemsize(self) -> int:
+        return {CacheType.FLOAT32: 4, CacheType.INT8: 1}.get(self, 2)
+
+    @property
+    def scale_bytes(self) -> int:
+        """For each token's K or V in one head."""
+        return 4 if self == CacheType.INT8 else 0
+
+    def head_bytes(self, head_size: int) -> int:
+        """Of one token's K or V in one head."""
+        return head_size * self.itemsize + self.scale_bytes
+
+    def remark(self, usual: "CacheType") -> str:
+        """For the end of a back end's description, which names the type only if it is not the usual one."""
+        return "" if self == usual else f", {self.label} KV cache"
