@@ -12,6 +12,7 @@ import numpy as np
 from shoal.common.page_hashes import PAGE_SIZE
 from shoal.models.spec import Attention, ModelSpec
 from shoal.worker.kernels.cache_types import CacheType
+from shoal.worker.kernels.cpu.cache_kernels import CacheKernels, cache_kernels
 from shoal.worker.kernels.cpu.native.host import LANES, round_up
 from shoal.worker.kernels.cpu.native.jit import kernel
 from shoal.worker.kernels.cpu.native.mapping import mapped
@@ -24,7 +25,7 @@ _CACHE_WAY, _PADDING = 64 << 10, 4 << 10
 
 class LayerCache(Struct):
     start: Address  # of the layer in page 0
-    cache_type: int
+    kernels: CacheKernels
     page_bytes: int
     block_bytes: int
     cache_group: int
@@ -54,7 +55,7 @@ def allocate_cache(spec: ModelSpec, page_counts: Sequence[int], cache_type: Cach
         layers.append(
             LayerCache(
                 start=unused[group],
-                cache_type=cache_type,
+                kernels=cache_kernels(cache_type),
                 page_bytes=sizes[group],
                 block_bytes=_block_bytes(attention, cache_type),
                 cache_group=group,

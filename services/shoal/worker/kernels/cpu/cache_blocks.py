@@ -6,13 +6,12 @@ cache.py has the layout, and kernels/cache_types.py has the rules of rounding.
 from collections.abc import Iterator
 
 from llvmlite import ir
-from numba import types
 from numba.core import cgutils
 
 from shoal.common.page_hashes import PAGE_SIZE
 from shoal.worker.kernels.cache_types import FLOAT16_MAX, INT8_STEP, INTEGER_ROUNDER, LEAST_SCALE, CacheType
 from shoal.worker.kernels.cpu.native.host import LANES
-from shoal.worker.kernels.cpu.native.jit import call, instruction
+from shoal.worker.kernels.cpu.native.jit import call
 from shoal.worker.kernels.cpu.native.vectors import (
     F32,
     FLOATS,
@@ -24,22 +23,7 @@ from shoal.worker.kernels.cpu.native.vectors import (
     emit_round_to_bfloat16,
     emit_round_to_float16,
     emit_splat,
-    float_pointer,
 )
-
-BYTE_POINTER = ir.IntType(8).as_pointer()
-
-
-def each_cache_type(builder: ir.IRBuilder, cache_type: ir.Value) -> Iterator[CacheType]:
-    """What the caller emits in each turn of its loop runs only if the cache has that type."""
-    done = builder.append_basic_block()
-    switch = builder.switch(cache_type, done)
-    for each in CacheType:
-        switch.add_case(I64(each.value), case := builder.append_basic_block())
-        builder.position_at_end(case)
-        yield each
-        builder.branch(done)
-    builder.position_at_end(done)
 
 
 def emit_vector_address(
@@ -68,10 +52,9 @@ def emit_widened(
     return builder.fmul(builder.sitofp(stored, FLOATS), scales)
 
 
-@instruction(types.void, *[types.int64] * 4, float_pointer, float_pointer, types.int64)
-def store_token(
+def emit_store_token(
     builder: ir.IRBuilder,
-    cache_type: ir.Value,
+    cache_type: CacheType,
     keys: ir.Value,
     values: ir.Value,
     slot: ir.Value,
@@ -80,21 +63,17 @@ def store_token(
     head_size: ir.Value,
 ) -> None:
     """Rounds a head's `key` and `value` into one slot of the blocks `keys` and `values`."""
-    keys, values = builder.inttoptr(keys, BYTE_POINTER), builder.inttoptr(values, BYTE_POINTER)
-    for each in each_cache_type(builder, cache_type):
-        stored = _stored_vector(each)
-        for first, rounded in _rounded_vectors(builder, each, key, head_size, keys, slot):
-            line = builder.bitcast(
-                emit_vector_address(builder, each, keys, first), stored.element.as_pointer()
-            )
-            column = builder.gep(line, [slot])
-            for lane in range(LANES):
-                place = builder.gep(column, [I64(lane * PAGE_SIZE)])
-                builder.store(builder.extract_element(rounded, I32(lane)), place)
-        for first, rounded in _rounded_vectors(builder, each, value, head_size, values, slot):
-            index = builder.add(builder.mul(builder.udiv(first, I64(LANES)), I64(PAGE_SIZE)), slot)
-            place = emit_vector_address(builder, each, values, index)
-            builder.store(rounded, builder.bitcast(place, stored.as_pointer()), align=4)
+    stored = _stored_vector(cache_type)
+    for first, rounded in _rounded_vectors(builder, cache_type, key, head_size, keys, slot):
+        vector = emit_vector_address(builder, cache_type, keys, first)
+        column = builder.gep(builder.bitcast(vector, stored.element.as_pointer()), [slot])
+        for lane in range(LANES):
+            place = builder.gep(column, [I64(lane * PAGE_SIZE)])
+            builder.store(builder.extract_element(rounded, I32(lane)), place)
+    for first, rounded in _rounded_vectors(builder, cache_type, value, head_size, values, slot):
+        index = builder.add(builder.mul(builder.udiv(first, I64(LANES)), I64(PAGE_SIZE)), slot)
+        vector = emit_vector_address(builder, cache_type, values, index)
+        builder.store(rounded, builder.bitcast(vector, stored.as_pointer()), align=4)
 
 
 def _stored_vector(cache_type: CacheType) -> ir.VectorType:

@@ -43,7 +43,7 @@ _WEIGHT_SHAPES = [
 Sweep = Callable[[int, int], Iterator[tuple[ir.Value, list[ir.Value]]]]
 
 
-class _Tile(NamedTuple):
+class Tile(NamedTuple):
     """Every variant's first argument. Its rows and panels must be one of the variant's shapes."""
 
     out: ir.Value
@@ -54,14 +54,13 @@ class _Tile(NamedTuple):
     panels: ir.Value
 
 
-tile_fields = types.Tuple([float_pointer, types.int64, float_pointer, types.int64, types.int64, types.int64])
+_tile = types.Tuple([float_pointer, types.int64, float_pointer, types.int64, types.int64, types.int64])
 
 
 def emit_tiles(
-    builder: ir.IRBuilder, fields: ir.Value, shapes: Sequence[tuple[int, int]], sweep: Sweep, resumes: bool
+    builder: ir.IRBuilder, tile: Tile, shapes: Sequence[tuple[int, int]], sweep: Sweep, resumes: bool
 ) -> None:
     """One loop for each shape, and a switch between them. A tile that resumes starts from the sums in out."""
-    tile = _Tile(*cgutils.unpack_tuple(builder, fields))
     done = builder.append_basic_block()
     switch = builder.switch(_linear(builder, tile.rows, tile.panels, I64(TILE_ROWS + 1)), done)
     for rows, panels in shapes:
@@ -134,7 +133,7 @@ def _for_each_format(builder: ir.IRBuilder, stored: ir.Value, emit: Callable[[Fo
             emit(each)
 
 
-@instruction(types.void, tile_fields, *[types.int64] * 6)
+@instruction(types.void, _tile, *[types.int64] * 6)
 def weight_tile(
     builder: ir.IRBuilder,
     tile: ir.Value,
@@ -170,7 +169,8 @@ def weight_tile(
                     builder.store(builder.gep(pointer, [plane_bytes]), place)
 
     def emit(each: Format) -> None:
-        emit_tiles(builder, tile, _WEIGHT_SHAPES, partial(sweep, each), resumes=False)
+        fields = Tile(*cgutils.unpack_tuple(builder, tile))
+        emit_tiles(builder, fields, _WEIGHT_SHAPES, partial(sweep, each), resumes=False)
 
     _for_each_format(builder, stored, emit)
 

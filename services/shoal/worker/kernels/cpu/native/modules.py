@@ -1,6 +1,7 @@
 """Compiles functions that are written wholly in LLVM IR. Kernels call them by their addresses."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from llvmlite import binding, ir
@@ -11,7 +12,7 @@ from numba.extending import intrinsic
 from shoal.worker.kernels.cpu.native.disk_cache import load_or_make
 from shoal.worker.kernels.cpu.native.host import CPU_FEATURES, CPU_NAME
 from shoal.worker.kernels.cpu.native.jit import instruction
-from shoal.worker.kernels.cpu.native.vectors import I64, float_pointer
+from shoal.worker.kernels.cpu.native.vectors import I64, float_pointer, int_pointer
 
 _engines: list[binding.ExecutionEngine] = []  # An engine owns its machine code, so none is ever dropped.
 
@@ -31,6 +32,15 @@ class NativeModule:
         return int(self._engine.get_function_address(function))
 
 
+@contextmanager
+def define_function(module: ir.Module, name: str, *parameters: ir.Type) -> Iterator[ir.IRBuilder]:
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), parameters), name)
+    function.attributes.add("nounwind")
+    builder = ir.IRBuilder(function.append_basic_block())
+    yield builder
+    builder.ret_void()
+
+
 @intrinsic  # type: ignore[untyped-decorator]
 def call_native(_: Any, function: Any, arguments: Any) -> Any:
     """In a kernel, calls the function at an address with a tuple of integers and addresses."""
@@ -45,6 +55,11 @@ def call_native(_: Any, function: Any, arguments: Any) -> Any:
 
 @instruction(types.int64, float_pointer)
 def address_of(builder: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
+    return builder.ptrtoint(pointer, I64)
+
+
+@instruction(types.int64, int_pointer)
+def address_of_ints(builder: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
     return builder.ptrtoint(pointer, I64)
 
 

@@ -13,10 +13,11 @@ import math
 
 from shoal.common.page_hashes import PAGE_SIZE
 from shoal.models.spec import ModelSpec
-from shoal.worker.kernels.cpu.attention_tiles import MOST_PANELS, key_tile, value_tile
+from shoal.worker.kernels.cpu.attention_tiles import MOST_PANELS
 from shoal.worker.kernels.cpu.cache import LayerCache, head_in_cache
 from shoal.worker.kernels.cpu.native.host import LANES, TILE_ROWS, round_up
-from shoal.worker.kernels.cpu.native.jit import inlined, kernel
+from shoal.worker.kernels.cpu.native.jit import kernel
+from shoal.worker.kernels.cpu.native.modules import address_of, address_of_ints, call_native
 from shoal.worker.kernels.cpu.native.structs import Floats
 from shoal.worker.kernels.cpu.native.vectors import (
     Pointer,
@@ -39,6 +40,9 @@ _SPAN_LINES = 48
 _FEW_ROWS, _FEW_SPANS = 16, 4
 # A partial result is its highest score in every lane, its weights' sum by lane, and then the weighted values.
 _TOTAL, _MIXED = LANES, 2 * LANES
+
+_HeadPages = tuple[int, Pointer]  # the address of a head's keys in page 0, and a partition's pages
+_KeysAhead = tuple[int, int, int]  # to prefetch: the same as two addresses, and the last page's index
 
 
 def span_rows(spec: ModelSpec) -> int:
@@ -106,47 +110,16 @@ class Attend(CpuOperation):
                 partials = _partials_of(self, start // _PARTITION, kv_head, first)
             here, pages_left = pages + start // PAGE_SIZE, -((start - length) // PAGE_SIZE)
             # What this thread will likely score next: the next partition, or else the next chunk's first.
-            ahead = keys, here + _PARTITION_PAGES, pages_left - _PARTITION_PAGES - 1
+            ahead = keys, address_of_ints(here + _PARTITION_PAGES), pages_left - _PARTITION_PAGES - 1
             if pages_left <= _PARTITION_PAGES:
                 ahead = _next_chunks_keys(rows, cache, kv_head, first + count)
 
-            # A band is the lines of one tile. It skips the keys that none of its rows sees.
             for top in range(live * group, ended * group, TILE_ROWS):
                 bottom = min(top + TILE_ROWS, ended * group)
-                top_row, end_row = top // group, (bottom - 1) // group + 1
-                lowest, shared_high = _seen(last_keys[top_row], window, start)
-                shared_low, highest = _seen(last_keys[end_row - 1], window, start)
-                _score(cache, (scores, queries + top * padded, bottom - top), keys, here, lowest, highest)
-                for row in range(top_row, end_row):
-                    low, high = _seen(last_keys[row], window, start)
-                    if pages_left <= _PARTITION_PAGES:  # Rows lie too far apart for the processor to foresee.
-                        prefetch(row_of(self.target, first + row) + kv_head * group * size, group * size)
-                        prefetch(
-                            row_of(self.queries, first + count + row) + kv_head * group * size, group * size
-                        )
-                    for line in range(max(top, row * group), min(bottom, (row + 1) * group)):
-                        _softmax(
-                            scores + (line - top) * _PARTITION, low, high, partials + line * stride, stride
-                        )
-
-                # Keys that every row sees go through whole tiles. Each row takes its own before and after.
-                shared_high = max(shared_low, shared_high)
-                for stage in range(3):
-                    for row in range(top_row, top_row + 1 if stage == 1 else end_row):
-                        low, high = _seen(last_keys[row], window, start)
-                        line, end_line = max(top, row * group), min(bottom, (row + 1) * group)
-                        if stage == 0:
-                            high = min(high, shared_low)
-                        elif stage == 1:
-                            low, high, end_line = shared_low, shared_high, bottom
-                        else:
-                            low = shared_high
-                        if low < high:
-                            mixed, weights = (
-                                partials + (line * stride + _MIXED),
-                                scores + (line - top) * _PARTITION,
-                            )
-                            _mix(cache, (mixed, weights, end_line - line), keys, here, low, high, ahead)
+                if pages_left <= _PARTITION_PAGES:
+                    _prefetch_rows(self, kv_head, first + top // group, first + bottom // group, count)
+                band = top, bottom, last_keys
+                _attend_band(cache, band, (queries, scores, partials), start, (keys, here), ahead)
             if splits == 1:
                 for row in range(live, ended):
                     is_first = start == _first_partition(last_keys[row], window) * _PARTITION
@@ -241,30 +214,77 @@ def _pages_of(rows: RowSet, cache: LayerCache, row: int) -> Pointer:
 
 
 @kernel
-def _next_chunks_keys(rows: RowSet, cache: LayerCache, kv_head: int, row: int) -> tuple[int, Pointer, int]:
-    """For the span that starts at `row`: the head's keys, the pages it reads, and the last page's index."""
+def _next_chunks_keys(rows: RowSet, cache: LayerCache, kv_head: int, row: int) -> _KeysAhead:
+    """Those of the span that starts at `row`. After the last span comes the next head's first."""
     if row == rows.count:
         kv_head, row = min(kv_head + 1, cache.kv_heads - 1), 0
     page = _first_partition(rows.last_keys[row], cache.window) * _PARTITION_PAGES
-    return (
-        head_in_cache(cache, kv_head),
-        _pages_of(rows, cache, row) + page,
-        rows.last_keys[row] // PAGE_SIZE - page,
-    )
+    pages = address_of_ints(_pages_of(rows, cache, row) + page)
+    return head_in_cache(cache, kv_head), pages, rows.last_keys[row] // PAGE_SIZE - page
 
 
-@inlined
+@kernel
+def _prefetch_rows(op: Attend, kv_head: int, first: int, end: int, span_length: int) -> None:
+    """These rows' targets, and the next span's queries. Rows lie too far apart for a processor to foresee."""
+    width = op.cache.group_size * op.cache.head_size
+    for row in range(first, end):
+        prefetch(row_of(op.target, row) + kv_head * width, width)
+        prefetch(row_of(op.queries, row + span_length) + kv_head * width, width)
+
+
+@kernel
+def _attend_band(
+    cache: LayerCache,
+    band: tuple[int, int, Pointer],
+    scratch: tuple[Pointer, Pointer, Pointer],
+    start: int,
+    head: _HeadPages,
+    ahead: _KeysAhead,
+) -> None:
+    """Gives a band of a span's lines their partial results, for the partition at `start`.
+
+    A band is as high as one tile. It skips the keys that none of its rows sees.
+    """
+    (top, bottom, last_keys), (queries, scores, partials) = band, scratch
+    group, window, stride = cache.group_size, cache.window, _MIXED + cache.padded_head_size
+    top_row, end_row = top // group, (bottom - 1) // group + 1
+    lowest, shared_high = _seen(last_keys[top_row], window, start)
+    shared_low, highest = _seen(last_keys[end_row - 1], window, start)
+    _score(cache, (scores, queries + top * cache.padded_head_size, bottom - top), head, lowest, highest)
+    for row in range(top_row, end_row):
+        low, high = _seen(last_keys[row], window, start)
+        for line in range(max(top, row * group), min(bottom, (row + 1) * group)):
+            _softmax(scores + (line - top) * _PARTITION, low, high, partials + line * stride, stride)
+
+    # Keys that every row sees go through whole tiles. Each row takes its own before and after.
+    shared_high = max(shared_low, shared_high)
+    for stage in range(3):
+        for row in range(top_row, top_row + 1 if stage == 1 else end_row):
+            low, high = _seen(last_keys[row], window, start)
+            line, end_line = max(top, row * group), min(bottom, (row + 1) * group)
+            if stage == 0:
+                high = min(high, shared_low)
+            elif stage == 1:
+                low, high, end_line = shared_low, shared_high, bottom
+            else:
+                low = shared_high
+            if low < high:
+                mixed, weights = partials + (line * stride + _MIXED), scores + (line - top) * _PARTITION
+                _mix(cache, (mixed, weights, end_line - line), head, low, high, ahead)
+
+
+@kernel
 def _score(
-    cache: LayerCache, band: tuple[Pointer, Pointer, int], keys: int, pages: Pointer, low: int, high: int
+    cache: LayerCache, lines: tuple[Pointer, Pointer, int], head: _HeadPages, low: int, high: int
 ) -> None:
     """Scores the whole pages of the keys from `low` to `high`. A line uses only the scores that it sees."""
-    (scores, queries, height), end = band, -(-high // PAGE_SIZE)
-    layout, widest = (cache.cache_type, cache.page_bytes, cache.block_bytes), MOST_PANELS[height]
-    page = low // PAGE_SIZE
+    (scores, queries, height), (keys, pages) = lines, head
+    page, end, padded = low // PAGE_SIZE, -(-high // PAGE_SIZE), cache.padded_head_size
     while page < end:
-        panels = min(widest, end - page)
-        tile = scores + page * PAGE_SIZE, _PARTITION, queries, cache.padded_head_size, height, panels
-        key_tile(tile, layout, keys, pages + page, cache.head_size)
+        panels = min(MOST_PANELS[height], end - page)
+        tile = address_of(scores + page * PAGE_SIZE), _PARTITION, address_of(queries), padded, height, panels
+        blocks = keys, address_of_ints(pages + page), cache.page_bytes, cache.block_bytes
+        call_native(cache.kernels.key_tile, (*tile, *blocks, cache.head_size))
         page += panels
 
 
@@ -289,22 +309,21 @@ def _softmax(scores: Pointer, low: int, high: int, partial: Pointer, stride: int
         store(partial + at, 0.0)
 
 
-@inlined
+@kernel
 def _mix(
     cache: LayerCache,
     lines: tuple[Pointer, Pointer, int],
-    keys: int,
-    pages: Pointer,
+    head: _HeadPages,
     low: int,
     high: int,
-    ahead: tuple[int, Pointer, int],
+    ahead: _KeysAhead,
 ) -> None:
     """Adds the values from `low` to `high`, times their weights, to the lines' partial results."""
-    (mixed, weights, height), padded = lines, cache.padded_head_size
-    layout, widest = (cache.cache_type, cache.page_bytes, cache.block_bytes), MOST_PANELS[height]
-    panel = 0
-    while panel < padded // LANES:
-        panels = min(widest, padded // LANES - panel)
-        tile = mixed + panel * LANES, _MIXED + padded, weights, _PARTITION, height, panels
-        value_tile(tile, layout, keys, pages, panel, low, high, ahead)
+    (mixed, weights, height), (keys, pages) = lines, head
+    blocks = keys, address_of_ints(pages), cache.page_bytes, cache.block_bytes
+    panel, end, stride = 0, cache.padded_head_size // LANES, _MIXED + cache.padded_head_size
+    while panel < end:
+        panels = min(MOST_PANELS[height], end - panel)
+        tile = address_of(mixed + panel * LANES), stride, address_of(weights), _PARTITION, height, panels
+        call_native(cache.kernels.value_tile, (*tile, *blocks, panel, low, high, *ahead))
         panel += panels

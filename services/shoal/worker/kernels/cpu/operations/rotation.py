@@ -4,9 +4,9 @@ import math
 
 from shoal.common.page_hashes import PAGE_SIZE
 from shoal.worker.kernels.cpu.cache import LayerCache, head_in_cache
-from shoal.worker.kernels.cpu.cache_blocks import store_token
 from shoal.worker.kernels.cpu.native.host import LANES
 from shoal.worker.kernels.cpu.native.jit import kernel
+from shoal.worker.kernels.cpu.native.modules import address_of, call_native
 from shoal.worker.kernels.cpu.native.structs import Floats
 from shoal.worker.kernels.cpu.native.vectors import Pointer, float32, float64, floats, load, prefetch, store
 from shoal.worker.kernels.cpu.operations.norm import PackedNorm, normalize
@@ -63,16 +63,15 @@ class RotateAndStore(CpuOperation):
             page, slot = divmod(slots[row], PAGE_SIZE)
             for kv_head in range(first_head, end_head):
                 keys = head_in_cache(cache, kv_head) + page * cache.page_bytes
-                if (
-                    page != last_page
-                ):  # A key touches every line of its block, and stores would wait for each.
+                # A key touches every line of its block, and the stores would wait for each line in turn.
+                if page != last_page:
                     prefetch(floats(keys), cache.block_bytes // 4)
                 for head in range(kv_head * group_size, (kv_head + 1) * group_size):
                     _rotate(queries + head * size, size, self.query_norm, angles, pairs, scratch)
                 key = queries + (kv_heads * group_size + kv_head) * size
                 _rotate(key, size, self.key_norm, angles, pairs, scratch)
-                value = key + kv_heads * size
-                store_token(cache.cache_type, keys, keys + cache.block_bytes, slot, key, value, size)
+                value, values = address_of(key + kv_heads * size), keys + cache.block_bytes
+                call_native(cache.kernels.store_token, (keys, values, slot, address_of(key), value, size))
             last_page = page
 
 
