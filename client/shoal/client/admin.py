@@ -74,7 +74,7 @@ def update_weights(
     worker_timeout: float | None = None,
     no_wait: bool = False,
 ) -> Call[ControlResult]:
-    """Swaps the weights on every worker, or on none. The source is a hub name, or a folder."""
+    """Swaps the weights on every worker, or on none. The source is a hub name, a folder or a .gguf file."""
     source = os.fspath(source) if isinstance(source, os.PathLike) else source
     request = fill(pb.UpdateWeightsRequest(), source=source, version=version)
     return _control(request, timeout, worker_timeout, no_wait)

@@ -1,12 +1,15 @@
 """Finds a model's files: in a folder, in the hub's cache, or on the hub.
 
-A source is a folder, a hub NAME, or NAME@REVISION with a commit, a tag or a branch.
+A source is a folder, a .gguf file, a hub NAME, or NAME@REVISION with a commit, a tag or a branch. In
+FOLDER:TAG, NAME:TAG and NAME:TAG@REVISION, a tag such as Q4_K_M chooses one of several GGUF models.
 """
 
 import logging
+import os
 import re
 from pathlib import Path
 
+from shoal.checkpoint.gguf.names import choose_model, files_in, is_gguf, refuse_untagged
 from shoal.common.errors import SetupError
 
 log = logging.getLogger(__name__)
@@ -17,22 +20,26 @@ _REVISION = re.compile(r"(?!/|.*\.\.)[^\x00-\x20\x7f~^:?*\[\\@]+")
 
 
 def fetch(source: str, weights: bool, *, newest: bool = False) -> Path:
-    """The folder of a source's files, which are downloaded if need be.
+    """The folder of a source's files, or its GGUF file. They are downloaded if need be.
 
     A branch or a tag means the commit that the cache has for it, so that a restart loads the same model and
     needs no network. With `newest` it means the commit that the hub has now, and the hub must answer. That
     leaves the cache's own branches and tags where they are.
     """
-    if folder := _local_folder(source):
-        return folder
-    name, at, revision = source.partition("@")
+    if path := _local_path(source):
+        return path
+    tagged_name, at, revision = source.partition("@")
+    name, colon, tag = tagged_name.partition(":")
     if at and not _REVISION.fullmatch(revision):
         raise SetupError(f"{source!r} is not a folder, and {revision!r} is not one commit, tag or branch")
 
     from shoal.checkpoint.hub_repository import Repository  # a slow import, which a folder never needs
 
     repository, revision = Repository(name, weights), revision or "main"
-    cached = None if newest and not _COMMIT.fullmatch(revision) else repository.cached(revision)
+    may_use_cache = not newest or bool(_COMMIT.fullmatch(revision))
+    if colon:  # The one file has the tokenizer and the weights, so it is fetched whole for either.
+        return repository.fetch_gguf(tag, revision, may_use_cache, update_ref=not newest)
+    cached = repository.cached(revision) if may_use_cache else None
     if cached and repository.is_complete(cached):
         return cached
     log.info("fetching %s from the model hub", source)
@@ -48,11 +55,14 @@ def fetch(source: str, weights: bool, *, newest: bool = False) -> Path:
         return cached
 
 
-def pinned(source: str, folder: Path) -> str:
-    """A source that will always mean what `fetch` found for it in `folder`: NAME@COMMIT for the hub's."""
-    name = source.partition("@")[0]
-    is_snapshot = folder.parts[-3:-1] == (f"models--{name.replace('/', '--')}", "snapshots")
-    return f"{name}@{folder.name}" if is_snapshot else source
+def pinned(source: str, path: Path) -> str:
+    """A source that will always mean what `fetch` found for it at `path`: NAME[:TAG]@COMMIT for the hub's."""
+    tagged_name = source.partition("@")[0]
+    name, colon, _ = tagged_name.partition(":")
+    for folder in path.parents if colon else [path]:
+        if folder.parts[-3:-1] == (f"models--{name.replace('/', '--')}", "snapshots"):
+            return f"{tagged_name}@{folder.name}"
+    return source
 
 
 def is_pinned(source: str) -> bool:
@@ -60,17 +70,35 @@ def is_pinned(source: str) -> bool:
     return bool(_COMMIT.fullmatch(source.partition("@")[2]))
 
 
-def _local_folder(source: str) -> Path | None:
+def _local_path(source: str) -> Path | None:
     """None if the source can only be a model on the hub."""
-    name, unrevised = source.partition("@")[0], source.rpartition("@")[0]
+    name, unrevised = source.partition("@")[0].partition(":")[0], source.rpartition("@")[0]
     try:
-        path = Path(source).expanduser()
-        if source and path.is_dir():
-            return path.resolve()
-        if unrevised and Path(unrevised).expanduser().is_dir():
-            raise SetupError(f"{unrevised!r} is a folder, and only a model on the hub has a revision")
-        if path.exists() or not name or name.startswith(("/", ".", "~")) or name.count("/") > 1:
-            raise SetupError(f"{source!r} is not a folder or a model hub name")
+        if found := _existing(source):
+            return found
+        if unrevised and (Path(unrevised).expanduser().is_dir() or _existing(unrevised)):
+            kind = "a GGUF file" if is_gguf(unrevised) else "a folder"
+            raise SetupError(f"{unrevised!r} is {kind}, and only a model on the hub has a revision")
+        is_path = not name or name.startswith(("/", ".", "~")) or name.count("/") > 1
+        if is_gguf(source) and name == source and (is_path or "/" not in name):
+            raise SetupError(f"{source!r} is not a file; a GGUF model on the hub is named like REPO:Q4_K_M")
+        if is_path or Path(source).expanduser().exists():
+            raise SetupError(f"{source!r} is not a folder or a model hub name, nor a .gguf file")
     except (OSError, ValueError, RuntimeError) as error:
         raise SetupError(f"cannot read {source!r}: {error}") from None
+    return None
+
+
+def _existing(source: str) -> Path | None:
+    path = Path(source).expanduser()
+    if source and path.is_dir():
+        if not os.path.lexists(path / "config.json"):
+            refuse_untagged(source, files_in(path))
+        return path.resolve()
+    if is_gguf(source) and path.exists():
+        # Not the file's own link: in the hub's cache, that leads to a blob without the name or the other parts.
+        return path.parent.resolve() / path.name
+    owner, _, tag = source.rpartition(":")
+    if owner and "@" not in tag and (folder := Path(owner).expanduser()).is_dir():
+        return folder.resolve() / choose_model(owner, files_in(folder), tag)
     return None

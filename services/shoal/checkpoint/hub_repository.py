@@ -5,8 +5,9 @@ several files also leaves the commit's list of files there, and only that list p
 """
 
 import glob
+import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 
@@ -20,12 +21,27 @@ from huggingface_hub import (
 )
 
 from shoal.checkpoint.files import weight_files
+from shoal.checkpoint.gguf.names import (
+    choose_model,
+    files_in,
+    list_models,
+    matching,
+    part_names,
+    refuse_untagged,
+)
 from shoal.checkpoint.tokenizer_files import FURTHER_TEMPLATES, has_tokenizer
 from shoal.common.errors import SetupError
+
+log = logging.getLogger("shoal.checkpoint.hub")  # `shoal fetch` shows that module's log.
 
 # Subfolders, and files that are named "consolidated", hold further copies in other formats.
 _SMALL_FILE = re.compile(rf"(?!consolidated)[^/]*\.json|({FURTHER_TEMPLATES}/)?[^/]*\.jinja|merges\.txt")
 _WEIGHT_FILE = re.compile(r"(?!consolidated)[^/]*\.safetensors")
+_TOKENIZER_FILE = re.compile(r"tokenizer\.json|merges\.txt")
+
+
+class _HubFailure(SetupError):
+    """The hub could not be reached, or would not give the files."""
 
 
 class Repository:
@@ -64,21 +80,75 @@ class Repository:
 
     def download(self, revision: str, update_ref: bool) -> Path:
         """With `update_ref`, the cache's own branch or tag of that name moves to the commit."""
+
+        def choose(files: list[str]) -> list[str]:
+            needed = _WEIGHT_FILE if self._weights else _TOKENIZER_FILE
+            if not any(map(needed.fullmatch, files)):
+                refuse_untagged(self._name, files)
+            return self._wanted(files)
+
+        return self._download(revision, update_ref, choose)[0]
+
+    def fetch_gguf(self, tag: str, revision: str, may_use_cache: bool, update_ref: bool) -> Path:
+        """The first file of the GGUF model that has this tag, with its other parts beside it."""
+
+        def choose(files: list[str]) -> list[str]:
+            return part_names(choose_model(self._name, files, tag))
+
+        snapshot = self._snapshot(revision) if may_use_cache else None
+        known = self._known_files(snapshot) if snapshot else []
+        if snapshot and matching(list_models(known), tag):
+            parts = [snapshot / file for file in choose(known)]
+            if all(part.exists() for part in parts):
+                return parts[0]
+            revision, update_ref = snapshot.name, False  # the missing files of the same commit
+        log.info("fetching %s:%s from the model hub", self._name, tag)
+        try:
+            folder, files = self._download(revision, update_ref, choose)
+        except _HubFailure as error:
+            if snapshot and (cached := list_models(files_in(snapshot))):
+                raise SetupError(f"{error}; the cache has: {', '.join(cached)}") from None
+            raise
+        return folder / files[0]
+
+    def _download(
+        self, revision: str, update_ref: bool, choose: Callable[[list[str]], list[str]]
+    ) -> tuple[Path, list[str]]:
+        """The snapshot, and those of the commit's files that were chosen."""
         api = HfApi()
         try:
             # snapshot_download would ask for both, but answers from the cache when the hub refuses or fails.
             commit = api.model_info(self._name, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT).sha
             listed = api.list_repo_tree(self._name, revision=commit, recursive=True)
-            wanted = self._wanted(each.path for each in listed)
+            wanted = choose([each.path for each in listed])
             patterns = [glob.escape(file) for file in wanted]
             snapshot = Path(snapshot_download(self._name, revision=commit, allow_patterns=patterns))
             if missing := [file for file in wanted if not (snapshot / file).exists()]:
                 raise FileNotFoundError(f"it did not send {missing[0]}")
             if update_ref:
                 api.resolve_revision(self._name, revision=revision)
+        except SetupError:
+            raise
         except Exception as error:
-            raise SetupError(self._explain(error, revision)) from None
-        return snapshot
+            raise _HubFailure(self._explain(error, revision)) from None
+        return snapshot, wanted
+
+    def _snapshot(self, revision: str) -> Path | None:
+        """The cache's folder for a revision, whatever it holds."""
+        folder = Path(constants.HF_HUB_CACHE).expanduser() / f"models--{self._name.replace('/', '--')}"
+        try:
+            ref = folder / "refs" / revision
+            snapshot = folder / "snapshots" / (ref.read_text().strip() if ref.is_file() else revision)
+            return snapshot if snapshot.is_dir() else None
+        except (OSError, ValueError):
+            return None
+
+    def _known_files(self, snapshot: Path) -> list[str]:
+        """The commit's files if the cache has their list, and otherwise the GGUF files that it holds."""
+        try:
+            return [each.path for each in get_cached_repo_tree(self._name, revision=snapshot.name)]
+        except errors.CachedRepoTreeNotFoundError:
+            return files_in(snapshot)
 
     def _wanted(self, files: Iterable[str]) -> list[str]:
         patterns = (_SMALL_FILE, _WEIGHT_FILE) if self._weights else (_SMALL_FILE,)

@@ -7,9 +7,8 @@ from typing import Any
 
 import xxhash
 
-from shoal.checkpoint.files import read_json
 from shoal.checkpoint.model_config import read_config_and_spec
-from shoal.checkpoint.tokenizer_files import converted, needs_converting
+from shoal.checkpoint.model_files import open_model
 from shoal.common.diffusion_blocks import DiffusionBlocks
 from shoal.common.errors import SetupError
 from shoal.common.settings import ModelSettings
@@ -30,14 +29,12 @@ class ModelCard:
         return self.blocks.size if self.blocks else 1
 
 
-def read_card(folder: Path, settings: ModelSettings | None = None) -> ModelCard:
-    config, spec = read_config_and_spec(folder, settings)
+def read_card(path: Path, settings: ModelSettings | None = None) -> ModelCard:
+    files = open_model(path)
+    config, spec = read_config_and_spec(files, settings)
     vocab_size, blocks = spec.vocab_size, spec.blocks
-    tokenizer = (
-        json.loads(converted(folder)) if needs_converting(folder) else read_json(folder / "tokenizer.json")
-    )
-    generation = read_json(folder / "generation_config.json", optional=True)
-    tokenizer_config = read_json(folder / "tokenizer_config.json", optional=True)
+    tokenizer, generation = files.token_lists(), files.generation_config()
+    tokenizer_config = files.tokenizer_config()
     try:
         added = {token["content"]: token["id"] for token in tokenizer.get("added_tokens") or ()}
         eos_token = tokenizer_config.get("eos_token")
@@ -58,4 +55,4 @@ def read_card(folder: Path, settings: ModelSettings | None = None) -> ModelCard:
             vocabulary=xxhash.xxh3_64_hexdigest(meaning.encode()),
         )
     except (KeyError, TypeError, ValueError) as error:
-        raise SetupError(f"cannot serve {folder} ({spec.family}): its files lack or garble {error}") from None
+        raise SetupError(f"cannot serve {path} ({spec.family}): its files lack or garble {error}") from None

@@ -1,9 +1,9 @@
-"""The one reader of config.json. Every service learns what a model is from here."""
+"""The one reader of a model's config. Every service learns what a model is from here."""
 
 from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
 
-from shoal.checkpoint.files import read_json
+from shoal.checkpoint.model_files import ModelFiles, open_model
 from shoal.checkpoint.quantization.config import read_quantization
 from shoal.common.errors import SetupError
 from shoal.common.settings import ModelSettings
@@ -13,16 +13,15 @@ from shoal.models.identity import identity_text
 from shoal.models.spec import ModelSpec
 
 
-def read_spec(folder: Path, settings: ModelSettings | None = None) -> ModelSpec:
-    return read_config_and_spec(folder, settings)[1]
+def read_spec(path: Path, settings: ModelSettings | None = None) -> ModelSpec:
+    return read_config_and_spec(open_model(path), settings)[1]
 
 
-def read_config_and_spec(folder: Path, settings: ModelSettings | None) -> tuple[ModelConfig, ModelSpec]:
-    path = folder / "config.json"
+def read_config_and_spec(files: ModelFiles, settings: ModelSettings | None) -> tuple[ModelConfig, ModelSpec]:
     flags = {"block_size": settings.block_size, "mask_token_id": settings.mask_token_id} if settings else {}
     flags = {key: value for key, value in flags.items() if value is not None}
     try:
-        config = ModelConfig(read_json(path)).text_model().with_values(**flags)
+        config = ModelConfig(files.config(diffusion="block_size" in flags)).text_model().with_values(**flags)
         family = _find_family(config)
         read_quantization(config)  # An unsupported scheme is refused before any weights are fetched.
         dtype = str(config.get("dtype") or config.get("torch_dtype") or "bfloat16")
@@ -31,7 +30,7 @@ def read_config_and_spec(folder: Path, settings: ModelSettings | None) -> tuple[
             raise ValueError("is_causal must be true: attention to later tokens is not supported")
         spec = replace(spec, identity=identity_text(spec, config))
     except ValueError as error:
-        raise SetupError(f"{path}: {error}") from None
+        raise SetupError(f"{files.config_path}: {error}") from None
     if flags and not spec.blocks:
         flag = "--block-size" if "block_size" in flags else "--mask-token-id"
         raise SetupError(f"{flag} is for block-diffusion models, and this one is autoregressive")
@@ -39,7 +38,12 @@ def read_config_and_spec(folder: Path, settings: ModelSettings | None) -> tuple[
 
 
 def describe_difference(new: object, old: object, name: str = "") -> str | None:
-    """The first field in which two specs differ, such as "layers[0].mixer.heads 8, not 4"."""
+    """The first field in which two specs differ, such as "layers[0].mixer.heads 8, not 4".
+
+    The family's name alone is no difference. A GGUF file calls Mistral a Llama, and has only Gemma's text model.
+    """
+    if isinstance(new, ModelSpec) and isinstance(old, ModelSpec) and replace(new, family=old.family) == old:
+        return None
     if new == old:
         return None
     if is_dataclass(new) and type(new) is type(old):

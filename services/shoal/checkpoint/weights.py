@@ -10,17 +10,15 @@ import numpy as np
 import xxhash
 
 from shoal.checkpoint.encoded_tensor import EncodedTensor
-from shoal.checkpoint.files import weight_files
+from shoal.checkpoint.model_files import open_model
 from shoal.checkpoint.progress import ReadProgress
-from shoal.checkpoint.quantization.tensors import combine_quantized
 from shoal.checkpoint.quantized_matrix import Weight
-from shoal.checkpoint.safetensors_file import FLOAT_DTYPES, StoredTensor, list_tensors
+from shoal.checkpoint.safetensors_file import FLOAT_DTYPES, StoredTensor
 from shoal.checkpoint.tensors import BFLOAT16, FLOAT16, FLOAT32, Cut, Tensor, is_finite, widen
 from shoal.common.errors import SetupError
 from shoal.models.parameters import Shape, list_parameters
 from shoal.models.spec import ModelSpec
 
-_PICKLES = ("*.bin", "*.pt", "*.pth", "*.ckpt")
 _RANDOM_PERIOD = 1_000_003  # Larger tensors repeat their values. It is prime, so that no two rows are alike.
 
 
@@ -58,21 +56,19 @@ class WeightSource(TensorReader, Protocol):
 
 
 class Checkpoint:
-    """The safetensors files of a folder, checked to hold every tensor that the model needs.
+    """The tensors of a folder or a GGUF file, checked to hold every tensor that the model needs.
 
     Where the config ties the embedding and the head, it does as transformers does: either tensor stands for
     both, but if the files have both and their values differ, each is used.
     """
 
-    def __init__(self, folder: Path, spec: ModelSpec, progress: ReadProgress | None = None) -> None:
+    def __init__(self, path: Path, spec: ModelSpec, progress: ReadProgress | None = None) -> None:
+        files = open_model(path)
+        spec = files.stored_spec(spec)
         shapes = {name: each.shape for name, each in list_parameters(spec).items()}
         self.progress = progress or ReadProgress()
-        self.stamp = {path: _stamp(path) for path in _files(folder)}
-        stored: dict[str, StoredTensor] = {}
-        for path in self.stamp:
-            stored |= list_tensors(path)
-            self.progress.advance()
-        found = {spec.names.canonical(name): each for name, each in combine_quantized(folder, stored).items()}
+        self.stamp = {file: _stamp(file) for file in files.weight_files()}
+        found = files.tensors(spec, self.progress)
         embedding, head_name = f"{spec.names.embedding}.weight", f"{spec.names.head}.weight"
         head = found.get(head_name) if spec.tied_embeddings else None
         if head:
@@ -80,7 +76,7 @@ class Checkpoint:
             _check_tensor(head, shapes[embedding])
         if missing := [name for name in shapes if name not in found]:
             others = f" and {len(missing) - 1:,} more" if len(missing) > 1 else ""
-            raise SetupError(f"{folder}: the weights are missing the tensor {missing[0]}{others}")
+            raise SetupError(f"{path}: the weights are missing the tensor {missing[0]}{others}")
         for name, shape in shapes.items():
             _check_tensor(found[name], shape)
 
@@ -196,16 +192,6 @@ class RandomWeights:
 
     def fingerprint(self, digests: Mapping[str, bytes] | None = None) -> str:
         return xxhash.xxh3_128_hexdigest(f"random {self._dtype.name} {self.spec.identity}".encode())
-
-
-def _files(folder: Path) -> list[Path]:
-    if files := weight_files(folder):
-        return files
-    if pickles := [path.name for pattern in _PICKLES for path in sorted(folder.glob(pattern))]:
-        raise SetupError(
-            f"{folder} has only pickled weights ({pickles[0]}), which can run code; save them as safetensors"
-        )
-    raise SetupError(f"{folder}: the weights are missing; there is no .safetensors file")
 
 
 def _stamp(path: Path) -> tuple[int, ...] | None:

@@ -93,7 +93,9 @@ class Settings:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSettings(Settings):
-    model: str = _flag(DEFAULT_MODEL, "A model hub name, or a folder.", "NAME_OR_FOLDER")
+    model: str = _flag(
+        DEFAULT_MODEL, "A model hub name, a folder, a .gguf file, or REPO:Q4_K_M.", "NAME_OR_FOLDER"
+    )
     revision: str | None = _flag(None, "The hub model's commit, tag or branch. Unset: main.", "REVISION")
     scheduler: str = _flag(DEFAULT_SCHEDULER, "The scheduler's address.", "HOST:PORT")
     block_size: int | None = _flag(None, "A diffusion model's block. Unset: the model's own.", "N", least=2)

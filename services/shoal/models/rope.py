@@ -1,6 +1,7 @@
 """Rotary position embeddings (rope): how fast each pair of a head's dimensions turns with the position."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -90,3 +91,35 @@ def _read_yarn(rope: ModelConfig, theta: float, original_context: float) -> Rope
     turns = rope.number("beta_slow", 1), rope.number("beta_fast", 32)
     bands = YarnBands(original_context, *turns, bool(rope.get("truncate", True)))
     return Rope(theta, factor, bands, magnitude=rope.number("attention_factor", usual_magnitude))
+
+
+def llama3_scaling(theta: float, slowdowns: Sequence[float]) -> dict[str, object] | None:
+    """The `rope_scaling` that slows each pair by so much, as GGUF stores it. None if there is none."""
+    if not all(1 <= each < 1e30 for each in slowdowns) or theta <= 1:
+        return None
+    head_size, factor = 2 * len(slowdowns), max(slowdowns)
+    if factor == 1:
+        return {"rope_type": "default"}
+    plain = Rope(theta).frequencies(head_size).astype(np.float64)
+    # Published models have these bounds. Only their ratios to the context matter, so any context will do.
+    context, candidates = 8192, [(1.0, 4.0)]
+    turns = context * plain / (2 * np.pi)
+    unslowed = (factor / np.array(slowdowns) - 1) / (factor - 1)  # rises linearly with the turns, from 0 to 1
+    between = np.flatnonzero((unslowed > 0) & (unslowed < 1))
+    last = int(np.argmin(unslowed))
+    for first, second in (between[[0, -1]] if len(between) > 1 else (last - 1, last), (last - 2, last - 1)):
+        if first >= 0 and unslowed[first] > unslowed[second]:
+            width = (turns[first] - turns[second]) / (unslowed[first] - unslowed[second])
+            low = turns[second] - unslowed[second] * width
+            candidates.append((float(low), float(low + width)))
+    for low, high in candidates:
+        rope = Rope(theta, factor, Llama3Bands(context, low, high))
+        if 0 < low < high and np.allclose(rope.frequencies(head_size) * slowdowns, plain, rtol=1e-4, atol=0):
+            bounds = {"low_freq_factor": low, "high_freq_factor": high}
+            return {
+                "rope_type": "llama3",
+                "factor": factor,
+                "original_max_position_embeddings": context,
+                **bounds,
+            }
+    return None

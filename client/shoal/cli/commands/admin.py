@@ -140,7 +140,10 @@ def flush_cache(flags: ControlFlags) -> None:
 @command
 def update_weights(
     *,
-    source: Annotated[str, Argument(metavar="SOURCE", help="A hub NAME[@REVISION], or a workers' folder.")],
+    source: Annotated[
+        str,
+        Argument(metavar="SOURCE", help="A hub NAME[:TAG][@REVISION], or a workers' folder or .gguf file."),
+    ],
     version: Annotated[
         str | None,
         Option("--weights-version", "--version", metavar="LABEL", help="What completions will carry."),
@@ -149,7 +152,8 @@ def update_weights(
 ) -> None:
     """Swap the weights on every worker, or on none."""
     try:  # The workers have another working directory.
-        source = str(Path(source).absolute()) if source and Path(source).is_dir() else source
+        if any(path and Path(path).exists() for path in (source, source.rpartition(":")[0])):
+            source = str(Path(source).absolute())
     except OSError as error:
         raise CommandError(f"cannot read {source}: {error.strerror}") from None
     flags.call("update_weights", source=source, version=version)

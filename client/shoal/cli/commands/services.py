@@ -86,13 +86,15 @@ def fields_of(*kinds: type[Settings]) -> dict[str, Field[Any]]:
 
 
 def fetch(
-    model: Annotated[str, Option(metavar="NAME_OR_FOLDER", help="A model hub name.")] = DEFAULT_MODEL,
+    model: Annotated[
+        str, Option(metavar="NAME_OR_FOLDER", help="A model hub name, with :TAG for a GGUF model.")
+    ] = DEFAULT_MODEL,
     revision: Annotated[
         str | None, Option("--revision", metavar="REVISION", help="Its commit, tag or branch. Unset: main.")
     ] = None,
     random_weights: Annotated[bool, Option("--random-weights", help="Leave out the weights.")] = False,
 ) -> None:
-    """Download a model into the cache, and print its folder."""
+    """Download a model into the cache, and print its folder or its GGUF file."""
     from shoal.checkpoint import hub
 
     logging.basicConfig(format="%(message)s")

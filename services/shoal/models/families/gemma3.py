@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from shoal.models import parts
 from shoal.models.config import ModelConfig
+from shoal.models.gguf_metadata import Fields, GgufMetadata
 from shoal.models.spec import Attention, Layer, Mlp, ModelSpec
 from shoal.models.tensor_names import TensorNames
 
@@ -20,6 +21,7 @@ _DEFAULTS = {
     "sliding_window": 4096,
     "tie_word_embeddings": True,
 }
+_LAYERS_OF_27B = 62
 _NAMES = TensorNames(
     feed_forward_norm="pre_feedforward_layernorm",
     aliases=(("language_model.", ""), ("model.language_model.", "model.")),  # in multimodal checkpoints
@@ -57,3 +59,21 @@ def read(config: ModelConfig) -> ModelSpec:
     ]
     model = parts.model(config, layers)
     return replace(model, embedding_scale=model.hidden_size**0.5, names=_NAMES)
+
+
+def gguf_fields(metadata: GgufMetadata) -> Fields:
+    fields = metadata.llama_fields(usual_theta=1e6)
+    # The converter leaves the attention's scale out. As llama.cpp does, know the one exception by its depth.
+    is_27b = fields["num_hidden_layers"] == _LAYERS_OF_27B
+    scalar = fields["hidden_size"] // fields["num_attention_heads"] if is_27b else fields["head_dim"]
+    if metadata.has("attention.scale"):  # It is a float32, and the config's number is a whole one.
+        scalar = round(max(metadata.number("attention.scale"), 1e-9) ** -2, 2)
+    if isinstance(pattern := metadata.get("attention.sliding_window_pattern"), list):
+        fields["layer_types"] = ["sliding_attention" if each else "full_attention" for each in pattern]
+    else:
+        fields["sliding_window_pattern"] = metadata.count("attention.sliding_window_pattern", 6)
+    return fields | {
+        "query_pre_attn_scalar": scalar,
+        "sliding_window": metadata.count("attention.sliding_window", 0) or None,
+        "rope_local_base_freq": metadata.number("rope.freq_base_swa", 1e4),
+    }

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from shoal.models import parts
 from shoal.models.config import ModelConfig
+from shoal.models.gguf_metadata import Fields, GgufMetadata
 from shoal.models.spec import Attention, Layer, Mlp, ModelSpec, Norm
 from shoal.models.tensor_names import TensorNames
 
@@ -61,3 +62,12 @@ def read(config: ModelConfig) -> ModelSpec:
 
     model = parts.model(config, map(layer, range(parts.layer_count(config))))
     return replace(model, learned_positions=model.context_length, names=_NAMES)
+
+
+def gguf_fields(metadata: GgufMetadata) -> Fields:
+    fields = metadata.sizes()
+    metadata.require("attention.head_count_kv", fields["num_attention_heads"])
+    return fields | {
+        "n_inner": metadata.count("feed_forward_length"),
+        "layer_norm_epsilon": metadata.number("attention.layer_norm_epsilon"),
+    }

@@ -2,6 +2,7 @@
 
 from shoal.models import parts
 from shoal.models.config import ModelConfig
+from shoal.models.gguf_metadata import Fields, GgufMetadata
 from shoal.models.spec import Layer, ModelSpec
 
 
@@ -13,3 +14,11 @@ def read(config: ModelConfig) -> ModelSpec:
         norm=parts.rms_norm(config),
     )
     return parts.model(config, [layer] * parts.layer_count(config))
+
+
+def gguf_fields(metadata: GgufMetadata) -> Fields:
+    """GGUF files Mistral under this architecture too, and its converter usually leaves the window out."""
+    fields = metadata.llama_fields()
+    if window := metadata.count("attention.sliding_window", 0):
+        fields |= {"model_type": "mistral", "sliding_window": window}
+    return fields

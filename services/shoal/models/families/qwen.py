@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from shoal.models import parts
 from shoal.models.config import ModelConfig
+from shoal.models.gguf_metadata import Fields, GgufMetadata
 from shoal.models.spec import Attention, Layer, Mixture, Mlp, ModelSpec
 
 _DEFAULTS = {"max_position_embeddings": 32_768, "sliding_window": 4096}
@@ -26,6 +27,11 @@ def read_qwen3_moe(config: ModelConfig) -> ModelSpec:
     if any(_windows(config)):  # transformers then gives this family's window to every layer.
         config = config.with_values(layer_types=None, max_window_layers=0)
     return model(config, _qwen3_attention(config), parts.feed_forwards_with_experts(config, "softmax"))
+
+
+def gguf_moe_fields(metadata: GgufMetadata) -> Fields:
+    """GGUF has no key for norm_topk_prob in this family. llama.cpp takes it to be true, as it is published."""
+    return metadata.llama_fields() | metadata.expert_fields() | {"norm_topk_prob": True}
 
 
 def model(config: ModelConfig, attention: Attention, feed_forwards: Sequence[Mlp | Mixture]) -> ModelSpec:

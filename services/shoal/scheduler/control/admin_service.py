@@ -98,7 +98,8 @@ class AdminService(admin_pb2_grpc.AdminServiceServicer):
         async with self._call("UpdateWeights", context, request, _UPDATE) as run:
             if not 0 < len(request.source) <= MAX_SOURCE_LENGTH:
                 raise invalid(
-                    f"source must be a model hub name or a folder, of 1 to {MAX_SOURCE_LENGTH:,} characters"
+                    "source must be a model hub name, a folder or a .gguf file,"
+                    f" of 1 to {MAX_SOURCE_LENGTH:,} characters"
                 )
             if len(request.version) > MAX_VERSION_LENGTH:
                 raise invalid(f"version is over {MAX_VERSION_LENGTH} characters")

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from shoal.checkpoint.model_card import read_card
+from shoal.checkpoint.model_files import open_model
 from shoal.checkpoint.token_bytes import byte_reader
-from shoal.checkpoint.tokenizer_files import load_tokenizer
 from shoal.common.errors import SetupError
 from shoal.common.settings import ModelSettings
 
@@ -15,15 +15,15 @@ if TYPE_CHECKING:
 
 
 class Vocabulary:
-    def __init__(self, folder: Path, settings: ModelSettings | None = None) -> None:
-        self.card = read_card(folder, settings)
-        self.tokenizer = load_tokenizer(folder)
+    def __init__(self, path: Path, settings: ModelSettings | None = None) -> None:
+        self.card = read_card(path, settings)
+        self.tokenizer = open_model(path).load_tokenizer()
         try:
             self.backend: Tokenizer = self.tokenizer.backend_tokenizer
             to_bytes = byte_reader(self.backend.decoder)
         except Exception as error:
             reason = " ".join(str(error).split())[:300]
-            raise SetupError(f"cannot load the tokenizer in {folder}: {reason}") from None
+            raise SetupError(f"cannot load the tokenizer in {path}: {reason}") from None
         self.backend.no_truncation()
         self.backend.no_padding()
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from shoal.checkpoint import hub
 from shoal.checkpoint.model_card import read_card
-from shoal.checkpoint.tokenizer_files import has_tokenizer
+from shoal.checkpoint.model_files import open_model
 from shoal.common.errors import SetupError
 from shoal.common.settings import WorkerSettings
 from shoal.process.lifecycle import die, in_own_thread
@@ -59,7 +59,8 @@ class Loader:
         def read() -> tuple[Weights, list[str]]:
             folder = self._fetch(source, newest)
             fingerprint = self._thread.runner.check(folder)
-            if has_tokenizer(folder) and read_card(folder, self._settings).vocabulary != self._vocabulary:
+            has_tokenizer = open_model(folder).has_tokenizer()
+            if has_tokenizer and read_card(folder, self._settings).vocabulary != self._vocabulary:
                 raise SetupError(f"{source} has another vocabulary than the model being served")
             found = Weights(source=source and hub.pinned(source, folder), fingerprint=fingerprint)
             served, new = self._start_up_files, read_start_up_files(folder)

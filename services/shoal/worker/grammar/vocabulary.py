@@ -9,9 +9,9 @@ import numpy as np
 from llguidance import LLTokenizer, TokenizerWrapper
 from tokenizers import Tokenizer
 
-from shoal.checkpoint.files import read_json, read_text
+from shoal.checkpoint.files import Json
+from shoal.checkpoint.model_files import ModelFiles, open_model
 from shoal.checkpoint.token_bytes import byte_reader
-from shoal.checkpoint.tokenizer_files import converted, needs_converting
 from shoal.common.errors import Code, RequestError
 from shoal.worker.engine.step import Ints
 
@@ -28,14 +28,15 @@ class GrammarVocabulary:
 
     bos_token_id = None
 
-    def __init__(self, folder: Path, size: int, stop_ids: Sequence[int]) -> None:
+    def __init__(self, path: Path, size: int, stop_ids: Sequence[int]) -> None:
         if not stop_ids:
             raise _unusable("it has no stop token with which to end a constrained answer")
         self.size = size
         self.stop_ids = tuple(stop_ids)
-        self._tokenizer = _load(folder)
+        files = open_model(path)
+        self._tokenizer = _load(files)
 
-        added, special = _added_tokens(folder, self._tokenizer)
+        added, special = _added_tokens(files.tokenizer_config(), self._tokenizer)
         hidden = special | set(stop_ids)
         try:
             to_bytes = byte_reader(self._tokenizer.decoder)
@@ -133,10 +134,9 @@ class GrammarVocabulary:
         return [self._byte_tokens.get(byte, self.eos_token_id) for byte in text]
 
 
-def _load(folder: Path) -> Tokenizer:
+def _load(files: ModelFiles) -> Tokenizer:
     try:
-        text = converted(folder) if needs_converting(folder) else read_text(folder / "tokenizer.json")
-        tokenizer = Tokenizer.from_str(text)
+        tokenizer = Tokenizer.from_str(files.tokenizer_json())
     except Exception as error:  # tokenizers raises nothing narrower
         raise _unusable(f"its tokenizer.json cannot be read: {error}") from None
     tokenizer.no_padding()
@@ -145,9 +145,8 @@ def _load(folder: Path) -> Tokenizer:
     return tokenizer
 
 
-def _added_tokens(folder: Path, tokenizer: Tokenizer) -> tuple[dict[int, str], set[int]]:
+def _added_tokens(config: Json, tokenizer: Tokenizer) -> tuple[dict[int, str], set[int]]:
     """The added tokens' texts, and the special ids. As in transformers, tokenizer_config.json wins."""
-    config = read_json(folder / "tokenizer_config.json", optional=True)
     if "added_tokens_decoder" in config:
         listed = {int(n): (t["content"], t.get("special")) for n, t in config["added_tokens_decoder"].items()}
     else:

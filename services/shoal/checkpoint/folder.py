@@ -1,0 +1,91 @@
+"""A checkpoint as transformers saves it: a folder of JSON files and safetensors."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from shoal.checkpoint import tokenizer_files
+from shoal.checkpoint.encoded_tensor import EncodedTensor
+from shoal.checkpoint.files import Json, read_bytes, read_json, read_text, weight_files
+from shoal.checkpoint.gguf.names import files_in, refuse_untagged
+from shoal.checkpoint.progress import ReadProgress
+from shoal.checkpoint.quantization.tensors import combine_quantized
+from shoal.checkpoint.safetensors_file import StoredTensor, list_tensors
+from shoal.common.errors import SetupError
+from shoal.models.spec import ModelSpec
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_PICKLES = ("*.bin", "*.pt", "*.pth", "*.ckpt")
+
+
+class ModelFolder:
+    """Implements `ModelFiles`."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self.config_path = folder, folder / "config.json"
+
+    def config(self, diffusion: bool) -> Json:
+        return read_json(self.config_path)
+
+    def generation_config(self) -> Json:
+        return read_json(self._folder / "generation_config.json", optional=True)
+
+    def has_tokenizer(self) -> bool:
+        return tokenizer_files.has_tokenizer(self._folder)
+
+    def tokenizer_config(self) -> Json:
+        return read_json(self._folder / "tokenizer_config.json", optional=True)
+
+    def token_lists(self) -> Json:
+        if tokenizer_files.needs_converting(self._folder):
+            return dict(json.loads(self.tokenizer_json()))
+        return read_json(self._folder / "tokenizer.json")
+
+    def tokenizer_json(self) -> str:
+        if tokenizer_files.needs_converting(self._folder):
+            return tokenizer_files.converted(self._folder)
+        return read_text(self._folder / "tokenizer.json")
+
+    def chat_templates(self) -> object:
+        """Wherever they are: saving a tokenizer again moves them out of its config."""
+        files = {"default": self._folder / "chat_template.jinja"}
+        files |= {
+            path.stem: path for path in self._folder.glob(f"{tokenizer_files.FURTHER_TEMPLATES}/*.jinja")
+        }
+        if texts := {
+            name: read_bytes(path).decode(errors="replace") for name, path in files.items() if path.exists()
+        }:
+            return texts
+        match self.tokenizer_config().get("chat_template"):
+            case list(named):
+                return {each.get("name"): each.get("template") for each in named if isinstance(each, dict)}
+            case template:
+                return template and {"default": template}
+
+    def load_tokenizer(self) -> "PreTrainedTokenizerBase":
+        return tokenizer_files.load_tokenizer(self._folder)
+
+    def weight_files(self) -> list[Path]:
+        folder = self._folder
+        if files := weight_files(folder):
+            return files
+        refuse_untagged(str(folder), files_in(folder))
+        if pickles := [path.name for pattern in _PICKLES for path in sorted(folder.glob(pattern))]:
+            raise SetupError(
+                f"{folder} has only pickled weights ({pickles[0]}), which can run code; save them as safetensors"
+            )
+        raise SetupError(f"{folder}: the weights are missing; there is no .safetensors file")
+
+    def stored_spec(self, spec: ModelSpec) -> ModelSpec:
+        return spec
+
+    def tensors(self, spec: ModelSpec, progress: ReadProgress) -> dict[str, StoredTensor | EncodedTensor]:
+        stored: dict[str, StoredTensor] = {}
+        for path in self.weight_files():
+            stored |= list_tensors(path)
+            progress.advance()
+        return {
+            spec.names.canonical(name): each for name, each in combine_quantized(self._folder, stored).items()
+        }

@@ -1,0 +1,284 @@
+"""GGUF's tensor types, and how each quantized one becomes a QuantizedMatrix without any rounding.
+
+A row of a quantized tensor is a series of blocks. A block has the codes of 32 weights and a scale, or in the
+K-quants the codes of 256 weights, a small integer scale for each group of them, and a factor for those scales.
+The `gguf` package decodes only to float32, which takes eight times the memory.
+
+This is most of a worker's start-up, so it avoids what is slow in numpy: loops over a short axis. Arithmetic is
+done on whole contiguous arrays, and runs of bytes are moved as single opaque ("void") elements.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shoal.checkpoint.quantized_matrix import DOUBLED_FP4, INT4, INT8, Coding, GroupValues, QuantizedMatrix
+from shoal.checkpoint.tensors import Tensor
+
+Bytes = NDArray[np.uint8]
+Scales = tuple[GroupValues, GroupValues | None]  # the scales and the offsets, in the order of the blocks
+
+FLOAT_TYPES = ("F32", "F16", "BF16")
+# By their numbers in a file. Those that are not supported are here so that a message can name them.
+TYPE_NAMES = {
+    0: "F32",
+    1: "F16",
+    2: "Q4_0",
+    3: "Q4_1",
+    6: "Q5_0",
+    7: "Q5_1",
+    8: "Q8_0",
+    9: "Q8_1",
+    10: "Q2_K",
+    11: "Q3_K",
+    12: "Q4_K",
+    13: "Q5_K",
+    14: "Q6_K",
+    15: "Q8_K",
+    16: "IQ2_XXS",
+    17: "IQ2_XS",
+    18: "IQ3_XXS",
+    19: "IQ1_S",
+    20: "IQ4_NL",
+    21: "IQ3_S",
+    22: "IQ2_S",
+    23: "IQ4_XS",
+    24: "I8",
+    25: "I16",
+    26: "I32",
+    27: "I64",
+    28: "F64",
+    29: "IQ1_M",
+    30: "BF16",
+    34: "TQ1_0",
+    35: "TQ2_0",
+    39: "MXFP4",
+    40: "NVFP4",
+    41: "Q1_0",
+}
+
+_IQ4 = Coding(4, table=(-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113))
+_SLAB = 1 << 18  # weights. The passes over so few stay in the processor's L2 cache.
+
+
+@dataclass(frozen=True)
+class BlockType:
+    weights: int  # in a block
+    layout: np.dtype[Any]  # of a block's bytes
+    coding: Coding
+    group_size: int
+    write_codes: Callable[[Tensor, Bytes], object]  # from an array of blocks, into a byte for each weight
+    read_scales: Callable[[Tensor], Scales]
+
+    def decode(self, rows: Bytes) -> QuantizedMatrix:
+        """`rows` has the bytes of each row of a matrix."""
+        blocks = rows.reshape(-1).view(self.layout)
+        codes, step = np.empty((len(blocks), self.weights), np.uint8), _SLAB // self.weights
+        for start in range(0, len(blocks), step):
+            self.write_codes(blocks[start : start + step], codes[start : start + step].reshape(-1))
+
+        def by_row(each: GroupValues) -> GroupValues:
+            factors = None if each.factors is None else each.factors.reshape(len(rows), -1)
+            return GroupValues(each.values.reshape(len(rows), -1), factors)
+
+        scales, offsets = self.read_scales(blocks)
+        return QuantizedMatrix(
+            codes=codes.reshape(len(rows), -1),
+            coding=self.coding,
+            group_size=self.group_size,
+            scales=by_row(scales),
+            offsets=offsets and by_row(offsets),
+        )
+
+
+def _gather(blocks: Tensor, field: str) -> Bytes:
+    """One field of every block, as contiguous bytes."""
+    return blocks[field].copy().view(np.uint8)
+
+
+def _unpack(packed: Bytes, bits: int, run: int, out: Bytes | None = None) -> Bytes:
+    """A byte for each value of `bits` bits.
+
+    Each `run` bytes hold the first `run` values in their lowest bits, the next `run` above those, and so on.
+    """
+    per_byte, whole_run = 8 // bits, np.dtype(f"V{run}")
+    out = np.empty(len(packed) * per_byte, np.uint8) if out is None else out
+    runs, values = out.view(whole_run).reshape(-1, per_byte), np.empty_like(packed)
+    word = np.uint16 if len(packed) % 4 else np.uint32  # numpy shifts words faster than it shifts bytes.
+    for place in range(per_byte):
+        if place:
+            np.right_shift(packed.view(word), place * bits, out=values.view(word))
+        np.bitwise_and(values if place else packed, (1 << bits) - 1, out=values)
+        runs[:, place] = values.view(whole_run)
+    return out
+
+
+def _add_high_bits(low: Bytes, high: Bytes, low_bits: int) -> None:
+    high *= 1 << low_bits
+    low |= high
+
+
+def _nibbles(blocks: Tensor, codes: Bytes) -> None:
+    _unpack(_gather(blocks, "low"), 4, 16, codes)
+
+
+def _q5_codes(blocks: Tensor, codes: Bytes) -> None:
+    _nibbles(blocks, codes)
+    _add_high_bits(codes, np.unpackbits(_gather(blocks, "high"), bitorder="little"), 4)
+
+
+def _q8_codes(blocks: Tensor, codes: Bytes) -> None:
+    codes.view("V32")[:] = blocks["signed"]
+    codes ^= 0x80  # adds 128
+
+
+def _q2_k_codes(blocks: Tensor, codes: Bytes) -> None:
+    _unpack(_gather(blocks, "low"), 2, 32, codes)
+
+
+def _q3_k_codes(blocks: Tensor, codes: Bytes) -> None:
+    _q2_k_codes(blocks, codes)
+    _add_high_bits(codes, _unpack(_gather(blocks, "high"), 1, 32), 2)
+
+
+def _q4_k_codes(blocks: Tensor, codes: Bytes) -> None:
+    _unpack(_gather(blocks, "low"), 4, 32, codes)
+
+
+def _q5_k_codes(blocks: Tensor, codes: Bytes) -> None:
+    _q4_k_codes(blocks, codes)
+    _add_high_bits(codes, _unpack(_gather(blocks, "high"), 1, 32), 4)
+
+
+def _q6_k_codes(blocks: Tensor, codes: Bytes) -> None:
+    _unpack(_gather(blocks, "low"), 4, 64, codes)
+    _add_high_bits(codes, _unpack(_gather(blocks, "high"), 2, 32), 4)
+
+
+def _scale(blocks: Tensor) -> Scales:
+    return GroupValues(blocks["scale"].copy()), None
+
+
+def _scale_and_offset(blocks: Tensor) -> Scales:
+    return GroupValues(blocks["scale"].copy()), GroupValues(blocks["offset"].copy())
+
+
+def _mxfp4_scale(blocks: Tensor) -> Scales:
+    """The file has the exponent of 2 ** (exponent - 127). Half of that goes with the doubled codes."""
+    exponents = blocks["exponent"].astype(np.uint16)
+    if exponents.max() == 255:
+        raise ValueError("holds a NaN")
+    # In bfloat16 the two smallest are subnormal, and are a bit of the fraction.
+    return GroupValues(np.where(exponents < 2, (exponents + 1) << 5, (exponents - 1) << 7)), None
+
+
+def _with_factors(blocks: Tensor, scales: Bytes, minimums: Bytes | None = None) -> Scales:
+    """A K-quant subtracts its minimums, so as offsets their factors are negated."""
+    scaled = GroupValues(scales.view(np.int8), blocks["factor"].astype(np.float32))
+    if minimums is None:
+        return scaled, None
+    return scaled, GroupValues(minimums.view(np.int8), -blocks["minimum_factor"].astype(np.float32))
+
+
+def _q2_k_scales(blocks: Tensor) -> Scales:
+    both = _gather(blocks, "scales")
+    return _with_factors(blocks, both & 15, both >> 4)
+
+
+def _six_bit_scales(blocks: Tensor, low_run: int, high_run: int) -> Scales:
+    scales = _unpack(_gather(blocks, "low_scales"), 4, low_run)
+    _add_high_bits(scales, _unpack(_gather(blocks, "high_scales"), 2, high_run), 4)
+    return _with_factors(blocks, scales - 32)
+
+
+def _q4_k_scales(blocks: Tensor) -> Scales:
+    """Eight scales and eight minimums of 6 bits, in three words of four bytes.
+
+    The first four scales are the low 6 bits of the first word's bytes. The last four have their low 4 bits in
+    the third word, and their high 2 bits at the top of the first. The minimums use the second word likewise.
+    """
+    first, second, third = _gather(blocks, "scales").view(np.uint32).reshape(-1, 3).T.copy()
+
+    def eight(own: Tensor, shared: Tensor) -> Bytes:
+        halves = own & 0x3F3F3F3F, (shared & 0x0F0F0F0F) | (own >> 2 & 0x30303030)
+        return np.stack(halves, axis=1).view(np.uint8)
+
+    return _with_factors(blocks, eight(first, third), eight(second, third >> 4))
+
+
+def _layout(**fields: str) -> np.dtype[Any]:
+    """A float16 is "f2", and 16 bytes are "V16". `low` and `high` are the low and the high bits of the codes."""
+    return np.dtype(list(fields.items()))
+
+
+BLOCK_TYPES = {
+    "Q8_0": BlockType(32, _layout(scale="f2", signed="V32"), INT8, 32, _q8_codes, _scale),
+    "Q4_0": BlockType(32, _layout(scale="f2", low="V16"), INT4, 32, _nibbles, _scale),
+    "Q4_1": BlockType(
+        32, _layout(scale="f2", offset="f2", low="V16"), Coding(4), 32, _nibbles, _scale_and_offset
+    ),
+    "Q5_0": BlockType(
+        32, _layout(scale="f2", high="V4", low="V16"), Coding(5, zero=16), 32, _q5_codes, _scale
+    ),
+    "Q5_1": BlockType(
+        32,
+        _layout(scale="f2", offset="f2", high="V4", low="V16"),
+        Coding(5),
+        32,
+        _q5_codes,
+        _scale_and_offset,
+    ),
+    "Q2_K": BlockType(
+        256,
+        _layout(scales="V16", low="V64", factor="f2", minimum_factor="f2"),
+        Coding(2),
+        16,
+        _q2_k_codes,
+        _q2_k_scales,
+    ),
+    "Q3_K": BlockType(
+        256,
+        _layout(high="V32", low="V64", low_scales="V8", high_scales="V4", factor="f2"),
+        Coding(3, zero=4),
+        16,
+        _q3_k_codes,
+        lambda blocks: _six_bit_scales(blocks, low_run=8, high_run=4),
+    ),
+    "Q4_K": BlockType(
+        256,
+        _layout(factor="f2", minimum_factor="f2", scales="V12", low="V128"),
+        Coding(4),
+        32,
+        _q4_k_codes,
+        _q4_k_scales,
+    ),
+    "Q5_K": BlockType(
+        256,
+        _layout(factor="f2", minimum_factor="f2", scales="V12", high="V32", low="V128"),
+        Coding(5),
+        32,
+        _q5_k_codes,
+        _q4_k_scales,
+    ),
+    "Q6_K": BlockType(
+        256,
+        _layout(low="V128", high="V64", scales="V16", factor="f2"),
+        Coding(6, zero=32),
+        16,
+        _q6_k_codes,
+        lambda blocks: _with_factors(blocks, _gather(blocks, "scales")),
+    ),
+    "IQ4_NL": BlockType(32, _layout(scale="f2", low="V16"), _IQ4, 32, _nibbles, _scale),
+    "IQ4_XS": BlockType(
+        256,
+        _layout(factor="f2", high_scales="V2", low_scales="V4", low="V128"),
+        _IQ4,
+        32,
+        _nibbles,
+        lambda blocks: _six_bit_scales(blocks, low_run=1, high_run=1),
+    ),
+    "MXFP4": BlockType(32, _layout(exponent="u1", low="V16"), DOUBLED_FP4, 32, _nibbles, _mxfp4_scale),
+}
