@@ -74,7 +74,8 @@ class ModelFolder:
         refuse_untagged(str(folder), files_in(folder))
         if pickles := [path.name for pattern in _PICKLES for path in sorted(folder.glob(pattern))]:
             raise SetupError(
-                f"{folder} has only pickled weights ({pickles[0]}), which can run code; save them as safetensors"
+                f"{folder} has only pickled weights ({pickles[0]}), which can run code;"
+                " save them as safetensors"
             )
         raise SetupError(f"{folder}: the weights are missing; there is no .safetensors file")
 

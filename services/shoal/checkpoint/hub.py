@@ -79,7 +79,7 @@ def _local_path(source: str) -> Path | None:
         if unrevised and (Path(unrevised).expanduser().is_dir() or _existing(unrevised)):
             kind = "a GGUF file" if is_gguf(unrevised) else "a folder"
             raise SetupError(f"{unrevised!r} is {kind}, and only a model on the hub has a revision")
-        is_path = not name or name.startswith(("/", ".", "~")) or name.count("/") > 1
+        is_path = not name or name.startswith(("/", ".", "~")) or name.count("/") > 1 or ":/" in source
         if is_gguf(source) and name == source and (is_path or "/" not in name):
             raise SetupError(f"{source!r} is not a file; a GGUF model on the hub is named like REPO:Q4_K_M")
         if is_path or Path(source).expanduser().exists():
@@ -96,7 +96,7 @@ def _existing(source: str) -> Path | None:
             refuse_untagged(source, files_in(path))
         return path.resolve()
     if is_gguf(source) and path.exists():
-        # Not the file's own link: in the hub's cache, that leads to a blob without the name or the other parts.
+        # A file in the hub's cache links to a blob, which has neither its name nor the other parts beside it.
         return path.parent.resolve() / path.name
     owner, _, tag = source.rpartition(":")
     if owner and "@" not in tag and (folder := Path(owner).expanduser()).is_dir():

@@ -138,8 +138,9 @@ class Repository:
         folder = Path(constants.HF_HUB_CACHE).expanduser() / f"models--{self._name.replace('/', '--')}"
         try:
             ref = folder / "refs" / revision
-            snapshot = folder / "snapshots" / (ref.read_text().strip() if ref.is_file() else revision)
-            return snapshot if snapshot.is_dir() else None
+            commit = ref.read_text().strip() if ref.is_file() else revision
+            snapshot = folder / "snapshots" / commit
+            return snapshot if commit.isalnum() and snapshot.is_dir() else None
         except (OSError, ValueError):
             return None
 

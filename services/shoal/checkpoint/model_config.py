@@ -40,7 +40,7 @@ def read_config_and_spec(files: ModelFiles, settings: ModelSettings | None) -> t
 def describe_difference(new: object, old: object, name: str = "") -> str | None:
     """The first field in which two specs differ, such as "layers[0].mixer.heads 8, not 4".
 
-    The family's name alone is no difference. A GGUF file calls Mistral a Llama, and has only Gemma's text model.
+    The family's name alone is no difference. GGUF calls Mistral a Llama, and has one name for both Gemmas.
     """
     if isinstance(new, ModelSpec) and isinstance(old, ModelSpec) and replace(new, family=old.family) == old:
         return None

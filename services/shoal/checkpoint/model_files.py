@@ -22,7 +22,7 @@ class ModelFiles(Protocol):
     config_path: Path  # for messages
 
     def config(self, diffusion: bool) -> Json:
-        """config.json. `diffusion` is whether the operator gave a block size: GGUF has no other sign of it."""
+        """config.json. `diffusion` is whether a block size was given, since GGUF has no other sign of it."""
 
     def generation_config(self) -> Json:
         """generation_config.json, or an empty object."""
@@ -33,7 +33,7 @@ class ModelFiles(Protocol):
         """tokenizer_config.json, or an empty object."""
 
     def token_lists(self) -> Json:
-        """At least `model.vocab` and `added_tokens` of tokenizer.json, which may be quicker than all of it."""
+        """At least `model.vocab` and `added_tokens` of tokenizer.json, which is quicker for GGUF."""
 
     def tokenizer_json(self) -> str: ...
 

@@ -107,7 +107,8 @@ def llama3_scaling(theta: float, slowdowns: Sequence[float]) -> dict[str, object
     unslowed = (factor / np.array(slowdowns) - 1) / (factor - 1)  # rises linearly with the turns, from 0 to 1
     between = np.flatnonzero((unslowed > 0) & (unslowed < 1))
     last = int(np.argmin(unslowed))
-    for first, second in (between[[0, -1]] if len(between) > 1 else (last - 1, last), (last - 2, last - 1)):
+    # Two pairs between the bounds give that line. With fewer, try the pairs before the first that is slowest.
+    for first, second in [between[[0, -1]]] if len(between) > 1 else [(last - 1, last), (last - 2, last - 1)]:
         if first >= 0 and unslowed[first] > unslowed[second]:
             width = (turns[first] - turns[second]) / (unslowed[first] - unslowed[second])
             low = turns[second] - unslowed[second] * width

@@ -1,15 +1,16 @@
 """GGUF's tensor types, and how each quantized one becomes a QuantizedMatrix without any rounding.
 
 A row of a quantized tensor is a series of blocks. A block has the codes of 32 weights and a scale, or in the
-K-quants the codes of 256 weights, a small integer scale for each group of them, and a factor for those scales.
-The `gguf` package decodes only to float32, which takes eight times the memory.
+K-quants the codes of 256 weights, a small integer scale for each group of them, and a factor for those
+scales. The `gguf` package decodes only to float32, which takes up to twelve times the memory.
 
-This is most of a worker's start-up, so it avoids what is slow in numpy: loops over a short axis. Arithmetic is
-done on whole contiguous arrays, and runs of bytes are moved as single opaque ("void") elements.
+This is most of a worker's start-up, so it avoids what is slow in numpy: loops over a short axis. Arithmetic
+is done on whole contiguous arrays, and runs of bytes are moved whole.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -77,21 +78,26 @@ class BlockType:
         """`rows` has the bytes of each row of a matrix."""
         blocks = rows.reshape(-1).view(self.layout)
         codes, step = np.empty((len(blocks), self.weights), np.uint8), _SLAB // self.weights
+        scales, offsets = [], []
         for start in range(0, len(blocks), step):
-            self.write_codes(blocks[start : start + step], codes[start : start + step].reshape(-1))
-
-        def by_row(each: GroupValues) -> GroupValues:
-            factors = None if each.factors is None else each.factors.reshape(len(rows), -1)
-            return GroupValues(each.values.reshape(len(rows), -1), factors)
-
-        scales, offsets = self.read_scales(blocks)
+            slab = blocks[start : start + step]
+            self.write_codes(slab, codes[start : start + step].reshape(-1))
+            slab_scales, slab_offsets = self.read_scales(slab)
+            scales.append(slab_scales)
+            offsets += [slab_offsets] if slab_offsets else []
         return QuantizedMatrix(
             codes=codes.reshape(len(rows), -1),
             coding=self.coding,
             group_size=self.group_size,
-            scales=by_row(scales),
-            offsets=offsets and by_row(offsets),
+            scales=_join(scales, len(rows)),
+            offsets=_join(offsets, len(rows)) if offsets else None,
         )
+
+
+def _join(slabs: list[GroupValues], rows: int) -> GroupValues:
+    values = np.concatenate([each.values for each in slabs]).reshape(rows, -1)
+    factors = [each.factors for each in slabs if each.factors is not None]
+    return GroupValues(values, np.concatenate(factors).reshape(rows, -1) if factors else None)
 
 
 def _gather(blocks: Tensor, field: str) -> Bytes:
@@ -104,16 +110,23 @@ def _unpack(packed: Bytes, bits: int, run: int, out: Bytes | None = None) -> Byt
 
     Each `run` bytes hold the first `run` values in their lowest bits, the next `run` above those, and so on.
     """
-    per_byte, whole_run = 8 // bits, np.dtype(f"V{run}")
-    out = np.empty(len(packed) * per_byte, np.uint8) if out is None else out
-    runs, values = out.view(whole_run).reshape(-1, per_byte), np.empty_like(packed)
+    per_byte = 8 // bits
+    planes = np.empty((per_byte, len(packed)), np.uint8)  # a row for each place within a byte
     word = np.uint16 if len(packed) % 4 else np.uint32  # numpy shifts words faster than it shifts bytes.
-    for place in range(per_byte):
-        if place:
-            np.right_shift(packed.view(word), place * bits, out=values.view(word))
-        np.bitwise_and(values if place else packed, (1 << bits) - 1, out=values)
-        runs[:, place] = values.view(whole_run)
+    np.bitwise_and(packed, (1 << bits) - 1, out=planes[0])
+    for place in range(1, per_byte):
+        np.right_shift(packed.view(word), place * bits, out=planes[place].view(word))
+    planes[1:] &= (1 << bits) - 1
+    out = np.empty(planes.size, np.uint8) if out is None else out
+    # In its default mode, `take` would write to a buffer first.
+    planes.reshape(-1, run).take(_interleaving(per_byte, len(packed) // run), 0, out.reshape(-1, run), "clip")
     return out
+
+
+@lru_cache(maxsize=32)
+def _interleaving(planes: int, runs: int) -> NDArray[np.intp]:
+    """The first run of every plane, then the second of every plane, and so on."""
+    return np.arange(planes * runs).reshape(planes, runs).T.flatten()
 
 
 def _add_high_bits(low: Bytes, high: Bytes, low_bits: int) -> None:
@@ -131,8 +144,9 @@ def _q5_codes(blocks: Tensor, codes: Bytes) -> None:
 
 
 def _q8_codes(blocks: Tensor, codes: Bytes) -> None:
-    codes.view("V32")[:] = blocks["signed"]
-    codes ^= 0x80  # adds 128
+    halves = codes.view("V16").reshape(-1, 2)  # numpy has no quick copy of longer elements.
+    halves[:, 0], halves[:, 1] = blocks["first_half"], blocks["second_half"]
+    codes ^= 0x80  # The file has signed bytes, and this adds 128.
 
 
 def _q2_k_codes(blocks: Tensor, codes: Bytes) -> None:
@@ -200,22 +214,25 @@ def _q4_k_scales(blocks: Tensor) -> Scales:
     The first four scales are the low 6 bits of the first word's bytes. The last four have their low 4 bits in
     the third word, and their high 2 bits at the top of the first. The minimums use the second word likewise.
     """
-    first, second, third = _gather(blocks, "scales").view(np.uint32).reshape(-1, 3).T.copy()
+    first, second, third = blocks["scales"].T.copy()
 
     def eight(own: Tensor, shared: Tensor) -> Bytes:
-        halves = own & 0x3F3F3F3F, (shared & 0x0F0F0F0F) | (own >> 2 & 0x30303030)
-        return np.stack(halves, axis=1).view(np.uint8)
+        halves = np.empty((len(own), 2), np.uint32)
+        halves[:, 0], halves[:, 1] = own & 0x3F3F3F3F, (shared & 0x0F0F0F0F) | (own >> 2 & 0x30303030)
+        return halves.view(np.uint8)
 
     return _with_factors(blocks, eight(first, third), eight(second, third >> 4))
 
 
 def _layout(**fields: str) -> np.dtype[Any]:
-    """A float16 is "f2", and 16 bytes are "V16". `low` and `high` are the low and the high bits of the codes."""
+    """A float16 is "f2", and 16 bytes are "V16". `low` and `high` hold those bits of the codes."""
     return np.dtype(list(fields.items()))
 
 
 BLOCK_TYPES = {
-    "Q8_0": BlockType(32, _layout(scale="f2", signed="V32"), INT8, 32, _q8_codes, _scale),
+    "Q8_0": BlockType(
+        32, _layout(scale="f2", first_half="V16", second_half="V16"), INT8, 32, _q8_codes, _scale
+    ),
     "Q4_0": BlockType(32, _layout(scale="f2", low="V16"), INT4, 32, _nibbles, _scale),
     "Q4_1": BlockType(
         32, _layout(scale="f2", offset="f2", low="V16"), Coding(4), 32, _nibbles, _scale_and_offset
@@ -249,7 +266,7 @@ BLOCK_TYPES = {
     ),
     "Q4_K": BlockType(
         256,
-        _layout(factor="f2", minimum_factor="f2", scales="V12", low="V128"),
+        _layout(factor="f2", minimum_factor="f2", scales="3u4", low="V128"),
         Coding(4),
         32,
         _q4_k_codes,
@@ -257,7 +274,7 @@ BLOCK_TYPES = {
     ),
     "Q5_K": BlockType(
         256,
-        _layout(factor="f2", minimum_factor="f2", scales="V12", high="V32", low="V128"),
+        _layout(factor="f2", minimum_factor="f2", scales="3u4", high="V32", low="V128"),
         Coding(5),
         32,
         _q5_k_codes,

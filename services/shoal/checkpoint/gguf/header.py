@@ -41,7 +41,7 @@ _LENGTH = struct.Struct("<Q")
 
 @dataclass(frozen=True)
 class Strings:
-    """An array of strings, which is decoded only on demand: most readers need no tokens, and fewer the merges."""
+    """An array of strings. It is decoded on demand, since most readers need neither tokens nor merges."""
 
     count: int
     encoded: bytes = field(repr=False)

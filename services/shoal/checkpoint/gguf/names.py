@@ -1,4 +1,4 @@
-"""What the names of GGUF files say: which are parts of one model, and which model a tag such as Q4_K_M means."""
+"""What GGUF files' names say: which are parts of one model, and which model a tag such as Q4_K_M means."""
 
 import re
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""Finds each of a model's parameters among a GGUF file's tensors, and undoes what llama.cpp's converter did."""
+"""Finds a model's parameters among a GGUF file's tensors, and undoes what llama.cpp's converter did."""
 
 import re
 from dataclasses import dataclass, replace
@@ -115,8 +115,8 @@ def _decoded(tensor: GgufTensor, parameter: Parameter, interleaved_head: int) ->
 @dataclass(frozen=True)
 class _Decode:
     type: str
-    # The size of a head whose rows are interleaved, or 0. For some families llama.cpp's rope turns rows 2i and
-    # 2i + 1 of Q and K together, where Shoal's turns row i with row i + half, as transformers' does.
+    # The size of a head whose rows are interleaved, or 0. For some families llama.cpp's rope turns rows 2i
+    # and 2i + 1 of Q and K together, where Shoal's turns row i with row i + half, as transformers' does.
     interleaved_head: int
     added: float  # GGUF stores a norm's whole scale, such as Gemma's 1 + w, and the decoder wants w.
 

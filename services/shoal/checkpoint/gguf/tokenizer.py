@@ -35,7 +35,7 @@ def describe_tokenizer(vocabulary: GgufVocabulary) -> Json:
 
 def _byte_level(vocabulary: GgufVocabulary) -> Json:
     rules, ids, merges = vocabulary.rules, vocabulary.ids, []
-    for merge in vocabulary.strings("merges"):
+    for merge in vocabulary.merges():
         left, _, right = merge.partition(" ")
         if left not in ids or right not in ids or left + right not in ids:
             raise ValueError(f"{PREFIX}merges has {merge[:100]!r}, whose tokens are not in the vocabulary")

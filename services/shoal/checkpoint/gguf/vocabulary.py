@@ -62,7 +62,7 @@ class GgufVocabulary:
         return {self.tokens[number]: number for number in self._added_ids if self.tokens[number] in self.ids}
 
     def ordinary(self) -> dict[str, int]:
-        """`model.vocab` as the makers' tokenizer.json most likely has it, for the vocabulary's fingerprint."""
+        """`model.vocab` as the makers' tokenizer.json most likely has it, for the fingerprint."""
         ordinary = dict(self.ids)
         while not self.rules.lists_last_tokens and next(reversed(ordinary), None) in self.added:
             ordinary.popitem()
@@ -93,6 +93,11 @@ class GgufVocabulary:
         named = [self.token_id(role) for role in ("eos", "eot", "eom")]
         usual = [self.added.get(token) for token in self.rules.stop_tokens]
         return sorted({number for number in (*named, *usual) if number is not None})
+
+    def merges(self) -> list[str]:
+        """Writers leave an empty array out, and a vocabulary of single bytes needs no merges."""
+        is_bytes = all(len(token) == 1 or token in self.added for token in self.ids)
+        return [] if is_bytes and f"{PREFIX}merges" not in self._metadata else self.strings("merges")
 
     def flag(self, key: str, default: bool) -> bool:
         if not isinstance(value := self._metadata.get(PREFIX + key, default), bool):

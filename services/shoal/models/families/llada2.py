@@ -32,7 +32,7 @@ def read(config: ModelConfig) -> ModelSpec:
 
 
 def gguf_fields(metadata: GgufMetadata) -> Fields:
-    """llama.cpp has no LLaDA2, but has the same network as bailingmoe2, the model that it was trained from."""
+    """llama.cpp has no LLaDA2, but its bailingmoe2 is the same network with the same tensors."""
     fields = metadata.llama_fields() | metadata.expert_fields()
     shared = metadata.count("expert_shared_count", 0)
     metadata.require("expert_gating_func", _GGUF_SIGMOID)

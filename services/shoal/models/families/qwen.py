@@ -30,7 +30,7 @@ def read_qwen3_moe(config: ModelConfig) -> ModelSpec:
 
 
 def gguf_moe_fields(metadata: GgufMetadata) -> Fields:
-    """GGUF has no key for norm_topk_prob in this family. llama.cpp takes it to be true, as it is published."""
+    """GGUF has no key for norm_topk_prob in this family. llama.cpp takes it to be true."""
     return metadata.llama_fields() | metadata.expert_fields() | {"norm_topk_prob": True}
 
 
