@@ -189,7 +189,7 @@ def _mxfp4_scale(blocks: Tensor) -> Scales:
     return GroupValues(np.where(exponents < 2, (exponents + 1) << 5, (exponents - 1) << 7)), None
 
 
-def _with_factors(blocks: Tensor, scales: Bytes, minimums: Bytes | None = None) -> Scales:
+def _with_factors(blocks: Tensor, scales: Tensor, minimums: Tensor | None = None) -> Scales:
     """A K-quant subtracts its minimums, so as offsets their factors are negated."""
     scaled = GroupValues(scales.view(np.int8), blocks["factor"].astype(np.float32))
     if minimums is None:

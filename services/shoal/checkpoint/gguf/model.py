@@ -91,7 +91,8 @@ class GgufModel:
 
         text, roles, templates = self.tokenizer_json(), self.tokenizer_config(), self.chat_templates()
         try:
-            tokenizer = TokenizersBackend(tokenizer_object=Tokenizer.from_str(text), **roles)
+            backend = Tokenizer.from_str(text)
+            tokenizer = TokenizersBackend(tokenizer_object=backend, **roles)  # type: ignore[no-untyped-call]
         except Exception as error:  # tokenizers raises nothing narrower
             reason = " ".join(str(error).split())[:300]
             raise SetupError(f"cannot load the tokenizer in {self.config_path}: {reason}") from None
