@@ -4,6 +4,7 @@
 `list_parameters` collects them for checking files, hashing, random weights, sharding and memory sums.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -60,6 +61,10 @@ class LinearParameters(NamedTuple):
     gated: bool = False  # whether the first half of the outputs are gates for the second half
     role: Role = Role.LAYER
 
+    @property
+    def weight_count(self) -> int:
+        return sum(math.prod(weight.shape) for weight, _ in self.parts)
+
 
 @dataclass(frozen=True)
 class NormWeights(Generic[Vector]):
@@ -110,6 +115,13 @@ def list_parameters(spec: ModelSpec) -> dict[str, Parameter]:
         spec, lambda linear: found.extend(sum(linear.parts, ())), lambda each, _: found.append(each)
     )
     return {each.name: each for each in found if each}
+
+
+def list_matrices(spec: ModelSpec) -> list[LinearParameters]:
+    """In the order in which `build_weights` asks for them."""
+    found: list[LinearParameters] = []
+    build_weights(spec, found.append, lambda *_: None)
+    return found
 
 
 def build_weights(

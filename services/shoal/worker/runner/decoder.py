@@ -1,9 +1,10 @@
 """The one decoder: the forward pass of every family, in terms of any back end's operations."""
 
+from contextlib import closing
 from typing import Generic
 
 from shoal.checkpoint.quantized_matrix import Weight, as_tensor
-from shoal.checkpoint.tensors import join, widen
+from shoal.checkpoint.tensors import Tensor, join, widen
 from shoal.checkpoint.weights import TensorReader
 from shoal.models.parameters import (
     LayerWeights,
@@ -13,11 +14,13 @@ from shoal.models.parameters import (
     Parameter,
     Vector,
     build_weights,
+    list_matrices,
 )
 from shoal.models.spec import ModelSpec
 from shoal.worker.kernels.backend import WeightStore
 from shoal.worker.kernels.operations import Operations, Rows
 from shoal.worker.runner.quantizing import quantize_part
+from shoal.worker.runner.read_ahead import read_ahead
 
 
 class Decoder(Generic[Matrix, Vector]):
@@ -31,21 +34,24 @@ class Decoder(Generic[Matrix, Vector]):
         sharded: bool = False,
         quantize: str | None = None,
     ) -> None:
-        def load_part(name: str, linear: LinearParameters) -> Weight:
+        def read_part(name: str, linear: LinearParameters) -> Weight:
             part = as_tensor(tensors.read(name)).T.copy() if linear.transposed else tensors.read(name)
             return quantize_part(part, linear.role, quantize) if quantize else part
 
-        def load_matrix(linear: LinearParameters) -> Matrix:
-            parts = [load_part(weight.name, linear) for weight, _ in linear.parts]
+        def read_matrix(linear: LinearParameters) -> tuple[list[Weight], Tensor | None]:
+            parts = [read_part(weight.name, linear) for weight, _ in linear.parts]
             biases = [as_tensor(tensors.read(bias.name)) for _, bias in linear.parts if bias]
-            return store.matrix(parts, join(biases) if biases else None, linear.gated)
+            return parts, join(biases) if biases else None
 
         def load_vector(parameter: Parameter, offset: float) -> Vector:
             values = as_tensor(tensors.read(parameter.name))
             return store.vector(widen(values) + offset if offset else values)
 
         self._spec, self._sharded = spec, sharded
-        self._weights = build_weights(spec, load_matrix, load_vector)
+        with closing(read_ahead(list_matrices(spec), read_matrix)) as matrices:
+            self._weights = build_weights(
+                spec, lambda linear: store.matrix(*next(matrices), linear.gated), load_vector
+            )
 
     def forward(self, ops: Operations[Matrix, Vector, Rows]) -> Rows:
         """Returns the logits: [logit rows, vocabulary]."""

@@ -1,16 +1,16 @@
 """Rounds weights to integers, for --quantize. Every processor gives the same codes."""
 
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from typing import NamedTuple
 
 import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
 
-from shoal.checkpoint.quantized_matrix import INT4, INT8, Coding, GroupValues, QuantizedMatrix, Weight
+from shoal.checkpoint.quantized_matrix import GroupValues, QuantizedMatrix, Weight
 from shoal.checkpoint.tensors import BFLOAT16, widen
 from shoal.process.cores import usable_cores
 from shoal.worker.kernels.cpu.native.host import LANES, round_up
@@ -29,31 +29,24 @@ from shoal.worker.kernels.cpu.native.vectors import (
     store,
     vector,
 )
+from shoal.worker.kernels.schemes import Scheme
 
 _SLAB = 1 << 17  # weights. A thread widens so many at a time, and they stay in its cache.
 _TINY = 1e-30
 _ROUNDER = 1.5 * 2**23  # Adding this to a float32 leaves it no bits for a fraction.
 
-
-class Scheme(NamedTuple):
-    coding: Coding
-    group_size: int
-    trials: int  # of scales for each group
-
-    def size(self, weights: int) -> int:
-        return weights * self.coding.bits // 8 + weights // self.group_size * BFLOAT16.itemsize
+_compiling = threading.Lock()  # Several threads may round at once.
 
 
-SCHEMES = {"int8": Scheme(INT8, 64, trials=1), "int4": Scheme(INT4, 32, trials=9)}
-
-
-def round_weights(weight: Weight, scheme_name: str) -> QuantizedMatrix:
-    coding, group_size, trials = SCHEMES[scheme_name]
+def round_weights(weight: Weight, scheme: Scheme) -> QuantizedMatrix:
+    coding, group_size, trials = scheme
     outputs, inputs = weight.shape
     width = round_up(inputs, group_size)
     codes = np.empty((round_up(outputs, LANES), width), np.uint8)
     scales = np.empty((len(codes), width // group_size), np.float32)
-    height, round_groups = round_up(max(1, _SLAB // width), LANES), _compile()
+    height = round_up(max(1, _SLAB // width), LANES)
+    with _compiling:
+        round_groups = _compile()
 
     def round_slab(first: int) -> None:
         rows = slice(first, first + height)

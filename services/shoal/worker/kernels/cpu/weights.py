@@ -15,6 +15,7 @@ from shoal.worker.kernels.cpu.native.host import round_up
 from shoal.worker.kernels.cpu.native.mapping import mapped
 from shoal.worker.kernels.cpu.packing import PackedMatrix, alternate, pack_floats
 from shoal.worker.kernels.cpu.rounding import round_weights
+from shoal.worker.kernels.schemes import SCHEMES
 
 # Mostly there is one piece. Q, K and V may each have a form of their own, and are then multiplied in turn.
 Piece: TypeAlias = PackedMatrix | IntegerMatrix
@@ -65,7 +66,7 @@ def _gates_and_ups(parts: Sequence[Weight]) -> list[PreparedMatrix]:
     gates, ups = map(PreparedMatrix, parts)
     if gates.packs_with(ups):
         return [gates, ups]
-    return [PreparedMatrix(round_weights(part, "int8")) for part in parts]
+    return [PreparedMatrix(round_weights(part, SCHEMES["int8"])) for part in parts]
 
 
 def _cut_into_pieces(parts: Sequence[Weight]) -> list[Tensor | list[PreparedMatrix]]:

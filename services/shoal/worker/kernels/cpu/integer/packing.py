@@ -15,6 +15,7 @@ from shoal.worker.kernels.cpu.integer.kernels import FormKernels, form_kernels
 from shoal.worker.kernels.cpu.native.host import LANES, round_up
 from shoal.worker.kernels.cpu.native.structs import Address, Floats, Ints, Struct, address
 from shoal.worker.kernels.cpu.rounding import round_weights
+from shoal.worker.kernels.schemes import SCHEMES
 
 RUN_OUTPUTS = PANELS * LANES
 _Pack = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
@@ -38,7 +39,7 @@ class PreparedMatrix:
 
     def __init__(self, weight: Weight) -> None:
         if not isinstance(weight, QuantizedMatrix) or not _has_kernel_form(weight):
-            weight = round_weights(weight, "int8")
+            weight = round_weights(weight, SCHEMES["int8"])
         self.order = None
         if weight.input_groups is not None:
             self.order = np.argsort(weight.input_groups, kind="stable").astype(np.int32)
