@@ -22,6 +22,7 @@ from shoal.worker.kernels.cpu.native.host import LANES
 
 PANELS = 2
 STEP = 32  # inputs
+STEP_QUADS = STEP // 4
 QUAD_BYTES = 4 * LANES
 # A larger group of weights repeats its scale. Activations have outliers, which would coarsen a larger group.
 GROUP_SIZES = (64, 32, 16)

@@ -10,14 +10,13 @@ from shoal.worker.kernels.cpu.integer import dots
 from shoal.worker.kernels.cpu.integer.amx import emit_amx_tile, may_use_amx
 from shoal.worker.kernels.cpu.integer.dots import I8, DotUnit
 from shoal.worker.kernels.cpu.integer.form import Form
-from shoal.worker.kernels.cpu.integer.records import emit_pack, emit_unpack
+from shoal.worker.kernels.cpu.integer.records import emit_unpack
 from shoal.worker.kernels.cpu.integer.tiles import TILE_POINTERS, Tile, emit_tile, prefetch_streams
+from shoal.worker.kernels.cpu.integer.transposition import PACK_POINTERS, PackArguments, emit_pack
 from shoal.worker.kernels.cpu.native.host import FEATURES
 from shoal.worker.kernels.cpu.native.modules import NativeModule
 from shoal.worker.kernels.cpu.native.structs import Address, Struct
 from shoal.worker.kernels.cpu.native.vectors import I64
-
-_POINTER = I8.as_pointer()
 
 
 class FormKernels(Struct):
@@ -67,18 +66,17 @@ def form_kernels(form: Form, unit: DotUnit) -> FormKernels:
 
 
 def _emit_kernels(module: ir.Module, form: Form, unpacked: Form, unit: DotUnit) -> None:
-    tile_types = [_POINTER] * TILE_POINTERS + [I64] * (len(Tile._fields) - TILE_POINTERS)
-    with _function(module, "pack", _POINTER, I64, _POINTER, I64) as builder:
-        emit_pack(builder, form, *builder.function.args)
-    with _function(module, "unpack", _POINTER, _POINTER, I64) as builder:
+    with _function(module, "pack", PACK_POINTERS, len(PackArguments._fields)) as builder:
+        emit_pack(builder, form, PackArguments(*builder.function.args))
+    with _function(module, "unpack", 2, 3) as builder:
         emit_unpack(builder, form, unpacked, *builder.function.args)
-    with _function(module, "tile", *tile_types) as builder:
+    with _function(module, "tile", TILE_POINTERS, len(Tile._fields)) as builder:
         _emit_every_height(builder, unit, form, prefetch_streams(form))
     if unit.has_amx:
-        with _function(module, "amx_tile", *tile_types) as builder:
+        with _function(module, "amx_tile", TILE_POINTERS, len(Tile._fields)) as builder:
             emit_amx_tile(builder, form, Tile(*builder.function.args))
     elif form.bits < 8:
-        with _function(module, "unpacked_tile", *tile_types) as builder:
+        with _function(module, "unpacked_tile", TILE_POINTERS, len(Tile._fields)) as builder:
             _emit_every_height(builder, unit, unpacked, prefetch_streams(form))
 
 
@@ -91,7 +89,9 @@ def _emit_every_height(builder: ir.IRBuilder, unit: DotUnit, form: Form, streams
 
 
 @contextmanager
-def _function(module: ir.Module, name: str, *parameters: ir.Type) -> Iterator[ir.IRBuilder]:
+def _function(module: ir.Module, name: str, pointers: int, count: int) -> Iterator[ir.IRBuilder]:
+    """It takes `count` arguments: first the pointers, and then integers."""
+    parameters = [I8.as_pointer()] * pointers + [I64] * (count - pointers)
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), parameters), name)
     function.attributes.add("nounwind")
     builder = ir.IRBuilder(function.append_basic_block())

@@ -12,13 +12,14 @@ from shoal.checkpoint.tensors import FLOAT16, FLOAT32, Tensor
 from shoal.worker.kernels.cpu.integer.dots import DotUnit
 from shoal.worker.kernels.cpu.integer.form import GROUP_SIZES, PANELS, Form, NumberTypes
 from shoal.worker.kernels.cpu.integer.kernels import FormKernels, form_kernels
+from shoal.worker.kernels.cpu.integer.transposition import PackArguments
 from shoal.worker.kernels.cpu.native.host import LANES, round_up
 from shoal.worker.kernels.cpu.native.structs import Address, Floats, Ints, Struct, address
 from shoal.worker.kernels.cpu.rounding import round_weights
 from shoal.worker.kernels.schemes import SCHEMES
 
 RUN_OUTPUTS = PANELS * LANES
-_Pack = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
+_Pack = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(PackArguments._fields))
 
 
 class IntegerMatrix(Struct):
@@ -76,9 +77,9 @@ def pack_integers(
     runs = take(math.prod(shape) * form.block.itemsize).view(form.block).reshape(shape)
     first = 0
     for number, part in enumerate(parts):
-        panels = range(number, number + 1) if gated else range(PANELS)
-        count = -(-part.matrix.shape[0] // (len(panels) * LANES))
-        _pack_part(part.matrix, form, kernels, runs[first : first + count], panels)
+        places = range(number, number + 1) if gated else range(PANELS)
+        count = -(-part.matrix.shape[0] // (len(places) * LANES))
+        _pack_part(part.matrix, form, kernels, runs[first : first + count], places)
         first += 0 if gated else count
     return IntegerMatrix(
         runs=runs,
@@ -95,35 +96,27 @@ def pack_integers(
 
 
 def _pack_part(
-    matrix: QuantizedMatrix, form: Form, kernels: FormKernels, runs: Tensor, panels: range
+    matrix: QuantizedMatrix, form: Form, kernels: FormKernels, runs: Tensor, places: range
 ) -> None:
-    """Fills some of the panels of each run. Padding gets a scale of zero."""
-    (count, blocks), within = runs.shape, slice(panels.start, panels.stop)
-    inputs = blocks * form.block_inputs
+    """Fills those of each run's panels. Padding gets a scale of zero."""
+    rows, inputs = len(runs) * len(places) * LANES, runs.shape[1] * form.block_inputs
 
-    def by_panel(values: Tensor, *columns: int) -> Tensor:
-        padding = (0, count * len(panels) * LANES - len(values)), (0, math.prod(columns) - values.shape[1])
-        whole = np.pad(values, padding) if np.any(padding) else np.ascontiguousarray(values)
-        return whole.reshape(count, len(panels), LANES, *columns)
+    def padded(values: Tensor, inputs_each: int) -> Tensor:
+        padding = (0, rows - len(values)), (0, inputs // inputs_each - values.shape[1])
+        return np.ascontiguousarray(np.pad(values, padding) if np.any(padding) else values)
 
-    codes, pack = by_panel(matrix.codes, inputs), _Pack(kernels.pack)
-    source, target, panel_bytes = address(codes), address(runs), form.record["codes"].itemsize // PANELS
-    for run in range(count):
-        for panel in panels:
-            pack(source, inputs, target + run * runs.strides[0] + panel * panel_bytes, inputs)
-            source += LANES * inputs
-
-    groups = -(-matrix.shape[1] // form.group_size)
-    for name, numbers in (("scales", matrix.scales), ("offsets", matrix.offsets)):
-        if numbers is None:
-            continue
-        values = numbers.values
-        if matrix.group_size != form.group_size:
-            values = values[:, np.arange(groups) * form.group_size // matrix.group_size]
-        values = by_panel(values, blocks, form.block_records, form.record_groups)
-        runs["records"][name][..., within, :] = np.moveaxis(values, (1, 2), (-2, -1))
-        if numbers.factors is not None:
-            runs[name][..., within, :] = np.moveaxis(by_panel(numbers.factors, blocks), (1, 2), (-2, -1))
+    sources: list[Tensor | None] = [padded(matrix.codes, 1)]
+    for numbers, types in ((matrix.scales, form.scales), (matrix.offsets, form.offsets)):
+        values = factors = None
+        if numbers and types:
+            values = numbers.values
+            if matrix.group_size != form.group_size:
+                values = values.take(np.arange(0, matrix.shape[1], form.group_size) // matrix.group_size, 1)
+            values = padded(values, form.group_size)
+            if numbers.factors is not None:
+                factors = padded(numbers.factors.astype(types.factors, copy=False), form.block_inputs)
+        sources += values, factors
+    _Pack(kernels.pack)(*map(address, (runs, *sources)), inputs, rows // LANES, places.start, len(places))
 
 
 def _kernel_group_size(matrix: QuantizedMatrix) -> int:

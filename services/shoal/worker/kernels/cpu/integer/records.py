@@ -11,11 +11,9 @@ from numba.core import cgutils
 
 from shoal.checkpoint.tensors import BFLOAT16, FLOAT16, FLOAT32
 from shoal.worker.kernels.cpu.integer.dots import BYTES, I8, I16, emit_look_up
-from shoal.worker.kernels.cpu.integer.form import PANELS, PLANE_WIDTHS, STEP, Form
+from shoal.worker.kernels.cpu.integer.form import PANELS, PLANE_WIDTHS, STEP_QUADS, Form
 from shoal.worker.kernels.cpu.native.host import LANES
-from shoal.worker.kernels.cpu.native.vectors import FLOATS, I32, I64, WORDS, emit_load, emit_load_float16
-
-_STEP_QUADS = STEP // 4
+from shoal.worker.kernels.cpu.native.vectors import FLOATS, I64, WORDS, emit_load, emit_load_float16
 
 
 def advance(
@@ -54,37 +52,39 @@ class Record:
         values = _widen(self.builder, self.place(name, group, panel), types.values)
         if types.factors is None:
             return values
-        factors = advance(self.builder, self.block, _offset(self.form.block, name, panel))
-        return self.builder.fmul(values, _widen(self.builder, factors, types.factors))
+        return self.builder.fmul(values, _widen(self.builder, self.factors_place(name, panel), types.factors))
 
     def place(self, name: str, *index: int) -> ir.Value:
         return advance(self.builder, self.start, _offset(self.form.record, name, *index))
 
-    def write_step(self, panel: int, step: int, quads: list[ir.Value]) -> None:
-        """Takes the step's quads of codes, as WORDS."""
+    def factors_place(self, name: str, panel: int) -> ir.Value:
+        return advance(self.builder, self.block, _offset(self.form.block, name, panel))
+
+    def write_step(self, step: int, quads: list[ir.Value]) -> None:
+        """Takes the first panel's quads of codes for a step, as WORDS."""
         builder, low_bits = self.builder, 0
         if self.form.signed:
             quads = [builder.xor(quad, builder.bitcast(BYTES(-128), WORDS)) for quad in quads]
         for width in PLANE_WIDTHS[self.form.bits]:
             for vector in range(width):
                 packed = WORDS(0)
-                for number in range(vector, _STEP_QUADS, width):
+                for number in range(vector, STEP_QUADS, width):
                     moved = _move_bits(builder, quads[number], width, low_bits, number // width * width)
                     packed = builder.or_(packed, moved)
-                store(builder, self.place("codes", panel, step, low_bits + vector), packed)
+                store(builder, self.place("codes", 0, step, low_bits + vector), packed)
             low_bits += width
 
     def unpack_to(self, target: "Record") -> None:
         builder, form = self.builder, self.form
         for panel, number in product(range(PANELS), range(form.record_inputs // 4)):
-            place = target.place("codes", panel, *divmod(number, _STEP_QUADS))
+            place = target.place("codes", panel, *divmod(number, STEP_QUADS))
             store(builder, place, self.quad(panel, number, target.form.signed))
         for name, group, panel in product(form.numbers, range(form.record_groups), range(PANELS)):
             store(builder, target.place(name, group, panel), self.numbers(name, panel, group))
 
     def _planes(self, panel: int, number: int) -> Iterator[tuple[ir.Value, int, int, int]]:
         """For each plane of a quad: its vector, its width, and its lowest bit there and in the code."""
-        (step, quad), low_bits = divmod(number, _STEP_QUADS), 0
+        (step, quad), low_bits = divmod(number, STEP_QUADS), 0
         for width in PLANE_WIDTHS[self.form.bits]:
             yield (
                 self.place("codes", panel, step, low_bits + quad % width),
@@ -115,23 +115,6 @@ def emit_unpack(
 ) -> None:
     for number, record in each_record(builder, form, run, inputs):
         record.unpack_to(record_at(builder, unpacked, target, number))
-
-
-def emit_pack(
-    builder: ir.IRBuilder, form: Form, codes: ir.Value, stride: ir.Value, run: ir.Value, inputs: ir.Value
-) -> None:
-    """Packs LANES rows of codes, a byte each, as a run's first panel. From a later address, as its second."""
-    for number, record in each_record(builder, form, run, inputs):
-        for step in range(form.record_inputs // STEP):
-            first = advance(builder, advance(builder, codes, number, form.record_inputs), step * STEP)
-            quads = [WORDS(0)] * _STEP_QUADS
-            for lane in range(LANES):
-                row = emit_load(
-                    builder, advance(builder, first, lane, stride), ir.VectorType(I32, _STEP_QUADS)
-                )
-                for at, quad in enumerate(quads):
-                    quads[at] = builder.insert_element(quad, builder.extract_element(row, I32(at)), I32(lane))
-            record.write_step(0, step, quads)
 
 
 def _move_bits(builder: ir.IRBuilder, words: ir.Value, width: int, source: int, target: int) -> ir.Value:
