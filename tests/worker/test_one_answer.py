@@ -15,6 +15,7 @@ from shoal.models.families import FAMILIES
 from shoal.worker.engine.step import Sampling
 from shoal.worker.engine.strategies import choose_decoding
 from tests.checkpoints import make_checkpoint
+from tests.gguf_files import write_gguf
 from tests.worker.engine.fake_guides import Counting
 from tests.worker.models.driving import open_runner
 from tests.worker.models.serving import Worker
@@ -29,15 +30,15 @@ OPTIONS = {
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
     @cache
-    def make(family, dtype):
+    def make(family, dtype, gguf_type):
         folder = tmp_path_factory.mktemp(family)
-        return make_checkpoint(folder, family, 0, dtype, vocab_size=VOCABULARY, **OPTIONS.get(family, {}))
+        make_checkpoint(folder, family, 0, dtype, vocab_size=VOCABULARY, **OPTIONS.get(family, {}))
+        return write_gguf(folder, folder / "model.gguf", gguf_type) if gguf_type else folder
 
     return make
 
 
-def start_worker(folder, guesses, **settings):
-    blocks = read_spec(folder).blocks
+def start_worker(folder, blocks, guesses, **settings):
     decoding = choose_decoding(blocks, WorkerSettings(speculative_tokens=None if blocks else guesses))
     return Worker(open_runner(folder, **settings), decoding)
 
@@ -59,12 +60,22 @@ def draw_request(chance, stems, is_diffusion):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_no_bit_of_an_answer_depends_on_what_happens_around_it(checkpoint, family, seed):
     chance = random.Random(f"{family} {seed}")
-    folder = checkpoint(family, chance.choice([torch.bfloat16, torch.float16, torch.float32]))
-    blocks = read_spec(folder).blocks
+    dtype = chance.choice([torch.bfloat16, torch.float16, torch.float32])
+    blocks = read_spec(checkpoint(family, dtype, None)).blocks
+    # Each family runs with its own floats, rounded at load, and from a quantized file.
+    folder = checkpoint(
+        family, dtype, chance.choice(["Q8_0", "Q4_0", "Q5_1", "MXFP4"]) if seed == 2 else None
+    )
+    formats = {
+        "quantize": chance.choice(["int8", "int4"]) if seed == 1 else None,
+        "kv_cache_dtype": chance.choice([None, None, "bfloat16", "int8"]),
+    }
+    if blocks:
+        formats |= {"block_size": blocks.size, "mask_token_id": blocks.mask_id}
     stems = [chance.choices(range(8, VOCABULARY), k=300) for _ in range(2)]
     requests = [draw_request(chance, stems, bool(blocks)) for _ in range(8)]
 
-    alone, expected = start_worker(folder, 0, threads=1, max_step_tokens=512), []
+    alone, expected = start_worker(folder, blocks, 0, threads=1, max_step_tokens=512, **formats), []
     for request in requests:
         sequence = alone.add(**request)
         alone.run()
@@ -77,7 +88,7 @@ def test_no_bit_of_an_answer_depends_on_what_happens_around_it(checkpoint, famil
             "max_step_tokens": chance.choice([64, 200] if blocks else [7, 64, 200]),
             "threads": chance.randint(1, 2),
         }
-        return start_worker(folder, chance.choice([0, 5]), **limits)
+        return start_worker(folder, blocks, chance.choice([0, 5]), **limits, **formats)
 
     first, second, sequences = draw_worker(), draw_worker(), []
     for request in requests:

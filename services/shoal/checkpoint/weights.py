@@ -1,6 +1,7 @@
 """Where weights come from: a checkpoint's files, or a seeded generator."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -30,6 +31,7 @@ class TensorReader(Protocol):
 class WeightSource(TensorReader, Protocol):
     progress: ReadProgress
     is_quantized: bool  # whether any of its matrices is
+    format: str  # the type that most of its bytes have, such as BF16 or Q4_K
 
     @property
     def spec(self) -> ModelSpec:
@@ -88,6 +90,10 @@ class Checkpoint:
             self._hashed.insert(0, sorted(self._tensors))
         self._digests: dict[str, bytes] = {}
         self.size = sum(tensor.size for tensor in self._tensors.values())
+        sizes: Counter[str] = Counter()
+        for each in self._tensors.values():
+            sizes[each.format if isinstance(each, EncodedTensor) else each.dtype] += each.size
+        self.format = max(sizes, key=sizes.__getitem__)
         self.is_quantized = any(
             isinstance(each, EncodedTensor) and each.is_quantized for each in self._tensors.values()
         )
@@ -164,7 +170,7 @@ class _Digest:
 class RandomWeights:
     """The same on every worker, and scaled so that activations stay in a normal range."""
 
-    is_quantized = False
+    is_quantized, format = False, "random"
 
     def __init__(self, spec: ModelSpec, progress: ReadProgress | None = None) -> None:
         self.spec, self._parameters, self.progress = spec, list_parameters(spec), progress or ReadProgress()

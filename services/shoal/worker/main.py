@@ -96,7 +96,7 @@ async def serve(settings: WorkerSettings, lifecycle: Lifecycle, tracing: Tracing
     takes_grammars = settings.grammar_backend != "none"
     jobs = Jobs(identity.worker_id, thread, grammars, takes_grammars, tracing)
     if settings.metrics_listen:
-        measure(metrics, jobs, thread.engine)
+        measure(metrics, jobs, thread.engine, runner)
     loader = Loader(settings, folder, card.vocabulary, thread, watchdog)
     profiler = Profiler(settings.profile_dir, identity.worker_id, thread, watchdog)
     control = CommandHandler(thread, jobs, loader, profiler)
@@ -104,8 +104,9 @@ async def serve(settings: WorkerSettings, lifecycle: Lifecycle, tracing: Tracing
     await port.start(cluster_pb2_grpc.add_WorkerServiceServicer_to_server, service)
     await port.set_ready(True)
     if not released:
-        message = "loaded in %.1f s on %s, with a KV cache of %s tokens"
-        log.info(message, time.monotonic() - began, runner.description, f"{runner.cache_tokens:,}")
+        message = "loaded in %.1f s on %s, with a KV cache of %s tokens and %s MB of weights (%s)"
+        sizes = f"{runner.cache_tokens:,}", f"{runner.weight_bytes / 1e6:,.0f}"
+        log.info(message, time.monotonic() - began, runner.description, *sizes, runner.weight_format)
     watchdog.progress, watchdog.on_beat = thread.progress, jobs.beat
     gc.freeze()  # A full collection would walk every library, and stall every stream.
     starting.close()

@@ -3,10 +3,17 @@
 from shoal.telemetry.metrics import Metrics
 from shoal.worker.engine.loop import Engine
 from shoal.worker.jobs.registry import Jobs
+from shoal.worker.runner.model_runner import ModelRunner
 
 
-def measure(metrics: Metrics, jobs: Jobs, engine: Engine) -> None:
+def measure(metrics: Metrics, jobs: Jobs, engine: Engine, runner: ModelRunner) -> None:
     gauge, total = metrics.gauge, metrics.total
+    gauge(
+        "shoal.worker.weight_bytes",
+        "The memory that the weights take, by their main format.",
+        lambda: {runner.weight_format: runner.weight_bytes} if runner.weight_format else {},
+        label="format",
+    )
     gauge("shoal.kv_cache.capacity_tokens", "The KV cache's size.", lambda: jobs.cache_tokens)
     gauge(
         "shoal.kv_cache.usage_ratio",

@@ -105,6 +105,7 @@ def _decoded(tensor: GgufTensor, parameter: Parameter, interleaved_head: int) ->
     return EncodedTensor(
         name=tensor.stored.name,
         dtype=f"GGUF {tensor.type}",
+        format=tensor.type,
         shape=tensor.shape,
         sources=(tensor.stored,),
         decode=_Decode(tensor.type, interleaved_head, added),

@@ -86,6 +86,7 @@ def _encoded(
     return EncodedTensor(
         name=module,
         dtype=f"{scheme.label} in {scheme.bits} bits by {list(scheme.grouping)}: {contents}",
+        format=f"{scheme.label} in {scheme.bits} bits",
         shape=shape,
         sources=sources,
         decode=_Decoder(scheme, tuple(picker.picked), matrix_shape, transposed),

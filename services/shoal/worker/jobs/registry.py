@@ -120,6 +120,7 @@ class Jobs:
 
     def _register(self, order: cluster_pb2.Job) -> Job:
         job = Job(order, next(self._keys), self._worker_id, self._tracing)
+        job.span.set_attribute("shoal.weights.format", self._thread.runner.weight_format)
         self._by_id[job.id] = self._by_key[job.key] = job
         if order.HasField("seconds_left"):
             late = RequestError(Code.DEADLINE_EXCEEDED, "the deadline passed")

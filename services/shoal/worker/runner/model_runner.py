@@ -63,6 +63,7 @@ class ModelRunner:
         self.most_step_tokens = most_step_tokens(self._spec, settings, device.on_gpu)  # for Configure
         self.cheap_rows = 128 if device.on_gpu else 8
         self.fingerprint: str | None = None
+        self.weight_format, self.weight_bytes = "", 0  # of the weights in memory
         self._memory: MemoryPlan | None = None
         self._last_hashed: tuple[object, str] | None = None  # a stamp, and its weights' fingerprint
         with out_of_memory_refused():
@@ -71,7 +72,7 @@ class ModelRunner:
             else:
                 memory = self._plan_memory(weights)
                 self.fingerprint = self.first_fingerprint = device.read(weights)
-                self._start(memory)
+                self._start(memory, weights)
 
     @property
     def cache_tokens(self) -> int:
@@ -120,7 +121,7 @@ class ModelRunner:
                 found = self._device.read(weights)
                 self._last_hashed = weights.stamp, found
                 _require_same(folder, found, fingerprint)
-                self._start(memory)
+                self._start(memory, weights)
         except SetupError as error:
             reason = str(error)  # Not the error itself: its traceback holds all the tensors read so far.
         except Exception as error:
@@ -133,7 +134,7 @@ class ModelRunner:
         raise SetupError(reason)
 
     def release(self) -> None:
-        self.fingerprint = None
+        self.fingerprint, self.weight_format, self.weight_bytes = None, "", 0
         self._device.release()
 
     def profile(self, path: Path) -> AbstractContextManager[list[Path]]:
@@ -181,7 +182,7 @@ class ModelRunner:
             return RandomWeights(spec, progress)
         return Checkpoint(folder, spec, progress)
 
-    def _start(self, memory: MemoryPlan) -> None:
+    def _start(self, memory: MemoryPlan, weights: WeightSource) -> None:
         self._device.start([group.page_count * self._parts for group in memory.groups])
         # One step, so that no request pays for what a back end does on first use.
         block, groups = np.arange(self._spec.block_size, dtype=np.int32), len(memory.groups)
@@ -191,6 +192,8 @@ class ModelRunner:
         self._device.sample([Draw(Sampling(temperature=1), scoring=Scoring())])()
         self._device.trim()
         self._memory, self.cache_groups = memory, memory.groups
+        self.weight_format = self._settings.quantize or weights.format
+        self.weight_bytes = self._device.weight_bytes(weights)
 
 
 def _require_same(folder: Path, found: str, expected: str) -> None:

@@ -8,6 +8,7 @@ import pytest
 
 from shoal.checkpoint.quantized_matrix import INT8, Coding, GroupValues
 from shoal.checkpoint.tensors import FLOAT16
+from shoal.worker.kernels.cpu.integer.dots import AVX2
 from shoal.worker.kernels.cpu.integer.kernels import dot_units
 from shoal.worker.kernels.cpu.native.mapping import mapped
 from shoal.worker.kernels.cpu.operations.embedding import EmbedIntegers
@@ -23,8 +24,14 @@ from tests.quantized import FORMS, Form, random_matrix
 
 OUTPUTS, INPUTS = 70, 600
 EXACT_FORMS = [name for name in FORMS if "FP8" not in name]
-# Between them, these take every path of a dot unit: each width of sum in AVX2, a table, and each group size.
-UNIT_FORMS = ["Q8_0", "Q5_1", "Q6_K", "IQ4_XS", "INT4 with zero points"]
+# Between them, these take every path of a dot unit: signed and unsigned bytes, a table, and two group sizes.
+# AVX2 also widens its sums at other times for each width of code.
+UNITS_AND_FORMS = [
+    pytest.param(unit, form, id=f"{unit.name}-{form}")
+    for unit in dot_units()
+    for form in ["Q8_0", "Q6_K", "MXFP4", *["INT4 with zero points", "Q5_1"] * (unit is AVX2)]
+]
+pytestmark = pytest.mark.slow  # Each form's kernels take a second or two to compile.
 
 
 @cache
@@ -94,22 +101,20 @@ def test_a_form_without_integer_levels_or_with_odd_groups_is_rounded_to_8_bits(f
     assert np.std(multiply(x, pack(weights)) - expected) < 0.015 * np.std(expected)
 
 
-@pytest.mark.parametrize("form", UNIT_FORMS)
-@pytest.mark.parametrize("unit", dot_units(), ids=lambda unit: unit.name)
+@pytest.mark.parametrize(("unit", "form"), UNITS_AND_FORMS)
 def test_every_dot_unit_and_every_tile_gives_the_same_bits(unit, form):
     weights, x = random_matrix(form, OUTPUTS, INPUTS), random_rows(300)
-    portable = pack(weights, dot_units()[-1])
-    expected = np.concatenate([multiply(x[start : start + 2], portable) for start in range(0, 300, 2)])
+    usual = pack(weights)
+    expected = np.concatenate([multiply(row[None], usual) for row in x])
     matrix = pack(weights, unit)
     for count in (*range(1, 19), 41, 300):
         assert multiply(x[:count], matrix).tobytes() == expected[:count].tobytes()
 
 
-@pytest.mark.parametrize("form", ["Q8_0", "Q5_1", "Q6_K", "INT4 with zero points"])
-@pytest.mark.parametrize("unit", dot_units(), ids=lambda unit: unit.name)
+@pytest.mark.parametrize(("unit", "form"), UNITS_AND_FORMS)
 def test_the_largest_products_do_not_saturate(unit, form):
     weights = random_matrix(form, 2, INPUTS)
-    weights.codes[0], weights.codes[1] = 0, (1 << weights.coding.bits) - 1
+    weights.codes[0], weights.codes[1] = weights.coding.levels.argmin(), weights.coding.levels.argmax()
     weights = replace(weights, scales=GroupValues(abs(weights.scales.values), weights.scales.factors))
     x = np.float32([[1], [-1]] * 8).repeat(INPUTS, 1)
     np.testing.assert_allclose(multiply(x, pack(weights, unit)), x @ weights.dequantize().T, rtol=1e-4)

@@ -44,6 +44,8 @@ class DotUnit:
 def _by_register(builder: ir.IRBuilder, name: str, bits: int, result: ir.Type, *values: ir.Value) -> ir.Value:
     """Calls an intrinsic on each register's worth of some vectors, and joins the results."""
     count = 8 * QUAD_BYTES // bits
+    if count == 1:
+        return call(builder, name, result, *values)
 
     def lanes(first: int, size: int) -> ir.Value:
         return ir.VectorType(I32, size)(list(range(first, first + size)))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import reduce
 from itertools import product
 from typing import Any
 
@@ -20,6 +21,8 @@ def advance(
     builder: ir.IRBuilder, pointer: ir.Value, count: ir.Value | int, size: ir.Value | int = 1
 ) -> ir.Value:
     """The pointer, `count` times `size` bytes further on."""
+    if isinstance(count, int) and isinstance(size, int):
+        return builder.gep(pointer, [I64(count * size)])
     factors = (I64(each) if isinstance(each, int) else each for each in (count, size))
     return builder.gep(pointer, [builder.mul(*factors)])
 
@@ -37,14 +40,16 @@ class Record:
 
     def quad(self, panel: int, number: int, signed: bool) -> ir.Value:
         """Its levels if `signed`, and otherwise its levels less the form's lowest."""
-        builder, form, codes = self.builder, self.form, WORDS(0)
-        for place, width, stored_at, meant_at in self._planes(panel, number):
-            bits = _move_bits(builder, emit_load(builder, place, WORDS), width, stored_at, meant_at)
-            codes = builder.or_(codes, bits)
-        codes, wanted_zero = builder.bitcast(codes, BYTES), 0 if signed else form.lowest
+        builder, form = self.builder, self.form
+        planes = [
+            _move_bits(builder, emit_load(builder, place, WORDS), *bits)
+            for place, *bits in self._planes(panel, number)
+        ]
+        codes, wanted_zero = builder.bitcast(reduce(builder.or_, planes), BYTES), 0 if signed else form.lowest
         if form.table:
             return emit_look_up(builder, [level - wanted_zero for level in form.table], codes)
-        return builder.add(codes, BYTES((0 if form.signed else form.lowest) - wanted_zero))
+        difference = (0 if form.signed else form.lowest) - wanted_zero
+        return builder.add(codes, BYTES(difference)) if difference else codes
 
     def numbers(self, name: str, panel: int, group: int) -> ir.Value:
         """A group's "scales" or "offsets", in float32."""
@@ -119,9 +124,9 @@ def emit_unpack(
 
 def _move_bits(builder: ir.IRBuilder, words: ir.Value, width: int, source: int, target: int) -> ir.Value:
     """In each byte, moves `width` bits from one place to another, and clears the others."""
-    shift = builder.shl if target > source else builder.lshr
-    mask = builder.bitcast(BYTES(((1 << width) - 1) << target), WORDS)
-    return builder.and_(shift(words, WORDS(abs(target - source))), mask)
+    if target != source:
+        words = (builder.shl if target > source else builder.lshr)(words, WORDS(abs(target - source)))
+    return words if width == 8 else builder.and_(words, WORDS((((1 << width) - 1) << target) * 0x01010101))
 
 
 def _offset(layout: np.dtype[np.void], name: str, *index: int) -> int:

@@ -1,0 +1,87 @@
+"""--quantize."""
+
+import gguf
+import numpy as np
+import pytest
+
+from shoal.checkpoint.model_config import read_spec
+from shoal.checkpoint.quantized_matrix import QuantizedMatrix
+from shoal.checkpoint.tensors import widen
+from shoal.checkpoint.weights import Checkpoint
+from shoal.common.errors import SetupError
+from shoal.worker.kernels.cpu.rounding import round_weights
+from shoal.worker.kernels.schemes import SCHEMES
+from shoal.worker.runner.decoder import Decoder
+from tests.checkpoints import make_checkpoint
+from tests.gguf_files import write_gguf
+from tests.worker.models.driving import BACKENDS, all_logits, open_runner, random_tokens
+
+pytestmark = pytest.mark.slow
+
+
+def heavy_tailed(*shape):
+    return np.random.default_rng(0).standard_t(5, shape).astype(np.float32) / 50
+
+
+def test_int4_is_nearer_to_the_weights_than_q4_0_is():
+    weights, kind = heavy_tailed(200, 1024), gguf.GGMLQuantizationType.Q4_0
+    q4_0 = gguf.dequantize(gguf.quantize(weights, kind), kind)
+    assert np.std(round_weights(weights, SCHEMES["int4"]).dequantize() - weights) < np.std(q4_0 - weights)
+
+
+@pytest.mark.parametrize("size", [1e-20, 1, 1e20])
+def test_int8_is_within_a_level_of_each_weight_at_any_size_and_shape(size):
+    weights = heavy_tailed(37, 150) * np.float32(size)
+    weights[3], weights[4, :64] = 0, -size
+    errors = abs(round_weights(weights, SCHEMES["int8"]).dequantize() - weights)
+    for start in range(0, 150, 64):
+        group = slice(start, start + 64)
+        assert (errors[:, group] <= abs(weights[:, group]).max(1, keepdims=True) / 80).all()
+
+
+def test_bfloat16_and_its_float32_round_alike():
+    narrow = (heavy_tailed(20, 96).view(np.uint32) >> 16).astype(np.uint16)
+    first, second = (round_weights(each, SCHEMES["int4"]).dequantize() for each in (narrow, widen(narrow)))
+    assert np.array_equal(first, second)
+
+
+def test_int4_keeps_tables_in_8_bits_and_routers_as_they_are(tmp_path):
+    spec = read_spec(make_checkpoint(tmp_path, "qwen3_moe", tie_word_embeddings=False))
+    found = {}
+
+    class Store:
+        def matrix(self, parts, bias, gated):
+            bits = parts[0].coding.bits if isinstance(parts[0], QuantizedMatrix) else None
+            found.setdefault(bits, set()).add(parts[0].shape[0])
+
+        def vector(self, values):
+            pass
+
+    Decoder(spec, Checkpoint(tmp_path, spec), Store(), quantize="int4")
+    assert found.keys() == {4, 8, None}
+    assert (found[8], found[None]) == ({spec.vocab_size}, {spec.layers[-1].feed_forward.count})
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_int8_stays_near_the_original_in_less_memory(tmp_path, family, backend):
+    folder, tokens = make_checkpoint(tmp_path, family), random_tokens(40, 320)
+    original, rounded = open_runner(folder, backend), open_runner(folder, backend, quantize="int8")
+    expected = all_logits(original, tokens)
+    assert 0 < np.std(all_logits(rounded, tokens) - expected) < 0.05 * np.std(expected)
+    assert (rounded.weight_format, rounded.fingerprint) == ("int8", original.fingerprint)
+    assert rounded.weight_bytes < 0.55 * original.weight_bytes
+
+
+def test_quantized_weights_are_refused_at_the_start_and_as_an_update(tmp_path):
+    folder = make_checkpoint(tmp_path / "model")
+    file, refusal = (
+        write_gguf(folder, tmp_path / "model.gguf", "Q8_0"),
+        "--quantize int4: .* quantized already",
+    )
+    with pytest.raises(SetupError, match=refusal):
+        open_runner(file, quantize="int4")
+    runner = open_runner(folder, quantize="int4")
+    with pytest.raises(SetupError, match=refusal):
+        runner.check(file)
+    assert runner.fingerprint
