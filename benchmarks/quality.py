@@ -28,7 +28,7 @@ from numpy.typing import NDArray
 
 from shoal.checkpoint import hub
 from shoal.checkpoint.model_config import read_spec
-from shoal.checkpoint.tokenizer_files import load_tokenizer
+from shoal.checkpoint.model_files import open_model
 from shoal.common.errors import SetupError
 from shoal.common.settings import WorkerSettings
 from shoal.worker.engine.step import Ints, Step
@@ -73,7 +73,7 @@ def read_windows(file: Path, source: Path, tokens: int) -> list[Ints]:
         text = file.read_text("utf-8")
     except (OSError, UnicodeDecodeError) as error:
         raise SetupError(f"cannot read {file}: {error}") from None
-    tokenizer = load_tokenizer(source)
+    tokenizer = open_model(source).load_tokenizer()
     ids = tokenizer.encode(text, add_special_tokens=False, verbose=False)
     if len(ids) < tokens:
         raise SetupError(f"--tokens {tokens}: {file} has only {len(ids):,}")
