@@ -1,6 +1,7 @@
 """Each operation on each back end, against its definition in float64.
 
 A case takes rows x, and returns what the back end makes of them and what it should. No size divides a vector.
+This file imports no torch, because `make test-arm` runs it in an emulator that has none.
 """
 
 import math
@@ -12,7 +13,6 @@ from unittest.mock import Mock
 
 import numpy as np
 import pytest
-import torch
 
 from shoal.common.diffusion_blocks import DiffusionBlocks
 from shoal.common.settings import WorkerSettings
@@ -173,7 +173,9 @@ def rounded(heads, cache_type):
         return (np.rint(heads / scales) * scales).astype(np.float64)
     if cache_type == "float16":
         return heads.clip(-65504, 65504).astype(np.float16).astype(np.float64)
-    return torch.tensor(heads).bfloat16().double().numpy()
+    fractions, exponents = np.frexp(heads.astype(np.float64))
+    exponents_kept = np.maximum(exponents, -125)  # bfloat16 has 8 significant bits, and fewer below 2**-126.
+    return np.ldexp(np.rint(np.ldexp(fractions, exponents - exponents_kept + 8)), exponents_kept - 8)
 
 
 def softmax(x):
