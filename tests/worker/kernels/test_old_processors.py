@@ -47,12 +47,14 @@ def test_every_float16_is_widened_exactly():
     assert np.isnan(got[~numbers]).all()
 
 
-def test_a_float16_checkpoint_runs(tmp_path):
+def test_a_float16_checkpoint_and_a_float16_cache_run(tmp_path):
     folder = make_checkpoint(tmp_path, dtype=torch.float16)
     got = on_an_old_processor(
         "from pathlib import Path\n"
         "from tests.worker.models.driving import all_logits, open_runner\n"
-        f"result = all_logits(open_runner(Path({str(folder)!r})), range(50))"
-    )
+        f"runners = [open_runner(Path({str(folder)!r}), kv_cache_dtype=each) for each in (None, 'float16')]\n"
+        "import numpy; result = numpy.stack([all_logits(each, range(50)) for each in runners])"
+    ).reshape(2, -1)
     wanted = all_logits(open_runner(folder, "reference"), range(50))
-    np.testing.assert_allclose(got, wanted.ravel(), rtol=0, atol=1e-4)
+    np.testing.assert_allclose(got[0], wanted.ravel(), rtol=0, atol=1e-4)
+    np.testing.assert_allclose(got[1], wanted.ravel(), rtol=0, atol=0.01)

@@ -12,6 +12,7 @@ import torch
 import triton.language as tl
 
 from shoal.models.spec import Attention
+from shoal.worker.kernels.cache_types import CacheType
 from shoal.worker.kernels.reference.cache import TorchCache
 from shoal.worker.kernels.triton import layout
 from shoal.worker.kernels.triton.jit import INFINITY, PAGE_SIZE, kernel, pieces, power_of_two
@@ -41,7 +42,8 @@ class PagedAttention:
             keys = 64 if queries < 64 or generation in (9, 10) else 32
             # Page numbers take half of the stages, so with 3 a program waits for K and V right after asking.
             # Other programs fill that time, but few large tiles fit in one processor.
-            is_large = queries >= 64 or attention.head_size > 128
+            # Widening int8 takes as many registers as a large tile does.
+            is_large = queries >= 64 or attention.head_size > 128 or cache.cache_type == CacheType.INT8
             stages = 5 if is_large and generation == 9 else 3
             queries = max(_LEAST, queries // shrink, power_of_two(attention.group_size))
             return Tiling(
