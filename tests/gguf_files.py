@@ -55,6 +55,8 @@ def write_file(path, architecture, metadata, tensors, tensors_per_part=0):
     for key, value in metadata.items():
         if isinstance(value, list):
             writer.add_array(key, value)
+        elif type(value) is int:
+            writer.add_uint32(key, value)
         elif value is not None:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for name, (array, kind) in ((name, each) for name, each in tensors.items() if each):
