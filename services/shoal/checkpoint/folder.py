@@ -88,5 +88,6 @@ class ModelFolder:
             stored |= list_tensors(path)
             progress.advance()
         return {
-            spec.names.canonical(name): each for name, each in combine_quantized(self._folder, stored).items()
+            spec.names.canonical(name): each
+            for name, each in combine_quantized(self._folder, stored, spec).items()
         }

@@ -13,9 +13,11 @@ import math
 
 from shoal.common.page_hashes import PAGE_SIZE
 from shoal.models.spec import ModelSpec
+from shoal.worker.kernels.cpu.attention_tiles import MOST_PANELS
 from shoal.worker.kernels.cpu.cache import LayerCache, head_in_cache
-from shoal.worker.kernels.cpu.native.host import LANES, TILE_PANELS, TILE_ROWS, round_up
+from shoal.worker.kernels.cpu.native.host import LANES, TILE_ROWS, round_up
 from shoal.worker.kernels.cpu.native.jit import kernel
+from shoal.worker.kernels.cpu.native.modules import address_of, address_of_ints, call_native
 from shoal.worker.kernels.cpu.native.structs import Floats
 from shoal.worker.kernels.cpu.native.vectors import (
     Pointer,
@@ -26,11 +28,11 @@ from shoal.worker.kernels.cpu.native.vectors import (
     load,
     max_lane,
     maximum,
+    prefetch,
     store,
     sum_lanes,
 )
 from shoal.worker.kernels.cpu.operations.operation import Buffer, CpuOperation, RowSet, row_of
-from shoal.worker.kernels.cpu.tiles import key_tile, value_tile
 
 _PARTITION_PAGES = 8
 _PARTITION = _PARTITION_PAGES * PAGE_SIZE
@@ -38,6 +40,9 @@ _SPAN_LINES = 48
 _FEW_ROWS, _FEW_SPANS = 16, 4
 # A partial result is its highest score in every lane, its weights' sum by lane, and then the weighted values.
 _TOTAL, _MIXED = LANES, 2 * LANES
+
+_HeadPages = tuple[int, Pointer]  # the address of a head's keys in page 0, and a partition's pages
+_KeysAhead = tuple[int, int, int]  # to prefetch: the same as two addresses, and the last page's index
 
 
 def span_rows(spec: ModelSpec) -> int:
@@ -60,7 +65,7 @@ class Attend(CpuOperation):
 
     def scratch_floats(self) -> int:
         lines = max(_SPAN_LINES, self.cache.group_size)
-        return lines * (3 * self.cache.padded_head_size + _PARTITION + 2 * _MIXED)
+        return lines * (3 * self.cache.padded_head_size + 2 * _MIXED) + TILE_ROWS * _PARTITION
 
     @kernel
     def count_chunks(self) -> int:
@@ -78,13 +83,13 @@ class Attend(CpuOperation):
         begin += split * _PARTITION
         if begin >= length:
             return
-        pages, following = _pages_of(rows, cache, first), min(first + count, rows.count - 1)
+        pages = _pages_of(rows, cache, first)
         group, size, padded = cache.group_size, cache.head_size, cache.padded_head_size
         keys, lines, stride = head_in_cache(cache, kv_head), count * group, _MIXED + padded
 
         queries = scratch  # [lines, padded]
-        scores = queries + lines * padded  # [lines, _PARTITION]
-        merged = scores + lines * _PARTITION  # [lines, stride]
+        scores = queries + lines * padded  # [TILE_ROWS, _PARTITION]
+        merged = scores + TILE_ROWS * _PARTITION  # [lines, stride]
         for row in range(count):
             source = row_of(self.queries, first + row) + kv_head * group * size
             for head in range(group):
@@ -104,43 +109,27 @@ class Attend(CpuOperation):
             if splits > 1:
                 partials = _partials_of(self, start // _PARTITION, kv_head, first)
             here, pages_left = pages + start // PAGE_SIZE, -((start - length) // PAGE_SIZE)
-            top, height = live * group, (ended - live) * group
-            first_page = _seen(last_keys[live], window, start)[0] // PAGE_SIZE
-            tile = scores + top * _PARTITION, queries + top * padded, height
-            _score(cache, tile, keys, here, first_page, min(pages_left, _PARTITION_PAGES))
-            for row in range(live, ended):
-                low, high = _seen(last_keys[row], window, start)
-                for line in range(row * group, (row + 1) * group):
-                    _softmax(scores + line * _PARTITION, low, high, partials + line * stride, stride)
-
-            # What this thread will likely score next: the next partition, or else the next span's first.
-            ahead = here + _PARTITION_PAGES, pages_left - _PARTITION_PAGES - 1
+            # What this thread will likely score next: the next partition, or else the next chunk's first.
+            ahead = keys, address_of_ints(here + _PARTITION_PAGES), pages_left - _PARTITION_PAGES - 1
             if pages_left <= _PARTITION_PAGES:
-                ahead = _pages_of(rows, cache, following), rows.last_keys[following] // PAGE_SIZE
-            # Keys that every row sees go through whole tiles. Each row takes its own before and after.
-            shared_low = _seen(last_keys[ended - 1], window, start)[0]
-            shared_high = max(shared_low, _seen(last_keys[live], window, start)[1])
-            for stage in range(3):
-                for row in range(live, live + 1 if stage == 1 else ended):
-                    low, high = _seen(last_keys[row], window, start)
-                    if stage == 0:
-                        high = min(high, shared_low)
-                    elif stage == 1:
-                        low, high = shared_low, shared_high
-                    else:
-                        low = shared_high
-                    if low < high:
-                        line, tile_lines = row * group, height if stage == 1 else group
-                        tile = partials + (line * stride + _MIXED), scores + line * _PARTITION, tile_lines
-                        _mix(cache, tile, keys, here, low, high, ahead)
+                ahead = _next_chunks_keys(rows, cache, kv_head, first + count)
+
+            for top in range(live * group, ended * group, TILE_ROWS):
+                bottom = min(top + TILE_ROWS, ended * group)
+                if pages_left <= _PARTITION_PAGES:
+                    _prefetch_rows(self, kv_head, first + top // group, first + bottom // group, count)
+                band = top, bottom, last_keys
+                _attend_band(cache, band, (queries, scores, partials), start, (keys, here), ahead)
             if splits == 1:
-                for line in range(top, top + height):
-                    is_first = start == _first_partition(last_keys[line // group], window) * _PARTITION
-                    _merge(merged + line * stride, partials + line * stride, stride, is_first)
+                for row in range(live, ended):
+                    is_first = start == _first_partition(last_keys[row], window) * _PARTITION
+                    for line in range(row * group, (row + 1) * group):
+                        _merge(merged + line * stride, partials + line * stride, stride, is_first)
 
         if splits == 1:
-            for line in range(lines):
-                _write(self, first + line // group, kv_head * group + line % group, merged + line * stride)
+            for row in range(count):
+                for head in range(group):
+                    _write(self, first + row, kv_head * group + head, merged + (row * group + head) * stride)
 
 
 class MergePartitions(CpuOperation):
@@ -211,7 +200,10 @@ def _merge(merged: Pointer, partial: Pointer, stride: int, is_first: bool) -> No
 def _write(op: Attend, row: int, head: int, merged: Pointer) -> None:
     size, total = op.cache.head_size, sum_lanes(load(merged + _TOTAL))
     target = row_of(op.target, row) + head * size
-    for at in range(size):
+    whole_vectors = size - size % LANES  # A vector past the head's end would reach another thread's head.
+    for at in range(0, whole_vectors, LANES):
+        store(target + at, load(merged + (_MIXED + at)) / total)
+    for at in range(whole_vectors, size):
         target[at] = merged[_MIXED + at] / total
 
 
@@ -222,18 +214,77 @@ def _pages_of(rows: RowSet, cache: LayerCache, row: int) -> Pointer:
 
 
 @kernel
-def _score(
-    cache: LayerCache, lines: tuple[Pointer, Pointer, int], keys: Pointer, pages: Pointer, page: int, end: int
+def _next_chunks_keys(rows: RowSet, cache: LayerCache, kv_head: int, row: int) -> _KeysAhead:
+    """Those of the span that starts at `row`. After the last span comes the next head's first."""
+    if row == rows.count:
+        kv_head, row = min(kv_head + 1, cache.kv_heads - 1), 0
+    page = _first_partition(rows.last_keys[row], cache.window) * _PARTITION_PAGES
+    pages = address_of_ints(_pages_of(rows, cache, row) + page)
+    return head_in_cache(cache, kv_head), pages, rows.last_keys[row] // PAGE_SIZE - page
+
+
+@kernel
+def _prefetch_rows(op: Attend, kv_head: int, first: int, end: int, span_length: int) -> None:
+    """These rows' targets, and the next span's queries. Rows lie too far apart for a processor to foresee."""
+    width = op.cache.group_size * op.cache.head_size
+    for row in range(first, end):
+        prefetch(row_of(op.target, row) + kv_head * width, width)
+        prefetch(row_of(op.queries, row + span_length) + kv_head * width, width)
+
+
+@kernel
+def _attend_band(
+    cache: LayerCache,
+    band: tuple[int, int, Pointer],
+    scratch: tuple[Pointer, Pointer, Pointer],
+    start: int,
+    head: _HeadPages,
+    ahead: _KeysAhead,
 ) -> None:
-    """Scores whole pages, from `page` to `end`. Scores of keys that a line does not see are never used."""
-    (scores, queries, count), padded = lines, cache.padded_head_size
-    widest = TILE_PANELS[min(count, TILE_ROWS)]
+    """Gives a band of a span's lines their partial results, for the partition at `start`.
+
+    A band is as high as one tile. It skips the keys that none of its rows sees.
+    """
+    (top, bottom, last_keys), (queries, scores, partials) = band, scratch
+    group, window, stride = cache.group_size, cache.window, _MIXED + cache.padded_head_size
+    top_row, end_row = top // group, (bottom - 1) // group + 1
+    lowest, shared_high = _seen(last_keys[top_row], window, start)
+    shared_low, highest = _seen(last_keys[end_row - 1], window, start)
+    _score(cache, (scores, queries + top * cache.padded_head_size, bottom - top), head, lowest, highest)
+    for row in range(top_row, end_row):
+        low, high = _seen(last_keys[row], window, start)
+        for line in range(max(top, row * group), min(bottom, (row + 1) * group)):
+            _softmax(scores + (line - top) * _PARTITION, low, high, partials + line * stride, stride)
+
+    # Keys that every row sees go through whole tiles. Each row takes its own before and after.
+    shared_high = max(shared_low, shared_high)
+    for stage in range(3):
+        for row in range(top_row, top_row + 1 if stage == 1 else end_row):
+            low, high = _seen(last_keys[row], window, start)
+            line, end_line = max(top, row * group), min(bottom, (row + 1) * group)
+            if stage == 0:
+                high = min(high, shared_low)
+            elif stage == 1:
+                low, high, end_line = shared_low, shared_high, bottom
+            else:
+                low = shared_high
+            if low < high:
+                mixed, weights = partials + (line * stride + _MIXED), scores + (line - top) * _PARTITION
+                _mix(cache, (mixed, weights, end_line - line), head, low, high, ahead)
+
+
+@kernel
+def _score(
+    cache: LayerCache, lines: tuple[Pointer, Pointer, int], head: _HeadPages, low: int, high: int
+) -> None:
+    """Scores the whole pages of the keys from `low` to `high`. A line uses only the scores that it sees."""
+    (scores, queries, height), (keys, pages) = lines, head
+    page, end, padded = low // PAGE_SIZE, -(-high // PAGE_SIZE), cache.padded_head_size
     while page < end:
-        panels = widest if page + widest <= end else 1
-        for line in range(0, count, TILE_ROWS):
-            out, height = scores + (line * _PARTITION + page * PAGE_SIZE), min(TILE_ROWS, count - line)
-            tile = out, _PARTITION, queries + line * padded, padded, height, panels
-            key_tile(tile, keys, pages + page, cache.page_floats, cache.head_size, PAGE_SIZE * padded)
+        panels = min(MOST_PANELS[height], end - page)
+        tile = address_of(scores + page * PAGE_SIZE), _PARTITION, address_of(queries), padded, height, panels
+        blocks = keys, address_of_ints(pages + page), cache.page_bytes, cache.block_bytes
+        call_native(cache.kernels.key_tile, (*tile, *blocks, cache.head_size))
         page += panels
 
 
@@ -262,20 +313,17 @@ def _softmax(scores: Pointer, low: int, high: int, partial: Pointer, stride: int
 def _mix(
     cache: LayerCache,
     lines: tuple[Pointer, Pointer, int],
-    keys: Pointer,
-    pages: Pointer,
+    head: _HeadPages,
     low: int,
     high: int,
-    ahead: tuple[Pointer, int],
+    ahead: _KeysAhead,
 ) -> None:
     """Adds the values from `low` to `high`, times their weights, to the lines' partial results."""
-    (mixed, weights, count), padded, at = lines, cache.padded_head_size, 0
-    widest = TILE_PANELS[min(count, TILE_ROWS)]
-    while at < padded:
-        panels = widest if at + widest * LANES <= padded else 1
-        for line in range(0, count, TILE_ROWS):
-            out, height = mixed + (line * (_MIXED + padded) + at), min(TILE_ROWS, count - line)
-            tile = out, _MIXED + padded, weights + line * _PARTITION, _PARTITION, height, panels
-            values, coming = keys + PAGE_SIZE * (padded + at), (keys + PAGE_SIZE * at, ahead[0], ahead[1])
-            value_tile(tile, values, pages, cache.page_floats, low, high, coming)
-        at += panels * LANES
+    (mixed, weights, height), (keys, pages) = lines, head
+    blocks = keys, address_of_ints(pages), cache.page_bytes, cache.block_bytes
+    panel, end, stride = 0, cache.padded_head_size // LANES, _MIXED + cache.padded_head_size
+    while panel < end:
+        panels = min(MOST_PANELS[height], end - panel)
+        tile = address_of(mixed + panel * LANES), stride, address_of(weights), _PARTITION, height, panels
+        call_native(cache.kernels.value_tile, (*tile, *blocks, panel, low, high, *ahead))
+        panel += panels
