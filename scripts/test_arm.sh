@@ -46,8 +46,9 @@ if [ "$(cat "$folder/installed" 2> /dev/null)" != "$wanted" ]; then
 fi
 
 # Under qemu, LLVM would read the host's /proc/cpuinfo, so each processor's features are spelled out.
+# Shoal finds the dot products by itself.
 declare -A features=(
-    [neoverse-n1]=+neon,+fp-armv8,+crc,+lse,+dotprod
+    [neoverse-n1]=+neon,+fp-armv8,+crc,+lse
     [cortex-a72]=+neon,+fp-armv8,+crc
 )
 tests=(

@@ -32,7 +32,8 @@ def checkpoint(tmp_path_factory):
     @cache
     def make(family, dtype, gguf_type):
         folder = tmp_path_factory.mktemp(family)
-        make_checkpoint(folder, family, 0, dtype, vocab_size=VOCABULARY, **OPTIONS.get(family, {}))
+        options = {} if gguf_type else OPTIONS.get(family, {})  # GGUF has no place for these windows.
+        make_checkpoint(folder, family, 0, dtype, vocab_size=VOCABULARY, **options)
         return write_gguf(folder, folder / "model.gguf", gguf_type) if gguf_type else folder
 
     return make

@@ -9,6 +9,7 @@ import torch
 from shoal.models.spec import Layer, Mlp, ModelSpec
 from shoal.worker.kernels.cache_types import CacheType
 from shoal.worker.kernels.reference.cache import TorchCache, page_bytes
+from shoal.worker.kernels.reference.weights import DECODING_BYTES
 from shoal.worker.kernels.triton.devices import KernelDevice
 from shoal.worker.kernels.triton.executor import PADDED_ROWS, TorchModel, TritonExecutor
 from shoal.worker.kernels.triton.operations import KernelState
@@ -45,7 +46,9 @@ class TritonBackend:
         # Recorded steps have scratch memory of their own, and leave their logits in a second place.
         values = (self._most_rows + recorded) * (layer + spec.vocab_size) + recorded * spec.vocab_size
         edits = 2 * min(self._most_rows, ROWS_AT_ONCE) * spec.vocab_size * torch.float32.itemsize
-        return max(0, self._device.free_memory() - values * self._dtype.itemsize - edits - _LIBRARY_BYTES)
+        # Any update may bring quantized weights. Recorded steps decode those in memory of their own.
+        reserved = _LIBRARY_BYTES + 2 * DECODING_BYTES * self.on_gpu
+        return max(0, self._device.free_memory() - values * self._dtype.itemsize - edits - reserved)
 
     def store(self) -> DeviceStore:
         return DeviceStore(self._device.place, self._dtype)

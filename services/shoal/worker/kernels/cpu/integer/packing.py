@@ -41,7 +41,7 @@ class PreparedMatrix:
     def __init__(self, weight: Weight) -> None:
         if not isinstance(weight, QuantizedMatrix) or not _has_kernel_form(weight):
             weight = round_weights(weight, SCHEMES["int8"])
-        self.order = None
+        self.order: Tensor | None = None
         if weight.input_groups is not None:
             self.order = np.argsort(weight.input_groups, kind="stable").astype(np.int32)
             weight = replace(weight, codes=weight.codes.take(self.order, 1), input_groups=None)

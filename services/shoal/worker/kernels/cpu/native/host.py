@@ -1,22 +1,34 @@
 """The host's vector unit, and the tile shapes that fit its registers."""
 
+import ctypes
 import platform
+import sys
 
 import numba
 from llvmlite import binding
 from numba.core.codegen import get_host_cpu_features
 
 LANES = 16  # floats in a vector; LLVM maps one to as many registers as it takes
+IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
+
+
+def _arm_features() -> list[str]:
+    """LLVM's list for an ARM host leaves out the dot products. Every Mac has them, and Linux says if it does."""
+    hardware_capabilities, dot_products = 16, 1 << 20
+    has_dots = sys.platform == "darwin" or ctypes.CDLL(None).getauxval(hardware_capabilities) & dot_products
+    return ["+neon", "+dotprod"] if has_dots else ["+neon"]
+
 
 # What Numba compiles for: the host, unless NUMBA_CPU_NAME or NUMBA_CPU_FEATURES says otherwise.
 CPU_NAME: str = numba.config.CPU_NAME or binding.get_host_cpu_name()
 CPU_FEATURES: str = numba.config.CPU_FEATURES
 if CPU_FEATURES is None:
     CPU_FEATURES = get_host_cpu_features()
+if platform.machine().lower() in ("aarch64", "arm64"):
+    CPU_FEATURES = ",".join(filter(None, [CPU_FEATURES, *_arm_features()]))
 TARGET = f"{CPU_NAME} {CPU_FEATURES}"
 FEATURES = {each[1:] for each in CPU_FEATURES.split(",") if each.startswith("+")}
 
-IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 _X86_UNIT = next((unit for unit in ("avx512f", "avx2", "avx") if unit in FEATURES), "sse")
 VECTOR_UNIT = _X86_UNIT.removesuffix("f") if IS_X86 else platform.machine()
 
