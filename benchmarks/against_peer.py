@@ -1,9 +1,10 @@
-"""Compares a running Shoal with a running OpenAI-style peer that serves the same model.
+"""Compares a running Shoal with running OpenAI-style peers that serve the same model.
 
     python benchmarks/against_peer.py http://127.0.0.1:8000 http://127.0.0.1:8080 --rounds 5
 
-Both get the same new prompts in each round, and take turns at going first, so that a machine whose
-speed drifts favours neither.
+All get the same new prompts in each round, and take turns at going first, so that a machine whose
+speed drifts favours none. The ratio is to the fastest peer. A workload with one token of output
+measures prefill, so its rate counts the prompt's tokens.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import asyncio
 import random
 import statistics
 import sys
+from contextlib import AsyncExitStack
 
 from shoal.cli.commands.bench import load
 from shoal.cli.commands.bench.replays import Prompts, read_prompts
@@ -19,32 +21,44 @@ from shoal.cli.output.terminal import CommandError, note, print_table
 from shoal.client import ShoalError
 
 
-async def compare(servers: dict[str, load.Target], workload: Workload, rounds: int) -> list[str]:
-    rates: dict[str, list[float]] = {name: [] for name in servers}
+async def compare(shoal: load.Target, peers: list[load.Target], workload: Workload, rounds: int) -> list[str]:
+    servers, names = [shoal, *peers], ["shoal", *(f"peer {number + 1}" for number in range(len(peers)))]
+    rates: list[list[float]] = []  # [rounds, servers]
     repeats = 0
-    while (number := len(rates["shoal"])) < rounds:
-        seed, order = random.getrandbits(64), sorted(servers, reverse=number % 2 == 0)
-        reports = {name: await load.measure(servers[name], workload, seed) for name in order}
-        if reports["shoal"]["failed"] or reports["peer"]["failed"]:
+    while (number := len(rates)) < rounds:
+        seed, order = random.getrandbits(64), [(number + at) % len(servers) for at in range(len(servers))]
+        reports = {at: await load.measure(servers[at], workload, seed) for at in order}
+        if any(report["failed"] for report in reports.values()):
             # llama.cpp fails a request whose random prompt draws broken UTF-8, which would flatter Shoal.
-            if reports["shoal"]["failed"] or (repeats := repeats + 1) > 2 * rounds:
+            if reports[0]["failed"] or (repeats := repeats + 1) > 2 * rounds:
                 raise CommandError(f"requests of {workload.name} failed, as noted above")
-            note(f"{workload.name}: the peer failed a request, so the round is repeated with new prompts")
+            note(f"{workload.name}: a peer failed a request, so the round is repeated with new prompts")
             continue
-        for name, report in reports.items():
-            rates[name].append(report["output_tokens_per_second"])
-            counts = "{output_tokens} out, {input_tokens} in, {cached_tokens} cached".format(**report)
-            note(f"{workload.name}, round {number + 1}, {name}: {rates[name][-1]:.1f} tokens/s ({counts})")
-    ours, theirs = statistics.median(rates["shoal"]), statistics.median(rates["peer"])
-    ratios = [a / b for a, b in zip(rates["shoal"], rates["peer"], strict=True)]
+        rates.append([rate_of(reports[at], workload) for at in range(len(servers))])
+        for at, name in enumerate(names):
+            counts = "{output_tokens} out, {input_tokens} in, {cached_tokens} cached".format(**reports[at])
+            note(f"{workload.name}, round {number + 1}, {name}: {rates[-1][at]:.1f} tokens/s ({counts})")
+    medians = [statistics.median(each) for each in zip(*rates, strict=True)]
+    fastest = max(range(1, len(servers)), key=medians.__getitem__)
+    ratios = [each[0] / each[fastest] for each in rates]
     spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
-    return [workload.name, f"{ours:.1f}", f"{theirs:.1f}", f"{ours / theirs:.2f}", spread]
+    return [
+        workload.name,
+        *(f"{each:.1f}" for each in medians),
+        f"{medians[0] / medians[fastest]:.2f}",
+        spread,
+    ]
+
+
+def rate_of(report: dict[str, float], workload: Workload) -> float:
+    rate = report["output_tokens_per_second"]
+    return rate * workload.input_tokens if workload.output_tokens == 1 else rate
 
 
 async def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("shoal", help="Shoal's gRPC address, or its URL")
-    parser.add_argument("peer", help="the peer's URL")
+    parser.add_argument("peers", nargs="+", help="each peer's URL")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument(
         "--workload", action="append", choices=WORKLOADS, help="default: single, batch, prefix"
@@ -69,18 +83,19 @@ async def main() -> None:
         prompts = read_prompts(arguments.prompts, None)
         workloads.append(Prompts(name="prompts", requests=len(prompts), concurrency=8, prompts=prompts))
 
-    async with (
-        load.connect(arguments.shoal, key=None, model=None, timeout=600) as shoal,
-        load.connect(arguments.peer, key=None, model=None, timeout=600) as peer,
-    ):
-        await load.warm_up(shoal)
-        await load.warm_up(peer)
+    async with AsyncExitStack() as stack:
+        shoal, *peers = servers = [
+            await stack.enter_async_context(load.connect(address, key=None, model=None, timeout=600))
+            for address in (arguments.shoal, *arguments.peers)
+        ]
+        for server in servers:
+            await load.warm_up(server)
         rows = [
-            await compare({"shoal": shoal, "peer": peer}, workload, arguments.rounds)
+            await compare(shoal, peers, workload, arguments.rounds)
             for workload in workloads or map(WORKLOADS.get, ("single", "batch", "prefix"))
         ]
-    print(f"Output tokens/s, medians of {arguments.rounds} rounds")
-    print_table(["workload", "shoal", "peer", "ratio", "ratio by round"], rows)
+    print(f"Tokens/s, medians of {arguments.rounds} rounds")
+    print_table(["workload", "shoal", *arguments.peers, "ratio", "ratio by round"], rows)
 
 
 if __name__ == "__main__":

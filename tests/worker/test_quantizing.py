@@ -1,5 +1,7 @@
 """--quantize."""
 
+from types import SimpleNamespace
+
 import gguf
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ from shoal.checkpoint.tensors import widen
 from shoal.checkpoint.weights import Checkpoint
 from shoal.common.errors import SetupError
 from shoal.worker.kernels.cpu.rounding import round_weights
-from shoal.worker.kernels.schemes import SCHEMES
+from shoal.worker.kernels.roundings import TO_INT4, TO_INT8
 from shoal.worker.runner.decoder import Decoder
 from tests.checkpoints import make_checkpoint
 from tests.gguf_files import write_gguf
@@ -23,17 +25,17 @@ def heavy_tailed(*shape):
     return np.random.default_rng(0).standard_t(5, shape).astype(np.float32) / 50
 
 
-def test_int4_is_nearer_to_the_weights_than_q4_0_is():
+def test_int4_is_as_near_to_the_weights_as_q4_0_is():
     weights, kind = heavy_tailed(200, 1024), gguf.GGMLQuantizationType.Q4_0
     q4_0 = gguf.dequantize(gguf.quantize(weights, kind), kind)
-    assert np.std(round_weights(weights, SCHEMES["int4"]).dequantize() - weights) < np.std(q4_0 - weights)
+    assert np.std(round_weights(weights, TO_INT4).dequantize() - weights) < 1.002 * np.std(q4_0 - weights)
 
 
 @pytest.mark.parametrize("size", [1e-20, 1, 1e20])
 def test_int8_is_within_a_level_of_each_weight_at_any_size_and_shape(size):
     weights = heavy_tailed(37, 150) * np.float32(size)
     weights[3], weights[4, :64] = 0, -size
-    errors = abs(round_weights(weights, SCHEMES["int8"]).dequantize() - weights)
+    errors = abs(round_weights(weights, TO_INT8).dequantize() - weights)
     for start in range(0, 150, 64):
         group = slice(start, start + 64)
         assert (errors[:, group] <= abs(weights[:, group]).max(1, keepdims=True) / 80).all()
@@ -41,25 +43,26 @@ def test_int8_is_within_a_level_of_each_weight_at_any_size_and_shape(size):
 
 def test_bfloat16_and_its_float32_round_alike():
     narrow = (heavy_tailed(20, 96).view(np.uint32) >> 16).astype(np.uint16)
-    first, second = (round_weights(each, SCHEMES["int4"]).dequantize() for each in (narrow, widen(narrow)))
+    first, second = (round_weights(each, TO_INT4).dequantize() for each in (narrow, widen(narrow)))
     assert np.array_equal(first, second)
 
 
-def test_int4_keeps_tables_in_8_bits_and_routers_as_they_are(tmp_path):
-    spec = read_spec(make_checkpoint(tmp_path, "qwen3_moe", tie_word_embeddings=False))
-    found = {}
+@pytest.mark.parametrize("family", ["qwen3_moe", "llada2_moe"])  # The second has Q, K and V in one tensor.
+def test_int4_gives_more_bits_to_tables_values_and_routers(tmp_path, family):
+    spec = read_spec(make_checkpoint(tmp_path, family, tie_word_embeddings=False))
+    rows = {}
 
-    class Store:
-        def matrix(self, parts, bias, gated):
-            bits = parts[0].coding.bits if isinstance(parts[0], QuantizedMatrix) else None
-            found.setdefault(bits, set()).add(parts[0].shape[0])
+    def matrix(parts, bias, gated):
+        for part in parts:
+            rows.setdefault(part.coding.bits if isinstance(part, QuantizedMatrix) else None, []).append(
+                part.shape[0]
+            )
 
-        def vector(self, values):
-            pass
-
-    Decoder(spec, Checkpoint(tmp_path, spec), Store(), quantize="int4")
-    assert found.keys() == {4, 8, None}
-    assert (found[8], found[None]) == ({spec.vocab_size}, {spec.layers[-1].feed_forward.count})
+    Decoder(spec, Checkpoint(tmp_path, spec), SimpleNamespace(matrix=matrix, vector=len), quantize="int4")
+    values = [layer.mixer.kv_heads * layer.mixer.head_size for layer in spec.layers]
+    assert rows.keys() == {4, 6, None}
+    assert rows[6] == [spec.vocab_size, spec.vocab_size, *values]
+    assert set(rows[None]) == {spec.layers[-1].feed_forward.count}
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -48,9 +48,10 @@ class Parameter:
 class Role(Enum):
     """What a matrix is for, which decides how coarsely it may be rounded."""
 
-    LAYER = auto()
+    QKV = auto()
     TABLE = auto()  # embeddings, or the head
     ROUTER = auto()
+    OTHER = auto()
 
 
 class LinearParameters(NamedTuple):
@@ -59,7 +60,7 @@ class LinearParameters(NamedTuple):
     parts: Sequence[tuple[Parameter, Parameter | None]]
     transposed: bool = False  # whether the weights are stored as [inputs, outputs]
     gated: bool = False  # whether the first half of the outputs are gates for the second half
-    role: Role = Role.LAYER
+    role: Role = Role.OTHER
 
     @property
     def weight_count(self) -> int:
@@ -164,7 +165,9 @@ class _Builder(Generic[Matrix, Vector]):
         return LayerWeights(
             mixer_norm=self._norm(prefix + names.mixer_norm, layer.norm, hidden),
             feed_forward_norm=self._norm(prefix + names.feed_forward_norm, layer.norm, hidden),
-            qkv=self._from_hidden(prefix, names.qkv, (queries, keys, values), attention.qkv_bias),
+            qkv=self._from_hidden(
+                prefix, names.qkv, (queries, keys, values), attention.qkv_bias, role=Role.QKV
+            ),
             attention_output=self._to_hidden(prefix + names.attention_output, queries, attention.output_bias),
             mixture=self._mixture(prefix, feed_forward) if isinstance(feed_forward, Mixture) else None,
             mlp=self._dense_mlp(prefix, feed_forward),
@@ -201,6 +204,7 @@ class _Builder(Generic[Matrix, Vector]):
         outputs: tuple[Section, ...],
         biased: bool,
         gated: bool = False,
+        role: Role = Role.OTHER,
     ) -> Matrix:
         """A matrix that reads the hidden state. Ranks divide its outputs."""
         by_name = [outputs] if len(names) == 1 else [(section,) for section in outputs]
@@ -210,7 +214,7 @@ class _Builder(Generic[Matrix, Vector]):
             weight = self._split_weight(prefix + name, (size, self.spec.hidden_size), 0, sections)
             bias = Parameter(f"{prefix}{name}.bias", (size,), Sharding.SPLIT, 0, sections)
             parts.append((weight, bias if biased else None))
-        return self.make_matrix(LinearParameters(parts, self.spec.names.transposed, gated))
+        return self.make_matrix(LinearParameters(parts, self.spec.names.transposed, gated, role))
 
     def _to_hidden(self, name: str, inputs: Section, biased: bool) -> Matrix:
         """A matrix that writes the hidden state. Ranks divide its inputs, and sum their outputs."""

@@ -19,7 +19,7 @@ from shoal.models.parameters import (
 from shoal.models.spec import ModelSpec
 from shoal.worker.kernels.backend import WeightStore
 from shoal.worker.kernels.operations import Operations, Rows
-from shoal.worker.runner.quantizing import quantize_part
+from shoal.worker.runner.quantizing import quantize_matrix
 from shoal.worker.runner.read_ahead import read_ahead
 
 
@@ -34,12 +34,12 @@ class Decoder(Generic[Matrix, Vector]):
         sharded: bool = False,
         quantize: str | None = None,
     ) -> None:
-        def read_part(name: str, linear: LinearParameters) -> Weight:
-            part = as_tensor(tensors.read(name)).T.copy() if linear.transposed else tensors.read(name)
-            return quantize_part(part, linear.role, quantize) if quantize else part
-
         def read_matrix(linear: LinearParameters) -> tuple[list[Weight], Tensor | None]:
-            parts = [read_part(weight.name, linear) for weight, _ in linear.parts]
+            parts = [tensors.read(weight.name) for weight, _ in linear.parts]
+            if linear.transposed:
+                parts = [as_tensor(part).T.copy() for part in parts]
+            if quantize:
+                parts = quantize_matrix(linear, parts, quantize)
             biases = [as_tensor(tensors.read(bias.name)) for _, bias in linear.parts if bias]
             return parts, join(biases) if biases else None
 

@@ -1,28 +1,48 @@
-"""What --quantize does to each matrix. It rounds one tensor at a time, never holding the whole original."""
+"""What --quantize does to each matrix. It rounds a matrix at a time, never holding the whole original.
 
-from shoal.checkpoint.quantized_matrix import Weight
-from shoal.checkpoint.tensors import FLOAT32
-from shoal.models.parameters import Role, list_matrices
+Some matrices keep more bits. A router is small, and its errors change which experts run, so it stays as it
+is. The embeddings' and the head's errors reach every token. V gives its smallest weights to the inputs that
+have outliers, and four bits would round those weights to zero.
+"""
+
+from shoal.checkpoint.quantized_matrix import Weight, cut_weight
+from shoal.checkpoint.tensors import FLOAT32, Cut
+from shoal.models.parameters import LinearParameters, Role, list_matrices
 from shoal.models.spec import ModelSpec
-from shoal.worker.kernels.schemes import SCHEMES, Scheme
+from shoal.worker.kernels.roundings import TO_INT4, TO_INT6, TO_INT8
+
+_USUAL_AND_FINE = {"int8": (TO_INT8, TO_INT8), "int4": (TO_INT4, TO_INT6)}
 
 
-def quantize_part(part: Weight, role: Role, flag: str) -> Weight:
+def quantize_matrix(matrix: LinearParameters, parts: list[Weight], flag: str) -> list[Weight]:
+    """Each part is [outputs, inputs]."""
     from shoal.worker.kernels.cpu.rounding import round_weights  # Other back ends need Numba only for this.
 
-    scheme = _scheme_for(role, flag)
-    return round_weights(part, scheme) if scheme else part
+    usual, fine = _USUAL_AND_FINE[flag]
+    if matrix.role is Role.ROUTER:
+        return parts
+    if matrix.role is not Role.QKV:
+        return [round_weights(part, fine if matrix.role is Role.TABLE else usual) for part in parts]
+    if len(parts) == 1:
+        rows = parts[0].shape[0]
+        values_start = rows - _value_rows(matrix)
+        parts = [cut_weight(parts[0], cut) for cut in (Cut(0, 0, values_start), Cut(0, values_start, rows))]
+    return [*(round_weights(part, usual) for part in parts[:-1]), round_weights(parts[-1], fine)]
 
 
 def quantized_size(spec: ModelSpec, flag: str) -> int:
     """In bytes, of the matrices. Beside them, a model's vectors are next to nothing."""
+    usual, fine = (each.bytes_per_weight for each in _USUAL_AND_FINE[flag])
     size = 0.0
     for matrix in list_matrices(spec):
-        scheme = _scheme_for(matrix.role, flag)
-        size += matrix.weight_count * (scheme.bytes_per_weight if scheme else FLOAT32.itemsize)
+        size += matrix.weight_count * {Role.TABLE: fine, Role.ROUTER: FLOAT32.itemsize}.get(
+            matrix.role, usual
+        )
+        if matrix.role is Role.QKV:
+            size += _value_rows(matrix) * spec.hidden_size * (fine - usual)
     return int(size)
 
 
-def _scheme_for(role: Role, flag: str) -> Scheme | None:
-    """A router is small, and its errors change which experts run. A table's errors reach every token."""
-    return {Role.LAYER: SCHEMES[flag], Role.TABLE: SCHEMES["int8"], Role.ROUTER: None}[role]
+def _value_rows(qkv: LinearParameters) -> int:
+    heads, head_size = qkv.parts[-1][0].sections[-1]
+    return heads * head_size

@@ -1,11 +1,14 @@
-"""Rounds weights to integers, for --quantize. Every processor gives the same codes."""
+"""Rounds weights to integers, for --quantize. Every processor gives the same codes.
+
+A group's largest weight becomes its lowest level, almost exactly. A search for the scale with the least
+squared error gives worse answers, because it trades the accuracy of that weight, which matters most.
+"""
 
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
-import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
@@ -13,38 +16,33 @@ from numba import types
 from shoal.checkpoint.quantized_matrix import GroupValues, QuantizedMatrix, Weight
 from shoal.checkpoint.tensors import BFLOAT16, widen
 from shoal.process.cores import usable_cores
+from shoal.worker.kernels.cache_types import INTEGER_ROUNDER
 from shoal.worker.kernels.cpu.native.host import LANES, round_up
-from shoal.worker.kernels.cpu.native.jit import entry_point, instruction, kernel
+from shoal.worker.kernels.cpu.native.jit import entry_point, instruction
 from shoal.worker.kernels.cpu.native.structs import address
 from shoal.worker.kernels.cpu.native.vectors import (
-    FLOATS,
-    WORDS,
-    Pointer,
-    Vector,
+    F32,
+    I32,
+    float32,
     floats,
     full,
     if_at_least,
     load,
+    max_lane,
     maximum,
-    store,
-    vector,
+    store_low_bytes,
 )
-from shoal.worker.kernels.schemes import Scheme
+from shoal.worker.kernels.roundings import Rounding
 
-_SLAB = 1 << 17  # weights. A thread widens so many at a time, and they stay in its cache.
-_TINY = 1e-30
-_ROUNDER = 1.5 * 2**23  # Adding this to a float32 leaves it no bits for a fraction.
-
+_SLAB = 1 << 18  # weights. A thread widens so many at a time, and they stay in its cache.
 _compiling = threading.Lock()  # Several threads may round at once.
 
 
-def round_weights(weight: Weight, scheme: Scheme) -> QuantizedMatrix:
-    coding, group_size, trials = scheme
-    outputs, inputs = weight.shape
+def round_weights(weight: Weight, rounding: Rounding) -> QuantizedMatrix:
+    (outputs, inputs), group_size, coding = weight.shape, rounding.group_size, rounding.coding
     width = round_up(inputs, group_size)
-    codes = np.empty((round_up(outputs, LANES), width), np.uint8)
-    scales = np.empty((len(codes), width // group_size), np.float32)
-    height = round_up(max(1, _SLAB // width), LANES)
+    codes, scales = np.empty((outputs, width), np.uint8), np.empty((outputs, width // group_size), BFLOAT16)
+    height = max(1, _SLAB // width)
     with _compiling:
         round_groups = _compile()
 
@@ -55,96 +53,40 @@ def round_weights(weight: Weight, scheme: Scheme) -> QuantizedMatrix:
             if isinstance(weight, QuantizedMatrix)
             else widen(weight[rows])
         )
-        if slab.shape != codes[rows].shape:
-            slab = np.pad(slab, ((0, -len(slab) % LANES), (0, width - inputs)))
-        groups = np.ascontiguousarray(slab).reshape(-1, LANES, group_size)
-        scratch = np.empty((group_size, LANES), np.float32)
-        round_groups(
-            groups,
-            codes[rows].reshape(groups.shape),
-            address(scales[rows]),
-            address(scratch),
-            coding.zero,
-            trials,
-        )
+        slab = np.ascontiguousarray(np.pad(slab, ((0, 0), (0, width - inputs))) if width > inputs else slab)
+        wide_scales = np.empty(scales[rows].shape, np.uint32)
+        places = address(slab), address(codes[rows]), address(wide_scales)
+        round_groups(*places, wide_scales.size, group_size, coding.zero)
+        scales[rows] = wide_scales >> 16
 
     with ThreadPoolExecutor(usable_cores()) as threads:
         list(threads.map(round_slab, range(0, outputs, height)))
-    narrow_scales = (scales[:outputs].view(np.uint32) >> 16).astype(BFLOAT16)
     return QuantizedMatrix(
-        codes=codes[:outputs, :inputs],
-        coding=coding,
-        group_size=group_size,
-        scales=GroupValues(narrow_scales),
+        codes=codes[:, :inputs], coding=coding, group_size=group_size, scales=GroupValues(scales)
     )
 
 
 @cache
 def _compile() -> Callable[..., None]:
-    return entry_point(
-        _round_groups, types.void(numba.float32[:, :, ::1], numba.uint8[:, :, ::1], *[types.int64] * 4)
-    )
+    return entry_point(_round_groups, types.void(*[types.int64] * 6))
 
 
-def _round_groups(groups: Pointer, codes: Pointer, scales: int, scratch: int, zero: int, trials: int) -> None:
-    """Takes LANES groups at a time, one in each lane."""
-    columns, size = floats(scratch), groups.shape[2]
-    for batch in range(len(groups)):
-        for lane in range(LANES):
-            for at in range(size):
-                columns[at * LANES + lane] = groups[batch, lane, at]
-        scale = _to_bfloat16(_choose_scale(columns, size, zero, trials))
-        store(floats(scales) + batch * LANES, scale)
-        inverse = _inverse(scale)
-        for at in range(0, size * LANES, LANES):
-            store(columns + at, _level(load(columns + at) * inverse, zero) + zero)
-        for lane in range(LANES):
-            for at in range(size):
-                codes[batch, lane, at] = numba.int32(columns[at * LANES + lane])
+def _round_groups(weights: int, codes: int, scales: int, groups: int, size: int, zero: int) -> None:
+    """Levels reach further below zero than above, so a scale's sign puts the largest weight below."""
+    for group in range(groups):
+        x, highs, lows = floats(weights) + group * size, full(0.0), full(0.0)
+        for at in range(0, size, LANES):
+            highs, lows = maximum(load(x + at), highs), maximum(0.0 - load(x + at), lows)
+        above, below = max_lane(highs), max_lane(lows)
+        floats(scales)[group] = scale = _to_bfloat16((-above if above > below else below) / float32(zero))
+        inverse = float32(1) / scale if abs(scale) > 1e-36 else float32(0)
+        for at in range(0, size, LANES):
+            code = maximum(load(x + at) * inverse + zero, 0.0)
+            code = if_at_least(code, 2 * zero - 1, 2 * zero - 1, code)
+            store_low_bytes(codes + group * size + at, code + INTEGER_ROUNDER)
 
 
-@kernel
-def _choose_scale(columns: Pointer, size: int, zero: int, trials: int) -> Vector:
-    """Levels reach further below zero than above, so the scale's sign puts the largest weight below.
-
-    Each trial moves that weight a little from the lowest level, and fits a scale to the levels that result.
-    The trial with the least squared error wins.
-    """
-    above = below = full(0.0)
-    for at in range(0, size * LANES, LANES):
-        above, below = maximum(load(columns + at), above), maximum(0.0 - load(columns + at), below)
-    peak = if_at_least(above, below, above, 0.0 - below)
-    best_scale, best_gain, per_peak = peak / -zero, full(_TINY), _inverse(peak)
-    if trials == 1:
-        return best_scale
-    for trial in range(trials):
-        stretch = -(zero + 0.25 * (trial - trials // 2))
-        products = squares = full(0.0)
-        for at in range(0, size * LANES, LANES):
-            x = load(columns + at) * per_peak
-            level = _level(x * stretch, zero)
-            products, squares = products + x * level, squares + level * level
-        fitted = products / (squares + _TINY)
-        gain = fitted * products  # the squared weights less the squared errors
-        best_scale, best_gain = (
-            if_at_least(gain, best_gain, fitted * peak, best_scale),
-            maximum(gain, best_gain),
-        )
-    return best_scale
-
-
-@kernel
-def _inverse(x: Vector) -> Vector:
-    return if_at_least(maximum(x, 0.0 - x), _TINY, 1.0 / x, 0.0)
-
-
-@kernel
-def _level(x: Vector, zero: int) -> Vector:
-    clamped = maximum(x, -zero)
-    return if_at_least(clamped, zero - 1, zero - 1, clamped) + _ROUNDER - _ROUNDER
-
-
-@instruction(vector, vector)
+@instruction(types.float32, types.float32)
 def _to_bfloat16(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
-    halfway = builder.add(builder.bitcast(x, WORDS), WORDS(1 << 15))
-    return builder.bitcast(builder.and_(halfway, WORDS(-1 << 16)), FLOATS)
+    halfway = builder.add(builder.bitcast(x, I32), I32(1 << 15))
+    return builder.bitcast(builder.and_(halfway, I32(-1 << 16)), F32)

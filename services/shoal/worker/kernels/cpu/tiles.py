@@ -16,7 +16,7 @@ from numba import types
 from numba.core import cgutils
 
 from shoal.worker.kernels.cpu.native.host import LANES, LATE_FETCH_ROWS, STREAMS, TILE_PANELS, TILE_ROWS
-from shoal.worker.kernels.cpu.native.jit import instruction
+from shoal.worker.kernels.cpu.native.jit import fence, instruction, opaque
 from shoal.worker.kernels.cpu.native.vectors import (
     CACHE_LINE,
     FLOATS,
@@ -67,7 +67,7 @@ def emit_tiles(
         switch.add_case(I64(rows + panels * (TILE_ROWS + 1)), case := builder.append_basic_block())
         builder.position_at_end(case)
         xs = [
-            _opaque(builder, builder.gep(tile.x, [builder.mul(tile.x_stride, I64(row))]))
+            opaque(builder, builder.gep(tile.x, [builder.mul(tile.x_stride, I64(row))]))
             for row in range(rows)
         ]
         outs = {
@@ -87,21 +87,11 @@ def emit_tiles(
                 for panel, w in enumerate(ws):
                     total = sums[row, panel]
                     builder.store(emit_fma(builder, splat, w, builder.load(total)), total)
-            _fence(builder)
+            fence(builder)
         for place, out in outs.items():
             emit_store(builder, out, builder.load(sums[place]))
         builder.branch(done)
     builder.position_at_end(done)
-
-
-def _opaque(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
-    """Hides how a value was made. LLVM would rewrite the loop around it, and run out of registers."""
-    return builder.asm(ir.FunctionType(value.type, [value.type]), "", "=r,0", [value], False)
-
-
-def _fence(builder: ir.IRBuilder) -> None:
-    """Stops LLVM from loading the next input's operands so early that it runs out of registers."""
-    builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], True)
 
 
 def _linear(builder: ir.IRBuilder, base: ir.Value, index: ir.Value, stride: ir.Value) -> ir.Value:
@@ -148,7 +138,7 @@ def weight_tile(
 
     def sweep(each: Format, rows: int, panels: int) -> Iterator[tuple[ir.Value, list[ir.Value]]]:
         starts = [builder.mul(plane_bytes, I64(panel * STREAMS)) for panel in range(panels)]
-        streams = _opaque(builder, I64(STREAMS)) if STREAMS > 1 else I64(1)
+        streams = opaque(builder, I64(STREAMS)) if STREAMS > 1 else I64(1)
         with cgutils.for_range(builder, turns) as turn:
             places = [
                 cgutils.alloca_once_value(
@@ -158,7 +148,7 @@ def weight_tile(
             ]
             first = builder.mul(turn.index, I64(STREAMS))
             with cgutils.for_range(builder, builder.add(first, streams), start=first) as pair:
-                here, coming = (_opaque(builder, builder.load(place)) for place in places)
+                here, coming = (opaque(builder, builder.load(place)) for place in places)
                 for start, line in product(starts, range(0, _pair_bytes(each), CACHE_LINE)):
                     later = builder.gep(builder.gep(coming, [start]), [I64(line)])
                     emit_prefetch(builder, later, read_once=rows <= LATE_FETCH_ROWS)

@@ -10,12 +10,12 @@ from shoal.checkpoint.tensors import Cut, Tensor, join, widen
 from shoal.worker.kernels.cpu.integer.dots import DotUnit
 from shoal.worker.kernels.cpu.integer.kernels import dot_units
 from shoal.worker.kernels.cpu.integer.packing import RUN_OUTPUTS, IntegerMatrix, PreparedMatrix, pack_integers
-from shoal.worker.kernels.cpu.integer.tiles import CACHE_LINE
 from shoal.worker.kernels.cpu.native.host import round_up
 from shoal.worker.kernels.cpu.native.mapping import mapped
+from shoal.worker.kernels.cpu.native.vectors import CACHE_LINE
 from shoal.worker.kernels.cpu.packing import PackedMatrix, alternate, pack_floats
 from shoal.worker.kernels.cpu.rounding import round_weights
-from shoal.worker.kernels.schemes import SCHEMES
+from shoal.worker.kernels.roundings import TO_INT8
 
 # Mostly there is one piece. Q, K and V may each have a form of their own, and are then multiplied in turn.
 Piece: TypeAlias = PackedMatrix | IntegerMatrix
@@ -66,7 +66,7 @@ def _gates_and_ups(parts: Sequence[Weight]) -> list[PreparedMatrix]:
     gates, ups = map(PreparedMatrix, parts)
     if gates.packs_with(ups):
         return [gates, ups]
-    return [PreparedMatrix(round_weights(part, SCHEMES["int8"])) for part in parts]
+    return [PreparedMatrix(round_weights(part, TO_INT8)) for part in parts]
 
 
 def _cut_into_pieces(parts: Sequence[Weight]) -> list[Tensor | list[PreparedMatrix]]:

@@ -23,12 +23,11 @@ from shoal.worker.kernels.cpu.integer.form import PANELS, QUAD_BYTES, Form
 from shoal.worker.kernels.cpu.integer.records import Record, advance, record_at, store
 from shoal.worker.kernels.cpu.integer.tiles import (
     BAND_ROWS,
-    CACHE_LINE,
     SCALE,
     TOTAL,
-    Tile,
+    IntegerTile,
     emit_add_group,
-    emit_prefetch,
+    emit_prefetch_ahead,
     group_of_rows,
     group_word,
     prefetch_streams,
@@ -36,7 +35,7 @@ from shoal.worker.kernels.cpu.integer.tiles import (
 )
 from shoal.worker.kernels.cpu.native.host import FEATURES, LANES
 from shoal.worker.kernels.cpu.native.jit import call
-from shoal.worker.kernels.cpu.native.vectors import FLOATS, I64, WORDS, emit_load
+from shoal.worker.kernels.cpu.native.vectors import CACHE_LINE, FLOATS, I64, WORDS, emit_load
 
 _DOTS, _WEIGHTS, _X = (0, 1), (2, 3), 4  # tile registers, by panel
 _DOTS_BYTES = BAND_ROWS * LANES * 4
@@ -54,7 +53,7 @@ def may_use_amx() -> bool:
     return bool(ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data) == 0)
 
 
-def emit_amx_tile(builder: ir.IRBuilder, form: Form, tile: Tile) -> None:
+def emit_amx_tile(builder: ir.IRBuilder, form: Form, tile: IntegerTile) -> None:
     stages = _Stages(builder, form, tile)
     with cgutils.for_range(builder, I64(_LEAD)) as loop:
         stages.unpack(loop.index)
@@ -62,7 +61,7 @@ def emit_amx_tile(builder: ir.IRBuilder, form: Form, tile: Tile) -> None:
         stages.multiply(I64(0), 0, panel)
     stages.store(0)
     with cgutils.for_range(builder, stages.records) as loop:
-        emit_prefetch(builder, tile, prefetch_streams(form), loop.index)
+        emit_prefetch_ahead(builder, tile, prefetch_streams(form), loop.index)
         stages.unpack(builder.add(loop.index, I64(_LEAD)))
         for group, panel in product(range(form.record_groups), range(PANELS)):
             # After the last group, this multiplies whatever follows in memory, and nothing reads the result.
@@ -74,7 +73,7 @@ def emit_amx_tile(builder: ir.IRBuilder, form: Form, tile: Tile) -> None:
 
 
 class _Stages:
-    def __init__(self, builder: ir.IRBuilder, form: Form, tile: Tile) -> None:
+    def __init__(self, builder: ir.IRBuilder, form: Form, tile: IntegerTile) -> None:
         self._builder, self._form, self._tile = builder, form, tile
         self.records = builder.udiv(tile.inputs, I64(form.record_inputs))
         self._records_to_unpack = builder.select(

@@ -1,7 +1,5 @@
 """Compiles the kernels for one form of weights, with the best dot product that the processor has."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 
 from llvmlite import ir
@@ -11,10 +9,10 @@ from shoal.worker.kernels.cpu.integer.amx import emit_amx_tile, may_use_amx
 from shoal.worker.kernels.cpu.integer.dots import I8, DotUnit
 from shoal.worker.kernels.cpu.integer.form import Form
 from shoal.worker.kernels.cpu.integer.records import emit_unpack
-from shoal.worker.kernels.cpu.integer.tiles import TILE_POINTERS, Tile, emit_tile, prefetch_streams
+from shoal.worker.kernels.cpu.integer.tiles import TILE_POINTERS, IntegerTile, emit_tile, prefetch_streams
 from shoal.worker.kernels.cpu.integer.transposition import PACK_POINTERS, PackArguments, emit_pack
 from shoal.worker.kernels.cpu.native.host import FEATURES
-from shoal.worker.kernels.cpu.native.modules import NativeModule
+from shoal.worker.kernels.cpu.native.modules import NativeModule, define_function
 from shoal.worker.kernels.cpu.native.structs import Address, Struct
 from shoal.worker.kernels.cpu.native.vectors import I64
 
@@ -66,34 +64,29 @@ def form_kernels(form: Form, unit: DotUnit) -> FormKernels:
 
 
 def _emit_kernels(module: ir.Module, form: Form, unpacked: Form, unit: DotUnit) -> None:
-    with _function(module, "pack", PACK_POINTERS, len(PackArguments._fields)) as builder:
+    tile_parameters = _parameters(TILE_POINTERS, len(IntegerTile._fields))
+    with define_function(module, "pack", *_parameters(PACK_POINTERS, len(PackArguments._fields))) as builder:
         emit_pack(builder, form, PackArguments(*builder.function.args))
-    with _function(module, "unpack", 2, 3) as builder:
+    with define_function(module, "unpack", *_parameters(2, 3)) as builder:
         emit_unpack(builder, form, unpacked, *builder.function.args)
-    with _function(module, "tile", TILE_POINTERS, len(Tile._fields)) as builder:
+    with define_function(module, "tile", *tile_parameters) as builder:
         _emit_every_height(builder, unit, form, prefetch_streams(form))
     if unit.has_amx:
-        with _function(module, "amx_tile", TILE_POINTERS, len(Tile._fields)) as builder:
-            emit_amx_tile(builder, form, Tile(*builder.function.args))
+        with define_function(module, "amx_tile", *tile_parameters) as builder:
+            emit_amx_tile(builder, form, IntegerTile(*builder.function.args))
     elif form.bits < 8:
-        with _function(module, "unpacked_tile", TILE_POINTERS, len(Tile._fields)) as builder:
+        with define_function(module, "unpacked_tile", *tile_parameters) as builder:
             _emit_every_height(builder, unit, unpacked, prefetch_streams(form))
 
 
 def _emit_every_height(builder: ir.IRBuilder, unit: DotUnit, form: Form, streams: int) -> None:
-    tile = Tile(*builder.function.args)
+    tile = IntegerTile(*builder.function.args)
     for rows in range(1, unit.tile_rows + 1):
         with builder.if_then(builder.icmp_signed("==", tile.rows, I64(rows))):
             emit_tile(builder, unit, form, streams, tile, rows)
             builder.ret_void()
 
 
-@contextmanager
-def _function(module: ir.Module, name: str, pointers: int, count: int) -> Iterator[ir.IRBuilder]:
-    """It takes `count` arguments: first the pointers, and then integers."""
-    parameters = [I8.as_pointer()] * pointers + [I64] * (count - pointers)
-    function = ir.Function(module, ir.FunctionType(ir.VoidType(), parameters), name)
-    function.attributes.add("nounwind")
-    builder = ir.IRBuilder(function.append_basic_block())
-    yield builder
-    builder.ret_void()
+def _parameters(pointers: int, count: int) -> list[ir.Type]:
+    """First the pointers, and then integers."""
+    return [I8.as_pointer()] * pointers + [I64] * (count - pointers)

@@ -16,7 +16,7 @@ from shoal.worker.kernels.cpu.integer.transposition import PackArguments
 from shoal.worker.kernels.cpu.native.host import LANES, round_up
 from shoal.worker.kernels.cpu.native.structs import Address, Floats, Ints, Struct, address
 from shoal.worker.kernels.cpu.rounding import round_weights
-from shoal.worker.kernels.schemes import SCHEMES
+from shoal.worker.kernels.roundings import TO_INT8
 
 RUN_OUTPUTS = PANELS * LANES
 _Pack = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(PackArguments._fields))
@@ -40,7 +40,7 @@ class PreparedMatrix:
 
     def __init__(self, weight: Weight) -> None:
         if not isinstance(weight, QuantizedMatrix) or not _has_kernel_form(weight):
-            weight = round_weights(weight, SCHEMES["int8"])
+            weight = round_weights(weight, TO_INT8)
         self.order: Tensor | None = None
         if weight.input_groups is not None:
             self.order = np.argsort(weight.input_groups, kind="stable").astype(np.int32)
@@ -54,7 +54,7 @@ class PreparedMatrix:
             table=tuple(levels) if weight.coding.table else (),
             group_size=_kernel_group_size(weight),
             scales=_number_types(weight.scales),
-            offsets=weight.offsets and _number_types(weight.offsets),
+            offsets=_number_types(weight.offsets) if weight.offsets else None,
         )
 
     def packs_with(self, other: "PreparedMatrix") -> bool:

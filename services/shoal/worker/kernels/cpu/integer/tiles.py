@@ -9,18 +9,26 @@ from shoal.worker.kernels.cpu.integer.dots import BYTES, DotUnit
 from shoal.worker.kernels.cpu.integer.form import PANELS, Form
 from shoal.worker.kernels.cpu.integer.records import Record, advance, each_record, store
 from shoal.worker.kernels.cpu.native.host import LANES
-from shoal.worker.kernels.cpu.native.jit import call
-from shoal.worker.kernels.cpu.native.vectors import F32, FLOATS, I32, I64, emit_fma, emit_load, emit_splat
+from shoal.worker.kernels.cpu.native.jit import call, fence, opaque
+from shoal.worker.kernels.cpu.native.vectors import (
+    CACHE_LINE,
+    F32,
+    FLOATS,
+    I32,
+    I64,
+    emit_fma,
+    emit_load,
+    emit_splat,
+)
 
 # Each group of each row of activations has three 32-bit words: its scale, the sum of its rounded values,
 # and the first value for its dot products, which makes up for multiplying codes in the place of levels.
 SCALE, TOTAL, CORRECTION = range(3)
 GROUP_WORDS = 3
 BAND_ROWS = 16  # that lie together in memory. It is the height of an AMX tile.
-CACHE_LINE = 64
 
 
-class Tile(NamedTuple):
+class IntegerTile(NamedTuple):
     """The arguments of a micro-kernel. Strides are in bytes."""
 
     sums: ir.Value  # [rows, PANELS, LANES]
@@ -28,7 +36,7 @@ class Tile(NamedTuple):
     x: ir.Value  # the rows' levels: [groups, band_rows, group_size]
     words: ir.Value  # [groups, band_rows, GROUP_WORDS]
     unpacked: ir.Value  # room for the run in its unpacked form
-    ahead: ir.Value  # what to prefetch; see `emit_prefetch`
+    ahead: ir.Value  # what to prefetch; see `emit_prefetch_ahead`
     ahead_stride: ir.Value
     ahead_step: ir.Value
     band_rows: ir.Value
@@ -45,7 +53,7 @@ def prefetch_streams(form: Form) -> int:
     return -(-form.block.itemsize // (form.block_records * CACHE_LINE))
 
 
-def emit_prefetch(builder: ir.IRBuilder, tile: Tile, streams: int, record: ir.Value) -> None:
+def emit_prefetch_ahead(builder: ir.IRBuilder, tile: IntegerTile, streams: int, record: ir.Value) -> None:
     """Fetches a line from each of several parts of the next run, into the second-level cache.
 
     A core reads one stream of addresses at two thirds of the speed at which it reads eight or more.
@@ -57,18 +65,8 @@ def emit_prefetch(builder: ir.IRBuilder, tile: Tile, streams: int, record: ir.Va
             place = opaque(builder, advance(builder, place, tile.ahead_stride))
 
 
-def opaque(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
-    """Hides how a value was made. LLVM would rewrite the loop around it, and run out of registers."""
-    return builder.asm(ir.FunctionType(value.type, [value.type]), "", "=r,0", [value], False)
-
-
-def fence(builder: ir.IRBuilder) -> None:
-    """Stops LLVM from loading the next input's operands so early that it runs out of registers."""
-    builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], True)
-
-
 def group_of_rows(
-    builder: ir.IRBuilder, form: Form, tile: Tile, record: ir.Value, group: int
+    builder: ir.IRBuilder, form: Form, tile: IntegerTile, record: ir.Value, group: int
 ) -> tuple[ir.Value, ir.Value]:
     """Where one group of the tile's first row has its levels, and its words."""
     index = builder.add(builder.mul(record, I64(form.record_groups)), I64(group))
@@ -93,22 +91,24 @@ def emit_add_group(
     return emit_fma(builder, numbers[1], words[TOTAL], total) if len(numbers) > 1 else total
 
 
-def sum_place(builder: ir.IRBuilder, tile: Tile, row: int, panel: int) -> ir.Value:
+def sum_place(builder: ir.IRBuilder, tile: IntegerTile, row: int, panel: int) -> ir.Value:
     return advance(builder, tile.sums, (row * PANELS + panel) * LANES * 4)
 
 
-def emit_tile(builder: ir.IRBuilder, unit: DotUnit, form: Form, streams: int, tile: Tile, rows: int) -> None:
+def emit_tile(
+    builder: ir.IRBuilder, unit: DotUnit, form: Form, streams: int, tile: IntegerTile, rows: int
+) -> None:
     """The registers hold only a group's integer sums. The float sums change once a group, in memory."""
     for row, panel in product(range(rows), range(PANELS)):
         store(builder, sum_place(builder, tile, row, panel), FLOATS(0.0))
     for number, record in each_record(builder, form, tile.run, tile.inputs):
-        emit_prefetch(builder, tile, streams, number)
+        emit_prefetch_ahead(builder, tile, streams, number)
         for group, panel in product(range(form.record_groups), range(0, PANELS, unit.tile_panels)):
             _emit_group(unit, record, number, group, tile, rows, range(panel, panel + unit.tile_panels))
 
 
 def _emit_group(
-    unit: DotUnit, record: Record, number: ir.Value, group: int, tile: Tile, rows: int, panels: range
+    unit: DotUnit, record: Record, number: ir.Value, group: int, tile: IntegerTile, rows: int, panels: range
 ) -> None:
     builder, form, quads = record.builder, record.form, record.form.group_size // 4
     x, words = group_of_rows(builder, form, tile, number, group)

@@ -13,7 +13,7 @@ IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 
 
 def _arm_features() -> list[str]:
-    """LLVM's list for an ARM host leaves out the dot products. Every Mac has them, and Linux says if it does."""
+    """LLVM's list for an ARM host leaves out the dot products. Macs have them, and Linux can say."""
     hardware_capabilities, dot_products = 16, 1 << 20
     has_dots = sys.platform == "darwin" or ctypes.CDLL(None).getauxval(hardware_capabilities) & dot_products
     return ["+neon", "+dotprod"] if has_dots else ["+neon"]

@@ -42,6 +42,16 @@ def call(builder: ir.IRBuilder, name: str, result: ir.Type, *values: ir.Value) -
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
 
 
+def opaque(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    """Hides how a value was made. LLVM would rewrite the loop around it, and run out of registers."""
+    return builder.asm(ir.FunctionType(value.type, [value.type]), "", "=r,0", [value], False)
+
+
+def fence(builder: ir.IRBuilder) -> None:
+    """Stops LLVM from loading the next input's operands so early that it runs out of registers."""
+    builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], True)
+
+
 def kernel(function: F) -> F:
     """A function that only other kernels call."""
     return cast(F, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))

@@ -167,6 +167,13 @@ def prefetch(builder: ir.IRBuilder, start: ir.Value, count: ir.Value) -> None:
         emit_prefetch(builder, builder.gep(start, [at]))
 
 
+@instruction(types.void, types.int64, vector)
+def store_low_bytes(builder: ir.IRBuilder, place: ir.Value, x: ir.Value) -> None:
+    """The lowest byte of each lane. Once INTEGER_ROUNDER has been added to a float, that is the integer."""
+    low = builder.trunc(builder.bitcast(x, WORDS), ir.VectorType(ir.IntType(8), LANES))
+    builder.store(low, builder.inttoptr(place, low.type.as_pointer()), align=1)
+
+
 @instruction(vector, vector)
 def full(builder: ir.IRBuilder, number: ir.Value) -> ir.Value:
     return number

@@ -5,7 +5,7 @@ from llvmlite import ir
 from numba import types
 
 from shoal.checkpoint.quantized_matrix import BLOCK
-from shoal.worker.kernels.cpu.integer.dots import I8
+from shoal.worker.kernels.cache_types import INTEGER_ROUNDER
 from shoal.worker.kernels.cpu.integer.form import GROUP_SIZES
 from shoal.worker.kernels.cpu.integer.packing import RUN_OUTPUTS, IntegerMatrix
 from shoal.worker.kernels.cpu.integer.tiles import (
@@ -22,7 +22,6 @@ from shoal.worker.kernels.cpu.native.modules import address_of, call_native
 from shoal.worker.kernels.cpu.native.structs import Address, Floats, Struct
 from shoal.worker.kernels.cpu.native.vectors import (
     I32,
-    WORDS,
     Pointer,
     float32,
     float_pointer,
@@ -30,14 +29,13 @@ from shoal.worker.kernels.cpu.native.vectors import (
     load,
     max_lane,
     maximum,
+    store_low_bytes,
     sum_lanes,
-    vector,
 )
 from shoal.worker.kernels.cpu.operations.linear import Epilogue, finish_row
 from shoal.worker.kernels.cpu.operations.operation import Buffer, CpuOperation, row_of
 
 _ROUNDING_ROWS = 4
-_ROUNDER = 1.5 * 2**23  # Adding this to a float32 rounds it, and leaves the integer in the lowest bits.
 _BLOCK_BYTES = 512 << 10  # a block of x should stay in the second-level cache while the weights stream by
 _FEWEST_BLOCK_ROWS, _MOST_BLOCK_ROWS = 64, 256
 _TILES_TO_UNPACK = 4  # So many tiles gain more from unpacked weights than the unpacking costs.
@@ -124,9 +122,9 @@ def _round_group(x: Pointer, size: int, code_of_zero: int, levels: int, words: P
     peak = max_lane(sizes)
     inverse = float32(127) / peak if peak > 1e-30 else float32(0)
     for at in range(0, size, LANES):
-        rounded = load(x + at) * inverse + _ROUNDER
-        _store_low_bytes(levels + at, rounded)
-        totals = totals + (rounded - _ROUNDER)
+        rounded = load(x + at) * inverse + INTEGER_ROUNDER
+        store_low_bytes(levels + at, rounded)
+        totals = totals + (rounded - INTEGER_ROUNDER)
     total = sum_lanes(totals)
     # A NaN or an infinity among the values makes the total a NaN, and so the scale and the product.
     words[SCALE] = scale = peak * float32(1 / 127) + total * float32(0)
@@ -198,12 +196,6 @@ def _multiply(op: ProjectIntegers, matrix: IntegerMatrix, run: int, first: int, 
         places = sums + 4 * row * RUN_OUTPUTS, weights, levels, address_of(words), unpacked
         call_native(function, (*places, ahead, stream_bytes, ahead_step, band_rows, inputs, count, row, rows))
         row += count
-
-
-@instruction(types.void, types.int64, vector)
-def _store_low_bytes(builder: ir.IRBuilder, place: ir.Value, x: ir.Value) -> None:
-    low = builder.trunc(builder.bitcast(x, WORDS), ir.VectorType(I8, LANES))
-    builder.store(low, builder.inttoptr(place, low.type.as_pointer()), align=1)
 
 
 @instruction(types.void, float_pointer, types.float32)
