@@ -90,6 +90,8 @@ services:
       # A fixed size, because replicas that each size theirs from free memory would count it several times.
       SHOAL_KV_CACHE_TOKENS: ${SHOAL_KV_CACHE_TOKENS:-16384}
       SHOAL_CONTEXT_LENGTH:
+      SHOAL_QUANTIZE:
+      SHOAL_KV_CACHE_DTYPE:
       SHOAL_THREADS:
     volumes: *model-volumes
     depends_on: [scheduler]

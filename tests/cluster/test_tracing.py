@@ -206,6 +206,9 @@ def test_a_move_is_an_event_and_the_trace_goes_on_at_the_next_worker(traced):
         "w1",
         "w2",
     }
+    assert {each.attributes["shoal.weights.format"] for each in spans if each.span.name == "generate"} == {
+        "BF16"
+    }
 
 
 def test_a_control_call_has_a_child_span_for_each_worker_and_an_unsampled_call_has_none(traced):

@@ -466,7 +466,7 @@ class UpdateWeightsRequest(_message.Message):
     SOURCE_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
     source: _builtins.str
-    """A model hub name, NAME@REVISION, or a folder that the workers can read. Its shapes must match."""
+    """A model hub name, NAME[:TAG][@REVISION], or a workers' folder or .gguf file. Its shapes must match."""
     version: _builtins.str
     """The label that completions will carry. Made by the server when empty."""
     @_builtins.property
