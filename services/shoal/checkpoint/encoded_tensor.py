@@ -22,6 +22,7 @@ class EncodedTensor:
     sources: tuple[StoredTensor, ...]
     # Takes each source's values, and raises ValueError if they are damaged. Ranks get it through pickle.
     decode: Callable[..., Weight]
+    loaded_size: int  # in bytes. Kernels may keep scales in a wider form than the files do.
     is_quantized: bool = True
 
     @property

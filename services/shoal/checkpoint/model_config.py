@@ -42,8 +42,8 @@ def describe_difference(new: object, old: object, name: str = "") -> str | None:
 
     The family's name alone is no difference. GGUF calls Mistral a Llama, and has one name for both Gemmas.
     """
-    if isinstance(new, ModelSpec) and isinstance(old, ModelSpec) and replace(new, family=old.family) == old:
-        return None
+    if isinstance(new, ModelSpec) and isinstance(old, ModelSpec):
+        new = replace(new, family=old.family)
     if new == old:
         return None
     if is_dataclass(new) and type(new) is type(old):

@@ -39,7 +39,7 @@ class WeightSource(TensorReader, Protocol):
 
     @property
     def size(self) -> int:
-        """In bytes."""
+        """In bytes, once loaded."""
 
     @property
     def stamp(self) -> object:
@@ -89,11 +89,13 @@ class Checkpoint:
             self.spec, self._tensors[head_name] = replace(spec, tied_embeddings=False), head
             self._hashed.insert(0, sorted(self._tensors))
         self._digests: dict[str, bytes] = {}
-        self.size = sum(tensor.size for tensor in self._tensors.values())
         sizes: Counter[str] = Counter()
         for each in self._tensors.values():
-            sizes[each.format if isinstance(each, EncodedTensor) else each.dtype] += each.size
-        self.format = max(sizes, key=sizes.__getitem__)
+            if isinstance(each, EncodedTensor):
+                sizes[each.format] += each.loaded_size
+            else:
+                sizes[each.dtype] += each.size
+        self.size, self.format = sizes.total(), max(sizes, key=sizes.__getitem__)
         self.is_quantized = any(
             isinstance(each, EncodedTensor) and each.is_quantized for each in self._tensors.values()
         )

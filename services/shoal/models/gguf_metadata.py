@@ -12,7 +12,8 @@ from shoal.models.rope import llama3_scaling
 Fields = dict[str, Any]
 
 # These keys change nothing that Shoal computes. The embedding's shape gives the size of the vocabulary.
-_WITHOUT_EFFECT = ("vocab_size", "rope.scaling.finetuned", "pooling_type")
+# The last two start the keys of an image encoder, which Google's Gemma 3 files describe and do not hold.
+_WITHOUT_EFFECT = ("vocab_size", "rope.scaling.finetuned", "pooling_type", "mm.", "vision.")
 _MOST_EXPERTS = 4096
 _YARN_OPTIONS = {
     "original_context_length": "original_max_position_embeddings",
@@ -37,8 +38,10 @@ class GgufMetadata:
     ) -> None:
         self.shapes, self._token_count, self._rope_slowdowns = shapes, token_count, rope_slowdowns
         self._all, self._prefix = metadata, f"{metadata.get('general.architecture')}."
-        self._unread = {key for key in metadata if key.startswith(self._prefix)}
-        self._unread -= {self._prefix + key for key in _WITHOUT_EFFECT}
+        ignored = tuple(self._prefix + key for key in _WITHOUT_EFFECT)
+        self._unread = {
+            key for key in metadata if key.startswith(self._prefix) and not key.startswith(ignored)
+        }
 
     def has(self, key: str) -> bool:
         return self._prefix + key in self._all

@@ -4,14 +4,13 @@ import asyncio
 import logging
 import os
 import signal
-import threading
 from collections.abc import Awaitable, Callable, Coroutine
-from concurrent.futures import Future
 from typing import Any, NoReturn, TypeVar
 
 import uvloop
 
 from shoal.common.settings import Settings
+from shoal.process.threads import start_thread
 from shoal.telemetry import logs
 from shoal.telemetry.tracing import Tracing
 
@@ -69,17 +68,7 @@ class Lifecycle:
 
 async def in_own_thread(work: Callable[[], T]) -> T:
     """For long blocking work. Unlike a pool's thread, this one cannot delay the process's exit."""
-    future: Future[T] = Future()
-    future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return await asyncio.wrap_future(future)
+    return await asyncio.wrap_future(start_thread(work))
 
 
 def run_service(

@@ -152,7 +152,8 @@ def update_weights(
 ) -> None:
     """Swap the weights on every worker, or on none."""
     try:  # The workers have another working directory.
-        if any(path and Path(path).exists() for path in (source, source.rpartition(":")[0])):
+        is_folder = any(path and Path(path).is_dir() for path in (source, source.rpartition(":")[0]))
+        if is_folder or (source.lower().endswith(".gguf") and Path(source).exists()):
             source = str(Path(source).absolute())
     except OSError as error:
         raise CommandError(f"cannot read {source}: {error.strerror}") from None

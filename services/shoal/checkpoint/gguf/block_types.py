@@ -74,6 +74,13 @@ class BlockType:
     write_codes: Callable[[Tensor, Bytes], object]  # from an array of blocks, into a byte for each weight
     read_scales: Callable[[Tensor], Scales]
 
+    def loaded_size(self, weights: int) -> int:
+        """Once loaded, a K-quant's small scales take a byte each, and every other number takes two."""
+        fields, groups = self.layout.names or (), weights // self.group_size
+        numbers = 2 if "offset" in fields or "minimum_factor" in fields else 1
+        each = groups + 2 * weights // self.weights if "factor" in fields else 2 * groups
+        return weights * self.coding.bits // 8 + numbers * each
+
     def decode(self, rows: Bytes) -> QuantizedMatrix:
         """`rows` has the bytes of each row of a matrix."""
         blocks = rows.reshape(-1).view(self.layout)

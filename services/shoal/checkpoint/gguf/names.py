@@ -58,7 +58,9 @@ def matching(models: dict[str, str], tag: str) -> list[str]:
     if whole := [stem for stem, file in models.items() if tag.lower() in (stem.lower(), file.lower())]:
         return whole
     word = re.compile(rf"(?<![a-z0-9]){re.escape(tag)}(?!\w)", re.IGNORECASE)
-    return [stem for stem in models if tag and word.search(stem)]
+    found = [stem for stem in models if tag and word.search(stem)]
+    # Unsloth publishes UD-Q4_K_M beside Q4_K_M.
+    return [stem for stem in found if f"-ud-{tag.lower()}" not in stem.lower()] or found
 
 
 def refuse_untagged(owner: str, files: Iterable[str]) -> None:

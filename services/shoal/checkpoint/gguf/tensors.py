@@ -1,5 +1,6 @@
 """Finds a model's parameters among a GGUF file's tensors, and undoes what llama.cpp's converter did."""
 
+import math
 import re
 from dataclasses import dataclass, replace
 
@@ -109,6 +110,9 @@ def _decoded(tensor: GgufTensor, parameter: Parameter, interleaved_head: int) ->
         shape=tensor.shape,
         sources=(tensor.stored,),
         decode=_Decode(tensor.type, interleaved_head, added),
+        loaded_size=BLOCK_TYPES[tensor.type].loaded_size(math.prod(tensor.shape))
+        if is_quantized
+        else tensor.stored.size,
         is_quantized=is_quantized and len(tensor.shape) == 2,
     )
 

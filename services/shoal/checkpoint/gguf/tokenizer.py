@@ -19,7 +19,7 @@ _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": F
 def describe_tokenizer(vocabulary: GgufVocabulary) -> Json:
     parts = _sentencepiece(vocabulary) if vocabulary.is_sentencepiece else _byte_level(vocabulary)
     # The library normalizes such a token as it does a text, so a space that is put first would spoil it.
-    matches_spaces = vocabulary.is_sentencepiece and not vocabulary.flag("add_space_prefix", True)
+    matches_spaces = vocabulary.is_sentencepiece and not vocabulary.adds_space
     added = [
         {
             "id": number,
@@ -56,7 +56,7 @@ def _sentencepiece(vocabulary: GgufVocabulary) -> Json:
     normalizers: list[Json] = [{"type": "Replace", "pattern": {"String": " "}, "content": SPACE}]
     decoders: list[Json] = [{"type": "Replace", "pattern": {"String": SPACE}, "content": " "}]
     decoders += [{"type": "ByteFallback"}, {"type": "Fuse"}]
-    if vocabulary.flag("add_space_prefix", True):  # As in llama.cpp, text after a special token gets one too.
+    if vocabulary.adds_space:  # As in llama.cpp, text after a special token gets one too.
         normalizers.append({"type": "Prepend", "prepend": SPACE})
         decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
     unknown = vocabulary.token_id("unknown")

@@ -34,6 +34,12 @@ class GgufVocabulary:
         )
         self.tokens = self.strings("tokens")
         self.types = self.per_token("token_type", TokenType.NORMAL)
+        # Google's own files leave out what llama.cpp's converter says of Gemma's tokenizer.
+        is_gemma = metadata.get("general.architecture") == "gemma3"
+        self.adds_space = self.is_sentencepiece and self.flag("add_space_prefix", not is_gemma)
+        if is_gemma:
+            is_turn = [token in ("<start_of_turn>", "<end_of_turn>") for token in self.tokens]
+            self.types = np.where(is_turn, TokenType.CONTROL, self.types)
         added = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
         self._added_ids: list[int] = np.flatnonzero(np.isin(self.types, added)).tolist()
         if self.is_sentencepiece:

@@ -79,7 +79,7 @@ class CompressedIntegers(Scheme):
 class Gptq(Scheme):
     """Transposed tensors. Codes are packed along the inputs, and zero points along the outputs."""
 
-    zeros_less_one: bool  # The format's first version stores each zero point less 1, modulo 2 ** bits.
+    zeros_less_one: bool  # The format's first version stores each zero point less 1.
     reordered: bool  # whether it needs a g_idx, which gives each input's group
 
     @property
@@ -94,10 +94,13 @@ class Gptq(Scheme):
         sources.pick("g_idx", _INDEX_DTYPES, (inputs,), required=self.reordered)
 
     def decode(self, values: Mapping[str, Tensor], shape: Shape) -> QuantizedMatrix:
-        zeros = unpack_rows(values["qzeros"], self.bits, shape[0])
-        if self.zeros_less_one:
-            zeros += 1
-            zeros &= (1 << self.bits) - 1
+        words = values["qzeros"]
+        if self.zeros_less_one and self.bits != 3:
+            # GPTQModel subtracts the ones from whole words, so a zero point of 0 borrows from its neighbour.
+            words += 0xFFFF_FFFF // ((1 << self.bits) - 1)
+        zeros = unpack_rows(words, self.bits, shape[0])
+        if self.zeros_less_one and self.bits == 3:
+            zeros = zeros + 1 & 7
         codes = unpack_rows(values["qweight"].T, self.bits, shape[1])
         matrix = _integer_matrix(self, codes, values["scales"].T.copy(), zeros.T)
         return _with_input_groups(matrix, values["g_idx"], "g_idx") if "g_idx" in values else matrix

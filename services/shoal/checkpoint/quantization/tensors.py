@@ -1,5 +1,6 @@
 """Finds the stored tensors that together make up each quantized matrix."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -90,7 +91,14 @@ def _encoded(
         shape=shape,
         sources=sources,
         decode=_Decoder(scheme, tuple(picker.picked), matrix_shape, transposed),
+        loaded_size=math.prod(shape) * 4 if transposed else _loaded_size(scheme, picker, math.prod(shape)),
     )
+
+
+def _loaded_size(scheme: Scheme, picker: SourcePicker, weights: int) -> int:
+    """An estimate: each 64 weights or fewer get a 16-bit scale, and a 32-bit offset for any zero point."""
+    has_zeros = any("zero" in suffix for suffix in picker.picked)
+    return weights * scheme.bits // 8 + weights // min(scheme.grouping.inputs, 64) * (6 if has_zeros else 2)
 
 
 def _fitting_scheme(

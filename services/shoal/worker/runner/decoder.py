@@ -1,6 +1,5 @@
 """The one decoder: the forward pass of every family, in terms of any back end's operations."""
 
-from contextlib import closing
 from typing import Generic
 
 from shoal.checkpoint.quantized_matrix import Weight, as_tensor
@@ -48,10 +47,10 @@ class Decoder(Generic[Matrix, Vector]):
             return store.vector(widen(values) + offset if offset else values)
 
         self._spec, self._sharded = spec, sharded
-        with closing(read_ahead(list_matrices(spec), read_matrix)) as matrices:
-            self._weights = build_weights(
-                spec, lambda linear: store.matrix(*next(matrices), linear.gated), load_vector
-            )
+        matrices = read_ahead(list_matrices(spec), read_matrix)
+        self._weights = build_weights(
+            spec, lambda linear: store.matrix(*next(matrices), linear.gated), load_vector
+        )
 
     def forward(self, ops: Operations[Matrix, Vector, Rows]) -> Rows:
         """Returns the logits: [logit rows, vocabulary]."""

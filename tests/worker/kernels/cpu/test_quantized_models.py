@@ -7,7 +7,6 @@ import pytest
 
 from shoal.checkpoint.model_config import read_spec
 from shoal.checkpoint.quantized_matrix import as_tensor
-from shoal.common.errors import SetupError
 from shoal.worker.kernels.cpu.backend import CpuBackend
 from shoal.worker.runner.decoder import Decoder
 from tests.checkpoints import make_checkpoint
@@ -25,6 +24,7 @@ MODELS = {
     "a form for each part": ("qwen2", ODD_SIZES, ["Q6_K", None, "GPTQ, act-order", "Q8_0"]),
     "experts of one form": ("qwen3_moe", EXPERTS, ["Q4_K"]),
     "experts of many forms": ("qwen3_moe", EXPERTS, ["Q6_K", "GPTQ, act-order", "FP8 by block", "MXFP4"]),
+    "experts of which only some are quantized": ("qwen3_moe", EXPERTS, ["Q8_0", None, None, None]),
 }
 
 
@@ -42,9 +42,3 @@ def test_only_the_rounding_of_activations_parts_a_model_from_its_decoded_weights
     weights = RandomQuantizedWeights(spec, forms)
     expected = logits_of(spec, SimpleNamespace(read=lambda name: as_tensor(weights.read(name))))
     assert np.std(logits_of(spec, weights) - expected) < 0.03 * np.std(expected)
-
-
-def test_a_layer_with_both_float_and_quantized_experts_is_refused(tmp_path):
-    spec = read_spec(make_checkpoint(tmp_path, "qwen3_moe", **EXPERTS))
-    with pytest.raises(SetupError, match="all of a layer's experts to be quantized, or none"):
-        logits_of(spec, RandomQuantizedWeights(spec, ["Q8_0", None]))

@@ -7,13 +7,12 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from shoal.checkpoint.tensors import Tensor
-from shoal.common.errors import SetupError
 from shoal.models.parameters import MixtureWeights, MlpWeights, NormWeights
 from shoal.models.spec import Attention, Mixture, ModelSpec
 from shoal.worker.kernels.backend import ForwardPass
 from shoal.worker.kernels.cpu.cache import LayerCache
 from shoal.worker.kernels.cpu.draws import PackedDraw
-from shoal.worker.kernels.cpu.integer.packing import RUN_OUTPUTS
+from shoal.worker.kernels.cpu.integer.packing import RUN_OUTPUTS, IntegerMatrix
 from shoal.worker.kernels.cpu.native.host import LANES, WIDEST_TILE, round_up
 from shoal.worker.kernels.cpu.native.mapping import mapped
 from shoal.worker.kernels.cpu.native.structs import side_by_side
@@ -190,21 +189,19 @@ class Program:
         copies: RowSet | None = None,
     ) -> None:
         """By one piece of a matrix. With `copies`, the rows sorted by expert, there is a piece for each."""
-        if len(set(map(type, pieces))) > 1:
-            raise SetupError("the cpu back end needs all of a layer's experts to be quantized, or none")
-        shared: dict[str, Any] = {
-            "rows": copies or self._rows,
-            "matrix": side_by_side(pieces),
-            "by_expert": copies is not None,
-        }
-        if isinstance(pieces[0], PackedMatrix):
-            self._recorded.append(Project(source=x, target=target, epilogue=epilogue, **shared))
-            return
-        if x.values.shape not in self._rounded:
-            self._rounded[x.values.shape] = allocate_rounded_rows(*x.values.shape)
-        rounded = self._rounded[x.values.shape]
-        self._recorded.append(RoundRows(source=x, target=rounded, **shared))
-        self._recorded.append(ProjectIntegers(source=rounded, target=target, epilogue=epilogue, **shared))
+        shared: dict[str, Any] = {"rows": copies or self._rows, "by_expert": copies is not None}
+        if (matrix := _of_one_kind(pieces, PackedMatrix, "planes")) is not None:
+            self._recorded.append(
+                Project(source=x, target=target, matrix=matrix, epilogue=epilogue, **shared)
+            )
+        if (matrix := _of_one_kind(pieces, IntegerMatrix, "runs")) is not None:
+            if x.values.shape not in self._rounded:
+                self._rounded[x.values.shape] = allocate_rounded_rows(*x.values.shape)
+            rounded = self._rounded[x.values.shape]
+            self._recorded += [
+                RoundRows(source=x, target=rounded, matrix=matrix, **shared),
+                ProjectIntegers(source=rounded, target=target, matrix=matrix, epilogue=epilogue, **shared),
+            ]
 
     def _buffer(self, role: object, width: int, copies: int = 1) -> Buffer:
         """Every layer uses the same buffer for a role, so that the buffer stays in the processor's cache."""
@@ -243,6 +240,19 @@ class Program:
                 copies=RowSet(spans=spans, chosen=chosen),
             )
         return self._routings[mixture]
+
+
+def _of_one_kind(pieces: Sequence[Piece], kind: type[Piece], weights_field: str) -> Any:
+    """The pieces side by side, or None if none is of this kind.
+
+    Some of a layer's experts may be quantized and others not. An expert of the other kind gets a stand-in
+    without weights, which the product skips.
+    """
+    if not (first := next((piece for piece in pieces if isinstance(piece, kind)), None)):
+        return None
+    no_weights: dict[str, Any] = {weights_field: None}
+    stand_in = replace(first, **no_weights)
+    return side_by_side([piece if isinstance(piece, kind) else stand_in for piece in pieces])
 
 
 def _pack_norm(weights: NormWeights[Tensor]) -> PackedNorm:

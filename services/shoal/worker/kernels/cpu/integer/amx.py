@@ -121,7 +121,9 @@ class _Stages:
         for row in range(BAND_ROWS):
             dots, total = emit_load(builder, self._stored_dots(panel, row), WORDS), self._sums[row, panel]
             own = [group_word(builder, words, row, word) for word in (SCALE, TOTAL)]
-            builder.store(emit_add_group(builder, builder.load(total), dots, numbers, own), total)
+            builder.store(
+                _now(builder, emit_add_group(builder, builder.load(total), dots, numbers, own)), total
+            )
 
     def finish(self) -> None:
         for (row, panel), total in self._sums.items():
@@ -139,6 +141,11 @@ class _Stages:
 
     def _amx(self, name: str, *values: ir.Value) -> None:
         call(self._builder, f"llvm.x86.{name}", ir.VoidType(), *values)
+
+
+def _now(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    """Has a vector computed at this point. LLVM would put that off, and run out of registers meanwhile."""
+    return builder.asm(ir.FunctionType(value.type, [value.type]), "", "=v,0", [value], True)
 
 
 def _tile_shapes(group_size: int) -> bytes:

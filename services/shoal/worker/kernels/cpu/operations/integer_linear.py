@@ -16,7 +16,7 @@ from shoal.worker.kernels.cpu.integer.tiles import (
     TOTAL,
 )
 from shoal.worker.kernels.cpu.native.host import LANES, round_up
-from shoal.worker.kernels.cpu.native.jit import instruction, kernel
+from shoal.worker.kernels.cpu.native.jit import inlined, instruction, kernel
 from shoal.worker.kernels.cpu.native.mapping import mapped
 from shoal.worker.kernels.cpu.native.modules import address_of, call_native
 from shoal.worker.kernels.cpu.native.structs import Address, Floats, Struct
@@ -29,6 +29,7 @@ from shoal.worker.kernels.cpu.native.vectors import (
     load,
     max_lane,
     maximum,
+    prefetch,
     store_low_bytes,
     sum_lanes,
 )
@@ -36,6 +37,7 @@ from shoal.worker.kernels.cpu.operations.linear import Epilogue, finish_row
 from shoal.worker.kernels.cpu.operations.operation import Buffer, CpuOperation, row_of
 
 _ROUNDING_ROWS = 4
+_ROUNDING_LEAD = 512  # floats. Another core wrote half of them, so they are slow to arrive.
 _BLOCK_BYTES = 512 << 10  # a block of x should stay in the second-level cache while the weights stream by
 _FEWEST_BLOCK_ROWS, _MOST_BLOCK_ROWS = 64, 256
 _TILES_TO_UNPACK = 4  # So many tiles gain more from unpacked weights than the unpacking costs.
@@ -110,11 +112,12 @@ class RoundRows(CpuOperation):
                     scratch[at] = 0
                 x = scratch
             for at in range(0, matrix.padded_inputs, size):
+                prefetch(x + (at + _ROUNDING_LEAD), size)
                 _round_group(x + at, size, code_of_zero, levels + at * band_rows, words)
                 words = words + band_rows * GROUP_WORDS
 
 
-@kernel
+@inlined
 def _round_group(x: Pointer, size: int, code_of_zero: int, levels: int, words: Pointer) -> None:
     sizes = totals = full(0.0)
     for at in range(0, size, LANES):
@@ -158,6 +161,8 @@ class ProjectIntegers(CpuOperation):
         end = min(bands * (block + 1) // blocks * BAND_ROWS, every.count)
         if self.by_expert:
             first, end, matrix = every.spans[block], every.spans[block + 1], matrix[every.chosen[block]]
+            if not matrix.runs:  # This expert is not quantized.
+                return
         _multiply(self, matrix, run, first, end - first, address_of(scratch))
         for row in range(end - first):
             sums, target = scratch + row * RUN_OUTPUTS, row_of(self.target, first + row)
@@ -179,6 +184,7 @@ def _multiply(op: ProjectIntegers, matrix: IntegerMatrix, run: int, first: int, 
     if kernels.unpacked_tile and rows >= _TILES_TO_UNPACK * kernels.tile_rows:
         call_native(kernels.unpack, (packed, unpacked, inputs))
         weights, vector_tile = unpacked, kernels.unpacked_tile
+    written = RUN_OUTPUTS // 2 if matrix.gated else RUN_OUTPUTS
     records = inputs // kernels.record_inputs
     stream_bytes = -(-matrix.run_bytes // kernels.prefetch_streams)
     row, fetching_rows = 0, min(rows, 2 * BAND_ROWS)
@@ -190,6 +196,8 @@ def _multiply(op: ProjectIntegers, matrix: IntegerMatrix, run: int, first: int, 
         else:  # Tiles are as even as can be, since a short one cannot keep the multipliers busy.
             left = band + band_rows - row
             function, count = vector_tile, -(-left // -(-left // kernels.tile_rows))
+        for at in range(first + row, first + row + count):  # Otherwise each write of a result would wait.
+            prefetch(row_of(op.target, at) + run * written, written)
         levels, words = _first_group(x, first + band, first + row, kernels.group_size)
         ahead = packed + matrix.run_bytes + stream_bytes * row // fetching_rows
         ahead_step = -(-stream_bytes * count // (fetching_rows * records)) if row < fetching_rows else 0

@@ -3,6 +3,7 @@
 import math
 from enum import IntEnum
 
+from shoal.worker.kernels.cpu.integer.packing import RUN_OUTPUTS
 from shoal.worker.kernels.cpu.native.host import (
     LANES,
     LATE_FETCH_ROWS,
@@ -18,6 +19,7 @@ from shoal.worker.kernels.cpu.packing import PackedMatrix
 from shoal.worker.kernels.cpu.tiles import weight_tile
 
 _COLUMNS = WIDEST_TILE * LANES
+assert _COLUMNS == RUN_OUTPUTS, "finish_row serves the integer products too"
 _BLOCK_FLOATS = 64 << 10  # a block of x should stay in the second-level cache while the weights stream by
 _FEWEST_BLOCK_ROWS = 48  # fewer would wait for the weights
 _MOST_BLOCK_ROWS = 192
@@ -62,6 +64,8 @@ class Project(CpuOperation):
         first_row, end = every.count * block // blocks, every.count * (block + 1) // blocks
         if self.by_expert:
             first_row, end, matrix = every.spans[block], every.spans[block + 1], matrix[every.chosen[block]]
+            if not matrix.planes:  # This expert is quantized.
+                return
         rows, run_bytes, plane_bytes = end - first_row, matrix.run_bytes, matrix.groups * matrix.run_bytes
         x = row_of(self.source, first_row)
 
