@@ -96,6 +96,7 @@ def test_other_bounds_of_llama3s_rope_are_recovered_from_its_slowdowns(tmp_path,
 def test_gemma3_has_llama_cpps_values_for_the_keys_that_its_converter_leaves_out(tmp_path, layers, scalar):
     absent = ("attention.scale", "attention.sliding_window_pattern", "rope.freq_base_swa")
     metadata = dict.fromkeys(f"gemma3.{key}" for key in absent) | {"gemma3.block_count": layers}
+    metadata |= {"gemma3.mm.tokens_per_image": 256, "gemma3.vision.block_count": 27}  # as in Google's files
     folder = make_checkpoint(tmp_path / "model", "gemma3_text", head_dim=32)
     mixers = [
         each.mixer for each in read_spec(write_gguf(folder, tmp_path / "a.gguf", metadata=metadata)).layers

@@ -3,6 +3,7 @@
 import pytest
 from huggingface_hub import hf_hub_download
 
+from shoal.checkpoint.gguf.names import choose_model
 from shoal.checkpoint.hub import fetch, is_pinned, pinned
 from shoal.common.errors import SetupError
 from tests.mock_hub import MockHub
@@ -82,3 +83,8 @@ def test_a_file_must_exist_and_has_no_revision(files):
         fetch(str(files / "absent.gguf"), weights=True)
     with pytest.raises(SetupError, match="is a GGUF file, and only a model on the hub has a revision"):
         fetch(f"{files / FILES[0]}@main", weights=True)
+
+
+@pytest.mark.parametrize("tag", ["Q4_K_M", "UD-Q4_K_M"])
+def test_a_plain_tag_does_not_mean_its_dynamic_variant(tag):
+    assert choose_model("repo", ["M-Q4_K_M.gguf", "M-UD-Q4_K_M.gguf"], tag) == f"M-{tag}.gguf"

@@ -6,7 +6,9 @@ import gguf
 import pytest
 from tokenizers import Tokenizer
 
+from shoal.checkpoint.gguf.header import Strings
 from shoal.checkpoint.gguf.pre_tokenizers import PRE_TOKENIZERS
+from shoal.checkpoint.gguf.vocabulary import GgufVocabulary
 from shoal.checkpoint.model_card import read_card
 from shoal.checkpoint.model_files import open_model
 from shoal.tokenizer.text.vocabulary import Vocabulary
@@ -58,6 +60,21 @@ def test_gemmas_runs_of_spaces_stay_whole_and_its_turns_end(tmp_path):
     assert [vocabulary.pieces[each] for each in encoding.ids] == [b"a", b"   ", b" b", b"  ", b"a"]
     assert vocabulary.backend.decode(encoding.ids) == "a    b  a"
     assert (vocabulary.card.eos_ids, vocabulary.drops_leading_space) == ((2, 5), False)
+
+
+def test_googles_own_gemma_files_need_not_say_what_the_converter_does():
+    tokens = ["<pad>", "<eos>", "<bos>", "<start_of_turn>", "<end_of_turn>"]
+    spelled = Strings(
+        len(tokens), b"".join(len(each).to_bytes(8, "little") + each.encode() for each in tokens)
+    )
+    keys = {"model": "llama", "tokens": spelled, "eos_token_id": 1}
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    vocabulary = GgufVocabulary(metadata | {"general.architecture": "gemma3"})
+    assert (vocabulary.adds_space, list(vocabulary.added), vocabulary.stop_ids()) == (
+        False,
+        tokens[3:],
+        [1, 4],
+    )
 
 
 WORDS = {

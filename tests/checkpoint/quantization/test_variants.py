@@ -46,6 +46,10 @@ def test_gptq_with_reordered_inputs_a_short_group_and_a_bias_of_zeros(decode, bi
     codes, zeros = torch.randint(2**bits, (OUTPUTS, INPUTS)), torch.randint(2**bits, (4, OUTPUTS))
     zeros[0, :2] = torch.tensor([0, 2**bits - 1])
     scales, groups = torch.randn(4, OUTPUTS).half(), torch.randperm(INPUTS) // 32
+    # GPTQModel subtracts from whole words, so the zero point of 0 above borrows from its neighbour.
+    qzeros = pack(zeros, bits) - pack(torch.full_like(zeros, stored_less), bits)
+    if bits == 3:
+        qzeros = pack((zeros - stored_less) % 8, bits)
     matrix = decode(
         {
             "quant_method": "gptq",
@@ -55,7 +59,7 @@ def test_gptq_with_reordered_inputs_a_short_group_and_a_bias_of_zeros(decode, bi
             "checkpoint_format": version,
         },
         qweight=pack(codes, bits).T.contiguous(),
-        qzeros=pack((zeros - stored_less) % 2**bits, bits),
+        qzeros=qzeros,
         scales=scales,
         g_idx=groups.int(),
         bias=torch.zeros(OUTPUTS).half(),

@@ -3,6 +3,7 @@
 import gc
 import os
 import shutil
+import threading
 import weakref
 
 import pytest
@@ -84,7 +85,8 @@ def blocks_read(monkeypatch):
 
 def test_a_check_and_its_load_each_read_the_files_once_and_progress_with_every_block(old, new, blocks_read):
     runner = open_runner(old, "reference")
-    blocks, blocks_read.note = len(blocks_read), runner.progress
+    # Several threads read at once, and two of them may start a block at the same count.
+    blocks, blocks_read.note = len(blocks_read), lambda: (threading.current_thread(), runner.progress())
     blocks_read.clear()
     runner.load(new, runner.check(new))
     assert len(set(blocks_read)) == len(blocks_read) == 2 * blocks

@@ -100,7 +100,8 @@ class Gptq(Scheme):
             words += 0xFFFF_FFFF // ((1 << self.bits) - 1)
         zeros = unpack_rows(words, self.bits, shape[0])
         if self.zeros_less_one and self.bits == 3:
-            zeros = zeros + 1 & 7
+            zeros += 1
+            zeros &= 7
         codes = unpack_rows(values["qweight"].T, self.bits, shape[1])
         matrix = _integer_matrix(self, codes, values["scales"].T.copy(), zeros.T)
         return _with_input_groups(matrix, values["g_idx"], "g_idx") if "g_idx" in values else matrix
