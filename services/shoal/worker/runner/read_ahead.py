@@ -12,7 +12,7 @@ from shoal.process.threads import start_thread
 T = TypeVar("T")
 
 # Of the matrices that are being read or stored. This bounds the extra memory: a larger matrix is read alone.
-_MOST_MATRICES, _MOST_WEIGHTS = 4, 64 << 20
+_MOST_MATRICES, _MOST_WEIGHTS = 2, 64 << 20
 
 
 def read_ahead(matrices: Sequence[LinearParameters], read: Callable[[LinearParameters], T]) -> Iterator[T]:
