@@ -110,7 +110,8 @@ class TestTwoRanks(SharedRanks):
             update = partial(work.answer_after_loading, second)
             assert group.run(first, update) == update(open_runner(second, "reference"))
 
-    @pytest.mark.parametrize(("width", "cache_bytes", "cause"), [(300_000, 0, "ran out"), (112, 2**30, "KV")])
+    # A rank's matrix must exceed the 64 MB of addresses that malloc has reserved for each reading thread.
+    @pytest.mark.parametrize(("width", "cache_bytes", "cause"), [(600_000, 0, "ran out"), (112, 2**30, "KV")])
     def test_a_rank_that_runs_out_of_memory_loads_later(self, group, tmp_path, width, cache_bytes, cause):
         sizes = {"intermediate_size": width, "num_hidden_layers": 1, "hidden_size": 32}
         small = make_checkpoint(tmp_path / "small", dtype=torch.float16, **sizes)

@@ -24,6 +24,9 @@ def read_ahead(matrices: Sequence[LinearParameters], read: Callable[[LinearParam
             begun and size + sum(each for _, each in begun) > _MOST_WEIGHTS
         ):
             yield begun.popleft()[0].result()
-        begun.append((start_thread(partial(read, matrix)), size))
+        try:
+            begun.append((start_thread(partial(read, matrix)), size))
+        except RuntimeError as error:  # There is no room for the thread's stack.
+            raise MemoryError(str(error)) from None
     while begun:
         yield begun.popleft()[0].result()
