@@ -19,10 +19,12 @@ from shoal.worker.kernels.cpu.native.vectors import (
     I64,
     WORDS,
     emit_load,
+    emit_load_bfloat16,
     emit_load_float16,
     emit_round_to_bfloat16,
     emit_round_to_float16,
     emit_splat,
+    emit_store,
 )
 
 
@@ -46,9 +48,9 @@ def emit_widened(
         return emit_load(builder, vector)
     if cache_type == CacheType.FLOAT16:
         return emit_load_float16(builder, vector)
-    stored = emit_load(builder, vector, _stored_vector(cache_type))
     if cache_type == CacheType.BFLOAT16:
-        return builder.bitcast(builder.shl(builder.zext(stored, WORDS), WORDS(16)), FLOATS)
+        return emit_load_bfloat16(builder, vector)
+    stored = emit_load(builder, vector, _stored_vector(cache_type))
     return builder.fmul(builder.sitofp(stored, FLOATS), scales)
 
 
@@ -73,7 +75,7 @@ def emit_store_token(
     for first, rounded in _rounded_vectors(builder, cache_type, value, head_size, values, slot):
         index = builder.add(builder.mul(builder.udiv(first, I64(LANES)), I64(PAGE_SIZE)), slot)
         vector = emit_vector_address(builder, cache_type, values, index)
-        builder.store(rounded, builder.bitcast(vector, stored.as_pointer()), align=4)
+        emit_store(builder, vector, rounded)
 
 
 def _stored_vector(cache_type: CacheType) -> ir.VectorType:

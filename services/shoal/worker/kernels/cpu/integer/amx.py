@@ -20,7 +20,7 @@ from numba.core import cgutils
 
 from shoal.worker.kernels.cpu.integer.dots import I8
 from shoal.worker.kernels.cpu.integer.form import PANELS, QUAD_BYTES, Form
-from shoal.worker.kernels.cpu.integer.records import Record, advance, record_at, store
+from shoal.worker.kernels.cpu.integer.records import Record, advance, record_at
 from shoal.worker.kernels.cpu.integer.tiles import (
     BAND_ROWS,
     SCALE,
@@ -35,7 +35,7 @@ from shoal.worker.kernels.cpu.integer.tiles import (
 )
 from shoal.worker.kernels.cpu.native.host import FEATURES, LANES
 from shoal.worker.kernels.cpu.native.jit import call
-from shoal.worker.kernels.cpu.native.vectors import CACHE_LINE, FLOATS, I64, WORDS, emit_load
+from shoal.worker.kernels.cpu.native.vectors import CACHE_LINE, FLOATS, I64, WORDS, emit_load, emit_store
 
 _DOTS, _WEIGHTS, _X = (0, 1), (2, 3), 4  # tile registers, by panel
 _DOTS_BYTES = BAND_ROWS * LANES * 4
@@ -127,7 +127,9 @@ class _Stages:
 
     def finish(self) -> None:
         for (row, panel), total in self._sums.items():
-            store(self._builder, sum_place(self._builder, self._tile, row, panel), self._builder.load(total))
+            emit_store(
+                self._builder, sum_place(self._builder, self._tile, row, panel), self._builder.load(total)
+            )
         self._amx("tilerelease")
 
     def _unpacked(self, record: ir.Value) -> Record:

@@ -11,10 +11,18 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from shoal.checkpoint.tensors import BFLOAT16, FLOAT16, FLOAT32
-from shoal.worker.kernels.cpu.integer.dots import BYTES, I8, I16, emit_look_up
+from shoal.worker.kernels.cpu.integer.dots import BYTES, I8, emit_look_up
 from shoal.worker.kernels.cpu.integer.form import PANELS, PLANE_WIDTHS, STEP_QUADS, Form
 from shoal.worker.kernels.cpu.native.host import LANES
-from shoal.worker.kernels.cpu.native.vectors import FLOATS, I64, WORDS, emit_load, emit_load_float16
+from shoal.worker.kernels.cpu.native.vectors import (
+    FLOATS,
+    I64,
+    WORDS,
+    emit_load,
+    emit_load_bfloat16,
+    emit_load_float16,
+    emit_store,
+)
 
 
 def advance(
@@ -25,10 +33,6 @@ def advance(
         return builder.gep(pointer, [I64(count * size)])
     factors = (I64(each) if isinstance(each, int) else each for each in (count, size))
     return builder.gep(pointer, [builder.mul(*factors)])
-
-
-def store(builder: ir.IRBuilder, pointer: ir.Value, value: ir.Value) -> None:
-    builder.store(value, builder.bitcast(pointer, value.type.as_pointer()), align=4)
 
 
 @dataclass(frozen=True)
@@ -76,16 +80,16 @@ class Record:
                 for number in range(vector, STEP_QUADS, width):
                     moved = _move_bits(builder, quads[number], width, low_bits, number // width * width)
                     packed = builder.or_(packed, moved)
-                store(builder, self.place("codes", 0, step, low_bits + vector), packed)
+                emit_store(builder, self.place("codes", 0, step, low_bits + vector), packed)
             low_bits += width
 
     def unpack_to(self, target: "Record") -> None:
         builder, form = self.builder, self.form
         for panel, number in product(range(PANELS), range(form.record_inputs // 4)):
             place = target.place("codes", panel, *divmod(number, STEP_QUADS))
-            store(builder, place, self.quad(panel, number, target.form.signed))
+            emit_store(builder, place, self.quad(panel, number, target.form.signed))
         for name, group, panel in product(form.numbers, range(form.record_groups), range(PANELS)):
-            store(builder, target.place(name, group, panel), self.numbers(name, panel, group))
+            emit_store(builder, target.place(name, group, panel), self.numbers(name, panel, group))
 
     def _planes(self, panel: int, number: int) -> Iterator[tuple[ir.Value, int, int, int]]:
         """For each plane of a quad: its vector, its width, and its lowest bit there and in the code."""
@@ -142,6 +146,5 @@ def _widen(builder: ir.IRBuilder, place: ir.Value, stored: np.dtype[Any]) -> ir.
     if stored == FLOAT16:
         return emit_load_float16(builder, place)
     if stored == BFLOAT16:
-        bits = builder.zext(emit_load(builder, place, ir.VectorType(I16, LANES)), WORDS)
-        return builder.bitcast(builder.shl(bits, WORDS(16)), FLOATS)
+        return emit_load_bfloat16(builder, place)
     return builder.sitofp(emit_load(builder, place, ir.VectorType(I8, LANES)), FLOATS)

@@ -7,7 +7,7 @@ from llvmlite import ir
 
 from shoal.worker.kernels.cpu.integer.dots import BYTES, DotUnit
 from shoal.worker.kernels.cpu.integer.form import PANELS, Form
-from shoal.worker.kernels.cpu.integer.records import Record, advance, each_record, store
+from shoal.worker.kernels.cpu.integer.records import Record, advance, each_record
 from shoal.worker.kernels.cpu.native.host import LANES
 from shoal.worker.kernels.cpu.native.jit import call, fence, opaque
 from shoal.worker.kernels.cpu.native.vectors import (
@@ -19,6 +19,7 @@ from shoal.worker.kernels.cpu.native.vectors import (
     emit_fma,
     emit_load,
     emit_splat,
+    emit_store,
 )
 
 # Each group of each row of activations has three 32-bit words: its scale, the sum of its rounded values,
@@ -100,7 +101,7 @@ def emit_tile(
 ) -> None:
     """The registers hold only a group's integer sums. The float sums change once a group, in memory."""
     for row, panel in product(range(rows), range(PANELS)):
-        store(builder, sum_place(builder, tile, row, panel), FLOATS(0.0))
+        emit_store(builder, sum_place(builder, tile, row, panel), FLOATS(0.0))
     for number, record in each_record(builder, form, tile.run, tile.inputs):
         emit_prefetch_ahead(builder, tile, streams, number)
         for group, panel in product(range(form.record_groups), range(0, PANELS, unit.tile_panels)):
@@ -130,6 +131,6 @@ def _emit_group(
         own = [group_word(builder, words, row, word) for word in (SCALE, TOTAL)]
         for panel in panels:
             place, dots = sum_place(builder, tile, row, panel), sums[row, panel].total()
-            store(
+            emit_store(
                 builder, place, emit_add_group(builder, emit_load(builder, place), dots, numbers[panel], own)
             )

@@ -8,9 +8,9 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from shoal.worker.kernels.cpu.integer.form import PANELS, STEP, STEP_QUADS, Form
-from shoal.worker.kernels.cpu.integer.records import Record, advance, each_record, store
+from shoal.worker.kernels.cpu.integer.records import Record, advance, each_record
 from shoal.worker.kernels.cpu.native.host import LANES
-from shoal.worker.kernels.cpu.native.vectors import I32, I64, WORDS
+from shoal.worker.kernels.cpu.native.vectors import I32, I64, WORDS, emit_store
 
 
 class PackArguments(NamedTuple):
@@ -43,7 +43,7 @@ def emit_pack(builder: ir.IRBuilder, form: Form, given: PackArguments) -> None:
             for name, types in form.numbers.items():
                 for group in range(form.record_groups):
                     values = rows.column(getattr(given, name), form.group_size, group, types.values)
-                    store(
+                    emit_store(
                         builder,
                         advance(builder, record.place(name, group), panel, LANES * types.values.itemsize),
                         values,
@@ -55,7 +55,7 @@ def emit_pack(builder: ir.IRBuilder, form: Form, given: PackArguments) -> None:
                     place = advance(
                         builder, record.factors_place(name, 0), panel, LANES * types.factors.itemsize
                     )
-                    store(builder, place, factors)
+                    emit_store(builder, place, factors)
 
 
 class _Rows(NamedTuple):

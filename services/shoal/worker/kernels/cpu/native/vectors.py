@@ -67,6 +67,12 @@ def emit_load_float16(builder: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
     return builder.bitcast(builder.or_(builder.select(is_subnormal, subnormal, normal), sign), FLOATS)
 
 
+def emit_load_bfloat16(builder: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
+    """A bfloat16 is the high half of a float32."""
+    bits = builder.zext(emit_load(builder, pointer, _HALF_WORDS), WORDS)
+    return builder.bitcast(builder.shl(bits, WORDS(16)), FLOATS)
+
+
 def emit_round_to_float16(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
     """The bits of the nearest float16, with ties to even. x is within float16's range, or is a NaN."""
     if CONVERTS_FLOAT16:
@@ -105,7 +111,7 @@ def emit_prefetch(builder: ir.IRBuilder, pointer: ir.Value, read_once: bool = Fa
 
 
 def emit_store(builder: ir.IRBuilder, pointer: ir.Value, value: ir.Value) -> None:
-    builder.store(value, builder.bitcast(pointer, FLOATS.as_pointer()), align=4)
+    builder.store(value, builder.bitcast(pointer, value.type.as_pointer()), align=4)
 
 
 def _emit_maximum(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:

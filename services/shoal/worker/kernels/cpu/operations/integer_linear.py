@@ -67,9 +67,8 @@ def allocate_rounded_rows(rows: int, inputs: int) -> RoundedRows:
 @kernel
 def _first_group(x: RoundedRows, band: int, row: int, group_size: int) -> tuple[int, Pointer]:
     """A row's levels and its words, if its band starts at row `band`."""
-    return x.levels + band * x.width + (row - band) * group_size, x.words + (
-        band * x.row_words + (row - band) * GROUP_WORDS
-    )
+    levels = x.levels + band * x.width + (row - band) * group_size
+    return levels, x.words + (band * x.row_words + (row - band) * GROUP_WORDS)
 
 
 def unpacked_floats(padded_inputs: int) -> int:
