@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from queue import SimpleQueue
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 import grpc
@@ -16,6 +17,7 @@ from shoal.client import forks
 from shoal.client.calls import Call, Endpoint, Prepared
 from shoal.client.errors import Cancelled, ShoalError
 from shoal.client.inference import stream_method
+from shoal.client.interrupts import can_be_interrupted, shielded, wait_for
 from shoal.client.results import Completion, Generation
 from shoal.client.resumption import Resumption
 from shoal.client.timers import Timers
@@ -51,6 +53,7 @@ class Connection:
         self._endpoint = endpoint
         self._by_process = {os.getpid(): _ProcessState(endpoint)}
 
+    @shielded
     def close(self) -> None:
         """Stops every call in flight, and every later one, with `Cancelled`."""
         self._endpoint.closed = True
@@ -77,6 +80,7 @@ class Connection:
         forks.abandon(self._by_process)
         return self._by_process.setdefault(pid, _ProcessState(self._endpoint))
 
+    @shielded
     def _send(
         self,
         prepared: Prepared[Any],
@@ -102,6 +106,7 @@ class Connection:
             if not (isinstance(sent, grpc.Call) and sent.add_callback(ended)):
                 ended()
 
+    @shielded
     def _pause(self, seconds: float, is_cancelled: Callable[[], bool] = lambda: False) -> None:
         with (closing := self._state.closing):
             closing.wait_for(lambda: self._endpoint.closed or is_cancelled(), seconds)
@@ -113,7 +118,7 @@ class Connection:
     def _call(self, prepared: Prepared[R]) -> R:
         while (reply := prepared.aborted_reply()) is None:
             try:
-                reply = self._send(prepared, prepared.call.unary_method)
+                reply = self._send_and_wait(prepared)
                 break
             except ShoalError as error:
                 if (seconds := prepared.pause_after(error)) is None:
@@ -121,6 +126,23 @@ class Connection:
             self._pause(seconds)
         return prepared.call.read(reply)
 
+    def _send_and_wait(self, prepared: Prepared[Any]) -> Any:
+        if not can_be_interrupted():
+            return self._send(prepared, prepared.call.unary_method)
+        # Only a future of gRPC's can be sent by one thread and cancelled by another.
+        ended: SimpleQueue[None] = SimpleQueue()
+        rpc = self._send(prepared, lambda channel: prepared.call.unary_method(channel).future)
+        try:
+            if shielded(rpc.add_callback)(functools.partial(ended.put, None)):
+                wait_for(ended)
+        except BaseException:
+            shielded(rpc.cancel)()
+            raise
+        if rpc.code() is not grpc.StatusCode.OK:
+            raise prepared.failure(rpc)
+        return rpc.result()
+
+    @shielded
     def _submit(self, prepared: Prepared[R]) -> Future[R]:
         future: Future[R] = Future()  # Never marked as running early, so that cancel() works.
         self._state.pending[future] = pending = _PendingCall(prepared)
@@ -159,9 +181,13 @@ class Connection:
 
     def _stop_if_cancelled(self, pending: _PendingCall, future: Future[Any]) -> None:
         if future.cancelled():
-            if pending.rpc is not None:
-                pending.rpc.cancel()
-            self._settle(future, pending.prepared.cancelled())
+            self._stop(future, pending)
+
+    @shielded
+    def _stop(self, future: Future[Any], pending: _PendingCall) -> None:
+        if pending.rpc is not None:
+            pending.rpc.cancel()
+        self._settle(future, pending.prepared.cancelled())
 
     def _in_pool(self, function: Callable[..., None], *args: object) -> None:
         try:
@@ -201,6 +227,7 @@ class Stream(Iterator[Completion], AbstractContextManager["Stream"]):
             pass
         return self._transcript.generation()
 
+    @shielded
     def close(self) -> None:
         """Any thread may call it. Reading an unfinished stream then raises `Cancelled`."""
         if self._pid != os.getpid():  # The call belongs to the parent process, and goes on there.
@@ -220,6 +247,7 @@ class Stream(Iterator[Completion], AbstractContextManager["Stream"]):
             raise
         raise StopIteration
 
+    @shielded
     def _read(self) -> Completion | None:
         if self._pid != os.getpid():
             raise ShoalError(
