@@ -8,17 +8,22 @@ main thread leaves such code to another thread, and waits on a `SimpleQueue`, wh
 import _thread
 import contextvars
 import functools
+import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 _SIGNAL_CHECK_SECONDS = 0.1  # A signal does not end a wait on Windows, or when another thread receives it.
+
+# The work, the place for its outcome, and a queue that is told when it has ended.
+_Job = tuple[Callable[[], Any], Future[Any], SimpleQueue[None]]
+_free_helpers: list[SimpleQueue[_Job]] = []
 
 
 def can_be_interrupted() -> bool:
@@ -45,8 +50,7 @@ def shielded(function: Callable[P, R]) -> Callable[P, R]:
         outcome: Future[R] = Future()
         ended: SimpleQueue[None] = SimpleQueue()
         try:
-            # `threading.Thread.start` would itself wait on a Condition.
-            _thread.start_new_thread(_run, (work, outcome, ended))
+            _take_helper().put((work, outcome, ended))
             wait_for(ended)
             return outcome.result()
         finally:
@@ -55,10 +59,26 @@ def shielded(function: Callable[P, R]) -> Callable[P, R]:
     return call
 
 
-def _run(work: Callable[[], R], outcome: Future[R], ended: SimpleQueue[None]) -> None:
-    try:
-        outcome.set_result(work())
-    except BaseException as error:
-        outcome.set_exception(error)
-    del work, outcome  # For the same reason, the caller must hold the only references when it wakes.
-    ended.put(None)
+def _take_helper() -> SimpleQueue[_Job]:
+    """The inbox of a thread that is free. A busy one may still be running an interrupted caller's job."""
+    if _free_helpers:
+        return _free_helpers.pop()
+    inbox: SimpleQueue[_Job] = SimpleQueue()
+    _thread.start_new_thread(_help, (inbox,))  # `threading.Thread.start` would itself wait on a Condition.
+    return inbox
+
+
+def _help(inbox: SimpleQueue[_Job]) -> None:
+    while True:
+        work, outcome, ended = inbox.get()
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+        del work, outcome  # This thread must not keep a dropped call alive either.
+        _free_helpers.append(inbox)
+        ended.put(None)
+
+
+if hasattr(os, "register_at_fork"):  # A forked child has none of its parent's threads.
+    os.register_at_fork(after_in_child=_free_helpers.clear)
