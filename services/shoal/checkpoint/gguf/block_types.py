@@ -62,7 +62,9 @@ TYPE_NAMES = {
 }
 
 _IQ4 = Coding(4, table=(-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113))
-_SLAB = 1 << 18  # weights. The passes over so few stay in the processor's L2 cache.
+# In weights. A larger slab would leave the processor's cache between passes. A smaller one means more calls
+# of numpy, and after each of them a reading thread must wait for the GIL.
+_SLAB = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -85,26 +87,21 @@ class BlockType:
         """`rows` has the bytes of each row of a matrix."""
         blocks = rows.reshape(-1).view(self.layout)
         codes, step = np.empty((len(blocks), self.weights), np.uint8), _SLAB // self.weights
-        scales, offsets = [], []
         for start in range(0, len(blocks), step):
-            slab = blocks[start : start + step]
-            self.write_codes(slab, codes[start : start + step].reshape(-1))
-            slab_scales, slab_offsets = self.read_scales(slab)
-            scales.append(slab_scales)
-            offsets += [slab_offsets] if slab_offsets else []
+            self.write_codes(blocks[start : start + step], codes[start : start + step].reshape(-1))
+        scales, offsets = self.read_scales(blocks)
         return QuantizedMatrix(
             codes=codes.reshape(len(rows), -1),
             coding=self.coding,
             group_size=self.group_size,
-            scales=_join(scales, len(rows)),
-            offsets=_join(offsets, len(rows)) if offsets else None,
+            scales=_by_row(scales, len(rows)),
+            offsets=_by_row(offsets, len(rows)) if offsets else None,
         )
 
 
-def _join(slabs: list[GroupValues], rows: int) -> GroupValues:
-    values = np.concatenate([each.values for each in slabs]).reshape(rows, -1)
-    factors = [each.factors for each in slabs if each.factors is not None]
-    return GroupValues(values, np.concatenate(factors).reshape(rows, -1) if factors else None)
+def _by_row(numbers: GroupValues, rows: int) -> GroupValues:
+    factors = None if numbers.factors is None else numbers.factors.reshape(rows, -1)
+    return GroupValues(numbers.values.reshape(rows, -1), factors)
 
 
 def _gather(blocks: Tensor, field: str) -> Bytes:
