@@ -131,7 +131,7 @@ class Connection:
             return self._send(prepared, prepared.call.unary_method)
         # Only a future of gRPC's can be sent by one thread and cancelled by another.
         ended: SimpleQueue[None] = SimpleQueue()
-        rpc = self._send(prepared, lambda channel: prepared.call.unary_method(channel).future)
+        rpc = self._send(prepared, prepared.call.future_method)
         try:
             if shielded(rpc.add_callback)(functools.partial(ended.put, None)):
                 wait_for(ended)
@@ -157,7 +157,7 @@ class Connection:
         if (reply := prepared.aborted_reply()) is not None:
             return reply
         try:
-            pending.rpc = self._send(prepared, lambda channel: prepared.call.unary_method(channel).future)
+            pending.rpc = self._send(prepared, prepared.call.future_method)
         except ShoalError as error:
             return error
         pending.rpc.add_done_callback(functools.partial(self._in_pool, self._attempt_ended, future, pending))

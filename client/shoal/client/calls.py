@@ -55,6 +55,9 @@ class Call(Generic[R]):
     def unary_method(self, channel: Any) -> Any:
         return channel.unary_unary(self.path, None, self.reply.FromString)
 
+    def future_method(self, channel: Any) -> Any:
+        return self.unary_method(channel).future
+
 
 class Endpoint:
     """Where a client's calls go, and the timeout and metadata that they have by default."""

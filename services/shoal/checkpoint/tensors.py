@@ -31,6 +31,14 @@ def widen(tensor: Tensor) -> NDArray[np.float32]:
     return tensor.astype(np.float32, copy=False)
 
 
+def powers_of_two(exponents: Tensor, bias: int) -> Tensor:
+    """2 ** (exponent - bias), in bfloat16, which holds each exactly. The exponent 255 stands for a NaN."""
+    if exponents.max() == 255:
+        raise ValueError("holds a NaN")
+    powers = (2.0 ** (np.arange(255) - bias)).astype(np.float32)
+    return (powers.view(np.uint32) >> 16).astype(BFLOAT16).take(exponents)
+
+
 def is_finite(tensor: Tensor) -> bool:
     """Whether no value is a NaN or an infinity. Unlike np.isfinite, it takes bfloat16 and makes no copy.
 

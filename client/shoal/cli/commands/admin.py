@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 from typer import Argument, Option
 
+from shoal.checkpoint.gguf.names import is_gguf
 from shoal.cli.input.flags import AdminPortFlags, AsJson, Command, ConstraintFlags, Timeout, grouped
 from shoal.cli.output.listings import operation_lines, problem_lines, request_table
 from shoal.cli.output.terminal import (
@@ -153,7 +154,7 @@ def update_weights(
     """Swap the weights on every worker, or on none."""
     try:  # The workers have another working directory.
         is_folder = any(path and Path(path).is_dir() for path in (source, source.rpartition(":")[0]))
-        if is_folder or (source.lower().endswith(".gguf") and Path(source).exists()):
+        if is_folder or (is_gguf(source) and Path(source).exists()):
             source = str(Path(source).absolute())
     except OSError as error:
         raise CommandError(f"cannot read {source}: {error.strerror}") from None

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoal.checkpoint.quantized_matrix import DOUBLED_FP4, INT4, INT8, Coding, GroupValues, QuantizedMatrix
-from shoal.checkpoint.tensors import Tensor
+from shoal.checkpoint.tensors import Tensor, powers_of_two
 
 Bytes = NDArray[np.uint8]
 Scales = tuple[GroupValues, GroupValues | None]  # the scales and the offsets, in the order of the blocks
@@ -186,11 +186,7 @@ def _scale_and_offset(blocks: Tensor) -> Scales:
 
 def _mxfp4_scale(blocks: Tensor) -> Scales:
     """The file has the exponent of 2 ** (exponent - 127). Half of that goes with the doubled codes."""
-    exponents = blocks["exponent"].astype(np.uint16)
-    if exponents.max() == 255:
-        raise ValueError("holds a NaN")
-    # In bfloat16 the two smallest are subnormal, and are a bit of the fraction.
-    return GroupValues(np.where(exponents < 2, (exponents + 1) << 5, (exponents - 1) << 7)), None
+    return GroupValues(powers_of_two(blocks["exponent"], 128)), None
 
 
 def _with_factors(blocks: Tensor, scales: Tensor, minimums: Tensor | None = None) -> Scales:

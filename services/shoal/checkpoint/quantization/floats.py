@@ -9,7 +9,7 @@ from shoal.checkpoint.quantization.bit_packing import unpack_rows
 from shoal.checkpoint.quantization.scheme import Grouping, Scheme, SourcePicker
 from shoal.checkpoint.quantized_matrix import BLOCK, DOUBLED_FP4, FP8, GroupValues, QuantizedMatrix
 from shoal.checkpoint.safetensors_file import FLOAT_DTYPES
-from shoal.checkpoint.tensors import BFLOAT16, Tensor, widen
+from shoal.checkpoint.tensors import Tensor, powers_of_two, widen
 from shoal.models.parameters import Shape
 
 _NVFP4_GROUPS, _MXFP4_GROUPS = Grouping(1, 16), Grouping(1, 32)
@@ -39,7 +39,7 @@ class Fp8(Scheme):
         suffix = "weight_scale" if "weight_scale" in values else "weight_scale_inv"
         scales = values[suffix]
         if scales.dtype == np.uint8:
-            scales = _powers_of_two(scales, 127, suffix)
+            scales = _exponent_scales(scales, 127, suffix)
         return QuantizedMatrix(
             codes=values["weight"],
             coding=FP8,
@@ -97,14 +97,13 @@ class Mxfp4(Scheme):
 
     def decode(self, values: Mapping[str, Tensor], shape: Shape) -> QuantizedMatrix:
         # The bias is 1 more than the format's 127, because the levels are doubled.
-        scales = _powers_of_two(values["weight_scale"], 128, "weight_scale")
+        scales = _exponent_scales(values["weight_scale"], 128, "weight_scale")
         codes = unpack_rows(values["weight_packed"], 4, shape[1])
         return QuantizedMatrix(codes=codes, coding=DOUBLED_FP4, group_size=32, scales=GroupValues(scales))
 
 
-def _powers_of_two(exponents: Tensor, bias: int, suffix: str) -> Tensor:
-    """2 ** (exponent - bias), in bfloat16, which holds each exactly. The exponent 255 stands for a NaN."""
-    if exponents.max() == 255:
-        raise ValueError(f"has a {suffix} that holds a NaN")
-    powers = (2.0 ** (np.arange(255) - bias)).astype(np.float32)
-    return (powers.view(np.uint32) >> 16).astype(BFLOAT16).take(exponents)
+def _exponent_scales(exponents: Tensor, bias: int, suffix: str) -> Tensor:
+    try:
+        return powers_of_two(exponents, bias)
+    except ValueError as error:
+        raise ValueError(f"has a {suffix} that {error}") from None
