@@ -20,7 +20,7 @@ class BareEngine:
 
         self.runner = runner = ModelRunner(folder, settings)
         limits, decoding = (runner.max_running, runner.max_step_tokens), choose_decoding(None, settings)
-        self.planner = Planner(KvCache(runner.cache_groups), decoding, *limits)
+        self.planner = Planner(KvCache(runner.cache_groups, runner.state_count), decoding, *limits)
         self.made = 0
         self._engine, self._keys = Engine(runner, self.planner, decoding), itertools.count()
 

@@ -4,9 +4,9 @@
         [--quantize int8] [--kv-cache-dtype float16] [CASE ...]
 
 A case is SEQUENCESxROWS@CONTEXT: that many sequences each feed that many rows after that many cached tokens.
-GB/s counts the weights and each sequence's K and V once, at the sizes that they have in memory. GFLOP/s
-counts the products, attention's included. Of a mixture of experts, both count those that rows would choose if
-they chose evenly.
+GB/s counts the weights and each sequence's K, V and recurrent state once, at the sizes that they have in
+memory. GFLOP/s counts the products, the mixers' included. Of a mixture of experts, both count those that rows
+would choose if they chose evenly.
 """
 
 import argparse
@@ -14,7 +14,7 @@ import math
 import re
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -24,9 +24,9 @@ from shoal.checkpoint import hub
 from shoal.checkpoint.model_config import read_spec
 from shoal.checkpoint.weights import Checkpoint, RandomWeights
 from shoal.common.settings import WorkerSettings
-from shoal.models.parameters import list_parameters
-from shoal.models.spec import Mixture, ModelSpec
-from shoal.worker.engine.step import Draw, Sampling, Scoring, Step
+from shoal.models.declarations import list_parameters
+from shoal.models.spec import Attention, DeltaNet, Mixture, ModelSpec
+from shoal.worker.engine.step import NO_STATE, Draw, Sampling, Scoring, Step
 from shoal.worker.host.threads import prepare_process
 from shoal.worker.runner.device import Device
 from shoal.worker.runner.model_runner import ModelRunner
@@ -56,18 +56,24 @@ def make_step(sequences: int, rows: int, context: int, runner: ModelRunner) -> S
         np.stack([table] * groups),
         starts[1:] - 1,
     )
+    if runner.state_count:
+        # Each sequence updates a slot in place. With too few slots, the rest keep nothing.
+        states = np.where(np.arange(sequences) < runner.state_count, np.arange(sequences), NO_STATE)
+        targets = np.full(sequences * rows, NO_STATE)
+        targets[starts[1:] - 1] = states
+        columns += states, targets
     return Step(*(column.astype(np.int32) for column in columns))
 
 
 def work_of(
-    spec: ModelSpec, weight_bytes: int, page_bytes: Sequence[int], sequences: int, rows: int, context: int
+    spec: ModelSpec, weight_bytes: int, device: Device, sequences: int, rows: int, context: int
 ) -> tuple[float, float]:
     """The bytes that a step must read, and its floating-point operations."""
     sizes = {name: math.prod(each.shape) for name, each in list_parameters(spec).items()}
     # The mean over all tensors. A step skips only unchosen experts, and an embedding that is not the head.
     itemsize, head = weight_bytes / sum(sizes.values()), spec.vocab_size * spec.hidden_size
-    read, products = head * itemsize, head
-    for group_window, size in zip(spec.windows, page_bytes, strict=True):
+    read, products = head * itemsize + sequences * device.state_bytes, head
+    for group_window, size in zip(spec.windows, device.page_bytes, strict=True):
         read += size / PAGE * sequences * (min(context, group_window or math.inf) + rows)
     for number, layer in enumerate(spec.layers):
         own = {
@@ -80,12 +86,16 @@ def work_of(
         )
         unchosen = 1 - mixture.chosen / mixture.count if isinstance(mixture, Mixture) else 0
         used, touched = (sum(own.values()) - experts * unchosen**each for each in (1, sequences * rows))
-        kv, window = 2 * mixer.kv_heads * mixer.head_size, mixer.window or math.inf
         read += touched * itemsize
-        row = used + 2 * mixer.heads * mixer.head_size * min(context + (rows + 1) / 2, window)
-        # In the last layer, only the last row goes on past its Q, K and V.
-        qkv = (mixer.heads * mixer.head_size + kv) * spec.hidden_size
-        products += rows * row if number + 1 < len(spec.layers) else row + (rows - 1) * qkv
+        row = stored = used
+        if isinstance(mixer, Attention):
+            keys = min(context + (rows + 1) / 2, mixer.window or math.inf)
+            row += mixer.heads * (mixer.head_size + mixer.value_size) * keys
+            stored = mixer.qkv_size * spec.hidden_size
+        elif isinstance(mixer, DeltaNet):  # It recalls, updates and reads its memory.
+            row += 3 * mixer.value_heads * mixer.key_size * mixer.value_size
+        # In the last layer, only the last row goes on past what it stores for later tokens.
+        products += rows * row if number + 1 < len(spec.layers) else row + (rows - 1) * stored
     return read, 2 * sequences * products
 
 
@@ -134,7 +144,7 @@ def main() -> None:
     # This is weights.size, unless --quantize or the back end converts the weights as they load.
     weight_bytes = devices[0].weight_bytes(weights)
     served = weights.spec.limited_to(runner.context_length)
-    work = partial(work_of, served, weight_bytes, devices[0].page_bytes)
+    work = partial(work_of, served, weight_bytes, devices[0])
 
     print(f"{'case':>12} {'median ms':>10} {'best ms':>8} {'rows/s':>7} {'GB/s':>5} {'GFLOP/s':>8}")
     for case in options.cases:

@@ -31,7 +31,7 @@ from shoal.checkpoint.model_config import read_spec
 from shoal.checkpoint.model_files import open_model
 from shoal.common.errors import SetupError
 from shoal.common.settings import WorkerSettings
-from shoal.worker.engine.step import Ints, Step
+from shoal.worker.engine.step import NO_STATE, Ints, Step
 from shoal.worker.host.threads import prepare_process
 from shoal.worker.runner.model_runner import ModelRunner
 
@@ -92,9 +92,13 @@ def predict(model: Model, windows: list[Ints]) -> Iterator[Floats]:
     for window in windows:
         rows = np.arange(len(window) - 1, dtype=np.int32)
         starts = np.array([0, len(rows)], np.int32)
-        runner.forward(
-            Step(window[:-1], rows, np.tile(rows, (groups, 1)), starts, np.tile(pages, (groups, 1, 1)), rows)
+        step = Step(
+            window[:-1], rows, np.tile(rows, (groups, 1)), starts, np.tile(pages, (groups, 1, 1)), rows
         )
+        if runner.state_count:
+            no_states = np.full_like(rows, NO_STATE)
+            step = replace(step, state_sources=no_states[:1], state_targets=no_states)
+        runner.forward(step)
         logits = runner.logits()
         logits -= logits.max(1, keepdims=True)
         logits -= np.log(np.exp(logits).sum(1, keepdims=True))

@@ -53,7 +53,9 @@ declare -A features=(
 )
 tests=(
     tests/worker/kernels/test_conformance.py
+    tests/worker/kernels/test_recurrent.py
     tests/worker/kernels/cpu/test_integer_products.py
+    tests/worker/kernels/cpu/test_operations.py
     tests/arm/tiny_models.py
 )
 

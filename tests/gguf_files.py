@@ -17,32 +17,47 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from shoal.checkpoint.model_config import read_spec
-from shoal.models.rope import Rope, YarnBands
-from shoal.models.spec import Mixture
+from shoal.models.spec import DeltaNet
+from tests.gguf_keys import architecture_of, describe_model, rope_tensors
 
-_ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3", "sdar": "qwen3", "llada2_moe": "bailingmoe2"}
-_ARCHITECTURES |= {"qwen3_moe": "qwen3moe", "sdar_moe": "qwen3moe"}
 # The `gguf` package cannot quantize to these. Each has the places of the float16 factors in its block.
 _FACTORS_AT = {"Q2_K": (80, 82), "Q3_K": (108,), "Q4_K": (0, 2), "Q5_K": (0, 2), "Q6_K": (208,)}
 _FACTORS_AT |= {"IQ4_NL": (0,), "IQ4_XS": (0,)}
 _EXPERT = re.compile(r"(?<=\.experts)\.(\d+)")
+_UNROUNDED = re.compile(r"ffn_gate_inp|position_embd|conv1d|shortconv\.conv")
+# What the converter does to a name before it looks the name up, or instead.
+_RESPELLINGS = {
+    r"\.expert_bias$": ".expert_bias.bias",
+    r"correction_bias$": "correction.bias",
+    r"dt_bias$": "dt_proj.bias",
+    r"(sinks|layer_scalar)$": r"\1.weight",
+    r"^model\.(layers\.\d+)\.(block_sparse_moe|feed_forward)\.experts": r"\1.feed_forward.experts",
+    r"^lm_head": "output",
+    r"^model\.layers\.(\d+)\.experts\.(gate|up|down)_proj": r"blk.\1.ffn_\2_exps",
+    r"^model\.layers\.(\d+)\.router\.scale": r"blk.\1.ffn_gate_inp.scale",
+    r"^model\.layers\.(\d+)\.router\.per_expert_scale": r"blk.\1.ffn_down_exps.scale",
+}
 
 
-def write_gguf(folder, path, kind="F32", *, decoded=None, metadata=None, tensors=None, tensors_per_part=0):
+def write_gguf(
+    folder, path, kind="F32", *, decoded=None, metadata=None, tensors=None, tensors_per_part=0, layout=None
+):
     """Returns the path, or that of the first part. Without a tokenizer in the folder, it has one of bytes.
 
     A matrix whose rows are no multiple of the type's block (32 weights, or 256) is written as F16. For the
     K-quants and IQ4, a matrix is replaced by random blocks of the same magnitude. `decoded` is a folder to
     make, with the weights that the file really holds. `metadata` and `tensors` replace the file's entries,
-    and None removes one.
+    and None removes one. The `layout` "early" is that of the first DeepSeek and Qwen3-Next files, and "fused"
+    joins all the tensors that the converter can.
     """
     spec = read_spec(folder)
-    architecture = _ARCHITECTURES.get(spec.family, spec.family)
-    stored, values = _convert(folder, spec, architecture, kind)
+    architecture = architecture_of(spec)
+    stored, values = _convert(folder, spec, architecture, kind, layout)
     if decoded:
         shutil.copytree(folder, decoded, ignore=shutil.ignore_patterns("model*.safetensors*"))
         save_file(values, decoded / "model.safetensors", {"format": "pt"})
-    config = {f"{architecture}.{key}": value for key, value in _describe(folder, spec).items()}
+    keys = describe_model(spec, _read(folder / "config.json"), early=layout == "early")
+    config = {f"{architecture}.{key}": value for key, value in keys.items()}
     stored |= {name: None if each is None else (each, None) for name, each in (tensors or {}).items()}
     everything = config | _describe_tokenizer(folder, spec) | (metadata or {})
     return write_file(path, architecture, everything, stored, tensors_per_part)
@@ -83,95 +98,105 @@ def _quantize(matrix, kind, generator):
     number = gguf.GGMLQuantizationType[kind]
     if kind not in _FACTORS_AT:
         return gguf.quantize(matrix, number)
-    rows = random_blocks(kind, *matrix.shape, generator)
+    rows = random_blocks(kind, matrix.size // matrix.shape[-1], matrix.shape[-1], generator)
     gain = matrix.std() / gguf.dequantize(rows, number).std()
     blocks = rows.reshape(-1, gguf.GGML_QUANT_SIZES[number][1])
     for at in _FACTORS_AT[kind]:
         blocks[:, at : at + 2].view(np.float16)[:] *= gain
-    return rows
+    return rows.reshape(*matrix.shape[:-1], -1)
 
 
-def _convert(folder, spec, architecture, kind):
+def _convert(folder, spec, architecture, kind, layout):
     """The file's tensors, and what each of the folder's tensors decodes to."""
     [number] = [number for number, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture]
     names, generator = gguf.get_tensor_name_map(number, len(spec.layers)), np.random.default_rng(0)
     originals = {
-        name: each for file in folder.glob("*.safetensors") for name, each in load_file(file).items()
+        name: each.float().numpy()
+        for file in folder.glob("*.safetensors")
+        for name, each in load_file(file).items()
     }
-    stored, values, experts, attention = {}, {}, defaultdict(dict), spec.layers[0].mixer
-    for name in sorted(originals):
-        array, own_kind = originals[name].float().numpy(), "F32"
-        if is_transposed := architecture == "gpt2" and ".c_" in name and array.ndim == 2:
-            array = array.T.copy()
-        if array.ndim == 2 and not name.endswith(("mlp.gate.weight", "wpe.weight")):
-            own_kind = (
-                "F16" if array.shape[1] % gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][0] else kind
-            )
-        array = _quantize(array, own_kind, generator)
-        value = gguf.dequantize(array, gguf.GGMLQuantizationType[own_kind])
-        values[name] = torch.tensor(value.T if is_transposed else value).contiguous()
-        if architecture == "gemma3" and name.endswith("norm.weight"):
-            array = array + 1
-        if architecture in ("llama", "smollm3") and re.search(r"\.[qk]_proj\.", name):
-            order = np.arange(len(array)).reshape(-1, 2, attention.head_size // 2).transpose(0, 2, 1)
-            array = array[order.ravel()]
-        key = _EXPERT.sub("", name).replace(".expert_bias", ".expert_bias.bias")
-        new_name = names.get_name(key, try_suffixes=(".weight", ".bias"))
-        if expert := _EXPERT.search(name):
-            experts[new_name][int(expert[1])] = array
-        stored[new_name] = array, own_kind
+    stored, values, experts = rope_tensors(spec), {}, defaultdict(dict)
+    for name, original in sorted(originals.items()):
+        decoded, places = original.flatten(), np.arange(original.size).reshape(original.shape)
+        for new_name, own_places in _arrange(_rename(name, names), places, spec, architecture, layout):
+            array, own_kind = decoded[own_places], "F32"
+            if array.ndim > 1 and not _UNROUNDED.search(new_name):
+                block = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][0]
+                own_kind = "F16" if array.shape[-1] % block else kind
+            array = _quantize(array, own_kind, generator)
+            decoded[own_places] = gguf.dequantize(array, gguf.GGMLQuantizationType[own_kind])
+            if spec.final_norm.scale_offset and re.search(r"(?<!ssm)_norm\.|ffw_norm", new_name):
+                array = array + 1
+            if expert := _EXPERT.search(name):
+                experts[new_name][int(expert[1])] = array
+            stored[new_name] = -np.exp(array) if new_name.endswith("ssm_a") else array, own_kind
+        values[name] = torch.tensor(decoded.reshape(original.shape))
     for name, matrices in experts.items():
         stored[name] = np.stack([matrices[number] for number in sorted(matrices)]), stored[name][1]
-    if attention.rope and attention.rope.bands and not isinstance(attention.rope.bands, YarnBands):
-        plain, slowed = (
-            each.frequencies(attention.head_size) for each in (Rope(attention.rope.theta), attention.rope)
-        )
-        stored["rope_freqs.weight"] = plain / slowed, "F32"
+    if architecture == "gemma4" or layout == "fused":
+        _fuse(stored, "ffn_gate_up_exps", "ffn_gate_exps", "ffn_up_exps")
+    if layout == "fused":
+        _fuse(stored, "attn_qkv_gate", "attn_qkv", "attn_gate")
+        _fuse(stored, "ssm_beta_alpha", "ssm_beta", "ssm_alpha")
+        _fuse(stored, "attn_qkv", "attn_q", "attn_k", "attn_v")
     return stored, values
 
 
-def _describe(folder, spec):
-    config = json.loads((folder / "config.json").read_text())
-    attention, feed_forward = spec.layers[0].mixer, spec.layers[-1].feed_forward
-    keys = {
-        "context_length": config["max_position_embeddings"],
-        "block_count": len(spec.layers),
-        "embedding_length": spec.hidden_size,
-        "feed_forward_length": config.get("n_inner") or config["intermediate_size"],
-        "attention.head_count": attention.heads,
-    }
-    if spec.family == "gpt2":
-        return keys | {"attention.layer_norm_epsilon": spec.final_norm.epsilon}
-    # Gemma's windowed layers have a rope of their own.
-    rope = min(
-        (each.mixer for each in spec.layers if each.mixer.rope), key=lambda each: each.window or 0
-    ).rope
-    keys |= {
-        "attention.head_count_kv": attention.kv_heads,
-        "attention.key_length": attention.head_size,
-        "attention.value_length": attention.head_size,
-        "attention.layer_norm_rms_epsilon": spec.final_norm.epsilon,
-        "attention.sliding_window": spec.windows[-1],
-        "rope.dimension_count": int(attention.head_size * rope.share),
-        "rope.freq_base": rope.theta,
-    }
-    if isinstance(rope.bands, YarnBands):
-        keys |= {"rope.scaling.type": "yarn", "rope.scaling.factor": rope.slowdown}
-        keys["rope.scaling.original_context_length"] = int(rope.bands.original_context)
-    elif rope.slowdown != 1 and not rope.bands:
-        keys |= {"rope.scaling.type": "linear", "rope.scaling.factor": rope.slowdown}
-    if spec.family.startswith("gemma3"):
-        keys |= {"attention.scale": attention.scale, "rope.freq_base_swa": attention.rope.theta}
-        keys["attention.sliding_window_pattern"] = [bool(each.mixer.window) for each in spec.layers]
-    if isinstance(mixture := feed_forward, Mixture):
-        keys |= {"expert_count": mixture.count, "expert_used_count": mixture.chosen}
-        keys["expert_feed_forward_length"] = mixture.mlp_size
-    if spec.family == "llada2_moe":
-        keys |= {"expert_group_count": mixture.groups, "expert_group_used_count": mixture.chosen_groups}
-        keys |= {"expert_weights_scale": mixture.scale, "expert_weights_norm": mixture.normalised}
-        keys |= {"expert_shared_count": mixture.shared, "expert_gating_func": 2}
-        keys["leading_dense_block_count"] = config["first_k_dense_replace"]
-    return keys
+def _rename(name, names):
+    name = _EXPERT.sub("", name)
+    for pattern, replacement in _RESPELLINGS.items():
+        name = re.sub(pattern, replacement, name)
+    return names.get_name(name, try_suffixes=(".weight", ".bias")) or name
+
+
+def _arrange(name, places, spec, architecture, layout):
+    """The file's tensors that are made of one of the folder's. `places` stands in for its values."""
+    if not name.startswith("blk."):
+        return [(name, places)]
+    _, layer, stem = name.split(".")[:3]
+    mixer = spec.layers[int(layer)].mixer
+    if places.ndim == 3:  # a convolution
+        places = places[:, 0]
+    if architecture == "gpt2":
+        places = places.T
+    if architecture in ("llama", "smollm3", "mistral3") and stem in ("attn_q", "attn_k"):
+        places = places[np.arange(len(places)).reshape(-1, 2, mixer.head_size // 2).swapaxes(1, 2).ravel()]
+    if stem == "attn_kv_b" and layout != "early":
+        keys, values = np.split(
+            places.reshape(mixer.heads, -1, mixer.latent.rank), [mixer.latent.key_size], 1
+        )
+        return [(name.replace("kv_b", "k_b"), keys.swapaxes(1, 2)), (name.replace("kv_b", "v_b"), values)]
+    if stem == "ssm_in" and layout != "early":
+        ends = np.cumsum([mixer.key_size, mixer.key_size, mixer.group_size * mixer.value_size])
+        by_key_head = np.split(places.reshape(mixer.key_heads, -1, spec.hidden_size), ends, 1)
+        *qkv, gates = (each.reshape(-1, spec.hidden_size) for each in by_key_head)
+        return [(name.replace(stem, "attn_qkv"), np.vstack(qkv)), (name.replace(stem, "attn_gate"), gates)]
+    if architecture.startswith("qwen35") and isinstance(mixer, DeltaNet):
+        places = _tile_value_heads(stem, places, mixer)
+    return [(name, places)]
+
+
+def _tile_value_heads(stem, places, mixer):
+    def tiled(rows):
+        heads = np.split(rows, mixer.value_heads)
+        return np.concatenate(
+            [head for at in range(mixer.group_size) for head in heads[at :: mixer.group_size]]
+        )
+
+    if stem in ("attn_qkv", "ssm_conv1d"):
+        queries_and_keys, values = np.split(places, [2 * mixer.key_heads * mixer.key_size])
+        return np.concatenate([queries_and_keys, tiled(values)])
+    if stem in ("attn_gate", "ssm_alpha", "ssm_beta", "ssm_a", "ssm_dt"):
+        return tiled(places)
+    return tiled(places.T).T if stem == "ssm_out" else places
+
+
+def _fuse(stored, whole, first, *others):
+    for name in [name for name in stored if f".{first}." in name]:
+        parts = [name.replace(first, each) for each in (first, *others)]
+        if all(part in stored for part in parts):
+            arrays, kinds = zip(*map(stored.pop, parts), strict=True)
+            stored[name.replace(first, whole)] = np.concatenate(arrays, int("exps" in whole)), kinds[0]
 
 
 def _describe_tokenizer(folder, spec):

@@ -32,6 +32,7 @@ class MockHub:
         self.failure = None  # A status or HANG_UP, which the kinds of request in `failing` then get.
         self.failing = set(_ROUTES)
         self.requests = []  # the paths that were asked for
+        self.sent_bytes = 0
         self.cache = home / "hub"
         self._commits, self._refs = {}, {}  # by (name, commit), and by (name, branch or tag)
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
@@ -110,11 +111,14 @@ class _Handler(BaseHTTPRequestHandler):
         status, headers, body = self.server.hub.answer(urlsplit(self.path).path)
         if status == HANG_UP:
             return
+        if status == 200 and (asked := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))):
+            status, body = 206, body[int(asked[1]) : int(asked[2]) + 1]
         self.send_response(status)
         for name, value in (headers | {"Content-Length": len(body)}).items():
             self.send_header(name, value)
         self.end_headers()
         if self.command == "GET":
+            self.server.hub.sent_bytes += len(body)
             self.wfile.write(body)
 
     do_HEAD = do_GET

@@ -19,7 +19,7 @@ from shoal.checkpoint.quantized_matrix import (
 )
 from shoal.checkpoint.tensors import BFLOAT16, FLOAT16, FLOAT32, Cut
 from shoal.checkpoint.weights import RandomWeights
-from shoal.models.parameters import list_parameters
+from shoal.models.declarations import list_parameters
 from shoal.models.spec import ModelSpec
 
 # The uneven levels of GGUF's IQ4_NL and IQ4_XS.

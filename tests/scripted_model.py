@@ -15,27 +15,29 @@ _ASSISTANT, _TURN_END = "<|im_start|>assistant\n", "<|im_end|>"
 _MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
 
 
-def start_scripted(start_cluster, make_tiny_model, folder, workers=1, **settings):
+def start_scripted(start_cluster, make_tiny_model, folder, workers=1, special_tokens=(), **settings):
     """Returns a ready cluster and its script. `settings` are `Cluster`'s, and `folder` gets the model."""
-    write_model(make_tiny_model, folder)
+    write_model(make_tiny_model, folder, special_tokens)
     settings["worker"] = {"module": "tests.scripted_worker"} | settings.get("worker", {})
     settings["env"] = {"SHOAL_SERVED_MODEL_NAME": MODEL_NAME} | settings.get("env", {})
     return start_cluster(workers, folder, **settings), Script(folder)
 
 
-def write_model(make_tiny_model, folder):
-    """The tiny model, with a chat template and marker tokens like Qwen3's."""
+def write_model(make_tiny_model, folder, special_tokens=()):
+    """The tiny model, with a chat template and marker tokens like Qwen3's, and further special tokens."""
     # The weights decide nothing. One layer with one head keeps an agent's long prompt quick.
     sizes = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
     make_tiny_model(folder, vocab_size=49_216, max_position_embeddings=CONTEXT, **sizes)
 
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.add_tokens(_MARKERS)
+    tokenizer.add_special_tokens(list(special_tokens))
     tokenizer.save(str(folder / "tokenizer.json"))
 
     config = json.loads((folder / "tokenizer_config.json").read_text())
-    for marker in _MARKERS:
-        config["added_tokens_decoder"][tokenizer.token_to_id(marker)] = {"content": marker, "special": False}
+    for marker in (*_MARKERS, *special_tokens):
+        token = {"content": marker, "special": marker in special_tokens}
+        config["added_tokens_decoder"][tokenizer.token_to_id(marker)] = token
     config["chat_template"] = Path(__file__).with_name("scripted_template.jinja").read_text()
     config["model_max_length"] = CONTEXT
     (folder / "tokenizer_config.json").write_text(json.dumps(config))

@@ -50,6 +50,8 @@ class Steering:
         to_bytes = byte_reader(tokenizer.decoder)
         self._bytes = {token: to_bytes(piece, False) for piece, token in tokenizer.get_vocab().items()}
         self._tokens = {spelling: token for token, spelling in self._bytes.items()}
+        added = tokenizer.get_added_tokens_decoder().values()
+        self._special = [token.content.encode() for token in added if token.special]
         self._script = Script(folder)
         self._replies = WeakKeyDictionary()  # by sequence, so that a long prompt is decoded once
 
@@ -74,6 +76,8 @@ class Steering:
 
     def _starts(self, text):
         """The tokens with which `text` can begin, longest first. A mask may allow only a short one."""
+        for special in self._special:  # A token such as ".<" would make the model spell it out as text.
+            text = text[:1] + text[1:].partition(special)[0]
         starts = (text[:length] for length in range(min(len(text), _LONGEST_TOKEN), 0, -1))
         return [start for start in starts if start in self._tokens]
 

@@ -86,3 +86,10 @@ def test_links_between_pages_lead_somewhere():
             if anchor:
                 titles = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
                 assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in titles]
+
+
+def test_compose_passes_on_every_variable_that_its_table_lists():
+    table = (ROOT / "docs/deployment.md").read_text().partition("| Variable | What it sets |")[2]
+    listed = set(re.findall(r"SHOAL_\w+", table.partition("\n\n")[0]))
+    assert "SHOAL_CHAT_TEMPLATE" in listed
+    assert listed <= set(re.findall(r"SHOAL_\w+", (ROOT / "docker-compose.yml").read_text()))

@@ -10,8 +10,8 @@ from safetensors.numpy import save_file
 from shoal.checkpoint.model_config import read_spec
 from shoal.checkpoint.weights import Checkpoint, RandomWeights
 from shoal.models.config import ModelConfig
+from shoal.models.declarations import list_parameters
 from shoal.models.identity import identity_text
-from shoal.models.parameters import list_parameters
 from tests.checkpoints import make_checkpoint
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}

@@ -126,26 +126,25 @@ def inflict(cluster, fault, chance, other_weights, spare_tokenizer):
     return bool(busy)
 
 
+ONLY_IN_MAKE_CHAOS = [pytest.mark.chaos, pytest.mark.timeout(1800)]
+
+
 @pytest.mark.parametrize(
-    ("count", "faults"),
+    ("family", "count", "faults"),
     [
-        pytest.param(60, SHORT, id="short"),
-        pytest.param(
-            1008, SHORT * 8 + LONG * 4, id="long", marks=[pytest.mark.chaos, pytest.mark.timeout(1800)]
-        ),
+        pytest.param("llama", 60, SHORT, id="short"),
+        pytest.param("llama", 1008, SHORT * 8 + LONG * 4, id="long", marks=ONLY_IN_MAKE_CHAOS),
+        pytest.param("qwen3_5_text", 252, SHORT * 2 + LONG, id="hybrid", marks=ONLY_IN_MAKE_CHAOS),
     ],
 )
 def test_no_request_fails_and_every_answer_is_the_undisturbed_one(
-    start_cluster, make_tiny_model, tmp_path, count, faults
+    start_cluster, make_tiny_model, tmp_path, family, count, faults
 ):
     chance = random.Random(int(os.environ.get("CHAOS_SEED", "0")))
-    cluster = start_cluster(
-        workers=2, worker={"module": "tests.faulty_worker", "kv_cache_tokens": 2048, "max_running": 8}
-    )
-    other_weights, hostile = (
-        make_tiny_model(tmp_path, seed=1),
-        itertools.cycle(chance.sample(NAMES, len(NAMES))),
-    )
+    model, other_weights = (make_tiny_model(tmp_path / str(seed), seed, family=family) for seed in (0, 1))
+    worker = {"module": "tests.faulty_worker", "kv_cache_tokens": 2048, "max_running": 8}
+    cluster = start_cluster(2, model, worker=worker)
+    hostile = itertools.cycle(chance.sample(NAMES, len(NAMES)))
     addresses = cluster.address, cluster.tokenizer.settings["http_listen"]
     spare = cluster.add_tokenizer()
     kinds = [*KINDS, call_in_the_default_mode(cluster.client)]

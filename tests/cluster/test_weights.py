@@ -187,10 +187,11 @@ def test_a_result_names_the_template_and_the_defaults_that_an_update_does_not_ap
     (tmp_path / "generation_config.json").write_text('{"transformers_version": "9"}')
     assert "not applied" not in pair.admin.update_weights(tmp_path).message
     (tmp_path / "chat_template.jinja").write_text(template + "!")
-    (tmp_path / "generation_config.json").write_text('{"top_k": 3}')
+    (tmp_path / "generation_config.json").write_text('{"top_k": 3, "suppress_tokens": [5]}')
     result = pair.admin.update_weights(tmp_path)
     assert result.success
-    assert re.search("not applied.*: the chat template, top_k in generation_config.json$", result.message)
+    changed = "suppress_tokens in generation_config.json, the chat template, top_k in generation_config.json"
+    assert re.search(f"not applied.*: {changed}$", result.message)
 
 
 def test_a_label_that_is_used_again_for_other_contents_is_pointed_out_and_fingerprints_differ(pair, models):

@@ -42,6 +42,7 @@ def send(cluster, body, path="/v1/completions", method="POST", headers=None):
         ({"messages": []}, "messages", "missing or empty"),
         ({"messages": [{"role": "king", "content": "a"}]}, "messages", "messages[0].role is 'king'"),
         ({"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0].content[0].type", "use text"),
+        ({"multi_modal_data": {"image": "data:,"}}, "multi_modal_data", "no images"),
         ({"messages": [{"role": "user", "content": "\ud800"}]}, "messages[0].content", "lone surrogate"),
         ({"tool_choice": "required"}, "tool_choice", "tools is empty"),
         ({"regex": "("}, "regex", "regex"),

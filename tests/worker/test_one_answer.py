@@ -24,7 +24,31 @@ VOCABULARY = 24  # So few tokens repeat often, which gives speculation something
 OPTIONS = {
     "mistral": {"sliding_window": 40},
     "qwen3": {"use_sliding_window": True, "sliding_window": 130, "max_window_layers": 1},
+    "gemma4_text": {"vocab_size_per_layer_input": VOCABULARY},
 }
+FORMATS = ("floats", "rounded at load", "quantized file")
+# The text models of these are made wholly of the layers of other families here.
+WRAPPERS = {"kimi_k25", "mistral3", "qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe"}
+WRAPPERS |= {"gemma4_unified", "gemma4_unified_text", "glm4v_moe", "lfm2_vl"}
+# To save time, a family that only combines the parts of others runs in one format.
+ONE_FORMAT = {
+    "gemma4": "rounded at load",
+    "glm4_moe": "floats",
+    "kimi_k2": "floats",
+    "lfm2": "floats",
+    "lfm2_moe": "rounded at load",
+    "ministral3": "floats",
+    "mixtral": "quantized file",
+    "phi3": "quantized file",
+    "qwen3_5_moe_text": "floats",
+    "qwen3_next": "rounded at load",
+}
+CASES = [
+    (family, weights)
+    for family in FAMILIES
+    for weights in FORMATS
+    if family not in WRAPPERS and ONE_FORMAT.get(family, weights) == weights
+]
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +56,9 @@ def checkpoint(tmp_path_factory):
     @cache
     def make(family, dtype, gguf_type):
         folder = tmp_path_factory.mktemp(family)
-        options = {} if gguf_type else OPTIONS.get(family, {})  # GGUF has no place for these windows.
+        options = OPTIONS.get(family, {})
+        if gguf_type and "sliding_window" in options:  # GGUF has no place for these windows.
+            options = {}
         make_checkpoint(folder, family, 0, dtype, vocab_size=VOCABULARY, **options)
         return write_gguf(folder, folder / "model.gguf", gguf_type) if gguf_type else folder
 
@@ -57,18 +83,24 @@ def draw_request(chance, stems, is_diffusion):
     }
 
 
-@pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("family", FAMILIES)
-def test_no_bit_of_an_answer_depends_on_what_happens_around_it(checkpoint, family, seed):
-    chance = random.Random(f"{family} {seed}")
+def next_turns(request, answer):
+    """A chat's next turn as two kinds of template write it: with the answer, and without the prompt's end."""
+    histories = request["prompt"] + [token for token, _ in answer], request["prompt"][:-3]
+    return [request | {"prompt": [*history, 1, 2, 3], "max_tokens": 4} for history in histories]
+
+
+@pytest.mark.parametrize(("family", "weights"), CASES)
+def test_no_bit_of_an_answer_depends_on_what_happens_around_it(checkpoint, family, weights):
+    chance = random.Random(f"{family} {FORMATS.index(weights)}")
     dtype = chance.choice([torch.bfloat16, torch.float16, torch.float32])
     blocks = read_spec(checkpoint(family, dtype, None)).blocks
-    # Each family runs with its own floats, rounded at load, and from a quantized file.
     folder = checkpoint(
-        family, dtype, chance.choice(["Q8_0", "Q4_0", "Q5_1", "MXFP4"]) if seed == 2 else None
+        family,
+        dtype,
+        chance.choice(["Q8_0", "Q4_0", "Q5_1", "MXFP4"]) if weights == "quantized file" else None,
     )
     formats = {
-        "quantize": chance.choice(["int8", "int4"]) if seed == 1 else None,
+        "quantize": chance.choice(["int8", "int4"]) if weights == "rounded at load" else None,
         "kv_cache_dtype": chance.choice([None, None, "bfloat16", "int8"]),
     }
     if blocks:
@@ -76,12 +108,15 @@ def test_no_bit_of_an_answer_depends_on_what_happens_around_it(checkpoint, famil
     stems = [chance.choices(range(8, VOCABULARY), k=300) for _ in range(2)]
     requests = [draw_request(chance, stems, bool(blocks)) for _ in range(8)]
 
-    alone, expected = start_worker(folder, blocks, 0, threads=1, max_step_tokens=512, **formats), []
-    for request in requests:
+    alone = start_worker(folder, blocks, 0, threads=1, max_step_tokens=512, **formats)
+
+    def undisturbed(request):
         sequence = alone.add(**request)
         alone.run()
         alone.cache.forget()
-        expected.append(alone.outputs[sequence])
+        return alone.outputs[sequence]
+
+    expected = [undisturbed(request) for request in requests]
 
     def draw_worker():
         limits = {
@@ -106,5 +141,14 @@ def test_no_bit_of_an_answer_depends_on_what_happens_around_it(checkpoint, famil
     ]
     second.run()
     assert [output + second.outputs[each] for output, each in zip(begun, moved, strict=True)] == expected
+
+    chat = requests[0] | {"prompt": chance.choices(range(8, VOCABULARY), k=67), "max_tokens": 20}
+    opening = second.add(**chat)
+    second.run()
+    for request in next_turns(chat, second.outputs[opening]):
+        turn = second.add(**request)
+        second.run()
+        assert second.outputs[turn] == undisturbed(request)
+        assert turn.cached_tokens > len(chat["prompt"]) - 2 * second.cache.page_size
     assert first.is_empty()
     assert second.is_empty()

@@ -14,6 +14,7 @@ from shoal.common.errors import SetupError
 from shoal.worker.kernels.cpu.rounding import round_weights
 from shoal.worker.kernels.roundings import TO_INT4, TO_INT8
 from shoal.worker.runner.decoder import Decoder
+from shoal.worker.runner.quantizing import quantized_size
 from tests.checkpoints import make_checkpoint
 from tests.gguf_files import write_gguf
 from tests.worker.models.driving import BACKENDS, all_logits, open_runner, random_tokens
@@ -63,6 +64,40 @@ def test_int4_gives_more_bits_to_tables_values_and_routers(tmp_path, family):
     assert rows.keys() == {4, 6, None}
     assert rows[6] == [spec.vocab_size, spec.vocab_size, *values]
     assert set(rows[None]) == {spec.layers[-1].feed_forward.count}
+
+
+@pytest.mark.parametrize(
+    "family",
+    ["qwen3_next", "qwen3_5_text", "lfm2", "deepseek_v3", "gpt_oss", "gemma4", "gemma4_text", "phi3"],
+)
+def test_the_planned_size_is_that_of_the_rounded_matrices(tmp_path, family):
+    spec, sizes = read_spec(make_checkpoint(tmp_path, family)), []
+
+    def matrix(parts, *_):
+        for part in parts:
+            if isinstance(part, QuantizedMatrix):
+                sizes.append(part.codes.size * (part.coding.bits / 8 + 2 / part.group_size))
+            else:
+                sizes.append(part.nbytes)
+
+    store = SimpleNamespace(matrix=matrix, head_matrices=matrix, vector=len)
+    Decoder(spec, Checkpoint(tmp_path, spec), store, quantize="int4")
+    assert quantized_size(spec, "int4") == int(sum(sizes))
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "gemma4", "gemma4_text"])
+def test_int4_finds_v_beside_gates_in_k_and_not_in_a_layer_without_it(tmp_path, family):
+    spec, fine_rows = read_spec(make_checkpoint(tmp_path, family, tie_word_embeddings=True)), []
+
+    def matrix(parts, bias, gated):
+        if len(parts) > 1 and isinstance(parts[-1], QuantizedMatrix) and parts[-1].coding.bits == 6:
+            assert {part.coding.bits for part in parts[:-1]} == {4}
+            fine_rows.append(parts[-1].shape[0])
+
+    Decoder(spec, Checkpoint(tmp_path, spec), SimpleNamespace(matrix=matrix, vector=len), quantize="int4")
+    assert fine_rows == [
+        each.kv_heads * each.head_size for each in spec.attentions.values() if each.has_cache
+    ]
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from shoal.cli.commands import admin, chat, generate, health, services, top
+from shoal.cli.commands import admin, chat, generate, health, inspection, services, top
 from shoal.cli.commands.batch.command import batch
 from shoal.cli.commands.bench import command as bench
 from shoal.cli.commands.up import command as up
@@ -62,6 +62,7 @@ def build() -> Any:
     app.command("up")(up.up)
     for name in services.SERVICES:
         app.command(name)(services.command(name))
+    app.command("inspect")(inspection.inspect_model)
     for command in (services.fetch, generate.generate, chat.chat, batch, top.top, bench.bench, health.health):
         app.command()(command)
     app.add_typer(admin.app, name="admin")

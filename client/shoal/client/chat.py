@@ -80,6 +80,6 @@ def _texts_of(parts: list[Any] | tuple[Any, ...], name: str) -> list[str]:
     texts = []
     for i, part in enumerate(parts):
         if not isinstance(part, Mapping) or part.get("type") != "text":
-            refuse(f"{name}[{i}]", '{"type": "text", "text": ...}', part)
+            refuse(f"{name}[{i}]", '{"type": "text", "text": ...}, since the model reads no images', part)
         texts.append(text(entries(part, f"{name}[{i}]", ("type", "text")).get("text"), f"{name}[{i}].text"))
     return texts

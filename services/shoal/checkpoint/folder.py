@@ -11,6 +11,7 @@ from shoal.checkpoint.gguf.names import files_in, refuse_untagged
 from shoal.checkpoint.progress import ReadProgress
 from shoal.checkpoint.quantization.tensors import combine_quantized
 from shoal.checkpoint.safetensors_file import StoredTensor, list_tensors
+from shoal.checkpoint.stacked_experts import unstack_experts
 from shoal.common.errors import SetupError
 from shoal.models.spec import ModelSpec
 
@@ -58,7 +59,8 @@ class ModelFolder:
             name: read_bytes(path).decode(errors="replace") for name, path in files.items() if path.exists()
         }:
             return texts
-        match self.tokenizer_config().get("chat_template"):
+        in_config = self.tokenizer_config().get("chat_template")
+        match in_config or tokenizer_files.processor_template(self._folder):
             case list(named):
                 return {each.get("name"): each.get("template") for each in named if isinstance(each, dict)}
             case template:
@@ -66,6 +68,10 @@ class ModelFolder:
 
     def load_tokenizer(self) -> "PreTrainedTokenizerBase":
         return tokenizer_files.load_tokenizer(self._folder)
+
+    def has_weights(self) -> bool:
+        """In any format, even one that is refused."""
+        return any(any(self._folder.glob(pattern)) for pattern in ("*.safetensors", "*.gguf", *_PICKLES))
 
     def weight_files(self) -> list[Path]:
         folder = self._folder
@@ -87,6 +93,7 @@ class ModelFolder:
         for path in self.weight_files():
             stored |= list_tensors(path)
             progress.advance()
+        stored = unstack_experts(self._folder, stored, spec)
         return {
             spec.names.canonical(name): each
             for name, each in combine_quantized(self._folder, stored, spec).items()

@@ -26,18 +26,15 @@ def fetch(source: str, weights: bool, *, newest: bool = False) -> Path:
     needs no network. With `newest` it means the commit that the hub has now, and the hub must answer. That
     leaves the cache's own branches and tags where they are.
     """
-    if path := _local_path(source):
+    if path := local_path(source):
         return path
-    tagged_name, at, revision = source.partition("@")
-    name, colon, tag = tagged_name.partition(":")
-    if at and not _REVISION.fullmatch(revision):
-        raise SetupError(f"{source!r} is not a folder, and {revision!r} is not one commit, tag or branch")
+    name, tag, revision = split_source(source)
 
     from shoal.checkpoint.hub_repository import Repository  # a slow import, which a folder never needs
 
-    repository, revision = Repository(name, weights), revision or "main"
+    repository = Repository(name, weights)
     may_use_cache = not newest or bool(_COMMIT.fullmatch(revision))
-    if colon:  # The one file has the tokenizer and the weights, so it is fetched whole for either.
+    if tag is not None:  # The one file has the tokenizer and the weights, so it is fetched whole for either.
         return repository.fetch_gguf(tag, revision, may_use_cache, update_ref=not newest)
     cached = repository.cached(revision) if may_use_cache else None
     if cached and repository.is_complete(cached):
@@ -55,6 +52,15 @@ def fetch(source: str, weights: bool, *, newest: bool = False) -> Path:
         return cached
 
 
+def split_source(source: str) -> tuple[str, str | None, str]:
+    """The name, the tag and the revision of a model on the hub."""
+    tagged_name, at, revision = source.partition("@")
+    name, colon, tag = tagged_name.partition(":")
+    if at and not _REVISION.fullmatch(revision):
+        raise SetupError(f"{source!r} is not a folder, and {revision!r} is not one commit, tag or branch")
+    return name, tag if colon else None, revision or "main"
+
+
 def pinned(source: str, path: Path) -> str:
     """A source that will always mean what `fetch` found for it at `path`: NAME[:TAG]@COMMIT for the hub's."""
     tagged_name = source.partition("@")[0]
@@ -70,7 +76,7 @@ def is_pinned(source: str) -> bool:
     return bool(_COMMIT.fullmatch(source.partition("@")[2]))
 
 
-def _local_path(source: str) -> Path | None:
+def local_path(source: str) -> Path | None:
     """None if the source can only be a model on the hub."""
     name, unrevised = source.partition("@")[0].partition(":")[0], source.rpartition("@")[0]
     try:

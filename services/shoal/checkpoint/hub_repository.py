@@ -7,12 +7,14 @@ several files also leaves the commit's list of files there, and only that list p
 import glob
 import logging
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
 from huggingface_hub import (
     HfApi,
+    HfFileSystem,
     constants,
     errors,
     get_cached_repo_tree,
@@ -21,6 +23,7 @@ from huggingface_hub import (
 )
 
 from shoal.checkpoint.files import weight_files
+from shoal.checkpoint.gguf.header_copy import copy_header
 from shoal.checkpoint.gguf.names import (
     choose_model,
     files_in,
@@ -35,9 +38,11 @@ from shoal.common.errors import SetupError
 log = logging.getLogger("shoal.checkpoint.hub")  # `shoal fetch` shows that module's log.
 
 # Subfolders, and files that are named "consolidated", hold further copies in other formats.
-_SMALL_FILE = re.compile(rf"(?!consolidated)[^/]*\.json|({FURTHER_TEMPLATES}/)?[^/]*\.jinja|merges\.txt")
+_TOKENIZER_FILE = re.compile(r"tokenizer\.json|merges\.txt|tiktoken\.model|tekken\.json")
+_SMALL_FILE = re.compile(
+    rf"(?!consolidated)[^/]*\.json|({FURTHER_TEMPLATES}/)?[^/]*\.jinja|{_TOKENIZER_FILE.pattern}"
+)
 _WEIGHT_FILE = re.compile(r"(?!consolidated)[^/]*\.safetensors")
-_TOKENIZER_FILE = re.compile(r"tokenizer\.json|merges\.txt")
 
 
 class _HubFailure(SetupError):
@@ -78,6 +83,14 @@ class Repository:
         look_up = partial(try_to_load_from_cache, self._name, revision=snapshot.name)
         return [file for file in needed if look_up(file) is None]
 
+    def lacks_weights(self, snapshot: Path) -> bool:
+        """Whether the commit's list of files shows that it has no safetensors. No weights are fetched."""
+        files = self._listed_files(snapshot)
+        if files is None or any(map(_WEIGHT_FILE.fullmatch, files)):
+            return False
+        refuse_untagged(self._name, files)
+        return True
+
     def download(self, revision: str, update_ref: bool) -> Path:
         """With `update_ref`, the cache's own branch or tag of that name moves to the commit."""
 
@@ -96,9 +109,7 @@ class Repository:
             return part_names(choose_model(self._name, files, tag))
 
         snapshot = self._snapshot(revision) if may_use_cache else None
-        known = self._known_files(snapshot) if snapshot else []
-        if snapshot and matching(list_models(known), tag):
-            parts = [snapshot / file for file in choose(known)]
+        if snapshot and (parts := self._known_parts(snapshot, tag)):
             if all(part.exists() for part in parts):
                 return parts[0]
             revision, update_ref = snapshot.name, False  # the missing files of the same commit
@@ -111,27 +122,53 @@ class Repository:
             raise
         return folder / files[0]
 
+    def fetch_gguf_headers(self, tag: str, revision: str, folder: Path) -> Path:
+        """What `fetch_gguf` gives if the cache has it, and otherwise copies of the headers, in `folder`."""
+        snapshot = self._snapshot(revision)
+        if snapshot and (cached := self._known_parts(snapshot, tag)):
+            if all(part.exists() for part in cached):
+                return cached[0]
+            revision = snapshot.name
+        with self._hub_failures(revision):
+            commit, files = self._list_commit(revision)
+            parts = part_names(choose_model(self._name, files, tag))
+            hub = HfFileSystem(skip_instance_cache=True)
+            for part in parts:
+                # Without a cache of its own, the file asks the hub for just the ranges that are read.
+                with hub.open(f"{self._name}@{commit}/{part}", "rb", cache_type="none") as original:
+                    copy_header(original, original.size, folder / Path(part).name)
+        return folder / Path(parts[0]).name
+
     def _download(
         self, revision: str, update_ref: bool, choose: Callable[[list[str]], list[str]]
     ) -> tuple[Path, list[str]]:
         """The snapshot, and those of the commit's files that were chosen."""
-        api = HfApi()
-        try:
+        with self._hub_failures(revision):
             # snapshot_download would ask for both, but answers from the cache when the hub refuses or fails.
-            commit = api.model_info(self._name, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT).sha
-            listed = api.list_repo_tree(self._name, revision=commit, recursive=True)
-            wanted = choose([each.path for each in listed])
+            commit, files = self._list_commit(revision)
+            wanted = choose(files)
             patterns = [glob.escape(file) for file in wanted]
             snapshot = Path(snapshot_download(self._name, revision=commit, allow_patterns=patterns))
             if missing := [file for file in wanted if not (snapshot / file).exists()]:
                 raise FileNotFoundError(f"it did not send {missing[0]}")
             if update_ref:
-                api.resolve_revision(self._name, revision=revision)
+                HfApi().resolve_revision(self._name, revision=revision)
+        return snapshot, wanted
+
+    def _list_commit(self, revision: str) -> tuple[str | None, list[str]]:
+        """The commit that the hub has for a revision, and its files."""
+        api = HfApi()
+        commit = api.model_info(self._name, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT).sha
+        return commit, [each.path for each in api.list_repo_tree(self._name, revision=commit, recursive=True)]
+
+    @contextmanager
+    def _hub_failures(self, revision: str) -> Iterator[None]:
+        try:
+            yield
         except SetupError:
             raise
         except Exception as error:
             raise _HubFailure(self._explain(error, revision)) from None
-        return snapshot, wanted
 
     def _snapshot(self, revision: str) -> Path | None:
         """The cache's folder for a revision, whatever it holds."""
@@ -144,12 +181,19 @@ class Repository:
         except (OSError, ValueError):
             return None
 
-    def _known_files(self, snapshot: Path) -> list[str]:
-        """The commit's files if the cache has their list, and otherwise the GGUF files that it holds."""
+    def _known_parts(self, snapshot: Path, tag: str) -> list[Path]:
+        """Where the GGUF model with this tag belongs in a snapshot. Empty if the cache knows of none."""
+        known = self._listed_files(snapshot) or files_in(snapshot)
+        if not matching(list_models(known), tag):
+            return []
+        return [snapshot / file for file in part_names(choose_model(self._name, known, tag))]
+
+    def _listed_files(self, snapshot: Path) -> list[str] | None:
+        """The commit's files. None if the cache has no list of them."""
         try:
             return [each.path for each in get_cached_repo_tree(self._name, revision=snapshot.name)]
         except errors.CachedRepoTreeNotFoundError:
-            return files_in(snapshot)
+            return None
 
     def _wanted(self, files: Iterable[str]) -> list[str]:
         patterns = (_SMALL_FILE, _WEIGHT_FILE) if self._weights else (_SMALL_FILE,)
@@ -157,11 +201,9 @@ class Repository:
 
     def _missing(self, snapshot: Path) -> list[str] | None:
         """The wanted files that a snapshot lacks. None if the cache has no list of the commit's files."""
-        try:
-            listed = get_cached_repo_tree(self._name, revision=snapshot.name)
-        except errors.CachedRepoTreeNotFoundError:
+        if (listed := self._listed_files(snapshot)) is None:
             return None
-        return [file for file in self._wanted(each.path for each in listed) if not (snapshot / file).exists()]
+        return [file for file in self._wanted(listed) if not (snapshot / file).exists()]
 
     def _explain(self, error: Exception, revision: str) -> str:
         if isinstance(error, errors.GatedRepoError):

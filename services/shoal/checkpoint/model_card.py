@@ -21,6 +21,7 @@ class ModelCard:
     blocks: DiffusionBlocks | None
     bos_id: int | None
     eos_ids: tuple[int, ...]
+    suppressed_ids: tuple[int, ...]  # The publisher says that these must never be drawn.
     generation: dict[str, Any]  # generation_config.json
     vocabulary: str  # a fingerprint of what each token id means, and of the blocks
 
@@ -51,8 +52,17 @@ def read_card(path: Path, settings: ModelSettings | None = None) -> ModelCard:
             blocks=blocks,
             bos_id=config.get("bos_token_id", generation.get("bos_token_id")),
             eos_ids=eos_ids,
+            suppressed_ids=_suppressed_ids(generation, vocab_size),
             generation=generation,
             vocabulary=xxhash.xxh3_64_hexdigest(meaning.encode()),
         )
     except (KeyError, TypeError, ValueError) as error:
         raise SetupError(f"cannot serve {path} ({spec.family}): its files lack or garble {error}") from None
+
+
+def _suppressed_ids(generation: dict[str, Any], vocab_size: int) -> tuple[int, ...]:
+    """Gemma 4 12B would otherwise write the markers of images and sound in the middle of its text."""
+    ids = generation.get("suppress_tokens") or []
+    if not isinstance(ids, list) or not all(type(each) is int for each in ids):
+        raise ValueError("suppress_tokens, which must be a list of token ids")
+    return tuple(sorted({each for each in ids if 0 <= each < vocab_size}))

@@ -61,12 +61,14 @@ def _find_family(config: ModelConfig) -> str:
     model_type, named = config.get("model_type"), config.get("architectures") or []
     architectures = named if isinstance(named, list) else [named]
     for name, family in FAMILIES.items():
-        if family.architecture in architectures and model_type in (name, None):
+        if model_type is None and family.architecture in architectures:
             return name
-        if not architectures and model_type == name:
+        # A fine-tune of a multimodal model's text may keep one of the two names from the whole model.
+        alike = [each.architecture for each in FAMILIES.values() if each.read is family.read]
+        if model_type == name and (not architectures or any(each in architectures for each in alike)):
             return name
     found = ", ".join(map(str, architectures)) or "unnamed"
-    supported = ", ".join(family.architecture for family in FAMILIES.values())
     raise ValueError(
-        f"the architecture {found} (model_type {model_type!r}) is not supported; these are: {supported}"
+        f"the architecture {found} (model_type {model_type!r}) is not supported;"
+        " docs/models.md lists those that are, and docs/extending.md says how to add one"
     )

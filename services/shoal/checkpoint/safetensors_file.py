@@ -9,7 +9,7 @@ import json
 import math
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -66,12 +66,46 @@ class StoredTensor:
                 self._fill(block, file, self.start + at * dtype.itemsize)
                 yield block
 
+    def rows(self, start: int, stop: int) -> "StoredTensor":
+        """A run of the first axis, which is a run of the file's bytes."""
+        row = self.size // self.shape[0]
+        shape = (stop - start, *self.shape[1:])
+        return replace(self, shape=shape, start=self.start + start * row, size=shape[0] * row)
+
     def _fill(self, block: Tensor, file: BinaryIO, at: int) -> None:
         target = block.view(np.uint8).data
         while target:
             if not (count := os.preadv(file.fileno(), [target], at)):
                 raise SetupError(f"{self.path} was truncated while it was being read")
             target, at = target[count:], at + count
+
+
+@dataclass(frozen=True)
+class RearrangedTensor(StoredTensor):
+    """Some rows of a stored tensor or of its transpose, which are not one run of the file's bytes.
+
+    Its readers see the values in their new order, so a fingerprint does not depend on the files' layout.
+    """
+
+    source: StoredTensor
+    transposed: bool
+    taken: range  # the rows, after any transposing
+
+    def read(self, on_block: Callable[[Tensor], None], cut: Cut | None = None) -> Tensor:
+        values, taken = self.source.read(lambda _: None), self.taken
+        rows = (values.T if self.transposed else values)[taken.start : taken.stop : taken.step]
+        tensor = np.ascontiguousarray(rows).reshape(self.shape)
+        for block in _in_blocks(tensor):
+            on_block(block)
+        return cut.of(tensor) if cut else tensor
+
+    def blocks(self) -> Iterator[Tensor]:
+        return _in_blocks(self.read(lambda _: None))
+
+
+def _in_blocks(tensor: Tensor) -> Iterator[Tensor]:
+    values = tensor.reshape(-1)
+    return (values[at : at + _BLOCK] for at in range(0, len(values), _BLOCK))
 
 
 def list_tensors(path: Path) -> dict[str, StoredTensor]:

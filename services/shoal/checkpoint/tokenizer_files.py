@@ -1,13 +1,20 @@
-"""A model's tokenizer is in tokenizer.json, or in the older pair of vocab.json and merges.txt."""
+"""Loads a model's tokenizer and chat templates.
+
+The tokenizer is in tokenizer.json, in the older vocab.json and merges.txt, or in a maker's own kind of file.
+"""
 
 import json
 import logging
+import os
+import re
+import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from shoal.checkpoint import kimi_tokenizer, tekken_tokenizer
 from shoal.checkpoint.files import read_bytes, read_json
 from shoal.common.errors import SetupError
 
@@ -26,6 +33,11 @@ _PATTERNS = (
     "chat_template.jinja",
     f"{FURTHER_TEMPLATES}/*.jinja",
 )
+# For each maker's own file, what gives the files that transformers reads.
+_CONVERTERS = {
+    kimi_tokenizer.TIKTOKEN_FILE: kimi_tokenizer.converted_files,
+    tekken_tokenizer.TEKKEN_FILE: tekken_tokenizer.converted_files,
+}
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -34,7 +46,13 @@ def has_tokenizer(folder: Path) -> bool:
 
 def needs_converting(folder: Path) -> bool:
     found = [(folder / name).exists() for name in ("tokenizer.json", "vocab.json", "merges.txt")]
-    return found == [False, True, True]
+    return found == [False, True, True] or _converter(folder) is not None
+
+
+def _converter(folder: Path) -> Callable[[Path], dict[str, str]] | None:
+    if (folder / "tokenizer.json").exists():
+        return None
+    return next((convert for name, convert in _CONVERTERS.items() if (folder / name).exists()), None)
 
 
 def converted(folder: Path) -> str:
@@ -42,41 +60,83 @@ def converted(folder: Path) -> str:
     return str(load_tokenizer(folder).backend_tokenizer.to_str())
 
 
+def hide_torch_from_transformers() -> None:
+    """For a process that runs no model. transformers imports any torch it finds, at 200 MB and seconds."""
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+
+
 def load_tokenizer(folder: Path) -> "PreTrainedTokenizerBase":
     from transformers import AutoTokenizer  # Slow to import.
 
     # It warns of architectures that it lacks, though only the tokenizer is asked of it.
     logging.getLogger("transformers.configuration_utils").setLevel(logging.ERROR)
+    made = convert(folder) if (convert := _converter(folder)) else {}
+    if read_json(folder / "config.json", optional=True).get("model_type") == "kimi_k2":
+        made["config.json"] = "{}"  # transformers lacks that type, and then fails on the config's rope.
     try:
-        with _in_plain_utf8(folder) as readable:
+        with _readable_folder(folder, made) as readable:
+            # Where mistral-common is installed, transformers would use it, and ignore the chat template.
             tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
-                readable, local_files_only=True, trust_remote_code=False
+                readable, local_files_only=True, trust_remote_code=False, mistral_format=False
             )
     except Exception as error:
         reason = " ".join(str(error).split())[:300]
         raise SetupError(f"cannot load the tokenizer in {folder}: {reason}") from None
+    tokenizer.chat_template = tokenizer.chat_template or processor_template(folder)
     return tokenizer
 
 
-@contextmanager
-def _in_plain_utf8(folder: Path) -> Iterator[Path]:
-    """The folder, or a stand-in if `read_json` accepts a file's encoding and transformers would not.
+def processor_template(folder: Path) -> str | None:
+    """Some multimodal checkpoints have a chat template only in their processor's file."""
+    template = read_json(folder / "chat_template.json", optional=True).get("chat_template")
+    return template if isinstance(template, str) else None
 
-    Each file is read here first, also because transformers would take a FIFO for a missing file.
+
+def read_chat_template(name: str) -> str:
+    """The file that --chat-template names. It is compiled here, so that a mistake shows at start-up."""
+    from jinja2 import TemplateSyntaxError
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    try:
+        contents = read_bytes(Path(name).expanduser())
+        source = contents.decode(json.detect_encoding(contents))  # This knows each byte order mark.
+        if not source.strip():
+            raise SetupError("the file is empty")
+        if re.match(r'\s*\{\s*"', source):
+            raise SetupError('the file is JSON; save the value of its "chat_template" as a Jinja file')
+        render_jinja_template([], chat_template=source)  # With no chats to render, this only compiles.
+        if "messages" not in source:
+            raise SetupError("the file is not a chat template: it never uses the variable `messages`")
+    except TemplateSyntaxError as error:
+        raise SetupError(f"--chat-template {name}: line {error.lineno}: {error.message}") from None
+    except UnicodeDecodeError:
+        raise SetupError(f"--chat-template {name}: the file is not UTF-8") from None
+    except SetupError as error:
+        raise SetupError(f"--chat-template {name}: {error}") from None
+    return source
+
+
+@contextmanager
+def _readable_folder(folder: Path, made: dict[str, str]) -> Iterator[Path]:
+    """The folder, or a stand-in that has the files that were `made`, and the others in plain UTF-8.
+
+    `read_json` accepts encodings that transformers does not. Each file is read here first, also because
+    transformers would take a FIFO for a missing file.
     """
     recoded = {
         path.name: json.dumps(read_json(path))
         for pattern in _PATTERNS
         for path in folder.glob(pattern)
         if json.detect_encoding(read_bytes(path)) != "utf-8" and path.suffix == ".json"
-    }
+    } | made
     if not recoded:
         yield folder
         return
     with tempfile.TemporaryDirectory() as stand_in:
+        for name, text in recoded.items():
+            Path(stand_in, name).write_text(text, "utf-8")
         for path in folder.iterdir():
-            if path.name in recoded:
-                Path(stand_in, path.name).write_text(recoded[path.name], "utf-8")
-            else:
+            if path.name not in recoded:
                 Path(stand_in, path.name).symlink_to(path.absolute())
         yield Path(stand_in)

@@ -17,7 +17,8 @@ from shoal.checkpoint.quantized_matrix import Weight
 from shoal.checkpoint.safetensors_file import FLOAT_DTYPES, StoredTensor
 from shoal.checkpoint.tensors import BFLOAT16, FLOAT16, FLOAT32, Cut, Tensor, is_finite, widen
 from shoal.common.errors import SetupError
-from shoal.models.parameters import Shape, list_parameters
+from shoal.models.declarations import list_parameters
+from shoal.models.parameters import Shape
 from shoal.models.spec import ModelSpec
 
 _RANDOM_PERIOD = 1_000_003  # Larger tensors repeat their values. It is prime, so that no two rows are alike.
@@ -28,8 +29,7 @@ class TensorReader(Protocol):
         """A copy, which no later change to a file can reach."""
 
 
-class WeightSource(TensorReader, Protocol):
-    progress: ReadProgress
+class WeightSizes(Protocol):
     is_quantized: bool  # whether any of its matrices is
     format: str  # the type that most of its bytes have, such as BF16 or Q4_K
 
@@ -40,6 +40,10 @@ class WeightSource(TensorReader, Protocol):
     @property
     def size(self) -> int:
         """In bytes, once loaded."""
+
+
+class WeightSource(TensorReader, WeightSizes, Protocol):
+    progress: ReadProgress
 
     @property
     def stamp(self) -> object:
@@ -95,6 +99,7 @@ class Checkpoint:
                 sizes[each.format] += each.loaded_size
             else:
                 sizes[each.dtype] += each.size
+        self.sizes_by_format = sizes
         self.size, self.format = sizes.total(), max(sizes, key=sizes.__getitem__)
         self.is_quantized = any(
             isinstance(each, EncodedTensor) and each.is_quantized for each in self._tensors.values()
@@ -149,6 +154,18 @@ class Checkpoint:
             same_bits = one.dtype == other.dtype and one.tobytes() == other.tobytes()
             if not same_bits and not np.array_equal(widen(one), widen(other)):
                 return False
+        return True
+
+
+class CheckpointHeaders(Checkpoint):
+    """Makes every check that needs no tensor's values."""
+
+    has_second_table = False  # whether a tied model's files have a head too, which is taken for a copy
+
+    def _equal(self, first: StoredTensor | EncodedTensor, second: StoredTensor | EncodedTensor) -> bool:
+        if isinstance(first, EncodedTensor) or isinstance(second, EncodedTensor) or first is second:
+            return super()._equal(first, second)
+        self.has_second_table = True
         return True
 
 

@@ -15,6 +15,8 @@ MAX_STRUCTURES = 512
 BOM = "\ufeff"
 # The first line of a grammar that the tokenizer service wrote for a tool choice.
 TOOLS_HEADER = "// chat.tools"
+# How a grammar starts that the service wrote around a caller's constraint. That constraint's kind follows.
+FRAME_HEADER = "// around constraint."
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +53,8 @@ def field_of(constraint: pb.Constraint) -> str:
     """The field of the caller's request that the constraint came from."""
     if constraint.ebnf.startswith(TOOLS_HEADER):
         return "chat.tools"
+    if constraint.ebnf.startswith(FRAME_HEADER):
+        return "constraint." + constraint.ebnf.removeprefix(FRAME_HEADER)[:20].partition("\n")[0]
     return f"constraint.{constraint.WhichOneof('kind')}"
 
 

@@ -16,6 +16,10 @@ T = TypeVar("T")
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_SCHEDULER = "127.0.0.1:50053"
 MAX_EDIT_PASSES = 256
+TOOL_FORMAT_NAMES = (
+    *("hermes", "hermes-list", "llama3", "qwen-xml", "gemma4", "harmony", "mistral", "mistral-list"),
+    *("deepseek", "deepseek-v3", "kimi", "glm", "lfm2"),
+)
 _INT32_MAX = 2**31 - 1
 _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[\w.:\[\]-]+", re.ASCII | re.IGNORECASE)
 
@@ -135,6 +139,13 @@ class TokenizerSettings(ModelSettings, PublicSettings):
     )
     strict_fields: bool = _flag(
         False, "Refuse an HTTP body that has an unknown field, instead of ignoring it."
+    )
+    chat_template: str | None = _flag(None, "A Jinja chat template. Unset: the model's own.", "FILE")
+    tool_format: str | None = _flag(
+        None,
+        "How the model writes tool calls. Unset: as its template does.",
+        "FORMAT",
+        choices=TOOL_FORMAT_NAMES,
     )
 
 

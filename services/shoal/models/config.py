@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 # A multimodal config describes its decoder under text_config, but these fields of the outer config hold.
-_OUTER_FIELDS = ("architectures", "model_type", "tie_word_embeddings", "eos_token_id")
+_OUTER_FIELDS = ("architectures", "model_type", "tie_word_embeddings", "eos_token_id", "quantization_config")
 
 
 class ModelConfig:
@@ -23,6 +23,12 @@ class ModelConfig:
         """The config of the decoder, whether the checkpoint is multimodal or not."""
         outer = {key: self.get(key) for key in _OUTER_FIELDS if self.has(key)}
         return ModelConfig({**self._fields, **self.nested("text_config"), **outer})
+
+    def text_model_type(self, meanings: Mapping[str, T], default: str) -> T:
+        """For a multimodal family that may hold one of several text models."""
+        return _meaning(
+            "text_config's model_type", self.nested("text_config").get("model_type", default), meanings
+        )
 
     def with_defaults(self, **defaults: object) -> "ModelConfig":
         return ModelConfig({**defaults, **self._fields})
@@ -47,6 +53,12 @@ class ModelConfig:
             raise ValueError(f"{key} must be a positive number, not {value!r}")
         return float(value)
 
+    def numbers(self, key: str) -> tuple[float, ...]:
+        """A list of one or more positive numbers."""
+        if not isinstance(values := self.get(key), list) or not values:
+            raise ValueError(f"{key} must be a list of positive numbers")
+        return tuple(ModelConfig({key: value}).number(key) for value in values)
+
     def count(self, key: str, default: int | None = None, most: int = 2**31 - 1) -> int:
         """A whole number from 1 up. With a default of 0, it may be 0 too."""
         if default == 0 and self.get(key, 0) == 0:
@@ -67,6 +79,21 @@ class ModelConfig:
             raise ValueError(f"{key} must be a list with an entry for each of the {layers} layers")
         return [_meaning(key, value, meanings) for value in values[:layers]]
 
+    def layer_numbers(self, key: str) -> list[int]:
+        """A list of some layers, which is empty if the field is absent."""
+        if not isinstance(numbers := self.get(key, []), list):
+            raise ValueError(f"{key} must be a list, not {numbers!r}")
+        return numbers
+
+    def layer_overrides(self, layer: int, *supported: str) -> dict[str, Any]:
+        """The fields that per_layer_config changes for one layer. Its keys may have leading zeros."""
+        every = {key.lstrip("0") or "0": each for key, each in self.nested("per_layer_config").items()}
+        if not isinstance(fields := every.get(str(layer), {}), dict):
+            raise ValueError(f"per_layer_config must have an object for layer {layer}, not {fields!r}")
+        if others := sorted(fields.keys() - supported):
+            raise ValueError(f"{others[0]} in per_layer_config is not supported")
+        return fields
+
     def nested(self, key: str) -> dict[str, Any]:
         """The fields of a nested object. An absent object has none."""
         if not isinstance(value := self.get(key, {}), dict):
@@ -78,6 +105,12 @@ class ModelConfig:
         for key in keys:
             if self.flag(key):
                 raise ValueError(f"{key} is not supported")
+
+    def require(self, **implemented: object) -> None:
+        """For options of which Shoal implements one value. Each must have that value, or be absent."""
+        for key, value in implemented.items():
+            if self.get(key, value) != value:
+                raise ValueError(f"{key} {self.get(key)!r} is not supported; only {value!r} is")
 
 
 def _meaning(key: str, value: object, meanings: Mapping[Any, T]) -> T:

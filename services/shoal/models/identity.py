@@ -16,10 +16,12 @@ _FIRST_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "sdar", "s
 
 
 def identity_text(spec: ModelSpec, config: ModelConfig) -> str:
-    rope, feed_forward = spec.layers[0].mixer.rope, spec.layers[0].feed_forward
+    if spec.family not in _FIRST_FAMILIES:
+        return _describe(spec)
+    rope, feed_forward = spec.attentions[0].rope, spec.layers[0].feed_forward
     # The flat form has no place for YaRN or for another activation, both of which that release refused.
     has_silu = isinstance(feed_forward, Mixture) or feed_forward.activation == Activation.SILU
-    if spec.family in _FIRST_FAMILIES and rope and has_silu and not isinstance(rope.bands, YarnBands):
+    if rope and has_silu and not isinstance(rope.bands, YarnBands):
         return _first_release_text(spec, rope, config.count("intermediate_size"))
     return _describe(spec)
 
@@ -35,7 +37,7 @@ def _describe(value: object) -> str:
 
 def _first_release_text(spec: ModelSpec, rope: Rope, mlp_size: int) -> str:
     """The names here are those of that release's classes. Its text does not say which layers are windowed."""
-    attention, feed_forwards = spec.layers[0].mixer, [layer.feed_forward for layer in spec.layers]
+    attention, feed_forwards = spec.attentions[0], [layer.feed_forward for layer in spec.layers]
     mixtures = {at: each for at, each in enumerate(feed_forwards) if isinstance(each, Mixture)}
     experts = None
     if mixtures:

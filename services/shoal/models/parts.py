@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from shoal.common.diffusion_blocks import DiffusionBlocks
 from shoal.models.config import ModelConfig
-from shoal.models.rope import YarnBands, read_rope
+from shoal.models.rope import Rope, YarnBands, read_rope, rope_type
 from shoal.models.spec import Activation, Attention, Layer, Mixture, Mlp, ModelSpec, Norm
 
 ACTIVATIONS = {
@@ -14,7 +14,7 @@ ACTIVATIONS = {
     "gelu_new": Activation.GELU_TANH,
     "gelu_pytorch_tanh": Activation.GELU_TANH,
 }
-_SILU_ONLY = {name: each for name, each in ACTIVATIONS.items() if each == Activation.SILU}
+SILU_ONLY = {name: each for name, each in ACTIVATIONS.items() if each == Activation.SILU}
 _IS_WINDOWED = {"full_attention": False, "sliding_attention": True}
 _MOST_LAYERS = 4096
 _LARGEST_BLOCK = 128
@@ -34,23 +34,32 @@ def attention(config: ModelConfig, bias: bool = False, partial_rope: bool = Fals
     head_size = config.count("head_dim", config.count("hidden_size") // heads or None)
     if head_size % 2:
         raise ValueError(f"head_dim ({head_size}) must be even")
-    nested = ModelConfig(config.nested("rope_scaling") | config.nested("rope_parameters"))
-    usual_share = config.get("partial_rotary_factor", config.count("rotary_dim", head_size) / head_size)
-    if (share := nested.number("partial_rotary_factor", usual_share)) != 1 and not partial_rope:
-        raise ValueError("a partial_rotary_factor other than 1 is not supported for this architecture")
-    if int(head_size * share) not in range(2, head_size + 1, 2):
-        raise ValueError(
-            f"partial_rotary_factor ({share:g}) must turn an even part of head_dim ({head_size})"
-        )
     return Attention(
         heads=heads,
         kv_heads=config.count("num_key_value_heads", heads),
         head_size=head_size,
         scale=head_size**-0.5,
-        rope=replace(read_rope(config), share=share),
+        rope=_rope(config, head_size, partial_rope),
         qkv_bias=bias,
         output_bias=bias,
     )
+
+
+def _rope(config: ModelConfig, head_size: int, may_be_partial: bool) -> Rope:
+    if rope_type(config) == "proportional":  # It has a meaning of its own for partial_rotary_factor.
+        return read_rope(config)
+    nested = ModelConfig(config.nested("rope_scaling") | config.nested("rope_parameters"))
+    usual_share = config.get("partial_rotary_factor", config.count("rotary_dim", head_size) / head_size)
+    if (share := nested.number("partial_rotary_factor", usual_share)) != 1 and not may_be_partial:
+        raise ValueError("a partial_rotary_factor other than 1 is not supported for this architecture")
+    if (turning := int(head_size * share)) not in range(2, head_size + 1, 2):
+        raise ValueError(
+            f"partial_rotary_factor ({share:g}) must turn an even part of head_dim ({head_size})"
+        )
+    rope = replace(read_rope(config), share=share)
+    if len(rope.pair_slowdowns) not in (0, turning // 2):
+        raise ValueError(f"short_factor and long_factor must each have {turning // 2} numbers")
+    return rope
 
 
 def windows(config: ModelConfig, usual: Iterable[bool] | None = None) -> list[int | None]:
@@ -73,19 +82,32 @@ def mlp(config: ModelConfig, bias: bool = False) -> Mlp:
     return Mlp(size=config.count("intermediate_size"), activation=activation, bias=bias)
 
 
-def feed_forwards_with_experts(config: ModelConfig, score_function: str) -> list[Mlp | Mixture]:
-    """Each layer's: a mixture of experts, except in the layers that the config keeps dense."""
-    sigmoid = config.choice("score_function", {score_function: score_function == "sigmoid"}, score_function)
-    if not isinstance(dense_layers := config.get("mlp_only_layers", []), list):
-        raise ValueError(f"mlp_only_layers must be a list, not {dense_layers!r}")
-    first, step = config.count("first_k_dense_replace", 0), config.count("decoder_sparse_step", 1)
-    config.choice("hidden_act", _SILU_ONLY, "silu")  # The experts' kernels have no other activation.
-    dense = mlp(config)
-    mixture = Mixture(
+def mixture(config: ModelConfig) -> Mixture:
+    """With a softmax router, and no shared expert."""
+    config.choice("hidden_act", SILU_ONLY, "silu")
+    return Mixture(
         count=config.count("num_experts", config.get("num_local_experts")),
         chosen=config.count("num_experts_per_tok"),
         mlp_size=config.count("moe_intermediate_size"),
         normalised=config.flag("norm_topk_prob"),
+    )
+
+
+def feed_forwards(config: ModelConfig, experts: Mixture) -> list[Mlp | Mixture]:
+    """Each layer's: the experts, except in the layers that the config keeps dense."""
+    dense_layers = config.layer_numbers("mlp_only_layers")
+    first, step = config.count("first_k_dense_replace", 0), config.count("decoder_sparse_step", 1)
+    return [
+        experts if at >= first and (at + 1) % step == 0 and at not in dense_layers else mlp(config)
+        for at in range(layer_count(config))
+    ]
+
+
+def feed_forwards_with_experts(config: ModelConfig, score_function: str) -> list[Mlp | Mixture]:
+    """`feed_forwards`, with every option of routing read from the config."""
+    sigmoid = config.choice("score_function", {score_function: score_function == "sigmoid"}, score_function)
+    experts = replace(
+        mixture(config),
         sigmoid=sigmoid,
         biased=config.flag("moe_router_enable_expert_bias"),
         scale=config.number("routed_scaling_factor", 1),
@@ -93,10 +115,7 @@ def feed_forwards_with_experts(config: ModelConfig, score_function: str) -> list
         chosen_groups=config.count("topk_group", 1),
         shared=config.count("num_shared_experts", 0),
     )
-    return [
-        mixture if at >= first and (at + 1) % step == 0 and at not in dense_layers else dense
-        for at in range(layer_count(config))
-    ]
+    return feed_forwards(config, experts)
 
 
 def diffusion_blocks(config: ModelConfig, usual_size: int, usual_mask_id: int) -> DiffusionBlocks:
@@ -113,7 +132,7 @@ def model(config: ModelConfig, layers: Iterable[Layer]) -> ModelSpec:
     """The model around these layers. Its final norm is of the same kind as theirs."""
     layers = tuple(layers)
     context_length = config.count("max_position_embeddings")
-    for rope in {layer.mixer.rope for layer in layers}:
+    for rope in {layer.mixer.rope for layer in layers if isinstance(layer.mixer, Attention)}:
         # Publishers tell users to add YaRN to a config, and leave max_position_embeddings as it was.
         if rope and isinstance(rope.bands, YarnBands):
             stretched = min(rope.bands.original_context * rope.slowdown, 2**31 - 1)

@@ -12,6 +12,7 @@ from functools import partial
 from aiohttp import web
 
 from shoal.checkpoint import hub
+from shoal.checkpoint.tokenizer_files import hide_torch_from_transformers, read_chat_template
 from shoal.common.settings import TokenizerSettings
 from shoal.process.cores import usable_cores
 from shoal.process.heap import return_large_blocks
@@ -39,9 +40,7 @@ ARRIVAL_SECONDS = 0.1  # Calls that were already in transit when a drain began g
 
 
 def run(settings: TokenizerSettings) -> None:
-    # transformers imports torch wherever it is installed, which costs 200 MB and seconds.
-    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    hide_torch_from_transformers()
     os.environ.setdefault("RAYON_NUM_THREADS", str(min(usable_cores(), 8)))
     sys.setswitchinterval(0.001)  # The event loop waits this long for the GIL after each system call.
     return_large_blocks()
@@ -61,9 +60,14 @@ async def serve(settings: TokenizerSettings, lifecycle: Lifecycle, tracing: Trac
 
     if settings.metrics_listen:
         await serve_metrics(settings.metrics_listen, settings.cluster_key, metrics, port, can_serve)
+    chat_template = settings.chat_template and read_chat_template(settings.chat_template)
     folder = await in_own_thread(lambda: hub.fetch(settings.source, weights=False))
     vocabulary = await in_own_thread(lambda: Vocabulary(folder, settings))
-    encoder = Encoder(vocabulary, on_death=lambda: lifecycle.start_vital_task(port.fail_liveness()))
+    if chat_template:
+        vocabulary.tokenizer.chat_template = chat_template
+    encoder = Encoder(
+        vocabulary, lambda: lifecycle.start_vital_task(port.fail_liveness()), settings.tool_format
+    )
     gc.freeze()  # A full collection would walk all of transformers, and stall every stream.
     # A collection also walks every open request. At the default threshold of 10, a burst sets off several.
     gc.set_threshold(*gc.get_threshold()[:2], 100)

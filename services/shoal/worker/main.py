@@ -107,6 +107,10 @@ async def serve(settings: WorkerSettings, lifecycle: Lifecycle, tracing: Tracing
         message = "loaded in %.1f s on %s, with a KV cache of %s tokens and %s MB of weights (%s)"
         sizes = f"{runner.cache_tokens:,}", f"{runner.weight_bytes / 1e6:,.0f}"
         log.info(message, time.monotonic() - began, runner.description, *sizes, runner.weight_format)
+        if runner.state_count:
+            message = "recurrent state has %d slots (%s MB), for snapshots and up to %d running sequences"
+            megabytes = f"{runner.state_count * runner.state_bytes / 1e6:,.0f}"
+            log.info(message, runner.state_count, megabytes, thread.engine.planner.slots)
     watchdog.progress, watchdog.on_beat = thread.progress, jobs.beat
     gc.freeze()  # A full collection would walk every library, and stall every stream.
     starting.close()

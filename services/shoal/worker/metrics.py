@@ -25,6 +25,17 @@ def measure(metrics: Metrics, jobs: Jobs, engine: Engine, runner: ModelRunner) -
         "The share of the KV cache that is free and still holds a prefix.",
         lambda: jobs.load.cached_tokens / max(1, jobs.cache_tokens),
     )
+    if runner.state_bytes:
+        gauge(
+            "shoal.state_cache.slots",
+            "A hybrid model's slots of recurrent state.",
+            lambda: {
+                "running": jobs.load.used_states,
+                "snapshot": jobs.load.snapshots,
+                "free": runner.state_count - jobs.load.used_states - jobs.load.snapshots,
+            },
+            label="use",
+        )
     gauge(
         "shoal.worker.requests",
         "Requests at this worker.",

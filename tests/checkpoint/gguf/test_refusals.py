@@ -38,7 +38,9 @@ def read_everything(path):
     [
         ({"general.architecture": "mamba"}, {}, "architecture 'mamba' is not supported; these are: .*llama"),
         ({"general.type": "adapter"}, {}, "no model.*'adapter'"),
-        ({"llama.expert_count": 8}, {}, "llama.expert_count is not supported"),
+        ({"llama.logit_scale": 8.0}, {}, "llama.logit_scale is not supported"),
+        ({"llama.expert_count": 8}, {}, "llama.expert_used_count is missing"),
+        ({"llama.nextn_predict_layers": 1}, {}, "llama.nextn_predict_layers must be"),
         ({"llama.attention.causal": False}, {}, "later tokens"),
         ({"llama.block_count": None}, {}, "llama.block_count is missing"),
         ({"llama.attention.head_count": [4, 2]}, {}, "llama.attention.head_count must be one"),
@@ -58,6 +60,26 @@ def read_everything(path):
     ],
 )
 def test_what_would_change_the_answer_is_refused_by_name(folder, tmp_path, metadata, tensors, cause):
+    with pytest.raises(SetupError, match=f"model.gguf: .*{cause}"):
+        read_everything(write_gguf(folder, tmp_path / "model.gguf", metadata=metadata, tensors=tensors))
+
+
+@pytest.mark.parametrize(
+    ("family", "metadata", "tensors", "cause"),
+    [
+        ("qwen3_5_text", {}, {"blk.0.ssm_a": ONES[:4]}, "blk.0.ssm_a must hold only negative"),
+        ("lfm2", {"lfm2.attention.head_count_kv": [0, 2]}, {}, "head_count_kv must have .* each of the 3"),
+        ("gemma4_text", {}, {"rope_freqs.weight": ONES[:16] * 2}, "not Gemma 4's proportional rope"),
+        ("gemma4_text", {}, {"blk.1.attn_k_norm.bias": ONES}, "blk.1.attn_k_norm.bias is not supported"),
+        ("phi3", {}, {"rope_factors_long.weight": ONES[:8]}, "rope_factors_long.weight is not supported"),
+        ("kimi_k2", {"deepseek2.expert_gating_func": 1}, {}, "expert_gating_func must be 2"),
+        ("kimi_k2", {}, {f"blk.{at}.exp_probs_b.bias": None for at in (1, 2)}, "DeepSeek V2 is not"),
+        ("kimi_k2", {}, {"blk.0.attn_v_b.weight": None}, "missing the tensor blk.0.attn_v_b.weight"),
+        ("glm4_moe", {}, {"blk.3.attn_norm.weight": ONES}, "blk.3.attn_norm.weight is not supported"),
+    ],
+)
+def test_what_a_family_cannot_compute_is_refused_by_name(tmp_path, family, metadata, tensors, cause):
+    folder = make_checkpoint(tmp_path / "model", family)
     with pytest.raises(SetupError, match=f"model.gguf: .*{cause}"):
         read_everything(write_gguf(folder, tmp_path / "model.gguf", metadata=metadata, tensors=tensors))
 
@@ -112,6 +134,8 @@ def mutated(contents, header_size, places, draw):
     ("family", "config", "metadata"),
     [
         ("qwen3_moe", {"num_experts": 3}, {"general.sampling.temp": 0.5, "tokenizer.chat_template": "a"}),
+        ("gemma4_text", {"num_hidden_layers": 4}, {}),
+        ("qwen3_5_text", {"num_hidden_layers": 2}, {}),
         (
             "gemma3_text",
             {"num_hidden_layers": 2},

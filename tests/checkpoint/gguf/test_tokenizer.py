@@ -3,6 +3,7 @@
 import json
 
 import gguf
+import numpy as np
 import pytest
 from tokenizers import Tokenizer
 
@@ -23,12 +24,12 @@ SIZES |= {"attention.head_count": 2, "attention.layer_norm_rms_epsilon": 1e-5}
 BYTES = [(letter, NORMAL) for letter in gguf.vocab.bytes_to_unicode().values()]
 
 
-def write_vocabulary(tmp_path, tokens, others=None, **keys):
+def write_vocabulary(tmp_path, tokens, others=None, architecture="llama", **keys):
     """A file without tensors. Each token comes with its type."""
     keys |= {"tokens": [each[0] for each in tokens], "token_type": [each[1] for each in tokens]}
-    metadata = {f"llama.{key}": value for key, value in SIZES.items()}
+    metadata = {f"{architecture}.{key}": value for key, value in SIZES.items()}
     metadata |= {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
-    return write_file(tmp_path / "vocabulary.gguf", "llama", metadata | (others or {}), {})
+    return write_file(tmp_path / "vocabulary.gguf", architecture, metadata | (others or {}), {})
 
 
 def sentencepiece(tmp_path, added=(), **keys):
@@ -77,6 +78,50 @@ def test_googles_own_gemma_files_need_not_say_what_the_converter_does():
     )
 
 
+def open_tokenizer(path):
+    """The tokenizer, and the spellings of its stop tokens."""
+    tokenizer = Tokenizer.from_str(open_model(path).tokenizer_json())
+    stop_ids = np.atleast_1d(open_model(path).generation_config()["eos_token_id"]).tolist()
+    return tokenizer, {tokenizer.id_to_token(each) for each in stop_ids}
+
+
+def test_gemma4_follows_its_listed_merges_and_its_markers_are_special(tmp_path):
+    tokens = [(each, CONTROL) for each in ("<pad>", "<eos>", "<bos>", "<turn|>")]
+    tokens += [("<|tool_response>", USER_DEFINED), *((f"<0x{byte:02X}>", BYTE) for byte in range(256))]
+    tokens += [(each, NORMAL) for each in ("▁", "\n", "a", "b", "c", "ab", "bc", "▁a", "\n\n")]
+    keys = {"model": "gemma4", "merges": ["b c", "a b", "▁ a", "\n \n"], "bos_token_id": 2, "eos_token_id": 1}
+    tokenizer, stops = open_tokenizer(write_vocabulary(tmp_path, tokens, architecture="gemma4", **keys))
+    encoding = tokenizer.encode("abc a\n\né<|tool_response>")
+    assert encoding.tokens == ["<bos>", "a", "bc", "▁a", "\n\n", "<0xC3>", "<0xA9>", "<|tool_response>"]
+    assert tokenizer.decode(encoding.ids, skip_special_tokens=True) == "abc a\n\né"
+    assert stops == {"<eos>", "<turn|>", "<|tool_response>"}
+
+
+def test_phi3s_turns_take_the_spaces_after_them(tmp_path):
+    added = [(each, CONTROL) for each in ("<|endoftext|>", "<|user|>", "<|end|>")]
+    tokenizer, stops = open_tokenizer(sentencepiece(tmp_path, added, architecture="phi3", eos_token_id=3))
+    ids = tokenizer.encode("<|user|>\na<|end|>\n<|endoftext|>\n", add_special_tokens=False).ids
+    assert "".join(map(tokenizer.id_to_token, ids)) == "<|user|>▁a<|end|><|endoftext|>▁<0x0A>"
+    assert stops == {"<|endoftext|>", "<|end|>"}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "pre", "stops"),
+    [
+        ("gpt-oss", "gpt-4o", "<|endoftext|> <|return|> <|call|>"),
+        ("phi3", "gpt-4o", "<|endoftext|> <|return|> <|call|> <|end|> <|im_end|>"),
+        ("qwen35", "qwen35", "<|endoftext|> <|im_end|>"),
+        ("glm4moe", "glm4", "<|endoftext|> <|user|> <|observation|>"),
+        ("deepseek2", "kimi-k2", "[EOS] <|im_end|>"),
+    ],
+)
+def test_a_tokenizer_has_the_stop_tokens_that_its_makers_list(tmp_path, architecture, pre, stops):
+    added = "<|endoftext|> <|return|> <|call|> <|end|> <|im_end|> <|user|> <|observation|> [EOS]"
+    tokens = [*BYTES, *((each, CONTROL) for each in added.split())]
+    path = write_vocabulary(tmp_path, tokens, architecture=architecture, model="gpt2", pre=pre)
+    assert open_tokenizer(path)[1] == set(stops.split())
+
+
 WORDS = {
     "gpt-2": "It|'|S| myWord| 12345|!|\n\n| 中文",
     "smollm": "It|'|S| myWord| |1|2|3|4|5|!|\n\n| 中文",
@@ -84,6 +129,10 @@ WORDS = {
     "qwen2": "It|'S| myWord| |1|2|3|4|5|!\n\n| 中文",
     "bailingmoe2": "It|'S| myWord| |1|2|3|4|5|!\n\n| 中文",
     "tekken": "It|'S| my|Word| |1|2|3|4|5|!\n\n| 中文",
+    "qwen35": "It|'S| myWord| |1|2|3|4|5|!\n\n| 中文",
+    "gpt-4o": "It'S| my|Word| |123|45|!\n\n| 中文",
+    "kimi-k2": "It'S| my|Word| |123|45|!\n\n| |中文",
+    "deepseek-v3": "It|'S| myWord| |123|45|!\n\n| |中文",
     "deepseek-llm": "It|'|S| myWord| |12345|!|\n|\n| |中文",
     "deepseek-coder": "It|'|S| myWord| |1|2|3|4|5|!|\n|\n| |中文",
 }
@@ -96,6 +145,12 @@ def test_each_pre_tokenizer_cuts_its_own_words(tmp_path, name):
     text = WORDS["gpt-2"].replace("|", "")
     [expected] = {WORDS[each] for each in WORDS if PRE_TOKENIZERS[each].splits == PRE_TOKENIZERS[name].splits}
     assert "|".join(text[start:end] for _, (start, end) in cutter.pre_tokenize_str(text)) == expected
+
+
+@pytest.mark.parametrize(("name", "words"), [("qwen2", 3), ("qwen35", 1)])
+def test_qwen35_keeps_combining_marks_in_their_words(tmp_path, name, words):
+    path = write_vocabulary(tmp_path, BYTES, model="gpt2", pre=name)
+    assert len(open_tokenizer(path)[0].pre_tokenizer.pre_tokenize_str("नमस्ते")) == words
 
 
 @pytest.mark.parametrize(("name", "tokens"), [("llama-bpe", ["abc"]), ("gpt-2", ["ab", "c"])])
@@ -113,6 +168,7 @@ def test_roles_templates_and_sampling_defaults_are_read(tmp_path):
         "tokenizer.chat_templates": ["tool_use"],
         "general.sampling.temp": 0.6,
         "general.sampling.top_k": 20,
+        "tokenizer.ggml.suppress_tokens": [260, 7, 99_999],
     }
     tokens = [*BYTES, ("ab", NORMAL), *added, ("[PAD261]", UNUSED)]
     keys = {"model": "gpt2", "pre": "llama-bpe", "merges": ["a b"], "bos_token_id": 257, "eos_token_id": 258}
@@ -121,6 +177,7 @@ def test_roles_templates_and_sampling_defaults_are_read(tmp_path):
     assert (vocabulary.special_ids, vocabulary.pieces[260:]) == ({257, 258, 259}, [b"<think>", b""])
     card, render = vocabulary.card, vocabulary.tokenizer.apply_chat_template
     assert (card.eos_ids, card.generation["temperature"], card.generation["top_k"]) == ((258, 259), 0.6, 20)
+    assert card.suppressed_ids == (7, 260)
     prompts = [render([{"role": "user"}], tools=tools, tokenize=False) for tools in (None, [{}])]
     assert prompts == ["<|begin|>plain", "with tools<|end|>"]
 

@@ -23,7 +23,7 @@ def read(fields):
             {"quant_method": "bitsandbytes"},
             "quant_method 'bitsandbytes' is not supported; these are: auto-round",
         ),
-        ({"quant_method": "mxfp4"}, "quant_method 'mxfp4'"),
+        ({"quant_method": "quark"}, "quant_method 'quark'"),
         ({"bits": 4}, "quant_method is missing"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "fmt 'e5m2'"),
         ({"quant_method": "fp8", "expert_dtype": "fp4"}, "expert_dtype 'fp4'"),

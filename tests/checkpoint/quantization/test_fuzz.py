@@ -10,7 +10,7 @@ import pytest
 from shoal.checkpoint.quantized_matrix import as_tensor
 from shoal.checkpoint.safetensors_file import DTYPES, list_tensors
 from shoal.common.errors import SetupError
-from shoal.models.parameters import list_parameters
+from shoal.models.declarations import list_parameters
 from tests.quantized_checkpoints import FIXTURES, open_checkpoint
 
 ROUNDS = 40

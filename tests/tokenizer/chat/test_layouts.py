@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from shoal.tokenizer.chat.capabilities import EFFORTS
-from shoal.tokenizer.chat.tool_formats import HERMES
+from shoal.tokenizer.chat.tool_formats import GEMMA, HARMONY, HERMES, MISTRAL_LIST, JsonCalls
 from shoal.v1 import inference_pb2 as pb
 from tests.tokenizer.chat import templates
 from tests.tokenizer.chat.templates import TOOLS, chat, chat_template, tokenizer
@@ -54,6 +54,10 @@ def text_of(source, request):
     return tokenizer(source).decode(ids_of(source, request))
 
 
+def format_of(source):
+    return chat_template(source).raw_reply.tool_format
+
+
 def texts_in(value):
     return re.findall(r"text\d+x", str(value))
 
@@ -84,6 +88,8 @@ def test_every_message_is_served_in_its_place(source, script, tools):
     found, sent = texts_in(text_of(source, chat(*messages, tools=tools))), texts_in(messages)
     if "call assistant" in script:  # A reply's text comes before its calls.
         found, sent = sorted(found), sorted(sent)
+    if tools and format_of(source) is MISTRAL_LIST:  # Its template moves the system message.
+        found, sent = sorted(found), sorted(sent)
     assert found == sent
 
 
@@ -111,6 +117,8 @@ def test_the_final_message_is_continued_in_any_layout(source, script):
 def test_an_earlier_call_with_broken_arguments_is_served(source, arguments, shown):
     messages = messages_of("user call tool")
     messages[1].tool_calls[0].arguments = arguments
+    if shown == "{}" and (notation := format_of(source).notation):
+        shown = "weather" + format_of(source).after_name[0] + notation.write({})
     assert shown in text_of(source, chat(*messages, tools=TOOLS)).partition("text0x")[2]
 
 
@@ -118,7 +126,8 @@ def test_an_earlier_call_with_broken_arguments_is_served(source, arguments, show
 def test_an_earlier_call_with_an_odd_name_is_served(source, name, shown):
     messages = messages_of("user call tool")
     messages[1].tool_calls[0].name = name
-    assert f'"{shown}"' in text_of(source, chat(*messages, tools=TOOLS))
+    shown = f'"{shown}"' if isinstance(format_of(source), JsonCalls) else shown
+    assert shown in text_of(source, chat(*messages, tools=TOOLS))
 
 
 def test_ids_that_a_template_refuses_are_shortened_alike_in_call_and_result():
@@ -131,7 +140,11 @@ AGENT += " assistant developer user call call tool tool assistant user user"
 
 
 def test_each_turn_of_an_agent_starts_with_the_tokens_of_the_turn_before(source):
-    messages = messages_of(AGENT)
+    if format_of(source) is MISTRAL_LIST:
+        pytest.skip("Mistral-Nemo's template moves the tools to the last question")
+    # These two write the text beside a call differently once the user has written again.
+    has_place_for_text = format_of(source) not in (GEMMA, HARMONY)
+    messages = messages_of(AGENT if has_place_for_text else AGENT.replace("assistant calls", "calls"))
     # A request is sent wherever the model speaks next.
     ends = [i for i in range(1, len(messages)) if messages[i].role == "assistant" != messages[i - 1].role]
     earlier = []
@@ -207,7 +220,8 @@ def test_a_control_token_that_is_spelt_across_two_parts_stays_text():
 
 
 def test_every_role_may_have_parts(source):
-    messages = messages_of("system developer user call tool assistant user")
+    ending = "" if format_of(source) is HARMONY else "assistant user"  # It drops old text beside calls.
+    messages = messages_of(f"system developer user call tool {ending}")
     for index, message in enumerate(messages):
         message.content_parts[:] = [f"text{index}0x", f"text{index}1x"]
         message.content = ""

@@ -222,3 +222,12 @@ def test_the_models_defaults_apply_until_temperature_is_set(tmp_path, generation
     vocabulary = write_sentencepiece_model(tmp_path, generation=generation)
     sampling = make_plan(pb.GenerateRequest(text="x", **fields), [1], ReplySpec(), vocabulary).task.sampling
     assert (sampling.temperature, sampling.top_k, sampling.top_p) == filled
+
+
+def test_the_tokens_that_a_model_suppresses_are_barred_unless_the_request_biases_them(tmp_path):
+    vocabulary = write_sentencepiece_model(tmp_path, generation={"suppress_tokens": [4, 5, 300]})
+    request = pb.GenerateRequest(text="x", sampling={"temperature": 1, "logit_bias": {5: 0, 6: 2}})
+    sampling = make_plan(request, [1], ReplySpec(), vocabulary).task.sampling
+    assert dict(sampling.logit_bias) == {4: -1e6, 5: 0, 6: 2}
+    with pytest.raises(SetupError, match="suppress_tokens, which must be a list of token ids"):
+        write_sentencepiece_model(tmp_path, generation={"suppress_tokens": ["<audio>"]})

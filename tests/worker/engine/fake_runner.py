@@ -11,7 +11,7 @@ from shoal.worker.engine.kv_cache import CacheGroup, KvCache
 from shoal.worker.engine.loop import Engine
 from shoal.worker.engine.planner import Planner
 from shoal.worker.engine.sequence import Request, Sequence
-from shoal.worker.engine.step import NO_TOKEN, Drawn, Score
+from shoal.worker.engine.step import NO_STATE, NO_TOKEN, Drawn, Score
 
 PAGE = 4
 CONTEXT = 1 << 20
@@ -48,10 +48,11 @@ def expected(prompt, count, completion=0, stop_ids=()):
 class FakeRunner:
     """Keeps tokens where a model keeps K and V, so a wrong page gives a wrong answer."""
 
-    def __init__(self, groups, overlaps, block_size, cheap_rows):
+    def __init__(self, groups, overlaps, block_size, cheap_rows, state_count):
         self.overlaps, self._block_size, self.cheap_rows = overlaps, block_size, cheap_rows
         self._groups, self._caches = groups, [np.full(each.page_count * PAGE, POISON) for each in groups]
-        self.rows = []
+        self._states = [[POISON]] * state_count  # Each holds the tokens that it has taken in.
+        self.rows, self.state_writes, self.moves = [], 0, 0
         self._drawn = []
 
     def forward(self, step):
@@ -64,6 +65,27 @@ class FakeRunner:
         for group in range(1, len(self._groups)):
             for row in range(len(tokens)):
                 assert self._read(step, row, group) == self._read(step, row, 0)[-self._groups[group].window :]
+        if self._states:
+            self._recur(step, tokens)
+        else:
+            assert len(step.state_sources) == len(step.state_targets) == 0
+
+    def _recur(self, step, tokens):
+        """Each sequence must start from the state of just the tokens that its pages hold."""
+        owners = np.searchsorted(step.starts, range(len(tokens)), "right") - 1
+        written = [(slot, owners[row]) for row, slot in enumerate(step.state_targets) if slot != NO_STATE]
+        writers = dict(written)
+        assert len(writers) == len(written), "a slot is written twice"
+        self.state_writes += len(written)
+        for number, source in enumerate(step.state_sources):
+            assert writers.get(source, number) == number, "a slot is read while another sequence writes it"
+            self.moves += source != NO_STATE and source not in writers
+            state, rows = [] if source == NO_STATE else self._states[source], step.starts[number : number + 2]
+            for row in range(*rows):
+                state = [*state, tokens[row]]
+                if (target := step.state_targets[row]) != NO_STATE:
+                    self._states[target] = state
+            assert state == self._read(step, rows[1] - 1, 0)
 
     def _read(self, step, row, group):
         pages = step.page_tables[group, np.searchsorted(step.starts, row, "right") - 1]
@@ -102,10 +124,12 @@ class Bench:
         cheap_rows=64,
         stream_delay=0,
         windows=(),
+        states=0,
     ):
-        """`windows` adds cache groups, each as its window and its pages."""
+        """`windows` adds cache groups, each as its window and its pages. `states` makes a hybrid."""
         groups = [CacheGroup(PAGE, CONTEXT, *each) for each in ((CONTEXT, pages), *windows)]
-        self.runner, self.cache = FakeRunner(groups, overlaps, block_size, cheap_rows), KvCache(groups)
+        self.runner = FakeRunner(groups, overlaps, block_size, cheap_rows, states)
+        self.cache = KvCache(groups, states)
         decoding = decoding or NextToken()
         self.planner = Planner(self.cache, decoding, max_running, max_step_tokens)
         self.engine = Engine(self.runner, self.planner, decoding, stream_delay)
@@ -141,10 +165,13 @@ class Bench:
         raise AssertionError("the engine never finishes")
 
     def audit_pages(self):
-        """Every page is either available or held by a running sequence."""
+        """Every page and state slot is either available or held by a running sequence."""
         for group, pool in enumerate(self.cache.pools):
             held = {page for sequence in self.planner.running for page in sequence.tables[group].held}
             assert len(held) + pool.available == pool.page_count, "a page leaked"
+        states = [sequence.state for sequence in self.planner.running if sequence.state]
+        slots = [slot for state in states for slot in (state.slot, state.spare) if slot != NO_STATE]
+        assert len(set(slots)) == len(slots) == self.cache.states.held, "a state slot leaked"
 
     def tokens(self, key, completion=0):
         return [token for output in self.outputs.get((key, completion), ()) for token in output.tokens]

@@ -21,7 +21,9 @@ from shoal.worker.parallel.placement import place_ranks
 from shoal.worker.runner import memory_plan
 from shoal.worker.runner.backends import open_backend, with_cache_type
 from tests.checkpoints import make_checkpoint
-from tests.worker.kernels.test_conformance import BACKENDS, NARROW_TYPES, one_layer_spec, rounded
+from tests.worker.kernels.cases.attention import NARROW_TYPES, rounded
+from tests.worker.kernels.cases.bench import spec_of
+from tests.worker.kernels.test_conformance import BACKENDS
 from tests.worker.models.driving import Feed, all_logits, make_step, open_runner, random_tokens
 
 SIZE = 22
@@ -30,7 +32,7 @@ SIZE = 22
 def through_the_cache(backend_name, cache_type, heads):
     """Each row of `heads` is the V of a sequence of one token, so attention returns it as it was stored."""
     attention = Attention(heads=1, kv_heads=1, head_size=SIZE, scale=1, rope=None)
-    spec = replace(one_layer_spec(attention), vocab_size=SIZE)
+    spec = replace(spec_of(attention), vocab_size=SIZE)
     settings = WorkerSettings(
         backend=backend_name, device="cpu", threads=1, max_step_tokens=16, kv_cache_dtype=cache_type
     )
@@ -127,7 +129,7 @@ def test_a_narrower_cache_holds_more_tokens_in_the_same_memory(tmp_path, monkeyp
 
 
 def test_a_heads_pages_do_not_all_fall_in_the_same_sets_of_the_processors_cache():
-    spec = one_layer_spec(Attention(heads=32, kv_heads=32, head_size=64, scale=1, rope=None))
+    spec = spec_of(Attention(heads=32, kv_heads=32, head_size=64, scale=1, rope=None))
     (size,) = page_bytes(spec, CacheType.FLOAT16)
     assert len({page * size % (128 << 10) for page in range(32)}) == 32
 

@@ -1,13 +1,14 @@
 """Drives a runner by hand, without the engine."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from shoal.common.settings import WorkerSettings
-from shoal.worker.engine.step import Draw, Sampling, Step
+from shoal.worker.engine.step import NO_STATE, Draw, Sampling, Step
 from shoal.worker.runner.model_runner import ModelRunner
 
 BACKENDS = ("reference", "cpu")
@@ -45,7 +46,14 @@ def make_step(*feeds: Feed, page: int = PAGE, groups: int = 1) -> Step:
 
 
 def forward(runner: ModelRunner, *feeds: Feed) -> None:
-    runner.forward(make_step(*feeds, page=runner.page_size, groups=len(runner.cache_groups)))
+    """With recurrent layers, a sequence keeps its state in the slot whose number is its place in the step."""
+    step = make_step(*feeds, page=runner.page_size, groups=len(runner.cache_groups))
+    if runner.state_count:
+        sources = np.array([slot if feed.start else NO_STATE for slot, feed in enumerate(feeds)], np.int32)
+        targets = np.full(len(step.tokens), NO_STATE, np.int32)
+        targets[step.starts[1:] - 1] = range(len(feeds))
+        step = replace(step, state_sources=sources, state_targets=targets)
+    runner.forward(step)
 
 
 def all_logits(runner: ModelRunner, tokens: Sequence[int]) -> np.ndarray:

@@ -13,7 +13,7 @@ from shoal.worker.engine.step import Scoring
 
 class Worker:
     def __init__(self, runner, decoding=None):
-        decoding, self.cache = decoding or NextToken(), KvCache(runner.cache_groups)
+        decoding, self.cache = decoding or NextToken(), KvCache(runner.cache_groups, runner.state_count)
         self.planner = Planner(self.cache, decoding, runner.max_running, runner.max_step_tokens)
         self.engine = Engine(runner, self.planner, decoding)
         self.outputs, self._keys = {}, count()
@@ -39,4 +39,5 @@ class Worker:
             pass
 
     def is_empty(self):
-        return all(pool.available == pool.page_count for pool in self.cache.pools)
+        has_all_pages = all(pool.available == pool.page_count for pool in self.cache.pools)
+        return has_all_pages and not self.cache.states.held

@@ -15,6 +15,7 @@ from tokenizers import Tokenizer
 from shoal.common.errors import SetupError
 from tests.checkpoints import make_checkpoint, rewrite, spoil
 from tests.cli.processes import gone
+from tests.gguf_files import write_gguf
 from tests.harness import wait_until
 from tests.worker.models.driving import greedy, open_runner
 from tests.worker.parallel import rank_zero, work
@@ -34,6 +35,21 @@ MODELS = {
     "Gemma 3": ("gemma3_text", {}),
     "diffusion": ("sdar", {}),
     "diffusion, fused QKV, shared experts": ("llada2_moe", {"use_qkv_bias": True, "use_bias": True}),
+}
+# Each kind of layer, and each way of storing one. Two ranks run them all.
+LAYER_KINDS = {
+    "DeltaNet, gated attention": ("qwen3_5_text", {}),
+    "DeltaNet stored by key heads, a gated shared MLP": ("qwen3_next", {}),
+    "convolutions with biases": ("lfm2_moe", {"conv_bias": True}),
+    "latent attention": ("deepseek_v3", {}),
+    "latent attention with plain queries": ("kimi_k2", {"q_lora_rank": None}),
+    "sinks, biased experts": ("gpt_oss", {}),
+    "per-layer inputs, shared KV": ("gemma4_text", {}),
+    "K as V, normed experts": ("gemma4", {}),
+    "fused QKV and gates": ("phi3", {}),
+    "growing queries": ("ministral3", {}),
+    "Mixtral": ("mixtral", {}),
+    "GLM-4 MoE": ("glm4_moe", {}),
 }
 
 
@@ -57,12 +73,24 @@ class Group:
 
 
 def check_logits(group, folder, model):
-    family, config = MODELS[model]
-    make_checkpoint(folder, family, dtype=torch.bfloat16, sharded=True, **config)
-    fingerprint, *wanted = three_steps(open_runner(folder, "reference"))
-    got = group.run(folder, three_steps)
+    family, config = (MODELS | LAYER_KINDS)[model]
+    check_source(group, make_checkpoint(folder, family, dtype=torch.bfloat16, sharded=True, **config))
+
+
+def check_source(group, source):
+    # The shared ranks keep their float32 cache, where one device would give a quantized model 16 bits.
+    fingerprint, *wanted = three_steps(open_runner(source, "reference", kv_cache_dtype="float32"))
+    got = group.run(source, three_steps)
     assert got[0] == fingerprint
     for own, whole in zip(got[1:], wanted, strict=True):
+        np.testing.assert_allclose(own, whole, rtol=0, atol=1e-4, strict=True)
+
+
+def check_quantized_logits(group, folder, model):
+    family, config = (MODELS | LAYER_KINDS)[model]
+    steps = partial(work.three_steps_quantized, make_checkpoint(folder, family, **config))
+    wanted = steps(open_runner(folder, "reference"))
+    for own, whole in zip(group.run(folder, steps), wanted, strict=True):
         np.testing.assert_allclose(own, whole, rtol=0, atol=1e-4, strict=True)
 
 
@@ -83,15 +111,23 @@ class SharedRanks:
         "model", ["tied, with an odd vocabulary", "diffusion, fused QKV, shared experts"]
     )
     def test_quantized_weights_match_one_device(self, group, tmp_path, model):
-        family, config = MODELS[model]
-        steps = partial(work.three_steps_quantized, make_checkpoint(tmp_path, family, **config))
-        wanted = steps(open_runner(tmp_path, "reference"))
-        for own, whole in zip(group.run(tmp_path, steps), wanted, strict=True):
-            np.testing.assert_allclose(own, whole, rtol=0, atol=1e-4, strict=True)
+        check_quantized_logits(group, tmp_path, model)
 
 
 class TestTwoRanks(SharedRanks):
     count = 2
+
+    @pytest.mark.parametrize("model", LAYER_KINDS)
+    def test_each_kind_of_layer_matches_one_device(self, group, tmp_path, model):
+        check_logits(group, tmp_path, model)
+
+    def test_rearranged_matrices_may_have_any_quantized_form(self, group, tmp_path):
+        check_quantized_logits(group, tmp_path, "latent attention")
+
+    @pytest.mark.parametrize("family", ["qwen3_5_moe_text", "deepseek_v3", "gpt_oss", "gemma4_text"])
+    def test_a_quantized_gguf_file_matches_one_device(self, group, tmp_path, family):
+        folder = make_checkpoint(tmp_path / "model", family)
+        check_source(group, write_gguf(folder, tmp_path / "model.gguf", "Q8_0"))
 
     # The ranks share out the tensors by size, so each of these two is checked by another.
     @pytest.mark.parametrize("name", ["lm_head.weight", "model.embed_tokens.weight"])

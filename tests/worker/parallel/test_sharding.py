@@ -34,6 +34,10 @@ def open_device(folder, **settings):
         ("llama", {"num_attention_heads": 6, "num_key_value_heads": 3}, 2, "3 KV heads; use one of 1$"),
         ("llama", {"intermediate_size": 110}, 4, r"MLPs \(110\); use one of 1, 2$"),
         ("qwen3_moe", {"moe_intermediate_size": 6, "intermediate_size": 7}, 4, r"experts \(6\).* 1, 2$"),
+        ("qwen3_5_text", {}, 4, "the 2 key heads of the model's DeltaNet layers; use one of 1, 2$"),
+        ("qwen3_next", {"shared_expert_intermediate_size": 9}, 2, r"shared MLPs \(9\); use one of 1$"),
+        ("lfm2", {"num_attention_heads": 6, "num_key_value_heads": 6}, 3, "the 64 channels .* 1, 2$"),
+        ("deepseek_v3", {}, 3, "4 attention heads; use one of 1, 2, 4$"),
     ],
 )
 def test_a_size_that_does_not_divide_is_refused_with_those_that_do(tmp_path, family, config, ranks, message):
@@ -77,6 +81,15 @@ def test_a_rank_reads_and_holds_only_its_share(tmp_path, ranks):
     assert [held, read] == pytest.approx([weights.size / ranks] * 2, rel=0.02)
 
 
+@pytest.mark.parametrize(("family", "cache_share"), [("qwen3_next", 0.5), ("lfm2", 0.5), ("deepseek_v3", 1)])
+def test_ranks_divide_the_recurrent_state_and_the_cache_but_not_a_latent(tmp_path, family, cache_share):
+    spec, settings = read_spec(make_checkpoint(tmp_path, family)), {"device": "cpu", "backend": "reference"}
+    whole = Device(spec, WorkerSettings(threads=1, **settings))
+    rank = Shard(spec, 1, WorkerSettings(threads=1, tensor_parallel=2, **settings))
+    assert rank.page_bytes == [size * cache_share for size in whole.page_bytes]
+    assert 2 * rank.state_bytes == whole.state_bytes
+
+
 def test_random_weights_are_slices_of_one_devices(tmp_path):
     config, name = read_spec(make_checkpoint(tmp_path)), "model.layers.0.mlp.down_proj.weight"
     weights = RandomWeights(config)
@@ -112,7 +125,8 @@ def test_a_rank_rounds_its_share_as_one_device_rounds_the_whole(tmp_path):
     rank = Shard(weights.spec, 1, WorkerSettings(tensor_parallel=2, **settings))
     device.read(weights)
     rank.read_slices(weights)
-    (whole,), (own,) = (each._model._weights.layers[0].mlp.down.parts for each in (device, rank))
+    layers = [each._model._weights.layers[0] for each in (device, rank)]
+    (whole,), (own,) = (layer.feed_forward.mlp.down.parts for layer in layers)
     assert torch.equal(own.decode(slice(None)), whole.decode(slice(None))[:, 64:])
 
 

@@ -5,15 +5,16 @@ import resource
 import weakref
 from dataclasses import replace
 
+import numpy as np
 import psutil
 import pytest
 
 from shoal.checkpoint.model_config import read_spec
 from shoal.common.errors import SetupError
-from shoal.worker.engine.step import Draw, Sampling
+from shoal.worker.engine.step import NO_STATE, Draw, Sampling
 from shoal.worker.parallel.shard import Shard
 from tests.quantized import RandomQuantizedWeights
-from tests.worker.models.driving import Feed, forward, greedy, random_tokens
+from tests.worker.models.driving import Feed, greedy, make_step, random_tokens
 
 
 def three_steps(runner):
@@ -23,7 +24,8 @@ def three_steps(runner):
     pages = range(-(-4 * block // runner.page_size))
 
     def run(*feeds):
-        forward(runner, *feeds)
+        step = make_step(*feeds, page=runner.page_size, groups=len(runner.cache_groups))
+        runner.forward(_with_states(step, feeds) if runner.state_count else step)
         logits = runner.logits()
         runner.sample([Draw(Sampling(), given=runner.vocab_size - 2)] * len(logits))
         return logits
@@ -31,6 +33,15 @@ def three_steps(runner):
     run(Feed(first[:block], 0, pages, []))
     batch = run(Feed(first[block:], block, pages), Feed(second, 0, [9, 10], [block - 1]))
     return runner.fingerprint, batch, run(Feed([-1] * block, 3 * block, pages))
+
+
+def _with_states(step, feeds):
+    """Each sequence goes on in a state slot of its own."""
+    slots = range(len(feeds))
+    sources = [slot if feed.start else NO_STATE for slot, feed in zip(slots, feeds, strict=True)]
+    targets = np.full(len(step.tokens), NO_STATE, np.int32)
+    targets[np.cumsum([len(feed.tokens) for feed in feeds]) - 1] = slots
+    return replace(step, state_sources=np.array(sources, np.int32), state_targets=targets)
 
 
 def three_steps_quantized(folder, runner):

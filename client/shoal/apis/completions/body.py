@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from shoal.apis.constraints import ConstraintFields
+from shoal.apis.conversation import ONLY_TEXT
 from shoal.apis.fields import Array, BadField, BodyModel, Int32, Text, TokenIds, Unsupported, string_as
 from shoal.apis.limits import MAX_CHOICES, MAX_COPIED_BYTES
 from shoal.apis.query import Query
@@ -45,6 +46,8 @@ class CompletionBody(GenerationBody, ConstraintFields):
         "suffix": Unsupported("write the model's own fill-in-the-middle tokens into the prompt", ""),
         "modalities": Unsupported(neutral=["text"]),
         "audio": Unsupported("the model writes only text"),
+        "images": Unsupported(ONLY_TEXT, []),
+        "multi_modal_data": Unsupported(ONLY_TEXT),
         "moderation": Unsupported(),
         "use_beam_search": Unsupported(neutral=False),
         "length_penalty": Unsupported(neutral=1),

@@ -141,7 +141,7 @@ class ChatFields(TemplateFields):
         "functions": _USE_TOOLS,
         "function_call": _USE_TOOLS._replace(neutral="none"),
         "web_search_options": Unsupported("Shoal runs no tools itself"),
-        "chat_template": Unsupported("the model's own is used"),
+        "chat_template": Unsupported("the server's is used, which --chat-template sets"),
         "documents": Unsupported("pass them in chat_template_kwargs"),
         "echo": Unsupported(neutral=False),
     }

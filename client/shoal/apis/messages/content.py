@@ -98,7 +98,8 @@ _BLOCKS: dict[str, type[BodyModel]] = {
 _Block = Annotated[
     _TextBlock | _Document | _ThinkingBlock | _ToolUse | _ToolResult, by_type(_BLOCKS, advice=ONLY_TEXT)
 ]
-System = Annotated[Array[Annotated[_TextBlock, by_type({"text": _TextBlock}, "text")]], _AS_TEXT_BLOCK]
+_SystemBlock = Annotated[_TextBlock, by_type({"text": _TextBlock}, "text", ONLY_TEXT)]
+System = Annotated[Array[_SystemBlock], _AS_TEXT_BLOCK]
 
 
 class InputMessage(BodyModel):

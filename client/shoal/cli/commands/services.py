@@ -72,7 +72,7 @@ def command(name: str) -> Command:
         try:
             importlib.import_module(f"shoal.{name}.main").run(settings)
         except ModuleNotFoundError as error:
-            raise _needs_extra(error) from None
+            raise needs_extra(error) from None
 
     run.__doc__ = _SUMMARIES[name]
     return with_parameters(run, [parameter(field) for field in fields_of(SERVICES[name]).values()])
@@ -102,10 +102,10 @@ def fetch(
     try:
         print(hub.fetch(ModelSettings(model=model, revision=revision).source, weights=not random_weights))
     except ModuleNotFoundError as error:
-        raise _needs_extra(error) from None
+        raise needs_extra(error) from None
 
 
-def _needs_extra(error: ModuleNotFoundError) -> CommandError:
+def needs_extra(error: ModuleNotFoundError) -> CommandError:
     return CommandError(
         f"{error.name} is not installed: the services need Shoal's `server` extra "
         "(in a clone: pip install '.[server]')"

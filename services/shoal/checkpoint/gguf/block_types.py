@@ -76,11 +76,16 @@ class BlockType:
     write_codes: Callable[[Tensor, Bytes], object]  # from an array of blocks, into a byte for each weight
     read_scales: Callable[[Tensor], Scales]
 
-    def loaded_size(self, weights: int) -> int:
-        """Once loaded, a K-quant's small scales take a byte each, and every other number takes two."""
+    def loaded_size(self, weights: int, keeps_factors: bool = True) -> int:
+        """Once loaded, a K-quant's small scales take a byte each, and every other number takes two.
+
+        Small scales that have been multiplied by their factors take four.
+        """
         fields, groups = self.layout.names or (), weights // self.group_size
         numbers = 2 if "offset" in fields or "minimum_factor" in fields else 1
-        each = groups + 2 * weights // self.weights if "factor" in fields else 2 * groups
+        each = 2 * groups
+        if "factor" in fields:
+            each = groups + 2 * weights // self.weights if keeps_factors else 4 * groups
         return weights * self.coding.bits // 8 + numbers * each
 
     def decode(self, rows: Bytes) -> QuantizedMatrix:

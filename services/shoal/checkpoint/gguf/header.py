@@ -16,7 +16,7 @@ import os
 import struct
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -25,6 +25,9 @@ from shoal.checkpoint.gguf.block_types import BLOCK_TYPES, FLOAT_TYPES, TYPE_NAM
 from shoal.checkpoint.safetensors_file import FLOAT_DTYPES, StoredTensor
 from shoal.common.errors import SetupError
 from shoal.models.parameters import Shape
+
+if TYPE_CHECKING:
+    from _typeshed import SupportsRead
 
 _LARGEST_HEADER = 100_000_000  # bytes. One with a large vocabulary has about ten million.
 _MOST_ENTRIES = 100_000  # of keys, and of tensors
@@ -70,17 +73,21 @@ class Header:
 
 def read_header(path: Path) -> Header:
     with open_regular(path) as file:
-        try:
-            return _Parser(path, file).header()
-        except ValueError as error:
-            raise SetupError(f"{path}: {error}") from None
+        return parse_header(path, file, os.fstat(file.fileno()).st_size)
+
+
+def parse_header(path: Path, file: "SupportsRead[bytes]", file_size: int) -> Header:
+    try:
+        return _Parser(path, file, file_size).header()
+    except ValueError as error:
+        raise SetupError(f"{path}: {error}") from None
 
 
 class _Parser:
     """Every length is checked against the file's size before anything of that length is read or made."""
 
-    def __init__(self, path: Path, file: BinaryIO) -> None:
-        self._path, self._file, self._file_size = path, file, os.fstat(file.fileno()).st_size
+    def __init__(self, path: Path, file: "SupportsRead[bytes]", file_size: int) -> None:
+        self._path, self._file, self._file_size = path, file, file_size
         self._data, self._at = bytearray(file.read(_READ_AHEAD)), 0
         self._place = "its first bytes"  # what is being read, for messages
 

@@ -3,29 +3,30 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+import numpy as np
 
 from shoal.checkpoint.encoded_tensor import EncodedTensor
 from shoal.checkpoint.files import Json
 from shoal.checkpoint.gguf.header import GgufTensor, Header, Strings, read_header
 from shoal.checkpoint.gguf.names import part_names
-from shoal.checkpoint.gguf.tensors import find_parameters
+from shoal.checkpoint.gguf.tensors import as_stored, find_parameters
 from shoal.checkpoint.gguf.tokenizer import describe_tokenizer
 from shoal.checkpoint.gguf.vocabulary import GgufVocabulary, chat_templates, has_vocabulary
 from shoal.checkpoint.progress import ReadProgress
 from shoal.checkpoint.safetensors_file import StoredTensor
 from shoal.common.errors import SetupError
 from shoal.models.families import GGUF_ARCHITECTURES
-from shoal.models.gguf_metadata import GgufArchitecture, GgufMetadata
+from shoal.models.gguf_architecture import GgufArchitecture
+from shoal.models.gguf_metadata import ROPE_TENSORS, GgufMetadata
 from shoal.models.spec import ModelSpec
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-_ROPE_SLOWDOWNS = "rope_freqs.weight"  # Llama 3's rope scaling, which is part of the config and no parameter
 _MOST_ROPE_PAIRS = 4096
 # The keys under general.sampling, and their names in generation_config.json.
 _SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
@@ -45,7 +46,8 @@ class GgufModel:
             tokens = self._metadata.get("tokenizer.ggml.tokens")
             shapes = {name: tensor.shape for name, tensor in self._tensors.items()}
             count = tokens.count if isinstance(tokens, Strings) else None
-            metadata = GgufMetadata(self._metadata, shapes, count, self._rope_slowdowns())
+            slowdowns = {name: self._rope_slowdowns(name) for name in ROPE_TENSORS if name in shapes}
+            metadata = GgufMetadata(self._metadata, shapes, count, slowdowns)
             return self._architecture().config(metadata, diffusion)
 
     def generation_config(self) -> Json:
@@ -62,6 +64,10 @@ class GgufModel:
                 stop_ids = self._vocabulary.stop_ids()
                 config["eos_token_id"] = stop_ids[0] if len(stop_ids) == 1 else stop_ids
                 config["bos_token_id"] = self._vocabulary.token_id("bos")
+            if (suppressed := self._metadata.get("tokenizer.ggml.suppress_tokens")) is not None:
+                if not isinstance(suppressed, np.ndarray):
+                    raise ValueError("tokenizer.ggml.suppress_tokens must be an array of token ids")
+                config["suppress_tokens"] = suppressed.tolist()
         return config
 
     def has_tokenizer(self) -> bool:
@@ -103,14 +109,19 @@ class GgufModel:
         return self._parts
 
     def stored_spec(self, spec: ModelSpec) -> ModelSpec:
-        """GGUF stores every family's matrices as [outputs, inputs], GPT-2's too."""
-        return replace(spec, names=replace(spec.names, transposed=False))
+        with self._refusals():
+            return as_stored(spec, self._tensors)
 
     def tensors(self, spec: ModelSpec, progress: ReadProgress) -> dict[str, StoredTensor | EncodedTensor]:
         with self._refusals():
-            tensors = {name: each for name, each in self._tensors.items() if name != _ROPE_SLOWDOWNS}
+            architecture = self._architecture()
+            # Some models have layers after their last, which guess further tokens. No answer depends on them.
+            extra = self._metadata.get(f"{self._metadata['general.architecture']}.nextn_predict_layers")
+            guessing = range(min(extra, len(self._tensors)) if type(extra) is int else 0)
+            skipped = (*ROPE_TENSORS, *(f"blk.{len(spec.layers) + at}." for at in guessing))
+            tensors = {name: each for name, each in self._tensors.items() if not name.startswith(skipped)}
             progress.advance()
-            return find_parameters(tensors, spec, self._architecture().interleaved_rope)
+            return find_parameters(tensors, spec, architecture)
 
     @cached_property
     def _headers(self) -> list[Header]:
@@ -156,11 +167,10 @@ class GgufModel:
             raise ValueError(f"the architecture {name[:100]!r} is not supported; these are: {supported}")
         return GGUF_ARCHITECTURES[name]
 
-    def _rope_slowdowns(self) -> list[float] | None:
-        if not (tensor := self._tensors.get(_ROPE_SLOWDOWNS)):
-            return None
+    def _rope_slowdowns(self, name: str) -> list[float]:
+        tensor = self._tensors[name]
         if tensor.type != "F32" or len(tensor.shape) != 1 or tensor.shape[0] > _MOST_ROPE_PAIRS:
-            raise ValueError(f"the tensor {_ROPE_SLOWDOWNS} must be a short row of F32")
+            raise ValueError(f"the tensor {name} must be a short row of F32")
         return list(tensor.stored.read(lambda _: None).tolist())
 
     @contextmanager

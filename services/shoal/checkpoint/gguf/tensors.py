@@ -1,140 +1,159 @@
-"""Finds a model's parameters among a GGUF file's tensors, and undoes what llama.cpp's converter did."""
+"""Finds a model's parameters among a GGUF file's tensors, and says what llama.cpp's converter did to each."""
 
 import math
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from shoal.checkpoint.encoded_tensor import EncodedTensor
 from shoal.checkpoint.gguf.block_types import BLOCK_TYPES
+from shoal.checkpoint.gguf.conversions import Conversion, Transposition, converted_back, joined_latent_up
 from shoal.checkpoint.gguf.header import GgufTensor
-from shoal.checkpoint.quantized_matrix import Weight, as_tensor
 from shoal.checkpoint.safetensors_file import StoredTensor
-from shoal.checkpoint.tensors import Tensor, widen
-from shoal.models.parameters import Parameter, Shape, list_parameters
-from shoal.models.spec import Mixture, ModelSpec
+from shoal.models.declarations import list_parameters
+from shoal.models.gguf_architecture import GGUF_NAMES, GgufArchitecture
+from shoal.models.parameters import Parameter, Shape
+from shoal.models.spec import Attention, DeltaNet, Mixture, ModelSpec
 from shoal.models.tensor_names import TensorNames
 
-# GGUF gives a tensor the same name in every family. `_stored_name` finishes the names of the MLPs' tensors.
-_NAMES = TensorNames(
-    embedding="token_embd",
-    positions="position_embd",
-    final_norm="output_norm",
-    head="output",
-    layers="blk",
-    mixer_norm="attn_norm",
-    qkv=("attn_q", "attn_k", "attn_v"),
-    qk_norms=("attn_q_norm", "attn_k_norm"),
-    attention_output="attn_output",
-    feed_forward_norm="ffn_norm",
-    output_norms=("post_attention_norm", "post_ffw_norm"),
-    mlp="dense",
-    router="ffn_gate_inp",
-    experts="exps",
-    shared_experts="shexp",
-    gate_up=("ffn_gate", "ffn_up"),
-    down="ffn_down",
-)
-_IN_MLP = re.compile(r"(?P<layer>blk\.\d+)\.(?P<mlp>dense|exps|shexp)\.((?P<expert>\d+)\.)?(?P<matrix>\w+)")
+# A declared name within a layer. GGUF has "ffn_up_exps" where a declaration has "exps.7.ffn_up".
+_IN_LAYER = re.compile(r"blk\.(\d+)\.(?:(dense|exps|shexp)\.(?:(\d+)\.)?)?(\w+)(.*)")
+# A file may have one tensor in place of several that read the same input, with their rows in this order.
+_FUSED = {
+    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
+    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+    "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
+}
+_FUSED_INTO = {part: whole for whole, parts in _FUSED.items() for part in parts}
+_BY_KEY_HEAD = ("ssm_in",), ("ssm_ba",)  # DeltaNet's inputs and controls, fused as Qwen3-Next has them
+
+
+def as_stored(spec: ModelSpec, tensors: dict[str, GgufTensor]) -> ModelSpec:
+    """GGUF has every matrix as [outputs, inputs], and only early Qwen3-Next files fuse DeltaNet's inputs."""
+    names = replace(spec.names, transposed=False)
+    if len(names.delta_inputs) == 1 and not any(f".{_BY_KEY_HEAD[0][0]}." in name for name in tensors):
+        names = replace(names, delta_inputs=TensorNames().delta_inputs)
+    return replace(spec, names=names)
 
 
 def find_parameters(
-    tensors: dict[str, GgufTensor], spec: ModelSpec, interleaved_rope: bool
+    tensors: dict[str, GgufTensor], spec: ModelSpec, architecture: GgufArchitecture
 ) -> dict[str, StoredTensor | EncodedTensor]:
     """By the names that the spec gives them. Every tensor must be used. A fault is a ValueError."""
-    names = replace(
-        _NAMES,
-        qkv=_NAMES.qkv if len(spec.names.qkv) > 1 else ("attn_qkv",),
-        gate_up=_NAMES.gate_up[-len(spec.names.gate_up) :],
+    finder = _Finder(tensors, spec, architecture)
+    found = dict(zip(list_parameters(spec), map(finder.find, finder.declared.values()), strict=True))
+    # Gemma 4's publisher saves K and V for the layers that read another layer's cache too.
+    idle = tuple(
+        f"blk.{at}.{stem}."
+        for at, attention in spec.attentions.items()
+        for stem in ("attn_k", "attn_v", "attn_k_norm")
+        if not attention.has_cache
     )
-    in_gguf = list_parameters(replace(spec, names=names)).values()
-    found, unused = {}, dict(tensors)
-    for parameter, own_name in zip(in_gguf, list_parameters(spec), strict=True):
-        name, expert = _stored_name(parameter.name)
-        if not (tensor := tensors.get(name)):
-            raise ValueError(f"the weights are missing the tensor {name}")
-        unused.pop(name, None)
-        if expert is None:
-            _require_shape(tensor, parameter.shape)
-        else:
-            _require_shape(tensor, (_expert_count(spec), *parameter.shape))
-            tensor = _one_expert(tensor, expert)
-        is_reordered = interleaved_rope and name.split(".")[-2] in _NAMES.qkv[:2]
-        found[own_name] = _decoded(tensor, parameter, spec.layers[0].mixer.head_size if is_reordered else 0)
-    if unused:
+    if unused := [name for name in tensors if name not in finder.used and not name.startswith(idle)]:
         raise ValueError(
             f"the tensor {min(unused)} is not supported: the model's architecture has no use for it"
         )
     return found
 
 
-def _stored_name(name: str) -> tuple[str, int | None]:
-    """With an expert's number, since one tensor holds the same matrix of all a layer's experts."""
-    if not (match := _IN_MLP.match(name)):
-        return name.replace(f"{_NAMES.router}.expert_bias", "exp_probs_b.bias"), None
-    suffix = "" if match["mlp"] == _NAMES.mlp else f"_{match['mlp']}"
-    stored = f"{match['layer']}.{match['matrix']}{suffix}{name[match.end() :]}"
-    return stored, int(match["expert"]) if match["expert"] else None
+class _Finder:
+    def __init__(
+        self, tensors: dict[str, GgufTensor], spec: ModelSpec, architecture: GgufArchitecture
+    ) -> None:
+        self._tensors, self._spec, self._architecture = tensors, spec, architecture
+        self.declared = list_parameters(replace(spec, names=_fused_alike(architecture.names, spec.names)))
+        self.used: set[str] = set()
+        self._shapes = {_stored_name(name): each.shape for name, each in self.declared.items()}
 
+    def find(self, parameter: Parameter) -> StoredTensor | EncodedTensor:
+        added = 0 if parameter.neutral is None else 1 - parameter.neutral
+        if not (match := _IN_LAYER.fullmatch(parameter.name)):
+            return converted_back(self._whole(parameter.name, parameter.shape), Conversion(added=added))
+        number, _, expert, stem, _ = match.groups()
+        layer, name = self._spec.layers[int(number)], _stored_name(parameter.name)
+        conversion = Conversion(added=added)
+        if isinstance(mixer := layer.mixer, DeltaNet):
+            conversion = replace(self._of_delta_net(stem, mixer), added=added)
+        elif isinstance(mixer, Attention):
+            if stem == GGUF_NAMES.latent_up and name not in self._tensors:
+                return self._split_latent_up(f"blk.{number}", mixer)
+            if self._architecture.interleaved_rope and stem in GGUF_NAMES.qkv[:2]:
+                # llama.cpp's rope then turns rows 2i and 2i + 1 together. Shoal's turns i with i + half.
+                conversion = Conversion(rows=Transposition(mixer.head_size // 2, 2))
+        stack = layer.feed_forward.count if expert and isinstance(layer.feed_forward, Mixture) else 1
+        return converted_back(self._part(name, parameter.shape, int(expert or 0), stack), conversion)
 
-def _expert_count(spec: ModelSpec) -> int:
-    """GGUF gives every mixture of a model the same number, and puts the dense layers first."""
-    mixture = spec.layers[-1].feed_forward
-    assert isinstance(mixture, Mixture)
-    return mixture.count
+    def _of_delta_net(self, stem: str, mixer: DeltaNet) -> Conversion:
+        """A tiled file has every key head's first value head, then every one's second, and so on."""
+        conversion = Conversion(exponentiated=stem == "ssm_a")
+        if not self._architecture.tiled_value_heads or mixer.group_size == 1:
+            return conversion
+        heads = Transposition(mixer.group_size, mixer.key_heads)
+        values = heads._replace(unit=mixer.value_size)
+        after_keys = values._replace(start=2 * mixer.key_heads * mixer.key_size)
+        rows = dict.fromkeys(("ssm_a", "ssm_dt", "ssm_alpha", "ssm_beta"), heads)
+        rows |= {"attn_gate": values, "attn_qkv": after_keys, "ssm_conv1d": after_keys}
+        return replace(conversion, rows=rows.get(stem), columns=values if stem == "ssm_out" else None)
 
-
-def _require_shape(tensor: GgufTensor, shape: Shape) -> None:
-    if tensor.shape != shape:
-        raise ValueError(
-            f"the tensor {tensor.stored.name} has the shape {list(tensor.shape)}, but the metadata needs"
-            f" {list(shape)}"
+    def _split_latent_up(self, layer: str, attention: Attention) -> EncodedTensor:
+        latent = attention.latent
+        assert latent
+        return joined_latent_up(
+            self._whole(f"{layer}.attn_k_b.weight", (attention.heads, latent.rank, latent.key_size)),
+            self._whole(f"{layer}.attn_v_b.weight", (attention.heads, latent.value_size, latent.rank)),
         )
 
+    def _part(self, name: str, shape: Shape, expert: int, experts: int) -> GgufTensor:
+        """One tensor holds the same matrix of all a layer's experts, and may hold other matrices too."""
+        stem, before, rows = name.split(".")[2], 0, shape[0]
+        fused_name = name.replace(stem, _FUSED_INTO.get(stem, stem))
+        if name not in self._tensors and fused_name in self._tensors:
+            parts = _FUSED[_FUSED_INTO[stem]]
+            sizes = [self._shapes.get(name.replace(stem, part), (0,))[0] for part in parts]
+            name, before, rows = fused_name, sum(sizes[: parts.index(stem)]), sum(sizes)
+        whole = self._checked(name, (experts, rows, *shape[1:]) if experts > 1 else (rows, *shape[1:]))
+        return _view(whole, (expert * rows + before) * math.prod(shape[1:]), shape)
 
-def _one_expert(stack: GgufTensor, expert: int) -> GgufTensor:
-    whole = stack.stored
-    size = whole.size // whole.shape[0]
-    stored = replace(whole, shape=whole.shape[1:], start=whole.start + expert * size, size=size)
-    return GgufTensor(stack.type, stack.shape[1:], stored)
+    def _whole(self, name: str, shape: Shape) -> GgufTensor:
+        return _view(self._checked(name, shape), 0, shape)
+
+    def _checked(self, name: str, shape: Shape) -> GgufTensor:
+        """Axes of length 1 do not count, since the converter and llama-quantize drop some."""
+        if not (tensor := self._tensors.get(name)):
+            raise ValueError(f"the weights are missing the tensor {name}")
+        if [size for size in tensor.shape if size > 1] != [size for size in shape if size > 1]:
+            raise ValueError(
+                f"the tensor {name} has the shape {list(tensor.shape)}, but the metadata needs {list(shape)}"
+            )
+        self.used.add(name)
+        return tensor
 
 
-def _decoded(tensor: GgufTensor, parameter: Parameter, interleaved_head: int) -> StoredTensor | EncodedTensor:
-    added = 0 if parameter.neutral is None else 1 - parameter.neutral
-    is_quantized = tensor.type in BLOCK_TYPES
-    if not (is_quantized or interleaved_head or added):
-        return tensor.stored
-    return EncodedTensor(
-        name=tensor.stored.name,
-        dtype=f"GGUF {tensor.type}",
-        format=tensor.type,
-        shape=tensor.shape,
-        sources=(tensor.stored,),
-        decode=_Decode(tensor.type, interleaved_head, added),
-        loaded_size=BLOCK_TYPES[tensor.type].loaded_size(math.prod(tensor.shape))
-        if is_quantized
-        else tensor.stored.size,
-        is_quantized=is_quantized and len(tensor.shape) == 2,
+def _fused_alike(names: TensorNames, own: TensorNames) -> TensorNames:
+    """GGUF's names, with one name for the matrices that the model's own names fuse."""
+    return replace(
+        names,
+        qkv=names.qkv if len(own.qkv) > 1 else ("attn_qkv",),
+        gate_up=names.gate_up[-len(own.gate_up) :],
+        delta_inputs=names.delta_inputs if len(own.delta_inputs) > 1 else _BY_KEY_HEAD[0],
+        delta_controls=names.delta_controls if len(own.delta_controls) > 1 else _BY_KEY_HEAD[1],
     )
 
 
-@dataclass(frozen=True)
-class _Decode:
-    type: str
-    # The size of a head whose rows are interleaved, or 0. For some families llama.cpp's rope turns rows 2i
-    # and 2i + 1 of Q and K together, where Shoal's turns row i with row i + half, as transformers' does.
-    interleaved_head: int
-    added: float  # GGUF stores a norm's whole scale, such as Gemma's 1 + w, and the decoder wants w.
+def _stored_name(declared: str) -> str:
+    if not (match := _IN_LAYER.fullmatch(declared)):
+        return declared
+    layer, mlp, _, stem, rest = match.groups()
+    return f"blk.{layer}.{stem}{'' if mlp in (None, GGUF_NAMES.mlp) else f'_{mlp}'}{rest}"
 
-    def __call__(self, stored: Tensor) -> Weight:
-        if stored.ndim == 2:
-            rows = self._in_halves(stored)
-            return BLOCK_TYPES[self.type].decode(rows) if self.type in BLOCK_TYPES else rows
-        if self.type in BLOCK_TYPES:
-            stored = as_tensor(BLOCK_TYPES[self.type].decode(stored[None]))[0]
-        return widen(stored) - self.added if self.added else self._in_halves(stored)
 
-    def _in_halves(self, rows: Tensor) -> Tensor:
-        if not self.interleaved_head:
-            return rows
-        pairs = rows.reshape(-1, self.interleaved_head // 2, 2, *rows.shape[1:])
-        return pairs.swapaxes(1, 2).reshape(rows.shape)
+def _view(tensor: GgufTensor, first: int, shape: Shape) -> GgufTensor:
+    """A run of a tensor's values, from the one numbered `first`, as a tensor of this shape."""
+    whole, count, stored_shape = tensor.stored, math.prod(tensor.shape), shape
+    size = whole.size * math.prod(shape) // count
+    if block := BLOCK_TYPES.get(tensor.type):
+        if shape[-1] % block.weights or first % block.weights:
+            raise ValueError(f"the tensor {whole.name} cannot be {tensor.type}: its blocks would be cut")
+        stored_shape = (*shape[:-1], size // math.prod(shape[:-1]))
+    start = whole.start + whole.size * first // count
+    return GgufTensor(tensor.type, shape, replace(whole, shape=stored_shape, start=start, size=size))

@@ -5,6 +5,8 @@ that it does not know, SmolLM's and DeepSeek's among them, and so gives wrong id
 process that runs grammars would have to import transformers, which takes seconds.
 """
 
+import re
+
 import numpy as np
 
 from shoal.checkpoint.files import Json
@@ -20,13 +22,15 @@ def describe_tokenizer(vocabulary: GgufVocabulary) -> Json:
     parts = _sentencepiece(vocabulary) if vocabulary.is_sentencepiece else _byte_level(vocabulary)
     # The library normalizes such a token as it does a text, so a space that is put first would spoil it.
     matches_spaces = vocabulary.is_sentencepiece and not vocabulary.adds_space
+    eats_spaces = vocabulary.rules.space_eating_tokens
     added = [
         {
             "id": number,
             "content": token,
             "special": vocabulary.is_special(number),
             "normalized": matches_spaces and SPACE in token,
-            **dict.fromkeys(("single_word", "lstrip", "rstrip"), False),
+            "rstrip": bool(eats_spaces and re.fullmatch(eats_spaces, token)),
+            **dict.fromkeys(("single_word", "lstrip"), False),
         }
         for token, number in vocabulary.added.items()
     ]
@@ -34,18 +38,13 @@ def describe_tokenizer(vocabulary: GgufVocabulary) -> Json:
 
 
 def _byte_level(vocabulary: GgufVocabulary) -> Json:
-    rules, ids, merges = vocabulary.rules, vocabulary.ids, []
-    for merge in vocabulary.merges():
-        left, _, right = merge.partition(" ")
-        if left not in ids or right not in ids or left + right not in ids:
-            raise ValueError(f"{PREFIX}merges has {merge[:100]!r}, whose tokens are not in the vocabulary")
-        merges.append((left, right))
+    rules, ids, merges = vocabulary.rules, vocabulary.ids, _listed_merges(vocabulary)
     splits = [
         {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
         for pattern in rules.splits
     ]
     return {
-        "normalizer": {"type": "NFC"} if rules.normalizes else None,
+        "normalizer": {"type": "NFC"} if vocabulary.flag("normalizer.nfc", rules.normalizes) else None,
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, _BYTE_LEVEL]},
         "model": {"type": "BPE", "vocab": ids, "merges": merges, "ignore_merges": rules.ignores_merges},
         "decoder": _BYTE_LEVEL,
@@ -63,7 +62,7 @@ def _sentencepiece(vocabulary: GgufVocabulary) -> Json:
     model = {
         "type": "BPE",
         "vocab": vocabulary.ids,
-        "merges": _merges_from_scores(vocabulary),
+        "merges": _merges_from_scores(vocabulary) if vocabulary.has_scores else _listed_merges(vocabulary),
         "unk_token": None if unknown is None else vocabulary.spelling(unknown),
         "fuse_unk": True,
         "byte_fallback": True,
@@ -73,6 +72,16 @@ def _sentencepiece(vocabulary: GgufVocabulary) -> Json:
         "model": model,
         "decoder": {"type": "Sequence", "decoders": decoders},
     }
+
+
+def _listed_merges(vocabulary: GgufVocabulary) -> list[tuple[str, str]]:
+    ids, merges = vocabulary.ids, []
+    for merge in vocabulary.merges():
+        left, _, right = merge.partition(" ")
+        if left not in ids or right not in ids or left + right not in ids:
+            raise ValueError(f"{PREFIX}merges has {merge[:100]!r}, whose tokens are not in the vocabulary")
+        merges.append((left, right))
+    return merges
 
 
 def _merges_from_scores(vocabulary: GgufVocabulary) -> list[tuple[str, str]]:

@@ -7,7 +7,13 @@ from typing import Any
 import numpy as np
 
 from shoal.checkpoint.gguf.header import Strings
-from shoal.checkpoint.gguf.pre_tokenizers import PRE_TOKENIZERS, SENTENCEPIECE, PreTokenizer
+from shoal.checkpoint.gguf.pre_tokenizers import (
+    OWN_STOP_TOKENS,
+    PRE_TOKENIZERS,
+    SENTENCEPIECE,
+    SENTENCEPIECES,
+    PreTokenizer,
+)
 
 PREFIX = "tokenizer.ggml."
 SPACE = "\u2581"  # as SentencePiece spells it
@@ -27,27 +33,28 @@ class GgufVocabulary:
     """A fault in the metadata is a ValueError that names the key."""
 
     def __init__(self, metadata: dict[str, Any]) -> None:
-        self._metadata = metadata
-        self.is_sentencepiece = self._choice("model", {"gpt2": False, "llama": True})
+        self._metadata, self._architecture = metadata, str(metadata.get("general.architecture"))
+        self.is_sentencepiece = self._choice("model", {"gpt2": False, "llama": True, "gemma4": True})
+        self.has_scores = metadata[f"{PREFIX}model"] == "llama"  # The others list their merges.
         self.rules: PreTokenizer = (
-            SENTENCEPIECE if self.is_sentencepiece else self._choice("pre", PRE_TOKENIZERS)
+            SENTENCEPIECES.get(self._architecture, SENTENCEPIECE)
+            if self.is_sentencepiece
+            else self._choice("pre", PRE_TOKENIZERS)
         )
         self.tokens = self.strings("tokens")
         self.types = self.per_token("token_type", TokenType.NORMAL)
-        # Google's own files leave out what llama.cpp's converter says of Gemma's tokenizer.
-        is_gemma = metadata.get("general.architecture") == "gemma3"
-        self.adds_space = self.is_sentencepiece and self.flag("add_space_prefix", not is_gemma)
-        if is_gemma:
-            is_turn = [token in ("<start_of_turn>", "<end_of_turn>") for token in self.tokens]
-            self.types = np.where(is_turn, TokenType.CONTROL, self.types)
+        self.adds_space = self.is_sentencepiece and self.flag("add_space_prefix", self.rules.adds_space)
+        if special := set(self.rules.special_tokens):
+            self.types = np.where([token in special for token in self.tokens], TokenType.CONTROL, self.types)
         added = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
         self._added_ids: list[int] = np.flatnonzero(np.isin(self.types, added)).tolist()
         if self.is_sentencepiece:
             for number in self._added_ids:  # The converter respells Gemma's runs of spaces.
                 if self.types[number] == TokenType.USER_DEFINED:
                     self.tokens[number] = self.tokens[number].replace(" ", SPACE)
-        if self.flag("remove_extra_whitespaces", False):
-            raise ValueError(f"{PREFIX}remove_extra_whitespaces is not supported")
+        for key in ("remove_extra_whitespaces", "normalizer.lowercase", "normalizer.strip_accents"):
+            if self.flag(key, False):
+                raise ValueError(f"{PREFIX}{key} is not supported")
 
     @cached_property
     def ids(self) -> dict[str, int]:
@@ -84,7 +91,7 @@ class GgufVocabulary:
 
     def token_id(self, role: str) -> int | None:
         """The role is "bos", "eos", "unknown" or the like."""
-        usual = {"unknown": 0, "bos": 1, "eos": 2}.get(role) if self.is_sentencepiece else None
+        usual = {"unknown": 0, "bos": 1, "eos": 2}.get(role) if self.has_scores else None
         if (number := self._metadata.get(f"{PREFIX}{role}_token_id", usual)) is None:
             return None
         if type(number) is int and number in (-1, 2**32 - 1):  # Some writers mean "none" by these.
@@ -97,7 +104,8 @@ class GgufVocabulary:
 
     def stop_ids(self) -> list[int]:
         named = [self.token_id(role) for role in ("eos", "eot", "eom")]
-        usual = [self.added.get(token) for token in self.rules.stop_tokens]
+        spellings = self.rules.stop_tokens + OWN_STOP_TOKENS.get(self._architecture, ())
+        usual = [self.added.get(token) for token in spellings]
         return sorted({number for number in (*named, *usual) if number is not None})
 
     def merges(self) -> list[str]:

@@ -19,13 +19,19 @@ def read_quantization(config: ModelConfig) -> tuple[Scheme, ...]:
     if not (fields := config.nested("quantization_config")):
         return ()
     try:
-        return _distinct_schemes(fields)
+        return distinct_schemes(fields)
     except ValueError as error:
         raise ValueError(f"in quantization_config, {error}") from None
 
 
 def find_schemes(folder: Path) -> tuple[Scheme, ...]:
-    """For a folder with quantized tensors. A tool's own file supplies the fields that config.json lacks."""
+    """For a folder with quantized tensors."""
+    fields = find_quantization(folder)
+    return distinct_schemes(fields) if fields else ()
+
+
+def find_quantization(folder: Path) -> Json:
+    """The checked fields of its `quantization_config`. A tool's own file supplies those that it lacks."""
     path = folder / "config.json"
     try:
         config = ModelConfig(read_json(path)).text_model()
@@ -34,12 +40,14 @@ def find_schemes(folder: Path) -> tuple[Scheme, ...]:
         for name, method in _TOOL_FILES.items():
             if fields.get("quant_method", method) == method and (own := read_json(folder / name, True)):
                 path, fields = folder / name, {"quant_method": method, **own, **fields}
-        return _distinct_schemes(fields) if fields else ()
+        if fields:
+            distinct_schemes(fields)
     except ValueError as error:
         raise SetupError(f"{path}: {error}") from None
+    return fields
 
 
-def _distinct_schemes(fields: Json) -> tuple[Scheme, ...]:
+def distinct_schemes(fields: Json) -> tuple[Scheme, ...]:
     config = ModelConfig(fields)
     if config.has("quant_algo"):  # Early versions of ModelOpt name no method.
         config = config.with_defaults(quant_method="modelopt")

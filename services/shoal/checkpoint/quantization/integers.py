@@ -31,6 +31,10 @@ class CompressedIntegers(Scheme):
     def label(self) -> str:
         return "pack-quantized" if self.packed else "int-quantized"
 
+    @property
+    def has_zero_points(self) -> bool:
+        return not self.symmetric
+
     def pick(self, sources: SourcePicker, shape: Shape) -> None:
         (outputs, inputs), (rows, groups) = shape, self.grouping.counts(shape)
         if self.packed:
@@ -81,6 +85,7 @@ class Gptq(Scheme):
 
     zeros_less_one: bool  # The format's first version stores each zero point less 1.
     reordered: bool  # whether it needs a g_idx, which gives each input's group
+    has_zero_points = True
 
     @property
     def label(self) -> str:
@@ -112,6 +117,7 @@ class Awq(Scheme):
     """AWQ's GEMM layout: transposed tensors, with codes and zero points packed along the outputs."""
 
     label = "awq"
+    has_zero_points = True
 
     def pick(self, sources: SourcePicker, shape: Shape) -> None:
         (outputs, inputs), (_, groups) = shape, self.grouping.counts(shape)

@@ -62,6 +62,11 @@ def _fbgemm_fp8(config: ModelConfig) -> Iterator[Scheme]:
     yield Fp8(grouping=BY_CHANNEL)
 
 
+def _mxfp4(config: ModelConfig) -> Iterator[Scheme]:
+    """gpt-oss's. Once its experts are unstacked, their tensors are those of compressed-tensors' MXFP4."""
+    yield Mxfp4()
+
+
 def _compressed_tensors(config: ModelConfig) -> Iterator[Scheme]:
     if (sparse_format := config.nested("sparsity_config").get("format", "dense")) != "dense":
         raise ValueError(f"the sparsity_config's format {sparse_format!r} is not supported; only dense is")
@@ -181,6 +186,7 @@ _METHODS: dict[str, Callable[[ModelConfig], Iterator[Scheme]]] = {
     "fp8": _fp8,
     "gptq": _gptq,
     "modelopt": _modelopt,
+    "mxfp4": _mxfp4,
 }
 
 

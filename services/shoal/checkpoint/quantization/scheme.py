@@ -71,6 +71,21 @@ class Scheme(ABC):
     def label(self) -> str:
         """Names the layout. It is part of fingerprints, which are stored, so it must never change."""
 
+    @property
+    def format(self) -> str:
+        """Its short name, for people."""
+        return f"{self.label} in {self.bits} bits"
+
+    @property
+    def has_zero_points(self) -> bool:
+        """Whether its matrices must have them. Those of some schemes may have them all the same."""
+        return False
+
+    def loaded_size(self, weights: int, has_zero_points: bool) -> int:
+        """An estimate: each 64 weights or fewer get a 16-bit scale, and a 32-bit offset for a zero point."""
+        groups = weights // min(self.grouping.inputs, 64)
+        return weights * self.bits // 8 + groups * (6 if has_zero_points else 2)
+
     @abstractmethod
     def pick(self, sources: SourcePicker, shape: Shape) -> None:
         """Picks the codes, and then their companions. Raises ValueError if they do not fit this scheme."""

@@ -14,7 +14,8 @@ from shoal.checkpoint.quantized_matrix import Weight
 from shoal.checkpoint.safetensors_file import FLOAT_DTYPES, StoredTensor
 from shoal.checkpoint.tensors import Tensor, widen
 from shoal.common.errors import SetupError
-from shoal.models.parameters import Shape, list_parameters
+from shoal.models.declarations import list_parameters
+from shoal.models.parameters import Shape
 from shoal.models.spec import ModelSpec
 
 _CODE_SUFFIXES = ("qweight", "weight_packed", "weight")
@@ -84,21 +85,16 @@ def _encoded(
         raise ValueError(f"the tensor {module}.{unknown[0]} is not supported in a matrix of {scheme.label}")
     sources = tuple(picker.picked.values())
     contents = ", ".join(f"{suffix} {each.dtype}" for suffix, each in picker.picked.items())
+    weights, has_zero_points = math.prod(shape), any("zero" in suffix for suffix in picker.picked)
     return EncodedTensor(
         name=module,
         dtype=f"{scheme.label} in {scheme.bits} bits by {list(scheme.grouping)}: {contents}",
-        format=f"{scheme.label} in {scheme.bits} bits",
+        format=scheme.format,
         shape=shape,
         sources=sources,
         decode=_Decoder(scheme, tuple(picker.picked), matrix_shape, transposed),
-        loaded_size=math.prod(shape) * 4 if transposed else _loaded_size(scheme, picker, math.prod(shape)),
+        loaded_size=weights * 4 if transposed else scheme.loaded_size(weights, has_zero_points),
     )
-
-
-def _loaded_size(scheme: Scheme, picker: SourcePicker, weights: int) -> int:
-    """An estimate: each 64 weights or fewer get a 16-bit scale, and a 32-bit offset for any zero point."""
-    has_zeros = any("zero" in suffix for suffix in picker.picked)
-    return weights * scheme.bits // 8 + weights // min(scheme.grouping.inputs, 64) * (6 if has_zeros else 2)
 
 
 def _fitting_scheme(

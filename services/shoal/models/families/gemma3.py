@@ -6,7 +6,7 @@ from shoal.models import parts
 from shoal.models.config import ModelConfig
 from shoal.models.gguf_metadata import Fields, GgufMetadata
 from shoal.models.spec import Attention, Layer, Mlp, ModelSpec
-from shoal.models.tensor_names import TensorNames
+from shoal.models.tensor_names import MULTIMODAL_PREFIXES, TensorNames
 
 # The multimodal checkpoints leave most of these out of their text_config.
 _DEFAULTS = {
@@ -22,10 +22,7 @@ _DEFAULTS = {
     "tie_word_embeddings": True,
 }
 _LAYERS_OF_27B = 62
-_NAMES = TensorNames(
-    feed_forward_norm="pre_feedforward_layernorm",
-    aliases=(("language_model.", ""), ("model.language_model.", "model.")),  # in multimodal checkpoints
-)
+_NAMES = TensorNames(feed_forward_norm="pre_feedforward_layernorm", aliases=MULTIMODAL_PREFIXES)
 
 
 def read(config: ModelConfig) -> ModelSpec:

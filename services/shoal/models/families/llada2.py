@@ -9,7 +9,6 @@ from shoal.models.gguf_metadata import Fields, GgufMetadata
 from shoal.models.spec import ModelSpec
 from shoal.models.tensor_names import TensorNames
 
-_GGUF_SIGMOID = 2  # as expert_gating_func numbers it
 _NAMES = TensorNames(
     embedding="model.word_embeddings",
     qkv=("attention.query_key_value",),
@@ -33,20 +32,9 @@ def read(config: ModelConfig) -> ModelSpec:
 
 def gguf_fields(metadata: GgufMetadata) -> Fields:
     """llama.cpp has no LLaDA2, but its bailingmoe2 is the same network with the same tensors."""
-    fields = metadata.llama_fields() | metadata.expert_fields()
-    shared = metadata.count("expert_shared_count", 0)
-    metadata.require("expert_gating_func", _GGUF_SIGMOID)
-    metadata.require("expert_shared_feed_forward_length", shared * fields["moe_intermediate_size"])
-    last_layer = f"blk.{fields['num_hidden_layers'] - 1}"
+    fields = metadata.llama_fields() | metadata.sigmoid_expert_fields()
     return fields | {
-        "num_shared_experts": shared,
-        "first_k_dense_replace": metadata.count("leading_dense_block_count", 0),
-        "n_group": metadata.count("expert_group_count", 1),
-        "topk_group": metadata.count("expert_group_used_count", 1),
-        "routed_scaling_factor": metadata.number("expert_weights_scale", 1),
-        "norm_topk_prob": bool(metadata.get("expert_weights_norm")),
-        "moe_router_enable_expert_bias": f"{last_layer}.exp_probs_b.bias" in metadata.shapes,
-        "use_qk_norm": f"{last_layer}.attn_q_norm.weight" in metadata.shapes,
-        "use_qkv_bias": f"{last_layer}.attn_qkv.bias" in metadata.shapes,
+        "use_qk_norm": metadata.has_tensor("attn_q_norm.weight"),
+        "use_qkv_bias": metadata.has_tensor("attn_qkv.bias"),
         "use_bias": fields["attention_bias"],
     }

@@ -17,8 +17,10 @@ def read(config: ModelConfig) -> ModelSpec:
 
 
 def gguf_fields(metadata: GgufMetadata) -> Fields:
-    """GGUF files Mistral under this architecture too, and its converter usually leaves the window out."""
+    """GGUF files Mistral and Mixtral here too, and its converter usually leaves their window out."""
     fields = metadata.llama_fields()
     if window := metadata.count("attention.sliding_window", 0):
         fields |= {"model_type": "mistral", "sliding_window": window}
+    if metadata.get("expert_count"):
+        fields |= {"model_type": "mixtral", **metadata.expert_fields(fields["intermediate_size"])}
     return fields

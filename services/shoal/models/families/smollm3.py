@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from shoal.models import parts
 from shoal.models.config import ModelConfig
+from shoal.models.gguf_metadata import Fields, GgufMetadata
 from shoal.models.spec import Layer, ModelSpec
 
 
@@ -39,3 +40,11 @@ def _layers_with_rope(config: ModelConfig) -> list[bool]:
         return listed
     interval = config.count("no_rope_layer_interval", 4)
     return [(index + 1) % interval != 0 for index in range(count)]
+
+
+def gguf_fields(metadata: GgufMetadata) -> Fields:
+    """Early files do not say which layers have rope, and mean the usual ones."""
+    fields = metadata.llama_fields()
+    if metadata.has("attention.rope_pattern"):
+        fields["no_rope_layers"] = metadata.per_layer("attention.rope_pattern")
+    return fields

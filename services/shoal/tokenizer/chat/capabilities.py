@@ -5,17 +5,19 @@ earlier ones are written. Each turn of a conversation can therefore hit the pref
 """
 
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from shoal.common.errors import RequestError
+from shoal.tokenizer.chat.call_history import with_numbered_ids
 from shoal.tokenizer.chat.conversation import ROLES, CheckedConversation, Json, PartJoiner
-from shoal.tokenizer.chat.tool_formats import HERMES, LLAMA, ToolFormat
+from shoal.tokenizer.chat.recognition import SAMPLE_TOOL_NAME, recognise_tool_format
+from shoal.tokenizer.chat.tool_formats import HARMONY, KIMI, SHORT_ID_LENGTH, ToolFormat
 
 INSTRUCTION_ROLES = frozenset({"system", "developer"})
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
-SHORT_ID_LENGTH = 9  # Mistral's templates refuse a tool call's id of any other length.
+_HARMONY_EFFORTS = ("low", "medium", "high")  # Its template prints any word, but gpt-oss knows only these.
 
 Render = Callable[[CheckedConversation], str]  # raises RequestError if the template refuses
 
@@ -39,7 +41,11 @@ class TemplateCapabilities:
     takes_empty_answer: bool = True
     shows_tools: bool = False  # in any form, even one that Shoal cannot read
     tool_format: ToolFormat | None = None  # the template's own format for calls, if Shoal can parse it
-    one_call_alone: bool = False  # a message may have one call and no text, as in Llama 3
+    shows_calls: bool = False  # Otherwise Shoal writes earlier calls into their message's content.
+    takes_several_calls: bool = True  # in one message
+    takes_text_with_calls: bool = True  # and writes that text before them
+    text_as_reasoning: bool = False  # the only place for text before a call is the call's reasoning
+    answers_results: bool = False  # the assistant must speak between a tool's result and the user
     short_ids: bool = False  # a call's id must have SHORT_ID_LENGTH characters
     joiners: Mapping[str, PartJoiner] = field(default_factory=dict)  # for the roles that take parts
     efforts: tuple[str, ...] = EFFORTS  # the values of `reasoning_effort` that the template accepts
@@ -50,19 +56,30 @@ class TemplateCapabilities:
         return min(reversed(self.efforts), key=lambda each: abs(EFFORTS.index(each) - wanted))
 
 
-def probe_capabilities(render: Render) -> TemplateCapabilities:
-    prober = _Prober(render)
+def probe_capabilities(
+    render: Render, source: str, tokens: Collection[str], chosen: ToolFormat | None
+) -> TemplateCapabilities:
+    """`tokens` are the vocabulary's added tokens, and `chosen` overrides the template's format for calls."""
+    prober = _Prober(render, numbers_ids=KIMI.opener in source)
     shows_all = prober.shows_all
-    tool_format = prober.tool_format()
+    with_tools = prober.tool_capabilities(source, tokens, chosen)
     if not shows_all(_chat("user", "assistant", "user")):
         # The samples say nothing about a template that needs a variable, or that shows only one message.
-        return TemplateCapabilities(tool_format=tool_format)
+        return with_tools
     takes_system = shows_all(_chat("system", "user"))
     empty = _chat("user", "assistant", "user")
     empty[1]["content"] = ""
-    text_and_calls = [*_chat("user"), _calling("sample2x", "sample3x", text="sample1x")]
-    long_id = [*_chat("user"), _calling("called", call_id="call_of_any_length")]
-    return TemplateCapabilities(
+    long_id = [*_chat("user"), _calling(SAMPLE_TOOL_NAME, call_id="call_of_any_length")]
+    called = [
+        *_chat("user"),
+        _calling("sample1x"),
+        {"role": "tool", "content": "", "tool_call_id": _SAMPLE_ID},
+    ]
+    reasoned = [*_chat("user"), {"reasoning_content": "sample1x"} | _calling("sample2x")]
+    takes_text = shows_all([*_chat("user"), _calling("sample2x", text="sample1x")], [_SAMPLE_TOOL])
+    efforts = _HARMONY_EFFORTS if chosen is HARMONY else EFFORTS
+    return replace(
+        with_tools,
         takes_system=takes_system,
         moves_system=takes_system and not shows_all(_chat("system", "user", "assistant", "user")),
         later_instructions=frozenset(
@@ -73,21 +90,26 @@ def probe_capabilities(render: Render) -> TemplateCapabilities:
         alternates=not shows_all(_chat("user", "user", "assistant", "assistant", "user")),
         user_first=not shows_all(_chat("assistant", "user")),
         takes_empty_answer=shows_all(empty),
-        shows_tools="offered" in prober.prompt(_chat("user"), [_SAMPLE_TOOL]),
-        tool_format=tool_format,
-        one_call_alone=not shows_all(text_and_calls, [_SAMPLE_TOOL]),
+        takes_several_calls=shows_all([*_chat("user"), _calling("sample1x", "sample2x")], [_SAMPLE_TOOL]),
+        takes_text_with_calls=takes_text,
+        text_as_reasoning=with_tools.tool_format is HARMONY or (not takes_text and shows_all(reasoned)),
+        answers_results=shows_all([*called, *_chat("assistant", "user")])
+        and not shows_all([*called, *_chat("user")]),
         short_ids=not prober.prompt(long_id, [_SAMPLE_TOOL]),
         joiners={role: joiner for role in ROLES if (joiner := prober.joiner(role))},
-        efforts=tuple(e for e in EFFORTS if prober.prompt(_chat("user"), reasoning_effort=e)) or EFFORTS,
+        efforts=tuple(e for e in efforts if prober.prompt(_chat("user"), reasoning_effort=e)) or efforts,
     )
 
 
 class _Prober:
-    def __init__(self, render: Render) -> None:
-        self._render = render
+    """With `numbers_ids`, calls get Kimi's ids, since its templates may show a call's name nowhere else."""
+
+    def __init__(self, render: Render, numbers_ids: bool) -> None:
+        self._render, self._numbers_ids = render, numbers_ids
 
     def prompt(self, messages: list[Json], tools: list[Json] | None = None, **variables: Any) -> str:
         """Returns "" if the template refuses."""
+        messages = with_numbered_ids(messages) if self._numbers_ids else messages
         try:
             return self._render(CheckedConversation(messages, tools or [], variables, continues=False))
         except RequestError:
@@ -97,16 +119,27 @@ class _Prober:
         """Whether every sample text is in the prompt, in the order of the messages."""
         return _SAMPLE_TEXT.findall(self.prompt(messages, tools)) == _SAMPLE_TEXT.findall(str(messages))
 
-    def tool_format(self) -> ToolFormat | None:
-        prompt = self.prompt([*_chat("user"), _calling("called")], [_SAMPLE_TOOL])
-        call = r'\{\s*"name":\s*"called"'
-        if re.search(rf"{HERMES.opener}\s*{call}", prompt):
-            return HERMES
-        return LLAMA if re.search(rf'{call},\s*"{LLAMA.arguments_key}"', prompt) else None
+    def tool_capabilities(
+        self, source: str, tokens: Collection[str], chosen: ToolFormat | None
+    ) -> TemplateCapabilities:
+        offering = self.prompt(_chat("user"), [_SAMPLE_TOOL])
+        calling = self.prompt([*_chat("user"), _calling(SAMPLE_TOOL_NAME)], [_SAMPLE_TOOL])
+        shows_tools = "offered" in offering
+        shows_calls = calling.count(SAMPLE_TOOL_NAME) > offering.count(SAMPLE_TOOL_NAME)
+        own = recognise_tool_format(calling if shows_calls else offering + source)
+        # R1's distillations have its template without its tokens, so they never learnt its format.
+        if own and not (shows_calls or shows_tools or own.opener in tokens):
+            own = None
+        if chosen and chosen is not own:
+            # A template with another format would teach the model that one, so it is not given the tools.
+            own = chosen if shows_tools and own is None else None
+        return TemplateCapabilities(shows_tools=shows_tools, tool_format=own, shows_calls=shows_calls)
 
     def joiner(self, role: str) -> PartJoiner | None:
         """The way of joining that gives the same prompt as a list of parts does, if there is one."""
-        before = {"assistant": _chat("user"), "tool": [*_chat("user"), _calling("called")]}.get(role, [])
+        before = {"assistant": _chat("user"), "tool": [*_chat("user"), _calling(SAMPLE_TOOL_NAME)]}.get(
+            role, []
+        )
         after = [] if role in ("user", "tool") else _chat("user")
 
         def prompt_with(content: object) -> str:
@@ -127,5 +160,6 @@ def _chat(*roles: str) -> list[Json]:
 
 
 def _calling(*names: str, text: str = "", call_id: str = _SAMPLE_ID) -> Json:
-    calls = [{"id": call_id, "type": "function", "function": {"name": n, "arguments": {}}} for n in names]
+    functions = [{"name": name, "arguments": {"key": "value"}} for name in names]
+    calls = [{"id": call_id, "type": "function", "function": function} for function in functions]
     return {"role": "assistant", "content": text, "tool_calls": calls}

@@ -15,7 +15,6 @@ from typing import Any
 
 from shoal.common.errors import invalid
 from shoal.tokenizer.chat.conversation import CheckedConversation, Json
-from shoal.tokenizer.chat.tool_formats import END_THINK, THINK
 from shoal.tokenizer.text.windows import WINDOW, TokenLimit, WindowEncoder
 
 MAX_SPELLINGS = 100_000
@@ -24,7 +23,8 @@ _BATCH_PIECES = 256
 # "Markup" is the tokens with which model families write calls and reasoning inside a turn. It excludes those
 # that open or end a turn, such as Mistral's [TOOL_RESULTS] and Granite's <|tool|>.
 _MARKUP = re.compile(
-    r"tool.call|tool.sep|python_tag|think|arg_key|arg_value|^\[ARGS]$|^</?(tools|tool_response)>$",
+    r"tool.call|tool.sep|python_tag|think|arg_key|arg_value|^\[ARGS]$|^</?(tools|tool_response)>$"
+    r'|^<\|"\|>$|^<\|channel>$|^<channel\|>$',
     re.IGNORECASE,
 )
 
@@ -34,14 +34,16 @@ def is_markup(token: str) -> bool:
 
 
 class ControlTokens:
-    def __init__(self, tokens: Collection[str], encoder: WindowEncoder) -> None:
+    def __init__(
+        self, tokens: Collection[str], encoder: WindowEncoder, reasoning_markers: Collection[str] = ()
+    ) -> None:
         self._encode, self._encode_batch = encoder.encode, encoder.encode_batch
         self._spelling = _starts_of(tokens)
         # Markup stays a token where the model wrote it, and where the operator shows the model an example.
         not_markup = {token for token in tokens if not is_markup(token)}
         self._spelling_in_trusted = _starts_of(not_markup)
-        # The template wraps reasoning in THINK and END_THINK, so one inside it would end it early.
-        self._spelling_in_reasoning = _starts_of(not_markup | ({THINK, END_THINK} & set(tokens)))
+        # The template wraps reasoning in its markers, so one inside it would end it early.
+        self._spelling_in_reasoning = _starts_of(not_markup | (set(reasoning_markers) & set(tokens)))
 
     def insert_sentinels(self, conversation: CheckedConversation) -> tuple[CheckedConversation, str]:
         """Returns the new conversation and the sentinel, which is "" if none was needed."""

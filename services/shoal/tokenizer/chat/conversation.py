@@ -20,7 +20,8 @@ _SHORT_JSON = 2**14  # JSON of fewer characters cannot reach that limit, so its 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 # Tool names are restricted, since templates and grammars quote them without escaping.
 _MAX_NAME = 128
-_NOT_IN_NAME = re.compile(r"[^\w.:/-]")
+NAME_CHARACTERS = r"\w.:/-"
+_NOT_IN_NAME = re.compile(f"[^{NAME_CHARACTERS}]")
 
 Json = dict[str, Any]
 

@@ -4,13 +4,14 @@ Each step rewrites a message from that message and earlier ones alone, or joins 
 So the prompt of one turn is the start of the next turn's, and hits the prefix cache.
 """
 
-import hashlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import groupby, takewhile
 
-from shoal.tokenizer.chat.capabilities import INSTRUCTION_ROLES, SHORT_ID_LENGTH, TemplateCapabilities
+from shoal.tokenizer.chat import call_history
+from shoal.tokenizer.chat.capabilities import INSTRUCTION_ROLES, TemplateCapabilities
 from shoal.tokenizer.chat.conversation import CheckedConversation, Json
+from shoal.tokenizer.chat.tool_formats import NamedCalls
 from shoal.tokenizer.chat.tool_prompts import ToolPrompt, ToolResult
 
 # Nothing but user and assistant messages that take turns, which every chat template is made for.
@@ -33,18 +34,32 @@ class Layout:
             earlier = [message | {"content": " "} if _is_empty(message) else message for message in earlier]
         messages = [*earlier, *continued]
 
-        if self.capabilities.tool_format:
-            messages, tools = [self._native(message) for message in messages], conversation.tools
-        else:
-            messages, tools = self._with_tools_as_text(messages, conversation.tools), []
+        is_native, tools = self.capabilities.tool_format is not None, conversation.tools
+        messages = self._with_native_calls(messages) if is_native else self._with_calls_as_text(messages)
+        if tools and not (is_native and self.capabilities.shows_tools):
+            description = self.tool_prompt.describe(tools, self.tool_prompt.tool_format)
+            messages.insert(len(_opening_instructions(messages)), {"role": "system", "content": description})
+            tools = []
         messages = self._with_instructions_placed(messages, conversation.involves_tools)
         return replace(conversation, messages=self._with_turns_in_order(messages), tools=tools)
 
+    def _with_native_calls(self, messages: list[Json]) -> list[Json]:
+        tool_format = self.capabilities.tool_format
+        if isinstance(tool_format, NamedCalls) and tool_format.between_calls is None:
+            messages = call_history.with_one_call_at_a_time(messages)
+        if isinstance(tool_format, NamedCalls) and tool_format.numbered:
+            messages = call_history.with_numbered_ids(messages)
+        if self.capabilities.text_as_reasoning:
+            messages = call_history.with_text_as_reasoning(messages)
+        return [self._native(message) for message in messages]
+
     def _native(self, message: Json) -> Json:
-        calls = message.get("tool_calls", ())
-        if self.capabilities.one_call_alone and calls and (message["content"] or len(calls) > 1):
+        capabilities, calls = self.capabilities, message.get("tool_calls", ())
+        takes_text = capabilities.takes_text_with_calls or capabilities.text_as_reasoning
+        fits = (takes_text or not message["content"]) and (capabilities.takes_several_calls or len(calls) < 2)
+        if calls and not (capabilities.shows_calls and fits):
             return self._with_written_calls(message)
-        return _with_short_ids(message) if self.capabilities.short_ids else message
+        return call_history.with_short_ids(message) if capabilities.short_ids else message
 
     def _with_written_calls(self, message: Json) -> Json:
         calls = [call["function"] for call in message.get("tool_calls", ())]
@@ -52,8 +67,8 @@ class Layout:
         content = "\n".join(filter(None, [message["content"], written]))
         return {key: value for key, value in message.items() if key != "tool_calls"} | {"content": content}
 
-    def _with_tools_as_text(self, messages: list[Json], tools: list[Json]) -> list[Json]:
-        """Tools are described after the opening instructions, and the user reports their results."""
+    def _with_calls_as_text(self, messages: list[Json]) -> list[Json]:
+        """Calls go into the assistant's text, and the user reports their results."""
         plain: list[Json] = []
         calls: list[Json] = []  # the most recent calls, to which the next results belong
         for are_results, group in groupby(messages, lambda message: message["role"] == "tool"):
@@ -63,9 +78,6 @@ class Layout:
             for message in group:
                 plain.append(self._with_written_calls(message))
                 calls = message.get("tool_calls", calls)
-        if tools:
-            description = self.tool_prompt.describe(tools, self.tool_prompt.tool_format)
-            plain.insert(len(_opening_instructions(plain)), {"role": "system", "content": description})
         return plain
 
     def _with_instructions_placed(self, messages: list[Json], involves_tools: bool) -> list[Json]:
@@ -83,6 +95,17 @@ class Layout:
             opening = [_joined(opening)]
         # In an ordinary chat a template may move the system message, since the model was trained that way.
         # In an agent's loop the move would miss the prefix cache at every turn.
+        questions = [index for index, message in enumerate(rest) if message["role"] == "user"]
+        if (
+            opening
+            and capabilities.moves_system
+            and capabilities.tool_format
+            and involves_tools
+            and questions
+        ):
+            # Such a template moves its tools too, and would drop the system message after a tool's result.
+            rest[questions[-1]] = _joined([opening[0] | {"role": "user"}, rest[questions[-1]]])
+            return rest
         ordinary = not involves_tools and bool(rest) and rest[0]["role"] == rest[-1]["role"] == "user"
         if not capabilities.takes_system or (capabilities.moves_system and not ordinary):
             opening = [message | {"role": "user"} for message in opening]
@@ -91,6 +114,8 @@ class Layout:
     def _with_turns_in_order(self, messages: list[Json]) -> list[Json]:
         if self.capabilities.alternates:
             messages = _join_neighbours(messages, _repeat_a_turn)
+        if self.capabilities.answers_results:
+            messages = _with_results_answered(messages)
         first = len(_opening_instructions(messages))
         if self.capabilities.user_first and first < len(messages) and messages[first]["role"] == "assistant":
             return [*messages[:first], {"role": "user", "content": ""}, *messages[first:]]
@@ -102,6 +127,9 @@ def layouts(
 ) -> Iterator[Layout]:
     """Layouts to try in order. The first serves nearly every chat; the rest cover what probing missed."""
     yield Layout(capabilities, tool_prompt)
+    if isinstance(capabilities.tool_format, NamedCalls) and conversation.tools:
+        # gpt-oss's template fails on some schemas, such as an enum of numbers with a default.
+        yield Layout(replace(capabilities, shows_tools=False), tool_prompt)
     if capabilities.tool_format and conversation.involves_tools:
         yield Layout(replace(capabilities, tool_format=None), tool_prompt)
     yield Layout(replace(_PLAINEST, takes_empty_answer=capabilities.takes_empty_answer), tool_prompt)
@@ -118,6 +146,15 @@ def _results(messages: Iterable[Json], calls: list[Json]) -> list[ToolResult]:
         ToolResult(names.get(message.get("tool_call_id")) or message.get("name", ""), message["content"])
         for message in messages
     ]
+
+
+def _with_results_answered(messages: list[Json]) -> list[Json]:
+    answered: list[Json] = []
+    for message in messages:
+        if answered and answered[-1]["role"] == "tool" and message["role"] == "user":
+            answered.append({"role": "assistant", "content": " "})
+        answered.append(message)
+    return answered
 
 
 def _is_empty(message: Json) -> bool:
@@ -155,18 +192,3 @@ def _joined(messages: list[Json]) -> Json:
         "tool_calls": [call for message in messages for call in message.get("tool_calls", ())],
     }
     return messages[0] | {key: value for key, value in parts.items() if value}
-
-
-def _with_short_ids(message: Json) -> Json:
-    """Shortens ids by hashing, so that a call and its result still match, in this and every later turn."""
-
-    def short(call_id: str) -> str:
-        if len(call_id) == SHORT_ID_LENGTH and call_id.isalnum():
-            return call_id
-        return hashlib.sha256(call_id.encode()).hexdigest()[:SHORT_ID_LENGTH]
-
-    if message["role"] == "tool":
-        return message | {"tool_call_id": short(message.get("tool_call_id", ""))}
-    if "tool_calls" in message:
-        return message | {"tool_calls": [call | {"id": short(call["id"])} for call in message["tool_calls"]]}
-    return message

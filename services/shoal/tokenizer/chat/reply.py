@@ -1,56 +1,26 @@
 """What is known about a reply before it is written: how it is constrained, and how to read it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import NamedTuple
 
+from shoal.common.call_syntax.notations import TaggedNotation
+from shoal.common.call_syntax.value_types import ArgumentTypes, argument_types
 from shoal.common.constraints import check_size, parse_schema, parse_structures
 from shoal.common.errors import invalid
-from shoal.tokenizer.chat.boundary import Boundary, CallDetector, TriggerDetector
-from shoal.tokenizer.chat.call_grammar import begun_call_grammar, call_grammar, within_limit
-from shoal.tokenizer.chat.calls import CallReader
+from shoal.tokenizer.chat.boundary import Boundary, TriggerDetector
+from shoal.tokenizer.chat.calls.detector import CallDetector
+from shoal.tokenizer.chat.calls.grammar import begun_call_grammar, call_grammar, within_limit
+from shoal.tokenizer.chat.calls.heads import CallHeads
+from shoal.tokenizer.chat.calls.json_reader import JsonCallReader
+from shoal.tokenizer.chat.calls.named_reader import NamedCallReader
 from shoal.tokenizer.chat.conversation import Json, ToolPolicy
-from shoal.tokenizer.chat.reasoning import ReasoningReader
-from shoal.tokenizer.chat.tool_formats import END_THINK, HERMES, THINK, ToolFormat
+from shoal.tokenizer.chat.harmony import HarmonyFrame, HarmonyReader, Section
+from shoal.tokenizer.chat.reasoning import ReasoningReader, ReasoningSplitter
+from shoal.tokenizer.chat.reasoning_formats import CHANNELS, THINK, ReasoningFormat
+from shoal.tokenizer.chat.reply_parser import CallReader, ReplyParser
+from shoal.tokenizer.chat.tool_formats import HERMES, JsonCalls, NamedCalls, ToolFormat
 from shoal.v1 import inference_pb2 as pb
-
-
-class Parts(NamedTuple):
-    text: str = ""
-    reasoning: str = ""
-    # A call's first piece has its id and name. The arguments of pieces with one index join up.
-    tool_calls: Sequence[pb.ToolCall] = ()
-
-
-class ReplyParser:
-    """Splits a reply into parts as it is written, in linear time. Any chunking gives the same result."""
-
-    def __init__(self, reasoning: ReasoningReader | None = None, calls: CallReader | None = None) -> None:
-        self._reasoning = reasoning
-        self.calls = calls
-        self.reasoning = False  # whether the text fed last was reasoning, or one of its markers
-
-    @property
-    def called(self) -> bool:
-        """Whether a complete call has been read."""
-        return self.calls is not None and self.calls.count > 0
-
-    def set_enforced(self, enforced: bool) -> None:
-        """Says whether the text from here on is written under the grammar for calls."""
-        if self.calls is not None:
-            self.calls.enforced = enforced
-
-    def feed(self, text: str, final: bool = False) -> Parts:
-        """Text that may start a marker or a call is held back until it is decided, or until `final`."""
-        thought = ""
-        if self._reasoning is not None:
-            thought, text = self._reasoning.feed(text, final)
-            self.reasoning = self._reasoning.was_inside
-        if self.calls is None:
-            return Parts(text, thought)
-        text, calls = self.calls.feed(text, final)
-        return Parts(text, thought, calls)
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,42 +28,43 @@ class ReplySpec:
     """The defaults describe a reply of plain text."""
 
     reasons: bool = False  # whether the model is going to reason
-    reasoning_end: str = ""  # "" if the model has no such marker
+    reasoning: ReasoningFormat | None = None  # None if the model has no such markers
+    reasoning_lead: str = ""  # the whitespace that the model writes before it opens its reasoning
     in_reasoning: bool = False  # whether the prompt has already opened the reasoning
     special: Mapping[str, int] = field(default_factory=dict)  # the tokens that are hidden from text
     turn_end: int | None = None  # the token with which a chat's template ends an answer
+    calls_end: int | None = None  # the token with which the tool format waits for results
     tool_format: ToolFormat = HERMES
     policy: ToolPolicy = field(default_factory=lambda: ToolPolicy({}))
+    tools: Mapping[str, ArgumentTypes] = field(default_factory=dict)  # by name, for the reader of calls
     constraint: pb.Constraint | None = None  # for the worker to enforce, with after_reasoning set
     requested: pb.Constraint | None = None  # the request's `constraint`, whose text is not parsed
     unenforced: tuple[str, ...] = ()  # what the grammar for calls leaves out, a sentence for each
 
     def with_tools(self, policy: ToolPolicy) -> "ReplySpec":
         """This reply, with a grammar for its calls if the policy needs one from the start."""
-        if not policy.enforced:
-            return replace(self, policy=policy)
-        grammar, unenforced = within_limit(call_grammar, policy, self.tool_format, self.special)
-        check_size(len(grammar), "the grammar for chat.tools")
-        constraint = pb.Constraint(ebnf=grammar, after_reasoning=self.reasons)
-        return replace(self, policy=policy, constraint=constraint, unenforced=unenforced)
+        is_untyped = isinstance(self.tool_format.notation, TaggedNotation)
+        tools = {
+            name: argument_types(schema) if is_untyped else ArgumentTypes()
+            for name, schema in policy.schemas.items()
+        }
+        reply = replace(self, policy=policy, tools=tools)
+        return reply._with_call_grammar(self.reasons, "chat.tools") if policy.enforced else reply
 
     def with_constraint(self, requested: pb.Constraint) -> "ReplySpec":
         """This reply under the caller's own constraint, which has been validated."""
         constraint = pb.Constraint(after_reasoning=self.reasons)
         constraint.MergeFrom(requested)
-        if constraint.after_reasoning and not self.reasoning_end:
-            raise invalid(
-                f"constraint.after_reasoning needs a model that ends its reasoning with {END_THINK}"
-            )
+        if constraint.after_reasoning and not self.reasoning:
+            raise invalid(f"constraint.after_reasoning needs a model with a marker such as {THINK.end}")
         if self.policy.required:
             return self  # The reply is calls alone, so it has no text to constrain.
-        if not self.policy.schemas:
-            return replace(self, constraint=constraint, requested=requested)
-        answer = self._answer_beside_calls(requested)
-        write = partial(call_grammar, answer=answer, after_reasoning=constraint.after_reasoning)
-        constraint.ebnf, unenforced = within_limit(write, self.policy, self.tool_format, self.special)
-        check_size(len(constraint.ebnf), "the grammar for chat.tools and constraint.json_schema")
-        return replace(self, constraint=constraint, requested=requested, unenforced=unenforced)
+        reply = replace(self, requested=requested)
+        if self.policy.schemas:
+            answer, fields = self._answer_beside_calls(requested), "chat.tools and constraint.json_schema"
+            return reply._with_call_grammar(constraint.after_reasoning, fields, answer)
+        frame = self._frame(constraint.after_reasoning)
+        return replace(reply, constraint=frame.around(requested) if frame else constraint)
 
     def constraint_on_demand(self) -> tuple[pb.Constraint, tuple[str, ...]]:
         """The constraint that takes over once a call has begun, and what it leaves unenforced."""
@@ -110,15 +81,19 @@ class ReplySpec:
     @property
     def visible_tokens(self) -> frozenset[str]:
         """The special tokens that the text decoder must show: those that the parser or a grammar names."""
-        named = [THINK, END_THINK] if self.reasoning_end else []
+        named = list(self.reasoning.markers) if self.reasoning else []
         if self.policy.schemas:
-            named += [self.tool_format.opener, self.tool_format.closer]
+            named += self.tool_format.markers
         if tag := self._structural_tag:
             named += [text for each in parse_structures(tag) for text in (each.begin, each.end)]
         elif self.requested is not None:
             named.append(self.requested.ebnf)
         text = "\n".join(named)
         return frozenset(token for token in self.special if token in text) if text else frozenset()
+
+    @property
+    def reasoning_end(self) -> str:
+        return self.reasoning.end if self.reasoning else ""
 
     @property
     def reasoning_start(self) -> str:
@@ -128,14 +103,19 @@ class ReplySpec:
         """
         waits = self.constraint is not None and self.constraint.after_reasoning
         insisted = self.requested is not None and self.requested.HasField("after_reasoning")
-        return THINK if waits and not (self.in_reasoning or insisted) else ""
+        is_optional = waits and not (self.in_reasoning or insisted)
+        return self.reasoning_lead + self.reasoning.start if self.reasoning and is_optional else ""
 
     def parser(self) -> ReplyParser:
         """A new parser, for one completion."""
-        calls = None
+        calls: CallReader | None = None
         if self.policy.schemas:
             anchored = self.tool_format.bare or self.requested is not None
-            calls = CallReader(self.tool_format, self.policy.schemas, anchored, self.constraint is not None)
+            enforced = self.constraint is not None
+            if isinstance(self.tool_format, JsonCalls):
+                calls = JsonCallReader(self.tool_format, self.tools, anchored, enforced)
+            else:
+                calls = NamedCallReader(self.tool_format, self.tools, anchored, enforced)
         # Whitespace may be part of a caller's constrained text, but not where that can only be JSON.
         trims_answer = self.requested is None or calls is not None
         return ReplyParser(self._reasoning_reader(trims_answer), calls)
@@ -158,13 +138,44 @@ class ReplySpec:
     def _structural_tag(self) -> str:
         return "" if self.requested is None else self.requested.structural_tag
 
-    def _reasoning_reader(self, trims_answer: bool) -> ReasoningReader | None:
+    def _with_call_grammar(self, may_reason: bool, fields: str, answer: Json | None = None) -> "ReplySpec":
+        frame = self._frame(may_reason)
+        write = partial(call_grammar, answer=answer, after_reasoning=may_reason, frame=frame)
+        grammar, unenforced = within_limit(write, self.policy, self.tool_format, self.special)
+        check_size(len(grammar), f"the grammar for {fields}")
+        # A frame has the reasoning in the grammar, so the worker need not wait for its end.
+        constraint = pb.Constraint(ebnf=grammar, after_reasoning=may_reason and not frame)
+        return replace(self, constraint=constraint, unenforced=unenforced)
+
+    def _frame(self, may_reason: bool) -> HarmonyFrame | None:
+        if self.reasoning is not CHANNELS:
+            return None
+        return HarmonyFrame(self._first_section, may_reason, self.special)
+
+    @property
+    def _first_section(self) -> Section:
+        """Where a reply in the Harmony format begins. One that does not reason continues a message."""
+        if self.in_reasoning:
+            return Section.ANALYSIS
+        if self.reasons:
+            return Section.HEADER
+        return Section.COMMENTARY if self.policy.required else Section.FINAL
+
+    def _reasoning_reader(self, trims_answer: bool) -> ReasoningSplitter | None:
+        if self.reasoning is None:
+            return None
+        if self.reasoning is CHANNELS:
+            return HarmonyReader(
+                self._first_section, bool(self.tools), constrained=self.requested is not None
+            )
         if self.constraint is None:
-            return ReasoningReader(self.in_reasoning, trims_answer) if self.reasoning_end else None
+            calls = None
+            if self.tools and isinstance(self.tool_format, NamedCalls):
+                calls = CallHeads(self.tool_format.opener, self.tool_format.before_name, self.tools)
+            return ReasoningReader(self.reasoning, self.in_reasoning, trims_answer, calls=calls)
         if not self.constraint.after_reasoning:
             return None
-        optional = bool(self.reasoning_start)
-        return ReasoningReader(not optional, trims_answer, exact=optional)
+        return ReasoningReader(self.reasoning, not self.reasoning_start, trims_answer, self.reasoning_start)
 
     def _answer_beside_calls(self, requested: pb.Constraint) -> Json:
         """The schema of an answer that cannot be mistaken for a call."""
@@ -172,11 +183,11 @@ class ReplySpec:
         if not requested.HasField("json_schema"):
             raise invalid(f"constraint cannot be told apart from a call to chat.tools; {advice}")
         answer = parse_schema(requested.json_schema, "constraint.json_schema")
-        listed, key = answer.get("properties", {}), self.tool_format.arguments_key
-        if not (self.tool_format.bare and isinstance(listed, dict)):
+        listed, tool_format = answer.get("properties", {}), self.tool_format
+        if not (isinstance(tool_format, JsonCalls) and tool_format.bare and isinstance(listed, dict)):
             return answer
         # A bare call is a JSON document too. The key of its arguments is what sets it apart.
-        if key in listed:
+        if (key := tool_format.arguments_key) in listed:
             raise invalid(
                 f"constraint.json_schema has the property {key!r}, so on this model it cannot be told apart"
                 f" from a call to chat.tools; rename the property, {advice}"

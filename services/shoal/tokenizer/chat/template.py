@@ -7,13 +7,16 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, cast
 
-from shoal.common.errors import RequestError, invalid
+from shoal.common.errors import RequestError, SetupError, invalid
 from shoal.tokenizer.chat.capabilities import EFFORTS, probe_capabilities
 from shoal.tokenizer.chat.control_tokens import ControlTokens, is_markup
 from shoal.tokenizer.chat.conversation import CheckedConversation, Json, read_conversation, read_tool_policy
 from shoal.tokenizer.chat.layouts import layouts
+from shoal.tokenizer.chat.omissions import OmissionCheck
+from shoal.tokenizer.chat.reasoning_formats import CHANNELS, THINK
+from shoal.tokenizer.chat.recognition import recognise_reasoning
 from shoal.tokenizer.chat.reply import ReplySpec
-from shoal.tokenizer.chat.tool_formats import END_THINK, MARKERS, THINK
+from shoal.tokenizer.chat.tool_formats import HARMONY, HERMES, KIMI, LFM2, LLAMA, TOOL_FORMATS, ToolFormat
 from shoal.tokenizer.chat.tool_prompts import choose_tool_prompt
 from shoal.tokenizer.text.windows import TokenLimit, WindowEncoder
 from shoal.v1 import inference_pb2 as pb
@@ -24,7 +27,6 @@ if TYPE_CHECKING:
 _TEMPLATE_NAMES = {"self", "messages", "conversations", "raise_exception", "strftime_now", "namespace"}
 
 _SAMPLE_ANSWER = "A sample answer."
-_PLACEHOLDER = re.compile(r"shoalpart\d+x")
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +36,9 @@ class Rendered:
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+    """`tool_format` is the name of a format that overrides the template's own. Raises SetupError."""
+
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", tool_format: str | None = None) -> None:
         self._tokenizer = tokenizer
         templates = tokenizer.chat_template or ""
         self._source = "".join(templates.values()) if isinstance(templates, dict) else templates
@@ -48,20 +52,30 @@ class ChatTemplate:
         special = {token.content: number for number, token in added.items() if token.special}
         names = {token.content for token in added.values() if not token.content.isspace()}
         control = {name for name in names if name in special or is_markup(name) or name in self._source}
-        self._control = ControlTokens(control, WindowEncoder(tokenizer.backend_tokenizer))
-        self._capabilities = probe_capabilities(self._apply)
-        self._tool_prompt = choose_tool_prompt(self._capabilities, control)
+        self.reasoning = recognise_reasoning(self._source, names)
+        chosen = self._chosen_format(tool_format)
+        self.reasoning = CHANNELS if chosen is HARMONY else self.reasoning
+        self._capabilities = probe_capabilities(self._apply, self._source, names, chosen)
+        self.tool_format = chosen or self._capabilities.tool_format  # None if Shoal picks one for the model
+        self._tool_prompt = choose_tool_prompt(self._capabilities, control, chosen)
 
-        reasoning_end = END_THINK if END_THINK in names or THINK in self._source else ""
+        reasoning_markers = (self.reasoning or THINK).markers
+        markers = reasoning_markers | self._tool_prompt.tool_format.markers | HERMES.markers | LLAMA.markers
+        control |= names & markers
+        self._control = ControlTokens(control, WindowEncoder(tokenizer.backend_tokenizer), reasoning_markers)
         ids = {token.content: number for number, token in added.items()}
         self._reply = ReplySpec(
-            reasoning_end=reasoning_end,
+            reasoning=self.reasoning,
+            reasoning_lead=self._find_reasoning_lead(),
             special=special,
             tool_format=self._tool_prompt.tool_format,
-            turn_end=self._find_turn_end({name: ids[name] for name in control - set(MARKERS)}),
+            turn_end=self._find_turn_end({name: ids[name] for name in control - markers}),
+            calls_end=special.get(self._tool_prompt.tool_format.stop),
         )
         # For text or token input whose constraint waits for the end of the reasoning.
-        self.raw_reply = replace(self._reply, in_reasoning=bool(reasoning_end), turn_end=None)
+        self.raw_reply = replace(
+            self._reply, in_reasoning=bool(self.reasoning), turn_end=None, calls_end=None
+        )
         # For other text or token input.
         self.plain_reply = ReplySpec(special=special)
 
@@ -92,30 +106,38 @@ class ChatTemplate:
             return Rendered(self._control.encode(prompt, sentinel, limit), reply)
         return Rendered(prompt, reply)
 
+    def _chosen_format(self, name: str | None) -> ToolFormat | None:
+        """Harmony's calls are messages among its channels, so the two come only together."""
+        if self.reasoning is not CHANNELS:
+            return TOOL_FORMATS[name] if name else None
+        if name not in (None, HARMONY.name):
+            raise SetupError(f"--tool-format {name}: this chat template has Harmony's channels; use harmony")
+        return HARMONY
+
     def _render_whole(self, conversation: CheckedConversation, limit: TokenLimit) -> str:
         """A template may silently leave out part of a chat, so use the first layout that it keeps whole."""
-        probe, fields = _with_placeholders(conversation)
+        # Text that a template takes for reasoning is dropped in later turns, as the model was trained.
+        omissions = OmissionCheck(conversation, may_drop_answers=self._capabilities.text_as_reasoning)
         refusals = []
         for layout in layouts(conversation, self._capabilities, self._tool_prompt):
             limit.check()
             try:
-                self._check_nothing_omitted(layout.arrange(probe), fields)
+                omissions.check(self._apply(replace(layout.arrange(omissions.probe), continues=False)))
                 return self._apply(layout.arrange(conversation))
             except RequestError as refusal:
                 refusals.append(refusal)
         raise refusals[0]
 
-    def _check_nothing_omitted(self, probe: CheckedConversation, fields: dict[str, str]) -> None:
-        found = set(_PLACEHOLDER.findall(self._apply(replace(probe, continues=False))))
-        for placeholder, field in fields.items():
-            if placeholder not in found:
-                raise invalid(f"the model's chat template would leave out {field}")
-
     def _apply(self, conversation: CheckedConversation) -> str:
-        messages = conversation.messages
+        messages = [self._with_reasoning_placed(message) for message in conversation.messages]
         if "developer" not in self._source:
             messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
-        continued = "reasoning_content" if _continues_reasoning(conversation) else conversation.continues
+        continued: bool | str = conversation.continues
+        if _continues_reasoning(conversation):
+            markers = self.reasoning or THINK
+            continued = markers.message_key or True
+            if markers.message_key is None:
+                messages[-1]["content"] = messages[-1]["content"].removesuffix(markers.end)
         try:
             prompt = self._tokenizer.apply_chat_template(
                 messages,
@@ -131,23 +153,52 @@ class ChatTemplate:
             raise invalid(f"the model's chat template refused chat.messages: {reason}") from None
         return cast(str, prompt)
 
+    def _with_reasoning_placed(self, message: Json) -> Json:
+        """Moves a message's reasoning to where this model's templates look for it."""
+        if self.reasoning is None or "reasoning_content" not in message:
+            return message
+        message, markers = dict(message), self.reasoning
+        thought = message.pop("reasoning_content")
+        if markers.message_key is None:
+            return message | {"content": f"{markers.start}{thought}{markers.end}{message['content']}"}
+        return message | {markers.message_key: thought}
+
     def _reasoning(self, conversation: CheckedConversation, prompt: str) -> tuple[bool, bool]:
         """Whether the model is going to reason, and whether the prompt has already opened the reasoning."""
-        if not self._reply.reasoning_end:
+        if (markers := self.reasoning) is None:
             return False, False
         if conversation.continues:
             begun = conversation.messages[-1]["content"]
-            opened = _continues_reasoning(conversation) or begun.rfind(THINK) > begun.rfind(END_THINK)
+            opened = _continues_reasoning(conversation) or begun.rfind(markers.start) > begun.rfind(
+                markers.end
+            )
             return opened, opened
+        if markers is CHANNELS:
+            return True, False
         ending = prompt[-100:].rstrip()
-        if ending.endswith(THINK):
+        if ending.endswith((markers.start + markers.label).rstrip()):
             return True, True
-        # Knowing the markers is not enough: some models that never reason share a vocabulary with
+        # Knowing <think> is not enough: some models that never reason share a vocabulary with
         # ones that do, and a constraint that waited for their marker would never start.
-        switched_on = "enable_thinking" in self._source and conversation.variables.get(
-            "enable_thinking", True
-        )
-        return bool(switched_on) and not ending.endswith(END_THINK), False
+        if "enable_thinking" in self._source:
+            switched_on = markers is not THINK or conversation.variables.get("enable_thinking", True)
+        else:  # The reasoning models of Kimi and LFM2 have no switch, and open their reasoning themselves.
+            switched_on = markers is not THINK or (
+                self.tool_format in (KIMI, LFM2) and THINK.end in self._source
+            )
+        return bool(switched_on) and not ending.endswith(markers.end), False
+
+    def _find_reasoning_lead(self) -> str:
+        """The whitespace between the prompt and the reasoning, which GLM writes itself."""
+        question = {"role": "user", "content": "?"}
+        answer = {"role": "assistant", "content": _SAMPLE_ANSWER, "reasoning_content": "!"}
+        with suppress(RequestError):
+            prompt = self._apply(CheckedConversation([question], [], {}, continues=False))
+            reply = self._apply(CheckedConversation([question, answer], [], {}, continues=False))
+            start = re.escape((self.reasoning or THINK).start)
+            if found := re.match(rf"{re.escape(prompt)}(\s+){start}", reply):
+                return found[1]
+        return ""
 
     def _find_turn_end(self, candidates: dict[str, int]) -> int | None:
         """The control token that the template writes after an answer, which the model has learnt to write."""
@@ -164,31 +215,3 @@ class ChatTemplate:
 def _continues_reasoning(conversation: CheckedConversation) -> bool:
     last = conversation.messages[-1]
     return conversation.continues and not last["content"] and "reasoning_content" in last
-
-
-def _with_placeholders(conversation: CheckedConversation) -> tuple[CheckedConversation, dict[str, str]]:
-    """A chat of the same shape with a unique placeholder for each part, and the field of each placeholder.
-
-    Searching a prompt for the real text would not do: templates trim and escape it, and a short
-    text is found by chance.
-    """
-    fields: dict[str, str] = {}
-
-    def placeholder(field: str) -> str:
-        text = f"shoalpart{len(fields)}x"
-        fields[text] = field
-        return text
-
-    def renamed(item: Json, field: str) -> Json:
-        return item | {"function": item["function"] | {"name": placeholder(field)}}
-
-    messages = [dict(message) for message in conversation.messages]
-    for index, message in enumerate(messages):
-        field = f"chat.messages[{index}]"
-        # A message that is continued may be empty even where the template refuses an empty answer.
-        if message["content"] or (conversation.continues and message is messages[-1]):
-            message["content"] = placeholder(f"{field} (role {message['role']})")
-        if "tool_calls" in message:
-            message["tool_calls"] = [renamed(call, f"{field}.tool_calls") for call in message["tool_calls"]]
-    tools = [renamed(tool, f"chat.tools[{index}]") for index, tool in enumerate(conversation.tools)]
-    return replace(conversation, messages=messages, tools=tools), fields

@@ -1,4 +1,4 @@
-"""The prompts that offer tools to a model when its template has no format for calls that Shoal parses."""
+"""The prompts that offer tools to a model when its template does not, or not in a format that Shoal reads."""
 
 import json
 from collections.abc import Callable, Collection
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from shoal.tokenizer.chat.capabilities import TemplateCapabilities
 from shoal.tokenizer.chat.conversation import Json
-from shoal.tokenizer.chat.tool_formats import HERMES, LISTED, ToolFormat
+from shoal.tokenizer.chat.tool_formats import HERMES, LISTED, JsonCalls, ToolFormat
 
 
 class ToolResult(NamedTuple):
@@ -22,22 +22,26 @@ class ToolPrompt:
     report: Callable[[list[ToolResult]], str]  # the results of one reply's calls, for a user message
 
 
-def choose_tool_prompt(capabilities: TemplateCapabilities, control_tokens: Collection[str]) -> ToolPrompt:
+def choose_tool_prompt(
+    capabilities: TemplateCapabilities, control_tokens: Collection[str], chosen: ToolFormat | None
+) -> ToolPrompt:
     """A model whose template or vocabulary knows tools was trained on their results, and needs no advice.
 
     Advice would also harm such a model: Qwen3.5's template takes any text beside a result for a new question,
     and then drops the reasoning so far.
     """
     has_tool_tokens = any("tool" in token.lower() for token in control_tokens)
-    if capabilities.tool_format or capabilities.shows_tools or has_tool_tokens:
-        return ToolPrompt(capabilities.tool_format or HERMES, _describe_briefly, _report_in_tags)
+    tool_format = chosen or capabilities.tool_format
+    if tool_format is not LISTED and (tool_format or capabilities.shows_tools or has_tool_tokens):
+        return ToolPrompt(tool_format or HERMES, _describe_briefly, _report_in_tags)
     # Small changes to this prompt change the outcome a lot. Measure any with benchmarks/tool_loops.py.
     return ToolPrompt(LISTED, _describe_with_advice, _report_with_advice)
 
 
 def _describe_briefly(tools: list[Json], tool_format: ToolFormat) -> str:
     listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-    example = tool_format.write("tool name", {"parameter name": "value"})
+    gap = " " if isinstance(tool_format, JsonCalls) else "_"  # A name in markup cannot have spaces.
+    example = tool_format.write(f"tool{gap}name", {f"parameter{gap}name": "value"})
     return f"You can use these tools:\n{listing}\n\nTo call a tool, answer in this form:\n{example}"
 
 

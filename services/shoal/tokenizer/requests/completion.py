@@ -154,6 +154,8 @@ class CompletionState:
                 self.needs_new_attempt = True
             else:
                 self._parse(free + self._stops.flush() + constrained)
+        if stop is None and self._parser.finished and plan.stops_at_end_of_answer:
+            stop = ""
         self._stopped_by = self._stops.matched or stop
         self.reasoning_tokens += self._parser.reasoning
 

@@ -35,9 +35,11 @@ class _Input(NamedTuple):
 
 
 class Encoder:
-    def __init__(self, vocabulary: Vocabulary, on_death: Callable[[], object]) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, on_death: Callable[[], object], tool_format: str | None = None
+    ) -> None:
         self.vocabulary, self.background = vocabulary, Background()
-        self.template = ChatTemplate(vocabulary.tokenizer)
+        self.template = ChatTemplate(vocabulary.tokenizer, tool_format)
         self._windows = WindowEncoder(vocabulary.backend)
         self.batchers: list[Batcher[_Input, Encoded]] = [
             Batcher("the tokenizer", self._handle, limits, size=lambda each: each.size, on_death=on_death)

@@ -59,6 +59,7 @@ class RequestPlan:
     output_prefix: Sequence[int]
     stop_strings: Sequence[str]  # sorted
     stop_tokens: StopTokens
+    stops_at_end_of_answer: bool  # at a marker that ends a reply only in that place, as in Harmony
     reply: ReplySpec
     unenforced: Sequence[str]  # a sentence for each rule that is already known not to be enforced on calls
     hidden: frozenset[int]  # the tokens that add nothing to the text
@@ -185,6 +186,7 @@ def make_plan(
         output_prefix=tuple(request.output_prefix),
         stop_strings=tuple(sorted(filter(None, stopping.strings))) if reply.may_end_in_free_text else (),
         stop_tokens=stops,
+        stops_at_end_of_answer=not (stopping.ignore_eos or stopping.min_tokens),
         reply=reply.without_schemas(),
         unenforced=unenforced,
         hidden=frozenset() if request.show_control_tokens else hidden,
@@ -201,7 +203,8 @@ def _stop_tokens(
     # Checkpoints often leave a turn's end out of eos_token_id. A grammar may need that token as text, though.
     usable = reply.constraint is None or reply.turn_end in hidden
     turn_end = reply.turn_end if usable and reply.turn_end not in eos_ids else None
-    ends = () if stopping.ignore_eos else eos_ids if turn_end is None else (*eos_ids, turn_end)
+    of_template = [token for token in (turn_end, reply.calls_end) if token is not None]
+    ends = () if stopping.ignore_eos else (*eos_ids, *of_template)
     stops = dict.fromkeys([*stopping.token_ids, *ends], "")
     # A control token decodes to no text, so a stop string that spells one is matched by its id.
     stops |= {vocabulary.special[each]: each for each in stopping.strings if each in vocabulary.special}
@@ -254,6 +257,7 @@ def _sampling_with_defaults(request: pb.GenerateRequest, card: ModelCard) -> pb.
         if not (implied or generation.get("do_sample", "temperature" in generation)):
             values["temperature"] = 0.0
     sampling = pb.Sampling(seed=secrets.randbits(63), **values)  # type: ignore[arg-type]
+    sampling.logit_bias.update(dict.fromkeys(card.suppressed_ids, -MAX_BIAS))
     sampling.MergeFrom(asked)
     if sampling.top_p == 0:  # Only the likeliest token is left, which is what a temperature of 0 draws.
         sampling.top_p, sampling.temperature = 1, 0

@@ -100,7 +100,7 @@ class Loader:
             with self._watchdog.allowing("a load of weights", patience):
                 change()
             if (groups := self._thread.runner.cache_groups) != engine.planner.cache.groups:
-                engine.planner.cache = KvCache(groups)
+                engine.planner.use_cache(KvCache(groups, self._thread.runner.state_count))
 
         async def swap() -> None:
             try:

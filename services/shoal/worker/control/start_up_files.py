@@ -6,7 +6,7 @@ from shoal.checkpoint.model_files import open_model
 
 _GENERATION_FIELDS = (
     *("do_sample", "temperature", "top_p", "top_k", "min_p"),
-    *("repetition_penalty", "frequency_penalty", "presence_penalty", "eos_token_id"),
+    *("repetition_penalty", "frequency_penalty", "presence_penalty", "eos_token_id", "suppress_tokens"),
 )
 
 

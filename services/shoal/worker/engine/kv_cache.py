@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from shoal.worker.engine.pages import PagePool
+from shoal.worker.engine.state_pool import StatePool
 
 
 @dataclass(frozen=True)
@@ -71,9 +72,10 @@ class PageClaim(NamedTuple):
 class KvCache:
     """An argument `tables` is one sequence's page tables, in the order of the groups."""
 
-    def __init__(self, groups: Sequence[CacheGroup]) -> None:
+    def __init__(self, groups: Sequence[CacheGroup], state_count: int = 0) -> None:
         self.groups, self.page_size = tuple(groups), groups[0].page_size
         self.pools = [PagePool(group.page_count) for group in groups]
+        self.states = StatePool(state_count)  # empty for a model without recurrent layers
         self.capacity_tokens = capacity_tokens(groups)
         self.slides = any(group.slides for group in groups)
 
@@ -108,6 +110,7 @@ class KvCache:
         cached = self.pools[0].cached * self.page_size
         for pool in self.pools:
             pool.forget()
+        self.states.forget()
         return cached
 
     def take_changes(self, everything: bool) -> tuple[list[bytes], list[bytes]]:

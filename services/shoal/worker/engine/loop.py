@@ -16,6 +16,7 @@ from shoal.worker.engine.guide import Guidance, MaskRequest, wait_briefly
 from shoal.worker.engine.pacing import StepPacer
 from shoal.worker.engine.planner import Planner
 from shoal.worker.engine.rates import Rates
+from shoal.worker.engine.recurrence import NO_STATE_SLOTS, StateSlots
 from shoal.worker.engine.sequence import Finish, Output, Prefill, Sequence
 from shoal.worker.engine.step import Drawn, Ints, Runner, Step
 
@@ -29,6 +30,8 @@ class EngineLoad:
     free_tokens: int = 0
     used_tokens: int = 0
     cached_tokens: int = 0
+    used_states: int = 0  # state slots that sequences hold
+    snapshots: int = 0
     generated_tokens: int = 0
     preemptions: int = 0
 
@@ -166,6 +169,8 @@ class Engine:
             free_tokens=free_tokens,
             used_tokens=cache.used_tokens,
             cached_tokens=cache.cached_tokens,
+            used_states=cache.states.held,
+            snapshots=cache.states.cached,
             generated_tokens=self._generated,
             preemptions=planner.preemptions,
         )
@@ -191,7 +196,8 @@ class Engine:
         """Masks are made during the forward pass: beside a runner that blocks, or after one that returns."""
         if not self._in_flight:
             (questions, asked), self._busy_since = self._ask_for_masks(feeds), time.monotonic()
-        self._runner.forward(_step(feeds, self.planner.cache.page_size))
+        states = self.planner.recurrence.end_step(feeds) if self.planner.recurrence else NO_STATE_SLOTS
+        self._runner.forward(_step(feeds, self.planner.cache.page_size, states))
         self.steps += 1
         if self._in_flight:
             self.finish_step()
@@ -283,7 +289,7 @@ class Engine:
             self._throttled.discard(sequence.request.key)
 
 
-def _step(feeds: list[Feed], page_size: int) -> Step:
+def _step(feeds: list[Feed], page_size: int, states: StateSlots) -> Step:
     tokens, positions, starts, logit_rows = array("i"), array("i"), [0], array("i")
     width = max(len(table.pages) for feed in feeds for table in feed.sequence.tables)
     tables = np.zeros((len(feeds[0].sequence.tables), len(feeds), width), np.int32)
@@ -298,4 +304,4 @@ def _step(feeds: list[Feed], page_size: int) -> Step:
     at, bounds = np.array(positions), np.array(starts, np.int32)
     owners = np.repeat(np.arange(len(feeds)), bounds[1:] - bounds[:-1])
     slots = tables[:, owners, at // page_size] * page_size + at % page_size
-    return Step(np.array(tokens), at, slots, bounds, tables, np.array(logit_rows))
+    return Step(np.array(tokens), at, slots, bounds, tables, np.array(logit_rows), *states)

@@ -48,7 +48,12 @@ class PagePool:
         return page
 
     def share(self, page: int, its_hash: bytes) -> None:
-        """Lets others find a full page, unless they can already find one like it."""
+        """Lets others find a full page, unless they can already find one like it that a sequence holds."""
+        # A hybrid model computes cached pages again after its snapshot. The old copy would be evicted while
+        # the pages after it are in use, and those could then never be found.
+        if (old := self._page_of.get(its_hash)) is not None and old in self._cached:
+            del self._cached[old], self._page_of[its_hash], self._hash_of[old]
+            heapq.heappush(self._free, old)
         if self._page_of.setdefault(its_hash, page) == page:
             self._hash_of[page] = its_hash
             self._changes[its_hash] = True

@@ -12,10 +12,10 @@ import time
 from collections.abc import Collection
 from operator import attrgetter
 
-from shoal.common.page_hashes import extend_hashes
-from shoal.worker.engine.decoding import Decoding, Feed
+from shoal.worker.engine.decoding import Decoding, Feed, count_rows
 from shoal.worker.engine.kv_cache import KvCache
 from shoal.worker.engine.pacing import StepPacer
+from shoal.worker.engine.recurrence import Recurrence
 from shoal.worker.engine.sequence import Sequence
 
 # Scoring a prompt takes a whole row of logits for each token, so a step does only this many.
@@ -27,7 +27,7 @@ _RANK = attrgetter("rank")
 
 class Planner:
     def __init__(self, cache: KvCache, decoding: Decoding, max_running: int, max_step_tokens: int) -> None:
-        self.cache = cache
+        self.use_cache(cache)
         self.max_running = max_running
         self.max_step_tokens = max_step_tokens
         self.sequences: list[Sequence] = []  # by rank
@@ -36,15 +36,25 @@ class Planner:
         self._held_back: set[Sequence] = set()  # throttled, and not in `sequences`, so they take no room
         self._decoding = decoding
 
+    def use_cache(self, cache: KvCache) -> None:
+        """No sequence may be running."""
+        self.cache = cache
+        self.recurrence = Recurrence(cache) if cache.states.slot_count else None
+
     @property
     def slots(self) -> int:
-        """Every running sequence needs its rows in every step."""
-        return min(self.max_running, max(1, self.max_step_tokens // self._decoding.min_rows))
+        """Every running sequence needs its rows in every step, and on a hybrid model a slot of state."""
+        slots = min(self.max_running, max(1, self.max_step_tokens // self._decoding.min_rows))
+        return min(slots, self.cache.states.most_running) if self.recurrence else slots
 
     def add(self, sequence: Sequence) -> None:
         bisect.insort(self.sequences, sequence, key=_RANK)
+        if self.recurrence:
+            self.recurrence.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
+        if self.recurrence:
+            self.recurrence.remove(sequence)
         if sequence in self._held_back:
             self._held_back.remove(sequence)
             return
@@ -76,6 +86,8 @@ class Planner:
     def plan(self, pacer: StepPacer, awaiting_masks: Collection[Sequence]) -> list[Feed]:
         """Sequences that await masks keep their pages and their slots, and delay no other sequence."""
         self.preempt_beyond(self.slots)
+        if recurrence := self.recurrence:
+            recurrence.begin_step(self.running)
         if self.cache.slides:
             for sequence in self.running:
                 self.cache.slide(sequence.tables, sequence.computed)
@@ -86,6 +98,7 @@ class Planner:
             budget = min(budget, max(pacer.rows, 2 * least * len(self.running)))
         visited = 0  # running sequences so far; `least` rows are kept back for each of the others
         admitting = True  # until a sequence gets less than it wants, since no new one may overtake it
+        deferred = 0  # sequences that start in the next step, from a snapshot that this one writes
         present = (
             [each for each in self.sequences if each not in awaiting_masks]
             if awaiting_masks
@@ -96,7 +109,13 @@ class Planner:
                 break
             if not sequence.running:
                 has_rows = budget // least > len(self.running) - visited or self._outranks_last(sequence)
-                admitting = admitting and has_rows and self._admit(sequence)
+                admitting = admitting and has_rows
+                if deferred and len(self.running) + deferred >= self.slots:
+                    admitting = False  # The slots that are left belong to the deferred sequences.
+                if admitting and recurrence and recurrence.awaits_snapshot(self._cacheable_hashes(sequence)):
+                    deferred += 1
+                    continue
+                admitting = admitting and self._admit(sequence)
                 if not admitting:
                     continue
             visited += 1
@@ -113,13 +132,19 @@ class Planner:
             if rows:
                 feeds.append(feed := self._decoding.feed(sequence, rows, draws))
                 self._share(sequence, self._decoding.final_tokens(feed))
+                if recurrence:
+                    recurrence.pass_edges(feed)
                 budget -= rows
                 scored += len(feed.scored)
                 draws += len(feed.scored) + len(feed.drawn)
 
+        rows_are_cheap = bool(recurrence) and count_rows(feeds) < pacer.cheap_rows
+
         def grant_rows(feed: Feed, wanted: int) -> int:
             """Rows that the plan left over, on pages that no running sequence is about to need."""
             nonlocal budget
+            if recurrence and not (recurrence.borrow_spare(feed.sequence) or rows_are_cheap):
+                return 0  # Without a spare slot each right guess is computed twice, which would not pay.
             end = feed.start + len(feed.tokens)
             rows = max(
                 0, min(wanted, budget, self.cache.reach(feed.sequence.tables, len(self.running)) - end)
@@ -135,8 +160,10 @@ class Planner:
         lower = [each for each in self.running if each.request.priority < sequence.request.priority]
         if len(self.running) - len(lower) >= self.slots:
             return False
-        hashes = self._hashes(sequence, self._decoding.cacheable_tokens(sequence))
-        hit = self.cache.longest_hit(hashes)
+        hashes = self._cacheable_hashes(sequence)
+        hit = pages_found = self.cache.longest_hit(hashes)
+        if self.recurrence:
+            hit = self.recurrence.longest_hit(hashes[:pages_found])
         claims = self.cache.claims(hashes[:hit], self._decoding.pending_rows(sequence))
         # A page is kept back for each running sequence, or its next tokens would push this one out.
         for group, shortfall in enumerate(self.cache.shortfalls(claims, len(self.running))):
@@ -146,6 +173,8 @@ class Planner:
             if not self._outranks_last(sequence):
                 return False
             self._preempt_last()
+        if self.recurrence and not self.recurrence.admit(sequence, hit, pages_found):
+            return False
         sequence.tables = self.cache.allocate(claims)
         sequence.computed, sequence.shared = hit * self.cache.page_size, hit
         sequence.running = True
@@ -168,15 +197,16 @@ class Planner:
     def _share(self, sequence: Sequence, settled: int) -> None:
         """Offers pages as soon as they are planned, so that a prefix that many bring is computed once."""
         if settled // self.cache.page_size > sequence.shared:
-            hashes = self._hashes(sequence, settled)
+            hashes = sequence.page_hashes(settled, self.cache.page_size)
             self.cache.share(sequence.tables, hashes, sequence.shared)
             sequence.shared = len(hashes)
 
-    def _hashes(self, sequence: Sequence, tokens: int) -> list[bytes]:
-        """Of the full pages among the sequence's first tokens."""
-        size = self.cache.page_size
-        extend_hashes(sequence.hashes, sequence.tokens, sequence.request.salt, tokens // size, size)
-        return sequence.hashes[: tokens // size]
+    def _cacheable_hashes(self, sequence: Sequence) -> list[bytes]:
+        """Of the pages that the sequence may take from the prefix cache."""
+        tokens = self._decoding.cacheable_tokens(sequence)
+        if self.recurrence:
+            tokens = self.recurrence.cacheable_tokens(sequence, tokens)
+        return sequence.page_hashes(tokens, self.cache.page_size)
 
     def _preempt_last(self) -> None:
         self._preempt(self.running[-1])
@@ -189,5 +219,7 @@ class Planner:
     def _evict(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         self.cache.release(sequence.tables)
+        if self.recurrence:
+            self.recurrence.evict(sequence)
         sequence.running, sequence.tables, sequence.computed = False, [], 0
         sequence.draft = None

@@ -7,8 +7,10 @@ from enum import Enum
 from typing import Any, NamedTuple
 
 from shoal.common.errors import RequestError
+from shoal.common.page_hashes import extend_hashes
 from shoal.worker.engine.guide import Guidance, Guide
 from shoal.worker.engine.kv_cache import PageTable
+from shoal.worker.engine.state_pool import SequenceState
 from shoal.worker.engine.step import Sampling, Score, Scoring
 
 
@@ -67,6 +69,7 @@ class Sequence:
         self.computed = 0  # tokens whose K and V are stored, once the steps in flight have run
         self.hashes: list[bytes] = []  # of its first pages
         self.shared = 0  # how many of those pages the prefix cache has been offered
+        self.state: SequenceState | None = None  # while it runs on a model with recurrent layers
 
         self.admitted_at: float | None = None
         self.cached_tokens = 0  # at its first admission
@@ -79,6 +82,11 @@ class Sequence:
 
     def output_before(self, position: int) -> "array[int]":
         return self.tokens[len(self.request.prompt) : position]
+
+    def page_hashes(self, tokens: int, page_size: int) -> list[bytes]:
+        """Of the full pages among the sequence's first tokens."""
+        extend_hashes(self.hashes, self.tokens, self.request.salt, tokens // page_size, page_size)
+        return self.hashes[: tokens // page_size]
 
 
 class Prefill(NamedTuple):

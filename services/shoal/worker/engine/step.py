@@ -1,7 +1,7 @@
 """What the engine asks of a model, and what it gets back. All are plain values that can be pickled."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 Ints = NDArray[np.int32]
 
 NO_TOKEN = -1
+NO_STATE = -1
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +19,9 @@ class Step:
 
     Every row's K and V are stored before any row of that layer attends, so a sequence may read
     pages that another fills in the same step.
+
+    A state slot holds the state of all of a model's recurrent layers, after some token of some sequence. A
+    sequence may write the slot that it reads. It never uses a slot that another writes in the same step.
     """
 
     tokens: Ints  # [rows]; a negative t stands for the token of the previous step's draw -1 - t
@@ -28,6 +32,11 @@ class Step:
         Ints  # [cache groups, sequences, most pages], with 0 as padding and for pages behind a window
     )
     logit_rows: Ints  # [draws], ascending: the rows whose logits are wanted
+    # These two are empty for a model without recurrent layers.
+    # [sequences]: the slot that each sequence starts from. With NO_STATE, it starts from zeros.
+    state_sources: Ints = field(default_factory=lambda: np.empty(0, np.int32))
+    # [rows]: the slot that gets the state after each row, or NO_STATE.
+    state_targets: Ints = field(default_factory=lambda: np.empty(0, np.int32))
 
 
 @dataclass(frozen=True, slots=True)

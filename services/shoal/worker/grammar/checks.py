@@ -8,10 +8,12 @@ from collections.abc import Mapping
 
 from llguidance import LLMatcher
 
+from shoal.common.call_syntax.scanner import MalformedError
 from shoal.common.errors import Code, RequestError
 from shoal.worker.grammar.budgets import too_costly_midway
 from shoal.worker.grammar.messages import SCHEMA_MISMATCH
 from shoal.worker.grammar.schemas.embedded import Check
+from shoal.worker.grammar.schemas.nodes import Place
 
 
 class DocumentChecker:
@@ -39,7 +41,10 @@ class DocumentChecker:
             if (check := self._checks.get(name)) is None:
                 continue
             try:
-                place = check.validator.fault_in(text)
+                document = check.as_json(text.decode()).encode() if check.as_json else text
+                place = check.validator.fault_in(document)
+            except MalformedError:
+                place = Place("type", "#")
             except RecursionError:
                 raise too_costly_midway("checking it against its schema nests too deeply") from None
             if place:  # Errors are logged, so the message has no part of the document.

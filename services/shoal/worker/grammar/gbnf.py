@@ -4,10 +4,11 @@ llguidance's own converter garbles `\\u` escapes, keeps `.` from matching a newl
 quadratic time on a long grammar.
 """
 
-import json
 import re
 from contextlib import suppress
 from graphlib import CycleError, TopologicalSorter
+
+from shoal.common.call_syntax.markup import lark_string
 
 _GAP = r"(?:\s|\#[^\n]*+)*+"
 _PART = re.compile(
@@ -68,7 +69,7 @@ def _parse_rules(text: str) -> dict[str, list[str]]:
         elif kind == "name":
             body.append(_Reference(part))
         elif kind == "literal":
-            body.append(literal("".join(map(_unescape, _CHARACTER.findall(part)))))
+            body.append(lark_string("".join(map(_unescape, _CHARACTER.findall(part)))))
         elif kind == "set":
             body.append(_character_class(part))
         elif kind == "operator":
@@ -93,11 +94,6 @@ def _non_recursive_rules(rules: dict[str, list[str]]) -> set[str]:
         found.update(ready)
         sorter.done(*ready)
     return found
-
-
-def literal(text: str) -> str:
-    """A Lark string."""
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
 def _character_class(inside: str) -> str:

@@ -1,30 +1,40 @@
-"""Writes every kind of constraint as a Lark grammar, the one form that is compiled."""
+"""Writes every kind of constraint as a Lark grammar, the one form that is compiled.
+
+The grammars that the tokenizer service writes may use two directives that llguidance does not have:
+`%arguments` is a schema whose `x-guidance` names a notation other than JSON, and `%constraint` is a caller's
+whole constraint, as the JSON of its message.
+"""
 
 import json
 import re
 from collections.abc import Mapping
 
+from google.protobuf import json_format
 from llguidance import regex_to_lark
 
+from shoal.common.call_syntax.markup import lark_string, lark_text_or_token, markers_in
+from shoal.common.call_syntax.notations import NOTATIONS
 from shoal.common.constraints import (
     BOM,
+    FRAME_HEADER,
     TOOLS_HEADER,
     Structure,
     as_schema,
+    check_constraint,
     parse_json,
     parse_schema,
     parse_structures,
 )
 from shoal.v1 import inference_pb2 as pb
-from shoal.worker.grammar.gbnf import gbnf_to_lark, is_gbnf, literal
-from shoal.worker.grammar.schemas.embedded import Check, EmbeddedSchema
+from shoal.worker.grammar.gbnf import gbnf_to_lark, is_gbnf
+from shoal.worker.grammar.schemas.embedded import Check, EmbeddedArguments, EmbeddedSchema
 from shoal.worker.grammar.schemas.nodes import Json
 
 # Strings, comments and regular expressions are matched only so that nothing is found inside them.
 _PART = re.compile(
     r"""
         "(?:[^"\\\n]|\\.)*+"? | (?P<comment>//|\#)[^\n]* | /(?:[^/\\]|\\.)*+/?
-      | (?P<directive>%json|%llguidance|%regex)\s*
+      | (?P<directive>%json|%llguidance|%regex|%arguments|%constraint)\s*
       | (?P<token><[^<>\s]+>)
       | [\[,]\s*(?P<option>max_tokens|stop|temperature)\s*=
     """,
@@ -32,6 +42,8 @@ _PART = re.compile(
 )
 _HARMLESS_OPTIONS = {"no_forcing", "ignore_once", "allow_initial_skip"}
 _CAPTURE_START = "%lark { start[capture="
+
+_Piece = str | EmbeddedSchema
 
 
 class Lark:
@@ -47,7 +59,9 @@ class Lark:
         self.outline = ""  # the caller's rules, with TERMINAL for each string, expression and directive
         self.schemas: list[EmbeddedSchema] = []
         self._for_tools = constraint.ebnf.startswith(TOOLS_HEADER)
-        self._pieces: list[str | EmbeddedSchema]
+        self._is_frame = constraint.ebnf.startswith(FRAME_HEADER)
+        self._special = special
+        self._pieces: list[_Piece]
         match constraint.WhichOneof("kind"):
             case "json_schema":
                 schema = parse_schema(constraint.json_schema, "constraint.json_schema")
@@ -55,7 +69,7 @@ class Lark:
             case "regex":
                 self._pieces = [f"start: /{regex_to_lark(constraint.regex.removeprefix(BOM), '')}/"]
             case "choices":
-                alternatives = " | ".join(map(literal, constraint.choices.texts))
+                alternatives = " | ".join(map(lark_string, constraint.choices.texts))
                 self._pieces = [f"start: CHOICE\nCHOICE: {alternatives}"]
             case "structural_tag":
                 self._split_into_pieces(
@@ -83,34 +97,57 @@ class Lark:
         self.schemas.append(EmbeddedSchema(schema, self._for_tools))
         return self.schemas[-1]
 
+    def _embed_arguments(self, schema: Json) -> EmbeddedSchema:
+        guidance = schema.get("x-guidance")
+        notation = NOTATIONS.get(str(guidance.get("notation"))) if isinstance(guidance, dict) else None
+        if notation is None:
+            raise ValueError("this worker does not know the notation of the arguments")
+        self.names_tokens |= not markers_in(*notation.markup).isdisjoint(self._special)
+        self.schemas.append(EmbeddedArguments(schema, notation, self._special))
+        return self.schemas[-1]
+
+    def _nest(self, message: object) -> list[_Piece]:
+        if not isinstance(message, dict):
+            raise ValueError("%constraint must be an object")
+        check_constraint(constraint := json_format.ParseDict(message, pb.Constraint()))
+        inner = Lark(constraint, self._special)
+        self.schemas += inner.schemas
+        self.names_tokens |= inner.names_tokens
+        self.has_lines, self.outline = inner.has_lines, inner.outline
+        return ["%lark {\n", *inner._pieces, "\n}"]
+
     def _split_into_pieces(self, text: str) -> None:
         self._pieces, outline, at = [], [], 0
         while found := _PART.search(text, at):
             if found["option"]:
                 raise ValueError(f"the rule option {found['option']} cannot be enforced")
             between = text[at : found.start()]
-            piece, at = self._directive(found, text) if found["directive"] else (found[0], found.end())
+            pieces, at = self._directive(found, text) if found["directive"] else ([found[0]], found.end())
             self.names_tokens |= bool(found["token"])
-            self._pieces += [between, piece]
+            self._pieces += [between, *pieces]
             outline += [between, "" if found["comment"] else " TERMINAL "]
         self._pieces.append(text[at:])
-        self.outline = "".join([*outline, text[at:]])
+        self.outline = self.outline or "".join([*outline, text[at:]])  # In a frame, the caller's is kept.
 
-    def _directive(self, found: re.Match[str], text: str) -> tuple[str | EmbeddedSchema, int]:
+    def _directive(self, found: re.Match[str], text: str) -> tuple[list[_Piece], int]:
         """Returns the directive, made safe, and where its JSON ends."""
         name, start = found["directive"], found.end()
         try:
             end = json.JSONDecoder().raw_decode(text, start)[1]
             value = parse_json(text[start:end], name)
             if name == "%json":
-                return self._embed(as_schema(value, name)), end
+                return [self._embed(as_schema(value, name))], end
+            if name == "%arguments" and self._for_tools:
+                return [self._embed_arguments(as_schema(value, name))], end
+            if name == "%constraint" and self._is_frame:
+                return self._nest(value), end
             options = value.keys() if name == "%llguidance" and isinstance(value, dict) else set()
             if unsupported := options - _HARMLESS_OPTIONS:
                 raise ValueError(f"the option {min(unsupported)} is not supported")
-        except (ValueError, RecursionError) as error:
+        except (ValueError, RecursionError, json_format.ParseError) as error:
             line = text[text.rfind("\n", 0, start) + 1 : start].strip()
             raise ValueError(f"{error}, after: {line[:200]}") from None
-        return f"{name} {text[start:end]}", end
+        return [f"{name} {text[start:end]}"], end
 
 
 def before_schema(line: str) -> str:
@@ -123,8 +160,7 @@ def _structural_tag_to_lark(structures: list[Structure], special: Mapping[str, i
     tokens = re.compile(f"({'|'.join(map(re.escape, sorted(special, key=len, reverse=True))) or '(?!)'})")
 
     def spelled(text: str) -> str:
-        parts = [part for part in tokens.split(text) if part]
-        return " ".join(f"({literal(p)} | <[{special[p]}]>)" if p in special else literal(p) for p in parts)
+        return " ".join(lark_text_or_token(part, special) for part in tokens.split(text) if part)
 
     triggers = list(dict.fromkeys(structure.trigger for structure in structures))
     rules = [f"start: ({' | '.join(f'tag_{i}' for i in range(len(triggers)))})* TEXT?", "TEXT: /(?s:.*)/"]
@@ -134,7 +170,7 @@ def _structural_tag_to_lark(structures: list[Structure], special: Mapping[str, i
             opening = f"({opening} | TEXT? <[{special[first[0]]}]> {spelled(trigger[first.end() :])})"
         bodies = [f"structure_{i}" for i, structure in enumerate(structures) if structure.trigger == trigger]
         rules.append(f"tag_{index}: {opening} ({' | '.join(bodies)})")
-        rules.append(f"text_{index}[lazy]: TEXT {literal(trigger)}")
+        rules.append(f"text_{index}[lazy]: TEXT {lark_string(trigger)}")
     for index, structure in enumerate(structures):
         begin = spelled(structure.begin.removeprefix(structure.trigger))
         end = spelled(structure.end)

@@ -190,8 +190,8 @@ class Position:
         if (undecided := self._undecided) is None:
             return self._consume(spelling) == len(spelling)
 
-        if text.removeprefix(b"\xff") == undecided.marker and not undecided.text:
-            text = undecided.marker  # The marker may be a special token.
+        if undecided.text + text.removeprefix(b"\xff") == undecided.marker:
+            text = text.removeprefix(b"\xff")  # The marker may be a special token, or end with one.
         text, self._undecided = undecided.text + text, None
         if text.startswith(undecided.marker):
             self._matcher = self._grammar.start.deep_copy()  # The old one may have taken part of the marker.

@@ -98,10 +98,10 @@ class GrammarVocabulary:
         for lead in (b"", b" ") if drops_space else (b"",):
             for token in self.starting_with(lead + rest[:1]):
                 text = self.tokens[token][len(lead) :]
-                whole += [token] if text == marker else []
+                whole += [token] if text == marker and not prefix else []
                 pieces += [token] if rest.startswith(text) or text.startswith(rest) else []
-        whole += [token for name, token in self.special_ids.items() if name.encode() == marker]
-        return self.mask(whole if whole and not prefix else pieces)
+        whole += [token for name, token in self.special_ids.items() if name.encode() == rest]
+        return self.mask(whole or pieces)
 
     @cache  # noqa: B019
     def before_marker(self, marker: bytes, prefix: bytes) -> Ints:

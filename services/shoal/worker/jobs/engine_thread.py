@@ -96,9 +96,8 @@ class EngineThread:
         waiting = self.loaded
         try:
             self.runner = runner = make_runner()
-            planner = Planner(
-                KvCache(runner.cache_groups), decoding, runner.max_running, runner.max_step_tokens
-            )
+            cache = KvCache(runner.cache_groups, runner.state_count)
+            planner = Planner(cache, decoding, runner.max_running, runner.max_step_tokens)
             self.engine = Engine(runner, planner, decoding, stream_delay)
             self.loaded.set_result(None)
             waiting, busy = self.ended, False

@@ -6,7 +6,7 @@ from typing import Protocol, TypeVar
 
 from shoal.checkpoint.quantized_matrix import Weight
 from shoal.checkpoint.tensors import Tensor
-from shoal.models.parameters import Matrix, Vector
+from shoal.models.weights import Matrix, Vector
 from shoal.worker.engine.step import Draw, Drawn, Step
 from shoal.worker.kernels.operations import Operations, Rows
 
@@ -22,6 +22,9 @@ class WeightStore(Protocol[_MatrixOut, _VectorOut]):
 
         If the matrix is `gated`, the first half of its outputs are the gates.
         """
+
+    def head_matrices(self, heads: Sequence[Tensor]) -> _MatrixOut:
+        """For `project_heads`. Each head's matrix is [outputs, inputs]."""
 
     def vector(self, values: Tensor) -> _VectorOut: ...
 
@@ -49,15 +52,21 @@ class Backend(Protocol[Matrix, Vector]):
     on_gpu: bool
     overlaps: bool  # whether `forward` and `sample` only launch their work
     page_bytes: Sequence[int]  # of one page of K and V in each cache group, over all of the group's layers
+    state_bytes: int  # of one state slot; 0 for a model without recurrent layers
     weight_itemsize: int | None  # if the back end converts all weights to one type; None keeps their own
+
+    def compile(self) -> None:
+        """Makes the kernels that every model needs. Until then, opening the back end has cost little."""
 
     def free_memory(self) -> int:
         """What weights and a KV cache may take."""
 
     def store(self) -> WeightStore[Matrix, Vector]: ...
 
-    def executor(self, model: ForwardPass[Matrix, Vector], page_counts: Sequence[int]) -> Executor:
-        """`page_counts` has the size of each cache group."""
+    def executor(
+        self, model: ForwardPass[Matrix, Vector], page_counts: Sequence[int], state_count: int = 0
+    ) -> Executor:
+        """`page_counts` has the size of each cache group, and `state_count` is the number of state slots."""
 
     def progress(self) -> object:
         """Keeps changing while a pass gets anywhere, and not otherwise. Any thread may ask."""

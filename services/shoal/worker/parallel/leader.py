@@ -19,7 +19,6 @@ from shoal.worker.engine.step import Draw, Drawn, Step
 from shoal.worker.kernels.drawn_tokens import fill_drawn_tokens
 from shoal.worker.parallel.ranks import Ranks
 from shoal.worker.parallel.shard import Shard
-from shoal.worker.runner.limits import step_limits
 
 T = TypeVar("T")
 
@@ -33,8 +32,6 @@ class Leader(Shard):
         ranks.steps.ask(partial(super().__init__, whole, 0, ranks.rank_settings[0]), Shard, whole)
         if len(set(names := self._ask(Shard.backend_name))) > 1:  # They would sum rows of different types.
             raise SetupError(f"the ranks' GPUs need different back ends ({', '.join(names)}); set --backend")
-        # Gathering takes up to two more copies of a step's logits, in 16 bits.
-        self._gather_bytes = 4 * whole.vocab_size * step_limits(whole, ranks.rank_settings[0], self.on_gpu)[1]
         self.description = f"{len(ranks.rank_settings)} ranks of {self.description}"
         with tempfile.NamedTemporaryFile() as counts:
             np.zeros(len(ranks.rank_settings), np.int64).tofile(counts.name)
@@ -43,12 +40,7 @@ class Leader(Shard):
 
     def free_memory(self) -> int:
         """For each rank."""
-        if not self.on_gpu:
-            return super().free_memory() // self._share.ranks
-        return max(0, min(self._ask(Shard.free_memory)) - self._gather_bytes)
-
-    def weight_bytes(self, weights: WeightSource) -> int:
-        return int(super().weight_bytes(weights) * replace(self._share, whole=weights.spec).fraction)
+        return min(self._ask(Shard.free_memory)) if self.on_gpu else super().free_memory()
 
     def fingerprint(self, weights: WeightSource) -> str:
         digests = self._ranks.checks.ask(partial(self.digests, weights), Shard.digests, weights)
@@ -58,10 +50,10 @@ class Leader(Shard):
         self._ask(Shard.read_slices, weights)
         return self.fingerprint(weights)
 
-    def start(self, page_counts: Sequence[int]) -> None:
+    def start(self, page_counts: Sequence[int], state_count: int = 0) -> None:
         # A rank that fails in `start` ends the worker, since the others may be waiting in a collective.
-        self._ask(Shard.try_cache, page_counts)
-        self._run_on_all(Shard.start, page_counts)
+        self._ask(Shard.try_cache, page_counts, state_count)
+        self._run_on_all(Shard.start, page_counts, state_count)
 
     def release(self) -> None:
         self._drawn = lambda: Drawn([], {})  # The last step's may hold on to the executor.

@@ -25,6 +25,18 @@ def open_device(spec: ModelSpec, settings: WorkerSettings) -> Device:
     return Leader(spec, Ranks(rank_settings))
 
 
+def open_first_device(spec: ModelSpec, settings: WorkerSettings) -> Device:
+    """Rank 0's device without the other ranks. It has the sizes of `open_device`'s, but cannot run a step."""
+    if settings.tensor_parallel == 1:
+        return Device(spec, settings)
+    require_divisible(spec, settings.tensor_parallel)
+    first, *_ = place_ranks(settings)
+
+    from shoal.worker.parallel.shard import Shard
+
+    return Shard(spec, 0, first)
+
+
 def place_ranks(settings: WorkerSettings) -> list[WorkerSettings]:
     """Each rank's settings: consecutive GPUs from `--device` on, and an equal share of the threads."""
     count, flag = settings.tensor_parallel, f"--tensor-parallel {settings.tensor_parallel}"

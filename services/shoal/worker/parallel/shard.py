@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from shoal.checkpoint.progress import ReadProgress
-from shoal.checkpoint.weights import WeightSource
+from shoal.checkpoint.weights import WeightSizes, WeightSource
 from shoal.common.errors import SetupError
 from shoal.common.settings import WorkerSettings
 from shoal.models.spec import ModelSpec
@@ -17,6 +17,7 @@ from shoal.worker.engine.step import Step
 from shoal.worker.parallel.sharding import RankShare, ShardReader
 from shoal.worker.runner.decoder import Decoder
 from shoal.worker.runner.device import Device
+from shoal.worker.runner.limits import step_limits
 from shoal.worker.runner.out_of_memory import out_of_memory_refused
 
 
@@ -27,6 +28,16 @@ class Shard(Device):
         self._share = RankShare(whole, rank, settings.tensor_parallel)
         self._place, self._recording = settings.device, ExitStack()
         super().__init__(self._share.spec, settings)
+        # Gathering takes up to two more copies of a step's logits, in 16 bits.
+        self._gather_bytes = 4 * whole.vocab_size * step_limits(whole, settings, self.on_gpu)[1]
+
+    def free_memory(self) -> int:
+        """A rank has a GPU to itself, or an equal share of the host."""
+        free = super().free_memory()
+        return max(0, free - self._gather_bytes) if self.on_gpu else free // self._share.ranks
+
+    def weight_bytes(self, weights: WeightSizes) -> int:
+        return int(super().weight_bytes(weights) * replace(self._share, whole=weights.spec).fraction)
 
     def backend_name(self) -> str:
         return self._backend.description.split()[0]
@@ -47,9 +58,9 @@ class Shard(Device):
         with out_of_memory_refused():
             return weights.digests(self._share.rank, self._share.ranks)
 
-    def try_cache(self, page_counts: Sequence[int]) -> None:
+    def try_cache(self, page_counts: Sequence[int], state_count: int) -> None:
         """Takes the cache's memory and gives it back to torch, which keeps a GPU's for `start`."""
-        size = int(np.dot(page_counts, self.page_bytes))
+        size = int(np.dot(page_counts, self.page_bytes)) + state_count * self.state_bytes
         try:
             torch.empty(size, dtype=torch.uint8, device=self._place)
         except RuntimeError:

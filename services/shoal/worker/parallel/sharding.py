@@ -9,8 +9,9 @@ from shoal.checkpoint.quantized_matrix import Weight, as_tensor, join_rows, pad_
 from shoal.checkpoint.tensors import Cut, join
 from shoal.checkpoint.weights import WeightSource
 from shoal.common.errors import SetupError
-from shoal.models.parameters import Parameter, Shape, Sharding, list_parameters
-from shoal.models.spec import Layer, Mlp, ModelSpec
+from shoal.models.declarations import list_parameters
+from shoal.models.parameters import Parameter, Shape, Sharding
+from shoal.models.spec import Attention, DeltaNet, Layer, Mixer, Mixture, Mlp, ModelSpec
 from shoal.worker.engine.step import Ints
 
 _ROW_ALIGNMENT = 8  # cuBLAS has its quickest kernels for such widths.
@@ -57,13 +58,21 @@ class RankShare:
         return max(1, units // self.ranks)
 
     def _narrow(self, layer: Layer) -> Layer:
-        mixer, feed_forward = layer.mixer, layer.feed_forward
-        mixer = replace(mixer, heads=self.own_units(mixer.heads), kv_heads=self.own_units(mixer.kv_heads))
-        if isinstance(feed_forward, Mlp):
-            feed_forward = replace(feed_forward, size=self.own_units(feed_forward.size))
-        else:
-            feed_forward = replace(feed_forward, mlp_size=self.own_units(feed_forward.mlp_size))
+        mixer, feed_forward = self._narrow_mixer(layer.mixer), self._narrow_feed_forward(layer.feed_forward)
         return replace(layer, mixer=mixer, feed_forward=feed_forward)
+
+    def _narrow_mixer(self, mixer: Mixer) -> Mixer:
+        own = self.own_units
+        if isinstance(mixer, Attention):  # Latent attention has one KV head, so each rank caches all of it.
+            return replace(mixer, heads=own(mixer.heads), kv_heads=own(mixer.kv_heads))
+        if isinstance(mixer, DeltaNet):
+            return replace(mixer, key_heads=own(mixer.key_heads), value_heads=own(mixer.value_heads))
+        return replace(mixer, channels=own(mixer.channels))
+
+    def _narrow_feed_forward(self, part: Mlp | Mixture) -> Mlp | Mixture:
+        if isinstance(part, Mlp):
+            return replace(part, size=part.size // self.ranks)
+        return replace(part, mlp_size=part.mlp_size // self.ranks, shared_size=part.shared_size // self.ranks)
 
 
 class ShardReader:
@@ -100,20 +109,38 @@ class ShardReader:
 
 def require_divisible(spec: ModelSpec, ranks: int) -> None:
     if reason := _obstacle(spec, ranks):
-        sizes = [str(each) for each in range(1, spec.layers[0].mixer.heads + 1) if not _obstacle(spec, each)]
+        most = min(attention.heads for attention in spec.attentions.values())
+        sizes = [str(each) for each in range(1, most + 1) if not _obstacle(spec, each)]
         raise SetupError(f"--tensor-parallel {ranks} {reason}; use one of {', '.join(sizes)}")
 
 
 def _obstacle(spec: ModelSpec, ranks: int) -> str | None:
     for layer in spec.layers:
-        attention, feed_forward = layer.mixer, layer.feed_forward
-        if attention.heads % ranks:
-            return f"does not divide the model's {attention.heads} attention heads"
-        if attention.kv_heads % ranks and ranks % attention.kv_heads:
-            return f"is neither a divisor nor a multiple of the model's {attention.kv_heads} KV heads"
-        if isinstance(feed_forward, Mlp):
-            if feed_forward.size % ranks:
-                return f"does not divide the width of the model's MLPs ({feed_forward.size:,})"
-        elif feed_forward.mlp_size % ranks:
-            return f"does not divide the width of the model's experts ({feed_forward.mlp_size:,})"
+        if reason := _mixer_obstacle(layer.mixer, ranks) or _feed_forward_obstacle(layer.feed_forward, ranks):
+            return reason
+    return None
+
+
+def _mixer_obstacle(mixer: Mixer, ranks: int) -> str | None:
+    if isinstance(mixer, Attention):
+        if mixer.heads % ranks:
+            return f"does not divide the model's {mixer.heads} attention heads"
+        if mixer.kv_heads % ranks and ranks % mixer.kv_heads:
+            return f"is neither a divisor nor a multiple of the model's {mixer.kv_heads} KV heads"
+    elif isinstance(mixer, DeltaNet):
+        if mixer.key_heads % ranks:
+            return f"does not divide the {mixer.key_heads} key heads of the model's DeltaNet layers"
+    elif mixer.channels % ranks:
+        return f"does not divide the {mixer.channels:,} channels of the model's convolutions"
+    return None
+
+
+def _feed_forward_obstacle(part: Mlp | Mixture, ranks: int) -> str | None:
+    if isinstance(part, Mlp):
+        widths = {"MLPs": part.size}
+    else:
+        widths = {"experts": part.mlp_size, "shared MLPs": part.shared_size}
+    for name, width in widths.items():
+        if width % ranks:
+            return f"does not divide the width of the model's {name} ({width:,})"
     return None

@@ -1,25 +1,23 @@
 """The one decoder: the forward pass of every family, in terms of any back end's operations."""
 
+from dataclasses import dataclass
 from typing import Generic
 
-from shoal.checkpoint.quantized_matrix import Weight, as_tensor
-from shoal.checkpoint.tensors import Tensor, join, widen
 from shoal.checkpoint.weights import TensorReader
-from shoal.models.parameters import (
+from shoal.models.spec import Activation, ModelSpec
+from shoal.models.weights import (
+    FeedForwardWeights,
+    LayerInputSources,
     LayerWeights,
-    LinearParameters,
     Matrix,
+    ModelWeights,
     NormWeights,
-    Parameter,
     Vector,
-    build_weights,
-    list_matrices,
 )
-from shoal.models.spec import ModelSpec
 from shoal.worker.kernels.backend import WeightStore
 from shoal.worker.kernels.operations import Operations, Rows
-from shoal.worker.runner.quantizing import quantize_matrix
-from shoal.worker.runner.read_ahead import read_ahead
+from shoal.worker.runner.mixers import Mixing
+from shoal.worker.runner.weight_loading import load_weights
 
 
 class Decoder(Generic[Matrix, Vector]):
@@ -33,73 +31,113 @@ class Decoder(Generic[Matrix, Vector]):
         sharded: bool = False,
         quantize: str | None = None,
     ) -> None:
-        def read_matrix(linear: LinearParameters) -> tuple[list[Weight], Tensor | None]:
-            parts = [tensors.read(weight.name) for weight, _ in linear.parts]
-            if linear.transposed:
-                parts = [as_tensor(part).T.copy() for part in parts]
-            if quantize:
-                parts = quantize_matrix(linear, parts, quantize)
-            biases = [as_tensor(tensors.read(bias.name)) for _, bias in linear.parts if bias]
-            return parts, join(biases) if biases else None
-
-        def load_vector(parameter: Parameter, offset: float) -> Vector:
-            values = as_tensor(tensors.read(parameter.name))
-            return store.vector(widen(values) + offset if offset else values)
-
         self._spec, self._sharded = spec, sharded
-        matrices = read_ahead(list_matrices(spec), read_matrix)
-        self._weights = build_weights(
-            spec, lambda linear: store.matrix(*next(matrices), linear.gated), load_vector
-        )
+        self._weights = load_weights(spec, tensors, store, quantize)
 
-    def forward(self, ops: Operations[Matrix, Vector, Rows]) -> Rows:
+    def forward(self, operations: Operations[Matrix, Vector, Rows]) -> Rows:
         """Returns the logits: [logit rows, vocabulary]."""
-        weights = self._weights
-        hidden = ops.embed(weights.embedding, self._spec.embedding_scale)
-        if self._sharded:
-            hidden = ops.all_reduce(hidden)
+        return _Pass(operations, self._spec, self._sharded).run(self._weights)
+
+
+@dataclass(frozen=True)
+class _Pass(Generic[Matrix, Vector, Rows]):
+    ops: Operations[Matrix, Vector, Rows]
+    spec: ModelSpec
+    sharded: bool
+
+    def run(self, weights: ModelWeights[Matrix, Vector]) -> Rows:
+        ops, spec = self.ops, self.spec
+        hidden = self._summed(ops.embed(weights.embedding, spec.embedding_scale))
         if weights.positions is not None:
             hidden = ops.embed_positions(weights.positions, hidden)
+        layer_inputs = self._layer_inputs(hidden, weights.layer_inputs) if weights.layer_inputs else None
         for number, layer in enumerate(weights.layers):
-            hidden = self._layer(ops, hidden, number, layer)
+            mixing = Mixing(ops, number, is_last=layer is weights.layers[-1])
+            hidden = self._feed_forward(self._mix(hidden, mixing, layer), layer)
+            if layer_inputs is not None:
+                hidden = self._add_own_input(hidden, layer_inputs, mixing, layer)
+            if layer.scale is not None:
+                hidden = ops.scale(hidden, layer.scale)
         logits = ops.project(ops.norm(hidden, weights.final_norm), weights.head)
-        return ops.all_gather(logits, self._spec.vocab_size) if self._sharded else logits
+        if self.sharded:
+            logits = ops.all_gather(logits, spec.vocab_size)
+        return ops.cap(logits, spec.logit_cap) if spec.logit_cap else logits
 
-    def _layer(
+    def _mix(
+        self, hidden: Rows, mixing: Mixing[Matrix, Vector, Rows], layer: LayerWeights[Matrix, Vector]
+    ) -> Rows:
+        mixed = mixing.run(self.ops.norm(hidden, layer.mixer_norm), layer.mixer)
+        hidden = mixing.narrowed(hidden)
+        if self._adds_directly(layer):
+            return self.ops.project(mixed, layer.mixer.output, hidden)
+        output = self._summed(self.ops.project(mixed, layer.mixer.output))
+        return self._add(output, layer.output_norms[0] if layer.output_norms else None, hidden)
+
+    def _feed_forward(self, hidden: Rows, layer: LayerWeights[Matrix, Vector]) -> Rows:
+        normed, weights = self.ops.norm(hidden, layer.feed_forward_norm), layer.feed_forward
+        if weights.branch_norms:
+            output = self._normed_branches(hidden, normed, weights)
+        elif self._adds_directly(layer):
+            return self._mlp_and_experts(normed, weights, hidden)
+        else:
+            output = self._summed(self._mlp_and_experts(normed, weights, None))
+        return self._add(output, layer.output_norms[1] if layer.output_norms else None, hidden)
+
+    def _mlp_and_experts(
+        self, x: Rows, weights: FeedForwardWeights[Matrix, Vector], onto: Rows | None
+    ) -> Rows:
+        ops = self.ops
+        if weights.mlp:
+            activated = ops.project_up(x, weights.mlp)
+            if weights.mlp_gate is not None:  # Gating before the linear `down` lets `down` add to `onto`.
+                activated = ops.gate(activated, ops.project(x, weights.mlp_gate), Activation.SIGMOID)
+            onto = ops.project(activated, weights.mlp.down, onto)
+        if weights.mixture:
+            onto = ops.mix_experts(x, weights.mixture, onto)
+        assert onto is not None
+        return onto
+
+    def _normed_branches(
+        self, hidden: Rows, normed: Rows, weights: FeedForwardWeights[Matrix, Vector]
+    ) -> Rows:
+        """The shared MLP and the experts, each between norms of its own."""
+        ops, norms = self.ops, weights.branch_norms
+        assert norms
+        assert weights.mlp
+        assert weights.mixture
+        shared = self._summed(ops.project(ops.project_up(normed, weights.mlp), weights.mlp.down))
+        routed = ops.mix_experts(
+            ops.norm(hidden, norms.experts_input), weights.mixture, None, ops.norm(hidden, norms.router_input)
+        )
+        return self._add(self._summed(routed), norms.experts_output, ops.norm(shared, norms.mlp_output))
+
+    def _layer_inputs(self, embedded: Rows, sources: LayerInputSources[Matrix, Vector]) -> Rows:
+        looked_up = self._summed(self.ops.embed(sources.table, sources.table_scale))
+        return self._add(self.ops.project(embedded, sources.projection), sources.norm, looked_up)
+
+    def _add_own_input(
         self,
-        ops: Operations[Matrix, Vector, Rows],
         hidden: Rows,
-        number: int,
+        layer_inputs: Rows,
+        mixing: Mixing[Matrix, Vector, Rows],
         layer: LayerWeights[Matrix, Vector],
     ) -> Rows:
-        # Where nothing comes between a product and the residual, the product adds to it and saves a pass.
-        adds_directly = not (self._sharded or layer.output_norms)
-        mixer_output_norm, feed_forward_output_norm = layer.output_norms or (None, None)
-
-        qkv = ops.project(ops.norm(hidden, layer.mixer_norm), layer.qkv)
-        queries = ops.rotate_and_store(qkv, number, layer.qk_norms)
-        if layer is self._weights.layers[-1]:  # The other rows were needed only for their K and V.
-            hidden, queries = ops.keep_logit_rows(hidden, queries)
-        mixed = ops.project(
-            ops.attend(queries, number), layer.attention_output, hidden if adds_directly else None
+        ops, spec, weights = self.ops, self.spec.layer_inputs, layer.own_input
+        assert spec
+        assert weights
+        own = mixing.narrowed(
+            ops.columns(layer_inputs, mixing.layer * spec.size, (mixing.layer + 1) * spec.size)
         )
-        hidden = mixed if adds_directly else self._add(ops, mixed, mixer_output_norm, hidden)
+        gated = ops.gate(own, ops.project(hidden, weights.gates), spec.activation)
+        return self._add(ops.project(gated, weights.output), weights.norm, hidden)
 
-        normed, output = ops.norm(hidden, layer.feed_forward_norm), hidden if adds_directly else None
-        if layer.mlp:
-            output = ops.project(ops.project_up(normed, layer.mlp), layer.mlp.down, output)
-        if layer.mixture:
-            output = ops.mix_experts(normed, layer.mixture, output)
-        assert output is not None
-        return output if adds_directly else self._add(ops, output, feed_forward_output_norm, hidden)
+    def _adds_directly(self, layer: LayerWeights[Matrix, Vector]) -> bool:
+        """Where nothing comes between a product and the residual, the product adds to it and saves a pass."""
+        return not (self.sharded or layer.output_norms)
 
-    def _add(
-        self,
-        ops: Operations[Matrix, Vector, Rows],
-        output: Rows,
-        norm: NormWeights[Vector] | None,
-        hidden: Rows,
-    ) -> Rows:
-        if self._sharded:
-            output = ops.all_reduce(output)
-        return ops.add(ops.norm(output, norm) if norm else output, hidden)
+    def _summed(self, x: Rows) -> Rows:
+        """Over the ranks."""
+        return self.ops.all_reduce(x) if self.sharded else x
+
+    def _add(self, x: Rows, norm: NormWeights[Vector] | None, onto: Rows) -> Rows:
+        return self.ops.add(self.ops.norm(x, norm) if norm else x, onto)

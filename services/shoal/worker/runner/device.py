@@ -8,10 +8,10 @@ from typing import Any
 
 from shoal.checkpoint.progress import ReadProgress
 from shoal.checkpoint.tensors import Tensor
-from shoal.checkpoint.weights import WeightSource
+from shoal.checkpoint.weights import WeightSizes, WeightSource
 from shoal.common.errors import SetupError
 from shoal.common.settings import WorkerSettings
-from shoal.models.parameters import list_parameters
+from shoal.models.declarations import list_parameters
 from shoal.models.spec import ModelSpec
 from shoal.worker.engine.step import Draw, Drawn, Step
 from shoal.worker.kernels.backend import Executor, ForwardPass
@@ -26,16 +26,20 @@ class Device:
     def __init__(self, spec: ModelSpec, settings: WorkerSettings) -> None:
         self._backend = backend = open_backend(spec, settings)
         self.description, self.on_gpu = backend.description, backend.on_gpu
-        self.page_bytes, self.overlaps = backend.page_bytes, backend.overlaps
+        self.page_bytes, self.state_bytes = backend.page_bytes, backend.state_bytes
+        self.overlaps = backend.overlaps
         self._quantize = settings.quantize
         self.reading = ReadProgress()
         self._model: ForwardPass[Any, Any] | None = None
         self._executor: Executor | None = None
 
+    def compile(self) -> None:
+        self._backend.compile()
+
     def free_memory(self) -> int:
         return self._backend.free_memory()
 
-    def weight_bytes(self, weights: WeightSource) -> int:
+    def weight_bytes(self, weights: WeightSizes) -> int:
         """The memory that the weights take once they are loaded."""
         if self._quantize and weights.is_quantized:
             raise SetupError(f"--quantize {self._quantize}: these weights are quantized already")
@@ -54,10 +58,10 @@ class Device:
         self._model = Decoder(weights.spec, weights, self._backend.store(), quantize=self._quantize)
         return self.fingerprint(weights)
 
-    def start(self, page_counts: Sequence[int]) -> None:
+    def start(self, page_counts: Sequence[int], state_count: int = 0) -> None:
         model, self._model = self._model, None  # From here on the executor owns the weights.
         assert model is not None
-        self._executor = self._backend.executor(model, page_counts)
+        self._executor = self._backend.executor(model, page_counts, state_count)
 
     def release(self) -> None:
         self._model = self._executor = None

@@ -1,8 +1,21 @@
 """How much a worker takes on at once, unless its settings say."""
 
 from shoal.common.errors import SetupError
+from shoal.common.page_hashes import page_size_for
 from shoal.common.settings import WorkerSettings
 from shoal.models.spec import ModelSpec
+from shoal.worker.engine.kv_cache import CacheGroup
+
+
+def served_spec(spec: ModelSpec, settings: WorkerSettings) -> ModelSpec:
+    """The model with the context that the worker serves."""
+    return spec.limited_to(_context_length(spec, settings.context_length))
+
+
+def cache_groups(served: ModelSpec) -> tuple[CacheGroup, ...]:
+    """Without pages, until the memory is planned."""
+    page_size, context = page_size_for(served.block_size), served.context_length
+    return tuple(CacheGroup(page_size, context, window or context) for window in served.windows)
 
 
 def step_limits(spec: ModelSpec, settings: WorkerSettings, on_gpu: bool) -> tuple[int, int]:
@@ -24,3 +37,17 @@ def most_step_tokens(spec: ModelSpec, settings: WorkerSettings, on_gpu: bool) ->
     interpreter shares out its memory in the same way.
     """
     return step_limits(spec, settings, on_gpu)[1] if on_gpu or settings.backend == "triton" else None
+
+
+def _context_length(spec: ModelSpec, asked: int | None) -> int:
+    length = asked or spec.context_length
+    if length > spec.context_length:
+        raise SetupError(f"--context-length {length}: the model's context is only {spec.context_length:,}")
+    if spec.blocks and (window := spec.windows[-1]) and window < length:
+        raise SetupError(
+            f"a block-diffusion model cannot have a sliding window ({window:,} tokens) shorter than its"
+            f" context ({length:,}); use --context-length {window}"
+        )
+    if length < spec.block_size:
+        raise SetupError(f"a context of {length} tokens is shorter than a block of {spec.block_size}")
+    return length - length % spec.block_size

@@ -1,4 +1,4 @@
-"""Whether weights fit on a device, and how large a KV cache fits beside them."""
+"""Whether weights fit on a device, and how many KV pages and state slots fit beside them."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ from shoal.common.errors import SetupError
 from shoal.common.page_hashes import PAGE_SIZE
 from shoal.common.settings import WorkerSettings
 from shoal.worker.engine.kv_cache import CacheGroup, capacity_tokens
+from shoal.worker.engine.state_pool import slots_to_run
 from shoal.worker.runner.device import Device
 
 # A GPU is the worker's own. A host's memory is shared, often with other workers that saw it free too.
@@ -18,6 +19,14 @@ _CPU_CACHE_SHARE = 0.25
 _CPU_CACHE_BYTES = 4 << 30
 _ONE_CONTEXT_SHARE = 0.5  # how far the CPU's share stretches to hold one full context
 _WINDOWS_PER_SLOT = 2  # One is for the running sequence, and one is left to the prefix cache.
+
+# For a model with recurrent layers. Its state is set aside first, and the pages divide what is left.
+_OWN_GPU_STATE_SHARE = 0.5
+_SHARED_STATE_SHARE = 0.125  # on a host, or on a GPU whose cache is limited by hand
+_SHARED_STATE_BYTES = 4 << 30
+_STATES_PER_SEQUENCE = 4  # its own, and the snapshots of its prompt and its answer
+_TOKENS_PER_STATE = 64  # A small KV cache has no use for many slots, since a snapshot needs its pages.
+_FEWEST_STATES = 4
 
 
 class MemoryPlan:
@@ -37,32 +46,33 @@ class MemoryPlan:
         self._largest_weight_bytes = self._weight_bytes = weight_bytes
         self._free_at_start, self._resident_when_empty = device.free_memory(), _resident_bytes()
         page_size = groups[0].page_size
+        self.state_count = self._count_states() if device.state_bytes else 0
         if (tokens := settings.kv_cache_tokens) is None:
             self.groups = self._default_groups()
         elif tokens < page_size:
             raise SetupError(f"--kv-cache-tokens {tokens}: one page of this model is {page_size}")
         else:
             self.groups = self._sized(tokens // page_size)
-        self._require(weight_bytes, self.groups, self._free_at_start)
+        self._require(weight_bytes, self._free_at_start, whole_cache=True)
 
     def require_room_once_empty(self, weight_bytes: int, loaded: bool) -> None:
         """Refuses weights that will not fit once the present ones and the cache are freed. For any thread."""
-        self._require(weight_bytes, self._cache_at_risk(weight_bytes), self._free_once_empty(loaded))
+        self._require(weight_bytes, self._free_once_empty(loaded), self._is_cache_at_risk(weight_bytes))
 
     def reserve(self, weight_bytes: int) -> None:
         """For an empty device, just before it reads these weights."""
         # A GPU's cache is allocated at once, which is a better test than this estimate.
-        groups = self._sized(1) if self._device.on_gpu else self._cache_at_risk(weight_bytes)
-        self._require(weight_bytes, groups, self._device.free_memory())
+        whole_cache = not self._device.on_gpu and self._is_cache_at_risk(weight_bytes)
+        self._require(weight_bytes, self._device.free_memory(), whole_cache)
         self._weight_bytes, self._resident_when_empty = weight_bytes, _resident_bytes()
         self._largest_weight_bytes = max(self._largest_weight_bytes, weight_bytes)
 
-    def _cache_at_risk(self, weight_bytes: int) -> Sequence[CacheGroup]:
+    def _is_cache_at_risk(self, weight_bytes: int) -> bool:
         """Only weights larger than all earlier ones must prove that the whole cache fits beside them.
 
         Otherwise a worker on a host that has filled up could not go back to the weights that it just had.
         """
-        return self.groups if weight_bytes > self._largest_weight_bytes else self._sized(1)
+        return weight_bytes > self._largest_weight_bytes
 
     def _free_once_empty(self, loaded: bool) -> int:
         if self._device.on_gpu:  # Only the engine's thread may call CUDA.
@@ -72,10 +82,27 @@ class MemoryPlan:
             return max(free, self._free_at_start)
         # A host's cache takes memory only as its pages are first used.
         used_cache = _resident_bytes() - self._resident_when_empty - self._weight_bytes
-        return free + self._weight_bytes + min(max(used_cache, 0), self._bytes(self.groups))
+        whole_cache = self._bytes(self.groups) + self._state_bytes
+        return free + self._weight_bytes + min(max(used_cache, 0), whole_cache)
+
+    @property
+    def _state_bytes(self) -> int:
+        return self.state_count * self._device.state_bytes
+
+    def _count_states(self) -> int:
+        room, tokens = self._free_at_start - self._weight_bytes, self._settings.kv_cache_tokens
+        wanted, budget = _STATES_PER_SEQUENCE * self._max_running, room * _OWN_GPU_STATE_SHARE
+        if tokens is not None:
+            wanted = min(wanted, tokens // _TOKENS_PER_STATE)
+            room -= self._bytes(self._sized(tokens // self.groups[0].page_size))
+        if tokens is not None or not self._device.on_gpu:
+            budget = min(room * _SHARED_STATE_SHARE, _SHARED_STATE_BYTES)
+        # A user who names --max-running gets slots for so many sequences, or is told that they do not fit.
+        fewest = max(_FEWEST_STATES, slots_to_run(self._settings.max_running or 0))
+        return max(fewest, min(wanted, int(budget // self._device.state_bytes)))
 
     def _default_groups(self) -> tuple[CacheGroup, ...]:
-        room = self._free_at_start - self._weight_bytes
+        room = self._free_at_start - self._weight_bytes - self._state_bytes
         context_pages = self.groups[0].pages_for(self.groups[0].context_length)
         budget = room * _GPU_CACHE_SHARE
         if not self._device.on_gpu:
@@ -105,16 +132,26 @@ class MemoryPlan:
         pairs = zip(groups, self._device.page_bytes, strict=True)
         return sum(group.page_count * group.page_size // PAGE_SIZE * size for group, size in pairs)
 
-    def _require(self, weight_bytes: int, groups: Sequence[CacheGroup], free: int) -> None:
-        if weight_bytes + (cache_bytes := self._bytes(groups)) > free:
-            smaller = "use a smaller model" + ", or raise --tensor-parallel" * self._device.on_gpu
-            can_shrink = groups[0].page_count > 1 and weight_bytes < free
-            where = " each rank" * (self._settings.tensor_parallel > 1)
-            raise SetupError(
-                f"the model does not fit{where}: its weights ({weight_bytes / 1e6:,.0f} MB) and a KV cache of"
-                f" {capacity_tokens(groups):,} tokens ({cache_bytes / 1e6:,.0f} MB) exceed the"
-                f" {free / 1e6:,.0f} MB that are free; {'lower --kv-cache-tokens' if can_shrink else smaller}"
-            )
+    def _require(self, weight_bytes: int, free: int, whole_cache: bool) -> None:
+        """Without `whole_cache`, one page of each group and one state slot must fit beside the weights."""
+        groups = self.groups if whole_cache else self._sized(1)
+        states = self.state_count if whole_cache else min(1, self.state_count)
+        cache_bytes, state_bytes = self._bytes(groups), states * self._device.state_bytes
+        if weight_bytes + cache_bytes + state_bytes <= free:
+            return
+        if groups[0].page_count > 1 and weight_bytes + state_bytes < free:
+            advice = "lower --kv-cache-tokens"
+        elif states > _FEWEST_STATES and weight_bytes < free:
+            advice = "lower --max-running"
+        else:
+            advice = "use a smaller model" + ", or raise --tensor-parallel" * self._device.on_gpu
+        where = " each rank" * (self._settings.tensor_parallel > 1)
+        state = f", {states:,} slots of recurrent state ({state_bytes / 1e6:,.0f} MB)" if states else ""
+        raise SetupError(
+            f"the model does not fit{where}: its weights ({weight_bytes / 1e6:,.0f} MB){state} and a KV cache"
+            f" of {capacity_tokens(groups):,} tokens ({cache_bytes / 1e6:,.0f} MB) exceed the"
+            f" {free / 1e6:,.0f} MB that are free; {advice}"
+        )
 
 
 def _resident_bytes() -> int:

@@ -17,11 +17,11 @@ from shoal.common.fingerprints import is_known_as
 from shoal.common.page_hashes import PAGE_SIZE, page_size_for
 from shoal.common.settings import WorkerSettings
 from shoal.models.spec import ModelSpec
-from shoal.worker.engine.kv_cache import CacheGroup, capacity_tokens
-from shoal.worker.engine.step import Draw, Drawn, Sampling, Scoring, Step
+from shoal.worker.engine.kv_cache import capacity_tokens
+from shoal.worker.engine.step import NO_STATE, Draw, Drawn, Sampling, Scoring, Step
 from shoal.worker.runner.backends import with_cache_type
 from shoal.worker.runner.device import Device
-from shoal.worker.runner.limits import most_step_tokens, step_limits
+from shoal.worker.runner.limits import cache_groups, most_step_tokens, served_spec, step_limits
 from shoal.worker.runner.memory_plan import MemoryPlan
 from shoal.worker.runner.out_of_memory import out_of_memory_refused
 
@@ -49,16 +49,15 @@ class ModelRunner:
         self.page_size = page_size_for(self._spec.block_size)
         self._parts = self.page_size // PAGE_SIZE
         self.vocab_size = self._spec.vocab_size
-        self.context_length = _context_length(self._spec, settings.context_length)
-        served = self._spec.limited_to(self.context_length)
-        self.cache_groups = tuple(
-            CacheGroup(self.page_size, self.context_length, window or self.context_length)
-            for window in served.windows
-        )
+        served = served_spec(self._spec, settings)
+        self.context_length, self.cache_groups = served.context_length, cache_groups(served)
         weights = self._open(folder, ReadProgress())  # First, since a device takes long to open.
         # The start-up weights decide the cache's type for good, since its size is planned only once.
         self._device = device = open_device(served, with_cache_type(served, settings, weights.is_quantized))
+        device.compile()
         self.description, self.overlaps = device.description, device.overlaps
+        self.state_bytes = device.state_bytes  # of one slot; 0 for a model without recurrent layers
+        self.state_count = 0  # Like the cache's pages, the slots are counted at the first load.
         self.max_running, self.max_step_tokens = step_limits(self._spec, settings, device.on_gpu)
         self.most_step_tokens = most_step_tokens(self._spec, settings, device.on_gpu)  # for Configure
         self.cheap_rows = 128 if device.on_gpu else 8
@@ -183,15 +182,17 @@ class ModelRunner:
         return Checkpoint(folder, spec, progress)
 
     def _start(self, memory: MemoryPlan, weights: WeightSource) -> None:
-        self._device.start([group.page_count * self._parts for group in memory.groups])
+        self._device.start([group.page_count * self._parts for group in memory.groups], memory.state_count)
         # One step, so that no request pays for what a back end does on first use.
         block, groups = np.arange(self._spec.block_size, dtype=np.int32), len(memory.groups)
         starts, tables = np.array([0, len(block)], np.int32), np.zeros((groups, 1, 1), np.int32)
         step = Step(0 * block, block, np.tile(block, (groups, 1)), starts, tables, block[:1])
+        if memory.state_count:
+            step = replace(step, state_sources=np.array([NO_STATE], np.int32), state_targets=0 * block)
         self._device.forward(self._in_kernel_pages(step))
         self._device.sample([Draw(Sampling(temperature=1), scoring=Scoring())])()
         self._device.trim()
-        self._memory, self.cache_groups = memory, memory.groups
+        self._memory, self.cache_groups, self.state_count = memory, memory.groups, memory.state_count
         self.weight_format = self._settings.quantize or weights.format
         self.weight_bytes = self._device.weight_bytes(weights)
 
@@ -199,17 +200,3 @@ class ModelRunner:
 def _require_same(folder: Path, found: str, expected: str) -> None:
     if not is_known_as(found, expected):
         raise SetupError(f"{folder} has changed: its fingerprint is {found}, not {expected}")
-
-
-def _context_length(spec: ModelSpec, asked: int | None) -> int:
-    length = asked or spec.context_length
-    if length > spec.context_length:
-        raise SetupError(f"--context-length {length}: the model's context is only {spec.context_length:,}")
-    if spec.blocks and (window := spec.windows[-1]) and window < length:
-        raise SetupError(
-            f"a block-diffusion model cannot have a sliding window ({window:,} tokens) shorter than its"
-            f" context ({length:,}); use --context-length {window}"
-        )
-    if length < spec.block_size:
-        raise SetupError(f"a context of {length} tokens is shorter than a block of {spec.block_size}")
-    return length - length % spec.block_size

@@ -7,7 +7,8 @@ have outliers, and four bits would round those weights to zero.
 
 from shoal.checkpoint.quantized_matrix import Weight, cut_weight
 from shoal.checkpoint.tensors import FLOAT32, Cut
-from shoal.models.parameters import LinearParameters, Role, list_matrices
+from shoal.models.declarations import list_matrices
+from shoal.models.parameters import LinearParameters, Role
 from shoal.models.spec import ModelSpec
 from shoal.worker.kernels.roundings import TO_INT4, TO_INT6, TO_INT8
 
@@ -19,7 +20,7 @@ def quantize_matrix(matrix: LinearParameters, parts: list[Weight], flag: str) ->
     from shoal.worker.kernels.cpu.rounding import round_weights  # Other back ends need Numba only for this.
 
     usual, fine = _USUAL_AND_FINE[flag]
-    if matrix.role is Role.ROUTER:
+    if matrix.role is Role.UNROUNDED:
         return parts
     if matrix.role is not Role.QKV:
         return [round_weights(part, fine if matrix.role is Role.TABLE else usual) for part in parts]
@@ -35,7 +36,7 @@ def quantized_size(spec: ModelSpec, flag: str) -> int:
     usual, fine = (each.bytes_per_weight for each in _USUAL_AND_FINE[flag])
     size = 0.0
     for matrix in list_matrices(spec):
-        size += matrix.weight_count * {Role.TABLE: fine, Role.ROUTER: FLOAT32.itemsize}.get(
+        size += matrix.weight_count * {Role.TABLE: fine, Role.UNROUNDED: FLOAT32.itemsize}.get(
             matrix.role, usual
         )
         if matrix.role is Role.QKV:

@@ -11,7 +11,15 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from shoal.worker.engine.step import Draw, Sampling, Scoring
 from tests.checkpoints import make_checkpoint
-from tests.worker.models.driving import Feed, all_logits, greedy, make_step, open_runner, random_tokens
+from tests.worker.models.driving import (
+    Feed,
+    all_logits,
+    forward,
+    greedy,
+    make_step,
+    open_runner,
+    random_tokens,
+)
 from tests.worker.models.test_decoder import VARIANTS
 
 pytestmark = pytest.mark.gpu
@@ -46,7 +54,7 @@ def test_the_real_model_is_as_near_to_float32_as_transformers_is_in_bfloat16(rea
 
 
 @needs_card
-@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "qwen3_next", "gemma4", "gpt_oss", "deepseek_v3"])
 def test_no_step_waits_for_the_device(tmp_path, family):
     runner = open_runner(make_checkpoint(tmp_path, family), "triton", device="cuda", max_step_tokens=64)
     sampling, history = Sampling(0.8, top_k=5, top_p=0.9, presence_penalty=1), np.arange(3, dtype=np.int32)
@@ -54,7 +62,7 @@ def test_no_step_waits_for_the_device(tmp_path, family):
     torch.cuda.set_sync_debug_mode("error")
     try:
         for feed in (Feed([1] * 100, 0, range(8), [99]), Feed([-1], 100, range(8))):
-            runner.forward(make_step(feed))
+            forward(runner, feed)
             waits.append(runner.sample([draw]))
     finally:
         torch.cuda.set_sync_debug_mode("default")

@@ -12,9 +12,17 @@ from tests.worker.kernels.triton.compiling import MODELS
 
 SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 120: 99 << 10}  # for one program
 REGISTERS = 1 << 16  # for all the programs on one processor
-EVERYDAY = [(90, "llama-8b"), (90, "llada2-mini")]
+EVERYDAY = [(90, "llama-8b"), (90, "llada2-mini"), (90, "qwen3.5-27b")]
 OTHERS = [(90, name) for name in MODELS if (90, name) not in EVERYDAY]
-OTHERS += [(capability, name) for capability in (80, 89, 120) for _, name in EVERYDAY]
+ON_EVERY_CARD = [*(name for _, name in EVERYDAY), "gemma4-26b", "deepseek-v3"]
+OTHERS += [(capability, name) for capability in (80, 89, 120) for name in ON_EVERY_CARD]
+
+
+def expected_attention_kernels(model):
+    """Each kind of attention layer has one for wide tiles, one for narrow ones, and one that splits keys."""
+    if model.partition("/")[0] == "deepseek-v3":  # Its 128 heads fill a wide tile with one row.
+        return 2
+    return 6 if "sliding_attention" in MODELS[model].get("layer_types", ()) else 3
 
 
 @cache
@@ -33,13 +41,18 @@ def test_kernels_compile_before_serving_and_fit_the_card(capability, model):
     kernels = [each for each in compiled(capability, *together) if each["model"] == model]
     products = [each for each in kernels if each["kernel"] in ("_attend", "_grouped_product")]
     decoding = [each for each in kernels if each["kernel"] == "_decoding_product"]
-    assert len(products) == (7 if "num_experts" in MODELS[model] and not decoding else 3)
-    assert bool(decoding) == (model == "quantized")
+    has_experts = "num_experts" in MODELS[model] or "num_local_experts" in MODELS[model]
+    assert len(products) == expected_attention_kernels(model) + (4 if has_experts and not decoding else 0)
+    assert bool(decoding) == model.endswith("quantized")
+    assert any(each["kernel"] == "_recur" for each in kernels) == ("linear_num_key_heads" in MODELS[model])
     assert all(kernel["tensor_cores"] for kernel in decoding)
     for kernel in kernels:
         assert not kernel["serving"], f"a request would wait for the compiler: {kernel}"
         assert kernel["shared"] <= SHARED_BYTES[capability], kernel
         assert not kernel["spilled"], kernel
+        assert kernel["kernel"] != "_recur" or kernel["overlaps"], (
+            f"each token would wait for its loads: {kernel}"
+        )
     if MODELS[model]["dtype"] != "float32":
         for kernel in products:
             assert (kernel["tensor_cores"], kernel["prefetches"], kernel["narrow_loads"]) == (

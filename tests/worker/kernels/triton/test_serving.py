@@ -52,6 +52,19 @@ def test_a_diffusion_model_fills_blocks_as_on_the_cpu(start_cluster, tmp_path, p
 
 
 @pytest.mark.gpu
+def test_a_hybrid_model_goes_on_from_the_state_of_an_earlier_prompt(
+    start_cluster, make_tiny_model, tmp_path, place
+):
+    folder = make_tiny_model(tmp_path, family="qwen3_5_text", dtype=torch.float32, num_hidden_layers=2)
+    client, reference = start(start_cluster, place, folder).client, open_runner(folder, "reference")
+    first = list(range(5, 45))
+    for prompt in (first, [*first, 7, 8, 9]):
+        result = client.generate(prompt, max_tokens=3, temperature=0)
+        assert list(result.completions[0].token_ids) == greedy(reference, prompt, 3)
+    assert result.usage.cached_tokens >= 16
+
+
+@pytest.mark.gpu
 def test_two_ranks_answer_as_one(start_cluster, make_tiny_model, tmp_path, place):
     if place != "cpu" and torch.cuda.device_count() < 2:
         pytest.skip("it needs two cards")

@@ -1,12 +1,18 @@
-"""One `%json` in a grammar: how much of its schema the grammar enforces, and what becomes of the rest."""
+"""One schema in a grammar: how much of its schema the grammar enforces, and what becomes of the rest."""
 
 import json
 import re
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
+from shoal.common.call_syntax.arguments import arguments_as_json
+from shoal.common.call_syntax.notations import Notation
+from shoal.common.call_syntax.value_types import argument_types
 from shoal.worker.grammar.schemas import probes
 from shoal.worker.grammar.schemas.nodes import Json, Place
+from shoal.worker.grammar.schemas.notation_grammar import NotationGrammar
 from shoal.worker.grammar.schemas.property_order import with_free_order
 from shoal.worker.grammar.schemas.reading import Schema
 from shoal.worker.grammar.schemas.rewriting import Rewriting, Simplification
@@ -26,6 +32,7 @@ class Check(NamedTuple):
 
     validator: Validator
     subject: str  # what to call the document in an error
+    as_json: Callable[[str], str] | None = None  # converts a document that is in another notation
 
 
 class EmbeddedSchema:
@@ -53,7 +60,7 @@ class EmbeddedSchema:
 
     @property
     def directive(self) -> str:
-        return "%json " + json.dumps(self._for_llguidance, ensure_ascii=False, separators=(",", ":"))
+        return self._json_directive(self._rewritten)
 
     @property
     def unenforced(self) -> list[str]:
@@ -61,14 +68,14 @@ class EmbeddedSchema:
         if not self.lenient:
             return []
         schema, rewriting = self._schema, self._rewriting
-        places = [*schema.left_out, *rewriting.gaps] if schema and rewriting else [_WHOLE_SCHEMA]
+        places = [*schema.left_out, *self._gaps(rewriting)] if schema and rewriting else [_WHOLE_SCHEMA]
         return [f"{self._tool or 'a tool'}: {place}" for place in places]
 
     def check(self) -> Check | None:
         """The check that a finished document needs, or None if the grammar is enough."""
         if self.lenient or not (self._schema and self._rewriting) or self._rewriting.sufficient:
             return None
-        return Check(Validator(self._schema), f"the call to {self._tool}" if self._tool else "the answer")
+        return Check(Validator(self._schema), self._subject)
 
     def loosen_until_it_compiles(self) -> bool:
         """Returns success. On failure a lenient schema allows any object, and a strict one is refused."""
@@ -98,11 +105,56 @@ class EmbeddedSchema:
         """Free order is for lenient schemas only, since it lets a name come twice."""
         for free_order in (True, False) if self.lenient else (False,):
             self._free_order = free_order
-            if probes.compiles(self._for_llguidance):
+            if probes.compiles(self._for_llguidance(self._rewritten)):
                 return True
         return False
 
     @property
-    def _for_llguidance(self) -> Json:
-        document = self._rewriting.document if self._rewriting else {"type": "object"}
+    def _subject(self) -> str:
+        return f"the call to {self._tool}" if self._tool else "the answer"
+
+    @property
+    def _rewritten(self) -> Json:
+        return self._rewriting.document if self._rewriting else {"type": "object"}
+
+    def _gaps(self, rewriting: Rewriting) -> list[Place]:
+        return list(rewriting.gaps)
+
+    def _for_llguidance(self, document: Json) -> Json:
         return (with_free_order(document) if self._free_order else document) | {"x-guidance": self._options}
+
+    def _json_directive(self, document: Json) -> str:
+        schema = self._for_llguidance(document)
+        return "%json " + json.dumps(schema, ensure_ascii=False, separators=(",", ":"))
+
+
+class EmbeddedArguments(EmbeddedSchema):
+    """The schema of a tool whose arguments are in a notation other than JSON."""
+
+    def __init__(self, document: Json, notation: Notation, special: Mapping[str, int]) -> None:
+        super().__init__(document, for_tools=True)
+        self._notation, self._special = notation, special
+
+    @property
+    def directive(self) -> str:
+        return f"%lark {{\n{self._grammar(self._special).text}\n}}"
+
+    def check(self) -> Check | None:
+        """A strict call is always checked, since a grammar cannot see which type an untyped value gets."""
+        if self.lenient or not self._schema:
+            return None
+        as_json = partial(arguments_as_json, notation=self._notation, types=argument_types(self._document))
+        return Check(Validator(self._schema), self._subject, as_json)
+
+    def _compiles_in_some_order(self) -> bool:
+        """The schema is tried as JSON too, where llguidance proves that a `oneOf` is only an `anyOf`."""
+        return super()._compiles_in_some_order() and probes.lark_compiles(self._grammar(special={}).text)
+
+    def _gaps(self, rewriting: Rewriting) -> list[Place]:
+        return [*rewriting.gaps, *self._grammar(special={}).gaps]
+
+    def _grammar(self, special: Mapping[str, int]) -> NotationGrammar:
+        try:
+            return NotationGrammar(self._rewritten, self._notation, special, self._json_directive)
+        except ValueError as error:
+            raise ValueError(f"{error}, in {self._subject}") from None

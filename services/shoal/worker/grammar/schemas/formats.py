@@ -24,6 +24,11 @@ BUILT_IN: dict[str, list[Json]] = {
 # The formats that `propertyNames` can enforce. llguidance takes only a single pattern for a name.
 NAME_PATTERNS = {"uuid": "^[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$", "date": f"^{_DATE}$"}
 
+_HOUR_AND_MINUTE = "([01][0-9]|2[0-3]):[0-5][0-9]"
+_TIME = rf"{_HOUR_AND_MINUTE}:[0-5][0-9](\.[0-9]+)?(Z|[+-]{_HOUR_AND_MINUTE})"
+# The built-in formats that can be enforced on a string outside JSON, where llguidance knows no formats.
+PATTERNS = NAME_PATTERNS | {"time": f"^{_TIME}$", "date-time": f"^{_DATE}T{_TIME}$"}
+
 _URI_CHARACTER = "([A-Za-z0-9._~!$&'()*+,;=@/?-]|%[0-9A-Fa-f]{2})"
 _RELATIVE_URI = f"^{_URI_CHARACTER}*(#{_URI_CHARACTER}*)?$"
 _URI_REFERENCE: Json = {"anyOf": [{"format": "uri"}, {"pattern": _RELATIVE_URI}]}

@@ -77,6 +77,20 @@ def other_than(texts: list[str]) -> str:
     return f"^(?:{'|'.join(alternatives)})$"
 
 
+def as_whole_match(pattern: str) -> str:
+    """An expression for the whole of each string in which `pattern` is found."""
+    alternatives: list[list[str]] = [[]]
+    for piece, depth in _with_depths(_PIECE.findall(pattern)):
+        if piece == "|" and not depth:
+            alternatives.append([])
+        else:
+            alternatives[-1].append(piece)
+    for pieces in alternatives:
+        pieces[:] = pieces[1:] if pieces[:1] == ["^"] else [f"{_ANY}*", *pieces]
+        pieces[:] = pieces[:-1] if pieces[-1:] == ["$"] else [*pieces, f"{_ANY}*"]
+    return "|".join(f"(?:{''.join(pieces)})" for pieces in alternatives)
+
+
 def escape(text: str) -> str:
     return "".join(each if each.isalnum() else f"\\x{{{ord(each):x}}}" for each in text)
 

@@ -10,14 +10,24 @@ _BYTES = LLTokenizer("byte")
 
 
 def matcher_for(schema: Json) -> LLMatcher:
-    grammar = f"start: %json {json.dumps(schema, ensure_ascii=False)}"
+    return _matcher(f"start: %json {json.dumps(schema, ensure_ascii=False)}")
+
+
+def compiles(schema: Json) -> bool:
+    return _is_sound(matcher_for(schema))
+
+
+def lark_compiles(grammar: str) -> bool:
+    return _is_sound(_matcher(grammar))
+
+
+def _matcher(grammar: str) -> LLMatcher:
     matcher = LLMatcher(_BYTES, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
     matcher.compute_bitmask()  # The first mask reveals further errors.
     return matcher
 
 
-def compiles(schema: Json) -> bool:
-    matcher = matcher_for(schema)
+def _is_sound(matcher: LLMatcher) -> bool:
     return not (matcher.is_error() or matcher.get_grammar_warnings())
 
 

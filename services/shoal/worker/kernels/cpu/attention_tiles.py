@@ -28,7 +28,7 @@ class HeadPages(NamedTuple):
     keys: ir.Value  # the head's block of K in page 0
     pages: ir.Value
     page_bytes: ir.Value
-    block_bytes: ir.Value
+    values_offset: ir.Value  # from a block of K to its block of V
 
     def emit_keys(self, builder: ir.IRBuilder, index: ir.Value) -> ir.Value:
         """The block of K in the run's page of that index."""
@@ -47,11 +47,11 @@ def emit_key_tile(
         if cache_type == CacheType.INT8:
             scales = [emit_load(builder, block) for block in blocks]
             for block in blocks:
-                emit_prefetch(builder, builder.gep(block, [head.block_bytes]))  # the values' scales
+                emit_prefetch(builder, builder.gep(block, [head.values_offset]))  # the values' scales
         with cgutils.for_range(builder, head_size) as dimension:
             vectors = [emit_vector_address(builder, cache_type, block, dimension.index) for block in blocks]
             for vector in vectors:
-                emit_prefetch(builder, builder.gep(vector, [head.block_bytes]))
+                emit_prefetch(builder, builder.gep(vector, [head.values_offset]))
             pairs = zip(vectors, scales, strict=True)
             yield dimension.index, [emit_widened(builder, cache_type, *pair) for pair in pairs]
 
@@ -69,15 +69,17 @@ def emit_value_tile(
     ahead_keys: ir.Value,
     ahead_pages: ir.Value,
     ahead_last_index: ir.Value,
+    ahead_page_bytes: ir.Value,
 ) -> None:
     """Adds weights times the values from `first` to `end`, where a panel is LANES of a head's dimensions."""
-    ahead, size = head._replace(keys=ahead_keys, pages=ahead_pages), I64(PAGE_SIZE)
+    ahead = head._replace(keys=ahead_keys, pages=ahead_pages, page_bytes=ahead_page_bytes)
+    size = I64(PAGE_SIZE)
     first_vector, vector_bytes = builder.mul(first_panel, size), LANES * cache_type.itemsize
     first_page, end_page = builder.udiv(first, size), builder.udiv(builder.add(end, I64(PAGE_SIZE - 1)), size)
 
     def sweep(_rows: int, panels: int) -> Iterator[tuple[ir.Value, list[ir.Value]]]:
         with cgutils.for_range(builder, end_page, start=first_page) as page:
-            block = builder.gep(head.emit_keys(builder, page.index), [head.block_bytes])
+            block = builder.gep(head.emit_keys(builder, page.index), [head.values_offset])
             coming = ahead.emit_keys(
                 builder, call(builder, "llvm.smin.i64", I64, page.index, ahead_last_index)
             )

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from shoal.worker.kernels.cpu.native.host import VECTOR_UNIT
 from shoal.worker.kernels.cpu.operations import step_layout
 from shoal.worker.kernels.cpu.operations.operation import CpuOperation
 from shoal.worker.kernels.cpu.program import Capacity, Program
+from shoal.worker.kernels.cpu.states import StateSlots, state_bytes
 from shoal.worker.kernels.cpu.thread_pool import ThreadPool
 from shoal.worker.kernels.cpu.weights import CpuMatrix, Packer
 from shoal.worker.kernels.drawn_tokens import fill_drawn_tokens
@@ -34,12 +35,13 @@ class CpuExecutor:
         pool: ThreadPool,
         model: ForwardPass[CpuMatrix, Tensor],
         page_counts: Sequence[int],
+        state_count: int,
         cache_type: CacheType,
     ) -> None:
         self._spec, self._pool, self._cache_groups = spec, pool, len(page_counts)
-        self._record = partial(
-            Program, spec, model, allocate_cache(spec, page_counts, cache_type), page_counts
-        )
+        self._has_states = bool(spec.recurrent)
+        caches, states = allocate_cache(spec, page_counts, cache_type), StateSlots(spec, state_count)
+        self._record = partial(Program, spec, model, caches, page_counts, states, pool.threads)
         self._program = program = self._record(_FIRST_CAPACITY)
         pool.reserve_scratch(max(program.forward.scratch_floats, program.sample.scratch_floats))
         self._logit_count = 0
@@ -50,7 +52,8 @@ class CpuExecutor:
         if len(step.tokens) > rows or needed > inbox:
             self._program = self._record(Capacity(max(rows, 2 * len(step.tokens)), max(inbox, 2 * needed)))
         self._logit_count, program = 0, self._program
-        step_layout.post(step, fill_drawn_tokens(step.tokens, self._drawn), program.inbox, self._cache_groups)
+        tokens = fill_drawn_tokens(step.tokens, self._drawn)
+        step_layout.post(step, tokens, program.inbox, self._cache_groups, self._has_states)
         self._pool.run(program.forward)
         step_layout.raise_any_fault(program.inbox)
         self._logit_count = len(step.logit_rows)
@@ -73,11 +76,19 @@ class CpuBackend:
     weight_itemsize: int | None = None
 
     def __init__(self, spec: ModelSpec, threads: int, cache_type: CacheType | None = None) -> None:
-        self._spec, self._pool = spec, ThreadPool(threads)
+        self._spec, self._threads = spec, threads
         self._cache_type = CacheType.FLOAT32 if cache_type is None else cache_type
         self.page_bytes: Sequence[int] = page_bytes(spec, self._cache_type)
+        self.state_bytes = state_bytes(spec)
         cache = self._cache_type.remark(usual=CacheType.FLOAT32)
         self.description = f"cpu ({VECTOR_UNIT}, {threads} thread{'s' if threads > 1 else ''}{cache})"
+
+    @cached_property
+    def _pool(self) -> ThreadPool:
+        return ThreadPool(self._threads)
+
+    def compile(self) -> None:
+        _ = self._pool  # Its threads run the one native function that holds every operation.
 
     def free_memory(self) -> int:
         return free_host_memory()
@@ -85,8 +96,10 @@ class CpuBackend:
     def store(self) -> Packer:
         return Packer()
 
-    def executor(self, model: ForwardPass[CpuMatrix, Tensor], page_counts: Sequence[int]) -> CpuExecutor:
-        return CpuExecutor(self._spec, self._pool, model, page_counts, self._cache_type)
+    def executor(
+        self, model: ForwardPass[CpuMatrix, Tensor], page_counts: Sequence[int], state_count: int = 0
+    ) -> CpuExecutor:
+        return CpuExecutor(self._spec, self._pool, model, page_counts, state_count, self._cache_type)
 
     def progress(self) -> bytes:
         return self._pool.progress()

@@ -3,6 +3,8 @@
 A cache group is one array, in which a page holds all of the group's layers: [pages, layers, kv_heads, 2]
 blocks. A head's block of K is [padded_head_size, PAGE_SIZE], and its block of V is
 [padded_head_size / LANES, PAGE_SIZE, LANES]. In int8, each block starts with its PAGE_SIZE scales.
+
+Latent attention has only its one block of K. A layer that reads another layer's cache has no blocks at all.
 """
 
 from collections.abc import Sequence
@@ -28,43 +30,53 @@ class LayerCache(Struct):
     kernels: CacheKernels
     page_bytes: int
     block_bytes: int
+    values_offset: int  # from a head's block of K to its block of V, or 0 if it has none
+    is_latent: bool
     cache_group: int
     window: int  # the context's length, if the layer has no window
     kv_heads: int
     group_size: int  # query heads for each KV head
     head_size: int
     padded_head_size: int
+    value_size: int
+    padded_value_size: int
 
 
 def page_bytes(spec: ModelSpec, cache_type: CacheType) -> list[int]:
     """For each cache group."""
     sizes = [
-        sum(_layer_bytes(layer.mixer, cache_type) for layer in spec.layers if layer.mixer.window == window)
+        sum(_layer_bytes(each, cache_type) for each in spec.attentions.values() if each.window == window)
         for window in spec.windows
     ]
     return [size + _PADDING if size % _CACHE_WAY == 0 else size for size in sizes]
 
 
-def allocate_cache(spec: ModelSpec, page_counts: Sequence[int], cache_type: CacheType) -> list[LayerCache]:
-    sizes, layers = page_bytes(spec, cache_type), []
+def allocate_cache(
+    spec: ModelSpec, page_counts: Sequence[int], cache_type: CacheType
+) -> dict[int, LayerCache]:
+    """By the layer's number."""
+    sizes = page_bytes(spec, cache_type)
+    layers: dict[int, LayerCache] = {}
     unused = [
         mapped((count * size,), np.dtype(np.uint8)) for count, size in zip(page_counts, sizes, strict=True)
     ]
-    for number, layer in enumerate(spec.layers):
-        group, attention = spec.cache_group(number), layer.mixer
-        layers.append(
-            LayerCache(
-                start=unused[group],
-                kernels=cache_kernels(cache_type),
-                page_bytes=sizes[group],
-                block_bytes=_block_bytes(attention, cache_type),
-                cache_group=group,
-                window=attention.window or spec.context_length,
-                kv_heads=attention.kv_heads,
-                group_size=attention.group_size,
-                head_size=attention.head_size,
-                padded_head_size=round_up(attention.head_size, LANES),
-            )
+    for number, attention in spec.attentions.items():
+        group, block_bytes = spec.cache_group(number), _block_bytes(attention, cache_type)
+        layers[number] = LayerCache(
+            start=unused[group] if attention.kv_from is None else layers[attention.kv_from].start,
+            kernels=cache_kernels(cache_type),
+            page_bytes=sizes[group],
+            block_bytes=block_bytes,
+            values_offset=0 if attention.latent else block_bytes,
+            is_latent=attention.latent is not None,
+            cache_group=group,
+            window=attention.window or spec.context_length,
+            kv_heads=attention.kv_heads,
+            group_size=attention.group_size,
+            head_size=attention.head_size,
+            padded_head_size=round_up(attention.head_size, LANES),
+            value_size=attention.value_size,
+            padded_value_size=round_up(attention.value_size, LANES),
         )
         unused[group] = unused[group][_layer_bytes(attention, cache_type) :]
     return layers
@@ -81,4 +93,5 @@ def _block_bytes(attention: Attention, cache_type: CacheType) -> int:
 
 
 def _layer_bytes(attention: Attention, cache_type: CacheType) -> int:
-    return attention.kv_heads * 2 * _block_bytes(attention, cache_type)
+    blocks = attention.kv_heads * (1 if attention.latent else 2) * attention.has_cache
+    return blocks * _block_bytes(attention, cache_type)

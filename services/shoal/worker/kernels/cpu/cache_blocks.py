@@ -54,28 +54,64 @@ def emit_widened(
     return builder.fmul(builder.sitofp(stored, FLOATS), scales)
 
 
-def emit_store_token(
+def emit_store_key(
     builder: ir.IRBuilder,
     cache_type: CacheType,
     keys: ir.Value,
-    values: ir.Value,
     slot: ir.Value,
     key: ir.Value,
-    value: ir.Value,
-    head_size: ir.Value,
+    size: ir.Value,
 ) -> None:
-    """Rounds a head's `key` and `value` into one slot of the blocks `keys` and `values`."""
+    """Rounds a head's `key` into one slot of the block `keys`."""
     stored = _stored_vector(cache_type)
-    for first, rounded in _rounded_vectors(builder, cache_type, key, head_size, keys, slot):
+    for first, rounded in _rounded_vectors(builder, cache_type, key, size, keys, slot):
         vector = emit_vector_address(builder, cache_type, keys, first)
         column = builder.gep(builder.bitcast(vector, stored.element.as_pointer()), [slot])
         for lane in range(LANES):
             place = builder.gep(column, [I64(lane * PAGE_SIZE)])
             builder.store(builder.extract_element(rounded, I32(lane)), place)
-    for first, rounded in _rounded_vectors(builder, cache_type, value, head_size, values, slot):
+
+
+def emit_store_value(
+    builder: ir.IRBuilder,
+    cache_type: CacheType,
+    values: ir.Value,
+    slot: ir.Value,
+    value: ir.Value,
+    size: ir.Value,
+) -> None:
+    """Rounds a head's `value` into one slot of the block `values`."""
+    for first, rounded in _rounded_vectors(builder, cache_type, value, size, values, slot):
         index = builder.add(builder.mul(builder.udiv(first, I64(LANES)), I64(PAGE_SIZE)), slot)
-        vector = emit_vector_address(builder, cache_type, values, index)
-        emit_store(builder, vector, rounded)
+        emit_store(builder, emit_vector_address(builder, cache_type, values, index), rounded)
+
+
+def emit_keys_to_values(
+    builder: ir.IRBuilder, cache_type: CacheType, keys: ir.Value, values: ir.Value, size: ir.Value
+) -> None:
+    """Copies the first `size` dimensions of a block of K into a block of V, without rounding them again.
+
+    Each LANES dimensions are a square of the same bytes in both layouts, and only need to be transposed.
+    """
+    assert LANES == PAGE_SIZE
+    if cache_type == CacheType.INT8:
+        emit_store(builder, values, emit_load(builder, keys))  # the scales
+    stored, half = _stored_vector(cache_type), LANES // 2
+    zips = [WORDS([first + at // 2 + at % 2 * LANES for at in range(LANES)]) for first in (0, half)]
+    with cgutils.for_range_slice(builder, I64(0), size, I64(LANES)) as (first, _):
+        indices = [builder.add(first, I64(at)) for at in range(LANES)]
+        square = [
+            emit_load(builder, emit_vector_address(builder, cache_type, keys, at), stored) for at in indices
+        ]
+        # Zipping the upper vectors with the lower ones rotates the bits of (vector, lane) by one place.
+        for _ in range(half.bit_length()):
+            square = [
+                builder.shuffle_vector(square[at], square[half + at], lanes)
+                for at in range(half)
+                for lanes in zips
+            ]
+        for at, vector in zip(indices, square, strict=True):
+            emit_store(builder, emit_vector_address(builder, cache_type, values, at), vector)
 
 
 def _stored_vector(cache_type: CacheType) -> ir.VectorType:

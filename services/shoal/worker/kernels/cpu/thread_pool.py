@@ -61,6 +61,7 @@ class ThreadPool:
     """The calling thread, and threads - 1 helpers that live as long as this object."""
 
     def __init__(self, threads: int) -> None:
+        self.threads = threads
         self._board = shared = mapped(((_RUNS + threads * _LINE) // 8,), np.dtype(np.int64))
         shared[_WAKE_READER // 8], shared[_WAKE_WRITER // 8] = os.pipe()
         shared[_THREADS // 8] = threads

@@ -18,6 +18,7 @@ from shoal.worker.kernels.cpu.rounding import round_weights
 from shoal.worker.kernels.roundings import TO_INT8
 
 # Mostly there is one piece. Q, K and V may each have a form of their own, and are then multiplied in turn.
+# For `project_heads`, there is a piece for each head.
 Piece: TypeAlias = PackedMatrix | IntegerMatrix
 CpuMatrix: TypeAlias = Sequence[Piece]
 
@@ -47,6 +48,9 @@ class Packer:
             else:
                 pieces.append(pack_floats(piece, own_bias, False, self._take))
         return pieces
+
+    def head_matrices(self, heads: Sequence[Tensor]) -> CpuMatrix:
+        return [pack_floats(head, None, False, self._take) for head in heads]
 
     def vector(self, values: Tensor) -> Tensor:
         return widen(values)

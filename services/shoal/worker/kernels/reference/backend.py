@@ -16,7 +16,7 @@ from shoal.worker.host.free_memory import free_host_memory
 from shoal.worker.kernels.backend import ForwardPass
 from shoal.worker.kernels.cache_types import CacheType
 from shoal.worker.kernels.drawn_tokens import fill_drawn_tokens
-from shoal.worker.kernels.reference.cache import TorchCache, page_bytes
+from shoal.worker.kernels.reference.cache import TorchCache, page_bytes, state_bytes
 from shoal.worker.kernels.reference.operations import ReferenceOperations
 from shoal.worker.kernels.reference.sampler import confidence, sample_row
 from shoal.worker.kernels.reference.weights import Linear, TorchStore
@@ -60,11 +60,15 @@ class ReferenceBackend:
         self._spec, self._device = spec, torch.device(device)
         self._cache_type = CacheType.FLOAT32 if cache_type is None else cache_type
         self.page_bytes: Sequence[int] = page_bytes(spec, self._cache_type)
+        self.state_bytes = state_bytes(spec)
         self.on_gpu = self._device.type == "cuda"
         self._operations = 0
         torch.set_num_threads(threads)
         detail = torch.cuda.get_device_name(self._device) if self.on_gpu else f"threads: {threads}"
         self.description = f"reference ({device}, {detail}{self._cache_type.remark(CacheType.FLOAT32)})"
+
+    def compile(self) -> None:
+        """torch's kernels are compiled already."""
 
     def free_memory(self) -> int:
         if not self.on_gpu:
@@ -76,12 +80,14 @@ class ReferenceBackend:
         return TorchStore(self._device)
 
     def executor(
-        self, model: ForwardPass[Linear, torch.Tensor], page_counts: Sequence[int]
+        self, model: ForwardPass[Linear, torch.Tensor], page_counts: Sequence[int], state_count: int = 0
     ) -> ReferenceExecutor:
         try:
-            cache = TorchCache(self._spec, page_counts, self._cache_type, torch.float32, self._device)
+            cache = TorchCache(
+                self._spec, page_counts, self._cache_type, torch.float32, self._device, state_count
+            )
         except RuntimeError:  # Another process took the memory after it was measured.
-            size = np.dot(page_counts, self.page_bytes)
+            size = np.dot(page_counts, self.page_bytes) + state_count * self.state_bytes
             raise SetupError(f"{self._device} has no room for a KV cache of {size / 1e6:,.0f} MB") from None
         return ReferenceExecutor(model, cache, self._tick)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -9,15 +10,32 @@ from torch import Tensor, distributed
 from torch.nn import functional
 
 from shoal.common.page_hashes import PAGE_SIZE
-from shoal.models.parameters import MixtureWeights, MlpWeights, NormWeights
-from shoal.models.spec import Activation, Attention, Mixture
-from shoal.worker.engine.step import Ints, Step
+from shoal.models.spec import (
+    CLAMPED_SILU_LIMIT,
+    CLAMPED_SILU_SLOPE,
+    Activation,
+    Attention,
+    DeltaNet,
+    Mixture,
+    QueryGrowth,
+)
+from shoal.models.weights import (
+    ConvolutionWeights,
+    DecayWeights,
+    HeadNorms,
+    MixtureWeights,
+    MlpWeights,
+    NormWeights,
+)
+from shoal.worker.engine.step import NO_STATE, Ints, Step
 from shoal.worker.kernels.reference.cache import TorchCache
+from shoal.worker.kernels.reference.recurrent import RowResults, convolve_rows, delta_rule_rows
 from shoal.worker.kernels.reference.weights import Linear
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.SILU: functional.silu,
     Activation.GELU_TANH: lambda x: functional.gelu(x, approximate="tanh"),
+    Activation.SIGMOID: torch.sigmoid,
 }
 
 
@@ -47,12 +65,29 @@ class TorchOperations:
     def embed_positions(self, table: Linear, onto: Tensor) -> Tensor:
         return onto.add_(table.rows(self._positions))
 
+    def columns(self, x: Tensor, start: int, stop: int) -> Tensor:
+        return x[:, start:stop]
+
     def norm(self, x: Tensor, weights: NormWeights[Tensor]) -> Tensor:
-        wide, epsilon = x.float(), weights.spec.epsilon
+        size, epsilon = len(weights.scale), weights.spec.epsilon
+        heads = torch.unflatten(x.float(), -1, (x.shape[-1] // size, size))
         if weights.spec.centered:
-            return functional.layer_norm(wide, x.shape[-1:], weights.scale, weights.bias, epsilon).to(x.dtype)
-        shrink = torch.rsqrt(wide.square().mean(-1, keepdim=True) + epsilon)
-        return (wide * shrink * weights.scale).to(x.dtype)
+            normed = functional.layer_norm(heads, (size,), weights.scale, weights.bias, epsilon)
+        else:
+            normed = _rms_norm(heads, epsilon) * weights.scale
+        return normed.flatten(-2).to(x.dtype)
+
+    def gate(self, x: Tensor, gates: Tensor, activation: Activation | None) -> Tensor:
+        return x * (_ACTIVATIONS[activation](gates) if activation else gates)
+
+    def scale(self, x: Tensor, factor: Tensor) -> Tensor:
+        return x.mul_(factor)
+
+    def cap(self, x: Tensor, limit: float) -> Tensor:
+        return x.div_(limit).tanh_().mul_(limit)
+
+    def scale_queries(self, queries: Tensor, growth: QueryGrowth) -> Tensor:
+        return queries.mul_(1 + growth.rate * torch.log1p(self._positions[:, None] // growth.interval))
 
     def add(self, x: Tensor, onto: Tensor) -> Tensor:
         return onto.add_(x)
@@ -63,12 +98,21 @@ class TorchOperations:
         y = y if matrix.bias is None else y + matrix.bias
         return y if onto is None else onto + y
 
+    def project_heads(self, x: Tensor, matrices: Linear, heads: int) -> Tensor:
+        weights = torch.unflatten(matrices.floats.to(x.dtype), 0, (heads, -1))
+        return torch.einsum(
+            "rhi,hoi->rho", torch.unflatten(x, 1, (heads, weights.shape[2])), weights
+        ).flatten(1)
+
     def project_up(self, x: Tensor, mlp: MlpWeights[Linear]) -> Tensor:
-        projected, activation = self.project(x, mlp.up), _ACTIVATIONS[mlp.spec.activation]
+        projected, activation = self.project(x, mlp.up), mlp.spec.activation
         if not mlp.spec.gated:
-            return activation(projected)
+            return _ACTIVATIONS[activation](projected)
         gate, up = projected.chunk(2, dim=1)
-        return activation(gate) * up
+        if activation == Activation.CLAMPED_SILU:
+            gate, up = gate.clamp(max=CLAMPED_SILU_LIMIT), up.clamp(-CLAMPED_SILU_LIMIT, CLAMPED_SILU_LIMIT)
+            return gate * torch.sigmoid(CLAMPED_SILU_SLOPE * gate) * (up + 1)
+        return _ACTIVATIONS[activation](gate) * up
 
     def all_reduce(self, x: Tensor) -> Tensor:
         if len(x):
@@ -85,7 +129,7 @@ class TorchOperations:
 
     def _rotation(self, attention: Attention) -> tuple[Tensor, Tensor] | None:
         """The cosines and sines of the layer's rope, each [rows, pairs]."""
-        return self._rotations[attention.rope, attention.head_size] if attention.rope else None
+        return self._rotations[attention.rope, attention.rope_size] if attention.rope else None
 
 
 class ReferenceOperations(TorchOperations):
@@ -96,13 +140,22 @@ class ReferenceOperations(TorchOperations):
             return torch.tensor(values, dtype=torch.int64, device=cache.device)
 
         super().__init__(cache, on_device(step.tokens), on_device(step.positions), tick)
-        self._step, self._starts = step, step.starts
+        self._step = step
         self._slots, self._page_tables = on_device(step.slots), on_device(step.page_tables)
         self._logit_rows = on_device(step.logit_rows)
 
-    def mix_experts(self, x: Tensor, mixture: MixtureWeights[Linear, Tensor], onto: Tensor | None) -> Tensor:
+    def mix_experts(
+        self,
+        x: Tensor,
+        mixture: MixtureWeights[Linear, Tensor],
+        onto: Tensor | None,
+        routed_by: Tensor | None = None,
+    ) -> Tensor:
         total = torch.zeros_like(x) if onto is None else onto
-        choices, weights = _route(mixture.spec, self.project(x, mixture.router), mixture.bias)
+        logits = self.project(x if routed_by is None else routed_by, mixture.router)
+        choices, weights = _route(mixture.spec, logits, mixture.bias)
+        if mixture.expert_scales is not None:
+            weights = weights * mixture.expert_scales[choices]
         for number in set(choices.flatten().tolist()):
             rows, ranks = torch.where(choices == number)
             expert = mixture.experts[number]
@@ -110,44 +163,107 @@ class ReferenceOperations(TorchOperations):
             total = total.index_add(0, rows, outputs * weights[rows, ranks, None])
         return total
 
-    def rotate_and_store(
-        self, qkv: Tensor, layer: int, norms: tuple[NormWeights[Tensor], NormWeights[Tensor]] | None
-    ) -> Tensor:
-        attention, slots = self._cache.attentions[layer], self._slots[self._cache.groups[layer]]
+    def rotate_and_store(self, qkv: Tensor, layer: int, norms: HeadNorms[Tensor] | None) -> Tensor:
+        attention = self._cache.attentions[layer]
         heads = torch.unflatten(qkv, 1, (-1, attention.head_size))
-        queries, keys, values = torch.split(heads, [attention.heads, *[attention.kv_heads] * 2], dim=1)
-        if norms:
-            queries, keys = self.norm(queries, norms[0]), self.norm(keys, norms[1])
-        if rotation := self._rotation(attention):
-            queries, keys = _rotate(queries, *rotation), _rotate(keys, *rotation)
-        self._cache.write(layer, slots // PAGE_SIZE, slots % PAGE_SIZE, torch.stack([keys, values], 1))
-        return queries.flatten(1)
+        queries, keys, values = heads.tensor_split([attention.heads, attention.heads + attention.kv_heads], 1)
+        query_norm, key_norm = norms or (None, None)
+        if attention.has_cache:
+            keys = self._rotated(self.norm(keys, key_norm) if key_norm else keys, attention)
+            values = _rms_norm(values, attention.value_norm.epsilon) if attention.value_norm else values
+            self._store(torch.stack([keys, values], 1), layer)
+        return self._rotated(self.norm(queries, query_norm) if query_norm else queries, attention).flatten(1)
 
-    def attend(self, queries: Tensor, layer: int) -> Tensor:
-        attention, block_size = self._cache.attentions[layer], self._cache.spec.block_size
-        queries = torch.unflatten(queries, 1, (-1, attention.head_size))
-        attended, step = torch.empty_like(queries), self._step
-        for sequence in np.flatnonzero(np.diff(self._starts)).tolist():
+    def store_latent(
+        self, queries: Tensor, query_ropes: Tensor, latent: Tensor, key_rope: Tensor, layer: int
+    ) -> Tensor:
+        attention = self._cache.attentions[layer]
+
+        def joined(plain: Tensor, rope_part: Tensor, heads: int) -> Tensor:
+            plain, rope_part = (torch.unflatten(each, 1, (heads, -1)) for each in (plain, rope_part))
+            return torch.cat([plain, self._rotated(rope_part, attention)], 2)
+
+        self._store(joined(latent, key_rope, 1)[:, None], layer)
+        return joined(queries, query_ropes, attention.heads).flatten(1)
+
+    def attend(
+        self, queries: Tensor, layer: int, sinks: Tensor | None = None, logit_rows_only: bool = False
+    ) -> Tensor:
+        attention, block_size, step = self._cache.attentions[layer], self._cache.spec.block_size, self._step
+        positions, starts = self._positions, step.starts
+        if logit_rows_only:
+            queries, positions = self.keep_logit_rows(queries), self.keep_logit_rows(positions)
+            starts = np.searchsorted(step.logit_rows, starts).astype(np.int32)
+        queries = torch.unflatten(queries, 1, (attention.heads, attention.head_size))
+        attended = queries.new_empty((len(queries), attention.heads, attention.value_size))
+        for sequence in np.flatnonzero(np.diff(starts)).tolist():
             self._tick()
-            rows = slice(*self._starts[sequence : sequence + 2].tolist())
+            rows = slice(*starts[sequence : sequence + 2].tolist())
             first, last = step.positions[[step.starts[sequence], step.starts[sequence + 1] - 1]].tolist()
             window = attention.window or last + 1
             # Keys before the first row's window are not even read, since their pages may have been freed.
             keys = torch.arange(max(0, first - window + 1), last + 1, device=queries.device)
             pages = self._page_tables[self._cache.groups[layer], sequence, keys // PAGE_SIZE]
-            k, v = self._cache.read(layer, pages, keys % PAGE_SIZE).permute(1, 2, 0, 3).unbind()
-            positions = self._positions[rows, None]
-            visible = (keys // block_size <= positions // block_size) & (keys > positions - window)
-            q = queries[rows].transpose(0, 1)
-            attended[rows] = functional.scaled_dot_product_attention(
-                q[None], k[None], v[None], attn_mask=visible, scale=attention.scale, enable_gqa=True
-            )[0].transpose(0, 1)
+            stored = self._cache.read(layer, pages, keys % PAGE_SIZE).permute(1, 2, 0, 3)
+            k, v = stored[0], stored[-1, ..., : attention.value_size]
+            own = positions[rows, None]
+            visible = (keys // block_size <= own // block_size) & (keys > own - window)
+            attended[rows] = _attend(queries[rows].transpose(0, 1), k, v, visible, attention.scale, sinks)
         return attended.flatten(1)
 
-    def keep_logit_rows(self, hidden: Tensor, queries: Tensor) -> tuple[Tensor, Tensor]:
-        self._starts = np.searchsorted(self._step.logit_rows, self._step.starts).astype(np.int32)
-        self._positions = self._positions[self._logit_rows]
-        return hidden[self._logit_rows], queries[self._logit_rows]
+    def convolve(self, x: Tensor, layer: int, weights: ConvolutionWeights[Tensor]) -> Tensor:
+        return self._recur(
+            self._cache.histories[layer], lambda state, rows: convolve_rows(state, x[rows], weights)
+        )
+
+    def delta_rule(self, qkv: Tensor, controls: Tensor, layer: int, decay: DecayWeights[Tensor]) -> Tensor:
+        spec = self._cache.recurrent[layer]
+        assert isinstance(spec, DeltaNet)
+        return self._recur(
+            self._cache.memories[layer],
+            lambda state, rows: delta_rule_rows(state, qkv[rows], controls[rows], spec, decay),
+        )
+
+    def keep_logit_rows(self, x: Tensor) -> Tensor:
+        return x[self._logit_rows]
+
+    def _rotated(self, heads: Tensor, attention: Attention) -> Tensor:
+        return _rotate(heads, *rotation) if (rotation := self._rotation(attention)) else heads
+
+    def _store(self, heads: Tensor, layer: int) -> None:
+        slots = self._slots[self._cache.groups[layer]]
+        self._cache.write(layer, slots // PAGE_SIZE, slots % PAGE_SIZE, heads)
+
+    def _recur(self, slots: Tensor, run_sequence: Callable[[Tensor, slice], RowResults]) -> Tensor:
+        """Runs each sequence's rows from its state, and keeps the states that the step asks for."""
+        step, outputs = self._step, []
+        for source, (start, stop) in zip(
+            step.state_sources.tolist(), pairwise(step.starts.tolist()), strict=True
+        ):
+            self._tick()
+            first_state = torch.zeros_like(slots[0]) if source == NO_STATE else slots[source]
+            results = run_sequence(first_state, slice(start, stop))
+            for target, (output, state) in zip(step.state_targets[start:stop].tolist(), results, strict=True):
+                outputs.append(output)
+                if target != NO_STATE:
+                    slots[target] = state
+        return torch.stack(outputs)
+
+
+def _rms_norm(x: Tensor, epsilon: float) -> Tensor:
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float, sinks: Tensor | None) -> Tensor:
+    """q, k and v are [heads, tokens, size], and `visible` is [rows, keys]. Gives [rows, heads, size]."""
+    mask = visible
+    if sinks is not None:  # A sink is a key of zeros with a value of zeros, whose score comes from the mask.
+        k, v = functional.pad(k, (0, 0, 0, 1)), functional.pad(v, (0, 0, 0, 1))
+        mask = torch.where(visible, 0, -torch.inf).expand(len(q), -1, -1)
+        mask = torch.cat([mask, sinks[:, None, None].expand(-1, len(visible), 1)], 2)
+    return functional.scaled_dot_product_attention(
+        q[None], k[None], v[None], attn_mask=mask, scale=scale, enable_gqa=True
+    )[0].transpose(0, 1)
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

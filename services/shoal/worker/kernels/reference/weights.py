@@ -67,6 +67,9 @@ class TorchStore:
         stored = store_parts(parts, self._to_device, self._to_device)
         return Linear(stored, None if bias is None else self.vector(bias))
 
+    def head_matrices(self, heads: Sequence[Tensor]) -> Linear:
+        return self.matrix(heads, None)
+
     def vector(self, values: Tensor) -> torch.Tensor:
         return self._to_device(torch.from_numpy(widen(values)))
 

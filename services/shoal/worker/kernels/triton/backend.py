@@ -6,14 +6,15 @@ from contextlib import AbstractContextManager, nullcontext
 import numpy as np
 import torch
 
-from shoal.models.spec import Layer, Mlp, ModelSpec
+from shoal.models.spec import ModelSpec
 from shoal.worker.kernels.cache_types import CacheType
-from shoal.worker.kernels.reference.cache import TorchCache, page_bytes
+from shoal.worker.kernels.reference.cache import TorchCache, page_bytes, state_bytes
 from shoal.worker.kernels.reference.weights import DECODING_BYTES
 from shoal.worker.kernels.triton.devices import KernelDevice
 from shoal.worker.kernels.triton.executor import PADDED_ROWS, TorchModel, TritonExecutor
 from shoal.worker.kernels.triton.operations import KernelState
 from shoal.worker.kernels.triton.sampler import ROWS_AT_ONCE
+from shoal.worker.kernels.triton.scratch import values_per_row
 from shoal.worker.kernels.triton.weights import DeviceStore, room_for
 
 _LIBRARY_BYTES = 512 << 20  # for loaded kernels, graphs and cuBLAS's workspaces
@@ -34,15 +35,19 @@ class TritonBackend:
         own = CacheType.named(str(self._dtype).removeprefix("torch."))
         self._cache_type = own if cache_type is None else cache_type
         self.page_bytes: Sequence[int] = page_bytes(spec, self._cache_type)
+        self.state_bytes = state_bytes(spec)
         self.description = (
             f"triton ({device.place}, {device.name}, {own.label}{self._cache_type.remark(own)})"
         )
         self._launches = 0
 
+    def compile(self) -> None:
+        """Triton compiles each kernel for the model's shapes, as an executor first runs it."""
+
     def free_memory(self) -> int:
         """Less what the largest step needs beside the weights and the cache."""
         spec, recorded = self._spec, min(self._most_rows, PADDED_ROWS[-1])
-        layer = max(_values_per_row(each, spec.hidden_size) for each in spec.layers)
+        layer = values_per_row(spec)
         # Recorded steps have scratch memory of their own, and leave their logits in a second place.
         values = (self._most_rows + recorded) * (layer + spec.vocab_size) + recorded * spec.vocab_size
         edits = 2 * min(self._most_rows, ROWS_AT_ONCE) * spec.vocab_size * torch.float32.itemsize
@@ -53,11 +58,14 @@ class TritonBackend:
     def store(self) -> DeviceStore:
         return DeviceStore(self._device.place, self._dtype)
 
-    def executor(self, model: TorchModel, page_counts: Sequence[int]) -> TritonExecutor:
-        place, cache_size = self._device.place, f"{np.dot(page_counts, self.page_bytes) / 1e6:,.0f} MB"
-        with room_for(f"a KV cache of {cache_size} and steps of {self._most_rows:,} tokens", place):
-            cache = TorchCache(self._spec, page_counts, self._cache_type, self._dtype, place)
-            state = KernelState(cache, self._device.generation, self._tick)
+    def executor(self, model: TorchModel, page_counts: Sequence[int], state_count: int = 0) -> TritonExecutor:
+        place, size = (
+            self._device.place,
+            np.dot(page_counts, self.page_bytes) + state_count * self.state_bytes,
+        )
+        with room_for(f"a KV cache of {size / 1e6:,.0f} MB and steps of {self._most_rows:,} tokens", place):
+            cache = TorchCache(self._spec, page_counts, self._cache_type, self._dtype, place, state_count)
+            state = KernelState(cache, self._device.generation, self._device.programs, self._tick)
             return TritonExecutor(self._device, model, state, self._most_rows)
 
     def progress(self) -> object:
@@ -71,12 +79,3 @@ class TritonBackend:
 
     def named_ranges(self) -> AbstractContextManager[None]:
         return nullcontext()  # CUDA reports each kernel by name, those in graphs too.
-
-
-def _values_per_row(layer: Layer, hidden_size: int) -> int:
-    """An upper bound on the temporary values that one row has at once in this layer."""
-    feed_forward, values = layer.feed_forward, 5 * hidden_size + 5 * layer.mixer.heads * layer.mixer.head_size
-    if isinstance(feed_forward, Mlp):
-        return values + 3 * feed_forward.size
-    routed = feed_forward.chosen * (feed_forward.mlp_size + hidden_size)
-    return values + routed + 3 * feed_forward.shared * feed_forward.mlp_size

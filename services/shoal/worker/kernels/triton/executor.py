@@ -37,9 +37,9 @@ class TritonExecutor:
         self._cache_groups = len(state.spec.windows)
         self._short_run = max(_SHORT_RUN, 2 * state.spec.block_size)
         sizes = PADDED_ROWS[: bisect_left(PADDED_ROWS, most_rows) + 1]
-        splits = partial(state.attention.splits, programs=device.programs)
+        has_state = bool(state.spec.recurrent)
         self._shapes = [
-            StepShape(self._cache_groups, rows, logit_rows, rows, 0, splits(rows))
+            StepShape(self._cache_groups, rows, logit_rows, rows, 0, rows * has_state, splits_keys=True)
             for rows in sizes
             for logit_rows in sorted({min(rows, _USUAL_LOGITS), rows})
         ]
@@ -54,7 +54,8 @@ class TritonExecutor:
         def run_padded(shape: StepShape) -> None:
             outbox[: shape.logit_rows].copy_(model.forward(TritonOperations(state, inbox, shape)))
 
-        # Recording runs on an inbox of zeros, which in any shape is a step with no tiles that writes slot 0.
+        # Recording runs on an inbox of zeros, which in any shape is a step with no tiles and no runs.
+        # It writes only slot 0 of the KV cache.
         works = [partial(run_padded, shape) for shape in self._shapes]
         self._replays = device.record(works[::-1])[::-1]
 
@@ -72,7 +73,8 @@ class TritonExecutor:
         is_wide = is_long & (not replays)
         narrow = layout.cut_tiles(step, ~is_wide, attention.narrow_rows, block_size)
         wide = layout.cut_tiles(step, is_wide, attention.wide_rows, block_size)
-        exact = StepShape(self._cache_groups, rows, max(1, len(step.logit_rows)), len(narrow), len(wide))
+        counts = (max(1, len(step.logit_rows)), len(narrow), len(wide), len(step.state_sources))
+        exact = StepShape(self._cache_groups, rows, *counts)
         shape = self._shapes[number] if replays else exact
         packed = layout.pack(step, narrow, wide, shape)
         words = self._inbox if replays else self._inbox.new_empty(len(packed))
@@ -103,7 +105,7 @@ class TritonExecutor:
 
     def _warm_up(self, rows: int) -> None:
         """Launches the kernels that no recording has, on the largest step that may come."""
-        shape = StepShape(self._cache_groups, rows, rows, 1, 1)
+        shape = StepShape(self._cache_groups, rows, rows, 1, 1, 1 if self._state.spec.recurrent else 0)
         words = self._inbox.new_empty(len(blank := layout.blank(shape)))
         self._device.upload(blank, words)
         self._run(words, shape)

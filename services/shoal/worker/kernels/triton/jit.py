@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 
@@ -16,6 +17,12 @@ def kernel(function: Callable[..., object]) -> Any:
     """triton.jit, except that no value of an `int` argument can make it compile again in mid-step."""
     varying = [name for name, kind in function.__annotations__.items() if kind is int]
     return triton.jit(function, do_not_specialize=varying)
+
+
+def row_stride(rows: torch.Tensor) -> int:
+    """Rows may be some columns of wider ones. The kernels take each row's own values to be adjacent."""
+    assert rows.shape[1] == 1 or rows.stride(1) == 1, rows.stride()
+    return rows.stride(0)
 
 
 def power_of_two(least: int) -> int:

@@ -3,6 +3,9 @@
 Attention is planned here too, as tiles: a tile is some neighbouring rows of one sequence. Wide tiles suit
 prefill, and narrow ones decoding. Padding rows have no slot and are in no tile, and padding
 tiles have no rows.
+
+A model with recurrent state also gets runs: a run is all the rows of one sequence. Padding rows are in no
+run, and padding runs have no rows.
 """
 
 from dataclasses import dataclass
@@ -20,6 +23,8 @@ Array = TypeVar("Array", Ints, torch.Tensor)
 NO_SLOT = -1
 # A tile is its first row, its number of rows, where its sequence's pages start, and where its keys end.
 TILE_WORDS = 4
+# A run is its first row, its number of rows, and the state slot that it starts from.
+RUN_WORDS = 3
 
 
 class StepShape(NamedTuple):
@@ -30,7 +35,8 @@ class StepShape(NamedTuple):
     logit_rows: int
     narrow: int
     wide: int
-    splits: int = 1  # how many programs share a narrow tile's keys
+    runs: int  # 0 for a model without recurrent state
+    splits_keys: bool = False  # whether several programs may share a narrow tile's keys
 
 
 @dataclass(frozen=True)
@@ -41,14 +47,17 @@ class PackedStep(Generic[Array]):
     logit_rows: Array
     narrow: Array
     wide: Array
+    runs: Array
+    row_runs: Array  # [rows]: the number of each row's run
+    state_targets: Array
     page_tables: Array  # [sequences, most pages, cache groups], flat
 
 
 def unpack(words: Array, shape: StepShape) -> PackedStep[Array]:
     *starts, table = _starts(shape)
     parts = [words[at : at + size] for at, size in zip(starts, _sizes(shape), strict=True)]
-    tokens, positions, slots, logit_rows, narrow, wide = parts
-    return PackedStep(tokens, positions, slots, logit_rows, narrow, wide, words[table:])
+    parts.append(words[table:])
+    return PackedStep(*parts)
 
 
 def blank(shape: StepShape, table_words: int = 1) -> Ints:
@@ -63,7 +72,8 @@ def pack(step: Step, narrow: Ints, wide: Ints, shape: StepShape) -> Ints:
     words = blank(shape, step.page_tables.size)
     slots, tables = step.slots.T, step.page_tables.transpose(1, 2, 0)
     targets = vars(unpack(words, shape)).values()
-    sources = (step.tokens, step.positions, slots, step.logit_rows, narrow, wide, tables)
+    states = (*_list_runs(step), step.state_targets)
+    sources = (step.tokens, step.positions, slots, step.logit_rows, narrow, wide, *states, tables)
     for target, source in zip(targets, sources, strict=True):
         target[: source.size] = source.ravel()
     return words
@@ -84,6 +94,16 @@ def cut_tiles(step: Step, chosen: NDArray[np.bool_], tile_rows: int, block_size:
     return tiles[np.argsort(-keys, kind="stable")].astype(np.int32)
 
 
+def _list_runs(step: Step) -> tuple[Ints, Ints]:
+    """The runs, and each row's run. The longest come first, or they would run alone at the end."""
+    if not len(step.state_sources):
+        return step.state_sources, step.state_sources
+    lengths = np.diff(step.starts)
+    order = np.argsort(-lengths, kind="stable")
+    runs = np.stack([step.starts[:-1], lengths, step.state_sources], axis=1)[order]
+    return runs, np.repeat(np.argsort(order).astype(np.int32), lengths)
+
+
 def _sizes(shape: StepShape) -> list[int]:
     return [
         shape.rows,
@@ -92,6 +112,9 @@ def _sizes(shape: StepShape) -> list[int]:
         shape.logit_rows,
         shape.narrow * TILE_WORDS,
         shape.wide * TILE_WORDS,
+        shape.runs * RUN_WORDS,
+        shape.rows if shape.runs else 0,
+        shape.rows if shape.runs else 0,
     ]
 
 

@@ -37,6 +37,9 @@ class DeviceStore:
         stored = store_parts(parts, self._convert, lambda values: self._copy(values, values.dtype))
         return Linear(stored, None if bias is None else self._convert(self._host.vector(bias)))
 
+    def head_matrices(self, heads: Sequence[Tensor]) -> Linear:
+        return self.matrix(heads, None, gated=False)
+
     def vector(self, values: Tensor) -> torch.Tensor:
         with room_for("the weights", self._slab.device):
             return self._host.vector(values).to(self._slab.device).contiguous()

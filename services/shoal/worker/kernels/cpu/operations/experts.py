@@ -6,10 +6,23 @@ takes them a span at a time, so it reads a chosen expert's weights once for all 
 
 import math
 
+from shoal.worker.kernels.cpu.activations import Epilogue, activate
 from shoal.worker.kernels.cpu.native.host import LANES
 from shoal.worker.kernels.cpu.native.jit import kernel
 from shoal.worker.kernels.cpu.native.structs import Floats, Ints, Struct
-from shoal.worker.kernels.cpu.native.vectors import Pointer, exp, fma, full, load, store
+from shoal.worker.kernels.cpu.native.vectors import (
+    Pointer,
+    any_above,
+    exp,
+    first_lanes,
+    fma,
+    full,
+    if_at_least,
+    load,
+    max_lane,
+    maximum,
+    store,
+)
 from shoal.worker.kernels.cpu.operations.operation import Buffer, CpuOperation, RowSet, chunk_rows, row_of
 from shoal.worker.kernels.noise import LARGEST
 
@@ -39,6 +52,7 @@ class Route(CpuOperation):
     routing: Routing
     logits: Buffer
     bias: Floats
+    scales: Floats  # of each expert's weight
 
     def scratch_floats(self) -> int:
         return 3 * (self.routing.count + LANES)
@@ -46,7 +60,11 @@ class Route(CpuOperation):
     @kernel
     def run(self, chunk: int, chunks: int, scratch: Pointer) -> None:
         for row in chunk_rows(self.rows, chunk):
-            _route(self.routing, row, row_of(self.logits, row), self.bias, scratch)
+            routing = self.routing
+            _route(routing, row, row_of(self.logits, row), self.bias, scratch)
+            if self.scales:
+                for choice in range(row * routing.chosen, (row + 1) * routing.chosen):
+                    routing.weights[choice] *= self.scales[routing.choices[choice]]
 
 
 class SortByExpert(CpuOperation):
@@ -126,7 +144,7 @@ def _route(routing: Routing, row: int, logits: Pointer, bias: Pointer, scores: P
         peak = max(peak, logits[expert])
     for at in range(0, count, LANES):
         x = load(logits + at)
-        store(scores + at, 1.0 / (1.0 + exp(0.0 - x)) if routing.sigmoid else exp(x - peak))
+        store(scores + at, activate(x, Epilogue.SIGMOID) if routing.sigmoid else exp(x - peak))
     for expert in range(count):
         total += scores[expert]
         biased = scores[expert] + bias[expert] if bias else scores[expert]
@@ -161,9 +179,14 @@ def _keep_best_groups(routing: Routing, ranking: Pointer, sums: Pointer) -> None
 
 @kernel
 def _take_best(values: Pointer, count: int) -> int:
-    best = 0
-    for at in range(count):
-        if values[at] > values[best]:
-            best = at
+    """The first of the highest values, none of which is a NaN. It is struck out."""
+    highest = full(-math.inf)
+    for at in range(0, count, LANES):
+        highest = maximum(first_lanes(load(values + at), count - at, -math.inf), highest)
+    peak, best = max_lane(highest), 0
+    while not any_above(if_at_least(load(values + best), peak, 1.0, 0.0), 0.0):
+        best += LANES
+    while values[best] < peak:
+        best += 1
     values[best] = -math.inf
     return best

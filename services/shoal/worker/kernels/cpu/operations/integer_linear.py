@@ -6,6 +6,7 @@ from numba import types
 
 from shoal.checkpoint.quantized_matrix import BLOCK
 from shoal.worker.kernels.cache_types import INTEGER_ROUNDER
+from shoal.worker.kernels.cpu.activations import Epilogue
 from shoal.worker.kernels.cpu.integer.form import GROUP_SIZES
 from shoal.worker.kernels.cpu.integer.packing import RUN_OUTPUTS, IntegerMatrix
 from shoal.worker.kernels.cpu.integer.tiles import (
@@ -33,7 +34,7 @@ from shoal.worker.kernels.cpu.native.vectors import (
     store_low_bytes,
     sum_lanes,
 )
-from shoal.worker.kernels.cpu.operations.linear import Epilogue, finish_row
+from shoal.worker.kernels.cpu.operations.linear import finish_row
 from shoal.worker.kernels.cpu.operations.operation import Buffer, CpuOperation, row_of
 
 _ROUNDING_ROWS = 4

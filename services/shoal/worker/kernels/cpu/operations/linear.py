@@ -1,8 +1,6 @@
 """Products with packed weights."""
 
-import math
-from enum import IntEnum
-
+from shoal.worker.kernels.cpu.activations import Epilogue, activate, activate_gated
 from shoal.worker.kernels.cpu.integer.packing import RUN_OUTPUTS
 from shoal.worker.kernels.cpu.native.host import (
     LANES,
@@ -13,7 +11,7 @@ from shoal.worker.kernels.cpu.native.host import (
     WIDEST_TILE,
 )
 from shoal.worker.kernels.cpu.native.jit import kernel
-from shoal.worker.kernels.cpu.native.vectors import Pointer, Vector, exp, load, store
+from shoal.worker.kernels.cpu.native.vectors import Pointer, load, store
 from shoal.worker.kernels.cpu.operations.operation import Buffer, CpuOperation, row_of
 from shoal.worker.kernels.cpu.packing import PackedMatrix
 from shoal.worker.kernels.cpu.tiles import weight_tile
@@ -24,22 +22,13 @@ _BLOCK_FLOATS = 64 << 10  # a block of x should stay in the second-level cache w
 _FEWEST_BLOCK_ROWS = 48  # fewer would wait for the weights
 _MOST_BLOCK_ROWS = 192
 _PREFETCH_BYTES, _LATE_PREFETCH_BYTES = 2048, 512
-_GELU_GAIN = 2 * math.sqrt(2 / math.pi)
-
-
-class Epilogue(IntEnum):
-    """What is done with a product's sums. Each activation in models/spec.py is here under the same name."""
-
-    STORE = 0
-    ADD = 1  # to the target
-    SILU = 2
-    GELU_TANH = 3
 
 
 class Project(CpuOperation):
     """A chunk is WIDEST_TILE panels of outputs, for one block of rows.
 
-    In a product `by_expert`, the blocks are the rows' spans, and `matrix` is the first expert's.
+    In a product `by_expert`, the blocks are the rows' spans, and `matrix` is the first expert's. With
+    `heads`, it is the first head's, and each head's outputs take whole chunks of the target.
     """
 
     source: Buffer
@@ -47,6 +36,7 @@ class Project(CpuOperation):
     matrix: PackedMatrix
     epilogue: int = Epilogue.STORE
     by_expert: bool = False
+    heads: int = 1
 
     def scratch_floats(self) -> int:
         return _MOST_BLOCK_ROWS * _COLUMNS
@@ -55,11 +45,15 @@ class Project(CpuOperation):
     def count_chunks(self) -> int:
         block_rows = min(max(_BLOCK_FLOATS // self.matrix.inputs, _FEWEST_BLOCK_ROWS), _MOST_BLOCK_ROWS)
         blocks = self.rows.span_count if self.by_expert else -(-self.rows.count // block_rows)
-        return blocks * self.matrix.groups
+        return self.heads * blocks * self.matrix.groups
 
     @kernel
     def run(self, chunk: int, chunks: int, scratch: Pointer) -> None:
-        every, matrix, stride = self.rows, self.matrix, self.source.stride
+        every, matrix, stride, head = self.rows, self.matrix, self.source.stride, 0
+        if self.heads > 1:
+            chunks //= self.heads
+            head, chunk = divmod(chunk, chunks)
+            matrix = matrix[head]
         block, blocks, group = chunk // matrix.groups, chunks // matrix.groups, chunk % matrix.groups
         first_row, end = every.count * block // blocks, every.count * (block + 1) // blocks
         if self.by_expert:
@@ -67,7 +61,7 @@ class Project(CpuOperation):
             if not matrix.planes:  # This expert is quantized.
                 return
         rows, run_bytes, plane_bytes = end - first_row, matrix.run_bytes, matrix.groups * matrix.run_bytes
-        x = row_of(self.source, first_row)
+        x = row_of(self.source, first_row) + head * matrix.inputs
 
         # Tiles are as even as can be, since a short one cannot keep the multipliers busy.
         tiles = -(-rows // TILE_ROWS)
@@ -90,7 +84,7 @@ class Project(CpuOperation):
                 row += count
 
         for row in range(rows):
-            target = row_of(self.target, first_row + row)
+            target = row_of(self.target, first_row + row) + head * matrix.groups * _COLUMNS
             finish_row(
                 matrix.bias, matrix.gated, self.epilogue, scratch + row * _COLUMNS, target, group * _COLUMNS
             )
@@ -107,19 +101,12 @@ def finish_row(
     if gated:
         for at in range(0, _COLUMNS, 2 * LANES):
             gate, up = load(sums + at), load(sums + (at + LANES))
-            store(target + (column + at) // 2, _activate(gate, epilogue) * up)
+            store(target + (column + at) // 2, activate_gated(gate, up, epilogue))
         return
     for at in range(0, _COLUMNS, LANES):
         out, x = target + (column + at), load(sums + at)
         if epilogue == Epilogue.ADD:
             x = load(out) + x
         elif epilogue != Epilogue.STORE:
-            x = _activate(x, epilogue)
+            x = activate(x, epilogue)
         store(out, x)
-
-
-@kernel
-def _activate(x: Vector, epilogue: int) -> Vector:
-    """Both activations are x * sigmoid(y), since (1 + tanh(z)) / 2 is sigmoid(2z)."""
-    y = _GELU_GAIN * (x + 0.044715 * x * x * x) if epilogue == Epilogue.GELU_TANH else x
-    return x / (1.0 + exp(0.0 - y))

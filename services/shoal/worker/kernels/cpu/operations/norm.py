@@ -21,11 +21,14 @@ class Normalize(CpuOperation):
     source: Buffer
     target: Buffer
     norm: PackedNorm
+    head_size: int  # Each run of so many columns is normed by itself.
 
     @kernel
     def run(self, chunk: int, chunks: int, scratch: Pointer) -> None:
         for row in chunk_rows(self.rows, chunk):
-            normalize(self.norm, row_of(self.source, row), row_of(self.target, row), self.source.width)
+            source, target = row_of(self.source, row), row_of(self.target, row)
+            for at in range(0, self.source.width, self.head_size):
+                normalize(self.norm, source + at, target + at, self.head_size)
 
 
 @kernel

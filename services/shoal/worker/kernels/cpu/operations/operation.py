@@ -8,7 +8,11 @@ CHUNK_ROWS = 16
 
 
 class Buffer(Struct):
-    """Float32 rows. Each is padded, so a kernel may read and write whole vectors past `width`."""
+    """Float32 rows, which buffers.py makes. A kernel may read and write whole vectors past `width`.
+
+    What it reads there may be anything, and must reach no result. A source may be a view of wider rows, so a
+    kernel that changes its source must keep within the width.
+    """
 
     values: Floats
     stride: int
@@ -34,6 +38,10 @@ class RowSet(Struct):
     page_tables: Ints = None  # [cache groups, sequence_count, table_width]
     sequence_count: int = 0
     table_width: int = 0
+    # Only the set of all rows has these. They are the step's arrays of the same names.
+    starts: Ints = None
+    state_sources: Ints = None
+    state_targets: Ints = None
 
 
 class CpuOperation(Struct):

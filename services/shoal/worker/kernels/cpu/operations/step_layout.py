@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from shoal.common.page_hashes import PAGE_SIZE
-from shoal.worker.engine.step import Step
+from shoal.worker.engine.step import NO_STATE, Step
 from shoal.worker.kernels.cpu.native.jit import kernel
 from shoal.worker.kernels.cpu.native.structs import Ints
 from shoal.worker.kernels.cpu.native.vectors import Pointer
@@ -26,24 +26,31 @@ _FAULTS = (
     "a sequence whose positions are not consecutive",
     "logit rows that do not ascend within its rows",
     "a sequence whose rows end in mid-block",
+    "a state slot outside the cache",
 )
-_STARTS, _TOKEN, _SLOT, _PAGE, _POSITION, _GAP, _LOGIT_ROW, _MID_BLOCK = range(1, len(_FAULTS))
+_STARTS, _TOKEN, _SLOT, _PAGE, _POSITION, _GAP, _LOGIT_ROW, _MID_BLOCK, _STATE = range(1, len(_FAULTS))
 
 
 def inbox_size(step: Step) -> int:
     """The step, and then a last key, a sequence and a span for each row and each logit row."""
     rows = 5 * len(step.tokens) + 4 * len(step.logit_rows)
-    return _HEADER + rows + step.slots.size + len(step.starts) + step.page_tables.size + 2
+    states = len(step.state_sources) + len(step.state_targets)
+    return _HEADER + rows + step.slots.size + len(step.starts) + step.page_tables.size + states + 2
 
 
-def post(step: Step, tokens: Ints, inbox: Ints, cache_groups: int) -> None:
+def post(step: Step, tokens: Ints, inbox: Ints, cache_groups: int, has_states: bool) -> None:
     groups, sequences, table_width = step.page_tables.shape
+    sizes = step.slots.shape, groups, len(step.positions), len(step.starts)
     expected = (cache_groups, len(tokens)), cache_groups, len(tokens), sequences + 1
-    if (step.slots.shape, groups, len(step.positions), len(step.starts)) != expected:
+    states = len(step.state_sources), len(step.state_targets)
+    expected_states = (sequences, len(tokens)) if has_states else (0, 0)
+    if sizes != expected or states != expected_states:
         raise ValueError("a step's arrays disagree about its size")
     header = (0, len(tokens), sequences, table_width, len(step.logit_rows))
     slots, tables = step.slots.ravel(), step.page_tables.ravel()
     parts: tuple[Any, ...] = (header, tokens, step.positions, slots, step.starts, tables, step.logit_rows)
+    if has_states:
+        parts += step.state_sources, step.state_targets
     np.concatenate(parts, out=inbox[: sum(map(len, parts))])
 
 
@@ -59,6 +66,7 @@ class LayOut(CpuOperation):
     inbox: Ints
     cache_groups: int
     page_counts: Ints
+    state_count: int
     vocab_size: int
     context_length: int
     block_size: int
@@ -77,10 +85,12 @@ class LayOut(CpuOperation):
         every.tokens = inbox + _HEADER
         every.positions = every.tokens + every.count
         every.slots = every.positions + every.count
-        starts = every.slots + self.cache_groups * every.count
+        every.starts = starts = every.slots + self.cache_groups * every.count
         every.page_tables = kept.page_tables = starts + (every.sequence_count + 1)
         kept.chosen = every.page_tables + self.cache_groups * every.sequence_count * every.table_width
-        every.last_keys = kept.chosen + kept.count
+        every.state_sources = kept.chosen + kept.count
+        every.state_targets = every.state_sources + every.sequence_count
+        every.last_keys = every.state_targets + every.count if self.state_count else every.state_sources
         every.sequences = every.last_keys + every.count
         every.spans = every.sequences + every.count
         kept.last_keys = every.spans + (every.count + 1)
@@ -126,6 +136,9 @@ def _find_fault(op: LayOut, starts: Pointer) -> int:
         for at in range(group * table_size, (group + 1) * table_size):
             if not 0 <= every.page_tables[at] < op.page_counts[group]:
                 return _PAGE
+    for at in range(every.sequence_count + every.count if op.state_count else 0):  # The targets follow.
+        if not NO_STATE <= every.state_sources[at] < op.state_count:
+            return _STATE
     for row in range(op.logit_rows.count):
         if not (chosen[row - 1] if row else -1) < chosen[row] < every.count:
             return _LOGIT_ROW

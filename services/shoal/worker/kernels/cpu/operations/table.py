@@ -11,6 +11,9 @@ from numba.extending import intrinsic
 from shoal.worker.kernels.cpu.native.vectors import I64
 from shoal.worker.kernels.cpu.operations import (
     attention,
+    convolution,
+    delta_rule,
+    elementwise,
     embedding,
     experts,
     integer_linear,
@@ -26,6 +29,12 @@ from shoal.worker.kernels.cpu.operations.operation import CpuOperation
 OPERATIONS: tuple[type[CpuOperation], ...] = (
     attention.Attend,
     attention.MergePartitions,
+    convolution.Convolve,
+    delta_rule.ComputeDeltaFactors,
+    delta_rule.DeltaRule,
+    elementwise.Cap,
+    elementwise.Gate,
+    elementwise.Scale,
     embedding.Embed,
     embedding.EmbedIntegers,
     experts.Gather,
@@ -37,9 +46,10 @@ OPERATIONS: tuple[type[CpuOperation], ...] = (
     linear.Project,
     norm.Normalize,
     residual.Add,
-    residual.KeepLogitRows,
+    residual.Copy,
     rotation.ComputeAngles,
     rotation.RotateAndStore,
+    rotation.StoreLatent,
     sampling.Sample,
     step_layout.LayOut,
 )

@@ -1,13 +1,13 @@
-"""Finds the tool calls in an answer as it is written."""
+"""Finds the tool calls in an answer as it is written, in the formats where a call is a JSON object."""
 
 import json
 import re
-import secrets
 from collections import Counter
 from collections.abc import Callable, Collection
 from typing import Any
 
-from shoal.tokenizer.chat.tool_formats import ToolFormat, partial_marker
+from shoal.common.call_syntax.markup import partial_marker
+from shoal.tokenizer.chat.tool_formats import JsonCalls, new_call_id
 from shoal.v1 import inference_pb2 as pb
 
 _STRUCTURE = re.compile(r'["\\{}]')
@@ -43,24 +43,22 @@ class _Braces:
         return len(text)
 
 
-class CallReader:
-    """A state machine. Each state reads `_text` from `_at`, and returns False when it needs more.
+class JsonCallReader:
+    """Implements `CallReader`, as a state machine.
 
-    An `enforced` answer is written under our grammar, so a call's arguments are passed on as they
-    come. Otherwise a call is held until it is whole, and becomes text if it is not well formed.
-    In an `anchored` answer, calls count only before any text. Between a pair of markers there may be
-    one call or a JSON list of them, whichever the tool format prefers.
+    Each state reads `_text` from `_at`, and returns False when it needs more. Between a pair of markers there
+    may be one call or a JSON list of them, whichever the tool format prefers.
     """
 
     def __init__(
-        self, tool_format: ToolFormat, names: Collection[str], anchored: bool, enforced: bool
+        self, tool_format: JsonCalls, names: Collection[str], anchored: bool, enforced: bool
     ) -> None:
         self._tool_format = tool_format
         self._names = names
         self._anchored = anchored
-        self.enforced = enforced  # This changes when a grammar starts on demand, and if that grammar fails.
-        self.count = 0  # of finished calls
-        self.by_enforced: Counter[bool] = Counter()  # the same count, split by `enforced`
+        self.enforced = enforced
+        self.count = 0
+        self.by_enforced: Counter[bool] = Counter()
 
         self._state: Callable[[], bool] = self._between_calls
         self._text = ""
@@ -77,11 +75,9 @@ class CallReader:
 
     @property
     def in_call(self) -> bool:
-        """Whether the next text is part of what may be a call."""
         return self._state not in (self._between_calls, self._prose, self._closing)
 
     def broke_arguments(self, stopped: bool) -> bool:
-        """Whether streamed arguments turned out not to be JSON. With `stopped`, no more will come."""
         return self._broken or (stopped and bool(self._streamed))
 
     def feed(self, text: str, final: bool) -> tuple[str, list[pb.ToolCall]]:
@@ -186,7 +182,7 @@ class CallReader:
         else:
             self._pieces.append(pb.ToolCall(index=self.count, arguments=piece))
         if self._braces.depth == 1:
-            self._broken |= not (self.enforced or _is_json("".join(self._streamed)))
+            self._broken |= not (self.enforced or is_json("".join(self._streamed)))
             self._count_call()
             self._streamed, self._state = [], self._after_arguments
         return True
@@ -222,7 +218,7 @@ class CallReader:
 
     def _begin_call(self, name: str, arguments: str) -> None:
         self._held, self._object = [], []
-        call_id = f"call_{secrets.token_hex(12)}"
+        call_id = new_call_id(self._tool_format)
         self._pieces.append(pb.ToolCall(index=self.count, id=call_id, name=name, arguments=arguments))
 
     def _count_call(self) -> None:
@@ -255,7 +251,7 @@ class CallReader:
         return self._text[self._at - length : self._at]
 
 
-def _is_json(text: str) -> bool:
+def is_json(text: str) -> bool:
     try:
         json.dumps(json.loads(text), allow_nan=False)
     except (ValueError, RecursionError):

@@ -1,0 +1,132 @@
+"""What the cases of test_conformance.py are made of.
+
+A case takes a Bench and rows x. It returns a function that runs operations on a back end's rows, and what
+that function should give, in float64. No size divides a vector.
+"""
+
+import math
+from types import SimpleNamespace
+
+import numpy as np
+
+from shoal.common.diffusion_blocks import DiffusionBlocks
+from shoal.common.settings import WorkerSettings
+from shoal.models.rope import Rope
+from shoal.models.spec import Activation, Attention, Layer, Mlp, ModelSpec, Norm
+from shoal.models.weights import MlpWeights, NormWeights
+from shoal.worker.runner.backends import open_backend
+
+ROWS, WIDTH = 44, 70
+POISON, *TOKENS = np.random.default_rng(1).permutation(WIDTH)[: 1 + ROWS].tolist()
+LOGIT_ROWS = [0, 17, 18, 43]
+PLAIN = Attention(heads=6, kv_heads=2, head_size=22, scale=0.3, rope=Rope(1000))
+ACTIVATIONS = {
+    Activation.SILU: lambda x: x * sigmoid(x),
+    Activation.GELU_TANH: lambda x: x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
+    Activation.SIGMOID: lambda x: sigmoid(x),
+}
+
+
+class Bench:
+    """Makes random weights. Each comes as the back end stores it, and as what it should do."""
+
+    def __init__(self, store):
+        self._store, self._chance = store, np.random.default_rng(0)
+
+    def values(self, *shape):
+        return self._chance.standard_normal(shape).astype(np.float32)
+
+    def table(self, rows, poisoned=False):
+        values = self.values(rows, WIDTH)
+        if poisoned:
+            values[POISON] = np.nan
+        return self._store.matrix([values.copy()], None, False), values.astype(np.float64)
+
+    def linear(self, outputs, inputs, biased=False, gated=False, gain=1):
+        weight = self.values(outputs, inputs) * gain / inputs**0.5
+        bias = self.values(outputs) if biased else None
+        return self._store.matrix([weight], bias, gated), lambda x: x @ weight.T + (bias if biased else 0)
+
+    def head_matrices(self, heads, outputs, inputs):
+        weights = self.values(heads, outputs, inputs) / inputs**0.5
+
+        def apply(x):
+            return np.einsum("rhi,hoi->rho", x.reshape(len(x), heads, inputs), weights).reshape(len(x), -1)
+
+        return self._store.head_matrices(list(weights)), apply
+
+    def selection(self, outputs):
+        """A linear map with one input for each output, so that every back end computes the very same bits."""
+        inputs, factors = self._chance.integers(WIDTH, size=outputs), self.values(outputs)
+        weight = np.eye(WIDTH, dtype=np.float32)[inputs] * factors[:, None]
+        return self._store.matrix([weight], None, False), lambda x: x.astype(np.float32)[:, inputs] * factors
+
+    def vector(self, size):
+        return self._store.vector(values := self.values(size)), values
+
+    def norm(self, size, centered=False):
+        (scale, scales), (bias, biases) = self.vector(size), self.vector(size) if centered else (None, 0)
+
+        def apply(x):
+            x = x - x.mean(-1, keepdims=True) if centered else x
+            return x / np.sqrt((x * x).mean(-1, keepdims=True) + 0.1) * scales + biases
+
+        return NormWeights(Norm(epsilon=0.1, centered=centered), scale, bias), apply
+
+    def mlp(self, spec):
+        clamps = spec.activation == Activation.CLAMPED_SILU  # Its sums must often be beyond its limit.
+        up, apply_up = self.linear(
+            spec.size * (1 + spec.gated), WIDTH, spec.bias, spec.gated, 5 if clamps else 1
+        )
+        down, apply_down = self.linear(WIDTH, spec.size, spec.bias, gain=0.05 if clamps else 1)
+
+        def apply(x):
+            first, second = np.split(apply_up(x), [spec.size], 1)
+            if clamps:
+                gates = np.minimum(first, 7)
+                return apply_down(gates * sigmoid(1.702 * gates) * (second.clip(-7, 7) + 1))
+            return apply_down(ACTIVATIONS[spec.activation](first) * (second if spec.gated else 1))
+
+        return MlpWeights(spec, up, down), apply
+
+
+def sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+def softmax(x):
+    return np.exp(x) / np.exp(x).sum(-1, keepdims=True)
+
+
+def spec_of(*attentions, block_size=None, context_length=64):
+    norm = Norm(epsilon=0.1)
+    return ModelSpec(
+        vocab_size=WIDTH,
+        context_length=context_length,
+        hidden_size=WIDTH,
+        layers=tuple(Layer(mixer=each, feed_forward=Mlp(size=1), norm=norm) for each in attentions),
+        final_norm=norm,
+        tied_embeddings=True,
+        blocks=DiffusionBlocks(block_size, 0) if block_size else None,
+        dtype="float32",
+    )
+
+
+def start_case(case, backend_name, tokens=TOKENS, threads=1, pages=4):
+    """An executor whose logits are the case's result, and what they should be for one sequence of tokens."""
+    options = case.keywords
+    attentions = options.get("layers", [options.get("attention", PLAIN)])
+    spec = spec_of(*attentions, block_size=options.get("block_size"), context_length=16 * pages)
+    settings = WorkerSettings(
+        backend=backend_name,
+        device="cpu",
+        threads=threads,
+        max_step_tokens=64,
+        kv_cache_dtype=options.get("cache_type"),
+    )
+    backend = open_backend(spec, settings)
+    bench = Bench(backend.store())
+    table, values = bench.table(WIDTH, poisoned=backend_name == "cpu")
+    run, expected = case(bench, values[tokens])
+    model = SimpleNamespace(forward=lambda ops: run(ops, ops.embed(table, 1)))
+    return backend.executor(model, [pages]), expected
