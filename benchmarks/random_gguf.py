@@ -19,6 +19,7 @@ import gguf
 import numpy as np
 from huggingface_hub import hf_hub_download
 from numpy.typing import NDArray
+from tokenizers.decoders import ByteLevel
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY, HIDDEN, MLP, LAYERS, ATTENTION_EVERY = 248_320, 1024, 3584, 24, 4
@@ -49,7 +50,8 @@ def describe_model(writer: gguf.GGUFWriter) -> None:
     writer.add_ssm_inner_size(VALUE_HEADS * STATE_HEAD_SIZE)
 
 
-def describe_tokenizer(writer: gguf.GGUFWriter) -> None:
+def describe_tokenizer(writer: gguf.GGUFWriter) -> list[str]:
+    """Returns the tokens, in the order of their ids."""
     tokenizer, config = (
         json.loads(Path(hf_hub_download(TOKENIZER, name)).read_text())
         for name in ("tokenizer.json", "tokenizer_config.json")
@@ -71,9 +73,10 @@ def describe_tokenizer(writer: gguf.GGUFWriter) -> None:
     writer.add_eos_token_id(ids[config["eos_token"]])
     writer.add_add_bos_token(False)
     writer.add_chat_template(config["chat_template"])
+    return tokens
 
 
-def random_tensors(generator: np.random.Generator) -> Iterator[tuple[str, NDArray[Any]]]:
+def random_tensors(generator: np.random.Generator, tokens: list[str]) -> Iterator[tuple[str, NDArray[Any]]]:
     def matrix(outputs: int, inputs: int, dtype: type = np.float16) -> NDArray[Any]:
         """Its outputs have the variance of its inputs."""
         return (generator.standard_normal((outputs, inputs), np.float32) * inputs**-0.5).astype(dtype)
@@ -108,7 +111,11 @@ def random_tensors(generator: np.random.Generator) -> Iterator[tuple[str, NDArra
             "ssm_out.weight": matrix(HIDDEN, values),
         }
 
-    yield "token_embd.weight", matrix(VOCABULARY, HIDDEN)  # It is the head too.
+    # llama.cpp fails a request whose answer has a part of a character. The embedding is the head too, so
+    # a small row keeps the logit of such a token from being the largest.
+    embedding, decoder = matrix(VOCABULARY, HIDDEN), ByteLevel()
+    embedding[["\N{REPLACEMENT CHARACTER}" in decoder.decode([token]) for token in tokens]] /= 16
+    yield "token_embd.weight", embedding
     yield "output_norm.weight", norm(HIDDEN)
     for layer in range(LAYERS):
         tensors = delta_net() if (layer + 1) % ATTENTION_EVERY else attention()
@@ -127,8 +134,8 @@ def main() -> None:
     parser.add_argument("path", type=Path, help="the file to write, of 1.5 GB")
     writer = gguf.GGUFWriter(parser.parse_args().path, "qwen35")
     describe_model(writer)
-    describe_tokenizer(writer)
-    for name, tensor in random_tensors(np.random.default_rng(0)):
+    tokens = describe_tokenizer(writer)
+    for name, tensor in random_tensors(np.random.default_rng(0), tokens):
         writer.add_tensor(name, tensor)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
