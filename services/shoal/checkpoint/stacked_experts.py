@@ -8,12 +8,13 @@ is given the name that it has in a checkpoint of separate experts, so nothing el
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 
 from shoal.checkpoint.quantization.config import find_schemes
-from shoal.checkpoint.quantization.scheme import ALL
+from shoal.checkpoint.quantization.scheme import ALL, Scheme
 from shoal.checkpoint.safetensors_file import DTYPES, RearrangedTensor, StoredTensor
 from shoal.common.errors import SetupError
 from shoal.models.spec import Mixture, ModelSpec
@@ -45,10 +46,11 @@ def unstack_experts(
         if isinstance(layer.feed_forward, Mixture)
     }
     unstacked = dict(stored)
+    schemes = cache(partial(find_schemes, folder))  # Only stacks with scales in blocks need the config.
     try:
         for prefix, stacks in layers.items():
             if mixture := mixtures.get(spec.names.canonical(prefix)):  # not so in a layer that is unused
-                _refuse_shared_scales(folder, stacks, mixture)
+                _refuse_shared_scales(stacks, mixture, schemes)
                 unstacked |= {f"{prefix}.{name}": each for name, each in _slices(stacks, mixture, spec)}
     except ValueError as error:
         raise SetupError(f"{folder}: {error}") from None
@@ -103,12 +105,14 @@ def _divide(expert: StoredTensor, parts: int, transposed: bool, interleaved: boo
     return [RearrangedTensor(*place, expert, transposed, run) for run in runs]
 
 
-def _refuse_shared_scales(folder: Path, stacks: _Stacks, mixture: Mixture) -> None:
+def _refuse_shared_scales(
+    stacks: _Stacks, mixture: Mixture, schemes: Callable[[], tuple[Scheme, ...]]
+) -> None:
     """A block of FP8 weights has one scale, so the edge between the gates and the ups must not cut one."""
     scales = stacks.get(("gate_up_proj", "_scale_inv"))
     if not scales or math.prod(scales.shape) in (mixture.count, mixture.count * 2 * mixture.mlp_size):
         return
-    for height in {scheme.grouping.outputs for scheme in find_schemes(folder)} - {ALL}:
+    for height in {scheme.grouping.outputs for scheme in schemes()} - {ALL}:
         if mixture.mlp_size % height:
             raise ValueError(
                 f"{scales.name} is not supported: its blocks of {height} rows do not divide an expert's"
