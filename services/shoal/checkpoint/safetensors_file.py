@@ -108,6 +108,11 @@ def _in_blocks(tensor: Tensor) -> Iterator[Tensor]:
     return (values[at : at + _BLOCK] for at in range(0, len(values), _BLOCK))
 
 
+def float_type(config_dtype: str) -> str:
+    """The key of FLOAT_DTYPES for a config's `dtype`. Any other name counts as bfloat16."""
+    return {"float32": "F32", "float16": "F16"}.get(config_dtype, "BF16")
+
+
 def list_tensors(path: Path) -> dict[str, StoredTensor]:
     """A file is 8 bytes that give the header's length, the header in JSON, and the tensors' bytes."""
     with open_regular(path) as file:

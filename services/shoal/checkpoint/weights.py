@@ -14,8 +14,8 @@ from shoal.checkpoint.encoded_tensor import EncodedTensor
 from shoal.checkpoint.model_files import open_model
 from shoal.checkpoint.progress import ReadProgress
 from shoal.checkpoint.quantized_matrix import Weight
-from shoal.checkpoint.safetensors_file import FLOAT_DTYPES, StoredTensor
-from shoal.checkpoint.tensors import BFLOAT16, FLOAT16, FLOAT32, Cut, Tensor, is_finite, widen
+from shoal.checkpoint.safetensors_file import FLOAT_DTYPES, StoredTensor, float_type
+from shoal.checkpoint.tensors import BFLOAT16, Cut, Tensor, is_finite, widen
 from shoal.common.errors import SetupError
 from shoal.models.declarations import list_parameters
 from shoal.models.parameters import Shape
@@ -193,7 +193,7 @@ class RandomWeights:
 
     def __init__(self, spec: ModelSpec, progress: ReadProgress | None = None) -> None:
         self.spec, self._parameters, self.progress = spec, list_parameters(spec), progress or ReadProgress()
-        self._dtype = {"float32": FLOAT32, "float16": FLOAT16}.get(spec.dtype, BFLOAT16)
+        self._dtype = FLOAT_DTYPES[float_type(spec.dtype)]
         self.size = sum(math.prod(each.shape) for each in self._parameters.values()) * self._dtype.itemsize
         self.stamp = self._dtype.name
 

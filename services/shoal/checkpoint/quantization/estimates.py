@@ -9,7 +9,7 @@ from functools import cache
 from shoal.checkpoint.files import Json
 from shoal.checkpoint.quantization.coverage import Coverage
 from shoal.checkpoint.quantization.scheme import Scheme
-from shoal.checkpoint.safetensors_file import FLOAT_DTYPES
+from shoal.checkpoint.safetensors_file import FLOAT_DTYPES, float_type
 from shoal.checkpoint.tensors import FLOAT32
 from shoal.models.declarations import list_matrices, list_parameters
 from shoal.models.parameters import Role
@@ -20,7 +20,7 @@ class EstimatedWeights:
     """Implements `WeightSizes`. `quantization` has the fields of a `quantization_config`, or is empty."""
 
     def __init__(self, spec: ModelSpec, quantization: Json) -> None:
-        floats = {"float32": "F32", "float16": "F16"}.get(spec.dtype, "BF16")
+        floats = float_type(spec.dtype)
         schemes = _matrix_schemes(spec, Coverage(quantization)) if quantization else {}
         sizes: Counter[str] = Counter()
         for name, parameter in list_parameters(spec).items():
