@@ -223,6 +223,15 @@ class Cluster:
         assert (got.token_ids, got.text, got.logprobs) == (wanted.token_ids, wanted.text, wanted.logprobs)
         return answer
 
+    def stream_through_a_killed_worker(self):
+        """Kills a stream's worker after 100 tokens, and returns the answer from `check_undisturbed`."""
+        self.wait_idle()
+        made, stream = self.tokens_made(), self.start_endless()
+        wait_until(lambda: self.tokens_made() > made + 100)
+        self.workers[self.busy_worker()].kill()
+        self.wait_ready()
+        return self.check_undisturbed(stream)
+
     def wait_idle(self):
         """Idle means empty: no request and no page is held anywhere."""
 

@@ -2,8 +2,6 @@
 
 import pytest
 
-from tests.harness import wait_until
-
 FAMILIES = {
     "shared and windowed KV": {"family": "gemma4_text", "vocab_size_per_layer_input": 49152},
     "sinks": {"family": "gpt_oss"},
@@ -24,9 +22,4 @@ def test_the_prefix_cache_hits_and_a_stream_survives_its_worker(
     assert (cold.usage.cached_tokens, warm.usage.cached_tokens) == (0, 96)
     assert cold.completions[0].logprobs == warm.completions[0].logprobs
 
-    cluster.wait_idle()
-    made, stream = cluster.tokens_made(), cluster.start_endless()
-    wait_until(lambda: cluster.tokens_made() > made + 100)
-    cluster.workers[cluster.busy_worker()].kill()
-    cluster.wait_ready()
-    assert cluster.check_undisturbed(stream).diagnostics.moves == 1
+    assert cluster.stream_through_a_killed_worker().diagnostics.moves == 1

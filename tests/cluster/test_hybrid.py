@@ -44,10 +44,5 @@ def test_a_chat_returns_to_its_snapshot_and_a_stream_survives_its_worker(
     assert (cold.usage.cached_tokens, warm.usage.cached_tokens) == (0, 112)
     assert turn.completions[0].logprobs != cold.completions[0].logprobs == warm.completions[0].logprobs
 
-    cluster.wait_idle()
-    made, stream = cluster.tokens_made(), cluster.start_endless()
-    wait_until(lambda: cluster.tokens_made() > made + 100)
-    cluster.workers[cluster.busy_worker()].kill()
-    cluster.wait_ready()
-    assert cluster.check_undisturbed(stream).diagnostics.moves == 1
+    assert cluster.stream_through_a_killed_worker().diagnostics.moves == 1
     cluster.wait_idle()
