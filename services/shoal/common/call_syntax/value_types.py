@@ -1,6 +1,9 @@
 """The JSON types that a tool's schema allows for each argument, for notations whose values do not show one.
 
 The schema may be malformed, since that of a tool which is not strict is never refused.
+
+Only a `$ref` that is a JSON pointer from the root is followed. The grammar's `References` also knows anchors
+and `$id`, but its work can be quadratic, which is safe only under the limits of a grammar's own process.
 """
 
 from collections.abc import Iterator, Mapping
