@@ -15,6 +15,7 @@ import re
 import statistics
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -26,7 +27,7 @@ from shoal.checkpoint.weights import Checkpoint, RandomWeights
 from shoal.common.settings import WorkerSettings
 from shoal.models.declarations import list_parameters
 from shoal.models.spec import Attention, DeltaNet, Mixture, ModelSpec
-from shoal.worker.engine.step import NO_STATE, Draw, Sampling, Scoring, Step
+from shoal.worker.engine.step import NO_STATE, Draw, PageTables, Sampling, Scoring, Step
 from shoal.worker.host.threads import prepare_process
 from shoal.worker.runner.device import Device
 from shoal.worker.runner.model_runner import ModelRunner
@@ -62,7 +63,8 @@ def make_step(sequences: int, rows: int, context: int, runner: ModelRunner) -> S
         targets = np.full(sequences * rows, NO_STATE)
         targets[starts[1:] - 1] = states
         columns += states, targets
-    return Step(*(column.astype(np.int32) for column in columns))
+    step = Step(*(column.astype(np.int32) for column in columns))
+    return replace(step, page_tables=PageTables.whole(step.page_tables))
 
 
 def work_of(
@@ -152,7 +154,7 @@ def main() -> None:
         step = make_step(sequences, rows, context, runner)
         # Untouched pages would all be one page of zeros, which is quicker to read than a real cache.
         for offset in (0, PAGE - 1):
-            runner.forward(make_step(step.page_tables[0].size, 1, offset, runner))
+            runner.forward(make_step(sequences * math.ceil((context + rows) / PAGE), 1, offset, runner))
         taken = timings(partial(runner.forward, step), options.seconds)
         median, (size, operations) = statistics.median(taken), work(sequences, rows, context)
         print(

@@ -31,7 +31,7 @@ from shoal.checkpoint.model_config import read_spec
 from shoal.checkpoint.model_files import open_model
 from shoal.common.errors import SetupError
 from shoal.common.settings import WorkerSettings
-from shoal.worker.engine.step import NO_STATE, Ints, Step
+from shoal.worker.engine.step import NO_STATE, Ints, PageTables, Step
 from shoal.worker.host.threads import prepare_process
 from shoal.worker.runner.model_runner import ModelRunner
 
@@ -89,12 +89,11 @@ def predict(model: Model, windows: list[Ints]) -> Iterator[Floats]:
     """For each window, the log-probabilities after each token but its last: [tokens - 1, vocabulary]."""
     runner = ModelRunner(model.source, model.settings)
     groups, pages = len(runner.cache_groups), np.arange(WINDOW // runner.page_size, dtype=np.int32)
+    tables = PageTables.whole(np.tile(pages, (groups, 1, 1)))
     for window in windows:
         rows = np.arange(len(window) - 1, dtype=np.int32)
         starts = np.array([0, len(rows)], np.int32)
-        step = Step(
-            window[:-1], rows, np.tile(rows, (groups, 1)), starts, np.tile(pages, (groups, 1, 1)), rows
-        )
+        step = Step(window[:-1], rows, np.tile(rows, (groups, 1)), starts, tables, rows)
         if runner.state_count:
             no_states = np.full_like(rows, NO_STATE)
             step = replace(step, state_sources=no_states[:1], state_targets=no_states)

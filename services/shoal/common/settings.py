@@ -200,12 +200,26 @@ class WorkerSettings(ModelSettings):
     quantize: str | None = _flag(
         None, "Round the weights as they load. Unset: keep them as they are.", choices=("int8", "int4")
     )
+    dtype: str | None = _flag(
+        None,
+        "The type that the triton back end computes in. Unset: the model's own.",
+        choices=("bfloat16", "float16", "float32"),
+    )
+    no_graphs: bool = _flag(False, "On a GPU, launch each kernel by itself, without CUDA graphs.")
+    deterministic: bool = _flag(False, "On a GPU, give a request the same bits in any batch, as a CPU does.")
     kv_cache_dtype: str | None = _flag(
         None,
         "The KV cache's type. Unset: 16 bits on a GPU or for a quantized model, and otherwise float32.",
         choices=("float32", "float16", "bfloat16", "int8"),
     )
     kv_cache_tokens: int | None = _flag(None, "The KV cache's size. Unset: from free memory.", "N", least=16)
+    memory_share: float | None = _flag(
+        None,
+        "The share of its GPU's memory that the worker may use. Unset: what is free.",
+        "SHARE",
+        least=0.01,
+        most=1,
+    )
     max_running: int | None = _flag(
         None, "The most sequences that run at once. Unset: 64 on a CPU, 512 on a GPU.", "N", least=1
     )

@@ -12,6 +12,7 @@ from shoal.worker.engine.loop import Engine
 from shoal.worker.engine.planner import Planner
 from shoal.worker.engine.sequence import Request, Sequence
 from shoal.worker.engine.step import NO_STATE, NO_TOKEN, Drawn, Score
+from shoal.worker.kernels.page_tables import HostPageTables
 
 PAGE = 4
 CONTEXT = 1 << 20
@@ -53,10 +54,11 @@ class FakeRunner:
         self._groups, self._caches = groups, [np.full(each.page_count * PAGE, POISON) for each in groups]
         self._states = [[POISON]] * state_count  # Each holds the tokens that it has taken in.
         self.rows, self.state_writes, self.moves = [], 0, 0
-        self._drawn = []
+        self._drawn, self._kept_tables = [], HostPageTables(len(groups), PAGE)
 
     def forward(self, step):
         self.rows.append(len(step.tokens))
+        self._tables = self._kept_tables.update(step)
         tokens = [token if token >= 0 else self._drawn[-1 - token] for token in step.tokens]
         for cache, slots in zip(self._caches, step.slots, strict=True):
             assert len(set(slots)) == len(slots)
@@ -88,7 +90,7 @@ class FakeRunner:
             assert state == self._read(step, rows[1] - 1, 0)
 
     def _read(self, step, row, group):
-        pages = step.page_tables[group, np.searchsorted(step.starts, row, "right") - 1]
+        pages = self._tables[group, np.searchsorted(step.starts, row, "right") - 1]
         end = (step.positions[row] // self._block_size + 1) * self._block_size
         seen = np.arange(max(0, end - self._groups[group].window), end)
         return self._caches[group][pages[seen // PAGE] * PAGE + seen % PAGE].tolist()

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from shoal.checkpoint.model_config import read_spec
-from shoal.worker.engine.step import NO_TOKEN, Draw, Sampling, Scoring
+from shoal.worker.engine.step import NO_TOKEN, Draw, PageTables, Sampling, Scoring
 from tests.checkpoints import make_checkpoint
 from tests.worker.models.driving import (
     BACKENDS,
@@ -151,7 +151,9 @@ def test_a_sequence_reads_pages_that_a_later_one_fills_in_the_same_step(folder, 
     ],
 )
 def test_a_faulty_step_never_reaches_the_kernels(tmp_path, field, values, cause):
-    step = replace(make_step(Feed([1, 2], 0, [0])), **{field: np.array(values, np.int32)})
+    values = np.array(values, np.int32)
+    faulty = PageTables.whole(values) if field == "page_tables" else values
+    step = replace(make_step(Feed([1, 2], 0, [0])), **{field: faulty})
     with pytest.raises(ValueError, match=cause):
         open_runner(make_checkpoint(tmp_path)).forward(step)
 

@@ -12,9 +12,10 @@ import pytest
 from shoal.common.settings import WorkerSettings
 from shoal.models.spec import Attention, DeltaNet, Layer, Mlp, ModelSpec, Norm, ShortConvolution
 from shoal.models.weights import ConvolutionWeights, DecayWeights
-from shoal.worker.engine.step import NO_STATE, Step
+from shoal.worker.engine.step import NO_STATE
 from shoal.worker.runner.backends import open_backend
 from tests.worker.kernels.test_conformance import BACKENDS
+from tests.worker.models.driving import step_of
 
 NORM, VOCABULARY, SLOTS = Norm(epsilon=0.1), 50, 6
 TOKENS = np.random.default_rng(1).integers(VOCABULARY, size=21).tolist()
@@ -109,7 +110,7 @@ class Model:
             [source for _, source, _ in feeds],
             [targets.get(at, NO_STATE) for tokens, _, targets in feeds for at in range(len(tokens))],
         )
-        self.last_step = Step(*(np.array(column, np.int32) for column in columns))
+        self.last_step = step_of(*columns)
         self.executor.forward(self.last_step)
         return np.split(self.executor.logits().copy(), starts[1:-1])
 

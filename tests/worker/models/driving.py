@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shoal.common.settings import WorkerSettings
-from shoal.worker.engine.step import NO_STATE, Draw, Sampling, Step
+from shoal.worker.engine.step import NO_STATE, Draw, PageTables, Sampling, Step
 from shoal.worker.runner.model_runner import ModelRunner
 
 BACKENDS = ("reference", "cpu")
@@ -42,7 +42,13 @@ def make_step(*feeds: Feed, page: int = PAGE, groups: int = 1) -> Step:
         starts.append(len(tokens))
         page_table[number, : len(feed.pages)] = feed.pages
     columns = (tokens, positions, [slots] * groups, starts, [page_table] * groups, logit_rows)
-    return Step(*(np.array(column, np.int32) for column in columns))
+    return step_of(*columns)
+
+
+def step_of(*columns: Any) -> Step:
+    """From a Step's fields as lists, with whole page tables."""
+    step = Step(*(np.array(column, np.int32) for column in columns))
+    return replace(step, page_tables=PageTables.whole(step.page_tables))
 
 
 def forward(runner: ModelRunner, *feeds: Feed) -> None:

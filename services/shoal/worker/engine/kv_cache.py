@@ -4,13 +4,18 @@ A cache group is the layers that have the same window. A sequence has one page t
 window is shorter than the context, the sequence gives back each page that has slid out of its window.
 """
 
+import heapq
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain, count, repeat
 from typing import NamedTuple
+
+import numpy as np
 
 from shoal.worker.engine.pages import PagePool
 from shoal.worker.engine.state_pool import StatePool
+from shoal.worker.engine.step import Ints
 
 
 @dataclass(frozen=True)
@@ -51,9 +56,10 @@ def capacity_tokens(groups: Sequence[CacheGroup]) -> int:
 class PageTable:
     """A sequence's pages in one group. It holds those from `first` on, and has 0 in the places before."""
 
-    __slots__ = ("first", "pages")
+    __slots__ = ("first", "group", "number", "pages")
 
-    def __init__(self, first: int, held: list[int]) -> None:
+    def __init__(self, group: int, number: int, first: int, held: list[int]) -> None:
+        self.group, self.number = group, number  # The back end keeps its copy under these.
         self.first, self.pages = first, array("i", [0] * first + held)
 
     @property
@@ -78,6 +84,9 @@ class KvCache:
         self.states = StatePool(state_count)  # empty for a model without recurrent layers
         self.capacity_tokens = capacity_tokens(groups)
         self.slides = any(group.slides for group in groups)
+        self._free_numbers: list[int] = []  # A heap: low numbers keep the back end's tables small.
+        self._new_numbers = count()
+        self._unsent: dict[PageTable, int] = {}  # each table's first place that the back end lacks
 
     @property
     def used_tokens(self) -> int:
@@ -152,10 +161,21 @@ class KvCache:
 
     def allocate(self, claims: list[PageClaim]) -> list[PageTable]:
         tables = []
-        for (first, found, new), pool in zip(claims, self.pools, strict=True):
+        number = heapq.heappop(self._free_numbers) if self._free_numbers else next(self._new_numbers)
+        for group, ((first, found, new), pool) in enumerate(zip(claims, self.pools, strict=True)):
             pool.hold(found)
-            tables.append(PageTable(first, found + [pool.take() for _ in range(new)]))
+            tables.append(table := PageTable(group, number, first, found + [pool.take() for _ in range(new)]))
+            self._unsent[table] = first
         return tables
+
+    def take_table_changes(self) -> Ints:
+        """What page tables have gained since the last call, as `PageTables.changes` lists it."""
+        words = array("i")
+        for table, first in self._unsent.items():
+            entries = zip(repeat(table.group), repeat(table.number), count(first), table.pages[first:])
+            words.extend(chain.from_iterable(entries))
+        self._unsent.clear()
+        return np.frombuffer(words, np.int32).reshape(-1, 4)
 
     def reach(self, tables: list[PageTable], kept_back: int) -> int:
         """How long the sequence can grow on available pages, if so many of each group are kept back."""
@@ -170,6 +190,7 @@ class KvCache:
             while len(table.pages) * self.page_size < tokens:
                 if not pool.available:
                     return False
+                self._unsent.setdefault(table, len(table.pages))
                 table.pages.append(pool.take())
         return True
 
@@ -189,3 +210,5 @@ class KvCache:
     def release(self, tables: list[PageTable]) -> None:
         for table, pool in zip(tables, self.pools, strict=True):
             pool.release(table.held)
+            self._unsent.pop(table, None)
+        heapq.heappush(self._free_numbers, tables[0].number)

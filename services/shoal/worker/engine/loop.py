@@ -13,12 +13,13 @@ import numpy as np
 from shoal.common.errors import RequestError
 from shoal.worker.engine.decoding import Decoding, DrawResult, Feed, count_rows
 from shoal.worker.engine.guide import Guidance, MaskRequest, wait_briefly
+from shoal.worker.engine.kv_cache import KvCache
 from shoal.worker.engine.pacing import StepPacer
 from shoal.worker.engine.planner import Planner
 from shoal.worker.engine.rates import Rates
 from shoal.worker.engine.recurrence import NO_STATE_SLOTS, StateSlots
 from shoal.worker.engine.sequence import Finish, Output, Prefill, Sequence
-from shoal.worker.engine.step import Drawn, Ints, Runner, Step
+from shoal.worker.engine.step import Drawn, Ints, PageTables, Runner, Step
 
 
 @dataclass(frozen=True, slots=True)
@@ -197,7 +198,7 @@ class Engine:
         if not self._in_flight:
             (questions, asked), self._busy_since = self._ask_for_masks(feeds), time.monotonic()
         states = self.planner.recurrence.end_step(feeds) if self.planner.recurrence else NO_STATE_SLOTS
-        self._runner.forward(_step(feeds, self.planner.cache.page_size, states))
+        self._runner.forward(_step(feeds, self.planner.cache, states))
         self.steps += 1
         if self._in_flight:
             self.finish_step()
@@ -289,9 +290,12 @@ class Engine:
             self._throttled.discard(sequence.request.key)
 
 
-def _step(feeds: list[Feed], page_size: int, states: StateSlots) -> Step:
+def _step(feeds: list[Feed], cache: KvCache, states: StateSlots) -> Step:
     tokens, positions, starts, logit_rows = array("i"), array("i"), [0], array("i")
-    width = max(len(table.pages) for feed in feeds for table in feed.sequence.tables)
+    width, page_size = (
+        max(len(table.pages) for feed in feeds for table in feed.sequence.tables),
+        cache.page_size,
+    )
     tables = np.zeros((len(feeds[0].sequence.tables), len(feeds), width), np.int32)
     for number, feed in enumerate(feeds):
         shift = len(tokens) - feed.start
@@ -304,4 +308,6 @@ def _step(feeds: list[Feed], page_size: int, states: StateSlots) -> Step:
     at, bounds = np.array(positions), np.array(starts, np.int32)
     owners = np.repeat(np.arange(len(feeds)), bounds[1:] - bounds[:-1])
     slots = tables[:, owners, at // page_size] * page_size + at % page_size
-    return Step(np.array(tokens), at, slots, bounds, tables, np.array(logit_rows), *states)
+    numbers = np.array([feed.sequence.tables[0].number for feed in feeds], np.int32)
+    kept = PageTables(numbers, cache.take_table_changes())
+    return Step(np.array(tokens), at, slots, bounds, kept, np.array(logit_rows), *states)

@@ -13,6 +13,22 @@ NO_TOKEN = -1
 NO_STATE = -1
 
 
+class PageTables(NamedTuple):
+    """A back end keeps every running sequence's page tables under a number, so a step brings only changes.
+
+    An entry beyond a sequence's end or behind its window may name any page, and is never used.
+    """
+
+    numbers: Ints  # [sequences]
+    changes: Ints  # [changes, 4]: a cache group, a table's number, a place in that table, and the page there
+
+    @classmethod
+    def whole(cls, pages: Ints) -> "PageTables":
+        """For a step that relies on no earlier one's tables. `pages` is [cache groups, sequences, pages]."""
+        changes = np.column_stack([*np.indices(pages.shape).reshape(3, -1), pages.ravel()])
+        return cls(np.arange(pages.shape[1], dtype=np.int32), changes.astype(np.int32))
+
+
 @dataclass(frozen=True, slots=True)
 class Step:
     """One forward pass. Each sequence feeds a run of rows, which are its last tokens.
@@ -28,9 +44,7 @@ class Step:
     positions: Ints  # [rows]
     slots: Ints  # [cache groups, rows]: page * page_size + offset, where the row's K and V go
     starts: Ints  # [sequences + 1]: sequence s feeds rows starts[s] to starts[s + 1]
-    page_tables: (
-        Ints  # [cache groups, sequences, most pages], with 0 as padding and for pages behind a window
-    )
+    page_tables: PageTables
     logit_rows: Ints  # [draws], ascending: the rows whose logits are wanted
     # These two are empty for a model without recurrent layers.
     # [sequences]: the slot that each sequence starts from. With NO_STATE, it starts from zeros.

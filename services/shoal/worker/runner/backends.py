@@ -78,10 +78,14 @@ def _open_triton(
 
     from shoal.worker.kernels.triton.backend import TritonBackend
     from shoal.worker.kernels.triton.devices import Cuda, Interpreter
+    from shoal.worker.kernels.triton.options import KernelOptions
 
     _, most_rows = step_limits(spec, settings, on_gpu=device != "cpu")
     kernel_device = Interpreter(thread_count(settings)) if device == "cpu" else Cuda(device)
-    return TritonBackend(spec, kernel_device, most_rows, cache_type)
+    options = KernelOptions(
+        graphs=not settings.no_graphs, deterministic=settings.deterministic, dtype=settings.dtype
+    )
+    return TritonBackend(spec, kernel_device, most_rows, options, cache_type)
 
 
 def choose_device(settings: WorkerSettings) -> str:

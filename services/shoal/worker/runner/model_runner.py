@@ -18,7 +18,7 @@ from shoal.common.page_hashes import PAGE_SIZE, page_size_for
 from shoal.common.settings import WorkerSettings
 from shoal.models.spec import ModelSpec
 from shoal.worker.engine.kv_cache import capacity_tokens
-from shoal.worker.engine.step import NO_STATE, Draw, Drawn, Sampling, Scoring, Step
+from shoal.worker.engine.step import NO_STATE, Draw, Drawn, PageTables, Sampling, Scoring, Step
 from shoal.worker.runner.backends import with_cache_type
 from shoal.worker.runner.device import Device
 from shoal.worker.runner.limits import cache_groups, most_step_tokens, served_spec, step_limits
@@ -143,8 +143,9 @@ class ModelRunner:
     def _in_kernel_pages(self, step: Step) -> Step:
         if self._parts == 1:
             return step
-        tables = step.page_tables[..., None] * self._parts + np.arange(self._parts)
-        return replace(step, page_tables=tables.reshape(*tables.shape[:2], -1).astype(np.int32))
+        changes = np.repeat(step.page_tables.changes, self._parts, axis=0)
+        changes[:, 2:] = changes[:, 2:] * self._parts + np.arange(len(changes))[:, None] % self._parts
+        return replace(step, page_tables=step.page_tables._replace(changes=changes))
 
     def _open_update(self, folder: Path) -> WeightSource:
         weights = self._open(folder, self._device.reading)
@@ -185,7 +186,10 @@ class ModelRunner:
         self._device.start([group.page_count * self._parts for group in memory.groups], memory.state_count)
         # One step, so that no request pays for what a back end does on first use.
         block, groups = np.arange(self._spec.block_size, dtype=np.int32), len(memory.groups)
-        starts, tables = np.array([0, len(block)], np.int32), np.zeros((groups, 1, 1), np.int32)
+        starts, tables = (
+            np.array([0, len(block)], np.int32),
+            PageTables.whole(np.zeros((groups, 1, 1), np.int32)),
+        )
         step = Step(0 * block, block, np.tile(block, (groups, 1)), starts, tables, block[:1])
         if memory.state_count:
             step = replace(step, state_sources=np.array([NO_STATE], np.int32), state_targets=0 * block)

@@ -96,6 +96,7 @@ def compile_for(capability, names):
     from shoal.worker.engine.step import Draw, Sampling, Scoring
     from shoal.worker.kernels.cache_types import CacheType
     from shoal.worker.kernels.triton.backend import TritonBackend
+    from shoal.worker.kernels.triton.options import KernelOptions
     from shoal.worker.runner.decoder import Decoder
     from tests.quantized import RandomQuantizedWeights
     from tests.worker.models.driving import Feed, make_step
@@ -133,7 +134,10 @@ def compile_for(capability, names):
             Path(folder, "config.json").write_text(json.dumps(MODELS[name]))
             config = read_spec(Path(folder))
         cache_type = CacheType.named(name.split("/")[1]) if "/" in name else None
-        backend, shapes = TritonBackend(config, device, 4096, cache_type), list_parameters(config)
+        backend, shapes = (
+            TritonBackend(config, device, 4096, KernelOptions(), cache_type),
+            list_parameters(config),
+        )
         weights = SimpleNamespace(read=lambda name, shapes=shapes: np.zeros(shapes[name].shape, np.uint16))
         if name == "quantized":  # Its experts' 27 matrices have every form between them.
             weights = RandomQuantizedWeights(config)

@@ -6,9 +6,10 @@ import torch
 
 from shoal.models.spec import DeltaNet, Norm
 from shoal.models.weights import ConvolutionWeights, DecayWeights
-from shoal.worker.engine.step import NO_STATE, Step
+from shoal.worker.engine.step import NO_STATE
 from shoal.worker.kernels.triton import delta_rule, layout
 from shoal.worker.kernels.triton.convolution import convolve
+from tests.worker.models.driving import step_of
 
 SPEC = DeltaNet(
     key_heads=1, value_heads=1, key_size=8, value_size=12, convolution_width=4, norm=Norm(epsilon=1)
@@ -39,7 +40,7 @@ class Mixer:
         )
         sources = [source for _, source, _ in feeds]
         targets = [slots.get(at, NO_STATE) for span, _, slots in feeds for at in span]
-        step = Step(*map(np.int32, (rows, rows, [rows], starts, [[[0]]], [], sources, targets)))
+        step = step_of(rows, rows, [rows], starts, [[[0]]], [], sources, targets)
         no_tiles = np.zeros((0, layout.TILE_WORDS), np.int32)
         x = torch.full_like(self.inputs, torch.nan)
         x[: len(rows)] = self.inputs[rows]

@@ -24,6 +24,7 @@ from shoal.worker.kernels.cpu.states import StateSlots, state_bytes
 from shoal.worker.kernels.cpu.thread_pool import ThreadPool
 from shoal.worker.kernels.cpu.weights import CpuMatrix, Packer
 from shoal.worker.kernels.drawn_tokens import fill_drawn_tokens
+from shoal.worker.kernels.page_tables import HostPageTables
 
 _FIRST_CAPACITY = Capacity(rows=256, inbox=1 << 16)
 
@@ -38,7 +39,7 @@ class CpuExecutor:
         state_count: int,
         cache_type: CacheType,
     ) -> None:
-        self._spec, self._pool, self._cache_groups = spec, pool, len(page_counts)
+        self._spec, self._pool, self._page_tables = spec, pool, HostPageTables(len(page_counts))
         self._has_states = bool(spec.recurrent)
         caches, states = allocate_cache(spec, page_counts, cache_type), StateSlots(spec, state_count)
         self._record = partial(Program, spec, model, caches, page_counts, states, pool.threads)
@@ -48,12 +49,13 @@ class CpuExecutor:
         self._drawn: list[int] = []
 
     def forward(self, step: Step) -> None:
-        (rows, inbox), needed = self._program.capacity, step_layout.inbox_size(step)
+        page_tables = self._page_tables.update(step)
+        (rows, inbox), needed = self._program.capacity, step_layout.inbox_size(step, page_tables)
         if len(step.tokens) > rows or needed > inbox:
             self._program = self._record(Capacity(max(rows, 2 * len(step.tokens)), max(inbox, 2 * needed)))
         self._logit_count, program = 0, self._program
         tokens = fill_drawn_tokens(step.tokens, self._drawn)
-        step_layout.post(step, tokens, program.inbox, self._cache_groups, self._has_states)
+        step_layout.post(step, tokens, page_tables, program.inbox, self._has_states)
         self._pool.run(program.forward)
         step_layout.raise_any_fault(program.inbox)
         self._logit_count = len(step.logit_rows)

@@ -16,6 +16,7 @@ from shoal.worker.host.free_memory import free_host_memory
 from shoal.worker.kernels.backend import ForwardPass
 from shoal.worker.kernels.cache_types import CacheType
 from shoal.worker.kernels.drawn_tokens import fill_drawn_tokens
+from shoal.worker.kernels.page_tables import HostPageTables
 from shoal.worker.kernels.reference.cache import TorchCache, page_bytes, state_bytes
 from shoal.worker.kernels.reference.operations import ReferenceOperations
 from shoal.worker.kernels.reference.sampler import confidence, sample_row
@@ -27,12 +28,14 @@ class ReferenceExecutor:
         self, model: ForwardPass[Linear, torch.Tensor], cache: TorchCache, tick: Callable[[], None]
     ) -> None:
         self._model, self._cache, self._tick = model, cache, tick
+        self._page_tables = HostPageTables(len(cache.spec.windows))
         self._logits = torch.empty(0)
         self._drawn: list[int] = []
 
     def forward(self, step: Step) -> None:
         step = replace(step, tokens=fill_drawn_tokens(step.tokens, self._drawn))
-        self._logits = self._model.forward(ReferenceOperations(self._cache, step, self._tick))
+        operations = ReferenceOperations(self._cache, step, self._page_tables.update(step), self._tick)
+        self._logits = self._model.forward(operations)
 
     def sample(self, draws: Sequence[Draw]) -> Callable[[], Drawn]:
         self._drawn, scores, confidences = [], {}, []

@@ -135,13 +135,13 @@ class TorchOperations:
 class ReferenceOperations(TorchOperations):
     """Adds the operations that loop over a step's sequences or experts on the host."""
 
-    def __init__(self, cache: TorchCache, step: Step, tick: Callable[[], None]) -> None:
+    def __init__(self, cache: TorchCache, step: Step, page_tables: Ints, tick: Callable[[], None]) -> None:
         def on_device(values: Ints) -> Tensor:
             return torch.tensor(values, dtype=torch.int64, device=cache.device)
 
         super().__init__(cache, on_device(step.tokens), on_device(step.positions), tick)
         self._step = step
-        self._slots, self._page_tables = on_device(step.slots), on_device(step.page_tables)
+        self._slots, self._page_tables = on_device(step.slots), on_device(page_tables)
         self._logit_rows = on_device(step.logit_rows)
 
     def mix_experts(

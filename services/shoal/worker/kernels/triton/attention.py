@@ -18,6 +18,7 @@ from shoal.worker.kernels.triton import layout
 from shoal.worker.kernels.triton.attention_tilings import LEAST_SIDE, Tiling, choose_tilings
 from shoal.worker.kernels.triton.jit import INFINITY, PAGE_SIZE, kernel, pieces, power_of_two
 from shoal.worker.kernels.triton.layout import PackedStep, StepShape
+from shoal.worker.kernels.triton.page_tables import DevicePageTables
 
 _MOST_SPLITS = 32
 _LOG2_E = tl.constexpr(math.log2(math.e))
@@ -25,9 +26,11 @@ _TILE_WORDS = tl.constexpr(layout.TILE_WORDS)
 
 
 class PagedAttention:
-    def __init__(self, cache: TorchCache, generation: int, programs: int) -> None:
+    def __init__(
+        self, cache: TorchCache, page_tables: DevicePageTables, generation: int, programs: int
+    ) -> None:
         """`programs` is how many small programs keep the device busy."""
-        self._cache, self._programs = cache, programs
+        self._cache, self._page_tables, self._programs = cache, page_tables, programs
         self._narrow, self._wide = dict[int, Tiling](), dict[int, Tiling]()
         for layer, attention in cache.attentions.items():
             self._narrow[layer], self._wide[layer] = choose_tilings(attention, cache, generation)
@@ -64,7 +67,7 @@ class PagedAttention:
             piece_count = pieces(rows * attention.group_size, tiling.queries)
             if programs := tiles.numel() // layout.TILE_WORDS * attention.kv_heads * piece_count:
                 inputs = (queries, cache.layers[layer], cache.scales[layer], step.positions, tiles)
-                tensors = (*inputs, step.page_tables, sinks, parts, sums)
+                tensors = (*inputs, self._page_tables.address, sinks, parts, sums)
                 launch = {"num_warps": tiling.warps, "num_stages": tiling.stages, "maxnreg": tiling.registers}
                 _attend[(programs, splits)](
                     *tensors, scale, *sizes, *masks, piece_count, tiling.queries, tiling.keys, **launch
@@ -92,7 +95,7 @@ def _attend(
     cache_scales: tl.tensor,
     positions: tl.tensor,
     tiles: tl.tensor,
-    page_tables: tl.tensor,
+    page_tables_address: tl.tensor,
     sinks: tl.tensor,
     out: tl.tensor,
     log_sums: tl.tensor,
@@ -121,6 +124,7 @@ def _attend(
     first, count, pages, length = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2), tl.load(tile + 3)
     if piece * QUERIES >= count * GROUP:
         return
+    page_tables = tl.load(page_tables_address).to(tl.pointer_type(tl.int32))
     items, dimensions = piece * QUERIES + tl.arange(0, QUERIES), tl.arange(0, WIDTH)[None, :]
     rows, real = first + items // GROUP, items < count * GROUP
     heads = (rows.to(tl.int64) * KV_HEADS + kv_head) * GROUP + items % GROUP

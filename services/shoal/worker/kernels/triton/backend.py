@@ -13,6 +13,7 @@ from shoal.worker.kernels.reference.weights import DECODING_BYTES
 from shoal.worker.kernels.triton.devices import KernelDevice
 from shoal.worker.kernels.triton.executor import PADDED_ROWS, TorchModel, TritonExecutor
 from shoal.worker.kernels.triton.operations import KernelState
+from shoal.worker.kernels.triton.options import KernelOptions
 from shoal.worker.kernels.triton.sampler import ROWS_AT_ONCE
 from shoal.worker.kernels.triton.scratch import values_per_row
 from shoal.worker.kernels.triton.weights import DeviceStore, room_for
@@ -24,13 +25,20 @@ class TritonBackend:
     overlaps = True
 
     def __init__(
-        self, spec: ModelSpec, device: KernelDevice, most_rows: int, cache_type: CacheType | None = None
+        self,
+        spec: ModelSpec,
+        device: KernelDevice,
+        most_rows: int,
+        options: KernelOptions,
+        cache_type: CacheType | None = None,
     ) -> None:
-        self._spec, self._device, self._most_rows = spec, device, most_rows
+        self._spec, self._device, self._most_rows, self._options = spec, device, most_rows, options
         self.on_gpu = device.place.type != "cpu"
         # The interpreter's arithmetic in bfloat16 is wrong, and says nothing.
         usual = torch.bfloat16 if self.on_gpu else torch.float32
-        self._dtype = {"float32": torch.float32, "float16": torch.float16}.get(spec.dtype, usual)
+        self._dtype = {"float32": torch.float32, "float16": torch.float16}.get(
+            options.dtype or spec.dtype, usual
+        )
         self.weight_itemsize: int | None = self._dtype.itemsize
         own = CacheType.named(str(self._dtype).removeprefix("torch."))
         self._cache_type = own if cache_type is None else cache_type
@@ -65,7 +73,7 @@ class TritonBackend:
         )
         with room_for(f"a KV cache of {size / 1e6:,.0f} MB and steps of {self._most_rows:,} tokens", place):
             cache = TorchCache(self._spec, page_counts, self._cache_type, self._dtype, place, state_count)
-            state = KernelState(cache, self._device.generation, self._device.programs, self._tick)
+            state = KernelState(cache, self._device, self._options, self._tick)
             return TritonExecutor(self._device, model, state, self._most_rows)
 
     def progress(self) -> object:

@@ -24,7 +24,6 @@ _USUAL_LOGITS = 512
 # have few pairs of a row and a key.
 _SHORT_RUN = 64
 _FEW_PAIRS = 1 << 18
-_INBOX_WORDS = 1 << 22
 
 TorchModel = ForwardPass[Linear, torch.Tensor]
 
@@ -44,7 +43,9 @@ class TritonExecutor:
             for logit_rows in sorted({min(rows, _USUAL_LOGITS), rows})
         ]
         # A recording reads and writes fixed addresses: these two.
-        self._inbox = inbox = torch.zeros(_INBOX_WORDS, dtype=torch.int32, device=device.place)
+        self._inbox = inbox = torch.zeros(
+            len(layout.blank(self._shapes[-1])), dtype=torch.int32, device=device.place
+        )
         self._outbox = outbox = inbox.new_zeros(
             sizes[-1], state.spec.vocab_size, dtype=state.cache.compute_dtype
         )
@@ -57,7 +58,7 @@ class TritonExecutor:
         # Recording runs on an inbox of zeros, which in any shape is a step with no tiles and no runs.
         # It writes only slot 0 of the KV cache.
         works = [partial(run_padded, shape) for shape in self._shapes]
-        self._replays = device.record(works[::-1])[::-1]
+        self._replays = device.record(works[::-1])[::-1] if state.options.graphs else works
 
     @np.errstate(all="ignore")  # The interpreter computes with numpy, on padding too.
     def forward(self, step: Step) -> None:
@@ -67,12 +68,11 @@ class TritonExecutor:
         if number < len(self._shapes) and self._shapes[number].logit_rows < len(step.logit_rows):
             number += 1
         pairs = np.dot(runs * is_long, step.positions[step.starts[1:] - 1].astype(np.int64))
-        replays = (
-            number < len(self._shapes) and pairs < _FEW_PAIRS and step.page_tables.size < _INBOX_WORDS // 2
-        )
+        replays = number < len(self._shapes) and pairs < _FEW_PAIRS
+        table_starts = self._state.page_tables.update(step.page_tables)
         is_wide = is_long & (not replays)
-        narrow = layout.cut_tiles(step, ~is_wide, attention.narrow_rows, block_size)
-        wide = layout.cut_tiles(step, is_wide, attention.wide_rows, block_size)
+        narrow = layout.cut_tiles(step, table_starts, ~is_wide, attention.narrow_rows, block_size)
+        wide = layout.cut_tiles(step, table_starts, is_wide, attention.wide_rows, block_size)
         counts = (max(1, len(step.logit_rows)), len(narrow), len(wide), len(step.state_sources))
         exact = StepShape(self._cache_groups, rows, *counts)
         shape = self._shapes[number] if replays else exact

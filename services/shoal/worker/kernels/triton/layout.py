@@ -50,36 +50,35 @@ class PackedStep(Generic[Array]):
     runs: Array
     row_runs: Array  # [rows]: the number of each row's run
     state_targets: Array
-    page_tables: Array  # [sequences, most pages, cache groups], flat
 
 
 def unpack(words: Array, shape: StepShape) -> PackedStep[Array]:
-    *starts, table = _starts(shape)
-    parts = [words[at : at + size] for at, size in zip(starts, _sizes(shape), strict=True)]
-    parts.append(words[table:])
-    return PackedStep(*parts)
+    return PackedStep(
+        *(words[at : at + size] for at, size in zip(_starts(shape), _sizes(shape), strict=False))
+    )
 
 
-def blank(shape: StepShape, table_words: int = 1) -> Ints:
+def blank(shape: StepShape) -> Ints:
     """A step that is all padding."""
-    words = np.zeros(_starts(shape)[-1] + table_words, np.int32)
+    words = np.zeros(_starts(shape)[-1], np.int32)
     unpack(words, shape).slots[:] = NO_SLOT
     return words
 
 
 def pack(step: Step, narrow: Ints, wide: Ints, shape: StepShape) -> Ints:
     """The cache groups become the last axis, so that a group's entries are at a fixed stride."""
-    words = blank(shape, step.page_tables.size)
-    slots, tables = step.slots.T, step.page_tables.transpose(1, 2, 0)
+    words, slots = blank(shape), step.slots.T
     targets = vars(unpack(words, shape)).values()
     states = (*_list_runs(step), step.state_targets)
-    sources = (step.tokens, step.positions, slots, step.logit_rows, narrow, wide, *states, tables)
+    sources = (step.tokens, step.positions, slots, step.logit_rows, narrow, wide, *states)
     for target, source in zip(targets, sources, strict=True):
         target[: source.size] = source.ravel()
     return words
 
 
-def cut_tiles(step: Step, chosen: NDArray[np.bool_], tile_rows: int, block_size: int) -> Ints:
+def cut_tiles(
+    step: Step, table_starts: Ints, chosen: NDArray[np.bool_], tile_rows: int, block_size: int
+) -> Ints:
     """The chosen sequences' tiles. Those with most keys come first, or they would run alone at the end."""
     if not len(sequences := np.flatnonzero(chosen)):
         return np.zeros((0, TILE_WORDS), np.int32)
@@ -90,7 +89,7 @@ def cut_tiles(step: Step, chosen: NDArray[np.bool_], tile_rows: int, block_size:
     last = np.minimum(first + tile_rows, ends[owners]) - 1
     block_ends = (step.positions[last] // block_size + 1) * block_size
     keys = np.minimum(block_ends, step.positions[ends[owners] - 1] + 1)
-    tiles = np.stack([first, last + 1 - first, sequences[owners] * step.page_tables.shape[2], keys], axis=1)
+    tiles = np.stack([first, last + 1 - first, table_starts[sequences[owners]], keys], axis=1)
     return tiles[np.argsort(-keys, kind="stable")].astype(np.int32)
 
 

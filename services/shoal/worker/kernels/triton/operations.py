@@ -25,16 +25,23 @@ from shoal.worker.kernels.triton import cache_writes, rowwise
 from shoal.worker.kernels.triton.attention import PagedAttention
 from shoal.worker.kernels.triton.convolution import convolve
 from shoal.worker.kernels.triton.delta_rule import delta_rule
+from shoal.worker.kernels.triton.devices import KernelDevice
 from shoal.worker.kernels.triton.experts import GroupedExperts
 from shoal.worker.kernels.triton.layout import StepShape, unpack
+from shoal.worker.kernels.triton.options import KernelOptions
+from shoal.worker.kernels.triton.page_tables import DevicePageTables
 
 
 class KernelState:
     """What the kernels keep from step to step."""
 
-    def __init__(self, cache: TorchCache, generation: int, programs: int, tick: Callable[[], None]) -> None:
-        self.spec, self.cache, self.tick = cache.spec, cache, tick
-        self.attention, self.experts = PagedAttention(cache, generation, programs), GroupedExperts()
+    def __init__(
+        self, cache: TorchCache, device: KernelDevice, options: KernelOptions, tick: Callable[[], None]
+    ) -> None:
+        self.spec, self.cache, self.options, self.tick = cache.spec, cache, options, tick
+        self.page_tables = DevicePageTables(device, len(cache.spec.windows))
+        self.attention = PagedAttention(cache, self.page_tables, device.generation, device.programs)
+        self.experts = GroupedExperts()
 
 
 class TritonOperations(TorchOperations):

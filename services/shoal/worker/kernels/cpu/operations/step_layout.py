@@ -7,6 +7,7 @@ model's speed. Kernels trust their indices, so this is also where a faulty step 
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shoal.common.page_hashes import PAGE_SIZE
 from shoal.worker.engine.step import NO_STATE, Step
@@ -31,23 +32,23 @@ _FAULTS = (
 _STARTS, _TOKEN, _SLOT, _PAGE, _POSITION, _GAP, _LOGIT_ROW, _MID_BLOCK, _STATE = range(1, len(_FAULTS))
 
 
-def inbox_size(step: Step) -> int:
+def inbox_size(step: Step, page_tables: NDArray[np.int32]) -> int:
     """The step, and then a last key, a sequence and a span for each row and each logit row."""
     rows = 5 * len(step.tokens) + 4 * len(step.logit_rows)
     states = len(step.state_sources) + len(step.state_targets)
-    return _HEADER + rows + step.slots.size + len(step.starts) + step.page_tables.size + states + 2
+    return _HEADER + rows + step.slots.size + len(step.starts) + page_tables.size + states + 2
 
 
-def post(step: Step, tokens: Ints, inbox: Ints, cache_groups: int, has_states: bool) -> None:
-    groups, sequences, table_width = step.page_tables.shape
-    sizes = step.slots.shape, groups, len(step.positions), len(step.starts)
-    expected = (cache_groups, len(tokens)), cache_groups, len(tokens), sequences + 1
+def post(step: Step, tokens: Ints, page_tables: Ints, inbox: Ints, has_states: bool) -> None:
+    groups, sequences, table_width = page_tables.shape
+    sizes = step.slots.shape, len(step.positions), len(step.starts)
+    expected = (groups, len(tokens)), len(tokens), sequences + 1
     states = len(step.state_sources), len(step.state_targets)
     expected_states = (sequences, len(tokens)) if has_states else (0, 0)
     if sizes != expected or states != expected_states:
         raise ValueError("a step's arrays disagree about its size")
     header = (0, len(tokens), sequences, table_width, len(step.logit_rows))
-    slots, tables = step.slots.ravel(), step.page_tables.ravel()
+    slots, tables = step.slots.ravel(), page_tables.ravel()
     parts: tuple[Any, ...] = (header, tokens, step.positions, slots, step.starts, tables, step.logit_rows)
     if has_states:
         parts += step.state_sources, step.state_targets

@@ -1,0 +1,44 @@
+"""The sequences' page tables, which stay on the device and receive only changes."""
+
+import torch
+
+from shoal.worker.engine.step import Ints, PageTables
+from shoal.worker.kernels.page_tables import grown
+from shoal.worker.kernels.triton.devices import KernelDevice
+
+
+class DevicePageTables:
+    """The tables grow with the running sequences and their contexts, and move in memory when they do.
+
+    A recording has fixed arguments. So kernels are given `address`, a tensor that holds the tables' address.
+    """
+
+    def __init__(self, device: KernelDevice, cache_groups: int) -> None:
+        self._device = device
+        self.address = torch.zeros(1, dtype=torch.int64, device=device.place)
+        self._use(torch.zeros((1, 1, cache_groups), dtype=torch.int32, device=device.place))
+
+    def update(self, tables: PageTables) -> Ints:
+        """Queues the changes. Gives where each sequence's table starts, counted in places."""
+        if count := len(tables.changes):
+            groups, numbers, places, pages = tables.changes.T
+            self._make_room(numbers.max() + 1, places.max() + 1)
+            _, width, cache_groups = self._pages.shape
+            changes = tables.changes.T[2:].copy()
+            changes[0], changes[1] = (numbers * width + places) * cache_groups + groups, pages
+            words = self._pages.new_empty(2 * count)
+            self._device.upload(changes.ravel(), words)
+            self._pages.view(-1).index_put_((words[:count],), words[count:])
+        return tables.numbers * self._pages.shape[1]
+
+    def _make_room(self, tables: int, places: int) -> None:
+        old_tables, old_places, cache_groups = self._pages.shape
+        if tables > old_tables or places > old_places:
+            larger = self._pages.new_zeros(grown(old_tables, tables), grown(old_places, places), cache_groups)
+            larger[:old_tables, :old_places] = self._pages
+            self._use(larger)
+
+    def _use(self, pages: torch.Tensor) -> None:
+        """`pages` is [tables, places, cache groups]."""
+        self._pages = pages
+        self.address.fill_(pages.data_ptr())
