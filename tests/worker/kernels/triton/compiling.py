@@ -122,6 +122,7 @@ def compile_for(capability, names):
     device = SimpleNamespace(
         place=torch.device("meta"),
         name="none",
+        has_bfloat16=True,
         programs=8 * 132,
         generation=capability // 10,
         upload=lambda words, target: target[: len(words)].copy_(torch.from_numpy(words)),

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 import numpy as np
 import torch
 
+from shoal.common.errors import SetupError
 from shoal.models.spec import ModelSpec
 from shoal.worker.kernels.cache_types import CacheType
 from shoal.worker.kernels.reference.cache import TorchCache, page_bytes, state_bytes
@@ -34,8 +35,11 @@ class TritonBackend:
     ) -> None:
         self._spec, self._device, self._most_rows, self._options = spec, device, most_rows, options
         self.on_gpu = device.place.type != "cpu"
-        # The interpreter's arithmetic in bfloat16 is wrong, and says nothing.
-        usual = torch.bfloat16 if self.on_gpu else torch.float32
+        if options.dtype == "bfloat16" and not device.has_bfloat16:
+            raise SetupError(
+                "--dtype bfloat16: Triton's interpreter computes it wrongly; use float16 or float32"
+            )
+        usual = torch.bfloat16 if self.on_gpu or options.dtype == "bfloat16" else torch.float32
         self._dtype = {"float32": torch.float32, "float16": torch.float16}.get(
             options.dtype or spec.dtype, usual
         )

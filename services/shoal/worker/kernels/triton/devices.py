@@ -23,6 +23,9 @@ Work = Callable[[], object]
 class Interpreter:
     """Stands in for `Cuda` on the host."""
 
+    # Triton's interpreter computes bfloat16 wrongly, and says nothing. The tests mend it, and then set this.
+    has_bfloat16 = False
+
     def __init__(self, threads: int) -> None:
         torch.set_num_threads(threads)
         self.place, self.name, self.programs, self.generation = torch.device("cpu"), "interpreted", 8, 9
@@ -55,6 +58,8 @@ class Cuda:
 
     Only the thread that made it may use it, since each thread has its own current device.
     """
+
+    has_bfloat16 = True
 
     def __init__(self, name: str) -> None:
         self.place = torch.device(name)
