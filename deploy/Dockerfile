@@ -51,6 +51,9 @@ RUN pip install '/opt/shoal[server]'
 COPY --from=wheel /dist /opt/shoal/dist
 RUN pip install --no-deps --force-reinstall /opt/shoal/dist/*.whl
 COPY deploy/claim-gpus /usr/local/bin/
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver in /usr/local/nvidia, and tells neither the loader nor Triton, which both read this path.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
+    PATH=$PATH:/usr/local/nvidia/bin
 USER 10001
 CMD ["worker"]

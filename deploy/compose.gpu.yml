@@ -13,7 +13,7 @@ services:
       SHOAL_DEVICE: cuda
       SHOAL_KV_CACHE_TOKENS: ${SHOAL_KV_CACHE_TOKENS:-} # The card is its own, so free memory decides.
       SHOAL_TENSOR_PARALLEL:
-    shm_size: 1gb # For NCCL.
+    shm_size: 2gb # For NCCL.
     deploy:
       resources:
         reservations:

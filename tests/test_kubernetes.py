@@ -1,6 +1,9 @@
 """The manifests, held against Kubernetes' schemas and against the services' own settings."""
 
+import os
 import re
+import subprocess
+import sys
 from dataclasses import fields
 from pathlib import Path
 
@@ -116,3 +119,30 @@ def test_there_is_one_scheduler_and_its_state_is_on_a_volume():
     [claim], [mount] = scheduler["volumeClaimTemplates"], pod("scheduler")["containers"][0]["volumeMounts"]
     assert scheduler["replicas"] == 1
     assert mount == {"name": claim["metadata"]["name"], "mountPath": settings("scheduler").state_dir}
+
+
+def test_a_worker_has_as_much_shared_memory_for_nccl_as_under_compose():
+    mounts = {each["mountPath"]: each["name"] for each in pod("worker")["containers"][0]["volumeMounts"]}
+    [volume] = [each["emptyDir"] for each in pod("worker")["volumes"] if each["name"] == mounts["/dev/shm"]]
+    composed = yaml.safe_load((ROOT / "deploy/compose.gpu.yml").read_text())["services"]["worker"]
+    assert volume == {"medium": "Memory", "sizeLimit": composed["shm_size"].replace("gb", "Gi")}
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it runs in the worker's image")
+def test_the_gpu_image_finds_a_driver_where_gke_mounts_it(tmp_path):
+    stage = (ROOT / "deploy/Dockerfile").read_text().partition(" AS gpu-worker")[2]
+    image = dict(re.findall(r"\b(\w*PATH)=(\S+)", stage))
+    assert "/usr/local/nvidia/bin" in image["PATH"].split(":")
+    assert "LD_LIBRARY_PATH" not in variables("worker")  # It would replace the image's.
+
+    (mounted := tmp_path / "usr/local/nvidia/lib64").mkdir(parents=True)
+    compiler = ["cc", "-shared", "-x", "c", "-", "-o", mounted / "libcuda.so.1"]
+    subprocess.run(compiler, input=b"int mounted_by_gke;", check=True)
+    program = """
+import ctypes
+from triton.backends.nvidia.driver import libcuda_dirs
+assert ctypes.CDLL("libcuda.so.1").mounted_by_gke and libcuda_dirs()
+"""
+    folders = ":".join(f"{tmp_path}{each}" for each in image["LD_LIBRARY_PATH"].split(":"))
+    subprocess.run([sys.executable, "-c", program], env=os.environ | {"LD_LIBRARY_PATH": folders}, check=True)

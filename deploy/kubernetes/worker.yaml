@@ -57,10 +57,13 @@ spec:
             timeoutSeconds: 5
           volumeMounts:
             - { name: cache, mountPath: /cache }
+            - { name: shared-memory, mountPath: /dev/shm }
       tolerations:
         - { key: nvidia.com/gpu, operator: Exists, effect: NoSchedule }
       volumes:
         - { name: cache, emptyDir: {} }
+        # For NCCL, under tensor parallelism. A container's own /dev/shm has only 64 MB.
+        - { name: shared-memory, emptyDir: { medium: Memory, sizeLimit: 2Gi } }
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
