@@ -5,6 +5,7 @@ import os
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 import psutil
@@ -189,6 +190,21 @@ class TestTwoRanksOfTriton:
     @pytest.mark.parametrize("model", ["diffusion, fused QKV, shared experts", "GPT-2", "Gemma 3"])
     def test_logits_match_one_device_of_the_reference(self, group, tmp_path, model):
         check_logits(group, tmp_path, model)
+
+    def test_every_rank_launches_a_step_before_the_last_one_is_read(self, group, tmp_path):
+        folder = make_checkpoint(tmp_path, num_hidden_layers=1)
+        wanted_tokens, wanted_logits, _ = work.unread_steps(open_runner(folder, "reference"))
+        tokens, logits, early_waits = group.run(folder, work.unread_steps)
+        assert (tokens, early_waits) == (wanted_tokens, 0)
+        np.testing.assert_allclose(logits, wanted_logits, rtol=0, atol=1e-4)
+
+    def test_nccl_is_made_to_allocate_for_every_collective_as_the_ranks_join(self, group, tmp_path):
+        folder = make_checkpoint(tmp_path, num_hidden_layers=1)
+        sizes, connects_late = group.run(folder, work.collectives_of_steps_and_of_joining)
+        assert (sizes.keys(), connects_late) == ({"all_reduce", "all_gather", "broadcast"}, "0")
+        for probed in sizes.values():
+            assert (probed[0] <= 8, probed[-1] >= 32 << 20) == (True, True)
+            assert all(larger <= 4 * smaller for smaller, larger in pairwise(probed))
 
     def test_a_rank_0_that_freezes_is_ended_by_the_others(self, group, tmp_path):
         processes = group.processes(tmp_path)

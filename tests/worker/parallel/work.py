@@ -1,20 +1,29 @@
 """What the tests ask of a runner, on one device and on several."""
 
 import gc
+import os
+import re
 import resource
 import weakref
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
+from unittest import mock
 
 import numpy as np
 import psutil
 import pytest
+from torch import distributed
 
 from shoal.checkpoint.model_config import read_spec
 from shoal.common.errors import SetupError
 from shoal.worker.engine.step import NO_STATE, Draw, Sampling
+from shoal.worker.parallel import process_group
 from shoal.worker.parallel.shard import Shard
 from tests.quantized import RandomQuantizedWeights
 from tests.worker.models.driving import Feed, greedy, make_step, random_tokens
+
+COLLECTIVE = re.compile("all_|broadcast|gather|scatter|reduce$|reduce_scatter|i?send|i?recv")
 
 
 def three_steps(runner):
@@ -42,6 +51,49 @@ def _with_states(step, feeds):
     targets = np.full(len(step.tokens), NO_STATE, np.int32)
     targets[np.cumsum([len(feed.tokens) for feed in feeds]) - 1] = slots
     return replace(step, state_sources=np.array(sources, np.int32), state_targets=targets)
+
+
+def unread_steps(runner):
+    """Steps that are each fed the last one's draws, and are all launched before any is read.
+
+    Gives their tokens, the last logits, and how often the host waited for the device during the launches.
+    """
+    last, waits, launched = runner.vocab_size - 1, [], []
+    if runner.overlaps:
+        device = runner._device._backend._device
+        download = device.download
+        device.download = lambda words: partial(_counted, waits, download(words))
+    feeds = Feed([5, 17], 0, [0], [1]), Feed([last], 0, [1]), Feed([9], 0, [2])
+    # The given tokens are in the first rank's tables and in the last one's. A draw with no choice fails.
+    nothing = np.zeros(-(-runner.vocab_size // 32), np.int32)
+    for first_draw in (Draw(Sampling(), given=3), Draw(Sampling(), given=last), Draw(Sampling())):
+        runner.forward(make_step(*feeds))
+        launched.append(runner.sample([first_draw, Draw(Sampling()), Draw(Sampling(), allowed=nothing)]))
+        ends = [each.start + len(each.tokens) for each in feeds]
+        feeds = [Feed([token], ends[page], [page]) for page, token in enumerate((-2, -1, -3))]
+    early_waits = len(waits)
+    return [wait().tokens for wait in launched], runner.logits(), early_waits
+
+
+def _counted(waits, wait):
+    waits.append(wait)
+    return wait()
+
+
+def collectives_of_steps_and_of_joining(runner):
+    """For each collective that steps call, the sizes in bytes at which ranks on GPUs probe it."""
+    names = [name for name in distributed.distributed_c10d.__all__ if COLLECTIVE.match(name)]
+    with ExitStack() as spying:
+        spy = partial(mock.patch.object, distributed)
+        spies = {name: spying.enter_context(spy(name, wraps=getattr(distributed, name))) for name in names}
+        greedy(runner, [5, 17], 2)
+        used = {name for name, each in spies.items() if each.called}
+    with mock.patch.object(process_group, "distributed") as probed:
+        process_group._probe_collectives("meta", 2, process_group._LARGEST_PROBE_BYTES)
+    sizes = {name: [] for name in used}
+    for name, (tensors, *_), _ in probed.mock_calls:
+        sizes[name].append(sum(each.nbytes for each in tensors) if name == "all_gather" else tensors.nbytes)
+    return sizes, os.environ["NCCL_RUNTIME_CONNECT"]
 
 
 def three_steps_quantized(folder, runner):

@@ -6,7 +6,7 @@ from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -24,11 +24,12 @@ T = TypeVar("T")
 
 
 class Leader(Shard):
-    """Only the leader samples. Other ranks get steps whose tokens are known, so they cannot disagree."""
+    """Only the leader samples. The other ranks are given its tokens, so they cannot disagree."""
 
     def __init__(self, whole: ModelSpec, ranks: Ranks) -> None:
         self._ranks = ranks
-        self._drawn: Callable[[], Drawn] = lambda: Drawn([], {})
+        self._drawn: Sequence[int] = ()  # the last step's tokens, if the back end draws on the host
+        self._unshared_draws = 0  # or else how many tokens are on this rank's device alone
         ranks.steps.ask(partial(super().__init__, whole, 0, ranks.rank_settings[0]), Shard, whole)
         if len(set(names := self._ask(Shard.backend_name))) > 1:  # They would sum rows of different types.
             raise SetupError(f"the ranks' GPUs need different back ends ({', '.join(names)}); set --backend")
@@ -56,22 +57,29 @@ class Leader(Shard):
         self._run_on_all(Shard.start, page_counts, state_count)
 
     def release(self) -> None:
-        self._drawn = lambda: Drawn([], {})  # The last step's may hold on to the executor.
+        self._drawn, self._unshared_draws = (), 0
         self._ask(Shard.release)
 
     def trim(self) -> None:
         self._ask(Shard.trim)
 
     def forward(self, step: Step) -> None:
-        """Waits for the last step, so that no rank gets ahead. Planning has overlapped with it."""
+        """Where the back end overlaps, every rank launches this step while the last one still runs."""
         self._started()
-        self._run_on_all(
-            Shard.forward, replace(step, tokens=fill_drawn_tokens(step.tokens, self._drawn().tokens))
-        )
+        if not self.overlaps:
+            step = replace(step, tokens=fill_drawn_tokens(step.tokens, self._drawn))
+        elif self._unshared_draws and step.tokens.min() < 0:
+            self._run_on_all(Shard.share_drawn, self._unshared_draws)
+            self._unshared_draws = 0
+        self._run_on_all(Shard.forward, step)
 
     def sample(self, draws: Sequence[Draw]) -> Callable[[], Drawn]:
-        self._drawn = cache(super().sample(draws))
-        return self._drawn
+        wait = super().sample(draws)
+        if self.overlaps:
+            self._unshared_draws = len(draws)
+        else:
+            self._drawn = wait().tokens
+        return wait
 
     @contextmanager
     def profile(self, path: Path) -> Iterator[list[Path]]:

@@ -1,12 +1,14 @@
 """One rank's device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from typing import Protocol, cast
 
 import numpy as np
 import torch
+from torch import distributed
 
 from shoal.checkpoint.progress import ReadProgress
 from shoal.checkpoint.weights import WeightSizes, WeightSource
@@ -21,13 +23,21 @@ from shoal.worker.runner.limits import step_limits
 from shoal.worker.runner.out_of_memory import out_of_memory_refused
 
 
+class _OverlappingExecutor(Protocol):
+    """The executor of a back end that overlaps. It keeps the last step's drawn tokens on its device."""
+
+    def replace_drawn(self, change: Callable[[torch.Tensor], torch.Tensor]) -> None: ...
+
+
 class Shard(Device):
-    """`start` and `forward` may wait until every other rank makes the same call."""
+    """`start`, `share_drawn` and `forward` may wait until every other rank makes the same call."""
 
     def __init__(self, whole: ModelSpec, rank: int, settings: WorkerSettings) -> None:
         self._share = RankShare(whole, rank, settings.tensor_parallel)
         self._place, self._recording = settings.device, ExitStack()
         super().__init__(self._share.spec, settings)
+        every_token = np.arange(whole.vocab_size, dtype=np.int32)
+        self._table_rows = torch.from_numpy(self._share.table_rows(every_token)).to(self._place)
         # Gathering takes up to two more copies of a step's logits, in 16 bits.
         self._gather_bytes = 4 * whole.vocab_size * step_limits(whole, settings, self.on_gpu)[1]
 
@@ -66,8 +76,20 @@ class Shard(Device):
         except RuntimeError:
             raise SetupError(f"{self._place} has no room for a KV cache of {size / 1e6:,.0f} MB") from None
 
+    def share_drawn(self, count: int) -> None:
+        """Queues a broadcast of rank 0's `count` drawn tokens, from device to device. No host reads them."""
+
+        def shared(drawn: torch.Tensor) -> torch.Tensor:
+            # A failed draw is negative, and feeds token 0 as it does on one device.
+            tokens = drawn.new_empty(count) if self._share.rank else drawn.clamp(min=0).contiguous()
+            distributed.broadcast(tokens, 0)
+            return self._table_rows.index_select(0, tokens)
+
+        cast(_OverlappingExecutor, self._started()).replace_drawn(shared)
+
     def forward(self, step: Step) -> None:
-        super().forward(replace(step, tokens=self._share.table_rows(step.tokens)))
+        tokens = np.where(step.tokens < 0, step.tokens, self._share.table_rows(step.tokens))
+        super().forward(replace(step, tokens=tokens))
 
     def start_profile(self, path: Path) -> Path:
         own = path.with_suffix(f".rank{self._share.rank}{path.suffix}")

@@ -97,6 +97,10 @@ class TritonExecutor:
         self._drawn, wait = sampler.sample(self._device, self._logits, draws, self._state.tick)
         return wait
 
+    def replace_drawn(self, change: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        """Changes what the next step's negative tokens stand for: the last draws' tokens, on the device."""
+        self._drawn = change(self._drawn)
+
     def logits(self) -> Tensor:
         return self._logits.to("cpu", torch.float32, copy=True).numpy()
 
