@@ -16,11 +16,17 @@ def nan_weights_load():
 
 @pytest.fixture(scope="module", autouse=True)
 def checked_interpreter():
-    """Triton's interpreter computes as a card does, so `dtype="bfloat16"` works in these tests."""
-    with pytest.MonkeyPatch.context() as patch:
-        if os.environ["TEST_DEVICE"] == "cpu" and importlib.util.find_spec("triton"):
-            from tests.worker.kernels.triton.checkers import arithmetic, shortcuts
+    """Triton's interpreter computes as a card does, and fails any launch that is out of bounds or has a race.
 
-            shortcuts.install(patch)
-            arithmetic.install(patch)
-        yield
+    So `dtype="bfloat16"` works in these tests. The value is the `Watcher`, or None on a card.
+    """
+    if os.environ["TEST_DEVICE"] != "cpu" or not importlib.util.find_spec("triton"):
+        yield None
+        return
+    from tests.worker.kernels.triton.checkers import arithmetic, shortcuts, watching
+
+    watcher = watching.Watcher()
+    with pytest.MonkeyPatch.context() as patch:
+        for each in (shortcuts, arithmetic, watcher):
+            each.install(patch)
+        yield watcher
