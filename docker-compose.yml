@@ -95,6 +95,12 @@ services:
       SHOAL_QUANTIZE:
       SHOAL_KV_CACHE_DTYPE:
       SHOAL_THREADS:
+      SHOAL_DEVICE:
+      SHOAL_DTYPE:
+      SHOAL_NO_GRAPHS:
+      SHOAL_NO_TUNING:
+      SHOAL_DETERMINISTIC:
+      SHOAL_MEMORY_SHARE:
     volumes: *model-volumes
     depends_on: [scheduler]
     healthcheck:

@@ -223,3 +223,12 @@ def test_only_the_headers_of_a_gguf_model_on_the_hub_are_fetched(shoal, report, 
     hub.publish(NAME, files)
     assert shoal("inspect", f"{NAME}:Q8_0").stderr.startswith(f"error: {NAME}/{last.name}: it is truncated")
     assert shoal("inspect", f"{NAME}:Q4_0").stderr.endswith("it has: Q8_0\n")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Triton has wheels for no other system")
+def test_a_narrower_type_halves_the_sizes(report, tmp_path):
+    flags = make_checkpoint(tmp_path) / "config.json", "--backend=triton", "--device=cpu", "--no-graphs"
+    wide, narrow = (report(*flags, "--dtype", each) for each in ("float32", "float16"))
+    assert narrow["backend"].endswith("float16, no graphs)")
+    assert wide["weight_bytes"] == 2 * narrow["weight_bytes"]
+    assert wide["cache_groups"][0]["bytes_per_token"] == 2 * narrow["cache_groups"][0]["bytes_per_token"]

@@ -206,6 +206,7 @@ class WorkerSettings(ModelSettings):
         choices=("bfloat16", "float16", "float32"),
     )
     no_graphs: bool = _flag(False, "On a GPU, launch each kernel by itself, without CUDA graphs.")
+    no_tuning: bool = _flag(False, "On a GPU, keep the kernels' plainest tiles, and time none on the card.")
     deterministic: bool = _flag(False, "On a GPU, give a request the same bits in any batch, as a CPU does.")
     kv_cache_dtype: str | None = _flag(
         None,

@@ -14,7 +14,8 @@ def device_kind(description: str) -> str:
 def answer_settings(settings: WorkerSettings, description: str) -> str:
     """What shapes an answer besides the weights. The threads and the sizes of steps and caches do not.
 
-    The KV cache's type comes from the description, since its default depends on the weights.
+    The types of the arithmetic and of the KV cache come from the description, since their defaults depend on
+    the weights. So does the use of graphs and tuned kernels, which the start-up check may turn off.
     """
     arithmetic = re.sub(r", (\d+ threads?|threads: \d+)", "", device_kind(description))
     diffusion = (

@@ -21,6 +21,7 @@ from shoal.rpc.reconnect import is_memory_released
 from shoal.telemetry.tracing import Tracing
 from shoal.v1 import cluster_pb2, cluster_pb2_grpc
 from shoal.worker.comparability import answer_settings, device_kind
+from shoal.worker.host.gpus import gpu_warning
 from shoal.worker.host.threads import prepare_process
 from shoal.worker.host.watchdog import SLOW_TIMEOUT_FACTOR, Watchdog
 
@@ -61,6 +62,8 @@ async def serve(settings: WorkerSettings, lifecycle: Lifecycle, tracing: Tracing
         from shoal.worker.metrics import measure
 
         await serve_metrics(settings.metrics_listen, settings.cluster_key, metrics := Metrics("worker"), port)
+    if warning := await in_own_thread(lambda: gpu_warning(settings.device, settings.backend)):
+        log.warning("%s", warning)
     folder = await in_own_thread(lambda: hub.fetch(settings.source, weights=not settings.random_weights))
     card = read_card(folder, settings)
     if released := await is_memory_released(settings):

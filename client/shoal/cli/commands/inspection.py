@@ -23,6 +23,7 @@ _CHAT_FLAGS = ("chat_template", "tool_format")
 _WORKER_FLAGS = (
     *("device", "backend", "tensor_parallel", "context_length", "quantize", "random_weights"),
     *("kv_cache_dtype", "kv_cache_tokens", "max_running", "max_step_tokens"),
+    *("dtype", "no_graphs", "no_tuning", "deterministic", "memory_share"),
 )
 
 

@@ -75,9 +75,22 @@ def _devices(workers: int, worker: WorkerSettings) -> list[str]:
 
 
 def _count_gpus() -> int:
+    return int(_ask_about_gpus() or 0)
+
+
+def _gpu_warning(worker: WorkerSettings) -> str:
+    """A line for the end of the banner, where the services' logs cannot bury it."""
+    from shoal.worker.host.gpus import expects_gpu
+
+    warning = expects_gpu(worker.device, worker.backend) and _ask_about_gpus(worker.device, worker.backend)
+    return f"\nwarning: {warning}\n" if warning else ""
+
+
+def _ask_about_gpus(*arguments: str) -> str:
     """Asks another process, as it may import torch. If that fails, so will a worker, which says why."""
-    asked = subprocess.run([sys.executable, "-P", "-m", "shoal.worker.host.gpus"], capture_output=True)
-    return 0 if asked.returncode else int(asked.stdout.split()[-1])
+    command = [sys.executable, "-P", "-m", "shoal.worker.host.gpus", *arguments]
+    asked = subprocess.run(command, capture_output=True, text=True)
+    return "" if asked.returncode else asked.stdout.splitlines()[-1]
 
 
 def reachable(address: str) -> str:
@@ -163,7 +176,8 @@ def _up(workers: int, **values: Any) -> None:
             values["state_dir"] = stack.enter_context(tempfile.TemporaryDirectory(prefix="shoal-state-"))
         tokenizer, scheduler, replicas = plan(workers, values, stack)
         server = _inference_flags(tokenizer)
-        supervisor.run(tokenizer, scheduler, replicas, server, _banner(tokenizer, scheduler, server))
+        banner = _banner(tokenizer, scheduler, server) + _gpu_warning(replicas[0])
+        supervisor.run(tokenizer, scheduler, replicas, server, banner)
 
 
 def _parameters() -> list[inspect.Parameter]:

@@ -48,9 +48,8 @@ class TritonBackend:
         self._cache_type = own if cache_type is None else cache_type
         self.page_bytes: Sequence[int] = page_bytes(spec, self._cache_type)
         self.state_bytes = state_bytes(spec)
-        self.description = (
-            f"triton ({device.place}, {device.name}, {own.label}{self._cache_type.remark(own)})"
-        )
+        remarks = self._cache_type.remark(own) + options.remark
+        self.description = f"triton ({device.place}, {device.name}, {own.label}{remarks})"
         self._launches = 0
 
     def compile(self) -> None:
