@@ -48,8 +48,8 @@ class Model(NamedTuple):
 def find_model(argument: str, settings: WorkerSettings) -> Model:
     parser = argparse.ArgumentParser(prog=repr(argument), add_help=False)
     parser.add_argument("model")
-    parser.add_argument("--quantize", choices=("int8", "int4"))
-    parser.add_argument("--kv-cache-dtype", choices=("float32", "float16", "bfloat16", "int8"))
+    parser.add_argument("--quantize", choices=("int8", "int4", "fp8"))
+    parser.add_argument("--kv-cache-dtype", choices=("float32", "float16", "bfloat16", "int8", "fp8"))
     parser.add_argument("--backend", choices=("auto", "cpu", "reference", "triton"), default="auto")
     flags = vars(parser.parse_args(shlex.split(argument)))
     return Model(argument, hub.fetch(flags.pop("model"), weights=True), replace(settings, **flags))

@@ -19,10 +19,10 @@ def test_threads_change_the_speed_and_not_the_answers(tmp_path, backend):
 
 
 def test_rounding_the_weights_or_the_cache_changes_the_answers(tmp_path):
-    folder, types = make_checkpoint(tmp_path), ("float32", "float16", "bfloat16", "int8")
+    folder, types = make_checkpoint(tmp_path), ("float32", "float16", "bfloat16", "int8", "fp8")
     descriptions = [open_runner(folder, kv_cache_dtype=each).description for each in types]
-    flags = [WorkerSettings(quantize=each) for each in (None, "int8", "int4")]
-    assert len({answer_settings(settings, each) for settings in flags for each in descriptions}) == 12
+    flags = [WorkerSettings(quantize=each) for each in (None, "int8", "int4", "fp8")]
+    assert len({answer_settings(settings, each) for settings in flags for each in descriptions}) == 20
 
 
 def test_a_gpus_number_changes_nothing_and_its_model_may_change_the_answers():

@@ -100,8 +100,8 @@ def test_no_bit_of_an_answer_depends_on_what_happens_around_it(checkpoint, famil
         chance.choice(["Q8_0", "Q4_0", "Q5_1", "MXFP4"]) if weights == "quantized file" else None,
     )
     formats = {
-        "quantize": chance.choice(["int8", "int4"]) if weights == "rounded at load" else None,
-        "kv_cache_dtype": chance.choice([None, None, "bfloat16", "int8"]),
+        "quantize": chance.choice(["int8", "int4", "fp8"]) if weights == "rounded at load" else None,
+        "kv_cache_dtype": chance.choice([None, None, "bfloat16", "int8", "fp8"]),
     }
     if blocks:
         formats |= {"block_size": blocks.size, "mask_token_id": blocks.mask_id}

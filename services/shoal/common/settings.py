@@ -198,7 +198,7 @@ class WorkerSettings(ModelSettings):
     threads: int | None = _flag(None, "CPU threads. Unset: the cores that it may use.", "N", least=1)
     context_length: int | None = _flag(None, "Serve a shorter context than the model's.", "N", least=2)
     quantize: str | None = _flag(
-        None, "Round the weights as they load. Unset: keep them as they are.", choices=("int8", "int4")
+        None, "Round the weights as they load. Unset: keep them as they are.", choices=("int8", "int4", "fp8")
     )
     dtype: str | None = _flag(
         None,
@@ -211,7 +211,7 @@ class WorkerSettings(ModelSettings):
     kv_cache_dtype: str | None = _flag(
         None,
         "The KV cache's type. Unset: 16 bits on a GPU or for a quantized model, and otherwise float32.",
-        choices=("float32", "float16", "bfloat16", "int8"),
+        choices=("float32", "float16", "bfloat16", "int8", "fp8"),
     )
     kv_cache_tokens: int | None = _flag(None, "The KV cache's size. Unset: from free memory.", "N", least=16)
     memory_share: float | None = _flag(

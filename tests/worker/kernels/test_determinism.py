@@ -91,7 +91,7 @@ def test_no_bit_depends_on_batch_chunks_pages_threads_or_stale_nans(folder, thre
     check_random_steps(folder, threads, "float32")
 
 
-@pytest.mark.parametrize("cache_type", ["float16", "bfloat16", "int8"])
+@pytest.mark.parametrize("cache_type", ["float16", "bfloat16", "int8", "fp8"])
 @pytest.mark.parametrize("family", ["mistral", "qwen3"])
 @pytest.mark.slow
 def test_nor_does_any_bit_in_a_narrow_cache(tmp_path, family, cache_type):

@@ -1,4 +1,4 @@
-"""The forms that Shoal itself rounds weights to. Each group has one scale in bfloat16."""
+"""The integer forms that Shoal itself rounds weights to. Each group has one scale in bfloat16."""
 
 from typing import NamedTuple
 

@@ -43,11 +43,11 @@ class Device:
         """The memory that the weights take once they are loaded."""
         if self._quantize and weights.is_quantized:
             raise SetupError(f"--quantize {self._quantize}: these weights are quantized already")
+        count = sum(math.prod(each.shape) for each in list_parameters(weights.spec).values())
+        itemsize = self._backend.weight_itemsize
         if self._quantize:
-            return quantized_size(weights.spec, self._quantize)
-        if (itemsize := self._backend.weight_itemsize) and not weights.is_quantized:
-            return itemsize * sum(math.prod(each.shape) for each in list_parameters(weights.spec).values())
-        return weights.size
+            return quantized_size(weights.spec, self._quantize, itemsize or weights.size / count)
+        return itemsize * count if itemsize and not weights.is_quantized else weights.size
 
     def fingerprint(self, weights: WeightSource) -> str:
         """Loads nothing. Any thread may ask."""

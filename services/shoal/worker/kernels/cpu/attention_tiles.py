@@ -44,7 +44,7 @@ def emit_key_tile(
     def sweep(_rows: int, panels: int) -> Iterator[tuple[ir.Value, list[ir.Value]]]:
         blocks = [head.emit_keys(builder, I64(panel)) for panel in range(panels)]
         scales = [None] * panels
-        if cache_type == CacheType.INT8:
+        if cache_type.has_scales:
             scales = [emit_load(builder, block) for block in blocks]
             for block in blocks:
                 emit_prefetch(builder, builder.gep(block, [head.values_offset]))  # the values' scales
@@ -83,7 +83,7 @@ def emit_value_tile(
             coming = ahead.emit_keys(
                 builder, call(builder, "llvm.smin.i64", I64, page.index, ahead_last_index)
             )
-            if cache_type == CacheType.INT8:
+            if cache_type.has_scales:
                 emit_prefetch(builder, coming)  # the keys' scales
             here, later = (
                 emit_vector_address(builder, cache_type, at, first_vector) for at in (block, coming)
@@ -97,7 +97,7 @@ def emit_value_tile(
                 for line in range(0, panels * vector_bytes, CACHE_LINE):
                     emit_prefetch(builder, builder.gep(share, [I64(line)]))
                 scale = None
-                if cache_type == CacheType.INT8:
+                if cache_type.has_scales:
                     scale = emit_splat(builder, builder.load(emit_scale_address(builder, block, slot.index)))
                 own = builder.gep(here, [builder.mul(slot.index, I64(vector_bytes))])
                 vectors = [builder.gep(own, [I64(at * PAGE_SIZE * vector_bytes)]) for at in range(panels)]

@@ -2,7 +2,7 @@
 
 A cache group is one array, in which a page holds all of the group's layers: [pages, layers, kv_heads, 2]
 blocks. A head's block of K is [padded_head_size, PAGE_SIZE], and its block of V is
-[padded_head_size / LANES, PAGE_SIZE, LANES]. In int8, each block starts with its PAGE_SIZE scales.
+[padded_head_size / LANES, PAGE_SIZE, LANES]. In int8 and fp8, each block starts with its PAGE_SIZE scales.
 
 Latent attention has only its one block of K. A layer that reads another layer's cache has no blocks at all.
 """

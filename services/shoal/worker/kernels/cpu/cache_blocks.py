@@ -9,7 +9,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from shoal.common.page_hashes import PAGE_SIZE
-from shoal.worker.kernels.cache_types import FLOAT16_MAX, INT8_STEP, INTEGER_ROUNDER, LEAST_SCALE, CacheType
+from shoal.worker.kernels.cache_types import FLOAT16_MAX, INTEGER_ROUNDER, LEAST_SCALE, CacheType
 from shoal.worker.kernels.cpu.native.host import LANES
 from shoal.worker.kernels.cpu.native.jit import call
 from shoal.worker.kernels.cpu.native.vectors import (
@@ -20,8 +20,10 @@ from shoal.worker.kernels.cpu.native.vectors import (
     WORDS,
     emit_load,
     emit_load_bfloat16,
+    emit_load_e4m3,
     emit_load_float16,
     emit_round_to_bfloat16,
+    emit_round_to_e4m3,
     emit_round_to_float16,
     emit_splat,
     emit_store,
@@ -43,13 +45,15 @@ def emit_scale_address(builder: ir.IRBuilder, block: ir.Value, slot: ir.Value) -
 def emit_widened(
     builder: ir.IRBuilder, cache_type: CacheType, vector: ir.Value, scales: ir.Value | None
 ) -> ir.Value:
-    """The vector at that address, as float32. Only int8 has `scales`."""
+    """The vector at that address, as float32. Only int8 and fp8 have `scales`."""
     if cache_type == CacheType.FLOAT32:
         return emit_load(builder, vector)
     if cache_type == CacheType.FLOAT16:
         return emit_load_float16(builder, vector)
     if cache_type == CacheType.BFLOAT16:
         return emit_load_bfloat16(builder, vector)
+    if cache_type == CacheType.FP8:  # A head that has the code of a NaN has no finite scale either.
+        return builder.fmul(emit_load_e4m3(builder, vector), scales)
     stored = emit_load(builder, vector, _stored_vector(cache_type))
     return builder.fmul(builder.sitofp(stored, FLOATS), scales)
 
@@ -94,7 +98,7 @@ def emit_keys_to_values(
     Each LANES dimensions are a square of the same bytes in both layouts, and only need to be transposed.
     """
     assert LANES == PAGE_SIZE
-    if cache_type == CacheType.INT8:
+    if cache_type.has_scales:
         emit_store(builder, values, emit_load(builder, keys))  # the scales
     stored, half = _stored_vector(cache_type), LANES // 2
     zips = [WORDS([first + at // 2 + at % 2 * LANES for at in range(LANES)]) for first in (0, half)]
@@ -136,9 +140,9 @@ def _rounded_vectors(
     block: ir.Value,
     slot: ir.Value,
 ) -> Iterator[tuple[ir.Value, ir.Value]]:
-    """As `_head_vectors`, but it yields the bits to store. In int8, it first stores the slot's scale."""
-    if cache_type == CacheType.INT8:
-        scale = _emit_scale(builder, head, size)
+    """As `_head_vectors`, but it yields the bits to store. It first stores the slot's scale, if any."""
+    if cache_type.has_scales:
+        scale = _emit_scale(builder, head, size, cache_type.step)
         builder.store(scale, emit_scale_address(builder, block, slot))
     for first, x in _head_vectors(builder, head, size):
         if cache_type == CacheType.FLOAT32:
@@ -149,12 +153,14 @@ def _rounded_vectors(
             yield first, emit_round_to_float16(builder, x)
         elif cache_type == CacheType.BFLOAT16:
             yield first, emit_round_to_bfloat16(builder, x)
+        elif cache_type == CacheType.FP8:
+            yield first, emit_round_to_e4m3(builder, builder.fdiv(x, emit_splat(builder, scale)))
         else:
             whole = builder.fadd(builder.fdiv(x, emit_splat(builder, scale)), FLOATS(INTEGER_ROUNDER))
             yield first, builder.trunc(builder.bitcast(whole, WORDS), _stored_vector(cache_type))
 
 
-def _emit_scale(builder: ir.IRBuilder, head: ir.Value, size: ir.Value) -> ir.Value:
+def _emit_scale(builder: ir.IRBuilder, head: ir.Value, size: ir.Value, step: float) -> ir.Value:
     # Magnitudes are compared as integers, where a NaN is above every number and so is never lost.
     largest = cgutils.alloca_once_value(builder, WORDS(0))
     for _, x in _head_vectors(builder, head, size):
@@ -163,5 +169,5 @@ def _emit_scale(builder: ir.IRBuilder, head: ir.Value, size: ir.Value) -> ir.Val
             call(builder, f"llvm.smax.v{LANES}i32", WORDS, magnitudes, builder.load(largest)), largest
         )
     peak = call(builder, f"llvm.vector.reduce.smax.v{LANES}i32", I32, builder.load(largest))
-    scale = builder.fmul(builder.bitcast(peak, F32), F32(INT8_STEP))
+    scale = builder.fmul(builder.bitcast(peak, F32), F32(step))
     return builder.select(builder.fcmp_ordered("<", scale, F32(LEAST_SCALE)), F32(LEAST_SCALE), scale)

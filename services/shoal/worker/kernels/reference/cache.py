@@ -8,7 +8,7 @@ import torch
 from shoal.common.page_hashes import PAGE_SIZE
 from shoal.models.parameters import Shape
 from shoal.models.spec import Attention, DeltaNet, ModelSpec
-from shoal.worker.kernels.cache_types import FLOAT16_MAX, INT8_STEP, LEAST_SCALE, CacheType
+from shoal.worker.kernels.cache_types import FLOAT16_MAX, LEAST_SCALE, CacheType
 
 
 class TorchCache:
@@ -37,9 +37,9 @@ class TorchCache:
                 self.layers[number], self.scales[number] = self.layers[source], self.scales[source]
                 continue
             heads = page_counts[self.groups[number]], _kinds(attention), attention.kv_heads, PAGE_SIZE
-            dtype = getattr(torch, cache_type.label)
+            dtype = getattr(torch, cache_type.torch_name)
             self.layers[number] = torch.empty((*heads, attention.head_size), dtype=dtype, device=device)
-            self.scales[number] = torch.empty(heads, device=device) if cache_type == CacheType.INT8 else None
+            self.scales[number] = torch.empty(heads, device=device) if cache_type.has_scales else None
         self.frequencies = {
             (each.rope, each.rope_size): torch.from_numpy(each.rope.frequencies(each.rope_size)).to(device)
             for each in set(self.attentions.values())
@@ -54,16 +54,19 @@ class TorchCache:
     def write(self, layer: int, pages: torch.Tensor, offsets: torch.Tensor, heads: torch.Tensor) -> None:
         """`heads` is float32 [tokens, 2, kv_heads, head_size]. Each token has a page, and an offset in it."""
         if (scales := self.scales[layer]) is not None:
-            scale = (heads.abs().amax(-1) * INT8_STEP).clamp(min=LEAST_SCALE)
+            scale = (heads.abs().amax(-1) * self.cache_type.step).clamp(min=LEAST_SCALE)
             scales[pages, :, :, offsets] = scale
-            heads = (heads / scale[..., None]).round()
+            heads = heads / scale[..., None]
+            is_fp8 = self.cache_type == CacheType.FP8
+            heads = heads.to(torch.float8_e4m3fn).view(torch.uint8) if is_fp8 else heads.round()
         elif self.cache_type == CacheType.FLOAT16:
             heads = heads.clamp(-FLOAT16_MAX, FLOAT16_MAX)
         self.layers[layer][pages, :, :, offsets] = heads.to(self.layers[layer].dtype)
 
     def read(self, layer: int, pages: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
         """The tokens' heads, in the form that `write` takes."""
-        heads, scales = self.layers[layer][pages, :, :, offsets].float(), self.scales[layer]
+        stored, scales = self.layers[layer][pages, :, :, offsets], self.scales[layer]
+        heads = (stored.view(torch.float8_e4m3fn) if self.cache_type == CacheType.FP8 else stored).float()
         return heads if scales is None else heads * scales[pages, :, :, offsets][..., None]
 
 

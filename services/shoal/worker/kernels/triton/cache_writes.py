@@ -9,13 +9,14 @@ import triton.language as tl
 from shoal.models.weights import HeadNorms
 from shoal.worker.kernels import cache_types
 from shoal.worker.kernels.reference.cache import TorchCache
+from shoal.worker.kernels.triton.float8 import round_to_e4m3
 from shoal.worker.kernels.triton.jit import PAGE_SIZE, kernel, pieces, power_of_two, row_stride
 
 Rotation = tuple[torch.Tensor, torch.Tensor]  # the cosines and the sines, each [rows, pairs]
 
 _VALUES = 2048  # for each program
 _FLOAT16_MAX, _INT8_STEP = tl.constexpr(cache_types.FLOAT16_MAX), tl.constexpr(cache_types.INT8_STEP)
-_LEAST_SCALE = tl.constexpr(cache_types.LEAST_SCALE)
+_FP8_STEP, _LEAST_SCALE = tl.constexpr(cache_types.FP8_STEP), tl.constexpr(cache_types.LEAST_SCALE)
 _INTEGER_ROUNDER = tl.constexpr(cache_types.INTEGER_ROUNDER)
 
 
@@ -121,7 +122,7 @@ def _rotate_and_store(
         line = (slot // PAGE_SIZE * 2 * KV_HEADS + head - HEADS) * PAGE_SIZE + slot % PAGE_SIZE
         is_cached, scale = ~is_query & (slot >= 0), None
         if cache_scales is not None:
-            scale = _int8_scale(_largest_magnitude(x, inside))
+            scale = _head_scale(_largest_magnitude(x, inside), cache)
             tl.store(cache_scales + line, scale, is_cached)
         _store_rounded(cache + line * SIZE + dimensions, x, scale, inside & is_cached, qkv.dtype.element_ty)
 
@@ -181,9 +182,8 @@ def _store_latent(
     slot = tl.load(slots + row * CACHE_GROUPS + CACHE_GROUP, items < count, -1).to(tl.int64)
     key, is_cached, scale = cache + slot * (RANK + ROPE_SIZE), ~is_query & (slot >= 0), None
     if cache_scales is not None:
-        scale = _int8_scale(
-            tl.maximum(_largest_magnitude(plain, inside), _largest_magnitude(turned, inside_rope))
-        )
+        largest = tl.maximum(_largest_magnitude(plain, inside), _largest_magnitude(turned, inside_rope))
+        scale = _head_scale(largest, cache)
         tl.store(cache_scales + slot, scale, is_cached)
     _store_rounded(key + dimensions, plain, scale, inside & is_cached, latent.dtype.element_ty)
     _store_rounded(key + RANK + rotary, turned, scale, inside_rope & is_cached, latent.dtype.element_ty)
@@ -214,8 +214,9 @@ def _largest_magnitude(heads: tl.tensor, inside: tl.tensor) -> tl.tensor:
 
 
 @kernel
-def _int8_scale(magnitude_bits: tl.tensor) -> tl.tensor:
-    scale = magnitude_bits.to(tl.float32, bitcast=True) * _INT8_STEP
+def _head_scale(magnitude_bits: tl.tensor, cache: tl.tensor) -> tl.tensor:
+    largest = magnitude_bits.to(tl.float32, bitcast=True)
+    scale = largest * (_FP8_STEP if cache.dtype.element_ty == tl.uint8 else _INT8_STEP)
     return tl.where(scale < _LEAST_SCALE, _LEAST_SCALE, scale)
 
 
@@ -223,8 +224,10 @@ def _int8_scale(magnitude_bits: tl.tensor) -> tl.tensor:
 def _store_rounded(
     at: tl.tensor, x: tl.tensor, scale: tl.tensor, inside: tl.tensor, MODEL_TYPE: tl.constexpr
 ) -> None:
-    """Only an int8 cache has a scale."""
-    if scale is not None:
+    """Only int8 and fp8 have a scale. A cache of uint8 holds fp8."""
+    if at.dtype.element_ty == tl.uint8:
+        x = round_to_e4m3(tl.div_rn(x, scale))
+    elif at.dtype.element_ty == tl.int8:
         x = (tl.div_rn(x, scale) + _INTEGER_ROUNDER).to(tl.int32, bitcast=True).to(tl.int8)
     elif at.dtype.element_ty == tl.float16:
         x = tl.where(x > _FLOAT16_MAX, _FLOAT16_MAX, tl.where(x < -_FLOAT16_MAX, -_FLOAT16_MAX, x))

@@ -23,7 +23,7 @@ Pointer: TypeAlias = Any  # indexed and advanced in elements, as in C
 
 I32, I64, F32 = ir.IntType(32), ir.IntType(64), ir.FloatType()
 FLOATS, WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
-_HALF_WORDS = ir.VectorType(ir.IntType(16), LANES)
+_HALF_WORDS, _BYTES = ir.VectorType(ir.IntType(16), LANES), ir.VectorType(ir.IntType(8), LANES)
 CACHE_LINE = 64  # bytes
 
 
@@ -52,11 +52,22 @@ def emit_load(builder: ir.IRBuilder, pointer: ir.Value, kind: ir.Type = FLOATS) 
 
 
 def emit_load_float16(builder: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
+    return _widen_float16(builder, emit_load(builder, pointer, _HALF_WORDS))
+
+
+def emit_load_e4m3(builder: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
+    """FP8, with a sign, 4 bits of exponent and 3 of fraction. The code of a NaN is read as 480."""
+    # In a float16's fields, the bits read as 2**-8 of their value, since the exponent's bias is 8 more.
+    shifted = builder.shl(builder.sext(emit_load(builder, pointer, _BYTES), _HALF_WORDS), _HALF_WORDS(7))
+    return builder.fmul(_widen_float16(builder, builder.and_(shifted, _HALF_WORDS(0xBF80))), FLOATS(256.0))
+
+
+def _widen_float16(builder: ir.IRBuilder, halves: ir.Value) -> ir.Value:
     """Every float16 is a float32 too, so both ways give the same numbers."""
     if CONVERTS_FLOAT16:
-        return builder.fpext(emit_load(builder, pointer, ir.VectorType(ir.HalfType(), LANES)), FLOATS)
+        return builder.fpext(builder.bitcast(halves, ir.VectorType(ir.HalfType(), LANES)), FLOATS)
     # A float16 is a sign, 5 bits of exponent with a bias of 15, and 10 bits of fraction.
-    bits = builder.zext(emit_load(builder, pointer, _HALF_WORDS), WORDS)
+    bits = builder.zext(halves, WORDS)
     sign = builder.shl(builder.and_(bits, WORDS(0x8000)), WORDS(16))
     magnitude = builder.and_(bits, WORDS(0x7FFF))
     is_finite = builder.icmp_signed("<", magnitude, WORDS(31 << 10))
@@ -77,18 +88,29 @@ def emit_round_to_float16(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
     """The bits of the nearest float16, with ties to even. x is within float16's range, or is a NaN."""
     if CONVERTS_FLOAT16:
         return builder.bitcast(builder.fptrunc(x, ir.VectorType(ir.HalfType(), LANES)), _HALF_WORDS)
+    return builder.trunc(_round_to_narrow_float(builder, x, 5, 10, nan=0x7E00), _HALF_WORDS)
+
+
+def emit_round_to_e4m3(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    """The code of the nearest FP8 value, with ties to even. x rounds to at most 448 in size, or is a NaN."""
+    return builder.trunc(_round_to_narrow_float(builder, x, 4, 3, nan=0x7F), _BYTES)
+
+
+def _round_to_narrow_float(
+    builder: ir.IRBuilder, x: ir.Value, exponent_bits: int, fraction_bits: int, nan: int
+) -> ir.Value:
+    bias, sign_place = (1 << exponent_bits - 1) - 1, exponent_bits + fraction_bits
     bits = builder.bitcast(x, WORDS)
-    sign = builder.and_(builder.lshr(bits, WORDS(16)), WORDS(0x8000))
+    sign = builder.shl(builder.lshr(bits, WORDS(31)), WORDS(sign_place))
     magnitude = builder.and_(bits, WORDS(0x7FFF_FFFF))
-    normal = _drop_bits(builder, builder.sub(magnitude, WORDS((127 - 15) << 23)), 23 - 10)
-    # Floats from 0.5 up are 2**-24 apart, as subnormal float16s are. So adding 0.5 rounds to those.
-    shifted = builder.bitcast(builder.fadd(builder.bitcast(magnitude, FLOATS), FLOATS(0.5)), WORDS)
-    subnormal = builder.and_(shifted, WORDS(0x7FFF))
-    is_subnormal = builder.icmp_signed("<", magnitude, WORDS((127 - 14) << 23))
+    normal = _drop_bits(builder, builder.sub(magnitude, WORDS((127 - bias) << 23)), 23 - fraction_bits)
+    # Floats from `rounder` up are as far apart as the narrow type's subnormals. So adding it rounds to those.
+    rounder = FLOATS(2.0 ** (1 - bias - fraction_bits + 23))
+    shifted = builder.bitcast(builder.fadd(builder.bitcast(magnitude, FLOATS), rounder), WORDS)
+    subnormal = builder.and_(shifted, WORDS((1 << sign_place) - 1))
+    is_subnormal = builder.icmp_signed("<", magnitude, WORDS((127 + 1 - bias) << 23))
     number = builder.or_(builder.select(is_subnormal, subnormal, normal), sign)
-    return builder.trunc(
-        builder.select(builder.fcmp_unordered("uno", x, x), WORDS(0x7E00), number), _HALF_WORDS
-    )
+    return builder.select(builder.fcmp_unordered("uno", x, x), WORDS(nan), number)
 
 
 def emit_round_to_bfloat16(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
@@ -176,8 +198,13 @@ def prefetch(builder: ir.IRBuilder, start: ir.Value, count: ir.Value) -> None:
 @instruction(types.void, types.int64, vector)
 def store_low_bytes(builder: ir.IRBuilder, place: ir.Value, x: ir.Value) -> None:
     """The lowest byte of each lane. Once INTEGER_ROUNDER has been added to a float, that is the integer."""
-    low = builder.trunc(builder.bitcast(x, WORDS), ir.VectorType(ir.IntType(8), LANES))
-    builder.store(low, builder.inttoptr(place, low.type.as_pointer()), align=1)
+    low = builder.trunc(builder.bitcast(x, WORDS), _BYTES)
+    builder.store(low, builder.inttoptr(place, _BYTES.as_pointer()), align=1)
+
+
+@instruction(types.void, types.int64, vector)
+def store_e4m3(builder: ir.IRBuilder, place: ir.Value, x: ir.Value) -> None:
+    builder.store(emit_round_to_e4m3(builder, x), builder.inttoptr(place, _BYTES.as_pointer()), align=1)
 
 
 @instruction(vector, vector)
