@@ -19,10 +19,10 @@ OTHERS += [(capability, name) for capability in (80, 89, 120) for name in ON_EVE
 
 
 def expected_attention_kernels(model):
-    """Each kind of attention layer has one for wide tiles, one for narrow ones, and one that splits keys."""
+    """Each kind of attention layer has one for wide tiles, and one for narrow ones."""
     if model.partition("/")[0] == "deepseek-v3":  # Its 128 heads fill a wide tile with one row.
-        return 2
-    return 6 if "sliding_attention" in MODELS[model].get("layer_types", ()) else 3
+        return 1
+    return 4 if "sliding_attention" in MODELS[model].get("layer_types", ()) else 2
 
 
 @cache

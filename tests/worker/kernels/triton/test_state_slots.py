@@ -9,12 +9,14 @@ from shoal.models.weights import ConvolutionWeights, DecayWeights
 from shoal.worker.engine.step import NO_STATE
 from shoal.worker.kernels.triton import delta_rule, layout
 from shoal.worker.kernels.triton.convolution import convolve
+from shoal.worker.kernels.triton.options import KernelOptions
 from tests.worker.models.driving import step_of
 
 SPEC = DeltaNet(
     key_heads=1, value_heads=1, key_size=8, value_size=12, convolution_width=4, norm=Norm(epsilon=1)
 )
-PADDED = layout.StepShape(cache_groups=1, rows=16, logit_rows=1, narrow=0, wide=0, runs=16)
+PADDED = layout.StepShape(cache_groups=1, rows=16, logit_rows=1, runs=16)
+OPTIONS = KernelOptions(deterministic=True)
 UNWRITTEN = 123.0
 
 
@@ -41,16 +43,16 @@ class Mixer:
         sources = [source for _, source, _ in feeds]
         targets = [slots.get(at, NO_STATE) for span, _, slots in feeds for at in span]
         step = step_of(rows, rows, [rows], starts, [[[0]]], [], sources, targets)
-        no_tiles = np.zeros((0, layout.TILE_WORDS), np.int32)
         x = torch.full_like(self.inputs, torch.nan)
         x[: len(rows)] = self.inputs[rows]
-        return np.split(self.launch(x, layout.pack(step, no_tiles, no_tiles, PADDED)), starts[1:])[:-1]
+        return np.split(self.launch(x, layout.pack(step, [], PADDED)), starts[1:])[:-1]
 
     @np.errstate(all="ignore")
     def launch(self, x, words):
         step = layout.unpack(torch.from_numpy(words).to(x.device), PADDED)
-        qkv = convolve(x[:, :-2], self.convolution, self.histories, step)
-        return delta_rule.delta_rule(qkv, x[:, -2:], SPEC, self.decay, self.memories, step).cpu().numpy()
+        qkv = convolve(x[:, :-2], self.convolution, self.histories, step, OPTIONS)
+        out = delta_rule.delta_rule(qkv, x[:, -2:], SPEC, self.decay, self.memories, step, OPTIONS)
+        return out.cpu().numpy()
 
     def written_slots(self):
         return [

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from shoal.common.errors import SetupError
 from shoal.worker.engine.step import NO_TOKEN, Draw, Drawn, Sampling
-from shoal.worker.kernels.triton import backend, executor
+from shoal.worker.kernels.triton import backend
 from tests.checkpoints import make_checkpoint
 from tests.worker.models.driving import (
     Feed,
@@ -44,9 +44,8 @@ VARIANTS = {
 
 
 @pytest.fixture
-def open_triton(place, monkeypatch):
-    """Its recordings go up to 32 rows, and beyond 8 each has a twin with fewer logits."""
-    monkeypatch.setattr(executor, "_USUAL_LOGITS", 8)
+def open_triton(place):
+    """Its recordings go up to 32 rows."""
     return lambda folder, **settings: open_runner(
         folder, "triton", **{"device": place, "threads": 1, "max_step_tokens": 32} | settings
     )
@@ -69,7 +68,7 @@ def test_prefill_decoding_and_short_runs_match_the_reference(tmp_path, open_trit
     steps = [
         # Too large for a recording: wide tiles beside narrow ones, with few logit rows.
         [Feed(tokens[:8], 0, short, []), Feed(tokens[8:140], 0, long, [0, 70, 130, 131])],
-        # Both recordings of 16 rows, first with several sequences and several logit rows of each.
+        # The recording of 16 rows, first with several sequences and several logit rows of each.
         [
             Feed(tokens[140:148], 132, long),
             Feed(tokens[148:152], 8, short, [1, 3]),

@@ -1,11 +1,18 @@
 """Paged attention, for prefill, decoding and diffusion blocks alike.
 
-A program takes one tile and one KV head. Its queries are all the heads of that group for each of the tile's
-rows, so K and V are read once for them all. If those queries would not fit in registers, each of several
-programs takes a piece of them. When a step has too few tiles to fill the device, several programs split each
-tile's keys, and a second kernel merges what they found.
+A program takes one work item of attention_plan.py, and one KV head. Its queries are all the heads of that
+group for each of the tile's rows, so K and V are read once for them all. If those queries would not fit in
+registers, each of several programs takes a piece of them.
 
 In latent attention V is the start of the key, so one load serves both products.
+
+In deterministic mode, a row's bits depend on nothing else in the step:
+
+- All tiles have one tiling, so one compiled kernel computes every row.
+- Keys come in blocks and segments at fixed positions. Those that a row cannot see change none of its bits.
+- Each segment starts from nothing, and the segments' results are folded from first to last. A whole tile's
+  program folds them itself. A split tile's programs store each one, and the merge folds them.
+- The compiler may fuse no multiplication with an addition, which it could do differently in the two kernels.
 """
 
 import math
@@ -14,78 +21,99 @@ import torch
 import triton.language as tl
 
 from shoal.worker.kernels.reference.cache import TorchCache
-from shoal.worker.kernels.triton import layout
-from shoal.worker.kernels.triton.attention_tilings import LEAST_SIDE, Tiling, choose_tilings
-from shoal.worker.kernels.triton.jit import INFINITY, PAGE_SIZE, kernel, pieces, power_of_two
-from shoal.worker.kernels.triton.layout import PackedStep, StepShape
+from shoal.worker.kernels.triton import attention_plan, layout
+from shoal.worker.kernels.triton.attention_merge import (
+    Partials,
+    finish,
+    fold,
+    merge,
+    no_result,
+    partial_bytes,
+)
+from shoal.worker.kernels.triton.attention_plan import AttentionPlanner, TileKind
+from shoal.worker.kernels.triton.attention_tilings import Tiling, choose_tilings, padded_width
+from shoal.worker.kernels.triton.jit import INFINITY, PAGE_SIZE, kernel, pieces
+from shoal.worker.kernels.triton.layout import PackedStep
+from shoal.worker.kernels.triton.options import KernelOptions
 from shoal.worker.kernels.triton.page_tables import DevicePageTables
 
-_MOST_SPLITS = 32
-_LOG2_E = tl.constexpr(math.log2(math.e))
-_TILE_WORDS = tl.constexpr(layout.TILE_WORDS)
+# A program's loads start afresh with each segment, and a single stream gets a program for each.
+_SEGMENT_KEYS = 512
+_ITEM_WORDS = tl.constexpr(layout.ITEM_WORDS)
+_FIRST_ROW, _ROWS, _TABLE, _KEYS_BEGIN, _KEYS_END, _PARTIAL, _PARTIALS = map(
+    tl.constexpr, attention_plan.ITEM_FIELDS
+)
 
 
 class PagedAttention:
     def __init__(
-        self, cache: TorchCache, page_tables: DevicePageTables, generation: int, programs: int
+        self,
+        cache: TorchCache,
+        page_tables: DevicePageTables,
+        generation: int,
+        programs: int,
+        options: KernelOptions,
     ) -> None:
         """`programs` is how many small programs keep the device busy."""
         self._cache, self._page_tables, self._programs = cache, page_tables, programs
-        self._narrow, self._wide = dict[int, Tiling](), dict[int, Tiling]()
-        for layer, attention in cache.attentions.items():
-            self._narrow[layer], self._wide[layer] = choose_tilings(attention, cache, generation)
-        # A step is cut into tiles once. A layer with room for fewer rows takes each tile in pieces.
-        self.narrow_rows, self.wide_rows = (
-            max(1, *(tilings[at].queries // each.group_size for at, each in cache.attentions.items()))
-            for tilings in (self._narrow, self._wide)
-        )
+        self._segment = _SEGMENT_KEYS if options.deterministic else 0
+        self._tilings = {
+            layer: choose_tilings(attention, cache, generation, options)
+            for layer, attention in cache.attentions.items()
+        }
+        memory = torch.empty(partial_bytes(programs) // torch.float32.itemsize, device=cache.device)
+        self._partials = {layer: Partials.within(memory, each) for layer, each in cache.attentions.items()}
+        self.planners = [self._planner(group) for group in range(len(cache.spec.windows))]
 
     def __call__(
-        self,
-        queries: torch.Tensor,
-        layer: int,
-        sinks: torch.Tensor | None,
-        step: PackedStep[torch.Tensor],
-        shape: StepShape,
+        self, queries: torch.Tensor, layer: int, sinks: torch.Tensor | None, step: PackedStep[torch.Tensor]
     ) -> torch.Tensor:
         """Queries are [rows, heads * head_size], contiguous. A padding row's output is left unwritten."""
-        cache, attention = self._cache, self._cache.attentions[layer]
-        count, size = len(queries) * attention.heads, attention.value_size
-        width, scale = max(LEAST_SIDE, power_of_two(size)), math.log2(math.e) * attention.scale
-        rope_width = max(LEAST_SIDE, power_of_two(attention.rope_size)) if attention.latent else 0
-        sizes = (attention.kv_heads, attention.group_size, attention.head_size, size, width, rope_width)
-        masks = (cache.spec.block_size, attention.window or 0, cache.groups[layer], shape.cache_groups)
-        parts = out = queries.new_empty(len(queries), attention.heads * size)
-        sums, splits = None, self._splits(layer, shape.rows) if shape.splits_keys else 1
-        if splits > 1:
-            parts = queries.new_empty((count, splits, size), dtype=torch.float32)
-            sums = parts.new_empty(count, splits)
-        for tiling, tiles, rows in (
-            (self._wide[layer], step.wide, self.wide_rows),
-            (self._narrow[layer], step.narrow, self.narrow_rows),
-        ):
-            piece_count = pieces(rows * attention.group_size, tiling.queries)
-            if programs := tiles.numel() // layout.TILE_WORDS * attention.kv_heads * piece_count:
-                inputs = (queries, cache.layers[layer], cache.scales[layer], step.positions, tiles)
-                tensors = (*inputs, self._page_tables.address, sinks, parts, sums)
+        cache, attention, group = self._cache, self._cache.attentions[layer], self._cache.groups[layer]
+        plan, planner, partials = step.plans[group], self.planners[group], self._partials[layer]
+        size, scale = attention.value_size, math.log2(math.e) * attention.scale
+        widths = padded_width(size), padded_width(attention.rope_size) if attention.latent else 0
+        sizes = (attention.kv_heads, attention.group_size, attention.head_size, size, *widths)
+        masks = (cache.spec.block_size, attention.window or 0, group, len(self.planners))
+        out = queries.new_empty(len(queries), attention.heads * size)
+        narrow, wide = self._tilings[layer]
+        for tiling, kind, items in ((wide, planner.wide, plan.wide), (narrow, planner.narrow, plan.narrow)):
+            if kind and len(items):
+                piece_count = pieces(kind.rows * attention.group_size, tiling.queries)
+                inputs = (queries, cache.layers[layer], cache.scales[layer], step.positions, items)
+                tensors = (*inputs, self._page_tables.address, sinks, out, *partials)
+                work = (piece_count, tiling.queries, tiling.keys, self._segment)
                 launch = {"num_warps": tiling.warps, "num_stages": tiling.stages, "maxnreg": tiling.registers}
-                _attend[(programs, splits)](
-                    *tensors, scale, *sizes, *masks, piece_count, tiling.queries, tiling.keys, **launch
+                _attend[(len(items) // layout.ITEM_WORDS * attention.kv_heads * piece_count,)](
+                    *tensors, scale, *sizes, *masks, *work, **launch, enable_fp_fusion=not self._segment
                 )
-        if splits > 1:
-            each, warps = max(1, 2048 // (splits * width)), max(4, splits * width // 2048)
-            _merge[(pieces(count, each),)](
-                parts, sums, out, count, size, width, splits, each, num_warps=warps
-            )
+        merge(partials, plan.merges, sinks, out, self._programs, in_order=bool(self._segment))
         return out
 
-    def _splits(self, layer: int, rows: int) -> int:
-        """How many programs share a narrow tile's keys, if each row is a sequence."""
-        attention, tiling = self._cache.attentions[layer], self._narrow[layer]
-        programs = rows * attention.kv_heads * pieces(attention.group_size, tiling.queries)
-        # A program of 8 warps fills a processor by itself, and its partial sums are large.
-        wanted = self._programs // (programs * (4 if tiling.warps == 8 else 1))
-        return min(power_of_two(wanted + 1) // 2 or 1, _MOST_SPLITS)
+    def _planner(self, group: int) -> AttentionPlanner:
+        layers = [layer for layer, its_group in self._cache.groups.items() if its_group == group]
+        narrow, wide = ({layer: self._tilings[layer][at] for layer in layers} for at in range(2))
+        return AttentionPlanner(
+            self._tile_kind(narrow),
+            None if wide == narrow else self._tile_kind(wide),
+            window=self._cache.spec.windows[group],
+            block_size=self._cache.spec.block_size,
+            most_partials=min(len(self._partials[layer].sums) for layer in layers),
+            partial_for_each_unit=bool(self._segment),
+        )
+
+    def _tile_kind(self, tilings: dict[int, Tiling]) -> TileKind:
+        """Tiles suit the layer with room for most rows. Any other layer takes each tile in pieces."""
+        attentions = self._cache.attentions
+        layer = max(tilings, key=lambda at: tilings[at].queries / attentions[at].group_size)
+        attention, tiling = attentions[layer], tilings[layer]
+        rows, unit = max(1, tiling.queries // attention.group_size), self._segment or tiling.keys
+        programs = attention.kv_heads * pieces(rows * attention.group_size, tiling.queries)
+        # A program with large sums takes the room of up to four small ones.
+        room = min(4, max(1, tiling.queries * padded_width(attention.value_size) // 4096))
+        # With four keys for each query, a partial result is at most a quarter of the bytes of K and V.
+        least_share = pieces(4 * tiling.queries, unit)
+        return TileKind(rows, unit, least_share, max(2, self._programs // (programs * room)))
 
 
 @kernel
@@ -94,11 +122,12 @@ def _attend(
     cache: tl.tensor,
     cache_scales: tl.tensor,
     positions: tl.tensor,
-    tiles: tl.tensor,
+    items: tl.tensor,
     page_tables_address: tl.tensor,
     sinks: tl.tensor,
     out: tl.tensor,
-    log_sums: tl.tensor,
+    partial_sums: tl.tensor,
+    partial_weights: tl.tensor,
     scale: float,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -113,89 +142,92 @@ def _attend(
     PIECES: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
+    SEGMENT: tl.constexpr,
 ) -> None:
-    """Scores are in powers of 2. `out` is [rows, heads, splits, VALUE_SIZE]. A WINDOW of 0 is none.
+    """Scores are in powers of 2. A WINDOW of 0 is none. With a SEGMENT of 0, an item's keys are one segment.
 
     The products take their operands in the queries' type, whatever the cache's. Only int8 has `cache_scales`.
     Only latent attention has a ROPE_WIDTH, for the values of a key that come after those of V.
     """
     piece, kv_head = tl.program_id(0) % PIECES, tl.program_id(0) // PIECES % KV_HEADS
-    tile = tiles + tl.program_id(0) // (PIECES * KV_HEADS) * _TILE_WORDS
-    first, count, pages, length = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2), tl.load(tile + 3)
+    item = items + tl.program_id(0) // (PIECES * KV_HEADS) * _ITEM_WORDS
+    first, count, table = tl.load(item + _FIRST_ROW), tl.load(item + _ROWS), tl.load(item + _TABLE)
+    begin, end = tl.load(item + _KEYS_BEGIN), tl.load(item + _KEYS_END)
+    partial, partials = tl.load(item + _PARTIAL), tl.load(item + _PARTIALS)
     if piece * QUERIES >= count * GROUP:
         return
     page_tables = tl.load(page_tables_address).to(tl.pointer_type(tl.int32))
-    items, dimensions = piece * QUERIES + tl.arange(0, QUERIES), tl.arange(0, WIDTH)[None, :]
-    rows, real = first + items // GROUP, items < count * GROUP
-    heads = (rows.to(tl.int64) * KV_HEADS + kv_head) * GROUP + items % GROUP
+    pairs, dimensions = piece * QUERIES + tl.arange(0, QUERIES), tl.arange(0, WIDTH)[None, :]
+    rows, heads, real = pairs // GROUP, kv_head * GROUP + pairs % GROUP, pairs < count * GROUP
+    row_heads = (first + rows).to(tl.int64) * (KV_HEADS * GROUP) + heads
     inside = real[:, None] & (dimensions < VALUE_SIZE)
-    q = tl.load(queries + heads[:, None] * SIZE + dimensions, inside, 0)
+    q = tl.load(queries + row_heads[:, None] * SIZE + dimensions, inside, 0)
     if ROPE_WIDTH:
         rotary = VALUE_SIZE + tl.arange(0, ROPE_WIDTH)[None, :]
-        q_rotary = tl.load(queries + heads[:, None] * SIZE + rotary, real[:, None] & (rotary < SIZE), 0)
-    position = tl.load(positions + rows, real, 0)
-    ends, begin = tl.minimum((position // BLOCK + 1) * BLOCK, length), 0
-    if WINDOW:  # Pages before the first row's window may have been freed.
-        begin = tl.maximum(tl.load(positions + first) - WINDOW + 1, 0)
+        q_rotary = tl.load(queries + row_heads[:, None] * SIZE + rotary, real[:, None] & (rotary < SIZE), 0)
+    position = tl.load(positions + first + rows, real, 0)
+    visible_ends = tl.minimum((position // BLOCK + 1) * BLOCK, end)
 
-    split, splits = tl.program_id(1), tl.num_programs(1)
-    share = (length - begin + splits * KEYS - 1) // (splits * KEYS) * KEYS
-    peak = tl.full([QUERIES], -1e30, tl.float32)  # Finite, so that a query that sees no key gets no NaN.
-    total, mixed = tl.full([QUERIES], 0, tl.float32), tl.full([QUERIES, WIDTH], 0, tl.float32)
-    if sinks is not None:  # A sink is one more key, whose V is zeros. Only the first split counts it.
-        peak = tl.where(split == 0, tl.load(sinks + kv_head * GROUP + items % GROUP) * _LOG2_E, peak)
-        total = tl.where(split == 0, 1, total)
-    for start in range(begin + split * share, tl.minimum(length, begin + (split + 1) * share), KEYS):
-        keys = start + tl.arange(0, KEYS)
-        entries = page_tables + (pages + keys // PAGE_SIZE) * CACHE_GROUPS + CACHE_GROUP
-        page = tl.load(entries, keys < length, 0).to(tl.int64)
-        lines = (page * (1 if ROPE_WIDTH else 2) * KV_HEADS + kv_head) * PAGE_SIZE + keys % PAGE_SIZE
-        to_values = 0 if ROPE_WIDTH else KV_HEADS * PAGE_SIZE  # in lines
-        # The rest of a page may hold anything, NaN included, so it is not even read.
-        at = cache + lines[:, None] * SIZE
-        stored = (keys[:, None] < length) & (dimensions < VALUE_SIZE)
-        k = tl.load(at + dimensions, stored, 0)
-        v = k if ROPE_WIDTH else tl.load(at + dimensions + to_values * SIZE, stored, 0)
-        scores = tl.dot(q, tl.trans(k.to(q.dtype)), input_precision="ieee")
-        if ROPE_WIDTH:
-            k_rotary = tl.load(at + rotary, (keys[:, None] < length) & (rotary < SIZE), 0)
-            scores = tl.dot(q_rotary, tl.trans(k_rotary.to(q.dtype)), scores, input_precision="ieee")
-        scores *= scale
-        if cache_scales is not None:
-            scores *= tl.load(cache_scales + lines, keys < length, 0)[None, :]
-            # V is scaled itself, since a weight times a scale would often be too small for float16.
-            v *= tl.load(cache_scales + lines + to_values, keys < length, 0)[:, None]
-        scores = tl.where(keys[None, :] < ends[:, None], scores, -INFINITY)
-        if WINDOW:
-            scores = tl.where(keys[None, :] > position[:, None] - WINDOW, scores, -INFINITY)
-        higher = tl.maximum(peak, tl.max(scores, 1))
-        weights, rescale = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
-        mixed = tl.dot(weights.to(q.dtype), v.to(q.dtype), mixed * rescale[:, None], input_precision="ieee")
-        peak, total = higher, total * rescale + tl.sum(weights, 1)
-
-    total = tl.where(total == 0, 1, total)
-    heads = heads * splits + split
-    tl.store(out + heads[:, None] * VALUE_SIZE + dimensions, mixed / total[:, None], inside)
-    if log_sums is not None:
-        tl.store(log_sums + heads, peak + tl.log2(total), real)
+    all_peak, all_total, all_mixed = no_result(QUERIES, WIDTH)
+    for segment in range((end - 1) // SEGMENT + 1 - begin // SEGMENT if SEGMENT else 1):
+        low, high = begin // KEYS * KEYS, end
+        if SEGMENT:
+            edge = (begin // SEGMENT + segment) * SEGMENT
+            low, high = tl.maximum(low, edge), tl.minimum(high, edge + SEGMENT)
+        peak, total, mixed = no_result(QUERIES, WIDTH)
+        for start in range(low, high, KEYS):
+            # Pages before a window may have been freed. The rest of the last page may hold anything, NaN too.
+            keys = start + tl.arange(0, KEYS)
+            stored = (keys >= begin) & (keys < end) if WINDOW else keys < end
+            entries = page_tables + (table + keys // PAGE_SIZE) * CACHE_GROUPS + CACHE_GROUP
+            page = tl.load(entries, stored, 0).to(tl.int64)
+            lines = (page * (1 if ROPE_WIDTH else 2) * KV_HEADS + kv_head) * PAGE_SIZE + keys % PAGE_SIZE
+            to_values = 0 if ROPE_WIDTH else KV_HEADS * PAGE_SIZE  # in lines
+            k = _load_lines(cache, lines, stored, dimensions, VALUE_SIZE, SIZE)
+            v = (
+                k
+                if ROPE_WIDTH
+                else _load_lines(cache, lines + to_values, stored, dimensions, VALUE_SIZE, SIZE)
+            )
+            scores = tl.dot(q, tl.trans(k.to(q.dtype)), input_precision="ieee")
+            if ROPE_WIDTH:
+                k_rotary = _load_lines(cache, lines, stored, rotary, SIZE, SIZE)
+                scores = tl.dot(q_rotary, tl.trans(k_rotary.to(q.dtype)), scores, input_precision="ieee")
+            scores *= scale
+            if cache_scales is not None:
+                scores *= tl.load(cache_scales + lines, stored, 0)[None, :]
+                # V is scaled itself, since a weight times a scale would often be too small for float16.
+                v *= tl.load(cache_scales + lines + to_values, stored, 0)[:, None]
+            scores = tl.where(keys[None, :] < visible_ends[:, None], scores, -INFINITY)
+            if WINDOW:
+                scores = tl.where(keys[None, :] > position[:, None] - WINDOW, scores, -INFINITY)
+            higher = tl.maximum(peak, tl.max(scores, 1))
+            weights, rescale = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
+            mixed = tl.dot(
+                weights.to(q.dtype), v.to(q.dtype), mixed * rescale[:, None], input_precision="ieee"
+            )
+            peak, total = higher, total * rescale + tl.sum(weights, 1)
+        if partials > 0:
+            at = (partial + segment + rows * partials) * (KV_HEADS * GROUP) + heads
+            tl.store(partial_sums + at[:, None] * VALUE_SIZE + dimensions, mixed, inside)
+            tl.store(partial_weights + 2 * at, peak, real)
+            tl.store(partial_weights + 2 * at + 1, total, real)
+        if SEGMENT:
+            peak, total, mixed = fold(all_peak, all_total, all_mixed, peak, total, mixed)
+        all_peak, all_total, all_mixed = peak, total, mixed
+    if partials == 0:
+        attended = finish(all_peak, all_total, all_mixed, sinks, heads)
+        tl.store(out + row_heads[:, None] * VALUE_SIZE + dimensions, attended, inside)
 
 
 @kernel
-def _merge(
-    parts: tl.tensor,
-    log_sums: tl.tensor,
-    out: tl.tensor,
-    count: int,
+def _load_lines(
+    cache: tl.tensor,
+    lines: tl.tensor,
+    stored: tl.tensor,
+    dimensions: tl.tensor,
+    END: tl.constexpr,
     SIZE: tl.constexpr,
-    WIDTH: tl.constexpr,
-    SPLITS: tl.constexpr,
-    EACH: tl.constexpr,
-) -> None:
-    heads = tl.program_id(0) * EACH + tl.arange(0, EACH)[:, None]
-    at, dimensions = heads * SPLITS + tl.arange(0, SPLITS)[None, :], tl.arange(0, WIDTH)[None, :]
-    inside = (heads < count) & (dimensions < SIZE)
-    sums = tl.load(log_sums + at, heads < count, 0)
-    values = tl.load(parts + at[:, :, None] * SIZE + dimensions[:, None, :], inside[:, None, :], 0)
-    weights = tl.exp2(sums - tl.max(sums, 1, keep_dims=True))
-    mixed = tl.sum(values * weights[:, :, None], 1) / tl.sum(weights, 1, keep_dims=True)
-    tl.store(out + heads * SIZE + dimensions, mixed, inside)
+) -> tl.tensor:
+    """Some values of K or V, in the cache's type. A line holds SIZE values: one head of one token."""
+    return tl.load(cache + lines[:, None] * SIZE + dimensions, stored[:, None] & (dimensions < END), 0)

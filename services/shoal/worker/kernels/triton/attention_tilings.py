@@ -11,8 +11,9 @@ from shoal.models.spec import Attention
 from shoal.worker.kernels.cache_types import CacheType
 from shoal.worker.kernels.reference.cache import TorchCache
 from shoal.worker.kernels.triton.jit import power_of_two
+from shoal.worker.kernels.triton.options import KernelOptions
 
-LEAST_SIDE = 16  # of a tl.dot
+_LEAST_SIDE = 16  # of a tl.dot
 _HOPPER, _DATACENTER_BLACKWELL = 9, 10  # as generations of compute capability
 _QUERY_BYTES_FOR_4_WARPS = 16 << 10
 
@@ -25,19 +26,25 @@ class Tiling(NamedTuple):
     registers: int | None  # the most for each thread, unless the choice is left to ptxas
 
 
-def choose_tilings(attention: Attention, cache: TorchCache, generation: int) -> tuple[Tiling, Tiling]:
-    """For narrow tiles, and for wide ones."""
+def padded_width(size: int) -> int:
+    return max(_LEAST_SIDE, power_of_two(size))
+
+
+def choose_tilings(
+    attention: Attention, cache: TorchCache, generation: int, options: KernelOptions
+) -> tuple[Tiling, Tiling]:
+    """For narrow tiles, and for wide ones. The two are the same unless tiles are tuned and bits may vary."""
     itemsize = max(cache.cache_type.itemsize, cache.compute_dtype.itemsize)
     width, is_int8 = power_of_two(attention.value_size), cache.cache_type == CacheType.INT8
     # To fit in registers, tiles shrink for heads wider than 128, and for float32.
     shrink = max(1, width // 128) * itemsize // 2
-    most_queries = max(LEAST_SIDE, 128 // shrink)
+    most_queries = max(_LEAST_SIDE, 128 // shrink)
     # The larger tiles below have no registers to spare for converting keys from another type of float.
     is_native = itemsize == 2 and getattr(torch, cache.cache_type.label) == cache.compute_dtype
     if generation == _HOPPER and width <= 512 and (is_native or (is_int8 and itemsize == 2)):
         # Hopper's quickest product takes 64 queries, and reads them from shared memory.
         most_queries = max(most_queries, 64)
-    least_keys = 32 if attention.latent and is_native else LEAST_SIDE  # Without a V, more keys fit.
+    least_keys = 32 if attention.latent and is_native else _LEAST_SIDE  # Without a V, more keys fit.
 
     def tiling(unshrunk_queries: int, queries: int, warps: int) -> Tiling:
         # Except on Hopper and the B200's kind, a product's operands take registers too.
@@ -49,8 +56,18 @@ def choose_tilings(attention: Attention, cache: TorchCache, generation: int) -> 
         stages = 5 if is_large and generation == _HOPPER else 3
         return Tiling(queries, max(least_keys, keys // shrink), warps, stages, _registers(attention, cache))
 
+    if not options.tuned:
+        # Too few queries for the products of Hopper and later cards, and no loads ahead of their use.
+        plain = Tiling(_LEAST_SIDE, max(_LEAST_SIDE, 64 // shrink), 4 if shrink <= 2 else 8, 1, 255)
+        return plain, plain
+    if options.deterministic:
+        # Decoding waits for memory even with 64 queries, and fewer would slow prompts. A program holds two
+        # sets of sums, so each set gets at most 64 registers.
+        queries = min(64, max(_LEAST_SIDE, 128 // shrink))
+        only = tiling(64, queries, 4 if shrink == 1 else 8)._replace(registers=255)
+        return only, only
     in_block = min(64, power_of_two(attention.group_size * cache.spec.block_size))
-    queries = min(most_queries, max(LEAST_SIDE, in_block // shrink, power_of_two(attention.group_size)))
+    queries = min(most_queries, max(_LEAST_SIDE, in_block // shrink, power_of_two(attention.group_size)))
     warps = 4 if queries * width * itemsize <= _QUERY_BYTES_FOR_4_WARPS else 8
     return tiling(in_block, queries, warps), tiling(128, most_queries, 8)
 

@@ -11,10 +11,12 @@ from shoal.models.spec import ModelSpec
 from shoal.worker.kernels.cache_types import CacheType
 from shoal.worker.kernels.reference.cache import TorchCache, page_bytes, state_bytes
 from shoal.worker.kernels.reference.weights import DECODING_BYTES
+from shoal.worker.kernels.triton.attention_merge import partial_bytes
 from shoal.worker.kernels.triton.devices import KernelDevice
-from shoal.worker.kernels.triton.executor import PADDED_ROWS, TorchModel, TritonExecutor
+from shoal.worker.kernels.triton.executor import TorchModel, TritonExecutor
 from shoal.worker.kernels.triton.operations import KernelState
 from shoal.worker.kernels.triton.options import KernelOptions
+from shoal.worker.kernels.triton.recordings import list_recordings
 from shoal.worker.kernels.triton.sampler import ROWS_AT_ONCE
 from shoal.worker.kernels.triton.scratch import values_per_row
 from shoal.worker.kernels.triton.weights import DeviceStore, room_for
@@ -59,13 +61,13 @@ class TritonBackend:
 
     def free_memory(self) -> int:
         """Less what the largest step needs beside the weights and the cache."""
-        spec, recorded = self._spec, min(self._most_rows, PADDED_ROWS[-1])
+        spec, recorded = self._spec, list_recordings(self._most_rows)[-1].rows
         layer = values_per_row(spec)
         # Recorded steps have scratch memory of their own, and leave their logits in a second place.
         values = (self._most_rows + recorded) * (layer + spec.vocab_size) + recorded * spec.vocab_size
         edits = 2 * min(self._most_rows, ROWS_AT_ONCE) * spec.vocab_size * torch.float32.itemsize
         # Any update may bring quantized weights. Recorded steps decode those in memory of their own.
-        reserved = _LIBRARY_BYTES + 2 * DECODING_BYTES * self.on_gpu
+        reserved = _LIBRARY_BYTES + partial_bytes(self._device.programs) + 2 * DECODING_BYTES * self.on_gpu
         return max(0, self._device.free_memory() - values * self._dtype.itemsize - edits - reserved)
 
     def store(self) -> DeviceStore:

@@ -10,6 +10,7 @@ import triton.language as tl
 from shoal.models.weights import ConvolutionWeights
 from shoal.worker.kernels.triton.jit import kernel, pieces, power_of_two, row_stride
 from shoal.worker.kernels.triton.layout import PackedStep
+from shoal.worker.kernels.triton.options import KernelOptions
 from shoal.worker.kernels.triton.runs import RUN_WORDS, load_run
 
 _VALUES = 1024  # for each program
@@ -21,6 +22,7 @@ def convolve(
     weights: ConvolutionWeights[torch.Tensor],
     states: torch.Tensor,
     step: PackedStep[torch.Tensor],
+    options: KernelOptions,
 ) -> torch.Tensor:
     """`states` is [slots, taps - 1, channels], oldest first. A padding row's output is left unwritten."""
     (count, channels), run_count = x.shape, len(step.runs) // RUN_WORDS.value
@@ -30,8 +32,9 @@ def convolve(
     width = min(power_of_two(channels), _MOST_CHANNELS)
     rows = _VALUES // width
     tensors = (x, weights.taps, weights.bias, histories, step.runs, step.row_runs, step.state_targets)
+    sizes = (row_stride(x), channels, len(weights.taps), width, rows)
     _convolve[(pieces(count, rows), pieces(channels, width))](
-        *tensors, states, out, count, weights.silu, row_stride(x), channels, len(weights.taps), width, rows
+        *tensors, states, out, count, weights.silu, *sizes, enable_fp_fusion=not options.deterministic
     )
     return out
 

@@ -21,6 +21,7 @@ from shoal.models.spec import DELTA_NET_EPSILON, DeltaNet
 from shoal.models.weights import DecayWeights
 from shoal.worker.kernels.triton.jit import kernel, pieces, power_of_two, row_stride
 from shoal.worker.kernels.triton.layout import PackedStep
+from shoal.worker.kernels.triton.options import KernelOptions
 from shoal.worker.kernels.triton.runs import RUN_WORDS, load_run
 
 _VALUES = 1024  # for each program of the first kernel
@@ -38,6 +39,7 @@ def delta_rule(
     decay: DecayWeights[torch.Tensor],
     states: torch.Tensor,
     step: PackedStep[torch.Tensor],
+    options: KernelOptions,
 ) -> torch.Tensor:
     """`states` is [slots, value heads, key size, value size]. A padding row's output is left unwritten."""
     count, key_width = len(qkv), spec.key_heads * spec.key_size
@@ -45,8 +47,19 @@ def delta_rule(
     sizes, width = (spec.key_heads, spec.group_size, spec.key_size), power_of_two(spec.key_size)
     items, each = count * spec.key_heads, max(1, _VALUES // width)
     inputs = (qkv, controls, decay.rates, decay.bias)
+    # The compiler might fuse a multiplication with an addition in only some copies of an unrolled loop.
+    fusion = {"enable_fp_fusion": not options.deterministic}
     _prepare[(pieces(items, each),)](
-        *inputs, queries_keys, gates, items, row_stride(qkv), row_stride(controls), *sizes, width, each
+        *inputs,
+        queries_keys,
+        gates,
+        items,
+        row_stride(qkv),
+        row_stride(controls),
+        *sizes,
+        width,
+        each,
+        **fusion,
     )
 
     out = qkv.new_empty(count, spec.value_heads * spec.value_size)
@@ -54,7 +67,7 @@ def delta_rule(
     run_count = len(step.runs) // RUN_WORDS.value
     tensors = (queries_keys, qkv[:, 2 * key_width :], gates, step.runs, step.state_targets, states, out)
     _recur[(spec.value_heads * pieces(spec.value_size, columns), min(run_count, _RUNS_AT_ONCE))](
-        *tensors, run_count, row_stride(qkv), *sizes, spec.value_size, width, columns, num_warps=1
+        *tensors, run_count, row_stride(qkv), *sizes, spec.value_size, width, columns, num_warps=1, **fusion
     )
     return out
 

@@ -14,6 +14,7 @@ from shoal.common.errors import SetupError
 from shoal.process.heap import trim_heap
 from shoal.worker.engine.step import Ints
 from shoal.worker.host.free_memory import free_host_memory
+from shoal.worker.kernels.triton import interpreted_dot
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +29,7 @@ class Interpreter:
 
     def __init__(self, threads: int) -> None:
         torch.set_num_threads(threads)
+        interpreted_dot.install()
         self.place, self.name, self.programs, self.generation = torch.device("cpu"), "interpreted", 8, 9
 
     def upload(self, words: Ints, target: torch.Tensor) -> None:

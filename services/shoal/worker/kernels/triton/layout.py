@@ -1,30 +1,38 @@
 """A step as one array of int32, padded to a shape, so that one copy takes it to the device.
 
-Attention is planned here too, as tiles: a tile is some neighbouring rows of one sequence. Wide tiles suit
-prefill, and narrow ones decoding. Padding rows have no slot and are in no tile, and padding
-tiles have no rows.
+Each cache group has a plan of its attention, which attention_plan.py describes. Padding rows have no slot and
+are in no work item. Padding items have no rows, and padding merges have nothing to merge.
 
 A model with recurrent state also gets runs: a run is all the rows of one sequence. Padding rows are in no
 run, and padding runs have no rows.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import accumulate
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from shoal.worker.engine.step import Ints, Step
 
 Array = TypeVar("Array", Ints, torch.Tensor)
 
 NO_SLOT = -1
-# A tile is its first row, its number of rows, where its sequence's pages start, and where its keys end.
-TILE_WORDS = 4
+ITEM_WORDS, MERGE_WORDS = 7, 3
 # A run is its first row, its number of rows, and the state slot that it starts from.
 RUN_WORDS = 3
+_SLOTS = 2  # which of a step's arrays
+
+
+class PlanShape(NamedTuple):
+    """How many work items of each kind a plan has room for, and how many merges."""
+
+    narrow: int
+    wide: int
+    merges: int
 
 
 class StepShape(NamedTuple):
@@ -33,10 +41,15 @@ class StepShape(NamedTuple):
     cache_groups: int
     rows: int
     logit_rows: int
-    narrow: int
-    wide: int
     runs: int  # 0 for a model without recurrent state
-    splits_keys: bool = False  # whether several programs may share a narrow tile's keys
+    plans: tuple[PlanShape, ...] = ()  # for each cache group
+
+
+@dataclass(frozen=True)
+class Plan(Generic[Array]):
+    narrow: Array
+    wide: Array
+    merges: Array
 
 
 @dataclass(frozen=True)
@@ -45,52 +58,45 @@ class PackedStep(Generic[Array]):
     positions: Array
     slots: Array  # [rows, cache groups], flat
     logit_rows: Array
-    narrow: Array
-    wide: Array
     runs: Array
     row_runs: Array  # [rows]: the number of each row's run
     state_targets: Array
+    plans: list[Plan[Array]]
 
 
 def unpack(words: Array, shape: StepShape) -> PackedStep[Array]:
-    return PackedStep(
-        *(words[at : at + size] for at, size in zip(_starts(shape), _sizes(shape), strict=False))
+    tokens, positions, slots, logit_rows, runs, row_runs, targets, *rest = (
+        words[span] for span in _spans(shape)
     )
+    plans = [Plan(*rest[at : at + 3]) for at in range(0, len(rest), 3)]
+    return PackedStep(tokens, positions, slots, logit_rows, runs, row_runs, targets, plans)
 
 
 def blank(shape: StepShape) -> Ints:
     """A step that is all padding."""
-    words = np.zeros(_starts(shape)[-1], np.int32)
-    unpack(words, shape).slots[:] = NO_SLOT
+    spans = _spans(shape)
+    words = np.zeros(spans[-1].stop, np.int32)
+    words[spans[_SLOTS]] = NO_SLOT
     return words
 
 
-def pack(step: Step, narrow: Ints, wide: Ints, shape: StepShape) -> Ints:
+def pack(step: Step, plans: Sequence[Plan[Ints]], shape: StepShape) -> Ints:
     """The cache groups become the last axis, so that a group's entries are at a fixed stride."""
-    words, slots = blank(shape), step.slots.T
-    targets = vars(unpack(words, shape)).values()
-    states = (*_list_runs(step), step.state_targets)
-    sources = (step.tokens, step.positions, slots, step.logit_rows, narrow, wide, *states)
-    for target, source in zip(targets, sources, strict=True):
-        target[: source.size] = source.ravel()
+    sources = [
+        step.tokens,
+        step.positions,
+        step.slots.T,
+        step.logit_rows,
+        *_list_runs(step),
+        step.state_targets,
+    ]
+    for plan in plans:
+        sources += plan.narrow, plan.wide, plan.merges
+    words = blank(shape)
+    for span, source in zip(_spans(shape), sources, strict=True):
+        if source.size:
+            words[span][: source.size] = source.ravel()
     return words
-
-
-def cut_tiles(
-    step: Step, table_starts: Ints, chosen: NDArray[np.bool_], tile_rows: int, block_size: int
-) -> Ints:
-    """The chosen sequences' tiles. Those with most keys come first, or they would run alone at the end."""
-    if not len(sequences := np.flatnonzero(chosen)):
-        return np.zeros((0, TILE_WORDS), np.int32)
-    starts, ends = step.starts[sequences], step.starts[sequences + 1]
-    counts = -((starts - ends) // tile_rows)
-    owners = np.repeat(np.arange(len(sequences)), counts)
-    first = starts[owners] + (np.arange(len(owners)) - (counts.cumsum() - counts)[owners]) * tile_rows
-    last = np.minimum(first + tile_rows, ends[owners]) - 1
-    block_ends = (step.positions[last] // block_size + 1) * block_size
-    keys = np.minimum(block_ends, step.positions[ends[owners] - 1] + 1)
-    tiles = np.stack([first, last + 1 - first, table_starts[sequences[owners]], keys], axis=1)
-    return tiles[np.argsort(-keys, kind="stable")].astype(np.int32)
 
 
 def _list_runs(step: Step) -> tuple[Ints, Ints]:
@@ -103,20 +109,13 @@ def _list_runs(step: Step) -> tuple[Ints, Ints]:
     return runs, np.repeat(np.argsort(order).astype(np.int32), lengths)
 
 
-def _sizes(shape: StepShape) -> list[int]:
-    return [
-        shape.rows,
-        shape.rows,
-        shape.rows * shape.cache_groups,
-        shape.logit_rows,
-        shape.narrow * TILE_WORDS,
-        shape.wide * TILE_WORDS,
-        shape.runs * RUN_WORDS,
-        shape.rows if shape.runs else 0,
-        shape.rows if shape.runs else 0,
-    ]
-
-
-def _starts(shape: StepShape) -> list[int]:
-    """Multiples of 16 bytes: Triton would compile a kernel again for any other address."""
-    return list(accumulate((size + -size % 4 for size in _sizes(shape)), initial=0))
+@lru_cache(maxsize=256)
+def _spans(shape: StepShape) -> list[slice]:
+    """They start at multiples of 16 bytes: Triton would compile a kernel again for any other address."""
+    state_rows = shape.rows if shape.runs else 0
+    sizes = [shape.rows, shape.rows, shape.rows * shape.cache_groups, shape.logit_rows]
+    sizes += shape.runs * RUN_WORDS, state_rows, state_rows
+    for plan in shape.plans:
+        sizes += plan.narrow * ITEM_WORDS, plan.wide * ITEM_WORDS, plan.merges * MERGE_WORDS
+    starts = accumulate((size + -size % 4 for size in sizes), initial=0)
+    return [slice(start, start + size) for start, size in zip(starts, sizes, strict=False)]

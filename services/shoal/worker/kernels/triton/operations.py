@@ -40,7 +40,7 @@ class KernelState:
     ) -> None:
         self.spec, self.cache, self.options, self.tick = cache.spec, cache, options, tick
         self.page_tables = DevicePageTables(device, len(cache.spec.windows))
-        self.attention = PagedAttention(cache, self.page_tables, device.generation, device.programs)
+        self.attention = PagedAttention(cache, self.page_tables, device.generation, device.programs, options)
         self.experts = GroupedExperts()
 
 
@@ -118,16 +118,18 @@ class TritonOperations(TorchOperations):
         self, queries: Tensor, layer: int, sinks: Tensor | None = None, logit_rows_only: bool = False
     ) -> Tensor:
         """Rows are narrowed only after they attend, so one plan of tiles serves every layer."""
-        attended = self._state.attention(queries.contiguous(), layer, sinks, self._step, self._shape)
+        attended = self._state.attention(queries.contiguous(), layer, sinks, self._step)
         return self.keep_logit_rows(attended) if logit_rows_only else attended
 
     def convolve(self, x: Tensor, layer: int, weights: ConvolutionWeights[Tensor]) -> Tensor:
-        return convolve(x, weights, self._cache.histories[layer], self._step)
+        return convolve(x, weights, self._cache.histories[layer], self._step, self._state.options)
 
     def delta_rule(self, qkv: Tensor, controls: Tensor, layer: int, decay: DecayWeights[Tensor]) -> Tensor:
         spec = self._cache.recurrent[layer]
         assert isinstance(spec, DeltaNet)
-        return delta_rule(qkv, controls, spec, decay, self._cache.memories[layer], self._step)
+        return delta_rule(
+            qkv, controls, spec, decay, self._cache.memories[layer], self._step, self._state.options
+        )
 
     def keep_logit_rows(self, x: Tensor) -> Tensor:
         return x.index_select(0, self._step.logit_rows)
