@@ -41,6 +41,7 @@ def use_idle_device(sent: list[int]) -> None:
     os.environ["TRITON_INTERPRET"] = "1"
     from triton.runtime.interpreter import InterpretedFunction
 
+    from shoal.worker.kernels.triton import rowwise
     from shoal.worker.kernels.triton.backend import TritonBackend
     from shoal.worker.kernels.triton.devices import Interpreter
 
@@ -59,6 +60,7 @@ def use_idle_device(sent: list[int]) -> None:
         start(backend, *arguments, **keywords)
         backend.on_gpu = True
 
+    rowwise.fill_drawn = lambda tokens, _: tokens.clamp_(min=0)  # The prompts' steps do embed their tokens.
     InterpretedFunction.run = lambda *_, **__: None
     Interpreter.upload, Interpreter.download = counted_upload, random_draws
     Interpreter.record = lambda _, works: [lambda: None] * len(works)

@@ -12,6 +12,7 @@ from shoal.worker.engine.loop import Engine
 from shoal.worker.engine.planner import Planner
 from shoal.worker.engine.sequence import Request, Sequence
 from shoal.worker.engine.step import NO_STATE, NO_TOKEN, Drawn, Score
+from shoal.worker.engine.step_times import StepTimes
 from shoal.worker.kernels.page_tables import HostPageTables
 
 PAGE = 4
@@ -51,6 +52,7 @@ class FakeRunner:
 
     def __init__(self, groups, overlaps, block_size, cheap_rows, state_count):
         self.overlaps, self._block_size, self.cheap_rows = overlaps, block_size, cheap_rows
+        self.step_times = StepTimes.linear(cheap_rows)
         self._groups, self._caches = groups, [np.full(each.page_count * PAGE, POISON) for each in groups]
         self._states = [[POISON]] * state_count  # Each holds the tokens that it has taken in.
         self.rows, self.state_writes, self.moves = [], 0, 0

@@ -9,7 +9,7 @@ import numpy as np
 from shoal.common.errors import Code, RequestError
 from shoal.worker.engine.guide import MaskRequest
 from shoal.worker.engine.sequence import Finish, Output, Sequence
-from shoal.worker.engine.step import NO_TOKEN, Draw, Ints, Sampling, Score
+from shoal.worker.engine.step import NO_TOKEN, Draw, Ints, Runner, Sampling, Score
 
 _PLAIN = Sampling()
 _EMPTY_MASK = np.zeros(1, np.int32)
@@ -23,6 +23,9 @@ class Feed(NamedTuple):
     tokens: "array[int]"
     scored: range  # the positions whose logits score the prompt's next token
     drawn: range | list[int]  # the positions whose logits make new tokens
+
+
+GrantRows = Callable[[Feed, int], int]  # gives a feed up to so many more rows, and says how many
 
 
 def count_rows(feeds: list[Feed]) -> int:
@@ -67,10 +70,14 @@ class Decoding(Protocol):
     def final_tokens(self, feed: Feed) -> int:
         """How many of the sequence's first tokens have their final K and V after this step."""
 
-    def add_guesses(
-        self, feeds: list[Feed], cheap_rows: int, grant_rows: Callable[[Feed, int], int]
-    ) -> list[Feed]:
-        """May add rows to a planned step. `grant_rows` gives a feed up to so many more."""
+    def plain_lengths(self, sequence: Sequence) -> range:
+        """The numbers of tokens at which the sequence may be one of a step's `PlainDecodes`."""
+
+    def may_guess(self, rows: int, runner: Runner) -> bool:
+        """Whether to call `add_guesses` for a planned step of so many rows. It is asked once for each."""
+
+    def add_guesses(self, feeds: list[Feed], runner: Runner, grant_rows: GrantRows) -> list[Feed]:
+        """May add rows to a planned step, in which every sequence has a feed."""
 
     def question(self, feed: Feed) -> MaskRequest:
         """What a guide must answer before the feed's draws. Earlier steps have been accepted."""
@@ -127,9 +134,16 @@ class NextToken:
     def final_tokens(self, feed: Feed) -> int:
         return feed.start + len(feed.tokens) - (feed.tokens[-1] < 0)
 
-    def add_guesses(
-        self, feeds: list[Feed], cheap_rows: int, grant_rows: Callable[[Feed, int], int]
-    ) -> list[Feed]:
+    def plain_lengths(self, sequence: Sequence) -> range:
+        request, prompt = sequence.request, len(sequence.request.prompt)
+        if sequence.guidance or request.sampling.penalises:
+            return range(0)
+        return range(prompt + max(1, request.min_tokens), prompt + request.max_tokens)
+
+    def may_guess(self, rows: int, runner: Runner) -> bool:
+        return False
+
+    def add_guesses(self, feeds: list[Feed], runner: Runner, grant_rows: GrantRows) -> list[Feed]:
         return feeds
 
     def question(self, feed: Feed) -> MaskRequest:

@@ -5,14 +5,13 @@ again as the first rows of the next block's first pass. That commit is just like
 """
 
 from array import array
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from shoal.common.diffusion_blocks import DiffusionBlocks
-from shoal.worker.engine.decoding import DrawResult, Feed, require_tokens
+from shoal.worker.engine.decoding import DrawResult, Feed, GrantRows, require_tokens
 from shoal.worker.engine.guide import MaskRequest
 from shoal.worker.engine.sequence import Output, Sequence
-from shoal.worker.engine.step import NO_TOKEN, Draw, Ints, Score
+from shoal.worker.engine.step import NO_TOKEN, Draw, Ints, Runner, Score
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,9 +74,13 @@ class Diffusion:
     def final_tokens(self, feed: Feed) -> int:
         return feed.sequence.computed
 
-    def add_guesses(
-        self, feeds: list[Feed], cheap_rows: int, grant_rows: Callable[[Feed, int], int]
-    ) -> list[Feed]:
+    def plain_lengths(self, sequence: Sequence) -> range:
+        return range(0)
+
+    def may_guess(self, rows: int, runner: Runner) -> bool:
+        return False
+
+    def add_guesses(self, feeds: list[Feed], runner: Runner, grant_rows: GrantRows) -> list[Feed]:
         return feeds
 
     def question(self, feed: Feed) -> MaskRequest:

@@ -2,24 +2,21 @@
 
 import math
 import time
-from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from itertools import repeat
 from typing import NamedTuple
 
-import numpy as np
-
 from shoal.common.errors import RequestError
-from shoal.worker.engine.decoding import Decoding, DrawResult, Feed, count_rows
+from shoal.worker.engine.batch import Batch
+from shoal.worker.engine.decoding import Decoding, DrawResult, Feed
 from shoal.worker.engine.guide import Guidance, MaskRequest, wait_briefly
-from shoal.worker.engine.kv_cache import KvCache
 from shoal.worker.engine.pacing import StepPacer
+from shoal.worker.engine.plain_decodes import PlainDecodes
 from shoal.worker.engine.planner import Planner
 from shoal.worker.engine.rates import Rates
-from shoal.worker.engine.recurrence import NO_STATE_SLOTS, StateSlots
+from shoal.worker.engine.recurrence import NO_STATE_SLOTS
 from shoal.worker.engine.sequence import Finish, Output, Prefill, Sequence
-from shoal.worker.engine.step import Drawn, Ints, PageTables, Runner, Step
+from shoal.worker.engine.step import Drawn, Ints, Runner
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +43,7 @@ class RequestProgress(NamedTuple):
 
 
 class _InFlight(NamedTuple):
-    feeds: list[Feed]
+    batch: Batch
     wait: Callable[[], Drawn]
     late: set[Sequence]  # Sequences whose masks came too late. Their draws are thrown away.
 
@@ -111,14 +108,18 @@ class Engine:
         self._resume_answered()
         for key in self._throttled:
             self.planner.throttle(self._by_request[key])
-        feeds = [] if self.paused else self.planner.plan(self._pacer, self._awaiting_masks)
-        busy = bool(feeds or self._in_flight)
+        batch = (
+            Batch([], [])
+            if self.paused
+            else self.planner.plan(self._runner, self._pacer, self._awaiting_masks)
+        )
+        busy = bool(batch.rows or self._in_flight)
         waited = max(0, time.monotonic() - self._held_since)
-        if not (feeds and self._pacer.may_hold(waited, count_rows(feeds))):
+        if not (batch.rows and self._pacer.may_hold(waited, batch.rows)):
             publish(self.take_outputs(), self.load(busy))
-        if feeds:
-            self._launch(feeds)
-        if not (feeds and self._runner.overlaps and self._decoding.plans_ahead(feeds)):
+        if batch.rows:
+            self._launch(batch)
+        if not (batch.rows and self._runner.overlaps and self._decoding.plans_ahead(batch.feeds)):
             self.finish_step()
         return busy
 
@@ -126,15 +127,13 @@ class Engine:
         """Waits for the step in flight, if any, and takes in its tokens."""
         if self._in_flight is None:
             return
-        (feeds, wait, late), self._in_flight = self._in_flight, None
+        (batch, wait, late), self._in_flight = self._in_flight, None
         drawn, first = wait(), 0
         began, self._busy_since = self._busy_since, time.monotonic()
-        self._pacer.record(count_rows(feeds), seconds := self._busy_since - began)
-        scores = map(drawn.scores.get, range(len(drawn.tokens)))
-        results = list(map(DrawResult, drawn.tokens, scores, drawn.confidences or repeat(0.0)))
+        self._pacer.record(batch.rows, seconds := self._busy_since - began)
         checking = []
-        for feed in feeds:
-            own = results[first : (first := first + len(feed.scored) + len(feed.drawn))]
+        for feed in batch.feeds:
+            own = _results(drawn, range(first, first := first + len(feed.scored) + len(feed.drawn)))
             if feed.sequence in late:
                 feed, own = feed._replace(drawn=range(0)), own[: len(feed.scored)]
             if not own or feed.sequence.ended:
@@ -146,10 +145,11 @@ class Engine:
                 self._await_mask(feed.sequence, _Unchecked(feed, own, feed.sequence.draft))
             else:
                 self._accept(feed, own)
+        self._accept_plain(batch.plain, drawn)
         if checking:
             wait_briefly(checking)
             self._resume_answered()
-        self._record_rate(feeds, seconds)
+        self._record_rate(batch, seconds)
 
     def take_outputs(self) -> list[Output]:
         outputs, self._outputs, self._held_since = self._outputs, {}, math.inf
@@ -185,20 +185,21 @@ class Engine:
             progress[key] = RequestProgress(len(gaps), len(sequences) - len(gaps), prefill_tokens)
         return progress
 
-    def _record_rate(self, feeds: list[Feed], seconds: float) -> None:
+    def _record_rate(self, batch: Batch, seconds: float) -> None:
         tokens, self._generated_when_timed = self._generated - self._generated_when_timed, self._generated
         decode_rows = self._decoding.min_rows
-        if any(len(feed.tokens) - len(feed.drawn) > decode_rows for feed in feeds):
-            self.rates.record_prefill(seconds, count_rows(feeds))
+        if any(len(feed.tokens) - len(feed.drawn) > decode_rows for feed in batch.feeds):
+            self.rates.record_prefill(seconds, batch.rows)
         else:
-            self.rates.record_decode(seconds, len(feeds), tokens)
+            self.rates.record_decode(seconds, len(batch.sequences), tokens)
 
-    def _launch(self, feeds: list[Feed]) -> None:
+    def _launch(self, batch: Batch) -> None:
         """Masks are made during the forward pass: beside a runner that blocks, or after one that returns."""
+        feeds = batch.feeds
         if not self._in_flight:
             (questions, asked), self._busy_since = self._ask_for_masks(feeds), time.monotonic()
-        states = self.planner.recurrence.end_step(feeds) if self.planner.recurrence else NO_STATE_SLOTS
-        self._runner.forward(_step(feeds, self.planner.cache, states))
+        states = self.planner.recurrence.end_step(batch) if self.planner.recurrence else NO_STATE_SLOTS
+        self._runner.forward(batch.step(self.planner.cache, *states))
         self.steps += 1
         if self._in_flight:
             self.finish_step()
@@ -213,7 +214,7 @@ class Engine:
                 self._decoding.undo_draws(feed)
                 self._await_mask(feed.sequence)
                 late.add(feed.sequence)
-        self._in_flight = _InFlight(feeds, self._runner.sample(draws), late)
+        self._in_flight = _InFlight(batch, self._runner.sample(draws + batch.plain.draws()), late)
 
     def _ask_for_masks(self, feeds: list[Feed]) -> tuple[dict[Sequence, MaskRequest], list[Guidance]]:
         """Returns each guided feed's question, and the guides that were newly asked."""
@@ -258,6 +259,15 @@ class Engine:
         except RequestError as error:
             self._fail(feed.sequence, error)
 
+    def _accept_plain(self, plain: PlainDecodes, drawn: Drawn) -> None:
+        accepted, others = plain.accept(drawn, self._outputs)
+        if accepted:
+            self._generated += accepted
+            self._held_since = min(self._held_since, time.monotonic())
+        for feed, draw in others:
+            if not feed.sequence.ended:
+                self._accept(feed, _results(drawn, [draw]))
+
     def _fail(self, sequence: Sequence, error: RequestError) -> None:
         self._emit(sequence, Output(sequence.request.key, sequence.completion, 0, error=error))
 
@@ -290,24 +300,6 @@ class Engine:
             self._throttled.discard(sequence.request.key)
 
 
-def _step(feeds: list[Feed], cache: KvCache, states: StateSlots) -> Step:
-    tokens, positions, starts, logit_rows = array("i"), array("i"), [0], array("i")
-    width, page_size = (
-        max(len(table.pages) for feed in feeds for table in feed.sequence.tables),
-        cache.page_size,
-    )
-    tables = np.zeros((len(feeds[0].sequence.tables), len(feeds), width), np.int32)
-    for number, feed in enumerate(feeds):
-        shift = len(tokens) - feed.start
-        logit_rows.extend([position + shift for position in (*feed.scored, *feed.drawn)])
-        tokens += feed.tokens
-        positions.extend(range(feed.start, feed.start + len(feed.tokens)))
-        starts.append(len(tokens))
-        for group, table in enumerate(feed.sequence.tables):
-            tables[group, number, : len(table.pages)] = table.pages
-    at, bounds = np.array(positions), np.array(starts, np.int32)
-    owners = np.repeat(np.arange(len(feeds)), bounds[1:] - bounds[:-1])
-    slots = tables[:, owners, at // page_size] * page_size + at % page_size
-    numbers = np.array([feed.sequence.tables[0].number for feed in feeds], np.int32)
-    kept = PageTables(numbers, cache.take_table_changes())
-    return Step(np.array(tokens), at, slots, bounds, kept, np.array(logit_rows), *states)
+def _results(drawn: Drawn, draws: Iterable[int]) -> list[DrawResult]:
+    tokens, scores, confidences = drawn
+    return [DrawResult(tokens[at], scores.get(at), confidences[at] if confidences else 0.0) for at in draws]

@@ -12,11 +12,14 @@ import time
 from collections.abc import Collection
 from operator import attrgetter
 
+from shoal.worker.engine.batch import Batch
 from shoal.worker.engine.decoding import Decoding, Feed, count_rows
 from shoal.worker.engine.kv_cache import KvCache
 from shoal.worker.engine.pacing import StepPacer
+from shoal.worker.engine.plain_decodes import is_plain
 from shoal.worker.engine.recurrence import Recurrence
 from shoal.worker.engine.sequence import Sequence
+from shoal.worker.engine.step import Runner
 
 # Scoring a prompt takes a whole row of logits for each token, so a step does only this many.
 MAX_SCORED_ROWS = 256
@@ -49,6 +52,7 @@ class Planner:
 
     def add(self, sequence: Sequence) -> None:
         bisect.insort(self.sequences, sequence, key=_RANK)
+        sequence.plain_lengths = self._decoding.plain_lengths(sequence)
         if self.recurrence:
             self.recurrence.add(sequence)
 
@@ -83,7 +87,7 @@ class Planner:
         while len(self.running) > count:
             self._preempt_last()
 
-    def plan(self, pacer: StepPacer, awaiting_masks: Collection[Sequence]) -> list[Feed]:
+    def plan(self, runner: Runner, pacer: StepPacer, awaiting_masks: Collection[Sequence]) -> Batch:
         """Sequences that await masks keep their pages and their slots, and delay no other sequence."""
         self.preempt_beyond(self.slots)
         if recurrence := self.recurrence:
@@ -91,8 +95,8 @@ class Planner:
         if self.cache.slides:
             for sequence in self.running:
                 self.cache.slide(sequence.tables, sequence.computed)
-        feeds: list[Feed] = []
-        least = self._decoding.min_rows
+        feeds, plain = list[Feed](), list[Sequence]()
+        least, page_size = self._decoding.min_rows, self.cache.page_size
         budget, draws, scored = max(self.max_step_tokens, least), 0, 0
         if any(each.made for each in self.running):
             budget = min(budget, max(pacer.rows, 2 * least * len(self.running)))
@@ -107,6 +111,10 @@ class Planner:
         for sequence in self._decoding.eligible(present):
             if budget < least or not (admitting or visited < len(self.running)):
                 break
+            if is_plain(sequence, page_size):
+                plain.append(sequence)
+                visited, budget = visited + 1, budget - 1
+                continue
             if not sequence.running:
                 has_rows = budget // least > len(self.running) - visited or self._outranks_last(sequence)
                 admitting = admitting and has_rows
@@ -137,8 +145,19 @@ class Planner:
                 budget -= rows
                 scored += len(feed.scored)
                 draws += len(feed.scored) + len(feed.drawn)
+        rows = count_rows(feeds) + len(plain)
+        if not (rows and self._decoding.may_guess(rows, runner)):
+            return Batch(feeds, plain)
+        for sequence in plain:
+            feeds.append(feed := self._decoding.feed(sequence, 1, draws))
+            if recurrence:
+                recurrence.pass_edges(feed)
+            draws += 1
+        return Batch(self._with_guesses(feeds, budget, runner), [])
 
-        rows_are_cheap = bool(recurrence) and count_rows(feeds) < pacer.cheap_rows
+    def _with_guesses(self, feeds: list[Feed], budget: int, runner: Runner) -> list[Feed]:
+        recurrence, rows = self.recurrence, count_rows(feeds)
+        rows_are_cheap = bool(recurrence) and runner.step_times.row_price(rows, rows) < 0.5
 
         def grant_rows(feed: Feed, wanted: int) -> int:
             """Rows that the plan left over, on pages that no running sequence is about to need."""
@@ -153,7 +172,7 @@ class Planner:
             budget -= rows
             return rows
 
-        return self._decoding.add_guesses(feeds, pacer.cheap_rows, grant_rows) if feeds else []
+        return self._decoding.add_guesses(feeds, runner, grant_rows)
 
     def _admit(self, sequence: Sequence) -> bool:
         """Gives the sequence its first pages, at the cost of sequences of a lower priority."""

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shoal.worker.engine.decoding import Feed, count_rows
+from shoal.worker.engine.batch import Batch
+from shoal.worker.engine.decoding import Feed
 from shoal.worker.engine.kv_cache import KvCache
 from shoal.worker.engine.sequence import Sequence
 from shoal.worker.engine.snapshot_policy import SnapshotPolicy
@@ -112,12 +113,12 @@ class Recurrence:
             state.spare = slot
         return state.spare != NO_STATE
 
-    def end_step(self, feeds: list[Feed]) -> StateSlots:
-        """For the feeds as they will run, with their guesses."""
+    def end_step(self, batch: Batch) -> StateSlots:
+        """For the step as it will run, with its guesses."""
         for feed, edge in self._fallbacks:
             self._snapshot(feed, edge, Purpose.FALLBACK)
-        sources, targets, rows = [], np.full(count_rows(feeds), NO_STATE, np.int32), 0
-        for feed in feeds:
+        sources, targets, rows = [], np.full(batch.rows, NO_STATE, np.int32), 0
+        for feed in batch.feeds:
             state, end = _state(feed.sequence), feed.start + len(feed.tokens)
             row_before = rows - feed.start - 1  # The state at position p comes after row `row_before + p`.
             sources.append(state.source)
@@ -130,6 +131,12 @@ class Recurrence:
             if furthest > state.position and self.borrow_spare(feed.sequence):
                 targets[row_before + furthest], state.spare_position = state.spare, furthest
             rows += len(feed.tokens)
+        # A plain decode's row is certain and at no page's edge, so it only updates its own slot.
+        states = list(map(_state, batch.plain.sequences))
+        for state in states:
+            state.position += 1
+        sources += [state.source for state in states]
+        targets[rows:] = [state.slot for state in states]
         return StateSlots(np.array(sources, np.int32), targets)
 
     def _snapshot(self, feed: Feed, edge: int, purpose: Purpose) -> None:

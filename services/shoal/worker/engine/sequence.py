@@ -61,6 +61,7 @@ class Sequence:
         self.prompt_scoring = prompt_scoring
         self.unscored = max(1, score_from) if prompt_scoring else len(request.prompt)  # the next to score
         self.draft: Any = None  # the decoding strategy's state, which a preemption drops
+        self.plain_lengths = range(0)  # the numbers of tokens at which it may be a plain decode
         self.ended = False
 
         # The sequence's place in the KV cache, which the planner keeps.

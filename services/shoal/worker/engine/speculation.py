@@ -5,16 +5,21 @@ change how many steps an answer takes, and nothing else.
 """
 
 from array import array
-from collections.abc import Callable
+
+import numpy as np
 
 from shoal.common.errors import RequestError
-from shoal.worker.engine.decoding import Feed, NextToken, count_rows
+from shoal.worker.engine.decoding import Feed, GrantRows, NextToken, count_rows
 from shoal.worker.engine.guide import Guidance, MaskRequest, wait_briefly
+from shoal.worker.engine.step import Runner
+from shoal.worker.engine.step_times import StepTimes
 
 _LONGEST_MATCH = 12
 _LEARNING_RATE = 0.15
 _COMPUTE_BOUND = 0.88  # If a guess needs better odds than this to pay, the step is compute-bound already.
-_LEAST_GAIN = 0.15  # in tokens per sequence; less is not worth waiting for a step before planning the next
+# The least share by which guesses must raise a step's tokens per second. They also cost the host some work,
+# and a runner that overlaps must wait for such a step before the next can be planned.
+_LEAST_GAIN, _LEAST_GAIN_OVERLAPPED = 0.04, 0.15
 _LOOKUPS_PER_STEP = 32  # on average, while guesses gain nothing. Each costs the host microseconds.
 
 
@@ -74,29 +79,37 @@ class Speculation(NextToken):
         self._before_forced_text: set[int] = set()  # tokens after which some grammar has forced text
 
     def plans_ahead(self, feeds: list[Feed]) -> bool:
-        return self._recent_gain < _LEAST_GAIN and all(len(feed.drawn) < 2 for feed in feeds)
+        return self._recent_gain < _LEAST_GAIN_OVERLAPPED and all(len(feed.drawn) < 2 for feed in feeds)
 
-    def add_guesses(
-        self, feeds: list[Feed], cheap_rows: int, grant_rows: Callable[[Feed, int], int]
-    ) -> list[Feed]:
-        """A step's time goes as rows + cheap_rows, so a guess pays if its chance beats the rows' share."""
-        rows = count_rows(feeds)
-        if (least_odds := rows / (rows + cheap_rows)) > _COMPUTE_BOUND or self._steps_to_skip:
+    def may_guess(self, rows: int, runner: Runner) -> bool:
+        if self._steps_to_skip or self._least_odds(rows, runner) > _COMPUTE_BOUND:
             self._recent_gain, self._steps_to_skip = 0.0, max(0, self._steps_to_skip - 1)
-            return feeds
+            return False
+        return True
+
+    def add_guesses(self, feeds: list[Feed], runner: Runner, grant_rows: GrantRows) -> list[Feed]:
+        """Feeds the likeliest guesses: as many as give the most tokens for the step's measured time."""
+        rows = count_rows(feeds)
+        least_odds = self._least_odds(rows, runner)
         self._ask_for_forced_text(feeds)
-        offers = [self._guess(feed, least_odds) if feed.drawn else ([], 0.0) for feed in feeds]
-        gain = sum(expected for _, expected in offers) / len(feeds)
+        offers = [self._guess(feed, least_odds) if feed.drawn else ([], []) for feed in feeds]
+        bar, gain = _best_bar(
+            [chance for _, chances in offers for chance in chances], rows, runner.step_times
+        )
         self._recent_gain += 0.25 * (gain - self._recent_gain)
-        if gain < _LEAST_GAIN:
+        if gain < (_LEAST_GAIN_OVERLAPPED if runner.overlaps else _LEAST_GAIN):
             self._steps_to_skip = len(feeds) // _LOOKUPS_PER_STEP
             return feeds
         return [
-            _with_guesses(feed, guesses[: grant_rows(feed, len(guesses))])
-            if guesses and feed.tokens[-1] >= 0
+            _with_guesses(feed, guesses[: grant_rows(feed, sum(chance >= bar for chance in chances))])
+            if chances and chances[0] >= bar and feed.tokens[-1] >= 0
             else feed
-            for feed, (guesses, _) in zip(feeds, offers, strict=True)
+            for feed, (guesses, chances) in zip(feeds, offers, strict=True)
         ]
+
+    def _least_odds(self, rows: int, runner: Runner) -> float:
+        """A guess with a lower chance than this cannot pay for its row."""
+        return runner.step_times.row_price(rows, rows * self._most)
 
     def _ask_for_forced_text(self, feeds: list[Feed]) -> None:
         """The step waits for these answers, so only guides that may force text are asked."""
@@ -117,20 +130,31 @@ class Speculation(NextToken):
             self._before_forced_text.add(earlier[-1])
         return len(earlier) + len(forced) > len(output) or output[-1] in self._before_forced_text
 
-    def _guess(self, feed: Feed, least_odds: float) -> tuple[list[int], float]:
-        """Guesses, and how many are expected to be right. With a draw in flight, only that count is used."""
+    def _guess(self, feed: Feed, least_odds: float) -> tuple[list[int], list[float]]:
+        """Guesses, and the chance of getting as far as each. With a draw in flight, only those are used."""
         sequence = feed.sequence
         known = _known(feed)
         most = min(self._most, sequence.request.max_tokens - sequence.made)
         if (forced := _forced(feed)) is None:
-            return [], 0.0
+            return [], []
         if forced := forced[:most]:
-            return forced, len(forced)
+            return forced, [1.0] * len(forced)
         sequence.draft = lookup = sequence.draft or NgramLookup()
         chances, guesses = lookup.guesses(sequence.tokens, known, most, least_odds), list[int]()
         for at in chances:
             guesses.append(sequence.tokens[at] if at < known else guesses[at - known])
-        return guesses, sum(chances.values())
+        return guesses, list(chances.values())
+
+
+def _best_bar(chances: list[float], rows: int, times: StepTimes) -> tuple[float, float]:
+    """The least chance that a fed guess should have, and the share by which the step's speed then rises."""
+    if not chances:
+        return 1.0, 0.0
+    ranked = np.sort(chances)[::-1]
+    seconds = times.at(rows + np.arange(len(ranked) + 1))
+    gains = (1 + ranked.cumsum() / rows) * seconds[0] / seconds[1:] - 1
+    best = gains.argmax()
+    return float(ranked[best]), max(0.0, float(gains[best]))
 
 
 def _known(feed: Feed) -> int:

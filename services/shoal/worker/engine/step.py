@@ -7,6 +7,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from shoal.worker.engine.step_times import StepTimes
+
 Ints = NDArray[np.int32]
 
 NO_TOKEN = -1
@@ -118,6 +120,10 @@ class Runner(Protocol):
     @property
     def cheap_rows(self) -> int:
         """About how many rows' arithmetic takes as long as reading the weights once."""
+
+    @property
+    def step_times(self) -> StepTimes:
+        """Of the weights in memory."""
 
     def forward(self, step: Step) -> None:
         """Launches a pass."""

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,12 +19,14 @@ from shoal.common.page_hashes import PAGE_SIZE, page_size_for
 from shoal.common.settings import WorkerSettings
 from shoal.models.spec import ModelSpec
 from shoal.worker.engine.kv_cache import capacity_tokens
-from shoal.worker.engine.step import NO_STATE, Draw, Drawn, PageTables, Sampling, Scoring, Step
+from shoal.worker.engine.step import Draw, Drawn, Sampling, Scoring, Step
+from shoal.worker.engine.step_times import StepTimes
 from shoal.worker.runner.backends import with_cache_type
 from shoal.worker.runner.device import Device
 from shoal.worker.runner.limits import cache_groups, most_step_tokens, served_spec, step_limits
 from shoal.worker.runner.memory_plan import MemoryPlan
 from shoal.worker.runner.out_of_memory import out_of_memory_refused
+from shoal.worker.runner.step_timing import RUN_ROWS, idle_step, time_steps
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +64,7 @@ class ModelRunner:
         self.max_running, self.max_step_tokens = step_limits(self._spec, settings, device.on_gpu)
         self.most_step_tokens = most_step_tokens(self._spec, settings, device.on_gpu)  # for Configure
         self.cheap_rows = 128 if device.on_gpu else 8
+        self.step_times, self._timed_format = StepTimes.linear(self.cheap_rows), ""  # until they are measured
         self.fingerprint: str | None = None
         self.weight_format, self.weight_bytes = "", 0  # of the weights in memory
         self._memory: MemoryPlan | None = None
@@ -185,20 +189,35 @@ class ModelRunner:
     def _start(self, memory: MemoryPlan, weights: WeightSource) -> None:
         self._device.start([group.page_count * self._parts for group in memory.groups], memory.state_count)
         # One step, so that no request pays for what a back end does on first use.
-        block, groups = np.arange(self._spec.block_size, dtype=np.int32), len(memory.groups)
-        starts, tables = (
-            np.array([0, len(block)], np.int32),
-            PageTables.whole(np.zeros((groups, 1, 1), np.int32)),
-        )
-        step = Step(0 * block, block, np.tile(block, (groups, 1)), starts, tables, block[:1])
-        if memory.state_count:
-            step = replace(step, state_sources=np.array([NO_STATE], np.int32), state_targets=0 * block)
-        self._device.forward(self._in_kernel_pages(step))
-        self._device.sample([Draw(Sampling(temperature=1), scoring=Scoring())])()
+        block_size, weight_format = self._spec.block_size, self._settings.quantize or weights.format
+        draws = [Draw(Sampling(temperature=1), scoring=Scoring())] * block_size
+        self._run(self._idle_step(memory, block_size, block_size), draws)
+        if weight_format != self._timed_format:
+            self._time_steps(memory)
         self._device.trim()
         self._memory, self.cache_groups, self.state_count = memory, memory.groups, memory.state_count
-        self.weight_format = self._settings.quantize or weights.format
+        self.weight_format = self._timed_format = weight_format
         self.weight_bytes = self._device.weight_bytes(weights)
+
+    def _time_steps(self, memory: MemoryPlan) -> None:
+        """Only speculation needs the times, and those of Triton's interpreter would mean nothing."""
+        is_interpreted = self._settings.backend == "triton" and not self._device.on_gpu
+        run_rows = min(RUN_ROWS, self.context_length)
+        most_rows = min(self.max_step_tokens, run_rows * min(group.page_count for group in memory.groups))
+        if self._spec.blocks or self._settings.speculative_tokens == 0 or is_interpreted or most_rows < 2:
+            return
+        self.step_times = times = time_steps(partial(self._idle_step, memory, run_rows), self._run, most_rows)
+        listed = (
+            f"{rows}: {seconds * 1e3:.1f}" for rows, seconds in zip(times.rows, times.seconds, strict=True)
+        )
+        log.info("milliseconds for a step, by its rows: %s", ", ".join(listed))
+
+    def _idle_step(self, memory: MemoryPlan, run_rows: int, rows: int) -> Step:
+        return idle_step(rows, run_rows, memory.groups, self.vocab_size, bool(memory.state_count))
+
+    def _run(self, step: Step, draws: list[Draw]) -> Drawn:
+        self.forward(step)
+        return self.sample(draws)()
 
 
 def _require_same(folder: Path, found: str, expected: str) -> None:
