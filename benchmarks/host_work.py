@@ -7,6 +7,7 @@ nothing, and draws come back as random tokens. Each checkout has a process of it
 """
 
 import argparse
+import gc
 import json
 import os
 import statistics
@@ -88,6 +89,7 @@ def serve_rounds(sequences: int, context: int, temperature: float, rounds: int) 
         engine = BareEngine(Path(folder), settings)
     if hasattr(engine.runner, "step_times"):  # Those that it measured on the idle device mean nothing.
         engine.runner.step_times = type(engine.runner.step_times).linear(CHEAP_ROWS)
+    gc.freeze()  # as a worker does
     sequence.Request = partial(sequence.Request, sampling=step.Sampling(temperature=temperature))
     chance = np.random.default_rng(0)
     lengths = chance.integers(context // 2, context * 3 // 2, size=sequences)

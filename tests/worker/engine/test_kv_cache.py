@@ -18,6 +18,17 @@ def test_a_sequence_holds_only_its_window_and_its_chunk_in_a_windowed_group():
     assert held[-1][0] == 300 // PAGE
 
 
+def test_a_page_is_sent_to_the_back_end_once_however_long_the_context():
+    bench, changes = Bench(pages=300, max_step_tokens=512, windows=[(WINDOW, 300)]), []
+    forward = bench.runner.forward
+    bench.runner.forward = lambda step: changes.append(step.page_tables.changes) or forward(step)
+    for seed in range(3):
+        bench.add(prompt_of(100 * PAGE, seed), 2 * PAGE + 1)
+        bench.run()
+    assert [len(each) for each in changes] == [200, 2, 0, 0, 0, 2, 0, 0, 0] * 3
+    assert {number for each in changes for number in each[:, 1]} == {0}, "a table's number is used again"
+
+
 def test_long_prompts_run_together_in_a_group_that_has_only_a_window_for_each():
     bench = Bench(pages=400, max_step_tokens=256, windows=[(WINDOW, 4 * 5)])
     keys, together = [bench.add(prompt_of(100, seed), 200) for seed in range(4)], 0

@@ -7,6 +7,7 @@ from shoal.common.diffusion_blocks import DiffusionBlocks
 from shoal.common.errors import Code, SetupError, invalid
 from shoal.common.settings import WorkerSettings
 from shoal.worker.engine.speculation import NgramLookup, Speculation
+from shoal.worker.engine.step_times import StepTimes
 from shoal.worker.engine.strategies import choose_decoding
 from tests.worker.engine import fake_runner
 from tests.worker.engine.fake_guides import Counting
@@ -69,6 +70,28 @@ def test_a_step_that_is_bound_by_arithmetic_takes_no_guesses(monkeypatch):
     bench.add(PROMPT, 40, n=16)
     bench.run()
     assert bench.runner.rows[1:] == [16] * 39
+
+
+@both_loops
+@pytest.mark.parametrize("right", [0.5, 1])
+def test_guesses_never_lose_time_where_each_row_reads_more_experts(right, overlaps, monkeypatch):
+    def next_token(context, _):
+        chance = random.Random(len(context))
+        return context[-5] if chance.random() < right else chance.randrange(5)
+
+    def seconds(decoding, believed):
+        bench = Bench(pages=200, overlaps=overlaps, decoding=decoding)
+        bench.runner.step_times = believed
+        bench.add(PROMPT, 600)
+        bench.run()
+        return experts.at(bench.runner.rows).sum()
+
+    monkeypatch.setattr(fake_runner, "next_token", next_token)
+    experts = StepTimes((1, 2, 4, 8, 16), (10, 16, 27, 45, 70))
+    without, measured = seconds(None, experts), seconds(Speculation(7), experts)
+    assert measured < (0.65 if right == 1 else 1.02) * without
+    if right < 1:
+        assert seconds(Speculation(7), StepTimes.linear(128)) > 1.3 * without, "free rows are a costly belief"
 
 
 def test_looking_for_guesses_in_vain_does_not_grow_with_the_batch(monkeypatch):

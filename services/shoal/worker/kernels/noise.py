@@ -23,9 +23,14 @@ WORD = 0xFFFFFFFF
 LARGEST = 3.4028234663852886e38  # of float32
 
 
-def noise_key(draw: Draw) -> tuple[int, int]:
+def noise_key_bits(draw: Draw) -> int:
+    """The key's first word is in the low bits."""
     parts = struct.pack("<qqii", draw.sampling.seed, draw.completion, draw.position, draw.block_pass)
-    key = xxhash.xxh3_64_intdigest(parts)
+    return xxhash.xxh3_64_intdigest(parts)
+
+
+def noise_key(draw: Draw) -> tuple[int, int]:
+    key = noise_key_bits(draw)
     return key & WORD, key >> 32
 
 

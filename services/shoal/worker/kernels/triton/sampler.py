@@ -22,8 +22,7 @@ def sample(
     """Returns the tokens on the device, and a function that waits for everything on the host."""
     vocab_size = logits.shape[1]
     records = draws.PackedDraws(asked, vocab_size)
-    tops = {number: each.scoring.top for number, each in enumerate(asked) if each.scoring}
-    confident = any(each.wants_confidence for each in asked)
+    tops, confident = records.tops, records.confident
     words = logits.new_empty(len(records.words), dtype=torch.int32)
     device.upload(records.words, words)
     width = RESULT_WORDS.value + 2 * max(tops.values(), default=0)
