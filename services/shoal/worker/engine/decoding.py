@@ -177,7 +177,7 @@ class NextToken:
                     banned=request.stop_ids if at + 1 - prompt_length < request.min_tokens else (),
                     allowed=masks[number] if masks else None,
                     history=None if history is None else history[: at + 1],
-                    prompt_length=prompt_length,
+                    prompt_length=0 if history is None else prompt_length,
                 )
             )
         return draws

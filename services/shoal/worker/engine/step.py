@@ -92,7 +92,7 @@ class Draw(NamedTuple):
     banned: tuple[int, ...] = ()
     allowed: Ints | None = None  # a bit per token: token t may be drawn if bit t % 32 of word t // 32 is set
     history: Ints | None = None  # the prompt and the output so far, when sampling.penalises
-    prompt_length: int = 0
+    prompt_length: int = 0  # within the history
     block_pass: int = 0  # how many passes a diffusion block has had, so that each gets new noise
     wants_confidence: bool = False
 
