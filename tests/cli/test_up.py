@@ -60,6 +60,9 @@ def test_each_service_gets_a_metrics_port_of_its_own():
         (8, {"device": "cuda", "tensor_parallel": 2}, ["cuda:0", "cuda:2", "cuda:4"]),
         (2, {"kv_cache_tokens": 4096}, ["cuda:0", "cuda:1", "cuda:0"]),
         (4, {"kv_cache_tokens": 4096, "device": "cuda:3"}, ["cuda:3"] * 3),
+        (2, {"memory_share": 0.5}, ["cuda:0", "cuda:1", "cuda:0"]),
+        (2, {"memory_share": 0.33, "tensor_parallel": 2}, ["cuda:0"] * 3),
+        (3, {"memory_share": 0.9}, ["cuda:0", "cuda:1", "cuda:2"]),
         (4, {"device": "cpu"}, ["cpu"] * 3),
         (4, {"backend": "cpu"}, ["auto"] * 3),
     ],
@@ -69,10 +72,18 @@ def test_workers_take_the_gpus_in_turn(monkeypatch, gpus, flags, devices):
     assert [each.device for each in plan(3, ANY_PORTS | flags)[2]] == devices
 
 
-def test_workers_that_share_a_gpu_need_a_cache_size(monkeypatch):
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ({}, "2 would share a GPU.* all its free memory; set --memory-share 0.5 or less, or use --workers 2"),
+        ({"memory_share": 0.6, "kv_cache_tokens": 4096}, "--memory-share 0.6 of it; set --memory-share 0.5"),
+        ({"memory_share": 0.5, "device": "cuda:1"}, "3 would share a GPU.* set --memory-share 0.33 or less"),
+    ],
+)
+def test_workers_that_share_a_gpu_need_shares_that_fit_it(monkeypatch, flags, cause):
     monkeypatch.setattr(planning, "_count_gpus", lambda: 2)
-    with pytest.raises(CommandError, match="set --kv-cache-tokens, or use --workers 2"):
-        plan(3, ANY_PORTS)
+    with pytest.raises(CommandError, match=cause):
+        plan(3, ANY_PORTS | flags)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets a service listen on a reserved port")

@@ -187,3 +187,9 @@ def test_a_process_limits_the_threads_of_the_numerical_libraries(monkeypatch):
     monkeypatch.setattr(os, "environ", {})
     prepare_process(WorkerSettings(threads=3))
     assert (os.environ["OMP_NUM_THREADS"], os.environ["GOMP_SPINCOUNT"]) == ("3", "1000")
+
+
+@both_backends
+def test_a_share_of_a_gpu_is_refused_on_a_cpu(folder, backend):
+    with pytest.raises(SetupError, match=r"--memory-share 0\.5 is a share of a GPU.* use --kv-cache-tokens"):
+        open_runner(folder, backend, memory_share=0.5)

@@ -41,6 +41,10 @@ class WeightSizes(Protocol):
     def size(self) -> int:
         """In bytes, once loaded."""
 
+    @property
+    def quantized_sizes(self) -> Mapping[str, int]:
+        """The same for each parameter that is quantized, by name."""
+
 
 class WeightSource(TensorReader, WeightSizes, Protocol):
     progress: ReadProgress
@@ -101,9 +105,12 @@ class Checkpoint:
                 sizes[each.dtype] += each.size
         self.sizes_by_format = sizes
         self.size, self.format = sizes.total(), max(sizes, key=sizes.__getitem__)
-        self.is_quantized = any(
-            isinstance(each, EncodedTensor) and each.is_quantized for each in self._tensors.values()
-        )
+        self.quantized_sizes = {
+            name: each.loaded_size
+            for name, each in self._tensors.items()
+            if isinstance(each, EncodedTensor) and each.is_quantized
+        }
+        self.is_quantized = bool(self.quantized_sizes)
 
     def read(self, name: str) -> Weight:
         digest = _Digest(self._tensors[name], self.progress)
@@ -196,6 +203,7 @@ class RandomWeights:
         self._dtype = FLOAT_DTYPES[float_type(spec.dtype)]
         self.size = sum(math.prod(each.shape) for each in self._parameters.values()) * self._dtype.itemsize
         self.stamp = self._dtype.name
+        self.quantized_sizes: dict[str, int] = {}
 
     def read(self, name: str) -> Tensor:
         self.progress.advance()

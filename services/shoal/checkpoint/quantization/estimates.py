@@ -23,6 +23,7 @@ class EstimatedWeights:
         floats = float_type(spec.dtype)
         schemes = _matrix_schemes(spec, Coverage(quantization)) if quantization else {}
         sizes: Counter[str] = Counter()
+        self.quantized_sizes: dict[str, int] = {}
         for name, parameter in list_parameters(spec).items():
             count = math.prod(parameter.shape)
             if not (scheme := schemes.get(name)):
@@ -31,7 +32,8 @@ class EstimatedWeights:
                 sizes[scheme.format] += count * FLOAT32.itemsize  # Transposed matrices are widened.
             else:
                 scheme = replace(scheme, grouping=scheme.grouping.within(parameter.shape))
-                sizes[scheme.format] += scheme.loaded_size(count, scheme.has_zero_points)
+                self.quantized_sizes[name] = scheme.loaded_size(count, scheme.has_zero_points)
+                sizes[scheme.format] += self.quantized_sizes[name]
         self.spec, self.size, self.format = spec, sizes.total(), max(sizes, key=sizes.__getitem__)
         self.sizes_by_format, self.is_quantized = sizes, any(schemes.values())
 

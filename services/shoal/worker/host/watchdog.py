@@ -15,7 +15,7 @@ from shoal.process.lifecycle import die
 from shoal.rpc.outbox import HEARTBEAT_SECONDS
 from shoal.worker.host.dead_mans_switch import DeadMansSwitch
 
-# As multiples of --stall-timeout. A load ends by compiling and capturing graphs, which shows no progress.
+# As multiples of --stall-timeout. A load ends by compiling kernels, and even one may take many seconds.
 LOAD_TIMEOUT_FACTOR = 10
 SLOW_TIMEOUT_FACTOR = 100  # for work that may wait for a cold disk, or for another worker's compiler
 

@@ -19,7 +19,6 @@ from shoal.worker.engine.step import Step
 from shoal.worker.parallel.sharding import RankShare, ShardReader
 from shoal.worker.runner.decoder import Decoder
 from shoal.worker.runner.device import Device
-from shoal.worker.runner.limits import step_limits
 from shoal.worker.runner.out_of_memory import out_of_memory_refused
 
 
@@ -38,13 +37,11 @@ class Shard(Device):
         super().__init__(self._share.spec, settings)
         every_token = np.arange(whole.vocab_size, dtype=np.int32)
         self._table_rows = torch.from_numpy(self._share.table_rows(every_token)).to(self._place)
-        # Gathering takes up to two more copies of a step's logits, in 16 bits.
-        self._gather_bytes = 4 * whole.vocab_size * step_limits(whole, settings, self.on_gpu)[1]
 
     def free_memory(self) -> int:
         """A rank has a GPU to itself, or an equal share of the host."""
         free = super().free_memory()
-        return max(0, free - self._gather_bytes) if self.on_gpu else free // self._share.ranks
+        return free if self.on_gpu else free // self._share.ranks
 
     def weight_bytes(self, weights: WeightSizes) -> int:
         return int(super().weight_bytes(weights) * replace(self._share, whole=weights.spec).fraction)

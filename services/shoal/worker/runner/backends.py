@@ -81,7 +81,7 @@ def _open_triton(
         deterministic=settings.deterministic,
         dtype=settings.dtype,
     )
-    return TritonBackend(spec, kernel_device, most_rows, options, cache_type)
+    return TritonBackend(spec, kernel_device, most_rows, options, cache_type, settings.tensor_parallel)
 
 
 def choose_device(settings: WorkerSettings) -> str:

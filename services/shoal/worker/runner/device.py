@@ -11,11 +11,12 @@ from shoal.checkpoint.tensors import Tensor
 from shoal.checkpoint.weights import WeightSizes, WeightSource
 from shoal.common.errors import SetupError
 from shoal.common.settings import WorkerSettings
-from shoal.models.declarations import list_parameters
+from shoal.models.declarations import list_matrices, list_parameters
 from shoal.models.spec import ModelSpec
 from shoal.worker.engine.step import Draw, Drawn, Step
+from shoal.worker.host.card_memory import limit_card_memory
 from shoal.worker.kernels.backend import Executor, ForwardPass
-from shoal.worker.runner.backends import open_backend
+from shoal.worker.runner.backends import choose_device, open_backend
 from shoal.worker.runner.decoder import Decoder
 from shoal.worker.runner.quantizing import quantized_size
 
@@ -24,6 +25,8 @@ class Device:
     """Runs steps after `read` and `start`, until `release`. A page here is always PAGE_SIZE tokens."""
 
     def __init__(self, spec: ModelSpec, settings: WorkerSettings) -> None:
+        if settings.memory_share:
+            _keep_within(settings.memory_share, settings)
         self._backend = backend = open_backend(spec, settings)
         self.description, self.on_gpu = backend.description, backend.on_gpu
         self.page_bytes, self.state_bytes = backend.page_bytes, backend.state_bytes
@@ -43,11 +46,11 @@ class Device:
         """The memory that the weights take once they are loaded."""
         if self._quantize and weights.is_quantized:
             raise SetupError(f"--quantize {self._quantize}: these weights are quantized already")
-        count = sum(math.prod(each.shape) for each in list_parameters(weights.spec).values())
         itemsize = self._backend.weight_itemsize
         if self._quantize:
+            count = sum(math.prod(each.shape) for each in list_parameters(weights.spec).values())
             return quantized_size(weights.spec, self._quantize, itemsize or weights.size / count)
-        return itemsize * count if itemsize and not weights.is_quantized else weights.size
+        return _converted_size(weights, itemsize) if itemsize else weights.size
 
     def fingerprint(self, weights: WeightSource) -> str:
         """Loads nothing. Any thread may ask."""
@@ -98,3 +101,23 @@ class Device:
         if self._executor is None:
             raise RuntimeError("the model's weights are not loaded")
         return self._executor
+
+
+def _keep_within(share: float, settings: WorkerSettings) -> None:
+    if (place := choose_device(settings)) == "cpu":
+        raise SetupError(
+            f"--memory-share {share:g} is a share of a GPU, and this worker runs on the CPU;"
+            " there, use --kv-cache-tokens"
+        )
+    limit_card_memory(place, share, with_nccl=settings.tensor_parallel > 1)
+
+
+def _converted_size(weights: WeightSizes, itemsize: int) -> int:
+    """In bytes, where every float has this size, whatever its size in the files."""
+    quantized = dict(weights.quantized_sizes)
+    for matrix in list_matrices(weights.spec):
+        if matrix.heads or matrix.transposed:  # These are rearranged as floats.
+            for weight, _ in matrix.parts:
+                quantized.pop(weight.name, None)
+    parameters = list_parameters(weights.spec).items()
+    return sum(quantized.get(name) or itemsize * math.prod(each.shape) for name, each in parameters)

@@ -11,14 +11,18 @@ from shoal.common.page_hashes import PAGE_SIZE
 from shoal.common.settings import WorkerSettings
 from shoal.worker.engine.kv_cache import CacheGroup, capacity_tokens
 from shoal.worker.engine.state_pool import slots_to_run
+from shoal.worker.host.card_memory import LIBRARY_BYTES
+from shoal.worker.kernels.page_tables import grown
 from shoal.worker.runner.device import Device
 
-# A GPU is the worker's own. A host's memory is shared, often with other workers that saw it free too.
-_GPU_CACHE_SHARE = 0.95
+# A GPU, or its share of one, is the worker's own. The margin is for allowances that prove too small.
+_GPU_CACHE_SHARE = 0.97
+# A host's memory is shared, often with other workers that saw it free too.
 _CPU_CACHE_SHARE = 0.25
 _CPU_CACHE_BYTES = 4 << 30
 _ONE_CONTEXT_SHARE = 0.5  # how far the CPU's share stretches to hold one full context
 _WINDOWS_PER_SLOT = 2  # One is for the running sequence, and one is left to the prefix cache.
+_PAGE_NUMBER_BYTES = 4
 
 # For a model with recurrent layers. Its state is set aside first, and the pages divide what is left.
 _OWN_GPU_STATE_SHARE = 0.5
@@ -30,7 +34,7 @@ _FEWEST_STATES = 4
 
 
 class MemoryPlan:
-    """Made while the device is empty. It fixes the cache's size, and then judges other weights against it."""
+    """Made while the device is empty. It settles the cache's size, then judges other weights against it."""
 
     def __init__(
         self,
@@ -44,16 +48,36 @@ class MemoryPlan:
         self._device, self._settings, self.groups = device, settings, tuple(groups)
         self._max_running, self._max_step_tokens = max_running, max_step_tokens
         self._largest_weight_bytes = self._weight_bytes = weight_bytes
-        self._free_at_start, self._resident_when_empty = device.free_memory(), _resident_bytes()
-        page_size = groups[0].page_size
-        self.state_count = self._count_states() if device.state_bytes else 0
-        if (tokens := settings.kv_cache_tokens) is None:
+        self._free_at_start, self._resident_when_empty = self._free_now(), _resident_bytes()
+        self._is_settled = not device.on_gpu
+        self._divide()
+
+    def settle(self) -> None:
+        """Once a GPU has its first weights, sizes the cache anew from the memory that is really free.
+
+        That counts what no estimate has: the allocator's rounding, and the kernels' layouts of the weights.
+        """
+        if not self._is_settled:
+            self._device.trim()
+            self._free_at_start, self._is_settled = self._free_now() + self._weight_bytes, True
+            self._divide()
+
+    def _divide(self) -> None:
+        page_size = self.groups[0].page_size
+        self.state_count = self._count_states() if self._device.state_bytes else 0
+        if (tokens := self._settings.kv_cache_tokens) is None:
             self.groups = self._default_groups()
         elif tokens < page_size:
             raise SetupError(f"--kv-cache-tokens {tokens}: one page of this model is {page_size}")
         else:
             self.groups = self._sized(tokens // page_size)
-        self._require(weight_bytes, self._free_at_start, whole_cache=True)
+        self._require(self._weight_bytes, self._free_at_start, whole_cache=True)
+
+    def _free_now(self) -> int:
+        """On a GPU, less the page tables at their largest. As they grow, the smaller copy is there too."""
+        places = -(-self.groups[0].context_length // PAGE_SIZE)
+        entries = grown(0, self._max_running) * grown(0, places) * len(self.groups)
+        return max(0, self._device.free_memory() - 2 * _PAGE_NUMBER_BYTES * entries * self._device.on_gpu)
 
     def require_room_once_empty(self, weight_bytes: int, loaded: bool) -> None:
         """Refuses weights that will not fit once the present ones and the cache are freed. For any thread."""
@@ -63,7 +87,9 @@ class MemoryPlan:
         """For an empty device, just before it reads these weights."""
         # A GPU's cache is allocated at once, which is a better test than this estimate.
         whole_cache = not self._device.on_gpu and self._is_cache_at_risk(weight_bytes)
-        self._require(weight_bytes, self._device.free_memory(), whole_cache)
+        # Libraries that an earlier start has loaded would count twice: as taken, and by their allowance.
+        loaded_libraries = LIBRARY_BYTES if self._device.on_gpu and self._is_settled else 0
+        self._require(weight_bytes, self._free_now() + loaded_libraries, whole_cache)
         self._weight_bytes, self._resident_when_empty = weight_bytes, _resident_bytes()
         self._largest_weight_bytes = max(self._largest_weight_bytes, weight_bytes)
 
@@ -145,12 +171,15 @@ class MemoryPlan:
             advice = "lower --max-running"
         else:
             advice = "use a smaller model" + ", or raise --tensor-parallel" * self._device.on_gpu
+        within = ""
+        if share := self._settings.memory_share:
+            within, advice = f" within --memory-share {share:g}", f"raise that share, or {advice}"
         where = " each rank" * (self._settings.tensor_parallel > 1)
         state = f", {states:,} slots of recurrent state ({state_bytes / 1e6:,.0f} MB)" if states else ""
         raise SetupError(
             f"the model does not fit{where}: its weights ({weight_bytes / 1e6:,.0f} MB){state} and a KV cache"
             f" of {capacity_tokens(groups):,} tokens ({cache_bytes / 1e6:,.0f} MB) exceed the"
-            f" {free / 1e6:,.0f} MB that are free; {advice}"
+            f" {free / 1e6:,.0f} MB that are free{within}; {advice}"
         )
 
 

@@ -187,6 +187,7 @@ class ModelRunner:
         return Checkpoint(folder, spec, progress)
 
     def _start(self, memory: MemoryPlan, weights: WeightSource) -> None:
+        memory.settle()
         self._device.start([group.page_count * self._parts for group in memory.groups], memory.state_count)
         # One step, so that no request pays for what a back end does on first use.
         block_size, weight_format = self._spec.block_size, self._settings.quantize or weights.format

@@ -126,6 +126,7 @@ def compile_for(capability, names):
         programs=8 * 132,
         generation=capability // 10,
         upload=lambda words, target: target[: len(words)].copy_(torch.from_numpy(words)),
+        lasting_words=lambda *shape: torch.zeros(shape, dtype=torch.int32, device="meta"),
         download=lambda words: None,
         warm=lambda work: work(),
         record=lambda works: [work() or (lambda: None) for work in works],

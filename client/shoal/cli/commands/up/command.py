@@ -66,12 +66,21 @@ def _devices(workers: int, worker: WorkerSettings) -> list[str]:
     devices, ranks = [worker.device] * workers, worker.tensor_parallel
     if worker.device in ("auto", "cuda") and worker.backend != "cpu" and (places := _count_gpus() // ranks):
         devices = [f"cuda:{number % places * ranks}" for number in range(workers)]
-    if devices[0].startswith("cuda:") and len(set(devices)) < workers and not worker.kv_cache_tokens:
-        raise CommandError(
-            f"--workers {workers}: some would share a GPU, and each would take all its free memory;"
-            f" set --kv-cache-tokens, or use --workers {len(set(devices))} or --device cpu"
-        )
+    if devices[0].startswith("cuda:"):
+        _require_room_to_share(worker, devices)
     return devices
+
+
+def _require_room_to_share(worker: WorkerSettings, devices: list[str]) -> None:
+    sharing, share = devices.count(devices[0]), worker.memory_share
+    if sharing == 1 or (share * sharing <= 1 if share else worker.kv_cache_tokens):
+        return
+    each = f"--memory-share {share:g} of it" if share else "all its free memory"
+    raise CommandError(
+        f"--workers {len(devices)}: {sharing} would share a GPU, and each would take {each};"
+        f" set --memory-share {100 // sharing / 100:g} or less,"
+        f" or use --workers {len(set(devices))} or --device cpu"
+    )
 
 
 def _count_gpus() -> int:

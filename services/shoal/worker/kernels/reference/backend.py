@@ -12,6 +12,7 @@ from shoal.common.errors import SetupError
 from shoal.models.spec import ModelSpec
 from shoal.process.heap import trim_heap
 from shoal.worker.engine.step import Draw, Drawn, Step
+from shoal.worker.host.card_memory import free_card_memory
 from shoal.worker.host.free_memory import free_host_memory
 from shoal.worker.kernels.backend import ForwardPass
 from shoal.worker.kernels.cache_types import CacheType
@@ -76,8 +77,8 @@ class ReferenceBackend:
     def free_memory(self) -> int:
         if not self.on_gpu:
             return free_host_memory()
-        free, total = torch.cuda.mem_get_info(self._device)
-        return max(0, free - total // 8)  # A step's float32 tensors need the rest.
+        steps = torch.cuda.mem_get_info(self._device)[1] // 8  # for a step's float32 tensors
+        return max(0, free_card_memory(str(self._device)) - steps)
 
     def store(self) -> TorchStore:
         return TorchStore(self._device)

@@ -1,6 +1,8 @@
 """Chooses the type that a model computes in, and shares out the device's memory."""
 
-from collections.abc import Sequence
+import logging
+import weakref
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
@@ -10,18 +12,15 @@ from shoal.common.errors import SetupError
 from shoal.models.spec import ModelSpec
 from shoal.worker.kernels.cache_types import CacheType
 from shoal.worker.kernels.reference.cache import TorchCache, page_bytes, state_bytes
-from shoal.worker.kernels.reference.weights import DECODING_BYTES
-from shoal.worker.kernels.triton.attention_merge import partial_bytes
 from shoal.worker.kernels.triton.devices import KernelDevice
 from shoal.worker.kernels.triton.executor import TorchModel, TritonExecutor
 from shoal.worker.kernels.triton.operations import KernelState
 from shoal.worker.kernels.triton.options import KernelOptions
-from shoal.worker.kernels.triton.recordings import list_recordings
-from shoal.worker.kernels.triton.sampler import ROWS_AT_ONCE
-from shoal.worker.kernels.triton.scratch import values_per_row
+from shoal.worker.kernels.triton.progress import Progress
+from shoal.worker.kernels.triton.scratch import plan_scratch
 from shoal.worker.kernels.triton.weights import DeviceStore, room_for
 
-_LIBRARY_BYTES = 512 << 20  # for loaded kernels, graphs and cuBLAS's workspaces
+log = logging.getLogger(__name__)
 
 
 class TritonBackend:
@@ -34,6 +33,7 @@ class TritonBackend:
         most_rows: int,
         options: KernelOptions,
         cache_type: CacheType | None = None,
+        ranks: int = 1,
     ) -> None:
         self._spec, self._device, self._most_rows, self._options = spec, device, most_rows, options
         self.on_gpu = device.place.type != "cpu"
@@ -54,21 +54,18 @@ class TritonBackend:
         self.state_bytes = state_bytes(spec)
         remarks = self._cache_type.remark(own) + options.remark
         self.description = f"triton ({device.place}, {device.name}, {own.label}{remarks})"
-        self._launches = 0
+        self._progress = Progress(device.place)
+        self._scratch = plan_scratch(
+            spec, most_rows, self._dtype.itemsize, options.graphs, ranks, device.programs
+        )
+        self._live_executor: Callable[[], TritonExecutor | None] = lambda: None
 
     def compile(self) -> None:
         """Triton compiles each kernel for the model's shapes, as an executor first runs it."""
 
     def free_memory(self) -> int:
         """Less what the largest step needs beside the weights and the cache."""
-        spec, recorded = self._spec, list_recordings(self._most_rows)[-1].rows
-        layer = values_per_row(spec)
-        # Recorded steps have scratch memory of their own, and leave their logits in a second place.
-        values = (self._most_rows + recorded) * (layer + spec.vocab_size) + recorded * spec.vocab_size
-        edits = 2 * min(self._most_rows, ROWS_AT_ONCE) * spec.vocab_size * torch.float32.itemsize
-        # Any update may bring quantized weights. Recorded steps decode those in memory of their own.
-        reserved = _LIBRARY_BYTES + partial_bytes(self._device.programs) + 2 * DECODING_BYTES * self.on_gpu
-        return max(0, self._device.free_memory() - values * self._dtype.itemsize - edits - reserved)
+        return max(0, self._device.free_memory() - sum(self._scratch))
 
     def store(self) -> DeviceStore:
         return DeviceStore(self._device.place, self._dtype)
@@ -80,17 +77,27 @@ class TritonBackend:
         )
         with room_for(f"a KV cache of {size / 1e6:,.0f} MB and steps of {self._most_rows:,} tokens", place):
             cache = TorchCache(self._spec, page_counts, self._cache_type, self._dtype, place, state_count)
-            state = KernelState(cache, self._device, self._options, self._tick)
-            return TritonExecutor(self._device, model, state, self._most_rows)
+            state = KernelState(cache, self._device, self._options, self._progress)
+            self._device.graph_pool_bytes = self._scratch.graphs
+            executor = TritonExecutor(self._device, model, state, self._most_rows)
+        self._live_executor = weakref.ref(executor)
+        return executor
 
     def progress(self) -> object:
-        return self._launches, self._device.progress()
-
-    def _tick(self) -> None:
-        self._launches += 1
+        return self._progress.value(), self._device.progress()
 
     def trim(self) -> None:
+        """An executor keeps the memory of its largest step, so that no step has to ask CUDA for any."""
         self._device.trim()
+        if self._live_executor():
+            try:
+                self._device.set_aside(self._scratch.step)
+            except torch.OutOfMemoryError:
+                log.warning(
+                    "%s has less memory left than was planned, so a large step may run out of it;"
+                    " lower --kv-cache-tokens or --max-step-tokens",
+                    self._device.place,
+                )
 
     def named_ranges(self) -> AbstractContextManager[None]:
         return nullcontext()  # CUDA reports each kernel by name, those in graphs too.

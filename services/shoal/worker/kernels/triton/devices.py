@@ -13,6 +13,7 @@ from triton.runtime.interpreter import interpreter_builder
 from shoal.common.errors import SetupError
 from shoal.process.heap import trim_heap
 from shoal.worker.engine.step import Ints
+from shoal.worker.host.card_memory import free_card_memory
 from shoal.worker.host.free_memory import free_host_memory
 from shoal.worker.kernels.triton import interpreted_dot
 
@@ -26,6 +27,7 @@ class Interpreter:
 
     # Triton's interpreter computes bfloat16 wrongly, and says nothing. The tests mend it, and then set this.
     has_bfloat16 = False
+    graph_pool_bytes = 0
 
     def __init__(self, threads: int) -> None:
         torch.set_num_threads(threads)
@@ -51,6 +53,12 @@ class Interpreter:
     def free_memory(self) -> int:
         return free_host_memory()
 
+    def set_aside(self, size: int) -> None:
+        """The host's memory has no pieces that could be too small."""
+
+    def lasting_words(self, *shape: int) -> torch.Tensor:
+        return torch.zeros(shape, dtype=torch.int32)
+
     def trim(self) -> None:
         trim_heap()
 
@@ -62,6 +70,7 @@ class Cuda:
     """
 
     has_bfloat16 = True
+    graph_pool_bytes = 0  # the scratch memory that `record` sets aside for its graphs
 
     def __init__(self, name: str) -> None:
         self.place = torch.device(name)
@@ -119,15 +128,31 @@ class Cuda:
             graph = torch.cuda.CUDAGraph()
             # Other threads, such as NCCL's watchdog, may go on calling CUDA.
             with torch.cuda.graph(graph, pool, self._recorder, capture_error_mode="thread_local"):
+                if not replays:
+                    self.set_aside(self.graph_pool_bytes)
                 work()
             replays.append(graph.replay)
         return replays
 
     def progress(self) -> None:
-        """A card's launches are brief, so counting them shows enough."""
+        """A card's kernels are brief, so the marks between them show enough (see progress.py)."""
 
     def free_memory(self) -> int:
-        return torch.cuda.mem_get_info(self.place)[0]
+        return free_card_memory(str(self.place))
+
+    def set_aside(self, size: int) -> None:
+        """Leaves one free piece of this size in torch's allocator, from which later tensors are cut.
+
+        Otherwise steps of several sizes would each leave pieces of their own. One small tensor in such a
+        piece keeps all of it from the card, and a larger step could then run out of memory.
+        """
+        torch.empty(size, dtype=torch.uint8, device=self.place)
+
+    def lasting_words(self, *shape: int) -> torch.Tensor:
+        """Zeros that outlive a step, and so must not divide the piece that is set aside for steps."""
+        with torch.cuda.stream(self._recorder):  # The allocator keeps each stream's memory apart.
+            words = torch.empty(shape, dtype=torch.int32, device=self.place)
+        return words.zero_()
 
     def trim(self) -> None:
         """A step's error ends the worker, but a load's does not, and each load starts here."""

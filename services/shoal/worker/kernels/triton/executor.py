@@ -52,6 +52,7 @@ class TritonExecutor:
     @np.errstate(all="ignore")  # The interpreter computes with numpy, on padding too.
     def forward(self, step: Step) -> None:
         rows, logit_rows = len(step.tokens), len(step.logit_rows)
+        self._logits = self._outbox[:0]  # This frees the last step's logits, before anything is allocated.
         table_starts = self._state.page_tables.update(step.page_tables)
         tiles = [planner.cut(step, table_starts) for planner in self._planners]
         needed = Recording(rows, logit_rows, any(len(each.wide) for each in tiles))
@@ -66,7 +67,6 @@ class TritonExecutor:
                 raise ValueError(f"token {lowest} names a draw that the last step did not make")
             rowwise.fill_drawn(words[:rows], self._drawn)
         if number is None:
-            self._logits = self._outbox[:0]  # This frees the last step's logits.
             self._logits = self._run(words, shape)[:logit_rows]
             self.launched_steps += 1
         else:

@@ -3,8 +3,6 @@
 An operation that is not here runs as the reference back end has it, in torch.
 """
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -30,15 +28,17 @@ from shoal.worker.kernels.triton.experts import GroupedExperts
 from shoal.worker.kernels.triton.layout import StepShape, unpack
 from shoal.worker.kernels.triton.options import KernelOptions
 from shoal.worker.kernels.triton.page_tables import DevicePageTables
+from shoal.worker.kernels.triton.progress import Progress
 
 
 class KernelState:
     """What the kernels keep from step to step."""
 
     def __init__(
-        self, cache: TorchCache, device: KernelDevice, options: KernelOptions, tick: Callable[[], None]
+        self, cache: TorchCache, device: KernelDevice, options: KernelOptions, progress: Progress
     ) -> None:
-        self.spec, self.cache, self.options, self.tick = cache.spec, cache, options, tick
+        self.spec, self.cache, self.options, self.tick = cache.spec, cache, options, progress.tick
+        self.mark_layer = progress.mark_layer
         self.page_tables = DevicePageTables(device, len(cache.spec.windows))
         self.attention = PagedAttention(cache, self.page_tables, device.generation, device.programs, options)
         self.experts = GroupedExperts()
@@ -118,6 +118,7 @@ class TritonOperations(TorchOperations):
         self, queries: Tensor, layer: int, sinks: Tensor | None = None, logit_rows_only: bool = False
     ) -> Tensor:
         """Rows are narrowed only after they attend, so one plan of tiles serves every layer."""
+        self._state.mark_layer(layer, len(queries))
         attended = self._state.attention(queries.contiguous(), layer, sinks, self._step)
         return self.keep_logit_rows(attended) if logit_rows_only else attended
 

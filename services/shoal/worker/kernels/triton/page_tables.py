@@ -34,7 +34,9 @@ class DevicePageTables:
     def _make_room(self, tables: int, places: int) -> None:
         old_tables, old_places, cache_groups = self._pages.shape
         if tables > old_tables or places > old_places:
-            larger = self._pages.new_zeros(grown(old_tables, tables), grown(old_places, places), cache_groups)
+            larger = self._device.lasting_words(
+                grown(old_tables, tables), grown(old_places, places), cache_groups
+            )
             larger[:old_tables, :old_places] = self._pages
             self._use(larger)
 

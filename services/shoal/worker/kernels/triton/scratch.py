@@ -1,6 +1,58 @@
-"""An upper bound on a step's temporary values, in the model's type. A float32 or an int32 counts as two."""
+"""An upper bound on the memory that steps need, beside the weights and the cache.
+
+A row's temporary values are counted in the model's type. A float32 or an int32 counts as two.
+"""
+
+from typing import NamedTuple
 
 from shoal.models.spec import DeltaNet, Mixer, Mixture, Mlp, ModelSpec, ShortConvolution
+from shoal.worker.kernels.reference.weights import DECODING_BYTES
+from shoal.worker.kernels.triton.attention_merge import partial_bytes
+from shoal.worker.kernels.triton.recordings import list_recordings
+from shoal.worker.kernels.triton.sampler import ROWS_AT_ONCE
+
+_FLOAT32_BYTES = 4
+_DRIVER_BYTES_PER_LAYER = 4 << 20  # an allowance for the driver's own records of all the graphs
+# torch's allocator rounds up each layer's cache, and keeps small tensors in pieces of their own.
+_ROUNDING_BYTES_PER_LAYER, _SMALL_TENSOR_BYTES = 4 << 20, 96 << 20
+
+
+class Scratch(NamedTuple):
+    """In bytes."""
+
+    step: int  # for the largest step outside a graph, with its sampling
+    graphs: int  # for the pool that all graphs share
+    kept: int  # from step to step
+
+
+def plan_scratch(
+    spec: ModelSpec, most_rows: int, itemsize: int, graphs: bool, ranks: int, programs: int
+) -> Scratch:
+    """`programs` is how many small programs keep the device busy."""
+    row, logit_row = values_per_row(spec) * itemsize, spec.vocab_size * itemsize
+    # Gathering the ranks' logits takes two more copies, and a third to cut off any padding.
+    copies = 1 if ranks == 1 else 3 + bool(spec.vocab_size % ranks)
+
+    def forward_pass(rows: int, logit_rows: int) -> int:
+        # Any update may bring quantized weights, which are decoded a slice at a time.
+        return rows * row + logit_rows * copies * logit_row + DECODING_BYTES
+
+    recordings = list_recordings(most_rows) if graphs else []
+    edits = 2 * min(most_rows, ROWS_AT_ONCE) * spec.vocab_size * _FLOAT32_BYTES
+    outbox = max((each.logit_rows for each in recordings), default=1) * logit_row
+    per_layer = _ROUNDING_BYTES_PER_LAYER + _DRIVER_BYTES_PER_LAYER * graphs
+    allowances = per_layer * len(spec.layers) + _SMALL_TENSOR_BYTES
+    return Scratch(
+        step=forward_pass(most_rows, most_rows) + edits,
+        graphs=max((forward_pass(each.rows, each.logit_rows) for each in recordings), default=0),
+        kept=outbox + partial_bytes(programs) + _stacked_biases(spec) * itemsize + allowances,
+    )
+
+
+def _stacked_biases(spec: ModelSpec) -> int:
+    """A layer's first step copies its experts' biases into one array."""
+    mixtures = [each.feed_forward for each in spec.layers if isinstance(each.feed_forward, Mixture)]
+    return sum(each.count * (2 * each.mlp_size + spec.hidden_size) for each in mixtures if each.linear_biases)
 
 
 def values_per_row(spec: ModelSpec) -> int:

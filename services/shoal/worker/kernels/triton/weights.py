@@ -1,5 +1,6 @@
 """Takes weights to the device: floats in the type that the model computes in, and codes as they are."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -11,10 +12,12 @@ from shoal.common.errors import SetupError
 from shoal.worker.kernels.reference.weights import Linear, TorchStore, store_parts
 from shoal.worker.kernels.triton.jit import pieces
 
-# torch's allocator would lose a tenth of the memory around matrices as small as experts, so they share slabs.
-_SMALL = 1 << 23
-_PER_SLAB = 32
-_ALIGNMENT = 128  # in the slab's values
+# torch's allocator would lose up to a third of the memory around arrays as small as experts' matrices. So
+# arrays of one size share slabs, which have room for a whole number of them.
+_SLAB_BYTES = 64 << 20
+_MOST_IN_SLAB = 1024
+_SEGMENT_BYTES = 2 << 20  # torch rounds a large allocation up to a multiple of this.
+_ALIGNMENT = 256
 
 
 @contextmanager
@@ -23,15 +26,18 @@ def room_for(what: str, place: torch.device) -> Iterator[None]:
         yield
     except torch.OutOfMemoryError:
         raise SetupError(
-            f"{place} has no room for {what}; lower --kv-cache-tokens or --max-step-tokens, or see whether"
-            " another process uses the card"
+            f"{place} has no room for {what}; lower --kv-cache-tokens or --max-step-tokens, raise any"
+            " --memory-share, or see whether another process uses the card"
         ) from None
 
 
 class DeviceStore:
     def __init__(self, place: torch.device, dtype: torch.dtype) -> None:
         self._host = TorchStore(torch.device("cpu"))
-        self._slab = torch.empty(0, dtype=dtype, device=place)  # what is left of the last one
+        self._place, self._dtype = place, dtype
+        # By the size of an array in bytes: how many are stored, and what is left of their last slab.
+        self._counts = Counter[int]()
+        self._slabs: dict[int, torch.Tensor] = {}
 
     def matrix(self, parts: Sequence[Weight], bias: Tensor | None, gated: bool) -> Linear:
         stored = store_parts(parts, self._convert, lambda values: self._copy(values, values.dtype))
@@ -41,18 +47,29 @@ class DeviceStore:
         return self.matrix(heads, None, gated=False)
 
     def vector(self, values: Tensor) -> torch.Tensor:
-        with room_for("the weights", self._slab.device):
-            return self._host.vector(values).to(self._slab.device).contiguous()
+        with room_for("the weights", self._place):
+            return self._host.vector(values).to(self._place).contiguous()
 
     def _convert(self, values: torch.Tensor) -> torch.Tensor:
-        return self._copy(values, self._slab.dtype)
+        return self._copy(values, self._dtype)
 
     def _copy(self, values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        size = pieces(values.numel() * dtype.itemsize, _ALIGNMENT * self._slab.itemsize) * _ALIGNMENT
-        with room_for("the weights", self._slab.device):
-            if size > _SMALL:
-                return self._slab.new_empty(values.shape, dtype=dtype).copy_(values)
-            if size > len(self._slab):
-                self._slab = self._slab.new_empty(size * _PER_SLAB)
-        taken, self._slab = self._slab[:size].view(dtype), self._slab[size:]
-        return taken[: values.numel()].view(values.shape).copy_(values)
+        size = values.numel() * dtype.itemsize
+        taken = self._take(max(1, pieces(size, _ALIGNMENT)) * _ALIGNMENT)
+        return taken[:size].view(dtype).view(values.shape).copy_(values)
+
+    def _take(self, size: int) -> torch.Tensor:
+        if (slab := self._slabs.pop(size, None)) is None:
+            count = _slab_count(size, self._counts[size])
+            with room_for("the weights", self._place):
+                slab = torch.empty(count * size, dtype=torch.uint8, device=self._place)
+        if len(slab) > size:
+            self._slabs[size] = slab[size:]
+        self._counts[size] += 1
+        return slab[:size]
+
+
+def _slab_count(size: int, stored: int) -> int:
+    """How many arrays the next slab holds. Slabs grow with their use, as the last may stay nearly empty."""
+    most = max(1, min(stored // 8, _SLAB_BYTES // size, _MOST_IN_SLAB))
+    return min(range(most, most // 2, -1), key=lambda count: -count * size % _SEGMENT_BYTES / count)
