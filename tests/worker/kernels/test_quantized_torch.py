@@ -17,6 +17,7 @@ from shoal.worker.runner.backends import open_backend
 from shoal.worker.runner.decoder import Decoder
 from tests.checkpoints import make_checkpoint
 from tests.quantized import FORMS, RandomQuantizedWeights, random_matrix
+from tests.worker.kernels.cases.bench import device_for
 from tests.worker.models.driving import Feed, make_step, random_tokens
 
 needs_triton = pytest.mark.skipif(sys.platform != "linux", reason="Triton has wheels for no other system")
@@ -32,7 +33,7 @@ def awkward_matrices(form):
 
 def open_on(name, spec):
     settings = WorkerSettings(
-        backend=name, device="cpu", threads=1, max_step_tokens=64, kv_cache_dtype="float32"
+        backend=name, device=device_for(name), threads=1, max_step_tokens=64, kv_cache_dtype="float32"
     )
     return open_backend(spec, settings)
 

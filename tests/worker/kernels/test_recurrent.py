@@ -14,6 +14,7 @@ from shoal.models.spec import Attention, DeltaNet, Layer, Mlp, ModelSpec, Norm, 
 from shoal.models.weights import ConvolutionWeights, DecayWeights
 from shoal.worker.engine.step import NO_STATE
 from shoal.worker.runner.backends import open_backend
+from tests.worker.kernels.cases.bench import device_for
 from tests.worker.kernels.test_conformance import BACKENDS
 from tests.worker.models.driving import step_of
 
@@ -76,7 +77,7 @@ class Model:
         )
         self.rates = -np.exp(2 * rates - 1)
         backend = open_backend(
-            spec, WorkerSettings(backend=name, device="cpu", threads=threads, max_step_tokens=64)
+            spec, WorkerSettings(backend=name, device=device_for(name), threads=threads, max_step_tokens=64)
         )
         store = backend.store()
         table = store.matrix([self.table.copy()], None, False)

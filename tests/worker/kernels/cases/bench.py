@@ -5,6 +5,7 @@ that function should give, in float64. No size divides a vector.
 """
 
 import math
+import os
 from types import SimpleNamespace
 
 import numpy as np
@@ -112,14 +113,20 @@ def spec_of(*attentions, block_size=None, context_length=64):
     )
 
 
-def start_case(case, backend_name, tokens=TOKENS, threads=1, pages=4):
+def device_for(backend_name):
+    """`make test-gpu` runs the triton back end on a card."""
+    return os.environ["TEST_DEVICE"] if backend_name == "triton" else "cpu"
+
+
+def start_case(case, backend_name, tokens=TOKENS, threads=1, pages=4, dtype=None):
     """An executor whose logits are the case's result, and what they should be for one sequence of tokens."""
     options = case.keywords
     attentions = options.get("layers", [options.get("attention", PLAIN)])
     spec = spec_of(*attentions, block_size=options.get("block_size"), context_length=16 * pages)
     settings = WorkerSettings(
         backend=backend_name,
-        device="cpu",
+        device=device_for(backend_name),
+        dtype=dtype,
         threads=threads,
         max_step_tokens=64,
         kv_cache_dtype=options.get("cache_type"),

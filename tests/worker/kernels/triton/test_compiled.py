@@ -1,64 +1,83 @@
-"""What Triton's compiler and ptxas make of the kernels, at real models' sizes. This needs no card."""
+"""What Triton's compiler, ptxas and Triton's launcher make of the kernels, at real models' sizes.
+
+This needs no card. compiling.py says how, and what a case is.
+"""
 
 import json
 import subprocess
 import sys
+from collections import Counter
 from functools import cache
 from pathlib import Path
 
 import pytest
 
-from tests.worker.kernels.triton.compiling import MODELS
+from tests.worker.kernels.triton.checkers.inventory import launched_kernels
+from tests.worker.kernels.triton.checkers.stub_libcuda import CARDS
+from tests.worker.kernels.triton.real_models import MODELS
 
-SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 120: 99 << 10}  # for one program
+pytestmark = pytest.mark.slow
+
 REGISTERS = 1 << 16  # for all the programs on one processor
-EVERYDAY = [(90, "llama-8b"), (90, "llada2-mini"), (90, "qwen3.5-27b")]
-OTHERS = [(90, name) for name in MODELS if (90, name) not in EVERYDAY]
-ON_EVERY_CARD = [*(name for _, name in EVERYDAY), "gemma4-26b", "deepseek-v3"]
-OTHERS += [(capability, name) for capability in (80, 89, 120) for name in ON_EVERY_CARD]
+MOST_VARIANTS = 30  # of one kernel in one model. A worker's first start waits for each to compile.
 
+GENERATIONS = (80, 89, 90, 100)
+# These launch every kernel between them.
+ON_EVERY_CARD = ["small qwen3-next", "small deepseek-v3/int8 cache", "small gpt-oss/mxfp4"]
+EVERYDAY = ["90/llama-8b", "90/llada2-mini"]
+EVERYDAY += [f"{capability}/{case}/sampled" for capability in GENERATIONS for case in ON_EVERY_CARD]
 
-def expected_attention_kernels(model):
-    """Each kind of attention layer has one for wide tiles, and one for narrow ones."""
-    if model.partition("/")[0] == "deepseek-v3":  # Its 128 heads fill a wide tile with one row.
-        return 1
-    return 4 if "sliding_attention" in MODELS[model].get("layer_types", ()) else 2
+OTHERS = [f"90/{name}" for name in MODELS if not name.startswith("small") and f"90/{name}" not in EVERYDAY]
+OTHERS += ["90/small qwen3-30b/every form"]
+OTHERS += [f"90/{name}/int8 cache" for name in ("gemma3-4b", "gpt2", "qwen2-7b-float16")]
+OTHERS += [
+    f"90/{name}/{each} cache"
+    for name in ("llama-8b", "gemma4-e2b", "deepseek-v3")
+    for each in ("int8", "float16", "float32")
+]
+OTHERS += [f"{capability}/{case}" for capability in CARDS for case in ON_EVERY_CARD]
+OTHERS += [
+    f"{capability}/{name}"
+    for capability in sorted(CARDS.keys() - {90})
+    for name in ("llama-8b", "llada2-mini", "qwen3.5-27b", "gemma4-26b", "deepseek-v3")
+]
 
 
 @cache
-def compiled(capability, *models):
-    command = [sys.executable, "-m", "tests.worker.kernels.triton.compiling", str(capability), *models]
+def compiled(*cases):
+    command = [sys.executable, "-m", "tests.worker.kernels.triton.compiling", *cases]
     lines = subprocess.check_output(command, text=True, cwd=Path(__file__).parents[4])
     return list(map(json.loads, lines.splitlines()))
 
 
-@pytest.mark.parametrize(
-    ("capability", "model"), [*EVERYDAY, *(pytest.param(*each, marks=pytest.mark.gpu) for each in OTHERS)]
-)
-@pytest.mark.slow
-def test_kernels_compile_before_serving_and_fit_the_card(capability, model):
-    together = [name for _, name in EVERYDAY] if (capability, model) in EVERYDAY else [model]
-    kernels = [each for each in compiled(capability, *together) if each["model"] == model]
-    products = [each for each in kernels if each["kernel"] in ("_attend", "_grouped_product")]
-    decoding = [each for each in kernels if each["kernel"] == "_decoding_product"]
-    has_experts = "num_experts" in MODELS[model] or "num_local_experts" in MODELS[model]
-    assert len(products) == expected_attention_kernels(model) + (4 if has_experts and not decoding else 0)
-    assert bool(decoding) == model.endswith("quantized")
-    assert any(each["kernel"] == "_recur" for each in kernels) == ("linear_num_key_heads" in MODELS[model])
-    assert all(kernel["tensor_cores"] for kernel in decoding)
+@pytest.mark.parametrize("case", [*EVERYDAY, *(pytest.param(each, marks=pytest.mark.gpu) for each in OTHERS)])
+def test_kernels_compile_before_serving_and_fit_the_card(case):
+    kernels = [each for each in compiled(*EVERYDAY if case in EVERYDAY else [case]) if each["case"] == case]
+    capability, model, *_ = case.split("/")
+    variants = Counter(each["kernel"] for each in kernels)
+    assert max(variants.values()) <= MOST_VARIANTS, variants
+    assert any(kernel["multiplies"] for kernel in kernels)
     for kernel in kernels:
+        assert kernel["target"] == capability, kernel
         assert not kernel["serving"], f"a request would wait for the compiler: {kernel}"
-        assert kernel["shared"] <= SHARED_BYTES[capability], kernel
+        assert kernel["shared"] <= CARDS[int(capability)].shared_bytes, kernel
         assert not kernel["spilled"], kernel
-        assert kernel["kernel"] != "_recur" or kernel["overlaps"], (
-            f"each token would wait for its loads: {kernel}"
-        )
-    if MODELS[model]["dtype"] != "float32":
-        for kernel in products:
-            assert (kernel["tensor_cores"], kernel["prefetches"], kernel["narrow_loads"]) == (
-                True,
-                True,
-                0,
-            ), kernel
-            if capability == 90 and 3 * 32 * kernel["warps"] * kernel["registers"] > REGISTERS:
-                assert kernel["overlaps"], f"too few programs fit to hide each other's loads: {kernel}"
+        if kernel["kernel"] == "_recur":
+            assert kernel["overlaps"], f"each token would wait for its loads: {kernel}"
+        if kernel["multiplies"] and MODELS[model]["dtype"] != "float32":
+            assert_is_a_fast_product(kernel)
+
+
+def assert_is_a_fast_product(kernel):
+    assert kernel["tensor_cores"], kernel
+    if kernel["kernel"] == "_decoding_product":  # It loads its codes one by one.
+        return
+    assert (kernel["prefetches"], kernel["narrow_loads"]) == (True, 0), kernel
+    if kernel["target"] == "90" and 3 * 32 * kernel["warps"] * kernel["registers"] > REGISTERS:
+        assert kernel["overlaps"], f"too few programs fit to hide each other's loads: {kernel}"
+
+
+@pytest.mark.parametrize("capability", GENERATIONS)
+def test_every_kernel_is_compiled_and_launched_for_each_generation(capability):
+    launched = {each["kernel"] for each in compiled(*EVERYDAY) if each["target"] == str(capability)}
+    assert launched == launched_kernels(), "a new kernel needs a case in ON_EVERY_CARD that launches it"

@@ -17,7 +17,7 @@ _MARKED_ROWS = 256
 class Progress:
     def __init__(self, place: torch.device) -> None:
         self._ticks = 0
-        self._reached = torch.zeros(1, dtype=torch.int32, pin_memory=place.type == "cuda")
+        self._reached = torch.zeros(1, dtype=torch.int32, pin_memory=place.type != "cpu")
         self._reached_on_host = self._reached.numpy()
         # Tuning, or weights of a new form, may compile for minutes between two operations.
         triton.knobs.compilation.listener = self._count_compilation

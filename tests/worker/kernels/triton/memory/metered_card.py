@@ -141,6 +141,8 @@ class MeteredCard(TorchDispatchMode):
         }
         for name, call in calls.items():
             self._patch.setattr(torch.cuda, name, call)
+        zeros = torch.zeros
+        self._patch.setattr(torch, "zeros", lambda *size, pin_memory=False, **more: zeros(*size, **more))
         driver = SimpleNamespace(active=SimpleNamespace(get_current_target=lambda: None))
         self._patch.setattr(triton.runtime, "driver", driver)
         self._patch.setattr(InterpretedFunction, "run", lambda *given, **named: self._launch(*given, **named))

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from shoal.worker.engine.step import Draw, PageTables, Sampling, Scoring
-from tests.worker.kernels.triton.compiling import MODELS
+from tests.worker.kernels.triton.real_models import MODELS
 from tests.worker.models.driving import PAGE, step_of
 
 

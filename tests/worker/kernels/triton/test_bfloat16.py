@@ -1,0 +1,38 @@
+"""Each operation in bfloat16, the type that a card computes in, against its definition in float64."""
+
+import numpy as np
+import pytest
+
+from shoal.common.errors import SetupError
+from shoal.worker.kernels.triton.devices import Interpreter
+from tests.worker.kernels.cases.bench import LOGIT_ROWS, TOKENS, start_case
+from tests.worker.kernels.test_conformance import CASES
+from tests.worker.models.driving import Feed, make_step
+
+SPACING = 2**-7  # between the values of bfloat16 from 1 to 2
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_an_operation_is_off_by_a_few_roundings_that_lean_neither_way(case):
+    executor, expected = start_case(CASES[case], "triton", dtype="bfloat16")
+    wanted = LOGIT_ROWS if CASES[case].keywords.get("narrows") else None
+    executor.forward(make_step(Feed(TOKENS, 0, [3, 0, 2], wanted)))
+    errors = executor.logits() - expected
+    row_errors = np.linalg.norm(errors, axis=1) / np.linalg.norm(expected, axis=1)
+    if case.startswith("experts"):  # Rounding may turn a row's close choice of experts.
+        kept = np.argsort(np.nan_to_num(row_errors, nan=-1))[:-2]
+        errors, expected, row_errors = errors[kept], expected[kept], row_errors[kept]
+    if CASES[case].keywords.get("cache_type"):  # A key that was rounded may move a whole step of the cache's.
+        assert row_errors.max() < (8 if "fp8" in case else 3) * SPACING
+        return
+    assert row_errors.max() < 1.5 * SPACING
+    # One truncation in place of a rounding shrinks the results by 0.35 of the spacing.
+    assert abs(np.sum(errors * expected) / np.sum(expected**2)) < 0.2 * SPACING
+
+
+def test_an_interpreter_that_has_not_been_mended_is_refused_bfloat16(monkeypatch, place):
+    if place != "cpu":
+        pytest.skip("a card has bfloat16")
+    monkeypatch.setattr(Interpreter, "has_bfloat16", False)
+    with pytest.raises(SetupError, match="--dtype bfloat16: Triton's interpreter computes it wrongly"):
+        start_case(CASES["embed"], "triton", dtype="bfloat16")
