@@ -6,7 +6,7 @@ Triton's real compiler, driver and launcher run, over a stub of libcuda. It prin
 kernel that a case launches. This takes a process of its own, where the interpreter is off.
 
 A case is a compute capability, a name in MODELS, and then any of: a name in WEIGHTS, a type and the word
-"cache", "deterministic", "no graphs", "tuned" and "sampled". A sampled case takes a fraction of the time. It
+"cache", "deterministic", "no graphs", "no tuning" and "sampled". A sampled case takes a fraction of the time. It
 records few graphs, serves nothing, and compiles no kernel again for other sizes alone.
 """
 
@@ -35,7 +35,7 @@ WEIGHTS = {
     "mxfp4": ["MXFP4"],
     "every form": [*FORMS, None],
 }
-_SWITCHES = {"deterministic", "no graphs", "tuned", "sampled"}
+_SWITCHES = {"deterministic", "no graphs", "no tuning", "sampled"}
 _RUNS = ([1], [1] * 33, [7, 8, 1], [65], [129, 1, 1], [1024, 3], [1] * 1040, [2000, 1])
 
 
@@ -97,7 +97,9 @@ def _start(device, model, words):
         else:
             weights = RandomQuantizedWeights(spec, WEIGHTS[word])
     options = KernelOptions(
-        graphs="no graphs" not in words, tuned="tuned" in words, deterministic="deterministic" in words
+        graphs="no graphs" not in words,
+        tuned="no tuning" not in words,
+        deterministic="deterministic" in words,
     )
     backend = TritonBackend(spec, device, 4096, options, cache_type)
     return spec, backend.executor(

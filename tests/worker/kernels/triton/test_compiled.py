@@ -23,7 +23,7 @@ MOST_VARIANTS = 30  # of one kernel in one model. A worker's first start waits f
 
 GENERATIONS = (80, 89, 90, 100)
 # These launch every kernel between them.
-ON_EVERY_CARD = ["small qwen3-next", "small deepseek-v3/int8 cache", "small gpt-oss/mxfp4"]
+ON_EVERY_CARD = ["small qwen3-next", "small deepseek-v3", "small gpt-oss/mxfp4"]
 EVERYDAY = ["90/llama-8b", "90/llada2-mini"]
 EVERYDAY += [f"{capability}/{case}/sampled" for capability in GENERATIONS for case in ON_EVERY_CARD]
 
