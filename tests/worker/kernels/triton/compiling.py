@@ -6,8 +6,8 @@ Triton's real compiler, driver and launcher run, over a stub of libcuda. It prin
 kernel that a case launches. This takes a process of its own, where the interpreter is off.
 
 A case is a compute capability, a name in MODELS, and then any of: a name in WEIGHTS, a type and the word
-"cache", "deterministic", "no graphs", "no tuning" and "sampled". A sampled case takes a fraction of the time. It
-records few graphs, serves nothing, and compiles no kernel again for other sizes alone.
+"cache", "deterministic", "no graphs", "no tuning" and "sampled". A sampled case takes a fraction of the time.
+It records few graphs, serves nothing, and compiles no kernel again for other sizes alone.
 """
 
 import json
