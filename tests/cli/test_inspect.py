@@ -128,6 +128,7 @@ def name_another_family(folder):
         *((each, {}) for each in (truncate, keep_only_a_pickle, drop_a_tensor, name_another_family)),
         (None, {"context_length": 513}),
         (None, {"tensor_parallel": 3}),
+        (None, {"memory_share": 0.5}),
         (None, {"tensor_parallel": 2, "backend": "cpu"}),
         (None, {"block_size": 4}),
     ],

@@ -10,7 +10,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from shoal.worker.engine.step import Draw, Sampling, Scoring
+from shoal.worker.kernels.triton.progress import Progress
 from tests.checkpoints import make_checkpoint
+from tests.harness import wait_until
 from tests.worker.models.driving import (
     Feed,
     all_logits,
@@ -81,6 +83,26 @@ def test_the_cache_takes_most_of_the_card_and_a_release_gives_it_back(real_model
     assert before - torch.cuda.mem_get_info()[0] < 1 << 30
     runner.load(real_model, fingerprint)
     assert greedy(runner, [5, 17], 8) == answer
+
+
+@needs_card
+def test_a_worker_keeps_to_its_share_of_the_card(real_model):
+    before, total = torch.cuda.mem_get_info()
+    try:
+        settings = {"kv_cache_tokens": None, "max_running": 4096, "memory_share": 0.5}
+        runner = open_runner(real_model, "auto", device="auto", **settings)
+        all_logits(runner, [5] * runner.max_step_tokens)
+        assert 0.3 * total < before - torch.cuda.mem_get_info()[0] < 0.5 * total
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+@needs_card
+def test_the_host_sees_the_card_reach_a_layer_without_calling_cuda():
+    progress = Progress(torch.device("cuda:0"))
+    for layer in (3, 4):
+        progress.mark_layer(layer, rows=4096)
+        wait_until(lambda layer=layer: progress.value()[1] == layer)
 
 
 @needs_card
