@@ -4,8 +4,9 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import xxhash
@@ -210,12 +211,11 @@ class RandomWeights:
         shape, neutral = self._parameters[name].shape, self._parameters[name].neutral
         if neutral is not None:
             return np.full(shape, neutral, np.float32)
-        # Picking among 256 levels by random bytes is many times quicker than drawing floats.
-        levels = (np.linspace(-1, 1, 256) * math.sqrt(3 / shape[-1])).astype(np.float32)
-        stored = levels.view(np.uint32) >> 16 if self._dtype == BFLOAT16 else levels
-        generator = np.random.default_rng(xxhash.xxh3_64_intdigest(name.encode()))
-        picks = np.frombuffer(generator.bytes(min(math.prod(shape), _RANDOM_PERIOD)), np.uint8)
-        return np.resize(stored.astype(self._dtype)[picks], shape)
+        # Picking among 256 levels by random bytes, two at a time, is many times quicker than drawing floats.
+        count = min(math.prod(shape), _RANDOM_PERIOD)
+        words = np.random.PCG64(xxhash.xxh3_64_intdigest(name.encode())).random_raw(count // 8 + 1)
+        pairs = _level_pairs(shape[-1], self._dtype).take(words.view(np.uint16))
+        return np.resize(pairs.view(self._dtype)[:count], shape)
 
     def read_cut(self, name: str, cut: Cut) -> Tensor:
         return cut.of(self.read(name))
@@ -225,6 +225,14 @@ class RandomWeights:
 
     def fingerprint(self, digests: Mapping[str, bytes] | None = None) -> str:
         return xxhash.xxh3_128_hexdigest(f"random {self._dtype.name} {self.spec.identity}".encode())
+
+
+@lru_cache(16)
+def _level_pairs(inputs: int, dtype: np.dtype[Any]) -> Tensor:
+    """For each two bytes, their two random weights as one integer."""
+    levels = (np.linspace(-1, 1, 256) * math.sqrt(3 / inputs)).astype(np.float32)
+    stored = (levels.view(np.uint32) >> 16 if dtype == BFLOAT16 else levels).astype(dtype)
+    return stored[np.arange(1 << 16, dtype=np.uint16).view(np.uint8)].view(f"u{2 * dtype.itemsize}")
 
 
 def _stamp(path: Path) -> tuple[int, ...] | None:
