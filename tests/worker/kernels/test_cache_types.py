@@ -55,6 +55,8 @@ def test_every_back_end_rounds_to_the_same_values(backend, cache_type):
         "ties in float16": 1 + steps * 2.0**-11,
         "ties in bfloat16": 1 + steps * 2.0**-8,
         "ties in int8": [127, *steps[1:] / 2],
+        "ties in fp8": [448, *steps[1:] + 16 * np.sign(steps[1:])],
+        "subnormal in fp8": [448, *steps[1:] * 2.0**-10],
         "subnormal in float16": steps * 2.0**-25,
         "beyond float16": steps * 1e4,
         "zeros": np.zeros(SIZE),
@@ -123,7 +125,8 @@ def test_a_narrower_cache_holds_more_tokens_in_the_same_memory(tmp_path, monkeyp
     folder, budget = make_checkpoint(tmp_path), 1 << 20
     monkeypatch.setattr(memory_plan, "_CPU_CACHE_BYTES", budget)
     heads = 2 * 2 * 2  # layers, KV heads, and K and V
-    for cache_type, head_bytes in {"float32": 64, "float16": 32, "bfloat16": 32, "int8": 16 + 4}.items():
+    sizes = {"float32": 64, "float16": 32, "bfloat16": 32, "int8": 16 + 4, "fp8": 16 + 4}
+    for cache_type, head_bytes in sizes.items():
         runner = open_runner(folder, backend, kv_cache_tokens=None, kv_cache_dtype=cache_type)
         assert runner.cache_tokens == budget // (heads * head_bytes) // 16 * 16
 
@@ -134,7 +137,9 @@ def test_a_heads_pages_do_not_all_fall_in_the_same_sets_of_the_processors_cache(
     assert len({page * size % (128 << 10) for page in range(32)}) == 32
 
 
-@pytest.mark.parametrize(("cache_type", "error"), [("float16", 0.01), ("bfloat16", 0.08), ("int8", 0.08)])
+@pytest.mark.parametrize(
+    ("cache_type", "error"), [("float16", 0.01), ("bfloat16", 0.08), ("int8", 0.08), ("fp8", 0.5)]
+)
 def test_a_model_stays_near_its_answers_in_float32(tmp_path, cache_type, error):
     folder, tokens = make_checkpoint(tmp_path, "gemma3_text", num_hidden_layers=2), random_tokens(150, 320)
     exact = all_logits(open_runner(folder), tokens)

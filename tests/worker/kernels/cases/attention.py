@@ -9,7 +9,7 @@ from shoal.models.rope import Rope, YarnBands
 from shoal.models.spec import Attention, Latent, Norm
 from tests.worker.kernels.cases.bench import LOGIT_ROWS, PLAIN, WIDTH, softmax
 
-NARROW_TYPES = ["float16", "bfloat16", "int8"]  # of the KV cache
+NARROW_TYPES = ["float16", "bfloat16", "int8", "fp8"]  # of the KV cache
 NORM = Norm(epsilon=0.1)
 
 
@@ -118,14 +118,21 @@ def rounded(heads, cache_type):
     """What a cache of that type gives back for float32 heads."""
     if cache_type is None:
         return heads
-    if cache_type == "int8":
-        scales = np.maximum(np.abs(heads).max(-1, keepdims=True) * np.float32(1 / 127), np.float32(2**-126))
-        return (np.rint(heads / scales) * scales).astype(np.float64)
+    if largest := {"int8": 127, "fp8": 448}.get(cache_type):
+        peaks = np.abs(heads).max(-1, keepdims=True)
+        scales = np.maximum(peaks * np.float32(1 / largest), np.float32(2**-126))
+        stored = np.rint(heads / scales) if cache_type == "int8" else _to_bits(heads / scales, 4, 2**-6)
+        return (stored.astype(heads.dtype) * scales).astype(np.float64)
     if cache_type == "float16":
         return heads.clip(-65504, 65504).astype(np.float16).astype(np.float64)
-    fractions, exponents = np.frexp(heads.astype(np.float64))
-    exponents_kept = np.maximum(exponents, -125)  # bfloat16 has 8 significant bits, and fewer below 2**-126.
-    return np.ldexp(np.rint(np.ldexp(fractions, exponents - exponents_kept + 8)), exponents_kept - 8)
+    return _to_bits(heads, 8, 2**-126)
+
+
+def _to_bits(values, bits, least_normal):
+    """Rounds to so many significant bits, and to fewer below `least_normal`."""
+    fractions, exponents = np.frexp(values.astype(np.float64))
+    kept = np.maximum(exponents, np.frexp(least_normal)[1])
+    return np.ldexp(np.rint(np.ldexp(fractions, exponents - kept + bits)), kept - bits)
 
 
 def latent_attention(heads, rank, rope_size, rope):

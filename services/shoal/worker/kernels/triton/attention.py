@@ -32,6 +32,7 @@ from shoal.worker.kernels.triton.attention_merge import (
 )
 from shoal.worker.kernels.triton.attention_plan import AttentionPlanner, TileKind
 from shoal.worker.kernels.triton.attention_tilings import Tiling, choose_tilings, padded_width
+from shoal.worker.kernels.triton.float8 import widen_e4m3
 from shoal.worker.kernels.triton.jit import INFINITY, PAGE_SIZE, kernel, pieces
 from shoal.worker.kernels.triton.layout import PackedStep
 from shoal.worker.kernels.triton.options import KernelOptions
@@ -146,8 +147,8 @@ def _attend(
 ) -> None:
     """Scores are in powers of 2. A WINDOW of 0 is none. With a SEGMENT of 0, an item's keys are one segment.
 
-    The products take their operands in the queries' type, whatever the cache's. Only int8 has `cache_scales`.
-    Only latent attention has a ROPE_WIDTH, for the values of a key that come after those of V.
+    The products take their operands in the queries' type, whatever the cache's. Only int8 and fp8 have
+    `cache_scales`. Only latent attention has a ROPE_WIDTH, for a key's values that come after those of V.
     """
     piece, kv_head = tl.program_id(0) % PIECES, tl.program_id(0) // PIECES % KV_HEADS
     item = items + tl.program_id(0) // (PIECES * KV_HEADS) * _ITEM_WORDS
@@ -229,5 +230,8 @@ def _load_lines(
     END: tl.constexpr,
     SIZE: tl.constexpr,
 ) -> tl.tensor:
-    """Some values of K or V, in the cache's type. A line holds SIZE values: one head of one token."""
-    return tl.load(cache + lines[:, None] * SIZE + dimensions, stored[:, None] & (dimensions < END), 0)
+    """Some values of K or V, not yet scaled. A line holds SIZE values: one head of one token."""
+    values = tl.load(cache + lines[:, None] * SIZE + dimensions, stored[:, None] & (dimensions < END), 0)
+    if cache.dtype.element_ty == tl.uint8:  # the codes of an fp8 cache
+        values = widen_e4m3(values)
+    return values

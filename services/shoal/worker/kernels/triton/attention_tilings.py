@@ -8,7 +8,6 @@ from typing import NamedTuple
 import torch
 
 from shoal.models.spec import Attention
-from shoal.worker.kernels.cache_types import CacheType
 from shoal.worker.kernels.reference.cache import TorchCache
 from shoal.worker.kernels.triton.jit import power_of_two
 from shoal.worker.kernels.triton.options import KernelOptions
@@ -35,13 +34,13 @@ def choose_tilings(
 ) -> tuple[Tiling, Tiling]:
     """For narrow tiles, and for wide ones. The two are the same unless tiles are tuned and bits may vary."""
     itemsize = max(cache.cache_type.itemsize, cache.compute_dtype.itemsize)
-    width, is_int8 = power_of_two(attention.value_size), cache.cache_type == CacheType.INT8
+    width, is_scaled = power_of_two(attention.value_size), cache.cache_type.has_scales
     # To fit in registers, tiles shrink for heads wider than 128, and for float32.
     shrink = max(1, width // 128) * itemsize // 2
     most_queries = max(_LEAST_SIDE, 128 // shrink)
     # The larger tiles below have no registers to spare for converting keys from another type of float.
-    is_native = itemsize == 2 and getattr(torch, cache.cache_type.label) == cache.compute_dtype
-    if generation == _HOPPER and width <= 512 and (is_native or (is_int8 and itemsize == 2)):
+    is_native = itemsize == 2 and getattr(torch, cache.cache_type.torch_name) == cache.compute_dtype
+    if generation == _HOPPER and width <= 512 and (is_native or (is_scaled and itemsize == 2)):
         # Hopper's quickest product takes 64 queries, and reads them from shared memory.
         most_queries = max(most_queries, 64)
     least_keys = 32 if attention.latent and is_native else _LEAST_SIDE  # Without a V, more keys fit.
@@ -51,8 +50,8 @@ def choose_tilings(
         keys = 64 if unshrunk_queries < 64 or generation in (_HOPPER, _DATACENTER_BLACKWELL) else 32
         # Page numbers take half of the stages, so with 3 a program waits for K and V right after asking.
         # Other programs fill that time, but few large tiles fit in one processor.
-        # Widening int8 takes as many registers as a large tile does.
-        is_large = unshrunk_queries >= 64 or width > 128 or is_int8
+        # Widening int8 or fp8 takes as many registers as a large tile does.
+        is_large = unshrunk_queries >= 64 or width > 128 or is_scaled
         stages = 5 if is_large and generation == _HOPPER else 3
         return Tiling(queries, max(least_keys, keys // shrink), warps, stages, _registers(attention, cache))
 

@@ -47,8 +47,6 @@ class TritonBackend:
         )
         self.weight_itemsize: int | None = self._dtype.itemsize
         own = CacheType.named(str(self._dtype).removeprefix("torch."))
-        if cache_type == CacheType.FP8:
-            raise SetupError("--kv-cache-dtype fp8: the triton back end cannot read it; use int8")
         self._cache_type = own if cache_type is None else cache_type
         self.page_bytes: Sequence[int] = page_bytes(spec, self._cache_type)
         self.state_bytes = state_bytes(spec)
