@@ -68,15 +68,13 @@ def test_a_cut_of_a_matrix_holds_its_codes_at_their_width_and_no_more_of_the_who
 @needs_triton
 @pytest.mark.parametrize("form", FORMS)
 def test_a_kernel_decodes_the_same_bits(form):
-    from shoal.worker.kernels.triton.decoding import describe
+    from shoal.worker.kernels.triton.decoding import decode_into, describe
     from shoal.worker.kernels.triton.weights import DeviceStore
-    from tests.worker.kernels.triton.decoding_kernel import decode_whole
 
     store = DeviceStore(torch.device("cpu"), torch.float32)
     for matrix in awkward_matrices(form):
         (part,), out = store.matrix([matrix], None, False).parts, torch.empty(matrix.shape)
-        kernel_form, descriptor = describe(part)
-        decode_whole[(1,)](torch.tensor(descriptor), out, *matrix.shape, list(kernel_form))
+        decode_into(out, *describe(part), 0)
         np.testing.assert_array_equal(out.numpy(), matrix.dequantize())
 
 

@@ -44,6 +44,11 @@ def place_ranks(settings: WorkerSettings) -> list[WorkerSettings]:
         raise SetupError(f"{flag} needs Linux")
     if settings.backend == "cpu":
         raise SetupError(f"--backend cpu cannot run with {flag}; use --backend reference, or more workers")
+    if settings.deterministic:
+        raise SetupError(
+            f"--deterministic cannot run with {flag}: the order in which ranks add their sums depends on the"
+            " size of the step; use more workers"
+        )
     own = replace(settings, threads=max(1, thread_count(settings) // count))
     if (device := choose_device(settings)) == "cpu":
         return count * [replace(own, device=device, backend=settings.backend.replace("auto", "reference"))]

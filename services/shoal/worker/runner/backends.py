@@ -59,6 +59,10 @@ def choose_backend(settings: WorkerSettings) -> str:
         raise SetupError(
             f"{flag_name(given[0])} is only for the triton back end, and this worker would use {name}{why}"
         )
+    if settings.deterministic and name == "reference":
+        raise SetupError(
+            f"--deterministic needs the cpu or the triton back end, and this worker would use reference{why}"
+        )
     return name
 
 

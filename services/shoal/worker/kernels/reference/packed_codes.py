@@ -1,10 +1,15 @@
 """A quantized matrix on a torch device, in about as many bytes as its file has.
 
-A row's codes are a stream of bits: input n's code starts at bit n * bits, and a byte's low bits come first.
+Codes of 8 bits are a byte each, in order. Narrower ones lie in one or two planes, each of 4, 2 or 1 bits: a
+row of 6-bit codes is a plane of their low 4 bits, and then one of their high 2.
+
+A plane is a series of runs, and a run is LANES words of 16 bits. The lowest field of word n belongs to the
+run's input n, its next field to input n + LANES, and so on. That is the order in which tensor cores deal
+weights to their threads, so a thread loads whole words and decodes two weights with each instruction.
+
 Decoding never waits for the device, so a CUDA graph can capture it.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -14,6 +19,8 @@ from numpy.typing import NDArray
 
 from shoal.checkpoint.quantized_matrix import BLOCK, Coding, GroupValues, QuantizedMatrix
 from shoal.checkpoint.tensors import BFLOAT16, Tensor
+
+LANES = 16
 
 Rows = slice | torch.Tensor
 
@@ -43,10 +50,11 @@ class PackedCodes:
     scales: DeviceGroupValues
     offsets: DeviceGroupValues | None
     input_groups: torch.Tensor | None  # each input's group, unless the groups are equal runs of inputs
+    is_scattered: bool  # whether a group's inputs are not neighbours
 
     def decode(self, rows: Rows) -> torch.Tensor:
         """These rows in float32, with the same bits as QuantizedMatrix.dequantize gives."""
-        weights = self._levels_of(_unpack_bits(self.codes[rows], self.coding.bits)[:, : self.shape[1]])
+        weights = self._levels_of(_unpack_bits(self.codes[rows], self.coding.bits, self.shape[1]))
         for numbers, apply in ((self.scales, torch.Tensor.mul_), (self.offsets, torch.Tensor.add_)):
             if numbers is None:
                 continue
@@ -82,6 +90,7 @@ def pack_codes(matrix: QuantizedMatrix, to_device: Callable[[torch.Tensor], torc
         scales=copy_group_values(matrix.scales),
         offsets=None if matrix.offsets is None else copy_group_values(matrix.offsets),
         input_groups=None if in_equal_runs else copy(matrix.group_of_each_input()),
+        is_scattered=matrix.input_groups is not None,
     )
 
 
@@ -91,32 +100,47 @@ def as_torch(values: Tensor) -> torch.Tensor:
     return tensor.view(torch.bfloat16) if values.dtype == BFLOAT16 else tensor
 
 
-def _run_sizes(bits: int) -> tuple[int, int]:
-    """The fewest codes that fill whole bytes, and those bytes."""
-    run_bits = math.lcm(bits, 8)
-    return run_bits // bits, run_bits // 8
+def plane_widths(bits: int) -> tuple[int, int]:
+    """The bits that a code has in the first plane, and in the second."""
+    low = 1 << bits.bit_length() - 1
+    return low, bits - low
+
+
+def plane_bytes(inputs: int, width: int) -> int:
+    """Of one row, which is padded to whole runs."""
+    return -(-inputs * width // (16 * LANES)) * 2 * LANES
 
 
 def _pack_bits(codes: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
-    run_codes, run_bytes = _run_sizes(bits)
-    packed = np.zeros((len(codes), -(-codes.shape[1] // run_codes) * run_bytes), np.uint8)
-    for place in range(run_codes):
-        (byte, shift), column = divmod(place * bits, 8), codes[:, place::run_codes]
-        packed[:, byte::run_bytes][:, : column.shape[1]] |= column << shift
-        if shift + bits > 8:
-            packed[:, byte + 1 :: run_bytes][:, : column.shape[1]] |= column >> (8 - shift)
-    return packed
+    low, high = plane_widths(bits)
+    if not high:
+        return _pack_plane(codes, low)
+    return np.concatenate([_pack_plane(codes & (1 << low) - 1, low), _pack_plane(codes >> low, high)], 1)
 
 
-def _unpack_bits(packed: torch.Tensor, bits: int) -> torch.Tensor:
-    """A byte for each code. A row may end in a few codes of padding."""
+def _pack_plane(fields: NDArray[np.uint8], width: int) -> NDArray[np.uint8]:
+    rows, inputs = fields.shape
+    padded = np.zeros((rows, plane_bytes(inputs, width) * 8 // width), np.uint8)
+    padded[:, :inputs] = fields
+    if width == 8:
+        return padded
+    runs = padded.reshape(rows, -1, 16 // width, LANES)
+    words = runs[:, :, 0].astype(np.uint16)
+    for field in range(1, 16 // width):
+        words |= runs[:, :, field].astype(np.uint16) << field * width
+    return words.reshape(rows, -1).view(np.uint8)
+
+
+def _unpack_bits(packed: torch.Tensor, bits: int, inputs: int) -> torch.Tensor:
+    """An integer for each code."""
     if bits == 8:
-        return packed
-    (run_codes, run_bytes), columns = _run_sizes(bits), []
-    for place in range(run_codes):
-        byte, shift = divmod(place * bits, 8)
-        column = packed[:, byte::run_bytes] >> shift
-        if shift + bits > 8:
-            column |= packed[:, byte + 1 :: run_bytes] << (8 - shift)
-        columns.append(column)
-    return torch.stack(columns, 2).flatten(1).bitwise_and_((1 << bits) - 1)
+        return packed[:, :inputs]
+    (low, high), words = plane_widths(bits), packed.view(torch.int16)
+    edge = plane_bytes(inputs, low) // words.itemsize
+    codes = _unpack_plane(words[:, :edge], low)[:, :inputs]
+    return codes | _unpack_plane(words[:, edge:], high)[:, :inputs] << low if high else codes
+
+
+def _unpack_plane(words: torch.Tensor, width: int) -> torch.Tensor:
+    shifts = torch.arange(0, 16, width, dtype=words.dtype, device=words.device)[:, None]
+    return (torch.unflatten(words, 1, (-1, 1, LANES)) >> shifts).flatten(1).bitwise_and_((1 << width) - 1)

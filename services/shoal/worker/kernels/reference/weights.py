@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from typing import cast
 
 import torch
 
-from shoal.checkpoint.quantized_matrix import QuantizedMatrix, Weight, as_tensor
+from shoal.checkpoint.quantized_matrix import QuantizedMatrix, Weight, as_tensor, join_rows
 from shoal.checkpoint.tensors import Tensor, join, widen
 from shoal.worker.kernels.reference.packed_codes import PackedCodes, as_torch, pack_codes
 
@@ -82,11 +83,22 @@ def store_parts(
     store_floats: Callable[[torch.Tensor], torch.Tensor],
     store_unchanged: Callable[[torch.Tensor], torch.Tensor],
 ) -> list[Part]:
-    """Joins neighbouring float parts. `store_floats` may change their type as it takes them to the device."""
+    """Joins neighbouring parts of one form, so that one product serves them all.
+
+    `store_floats` may change their type as it takes them to the device.
+    """
     stored: list[Part] = []
-    for is_quantized, run in groupby(parts, lambda part: isinstance(part, QuantizedMatrix)):
-        if is_quantized:
-            stored += [pack_codes(part, store_unchanged) for part in run if isinstance(part, QuantizedMatrix)]
+    for form, run in groupby(parts, _form_of):
+        if form:
+            stored.append(pack_codes(cast(QuantizedMatrix, join_rows(list(run))), store_unchanged))
         else:
             stored.append(store_floats(as_torch(join([as_tensor(part) for part in run]))))
     return stored
+
+
+def _form_of(part: Weight) -> tuple[object, ...] | None:
+    """None for floats."""
+    if not isinstance(part, QuantizedMatrix):
+        return None
+    numbers = [each and (each.values.dtype, each.factors is None) for each in (part.scales, part.offsets)]
+    return part.coding, part.group_size, numbers, part.input_groups is None or part.input_groups.tobytes()

@@ -12,12 +12,13 @@ from shoal.common.errors import SetupError
 from shoal.models.spec import ModelSpec
 from shoal.worker.kernels.cache_types import CacheType
 from shoal.worker.kernels.reference.cache import TorchCache, page_bytes, state_bytes
-from shoal.worker.kernels.triton.devices import KernelDevice
+from shoal.worker.kernels.triton.devices import Cuda, KernelDevice
 from shoal.worker.kernels.triton.executor import TorchModel, TritonExecutor
 from shoal.worker.kernels.triton.operations import KernelState
 from shoal.worker.kernels.triton.options import KernelOptions
 from shoal.worker.kernels.triton.progress import Progress
 from shoal.worker.kernels.triton.scratch import plan_scratch
+from shoal.worker.kernels.triton.tuning import Tuner
 from shoal.worker.kernels.triton.weights import DeviceStore, room_for
 
 log = logging.getLogger(__name__)
@@ -36,6 +37,7 @@ class TritonBackend:
         ranks: int = 1,
     ) -> None:
         self._spec, self._device, self._most_rows, self._options = spec, device, most_rows, options
+        self._tuner = Tuner(device.name, device.time) if options.tuned and isinstance(device, Cuda) else None
         self.on_gpu = device.place.type != "cpu"
         if options.dtype == "bfloat16" and not device.has_bfloat16:
             raise SetupError(
@@ -75,7 +77,7 @@ class TritonBackend:
         )
         with room_for(f"a KV cache of {size / 1e6:,.0f} MB and steps of {self._most_rows:,} tokens", place):
             cache = TorchCache(self._spec, page_counts, self._cache_type, self._dtype, place, state_count)
-            state = KernelState(cache, self._device, self._options, self._progress)
+            state = KernelState(cache, self._device, self._options, self._progress, self._tuner)
             self._device.graph_pool_bytes = self._scratch.graphs
             executor = TritonExecutor(self._device, model, state, self._most_rows)
         self._live_executor = weakref.ref(executor)

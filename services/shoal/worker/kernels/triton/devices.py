@@ -3,6 +3,7 @@
 import gc
 import logging
 import os
+import statistics
 import subprocess
 from collections.abc import Callable, Sequence
 
@@ -20,6 +21,11 @@ from shoal.worker.kernels.triton import interpreted_dot
 log = logging.getLogger(__name__)
 
 Work = Callable[[], object]
+
+_TIMED_RUNS = 7
+# Filling so much before a timed run empties the L2 cache. It also keeps the card busy while the host launches
+# the run, whose time would otherwise include the host's.
+_FILLER_BYTES, _FILLS = 192 << 20, 16
 
 
 class Interpreter:
@@ -112,6 +118,21 @@ class Cuda:
         """Has every kernel that `work` launches compiled and loaded."""
         work()
         torch.cuda.synchronize()
+
+    def time(self, work: Work) -> float:
+        """The seconds that the card spends on `work` when the L2 cache holds none of its data."""
+        self.warm(work)
+        filler, spans = torch.empty(_FILLER_BYTES, dtype=torch.uint8, device=self.place), []
+        for _ in range(_TIMED_RUNS):
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
+            for _ in range(_FILLS):
+                filler.zero_()
+            start.record()
+            work()
+            end.record()
+            spans.append((start, end))
+        torch.cuda.synchronize()
+        return statistics.median(float(start.elapsed_time(end)) for start, end in spans) / 1e3
 
     def record(self, works: Sequence[Work]) -> list[Work]:
         """Replays of `works`, which come largest first and leave their results in tensors made before.

@@ -40,6 +40,7 @@ class TritonExecutor:
         )
         self._logits, self._drawn = self._outbox[:0], self._inbox[:0]
         device.warm(partial(self._warm_up, most_rows))
+        device.warm(partial(state.tiles.settle, most_rows, state.tick))
 
         def run_padded(shape: StepShape) -> None:
             outbox[: shape.logit_rows].copy_(model.forward(TritonOperations(state, inbox, shape)))

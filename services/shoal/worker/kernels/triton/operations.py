@@ -1,13 +1,15 @@
 """The decoder's operations. They launch work and never wait for it, so a CUDA graph can capture them.
 
-An operation that is not here runs as the reference back end has it, in torch.
+An operation that is not here runs as the reference back end has it, in torch. Each of those takes every
+value by itself, so none depends on the batch.
 """
+
+from functools import cached_property
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from shoal.models.spec import DeltaNet
+from shoal.models.spec import Activation, DeltaNet
 from shoal.models.weights import (
     ConvolutionWeights,
     DecayWeights,
@@ -25,23 +27,32 @@ from shoal.worker.kernels.triton.convolution import convolve
 from shoal.worker.kernels.triton.delta_rule import delta_rule
 from shoal.worker.kernels.triton.devices import KernelDevice
 from shoal.worker.kernels.triton.experts import GroupedExperts
-from shoal.worker.kernels.triton.layout import StepShape, unpack
+from shoal.worker.kernels.triton.layout import NO_SLOT, StepShape, unpack
 from shoal.worker.kernels.triton.options import KernelOptions
 from shoal.worker.kernels.triton.page_tables import DevicePageTables
+from shoal.worker.kernels.triton.products import DenseProducts, TileChoices
 from shoal.worker.kernels.triton.progress import Progress
+from shoal.worker.kernels.triton.tuning import Tuner
 
 
 class KernelState:
     """What the kernels keep from step to step."""
 
     def __init__(
-        self, cache: TorchCache, device: KernelDevice, options: KernelOptions, progress: Progress
+        self,
+        cache: TorchCache,
+        device: KernelDevice,
+        options: KernelOptions,
+        progress: Progress,
+        tuner: Tuner | None,
     ) -> None:
         self.spec, self.cache, self.options, self.tick = cache.spec, cache, options, progress.tick
         self.mark_layer = progress.mark_layer
         self.page_tables = DevicePageTables(device, len(cache.spec.windows))
         self.attention = PagedAttention(cache, self.page_tables, device.generation, device.programs, options)
-        self.experts = GroupedExperts()
+        self.tiles = TileChoices(options.deterministic, device.programs, tuner)
+        self.products = DenseProducts(self.tiles, options.deterministic)
+        self.experts = GroupedExperts(self.tiles)
 
 
 class TritonOperations(TorchOperations):
@@ -50,37 +61,26 @@ class TritonOperations(TorchOperations):
     def __init__(self, state: KernelState, words: Tensor, shape: StepShape) -> None:
         self._state, self._shape, self._step = state, shape, unpack(words, shape)
         super().__init__(state.cache, self._step.tokens, self._step.positions, state.tick)
+        self._is_narrowed = False  # whether the pass has only its logit rows left
 
     def norm(self, x: Tensor, weights: NormWeights[Tensor]) -> Tensor:
-        if weights.spec.centered:
-            return super().norm(x, weights)
-        return rowwise.rms_norm(x, weights.scale, weights.spec.epsilon)
+        return rowwise.norm(x, weights)
+
+    def gate(self, x: Tensor, gates: Tensor, activation: Activation | None) -> Tensor:
+        return rowwise.gate(gates, x, activation) if activation else x * gates
 
     def project(self, x: Tensor, matrix: Linear, onto: Tensor | None = None) -> Tensor:
         self._tick()
-        if onto is None and not matrix.is_quantized:
-            return functional.linear(x, matrix.floats, matrix.bias)
-        y, first = x.new_empty(len(x), matrix.outputs) if onto is None else onto, 0
-        for weight in matrix.slices(x.dtype) if matrix.is_quantized else [matrix.floats]:
-            # cuBLAS adds as it writes, which saves a kernel. With a beta of 0, it only writes.
-            y[:, first : first + len(weight)].addmm_(x, weight.T, beta=0 if onto is None else 1)
-            first += len(weight)
-        return y if matrix.bias is None else y.add_(matrix.bias)
+        return self._state.products.project(x, matrix, onto)
 
     def project_heads(self, x: Tensor, matrices: Linear, heads: int) -> Tensor:
-        """cuBLAS reads and writes each head in place, where torch's einsum would copy the result."""
-        weights, out = (
-            matrices.floats.view(heads, -1, x.shape[1] // heads),
-            x.new_empty(len(x), matrices.outputs),
-        )
-        inputs, outputs = (torch.unflatten(each, 1, (heads, -1)).transpose(0, 1) for each in (x, out))
-        torch.bmm(inputs, weights.mT, out=outputs)
-        return out
+        return self._state.products.project_heads(x, matrices, heads)
 
     def project_up(self, x: Tensor, mlp: MlpWeights[Linear]) -> Tensor:
-        if mlp.spec.gated and mlp.spec.activation in rowwise.GATE_ACTIVATIONS:
-            return rowwise.gate(self.project(x, mlp.up), mlp.spec.activation)
-        return super().project_up(x, mlp)
+        if not mlp.spec.gated:
+            return rowwise.gate(self.project(x, mlp.up), None, mlp.spec.activation)
+        self._tick()
+        return self._state.products.project_gated(x, mlp.up, mlp.spec.activation)
 
     def mix_experts(
         self,
@@ -90,16 +90,9 @@ class TritonOperations(TorchOperations):
         routed_by: Tensor | None = None,
     ) -> Tensor:
         self._tick()
-        rows = x if routed_by is None else routed_by
-        # In 16 bits, close logits would tie and change the choice. torch has no `out_dtype` on a CPU.
-        logits = [
-            rows.float() @ router.T.float() if x.is_cpu else torch.mm(rows, router.T, out_dtype=torch.float32)
-            for router in mixture.router.slices(x.dtype)
-        ]
-        mixed = self._state.experts(
-            x.contiguous(), logits[0] if len(logits) == 1 else torch.cat(logits, 1), mixture
-        )
-        return mixed if onto is None else onto.add_(mixed)
+        logits = self._state.products.router_logits(x if routed_by is None else routed_by, mixture.router)
+        real_rows = self._real_logit_rows if self._is_narrowed else self._real_rows
+        return self._state.experts(x, logits, real_rows, mixture, onto)
 
     def rotate_and_store(self, qkv: Tensor, layer: int, norms: HeadNorms[Tensor] | None) -> Tensor:
         rotation = self._rotation(self._cache.attentions[layer])
@@ -133,4 +126,16 @@ class TritonOperations(TorchOperations):
         )
 
     def keep_logit_rows(self, x: Tensor) -> Tensor:
+        self._is_narrowed = True
         return x.index_select(0, self._step.logit_rows)
+
+    @cached_property
+    def _real_rows(self) -> Tensor:
+        """Which rows are not padding."""
+        return self._step.slots[:: self._shape.cache_groups] != NO_SLOT
+
+    @cached_property
+    def _real_logit_rows(self) -> Tensor:
+        """Their numbers rise, and padding is 0."""
+        numbers = self._step.logit_rows
+        return numbers >= torch.arange(len(numbers), dtype=numbers.dtype, device=numbers.device)

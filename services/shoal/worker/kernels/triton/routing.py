@@ -16,21 +16,24 @@ class Routing(NamedTuple):
     shares: torch.Tensor  # [pairs]: the weight of each one's output
 
 
-def route(logits: torch.Tensor, layer: MixtureWeights[Linear, torch.Tensor]) -> Routing:
-    """`logits` is [rows, experts] in float32, and lacks the router's bias."""
+def route(
+    logits: torch.Tensor, real_rows: torch.Tensor, layer: MixtureWeights[Linear, torch.Tensor]
+) -> Routing:
+    """`logits` is [rows, experts] in float32, and lacks the router's bias. Only `real_rows` are routed."""
     spec, rows, width = layer.spec, len(logits), power_of_two(layer.spec.count)
     counts, each = logits.new_zeros(spec.count, dtype=torch.int32), max(1, 512 // width)
     routing = Routing(counts, counts.new_empty(spec.count, rows), logits.new_empty(rows * spec.chosen))
     vectors = (layer.router.bias, layer.bias, layer.expert_scales)
     rules = (spec.sigmoid, spec.normalised, spec.groups, spec.chosen_groups, spec.chosen)
     sizes = (spec.count, width, power_of_two(spec.chosen), each)
-    _route[(pieces(rows, each),)](logits, *vectors, *routing, rows, spec.scale, *rules, *sizes)
+    _route[(pieces(rows, each),)](logits, real_rows, *vectors, *routing, rows, spec.scale, *rules, *sizes)
     return routing
 
 
 @kernel
 def _route(
     logits: tl.tensor,
+    real_rows: tl.tensor,
     logit_bias: tl.tensor,
     ranking_bias: tl.tensor,
     expert_scales: tl.tensor,
@@ -81,7 +84,7 @@ def _route(
     weights *= scale
     if expert_scales is not None:
         weights *= tl.load(expert_scales + choices)
-    pairs, real = rows * CHOSEN + ranks, (rows < row_count) & (ranks < CHOSEN)
+    pairs, real = rows * CHOSEN + ranks, tl.load(real_rows + rows, rows < row_count, False) & (ranks < CHOSEN)
     places = tl.atomic_add(counts + choices, 1, real, sem="relaxed")
     tl.store(members + choices * row_count + places, pairs, real)
     tl.store(shares + pairs, weights, real)

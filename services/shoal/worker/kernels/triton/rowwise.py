@@ -1,15 +1,17 @@
 """The kernels between the products. Each reads and writes the model's type, and computes in float32."""
 
+import math
+
 import torch
 import triton.language as tl
 
 from shoal.models.spec import CLAMPED_SILU_LIMIT, CLAMPED_SILU_SLOPE, Activation
+from shoal.models.weights import NormWeights
 from shoal.worker.kernels.triton.jit import kernel, pieces, power_of_two, row_stride
 
-GATE_ACTIVATIONS = (Activation.SILU, Activation.GELU_TANH, Activation.CLAMPED_SILU)
-
 _VALUES = 2048  # for each program
-_SILU, _GELU_TANH, _CLAMPED_SILU = (tl.constexpr(each.value) for each in GATE_ACTIVATIONS)
+_SILU, _CLAMPED_SILU = tl.constexpr(Activation.SILU.value), tl.constexpr(Activation.CLAMPED_SILU.value)
+_GELU_TANH, _SIGMOID = tl.constexpr(Activation.GELU_TANH.value), tl.constexpr(Activation.SIGMOID.value)
 _LIMIT, _SLOPE = tl.constexpr(CLAMPED_SILU_LIMIT), tl.constexpr(CLAMPED_SILU_SLOPE)
 
 
@@ -25,23 +27,26 @@ def _fill_drawn(tokens: tl.tensor, drawn: tl.tensor, count: int, stride: int, RO
     tl.store(tokens + rows, tl.maximum(tl.load(drawn + (-1 - token) * stride, token < 0, 0), 0), token < 0)
 
 
-def rms_norm(x: torch.Tensor, scale: torch.Tensor, epsilon: float) -> torch.Tensor:
+def norm(x: torch.Tensor, weights: NormWeights[torch.Tensor]) -> torch.Tensor:
     """Of each head of x, where a head is as wide as the scale."""
-    size, out = len(scale), x.new_empty(x.shape)
+    size, out = len(weights.scale), x.new_empty(x.shape)
     count, width = x.numel() // size, power_of_two(size)
     each, warps = max(1, _VALUES // width), min(max(4, width // 512), 16)
+    rule = (weights.spec.epsilon, weights.spec.centered)
     sizes = (row_stride(x), x.shape[1] // size, size, width, each)
-    _rms_norm[(pieces(count, each),)](x, scale, out, count, epsilon, *sizes, num_warps=warps)
+    _norm[(pieces(count, each),)](x, weights.scale, weights.bias, out, count, *rule, *sizes, num_warps=warps)
     return out
 
 
 @kernel
-def _rms_norm(
+def _norm(
     x: tl.tensor,
     scale: tl.tensor,
+    bias: tl.tensor,
     out: tl.tensor,
     count: int,
     epsilon: float,
+    CENTERED: tl.constexpr,
     ROW_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -55,51 +60,131 @@ def _rms_norm(
         tl.float32
     )
     scales = tl.load(scale + columns, columns < SIZE, 0)
-    shrink = tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / SIZE + epsilon)
-    tl.store(out + heads * SIZE + columns, values * shrink * scales, inside)
+    if CENTERED:
+        values = tl.where(inside, values - tl.sum(values, 1, keep_dims=True) / SIZE, 0)
+    normed = values * tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / SIZE + epsilon) * scales
+    if bias is not None:
+        normed += tl.load(bias + columns, columns < SIZE, 0)
+    tl.store(out + heads * SIZE + columns, normed, inside)
 
 
-def gate(gate_up: torch.Tensor, activation: Activation) -> torch.Tensor:
-    count, size = len(gate_up), gate_up.shape[1] // 2
-    out, width = gate_up.new_empty(count, size), min(power_of_two(size), _VALUES)
+def gate(
+    gates: torch.Tensor, ups: torch.Tensor | None, activation: Activation, out: torch.Tensor | None = None
+) -> torch.Tensor:
+    """The activation of the gates, times any ups. One column of gates may serve all columns of ups."""
+    count, size = (gates if ups is None else ups).shape
+    out, width = gates.new_empty(count, size) if out is None else out, min(power_of_two(size), _VALUES)
     rows = _VALUES // width
+    strides = (row_stride(gates), gates.shape[1] < size, 0 if ups is None else row_stride(ups))
     _gate[(pieces(count, rows) * pieces(size, width),)](
-        gate_up, out, count, activation.value, size, width, rows
+        gates, ups, out, count, activation.value, *strides, size, width, rows
     )
     return out
 
 
+def gate_halves(
+    gate_up: torch.Tensor, activation: Activation, out: torch.Tensor | None = None
+) -> torch.Tensor:
+    """Each row has its gates, and then its ups."""
+    size = gate_up.shape[1] // 2
+    return gate(gate_up[:, :size], gate_up[:, size:], activation, out)
+
+
 @kernel
 def _gate(
-    gate_up: tl.tensor,
+    gates: tl.tensor,
+    ups: tl.tensor,
     out: tl.tensor,
     count: int,
     ACTIVATION: tl.constexpr,
+    GATE_STRIDE: tl.constexpr,
+    ONE_GATE: tl.constexpr,
+    UP_STRIDE: tl.constexpr,
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    ACROSS: tl.constexpr = (SIZE + WIDTH - 1) // WIDTH
-    rows = (tl.program_id(0) // ACROSS).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    columns = tl.program_id(0) % ACROSS * WIDTH + tl.arange(0, WIDTH)[None, :]
-    at, inside = gate_up + rows * 2 * SIZE + columns, (rows < count) & (columns < SIZE)
-    gates, ups = tl.load(at, inside, 0).to(tl.float32), tl.load(at + SIZE, inside, 0).to(tl.float32)
-    gates, logits, ups = gating_factors(gates, ups, ACTIVATION)
-    tl.store(out + rows * SIZE + columns, gates / (1 + tl.exp(-logits)) * ups, inside)
+    rows, columns, inside = _find_tile(count, SIZE, WIDTH, ROWS)
+    if ONE_GATE:
+        logits = tl.load(gates + rows * GATE_STRIDE, rows < count, 0)
+    else:
+        logits = tl.load(gates + rows * GATE_STRIDE + columns, inside, 0)
+    factors = 1.0 if ups is None else tl.load(ups + rows * UP_STRIDE + columns, inside, 0).to(tl.float32)
+    tl.store(out + rows * SIZE + columns, gated(logits.to(tl.float32), factors, ACTIVATION), inside)
 
 
 @kernel
-def gating_factors(
-    gates: tl.tensor, ups: tl.tensor, ACTIVATION: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Every gated activation is a * sigmoid(b) * c. This gives a, b and c."""
+def gated(gates: tl.tensor, ups: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """Every activation is some factor times a sigmoid."""
     if ACTIVATION == _CLAMPED_SILU:  # Unlike tl.minimum, these comparisons keep a NaN.
         gates = tl.where(gates > _LIMIT, _LIMIT, gates)
         ups = tl.where(ups > _LIMIT, _LIMIT, tl.where(ups < -_LIMIT, -_LIMIT, ups)) + 1
-        logits = _SLOPE * gates
+        factors, logits = gates, gates * _SLOPE
     elif ACTIVATION == _GELU_TANH:  # (1 + tanh(z)) / 2 is sigmoid(2z), and 1.5958 is 2 * sqrt(2 / pi).
-        logits = 1.5957691216057308 * (gates + 0.044715 * gates * gates * gates)
+        factors, logits = gates, 1.5957691216057308 * (gates + 0.044715 * gates * gates * gates)
+    elif ACTIVATION == _SIGMOID:
+        factors, logits = 1.0, gates
     else:
         tl.static_assert(ACTIVATION == _SILU)
-        logits = gates
-    return gates, logits, ups
+        factors, logits = gates, gates
+    return factors / (1 + tl.exp(-logits)) * ups
+
+
+def sum_terms(
+    terms: torch.Tensor,
+    out: torch.Tensor,
+    adds: bool,
+    bias: torch.Tensor | None = None,
+    real_rows: torch.Tensor | None = None,
+) -> None:
+    """Sums [rows, terms, size] over its terms, in their order. A row that is not real has no terms."""
+    count, term_count, size = terms.shape
+    width = min(power_of_two(size), _VALUES // 4)  # Steps of few rows need more programs.
+    rows = _VALUES // 4 // width
+    # In vectors where they can be, so that the kernel knows the strides' alignment but not their values.
+    vector = math.gcd(size, 8)
+    strides = (terms.stride(0) // vector, terms.stride(1) // vector, vector, row_stride(out))
+    _sum_terms[(pieces(count, rows) * pieces(size, width),)](
+        terms, bias, real_rows, out, count, term_count, *strides, adds, size, width, rows
+    )
+
+
+@kernel
+def _sum_terms(
+    terms: tl.tensor,
+    bias: tl.tensor,
+    real_rows: tl.tensor,
+    out: tl.tensor,
+    count: int,
+    term_count: int,
+    row_vectors: int,
+    term_vectors: int,
+    VECTOR: tl.constexpr,
+    OUT_STRIDE: tl.constexpr,
+    ADDS: tl.constexpr,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    rows, columns, inside = _find_tile(count, SIZE, WIDTH, ROWS)
+    real = inside if real_rows is None else inside & tl.load(real_rows + rows, rows < count, False)
+    sums = tl.full([ROWS, WIDTH], 0, tl.float32)
+    for term in tl.range(term_count, loop_unroll_factor=4):
+        sums += tl.load(terms + (rows * row_vectors + term * term_vectors) * VECTOR + columns, real, 0)
+    if bias is not None:
+        sums += tl.load(bias + columns, columns < SIZE, 0)
+    at = out + rows * OUT_STRIDE + columns
+    if ADDS:
+        sums += tl.load(at, inside, 0)
+    tl.store(at, sums, inside)
+
+
+@kernel
+def _find_tile(
+    count: tl.tensor, SIZE: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """This program's rows and columns of [count, SIZE], and which of them exist."""
+    ACROSS: tl.constexpr = (SIZE + WIDTH - 1) // WIDTH
+    rows = (tl.program_id(0) // ACROSS).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.program_id(0) % ACROSS * WIDTH + tl.arange(0, WIDTH)[None, :]
+    return rows, columns, (rows < count) & (columns < SIZE)

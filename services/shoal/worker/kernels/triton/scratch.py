@@ -34,7 +34,8 @@ def plan_scratch(
     copies = 1 if ranks == 1 else 3 + bool(spec.vocab_size % ranks)
 
     def forward_pass(rows: int, logit_rows: int) -> int:
-        # Any update may bring quantized weights, which are decoded a slice at a time.
+        # Any update may bring quantized weights, which a large step decodes a slice at a time. A small step
+        # keeps the sums of its split products in the same room.
         return rows * row + logit_rows * copies * logit_row + DECODING_BYTES
 
     recordings = list_recordings(most_rows) if graphs else []
@@ -87,8 +88,10 @@ def _mixer(mixer: Mixer) -> int:
 def _feed_forward(feed_forward: Mlp | Mixture, hidden_size: int) -> int:
     if isinstance(feed_forward, Mlp):
         return 3 * feed_forward.size
-    # Quantized experts write their gates and ups, and only then gate them.
-    routed = feed_forward.chosen * (feed_forward.mlp_size + max(2 * feed_forward.mlp_size, hidden_size) + 2)
+    # Experts whose gates and ups differ in form write both, and only then gate them. With FP8 weights, the
+    # second product has a rounded copy of its rows beside its results.
+    size = feed_forward.mlp_size
+    routed = feed_forward.chosen * (size + max(2 * size, size + hidden_size) + 2)
     routing = 4 * feed_forward.count  # a logit for each expert, and a place in its list
     shared = feed_forward.shared_mlp
     return routed + routing + (3 * shared.size if shared else 0) + 4 * hidden_size * feed_forward.own_norms
