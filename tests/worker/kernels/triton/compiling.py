@@ -6,8 +6,9 @@ Triton's real compiler, driver and launcher run, over a stub of libcuda. It prin
 kernel that a case launches. This takes a process of its own, where the interpreter is off.
 
 A case is a compute capability, a name in MODELS, and then any of: a name in WEIGHTS, a type and the word
-"cache", "deterministic", "no graphs", "no tuning" and "sampled". A sampled case takes a fraction of the time.
-It records few graphs, serves nothing, and compiles no kernel again for other sizes alone.
+"cache", "deterministic", "no graphs", "no tuning", "every tile" and "sampled". Only with "every tile" do
+products try more than their plain tiles. A sampled case takes a fraction of the time. It records few graphs,
+serves nothing, and compiles no kernel again for other sizes alone.
 """
 
 import json
@@ -35,13 +36,14 @@ WEIGHTS = {
     "mxfp4": ["MXFP4"],
     "every form": [*FORMS, None],
 }
-_SWITCHES = {"deterministic", "no graphs", "no tuning", "sampled"}
+_SWITCHES = {"deterministic", "no graphs", "no tuning", "every tile", "sampled"}
 _RUNS = ([1], [1] * 33, [7, 8, 1], [65], [129, 1, 1], [1024, 3], [1] * 1040, [2000, 1])
 
 
 def report_kernels(cases, libcuda):
     import triton
 
+    from shoal.worker.kernels.triton import tuning
     from shoal.worker.kernels.triton.devices import Cuda
     from tests.worker.kernels.triton.checkers.simulated_card import SimulatedCard
 
@@ -62,6 +64,7 @@ def report_kernels(cases, libcuda):
         return kernel
 
     triton.JITFunction.run = launch_and_report
+    tuning.get_cache_manager = lambda key: SimpleNamespace(get_file=lambda _: None, put=lambda *_, **__: None)
     card = SimulatedCard("meta", on_pin=libcuda.pin)
     card.install(pytest.MonkeyPatch())
     for case in cases:
@@ -69,6 +72,7 @@ def report_kernels(cases, libcuda):
         card.become(int(capability))
         libcuda.become(CARDS[int(capability)])
         device = Cuda("meta")
+        tuning.BUDGET_SECONDS = 1e6 * ("every tile" in words)
         if "sampled" in words:
             device.record = lambda works, record=device.record: record([*works[:-1:16], works[-1]])
         now.update(serving=False)
@@ -144,6 +148,15 @@ def _resources(kernel):
         "tensor_cores": "mma" in ptx,
         "prefetches": bool(re.search(r"cp\.async\.cg\.shared\.global.*, 0x10,", ptx)),
         "overlaps": bool(re.search(r"cp\.async\.wait_group\s+[1-9]", ptx)),  # loads go on while it computes
+        # A product reads its few scales and biases singly.
+        "has_scales": any(
+            kernel.src.signature.get(name, "constexpr") != "constexpr" for name in ("scales", "bias")
+        ),
+        "has_codes": kernel.src.signature.get("codes") == "*u8",
+        "prefetches_codes": bool(
+            re.search(r"async_copy_global.*!tt\.ptr<(i8|i32|f8E4M3FN)>", kernel.asm["ttgir"])
+        ),
+        "fp8_products": bool(re.search(r"mma\S*(e4m3|f8f6f4)", ptx)),
         "narrow_loads": len(re.findall(r"ld\.global\.b16", ptx)),
     }
 

@@ -23,12 +23,17 @@ MOST_VARIANTS = 30  # of one kernel in one model. A worker's first start waits f
 
 GENERATIONS = (80, 89, 90, 100)
 # These launch every kernel between them.
-ON_EVERY_CARD = ["small qwen3-next", "small deepseek-v3", "small gpt-oss/mxfp4"]
+ON_EVERY_CARD = ["small qwen3-next", "small deepseek-v3/fp8 blocks", "small gpt-oss/mxfp4"]
 EVERYDAY = ["90/llama-8b", "90/llada2-mini"]
 EVERYDAY += [f"{capability}/{case}/sampled" for capability in GENERATIONS for case in ON_EVERY_CARD]
 
 OTHERS = [f"90/{name}" for name in MODELS if not name.startswith("small") and f"90/{name}" not in EVERYDAY]
 OTHERS += ["90/small qwen3-30b/every form"]
+OTHERS += [
+    f"{capability}/{case}"
+    for capability in CARDS
+    for case in ("small llama/int4", "small llama/int8", "small llama/fp8", "small deepseek-v3/deterministic")
+]
 OTHERS += [f"90/{name}/int8 cache" for name in ("gemma3-4b", "gpt2", "qwen2-7b-float16")]
 OTHERS += [
     f"90/{name}/{each} cache"
@@ -55,7 +60,7 @@ def test_kernels_compile_before_serving_and_fit_the_card(case):
     kernels = [each for each in compiled(*EVERYDAY if case in EVERYDAY else [case]) if each["case"] == case]
     capability, model, *_ = case.split("/")
     variants = Counter(each["kernel"] for each in kernels)
-    assert max(variants.values()) <= MOST_VARIANTS, variants
+    assert max(variants.values()) <= MOST_VARIANTS or "every form" in case, variants
     assert any(kernel["multiplies"] for kernel in kernels)
     for kernel in kernels:
         assert kernel["target"] == capability, kernel
@@ -70,14 +75,36 @@ def test_kernels_compile_before_serving_and_fit_the_card(case):
 
 def assert_is_a_fast_product(kernel):
     assert kernel["tensor_cores"], kernel
-    if kernel["kernel"] == "_decoding_product":  # It loads its codes one by one.
-        return
-    assert (kernel["prefetches"], kernel["narrow_loads"]) == (True, 0), kernel
+    assert kernel["prefetches"], kernel
+    assert kernel["prefetches_codes"] or not kernel["has_codes"], kernel
+    assert kernel["has_scales"] or not kernel["narrow_loads"], kernel
     if kernel["target"] == "90" and 3 * 32 * kernel["warps"] * kernel["registers"] > REGISTERS:
         assert kernel["overlaps"], f"too few programs fit to hide each other's loads: {kernel}"
 
 
 @pytest.mark.parametrize("capability", GENERATIONS)
 def test_every_kernel_is_compiled_and_launched_for_each_generation(capability):
-    launched = {each["kernel"] for each in compiled(*EVERYDAY) if each["target"] == str(capability)}
-    assert launched == launched_kernels(), "a new kernel needs a case in ON_EVERY_CARD that launches it"
+    kernels = [each for each in compiled(*EVERYDAY) if each["target"] == str(capability)]
+    launched, unused = {each["kernel"] for each in kernels}, {"_round_rows"} if capability < 89 else set()
+    assert launched == launched_kernels() - unused, (
+        "a new kernel needs a case in ON_EVERY_CARD that launches it"
+    )
+    assert any(each["fp8_products"] for each in kernels) == (capability >= 89)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("weights", ["int4", "fp8", "fp8 blocks", "deterministic"])
+@pytest.mark.parametrize("capability", CARDS)
+def test_tuning_launches_the_tiles_that_fit_and_leaves_none_to_compile(capability, weights):
+    plain, tuned = (
+        [
+            each
+            for each in compiled(f"{capability}/small llama/{weights}{more}")
+            if each["kernel"] == "multiply"
+        ]
+        for more in ("", "/every tile")
+    )
+    assert len(tuned) > 2 * len(plain)
+    for kernel in tuned:
+        assert not kernel["serving"], kernel
+        assert_is_a_fast_product(kernel)

@@ -7,6 +7,8 @@ import pytest
 import torch
 
 from shoal.common.errors import SetupError
+from shoal.models.spec import Norm
+from shoal.models.weights import NormWeights
 from shoal.worker.engine.step import Draw, Sampling, Scoring
 from shoal.worker.kernels.triton import devices, rowwise
 from tests.checkpoints import make_checkpoint
@@ -21,6 +23,10 @@ pytestmark = [
     pytest.mark.usefixtures("poisoned_memory"),
     pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # The interpreter computes on padding too.
 ]
+
+
+def rms_norm(x, scale, epsilon):
+    return rowwise.norm(x, NormWeights(Norm(epsilon=epsilon), scale, None))
 
 
 @pytest.fixture
@@ -86,6 +92,13 @@ def test_a_download_has_the_values_of_its_own_moment_and_waits_for_no_later_work
     assert card.finished < card.queued
 
 
+def test_timing_leaves_out_the_first_run_and_waits_only_after_the_last(card, cuda):
+    waits = []
+    assert cuda.time(lambda: (waits.append(card.waits), card.queue(), card.queue())) == 0.002
+    assert waits == [0] + [1] * (len(waits) - 1)
+    assert (len(waits) > 2, card.waits) == (True, 2)
+
+
 def test_a_triton_that_cannot_start_is_explained(card, monkeypatch):
     def fail():
         raise AssertionError("libcuda.so cannot found!")
@@ -124,20 +137,20 @@ class TestTheSimulatedCard:
             (lambda cuda, x: torch.cuda.synchronize(), "synchronize is not allowed"),
             (lambda cuda, x: cuda.upload(np.int32([1]), x[0]), "pinning memory is not allowed"),
             (lambda cuda, x: x + torch.tensor([1.0, 2.0]), "brings values from the host"),
-            (lambda cuda, x: rowwise.rms_norm(x.half(), x[0], 0.1), "_rms_norm would be compiled"),
+            (lambda cuda, x: rms_norm(x.half(), x[0], 0.1), "_norm would be compiled"),
         ],
     )
     def test_a_capture_cannot_involve_the_host(self, cuda, work, message):
         x = torch.ones(3, 2)
-        rowwise.rms_norm(x, x[0], 0.1)
+        rms_norm(x, x[0], 0.1)
         with pytest.raises(CudaFault, match=message):
             self.capture(lambda: work(cuda, x))
 
     def test_a_replay_has_the_old_numbers_and_addresses_and_the_new_contents(self, card):
         given = {"x": torch.ones(1, 2), "factor": 2}
         first, scale, out = given["x"], torch.ones(2), torch.zeros(1, 2)
-        rowwise.rms_norm(first, scale, 0.0)
-        graph = self.capture(lambda: out.add_(rowwise.rms_norm(given["x"], scale, 0.0) * given["factor"]))
+        rms_norm(first, scale, 0.0)
+        graph = self.capture(lambda: out.add_(rms_norm(given["x"], scale, 0.0) * given["factor"]))
         assert not out.any()
         first.neg_()
         given.update(x=torch.ones(1, 2), factor=3)

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from shoal.worker.engine.step import Draw, Sampling, Scoring
-from shoal.worker.kernels.triton import progress
+from shoal.worker.kernels.triton import product_tiles, progress
 from tests.checkpoints import make_checkpoint
 from tests.worker.kernels.triton.checkers.inventory import launched_kernels
 from tests.worker.kernels.triton.checkers.simulated_card import serve_on_simulated_card
@@ -29,6 +29,7 @@ SCENARIOS = {
     "dense": ("llama", ODD | ONE_LAYER, {}, 0.04),
     "experts": ("qwen3_moe", ODD | ONE_LAYER | EXPERTS, {}, 0.04),
     "experts of 4 bits": ("qwen3_moe", ONE_LAYER | EXPERTS, {"quantize": "int4"}, 0.04),
+    "FP8, whose rows the reference does not round": ("llama", ONE_LAYER, {"quantize": "fp8"}, 0.2),
     "hybrid": ("qwen3_5_text", HYBRID, {}, 0.04),
     "latents": ("deepseek_v3", ONE_LAYER, {"kv_cache_dtype": "int8"}, 0.04),
 }
@@ -71,6 +72,7 @@ def errors_of(tmp_path_factory, place):
             patch.setattr(progress, "_MARKED_ROWS", 100)
             if place == "cpu":
                 serve_on_simulated_card(patch)
+            patch.setattr(product_tiles, "_DECODING_ROWS", 128)
             runner = open_runner(
                 folder, "triton", device=place, dtype="bfloat16", max_step_tokens=8, **settings
             )
