@@ -150,19 +150,18 @@ def _attend(
     The products take their operands in the queries' type, whatever the cache's. Only int8 and fp8 have
     `cache_scales`. Only latent attention has a ROPE_WIDTH, for a key's values that come after those of V.
     """
+    HEADS: tl.constexpr = KV_HEADS * GROUP
     piece, kv_head = tl.program_id(0) % PIECES, tl.program_id(0) // PIECES % KV_HEADS
     item = items + tl.program_id(0) // (PIECES * KV_HEADS) * _ITEM_WORDS
-    first, count, table = tl.load(item + _FIRST_ROW), tl.load(item + _ROWS), tl.load(item + _TABLE)
+    first, table, partials = tl.load(item + _FIRST_ROW), tl.load(item + _TABLE), tl.load(item + _PARTIALS)
     begin, end = tl.load(item + _KEYS_BEGIN), tl.load(item + _KEYS_END)
-    partial, partials = tl.load(item + _PARTIAL), tl.load(item + _PARTIALS)
-    if piece * QUERIES >= count * GROUP:
+    if piece * QUERIES >= tl.load(item + _ROWS) * GROUP:
         return
     page_tables = tl.load(page_tables_address).to(tl.pointer_type(tl.int32))
-    pairs, dimensions = piece * QUERIES + tl.arange(0, QUERIES), tl.arange(0, WIDTH)[None, :]
-    rows, heads, real = pairs // GROUP, kv_head * GROUP + pairs % GROUP, pairs < count * GROUP
-    row_heads = (first + rows).to(tl.int64) * (KV_HEADS * GROUP) + heads
-    inside = real[:, None] & (dimensions < VALUE_SIZE)
-    q = tl.load(queries + row_heads[:, None] * SIZE + dimensions, inside, 0)
+    rows, heads, real = _list_queries(item, piece, kv_head, QUERIES, GROUP)
+    row_heads, dimensions = (first + rows).to(tl.int64) * HEADS + heads, tl.arange(0, WIDTH)[None, :]
+    is_value = dimensions < VALUE_SIZE
+    q = tl.load(queries + row_heads[:, None] * SIZE + dimensions, real[:, None] & is_value, 0)
     if ROPE_WIDTH:
         rotary = VALUE_SIZE + tl.arange(0, ROPE_WIDTH)[None, :]
         q_rotary = tl.load(queries + row_heads[:, None] * SIZE + rotary, real[:, None] & (rotary < SIZE), 0)
@@ -209,16 +208,31 @@ def _attend(
             )
             peak, total = higher, total * rescale + tl.sum(weights, 1)
         if partials > 0:
-            at = (partial + segment + rows * partials) * (KV_HEADS * GROUP) + heads
-            tl.store(partial_sums + at[:, None] * VALUE_SIZE + dimensions, mixed, inside)
+            rows, heads, real = _list_queries(item, piece, kv_head, QUERIES, GROUP)
+            at = (tl.load(item + _PARTIAL) + segment + rows * partials) * HEADS + heads
+            tl.store(partial_sums + at[:, None] * VALUE_SIZE + dimensions, mixed, real[:, None] & is_value)
             tl.store(partial_weights + 2 * at, peak, real)
             tl.store(partial_weights + 2 * at + 1, total, real)
-        if SEGMENT:
+        elif SEGMENT:
             peak, total, mixed = fold(all_peak, all_total, all_mixed, peak, total, mixed)
         all_peak, all_total, all_mixed = peak, total, mixed
     if partials == 0:
+        rows, heads, real = _list_queries(item, piece, kv_head, QUERIES, GROUP)
+        at = (tl.load(item + _FIRST_ROW) + rows).to(tl.int64) * HEADS + heads
         attended = finish(all_peak, all_total, all_mixed, sinks, heads)
-        tl.store(out + row_heads[:, None] * VALUE_SIZE + dimensions, attended, inside)
+        tl.store(out + at[:, None] * VALUE_SIZE + dimensions, attended, real[:, None] & is_value)
+
+
+@kernel
+def _list_queries(
+    item: tl.tensor, piece: tl.tensor, kv_head: tl.tensor, QUERIES: tl.constexpr, GROUP: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Each query's row in the tile, its head, and whether it exists.
+
+    The stores read the item again through this, so that their masks take no registers during the loop.
+    """
+    pairs = piece * QUERIES + tl.arange(0, QUERIES)
+    return pairs // GROUP, kv_head * GROUP + pairs % GROUP, pairs < tl.load(item + _ROWS) * GROUP
 
 
 @kernel
