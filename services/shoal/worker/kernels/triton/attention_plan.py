@@ -139,14 +139,16 @@ class AttentionPlanner:
 def _choose_splits(units: Ints, kind: TileKind) -> tuple[Ints, Ints]:
     """Which tiles to split, and into how many parts. `units` is how many each tile has.
 
-    A tile is split when it rounds to two shares or more. A share is small enough to keep the device busy, and
-    to leave no tile with over twice the mean.
+    A tile is split if it has twice the mean, or if it would still be running when the device has emptied.
     """
-    share = max(kind.least_share, int(units.sum()) / max(kind.busy_items, 0.75 * len(units)))
-    long = np.flatnonzero(units > 1.5 * share).astype(np.int32)
+    total = int(units.sum())
+    mean, even_share = total / len(units), total / kind.busy_items
+    most = max(1.5 * kind.least_share, min(2 * mean, 1.5 * even_share))
+    long = np.flatnonzero(units > most).astype(np.int32)
     if not len(long):
         return long, long
-    share = max(share, int(units[long].sum()) / kind.busy_items)
+    # The last of these keeps the added items within the plan's room.
+    share = max(kind.least_share, min(mean, even_share), int(units[long].sum()) / kind.busy_items)
     parts = np.rint(units[long] / share).astype(np.int32)
     return long[parts > 1], parts[parts > 1]
 
