@@ -60,10 +60,11 @@ def choose_tilings(
         plain = Tiling(_LEAST_SIDE, max(_LEAST_SIDE, 64 // shrink), 4 if shrink <= 2 else 8, 1, 255)
         return plain, plain
     if options.deterministic:
-        # Decoding waits for memory even with 64 queries, and fewer would slow prompts. A program holds two
-        # sets of sums, so each set gets at most 64 registers.
-        queries = min(64, max(_LEAST_SIDE, 128 // shrink))
-        only = tiling(64, queries, 4 if shrink == 1 else 8)._replace(registers=255)
+        # Decoding waits for memory even with 64 queries, and fewer slow prompts. But a program holds two sets
+        # of sums, and only Hopper's products leave it enough registers for those of 64.
+        most = 64 if generation == _HOPPER and is_native else 32
+        queries = max(_LEAST_SIDE, min(most, 2 * most // shrink))
+        only = tiling(most, queries, 4 if shrink == 1 else 8)._replace(registers=255)
         return only, only
     in_block = min(64, power_of_two(attention.group_size * cache.spec.block_size))
     queries = min(most_queries, max(_LEAST_SIDE, in_block // shrink, power_of_two(attention.group_size)))
