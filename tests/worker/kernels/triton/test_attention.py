@@ -105,12 +105,12 @@ def test_wide_tiles_are_split_beside_narrow_ones(place):
 @pytest.mark.parametrize(
     ("layer", "options", "dtype"),
     [
-        ("grouped", DETERMINISTIC, torch.float32),
+        pytest.param("grouped", DETERMINISTIC, torch.bfloat16, marks=pytest.mark.gpu),
         ("window and sinks", DETERMINISTIC, torch.float32),
-        ("latent", BOTH, torch.float32),
+        pytest.param("latent", BOTH, torch.float32, marks=pytest.mark.gpu),
         ("grouped", DETERMINISTIC, torch.float16),
     ],
-    ids=["grouped", "window and sinks", "latent in plain tiles", "float16"],
+    ids=["bfloat16", "window and sinks", "latent in plain tiles", "float16"],
 )
 @pytest.mark.slow
 def test_a_row_has_the_same_bits_in_any_step(place, monkeypatch, layer, options, dtype):
@@ -118,7 +118,7 @@ def test_a_row_has_the_same_bits_in_any_step(place, monkeypatch, layer, options,
     sequence, prompt = Sequence(place, LAYERS[layer], options, dtype), range(350, 392)
     whole = sequence.attend(prompt, programs=2)
     assert not len(sequence.plan.merges)
-    tolerance = 1e-5 if dtype == torch.float32 else 3e-3
+    tolerance = {torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}[dtype]
     np.testing.assert_allclose(whole, sequence.expected(prompt), rtol=0, atol=tolerance)
     # The window leaves a segment behind at row 357, and a new segment starts at row 384.
     decoded, guesses, chunk = (

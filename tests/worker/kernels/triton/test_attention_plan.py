@@ -25,9 +25,9 @@ from shoal.worker.kernels.triton.attention_plan import (
     ROWS,
 )
 from shoal.worker.kernels.triton.executor import TritonExecutor
-from shoal.worker.kernels.triton.operations import KernelState
 from shoal.worker.kernels.triton.options import KernelOptions
-from tests.worker.kernels.triton.compiling import MODELS
+from shoal.worker.kernels.triton.page_tables import DevicePageTables
+from tests.worker.kernels.triton.real_models import MODELS
 
 PROCESSORS = 132
 MODES = {
@@ -71,7 +71,17 @@ class Card:
         self.place, self.programs, self.generation = torch.device("meta"), 8 * PROCESSORS, 9
         pages = [1] * len(self.spec.windows)
         cache = TorchCache(self.spec, pages, CacheType.BFLOAT16, torch.bfloat16, self.place)
-        self.state = KernelState(cache, self, MODES[mode], lambda: None)
+        tables = DevicePageTables(self, len(pages))
+        paged = attention.PagedAttention(cache, tables, self.generation, self.programs, MODES[mode])
+        self.state = SimpleNamespace(
+            spec=self.spec,
+            cache=cache,
+            options=MODES[mode],
+            page_tables=tables,
+            attention=paged,
+            tick=lambda: None,
+            mark_layer=lambda *_: None,
+        )
         self.executor = TritonExecutor(self, self, self.state, 4096)
 
     def upload(self, words, target):

@@ -83,6 +83,24 @@ def test_prefill_decoding_and_short_runs_match_the_reference(tmp_path, open_trit
         np.testing.assert_allclose(found, expected, rtol=0, atol=0.05 if "dtype" in sizes else 2e-4)
 
 
+@pytest.mark.parametrize(("no_graphs", "replayed", "launched"), [(False, 2, 1), (True, 0, 3)])
+@pytest.mark.slow
+def test_a_prompt_among_streams_matches_the_reference(tmp_path, open_triton, no_graphs, replayed, launched):
+    folder, tokens = make_checkpoint(tmp_path, **ONE_LAYER), random_tokens(200, 320)
+    runners = open_runner(folder, "reference"), open_triton(folder, max_step_tokens=64, no_graphs=no_graphs)
+    stream, turn = range(10), [0, 1, 2, 3, 4, 5, 10, 11, 12]  # They share a prefix of 6 pages.
+    executor = runners[1]._device._executor
+    executor.replayed_steps = executor.launched_steps = 0  # The runner has tried a step of its own.
+    for feeds in [
+        [Feed(tokens[:140], 0, stream, [139])],
+        [Feed([5], 140, stream), Feed(tokens[150:190], 96, turn, [39])],
+        [Feed([6], 141, stream), Feed([7], 136, turn), Feed([8], 0, [13])],
+    ]:
+        expected, found = (logits_of(runner, *feeds) for runner in runners)
+        np.testing.assert_allclose(found, expected, rtol=0, atol=2e-4)
+    assert (executor.replayed_steps, executor.launched_steps) == (replayed, launched)
+
+
 def test_experts_are_chosen_by_logits_in_float32(tmp_path, open_triton):
     """What all experts' logits have in common changes no softmax, but would use up 16 bits."""
     sizes = {**ONE_LAYER, **FEW_EXPERTS, "num_experts_per_tok": 5}

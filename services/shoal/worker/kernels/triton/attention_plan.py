@@ -7,9 +7,10 @@ step's keys is split into several. Those leave partial results, and each of its 
 Splitting adds a bounded number of items, so the size of a plan does not depend on the contexts.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shoal.worker.engine.step import Ints, Step
 from shoal.worker.kernels.triton.jit import pieces
@@ -19,6 +20,8 @@ from shoal.worker.kernels.triton.layout import ITEM_WORDS, MERGE_WORDS, Plan, Pl
 # all, which is 0 for a tile that is not split.
 FIRST_ROW, ROWS, TABLE, KEYS_BEGIN, KEYS_END, PARTIAL, PARTIALS = ITEM_FIELDS = range(ITEM_WORDS)
 
+_MERGED_FIELDS = np.array([FIRST_ROW, PARTIAL, PARTIALS])
+_Numbers = NDArray[np.integer[Any]]
 _NO_ITEMS, _NO_MERGES = np.zeros((0, ITEM_WORDS), np.int32), np.zeros((0, MERGE_WORDS), np.int32)
 
 
@@ -111,22 +114,22 @@ class AttentionPlanner:
         if not len(chosen):
             return _longest_first(tiles, units), _NO_MERGES
 
-        # Where the partial results would not all fit, the tiles that have most of them stay whole.
+        split = tiles.take(chosen, axis=0)
         partials = units[chosen] if self._partial_for_each_unit else parts
-        needs = partials * tiles[chosen, ROWS]
-        order = needs.argsort(kind="stable")
-        order = order[needs[order].cumsum() <= self._most_partials - used_partials]
-        chosen, parts, partials, needs = chosen[order], parts[order], partials[order], needs[order]
-        split = tiles[chosen]
-        split[:, PARTIAL], split[:, PARTIALS] = used_partials + needs.cumsum() - needs, partials
+        needs, room = partials * split[:, ROWS], self._most_partials - used_partials
+        if (ends := needs.cumsum())[-1] > room:  # The tiles with most partial results stay whole.
+            order = needs.argsort(kind="stable")
+            order = order[needs[order].cumsum() <= room]
+            chosen, split, parts, partials, needs = (
+                each[order] for each in (chosen, split, parts, partials, needs)
+            )
+            ends = needs.cumsum()
+        split[:, PARTIAL], split[:, PARTIALS] = ends - needs + used_partials, partials
 
         owners, part = _repeat(parts)
-        items, whole, count = split[owners], units[chosen][owners], parts[owners]
-        low, high, first_unit = (
-            whole * part // count,
-            whole * (part + 1) // count,
-            first_units[chosen][owners],
-        )
+        items, sources, count = split.take(owners, axis=0), chosen[owners], parts[owners]
+        whole, first_unit = units[sources], first_units[sources]
+        low, high = whole * part // count, whole * (part + 1) // count
         items[:, KEYS_BEGIN] = np.maximum(items[:, KEYS_BEGIN], (first_unit + low) * kind.unit)
         items[:, KEYS_END] = np.minimum(items[:, KEYS_END], (first_unit + high) * kind.unit)
         items[:, PARTIAL] += low if self._partial_for_each_unit else part
@@ -136,7 +139,7 @@ class AttentionPlanner:
         return items[: len(items) - len(chosen)], _list_merges(split)
 
 
-def _choose_splits(units: Ints, kind: TileKind) -> tuple[Ints, Ints]:
+def _choose_splits(units: Ints, kind: TileKind) -> tuple[_Numbers, _Numbers]:
     """Which tiles to split, and into how many parts. `units` is how many each tile has.
 
     A tile is split if it has twice the mean, or if it would still be running when the device has emptied.
@@ -144,30 +147,34 @@ def _choose_splits(units: Ints, kind: TileKind) -> tuple[Ints, Ints]:
     total = int(units.sum())
     mean, even_share = total / len(units), total / kind.busy_items
     most = max(1.5 * kind.least_share, min(2 * mean, 1.5 * even_share))
-    long = np.flatnonzero(units > most).astype(np.int32)
+    (long,) = (units > int(most)).nonzero()
     if not len(long):
         return long, long
     # The last of these keeps the added items within the plan's room.
-    share = max(kind.least_share, min(mean, even_share), int(units[long].sum()) / kind.busy_items)
-    parts = np.rint(units[long] / share).astype(np.int32)
-    return long[parts > 1], parts[parts > 1]
+    lengths = units[long]
+    share = max(kind.least_share, min(mean, even_share), int(lengths.sum()) / kind.busy_items)
+    parts = (lengths / share + 0.5).astype(np.intp)
+    is_split = parts > 1
+    return long[is_split], parts[is_split]
 
 
 def _list_merges(split: Ints) -> Ints:
     """For each row of the split tiles: the row, its first partial result, and how many it has."""
-    owners, row = _repeat(split[:, ROWS])
-    merges = split[:, [FIRST_ROW, PARTIAL, PARTIALS]][owners]
-    merges[:, 0] += row
-    merges[:, 1] += row * merges[:, 2]
+    merges = split.take(_MERGED_FIELDS, axis=1)
+    if split[:, ROWS].max(initial=0) > 1:
+        owners, row = _repeat(split[:, ROWS])
+        merges = merges.take(owners, axis=0)
+        merges[:, 0] += row
+        merges[:, 1] += row * merges[:, 2]
     return merges
 
 
-def _longest_first(items: Ints, units: Ints) -> Ints:
+def _longest_first(items: Ints, units: _Numbers) -> Ints:
     # numpy has a radix sort for 16 bits. The order only affects speed, so longer items may tie.
     return items.take((-np.minimum(units, 2**15 - 1)).astype(np.int16).argsort(kind="stable"), axis=0)
 
 
-def _repeat(counts: Ints) -> tuple[Ints, Ints]:
+def _repeat(counts: _Numbers) -> tuple[_Numbers, _Numbers]:
     """Repeats each index by its count, and numbers the copies: [2, 1] gives [0, 0, 1] and [0, 1, 0]."""
-    owners = np.arange(len(counts), dtype=np.int32).repeat(counts)
-    return owners, np.arange(len(owners), dtype=np.int32) - (counts.cumsum(dtype=np.int32) - counts)[owners]
+    owners = np.arange(len(counts)).repeat(counts)
+    return owners, np.arange(len(owners)) - owners.searchsorted(owners)
