@@ -79,6 +79,7 @@ class Card:
             options=MODES[mode],
             page_tables=tables,
             attention=paged,
+            tiles=SimpleNamespace(settle=None),
             tick=lambda: None,
             mark_layer=lambda *_: None,
         )
