@@ -79,7 +79,7 @@ class Card:
             options=MODES[mode],
             page_tables=tables,
             attention=paged,
-            tiles=SimpleNamespace(settle=None),
+            tiles=SimpleNamespace(settle=lambda *_: None),
             tick=lambda: None,
             mark_layer=lambda *_: None,
         )
@@ -104,7 +104,7 @@ class Card:
         return torch.empty(self.shape.logit_rows, self.spec.vocab_size, device=self.place)
 
     def run(self, sequences, all_logits=False):
-        """Gives each launch's work items, with how many programs it has for an item and its keys for a turn."""
+        """Gives each launch's work items, its programs for each item, and its keys for a turn."""
         self.step, self.sent, grids = step_for(sequences, len(self.spec.windows), all_logits), [], []
 
         class Launcher:
@@ -136,9 +136,7 @@ def turns(launch):
 def assert_balanced(launches):
     for launch in launches:
         if len(work := turns(launch)):
-            print(
-                f"{len(work) * launch.each} programs work; the most is {work.max() / work.mean():.2f} of the mean"
-            )
+            print(f"{len(work) * launch.each} programs work; most / mean = {work.max() / work.mean():.2f}")
             assert work.max() <= 2 * work.mean()
             assert len(work) * launch.each >= PROCESSORS or work.max() * launch.keys <= 512
 
