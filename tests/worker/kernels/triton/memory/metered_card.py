@@ -17,6 +17,7 @@ import triton
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.interpreter import InterpretedFunction
 
+from shoal.checkpoint import quantized_matrix
 from shoal.checkpoint.quantized_matrix import GroupValues, QuantizedMatrix
 from shoal.checkpoint.weights import RandomWeights
 from shoal.common.settings import WorkerSettings
@@ -179,6 +180,7 @@ class MeteredCard(TorchDispatchMode):
             return np.empty((len(codes), codes.shape[1] * bits // 8), np.uint8)
 
         self._patch.setattr(weights, "join", join)
+        self._patch.setattr(quantized_matrix, "join", join)
         self._patch.setattr(packed_codes, "_pack_bits", pack_bits)
 
 
@@ -206,7 +208,9 @@ class _MetaCuda(Cuda):
 
 
 def _open_backend(spec, settings):
-    options = KernelOptions(graphs=not settings.no_graphs, tuned=False, dtype=settings.dtype)
+    options = KernelOptions(
+        graphs=not settings.no_graphs, tuned=False, deterministic=settings.deterministic, dtype=settings.dtype
+    )
     _, most_rows = step_limits(spec, settings, on_gpu=True)
     return TritonBackend(
         spec, _MetaCuda(len(spec.layers)), most_rows, options, ranks=settings.tensor_parallel
@@ -218,7 +222,8 @@ class _ShapesOfWeights(RandomWeights):
         super().__init__(spec, progress)
         self._form, self.is_quantized = form and FORMS[form], bool(form)
         for matrix in list_matrices(spec) if form else ():
-            for weight, _ in matrix.parts if matrix.role in (Role.QKV, Role.OTHER) else ():
+            is_rounded = matrix.role in (Role.QKV, Role.OTHER) and not matrix.heads
+            for weight, _ in matrix.parts if is_rounded else ():
                 outputs, inputs = weight.shape
                 row = inputs * self._form.coding.bits // 8 + 2 * inputs // self._form.group_size
                 self.quantized_sizes[weight.name] = outputs * row

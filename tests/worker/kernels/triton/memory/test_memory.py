@@ -2,6 +2,7 @@
 
 import gc
 
+import numpy as np
 import pytest
 import torch
 
@@ -10,7 +11,7 @@ from shoal.worker.kernels.triton import scratch
 from shoal.worker.kernels.triton.weights import DeviceStore
 from shoal.worker.runner import memory_plan
 from tests.worker.kernels.triton.memory.allocator import MIB
-from tests.worker.kernels.triton.memory.shapes import LLAMA_8B, run_hardest_steps, whole
+from tests.worker.kernels.triton.memory.shapes import LLAMA_8B, run_hardest_steps, run_step, whole
 
 pytestmark = pytest.mark.slow
 
@@ -31,13 +32,22 @@ OTHERS = {
     "Llama-3.1-8B in 4 bits": (L4, LLAMA_8B, "INT4 by group", {}, 2),
     "Llama-3.1-8B in FP8": (H100, LLAMA_8B, "FP8 by block", {}, 2),
     "Llama-3.1-8B in float32": (H100, LLAMA_8B, None, {"dtype": "float32"}, 4),
+    "Llama-3.1-8B, deterministic": (L4, LLAMA_8B, None, {"deterministic": True}, 2),
     "Llama-3.1-8B without graphs": (L4, LLAMA_8B, None, {"no_graphs": True}, 2),
     "Llama-3.1-8B in large steps": (H100, LLAMA_8B, None, {"max_step_tokens": 16_384}, 5),
     "Qwen3-30B-A3B in 4 bits": (L4, whole("qwen3-30b", 48), "INT4 by group", {}, 2),
+    "Qwen3-30B-A3B in FP8": (H100, whole("qwen3-30b", 48), "FP8 by block", {}, 2),
     "gpt-oss-120b in MXFP4": (H100, whole("gpt-oss-20b", 36, num_local_experts=128), "MXFP4", {}, 2),
     "Gemma 4 26B": (H100, whole("gemma4-26b", 30), None, {}, 4),
     "DeepSeek V3's dense layers": (L4, whole("deepseek-v3", 3, first_k_dense_replace=3), None, {}, 4),
     "LLaDA2-mini": (H100, whole("llada2-mini", 20), None, {}, 4),
+}
+FEW_LAYERS = {
+    "llama-8b": {},
+    "qwen3-next": {"num_experts": 16},
+    "gemma4-26b": {"num_experts": 16, "intermediate_size": 2048, "moe_intermediate_size": 768},
+    "deepseek-v3": {"n_routed_experts": 16, "n_group": 2, "topk_group": 2},
+    "lfm2-1.2b": {},
 }
 
 
@@ -67,6 +77,21 @@ def test_the_weights_the_cache_the_graphs_and_the_hardest_steps_fit(card_of, no_
     runner = card.open(config, form, **settings)
     assert run_and_find_unused(card, runner) < most_unused * GIB
     assert 0 <= card.weights_reserved - runner.weight_bytes < 0.01 * runner.weight_bytes + 64 * MIB
+
+
+@pytest.mark.parametrize("form", [None, "FP8 by block"])
+@pytest.mark.parametrize("name", FEW_LAYERS)
+def test_steps_of_any_sizes_in_any_order_fit_what_is_set_aside(card_of, no_margin, name, form):
+    """With a small vocabulary, the room for logits cannot hide a layer that needs more than its own."""
+    card, chance = card_of(H100), np.random.default_rng(0)
+    config = whole(name, 2, vocab_size=512, **FEW_LAYERS[name])
+    runner = card.open(config, form, kv_cache_tokens=4096, max_step_tokens=8192)
+    segments = card.allocator.large_segments
+    for rows in [*chance.integers(1537, 8192, 4), 8192]:
+        batch = [1] * chance.choice([0, 511])
+        context = chance.integers(runner.context_length - rows)
+        run_step(runner, [*batch, rows - len(batch)], context, every_logit=chance.random() < 0.5)
+    assert card.allocator.large_segments == segments
 
 
 def test_a_worker_warns_if_its_steps_have_lost_their_memory(card_of, caplog):
