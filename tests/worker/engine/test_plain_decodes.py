@@ -4,58 +4,70 @@ import random
 
 import pytest
 
-from shoal.worker.engine import planner
 from shoal.worker.engine.decoding import NextToken
+from shoal.worker.engine.plain_decodes import PlainDecodes
 from shoal.worker.engine.speculation import Speculation
 from shoal.worker.engine.step import Sampling, Scoring
-from tests.worker.engine.fake_runner import PAGE, Bench
+from tests.worker.engine import fake_runner
+from tests.worker.engine.fake_runner import PAGE, Bench, expected
 from tests.worker.engine.test_engine import both_loops, prompt_of
 
 
-def rows_and_outputs(seed, overlaps):
-    """Of a crowded run: each step's rows and draws in no order, and every field of what came out."""
+def run(seed, overlaps, pages):
+    """Each step's positions and draws in no order, and each sequence's outputs."""
     chance, rows, draws = random.Random(seed), [], []
-    decoding = Speculation(3) if seed % 3 == 0 else NextToken()
-    options = {"windows": [(6, 30)] if seed % 4 == 1 else [], "states": 20 if seed % 4 == 2 else 0}
-    bench = Bench(chance.choice([14, 60]), 6, 16, overlaps, decoding, cheap_rows=2, **options)
+    options = {"windows": [(6, pages)] if seed % 3 == 1 else [], "states": 40 if seed % 3 == 2 else 0}
+    bench = Bench(pages, 6, 16, overlaps, cheap_rows=64, **options)
     forward, sample = bench.runner.forward, bench.runner.sample
     bench.runner.forward = lambda step: rows.append(sorted(step.positions.tolist())) or forward(step)
     bench.runner.sample = lambda asked: draws.append(sorted(map(repr, asked))) or sample(asked)
     for number in range(8):
+        penalty = chance.choice([1.0, 1.0, 1.1])
         fields = {
-            "sampling": Sampling(seed=number, repetition_penalty=chance.choice([1, 1, 1.1])),
-            "scoring": chance.choice([None, Scoring(2)]),
+            "sampling": Sampling(0.7, 5, 0.9, 0.1, seed=-number, repetition_penalty=penalty),
+            "scoring": chance.choice([None, Scoring(2), Scoring(0, as_sampled=True)]),
             "stop_ids": (chance.randrange(40),),
             "min_tokens": chance.choice([0, 7]),
-            "priority": chance.choice([0, 0, 1]),
         }
         bench.add(prompt_of(chance.randint(1, 12), seed + number), chance.randint(1, 30), **fields)
         for _ in range(chance.randint(0, 6)):
             bench.turn()
     bench.run()
     outputs = {
-        key: [
-            (each.offset, each.tokens, each.scores, each.passes, each.preemptions, each.finish)
-            for each in own
-        ]
+        key: [(each.offset, each.tokens, [*each.scores], each.passes, each.finish) for each in own]
         for key, own in bench.outputs.items()
     }
-    return rows, draws, outputs, bench.load.generated_tokens
+    return outputs, rows, draws, bench.load
 
 
 @both_loops
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(18))
 def test_steps_and_outputs_are_those_of_feeds(seed, overlaps, monkeypatch):
-    with_plain_decodes = rows_and_outputs(seed, overlaps)
-    monkeypatch.setattr(planner, "is_plain", lambda *_: False)
-    assert rows_and_outputs(seed, overlaps) == with_plain_decodes
+    roomy, crowded = run(seed, overlaps, pages=100), run(seed, overlaps, pages=14)
+    monkeypatch.setattr(PlainDecodes, "suits", lambda *_: False)
+    assert run(seed, overlaps, pages=100) == roomy
+    assert crowded[0] == roomy[0], "in a crowded cache, only the steps may differ"
 
 
-@pytest.mark.parametrize("states", [0, 40])
-def test_a_decoding_sequence_gets_a_feed_only_at_a_new_page(states, monkeypatch):
+@pytest.mark.parametrize(("states", "edges"), [(0, []), (40, range(2 * PAGE, 11 * PAGE, PAGE))])
+def test_a_sequence_gets_feeds_only_as_it_starts_and_ends_and_for_snapshots(states, edges, monkeypatch):
     fed, feed = [], NextToken.feed
     monkeypatch.setattr(NextToken, "feed", lambda *asked: fed.append(asked[1].computed) or feed(*asked))
     bench = Bench(overlaps=True, states=states)
     bench.add(prompt_of(5), 10 * PAGE)
     bench.run()
-    assert fed == [0, *range(2 * PAGE, 11 * PAGE, PAGE)]
+    assert fed == [0, 5, *edges, 3 + 10 * PAGE]
+
+
+@both_loops
+def test_a_large_batch_takes_guesses_once_a_sample_of_it_repeats_itself(overlaps, monkeypatch):
+    def next_token(context, completion):
+        return context[-5] if len(context) > 20 else len(context) + 50 * (completion % 4)
+
+    monkeypatch.setattr(fake_runner, "next_token", next_token)
+    bench = Bench(1000, 40, 400, overlaps, Speculation(7), cheap_rows=400)
+    key = bench.add([0], 80, n=40)
+    bench.run()
+    assert [bench.tokens(key, each) for each in range(40)] == [expected([0], 80, each) for each in range(40)]
+    assert bench.runner.rows[1:19] == [40] * 18
+    assert len(bench.runner.rows) < 45

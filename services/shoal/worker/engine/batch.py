@@ -7,50 +7,49 @@ import numpy as np
 from shoal.worker.engine.decoding import Feed, count_rows
 from shoal.worker.engine.kv_cache import KvCache
 from shoal.worker.engine.plain_decodes import PlainDecodes
-from shoal.worker.engine.sequence import Sequence
 from shoal.worker.engine.step import Ints, PageTables, Step
 
 
 class Batch:
-    """The feeds' rows and draws come first, and then those of the plain decodes."""
+    """The feeds' rows and draws come first. Making this moves the plain decodes on, as feeds were moved."""
 
-    def __init__(self, feeds: list[Feed], plain: list[Sequence]) -> None:
+    def __init__(self, feeds: list[Feed], plain: PlainDecodes) -> None:
         self.feeds = feeds
-        self.plain = PlainDecodes(plain, sum(len(feed.scored) + len(feed.drawn) for feed in feeds))
-        self.rows = count_rows(feeds) + len(plain)
-        self.sequences = [feed.sequence for feed in feeds] + plain
+        self.plain = plain.advance(first_draw=sum(len(feed.scored) + len(feed.drawn) for feed in feeds))
+        self.rows = count_rows(feeds) + len(self.plain.sequences)
+        self.sequence_count = len(feeds) + len(self.plain.sequences)
 
     def step(self, cache: KvCache, state_sources: Ints, state_targets: Ints) -> Step:
-        tokens, positions, starts, logit_rows = array("i"), array("i"), array("i"), array("i")
+        tokens, positions, starts, logit_rows, tables, pages = (array("i") for _ in range(6))
+        size = cache.page_size
         for feed in self.feeds:
             starts.append(len(tokens))
-            shift = len(tokens) - feed.start
+            shift, span = len(tokens) - feed.start, range(feed.start, feed.start + len(feed.tokens))
             logit_rows.extend([position + shift for position in (*feed.scored, *feed.drawn)])
             tokens += feed.tokens
-            positions.extend(range(feed.start, feed.start + len(feed.tokens)))
-        starts.extend(range(len(tokens), self.rows + 1))
-        logit_rows.extend(range(len(tokens), self.rows))
+            positions.extend(span)
+            tables.append(feed.sequence.tables[0].number)
+            pages.fromlist([table.pages[at // size] for at in span for table in feed.sequence.tables])
+        bounds = np.arange(len(tokens), self.rows + 1, dtype=np.int32).tobytes()
+        starts.frombytes(bounds)
+        logit_rows.frombytes(bounds[: -logit_rows.itemsize])
         tokens.fromlist(self.plain.tokens)
-        positions.fromlist(self.plain.positions)
-        pages = [self._pages(group, cache.page_size) for group in range(len(cache.groups))]
-        slots = np.array(pages) * cache.page_size + np.array(positions) % cache.page_size
-        numbers = array("i", [each.tables[0].number for each in self.sequences])
+        for column, plain in (
+            (positions, self.plain.positions),
+            (tables, self.plain.tables),
+            (pages, self.plain.pages),
+        ):
+            column.frombytes(plain.tobytes())
+        at = np.array(positions)
+        slots = np.array(pages).reshape(self.rows, -1).T * size + at % size
+        page_tables = PageTables(np.array(tables), cache.take_table_changes())
         return Step(
             np.array(tokens),
-            np.array(positions),
+            at,
             slots,
             np.array(starts),
-            PageTables(np.array(numbers), cache.take_table_changes()),
+            page_tables,
             np.array(logit_rows),
             state_sources,
             state_targets,
         )
-
-    def _pages(self, group: int, page_size: int) -> "array[int]":
-        """The page of each row."""
-        pages = []
-        for feed in self.feeds:
-            own = feed.sequence.tables[group].pages
-            pages += [own[at // page_size] for at in range(feed.start, feed.start + len(feed.tokens))]
-        plain = zip(self.plain.sequences, self.plain.positions, strict=True)
-        return array("i", pages + [each.tables[group].pages[at // page_size] for each, at in plain])

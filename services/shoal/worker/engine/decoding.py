@@ -73,11 +73,11 @@ class Decoding(Protocol):
     def plain_lengths(self, sequence: Sequence) -> range:
         """The numbers of tokens at which the sequence may be one of a step's `PlainDecodes`."""
 
-    def may_guess(self, rows: int, runner: Runner) -> bool:
-        """Whether to call `add_guesses` for a planned step of so many rows. It is asked once for each."""
+    def wants_feeds(self, running: list[Sequence], runner: Runner) -> bool:
+        """Whether the next step is to have no plain decodes, so that any sequence can take guesses."""
 
-    def add_guesses(self, feeds: list[Feed], runner: Runner, grant_rows: GrantRows) -> list[Feed]:
-        """May add rows to a planned step, in which every sequence has a feed."""
+    def add_guesses(self, feeds: list[Feed], rows: int, runner: Runner, grant_rows: GrantRows) -> list[Feed]:
+        """May add rows to the feeds of a planned step, which has so many rows in all."""
 
     def question(self, feed: Feed) -> MaskRequest:
         """What a guide must answer before the feed's draws. Earlier steps have been accepted."""
@@ -136,14 +136,14 @@ class NextToken:
 
     def plain_lengths(self, sequence: Sequence) -> range:
         request, prompt = sequence.request, len(sequence.request.prompt)
-        if sequence.guidance or request.sampling.penalises:
+        if sequence.guidance or request.sampling.penalises or request.sampling.logit_bias:
             return range(0)
-        return range(prompt + max(1, request.min_tokens), prompt + request.max_tokens)
+        return range(prompt + max(1, request.min_tokens), prompt + request.max_tokens - 1)
 
-    def may_guess(self, rows: int, runner: Runner) -> bool:
+    def wants_feeds(self, running: list[Sequence], runner: Runner) -> bool:
         return False
 
-    def add_guesses(self, feeds: list[Feed], runner: Runner, grant_rows: GrantRows) -> list[Feed]:
+    def add_guesses(self, feeds: list[Feed], rows: int, runner: Runner, grant_rows: GrantRows) -> list[Feed]:
         return feeds
 
     def question(self, feed: Feed) -> MaskRequest:
@@ -211,7 +211,7 @@ def _advance(feed: Feed, results: list[DrawResult], output: Output) -> None:
             break
         output.finish = sequence.request.finish_at(first + len(output.tokens), token)
         output.tokens.append(token)
-        output.scores += [score] if score else []
+        output.scores = [*output.scores, score] if score else ()
         if output.finish or token != guess:
             break
     sequence.tokens[first : first + 1] = array("i", output.tokens)

@@ -77,10 +77,10 @@ class Diffusion:
     def plain_lengths(self, sequence: Sequence) -> range:
         return range(0)
 
-    def may_guess(self, rows: int, runner: Runner) -> bool:
+    def wants_feeds(self, running: list[Sequence], runner: Runner) -> bool:
         return False
 
-    def add_guesses(self, feeds: list[Feed], runner: Runner, grant_rows: GrantRows) -> list[Feed]:
+    def add_guesses(self, feeds: list[Feed], rows: int, runner: Runner, grant_rows: GrantRows) -> list[Feed]:
         return feeds
 
     def question(self, feed: Feed) -> MaskRequest:

@@ -9,9 +9,10 @@ from typing import NamedTuple
 from shoal.common.errors import RequestError
 from shoal.worker.engine.batch import Batch
 from shoal.worker.engine.decoding import Decoding, DrawResult, Feed
+from shoal.worker.engine.draw_columns import Draws
 from shoal.worker.engine.guide import Guidance, MaskRequest, wait_briefly
 from shoal.worker.engine.pacing import StepPacer
-from shoal.worker.engine.plain_decodes import PlainDecodes
+from shoal.worker.engine.plain_decodes import PlainRows
 from shoal.worker.engine.planner import Planner
 from shoal.worker.engine.rates import Rates
 from shoal.worker.engine.recurrence import NO_STATE_SLOTS
@@ -108,18 +109,14 @@ class Engine:
         self._resume_answered()
         for key in self._throttled:
             self.planner.throttle(self._by_request[key])
-        batch = (
-            Batch([], [])
-            if self.paused
-            else self.planner.plan(self._runner, self._pacer, self._awaiting_masks)
-        )
-        busy = bool(batch.rows or self._in_flight)
+        batch = None if self.paused else self.planner.plan(self._runner, self._pacer, self._awaiting_masks)
+        busy = bool(batch or self._in_flight)
         waited = max(0, time.monotonic() - self._held_since)
-        if not (batch.rows and self._pacer.may_hold(waited, batch.rows)):
+        if not (batch and self._pacer.may_hold(waited, batch.rows)):
             publish(self.take_outputs(), self.load(busy))
-        if batch.rows:
+        if batch:
             self._launch(batch)
-        if not (batch.rows and self._runner.overlaps and self._decoding.plans_ahead(batch.feeds)):
+        if not (batch and self._runner.overlaps and self._decoding.plans_ahead(batch.feeds)):
             self.finish_step()
         return busy
 
@@ -157,8 +154,10 @@ class Engine:
 
     def load(self, stepping: bool) -> EngineLoad:
         planner, cache, size = self.planner, self.planner.cache, self.planner.cache.page_size
-        running = len({sequence.request.key for sequence in planner.running})
-        waiting = [len(sequence.tokens) + size for sequence in planner.sequences if not sequence.running]
+        running, waiting = len(self._by_request), []
+        if len(planner.running) < len(planner.sequences):
+            running = len({sequence.request.key for sequence in planner.running})
+            waiting = [len(each.tokens) + size for each in planner.sequences if not each.running]
         waiting += [tokens for _, tokens in self._reserved.values()]
         taken = len(planner.sequences) + sum(slots for slots, _ in self._reserved.values())
         free_slots, free_tokens = cache.room(planner.slots - taken, len(planner.running), waiting)
@@ -191,7 +190,7 @@ class Engine:
         if any(len(feed.tokens) - len(feed.drawn) > decode_rows for feed in batch.feeds):
             self.rates.record_prefill(seconds, batch.rows)
         else:
-            self.rates.record_decode(seconds, len(batch.sequences), tokens)
+            self.rates.record_decode(seconds, batch.sequence_count, tokens)
 
     def _launch(self, batch: Batch) -> None:
         """Masks are made during the forward pass: beside a runner that blocks, or after one that returns."""
@@ -214,7 +213,7 @@ class Engine:
                 self._decoding.undo_draws(feed)
                 self._await_mask(feed.sequence)
                 late.add(feed.sequence)
-        self._in_flight = _InFlight(batch, self._runner.sample(draws + batch.plain.draws()), late)
+        self._in_flight = _InFlight(batch, self._runner.sample(Draws(draws, batch.plain.draws)), late)
 
     def _ask_for_masks(self, feeds: list[Feed]) -> tuple[dict[Sequence, MaskRequest], list[Guidance]]:
         """Returns each guided feed's question, and the guides that were newly asked."""
@@ -259,14 +258,14 @@ class Engine:
         except RequestError as error:
             self._fail(feed.sequence, error)
 
-    def _accept_plain(self, plain: PlainDecodes, drawn: Drawn) -> None:
-        accepted, others = plain.accept(drawn, self._outputs)
-        if accepted:
+    def _accept_plain(self, plain: PlainRows, drawn: Drawn) -> None:
+        others = plain.accept(drawn, self._outputs)
+        if accepted := len(plain.sequences) - len(others):
             self._generated += accepted
             self._held_since = min(self._held_since, time.monotonic())
-        for feed, draw in others:
-            if not feed.sequence.ended:
-                self._accept(feed, _results(drawn, [draw]))
+        for row in others:
+            if not plain.sequences[row].ended:
+                self._accept(plain.feed(row), _results(drawn, [plain.first_draw + row]))
 
     def _fail(self, sequence: Sequence, error: RequestError) -> None:
         self._emit(sequence, Output(sequence.request.key, sequence.completion, 0, error=error))

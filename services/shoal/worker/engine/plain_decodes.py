@@ -1,71 +1,144 @@
-"""The sequences of a step that only feed their last token and draw the next.
+"""The running sequences that only feed their last token and draw the next, as arrays that outlast a step.
 
 They are most of a large step, and a GPU would wait for the host if each had a Feed and went through its
-`Decoding`. So they are kept as columns. A Feed would give the same result, and a sequence gets one in any
-step in which more happens to it: a new page, a guess, a grammar, a penalty, or its first or last token.
+`Decoding`. A Feed would give the same result, and a sequence has one whenever more happens to it: a guess,
+a grammar, a penalty, a bias, or its first or last token. The arrays are only a copy of what the sequences
+hold, so a sequence may leave at any time.
 """
 
 from array import array
+from typing import NamedTuple
+
+import numpy as np
 
 from shoal.worker.engine.decoding import Feed
-from shoal.worker.engine.sequence import Output, Sequence
-from shoal.worker.engine.step import NO_TOKEN, Draw, Drawn
+from shoal.worker.engine.draw_columns import DRAW_COLUMNS, DrawColumns, draw_row
+from shoal.worker.engine.kv_cache import KvCache
+from shoal.worker.engine.sequence import NOT_PLAIN, Output, Sequence
+from shoal.worker.engine.step import NO_TOKEN, Draw, Drawn, Ints
 
 
-def is_plain(sequence: Sequence, page_size: int) -> bool:
-    """Whether the sequence is running, and its next step needs no new page and has none to share."""
-    known = len(tokens := sequence.tokens)
-    return (
-        sequence.computed + 1 == known
-        and known in sequence.plain_lengths
-        and sequence.computed % page_size > 0
-        and (known - (tokens[-1] < 0)) // page_size <= sequence.shared
-    )
+class PlainRows(NamedTuple):
+    """The plain decodes of one step."""
+
+    sequences: list[Sequence]
+    tokens: list[int]
+    positions: Ints
+    tables: Ints  # the number of each one's page tables
+    pages: Ints  # [sequences, cache groups]: where each row's K and V go
+    draws: DrawColumns
+    first_draw: int
+
+    def accept(self, drawn: Drawn, outputs: dict[Sequence, Output]) -> list[int]:
+        """Adds the tokens to `outputs`, except those that end a sequence. Gives the numbers of those rows."""
+        others, tokens = list[int](), drawn.tokens[self.first_draw :]
+        for sequence, at, token in zip(self.sequences, (self.positions + 1).tolist(), tokens, strict=True):
+            request = sequence.request
+            if token in request.stop_ids or token == NO_TOKEN or sequence.ended:
+                others.append(self.sequences.index(sequence, others[-1] if others else 0))
+                continue
+            sequence.tokens[at] = token
+            if (output := outputs.get(sequence)) is None:
+                outputs[sequence] = Output(
+                    request.key, sequence.completion, at - len(request.prompt), [token], [1]
+                )
+            else:
+                output.tokens.append(token)
+                output.passes.append(1)
+        for draw, score in drawn.scores.items():
+            if (row := draw - self.first_draw) >= 0 and row not in others:
+                output = outputs[self.sequences[row]]
+                output.scores = [*output.scores, score]
+        return others
+
+    def feed(self, row: int) -> Feed:
+        """As the row would have been without this short cut."""
+        start = int(self.positions[row])
+        return Feed(
+            self.sequences[row], start, array("i", [self.tokens[row]]), range(0), range(start, start + 1)
+        )
 
 
 class PlainDecodes:
-    """Making this moves the sequences on as if the step had run. Their draws count from `first_draw`."""
+    """For each step: `drop_ending`, `at_page_events`, any `add` and `remove`, and then `advance`."""
 
-    def __init__(self, sequences: list[Sequence], first_draw: int) -> None:
-        self.sequences, self._first_draw = sequences, first_draw
-        self.tokens = [each.tokens[-1] for each in sequences]
-        self.positions = [each.computed for each in sequences]
-        for draw, sequence in enumerate(sequences, first_draw):
+    def __init__(self, cache: KvCache) -> None:
+        self._page_size = size = cache.page_size
+        self.sequences: list[Sequence] = []  # Each knows its place here as `plain_row`.
+        self._draws = np.zeros(0, DRAW_COLUMNS)
+        cache_columns = [("table", "i4"), ("pages", "i4", (len(cache.groups),)), ("end", "i4")]
+        self._places = np.zeros(0, cache_columns)
+        # By a row's offset in its page: whether it needs a new page, or one slides out of its window.
+        self._has_event = np.zeros(size, bool)
+        self._has_event[[0, *((group.window - 1) % size for group in cache.groups if group.slides)]] = True
+
+    def suits(self, sequence: Sequence) -> bool:
+        """Whether the sequence may join now. It has then reported its start, and has its next row's page."""
+        length, size = len(sequence.tokens), self._page_size
+        return (
+            sequence.computed + 1 == length
+            and length in sequence.plain_lengths
+            and sequence.computed % size > 0
+            and sequence.known // size <= sequence.shared
+            and sequence.prefill_reported
+            and not sequence.unreported_preemptions
+        )
+
+    def add(self, sequence: Sequence) -> None:
+        sequence.plain_row = row = len(self.sequences)
+        self.sequences.append(sequence)
+        if row == len(self._draws):
+            self._draws, self._places = (np.resize(each, 2 * row + 1) for each in (self._draws, self._places))
+        request, at = sequence.request, sequence.computed
+        self._draws[row] = draw_row(Draw(request.sampling, sequence.completion, at + 1, request.scoring))
+        pages = [table.pages[at // self._page_size] for table in sequence.tables]
+        self._places[row] = sequence.tables[0].number, pages, sequence.plain_lengths.stop
+
+    def remove(self, sequence: Sequence) -> None:
+        """The last sequence takes its place."""
+        row, last = sequence.plain_row, self.sequences.pop()
+        if last is not sequence:
+            self.sequences[row], last.plain_row = last, row
+            for each in (self._draws, self._places):
+                each[row] = each[len(self.sequences)]
+        sequence.plain_row = NOT_PLAIN
+
+    def clear(self) -> None:
+        while self.sequences:
+            self.sequences.pop().plain_row = NOT_PLAIN
+
+    def drop_ending(self) -> None:
+        """Removes the sequences whose next token is their last."""
+        count = len(self.sequences)
+        for row in np.flatnonzero(self._draws["position"][:count] >= self._places["end"][:count])[
+            ::-1
+        ].tolist():
+            self.remove(self.sequences[row])
+
+    def at_page_events(self) -> list[Sequence]:
+        """The sequences that have a page to take, to free or to share before their next row."""
+        offsets = (self._draws["position"][: len(self.sequences)] - 1) % self._page_size
+        chosen = self._has_event[offsets]
+        if self.sequences and self.sequences[0].tokens[-1] >= 0:  # No draw is in flight, for any of them.
+            chosen |= offsets == self._page_size - 1
+        return [self.sequences[row] for row in np.flatnonzero(chosen).tolist()]
+
+    def note_pages(self, sequences: list[Sequence]) -> None:
+        """After these have grown."""
+        rows, size = [each.plain_row for each in sequences], self._page_size
+        pages = [table.pages[each.computed // size] for each in sequences for table in each.tables]
+        self._places["pages"][rows] = np.reshape(pages, (len(rows), -1))
+
+    def advance(self, first_draw: int) -> PlainRows:
+        """Moves the sequences on as if the step had run. Their draws count from `first_draw`."""
+        sequences, fed = self.sequences.copy(), []
+        for placeholder, sequence in zip(range(-1 - first_draw, -(2**31), -1), sequences, strict=False):
+            tokens = sequence.tokens
+            fed.append(tokens[-1])
+            tokens.append(placeholder)
             sequence.computed += 1
-            sequence.tokens.append(-1 - draw)
-
-    def draws(self) -> list[Draw]:
-        return [
-            Draw(each.request.sampling, each.completion, position + 1, each.request.scoring)
-            for each, position in zip(self.sequences, self.positions, strict=True)
-        ]
-
-    def accept(self, drawn: Drawn, outputs: dict[Sequence, Output]) -> tuple[int, list[tuple[Feed, int]]]:
-        """Adds the ordinary tokens to `outputs`, and counts them. The others get feeds, with their draws."""
-        accepted, others, draw = 0, [], self._first_draw - 1
-        tokens = drawn.tokens[self._first_draw :]
-        for sequence, position, token in zip(self.sequences, self.positions, tokens, strict=True):
-            request, draw = sequence.request, draw + 1
-            if (
-                token == NO_TOKEN
-                or token in request.stop_ids
-                or position + 2 not in sequence.plain_lengths
-                or sequence.ended
-                or sequence.unreported_passes
-                or sequence.unreported_preemptions
-                or not sequence.prefill_reported
-            ):
-                fed = array("i", [self.tokens[draw - self._first_draw]])
-                others.append((Feed(sequence, position, fed, range(0), range(position, position + 1)), draw))
-                continue
-            sequence.tokens[position + 1] = token
-            if (output := outputs.get(sequence)) is None:
-                output = outputs[sequence] = Output(request.key, sequence.completion, 0)
-            if not output.tokens:
-                output.offset = position + 1 - len(request.prompt)
-            output.tokens.append(token)
-            output.passes.append(1)
-            if request.scoring:
-                output.scores.append(drawn.scores[draw])
-            accepted += 1
-        return accepted, others
+        draws, places = self._draws[: len(sequences)].copy(), self._places[: len(sequences)].copy()
+        self._draws["position"][: len(sequences)] += 1
+        return PlainRows(
+            sequences, fed, draws["position"] - 1, places["table"], places["pages"], draws, first_draw
+        )

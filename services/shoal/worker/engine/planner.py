@@ -16,9 +16,9 @@ from shoal.worker.engine.batch import Batch
 from shoal.worker.engine.decoding import Decoding, Feed, count_rows
 from shoal.worker.engine.kv_cache import KvCache
 from shoal.worker.engine.pacing import StepPacer
-from shoal.worker.engine.plain_decodes import is_plain
+from shoal.worker.engine.plain_decodes import PlainDecodes
 from shoal.worker.engine.recurrence import Recurrence
-from shoal.worker.engine.sequence import Sequence
+from shoal.worker.engine.sequence import NOT_PLAIN, Sequence
 from shoal.worker.engine.step import Runner
 
 # Scoring a prompt takes a whole row of logits for each token, so a step does only this many.
@@ -41,7 +41,7 @@ class Planner:
 
     def use_cache(self, cache: KvCache) -> None:
         """No sequence may be running."""
-        self.cache = cache
+        self.cache, self.plain = cache, PlainDecodes(cache)
         self.recurrence = Recurrence(cache) if cache.states.slot_count else None
 
     @property
@@ -87,33 +87,34 @@ class Planner:
         while len(self.running) > count:
             self._preempt_last()
 
-    def plan(self, runner: Runner, pacer: StepPacer, awaiting_masks: Collection[Sequence]) -> Batch:
+    def plan(self, runner: Runner, pacer: StepPacer, awaiting_masks: Collection[Sequence]) -> Batch | None:
         """Sequences that await masks keep their pages and their slots, and delay no other sequence."""
         self.preempt_beyond(self.slots)
         if recurrence := self.recurrence:
             recurrence.begin_step(self.running)
+        plain, wants_feeds = self.plain, self._decoding.wants_feeds(self.running, runner)
+        if wants_feeds:
+            plain.clear()
+        grown = self._grow_plain_decodes() if plain.sequences else []
+        others = [each for each in self.sequences if each.plain_row == NOT_PLAIN]
         if self.cache.slides:
-            for sequence in self.running:
-                self.cache.slide(sequence.tables, sequence.computed)
-        feeds, plain = list[Feed](), list[Sequence]()
-        least, page_size = self._decoding.min_rows, self.cache.page_size
+            for sequence in others:
+                if sequence.running:
+                    self.cache.slide(sequence.tables, sequence.computed)
+        feeds: list[Feed] = []
+        least = self._decoding.min_rows
         budget, draws, scored = max(self.max_step_tokens, least), 0, 0
         if any(each.made for each in self.running):
             budget = min(budget, max(pacer.rows, 2 * least * len(self.running)))
-        visited = 0  # running sequences so far; `least` rows are kept back for each of the others
+        visited = 0  # running sequences with a feed so far; `least` rows are kept back for each of the others
         admitting = True  # until a sequence gets less than it wants, since no new one may overtake it
         deferred = 0  # sequences that start in the next step, from a snapshot that this one writes
-        present = (
-            [each for each in self.sequences if each not in awaiting_masks]
-            if awaiting_masks
-            else self.sequences
-        )
+        present = [each for each in others if each not in awaiting_masks] if awaiting_masks else others
         for sequence in self._decoding.eligible(present):
-            if budget < least or not (admitting or visited < len(self.running)):
+            if budget - len(plain.sequences) < least or not (admitting or visited < len(self.running)):
                 break
-            if is_plain(sequence, page_size):
-                plain.append(sequence)
-                visited, budget = visited + 1, budget - 1
+            if not wants_feeds and plain.suits(sequence):
+                plain.add(sequence)
                 continue
             if not sequence.running:
                 has_rows = budget // least > len(self.running) - visited or self._outranks_last(sequence)
@@ -145,18 +146,32 @@ class Planner:
                 budget -= rows
                 scored += len(feed.scored)
                 draws += len(feed.scored) + len(feed.drawn)
-        rows = count_rows(feeds) + len(plain)
-        if not (rows and self._decoding.may_guess(rows, runner)):
-            return Batch(feeds, plain)
-        for sequence in plain:
-            feeds.append(feed := self._decoding.feed(sequence, 1, draws))
-            if recurrence:
-                recurrence.pass_edges(feed)
-            draws += 1
-        return Batch(self._with_guesses(feeds, budget, runner), [])
+        for sequence in grown:
+            if sequence.plain_row != NOT_PLAIN:  # One that was preempted since will not fill its page.
+                self._share(sequence, sequence.known)
+        if not (feeds or plain.sequences):
+            return None
+        return Batch(self._with_guesses(feeds, budget - len(plain.sequences), runner), plain)
+
+    def _grow_plain_decodes(self) -> list[Sequence]:
+        """Gives those at a page event. One that might preempt another, or keep a snapshot, gets a feed."""
+        plain, cache, grown = self.plain, self.cache, []
+        plain.drop_ending()
+        has_room = all(pool.available > len(self.running) for pool in cache.pools)
+        for sequence in plain.at_page_events():
+            if self.recurrence or not has_room:
+                plain.remove(sequence)
+                continue
+            if cache.slides:
+                cache.slide(sequence.tables, sequence.computed)
+            cache.grow(sequence.tables, sequence.computed + 1)
+            grown.append(sequence)
+        if grown:
+            plain.note_pages(grown)
+        return grown
 
     def _with_guesses(self, feeds: list[Feed], budget: int, runner: Runner) -> list[Feed]:
-        recurrence, rows = self.recurrence, count_rows(feeds)
+        recurrence, rows = self.recurrence, count_rows(feeds) + len(self.plain.sequences)
         rows_are_cheap = bool(recurrence) and runner.step_times.row_price(rows, rows) < 0.5
 
         def grant_rows(feed: Feed, wanted: int) -> int:
@@ -165,14 +180,14 @@ class Planner:
             if recurrence and not (recurrence.borrow_spare(feed.sequence) or rows_are_cheap):
                 return 0  # Without a spare slot each right guess is computed twice, which would not pay.
             end = feed.start + len(feed.tokens)
-            rows = max(
+            spare = max(
                 0, min(wanted, budget, self.cache.reach(feed.sequence.tables, len(self.running)) - end)
             )
-            self._grow(feed.sequence, end + rows)
-            budget -= rows
-            return rows
+            self._grow(feed.sequence, end + spare)
+            budget -= spare
+            return spare
 
-        return self._decoding.add_guesses(feeds, runner, grant_rows)
+        return self._decoding.add_guesses(feeds, rows, runner, grant_rows)
 
     def _admit(self, sequence: Sequence) -> bool:
         """Gives the sequence its first pages, at the cost of sequences of a lower priority."""
@@ -237,6 +252,8 @@ class Planner:
 
     def _evict(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
+        if sequence.plain_row != NOT_PLAIN:
+            self.plain.remove(sequence)
         self.cache.release(sequence.tables)
         if self.recurrence:
             self.recurrence.evict(sequence)

@@ -1,7 +1,7 @@
 """A request as the engine sees it, its sequences, and what they give back."""
 
 from array import array
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, NamedTuple
@@ -12,6 +12,8 @@ from shoal.worker.engine.guide import Guidance, Guide
 from shoal.worker.engine.kv_cache import PageTable
 from shoal.worker.engine.state_pool import SequenceState
 from shoal.worker.engine.step import Sampling, Score, Scoring
+
+NOT_PLAIN = -1
 
 
 class Finish(Enum):
@@ -62,6 +64,7 @@ class Sequence:
         self.unscored = max(1, score_from) if prompt_scoring else len(request.prompt)  # the next to score
         self.draft: Any = None  # the decoding strategy's state, which a preemption drops
         self.plain_lengths = range(0)  # the numbers of tokens at which it may be a plain decode
+        self.plain_row = NOT_PLAIN  # its place among the plain decodes, while it is one
         self.ended = False
 
         # The sequence's place in the KV cache, which the planner keeps.
@@ -80,6 +83,11 @@ class Sequence:
     @property
     def made(self) -> int:
         return len(self.tokens) - len(self.request.prompt)
+
+    @property
+    def known(self) -> int:
+        """How many tokens it has, without a draw that is in flight."""
+        return len(self.tokens) - (self.tokens[-1] < 0)
 
     def output_before(self, position: int) -> "array[int]":
         return self.tokens[len(self.request.prompt) : position]
@@ -104,19 +112,20 @@ class Output:
     completion: int
     offset: int
     tokens: list[int] = field(default_factory=list)
-    scores: list[Score] = field(default_factory=list)
-    prompt_scores: list[Score] = field(default_factory=list)
+    passes: list[int] = field(default_factory=list)  # for each token, the passes since the token before
+    # These are seldom wanted, and two more lists for each token of each stream would slow a large step.
+    scores: Collection[Score] = ()
+    prompt_scores: Collection[Score] = ()
     finish: Finish | None = None
     error: RequestError | None = None
     prefill: Prefill | None = None
     preemptions: int = 0
-    passes: list[int] = field(default_factory=list)  # for each token, the passes since the token before
 
     def extend(self, later: "Output") -> None:
         self.offset = self.offset if self.tokens else later.offset
         self.tokens += later.tokens
-        self.scores += later.scores
-        self.prompt_scores += later.prompt_scores
+        self.scores = [*self.scores, *later.scores]
+        self.prompt_scores = [*self.prompt_scores, *later.prompt_scores]
         self.finish, self.error, self.prefill = later.finish, later.error, self.prefill or later.prefill
         self.preemptions += later.preemptions
         self.passes += later.passes

@@ -9,8 +9,9 @@ from array import array
 import numpy as np
 
 from shoal.common.errors import RequestError
-from shoal.worker.engine.decoding import Feed, GrantRows, NextToken, count_rows
+from shoal.worker.engine.decoding import Feed, GrantRows, NextToken
 from shoal.worker.engine.guide import Guidance, MaskRequest, wait_briefly
+from shoal.worker.engine.sequence import NOT_PLAIN, Sequence
 from shoal.worker.engine.step import Runner
 from shoal.worker.engine.step_times import StepTimes
 
@@ -21,6 +22,7 @@ _COMPUTE_BOUND = 0.88  # If a guess needs better odds than this to pay, the step
 # and a runner that overlaps must wait for such a step before the next can be planned.
 _LEAST_GAIN, _LEAST_GAIN_OVERLAPPED = 0.04, 0.15
 _LOOKUPS_PER_STEP = 32  # on average, while guesses gain nothing. Each costs the host microseconds.
+_SAMPLE_SIZE = 8
 
 
 class NgramLookup:
@@ -75,29 +77,49 @@ class Speculation(NextToken):
     def __init__(self, most: int) -> None:
         self._most = most
         self._recent_gain = 0.0
+        self._guesses_pay = False  # as the last step found
         self._steps_to_skip = 0
+        self._sampled = 0  # where the last sample of a large batch began
         self._before_forced_text: set[int] = set()  # tokens after which some grammar has forced text
 
     def plans_ahead(self, feeds: list[Feed]) -> bool:
         return self._recent_gain < _LEAST_GAIN_OVERLAPPED and all(len(feed.drawn) < 2 for feed in feeds)
 
-    def may_guess(self, rows: int, runner: Runner) -> bool:
-        if self._steps_to_skip or self._least_odds(rows, runner) > _COMPUTE_BOUND:
-            self._recent_gain, self._steps_to_skip = 0.0, max(0, self._steps_to_skip - 1)
+    def wants_feeds(self, running: list[Sequence], runner: Runner) -> bool:
+        """Feeds cost the host time, so a large batch gets them only when a sample of it promises a gain."""
+        if self._steps_to_skip or not running:
             return False
-        return True
+        if (least_odds := self._least_odds(len(running), runner)) > _COMPUTE_BOUND:
+            return False
+        if self._guesses_pay or len(running) <= _LOOKUPS_PER_STEP:
+            return True
+        self._sampled = (self._sampled + 1) % (stride := len(running) // _SAMPLE_SIZE)
+        chances = [
+            chance
+            for sequence in running[self._sampled :: stride]
+            if sequence.plain_row != NOT_PLAIN
+            for chance in self._look_up(sequence, sequence.known, least_odds)[1]
+        ]
+        return _best_bar(chances * stride, len(running), runner.step_times)[1] >= _least_gain(runner)
 
-    def add_guesses(self, feeds: list[Feed], runner: Runner, grant_rows: GrantRows) -> list[Feed]:
+    def add_guesses(self, feeds: list[Feed], rows: int, runner: Runner, grant_rows: GrantRows) -> list[Feed]:
         """Feeds the likeliest guesses: as many as give the most tokens for the step's measured time."""
-        rows = count_rows(feeds)
-        least_odds = self._least_odds(rows, runner)
+        self._guesses_pay = False
+        if (
+            self._steps_to_skip
+            or not feeds
+            or (least_odds := self._least_odds(rows, runner)) > _COMPUTE_BOUND
+        ):
+            self._recent_gain, self._steps_to_skip = 0.0, max(0, self._steps_to_skip - 1)
+            return feeds
         self._ask_for_forced_text(feeds)
         offers = [self._guess(feed, least_odds) if feed.drawn else ([], []) for feed in feeds]
         bar, gain = _best_bar(
             [chance for _, chances in offers for chance in chances], rows, runner.step_times
         )
         self._recent_gain += 0.25 * (gain - self._recent_gain)
-        if gain < (_LEAST_GAIN_OVERLAPPED if runner.overlaps else _LEAST_GAIN):
+        self._guesses_pay = gain >= _least_gain(runner)
+        if not self._guesses_pay:
             self._steps_to_skip = len(feeds) // _LOOKUPS_PER_STEP
             return feeds
         return [
@@ -132,18 +154,28 @@ class Speculation(NextToken):
 
     def _guess(self, feed: Feed, least_odds: float) -> tuple[list[int], list[float]]:
         """Guesses, and the chance of getting as far as each. With a draw in flight, only those are used."""
-        sequence = feed.sequence
-        known = _known(feed)
-        most = min(self._most, sequence.request.max_tokens - sequence.made)
         if (forced := _forced(feed)) is None:
             return [], []
-        if forced := forced[:most]:
+        if forced := forced[: self._most_for(feed.sequence)]:
             return forced, [1.0] * len(forced)
+        return self._look_up(feed.sequence, _known(feed), least_odds)
+
+    def _most_for(self, sequence: Sequence) -> int:
+        return min(self._most, sequence.request.max_tokens - sequence.made)
+
+    def _look_up(self, sequence: Sequence, known: int, least_odds: float) -> tuple[list[int], list[float]]:
         sequence.draft = lookup = sequence.draft or NgramLookup()
-        chances, guesses = lookup.guesses(sequence.tokens, known, most, least_odds), list[int]()
+        chances, guesses = (
+            lookup.guesses(sequence.tokens, known, self._most_for(sequence), least_odds),
+            list[int](),
+        )
         for at in chances:
             guesses.append(sequence.tokens[at] if at < known else guesses[at - known])
         return guesses, list(chances.values())
+
+
+def _least_gain(runner: Runner) -> float:
+    return _LEAST_GAIN_OVERLAPPED if runner.overlaps else _LEAST_GAIN
 
 
 def _best_bar(chances: list[float], rows: int, times: StepTimes) -> tuple[float, float]:

@@ -1,5 +1,6 @@
 """Sets the process up for torch and Numba, which read their environment once, on import."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -20,6 +21,9 @@ def prepare_process(settings: WorkerSettings) -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # By default an OpenMP thread spins for milliseconds, on a core that another worker needs.
     os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+    # A step of hundreds of streams makes more objects than Python's usual 700, and frees them a step later.
+    # Collections in between would find nothing, and would promote those objects to older generations.
+    gc.set_threshold(20_000)
 
 
 def kernel_cache_folder() -> Path:

@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 import torch
 
+from shoal.worker.engine.draw_columns import DRAW_COLUMNS, Draws, draw_row
 from shoal.worker.engine.step import NO_TOKEN, Draw, Sampling, Scoring
 from shoal.worker.kernels.reference.sampler import confidence, sample_row
 from shoal.worker.kernels.triton import sampler
 from shoal.worker.kernels.triton.devices import Cuda, Interpreter
+from shoal.worker.kernels.triton.draws import PackedDraws
 from tests.worker.kernels.test_sampler import mask, random_draw
 
 VOCABULARY = 1237
@@ -109,3 +111,16 @@ def test_a_draw_that_cannot_be_made_fails_alone(check):
         Draw(Sampling(temperature=1), allowed=mask([1236])),
     ]
     assert check(logits, draws) == [NO_TOKEN] * 5 + [1236]
+
+
+def test_draws_that_come_as_columns_get_the_records_of_listed_ones():
+    samplings = [
+        Sampling(),
+        Sampling(0.7, 5, 0.9, 0.1, seed=-(2**63)),
+        Sampling(1e-300, 9_999, seed=2**63 - 1),
+    ]
+    asked = [Draw(each, 3, 70, scoring) for each in samplings for scoring in (None, Scoring(2, True))]
+    columns = np.array(list(map(draw_row, asked[2:])), DRAW_COLUMNS)
+    listed, mixed = PackedDraws(asked, 320), PackedDraws(Draws(asked[:2], columns), 320)
+    assert list(Draws(asked[:2], columns)) == asked
+    assert (mixed.words.tolist(), mixed.tops) == (listed.words.tolist(), {1: 2, 3: 2, 5: 2})

@@ -11,8 +11,9 @@ from collections.abc import Sequence
 import numpy as np
 import triton.language as tl
 
+from shoal.worker.engine.draw_columns import NO_SCORE, Draws
 from shoal.worker.engine.step import NO_TOKEN, Draw, Drawn, Ints, Score
-from shoal.worker.kernels.noise import LARGEST, inverse_temperature, noise_key_bits
+from shoal.worker.kernels.noise import LARGEST, inverse_temperatures, noise_keys
 
 # A draw's record. A list is where it starts among the words, and then its length.
 (GIVEN, KEY, _, TOP_K, TOP, AS_SAMPLED, CONFIDENT, INVERSE_TEMPERATURE, TOP_P, LOG_MIN_P) = map(
@@ -25,11 +26,12 @@ _RECORD = np.dtype(
     [
         ("given", "i4"),
         ("key", "u8"),
-        *((name, "i4") for name in ("top_k", "top", "as_sampled", "confident")),
+        *((name, "i4") for name in ("top_k", "top", "as_sampled", "wants_confidence")),
         *((name, "f4") for name in ("inverse_temperature", "top_p", "log_min_p")),
         ("edits", f"V{_EDITS.size}"),
     ]
 )
+_COPIED = ["given", "top_k", "top", "as_sampled", "wants_confidence", "top_p"]  # from DRAW_COLUMNS
 
 # A draw's result. The likeliest tokens follow, each as its id and its log-probability.
 (TOKEN, LOGPROB, CONFIDENCE, PLAIN_PEAK, PEAK, PEAK_ID, FLOOR, RESULT_WORDS) = map(tl.constexpr, range(8))
@@ -41,27 +43,20 @@ class PackedDraws:
     The records are filled a field at a time, since Python would take too long over each draw of a large step.
     """
 
-    def __init__(self, draws: Sequence[Draw], vocab_size: int) -> None:
+    def __init__(self, asked: Sequence[Draw], vocab_size: int) -> None:
+        draws = asked if isinstance(asked, Draws) else Draws(asked)
         self._end, self._lists = len(draws) * RECORD_WORDS.value, list[Ints]()
-        records = np.zeros(len(draws), _RECORD)
-        records["given"] = given = [draw.given for draw in draws]
-        if outside := [token for token in set(given) if not NO_TOKEN <= token < vocab_size]:
-            raise ValueError(f"token {outside[0]} is outside the vocabulary")
-        samplings = [draw.sampling for draw in draws]
-        records["top_k"] = [each.top_k if each.top_k < vocab_size else 0 for each in samplings]
-        records["top_p"] = [each.top_p for each in samplings]
-        records["log_min_p"] = [math.log(each.min_p) if each.min_p else -math.inf for each in samplings]
-        inverses = {each: each and inverse_temperature(each) for each in {it.temperature for it in samplings}}
-        records["inverse_temperature"] = [inverses[each.temperature] for each in samplings]
-        records["key"] = [noise_key_bits(draw) if draw.sampling.temperature else 0 for draw in draws]
-        records["confident"] = [draw.wants_confidence for draw in draws]
-        # The draws that ask for a score, and how many of the likeliest tokens each wants.
-        self.tops = {number: draw.scoring.top for number, draw in enumerate(draws) if draw.scoring}
-        records["top"] = -1
-        if scored := list(self.tops):
-            records["top"][scored] = list(self.tops.values())
-            records["as_sampled"][scored] = [draw.scoring.as_sampled for draw in draws if draw.scoring]
-        for number, draw in enumerate(draws):
+        columns, records = draws.columns(), np.zeros(len(draws), _RECORD)
+        records[_COPIED] = columns[_COPIED]
+        records["top_k"] *= columns["top_k"] < vocab_size
+        if len(sampled := np.flatnonzero(temperatures := columns["temperature"])):
+            records["key"] = noise_keys(columns)
+            records["inverse_temperature"][sampled] = inverse_temperatures(temperatures[sampled])
+        with np.errstate(divide="ignore"):
+            records["log_min_p"] = np.log(columns["min_p"])
+        for number, draw in enumerate(draws.listed):
+            if not NO_TOKEN <= draw.given < vocab_size:
+                raise ValueError(f"token {draw.given} is outside the vocabulary")
             if (
                 draw.banned
                 or draw.sampling.logit_bias
@@ -70,7 +65,10 @@ class PackedDraws:
             ):
                 records["edits"][number] = self._edits(draw)
         self.words: Ints = np.concatenate([records.view(np.int32), *self._lists], dtype=np.int32)
-        self.edited, self.confident = bool(self._lists), bool(records["confident"].any())
+        # The draws that ask for a score, and how many of the likeliest tokens each wants.
+        scored = np.flatnonzero(columns["top"] != NO_SCORE)
+        self.tops: dict[int, int] = dict(zip(scored.tolist(), columns["top"][scored].tolist(), strict=True))
+        self.edited, self.confident = bool(self._lists), bool(columns["wants_confidence"].any())
 
     def _edits(self, draw: Draw) -> bytes:
         sampling, scoring = draw.sampling, draw.scoring

@@ -1,5 +1,6 @@
 """The sequences' page tables, which stay on the device and receive only changes."""
 
+import numpy as np
 import torch
 
 from shoal.worker.engine.step import Ints, PageTables
@@ -21,13 +22,12 @@ class DevicePageTables:
     def update(self, tables: PageTables) -> Ints:
         """Queues the changes. Gives where each sequence's table starts, counted in places."""
         if count := len(tables.changes):
-            groups, numbers, places, pages = tables.changes.T
-            self._make_room(numbers.max() + 1, places.max() + 1)
-            _, width, cache_groups = self._pages.shape
-            changes = tables.changes.T[2:].copy()
-            changes[0], changes[1] = (numbers * width + places) * cache_groups + groups, pages
+            _, last_table, last_place, _ = tables.changes.max(axis=0).tolist()
+            self._make_room(last_table + 1, last_place + 1)
+            table_stride, place_stride, _ = self._pages.stride()
+            addresses = tables.changes[:, :3] @ np.array([1, table_stride, place_stride], np.int32)
             words = self._pages.new_empty(2 * count)
-            self._device.upload(changes.ravel(), words)
+            self._device.upload(np.concatenate([addresses, tables.changes[:, 3]]), words)
             self._pages.view(-1).index_put_((words[:count],), words[count:])
         return tables.numbers * self._pages.shape[1]
 
