@@ -22,6 +22,7 @@ def prompt_of(length, seed=0):
 @both_loops
 @pytest.mark.parametrize("guesses", [0, 5])
 @pytest.mark.parametrize(("seed", "windowed"), [(seed, seed >= 60) for seed in range(100)])
+@pytest.mark.usefixtures("few_are_a_large_batch")
 def test_whatever_happens_around_it_a_sequence_gets_its_own_tokens_and_scores(
     seed, windowed, guesses, overlaps
 ):

@@ -44,6 +44,7 @@ def without_repeats(count):
 
 
 @pytest.mark.parametrize("seed", range(32))
+@pytest.mark.usefixtures("few_are_a_large_batch")
 def test_whatever_happens_around_it_a_sequence_starts_from_its_own_state(seed):
     chance = random.Random(seed)
     limits = chance.choice([14, 24, 80]), chance.randint(1, 8), chance.choice([1, 3, 16, 64])

@@ -96,10 +96,9 @@ class Planner:
         if wants_feeds:
             plain.clear()
         grown = self._grow_plain_decodes() if plain.sequences else []
-        others = [each for each in self.sequences if each.plain_row == NOT_PLAIN]
         if self.cache.slides:
-            for sequence in others:
-                if sequence.running:
+            for sequence in self.running:
+                if sequence.plain_row == NOT_PLAIN:
                     self.cache.slide(sequence.tables, sequence.computed)
         feeds: list[Feed] = []
         least = self._decoding.min_rows
@@ -109,8 +108,14 @@ class Planner:
         visited = 0  # running sequences with a feed so far; `least` rows are kept back for each of the others
         admitting = True  # until a sequence gets less than it wants, since no new one may overtake it
         deferred = 0  # sequences that start in the next step, from a snapshot that this one writes
-        present = [each for each in others if each not in awaiting_masks] if awaiting_masks else others
+        present = (
+            [each for each in self.sequences if each not in awaiting_masks]
+            if awaiting_masks
+            else self.sequences
+        )
         for sequence in self._decoding.eligible(present):
+            if sequence.plain_row != NOT_PLAIN:
+                continue
             if budget - len(plain.sequences) < least or not (admitting or visited < len(self.running)):
                 break
             if not wants_feeds and plain.suits(sequence):
