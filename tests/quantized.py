@@ -1,18 +1,13 @@
 """Random quantized matrices, in every form that a real format is decoded to. It needs no torch."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
-
-import numpy as np
 
 from shoal.checkpoint.quantized_matrix import (
-    BLOCK,
     DOUBLED_FP4,
     FP8,
     INT4,
     INT8,
     Coding,
-    GroupValues,
     QuantizedMatrix,
     Weight,
     cut_weight,
@@ -21,17 +16,10 @@ from shoal.checkpoint.tensors import BFLOAT16, FLOAT16, FLOAT32, Cut
 from shoal.checkpoint.weights import RandomWeights
 from shoal.models.declarations import list_parameters
 from shoal.models.spec import ModelSpec
+from shoal.worker.doctor.trial_weights import Form, random_quantized
 
 # The uneven levels of GGUF's IQ4_NL and IQ4_XS.
 NONLINEAR4 = Coding(4, table=(-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113))
-
-
-class Form(NamedTuple):
-    coding: Coding
-    group_size: int | None  # None is the whole row
-    scales: np.dtype | range  # a float type, or the integers that each block's factor multiplies
-    offsets: np.dtype | range | None = None
-    scattered: bool = False
 
 
 FORMS = {
@@ -64,32 +52,7 @@ FORMS = {
 
 
 def random_matrix(form: str | Form, outputs: int, inputs: int, seed: int = 0) -> QuantizedMatrix:
-    """Of any shape. Its weights are near inputs ** -0.5 in size, so a product keeps the size of its rows."""
-    coding, group_size, scales, offsets, scattered = FORMS[form] if isinstance(form, str) else form
-    chance, group_size = np.random.default_rng(seed), group_size or inputs
-    usable = np.flatnonzero(np.isfinite(coding.levels)).astype(np.uint8)
-    levels = coding.levels[usable].astype(np.float64)
-    scale = (np.mean(levels**2) * inputs) ** -0.5
-
-    def group_values(kind: np.dtype | range, size: float) -> GroupValues:
-        shape = outputs, -(-inputs // group_size)
-        if isinstance(kind, range):
-            factors = chance.uniform(1, 3, (outputs, -(-inputs // BLOCK))) * size / kind.stop
-            integers = chance.integers(kind.start, kind.stop, shape, np.int8)
-            return GroupValues(integers, factors.astype(np.float16).astype(np.float32))
-        values = (chance.uniform(0.5, 1.5, shape) * size).astype(np.float32)
-        if coding.zero:  # Symmetric formats may keep a sign in the scale.
-            values *= chance.choice(np.float32([-1, 1]), shape)
-        return GroupValues((values.view(np.uint32) >> 16 if kind == BFLOAT16 else values).astype(kind))
-
-    return QuantizedMatrix(
-        codes=chance.choice(usable, (outputs, inputs)),
-        coding=coding,
-        group_size=group_size,
-        scales=group_values(scales, scale),
-        offsets=None if offsets is None else group_values(offsets, -scale * max(levels.mean(), 1)),
-        input_groups=(chance.permutation(inputs) // group_size).astype(np.int32) if scattered else None,
-    )
+    return random_quantized(FORMS[form] if isinstance(form, str) else form, outputs, inputs, seed)
 
 
 class RandomQuantizedWeights(RandomWeights):

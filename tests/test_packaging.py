@@ -108,6 +108,6 @@ def test_the_server_install_serves_the_plain_one(wheel, tiny_model, tmp_path):
         ):
             result = run(*arguments)
             assert result.returncode == 0, result.stderr
-    for refused in (run("worker", "--model", tiny_model), run("inspect", tiny_model)):
+    for refused in (run("worker", "--model", tiny_model), run("inspect", tiny_model), run("doctor")):
         assert (refused.returncode, refused.stderr.count("\n")) == (1, 1)
         assert "`server` extra" in refused.stderr

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from shoal.cli.commands import admin, chat, generate, health, inspection, services, top
+from shoal.cli.commands import admin, chat, doctor, generate, health, inspection, services, top
 from shoal.cli.commands.batch.command import batch
 from shoal.cli.commands.bench import command as bench
 from shoal.cli.commands.up import command as up
@@ -63,6 +63,7 @@ def build() -> Any:
     for name in services.SERVICES:
         app.command(name)(services.command(name))
     app.command("inspect")(inspection.inspect_model)
+    app.command("doctor")(doctor.doctor)
     for command in (services.fetch, generate.generate, chat.chat, batch, top.top, bench.bench, health.health):
         app.command()(command)
     app.add_typer(admin.app, name="admin")

@@ -45,13 +45,12 @@ async def serve(settings: WorkerSettings, lifecycle: Lifecycle, tracing: Tracing
     from shoal.worker.control.commands import CommandHandler
     from shoal.worker.control.loading import Loader
     from shoal.worker.control.profiling import Profiler
+    from shoal.worker.doctor.start_up import CheckedStart
     from shoal.worker.engine.strategies import choose_decoding
     from shoal.worker.grammar.forks import Forks
     from shoal.worker.grammar.pool import ProcessPool
     from shoal.worker.jobs.engine_thread import EngineThread
     from shoal.worker.jobs.registry import Jobs
-    from shoal.worker.parallel.placement import open_device
-    from shoal.worker.runner.model_runner import ModelRunner
     from shoal.worker.service import WorkerService
 
     began = time.monotonic()
@@ -71,8 +70,8 @@ async def serve(settings: WorkerSettings, lifecycle: Lifecycle, tracing: Tracing
     else:
         log.info("loading %s (a first start also compiles kernels, which takes a minute)", settings.model)
     decoding = choose_decoding(card.blocks, settings)
-    make_runner = partial(ModelRunner, folder, settings, open_device, released)
-    thread = EngineThread(make_runner, decoding, settings.stream_delay)
+    start = CheckedStart(settings)
+    thread = EngineThread(partial(start.open_runner, folder, released), decoding, settings.stream_delay)
     await asyncio.wrap_future(thread.loaded)
     ended = lifecycle.start_vital_task(asyncio.wrap_future(thread.ended))
     runner = thread.runner
@@ -99,7 +98,7 @@ async def serve(settings: WorkerSettings, lifecycle: Lifecycle, tracing: Tracing
     takes_grammars = settings.grammar_backend != "none"
     jobs = Jobs(identity.worker_id, thread, grammars, takes_grammars, tracing)
     if settings.metrics_listen:
-        measure(metrics, jobs, thread.engine, runner)
+        measure(metrics, jobs, thread.engine, runner, start.failed_parts())
     loader = Loader(settings, folder, card.vocabulary, thread, watchdog)
     profiler = Profiler(settings.profile_dir, identity.worker_id, thread, watchdog)
     control = CommandHandler(thread, jobs, loader, profiler)

@@ -1,13 +1,23 @@
 """One worker's load, for Prometheus. Values come from the engine's last report, so no scrape waits."""
 
+from collections.abc import Mapping
+
 from shoal.telemetry.metrics import Metrics
 from shoal.worker.engine.loop import Engine
 from shoal.worker.jobs.registry import Jobs
 from shoal.worker.runner.model_runner import ModelRunner
 
 
-def measure(metrics: Metrics, jobs: Jobs, engine: Engine, runner: ModelRunner) -> None:
+def measure(
+    metrics: Metrics, jobs: Jobs, engine: Engine, runner: ModelRunner, failed_parts: Mapping[str, bool]
+) -> None:
     gauge, total = metrics.gauge, metrics.total
+    gauge(
+        "shoal.worker.turned_off",
+        "1 for a part of the GPU path that failed at start-up, and that the worker serves without.",
+        lambda: {part: int(failed) for part, failed in failed_parts.items()},
+        label="part",
+    )
     gauge(
         "shoal.worker.weight_bytes",
         "The memory that the weights take, by their main format.",
@@ -53,3 +63,9 @@ def measure(metrics: Metrics, jobs: Jobs, engine: Engine, runner: ModelRunner) -
     total("shoal.generated_tokens", "Tokens made.", lambda: jobs.load.generated_tokens)
     total("shoal.preemptions", "Sequences that had to give up their pages.", lambda: jobs.load.preemptions)
     total("shoal.steps", "Forward passes.", lambda: engine.steps)
+    total(
+        "shoal.gpu_steps",
+        "Forward passes on the triton back end, by whether they replayed a graph or launched each kernel.",
+        runner.steps_by_launch,
+        label="launch",
+    )

@@ -1,6 +1,7 @@
 """Chooses between one device and several, and gives each rank its own."""
 
 import sys
+from collections.abc import Callable
 from dataclasses import replace
 
 from shoal.common.errors import SetupError
@@ -13,7 +14,9 @@ from shoal.worker.runner.backends import choose_device
 from shoal.worker.runner.device import Device
 
 
-def open_device(spec: ModelSpec, settings: WorkerSettings) -> Device:
+def open_device(
+    spec: ModelSpec, settings: WorkerSettings, on_lost_rank: Callable[[str], None] | None = None
+) -> Device:
     if settings.tensor_parallel == 1:
         return Device(spec, settings)
     require_divisible(spec, settings.tensor_parallel)
@@ -22,7 +25,7 @@ def open_device(spec: ModelSpec, settings: WorkerSettings) -> Device:
     from shoal.worker.parallel.leader import Leader  # These import torch.
     from shoal.worker.parallel.ranks import Ranks
 
-    return Leader(spec, Ranks(rank_settings))
+    return Leader(spec, Ranks(rank_settings, on_lost_rank))
 
 
 def open_first_device(spec: ModelSpec, settings: WorkerSettings) -> Device:

@@ -65,8 +65,11 @@ class RankChannel:
 class Ranks:
     """Makes this process rank 0, for the rest of its life."""
 
-    def __init__(self, rank_settings: Sequence[WorkerSettings]) -> None:
-        self.rank_settings = rank_settings
+    def __init__(
+        self, rank_settings: Sequence[WorkerSettings], on_lost_rank: Callable[[str], None] | None = None
+    ) -> None:
+        """`on_lost_rank` is told the reason once the other ranks are gone, just before the process ends."""
+        self.rank_settings, self._on_lost_rank = rank_settings, on_lost_rank
         self.steps = RankChannel(self)
         self.checks = RankChannel(self)  # Checkpoints are checked while steps run.
         self._processes: list[subprocess.Popen[bytes]] = []
@@ -93,6 +96,8 @@ class Ranks:
 
     def end(self, reason: str, error: Exception | None = None) -> NoReturn:
         self._kill()
+        if self._on_lost_rank:
+            self._on_lost_rank(reason)
         # The engine's thread may be inside a collective. The requests go on elsewhere.
         die("stopping: %s", reason, error=error)
 

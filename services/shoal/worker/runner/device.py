@@ -85,6 +85,11 @@ class Device:
     def progress(self) -> object:
         return self._backend.progress(), self.reading.value()
 
+    def steps_by_launch(self) -> dict[str, int]:
+        """Since the weights were loaded. Empty for a back end that has no graphs. Any thread may ask."""
+        executor, counts = self._executor, {"graph": "replayed_steps", "kernels": "launched_steps"}
+        return {how: getattr(executor, name) for how, name in counts.items() if hasattr(executor, name)}
+
     @contextmanager
     def profile(self, path: Path) -> Iterator[list[Path]]:
         from torch import profiler  # The cpu back end has no other use for torch.

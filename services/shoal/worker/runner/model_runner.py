@@ -91,6 +91,9 @@ class ModelRunner:
         """Keeps changing while a pass, a check or a load gets anywhere, and stays equal when it is stuck."""
         return self._device.progress()
 
+    def steps_by_launch(self) -> dict[str, int]:
+        return self._device.steps_by_launch()
+
     def logits(self) -> Tensor:
         """A copy of the last pass's: [logit rows, vocabulary]."""
         return self._device.logits()

@@ -1,0 +1,44 @@
+"""How far a healthy back end may be from `reference`.
+
+A row's error is the length of its difference from the reference's row, over the length of that row. A trial's
+error is that of its worst row. Rounding errors are many and independent, so that figure hardly depends on the
+order of a card's sums, while a wrong kernel usually spoils a row by tenths.
+
+Tests hold each trial's error under half of its tolerance, in an interpreter that rounds as a card does.
+"""
+
+import math
+
+import numpy as np
+
+from shoal.checkpoint.quantized_matrix import FP8
+from shoal.checkpoint.tensors import Tensor
+from shoal.common.settings import WorkerSettings
+from shoal.worker.doctor.trials import Trial
+from shoal.worker.runner.backends import choose_backend, choose_device
+
+# For a trial of depth 1, by the type that its activations are rounded to.
+_ACTIVATIONS = {"float32": 1e-4, "float16": 2.5e-3, "bfloat16": 0.02, "int8": 0.06, "fp8": 0.2}
+# What the KV cache's type adds. Values that differ in their last bits may round to neighbouring codes.
+_CACHES = {"float32": 0, "float16": 2e-3, "bfloat16": 0.01, "int8": 0.04, "fp8": 0.12}
+
+
+def worst_error(found: Tensor, expected: Tensor) -> float:
+    """It is infinite if a value is missing or not finite."""
+    if found.shape != expected.shape or not np.isfinite(found).all():
+        return math.inf
+    differences = np.linalg.norm(found.astype(np.float64) - expected, axis=1)
+    return float((differences / np.linalg.norm(expected, axis=1)).max())
+
+
+def tolerance(trial: Trial, settings: WorkerSettings) -> float:
+    backend, on_gpu = choose_backend(settings), choose_device(settings) != "cpu"
+    types = [settings.dtype or ("bfloat16" if on_gpu and backend == "triton" else "float32")]
+    if on_gpu:  # Some containers have torch multiply float32 as TF32, which has float16's precision.
+        types.append("float16")
+    if trial.form and backend == "cpu":
+        types.append("int8")
+    if trial.form and backend == "triton" and trial.form.coding == FP8:
+        types.append("fp8")
+    arithmetic = trial.depth * max(_ACTIVATIONS[each] for each in types)
+    return math.hypot(arithmetic, _CACHES[settings.kv_cache_dtype or "float32"])

@@ -1,0 +1,125 @@
+"""What the checks cover, and the process that they run in."""
+
+import ctypes
+import math
+import os
+import sys
+import time
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import numpy as np
+import pytest
+
+from shoal.checkpoint.model_config import read_spec
+from shoal.common.settings import WorkerSettings
+from shoal.worker.doctor.check_process import CallFailedError, CheckProcess
+from shoal.worker.doctor.checks import all_checks, start_up_checks
+from shoal.worker.doctor.comparisons import build_model
+from shoal.worker.doctor.outcome import Status
+from shoal.worker.doctor.tolerances import worst_error
+from shoal.worker.doctor.trial_weights import TrialWeights
+from shoal.worker.doctor.trials import OPERATIONS, TRIALS
+from shoal.worker.kernels.operations import Operations
+from shoal.worker.kernels.reference.operations import ReferenceOperations
+from tests.checkpoints import make_checkpoint
+
+ON_A_CARD = {"backend": "triton", "device": "cuda:0"}
+
+
+def test_every_operation_is_checked():
+    ops = Mock(Operations)
+    for trial in {each.trial for each in all_checks(WorkerSettings(**ON_A_CARD))}:
+        build_model(TRIALS[trial], Mock()).forward(ops)
+    unused = {name for name in vars(Operations) if name[0] != "_"} - {name for name, *_ in ops.method_calls}
+    assert unused == {"all_reduce", "all_gather"}  # The next test has these.
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="tensor parallelism needs Linux")
+def test_the_check_of_several_ranks_starts_them():
+    settings = WorkerSettings(backend="reference", device="cpu", threads=1, tensor_parallel=2)
+    with CheckProcess(settings.stall_timeout) as process:
+        outcome = process.run(all_checks(settings)[-1], settings)
+    assert outcome.status is Status.OK, outcome
+    assert outcome.share_of_tolerance > 0  # The ranks sum in another order than one device does.
+
+
+def test_every_kind_of_cache_is_checked():
+    choices = WorkerSettings.__dataclass_fields__["kv_cache_dtype"].metadata["choices"]
+    checks = all_checks(WorkerSettings(**ON_A_CARD))
+    assert {each.flags.get("kv_cache_dtype") for each in checks} == {*choices, None}
+
+
+@pytest.mark.parametrize("name", [name for name, each in OPERATIONS.items() if "experts" in name])
+def test_no_row_is_near_enough_to_a_tie_for_a_card_to_choose_other_experts(name, monkeypatch):
+    """A card sums a router's products in float32 too, but in another order."""
+    settings, project = (
+        WorkerSettings(backend="reference", device="cpu", threads=1),
+        ReferenceOperations.project,
+    )
+    (check,) = (each for each in all_checks(settings) if each.name == name)
+    count, chance = TRIALS[name].spec.layers[0].feed_forward.count, np.random.default_rng(0)
+
+    def shaken(self, x, matrix, onto=None):
+        y = project(self, x, matrix, onto)
+        return y + y.new_tensor(chance.uniform(-2e-5, 2e-5, y.shape)) * (matrix.outputs == count)
+
+    monkeypatch.setattr(ReferenceOperations, "project", shaken)
+    assert all(check.run(settings).status is Status.OK for _ in range(3))
+
+
+def test_weights_lose_nothing_in_bfloat16():
+    for trial in OPERATIONS.values():
+        weights = TrialWeights(trial.spec)
+        for values in map(weights.read, weights._parameters):
+            assert values.dtype == np.uint16 or not (values.view(np.uint32) & 0xFFFF).any()
+
+
+def test_one_wrong_row_among_many_counts_in_full():
+    expected = np.ones((500, 4), np.float32)
+    found = expected.copy()
+    found[7, 0] = 2
+    assert worst_error(found, expected) == 0.5
+    found[7, 0] = np.nan
+    assert worst_error(found, expected) == worst_error(expected[1:], expected) == math.inf
+
+
+@pytest.mark.parametrize(
+    ("family", "weight_format", "wanted"),
+    [
+        ("llama", "BF16", {"attention"}),
+        ("llama", "Q4_K", {"attention", "4-bit MLP"}),
+        ("qwen3_5_text", "gptq in 8 bits", {"attention", "Gated DeltaNet", "8-bit MLP"}),
+        ("deepseek_v3", "fp8 in 8 bits", {"latent attention", "block FP8 MLP", "block FP8 experts"}),
+        ("gpt_oss", "BF16", {"attention with a window and sinks", "experts"}),
+    ],
+)
+def test_a_worker_checks_only_what_its_model_needs(tmp_path, family, weight_format, wanted):
+    weights = SimpleNamespace(format=weight_format, is_quantized=weight_format != "BF16")
+    checks = start_up_checks(
+        read_spec(make_checkpoint(tmp_path, family)), WorkerSettings(**ON_A_CARD), weights
+    )
+    assert {each.trial for each in checks} == wanted | {"tiny model", "dense product"} <= set(TRIALS)
+
+
+@pytest.mark.slow
+def test_an_error_a_crash_and_a_hang_each_end_in_an_outcome_and_a_new_process():
+    def failure(*call):
+        ids.append(process.call(os.getpid))
+        with pytest.raises(CallFailedError) as raised:
+            process.call(*call, patience=1)
+        return raised.value.outcome
+
+    ids = []
+    with CheckProcess(stall_timeout=2) as process:
+        error, crash, hang = failure(int, "x"), failure(ctypes.string_at, 0), failure(time.sleep, 600)
+    assert (error.status, crash.status, hang.status) == (Status.ERROR, Status.CRASHED, Status.HUNG)
+    assert error.detail.startswith("ValueError: invalid literal")
+    assert "Segmentation fault" in crash.detail
+    assert "in string_at" in crash.trace
+    assert "in serve" in hang.trace
+    assert len(set(ids)) == 3
+    for each in ids:
+        with pytest.raises(ProcessLookupError):
+            os.kill(each, 0)
