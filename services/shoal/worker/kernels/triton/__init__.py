@@ -1,4 +1,4 @@
-"""The GPU back end: cuBLAS for dense products, Triton for the rest, and CUDA graphs for decoding.
+"""The GPU back end: cuBLAS for dense products of floats, Triton for the rest, and CUDA graphs for decoding.
 
 `layout` packs a step into one array. `operations` reads it there and launches the kernels, knowing only the
 step's padded shape, so a recording of those launches serves every step of that shape. All that needs a card

@@ -131,7 +131,8 @@ def multiply(
         sums += tl.load(bias + SPEC.first_output + outputs).to(tl.float32)
     if SPEC.activation is not None:
         gates, ups = tl.split(tl.permute(tl.reshape(sums, OUTPUTS // 16, 2, 8, ROWS), 0, 2, 3, 1))
-        sums = tl.reshape(gated(gates, ups, SPEC.activation), WRITTEN, ROWS)
+        ACTIVATION: tl.constexpr = SPEC.activation  # Triton 3.6 cannot pass a plain string.
+        sums = tl.reshape(gated(gates, ups, ACTIVATION), WRITTEN, ROWS)
     if shares is not None:
         sums *= tl.load(shares + rows, real, 0)[None, :]
     columns = output_tile * WRITTEN + tl.arange(0, WRITTEN)[:, None]

@@ -30,6 +30,7 @@ class Tiles(NamedTuple):
 
 # In place of the kernel, cuBLAS multiplies weights that are decoded a slice at a time.
 DECODE_FOR_CUBLAS = Tiles(0, 0, 0, 0, 0)
+_SMALL_TILES = Tiles(32, 64, 32, 4, 2)
 
 
 def step_size(rows: int) -> int:
@@ -42,7 +43,7 @@ def plain_tiles(spec: ProductSpec, dtype: torch.dtype, rows: int, deterministic:
     if sharing >= _DECODING_ROWS and _can_decode(spec):
         return DECODE_FOR_CUBLAS
     if _needs_many_registers(spec, dtype):
-        return Tiles(16 if sharing <= 16 else 32, 64, 32, 4, 2)
+        return _SMALL_TILES
     if sharing <= 64:
         return Tiles(16 if sharing <= 16 else 64, 64, 128, 4, 3)
     if spec.scales_each_step:  # It holds two sets of sums.
@@ -56,7 +57,7 @@ def other_tiles(
     """`programs` is how many keep the card busy. None of the results splits a `deterministic` sum."""
     plain, sharing = plain_tiles(spec, dtype, rows, deterministic), _rows_sharing_weights(spec, rows)
     if _needs_many_registers(spec, dtype):
-        shapes = [Tiles(16 if sharing <= 16 else 32, 64, 32, 4, 2)]
+        shapes = [_SMALL_TILES]
     elif sharing <= 64:
         height = max(16, power_of_two(sharing))
         shapes = [Tiles(height, 64, 128, 4, 4), Tiles(height, 64, 256, 4, 3), Tiles(height, 128, 128, 8, 3)]
