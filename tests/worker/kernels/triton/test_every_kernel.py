@@ -30,6 +30,7 @@ SCENARIOS = {
     "experts": ("qwen3_moe", ODD | ONE_LAYER | EXPERTS, {}, 0.04),
     "experts of 4 bits": ("qwen3_moe", ONE_LAYER | EXPERTS, {"quantize": "int4"}, 0.04),
     "FP8, whose rows the reference does not round": ("llama", ONE_LAYER, {"quantize": "fp8"}, 0.2),
+    "deterministic": ("llama", ODD | ONE_LAYER, {"deterministic": True, "kv_cache_dtype": "fp8"}, 0.08),
     "hybrid": ("qwen3_5_text", HYBRID, {}, 0.04),
     "latents": ("deepseek_v3", ONE_LAYER, {"kv_cache_dtype": "int8"}, 0.04),
 }

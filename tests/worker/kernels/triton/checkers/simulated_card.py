@@ -110,7 +110,8 @@ class SimulatedCard:
         }
         for name, stand_in in stand_ins.items():
             patch.setattr(torch.cuda, name, _with_signature_of(getattr(torch.cuda, name), stand_in))
-        patch.delattr(torch._C, "_cuda_getCurrentRawStream", raising=False)
+        if hasattr(torch._C, "_cuda_getCurrentRawStream"):  # Triton prefers it, and only CUDA builds have it.
+            patch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: self._stream.cuda_stream)
         for name in ("empty", "zeros"):
             patch.setattr(torch, name, partial(self._allocate, getattr(torch, name)))
         copy, kernels = (
