@@ -39,8 +39,9 @@ OTHERS += [f"90/{name}/int8 cache" for name in ("gemma3-4b", "gpt2", "qwen2-7b-f
 OTHERS += [
     f"90/{name}/{each} cache"
     for name in ("llama-8b", "gemma4-e2b", "deepseek-v3")
-    for each in ("int8", "float16", "float32")
+    for each in ("int8", "fp8", "float16", "float32")
 ]
+OTHERS += [f"{capability}/llama-8b/fp8 cache" for capability in (80, 89, 100)]
 OTHERS += [f"{capability}/{case}" for capability in CARDS for case in ON_EVERY_CARD]
 OTHERS += [
     f"{capability}/{name}"

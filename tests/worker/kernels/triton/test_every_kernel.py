@@ -33,6 +33,7 @@ SCENARIOS = {
     "deterministic": ("llama", ODD | ONE_LAYER, {"deterministic": True, "kv_cache_dtype": "fp8"}, 0.08),
     "hybrid": ("qwen3_5_text", HYBRID, {}, 0.04),
     "latents": ("deepseek_v3", ONE_LAYER, {"kv_cache_dtype": "int8"}, 0.04),
+    "fp8 cache": ("llama", ODD | ONE_LAYER, {"kv_cache_dtype": "fp8"}, 0.04),
 }
 
 TOKENS, LONG, SHORT = random_tokens(150, 300), [7, 2, 9, 0, 4, 11, 5, 8, 6], [3]

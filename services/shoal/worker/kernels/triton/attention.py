@@ -168,6 +168,10 @@ def _attend(
     position = tl.load(positions + first + rows, real, 0)
     visible_ends = tl.minimum((position // BLOCK + 1) * BLOCK, end)
 
+    # V's scales multiply either V or its weights. Scaling the weights takes fewer registers, except in latent
+    # attention. But in float16, a weight times a scale would often be too small.
+    SCALES_VALUES: tl.constexpr = ROPE_WIDTH > 0 or queries.dtype.element_ty == tl.float16
+
     all_peak, all_total, all_mixed = no_result(QUERIES, WIDTH)
     for segment in range((end - 1) // SEGMENT + 1 - begin // SEGMENT if SEGMENT else 1):
         low, high = begin // KEYS * KEYS, end
@@ -196,17 +200,20 @@ def _attend(
             scores *= scale
             if cache_scales is not None:
                 scores *= tl.load(cache_scales + lines, stored, 0)[None, :]
-                # V is scaled itself, since a weight times a scale would often be too small for float16.
-                v *= tl.load(cache_scales + lines + to_values, stored, 0)[:, None]
+                value_scales = tl.load(cache_scales + lines + to_values, stored, 0)
+                if SCALES_VALUES:
+                    v *= value_scales[:, None]
             scores = tl.where(keys[None, :] < visible_ends[:, None], scores, -INFINITY)
             if WINDOW:
                 scores = tl.where(keys[None, :] > position[:, None] - WINDOW, scores, -INFINITY)
             higher = tl.maximum(peak, tl.max(scores, 1))
             weights, rescale = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
+            peak, total = higher, total * rescale + tl.sum(weights, 1)
+            if cache_scales is not None and not SCALES_VALUES:
+                weights *= value_scales[None, :]
             mixed = tl.dot(
                 weights.to(q.dtype), v.to(q.dtype), mixed * rescale[:, None], input_precision="ieee"
             )
-            peak, total = higher, total * rescale + tl.sum(weights, 1)
         if partials > 0:
             rows, heads, real = _list_queries(item, piece, kv_head, QUERIES, GROUP)
             at = (tl.load(item + _PARTIAL) + segment + rows * partials) * HEADS + heads

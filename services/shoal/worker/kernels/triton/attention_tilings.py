@@ -76,4 +76,5 @@ def _registers(attention: Attention, cache: TorchCache) -> int | None:
     """Without a limit, ptxas spills a few registers in these cases, to fit more programs in a processor."""
     if attention.value_size <= 64 and (attention.group_size == 1 or attention.sinks):
         return 128
-    return 255 if attention.value_size > 128 and cache.compute_dtype.itemsize == 2 else None
+    is_large = attention.value_size > 128 or cache.cache_type.has_scales
+    return 255 if is_large and cache.compute_dtype.itemsize == 2 else None
