@@ -10,7 +10,7 @@ from shoal.models.weights import HeadNorms
 from shoal.worker.kernels import cache_types
 from shoal.worker.kernels.reference.cache import TorchCache
 from shoal.worker.kernels.triton.float8 import round_to_e4m3
-from shoal.worker.kernels.triton.jit import PAGE_SIZE, kernel, pieces, power_of_two, row_stride
+from shoal.worker.kernels.triton.jit import PAGE_SIZE, UNFUSED, kernel, pieces, power_of_two, row_stride
 
 Rotation = tuple[torch.Tensor, torch.Tensor]  # the cosines and the sines, each [rows, pairs]
 
@@ -43,7 +43,7 @@ def rotate_and_store(
     sizes = (attention.heads, attention.kv_heads * attention.has_cache, attention.head_size, pairs)
     strides = (row_stride(qkv), cache.groups[layer], len(slots) // len(qkv))
     _rotate_and_store[(pieces(count, each),)](
-        *inputs, *outputs, count, *epsilons, *sizes, *strides, width, each, num_warps=8
+        *inputs, *outputs, count, *epsilons, *sizes, *strides, width, each, num_warps=8, **UNFUSED
     )
     return queries
 
@@ -66,7 +66,7 @@ def store_latent(
     strides = (*map(row_stride, parts), cache.groups[layer], len(slots) // rows)
     widths = (width, power_of_two(attention.rope_size))
     _store_latent[(pieces(count, each),)](
-        *inputs, *outputs, count, *sizes, *strides, *widths, each, num_warps=8
+        *inputs, *outputs, count, *sizes, *strides, *widths, each, num_warps=8, **UNFUSED
     )
     return queries
 

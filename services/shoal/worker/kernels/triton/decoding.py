@@ -64,7 +64,8 @@ def describe(part: Part) -> tuple[Form, WeightTensors]:
         part.levels if levels == "table" else None,
         scales.values,
         scales.factors,
-        *((offsets.values, offsets.factors) if offsets else (None, None)),
+        offsets.values if offsets else None,
+        offsets.factors if offsets else None,
         part.input_groups if part.is_scattered else None,
     )
     (low_bits, high_bits), groups = plane_widths(coding.bits), scales.values.shape[1]

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from triton.language.target_info import cuda_capability_geq
 
-from shoal.worker.kernels.triton.jit import INFINITY, kernel, pieces, power_of_two
+from shoal.worker.kernels.triton.jit import INFINITY, UNFUSED, kernel, pieces, power_of_two
 
 E4M3_MAX = tl.constexpr(448.0)
 
@@ -68,7 +68,9 @@ def round_rows(x: torch.Tensor, block: int) -> tuple[torch.Tensor, torch.Tensor]
     blocks, each = pieces(inputs, block), max(1, _VALUES // width)
     codes, scales = x.new_empty(x.shape, dtype=torch.uint8), x.new_empty(rows, blocks, dtype=torch.float32)
     warps, count = min(max(4, width // 512), 32), rows * blocks
-    _round_rows[(pieces(count, each),)](x, codes, scales, count, inputs, block, width, each, num_warps=warps)
+    _round_rows[(pieces(count, each),)](
+        x, codes, scales, count, inputs, block, width, each, num_warps=warps, **UNFUSED
+    )
     return codes, scales
 
 

@@ -11,6 +11,9 @@ from shoal.common import page_hashes
 
 PAGE_SIZE = tl.constexpr(page_hashes.PAGE_SIZE)
 INFINITY = tl.constexpr(float("inf"))
+# The compiler may fuse a multiplication with an addition for only some of a tile's rows, and a row's bits
+# would then depend on its place in the batch. Kernels that wait for memory lose nothing by forbidding that.
+UNFUSED = {"enable_fp_fusion": False}
 
 
 def kernel(function: Callable[..., object]) -> Any:

@@ -11,7 +11,7 @@ from shoal.worker.kernels.reference.weights import DECODING_BYTES, Linear
 from shoal.worker.kernels.triton import rowwise
 from shoal.worker.kernels.triton.decoding import WeightTensors, decode_into
 from shoal.worker.kernels.triton.float8 import round_rows
-from shoal.worker.kernels.triton.jit import pieces
+from shoal.worker.kernels.triton.jit import UNFUSED, pieces
 from shoal.worker.kernels.triton.product_kernel import ProductSpec, multiply
 from shoal.worker.kernels.triton.product_tiles import DECODE_FOR_CUBLAS, Tiles
 from shoal.worker.kernels.triton.routing import Routing, route
@@ -33,6 +33,7 @@ class Product:
     weights: WeightTensors
     bias: torch.Tensor | None  # of the whole matrix, or of each expert's
     experts: ExpertTable | None = None
+    deterministic: bool = False
 
     def run(self, tiles: Tiles, x: torch.Tensor, out: torch.Tensor, routing: Routing | None = None) -> None:
         """Writes its own columns of `out`. With experts, that has a row for each pair."""
@@ -89,8 +90,11 @@ class Product:
         across = pieces(spec.outputs * (2 if spec.activation else 1), tiles.outputs)
         counts = (rows, row_tiles, pieces(spec.form.inputs, tiles.depth * tiles.splits))
         tensors = (*operand, *self.weights, bias, *grouping, out)
+        options = {"num_warps": tiles.warps, "num_stages": tiles.stages} | (
+            UNFUSED if self.deterministic else {}
+        )
         multiply[(row_tiles * across, tiles.splits, spec.heads)](
-            *tensors, *counts, spec, *tiles[:3], num_warps=tiles.warps, num_stages=tiles.stages
+            *tensors, *counts, spec, *tiles[:3], **options
         )
 
     def _run_in_cublas(self, x: torch.Tensor, out: torch.Tensor) -> None:

@@ -43,6 +43,7 @@ class TileChoices:
         self._kinds: dict[tuple[ProductSpec, bool], tuple[Product, dict[int, Tiles]]] = {}
 
     def launch_of(self, product: Product) -> Launch:
+        product = replace(product, deterministic=self._deterministic)
         if (kind := (product.spec, product.bias is None)) not in self._kinds:
             plain = partial(plain_tiles, product.spec, product.dtype, deterministic=self._deterministic)
             self._kinds[kind] = product, {rows: plain(rows) for rows in STEP_SIZES}

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from shoal.models.weights import MixtureWeights
 from shoal.worker.kernels.reference.weights import Linear
-from shoal.worker.kernels.triton.jit import INFINITY, kernel, pieces, power_of_two
+from shoal.worker.kernels.triton.jit import INFINITY, UNFUSED, kernel, pieces, power_of_two
 
 
 class Routing(NamedTuple):
@@ -26,7 +26,9 @@ def route(
     vectors = (layer.router.bias, layer.bias, layer.expert_scales)
     rules = (spec.sigmoid, spec.normalised, spec.groups, spec.chosen_groups, spec.chosen)
     sizes = (spec.count, width, power_of_two(spec.chosen), each)
-    _route[(pieces(rows, each),)](logits, real_rows, *vectors, *routing, rows, spec.scale, *rules, *sizes)
+    _route[(pieces(rows, each),)](
+        logits, real_rows, *vectors, *routing, rows, spec.scale, *rules, *sizes, **UNFUSED
+    )
     return routing
 
 

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from shoal.models.spec import CLAMPED_SILU_LIMIT, CLAMPED_SILU_SLOPE, Activation
 from shoal.models.weights import NormWeights
-from shoal.worker.kernels.triton.jit import kernel, pieces, power_of_two, row_stride
+from shoal.worker.kernels.triton.jit import UNFUSED, kernel, pieces, power_of_two, row_stride
 
 _VALUES = 2048  # for each program
 _SILU, _CLAMPED_SILU = tl.constexpr(Activation.SILU.value), tl.constexpr(Activation.CLAMPED_SILU.value)
@@ -34,7 +34,9 @@ def norm(x: torch.Tensor, weights: NormWeights[torch.Tensor]) -> torch.Tensor:
     each, warps = max(1, _VALUES // width), min(max(4, width // 512), 16)
     rule = (weights.spec.epsilon, weights.spec.centered)
     sizes = (row_stride(x), x.shape[1] // size, size, width, each)
-    _norm[(pieces(count, each),)](x, weights.scale, weights.bias, out, count, *rule, *sizes, num_warps=warps)
+    _norm[(pieces(count, each),)](
+        x, weights.scale, weights.bias, out, count, *rule, *sizes, num_warps=warps, **UNFUSED
+    )
     return out
 
 
@@ -77,7 +79,7 @@ def gate(
     rows = _VALUES // width
     strides = (row_stride(gates), gates.shape[1] < size, 0 if ups is None else row_stride(ups))
     _gate[(pieces(count, rows) * pieces(size, width),)](
-        gates, ups, out, count, activation.value, *strides, size, width, rows
+        gates, ups, out, count, activation.value, *strides, size, width, rows, **UNFUSED
     )
     return out
 
