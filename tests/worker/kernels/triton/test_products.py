@@ -215,10 +215,10 @@ def test_deterministic_steps_start_from_one_tiling_and_never_split_a_sum(place, 
     dtype = torch.bfloat16
     matrix = DeviceStore(torch.device(place), dtype).matrix([weights_of(form, 8, 4096)], None, False)
     ((spec, _),) = list_parts(matrix, dtype, None)
-    assert len({plain_tiles(spec, dtype, rows, True) for rows in STEP_SIZES}) == 1
+    (plain,) = {plain_tiles(spec, dtype, rows, True) for rows in STEP_SIZES}
     fixed, free = (
         [t for rows in STEP_SIZES for t in other_tiles(spec, dtype, rows, each, 1056)]
         for each in (True, False)
     )
-    assert {(each.splits, each == DECODE_FOR_CUBLAS) for each in fixed} == {(1, False)}
+    assert {(each.splits, each == DECODE_FOR_CUBLAS) for each in (plain, *fixed)} == {(1, False)}
     assert max(each.splits for each in free) > 1

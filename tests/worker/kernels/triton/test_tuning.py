@@ -148,3 +148,25 @@ def test_steps_take_the_tiles_that_won_for_their_size_and_time_nothing(place, mo
     torch.testing.assert_close(dense.project(x[:3], layers[0]), plain[:3], rtol=0, atol=0.005)
     dense.project(x[:3], layers[1]), dense.project(x, layers[1])
     assert ([each.splits for each in launched], timed) == ([2, 2, 1], [])
+
+
+@pytest.mark.parametrize(("deterministic", "wins"), [(False, True), (True, False)])
+def test_faster_tiles_that_change_a_bit_win_only_without_determinism(place, monkeypatch, deterministic, wins):
+    monkeypatch.setattr(products, "_LEAST_TUNED_WEIGHTS", 0)
+    launched = []
+
+    def run(product, tiles, x, out, routing):
+        launched.append(tiles)
+        out.fill_(1 + 2**-10 * (tiles != launched[0]))
+
+    monkeypatch.setattr(Product, "run", run)
+    tuner = Tuner("H100", lambda work: work() or 1 + (launched[-1] == launched[0]))
+    choices = TileChoices(deterministic, 1056, tuner)
+    matrix = DeviceStore(torch.device(place), torch.float16).matrix(
+        [random_matrix("Q4_0", 8, 64)], None, False
+    )
+    dense, x = DenseProducts(choices, deterministic), torch.ones(3, 64, dtype=torch.float16, device=place)
+    before = dense.project(x, matrix)
+    choices.settle(16, lambda: None)
+    assert len(set(launched)) > 1
+    assert torch.equal(dense.project(x, matrix), before) != wins
