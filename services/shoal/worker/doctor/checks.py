@@ -9,6 +9,7 @@ from shoal.common.settings import WorkerSettings
 from shoal.models.spec import Attention, DeltaNet, Mixer, Mixture, ModelSpec
 from shoal.worker.doctor.comparisons import (
     across_ranks,
+    against_numpy,
     against_reference,
     in_two_batchings,
     is_interpreted,
@@ -55,6 +56,9 @@ class Check:
         return self.compare(self.trial, self.own_settings(settings))
 
 
+NUMPY_CHECK = Check(f"{TINY_MODEL} against numpy", TINY_MODEL, against_numpy)
+
+
 def resolved(settings: WorkerSettings) -> WorkerSettings:
     """With the device and the back end that `auto` stands for. It may import torch."""
     first = place_ranks(settings)[0] if settings.tensor_parallel > 1 else settings
@@ -86,6 +90,8 @@ def all_checks(settings: WorkerSettings) -> list[Check]:
         )
     checks.append(Check("sampler", "dense product", sampler_against_reference, plain))
     checks += [Check(name, name, flags=launched) for name in MODELS]
+    if not is_triton:  # On a CPU, `reference` has no other judge than itself.
+        checks.append(NUMPY_CHECK)
     if is_triton and not settings.no_graphs:
         checks += [Check(f"{name} in graphs", name) for name in (*MODELS, "experts")]
     if is_triton and not settings.no_tuning:

@@ -1,4 +1,4 @@
-"""The tiny model in numpy, for the start-up check of the cpu back end, which must not import torch."""
+"""The tiny model in numpy, for checks that need no torch: the cpu back end must never import it."""
 
 import numpy as np
 

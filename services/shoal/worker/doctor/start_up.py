@@ -19,8 +19,7 @@ from shoal.checkpoint.weights import CheckpointHeaders, RandomWeights
 from shoal.common.errors import SetupError
 from shoal.common.settings import WorkerSettings
 from shoal.worker.doctor.check_process import CheckProcess, one_line
-from shoal.worker.doctor.checks import TINY_MODEL, Check, fallbacks, resolved, start_up_checks, without
-from shoal.worker.doctor.comparisons import against_numpy
+from shoal.worker.doctor.checks import NUMPY_CHECK, Check, fallbacks, resolved, start_up_checks, without
 from shoal.worker.doctor.outcome import Status
 from shoal.worker.parallel.placement import open_device
 from shoal.worker.runner.backends import with_cache_type
@@ -48,9 +47,8 @@ class CheckedStart:
 
     def open_runner(self, folder: Path, released: bool) -> ModelRunner:
         chosen = resolved(self._settings)
-        if chosen.backend == "cpu":
-            _check_cpu_kernels(chosen)
         if chosen.backend != "triton":
+            _check_against_numpy(chosen)
             return ModelRunner(folder, self._settings, open_device, released)
         self._attempts += fallbacks(chosen)
         self._check_triton_kernels(folder, chosen)
@@ -112,11 +110,13 @@ class CheckedStart:
         )
 
 
-def _check_cpu_kernels(settings: WorkerSettings) -> None:
-    """In this process, as it takes milliseconds. These kernels have nothing to turn off."""
-    outcome = Check(TINY_MODEL, TINY_MODEL, against_numpy).run(settings)
-    if outcome.failed:
-        raise SetupError(f"the start-up check of the cpu back end failed ({outcome.detail}). {_ADVICE}")
+def _check_against_numpy(settings: WorkerSettings) -> None:
+    """In this process, as it takes milliseconds. These back ends have nothing to turn off."""
+    if (outcome := NUMPY_CHECK.run(settings)).failed:
+        advice = _ADVICE if settings.backend == "cpu" else "Run `shoal doctor` to learn more"
+        raise SetupError(
+            f"the start-up check of the {settings.backend} back end failed ({outcome.detail}). {advice}"
+        )
 
 
 def _first_failure(process: CheckProcess, checks: list[Check], settings: WorkerSettings) -> str | None:

@@ -173,8 +173,8 @@ OPERATIONS = {
     "short convolution": Trial(tiny_spec(_CONVOLUTION, ATTENTION), _mixer, depth=2),
     "Gated DeltaNet": Trial(tiny_spec(_DELTA_NET, ATTENTION), _mixer, depth=4),
 }
-QUANTIZED = {f"{name} MLP": Trial(tiny_spec(), _mlp, form) for name, form in FORMS.items()} | {
-    f"{name} experts": Trial(tiny_spec(feed_forward=_EXPERTS), _experts, FORMS[name])
+QUANTIZED = {f"{name} MLP": Trial(tiny_spec(), _mlp, form, depth=2) for name, form in FORMS.items()} | {
+    f"{name} experts": Trial(tiny_spec(feed_forward=_EXPERTS), _experts, FORMS[name], depth=2)
     for name in ("8-bit", "4-bit", "MXFP4", "block FP8")
 }
 MODELS = {
