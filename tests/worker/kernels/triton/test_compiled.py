@@ -25,7 +25,7 @@ GENERATIONS = (80, 89, 90, 100)
 # These launch every kernel between them.
 ON_EVERY_CARD = ["small qwen3-next", "small deepseek-v3/fp8 blocks", "small gpt-oss/mxfp4"]
 ON_EVERY_CARD += ["small llama/int4/fp8 cache/deterministic"]
-EVERYDAY = ["90/llama-8b", "90/llada2-mini"]
+EVERYDAY = ["90/llama-8b", "90/llama-8b/no graphs", "90/llada2-mini"]
 EVERYDAY += [f"{capability}/{case}/sampled" for capability in GENERATIONS for case in ON_EVERY_CARD]
 
 OTHERS = [f"90/{name}" for name in MODELS if not name.startswith("small") and f"90/{name}" not in EVERYDAY]
@@ -35,6 +35,7 @@ OTHERS += [
     for capability in CARDS
     for case in ("small llama/int4", "small llama/int8", "small llama/fp8", "small deepseek-v3/deterministic")
 ]
+OTHERS += [f"{capability}/llama-8b/{each}" for capability in CARDS for each in ("deterministic", "no tuning")]
 OTHERS += [f"90/{name}/int8 cache" for name in ("gemma3-4b", "gpt2", "qwen2-7b-float16")]
 OTHERS += [
     f"90/{name}/{each} cache"
@@ -77,6 +78,8 @@ def test_kernels_compile_before_serving_and_fit_the_card(case):
 
 def assert_is_a_fast_product(kernel):
     assert kernel["tensor_cores"], kernel
+    if kernel["kernel"] == "_attend" and "no tuning" in kernel["case"]:  # It loads nothing ahead, by design.
+        return
     assert kernel["prefetches"], kernel
     assert kernel["prefetches_codes"] or not kernel["has_codes"], kernel
     assert kernel["has_scales"] or not kernel["narrow_loads"], kernel

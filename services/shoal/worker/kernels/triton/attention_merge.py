@@ -58,9 +58,10 @@ def merge(
     width = padded_width(size)
     at_once = 1 if in_order else max(1, _VALUES // width)
     # Few rows are listed in most steps, so there is no program for each row that might be.
-    _merge[(heads, min(count, pieces(programs, heads)))](
-        *partials, merges, sinks, out, count, heads, size, width, at_once, enable_fp_fusion=not in_order
-    )
+    grid = heads, min(count, pieces(programs, heads))
+    # Without a limit, some versions of ptxas spill to stay within 64 registers.
+    launch = {"maxnreg": 128, "enable_fp_fusion": not in_order}
+    _merge[grid](*partials, merges, sinks, out, count, heads, size, width, at_once, **launch)
 
 
 @kernel
