@@ -17,13 +17,13 @@ BY_FILE = --dist loadfile --no-loadscope-reorder
 TRITON_TESTS = tests/worker/kernels/triton
 GPU_MODELS = $(addprefix $(TRITON_TESTS)/,test_card.py test_families.py test_steps.py test_every_kernel.py)
 GPU_SERVING = $(TRITON_TESTS)/test_serving.py tests/cli/test_doctor.py tests/worker/doctor/test_start_up.py
-GPU_COMPILES = $(TRITON_TESTS)/test_compiled.py
+WITHOUT_CARD = $(addprefix $(TRITON_TESTS)/,test_compiled.py test_planted_faults.py memory)
 ON_CARD = TEST_DEVICE=cuda $(BIN)/pytest -m "gpu or not gpu" --timeout 900
 SHARING = --numprocesses auto --maxprocesses 8
 WHOLE_CARD = takes_most_of_the_card
 
 .PHONY: run test test-quick lint pytest kernels stubs test-clients test-compose test-gpu test-arm chaos always
-.PHONY: test-gpu-kernels test-gpu-models test-gpu-serving test-gpu-compiles card
+.PHONY: test-gpu-kernels test-gpu-models test-gpu-serving test-gpu-host card
 .PRECIOUS: .venv/installed-%
 
 run: .venv/installed-server
@@ -62,11 +62,11 @@ test-compose: .venv/installed-dev
 	$(BIN)/pytest -m compose tests/compose $(ARGS)
 
 # Each part can run by itself. Most of a card's time goes to compiling, so several processes share it.
-test-gpu: test-gpu-kernels test-gpu-models test-gpu-serving test-gpu-compiles
+test-gpu: test-gpu-kernels test-gpu-models test-gpu-serving test-gpu-host
 
 test-gpu-kernels: card
 	$(ON_CARD) $(SHARING) tests/worker/kernels -k triton \
-		$(addprefix --ignore ,$(GPU_MODELS) $(GPU_SERVING) $(GPU_COMPILES) $(TRITON_TESTS)/memory) $(ARGS)
+		$(addprefix --ignore ,$(GPU_MODELS) $(GPU_SERVING) $(WITHOUT_CARD)) $(ARGS)
 
 test-gpu-models: card
 	$(ON_CARD) $(SHARING) $(GPU_MODELS) -k 'not $(WHOLE_CARD)' $(ARGS)
@@ -76,8 +76,8 @@ test-gpu-serving: card kernels
 	$(ON_CARD) $(GPU_MODELS) -k $(WHOLE_CARD) $(ARGS)
 
 # These need no card, but are too long for `make test`.
-test-gpu-compiles: .venv/installed-dev
-	$(BIN)/pytest -m gpu --numprocesses auto --timeout 900 $(GPU_COMPILES) $(TRITON_TESTS)/memory $(ARGS)
+test-gpu-host: .venv/installed-dev
+	$(BIN)/pytest -m gpu --numprocesses auto --timeout 900 $(WITHOUT_CARD) $(ARGS)
 
 card: .venv/installed-dev
 	@test "$$($(BIN)/python -m shoal.worker.host.gpus)" -gt 0 || { echo "torch finds no CUDA device."; exit 1; }

@@ -27,7 +27,7 @@ def test_an_operation_is_off_by_a_few_roundings_that_lean_neither_way(case):
         return
     assert row_errors.max() < 1.5 * SPACING
     # One truncation in place of a rounding shrinks the results by 0.35 of the spacing.
-    assert abs(np.sum(errors * expected) / np.sum(expected**2)) < 0.2 * SPACING
+    assert abs(np.sum(errors * expected) / np.sum(expected**2)) < 0.2 * SPACING, "the errors lean one way"
 
 
 def test_an_interpreter_that_has_not_been_mended_is_refused_bfloat16(monkeypatch, place):

@@ -1,0 +1,99 @@
+"""Plants a fault in a copy of the back end, and shows that a test of `make test` then fails, and why."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+from tests.worker.doctor.planting import plant
+
+
+class Fault(NamedTuple):
+    file: str
+    text: str
+    replacement: str
+    test: str  # within tests/worker/kernels/
+    symptom: str
+
+
+IN_FLOAT32 = "test_conformance.py::test_an_operation_does_what_its_definition_says[triton-{}]".format
+IN_BFLOAT16 = (
+    "triton/test_bfloat16.py::test_an_operation_is_off_by_a_few_roundings_that_lean_neither_way[{}]".format
+)
+REPLAYED = "triton/test_cuda.py::test_replayed_steps_match_the_reference_and_wait_for_nothing[qwen3_moe]"
+TRUNCATE = 'fp_downcast_rounding="rtz"'
+FAULTS = {
+    # The first three change no result in the interpreter.
+    "a dropped mask": Fault(
+        "rowwise.py",
+        "tl.load(scale + columns, columns < SIZE, 0)",
+        "tl.load(scale + columns)",
+        IN_FLOAT32("RMSNorm"),
+        "_norm: out of bounds: reads",
+    ),
+    "one row past an expert's weights": Fault(
+        "product_kernel.py",
+        "tl.minimum(first + places, SPEC.outputs - 1)",
+        "tl.minimum(first + places, SPEC.outputs)",
+        IN_FLOAT32("experts, softmax"),
+        "reached by its address",
+    ),
+    "two programs that merge one row": Fault(
+        "attention_merge.py",
+        "number += tl.num_programs(1)",
+        "number += 1",
+        "triton/test_attention.py::test_split_and_whole_tiles_attend_to_all_their_keys",
+        "_merge: race",
+    ),
+    "one key too many": Fault(
+        "attention.py",
+        "keys[None, :] < visible_ends[:, None]",
+        "keys[None, :] <= visible_ends[:, None]",
+        IN_FLOAT32("attend"),
+        "Not equal to tolerance",
+    ),
+    "K's scale for V": Fault(
+        "attention.py",
+        "cache_scales + lines + to_values",
+        "cache_scales + lines",
+        IN_FLOAT32("attend, int8 cache, window"),
+        "Not equal to tolerance",
+    ),
+    "a truncated norm": Fault(
+        "rowwise.py",
+        "columns, normed, inside)",
+        f"columns, normed.to(out.dtype.element_ty, {TRUNCATE}), inside)",
+        IN_BFLOAT16("RMSNorm"),
+        "the errors lean",
+    ),
+    "truncated weights of attention": Fault(
+        "attention.py",
+        "weights.to(q.dtype)",
+        f"weights.to(q.dtype, {TRUNCATE})",
+        IN_BFLOAT16("latent"),
+        "the errors lean",
+    ),
+    "a wait within a graph": Fault(
+        "operations.py",
+        "x.index_select(0, self._step.logit_rows)",
+        "x.index_select(0, self._step.logit_rows) * (int(self._step.logit_rows[0]) >= 0)",
+        REPLAYED,
+        "waits for the device during a capture",
+    ),
+    "a download that is read early": Fault(
+        "devices.py", "copied.synchronize()", "pass", REPLAYED, "AssertionError"
+    ),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_planted_fault_fails_a_test(tmp_path, name):
+    fault, root = FAULTS[name], Path(__file__).parents[4]
+    variables = os.environ | plant(tmp_path, fault[:3]) | {"TEST_DEVICE": "cpu"}
+    command = [sys.executable, "-m", "pytest", "-x", "--tb=line", f"tests/worker/kernels/{fault.test}"]
+    result = subprocess.run(command, cwd=root, env=variables, capture_output=True, text=True)
+    assert (result.returncode, fault.symptom in result.stdout) == (1, True), result.stdout[-1500:]
