@@ -48,7 +48,7 @@ def sigmoid(x):
 class Model:
     """An embedding and one recurrent mixer's operations. The result stands in for the logits."""
 
-    def __init__(self, name, mixer, threads=1):
+    def __init__(self, name, mixer, threads=1, dtype=None):
         self.mixer, self.is_delta = mixer, isinstance(mixer, DeltaNet)
         self.width = mixer.channels + (2 * mixer.value_heads if self.is_delta else 0)
         attention = Attention(heads=1, kv_heads=1, head_size=16, scale=1, rope=None)
@@ -77,7 +77,10 @@ class Model:
         )
         self.rates = -np.exp(2 * rates - 1)
         backend = open_backend(
-            spec, WorkerSettings(backend=name, device=device_for(name), threads=threads, max_step_tokens=64)
+            spec,
+            WorkerSettings(
+                backend=name, device=device_for(name), threads=threads, max_step_tokens=64, dtype=dtype
+            ),
         )
         store = backend.store()
         table = store.matrix([self.table.copy()], None, False)

@@ -2,9 +2,12 @@
 
 import numpy as np
 import pytest
+import torch
 
 from shoal.common.errors import SetupError
+from shoal.worker.engine.step import NO_STATE
 from shoal.worker.kernels.triton.devices import Interpreter
+from tests.worker.kernels import test_recurrent
 from tests.worker.kernels.cases.bench import LOGIT_ROWS, TOKENS, start_case
 from tests.worker.kernels.test_conformance import CASES
 from tests.worker.models.driving import Feed, make_step
@@ -25,7 +28,23 @@ def test_an_operation_is_off_by_a_few_roundings_that_lean_neither_way(case):
     if CASES[case].keywords.get("cache_type"):  # A key that was rounded may move a whole step of the cache's.
         assert row_errors.max() < (8 if "fp8" in case else 3) * SPACING
         return
-    assert row_errors.max() < 1.5 * SPACING
+    assert_is_near_and_unbiased(errors, expected)
+
+
+@pytest.mark.parametrize("mixer", test_recurrent.MIXERS)
+def test_so_is_a_recurrent_operation(mixer):
+    model = test_recurrent.Model("triton", test_recurrent.MIXERS[mixer], dtype="bfloat16")
+    # The definition starts from the rows that the back end holds.
+    model.table = torch.from_numpy(model.table).bfloat16().float().numpy()
+    (found,), expected = (
+        model.run((test_recurrent.TOKENS, NO_STATE, {})),
+        model.definition(test_recurrent.TOKENS),
+    )
+    assert_is_near_and_unbiased(found - expected, expected)
+
+
+def assert_is_near_and_unbiased(errors, expected):
+    assert (np.linalg.norm(errors, axis=1) < 1.5 * SPACING * np.linalg.norm(expected, axis=1)).all()
     # One truncation in place of a rounding shrinks the results by 0.35 of the spacing.
     assert abs(np.sum(errors * expected) / np.sum(expected**2)) < 0.2 * SPACING, "the errors lean one way"
 

@@ -84,7 +84,7 @@ FAULTS = {
         "waits for the device during a capture",
     ),
     "a download that is read early": Fault(
-        "devices.py", "copied.synchronize()", "pass", REPLAYED, "AssertionError"
+        "devices.py", "copied.synchronize()", "pass", REPLAYED, str(0x55555555)
     ),
 }
 
