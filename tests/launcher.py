@@ -105,6 +105,7 @@ def _preload(kind):
         from shoal.worker.kernels.cpu.thread_pool import ThreadPool
 
         import_module("shoal.worker.service")
+        import_module("shoal.worker.doctor.start_up")
         ThreadPool(1)  # It loads the kernels, and starts no thread.
     assert psutil.Process().num_threads() == 1, "a fork would lack the threads that a library has started"
     gc.freeze()  # A collection in a fork would copy every page that holds an object.

@@ -114,12 +114,13 @@ def test_an_error_a_crash_and_a_hang_each_end_in_an_outcome_and_a_new_process():
     ids = []
     with CheckProcess(stall_timeout=2) as process:
         error, crash, hang = failure(int, "x"), failure(ctypes.string_at, 0), failure(time.sleep, 600)
+        assert failure(bytes, 1 << 60).status is Status.REFUSED  # A lack of memory is no kernel's fault.
     assert (error.status, crash.status, hang.status) == (Status.ERROR, Status.CRASHED, Status.HUNG)
     assert error.detail.startswith("ValueError: invalid literal")
     assert "Segmentation fault" in crash.detail
     assert "in string_at" in crash.trace
     assert "in serve" in hang.trace
-    assert len(set(ids)) == 3
+    assert len(set(ids)) == 4
     for each in ids:
         with pytest.raises(ProcessLookupError):
             os.kill(each, 0)

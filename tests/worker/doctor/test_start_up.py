@@ -99,7 +99,11 @@ def test_a_worker_that_cannot_record_its_model_serves_without_graphs(
     )
     cluster = start_cluster(workers=0, model=model)
     cluster.env = plant(tmp_path, planting.LARGE_MODELS_CANNOT_BE_RECORDED)
-    worker = cluster.add_worker(**TRITON, tensor_parallel=ranks, metrics_listen=metrics)
+    ports = {
+        "metrics_listen": metrics,
+        "worker_listen": free_address(),
+    }  # Its first life must let go of both.
+    worker = cluster.add_worker(**TRITON, **ports, tensor_parallel=ranks)
     found = cluster.wait_ready().client.generate(PROMPT, max_tokens=2, temperature=0).completions[0].token_ids
     assert list(found) == greedy(open_runner(model, "reference"), PROMPT, 2)
     assert cluster.status().workers[0].device.endswith(", no graphs)")

@@ -5,6 +5,7 @@ After most CUDA errors every later call fails too, so a process is never used ag
 
 import faulthandler
 import os
+import re
 import resource
 import signal
 import subprocess
@@ -91,7 +92,7 @@ class CheckProcess:
 class _Child:
     def __init__(self) -> None:
         self._connection, theirs = Pipe()
-        self._output = tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115  `kill` closes it.
+        self._output = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115  `kill` closes it.
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "shoal.worker.doctor", str(theirs.fileno())],
@@ -102,7 +103,8 @@ class _Child:
             )
 
     def call(self, function: Callable[..., object], arguments: tuple[object, ...], seconds: float) -> Any:
-        self._output.truncate(0)
+        self._output.seek(0)  # The process shares this offset.
+        self._output.truncate()
         try:
             self._connection.send((function, arguments))
             if not self._connection.poll(seconds):
@@ -148,15 +150,25 @@ def serve(descriptor: int) -> None:
         function, arguments = connection.recv()
         try:
             connection.send((function(*arguments), None))
-        except SetupError as error:
-            connection.send((None, Outcome(Status.REFUSED, str(error))))
         except Exception as error:
-            trace = traceback.format_exc()[-_TRACE_CHARACTERS:]
-            connection.send((None, Outcome(Status.ERROR, one_line(error), trace=trace)))
+            connection.send((None, _outcome_of(error)))
 
 
 def one_line(error: Exception) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+
+
+def _outcome_of(error: Exception) -> Outcome:
+    if isinstance(error, SetupError):
+        return Outcome(Status.REFUSED, str(error))
+    # CUDA's and cuBLAS's own failures to allocate reach Python as plain RuntimeErrors.
+    if isinstance(error, MemoryError) or re.search("out of memory|ALLOC_FAILED", str(error)):
+        detail = (
+            f"memory ran out in a tiny check; see what else uses the card or the host ({one_line(error)})"
+        )
+        return Outcome(Status.REFUSED, detail)
+    trace = "".join(traceback.format_exception(error))[-_TRACE_CHARACTERS:]
+    return Outcome(Status.ERROR, one_line(error), trace=trace)
 
 
 def _open_kernels(settings: WorkerSettings) -> str:

@@ -89,7 +89,9 @@ class CheckedStart:
             settings = replace(settings, dtype=spec.dtype)
         settings = with_cache_type(spec, settings, weights.is_quantized)
         checks = start_up_checks(served_spec(spec, settings), settings, weights)
-        with CheckProcess(settings.stall_timeout) as process:
+        log.info("checking the kernels first: %s", ", ".join(each.name for each in checks))
+        # With a short --stall-timeout, a slow compiler would pass for a hang, and cost the worker its graphs.
+        with CheckProcess(max(settings.stall_timeout, WorkerSettings.stall_timeout)) as process:
             while reason := _first_failure(process, checks, without(self._turned_off, settings)):
                 if not self._has_attempts_left:
                     raise SetupError(f"{reason}. {_ADVICE}")
@@ -105,9 +107,8 @@ class CheckedStart:
         """A CUDA error, or a capture that broke off, spoils the process. So a new one takes its place."""
         log.critical("%s; starting again without %s", reason, _named(self._attempts[self._attempt + 1]))
         first_environment = psutil.Process().environ()  # Unlike os.environ, it is as the process began.
-        os.execve(
-            sys.executable, sys.orig_argv, first_environment | {_FAILED_ATTEMPTS: str(self._attempt + 1)}
-        )
+        environment = first_environment | {_FAILED_ATTEMPTS: str(self._attempt + 1)}
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
 
 
 def _check_against_numpy(settings: WorkerSettings) -> None:

@@ -115,7 +115,9 @@ def _pack_bits(codes: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
     low, high = plane_widths(bits)
     if not high:
         return _pack_plane(codes, low)
-    return np.concatenate([_pack_plane(codes & np.uint8((1 << low) - 1), low), _pack_plane(codes >> low, high)], 1)
+    return np.concatenate(
+        [_pack_plane(codes & np.uint8((1 << low) - 1), low), _pack_plane(codes >> low, high)], 1
+    )
 
 
 def _pack_plane(fields: NDArray[np.uint8], width: int) -> NDArray[np.uint8]:
