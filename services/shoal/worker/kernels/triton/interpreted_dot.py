@@ -19,5 +19,7 @@ def install() -> None:
 def _dot_in_order(builder: Any, a: Any, b: Any, onto: Any, *precision: Any) -> Any:
     if a.data.dtype.kind != "f":  # Integers have exact sums, and FP8 needs the interpreter's own decoding.
         return _dot_in_blas(builder, a, b, onto, *precision)
-    left, right = (np.ascontiguousarray(each.data, onto.data.dtype) for each in (a, b))
-    return TensorHandle(np.einsum("...ik,...kj->...ij", left, right) + onto.data, onto.dtype.scalar)
+    # A long sum from first to last in float32 would be less exact than BLAS's.
+    left, right = (np.ascontiguousarray(each.data, np.float64) for each in (a, b))
+    product = np.einsum("...ik,...kj->...ij", left, right).astype(onto.data.dtype)
+    return TensorHandle(product + onto.data, onto.dtype.scalar)
