@@ -65,6 +65,8 @@ def choose_tilings(
         most = 64 if generation == _HOPPER and is_native else 32
         queries = max(_LEAST_SIDE, min(most, 2 * most // shrink))
         only = tiling(most, queries, 4 if shrink == 1 else 8)._replace(registers=255)
+        if most == 64 and width == 128 and attention.group_size != power_of_two(attention.group_size):
+            only = only._replace(keys=32)  # Dividing by such a group's size takes the last few registers.
         return only, only
     in_block = min(64, power_of_two(attention.group_size * cache.spec.block_size))
     queries = min(most_queries, max(_LEAST_SIDE, in_block // shrink, power_of_two(attention.group_size)))
