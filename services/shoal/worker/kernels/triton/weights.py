@@ -1,5 +1,6 @@
 """Takes weights to the device: floats in the type that the model computes in, and codes as they are."""
 
+from bisect import bisect_left, insort
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,7 +17,8 @@ from shoal.worker.kernels.triton.jit import pieces
 # arrays of one size share slabs, which have room for a whole number of them.
 _SLAB_BYTES = 64 << 20
 _MOST_IN_SLAB = 1024
-_SEGMENT_BYTES = 2 << 20  # torch rounds a large allocation up to a multiple of this.
+# torch rounds an allocation of at least the first size up to a multiple of the second.
+_LEAST_SEGMENT_BYTES, _SEGMENT_BYTES = 10 << 20, 2 << 20
 _ALIGNMENT = 256
 
 
@@ -38,6 +40,7 @@ class DeviceStore:
         # By the size of an array in bytes: how many are stored, and what is left of their last slab.
         self._counts = Counter[int]()
         self._slabs: dict[int, torch.Tensor] = {}
+        self._ends: list[torch.Tensor] = []  # What rounding added to slabs serves smaller arrays.
 
     def matrix(self, parts: Sequence[Weight], bias: Tensor | None, gated: bool) -> Linear:
         stored = store_parts(parts, self._convert, lambda values: self._copy(values, values.dtype))
@@ -60,13 +63,22 @@ class DeviceStore:
 
     def _take(self, size: int) -> torch.Tensor:
         if (slab := self._slabs.pop(size, None)) is None:
-            count = _slab_count(size, self._counts[size])
-            with room_for("the weights", self._place):
-                slab = torch.empty(count * size, dtype=torch.uint8, device=self._place)
-        if len(slab) > size:
+            slab = self._new_slab(size)
+        if len(slab) >= 2 * size:
             self._slabs[size] = slab[size:]
         self._counts[size] += 1
         return slab[:size]
+
+    def _new_slab(self, size: int) -> torch.Tensor:
+        if (at := bisect_left(self._ends, size, key=len)) < len(self._ends):
+            return self._ends.pop(at)
+        needed = size * _slab_count(size, self._counts[size])
+        end = -needed % _SEGMENT_BYTES if needed >= _LEAST_SEGMENT_BYTES else 0
+        with room_for("the weights", self._place):
+            slab = torch.empty(needed + end, dtype=torch.uint8, device=self._place)
+        if end:
+            insort(self._ends, slab[needed:], key=len)
+        return slab[:needed]
 
 
 def _slab_count(size: int, stored: int) -> int:

@@ -193,3 +193,13 @@ def test_a_rank_has_room_to_gather_the_logits(card_of, no_margin, ranks, vocab_s
     card = card_of(L4)
     config = WIDE_VOCABULARY | {"vocab_size": vocab_size}
     assert run_and_find_unused(card, card.open(config, tensor_parallel=ranks, max_running=1024)) < 3 * GIB
+
+
+def test_arrays_that_share_slabs_and_their_ends_keep_their_values():
+    store, chance = DeviceStore(torch.device("cpu"), torch.float16), np.random.default_rng(0)
+    counts = chance.choice([3, 128, 70_001, 300_000, 5_300_000], 80, p=[0.3, 0.2, 0.3, 0.15, 0.05])
+    stored = [
+        store.matrix([np.full((1, count), at, np.float32)], None, False) for at, count in enumerate(counts)
+    ]
+    for at, each in enumerate(stored):
+        assert (each.floats.unique().tolist(), each.floats.data_ptr() % 16) == ([at], 0)
