@@ -6,9 +6,13 @@ import torch
 
 from shoal.common.errors import SetupError
 from shoal.worker.engine.step import NO_STATE
+from shoal.worker.kernels.cache_types import CacheType
+from shoal.worker.kernels.reference.cache import TorchCache
+from shoal.worker.kernels.triton import cache_writes
 from shoal.worker.kernels.triton.devices import Interpreter
 from tests.worker.kernels import test_recurrent
-from tests.worker.kernels.cases.bench import LOGIT_ROWS, TOKENS, start_case
+from tests.worker.kernels.cases.attention import LATENT
+from tests.worker.kernels.cases.bench import LOGIT_ROWS, PLAIN, TOKENS, spec_of, start_case
 from tests.worker.kernels.test_conformance import CASES
 from tests.worker.models.driving import Feed, make_step
 
@@ -43,8 +47,32 @@ def test_so_is_a_recurrent_operation(mixer):
     assert_is_near_and_unbiased(found - expected, expected)
 
 
+@pytest.mark.parametrize("layer", [PLAIN, LATENT], ids=["heads", "latents"])
+def test_rotated_heads_are_rounded_to_the_nearest(place, layer):
+    """Attention's result hardly shows how its queries and keys were rounded, so this looks at them."""
+    chance = torch.Generator().manual_seed(0)
+    widths = [layer.qkv_size]
+    if layer.latent:
+        widths = [heads * size for heads in (layer.heads, 1) for size in (layer.value_size, layer.rope_size)]
+    rows = [torch.randn(16, width, generator=chance).bfloat16() for width in widths]
+    angles = torch.randn(16, 3, generator=chance).to(place)
+    rotation, slots = (angles.cos(), angles.sin()), torch.arange(16, dtype=torch.int32, device=place)
+
+    def written(dtype):
+        cache_type = CacheType.named(str(dtype).removeprefix("torch."))
+        cache = TorchCache(spec_of(layer), [1], cache_type, dtype, torch.device(place))
+        parts = [each.to(place, dtype) for each in rows]
+        if layer.latent:
+            return cache_writes.store_latent(parts, rotation, slots, cache, 0), cache.layers[0][0]
+        return cache_writes.rotate_and_store(*parts, None, rotation, slots, cache, 0), cache.layers[0][0]
+
+    for found, exact in zip(written(torch.bfloat16), written(torch.float32), strict=True):
+        torch.testing.assert_close(found.float(), exact, rtol=SPACING / 2, atol=1e-6)
+
+
 def assert_is_near_and_unbiased(errors, expected):
-    assert (np.linalg.norm(errors, axis=1) < 1.5 * SPACING * np.linalg.norm(expected, axis=1)).all()
+    row_errors = np.linalg.norm(errors, axis=1) / np.linalg.norm(expected, axis=1)
+    assert row_errors.max() < 1.5 * SPACING, "the errors are large"
     # One truncation in place of a rounding shrinks the results by 0.35 of the spacing.
     assert abs(np.sum(errors * expected) / np.sum(expected**2)) < 0.2 * SPACING, "the errors lean one way"
 
