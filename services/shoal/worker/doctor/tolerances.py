@@ -38,11 +38,11 @@ def worst_error(found: Tensor, expected: Tensor) -> float:
 def tolerance(trial: Trial, settings: WorkerSettings) -> float:
     backend, on_gpu = choose_backend(settings), choose_device(settings) != "cpu"
     dtype = settings.dtype or ("bfloat16" if on_gpu and backend == "triton" else "float32")
-    if on_gpu and dtype == "float32":  # Some containers have torch use TF32, which has float16's precision.
-        dtype = "float16"
     quantizing = 0.0
     if trial.form and backend == "cpu":
         quantizing = _INT8_ACTIVATIONS
-    elif trial.form and backend == "triton" and trial.form.coding == FP8 and settings.dtype != "float32":
+    elif trial.form and backend == "triton" and trial.form.coding == FP8 and dtype != "float32":
         quantizing = _FP8_ACTIVATIONS
+    if on_gpu and dtype == "float32":  # Some containers have torch use TF32, which has float16's precision.
+        dtype = "float16"
     return math.hypot(trial.depth * _FLOATS[dtype], quantizing, _CACHES[settings.kv_cache_dtype or "float32"])
