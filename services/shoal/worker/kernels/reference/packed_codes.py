@@ -116,7 +116,7 @@ def _pack_bits(codes: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
     if not high:
         return _pack_plane(codes, low)
     return np.concatenate(
-        [_pack_plane(codes & np.uint8((1 << low) - 1), low), _pack_plane(codes >> low, high)], 1
+        [_pack_plane(codes & np.uint8((1 << low) - 1), low), _pack_plane(codes >> np.uint8(low), high)], 1
     )
 
 

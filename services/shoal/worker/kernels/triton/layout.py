@@ -68,7 +68,7 @@ def unpack(words: Array, shape: StepShape) -> PackedStep[Array]:
     tokens, positions, slots, logit_rows, runs, row_runs, targets, *rest = (
         words[span] for span in _spans(shape)
     )
-    plans = [Plan(*rest[at : at + 3]) for at in range(0, len(rest), 3)]
+    plans: list[Plan[Array]] = [Plan(*rest[at : at + 3]) for at in range(0, len(rest), 3)]
     return PackedStep(tokens, positions, slots, logit_rows, runs, row_runs, targets, plans)
 
 
