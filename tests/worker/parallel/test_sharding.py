@@ -10,6 +10,7 @@ import torch
 
 from shoal.checkpoint.model_config import read_spec
 from shoal.checkpoint.quantized_matrix import as_tensor
+from shoal.checkpoint.tensors import widen
 from shoal.checkpoint.weights import RandomWeights
 from shoal.common.errors import SetupError
 from shoal.common.settings import WorkerSettings
@@ -128,6 +129,18 @@ def test_a_rank_rounds_its_share_as_one_device_rounds_the_whole(tmp_path):
     layers = [each._model._weights.layers[0] for each in (device, rank)]
     (whole,), (own,) = (layer.feed_forward.mlp.down.parts for layer in layers)
     assert torch.equal(own.decode(slice(None)), whole.decode(slice(None))[:, 64:])
+
+
+@pytest.mark.slow
+def test_in_fp8_a_rank_scales_its_share_of_each_row_by_itself(tmp_path):
+    weights = RandomWeights(read_spec(make_checkpoint(tmp_path, intermediate_size=128)))
+    settings = WorkerSettings(device="cpu", backend="reference", threads=1, quantize="fp8", tensor_parallel=2)
+    rank = Shard(weights.spec, 1, settings)
+    rank.read_slices(weights)
+    (own,) = rank._model._weights.layers[0].feed_forward.mlp.down.parts
+    share = widen(weights.read("model.layers.0.mlp.down_proj.weight"))[:, 64:]
+    np.testing.assert_allclose(own.decode(slice(None)), share, rtol=2**-4)
+    np.testing.assert_allclose(own.scales.values[:, 0] * 448, abs(share).max(1), rtol=1e-6)
 
 
 def test_digests_do_not_vouch_for_slices_of_a_file_that_was_rewritten_meanwhile(tmp_path):
