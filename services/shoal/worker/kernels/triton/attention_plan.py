@@ -120,9 +120,8 @@ class AttentionPlanner:
         if (ends := needs.cumsum())[-1] > room:  # The tiles with most partial results stay whole.
             order = needs.argsort(kind="stable")
             order = order[needs[order].cumsum() <= room]
-            chosen, split, parts, partials, needs = (
-                each[order] for each in (chosen, split, parts, partials, needs)
-            )
+            chosen, split, parts = chosen[order], split[order], parts[order]
+            partials, needs = partials[order], needs[order]
             ends = needs.cumsum()
         split[:, PARTIAL], split[:, PARTIALS] = ends - needs + used_partials, partials
 

@@ -65,10 +65,9 @@ class PackedStep(Generic[Array]):
 
 
 def unpack(words: Array, shape: StepShape) -> PackedStep[Array]:
-    tokens, positions, slots, logit_rows, runs, row_runs, targets, *rest = (
-        words[span] for span in _spans(shape)
-    )
-    plans: list[Plan[Array]] = [Plan(*rest[at : at + 3]) for at in range(0, len(rest), 3)]
+    parts: list[Array] = [words[span] for span in _spans(shape)]
+    tokens, positions, slots, logit_rows, runs, row_runs, targets, *rest = parts
+    plans = [Plan(*rest[at : at + 3]) for at in range(0, len(rest), 3)]
     return PackedStep(tokens, positions, slots, logit_rows, runs, row_runs, targets, plans)
 
 
