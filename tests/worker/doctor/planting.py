@@ -12,7 +12,7 @@ import shoal.worker
 needs_triton = pytest.mark.skipif(sys.platform != "linux", reason="Triton has wheels for no other system")
 
 # Each is a file in kernels/triton/, some of its text, and what takes the place of that text.
-NORM_IGNORES_ITS_SCALE = "rowwise.py", "values * shrink * scales", "values * shrink"
+NORM_IGNORES_ITS_SCALE = "rowwise.py", "+ epsilon) * scales", "+ epsilon)"
 # The interpreter's stand-in for a recording is the work itself, and a card's is `graph.replay`.
 _RECORDINGS = "device.record(works[::-1])[::-1]"
 REPLAYS_DO_NOTHING = "executor.py", _RECORDINGS, f"[lambda: None for _ in {_RECORDINGS}]"
