@@ -66,8 +66,8 @@ class PackedStep(Generic[Array]):
 
 def unpack(words: Array, shape: StepShape) -> PackedStep[Array]:
     parts: list[Array] = [words[span] for span in _spans(shape)]
-    tokens, positions, slots, logit_rows, runs, row_runs, targets, *rest = parts
-    plans = [Plan(*rest[at : at + 3]) for at in range(0, len(rest), 3)]
+    tokens, positions, slots, logit_rows, runs, row_runs, targets = parts[:7]
+    plans = [Plan(*parts[at : at + 3]) for at in range(7, len(parts), 3)]
     return PackedStep(tokens, positions, slots, logit_rows, runs, row_runs, targets, plans)
 
 
