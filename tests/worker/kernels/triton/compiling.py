@@ -24,6 +24,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from shoal.checkpoint.model_config import read_spec
 from tests.quantized import FORMS, RandomQuantizedWeights
 from tests.worker.kernels.triton.checkers.stub_libcuda import CARDS, StubLibcuda
 from tests.worker.kernels.triton.real_models import MODELS
@@ -83,23 +84,20 @@ def report_kernels(cases, libcuda):
 
 
 def _start(device, model, words):
-    from shoal.checkpoint.model_config import read_spec
     from shoal.models.declarations import list_parameters
     from shoal.worker.kernels.cache_types import CacheType
     from shoal.worker.kernels.triton.backend import TritonBackend
     from shoal.worker.kernels.triton.options import KernelOptions
     from shoal.worker.runner.decoder import Decoder
 
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(MODELS[model]))
-        spec = read_spec(Path(folder))
+    spec = _spec_of(model)
     shapes, cache_type = list_parameters(spec), None
     weights = SimpleNamespace(read=lambda name: np.zeros(shapes[name].shape, np.uint16))
     for word in set(words) - _SWITCHES:
         if word.endswith(" cache"):
             cache_type = CacheType.named(word.removesuffix(" cache"))
         else:
-            weights = RandomQuantizedWeights(spec, WEIGHTS[word])
+            weights = _quantized_weights(model, word)
     options = KernelOptions(
         graphs="no graphs" not in words,
         tuned="no tuning" not in words,
@@ -109,6 +107,20 @@ def _start(device, model, words):
     return spec, backend.executor(
         Decoder(spec, weights, backend.store()), [30_000] * len(spec.windows), 1_000
     )
+
+
+def _spec_of(model):
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(MODELS[model]))
+        return read_spec(Path(folder))
+
+
+@cache
+def _quantized_weights(model, name):
+    """Making them up takes seconds, so all generations of card share them."""
+    weights = RandomQuantizedWeights(_spec_of(model), WEIGHTS[name])
+    weights.read = cache(weights.read)
+    return weights
 
 
 def _serve(spec, executor):

@@ -57,10 +57,11 @@ MODELS = {
 # These keep their models' widths, which decide the kernels. With few experts and a small vocabulary, their
 # weights can be made up and packed in moments, and one sampler's kernels serve them all.
 _FEW = {"vocab_size": 8192}
+_ONE_WINDOW = {"num_hidden_layers": 1, "layer_types": ["sliding_attention"]}
 MODELS |= {
     "small llama": MODELS["llama-8b"] | _FEW | {"intermediate_size": 2048},
     "small qwen3-30b": MODELS["qwen3-30b"] | _FEW | {"num_experts": 9},
     "small qwen3-next": MODELS["qwen3-next"] | _FEW | {"num_experts": 4, "num_experts_per_tok": 2},
-    "small gpt-oss": MODELS["gpt-oss-20b"] | _FEW | {"num_local_experts": 4},
+    "small gpt-oss": MODELS["gpt-oss-20b"] | _FEW | {"num_local_experts": 4} | _ONE_WINDOW,
     "small deepseek-v3": MODELS["deepseek-v3, one of 8 ranks"] | _FEW | {"hidden_size": 2048},
 }
