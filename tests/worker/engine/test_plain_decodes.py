@@ -60,6 +60,25 @@ def test_a_sequence_gets_feeds_only_as_it_starts_and_ends_and_for_snapshots(stat
 
 
 @both_loops
+@pytest.mark.parametrize("max_running", [4, 8])
+def test_a_higher_priority_gets_in_at_once_when_plain_decodes_fill_the_step(max_running, overlaps):
+    bench = Bench(100, max_running, 4, overlaps)
+    low = bench.add(prompt_of(1), 60, n=4)
+    for _ in range(5):
+        bench.turn()
+    assert len(bench.planner.plain.sequences) == 4
+    high = bench.add(prompt_of(1, 1), 2, priority=1)
+    for _ in range(4):
+        bench.turn()
+    assert bench.finished == [high]
+    bench.run()
+    assert [bench.tokens(low, each) for each in range(4)] == [
+        expected(prompt_of(1), 60, each) for each in range(4)
+    ]
+    assert max(bench.runner.rows) == 4
+
+
+@both_loops
 def test_a_large_batch_takes_guesses_once_a_sample_of_it_repeats_itself(overlaps, monkeypatch):
     def next_token(context, completion):
         return context[-5] if len(context) > 20 else len(context) + 50 * (completion % 4)

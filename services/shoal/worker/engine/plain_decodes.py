@@ -110,9 +110,8 @@ class PlainDecodes:
     def drop_ending(self) -> None:
         """Removes the sequences whose next token is their last."""
         count = len(self.sequences)
-        for row in np.flatnonzero(self._draws["position"][:count] >= self._places["end"][:count])[
-            ::-1
-        ].tolist():
+        ending = np.flatnonzero(self._draws["position"][:count] >= self._places["end"][:count])
+        for row in reversed(ending.tolist()):  # A removal moves only the last row.
             self.remove(self.sequences[row])
 
     def at_page_events(self) -> list[Sequence]:

@@ -116,7 +116,9 @@ class Planner:
         for sequence in self._decoding.eligible(present):
             if sequence.plain_row != NOT_PLAIN:
                 continue
-            if budget - len(plain.sequences) < least or not (admitting or visited < len(self.running)):
+            if not admitting and visited + len(plain.sequences) >= len(self.running):
+                break
+            if budget - len(plain.sequences) < least and not self._take_row_from_last(sequence):
                 break
             if not wants_feeds and plain.suits(sequence):
                 plain.add(sequence)
@@ -174,6 +176,13 @@ class Planner:
         if grown:
             plain.note_pages(grown)
         return grown
+
+    def _take_row_from_last(self, sequence: Sequence) -> bool:
+        """Plain decodes have their rows in advance, so a higher priority may have to take one back."""
+        if not self._outranks_last(sequence) or self.running[-1].plain_row == NOT_PLAIN:
+            return False
+        self.plain.remove(self.running[-1])
+        return True
 
     def _with_guesses(self, feeds: list[Feed], budget: int, runner: Runner) -> list[Feed]:
         recurrence, rows = self.recurrence, count_rows(feeds) + len(self.plain.sequences)
