@@ -29,6 +29,19 @@ def test_a_slow_model_is_timed_only_as_far_as_one_sequence_guesses():
     assert timed(lambda rows: 1 + rows, 4096).rows == (1, 2, 4, 8)
 
 
+def test_a_slow_model_is_timed_until_its_rows_stop_being_free():
+    times = timed(lambda rows: 0.055 * max(1, rows / 200), 4096)
+    assert times.rows[-1] == 512
+    assert times.row_price(300, 2100) == pytest.approx(1)
+
+
+def test_a_long_pause_does_not_end_the_timing_early():
+    pauses = iter([0, 0, 0, 2])
+    times = timed(lambda rows: 0.005 * max(1, rows / 200) + next(pauses, 0), 4096)
+    assert times.rows[-1] == 1024
+    assert times.row_price(300, 2100) == pytest.approx(1)
+
+
 def test_a_size_that_was_slow_in_every_round_takes_the_next_ones_time():
     assert timed(lambda rows: 0.01 if rows == 2 else 0.001 * rows, 4).seconds == pytest.approx(
         [1e-3, 4e-3, 4e-3]

@@ -1,6 +1,8 @@
 """Times steps of several sizes on an idle model, so that speculation knows what a guess costs."""
 
+import math
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -13,7 +15,9 @@ from shoal.worker.engine.step_times import StepTimes
 RUN_ROWS = 8  # of each timed sequence: a token, and the guesses after it
 _MOST_ROWS = 1024
 _ROUNDS = 3
-_ROUND_SECONDS = 0.15  # Once a round has taken this long, larger steps are left to extrapolation.
+# Larger steps are left to extrapolation once a round takes this long, and the last doubling of the rows has
+# raised the time by this factor. A line from the curve's flat start would make every further row seem free.
+_ROUND_SECONDS, _STEEP_RISE = 0.15, 1.4
 
 RunStep = Callable[[Step, list[Draw]], Drawn]
 
@@ -47,11 +51,18 @@ def time_steps(
         run(step, draws)
         return clock() - began
 
-    sizes, first_round, most_rows = [1], [seconds_for(1)], min(most_rows, _MOST_ROWS)
-    while sizes[-1] < most_rows and (sizes[-1] < RUN_ROWS or sum(first_round) < _ROUND_SECONDS):
-        sizes.append(min(2 * sizes[-1], most_rows))
-        first_round.append(seconds_for(sizes[-1]))
-    rounds = [first_round, *(list(map(seconds_for, sizes)) for _ in range(_ROUNDS - 1))]
+    sizes, quickest, most_rows = [1], defaultdict[int, float](lambda: math.inf), min(most_rows, _MOST_ROWS)
+    for _ in range(_ROUNDS):
+        # Any round may add sizes, since a pause in an earlier one may have passed for a steep rise.
+        for rows in sizes:
+            quickest[rows] = min(quickest[rows], seconds_for(rows))
+            if rows == sizes[-1] < most_rows and not _may_extrapolate(rows, list(quickest.values())):
+                sizes.append(min(2 * rows, most_rows))
     # No step is truly slower than a larger one.
-    seconds = np.minimum.accumulate(np.min(rounds, axis=0)[::-1])[::-1]
+    seconds = np.minimum.accumulate(list(quickest.values())[::-1])[::-1]
     return StepTimes(tuple(sizes), tuple(seconds.tolist()))
+
+
+def _may_extrapolate(rows: int, seconds: list[float]) -> bool:
+    """`seconds` is for each size up to `rows`."""
+    return rows >= RUN_ROWS and sum(seconds) >= _ROUND_SECONDS and seconds[-1] >= _STEEP_RISE * seconds[-2]
