@@ -83,10 +83,12 @@ def test_the_cache_takes_most_of_the_card_and_a_release_gives_it_back(real_model
     assert before - torch.cuda.mem_get_info()[0] < 1 << 30
     runner.load(real_model, fingerprint)
     assert greedy(runner, [5, 17], 8) == answer
+    runner.release()  # Or torch would keep the memory from the next test.
 
 
 @needs_card
-def test_a_worker_keeps_to_its_share_of_the_card(real_model):
+def test_with_a_share_the_cache_no_longer_takes_most_of_the_card(real_model):
+    """By its name, `make test-gpu` runs it while no other test uses the card."""
     before, total = torch.cuda.mem_get_info()
     try:
         settings = {"kv_cache_tokens": None, "max_running": 4096, "memory_share": 0.5}

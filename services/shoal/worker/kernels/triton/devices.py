@@ -182,6 +182,9 @@ class Cuda:
         except RuntimeError as error:
             log.critical("stopping: %s has failed, and stays so for this process: %s", self.place, error)
             os._exit(1)
+        # When Triton refuses a tiling, it leaves its exception in a cycle. That holds the callers' frames and
+        # so their executor, for good if the worker then freezes its objects.
+        gc.collect()
         torch.cuda.empty_cache()
         trim_heap()
 
