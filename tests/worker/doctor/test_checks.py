@@ -91,7 +91,11 @@ def test_one_wrong_row_among_many_counts_in_full():
         ("llama", "BF16", {"attention"}),
         ("llama", "Q4_K", {"attention", "4-bit MLP"}),
         ("qwen3_5_text", "gptq in 8 bits", {"attention", "Gated DeltaNet", "8-bit MLP"}),
-        ("deepseek_v3", "fp8 in 8 bits", {"latent attention", "block FP8 MLP", "block FP8 experts"}),
+        (
+            "deepseek_v3",
+            "fp8 in 8 bits",
+            {"latent attention", "FP8 MLP", "FP8 experts", "block FP8 MLP", "block FP8 experts"},
+        ),
         ("gpt_oss", "BF16", {"attention with a window and sinks", "experts"}),
     ],
 )
@@ -101,6 +105,19 @@ def test_a_worker_checks_only_what_its_model_needs(tmp_path, family, weight_form
         read_spec(make_checkpoint(tmp_path, family)), WorkerSettings(**ON_A_CARD), weights
     )
     assert {each.trial for each in checks} == wanted | {"tiny model", "dense product"} <= set(TRIALS)
+
+
+def test_quantizing_to_fp8_is_checked_with_a_scale_for_each_output(tmp_path):
+    spec, weights = read_spec(make_checkpoint(tmp_path, "qwen3_moe")), SimpleNamespace(is_quantized=False)
+    checks = start_up_checks(spec, WorkerSettings(**ON_A_CARD, quantize="fp8"), weights)
+    assert {TRIALS[each.trial].form.group_size for each in checks if TRIALS[each.trial].form} == {None}
+
+
+@pytest.mark.parametrize("no_tuning", [False, True])
+def test_attention_is_checked_in_the_tiles_that_a_worker_would_use(no_tuning):
+    settings = WorkerSettings(**ON_A_CARD, no_tuning=no_tuning)
+    checks = [each for each in all_checks(settings) if "attention" in each.trial or "model" in each.trial]
+    assert {each.own_settings(settings).no_tuning for each in checks} == {no_tuning}
 
 
 @pytest.mark.slow

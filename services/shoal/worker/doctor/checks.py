@@ -44,12 +44,10 @@ class Check:
         return self.compare is in_two_batchings
 
     def own_settings(self, settings: WorkerSettings) -> WorkerSettings:
-        """Tuning takes seconds for each shape of matrix, so only the checks of tuning do any."""
+        """Attention takes a worker's tiles. Only the checks of tuning have a product that is worth timing."""
         own: dict[str, Any] = {"max_step_tokens": MOST_ROWS, "max_running": None}
         if not self.starts_ranks:
             own["tensor_parallel"] = 1
-        if settings.backend == "triton" and self.compare is not with_tuned_tiles:
-            own["no_tuning"] = True
         return replace(settings, **own, **self.flags)
 
     def run(self, settings: WorkerSettings) -> Outcome:
@@ -88,7 +86,7 @@ def all_checks(settings: WorkerSettings) -> list[Check]:
         checks.append(
             Check(f"{each.label} KV cache", "attention", flags=plain | {"kv_cache_dtype": each.label})
         )
-    checks.append(Check("sampler", "dense product", sampler_against_reference, plain))
+    checks.append(_sampler_check(settings))
     checks += [Check(name, name, flags=launched) for name in MODELS]
     if not is_triton:  # On a CPU, `reference` has no other judge than itself.
         checks.append(NUMPY_CHECK)
@@ -105,8 +103,8 @@ def start_up_checks(spec: ModelSpec, settings: WorkerSettings, weights: WeightSi
     """For the triton back end: the kinds of kernel that this model needs, as these settings run them."""
     has_experts = any(isinstance(layer.feed_forward, Mixture) for layer in spec.layers)
     if settings.quantize or weights.is_quantized:
-        form = _form_of(settings.quantize or weights.format)
-        products = [f"{form} MLP", *[f"{form} experts"] * has_experts]
+        forms = ["FP8"] if settings.quantize == "fp8" else _forms_of(settings.quantize or weights.format)
+        products = [f"{form} {part}" for part in ["MLP"] + ["experts"] * has_experts for form in forms]
     else:  # cuBLAS multiplies dense floats, and has nothing to tune.
         products = ["MLP with SiLU"] * settings.deterministic + ["experts"] * has_experts
     checks = _rank_checks(settings) or [Check(TINY_MODEL, TINY_MODEL)]
@@ -116,8 +114,14 @@ def start_up_checks(spec: ModelSpec, settings: WorkerSettings, weights: WeightSi
     mixers = dict.fromkeys(_trial_of(layer.mixer, spec) for layer in spec.layers)
     others = [Check(name, name) for name in (*mixers, *products)]
     others.append(Check(f"{TINY_MODEL} outside graphs", TINY_MODEL, flags={"no_graphs": True}))
-    others.append(Check("sampler", "dense product", sampler_against_reference, {"no_graphs": True}))
+    others.append(_sampler_check(settings))
     return checks + others + [_batching_check(TINY_MODEL)] * settings.deterministic
+
+
+def _sampler_check(settings: WorkerSettings) -> Check:
+    """Its logits come from a matrix that is large enough to be tuned, which would only take time."""
+    plain = dict.fromkeys(OPTIONAL_PARTS.values(), settings.backend == "triton")
+    return Check("sampler", "dense product", sampler_against_reference, plain | {"kv_cache_dtype": None})
 
 
 def _tuning_check(trial: str) -> Check:
@@ -134,10 +138,12 @@ def _rank_checks(settings: WorkerSettings) -> list[Check]:
     return [Check(f"{TINY_MODEL} on {ranks} ranks", TINY_MODEL, across_ranks)] if ranks > 1 else []
 
 
-def _form_of(weight_format: str) -> str:
-    """The nearest of the trials' forms, by the format's name."""
-    marks = {"FP8": "block FP8", "FP4": "MXFP4", "INT8": "8-bit", "8 BITS": "8-bit", "Q8": "8-bit"}
-    return next((form for mark, form in marks.items() if mark in weight_format.upper()), "4-bit")
+def _forms_of(weight_format: str) -> list[str]:
+    """The nearest of the trials' forms, by the format's name. FP8's does not say what shares a scale."""
+    if "FP8" in (name := weight_format.upper()):
+        return ["FP8", "block FP8"]
+    marks = {"FP4": "MXFP4", "INT8": "8-bit", "8 BITS": "8-bit", "Q8": "8-bit"}
+    return [next((form for mark, form in marks.items() if mark in name), "4-bit")]
 
 
 def _trial_of(mixer: Mixer, spec: ModelSpec) -> str:

@@ -175,7 +175,7 @@ OPERATIONS = {
 }
 QUANTIZED = {f"{name} MLP": Trial(tiny_spec(), _mlp, form, depth=2) for name, form in FORMS.items()} | {
     f"{name} experts": Trial(tiny_spec(feed_forward=_EXPERTS), _experts, FORMS[name], depth=2)
-    for name in ("8-bit", "4-bit", "MXFP4", "block FP8")
+    for name in ("8-bit", "4-bit", "MXFP4", "FP8", "block FP8")
 }
 MODELS = {
     "tiny model": Trial(tiny_spec(), depth=2),

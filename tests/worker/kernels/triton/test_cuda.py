@@ -1,16 +1,24 @@
 """The class `Cuda`, on a simulated card whose graphs replay the interpreter's launches (see checkers/)."""
 
+import gc
 import os
+import weakref
+from contextlib import suppress
 
 import numpy as np
 import pytest
 import torch
+from triton.runtime.errors import OutOfResources
 
 from shoal.common.errors import SetupError
+from shoal.common.settings import WorkerSettings
 from shoal.models.spec import Norm
 from shoal.models.weights import NormWeights
+from shoal.worker.doctor.comparisons import with_tuned_tiles
 from shoal.worker.engine.step import Draw, Sampling, Scoring
 from shoal.worker.kernels.triton import devices, rowwise
+from shoal.worker.kernels.triton.products import TileChoices
+from shoal.worker.kernels.triton.tuning import Tuner
 from tests.checkpoints import make_checkpoint
 from tests.worker.kernels.triton.checkers.capture import CudaFault
 from tests.worker.kernels.triton.checkers.simulated_card import serve_on_simulated_card
@@ -81,6 +89,38 @@ def test_new_weights_get_new_graphs(tmp_path, card):
     runner.release()
     runner.load(second, reference.fingerprint)
     assert greedy(runner, [5, 17], 3) == greedy(reference, [5, 17], 3)
+
+
+@pytest.mark.slow
+def test_a_tiling_that_did_not_fit_keeps_no_memory_from_a_release(tmp_path, card, monkeypatch):
+    def refuse(error):  # as in Triton's CompiledKernel, where the error and this frame then hold each other
+        raise error
+
+    def settle(choices, *_):
+        settled.append(weakref.ref(choices))
+        with suppress(OutOfResources):
+            refuse(OutOfResources(2, 1, "shared memory"))
+
+    settled, folder = [], make_checkpoint(tmp_path, num_hidden_layers=1)
+    monkeypatch.setattr(TileChoices, "settle", settle)
+    gc.disable()
+    try:
+        runner = open_runner(folder, "triton", max_step_tokens=1, no_graphs=True)
+        gc.freeze()  # as a worker does once it serves
+        runner.release()
+        assert [each() for each in settled] == [None]
+    finally:
+        gc.unfreeze()
+        gc.enable()
+
+
+@pytest.mark.slow
+def test_the_doctors_check_of_tuning_has_products_that_are_worth_timing(card, monkeypatch):
+    held = []
+    monkeypatch.setattr(Tuner, "choose", lambda _, contest, tick: held.append(contest) or contest.plain)
+    settings = WorkerSettings(backend="triton", device="cpu", threads=1, no_graphs=True)
+    assert not with_tuned_tiles("experts", settings).failed
+    assert len(held) == 2
 
 
 def test_a_download_has_the_values_of_its_own_moment_and_waits_for_no_later_work(card, cuda):

@@ -26,7 +26,7 @@ from shoal.worker.kernels.triton.routing import Routing
 from shoal.worker.kernels.triton.tuning import Contest, Tuner
 
 _FP8_BLOCK = 128
-_LEAST_TUNED_WEIGHTS = 1 << 18  # A smaller matrix takes as long as its launch does, whatever its tiles.
+_LEAST_TUNED_WEIGHTS = 1 << 19  # A smaller matrix takes as long as its launch does, whatever its tiles.
 # Tiles are compared on about so many results, in no more rows than this, which no tile's height divides.
 _COMPARED_RESULTS, _COMPARED_ROWS = 1 << 21, 300
 _SOURCES = ("product.py", "product_kernel.py", "decoding.py", "float8.py", "rowwise.py")
