@@ -3,9 +3,10 @@
 import numpy as np
 import torch
 import triton.language as tl
+from triton.runtime.interpreter import InterpreterBuilder
 
 from shoal.checkpoint.quantized_matrix import FP8
-from shoal.worker.kernels.triton.float8 import round_to_e4m3, widen_e4m3
+from shoal.worker.kernels.triton.float8 import round_rows, round_to_e4m3, widen_e4m3
 from shoal.worker.kernels.triton.jit import kernel
 
 
@@ -30,3 +31,13 @@ def test_values_round_to_the_nearest_code_with_ties_to_even_and_saturate(place):
     with np.errstate(invalid="ignore"):
         convert[(4,)](values.to(place), out, False)
     assert torch.equal(out.cpu(), values.clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8))
+
+
+def test_a_rows_codes_do_not_depend_on_how_nearly_the_card_divides(place, monkeypatch):
+    def divide_nearly(builder, left, right):
+        return builder.binary_op(left, right, lambda a, b: np.nextafter(a / b, np.float32(np.inf)))
+
+    monkeypatch.setattr(InterpreterBuilder, "create_fdiv", divide_nearly)
+    x = torch.tensor([[448, 17, 21, 25]], dtype=torch.float16)  # The scale is 1, and the others are ties.
+    codes, _ = round_rows(x.to(place), 4)
+    assert codes.cpu().view(torch.float8_e4m3fn).tolist() == [[448, 16, 20, 24]]

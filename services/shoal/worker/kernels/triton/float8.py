@@ -95,5 +95,7 @@ def _round_rows(
     # tl.max would pass over a NaN. The floor keeps the inverse of a scale finite.
     peak = tl.max(tl.where(values == values, tl.abs(values), INFINITY), 1, keep_dims=True)
     scale = tl.maximum(peak, 1e-30) * (1 / E4M3_MAX)
-    tl.store(codes + at, round_to_e4m3(values * (1 / scale)), inside)
+    # A card's plain division may be off in its last bit. Values of 16 bits often fall on a tie between two
+    # codes, which that bit would then decide.
+    tl.store(codes + at, round_to_e4m3(values * tl.div_rn(1.0, scale)), inside)
     tl.store(scales + items, scale, items < count)
