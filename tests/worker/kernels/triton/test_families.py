@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from shoal.checkpoint.model_config import read_spec
 from shoal.checkpoint.weights import Checkpoint
@@ -13,7 +14,7 @@ from shoal.models.families import FAMILIES
 from shoal.worker.engine.step import NO_STATE
 from shoal.worker.runner.backends import open_backend
 from shoal.worker.runner.decoder import Decoder
-from tests.checkpoints import make_checkpoint, tiny_config
+from tests.checkpoints import make_checkpoint, rewrite, tiny_config
 from tests.quantized import RandomQuantizedWeights
 from tests.worker.models.driving import Feed, make_step, random_tokens
 
@@ -99,10 +100,21 @@ def assert_matches_the_reference(place, spec, weights, tolerance, cache_type=Non
     np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance, equal_nan=False)
 
 
+def shrink_queries(file):
+    """Gemma 4 leaves the scale of its scores to the norms' weights, and random ones are near 1.
+
+    Heads of 512 would then have scores near 100, whose rounding to float32 alone takes up the tolerance.
+    """
+    norms = {name: weights for name, weights in load_file(file).items() if "q_norm" in name}
+    rewrite(file, {name: weights * 2 / len(weights) ** 0.5 for name, weights in norms.items()})
+
+
 @pytest.mark.parametrize("case", [*EVERYDAY, *(pytest.param(each, marks=pytest.mark.gpu) for each in OTHERS)])
 def test_a_family_matches_the_reference(tmp_path, place, case):
     family, sizes = (EVERYDAY | OTHERS)[case]
     spec = read_spec(make_checkpoint(tmp_path, family, **sizes))
+    if "global_head_dim" in sizes:
+        shrink_queries(tmp_path / "model.safetensors")
     assert_matches_the_reference(place, spec, Checkpoint(tmp_path, spec), 0.05 if "dtype" in sizes else 2e-4)
 
 
