@@ -6,7 +6,7 @@ from shoal.worker.kernels.triton.page_tables import DevicePageTables
 
 
 def test_tables_keep_every_entry_as_they_grow_and_move(place):
-    tables = DevicePageTables(Interpreter(1) if place == "cpu" else Cuda(place), cache_groups=2)
+    tables = DevicePageTables(Interpreter(1) if place == "cpu" else Cuda(f"{place}:0"), cache_groups=2)
     chance, expected = np.random.default_rng(0), {}
     for most_tables, most_places in [(1, 1), (1, 9), (5, 3), (3, 70), (40, 70), (2, 2)]:
         entries = {
