@@ -59,6 +59,7 @@ def test_ranks_share_the_threads_and_take_consecutive_gpus(monkeypatch):
         return [(each.device, each.backend, each.threads) for each in every]
 
     assert places(device="cpu") == [("cpu", "reference", 2)] * 2
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     monkeypatch.setattr("ctypes.CDLL", lambda _: None)

@@ -58,10 +58,16 @@ def compiled(*cases):
     return list(map(json.loads, lines.splitlines()))
 
 
+def everyday_kernels(capability):
+    """One process for each generation, since a single one for all would come close to a test's time limit."""
+    return compiled(*(case for case in EVERYDAY if case.startswith(f"{capability}/")))
+
+
 @pytest.mark.parametrize("case", [*EVERYDAY, *(pytest.param(each, marks=pytest.mark.gpu) for each in OTHERS)])
 def test_kernels_compile_before_serving_and_fit_the_card(case):
-    kernels = [each for each in compiled(*EVERYDAY if case in EVERYDAY else [case]) if each["case"] == case]
     capability, model, *_ = case.split("/")
+    together = everyday_kernels(capability) if case in EVERYDAY else compiled(case)
+    kernels = [each for each in together if each["case"] == case]
     variants = Counter(each["kernel"] for each in kernels)
     assert max(variants.values()) <= MOST_VARIANTS or "every form" in case, variants
     assert any(kernel["multiplies"] for kernel in kernels)
@@ -89,7 +95,7 @@ def assert_is_a_fast_product(kernel):
 
 @pytest.mark.parametrize("capability", GENERATIONS)
 def test_every_kernel_is_compiled_and_launched_for_each_generation(capability):
-    kernels = [each for each in compiled(*EVERYDAY) if each["target"] == str(capability)]
+    kernels = everyday_kernels(capability)
     launched, unused = {each["kernel"] for each in kernels}, {"_round_rows"} if capability < 89 else set()
     assert launched == launched_kernels() - unused, (
         "a new kernel needs a case in ON_EVERY_CARD that launches it"
