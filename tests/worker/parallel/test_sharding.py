@@ -62,7 +62,9 @@ def test_ranks_share_the_threads_and_take_consecutive_gpus(monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
-    monkeypatch.setattr("ctypes.CDLL", lambda _: None)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_90"])
+    monkeypatch.setattr("ctypes.CDLL", lambda _: object())
     assert places() == [("cuda:0", "auto", 2), ("cuda:1", "auto", 2)]
     assert places(device="cuda:2") == [("cuda:2", "auto", 2), ("cuda:3", "auto", 2)]
     with pytest.raises(SetupError, match="needs cuda:3 to cuda:4, but torch finds 4 GPU"):
