@@ -22,7 +22,7 @@ def test_a_pause_in_one_round_changes_no_time():
     times = timed(lambda rows: 0.001 * (5 + rows) + next(pauses, 0), 12)
     assert times.rows == (1, 2, 4, 8, 12)
     assert times.seconds == pytest.approx([0.006, 0.007, 0.009, 0.013, 0.017])
-    assert times.at([3, 112]) == pytest.approx([0.008, 0.117])
+    assert [times.at(3), times.at(112)] == pytest.approx([0.008, 0.117])
 
 
 def test_a_slow_model_is_timed_only_as_far_as_one_sequence_guesses():

@@ -84,7 +84,7 @@ def test_guesses_never_lose_time_where_each_row_reads_more_experts(right, overla
         bench.runner.step_times = believed
         bench.add(PROMPT, 600)
         bench.run()
-        return experts.at(bench.runner.rows).sum()
+        return sum(map(experts.at, bench.runner.rows))
 
     monkeypatch.setattr(fake_runner, "next_token", next_token)
     experts = StepTimes((1, 2, 4, 8, 16), (10, 16, 27, 45, 70))

@@ -15,13 +15,15 @@ class Batch:
 
     def __init__(self, feeds: list[Feed], plain: PlainDecodes) -> None:
         self.feeds = feeds
-        self.plain = plain.advance(first_draw=sum(len(feed.scored) + len(feed.drawn) for feed in feeds))
-        self.rows = count_rows(feeds) + len(self.plain.sequences)
-        self.sequence_count = len(feeds) + len(self.plain.sequences)
+        draws = sum(len(feed.scored) + len(feed.drawn) for feed in feeds)
+        # A CPU's step flushes the processor's caches, so even numpy calls on no rows would slow it.
+        self.plain = plain.advance(first_draw=draws) if plain.sequences else None
+        self.rows = count_rows(feeds) + len(plain.sequences)
+        self.sequence_count = len(feeds) + len(plain.sequences)
 
     def step(self, cache: KvCache, state_sources: Ints, state_targets: Ints) -> Step:
-        tokens, positions, starts, logit_rows, tables, pages = (array("i") for _ in range(6))
-        size = cache.page_size
+        tokens, positions, starts, logit_rows, tables = (array("i") for _ in range(5))
+        slots, size = [array("i") for _ in cache.groups], cache.page_size
         for feed in self.feeds:
             starts.append(len(tokens))
             shift, span = len(tokens) - feed.start, range(feed.start, feed.start + len(feed.tokens))
@@ -29,27 +31,32 @@ class Batch:
             tokens += feed.tokens
             positions.extend(span)
             tables.append(feed.sequence.tables[0].number)
-            pages.fromlist([table.pages[at // size] for at in span for table in feed.sequence.tables])
-        bounds = np.arange(len(tokens), self.rows + 1, dtype=np.int32).tobytes()
-        starts.frombytes(bounds)
-        logit_rows.frombytes(bounds[: -logit_rows.itemsize])
-        tokens.fromlist(self.plain.tokens)
-        for column, plain in (
-            (positions, self.plain.positions),
-            (tables, self.plain.tables),
-            (pages, self.plain.pages),
-        ):
-            column.frombytes(plain.tobytes())
-        at = np.array(positions)
-        slots = np.array(pages).reshape(self.rows, -1).T * size + at % size
-        page_tables = PageTables(np.array(tables), cache.take_table_changes())
+            for own, table in zip(slots, feed.sequence.tables, strict=True):
+                own.fromlist([table.pages[at // size] * size + at % size for at in span])
+        if plain := self.plain:
+            rows = np.arange(len(tokens), self.rows, dtype=np.int32)
+            columns = (
+                rows,
+                rows,
+                plain.positions,
+                plain.tables,
+                *plain.pages.T * size + plain.positions % size,
+            )
+            for own, column in zip((starts, logit_rows, positions, tables, *slots), columns, strict=True):
+                own.frombytes(column.tobytes())
+            tokens.fromlist(plain.tokens)
+        starts.append(self.rows)
         return Step(
-            np.array(tokens),
-            at,
-            slots,
-            np.array(starts),
-            page_tables,
-            np.array(logit_rows),
+            _as_ints(tokens),
+            _as_ints(positions),
+            np.array(slots),
+            _as_ints(starts),
+            PageTables(_as_ints(tables), cache.take_table_changes()),
+            _as_ints(logit_rows),
             state_sources,
             state_targets,
         )
+
+
+def _as_ints(words: "array[int]") -> Ints:
+    return np.frombuffer(words, np.int32)

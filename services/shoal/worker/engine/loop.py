@@ -142,7 +142,8 @@ class Engine:
                 self._await_mask(feed.sequence, _Unchecked(feed, own, feed.sequence.draft))
             else:
                 self._accept(feed, own)
-        self._accept_plain(batch.plain, drawn)
+        if batch.plain:
+            self._accept_plain(batch.plain, drawn)
         if checking:
             wait_briefly(checking)
             self._resume_answered()
@@ -213,7 +214,9 @@ class Engine:
                 self._decoding.undo_draws(feed)
                 self._await_mask(feed.sequence)
                 late.add(feed.sequence)
-        self._in_flight = _InFlight(batch, self._runner.sample(Draws(draws, batch.plain.draws)), late)
+        self._in_flight = _InFlight(
+            batch, self._runner.sample(Draws(draws, batch.plain.draws) if batch.plain else draws), late
+        )
 
     def _ask_for_masks(self, feeds: list[Feed]) -> tuple[dict[Sequence, MaskRequest], list[Guidance]]:
         """Returns each guided feed's question, and the guides that were newly asked."""

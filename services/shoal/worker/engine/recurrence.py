@@ -131,12 +131,14 @@ class Recurrence:
             if furthest > state.position and self.borrow_spare(feed.sequence):
                 targets[row_before + furthest], state.spare_position = state.spare, furthest
             rows += len(feed.tokens)
-        # A plain decode's row is certain and at no page's edge, so it only updates its own slot.
-        states = list(map(_state, batch.plain.sequences))
-        for state in states:
-            state.position += 1
-        sources += [state.source for state in states]
-        targets[rows:] = [state.slot for state in states]
+        if (
+            batch.plain
+        ):  # Each of these rows is certain and at no page's edge, so it only updates its own slot.
+            states = list(map(_state, batch.plain.sequences))
+            for state in states:
+                state.position += 1
+            sources += [state.source for state in states]
+            targets[rows:] = [state.slot for state in states]
         return StateSlots(np.array(sources, np.int32), targets)
 
     def _snapshot(self, feed: Feed, edge: int, purpose: Purpose) -> None:

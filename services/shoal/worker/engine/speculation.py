@@ -6,8 +6,6 @@ change how many steps an answer takes, and nothing else.
 
 from array import array
 
-import numpy as np
-
 from shoal.common.errors import RequestError
 from shoal.worker.engine.decoding import Feed, GrantRows, NextToken
 from shoal.worker.engine.guide import Guidance, MaskRequest, wait_briefly
@@ -180,13 +178,12 @@ def _least_gain(runner: Runner) -> float:
 
 def _best_bar(chances: list[float], rows: int, times: StepTimes) -> tuple[float, float]:
     """The least chance that a fed guess should have, and the share by which the step's speed then rises."""
-    if not chances:
-        return 1.0, 0.0
-    ranked = np.sort(chances)[::-1]
-    seconds = times.at(rows + np.arange(len(ranked) + 1))
-    gains = (1 + ranked.cumsum() / rows) * seconds[0] / seconds[1:] - 1
-    best = gains.argmax()
-    return float(ranked[best]), max(0.0, float(gains[best]))
+    bar, best_gain, tokens, seconds = 1.0, 0.0, float(rows), times.at(rows)
+    for total, chance in enumerate(sorted(chances, reverse=True), rows + 1):
+        tokens += chance
+        if (gain := tokens / rows * seconds / times.at(total) - 1) > best_gain:
+            bar, best_gain = chance, gain
+    return bar, best_gain
 
 
 def _known(feed: Feed) -> int:

@@ -4,10 +4,8 @@ A dense model's first rows are nearly free, because the step waits for its weigh
 are not: each new row brings more weights to read. So the curve is measured, and has no assumed form.
 """
 
+from bisect import bisect_left
 from dataclasses import dataclass
-
-import numpy as np
-from numpy.typing import ArrayLike, NDArray
 
 
 @dataclass(frozen=True)
@@ -20,16 +18,17 @@ class StepTimes:
         """For a device that cannot be timed, where so many rows take as long as reading the weights."""
         return cls((1, 2), (1 + cheap_rows, 2 + cheap_rows))
 
-    def at(self, rows: ArrayLike) -> NDArray[np.float64]:
-        """Beyond the last measurement, the line through the last two goes on."""
-        slope = (self.seconds[-1] - self.seconds[-2]) / (self.rows[-1] - self.rows[-2])
-        beyond = np.maximum(np.subtract(rows, self.rows[-1]), 0)
-        return np.asarray(np.interp(np.asarray(rows), self.rows, self.seconds) + slope * beyond)
+    def at(self, rows: int) -> float:
+        """Between measurements the curve is straight, and beyond the last one it goes straight on."""
+        after = bisect_left(self.rows, rows, 1, len(self.rows) - 1)
+        share = (rows - self.rows[after - 1]) / (self.rows[after] - self.rows[after - 1])
+        return self.seconds[after - 1] + share * (self.seconds[after] - self.seconds[after - 1])
 
     def row_price(self, rows: int, most_added: int) -> float:
         """The least that an added row costs, as a share of what each of the step's own rows costs.
 
         The least is over every number of added rows, since with experts many together cost less each.
         """
-        added = np.array([most_added, *(each - rows for each in self.rows if 0 < each - rows < most_added)])
-        return float(((self.at(rows + added) / self.at(rows) - 1) * rows / added).min())
+        own, most = self.at(rows), rows + most_added
+        totals = [most, *(each for each in self.rows if rows < each < most)]
+        return min((self.at(total) / own - 1) * rows / (total - rows) for total in totals)

@@ -16,9 +16,10 @@ class HostPageTables:
         numbers, changes = step.page_tables
         if len(changes):
             groups, tables, places, pages = changes.T
-            self._make_room(tables.max() + 1, places.max() + 1)
+            self._make_room(max(tables.tolist()) + 1, max(places.tolist()) + 1)
             self._pages[groups, tables, places] = pages
-        return self._pages[:, :, : step.positions.max(initial=0) // self._page_size + 1][:, numbers]
+        last_position = max(step.positions.tolist(), default=0)
+        return self._pages[:, :, : last_position // self._page_size + 1].take(numbers, axis=1)
 
     def _make_room(self, tables: int, places: int) -> None:
         _, old_tables, old_places = self._pages.shape
