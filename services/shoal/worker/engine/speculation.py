@@ -101,7 +101,7 @@ class Speculation(NextToken):
         return _best_bar(chances * stride, len(running), runner.step_times)[1] >= _least_gain(runner)
 
     def add_guesses(self, feeds: list[Feed], rows: int, runner: Runner, grant_rows: GrantRows) -> list[Feed]:
-        """Feeds the likeliest guesses: as many as give the most tokens for the step's measured time."""
+        """Feeds the likeliest guesses: as many as save the most time, by the measured step times."""
         self._guesses_pay = False
         if (
             self._steps_to_skip
@@ -177,13 +177,18 @@ def _least_gain(runner: Runner) -> float:
 
 
 def _best_bar(chances: list[float], rows: int, times: StepTimes) -> tuple[float, float]:
-    """The least chance that a fed guess should have, and the share by which the step's speed then rises."""
-    bar, best_gain, tokens, seconds = 1.0, 0.0, float(rows), times.at(rows)
+    """The least chance that a fed guess should have, and the share by which the step's speed then rises.
+
+    It saves the most time against steps without guesses. Seeking the step's highest speed instead would cut a
+    run of good guesses short, and leave its tokens to slower steps.
+    """
+    bar, gain, most_saved, tokens, seconds = 1.0, 0.0, 0.0, float(rows), times.at(rows)
     for total, chance in enumerate(sorted(chances, reverse=True), rows + 1):
         tokens += chance
-        if (gain := tokens / rows * seconds / times.at(total) - 1) > best_gain:
-            bar, best_gain = chance, gain
-    return bar, best_gain
+        without_guesses, with_guesses = tokens / rows * seconds, times.at(total)
+        if without_guesses - with_guesses > most_saved:
+            bar, gain, most_saved = chance, without_guesses / with_guesses - 1, without_guesses - with_guesses
+    return bar, gain
 
 
 def _known(feed: Feed) -> int:
