@@ -1,17 +1,16 @@
-import gc
 import json
 import os
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import psutil
 import pytest
 import torch
 
 from shoal.common.errors import SetupError
 from shoal.common.settings import WorkerSettings
-from shoal.process.heap import trim_heap
 from shoal.worker.engine.step import Draw, Drawn, Sampling
 from shoal.worker.host.threads import prepare_process
 from tests.checkpoints import make_checkpoint
@@ -24,10 +23,6 @@ both_backends = pytest.mark.parametrize("backend", BACKENDS)
 @pytest.fixture
 def folder(tmp_path):
     return make_checkpoint(tmp_path / "first")
-
-
-def resident_megabytes():
-    return psutil.Process().memory_info().rss / 1e6
 
 
 def test_limits_come_from_settings_or_defaults(folder):
@@ -136,17 +131,23 @@ def test_rewriting_the_files_disturbs_nothing_but_a_load_of_what_was_checked(fol
 def test_memory_holds_one_copy_of_tied_weights_and_only_the_pages_in_use(tmp_path, backend):
     sizes = {"vocab_size": 100_000, "hidden_size": 512, "tie_word_embeddings": True}  # 102 MB
     folder = make_checkpoint(tmp_path, dtype=torch.bfloat16, **sizes)
-    runner = open_runner(folder, backend, kv_cache_tokens=1_000_000)  # 512 MB
-    before = greedy(runner, PROMPT, 2)
-    # Garbage of earlier tests, and a step's freed temporaries, would otherwise count as the weights.
-    gc.collect()
-    trim_heap()
-    loaded = resident_megabytes()
-    fingerprint = runner.fingerprint
-    runner.release()
-    assert 95 < loaded - resident_megabytes() < 140
-    runner.load(folder, fingerprint)
-    assert greedy(runner, PROMPT, 2) == before
+    # In this process, what earlier tests left in the heap could be freed meanwhile, and count as the weights.
+    code = f"""
+import pathlib, psutil
+from shoal.process.heap import trim_heap
+from tests.worker.models.driving import greedy, open_runner
+folder = pathlib.Path({str(folder)!r})
+runner = open_runner(folder, {backend!r}, kv_cache_tokens=1_000_000)  # 512 MB
+before, fingerprint = greedy(runner, {PROMPT}, 2), runner.fingerprint
+trim_heap()  # A step's freed temporaries would count too.
+loaded = psutil.Process().memory_info().rss
+runner.release()
+print(loaded - psutil.Process().memory_info().rss)
+runner.load(folder, fingerprint)
+assert greedy(runner, {PROMPT}, 2) == before
+"""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    assert 95e6 < int(subprocess.check_output([sys.executable, "-c", code], env=environment)) < 140e6
 
 
 def test_random_weights_need_no_files_and_are_alike_everywhere(folder):
