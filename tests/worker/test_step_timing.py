@@ -65,5 +65,10 @@ def test_a_runner_times_its_own_model_once_for_each_weight_format(tmp_path, fami
     assert caplog.text.count("milliseconds for a step") == 1
 
 
+def test_a_cpu_takes_rows_beyond_those_that_it_times_to_cost_in_full(tmp_path):
+    assert StepTimes((1, 32), (5, 6)).compute_bound_beyond().row_price(40, 280) == pytest.approx(1)
+    assert open_runner(make_checkpoint(tmp_path)).step_times.rows[-1] <= 64
+
+
 def test_nothing_is_timed_without_speculation(tmp_path):
     assert open_runner(make_checkpoint(tmp_path), speculative_tokens=0).step_times == StepTimes.linear(8)

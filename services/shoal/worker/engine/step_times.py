@@ -18,6 +18,10 @@ class StepTimes:
         """For a device that cannot be timed, where so many rows take as long as reading the weights."""
         return cls((1, 2), (1 + cheap_rows, 2 + cheap_rows))
 
+    def compute_bound_beyond(self) -> "StepTimes":
+        """The same, except that past the last measurement a step's time is in proportion to its rows."""
+        return StepTimes((*self.rows, 2 * self.rows[-1]), (*self.seconds, 2 * self.seconds[-1]))
+
     def at(self, rows: int) -> float:
         """Between measurements the curve is straight, and beyond the last one it goes straight on."""
         after = bisect_left(self.rows, rows, 1, len(self.rows) - 1)

@@ -30,6 +30,9 @@ from shoal.worker.runner.step_timing import RUN_ROWS, idle_step, time_steps
 
 log = logging.getLogger(__name__)
 
+# A timed row's logits stay in the host's memory, and beyond so many rows a CPU is bound by arithmetic anyway.
+_MOST_TIMED_CPU_ROWS = 32
+
 
 class ModelRunner:
     """Ready to serve once constructed. `check`, `verify` and `progress` may be called from a second thread.
@@ -210,7 +213,11 @@ class ModelRunner:
         most_rows = min(self.max_step_tokens, run_rows * min(group.page_count for group in memory.groups))
         if self._spec.blocks or self._settings.speculative_tokens == 0 or is_interpreted or most_rows < 2:
             return
-        self.step_times = times = time_steps(partial(self._idle_step, memory, run_rows), self._run, most_rows)
+        if not self._device.on_gpu:
+            most_rows = min(most_rows, _MOST_TIMED_CPU_ROWS)
+        times = time_steps(partial(self._idle_step, memory, run_rows), self._run, most_rows)
+        is_cut_short = not self._device.on_gpu and times.rows[-1] == _MOST_TIMED_CPU_ROWS
+        self.step_times = times.compute_bound_beyond() if is_cut_short else times
         listed = (
             f"{rows}: {seconds * 1e3:.1f}" for rows, seconds in zip(times.rows, times.seconds, strict=True)
         )
