@@ -165,8 +165,13 @@ class ControlOptions(_message.Message):
 
     TIMEOUT_FIELD_NUMBER: _builtins.int
     NO_WAIT_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     no_wait: _builtins.bool
     """Return at once, with done false."""
+    model: _builtins.str
+    """The pool that the call is for, by its own name or by a served name. Empty: every pool. Where there
+    are several, UpdateWeights and LoadAdapter need it.
+    """
     @_builtins.property
     def timeout(self) -> _duration_pb2.Duration:
         """How long each worker has to answer. Unset: a default that suits the call."""
@@ -176,10 +181,11 @@ class ControlOptions(_message.Message):
         *,
         timeout: _duration_pb2.Duration | None = ...,
         no_wait: _builtins.bool = ...,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["timeout", b"timeout"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["no_wait", b"no_wait", "timeout", b"timeout"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "no_wait", b"no_wait", "timeout", b"timeout"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -251,12 +257,17 @@ Global___WorkerResult: _TypeAlias = WorkerResult  # noqa: Y015
 class GetClusterRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    MODEL_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    """As in ControlOptions."""
     def __init__(
         self,
+        *,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -264,6 +275,8 @@ Global___GetClusterRequest: _TypeAlias = GetClusterRequest  # noqa: Y015
 
 @_typing.final
 class GetClusterResponse(_message.Message):
+    """The fields that describe one desired state are those of the first of the pools."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     WORKERS_FIELD_NUMBER: _builtins.int
@@ -272,8 +285,9 @@ class GetClusterResponse(_message.Message):
     WEIGHTS_VERSION_FIELD_NUMBER: _builtins.int
     BATCHING_FIELD_NUMBER: _builtins.int
     WEIGHTS_FINGERPRINT_FIELD_NUMBER: _builtins.int
+    POOLS_FIELD_NUMBER: _builtins.int
     queued_requests: _builtins.int
-    """Requests in the scheduler's queue."""
+    """Requests in the scheduler's queues."""
     paused: _builtins.bool
     weights_version: _builtins.str
     """What every worker should have. One that joins is brought to it before it gets requests."""
@@ -283,6 +297,10 @@ class GetClusterResponse(_message.Message):
     def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___WorkerStatus]: ...
     @_builtins.property
     def batching(self) -> Global___Batching: ...
+    @_builtins.property
+    def pools(self) -> _containers.RepeatedCompositeFieldContainer[Global___PoolStatus]:
+        """The default model's comes first."""
+
     def __init__(
         self,
         *,
@@ -292,14 +310,123 @@ class GetClusterResponse(_message.Message):
         weights_version: _builtins.str = ...,
         batching: Global___Batching | None = ...,
         weights_fingerprint: _builtins.str = ...,
+        pools: _abc.Iterable[Global___PoolStatus] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["batching", b"batching"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batching", b"batching", "paused", b"paused", "queued_requests", b"queued_requests", "weights_fingerprint", b"weights_fingerprint", "weights_version", b"weights_version", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batching", b"batching", "paused", b"paused", "pools", b"pools", "queued_requests", b"queued_requests", "weights_fingerprint", b"weights_fingerprint", "weights_version", b"weights_version", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GetClusterResponse: _TypeAlias = GetClusterResponse  # noqa: Y015
+
+@_typing.final
+class PoolStatus(_message.Message):
+    """One model, with its own workers, queue and desired state."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    SERVED_NAMES_FIELD_NUMBER: _builtins.int
+    QUEUED_REQUESTS_FIELD_NUMBER: _builtins.int
+    PAUSED_FIELD_NUMBER: _builtins.int
+    WEIGHTS_VERSION_FIELD_NUMBER: _builtins.int
+    WEIGHTS_FINGERPRINT_FIELD_NUMBER: _builtins.int
+    BATCHING_FIELD_NUMBER: _builtins.int
+    ADAPTERS_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """The --model of its tokenizers, or the --pool of its workers."""
+    queued_requests: _builtins.int
+    paused: _builtins.bool
+    weights_version: _builtins.str
+    weights_fingerprint: _builtins.str
+    @_builtins.property
+    def served_names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names that callers reach it by, apart from its adapters'."""
+
+    @_builtins.property
+    def batching(self) -> Global___Batching: ...
+    @_builtins.property
+    def adapters(self) -> _containers.RepeatedCompositeFieldContainer[Global___AdapterStatus]:
+        """Sorted by name."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        served_names: _abc.Iterable[_builtins.str] | None = ...,
+        queued_requests: _builtins.int = ...,
+        paused: _builtins.bool = ...,
+        weights_version: _builtins.str = ...,
+        weights_fingerprint: _builtins.str = ...,
+        batching: Global___Batching | None = ...,
+        adapters: _abc.Iterable[Global___AdapterStatus] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["batching", b"batching"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "batching", b"batching", "name", b"name", "paused", b"paused", "queued_requests", b"queued_requests", "served_names", b"served_names", "weights_fingerprint", b"weights_fingerprint", "weights_version", b"weights_version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PoolStatus: _TypeAlias = PoolStatus  # noqa: Y015
+
+@_typing.final
+class AdapterStatus(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class ProblemsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    NAME_FIELD_NUMBER: _builtins.int
+    SOURCE_FIELD_NUMBER: _builtins.int
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
+    SLOTTED_WORKER_IDS_FIELD_NUMBER: _builtins.int
+    PROBLEMS_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    source: _builtins.str
+    fingerprint: _builtins.str
+    """Names its contents, as a name may be used twice."""
+    @_builtins.property
+    def slotted_worker_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The workers that have it in a slot now."""
+
+    @_builtins.property
+    def problems(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """The workers that could not get it, each with the reason. They serve everything else."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        source: _builtins.str = ...,
+        fingerprint: _builtins.str = ...,
+        slotted_worker_ids: _abc.Iterable[_builtins.str] | None = ...,
+        problems: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "name", b"name", "problems", b"problems", "slotted_worker_ids", b"slotted_worker_ids", "source", b"source"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AdapterStatus: _TypeAlias = AdapterStatus  # noqa: Y015
 
 @_typing.final
 class WorkerStatus(_message.Message):
@@ -323,6 +450,7 @@ class WorkerStatus(_message.Message):
     WEIGHTS_FINGERPRINT_FIELD_NUMBER: _builtins.int
     PROBLEM_FIELD_NUMBER: _builtins.int
     SHOAL_VERSION_FIELD_NUMBER: _builtins.int
+    POOL_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     state: Global___WorkerState.ValueType
     device: _builtins.str
@@ -347,6 +475,8 @@ class WorkerStatus(_message.Message):
     problem: _builtins.str
     """Why it is failed or refused."""
     shoal_version: _builtins.str
+    pool: _builtins.str
+    """Empty for a refused worker that belongs to none."""
     def __init__(
         self,
         *,
@@ -368,10 +498,11 @@ class WorkerStatus(_message.Message):
         weights_fingerprint: _builtins.str = ...,
         problem: _builtins.str = ...,
         shoal_version: _builtins.str = ...,
+        pool: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "cached_prompt_tokens", b"cached_prompt_tokens", "device", b"device", "generated_tokens", b"generated_tokens", "hostname", b"hostname", "kv_cached_tokens", b"kv_cached_tokens", "kv_capacity_tokens", b"kv_capacity_tokens", "kv_used_tokens", b"kv_used_tokens", "preemptions", b"preemptions", "problem", b"problem", "prompt_tokens", b"prompt_tokens", "running_requests", b"running_requests", "shoal_version", b"shoal_version", "state", b"state", "waiting_requests", b"waiting_requests", "weights_fingerprint", b"weights_fingerprint", "weights_version", b"weights_version", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "cached_prompt_tokens", b"cached_prompt_tokens", "device", b"device", "generated_tokens", b"generated_tokens", "hostname", b"hostname", "kv_cached_tokens", b"kv_cached_tokens", "kv_capacity_tokens", b"kv_capacity_tokens", "kv_used_tokens", b"kv_used_tokens", "pool", b"pool", "preemptions", b"preemptions", "problem", b"problem", "prompt_tokens", b"prompt_tokens", "running_requests", b"running_requests", "shoal_version", b"shoal_version", "state", b"state", "waiting_requests", b"waiting_requests", "weights_fingerprint", b"weights_fingerprint", "weights_version", b"weights_version", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -686,6 +817,105 @@ class DrainRequest(_message.Message):
 Global___DrainRequest: _TypeAlias = DrainRequest  # noqa: Y015
 
 @_typing.final
+class LoadAdapterRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OPTIONS_FIELD_NUMBER: _builtins.int
+    SOURCE_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    source: _builtins.str
+    """In PEFT's format: a model hub name, NAME[@REVISION], or a workers' folder."""
+    name: _builtins.str
+    """What requests give as their model. No model, and no adapter of another pool, may have it."""
+    @_builtins.property
+    def options(self) -> Global___ControlOptions: ...
+    def __init__(
+        self,
+        *,
+        options: Global___ControlOptions | None = ...,
+        source: _builtins.str = ...,
+        name: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "options", b"options", "source", b"source"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LoadAdapterRequest: _TypeAlias = LoadAdapterRequest  # noqa: Y015
+
+@_typing.final
+class UnloadAdapterRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OPTIONS_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    @_builtins.property
+    def options(self) -> Global___ControlOptions: ...
+    def __init__(
+        self,
+        *,
+        options: Global___ControlOptions | None = ...,
+        name: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "options", b"options"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UnloadAdapterRequest: _TypeAlias = UnloadAdapterRequest  # noqa: Y015
+
+@_typing.final
+class MoveNameRequest(_message.Message):
+    """options.model is the pool that the name moves to. It needs a worker that takes requests."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OPTIONS_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """It may be a new one."""
+    @_builtins.property
+    def options(self) -> Global___ControlOptions: ...
+    def __init__(
+        self,
+        *,
+        options: Global___ControlOptions | None = ...,
+        name: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "options", b"options"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MoveNameRequest: _TypeAlias = MoveNameRequest  # noqa: Y015
+
+@_typing.final
+class RetireModelRequest(_message.Message):
+    """options.model is the pool."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OPTIONS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def options(self) -> Global___ControlOptions: ...
+    def __init__(
+        self,
+        *,
+        options: Global___ControlOptions | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["options", b"options"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RetireModelRequest: _TypeAlias = RetireModelRequest  # noqa: Y015
+
+@_typing.final
 class GetOperationRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -875,19 +1105,23 @@ class ListRequestsRequest(_message.Message):
 
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     page_size: _builtins.int
     """The most requests on a page, up to 1,000. 0 means 100."""
     page_token: _builtins.str
     """The previous page's next_page_token. It is good until the scheduler restarts."""
+    model: _builtins.str
+    """As in ControlOptions."""
     def __init__(
         self,
         *,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_size", b"page_size", "page_token", b"page_token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "page_size", b"page_size", "page_token", b"page_token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -932,6 +1166,8 @@ class RequestStatus(_message.Message):
     WORKER_ID_FIELD_NUMBER: _builtins.int
     OUTPUT_TOKENS_FIELD_NUMBER: _builtins.int
     TRACE_ID_FIELD_NUMBER: _builtins.int
+    POOL_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """Its caller may have chosen it, so escape it before you show it."""
     state: Global___RequestState.ValueType
@@ -943,6 +1179,9 @@ class RequestStatus(_message.Message):
     output_tokens: _builtins.int
     """Made so far, by all its completions. Like the state at a worker, it may be a second old."""
     trace_id: _builtins.str
+    pool: _builtins.str
+    adapter: _builtins.str
+    """The name of its adapter, if it has one."""
     def __init__(
         self,
         *,
@@ -953,10 +1192,12 @@ class RequestStatus(_message.Message):
         worker_id: _builtins.str = ...,
         output_tokens: _builtins.int = ...,
         trace_id: _builtins.str = ...,
+        pool: _builtins.str = ...,
+        adapter: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["age_seconds", b"age_seconds", "output_tokens", b"output_tokens", "priority", b"priority", "request_id", b"request_id", "state", b"state", "trace_id", b"trace_id", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "age_seconds", b"age_seconds", "output_tokens", b"output_tokens", "pool", b"pool", "priority", b"priority", "request_id", b"request_id", "state", b"state", "trace_id", b"trace_id", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -29,13 +29,14 @@ class AdminServiceStub:
     """Control of the cluster, served by the scheduler on a port of its own.
 
     Calls are fanned out to the workers, and their results merged. Those that change the cluster
-    (FlushCache, UpdateWeights, Pause, Resume, ReleaseMemory, Configure, Drain) run one at a time,
-    in the order of arrival; the others never wait behind them.
+    (FlushCache, UpdateWeights, Pause, Resume, ReleaseMemory, Configure, Drain, LoadAdapter,
+    UnloadAdapter) run one at a time in each pool, in the order of arrival; the others never wait
+    behind them.
 
     A worker's failure or silence is a result. A gRPC status means that the call itself is wrong:
     INVALID_ARGUMENT, FAILED_PRECONDITION (ReleaseMemory without Pause, or UpdateWeights while a
-    worker runs release 0.1.0), NOT_FOUND (an unknown worker or a forgotten operation) or
-    UNAUTHENTICATED.
+    worker runs release 0.1.0), NOT_FOUND (an unknown model, adapter or worker, or a forgotten
+    operation) or UNAUTHENTICATED.
     """
 
     def __init__(self, channel):
@@ -99,6 +100,26 @@ class AdminServiceStub:
                 request_serializer=shoal_dot_v1_dot_admin__pb2.DrainRequest.SerializeToString,
                 response_deserializer=shoal_dot_v1_dot_admin__pb2.ControlResponse.FromString,
                 _registered_method=True)
+        self.LoadAdapter = channel.unary_unary(
+                '/shoal.v1.AdminService/LoadAdapter',
+                request_serializer=shoal_dot_v1_dot_admin__pb2.LoadAdapterRequest.SerializeToString,
+                response_deserializer=shoal_dot_v1_dot_admin__pb2.ControlResponse.FromString,
+                _registered_method=True)
+        self.UnloadAdapter = channel.unary_unary(
+                '/shoal.v1.AdminService/UnloadAdapter',
+                request_serializer=shoal_dot_v1_dot_admin__pb2.UnloadAdapterRequest.SerializeToString,
+                response_deserializer=shoal_dot_v1_dot_admin__pb2.ControlResponse.FromString,
+                _registered_method=True)
+        self.MoveName = channel.unary_unary(
+                '/shoal.v1.AdminService/MoveName',
+                request_serializer=shoal_dot_v1_dot_admin__pb2.MoveNameRequest.SerializeToString,
+                response_deserializer=shoal_dot_v1_dot_admin__pb2.ControlResponse.FromString,
+                _registered_method=True)
+        self.RetireModel = channel.unary_unary(
+                '/shoal.v1.AdminService/RetireModel',
+                request_serializer=shoal_dot_v1_dot_admin__pb2.RetireModelRequest.SerializeToString,
+                response_deserializer=shoal_dot_v1_dot_admin__pb2.ControlResponse.FromString,
+                _registered_method=True)
         self.GetOperation = channel.unary_unary(
                 '/shoal.v1.AdminService/GetOperation',
                 request_serializer=shoal_dot_v1_dot_admin__pb2.GetOperationRequest.SerializeToString,
@@ -120,13 +141,14 @@ class AdminServiceServicer:
     """Control of the cluster, served by the scheduler on a port of its own.
 
     Calls are fanned out to the workers, and their results merged. Those that change the cluster
-    (FlushCache, UpdateWeights, Pause, Resume, ReleaseMemory, Configure, Drain) run one at a time,
-    in the order of arrival; the others never wait behind them.
+    (FlushCache, UpdateWeights, Pause, Resume, ReleaseMemory, Configure, Drain, LoadAdapter,
+    UnloadAdapter) run one at a time in each pool, in the order of arrival; the others never wait
+    behind them.
 
     A worker's failure or silence is a result. A gRPC status means that the call itself is wrong:
     INVALID_ARGUMENT, FAILED_PRECONDITION (ReleaseMemory without Pause, or UpdateWeights while a
-    worker runs release 0.1.0), NOT_FOUND (an unknown worker or a forgotten operation) or
-    UNAUTHENTICATED.
+    worker runs release 0.1.0), NOT_FOUND (an unknown model, adapter or worker, or a forgotten
+    operation) or UNAUTHENTICATED.
     """
 
     def GetCluster(self, request, context):
@@ -204,6 +226,35 @@ class AdminServiceServicer:
     def Drain(self, request, context):
         """Moves the named workers' requests away and sends them no more, until undone or they restart.
         A worker finishes those that are too long for every worker that remains.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def LoadAdapter(self, request, context):
+        """Gives a LoRA adapter to every worker of a pool, or to none. Requests use it by its name.
+        Under a name that is in use it replaces the adapter, and running requests end on the earlier one.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UnloadAdapter(self, request, context):
+        """Takes an adapter's name out of use. Running requests end on the adapter.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def MoveName(self, request, context):
+        """Makes a served name mean another pool, at every tokenizer. Running requests stay where they are.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RetireModel(self, request, context):
+        """Stops serving a pool, waits for its requests to end, and forgets its desired state.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -288,6 +339,26 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     request_deserializer=shoal_dot_v1_dot_admin__pb2.DrainRequest.FromString,
                     response_serializer=shoal_dot_v1_dot_admin__pb2.ControlResponse.SerializeToString,
             ),
+            'LoadAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.LoadAdapter,
+                    request_deserializer=shoal_dot_v1_dot_admin__pb2.LoadAdapterRequest.FromString,
+                    response_serializer=shoal_dot_v1_dot_admin__pb2.ControlResponse.SerializeToString,
+            ),
+            'UnloadAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.UnloadAdapter,
+                    request_deserializer=shoal_dot_v1_dot_admin__pb2.UnloadAdapterRequest.FromString,
+                    response_serializer=shoal_dot_v1_dot_admin__pb2.ControlResponse.SerializeToString,
+            ),
+            'MoveName': grpc.unary_unary_rpc_method_handler(
+                    servicer.MoveName,
+                    request_deserializer=shoal_dot_v1_dot_admin__pb2.MoveNameRequest.FromString,
+                    response_serializer=shoal_dot_v1_dot_admin__pb2.ControlResponse.SerializeToString,
+            ),
+            'RetireModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.RetireModel,
+                    request_deserializer=shoal_dot_v1_dot_admin__pb2.RetireModelRequest.FromString,
+                    response_serializer=shoal_dot_v1_dot_admin__pb2.ControlResponse.SerializeToString,
+            ),
             'GetOperation': grpc.unary_unary_rpc_method_handler(
                     servicer.GetOperation,
                     request_deserializer=shoal_dot_v1_dot_admin__pb2.GetOperationRequest.FromString,
@@ -315,13 +386,14 @@ class AdminService:
     """Control of the cluster, served by the scheduler on a port of its own.
 
     Calls are fanned out to the workers, and their results merged. Those that change the cluster
-    (FlushCache, UpdateWeights, Pause, Resume, ReleaseMemory, Configure, Drain) run one at a time,
-    in the order of arrival; the others never wait behind them.
+    (FlushCache, UpdateWeights, Pause, Resume, ReleaseMemory, Configure, Drain, LoadAdapter,
+    UnloadAdapter) run one at a time in each pool, in the order of arrival; the others never wait
+    behind them.
 
     A worker's failure or silence is a result. A gRPC status means that the call itself is wrong:
     INVALID_ARGUMENT, FAILED_PRECONDITION (ReleaseMemory without Pause, or UpdateWeights while a
-    worker runs release 0.1.0), NOT_FOUND (an unknown worker or a forgotten operation) or
-    UNAUTHENTICATED.
+    worker runs release 0.1.0), NOT_FOUND (an unknown model, adapter or worker, or a forgotten
+    operation) or UNAUTHENTICATED.
     """
 
     @staticmethod
@@ -610,6 +682,114 @@ class AdminService:
             target,
             '/shoal.v1.AdminService/Drain',
             shoal_dot_v1_dot_admin__pb2.DrainRequest.SerializeToString,
+            shoal_dot_v1_dot_admin__pb2.ControlResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LoadAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shoal.v1.AdminService/LoadAdapter',
+            shoal_dot_v1_dot_admin__pb2.LoadAdapterRequest.SerializeToString,
+            shoal_dot_v1_dot_admin__pb2.ControlResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UnloadAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shoal.v1.AdminService/UnloadAdapter',
+            shoal_dot_v1_dot_admin__pb2.UnloadAdapterRequest.SerializeToString,
+            shoal_dot_v1_dot_admin__pb2.ControlResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def MoveName(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shoal.v1.AdminService/MoveName',
+            shoal_dot_v1_dot_admin__pb2.MoveNameRequest.SerializeToString,
+            shoal_dot_v1_dot_admin__pb2.ControlResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RetireModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shoal.v1.AdminService/RetireModel',
+            shoal_dot_v1_dot_admin__pb2.RetireModelRequest.SerializeToString,
             shoal_dot_v1_dot_admin__pb2.ControlResponse.FromString,
             options,
             channel_credentials,

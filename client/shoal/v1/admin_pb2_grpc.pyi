@@ -30,13 +30,14 @@ class AdminServiceStub:
     """Control of the cluster, served by the scheduler on a port of its own.
 
     Calls are fanned out to the workers, and their results merged. Those that change the cluster
-    (FlushCache, UpdateWeights, Pause, Resume, ReleaseMemory, Configure, Drain) run one at a time,
-    in the order of arrival; the others never wait behind them.
+    (FlushCache, UpdateWeights, Pause, Resume, ReleaseMemory, Configure, Drain, LoadAdapter,
+    UnloadAdapter) run one at a time in each pool, in the order of arrival; the others never wait
+    behind them.
 
     A worker's failure or silence is a result. A gRPC status means that the call itself is wrong:
     INVALID_ARGUMENT, FAILED_PRECONDITION (ReleaseMemory without Pause, or UpdateWeights while a
-    worker runs release 0.1.0), NOT_FOUND (an unknown worker or a forgotten operation) or
-    UNAUTHENTICATED.
+    worker runs release 0.1.0), NOT_FOUND (an unknown model, adapter or worker, or a forgotten
+    operation) or UNAUTHENTICATED.
     """
 
     @_typing.overload
@@ -70,6 +71,16 @@ class AdminServiceStub:
     """Moves the named workers' requests away and sends them no more, until undone or they restart.
     A worker finishes those that are too long for every worker that remains.
     """
+    LoadAdapter: _grpc.UnaryUnaryMultiCallable[_admin_pb2.LoadAdapterRequest, _admin_pb2.ControlResponse]
+    """Gives a LoRA adapter to every worker of a pool, or to none. Requests use it by its name.
+    Under a name that is in use it replaces the adapter, and running requests end on the earlier one.
+    """
+    UnloadAdapter: _grpc.UnaryUnaryMultiCallable[_admin_pb2.UnloadAdapterRequest, _admin_pb2.ControlResponse]
+    """Takes an adapter's name out of use. Running requests end on the adapter."""
+    MoveName: _grpc.UnaryUnaryMultiCallable[_admin_pb2.MoveNameRequest, _admin_pb2.ControlResponse]
+    """Makes a served name mean another pool, at every tokenizer. Running requests stay where they are."""
+    RetireModel: _grpc.UnaryUnaryMultiCallable[_admin_pb2.RetireModelRequest, _admin_pb2.ControlResponse]
+    """Stops serving a pool, waits for its requests to end, and forgets its desired state."""
     GetOperation: _grpc.UnaryUnaryMultiCallable[_admin_pb2.GetOperationRequest, _admin_pb2.ControlResponse]
     """Returns the outcome of a recent call, such as one made with no_wait."""
     ListOperations: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ListOperationsRequest, _admin_pb2.ListOperationsResponse]
@@ -82,13 +93,14 @@ class AdminServiceAsyncStub(AdminServiceStub):
     """Control of the cluster, served by the scheduler on a port of its own.
 
     Calls are fanned out to the workers, and their results merged. Those that change the cluster
-    (FlushCache, UpdateWeights, Pause, Resume, ReleaseMemory, Configure, Drain) run one at a time,
-    in the order of arrival; the others never wait behind them.
+    (FlushCache, UpdateWeights, Pause, Resume, ReleaseMemory, Configure, Drain, LoadAdapter,
+    UnloadAdapter) run one at a time in each pool, in the order of arrival; the others never wait
+    behind them.
 
     A worker's failure or silence is a result. A gRPC status means that the call itself is wrong:
     INVALID_ARGUMENT, FAILED_PRECONDITION (ReleaseMemory without Pause, or UpdateWeights while a
-    worker runs release 0.1.0), NOT_FOUND (an unknown worker or a forgotten operation) or
-    UNAUTHENTICATED.
+    worker runs release 0.1.0), NOT_FOUND (an unknown model, adapter or worker, or a forgotten
+    operation) or UNAUTHENTICATED.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -119,6 +131,16 @@ class AdminServiceAsyncStub(AdminServiceStub):
     """Moves the named workers' requests away and sends them no more, until undone or they restart.
     A worker finishes those that are too long for every worker that remains.
     """
+    LoadAdapter: _aio.UnaryUnaryMultiCallable[_admin_pb2.LoadAdapterRequest, _admin_pb2.ControlResponse]  # type: ignore[assignment]
+    """Gives a LoRA adapter to every worker of a pool, or to none. Requests use it by its name.
+    Under a name that is in use it replaces the adapter, and running requests end on the earlier one.
+    """
+    UnloadAdapter: _aio.UnaryUnaryMultiCallable[_admin_pb2.UnloadAdapterRequest, _admin_pb2.ControlResponse]  # type: ignore[assignment]
+    """Takes an adapter's name out of use. Running requests end on the adapter."""
+    MoveName: _aio.UnaryUnaryMultiCallable[_admin_pb2.MoveNameRequest, _admin_pb2.ControlResponse]  # type: ignore[assignment]
+    """Makes a served name mean another pool, at every tokenizer. Running requests stay where they are."""
+    RetireModel: _aio.UnaryUnaryMultiCallable[_admin_pb2.RetireModelRequest, _admin_pb2.ControlResponse]  # type: ignore[assignment]
+    """Stops serving a pool, waits for its requests to end, and forgets its desired state."""
     GetOperation: _aio.UnaryUnaryMultiCallable[_admin_pb2.GetOperationRequest, _admin_pb2.ControlResponse]  # type: ignore[assignment]
     """Returns the outcome of a recent call, such as one made with no_wait."""
     ListOperations: _aio.UnaryUnaryMultiCallable[_admin_pb2.ListOperationsRequest, _admin_pb2.ListOperationsResponse]  # type: ignore[assignment]
@@ -130,13 +152,14 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
     """Control of the cluster, served by the scheduler on a port of its own.
 
     Calls are fanned out to the workers, and their results merged. Those that change the cluster
-    (FlushCache, UpdateWeights, Pause, Resume, ReleaseMemory, Configure, Drain) run one at a time,
-    in the order of arrival; the others never wait behind them.
+    (FlushCache, UpdateWeights, Pause, Resume, ReleaseMemory, Configure, Drain, LoadAdapter,
+    UnloadAdapter) run one at a time in each pool, in the order of arrival; the others never wait
+    behind them.
 
     A worker's failure or silence is a result. A gRPC status means that the call itself is wrong:
     INVALID_ARGUMENT, FAILED_PRECONDITION (ReleaseMemory without Pause, or UpdateWeights while a
-    worker runs release 0.1.0), NOT_FOUND (an unknown worker or a forgotten operation) or
-    UNAUTHENTICATED.
+    worker runs release 0.1.0), NOT_FOUND (an unknown model, adapter or worker, or a forgotten
+    operation) or UNAUTHENTICATED.
     """
 
     @_abc_1.abstractmethod
@@ -231,6 +254,40 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
         """Moves the named workers' requests away and sends them no more, until undone or they restart.
         A worker finishes those that are too long for every worker that remains.
         """
+
+    @_abc_1.abstractmethod
+    def LoadAdapter(
+        self,
+        request: _admin_pb2.LoadAdapterRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.ControlResponse, _abc.Awaitable[_admin_pb2.ControlResponse]]:
+        """Gives a LoRA adapter to every worker of a pool, or to none. Requests use it by its name.
+        Under a name that is in use it replaces the adapter, and running requests end on the earlier one.
+        """
+
+    @_abc_1.abstractmethod
+    def UnloadAdapter(
+        self,
+        request: _admin_pb2.UnloadAdapterRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.ControlResponse, _abc.Awaitable[_admin_pb2.ControlResponse]]:
+        """Takes an adapter's name out of use. Running requests end on the adapter."""
+
+    @_abc_1.abstractmethod
+    def MoveName(
+        self,
+        request: _admin_pb2.MoveNameRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.ControlResponse, _abc.Awaitable[_admin_pb2.ControlResponse]]:
+        """Makes a served name mean another pool, at every tokenizer. Running requests stay where they are."""
+
+    @_abc_1.abstractmethod
+    def RetireModel(
+        self,
+        request: _admin_pb2.RetireModelRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.ControlResponse, _abc.Awaitable[_admin_pb2.ControlResponse]]:
+        """Stops serving a pool, waits for its requests to end, and forgets its desired state."""
 
     @_abc_1.abstractmethod
     def GetOperation(

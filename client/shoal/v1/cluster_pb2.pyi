@@ -84,6 +84,235 @@ class DescribeResponse(_message.Message):
 Global___DescribeResponse: _TypeAlias = DescribeResponse  # noqa: Y015
 
 @_typing.final
+class CatalogReport(_message.Message):
+    """A tokenizer sends this first, and again whenever anything in it changes."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class ProblemsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    LISTED_FIELD_NUMBER: _builtins.int
+    SERIAL_FIELD_NUMBER: _builtins.int
+    OPEN_POOLS_FIELD_NUMBER: _builtins.int
+    PROBLEMS_FIELD_NUMBER: _builtins.int
+    serial: _builtins.int
+    """Of the latest catalog that its new requests follow."""
+    @_builtins.property
+    def listed(self) -> _containers.RepeatedCompositeFieldContainer[Global___ListedModel]:
+        """From its flags, in their order."""
+
+    @_builtins.property
+    def open_pools(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The pools whose tokenizer files it has read, so that it can take their requests."""
+
+    @_builtins.property
+    def problems(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """By pool: why it could not read those files. It keeps trying."""
+
+    def __init__(
+        self,
+        *,
+        listed: _abc.Iterable[Global___ListedModel] | None = ...,
+        serial: _builtins.int = ...,
+        open_pools: _abc.Iterable[_builtins.str] | None = ...,
+        problems: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["listed", b"listed", "open_pools", b"open_pools", "problems", b"problems", "serial", b"serial"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CatalogReport: _TypeAlias = CatalogReport  # noqa: Y015
+
+@_typing.final
+class ListedModel(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    POOL_FIELD_NUMBER: _builtins.int
+    SERVED_NAME_FIELD_NUMBER: _builtins.int
+    pool: _builtins.str
+    """The --model, as it was written. It names the pool."""
+    served_name: _builtins.str
+    def __init__(
+        self,
+        *,
+        pool: _builtins.str = ...,
+        served_name: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["pool", b"pool", "served_name", b"served_name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListedModel: _TypeAlias = ListedModel  # noqa: Y015
+
+@_typing.final
+class Catalog(_message.Message):
+    """What one tokenizer should serve. Each pool has the name that this tokenizer's Exchange must give."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SERIAL_FIELD_NUMBER: _builtins.int
+    POOLS_FIELD_NUMBER: _builtins.int
+    NAMES_FIELD_NUMBER: _builtins.int
+    serial: _builtins.int
+    @_builtins.property
+    def pools(self) -> _containers.RepeatedCompositeFieldContainer[Global___CatalogPool]: ...
+    @_builtins.property
+    def names(self) -> _containers.RepeatedCompositeFieldContainer[Global___ServedName]:
+        """Every served name, in the order of ListModels. The first is the default."""
+
+    def __init__(
+        self,
+        *,
+        serial: _builtins.int = ...,
+        pools: _abc.Iterable[Global___CatalogPool] | None = ...,
+        names: _abc.Iterable[Global___ServedName] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["names", b"names", "pools", b"pools", "serial", b"serial"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Catalog: _TypeAlias = Catalog  # noqa: Y015
+
+@_typing.final
+class CatalogPool(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    SOURCE_FIELD_NUMBER: _builtins.int
+    ADAPTERS_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    @_builtins.property
+    def source(self) -> Global___ModelSource:
+        """Where a tokenizer finds the files of a pool that is not among its own --model flags."""
+
+    @_builtins.property
+    def adapters(self) -> _containers.RepeatedCompositeFieldContainer[Global___Adapter]:
+        """One without a name has been replaced or unloaded, and only requests that began on it may use it."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        source: Global___ModelSource | None = ...,
+        adapters: _abc.Iterable[Global___Adapter] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "name", b"name", "source", b"source"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CatalogPool: _TypeAlias = CatalogPool  # noqa: Y015
+
+@_typing.final
+class ServedName(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    POOL_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    pool: _builtins.str
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        pool: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "pool", b"pool"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ServedName: _TypeAlias = ServedName  # noqa: Y015
+
+@_typing.final
+class ModelSource(_message.Message):
+    """A worker's flags that decide what its token ids mean."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    BLOCK_SIZE_FIELD_NUMBER: _builtins.int
+    MASK_TOKEN_ID_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    """Under a name that keeps its meaning later."""
+    block_size: _builtins.int
+    mask_token_id: _builtins.int
+    def __init__(
+        self,
+        *,
+        model: _builtins.str = ...,
+        block_size: _builtins.int | None = ...,
+        mask_token_id: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_block_size", b"_block_size", "_mask_token_id", b"_mask_token_id", "block_size", b"block_size", "mask_token_id", b"mask_token_id"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_block_size", b"_block_size", "_mask_token_id", b"_mask_token_id", "block_size", b"block_size", "mask_token_id", b"mask_token_id", "model", b"model"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__block_size: _TypeAlias = _typing.Literal["block_size"]  # noqa: Y015
+    _WhichOneofArgType__block_size: _TypeAlias = _typing.Literal["_block_size", b"_block_size"]  # noqa: Y015
+    _WhichOneofReturnType__mask_token_id: _TypeAlias = _typing.Literal["mask_token_id"]  # noqa: Y015
+    _WhichOneofArgType__mask_token_id: _TypeAlias = _typing.Literal["_mask_token_id", b"_mask_token_id"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__block_size) -> _WhichOneofReturnType__block_size | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__mask_token_id) -> _WhichOneofReturnType__mask_token_id | None: ...
+
+Global___ModelSource: _TypeAlias = ModelSource  # noqa: Y015
+
+@_typing.final
+class Adapter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    SOURCE_FIELD_NUMBER: _builtins.int
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    source: _builtins.str
+    """A folder, or a hub name with its commit."""
+    fingerprint: _builtins.str
+    """A hash of its config and tensors. Workers know an adapter by this alone."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        source: _builtins.str = ...,
+        fingerprint: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "name", b"name", "source", b"source"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Adapter: _TypeAlias = Adapter  # noqa: Y015
+
+@_typing.final
 class JoinRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -107,6 +336,11 @@ class JoinRequest(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     ANSWER_SETTINGS_FIELD_NUMBER: _builtins.int
     DEVICE_KIND_FIELD_NUMBER: _builtins.int
+    POOL_FIELD_NUMBER: _builtins.int
+    MODEL_FLAG_FIELD_NUMBER: _builtins.int
+    SOURCE_FIELD_NUMBER: _builtins.int
+    ADAPTER_SLOTS_FIELD_NUMBER: _builtins.int
+    KIND_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     lease: _builtins.str
     """Identifies this Join call. The worker accepts only streams and commands that carry this value."""
@@ -136,12 +370,20 @@ class JoinRequest(_message.Message):
     """Workers with equal weights and an equal value here give a request the same answer."""
     device_kind: _builtins.str
     """The device without its index. Workers with equal values are expected to run at about the same speed."""
+    pool: _builtins.str
+    """The worker's --pool, and its --model as it was written."""
+    model_flag: _builtins.str
+    adapter_slots: _builtins.int
+    """How many different adapters one of its steps can use. 0: it takes no adapters."""
+    kind: _inference_pb2.ModelKind.ValueType
     @_builtins.property
     def weights(self) -> Global___Weights:
         """The weights that the worker was given under an earlier lease, if it still has them loaded."""
 
     @_builtins.property
     def release(self) -> Global___Release: ...
+    @_builtins.property
+    def source(self) -> Global___ModelSource: ...
     def __init__(
         self,
         *,
@@ -165,10 +407,15 @@ class JoinRequest(_message.Message):
         model: _builtins.str = ...,
         answer_settings: _builtins.str = ...,
         device_kind: _builtins.str = ...,
+        pool: _builtins.str = ...,
+        model_flag: _builtins.str = ...,
+        source: Global___ModelSource | None = ...,
+        adapter_slots: _builtins.int = ...,
+        kind: _inference_pb2.ModelKind.ValueType = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_most_step_tokens", b"_most_step_tokens", "most_step_tokens", b"most_step_tokens", "release", b"release", "weights", b"weights"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_most_step_tokens", b"_most_step_tokens", "most_step_tokens", b"most_step_tokens", "release", b"release", "source", b"source", "weights", b"weights"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_most_step_tokens", b"_most_step_tokens", "answer_settings", b"answer_settings", "checkpoint", b"checkpoint", "cluster_checkpoint", b"cluster_checkpoint", "context_length", b"context_length", "device", b"device", "device_kind", b"device_kind", "drained", b"drained", "host", b"host", "hostname", b"hostname", "kv_capacity_tokens", b"kv_capacity_tokens", "lease", b"lease", "max_running", b"max_running", "max_step_tokens", b"max_step_tokens", "model", b"model", "most_step_tokens", b"most_step_tokens", "port", b"port", "release", b"release", "vocabulary", b"vocabulary", "weights", b"weights", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_most_step_tokens", b"_most_step_tokens", "adapter_slots", b"adapter_slots", "answer_settings", b"answer_settings", "checkpoint", b"checkpoint", "cluster_checkpoint", b"cluster_checkpoint", "context_length", b"context_length", "device", b"device", "device_kind", b"device_kind", "drained", b"drained", "host", b"host", "hostname", b"hostname", "kind", b"kind", "kv_capacity_tokens", b"kv_capacity_tokens", "lease", b"lease", "max_running", b"max_running", "max_step_tokens", b"max_step_tokens", "model", b"model", "model_flag", b"model_flag", "most_step_tokens", b"most_step_tokens", "pool", b"pool", "port", b"port", "release", b"release", "source", b"source", "vocabulary", b"vocabulary", "weights", b"weights", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__most_step_tokens: _TypeAlias = _typing.Literal["most_step_tokens"]  # noqa: Y015
     _WhichOneofArgType__most_step_tokens: _TypeAlias = _typing.Literal["_most_step_tokens", b"_most_step_tokens"]  # noqa: Y015
@@ -225,6 +472,9 @@ class OrderFrame(_message.Message):
 
     ITEMS_FIELD_NUMBER: _builtins.int
     RELEASE_FIELD_NUMBER: _builtins.int
+    POOL_FIELD_NUMBER: _builtins.int
+    pool: _builtins.str
+    """Likewise. Empty, as from release 0.1.0: the first pool."""
     @_builtins.property
     def items(self) -> _containers.RepeatedCompositeFieldContainer[Global___Order]: ...
     @_builtins.property
@@ -236,10 +486,11 @@ class OrderFrame(_message.Message):
         *,
         items: _abc.Iterable[Global___Order] | None = ...,
         release: Global___Release | None = ...,
+        pool: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["release", b"release"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["items", b"items", "release", b"release"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["items", b"items", "pool", b"pool", "release", b"release"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -313,6 +564,9 @@ class Job(_message.Message):
     TASK_FIELD_NUMBER: _builtins.int
     PAGES_FIELD_NUMBER: _builtins.int
     LEAST_TOKENS_FIELD_NUMBER: _builtins.int
+    ADAPTER_FINGERPRINT_FIELD_NUMBER: _builtins.int
+    ADAPTER_NAME_FIELD_NUMBER: _builtins.int
+    LONGEST_INPUT_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     attempt: _builtins.int
     request_id: _builtins.str
@@ -343,6 +597,13 @@ class Job(_message.Message):
     """The first 8 bytes of the hash of each full page of the prompt."""
     least_tokens: _builtins.int
     """A completion has at least this many tokens, unless it is cancelled or meets a stop string."""
+    adapter_fingerprint: _builtins.str
+    """The adapter that the request began on. The name is for people."""
+    adapter_name: _builtins.str
+    longest_input: _builtins.int
+    """Set for a job of inputs to pool, each of which is one of its sequences: the tokens of the longest.
+    prompt_tokens is then the sum over all, and max_tokens is 0. A request's jobs share its request_id.
+    """
     def __init__(
         self,
         *,
@@ -366,10 +627,13 @@ class Job(_message.Message):
         task: _builtins.bytes = ...,
         pages: _builtins.bytes = ...,
         least_tokens: _builtins.int = ...,
+        adapter_fingerprint: _builtins.str = ...,
+        adapter_name: _builtins.str = ...,
+        longest_input: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "_seconds_left", b"_seconds_left", "max_tokens", b"max_tokens", "seconds_left", b"seconds_left"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "_seconds_left", b"_seconds_left", "age_seconds", b"age_seconds", "alone", b"alone", "attempt", b"attempt", "finished_tokens", b"finished_tokens", "id", b"id", "least_tokens", b"least_tokens", "longest_output", b"longest_output", "max_tokens", b"max_tokens", "origin", b"origin", "output_tokens", b"output_tokens", "pages", b"pages", "priority", b"priority", "prompt_tokens", b"prompt_tokens", "request_id", b"request_id", "resumed", b"resumed", "seconds_left", b"seconds_left", "sequences", b"sequences", "task", b"task", "traceparent", b"traceparent", "weights_fingerprint", b"weights_fingerprint"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "_seconds_left", b"_seconds_left", "adapter_fingerprint", b"adapter_fingerprint", "adapter_name", b"adapter_name", "age_seconds", b"age_seconds", "alone", b"alone", "attempt", b"attempt", "finished_tokens", b"finished_tokens", "id", b"id", "least_tokens", b"least_tokens", "longest_input", b"longest_input", "longest_output", b"longest_output", "max_tokens", b"max_tokens", "origin", b"origin", "output_tokens", b"output_tokens", "pages", b"pages", "priority", b"priority", "prompt_tokens", b"prompt_tokens", "request_id", b"request_id", "resumed", b"resumed", "seconds_left", b"seconds_left", "sequences", b"sequences", "task", b"task", "traceparent", b"traceparent", "weights_fingerprint", b"weights_fingerprint"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_tokens: _TypeAlias = _typing.Literal["max_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_tokens: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens"]  # noqa: Y015
@@ -402,6 +666,7 @@ class Task(_message.Message):
     LEADING_SPACE_FIELD_NUMBER: _builtins.int
     CONSTRAINT_ON_DEMAND_FIELD_NUMBER: _builtins.int
     PROMPT_COUNTED_FIELD_NUMBER: _builtins.int
+    INPUTS_FIELD_NUMBER: _builtins.int
     prompt: _builtins.bytes
     """Little-endian int32 token ids."""
     min_tokens: _builtins.int
@@ -442,6 +707,10 @@ class Task(_message.Message):
     def constraint(self) -> _inference_pb2.Constraint: ...
     @_builtins.property
     def diffusion(self) -> _inference_pb2.Diffusion: ...
+    @_builtins.property
+    def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___PoolingInput]:
+        """For an embedder or a reranker, in place of every field above but cache_salt: the unfinished inputs."""
+
     def __init__(
         self,
         *,
@@ -461,16 +730,49 @@ class Task(_message.Message):
         leading_space: _builtins.bool = ...,
         constraint_on_demand: _builtins.bool = ...,
         prompt_counted: _builtins.bool = ...,
+        inputs: _abc.Iterable[Global___PoolingInput] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_turn_end", b"_turn_end", "constraint", b"constraint", "diffusion", b"diffusion", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "turn_end", b"turn_end"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_turn_end", b"_turn_end", "cache_salt", b"cache_salt", "constraint", b"constraint", "constraint_on_demand", b"constraint_on_demand", "diffusion", b"diffusion", "leading_space", b"leading_space", "logprobs", b"logprobs", "min_tokens", b"min_tokens", "prompt", b"prompt", "prompt_counted", b"prompt_counted", "prompt_logprobs", b"prompt_logprobs", "reasoning_end", b"reasoning_end", "reasoning_start", b"reasoning_start", "sampling", b"sampling", "sequences", b"sequences", "stop_ids", b"stop_ids", "turn_end", b"turn_end"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_turn_end", b"_turn_end", "cache_salt", b"cache_salt", "constraint", b"constraint", "constraint_on_demand", b"constraint_on_demand", "diffusion", b"diffusion", "inputs", b"inputs", "leading_space", b"leading_space", "logprobs", b"logprobs", "min_tokens", b"min_tokens", "prompt", b"prompt", "prompt_counted", b"prompt_counted", "prompt_logprobs", b"prompt_logprobs", "reasoning_end", b"reasoning_end", "reasoning_start", b"reasoning_start", "sampling", b"sampling", "sequences", b"sequences", "stop_ids", b"stop_ids", "turn_end", b"turn_end"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__turn_end: _TypeAlias = _typing.Literal["turn_end"]  # noqa: Y015
     _WhichOneofArgType__turn_end: _TypeAlias = _typing.Literal["_turn_end", b"_turn_end"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__turn_end) -> _WhichOneofReturnType__turn_end | None: ...
 
 Global___Task: _TypeAlias = Task  # noqa: Y015
+
+@_typing.final
+class PoolingInput(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INDEX_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
+    SECOND_TEXT_TOKENS_FIELD_NUMBER: _builtins.int
+    SKIPPED_TOKENS_FIELD_NUMBER: _builtins.int
+    index: _builtins.int
+    """Comes back as Output.completion."""
+    tokens: _builtins.bytes
+    """Little-endian int32 token ids, special tokens included."""
+    second_text_tokens: _builtins.int
+    """How many of the last tokens have token type 1: those of the second text of a pair."""
+    skipped_tokens: _builtins.int
+    """How many of the first tokens the pooling leaves out, because they are the model's prompt."""
+    def __init__(
+        self,
+        *,
+        index: _builtins.int = ...,
+        tokens: _builtins.bytes = ...,
+        second_text_tokens: _builtins.int = ...,
+        skipped_tokens: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["index", b"index", "second_text_tokens", b"second_text_tokens", "skipped_tokens", b"skipped_tokens", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PoolingInput: _TypeAlias = PoolingInput  # noqa: Y015
 
 @_typing.final
 class Progress(_message.Message):
@@ -569,6 +871,7 @@ class Report(_message.Message):
     PAGES_GAINED_FIELD_NUMBER: _builtins.int
     PAGES_LOST_FIELD_NUMBER: _builtins.int
     CENSUS_FIELD_NUMBER: _builtins.int
+    SLOTTED_FIELD_NUMBER: _builtins.int
     leaving: _builtins.bool
     """The worker was told to stop, and wants no more work."""
     pages_gained: _builtins.bytes
@@ -582,6 +885,10 @@ class Report(_message.Message):
     def census(self) -> Global___Census:
         """Once a second, while it holds jobs."""
 
+    @_builtins.property
+    def slotted(self) -> Global___SlottedAdapters:
+        """On a stream's first report, and whenever it changes."""
+
     def __init__(
         self,
         *,
@@ -591,14 +898,35 @@ class Report(_message.Message):
         pages_gained: _builtins.bytes = ...,
         pages_lost: _builtins.bytes = ...,
         census: Global___Census | None = ...,
+        slotted: Global___SlottedAdapters | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["census", b"census", "room", b"room"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["census", b"census", "room", b"room", "slotted", b"slotted"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["census", b"census", "deliveries", b"deliveries", "leaving", b"leaving", "pages_gained", b"pages_gained", "pages_lost", b"pages_lost", "room", b"room"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["census", b"census", "deliveries", b"deliveries", "leaving", b"leaving", "pages_gained", b"pages_gained", "pages_lost", b"pages_lost", "room", b"room", "slotted", b"slotted"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Report: _TypeAlias = Report  # noqa: Y015
+
+@_typing.final
+class SlottedAdapters(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FINGERPRINTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def fingerprints(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        fingerprints: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprints", b"fingerprints"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SlottedAdapters: _TypeAlias = SlottedAdapters  # noqa: Y015
 
 @_typing.final
 class Census(_message.Message):
@@ -965,6 +1293,7 @@ class Output(_message.Message):
     FAILURE_FIELD_NUMBER: _builtins.int
     PASSES_FIELD_NUMBER: _builtins.int
     UNENFORCED_FIELD_NUMBER: _builtins.int
+    VECTOR_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     attempt: _builtins.int
     completion: _builtins.int
@@ -974,6 +1303,10 @@ class Output(_message.Message):
     preemptions: _builtins.int
     """Since its last output."""
     grammar_seconds: _builtins.float
+    vector: _builtins.bytes
+    """The whole result for a PoolingInput, as little-endian float32: not yet normalised, and for a reranker
+    one logit. It comes with FINISH_REASON_STOP and a Prefill.
+    """
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -1011,10 +1344,11 @@ class Output(_message.Message):
         failure: Global___Failure | None = ...,
         passes: _abc.Iterable[_builtins.int] | None = ...,
         unenforced: _abc.Iterable[_builtins.str] | None = ...,
+        vector: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "prefill", b"prefill"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "completion", b"completion", "failure", b"failure", "finish_reason", b"finish_reason", "grammar_seconds", b"grammar_seconds", "id", b"id", "offset", b"offset", "passes", b"passes", "preemptions", b"preemptions", "prefill", b"prefill", "prompt_scores", b"prompt_scores", "scores", b"scores", "tokens", b"tokens", "unenforced", b"unenforced"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "completion", b"completion", "failure", b"failure", "finish_reason", b"finish_reason", "grammar_seconds", b"grammar_seconds", "id", b"id", "offset", b"offset", "passes", b"passes", "preemptions", b"preemptions", "prefill", b"prefill", "prompt_scores", b"prompt_scores", "scores", b"scores", "tokens", b"tokens", "unenforced", b"unenforced", "vector", b"vector"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1084,6 +1418,7 @@ class Command(_message.Message):
     PREPARE_GRAMMAR_FIELD_NUMBER: _builtins.int
     PROFILE_STEPS_FIELD_NUMBER: _builtins.int
     CHECK_SAVED_WEIGHTS_FIELD_NUMBER: _builtins.int
+    CHECK_ADAPTER_FIELD_NUMBER: _builtins.int
     lease: _builtins.str
     traceparent: _builtins.str
     check_weights: _builtins.str
@@ -1091,6 +1426,8 @@ class Command(_message.Message):
     profile_steps: _builtins.int
     check_saved_weights: _builtins.str
     """As check_weights, but a hub name means the cached copy that a load would use."""
+    check_adapter: _builtins.str
+    """An adapter's source to fetch and check. The worker keeps a copy for a while, for the Desired to come."""
     @_builtins.property
     def status(self) -> _admin_pb2.GetClusterRequest: ...
     @_builtins.property
@@ -1111,12 +1448,13 @@ class Command(_message.Message):
         prepare_grammar: _inference_pb2.Constraint | None = ...,
         profile_steps: _builtins.int = ...,
         check_saved_weights: _builtins.str = ...,
+        check_adapter: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["become", b"become", "check_saved_weights", b"check_saved_weights", "check_weights", b"check_weights", "flush", b"flush", "kind", b"kind", "prepare_grammar", b"prepare_grammar", "profile_steps", b"profile_steps", "status", b"status"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["become", b"become", "check_adapter", b"check_adapter", "check_saved_weights", b"check_saved_weights", "check_weights", b"check_weights", "flush", b"flush", "kind", b"kind", "prepare_grammar", b"prepare_grammar", "profile_steps", b"profile_steps", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["become", b"become", "check_saved_weights", b"check_saved_weights", "check_weights", b"check_weights", "flush", b"flush", "kind", b"kind", "lease", b"lease", "prepare_grammar", b"prepare_grammar", "profile_steps", b"profile_steps", "status", b"status", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["become", b"become", "check_adapter", b"check_adapter", "check_saved_weights", b"check_saved_weights", "check_weights", b"check_weights", "flush", b"flush", "kind", b"kind", "lease", b"lease", "prepare_grammar", b"prepare_grammar", "profile_steps", b"profile_steps", "status", b"status", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["status", "flush", "check_weights", "become", "prepare_grammar", "profile_steps", "check_saved_weights"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["status", "flush", "check_weights", "become", "prepare_grammar", "profile_steps", "check_saved_weights", "check_adapter"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -1126,6 +1464,26 @@ Global___Command: _TypeAlias = Command  # noqa: Y015
 class CommandResult(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class AdapterProblemsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     SUCCESS_FIELD_NUMBER: _builtins.int
     MESSAGE_FIELD_NUMBER: _builtins.int
     STATUS_FIELD_NUMBER: _builtins.int
@@ -1133,6 +1491,8 @@ class CommandResult(_message.Message):
     UNAPPLIED_FIELD_NUMBER: _builtins.int
     HELD_FIELD_NUMBER: _builtins.int
     KV_CAPACITY_TOKENS_FIELD_NUMBER: _builtins.int
+    FOUND_ADAPTER_FIELD_NUMBER: _builtins.int
+    ADAPTER_PROBLEMS_FIELD_NUMBER: _builtins.int
     success: _builtins.bool
     message: _builtins.str
     kv_capacity_tokens: _builtins.int
@@ -1153,6 +1513,14 @@ class CommandResult(_message.Message):
     def held(self) -> Global___Weights:
         """The weights that the worker has loaded; empty if it has none. Unset: the worker did not answer."""
 
+    @_builtins.property
+    def found_adapter(self) -> Global___Adapter:
+        """From check_adapter: the adapter found, with no name."""
+
+    @_builtins.property
+    def adapter_problems(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """From become, by fingerprint: why the worker lacks one of Desired.adapters. It serves all the rest."""
+
     def __init__(
         self,
         *,
@@ -1163,10 +1531,12 @@ class CommandResult(_message.Message):
         unapplied: _abc.Iterable[_builtins.str] | None = ...,
         held: Global___Weights | None = ...,
         kv_capacity_tokens: _builtins.int = ...,
+        found_adapter: Global___Adapter | None = ...,
+        adapter_problems: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["found", b"found", "held", b"held", "status", b"status"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["found", b"found", "found_adapter", b"found_adapter", "held", b"held", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["found", b"found", "held", b"held", "kv_capacity_tokens", b"kv_capacity_tokens", "message", b"message", "status", b"status", "success", b"success", "unapplied", b"unapplied"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_problems", b"adapter_problems", "found", b"found", "found_adapter", b"found_adapter", "held", b"held", "kv_capacity_tokens", b"kv_capacity_tokens", "message", b"message", "status", b"status", "success", b"success", "unapplied", b"unapplied"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1189,6 +1559,7 @@ class Desired(_message.Message):
     DRAINED_FIELD_NUMBER: _builtins.int
     MAX_RUNNING_FIELD_NUMBER: _builtins.int
     MAX_STEP_TOKENS_FIELD_NUMBER: _builtins.int
+    ADAPTERS_FIELD_NUMBER: _builtins.int
     serial: _builtins.int
     """Grows within a lease, so that a message that arrives late cannot undo a newer one."""
     checkpoint: _builtins.str
@@ -1204,6 +1575,10 @@ class Desired(_message.Message):
     max_step_tokens: _builtins.int
     @_builtins.property
     def weights(self) -> Global___Weights: ...
+    @_builtins.property
+    def adapters(self) -> _containers.RepeatedCompositeFieldContainer[Global___Adapter]:
+        """With those that have lost their names, for as long as a request may still use them."""
+
     def __init__(
         self,
         *,
@@ -1218,10 +1593,11 @@ class Desired(_message.Message):
         drained: _builtins.bool = ...,
         max_running: _builtins.int = ...,
         max_step_tokens: _builtins.int = ...,
+        adapters: _abc.Iterable[Global___Adapter] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["weights", b"weights"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "drained", b"drained", "max_running", b"max_running", "max_step_tokens", b"max_step_tokens", "paused", b"paused", "released", b"released", "serial", b"serial", "weights", b"weights", "weights_fingerprint", b"weights_fingerprint", "weights_source", b"weights_source", "weights_version", b"weights_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "checkpoint", b"checkpoint", "drained", b"drained", "max_running", b"max_running", "max_step_tokens", b"max_step_tokens", "paused", b"paused", "released", b"released", "serial", b"serial", "weights", b"weights", "weights_fingerprint", b"weights_fingerprint", "weights_source", b"weights_source", "weights_version", b"weights_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -50,6 +50,11 @@ class SchedulerServiceStub:
                 request_serializer=shoal_dot_v1_dot_cluster__pb2.OrderFrame.SerializeToString,
                 response_deserializer=shoal_dot_v1_dot_cluster__pb2.NoticeFrame.FromString,
                 _registered_method=True)
+        self.WatchCatalog = channel.stream_stream(
+                '/shoal.v1.SchedulerService/WatchCatalog',
+                request_serializer=shoal_dot_v1_dot_cluster__pb2.CatalogReport.SerializeToString,
+                response_deserializer=shoal_dot_v1_dot_cluster__pb2.Catalog.FromString,
+                _registered_method=True)
         self.Abort = channel.unary_unary(
                 '/shoal.v1.SchedulerService/Abort',
                 request_serializer=shoal_dot_v1_dot_inference__pb2.AbortRequest.SerializeToString,
@@ -76,7 +81,14 @@ class SchedulerServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Exchange(self, request_iterator, context):
-        """A tokenizer's one stream. When it ends, that tokenizer's requests are cancelled everywhere.
+        """A tokenizer's stream for one pool. When it ends, the requests that it carried are cancelled everywhere.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def WatchCatalog(self, request_iterator, context):
+        """Tells a tokenizer what to serve: at once, and whenever that changes. Release 0.1.0 lacks it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -106,6 +118,11 @@ def add_SchedulerServiceServicer_to_server(servicer, server):
                     servicer.Exchange,
                     request_deserializer=shoal_dot_v1_dot_cluster__pb2.OrderFrame.FromString,
                     response_serializer=shoal_dot_v1_dot_cluster__pb2.NoticeFrame.SerializeToString,
+            ),
+            'WatchCatalog': grpc.stream_stream_rpc_method_handler(
+                    servicer.WatchCatalog,
+                    request_deserializer=shoal_dot_v1_dot_cluster__pb2.CatalogReport.FromString,
+                    response_serializer=shoal_dot_v1_dot_cluster__pb2.Catalog.SerializeToString,
             ),
             'Abort': grpc.unary_unary_rpc_method_handler(
                     servicer.Abort,
@@ -194,6 +211,33 @@ class SchedulerService:
             '/shoal.v1.SchedulerService/Exchange',
             shoal_dot_v1_dot_cluster__pb2.OrderFrame.SerializeToString,
             shoal_dot_v1_dot_cluster__pb2.NoticeFrame.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WatchCatalog(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/shoal.v1.SchedulerService/WatchCatalog',
+            shoal_dot_v1_dot_cluster__pb2.CatalogReport.SerializeToString,
+            shoal_dot_v1_dot_cluster__pb2.Catalog.FromString,
             options,
             channel_credentials,
             insecure,

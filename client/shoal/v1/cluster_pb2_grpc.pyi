@@ -41,7 +41,9 @@ class SchedulerServiceStub:
     ends the call without an error once a leaving worker may go.
     """
     Exchange: _grpc.StreamStreamMultiCallable[_cluster_pb2.OrderFrame, _cluster_pb2.NoticeFrame]
-    """A tokenizer's one stream. When it ends, that tokenizer's requests are cancelled everywhere."""
+    """A tokenizer's stream for one pool. When it ends, the requests that it carried are cancelled everywhere."""
+    WatchCatalog: _grpc.StreamStreamMultiCallable[_cluster_pb2.CatalogReport, _cluster_pb2.Catalog]
+    """Tells a tokenizer what to serve: at once, and whenever that changes. Release 0.1.0 lacks it."""
     Abort: _grpc.UnaryUnaryMultiCallable[_inference_pb2.AbortRequest, _inference_pb2.AbortResponse]
     """Aborts a request that another tokenizer took."""
 
@@ -55,7 +57,9 @@ class SchedulerServiceAsyncStub(SchedulerServiceStub):
     ends the call without an error once a leaving worker may go.
     """
     Exchange: _aio.StreamStreamMultiCallable[_cluster_pb2.OrderFrame, _cluster_pb2.NoticeFrame]  # type: ignore[assignment]
-    """A tokenizer's one stream. When it ends, that tokenizer's requests are cancelled everywhere."""
+    """A tokenizer's stream for one pool. When it ends, the requests that it carried are cancelled everywhere."""
+    WatchCatalog: _aio.StreamStreamMultiCallable[_cluster_pb2.CatalogReport, _cluster_pb2.Catalog]  # type: ignore[assignment]
+    """Tells a tokenizer what to serve: at once, and whenever that changes. Release 0.1.0 lacks it."""
     Abort: _aio.UnaryUnaryMultiCallable[_inference_pb2.AbortRequest, _inference_pb2.AbortResponse]  # type: ignore[assignment]
     """Aborts a request that another tokenizer took."""
 
@@ -84,7 +88,15 @@ class SchedulerServiceServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_cluster_pb2.OrderFrame],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_cluster_pb2.NoticeFrame], _abc.AsyncIterator[_cluster_pb2.NoticeFrame]]:
-        """A tokenizer's one stream. When it ends, that tokenizer's requests are cancelled everywhere."""
+        """A tokenizer's stream for one pool. When it ends, the requests that it carried are cancelled everywhere."""
+
+    @_abc_1.abstractmethod
+    def WatchCatalog(
+        self,
+        request_iterator: _MaybeAsyncIterator[_cluster_pb2.CatalogReport],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_cluster_pb2.Catalog], _abc.AsyncIterator[_cluster_pb2.Catalog]]:
+        """Tells a tokenizer what to serve: at once, and whenever that changes. Release 0.1.0 lacks it."""
 
     @_abc_1.abstractmethod
     def Abort(

@@ -26,13 +26,13 @@ if _version_not_supported:
 
 
 class InferenceServiceStub:
-    """Text generation, served by the tokenizer service.
+    """Text generation, embeddings and reranking, served by the tokenizer service.
 
     The call's gRPC deadline covers queueing and generation, and cancelling the call stops the
     work. A failure is a gRPC status whose message names the field or limit at fault:
     INVALID_ARGUMENT    the request can never succeed as it is
     FAILED_PRECONDITION the finished answer broke a keyword of its schema that no grammar can hold
-    NOT_FOUND           model names another model
+    NOT_FOUND           no model, served name or adapter has the name in model
     ALREADY_EXISTS      request_id belongs to a request that is still running
     RESOURCE_EXHAUSTED  the queue is full (with RetryInfo), or the message is too large (without)
     UNAVAILABLE         no worker came in time, or the service is shutting down; worth a retry
@@ -78,16 +78,31 @@ class InferenceServiceStub:
                 request_serializer=shoal_dot_v1_dot_inference__pb2.GetModelRequest.SerializeToString,
                 response_deserializer=shoal_dot_v1_dot_inference__pb2.GetModelResponse.FromString,
                 _registered_method=True)
+        self.ListModels = channel.unary_unary(
+                '/shoal.v1.InferenceService/ListModels',
+                request_serializer=shoal_dot_v1_dot_inference__pb2.ListModelsRequest.SerializeToString,
+                response_deserializer=shoal_dot_v1_dot_inference__pb2.ListModelsResponse.FromString,
+                _registered_method=True)
+        self.Embed = channel.unary_unary(
+                '/shoal.v1.InferenceService/Embed',
+                request_serializer=shoal_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+                response_deserializer=shoal_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
+                _registered_method=True)
+        self.Rerank = channel.unary_unary(
+                '/shoal.v1.InferenceService/Rerank',
+                request_serializer=shoal_dot_v1_dot_inference__pb2.RerankRequest.SerializeToString,
+                response_deserializer=shoal_dot_v1_dot_inference__pb2.RerankResponse.FromString,
+                _registered_method=True)
 
 
 class InferenceServiceServicer:
-    """Text generation, served by the tokenizer service.
+    """Text generation, embeddings and reranking, served by the tokenizer service.
 
     The call's gRPC deadline covers queueing and generation, and cancelling the call stops the
     work. A failure is a gRPC status whose message names the field or limit at fault:
     INVALID_ARGUMENT    the request can never succeed as it is
     FAILED_PRECONDITION the finished answer broke a keyword of its schema that no grammar can hold
-    NOT_FOUND           model names another model
+    NOT_FOUND           no model, served name or adapter has the name in model
     ALREADY_EXISTS      request_id belongs to a request that is still running
     RESOURCE_EXHAUSTED  the queue is full (with RetryInfo), or the message is too large (without)
     UNAVAILABLE         no worker came in time, or the service is shutting down; worth a retry
@@ -133,7 +148,28 @@ class InferenceServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def GetModel(self, request, context):
-        """Describes the model being served.
+        """Describes one of the models being served.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListModels(self, request, context):
+        """Describes every name that a request may give as its model.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Embed(self, request, context):
+        """Returns a vector for each input.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Rerank(self, request, context):
+        """Scores documents by how well each answers a query.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -172,6 +208,21 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     request_deserializer=shoal_dot_v1_dot_inference__pb2.GetModelRequest.FromString,
                     response_serializer=shoal_dot_v1_dot_inference__pb2.GetModelResponse.SerializeToString,
             ),
+            'ListModels': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListModels,
+                    request_deserializer=shoal_dot_v1_dot_inference__pb2.ListModelsRequest.FromString,
+                    response_serializer=shoal_dot_v1_dot_inference__pb2.ListModelsResponse.SerializeToString,
+            ),
+            'Embed': grpc.unary_unary_rpc_method_handler(
+                    servicer.Embed,
+                    request_deserializer=shoal_dot_v1_dot_inference__pb2.EmbedRequest.FromString,
+                    response_serializer=shoal_dot_v1_dot_inference__pb2.EmbedResponse.SerializeToString,
+            ),
+            'Rerank': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rerank,
+                    request_deserializer=shoal_dot_v1_dot_inference__pb2.RerankRequest.FromString,
+                    response_serializer=shoal_dot_v1_dot_inference__pb2.RerankResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'shoal.v1.InferenceService', rpc_method_handlers)
@@ -181,13 +232,13 @@ def add_InferenceServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class InferenceService:
-    """Text generation, served by the tokenizer service.
+    """Text generation, embeddings and reranking, served by the tokenizer service.
 
     The call's gRPC deadline covers queueing and generation, and cancelling the call stops the
     work. A failure is a gRPC status whose message names the field or limit at fault:
     INVALID_ARGUMENT    the request can never succeed as it is
     FAILED_PRECONDITION the finished answer broke a keyword of its schema that no grammar can hold
-    NOT_FOUND           model names another model
+    NOT_FOUND           no model, served name or adapter has the name in model
     ALREADY_EXISTS      request_id belongs to a request that is still running
     RESOURCE_EXHAUSTED  the queue is full (with RetryInfo), or the message is too large (without)
     UNAVAILABLE         no worker came in time, or the service is shutting down; worth a retry
@@ -349,6 +400,87 @@ class InferenceService:
             '/shoal.v1.InferenceService/GetModel',
             shoal_dot_v1_dot_inference__pb2.GetModelRequest.SerializeToString,
             shoal_dot_v1_dot_inference__pb2.GetModelResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListModels(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shoal.v1.InferenceService/ListModels',
+            shoal_dot_v1_dot_inference__pb2.ListModelsRequest.SerializeToString,
+            shoal_dot_v1_dot_inference__pb2.ListModelsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Embed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shoal.v1.InferenceService/Embed',
+            shoal_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+            shoal_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Rerank(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shoal.v1.InferenceService/Rerank',
+            shoal_dot_v1_dot_inference__pb2.RerankRequest.SerializeToString,
+            shoal_dot_v1_dot_inference__pb2.RerankResponse.FromString,
             options,
             channel_credentials,
             insecure,

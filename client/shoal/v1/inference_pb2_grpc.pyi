@@ -27,13 +27,13 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class InferenceServiceStub:
-    """Text generation, served by the tokenizer service.
+    """Text generation, embeddings and reranking, served by the tokenizer service.
 
     The call's gRPC deadline covers queueing and generation, and cancelling the call stops the
     work. A failure is a gRPC status whose message names the field or limit at fault:
       INVALID_ARGUMENT    the request can never succeed as it is
       FAILED_PRECONDITION the finished answer broke a keyword of its schema that no grammar can hold
-      NOT_FOUND           model names another model
+      NOT_FOUND           no model, served name or adapter has the name in model
       ALREADY_EXISTS      request_id belongs to a request that is still running
       RESOURCE_EXHAUSTED  the queue is full (with RetryInfo), or the message is too large (without)
       UNAVAILABLE         no worker came in time, or the service is shutting down; worth a retry
@@ -58,17 +58,23 @@ class InferenceServiceStub:
     Detokenize: _grpc.UnaryUnaryMultiCallable[_inference_pb2.DetokenizeRequest, _inference_pb2.DetokenizeResponse]
     """Returns the text of token ids, control tokens included."""
     GetModel: _grpc.UnaryUnaryMultiCallable[_inference_pb2.GetModelRequest, _inference_pb2.GetModelResponse]
-    """Describes the model being served."""
+    """Describes one of the models being served."""
+    ListModels: _grpc.UnaryUnaryMultiCallable[_inference_pb2.ListModelsRequest, _inference_pb2.ListModelsResponse]
+    """Describes every name that a request may give as its model."""
+    Embed: _grpc.UnaryUnaryMultiCallable[_inference_pb2.EmbedRequest, _inference_pb2.EmbedResponse]
+    """Returns a vector for each input."""
+    Rerank: _grpc.UnaryUnaryMultiCallable[_inference_pb2.RerankRequest, _inference_pb2.RerankResponse]
+    """Scores documents by how well each answers a query."""
 
 @_typing.type_check_only
 class InferenceServiceAsyncStub(InferenceServiceStub):
-    """Text generation, served by the tokenizer service.
+    """Text generation, embeddings and reranking, served by the tokenizer service.
 
     The call's gRPC deadline covers queueing and generation, and cancelling the call stops the
     work. A failure is a gRPC status whose message names the field or limit at fault:
       INVALID_ARGUMENT    the request can never succeed as it is
       FAILED_PRECONDITION the finished answer broke a keyword of its schema that no grammar can hold
-      NOT_FOUND           model names another model
+      NOT_FOUND           no model, served name or adapter has the name in model
       ALREADY_EXISTS      request_id belongs to a request that is still running
       RESOURCE_EXHAUSTED  the queue is full (with RetryInfo), or the message is too large (without)
       UNAVAILABLE         no worker came in time, or the service is shutting down; worth a retry
@@ -90,16 +96,22 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
     Detokenize: _aio.UnaryUnaryMultiCallable[_inference_pb2.DetokenizeRequest, _inference_pb2.DetokenizeResponse]  # type: ignore[assignment]
     """Returns the text of token ids, control tokens included."""
     GetModel: _aio.UnaryUnaryMultiCallable[_inference_pb2.GetModelRequest, _inference_pb2.GetModelResponse]  # type: ignore[assignment]
-    """Describes the model being served."""
+    """Describes one of the models being served."""
+    ListModels: _aio.UnaryUnaryMultiCallable[_inference_pb2.ListModelsRequest, _inference_pb2.ListModelsResponse]  # type: ignore[assignment]
+    """Describes every name that a request may give as its model."""
+    Embed: _aio.UnaryUnaryMultiCallable[_inference_pb2.EmbedRequest, _inference_pb2.EmbedResponse]  # type: ignore[assignment]
+    """Returns a vector for each input."""
+    Rerank: _aio.UnaryUnaryMultiCallable[_inference_pb2.RerankRequest, _inference_pb2.RerankResponse]  # type: ignore[assignment]
+    """Scores documents by how well each answers a query."""
 
 class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Text generation, served by the tokenizer service.
+    """Text generation, embeddings and reranking, served by the tokenizer service.
 
     The call's gRPC deadline covers queueing and generation, and cancelling the call stops the
     work. A failure is a gRPC status whose message names the field or limit at fault:
       INVALID_ARGUMENT    the request can never succeed as it is
       FAILED_PRECONDITION the finished answer broke a keyword of its schema that no grammar can hold
-      NOT_FOUND           model names another model
+      NOT_FOUND           no model, served name or adapter has the name in model
       ALREADY_EXISTS      request_id belongs to a request that is still running
       RESOURCE_EXHAUSTED  the queue is full (with RetryInfo), or the message is too large (without)
       UNAVAILABLE         no worker came in time, or the service is shutting down; worth a retry
@@ -155,6 +167,30 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _inference_pb2.GetModelRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_inference_pb2.GetModelResponse, _abc.Awaitable[_inference_pb2.GetModelResponse]]:
-        """Describes the model being served."""
+        """Describes one of the models being served."""
+
+    @_abc_1.abstractmethod
+    def ListModels(
+        self,
+        request: _inference_pb2.ListModelsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.ListModelsResponse, _abc.Awaitable[_inference_pb2.ListModelsResponse]]:
+        """Describes every name that a request may give as its model."""
+
+    @_abc_1.abstractmethod
+    def Embed(
+        self,
+        request: _inference_pb2.EmbedRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.EmbedResponse, _abc.Awaitable[_inference_pb2.EmbedResponse]]:
+        """Returns a vector for each input."""
+
+    @_abc_1.abstractmethod
+    def Rerank(
+        self,
+        request: _inference_pb2.RerankRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.RerankResponse, _abc.Awaitable[_inference_pb2.RerankResponse]]:
+        """Scores documents by how well each answers a query."""
 
 def add_InferenceServiceServicer_to_server(servicer: InferenceServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -1,7 +1,8 @@
 """What the tokenizer and the workers must agree on about a model, read from its small files."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,20 @@ from shoal.common.errors import SetupError
 from shoal.common.settings import ModelSettings
 
 
+@dataclass(frozen=True, kw_only=True)
+class PoolingCard:
+    """What an embedder's or a reranker's files say about the text going in and the vector coming out."""
+
+    is_reranker: bool
+    dimensions: int
+    normalises: bool = False  # whether an embedding is scaled to a length of 1
+    sigmoid: bool = False  # whether a reranker's logit passes through a sigmoid
+    lower_case: bool = False  # whether a text is put in lower case before it is encoded
+    prompts: Mapping[str, str] = field(default_factory=dict)  # by name: what is put before a text
+    default_prompt_name: str | None = None
+    pools_prompt: bool = True  # whether the prompt's tokens count in the pooling
+
+
 @dataclass(frozen=True)
 class ModelCard:
     vocab_size: int
@@ -24,6 +39,7 @@ class ModelCard:
     suppressed_ids: tuple[int, ...]  # The publisher says that these must never be drawn.
     generation: dict[str, Any]  # generation_config.json
     vocabulary: str  # a fingerprint of what each token id means, and of the blocks
+    pooling: PoolingCard | None = None  # None for a model that generates
 
     @property
     def block_size(self) -> int:

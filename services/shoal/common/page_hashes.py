@@ -15,6 +15,12 @@ def page_size_for(block_size: int) -> int:
     return math.lcm(PAGE_SIZE, block_size)
 
 
+def salt_for(cache_salt: str, adapter_fingerprint: str) -> bytes:
+    """An adapter changes every K and V, so its pages are kept apart as another caller's are."""
+    # No UTF-8 text has the byte 0xFF, so no caller's salt can pass for an adapter's.
+    return cache_salt.encode() + (b"\xff" + adapter_fingerprint.encode() if adapter_fingerprint else b"")
+
+
 def extend_hashes(hashes: list[bytes], tokens: "array[int]", salt: bytes, count: int, page_size: int) -> None:
     """Brings `hashes` up to `count` pages. Each covers the salt and every token up to its page's end."""
     for number in range(len(hashes), count):

@@ -9,7 +9,7 @@ from importlib.metadata import version
 from shoal.v1.cluster_pb2 import Release
 
 # Raise the protocol with any change to cluster.proto that an earlier scheduler would get wrong.
-THIS_RELEASE = Release(version=version("shoal"), protocol=1)
+THIS_RELEASE = Release(version=version("shoal"), protocol=2)
 FIRST_RELEASE = Release(version="0.1.0", protocol=0)  # Its services send no Release.
 
 

@@ -5,7 +5,7 @@ The command builds its options from these classes, so this module stays quick to
 
 import math
 import re
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypeVar
 
 from shoal.common.addresses import is_loopback, split_address
@@ -119,7 +119,15 @@ class PublicSettings(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class TokenizerSettings(ModelSettings, PublicSettings):
-    served_model_name: str | None = _flag(None, "The name that callers use. Unset: --model.", "NAME")
+    model: str = _flag(
+        DEFAULT_MODEL,
+        "A model hub name, a folder, a .gguf file, or REPO:Q4_K_M. Repeat it to serve more.",
+        "NAME_OR_FOLDER",
+        repeats=True,
+    )
+    served_model_name: str | None = _flag(
+        None, "The name that callers use. Repeat it for each --model. Unset: --model.", "NAME", repeats=True
+    )
     listen: str = _flag("127.0.0.1:50051", "Where InferenceService listens.", "HOST:PORT", key="api_key")
     api_key: str | None = _flag(
         None,
@@ -147,6 +155,32 @@ class TokenizerSettings(ModelSettings, PublicSettings):
         "FORMAT",
         choices=TOOL_FORMAT_NAMES,
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        models, names = self.model.split("\n"), self._served_names()
+        if len(names) > len(models):
+            raise SetupError(
+                f"--served-model-name is given {len(names)} times, and --model only {len(models)}"
+            )
+        for flag, values in (("--model", models), ("--served-model-name", names)):
+            if twice := next((each for each in values if values.count(each) > 1), None):
+                raise SetupError(f"{flag} {twice}: it names two of the models")
+
+    def each_model(self) -> list["TokenizerSettings"]:
+        """The settings for each --model by itself. A flag that describes one model describes the first."""
+        pairs = zip(self.model.split("\n"), self._served_names(), strict=True)
+        first, *others = (replace(self, model=model, served_model_name=name) for model, name in pairs)
+        return [first, *(each.without_model_flags() for each in others)]
+
+    def without_model_flags(self) -> "TokenizerSettings":
+        return replace(
+            self, revision=None, block_size=None, mask_token_id=None, chat_template=None, tool_format=None
+        )
+
+    def _served_names(self) -> list[str]:
+        given = self.served_model_name.split("\n") if self.served_model_name else []
+        return given + self.model.split("\n")[len(given) :]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -189,6 +223,9 @@ class WorkerSettings(ModelSettings):
         None, "Where the scheduler finds this worker. Unset: the address that it joins from.", "HOST:PORT"
     )
     worker_id: str | None = _flag(None, "The worker's name. Unset: a unique one, from the host's.", "ID")
+    pool: str | None = _flag(
+        None, "Serve this model beside the cluster's others, under this name. Unset: join by --model.", "NAME"
+    )
     device: str = _flag("auto", "cpu, cuda, cuda:N, or auto for the best there is.", "DEVICE")
     backend: str = _flag(
         "auto",
@@ -226,6 +263,16 @@ class WorkerSettings(ModelSettings):
     )
     max_step_tokens: int | None = _flag(
         None, "The most tokens in one forward pass. Unset: 256 on a CPU, 4096 on a GPU.", "N", least=1
+    )
+    adapter_slots: int | None = _flag(
+        None,
+        "How many LoRA adapters can run at once. Unset: 32 on a CPU, 0 on a GPU.",
+        "N",
+        least=0,
+        most=1024,
+    )
+    max_adapter_rank: int | None = _flag(
+        None, "The highest rank of an adapter. Unset: 512 on a CPU, 64 on a GPU.", "N", least=1, most=1024
     )
     stream_delay: float = _flag(
         0.04, "How long a token may wait to travel with the next.", "SECONDS", least=0, most=1

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 from shoal.common.diffusion_blocks import DiffusionBlocks
+from shoal.common.pooling import PoolingMode
 from shoal.models.rope import Rope
 from shoal.models.tensor_names import TensorNames
 
@@ -21,6 +22,8 @@ _MOST_EXPERTS, _MOST_MIXER_ROWS = 2**17, 2**25
 class Activation(StrEnum):
     SILU = "silu"
     GELU_TANH = "gelu_tanh"  # GELU, approximated with tanh
+    GELU = "gelu"  # the exact one, with the error function
+    TANH = "tanh"  # for a reranker's head
     SIGMOID = "sigmoid"  # for gates only, and not for an MLP
     # gpt-oss's, which also changes `up`: gate * sigmoid(CLAMPED_SILU_SLOPE * gate) * (up + 1), after the gate
     # is cut off above CLAMPED_SILU_LIMIT, and `up` beyond that limit on both sides.
@@ -229,6 +232,7 @@ class Layer:
     norm: Norm
     output_norms: bool = False  # whether both outputs also pass through a norm before they are added to x
     scaled: bool = False  # whether a learned number multiplies x last
+    norms_after: bool = False  # BERT's order: x = norm(x + mixer(x)), and then x = norm(x + feed_forward(x))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -238,6 +242,14 @@ class LayerInputs:
     size: int
     activation: Activation
     norm: Norm
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pooling:
+    """The model gives one vector for each input, in place of logits."""
+
+    mode: PoolingMode
+    head: Mlp | None = None  # A reranker's, which turns the pooled row into one score.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -254,6 +266,10 @@ class ModelSpec:
     blocks: DiffusionBlocks | None = None
     layer_inputs: LayerInputs | None = None
     logit_cap: float | None = None  # The logits become cap * tanh(logit / cap).
+    token_types: int = 0  # the rows of a table of embeddings that tell the two texts of a pair apart
+    # Whether a query sees its whole sequence. A step then feeds only whole sequences.
+    bidirectional: bool = False
+    pooling: Pooling | None = None
     # These do not tell one model from another. Real weights keep their own types, whatever `dtype` says.
     names: TensorNames = field(default_factory=TensorNames, compare=False)
     dtype: str = field(default="bfloat16", compare=False)
@@ -283,6 +299,13 @@ class ModelSpec:
         return {
             at: each.mixer for at, each in enumerate(self.layers) if not isinstance(each.mixer, Attention)
         }
+
+    @property
+    def output_size(self) -> int:
+        """The width of a forward pass's result: the logits, an embedding, or a reranker's score."""
+        if self.pooling is None:
+            return self.vocab_size
+        return 1 if self.pooling.head else self.hidden_size
 
     @property
     def block_size(self) -> int:

@@ -44,11 +44,12 @@ def parameter(field: Field[Any]) -> inspect.Parameter:
         declaration += "/" + flag_name(f"no_{field.name}")
     metavar = field.metadata["metavar"] or "|".join(field.metadata.get("choices", ())) or None
     option = Option(declaration, help=field.metadata["help"], metavar=metavar)
+    repeats = field.metadata.get("repeats")
     return inspect.Parameter(
         field.name,
         inspect.Parameter.KEYWORD_ONLY,
-        default=field.default,
-        annotation=Annotated[list[str] | None if field.metadata.get("repeats") else field.type, option],
+        default=[field.default] if repeats and field.default else field.default,
+        annotation=Annotated[list[str] | None if repeats else field.type, option],
     )
 
 

@@ -13,6 +13,7 @@ Ints = NDArray[np.int32]
 
 NO_TOKEN = -1
 NO_STATE = -1
+NO_ADAPTER = -1
 
 
 class PageTables(NamedTuple):
@@ -40,6 +41,9 @@ class Step:
 
     A state slot holds the state of all of a model's recurrent layers, after some token of some sequence. A
     sequence may write the slot that it reads. It never uses a slot that another writes in the same step.
+
+    For a model that pools, a sequence has at most one logit row. If the pooling reads every row, that is the
+    first of the rows that it reads, and the others follow it in the same step.
     """
 
     tokens: Ints  # [rows]; a negative t stands for the token of the previous step's draw -1 - t
@@ -53,6 +57,10 @@ class Step:
     state_sources: Ints = field(default_factory=lambda: np.empty(0, np.int32))
     # [rows]: the slot that gets the state after each row, or NO_STATE.
     state_targets: Ints = field(default_factory=lambda: np.empty(0, np.int32))
+    # [sequences]: the slot of each sequence's adapter, or NO_ADAPTER. Empty if no sequence has one.
+    adapter_slots: Ints = field(default_factory=lambda: np.empty(0, np.int32))
+    # [rows]: 1 in the second text of a pair. Empty means all 0.
+    token_types: Ints = field(default_factory=lambda: np.empty(0, np.int32))
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,6 +8,7 @@ from shoal.checkpoint.quantized_matrix import Weight
 from shoal.checkpoint.tensors import Tensor
 from shoal.models.weights import Matrix, Vector
 from shoal.worker.engine.step import Draw, Drawn, Step
+from shoal.worker.kernels.adapters import AdapterRoom, AdapterUpdates
 from shoal.worker.kernels.operations import Operations, Rows
 
 _MatrixOut = TypeVar("_MatrixOut", covariant=True)
@@ -42,7 +43,10 @@ class Executor(Protocol):
     def sample(self, draws: Sequence[Draw]) -> Callable[[], Drawn]: ...
 
     def logits(self) -> Tensor:
-        """A copy of the last pass's logits: [logit rows, vocabulary]."""
+        """A copy of the last pass's result, in float32: [logit rows, the spec's output_size]."""
+
+    def load_adapter(self, slot: int, updates: AdapterUpdates) -> None:
+        """Replaces all that the slot held. Steps that were launched before are not affected."""
 
 
 class Backend(Protocol[Matrix, Vector]):
@@ -64,7 +68,11 @@ class Backend(Protocol[Matrix, Vector]):
     def store(self) -> WeightStore[Matrix, Vector]: ...
 
     def executor(
-        self, model: ForwardPass[Matrix, Vector], page_counts: Sequence[int], state_count: int = 0
+        self,
+        model: ForwardPass[Matrix, Vector],
+        page_counts: Sequence[int],
+        state_count: int = 0,
+        adapters: AdapterRoom[Matrix] | None = None,
     ) -> Executor:
         """`page_counts` has the size of each cache group, and `state_count` is the number of state slots."""
 

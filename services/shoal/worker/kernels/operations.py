@@ -5,6 +5,7 @@ tests/worker/kernels/test_conformance.py runs each one on each back end.
 
 from typing import Protocol, TypeVar
 
+from shoal.common.pooling import PoolingMode
 from shoal.models.spec import Activation, QueryGrowth
 from shoal.models.weights import (
     ConvolutionWeights,
@@ -33,6 +34,9 @@ class Operations(Protocol[_Matrix, _Vector, Rows]):
     def embed_positions(self, table: _Matrix, onto: Rows) -> Rows:
         """Adds the table's row for each row's position."""
 
+    def embed_token_types(self, table: _Matrix, onto: Rows) -> Rows:
+        """Adds the table's row for each row's token type."""
+
     def columns(self, x: Rows, start: int, stop: int) -> Rows:
         """A view, which any operation takes as an input."""
 
@@ -51,7 +55,7 @@ class Operations(Protocol[_Matrix, _Vector, Rows]):
     def add(self, x: Rows, onto: Rows) -> Rows: ...
 
     def project(self, x: Rows, matrix: _Matrix, onto: Rows | None = None) -> Rows:
-        """A linear layer, with its bias."""
+        """A linear layer, with its bias. Here and in `project_up`, a row's adapter adds its update."""
 
     def project_heads(self, x: Rows, matrices: _Matrix, heads: int) -> Rows:
         """Multiplies each head of x by its own matrix. `matrices` comes from the store's `head_matrices`."""
@@ -90,8 +94,8 @@ class Operations(Protocol[_Matrix, _Vector, Rows]):
     ) -> Rows:
         """Each row attends to its sequence's keys, from the start of its window to the end of its block.
 
-        A head's sink is one more score in its softmax, for a value of zeros. `logit_rows_only` has the effect
-        of `keep_logit_rows` on the result.
+        In a bidirectional model, the block is the whole sequence. A head's sink is one more score in its
+        softmax, for a value of zeros. `logit_rows_only` has the effect of `keep_logit_rows` on the result.
         """
 
     def convolve(self, x: Rows, layer: int, weights: ConvolutionWeights[_Vector]) -> Rows:
@@ -105,6 +109,12 @@ class Operations(Protocol[_Matrix, _Vector, Rows]):
 
     def keep_logit_rows(self, x: Rows) -> Rows:
         """The logit rows of x, which has all the step's rows. Every later operation is on the logit rows."""
+
+    def pool_rows(self, x: Rows, mode: PoolingMode) -> Rows:
+        """For each logit row, the mean or the maximum of the rows from it to the end of its sequence.
+
+        x has all the step's rows. Every later operation is on the logit rows.
+        """
 
     def all_reduce(self, x: Rows) -> Rows:
         """The sum of every rank's rows, under tensor parallelism. It may overwrite x."""
