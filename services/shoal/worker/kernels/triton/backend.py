@@ -10,8 +10,10 @@ import torch
 
 from shoal.common.errors import SetupError
 from shoal.models.spec import ModelSpec
+from shoal.worker.kernels.adapters import AdapterRoom
 from shoal.worker.kernels.cache_types import CacheType
 from shoal.worker.kernels.reference.cache import TorchCache, page_bytes, state_bytes
+from shoal.worker.kernels.reference.weights import Linear
 from shoal.worker.kernels.triton.devices import Cuda, KernelDevice
 from shoal.worker.kernels.triton.executor import TorchModel, TritonExecutor
 from shoal.worker.kernels.triton.operations import KernelState
@@ -70,7 +72,13 @@ class TritonBackend:
     def store(self) -> DeviceStore:
         return DeviceStore(self._device.place, self._dtype)
 
-    def executor(self, model: TorchModel, page_counts: Sequence[int], state_count: int = 0) -> TritonExecutor:
+    def executor(
+        self,
+        model: TorchModel,
+        page_counts: Sequence[int],
+        state_count: int = 0,
+        adapters: AdapterRoom[Linear] | None = None,
+    ) -> TritonExecutor:
         place, size = (
             self._device.place,
             np.dot(page_counts, self.page_bytes) + state_count * self.state_bytes,
