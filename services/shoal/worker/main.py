@@ -8,9 +8,10 @@ import socket
 import time
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 
 from shoal.checkpoint import hub
-from shoal.checkpoint.model_card import read_card
+from shoal.checkpoint.model_card import ModelCard, read_card
 from shoal.common.addresses import is_wildcard, split_address
 from shoal.common.release import THIS_RELEASE
 from shoal.common.settings import WorkerSettings
@@ -19,7 +20,7 @@ from shoal.rpc.calls import CallInterceptor
 from shoal.rpc.ports import GrpcServer
 from shoal.rpc.reconnect import is_memory_released
 from shoal.telemetry.tracing import Tracing
-from shoal.v1 import cluster_pb2, cluster_pb2_grpc
+from shoal.v1 import cluster_pb2, cluster_pb2_grpc, inference_pb2
 from shoal.worker.comparability import answer_settings, device_kind
 from shoal.worker.host.gpus import gpu_warning
 from shoal.worker.host.threads import prepare_process
@@ -93,6 +94,10 @@ async def serve(settings: WorkerSettings, lifecycle: Lifecycle, tracing: Tracing
         model=hub.pinned(settings.source, folder),
         answer_settings=answer_settings(settings, runner.description),
         device_kind=device_kind(runner.description),
+        pool=settings.pool,
+        model_flag=settings.model,
+        source=_model_source(settings, folder),
+        kind=_model_kind(card),
     )
     grammars = ProcessPool(Forks(folder, card.vocab_size, card.eos_ids), settings.grammar_timeout)
     takes_grammars = settings.grammar_backend != "none"
@@ -126,3 +131,20 @@ async def serve(settings: WorkerSettings, lifecycle: Lifecycle, tracing: Tracing
     thread.stop()
     await asyncio.wait([ended], timeout=settings.drain_timeout)
     watchdog.allow_exit()
+
+
+def _model_source(settings: WorkerSettings, folder: Path) -> cluster_pb2.ModelSource:
+    """A local path is made absolute, since a tokenizer may have another working directory."""
+    return cluster_pb2.ModelSource(
+        model=str(folder) if hub.local_path(settings.source) else hub.pinned(settings.source, folder),
+        block_size=settings.block_size,
+        mask_token_id=settings.mask_token_id,
+    )
+
+
+def _model_kind(card: ModelCard) -> inference_pb2.ModelKind.ValueType:
+    if card.pooling is None:
+        return inference_pb2.MODEL_KIND_GENERATOR
+    if card.pooling.is_reranker:
+        return inference_pb2.MODEL_KIND_RERANKER
+    return inference_pb2.MODEL_KIND_EMBEDDER
