@@ -86,7 +86,7 @@ def is_serving(address, service=""):
 
 
 class Service:
-    """One process. Its settings are keywords: `max_queue=2` is `--max-queue 2`.
+    """One process. Its settings are keywords: `max_queue=2` is `--max-queue 2`, and a list repeats a flag.
 
     A service with variables in `env` is started from nothing, since Python or a library may read them on
     import. Any other is forked from a launcher, which takes a fraction of the time.
@@ -99,7 +99,9 @@ class Service:
 
     def start(self):
         env = {name: value for name, value in os.environ.items() if not name.startswith(("SHOAL_", "OTEL_"))}
-        env |= {f"SHOAL_{name.upper()}": str(value) for name, value in self.settings.items()} | self.env
+        for name, value in self.settings.items():
+            env[f"SHOAL_{name.upper()}"] = "\n".join(map(str, value if isinstance(value, list) else [value]))
+        env |= self.env
         with self._log.open("a") as log:
             if CAN_FORK and not self.env:
                 self.process = ForkedProcess(self._module, self.kind, env, self._log)
@@ -131,12 +133,16 @@ class Service:
 
 
 class Cluster:
-    """`worker`, `scheduler` and `tokenizer` are each service's settings. Workers are named w1, w2, ..."""
+    """`worker`, `scheduler` and `tokenizer` are each service's settings. Workers are named w1, w2, ...
+
+    `model` may be a list. `workers` is then the number for each model, or a list of those numbers.
+    """
 
     def __init__(
         self, folder: Path, model, workers=1, *, worker=None, scheduler=None, tokenizer=None, env=None
     ):
-        self.folder, self.model = folder, model
+        self.folder, self.models = folder, model if isinstance(model, list) else [model]
+        self.model = self.models[0]
         self.admin_address, self.scheduler_address = free_address(), free_address()
         self.workers, self.services = {}, []
         self.env, self._worker, self._tokenizer = env or {}, worker or {}, tokenizer or {}
@@ -145,8 +151,10 @@ class Cluster:
         self.scheduler = self._start("scheduler", ports | {"state_dir": folder / "state"} | (scheduler or {}))
         self.tokenizer = self.add_tokenizer()
         self.address = self.tokenizer.settings["listen"]
-        for _ in range(workers):
-            self.add_worker()
+        counts = workers if isinstance(workers, list) else [workers] * len(self.models)
+        for each, count in zip(self.models, counts, strict=True):
+            for _ in range(count):
+                self.add_worker(**{"model": each} | self._worker)
         self.client = Client(self.address, api_key=self._tokenizer.get("api_key"))
         self.admin = Admin(self.admin_address, admin_key=(scheduler or {}).get("admin_key"))
         options = [("grpc.max_receive_message_length", -1), ("grpc.max_reconnect_backoff_ms", 100)]
@@ -162,7 +170,7 @@ class Cluster:
         return worker
 
     def add_tokenizer(self, **settings):
-        defaults = {"model": self.model, "scheduler": self.scheduler_address, "listen": free_address()}
+        defaults = {"model": self.models, "scheduler": self.scheduler_address, "listen": free_address()}
         defaults["http_listen"] = free_address()
         return self._start("tokenizer", defaults | self._tokenizer | settings)
 
@@ -214,11 +222,13 @@ class Cluster:
         assert self.client.abort(stream.request_id)
         return stream.result()
 
-    def check_undisturbed(self, stream):
+    def check_undisturbed(self, stream, **fields):
         """Finishes the stream, and compares it bit for bit with one that nothing happened to."""
         answer = self.finish_endless(stream)
         got = answer.completions[0]
-        again = self.client.generate("a", logprobs=True, **ENDLESS | {"max_tokens": len(got.token_ids)})
+        again = self.client.generate(
+            "a", logprobs=True, **ENDLESS | fields | {"max_tokens": len(got.token_ids)}
+        )
         wanted = again.completions[0]
         assert (got.token_ids, got.text, got.logprobs) == (wanted.token_ids, wanted.text, wanted.logprobs)
         return answer
