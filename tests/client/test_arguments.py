@@ -49,6 +49,7 @@ EVERY_OPTION = {
     "priority": -12,
     "cache_salt": "salt",
     "model": "tiny",
+    "pinned_model": "pin",
     "request_id": "mine",
 }
 
@@ -99,6 +100,7 @@ def test_every_field_of_a_request_has_an_argument(client, server):
         "cache_salt": "salt",
         "diffusion": {"threshold": 0.875, "edit_threshold": 0.625, "max_edit_passes": 10},
         "model": "tiny",
+        "pinned_model": "pin",
         "output_prefix": [11],
         "add_special_tokens": False,
         "return_prompt_token_ids": True,

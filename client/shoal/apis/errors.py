@@ -33,7 +33,8 @@ _ANTHROPIC_TYPES = {
 # Finds the protos' fields in a server's message. A body's names lack the prefix, and `_NAMES` differ further.
 _PROTO_FIELD = re.compile(
     r"(?<![\w.'\"])(?:sampling|stopping|chat|constraint|logprobs)\.(\w+)(\[\d+\])?(?:\.(?:names|mode)\b)?"
-    r"|^(text|tokens|token_ids|n|max_tokens|prompt_logprobs)(?:\.top)?\b"
+    r"|^(text|tokens|token_ids|n|max_tokens|prompt_logprobs"
+    r"|texts|dimensions|prompt_name|query|documents|top_n)(?:\.top)?\b"
 )
 _NAMES = {"token_ids": "stop_token_ids", "template_arguments": "chat_template_kwargs"}
 # A body's `names` put this after an array whose indexes differ from the proto's, so errors omit the index.

@@ -48,6 +48,14 @@ def total_usage(usages: Iterable[pb.Usage]) -> pb.Usage:
     return total
 
 
+def diagnostics_fields(diagnostics: pb.Diagnostics) -> Json:
+    return {
+        "trace_id": diagnostics.trace_id,
+        "worker_ids": list(diagnostics.worker_ids),
+        **{name: getattr(diagnostics, name) for name in (*_TIMES, "preemptions", "moves")},
+    }
+
+
 class Reply(ABC, Generic[Q]):
     """The answer to one query. `pieces`, the bytes of each token id, is needed only for an echo."""
 
@@ -110,12 +118,8 @@ class Reply(ABC, Generic[Q]):
         extras: Json = {}
         if self._query.returns_diagnostics:
             slowest = max(totals.diagnostics, key=lambda each: sum(getattr(each, name) for name in _TIMES))
-            extras = {
-                "weights": [{"version": name, "fingerprint": digest} for name, digest in self._weights],
-                "trace_id": slowest.trace_id,
-                "worker_ids": list(slowest.worker_ids),
-                **{name: getattr(slowest, name) for name in (*_TIMES, "preemptions", "moves")},
-            }
+            weights = [{"version": name, "fingerprint": digest} for name, digest in self._weights]
+            extras = {"weights": weights} | diagnostics_fields(slowest)
         if unenforced := [*unenforced, *totals.diagnostics[0].unenforced]:  # A chat is a single request.
             extras["unenforced"] = unenforced
         return {"shoal": extras} if extras else {}

@@ -31,7 +31,7 @@ def read_tokenize(value: object) -> TokenQuery:
     body, unknown = read_body(_TokenizeBody, value)
     if (body.prompt is None) == (not body.messages):
         raise BadField("", "needs either prompt or messages")
-    request = pb.TokenizeRequest(add_special_tokens=body.add_special_tokens)
+    request = pb.TokenizeRequest(add_special_tokens=body.add_special_tokens, model=body.model)
     if body.prompt is None:
         request.chat.CopyFrom(body.chat())
     elif chat_only := body.model_fields_set & ChatFields.model_fields.keys():
@@ -49,5 +49,5 @@ def read_tokenize(value: object) -> TokenQuery:
 
 def read_detokenize(value: object) -> DetokenizeQuery:
     body, unknown = read_body(_DetokenizeBody, value)
-    request = pb.DetokenizeRequest(token_ids=body.tokens)
+    request = pb.DetokenizeRequest(token_ids=body.tokens, model=body.model)
     return DetokenizeQuery(unknown=unknown, names={"token_ids": "tokens"}, model=body.model, request=request)

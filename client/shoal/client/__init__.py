@@ -18,6 +18,7 @@ from shoal.client.errors import (
 )
 from shoal.client.listings import Caller, Operation, RequestPage, RequestStatus
 from shoal.client.results import (
+    Adapter,
     Batching,
     Cluster,
     Completion,
@@ -25,6 +26,7 @@ from shoal.client.results import (
     Diagnostics,
     Generation,
     Model,
+    Pool,
     Prompt,
     TokenDetail,
     ToolCall,
@@ -33,8 +35,10 @@ from shoal.client.results import (
     WorkerResult,
     WorkerStatus,
 )
+from shoal.client.vectors import Embedding, Embeddings, RankedDocument, Ranking
 
 __all__ = [
+    "Adapter",
     "Admin",
     "AsyncAdmin",
     "AsyncClient",
@@ -47,12 +51,17 @@ __all__ = [
     "Completion",
     "ControlResult",
     "Diagnostics",
+    "Embedding",
+    "Embeddings",
     "Generation",
     "InvalidRequest",
     "Model",
     "Operation",
     "Overloaded",
+    "Pool",
     "Prompt",
+    "RankedDocument",
+    "Ranking",
     "RequestPage",
     "RequestStatus",
     "ShoalError",

@@ -124,6 +124,11 @@ class AsyncStream(AsyncIterator[Completion], AbstractAsyncContextManager["AsyncS
         """Empty until the first piece has been read."""
         return self._transcript.request_id
 
+    @property
+    def pinned_model(self) -> str:
+        """Give it with `output_prefix` to go on with the same model and adapter. Empty as `request_id` is."""
+        return self._transcript.pinned_model
+
     async def result(self) -> Generation:
         """Reads what is left, and returns the whole answer with its usage."""
         async for _ in self:

@@ -154,9 +154,9 @@ class Connection:
     def _attempt(self, future: Future[Any], pending: _PendingCall) -> Message | ShoalError | None:
         """Starts an attempt and returns None, or returns the outcome if no attempt can start."""
         prepared = pending.prepared
-        if (reply := prepared.aborted_reply()) is not None:
-            return reply
         try:
+            if (reply := prepared.aborted_reply()) is not None:
+                return reply
             pending.rpc = self._send(prepared, prepared.call.future_method)
         except ShoalError as error:
             return error
@@ -220,6 +220,11 @@ class Stream(Iterator[Completion], AbstractContextManager["Stream"]):
     def request_id(self) -> str:
         """Empty until the first piece has been read."""
         return self._transcript.request_id
+
+    @property
+    def pinned_model(self) -> str:
+        """Give it with `output_prefix` to go on with the same model and adapter. Empty as `request_id` is."""
+        return self._transcript.pinned_model
 
     def result(self) -> Generation:
         """Reads what is left, and returns the whole answer with its usage."""

@@ -111,14 +111,19 @@ class Endpoint:
     def prepare_for_retries(self, request: Message) -> threading.Event | None:
         if isinstance(request, pb.AbortRequest) and (flag := self._abort_flags.pop(request.request_id, None)):
             flag.set()
-        if not isinstance(request, pb.GenerateRequest):
+        if isinstance(request, pb.GenerateRequest):
+            _fix_seed(request)
+        elif not isinstance(request, pb.EmbedRequest | pb.RerankRequest):
             return None
-        # Without n or temperature, the model's default may be greedy, and a seed would turn sampling on.
-        # If the server does sample such a request, the stream's START reports the seed.
-        seed_is_harmless = request.n > 1 or request.sampling.HasField("temperature")
-        if seed_is_harmless and not request.sampling.HasField("seed"):
-            request.sampling.seed = secrets.randbits(63)
         return self.abort_flag(request.request_id) if request.request_id else None
+
+
+def _fix_seed(request: pb.GenerateRequest) -> None:
+    # Without n or temperature, the model's default may be greedy, and a seed would turn sampling on.
+    # If the server does sample such a request, the stream's START reports the seed.
+    seed_is_harmless = request.n > 1 or request.sampling.HasField("temperature")
+    if seed_is_harmless and not request.sampling.HasField("seed"):
+        request.sampling.seed = secrets.randbits(63)
 
 
 class Prepared(Generic[R]):
@@ -159,10 +164,15 @@ class Prepared(Generic[R]):
         return None if self.endpoint.closed else self.policy.pause_after(error)
 
     def aborted_reply(self) -> pb.GenerateResponse | None:
-        """The answer to give in place of another attempt, once this client has aborted the request."""
+        """The answer to give in place of another attempt, once this client has aborted the request.
+
+        Raises Cancelled for embeddings and rankings, which have no partial answer.
+        """
         request = self.call.request
-        if not (self.abort and self.abort.is_set() and isinstance(request, pb.GenerateRequest)):
+        if not (self.abort and self.abort.is_set()):
             return None
+        if not isinstance(request, pb.GenerateRequest):
+            raise Cancelled("the request was aborted")
         ended = [
             pb.Completion(index=i, finish_reason=pb.FINISH_REASON_ABORTED) for i in range(request.n or 1)
         ]

@@ -31,7 +31,7 @@ def _first_key(variable: str) -> str | None:
 
 
 class Client(blocking.Connection):
-    """Generates text. The address and key default to SHOAL_ADDRESS (or 127.0.0.1:50051) and SHOAL_API_KEY."""
+    """Calls the models. The defaults are SHOAL_ADDRESS (or 127.0.0.1:50051) and SHOAL_API_KEY."""
 
     def __init__(
         self,
@@ -53,10 +53,13 @@ class Client(blocking.Connection):
     generate = blocking.unary(inference.generate)
     stream = blocking.streaming(inference.generate)
     submit = blocking.submitting(inference.generate)
+    embed = blocking.unary(inference.embed)
+    rerank = blocking.unary(inference.rerank)
     tokenize = blocking.unary(inference.tokenize)
     detokenize = blocking.unary(inference.detokenize)
     abort = blocking.unary(inference.abort)
     get_model = blocking.unary(inference.get_model)
+    list_models = blocking.unary(inference.list_models)
 
 
 class AsyncClient(asynchronous.AsyncConnection):
@@ -82,10 +85,13 @@ class AsyncClient(asynchronous.AsyncConnection):
     generate = asynchronous.unary(inference.generate)
     stream = asynchronous.streaming(inference.generate)
     submit = asynchronous.submitting(inference.generate)
+    embed = asynchronous.unary(inference.embed)
+    rerank = asynchronous.unary(inference.rerank)
     tokenize = asynchronous.unary(inference.tokenize)
     detokenize = asynchronous.unary(inference.detokenize)
     abort = asynchronous.unary(inference.abort)
     get_model = asynchronous.unary(inference.get_model)
+    list_models = asynchronous.unary(inference.list_models)
 
 
 class Admin(blocking.Connection):
@@ -118,6 +124,10 @@ class Admin(blocking.Connection):
     prepare_grammar = blocking.unary(admin.prepare_grammar)
     profile = blocking.unary(admin.profile)
     drain = blocking.unary(admin.drain)
+    load_adapter = blocking.unary(admin.load_adapter)
+    unload_adapter = blocking.unary(admin.unload_adapter)
+    move_name = blocking.unary(admin.move_name)
+    retire_model = blocking.unary(admin.retire_model)
     get_operation = blocking.unary(admin.get_operation)
     list_operations = blocking.unary(admin.list_operations)
     list_requests = blocking.unary(admin.list_requests)
@@ -153,6 +163,10 @@ class AsyncAdmin(asynchronous.AsyncConnection):
     prepare_grammar = asynchronous.unary(admin.prepare_grammar)
     profile = asynchronous.unary(admin.profile)
     drain = asynchronous.unary(admin.drain)
+    load_adapter = asynchronous.unary(admin.load_adapter)
+    unload_adapter = asynchronous.unary(admin.unload_adapter)
+    move_name = asynchronous.unary(admin.move_name)
+    retire_model = asynchronous.unary(admin.retire_model)
     get_operation = asynchronous.unary(admin.get_operation)
     list_operations = asynchronous.unary(admin.list_operations)
     list_requests = asynchronous.unary(admin.list_requests)

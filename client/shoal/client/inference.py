@@ -1,6 +1,6 @@
 """The calls of InferenceService. Each function's parameters are those of the clients' method."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 from shoal.client import chat, replies
@@ -8,6 +8,7 @@ from shoal.client.arguments import fill, flag, integer, items, json_text, number
 from shoal.client.calls import Call
 from shoal.client.errors import InvalidRequest
 from shoal.client.results import Generation, Model
+from shoal.client.vectors import Embeddings, Ranking
 from shoal.v1 import inference_pb2 as pb
 
 Messages = Sequence[Mapping[str, Any]]
@@ -17,6 +18,8 @@ ToolChoice = Literal["auto", "none", "required"] | Mapping[str, Any]
 
 _SERVICE = "/shoal.v1.InferenceService/"
 GENERATE_PATH = _SERVICE + "Generate"
+EMBED_PATH = _SERVICE + "Embed"
+RERANK_PATH = _SERVICE + "Rerank"
 
 
 def stream_method(channel: Any) -> Any:
@@ -73,6 +76,7 @@ def generate(
     priority: int = 0,
     cache_salt: str | None = None,
     model: str | None = None,
+    pinned_model: str | None = None,
     request_id: str | None = None,
     timeout: float | None = None,
 ) -> Call[Generation]:
@@ -83,7 +87,7 @@ def generate(
     )
     _set_input(request, prompt, conversation)
     fill(request, max_tokens=max_tokens, n=n, output_prefix=output_prefix, priority=priority)
-    fill(request, cache_salt=cache_salt, model=model, request_id=request_id)
+    fill(request, cache_salt=cache_salt, model=model, pinned_model=pinned_model, request_id=request_id)
     fill(request, add_special_tokens=add_special_tokens, return_prompt_token_ids=return_prompt_token_ids)
     fill(request, clamp_max_tokens=clamp_max_tokens, show_control_tokens=show_control_tokens)
 
@@ -118,6 +122,49 @@ def generate(
     return Call(GENERATE_PATH, request, pb.GenerateResponse, replies.generation, timeout)
 
 
+def embed(
+    texts: str | Sequence[str] | Sequence[Sequence[int]],
+    *,
+    model: str | None = None,
+    dimensions: int | None = None,
+    prompt_name: str | None = None,
+    truncate: bool = False,
+    priority: int = 0,
+    request_id: str | None = None,
+    timeout: float | None = None,
+) -> Call[Embeddings]:
+    """A vector for each text, or for each list of token ids. One text counts as a list of one."""
+    request = fill(pb.EmbedRequest(), model=model, dimensions=dimensions, prompt_name=prompt_name)
+    fill(request, truncate=truncate, priority=priority, request_id=request_id)
+    inputs = [texts] if isinstance(texts, str) else items(texts, "texts", "a string or a list")
+    if not inputs:
+        raise InvalidRequest("texts is an empty list")
+    if isinstance(inputs[0], str | bytes | Mapping) or not isinstance(inputs[0], Iterable):
+        fill(request, texts=inputs)
+    else:
+        for place, ids in enumerate(inputs):
+            name = f"texts[{place}]"
+            put(request.tokens.add(), "ids", items(ids, name, "a list of token ids, as the first is"), name)
+    return Call(EMBED_PATH, request, pb.EmbedResponse, replies.embeddings, timeout)
+
+
+def rerank(
+    query: str,
+    documents: Sequence[str],
+    *,
+    model: str | None = None,
+    top_n: int | None = None,
+    truncate: bool = False,
+    priority: int = 0,
+    request_id: str | None = None,
+    timeout: float | None = None,
+) -> Call[Ranking]:
+    """Scores the documents by how well each answers the query, and returns them with the best first."""
+    request = fill(pb.RerankRequest(), query=text(query, "query"), documents=items(documents, "documents"))
+    fill(request, model=model, top_n=top_n, truncate=truncate, priority=priority, request_id=request_id)
+    return Call(RERANK_PATH, request, pb.RerankResponse, replies.ranking, timeout)
+
+
 def tokenize(
     prompt: str | Messages,
     *,
@@ -128,6 +175,7 @@ def tokenize(
     template_arguments: Json | None = None,
     continue_final_message: bool = False,
     add_special_tokens: bool | None = None,
+    model: str | None = None,
     timeout: float | None = None,
 ) -> Call[list[int]]:
     """The token ids that `generate` would feed to the model."""
@@ -136,13 +184,15 @@ def tokenize(
         tools, tool_choice, allowed_tools, max_tool_calls, template_arguments, continue_final_message
     )
     _set_input(request, prompt, conversation)
-    fill(request, add_special_tokens=add_special_tokens)
+    fill(request, add_special_tokens=add_special_tokens, model=model)
     return Call(_SERVICE + "Tokenize", request, pb.TokenizeResponse, lambda it: list(it.token_ids), timeout)
 
 
-def detokenize(token_ids: Sequence[int], *, timeout: float | None = None) -> Call[str]:
+def detokenize(
+    token_ids: Sequence[int], *, model: str | None = None, timeout: float | None = None
+) -> Call[str]:
     """The text of token ids, control tokens included."""
-    request = fill(pb.DetokenizeRequest(), token_ids=items(token_ids, "token_ids"))
+    request = fill(pb.DetokenizeRequest(), token_ids=items(token_ids, "token_ids"), model=model)
     return Call(_SERVICE + "Detokenize", request, pb.DetokenizeResponse, lambda it: it.text, timeout)
 
 
@@ -152,9 +202,16 @@ def abort(request_id: str, *, timeout: float | None = None) -> Call[bool]:
     return Call(_SERVICE + "Abort", request, pb.AbortResponse, lambda it: it.found, timeout)
 
 
-def get_model(*, timeout: float | None = None) -> Call[Model]:
-    """Describes the model being served."""
-    return Call(_SERVICE + "GetModel", pb.GetModelRequest(), pb.GetModelResponse, replies.model, timeout)
+def get_model(model: str | None = None, *, timeout: float | None = None) -> Call[Model]:
+    """Describes the model or adapter of that name or, without one, the default model."""
+    request = fill(pb.GetModelRequest(), model=model)
+    return Call(_SERVICE + "GetModel", request, pb.GetModelResponse, replies.model, timeout)
+
+
+def list_models(*, timeout: float | None = None) -> Call[tuple[Model, ...]]:
+    """Describes every name that a request may give as its model. The default comes first."""
+    request = pb.ListModelsRequest()
+    return Call(_SERVICE + "ListModels", request, pb.ListModelsResponse, replies.models, timeout)
 
 
 def set_constraint(

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from shoal.client.results import WorkerResult
+from shoal.client.results import WorkerResult, loads_older_pickles
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -37,6 +37,7 @@ class Operation:
     trace_id: str
 
 
+@loads_older_pickles
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RequestStatus:
     """`state` is "queued", "starting", "compiling", "waiting", "running" or "moving"."""
@@ -48,6 +49,8 @@ class RequestStatus:
     worker_id: str
     output_tokens: int
     trace_id: str
+    pool: str = field(default="", compare=False)
+    adapter: str = field(default="", compare=False)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

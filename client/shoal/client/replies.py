@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from google.protobuf.message import Message
 
-from shoal.client import listings, results
+from shoal.client import listings, results, vectors
 from shoal.v1 import admin_pb2
 from shoal.v1 import inference_pb2 as pb
 
@@ -17,6 +17,10 @@ _FINISH_REASONS: dict[int, results.FinishReason] = {
     pb.FINISH_REASON_LENGTH: "length",
     pb.FINISH_REASON_ABORTED: "aborted",
     pb.FINISH_REASON_TOOL_CALLS: "tool_calls",
+}
+_MODEL_KINDS: dict[int, results.ModelKind] = {
+    pb.MODEL_KIND_EMBEDDER: "embedder",
+    pb.MODEL_KIND_RERANKER: "reranker",
 }
 
 
@@ -80,8 +84,32 @@ def generation(message: pb.GenerateResponse) -> results.Generation:
     )
 
 
+def embeddings(message: pb.EmbedResponse) -> vectors.Embeddings:
+    made = tuple(
+        # A slice converts the values in one call, which is quicker than iterating over them.
+        vectors.Embedding(
+            values=tuple(each.values[:]),
+            truncated=each.truncated,
+            weights_fingerprint=each.weights_fingerprint,
+        )
+        for each in message.embeddings
+    )
+    usage, diagnostics = _copy(results.Usage, message.usage), _copy(results.Diagnostics, message.diagnostics)
+    return _copy(vectors.Embeddings, message, embeddings=made, usage=usage, diagnostics=diagnostics)
+
+
+def ranking(message: pb.RerankResponse) -> vectors.Ranking:
+    ranked = tuple(_copy(vectors.RankedDocument, each) for each in message.results)
+    usage, diagnostics = _copy(results.Usage, message.usage), _copy(results.Diagnostics, message.diagnostics)
+    return _copy(vectors.Ranking, message, results=ranked, usage=usage, diagnostics=diagnostics)
+
+
 def model(message: pb.GetModelResponse) -> results.Model:
-    return _copy(results.Model, message)
+    return _copy(results.Model, message, kind=_MODEL_KINDS.get(message.kind, "generator"))
+
+
+def models(message: pb.ListModelsResponse) -> tuple[results.Model, ...]:
+    return tuple(map(model, message.models))
 
 
 def control_result(message: admin_pb2.ControlResponse) -> results.ControlResult:
@@ -91,10 +119,22 @@ def control_result(message: admin_pb2.ControlResponse) -> results.ControlResult:
 
 def cluster(message: admin_pb2.GetClusterResponse) -> results.Cluster:
     workers = tuple(_copy(results.WorkerStatus, each, state=_state(each)) for each in message.workers)
-    wait = _value(message.batching, "batch_wait_timeout")
+    pools = tuple(map(_pool, message.pools))
+    return _copy(results.Cluster, message, workers=workers, batching=_batching(message.batching), pools=pools)
+
+
+def _pool(message: admin_pb2.PoolStatus) -> results.Pool:
+    adapters = tuple(
+        _copy(results.Adapter, each, problems=dict(sorted(each.problems.items())))
+        for each in message.adapters
+    )
+    return _copy(results.Pool, message, batching=_batching(message.batching), adapters=adapters)
+
+
+def _batching(message: admin_pb2.Batching) -> results.Batching:
+    wait = _value(message, "batch_wait_timeout")
     seconds = None if wait is None else wait.ToNanoseconds() / 1e9
-    batching = _copy(results.Batching, message.batching, batch_wait_timeout=seconds)
-    return _copy(results.Cluster, message, workers=workers, batching=batching)
+    return _copy(results.Batching, message, batch_wait_timeout=seconds)
 
 
 def operations(message: admin_pb2.ListOperationsResponse) -> tuple[listings.Operation, ...]:

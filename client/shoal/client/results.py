@@ -6,9 +6,10 @@ from typing import Any, Literal, TypeVar
 T = TypeVar("T")
 
 FinishReason = Literal["stop", "length", "aborted", "tool_calls"]
+ModelKind = Literal["generator", "embedder", "reranker"]
 
 
-def _loads_older_pickles(kind: type[T]) -> type[T]:
+def loads_older_pickles(kind: type[T]) -> type[T]:
     """Lets a result that has gained fields load older pickles. New fields must come last, with defaults.
 
     A dataclass with slots is pickled as a list of values, and would leave the fields past its end unset.
@@ -38,7 +39,7 @@ class ToolCall:
     arguments: str
 
 
-@_loads_older_pickles
+@loads_older_pickles
 @dataclass(frozen=True, slots=True, kw_only=True)
 class WeightsSpan:
     """`fingerprint` names the weights' contents, since a label may be used twice. `==` leaves it out."""
@@ -64,7 +65,7 @@ class Completion:
     matched_stop: str
 
 
-@_loads_older_pickles
+@loads_older_pickles
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Prompt:
     """What was asked for about the input."""
@@ -85,7 +86,7 @@ class Usage:
     reasoning_tokens: int
 
 
-@_loads_older_pickles
+@loads_older_pickles
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Diagnostics:
     trace_id: str
@@ -135,14 +136,26 @@ class Generation:
         return {"role": "assistant", "content": self.text} | {k: v for k, v in extras.items() if v}
 
 
+@loads_older_pickles
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Model:
+    """A name that requests may give as their model. Only an adapter has an `adapter_fingerprint`.
+
+    A tokenizer of release 0.1.0 sets nothing after `eos_token_ids`, and `==` leaves those fields out.
+    """
+
     name: str
     context_length: int
     vocab_size: int
     block_size: int
     bos_token_id: int | None
     eos_token_ids: tuple[int, ...]
+    kind: ModelKind = field(default="generator", compare=False)
+    pool: str = field(default="", compare=False)
+    adapter_fingerprint: str = field(default="", compare=False)
+    ready: bool = field(default=False, compare=False)
+    dimensions: int = field(default=0, compare=False)
+    prompt_names: tuple[str, ...] = field(default=(), compare=False)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -163,7 +176,7 @@ class ControlResult:
     done: bool
 
 
-@_loads_older_pickles
+@loads_older_pickles
 @dataclass(frozen=True, slots=True, kw_only=True)
 class WorkerStatus:
     """`state` is the proto's WorkerState in lower case and without its prefix, such as "ready".
@@ -190,6 +203,7 @@ class WorkerStatus:
     weights_fingerprint: str = field(default="", compare=False)
     problem: str = field(default="", compare=False)
     shoal_version: str = field(default="", compare=False)
+    pool: str = field(default="", compare=False)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -204,12 +218,40 @@ class Batching:
     max_running: int | None
 
 
-@_loads_older_pickles
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Adapter:
+    """`problems` says, for each worker that could not get the adapter, why not."""
+
+    name: str
+    source: str
+    fingerprint: str
+    slotted_worker_ids: tuple[str, ...]
+    problems: dict[str, str] = field(hash=False)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Pool:
+    """One model, with its own workers, queue and desired state."""
+
+    name: str
+    served_names: tuple[str, ...]
+    queued_requests: int
+    paused: bool
+    weights_version: str
+    weights_fingerprint: str
+    batching: Batching
+    adapters: tuple[Adapter, ...]
+
+
+@loads_older_pickles
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Cluster:
+    """`paused`, `batching` and the weights are those of the first of the `pools`."""
+
     workers: tuple[WorkerStatus, ...]
     queued_requests: int
     paused: bool
     weights_version: str
     batching: Batching
     weights_fingerprint: str = field(default="", compare=False)
+    pools: tuple[Pool, ...] = field(default=(), compare=False)

@@ -57,6 +57,8 @@ class Resumption:
         request = pb.GenerateRequest()
         request.CopyFrom(self._request)
         request.request_id = self._transcript.request_id
+        # The model's name may have been moved since the stream began, or its adapter replaced.
+        request.pinned_model = self._transcript.pinned_model or request.pinned_model
         self._only_prompt = len(self._transcript.finish_reasons) == self._n
         if self._only_prompt or self._n == 1:
             self._earlier = self._usage_of(delivered)

@@ -10,7 +10,7 @@ class Transcript:
     """Accepts chunks until `end` or `fail` is called."""
 
     def __init__(self) -> None:
-        self.request_id = ""
+        self.request_id = self.pinned_model = ""
         self.count = 0
         self.finish_reasons: dict[int, int] = {}  # by index, of the completions that have ended
         self._pieces: dict[int, list[pb.Completion]] = {}
@@ -42,7 +42,7 @@ class Transcript:
                     self.finish_reasons[chunk.delta.index] = chunk.delta.finish_reason
                 return replies.completion(chunk.delta)
             if chunk.status == pb.STREAM_STATUS_START:
-                self.request_id = chunk.request_id
+                self.request_id, self.pinned_model = chunk.request_id, chunk.pinned_model
             elif chunk.status == pb.STREAM_STATUS_END:
                 self._last = chunk
         return None

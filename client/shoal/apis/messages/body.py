@@ -154,5 +154,5 @@ def read_message(value: object) -> Query:
 
 def read_token_count(value: object) -> TokenQuery:
     body, unknown = read_body(_MessageBody, value)
-    request = pb.TokenizeRequest(chat=body.chat())
+    request = pb.TokenizeRequest(chat=body.chat(), model=body.model)
     return TokenQuery(unknown=unknown, names=_NAMES, model=body.model, request=request)

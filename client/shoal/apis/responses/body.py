@@ -146,5 +146,5 @@ def _settings_text(body: Json) -> str:
 
 def read_input_token_count(value: object) -> TokenQuery:
     body, unknown = read_body(_ResponseBody, value)
-    request = pb.TokenizeRequest(chat=body.chat(ToolTable()))
+    request = pb.TokenizeRequest(chat=body.chat(ToolTable()), model=body.model)
     return TokenQuery(unknown=unknown, names=_NAMES, model=body.model, request=request)

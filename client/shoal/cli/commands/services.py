@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import Field, fields
 from typing import Annotated, Any
 
-from typer import Option
+from typer import CallbackParam, Context, Option
 
 from shoal.cli.input.flags import Command, with_parameters
 from shoal.cli.output.terminal import CommandError
@@ -34,8 +34,19 @@ _SUMMARIES = {
 }
 
 
+_MAY_HOLD_SPACES = ("model", "served_model_name")
+
+
 def variable_name(name: str) -> str:
     return "SHOAL_" + name.replace("-", "_").upper()
+
+
+def _split_variable_at_lines(context: Context, flag: CallbackParam, values: list[str] | None) -> Any:
+    """Typer splits a repeated flag's variable at all white space, but a folder or a name may hold spaces."""
+    source = context.get_parameter_source(str(flag.name))
+    if source is None or source.name != "ENVIRONMENT":
+        return values
+    return [line for line in os.environ[str(flag.envvar)].splitlines() if line.strip()]
 
 
 def parameter(field: Field[Any]) -> inspect.Parameter:
@@ -43,8 +54,9 @@ def parameter(field: Field[Any]) -> inspect.Parameter:
     if field.default is True:
         declaration += "/" + flag_name(f"no_{field.name}")
     metavar = field.metadata["metavar"] or "|".join(field.metadata.get("choices", ())) or None
-    option = Option(declaration, help=field.metadata["help"], metavar=metavar)
     repeats = field.metadata.get("repeats")
+    callback = _split_variable_at_lines if repeats and field.name in _MAY_HOLD_SPACES else None
+    option = Option(declaration, help=field.metadata["help"], metavar=metavar, callback=callback)
     return inspect.Parameter(
         field.name,
         inspect.Parameter.KEYWORD_ONLY,
