@@ -24,7 +24,7 @@ _MODEL_KINDS: dict[int, results.ModelKind] = {
 }
 
 
-def _copy(kind: type[T], message: Message, **converted: Any) -> T:
+def _copy(kind: type[T], message: Message, /, **converted: Any) -> T:
     """Builds a dataclass from the message's fields of the same names, and the `converted` ones."""
     for field in fields(kind):  # type: ignore[arg-type]
         if field.name not in converted:
