@@ -48,13 +48,16 @@ def read_json(path: Path, optional: bool = False) -> Json:
     """An optional file that is missing reads as an empty object."""
     if optional and not os.path.lexists(path):
         return {}
-    try:
-        content = json.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
-        raise SetupError(f"cannot read {path}: it is not valid JSON: {error}") from None
-    if not isinstance(content, dict):
+    if not isinstance(content := read_json_value(path), dict):
         raise SetupError(f"cannot read {path}: it must hold a JSON object")
     return content
+
+
+def read_json_value(path: Path) -> object:
+    try:
+        return json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise SetupError(f"cannot read {path}: it is not valid JSON: {error}") from None
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -64,11 +67,11 @@ def weight_files(folder: Path) -> list[Path]:
         return [whole]
     if (index := folder / "model.safetensors.index.json").exists():
         places = read_json(index).get("weight_map")
-        if not isinstance(places, dict) or not all(map(_is_file_name, places.values())):
+        if not isinstance(places, dict) or not all(map(is_file_name, places.values())):
             raise SetupError(f"{index}: weight_map must give each tensor a file in the same folder")
         return [folder / name for name in sorted(set(places.values()))]
     return sorted(folder.glob("*.safetensors"))
 
 
-def _is_file_name(name: object) -> bool:
+def is_file_name(name: object) -> bool:
     return isinstance(name, str) and name.isprintable() and Path(name).name == name

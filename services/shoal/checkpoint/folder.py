@@ -11,6 +11,7 @@ from shoal.checkpoint.gguf.names import files_in, refuse_untagged
 from shoal.checkpoint.progress import ReadProgress
 from shoal.checkpoint.quantization.tensors import combine_quantized
 from shoal.checkpoint.safetensors_file import StoredTensor, list_tensors
+from shoal.checkpoint.sentence_files import SentenceFiles, has_pooling_module, read_sentence_files
 from shoal.checkpoint.stacked_experts import unstack_experts
 from shoal.common.errors import SetupError
 from shoal.models.spec import ModelSpec
@@ -32,6 +33,12 @@ class ModelFolder:
 
     def generation_config(self) -> Json:
         return read_json(self._folder / "generation_config.json", optional=True)
+
+    def has_pooling_module(self) -> bool:
+        return has_pooling_module(self._folder)
+
+    def sentence_files(self) -> SentenceFiles:
+        return read_sentence_files(self._folder)
 
     def has_tokenizer(self) -> bool:
         return tokenizer_files.has_tokenizer(self._folder)

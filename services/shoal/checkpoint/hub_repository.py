@@ -7,7 +7,7 @@ several files also leaves the commit's list of files there, and only that list p
 import glob
 import logging
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -22,7 +22,7 @@ from huggingface_hub import (
     try_to_load_from_cache,
 )
 
-from shoal.checkpoint.files import weight_files
+from shoal.checkpoint.files import read_json, weight_files
 from shoal.checkpoint.gguf.header_copy import copy_header
 from shoal.checkpoint.gguf.names import (
     choose_model,
@@ -32,15 +32,20 @@ from shoal.checkpoint.gguf.names import (
     part_names,
     refuse_untagged,
 )
+from shoal.checkpoint.sentence_files import INPUT_FILES, MODEL_FILE, MODULES_FILE
 from shoal.checkpoint.tokenizer_files import FURTHER_TEMPLATES, has_tokenizer
 from shoal.common.errors import SetupError
+from shoal.models.families import ENCODERS
 
 log = logging.getLogger("shoal.checkpoint.hub")  # `shoal fetch` shows that module's log.
 
 # Subfolders, and files that are named "consolidated", hold further copies in other formats.
 _TOKENIZER_FILE = re.compile(r"tokenizer\.json|merges\.txt|tiktoken\.model|tekken\.json")
+_WORDPIECE_FILE = "vocab.txt"  # is needed only where there is no tokenizer.json
+_MODULE_FILE = re.compile(r"[0-9]+_[^/]*/config\.json")  # of sentence-transformers, such as 1_Pooling's
 _SMALL_FILE = re.compile(
     rf"(?!consolidated)[^/]*\.json|({FURTHER_TEMPLATES}/)?[^/]*\.jinja|{_TOKENIZER_FILE.pattern}"
+    rf"|{_MODULE_FILE.pattern}"
 )
 _WEIGHT_FILE = re.compile(r"(?!consolidated)[^/]*\.safetensors")
 
@@ -79,7 +84,11 @@ class Repository:
         if (missing := self._missing(snapshot)) is not None:
             return [file for file in missing if not file.startswith(f"{FURTHER_TEMPLATES}/")]
         # Without the list, the cache still knows of each file that was asked for and is not on the hub.
-        needed = ("tokenizer_config.json", "generation_config.json")
+        needed = ["tokenizer_config.json", "generation_config.json"]
+        if (snapshot / MODULES_FILE).exists():
+            needed[1:] = MODEL_FILE, INPUT_FILES[0]
+        elif read_json(snapshot / "config.json").get("model_type") in list(ENCODERS):
+            needed[1:] = [MODULES_FILE]
         look_up = partial(try_to_load_from_cache, self._name, revision=snapshot.name)
         return [file for file in needed if look_up(file) is None]
 
@@ -195,9 +204,11 @@ class Repository:
         except errors.CachedRepoTreeNotFoundError:
             return None
 
-    def _wanted(self, files: Iterable[str]) -> list[str]:
+    def _wanted(self, files: list[str]) -> list[str]:
         patterns = (_SMALL_FILE, _WEIGHT_FILE) if self._weights else (_SMALL_FILE,)
-        return [file for file in files if any(pattern.fullmatch(file) for pattern in patterns)]
+        wanted = [file for file in files if any(pattern.fullmatch(file) for pattern in patterns)]
+        needs_wordpiece = _WORDPIECE_FILE in files and not any(map(_TOKENIZER_FILE.fullmatch, files))
+        return wanted + [_WORDPIECE_FILE] * needs_wordpiece
 
     def _missing(self, snapshot: Path) -> list[str] | None:
         """The wanted files that a snapshot lacks. None if the cache has no list of the commit's files."""

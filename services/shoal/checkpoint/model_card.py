@@ -2,17 +2,19 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
 from shoal.checkpoint.model_config import read_config_and_spec
-from shoal.checkpoint.model_files import open_model
+from shoal.checkpoint.model_files import ModelFiles, open_model
 from shoal.common.diffusion_blocks import DiffusionBlocks
 from shoal.common.errors import SetupError
 from shoal.common.settings import ModelSettings
+from shoal.models.config import ModelConfig
+from shoal.models.spec import ModelSpec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +40,7 @@ class ModelCard:
     eos_ids: tuple[int, ...]
     suppressed_ids: tuple[int, ...]  # The publisher says that these must never be drawn.
     generation: dict[str, Any]  # generation_config.json
-    vocabulary: str  # a fingerprint of what each token id means, and of the blocks
+    vocabulary: str  # a fingerprint of what each token id means, and of the blocks or the pooling
     pooling: PoolingCard | None = None  # None for a model that generates
 
     @property
@@ -51,7 +53,7 @@ def read_card(path: Path, settings: ModelSettings | None = None) -> ModelCard:
     config, spec = read_config_and_spec(files, settings)
     vocab_size, blocks = spec.vocab_size, spec.blocks
     tokenizer, generation = files.token_lists(), files.generation_config()
-    tokenizer_config = files.tokenizer_config()
+    tokenizer_config, pooling = files.tokenizer_config(), pooling_card(files, config, spec)
     try:
         added = {token["content"]: token["id"] for token in tokenizer.get("added_tokens") or ()}
         eos_token = tokenizer_config.get("eos_token")
@@ -59,9 +61,8 @@ def read_card(path: Path, settings: ModelSettings | None = None) -> ModelCard:
         named = (generation.get("eos_token_id"), config.get("eos_token_id"), added.get(eos_token))
         every = (each for ids in named for each in (ids if isinstance(ids, list) else [ids]))
         eos_ids = tuple(sorted({each for each in every if each is not None and 0 <= each < vocab_size}))
-        meaning = json.dumps(
-            [vocab_size, tokenizer["model"]["vocab"], added, *(blocks or ())], sort_keys=True
-        )
+        extras = [asdict(pooling), spec.context_length] if pooling else blocks or ()
+        meaning = json.dumps([vocab_size, tokenizer["model"]["vocab"], added, *extras], sort_keys=True)
         return ModelCard(
             vocab_size=vocab_size,
             context_length=spec.context_length - spec.context_length % spec.block_size,
@@ -71,9 +72,39 @@ def read_card(path: Path, settings: ModelSettings | None = None) -> ModelCard:
             suppressed_ids=_suppressed_ids(generation, vocab_size),
             generation=generation,
             vocabulary=xxhash.xxh3_64_hexdigest(meaning.encode()),
+            pooling=pooling,
         )
     except (KeyError, TypeError, ValueError) as error:
         raise SetupError(f"cannot serve {path} ({spec.family}): its files lack or garble {error}") from None
+
+
+def pooling_card(files: ModelFiles, config: ModelConfig, spec: ModelSpec) -> PoolingCard | None:
+    if spec.pooling is None:
+        return None
+    described, is_reranker = files.sentence_files(), spec.pooling.head is not None
+    try:
+        sigmoid = is_reranker and _has_sigmoid(config, described.activation)
+    except ValueError as error:
+        raise SetupError(f"{files.config_path.parent}: {error}") from None
+    return PoolingCard(
+        is_reranker=is_reranker,
+        dimensions=spec.output_size,
+        normalises=described.normalises,
+        sigmoid=sigmoid,
+        lower_case=described.lower_case,
+        prompts=described.prompts,
+        default_prompt_name=described.default_prompt_name,
+        pools_prompt=described.pools_prompt,
+    )
+
+
+def _has_sigmoid(config: ModelConfig, activation: str | None) -> bool:
+    """Earlier releases of sentence-transformers named the activation in config.json, in one of two places."""
+    activation = activation or config.nested("sentence_transformers").get("activation_fn")
+    named = str(activation or config.get("sbert_ce_default_activation_function", "torch.nn.Sigmoid"))
+    if not named.startswith("torch.") or not named.endswith((".Sigmoid", ".Identity")):
+        raise ValueError(f"the reranker's activation {named} is not supported, only Sigmoid and Identity")
+    return named.endswith(".Sigmoid")
 
 
 def _suppressed_ids(generation: dict[str, Any], vocab_size: int) -> tuple[int, ...]:

@@ -10,6 +10,7 @@ from shoal.checkpoint.gguf.model import GgufModel
 from shoal.checkpoint.gguf.names import is_gguf
 from shoal.checkpoint.progress import ReadProgress
 from shoal.checkpoint.safetensors_file import StoredTensor
+from shoal.checkpoint.sentence_files import SentenceFiles
 from shoal.models.spec import ModelSpec
 
 if TYPE_CHECKING:
@@ -26,6 +27,11 @@ class ModelFiles(Protocol):
 
     def generation_config(self) -> Json:
         """generation_config.json, or an empty object."""
+
+    def has_pooling_module(self) -> bool:
+        """Whether sentence-transformers would make an embedder of the model, even if it is a decoder."""
+
+    def sentence_files(self) -> SentenceFiles: ...
 
     def has_tokenizer(self) -> bool: ...
 

@@ -1,6 +1,6 @@
 """Loads a model's tokenizer and chat templates.
 
-The tokenizer is in tokenizer.json, in the older vocab.json and merges.txt, or in a maker's own kind of file.
+The tokenizer is in tokenizer.json, in the older files of a vocabulary, or in a maker's own kind of file.
 """
 
 import json
@@ -30,9 +30,11 @@ _PATTERNS = (
     "added_tokens.json",
     "vocab.json",
     "merges.txt",
+    "vocab.txt",
     "chat_template.jinja",
     f"{FURTHER_TEMPLATES}/*.jinja",
 )
+_OLDER_FILES = (("vocab.json", "merges.txt"), ("vocab.txt",))  # of BPE, and of WordPiece
 # For each maker's own file, what gives the files that transformers reads.
 _CONVERTERS = {
     kimi_tokenizer.TIKTOKEN_FILE: kimi_tokenizer.converted_files,
@@ -45,8 +47,10 @@ def has_tokenizer(folder: Path) -> bool:
 
 
 def needs_converting(folder: Path) -> bool:
-    found = [(folder / name).exists() for name in ("tokenizer.json", "vocab.json", "merges.txt")]
-    return found == [False, True, True] or _converter(folder) is not None
+    if (folder / "tokenizer.json").exists():
+        return False
+    is_older = any(all((folder / name).exists() for name in names) for names in _OLDER_FILES)
+    return is_older or _converter(folder) is not None
 
 
 def _converter(folder: Path) -> Callable[[Path], dict[str, str]] | None:

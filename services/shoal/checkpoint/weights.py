@@ -81,7 +81,7 @@ class Checkpoint:
         self.stamp = {file: _stamp(file) for file in files.weight_files()}
         found = files.tensors(spec, self.progress)
         embedding, head_name = f"{spec.names.embedding}.weight", f"{spec.names.head}.weight"
-        head = found.get(head_name) if spec.tied_embeddings else None
+        head = found.get(head_name) if spec.tied_embeddings and not spec.pooling else None
         if head:
             found.setdefault(embedding, head)
             _check_tensor(head, shapes[embedding])

@@ -30,6 +30,10 @@ class ModelConfig:
             "text_config's model_type", self.nested("text_config").get("model_type", default), meanings
         )
 
+    def architectures(self) -> list[str]:
+        named = self.get("architectures") or []
+        return list(map(str, named if isinstance(named, list) else [named]))
+
     def with_defaults(self, **defaults: object) -> "ModelConfig":
         return ModelConfig({**defaults, **self._fields})
 

@@ -16,7 +16,7 @@ _FIRST_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "sdar", "s
 
 
 def identity_text(spec: ModelSpec, config: ModelConfig) -> str:
-    if spec.family not in _FIRST_FAMILIES:
+    if spec.family not in _FIRST_FAMILIES or spec.pooling:
         return _describe(spec)
     rope, feed_forward = spec.attentions[0].rope, spec.layers[0].feed_forward
     # The flat form has no place for YaRN or for another activation, both of which that release refused.

@@ -259,10 +259,11 @@ class ModelSpec:
     context_length: int
     hidden_size: int
     layers: tuple[Layer, ...]
-    final_norm: Norm
-    tied_embeddings: bool
+    final_norm: Norm  # Where the layers have `norms_after`, this one comes first, on the embeddings.
+    tied_embeddings: bool  # True for a model that pools, which has no table for a head
     embedding_scale: float = 1.0
     learned_positions: int = 0  # the rows of a table of position embeddings, which are added to the tokens'
+    skipped_positions: int = 0  # the first rows of that table, which no token uses
     blocks: DiffusionBlocks | None = None
     layer_inputs: LayerInputs | None = None
     logit_cap: float | None = None  # The logits become cap * tanh(logit / cap).
@@ -306,6 +307,11 @@ class ModelSpec:
         if self.pooling is None:
             return self.vocab_size
         return 1 if self.pooling.head else self.hidden_size
+
+    @property
+    def feeds_whole_sequences(self) -> bool:
+        """Whether a sequence must run in one step. Only a causal model's last row can come later."""
+        return self.bidirectional or (self.pooling is not None and self.pooling.mode != PoolingMode.LAST)
 
     @property
     def block_size(self) -> int:

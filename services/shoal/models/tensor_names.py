@@ -3,7 +3,7 @@
 The defaults are Llama's. For a part that Llama lacks, they are those of the first family that had the part.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 # How multimodal checkpoints name their text model's tensors, as `aliases`.
 MULTIMODAL_PREFIXES = (("language_model.", ""), ("model.language_model.", "model."))
@@ -15,6 +15,8 @@ class TensorNames:
     positions: str = "model.embed_positions"
     final_norm: str = "model.norm"
     head: str = "lm_head"
+    token_types: str = "embeddings.token_type_embeddings"
+    score_head: tuple[str, str] = ("pooler.dense", "classifier")
     layers: str = "model.layers"
     layer_inputs_table: str = "model.embed_tokens_per_layer"
     layer_inputs_projection: str = "model.per_layer_model_projection"
@@ -72,8 +74,19 @@ class TensorNames:
     interleaved_experts: bool = False  # whether a stack of experts has each gate's row beside its up's
     # Other ways in which the family is saved: a prefix of names in the files, and the prefix that it means.
     aliases: tuple[tuple[str, str], ...] = ()
+    old_endings: tuple[tuple[str, str], ...] = ()  # the same for the ends of names
+
+    def without_head(self) -> "TensorNames":
+        """Also for a decoder that was saved without its head, and so without the prefix "model."."""
+        if not self.embedding.startswith("model."):
+            return self
+        text_model = ("language_model.model.", "model."), ("language_model.", "model.")
+        return replace(self, aliases=(*text_model, *self.aliases, ("model.", "model."), ("", "model.")))
 
     def canonical(self, stored_name: str) -> str:
+        for stored, meant in self.old_endings:
+            if stored_name.endswith(stored):
+                stored_name = stored_name.removesuffix(stored) + meant
         for stored, meant in self.aliases:
             if stored_name.startswith(stored):
                 return meant + stored_name.removeprefix(stored)

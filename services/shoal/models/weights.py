@@ -159,3 +159,5 @@ class ModelWeights(Generic[Matrix, Vector]):
     layer_inputs: LayerInputSources[Matrix, Vector] | None
     layers: Sequence[LayerWeights[Matrix, Vector]]
     final_norm: NormWeights[Vector]
+    token_types: Matrix | None
+    score_head: MlpWeights[Matrix] | None  # a reranker's

@@ -18,6 +18,7 @@ from shoal.checkpoint.gguf.tokenizer import describe_tokenizer
 from shoal.checkpoint.gguf.vocabulary import GgufVocabulary, chat_templates, has_vocabulary
 from shoal.checkpoint.progress import ReadProgress
 from shoal.checkpoint.safetensors_file import StoredTensor
+from shoal.checkpoint.sentence_files import SentenceFiles
 from shoal.common.errors import SetupError
 from shoal.models.families import GGUF_ARCHITECTURES
 from shoal.models.gguf_architecture import GgufArchitecture
@@ -69,6 +70,12 @@ class GgufModel:
                     raise ValueError("tokenizer.ggml.suppress_tokens must be an array of token ids")
                 config["suppress_tokens"] = suppressed.tolist()
         return config
+
+    def has_pooling_module(self) -> bool:
+        return False
+
+    def sentence_files(self) -> SentenceFiles:
+        return SentenceFiles()
 
     def has_tokenizer(self) -> bool:
         return has_vocabulary(self._metadata)

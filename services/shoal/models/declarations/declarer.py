@@ -29,7 +29,7 @@ class Declarer(Generic[Matrix, Vector]):
         return self.spec.names
 
     def within(self, name: str) -> Self:
-        return replace(self, prefix=f"{self.prefix}{name}.")
+        return replace(self, prefix=f"{self.prefix}{name}.") if name else self
 
     def matrix(self, parts: Sequence[Part], **options: Any) -> Matrix:
         """`options` are fields of LinearParameters."""
@@ -65,9 +65,9 @@ class Declarer(Generic[Matrix, Vector]):
         bias = Parameter(f"{self.prefix}{name}.bias", (outputs,))
         return Parameter(f"{self.prefix}{name}.weight", (outputs, inputs)), bias if biased else None
 
-    def table(self, name: str, rows: int, width: int, sharding: Sharding) -> Matrix:
+    def table(self, name: str, rows: int, width: int, sharding: Sharding, **options: Any) -> Matrix:
         weight = Parameter(f"{self.prefix}{name}.weight", (rows, width), sharding)
-        return self.matrix([(weight, None)], transposed=False, role=Role.TABLE)
+        return self.matrix([(weight, None)], **{"transposed": False, "role": Role.TABLE, **options})
 
     def vector(
         self, name: str, size: int, neutral: float | None = None, prepare: Preparation | None = None

@@ -2,18 +2,21 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from shoal.models.declarations.attention import declare_attention, declare_latent_attention
 from shoal.models.declarations.declarer import Declarer
 from shoal.models.declarations.feed_forward import declare_feed_forward
 from shoal.models.declarations.recurrent import declare_delta_net, declare_short_convolution
-from shoal.models.parameters import Sharding
-from shoal.models.spec import DeltaNet, Layer, LayerInputs, Mixer, ShortConvolution
+from shoal.models.parameters import Role, Selection, Sharding
+from shoal.models.spec import DeltaNet, Layer, LayerInputs, Mixer, Mlp, ShortConvolution
 from shoal.models.weights import (
     LayerInputSources,
     LayerInputWeights,
     LayerWeights,
     Matrix,
     MixerWeights,
+    MlpWeights,
     ModelWeights,
     NormWeights,
     Vector,
@@ -26,13 +29,32 @@ def declare_model(model: Declarer[Matrix, Vector]) -> ModelWeights[Matrix, Vecto
     embedding = head = model.table(names.embedding, spec.vocab_size, hidden, Sharding.VOCABULARY)
     if not spec.tied_embeddings:
         head = model.table(names.head, spec.vocab_size, hidden, Sharding.VOCABULARY)
-    positions = None
-    if spec.learned_positions:
-        positions = model.table(names.positions, spec.learned_positions, hidden, Sharding.WHOLE)
+    positions = _positions(model) if spec.learned_positions else None
+    token_types = None
+    if spec.token_types:
+        token_types = model.table(
+            names.token_types, spec.token_types, hidden, Sharding.WHOLE, role=Role.UNROUNDED
+        )
     layer_inputs = _layer_input_sources(model, spec.layer_inputs) if spec.layer_inputs else None
     layers = [_layer(model.within(f"{names.layers}.{at}"), layer) for at, layer in enumerate(spec.layers)]
     final_norm = model.norm(names.final_norm, spec.final_norm)
-    return ModelWeights(embedding, head, positions, layer_inputs, layers, final_norm)
+    score_head = _score_head(model, spec.pooling.head) if spec.pooling and spec.pooling.head else None
+    return ModelWeights(embedding, head, positions, layer_inputs, layers, final_norm, token_types, score_head)
+
+
+def _positions(model: Declarer[Matrix, Vector]) -> Matrix:
+    rows, skipped = model.spec.learned_positions, model.spec.skipped_positions
+    used = [Selection(0, np.arange(skipped, rows))] if skipped else []
+    return model.table(model.names.positions, rows, model.spec.hidden_size, Sharding.WHOLE, selections=used)
+
+
+def _score_head(model: Declarer[Matrix, Vector], spec: Mlp) -> MlpWeights[Matrix]:
+    up, down = model.names.score_head
+    return MlpWeights(
+        spec,
+        model.matrix([model.whole(up, spec.size, model.spec.hidden_size, spec.bias)], role=Role.UNROUNDED),
+        model.matrix([model.whole(down, 1, spec.size, spec.bias)], role=Role.UNROUNDED),
+    )
 
 
 def _layer(here: Declarer[Matrix, Vector], layer: Layer) -> LayerWeights[Matrix, Vector]:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from shoal.models.config import ModelConfig
 from shoal.models.families import (
+    bert,
     deepseek,
     gemma3,
     gemma4,
@@ -34,7 +35,7 @@ class Family(NamedTuple):
     read: Callable[[ModelConfig], ModelSpec]
 
 
-# By model_type.
+# The decoders, by model_type.
 FAMILIES = {
     "deepseek_v3": Family("DeepseekV3ForCausalLM", deepseek.read),
     "gemma3": Family("Gemma3ForConditionalGeneration", gemma3.read),
@@ -73,6 +74,14 @@ FAMILIES = {
     "sdar_moe": Family("SDARMoeForCausalLM", sdar.read_moe),
     "smollm3": Family("SmolLM3ForCausalLM", smollm3.read),
 }
+
+# The encoders, by model_type. Each architecture's name ends in one of ENCODER_HEADS.
+ENCODERS = {
+    "bert": Family("Bert", bert.read),
+    "roberta": Family("Roberta", bert.read_roberta),
+    "xlm-roberta": Family("XLMRoberta", bert.read_roberta),
+}
+ENCODER_HEADS = ("Model", "ForMaskedLM", "ForPreTraining", bert.CLASSIFIER)
 
 # By general.architecture in a GGUF file.
 GGUF_ARCHITECTURES = {

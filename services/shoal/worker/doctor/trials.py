@@ -142,7 +142,7 @@ def _experts(ops: Ops, x: Any, weights: Weights) -> Any:
 
 def _mixer(ops: Ops, x: Any, weights: Weights) -> Any:
     mixer = weights.layers[0].mixer
-    return ops.project(Mixing(ops, 0, is_last=False).run(x, mixer), mixer.output)
+    return ops.project(Mixing(ops, 0, narrows=False).run(x, mixer), mixer.output)
 
 
 def _mlp_trial(embedding_scale: float = 1, **fields: Any) -> Trial:

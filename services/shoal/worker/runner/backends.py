@@ -12,7 +12,7 @@ from shoal.worker.host.gpus import count_gpus, obstacle_to_triton, why_no_gpu
 from shoal.worker.host.threads import kernel_cache_folder, thread_count
 from shoal.worker.kernels.backend import Backend
 from shoal.worker.kernels.cache_types import CacheType
-from shoal.worker.runner.limits import step_limits
+from shoal.worker.runner.limits import most_rows
 
 TRITON_CACHE_MANAGER = "shoal.worker.kernels.triton.disk_cache:CheckedCache"
 _TRITON_SETTINGS = ("dtype", "no_graphs", "no_tuning")
@@ -77,7 +77,7 @@ def _open_triton(
     from shoal.worker.kernels.triton.devices import Cuda, Interpreter
     from shoal.worker.kernels.triton.options import KernelOptions
 
-    _, most_rows = step_limits(spec, settings, on_gpu=device != "cpu")
+    rows = most_rows(spec, settings, on_gpu=device != "cpu")
     kernel_device = Interpreter(thread_count(settings)) if device == "cpu" else Cuda(device)
     options = KernelOptions(
         graphs=not settings.no_graphs,
@@ -85,7 +85,7 @@ def _open_triton(
         deterministic=settings.deterministic,
         dtype=settings.dtype,
     )
-    return TritonBackend(spec, kernel_device, most_rows, options, cache_type, settings.tensor_parallel)
+    return TritonBackend(spec, kernel_device, rows, options, cache_type, settings.tensor_parallel)
 
 
 def choose_device(settings: WorkerSettings) -> str:

@@ -35,7 +35,7 @@ class Decoder(Generic[Matrix, Vector]):
         self._weights = load_weights(spec, tensors, store, quantize)
 
     def forward(self, operations: Operations[Matrix, Vector, Rows]) -> Rows:
-        """Returns the logits: [logit rows, vocabulary]."""
+        """Returns the logits, or the vectors of a model that pools: [logit rows, the spec's output_size]."""
         return _Pass(operations, self._spec, self._sharded).run(self._weights)
 
 
@@ -50,31 +50,69 @@ class _Pass(Generic[Matrix, Vector, Rows]):
         hidden = self._summed(ops.embed(weights.embedding, spec.embedding_scale))
         if weights.positions is not None:
             hidden = ops.embed_positions(weights.positions, hidden)
+        if weights.token_types is not None:
+            hidden = ops.embed_token_types(weights.token_types, hidden)
+        pooling = spec.pooling.mode if spec.pooling and spec.pooling.mode.reads_every_row else None
+        last = len(weights.layers) - 1
+        mixings = [Mixing(ops, at, narrows=at == last and not pooling) for at in range(last + 1)]
+        run_layers = self._norms_after if spec.layers[0].norms_after else self._norms_before
+        hidden = run_layers(hidden, weights, mixings)
+        if spec.pooling is None:
+            return self._logits(hidden, weights.head)
+        pooled = ops.pool_rows(hidden, pooling) if pooling else hidden
+        head = weights.score_head
+        return ops.project(ops.project_up(pooled, head), head.down) if head else pooled
+
+    def _norms_before(
+        self, hidden: Rows, weights: ModelWeights[Matrix, Vector], mixings: list[Mixing[Matrix, Vector, Rows]]
+    ) -> Rows:
+        ops = self.ops
         layer_inputs = self._layer_inputs(hidden, weights.layer_inputs) if weights.layer_inputs else None
-        for number, layer in enumerate(weights.layers):
-            mixing = Mixing(ops, number, is_last=layer is weights.layers[-1])
-            hidden = self._feed_forward(self._mix(hidden, mixing, layer), layer)
+        for mixing, layer in zip(mixings, weights.layers, strict=True):
+            hidden = self._mix(ops.norm(hidden, layer.mixer_norm), hidden, mixing, layer)
+            hidden = self._feed_forward(ops.norm(hidden, layer.feed_forward_norm), hidden, layer)
             if layer_inputs is not None:
                 hidden = self._add_own_input(hidden, layer_inputs, mixing, layer)
             if layer.scale is not None:
                 hidden = ops.scale(hidden, layer.scale)
-        logits = ops.project(ops.norm(hidden, weights.final_norm), weights.head)
+        return ops.norm(hidden, weights.final_norm)
+
+    def _norms_after(
+        self,
+        embedded: Rows,
+        weights: ModelWeights[Matrix, Vector],
+        mixings: list[Mixing[Matrix, Vector, Rows]],
+    ) -> Rows:
+        ops = self.ops
+        hidden = ops.norm(embedded, weights.final_norm)
+        for mixing, layer in zip(mixings, weights.layers, strict=True):
+            hidden = ops.norm(self._mix(hidden, hidden, mixing, layer), layer.mixer_norm)
+            hidden = ops.norm(self._feed_forward(hidden, hidden, layer), layer.feed_forward_norm)
+        return hidden
+
+    def _logits(self, normed: Rows, head: Matrix) -> Rows:
+        ops, spec = self.ops, self.spec
+        logits = ops.project(normed, head)
         if self.sharded:
             logits = ops.all_gather(logits, spec.vocab_size)
         return ops.cap(logits, spec.logit_cap) if spec.logit_cap else logits
 
     def _mix(
-        self, hidden: Rows, mixing: Mixing[Matrix, Vector, Rows], layer: LayerWeights[Matrix, Vector]
+        self,
+        normed: Rows,
+        hidden: Rows,
+        mixing: Mixing[Matrix, Vector, Rows],
+        layer: LayerWeights[Matrix, Vector],
     ) -> Rows:
-        mixed = mixing.run(self.ops.norm(hidden, layer.mixer_norm), layer.mixer)
+        mixed = mixing.run(normed, layer.mixer)
         hidden = mixing.narrowed(hidden)
         if self._adds_directly(layer):
             return self.ops.project(mixed, layer.mixer.output, hidden)
         output = self._summed(self.ops.project(mixed, layer.mixer.output))
         return self._add(output, layer.output_norms[0] if layer.output_norms else None, hidden)
 
-    def _feed_forward(self, hidden: Rows, layer: LayerWeights[Matrix, Vector]) -> Rows:
-        normed, weights = self.ops.norm(hidden, layer.feed_forward_norm), layer.feed_forward
+    def _feed_forward(self, normed: Rows, hidden: Rows, layer: LayerWeights[Matrix, Vector]) -> Rows:
+        weights = layer.feed_forward
         if weights.branch_norms:
             output = self._normed_branches(hidden, normed, weights)
         elif self._adds_directly(layer):

@@ -1,10 +1,15 @@
 """How much a worker takes on at once, unless its settings say."""
 
+from dataclasses import replace
+
 from shoal.common.errors import SetupError
 from shoal.common.page_hashes import page_size_for
 from shoal.common.settings import WorkerSettings
 from shoal.models.spec import ModelSpec
 from shoal.worker.engine.kv_cache import CacheGroup
+
+_POOLING_STEP_TOKENS = 1024
+_STEPS_UNDER_WAY = 2  # The engine plans a step while the last one runs.
 
 
 def served_spec(spec: ModelSpec, settings: WorkerSettings) -> ModelSpec:
@@ -21,6 +26,8 @@ def cache_groups(served: ModelSpec) -> tuple[CacheGroup, ...]:
 def step_limits(spec: ModelSpec, settings: WorkerSettings, on_gpu: bool) -> tuple[int, int]:
     """max_running and max_step_tokens. A running diffusion sequence takes up to two blocks of each step."""
     running, tokens = (512, 4096) if on_gpu else (64, 256)
+    if spec.feeds_whole_sequences:  # No stream waits for its next token, so a step may be long.
+        tokens = max(tokens, _POOLING_STEP_TOKENS)
     if spec.blocks:
         rows, usual = 2 * spec.block_size, 128 if on_gpu else 32
         tokens = settings.max_step_tokens or max(tokens, rows * (settings.max_running or usual))
@@ -30,13 +37,28 @@ def step_limits(spec: ModelSpec, settings: WorkerSettings, on_gpu: bool) -> tupl
     return settings.max_running or running, settings.max_step_tokens or tokens
 
 
+def most_rows(served: ModelSpec, settings: WorkerSettings, on_gpu: bool) -> int:
+    """Of a step at the start-up limits. An input that must run whole may exceed max_step_tokens, alone."""
+    tokens = step_limits(served, settings, on_gpu)[1]
+    return max(tokens, served.context_length) if served.feeds_whole_sequences else tokens
+
+
+def with_cache_size(served: ModelSpec, settings: WorkerSettings, on_gpu: bool) -> WorkerSettings:
+    """A model that keeps nothing from one step to the next needs pages only for the steps under way."""
+    if settings.kv_cache_tokens is not None or not served.feeds_whole_sequences:
+        return settings
+    part_filled = step_limits(served, settings, on_gpu)[0] * page_size_for(served.block_size)
+    tokens = _STEPS_UNDER_WAY * (most_rows(served, settings, on_gpu) + part_filled)
+    return replace(settings, kv_cache_tokens=tokens)
+
+
 def most_step_tokens(spec: ModelSpec, settings: WorkerSettings, on_gpu: bool) -> int | None:
     """The largest step that the worker has memory for, or None where a step's memory grows on demand.
 
     On a GPU the KV cache takes nearly all that the weights and the start-up limit's steps leave. Triton's
     interpreter shares out its memory in the same way.
     """
-    return step_limits(spec, settings, on_gpu)[1] if on_gpu or settings.backend == "triton" else None
+    return most_rows(spec, settings, on_gpu) if on_gpu or settings.backend == "triton" else None
 
 
 def _context_length(spec: ModelSpec, asked: int | None) -> int:

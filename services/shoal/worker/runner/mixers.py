@@ -21,16 +21,17 @@ from shoal.worker.kernels.operations import Operations, Rows
 class Mixing(Generic[Matrix, Vector, Rows]):
     """One layer's mixer, up to its output matrix.
 
-    The last layer needs all rows only for what it stores for later tokens. Its result is the logit rows.
+    The last layer needs all rows only for what it stores for later tokens. So unless a pooling reads every
+    row, that layer `narrows`: its result is the logit rows.
     """
 
     ops: Operations[Matrix, Vector, Rows]
     layer: int
-    is_last: bool
+    narrows: bool
 
     def narrowed(self, x: Rows) -> Rows:
         """Of x, which has all the step's rows, those that the mixer's result has."""
-        return self.ops.keep_logit_rows(x) if self.is_last else x
+        return self.ops.keep_logit_rows(x) if self.narrows else x
 
     def run(self, x: Rows, weights: MixerWeights[Matrix, Vector]) -> Rows:
         if isinstance(weights, AttentionWeights):
@@ -49,7 +50,7 @@ class Mixing(Generic[Matrix, Vector, Rows]):
         queries = ops.rotate_and_store(qkv, self.layer, weights.qk_norms)
         if spec.query_growth:
             queries = ops.scale_queries(queries, spec.query_growth)
-        attended = ops.attend(queries, self.layer, weights.sinks, self.is_last)
+        attended = ops.attend(queries, self.layer, weights.sinks, self.narrows)
         return attended if gates is None else ops.gate(attended, self.narrowed(gates), Activation.SIGMOID)
 
     def _latent_attention(self, x: Rows, weights: LatentWeights[Matrix, Vector]) -> Rows:
@@ -69,7 +70,7 @@ class Mixing(Generic[Matrix, Vector, Rows]):
             key_rope,
             self.layer,
         )
-        attended = ops.attend(queries, self.layer, None, self.is_last)
+        attended = ops.attend(queries, self.layer, None, self.narrows)
         return ops.project_heads(attended, weights.latent_to_values, heads)
 
     def _delta_net(self, x: Rows, weights: DeltaNetWeights[Matrix, Vector]) -> Rows:

@@ -9,7 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from shoal.checkpoint.model_config import describe_difference, read_spec
+from shoal.checkpoint.model_card import PoolingCard, pooling_card
+from shoal.checkpoint.model_config import describe_difference, read_config_and_spec
+from shoal.checkpoint.model_files import open_model
 from shoal.checkpoint.progress import ReadProgress
 from shoal.checkpoint.tensors import Tensor
 from shoal.checkpoint.weights import Checkpoint, RandomWeights, WeightSource
@@ -23,7 +25,13 @@ from shoal.worker.engine.step import Draw, Drawn, Sampling, Scoring, Step
 from shoal.worker.engine.step_times import StepTimes
 from shoal.worker.runner.backends import with_cache_type
 from shoal.worker.runner.device import Device
-from shoal.worker.runner.limits import cache_groups, most_step_tokens, served_spec, step_limits
+from shoal.worker.runner.limits import (
+    cache_groups,
+    most_step_tokens,
+    served_spec,
+    step_limits,
+    with_cache_size,
+)
 from shoal.worker.runner.memory_plan import MemoryPlan
 from shoal.worker.runner.out_of_memory import out_of_memory_refused
 from shoal.worker.runner.step_timing import RUN_ROWS, idle_step, time_steps
@@ -50,22 +58,25 @@ class ModelRunner:
         open_device: Callable[[ModelSpec, WorkerSettings], Device] = Device,
         released: bool = False,
     ) -> None:
-        self._spec = read_spec(folder, settings)
+        self._spec, self._pooling_card = _describe(folder, settings)
         self._settings = settings
         self.page_size = page_size_for(self._spec.block_size)
         self._parts = self.page_size // PAGE_SIZE
         self.vocab_size = self._spec.vocab_size
+        self.pooling = self._spec.pooling.mode if self._spec.pooling else None
+        self.feeds_whole_sequences = self._spec.feeds_whole_sequences
         served = served_spec(self._spec, settings)
         self.context_length, self.cache_groups = served.context_length, cache_groups(served)
         weights = self._open(folder, ReadProgress())  # First, since a device takes long to open.
         # The start-up weights decide the cache's type for good, since its size is planned only once.
         self._device = device = open_device(served, with_cache_type(served, settings, weights.is_quantized))
         device.compile()
+        self._settings = with_cache_size(served, settings, device.on_gpu)
         self.description, self.overlaps = device.description, device.overlaps
         self.state_bytes = device.state_bytes  # of one slot; 0 for a model without recurrent layers
         self.state_count = 0  # Like the cache's pages, the slots are counted at the first load.
         self.max_running, self.max_step_tokens = step_limits(self._spec, settings, device.on_gpu)
-        self.most_step_tokens = most_step_tokens(self._spec, settings, device.on_gpu)  # for Configure
+        self.most_step_tokens = most_step_tokens(served, settings, device.on_gpu)  # for Configure
         self.cheap_rows = 128 if device.on_gpu else 8
         self.step_times, self._timed_format = StepTimes.linear(self.cheap_rows), ""  # until they are measured
         self.fingerprint: str | None = None
@@ -85,6 +96,8 @@ class ModelRunner:
         return capacity_tokens(self.cache_groups)
 
     def forward(self, step: Step) -> None:
+        if len(step.token_types) and self._spec.token_types < 2:  # Such a model has one type for both texts.
+            step = replace(step, token_types=step.token_types[:0])
         self._device.forward(self._in_kernel_pages(step))
 
     def sample(self, draws: Sequence[Draw]) -> Callable[[], Drawn]:
@@ -98,7 +111,7 @@ class ModelRunner:
         return self._device.steps_by_launch()
 
     def logits(self) -> Tensor:
-        """A copy of the last pass's: [logit rows, vocabulary]."""
+        """A copy of the last pass's: [logit rows, vocabulary], or a vector for each if the model pools."""
         return self._device.logits()
 
     def check(self, folder: Path) -> str:
@@ -185,8 +198,9 @@ class ModelRunner:
         return found
 
     def _open(self, folder: Path, progress: ReadProgress) -> WeightSource:
-        spec = read_spec(folder, self._settings)
-        if difference := describe_difference(spec, self._spec):
+        spec, card = _describe(folder, self._settings)
+        difference = describe_difference(spec, self._spec)
+        if difference := difference or describe_difference(card, self._pooling_card, "pooling"):
             raise SetupError(f"{folder} is another model: its config has {difference}")
         if self._settings.random_weights:
             return RandomWeights(spec, progress)
@@ -198,8 +212,12 @@ class ModelRunner:
         # One step, so that no request pays for what a back end does on first use.
         block_size, weight_format = self._spec.block_size, self._settings.quantize or weights.format
         draws = [Draw(Sampling(temperature=1), scoring=Scoring())] * block_size
-        self._run(self._idle_step(memory, block_size, block_size), draws)
-        if weight_format != self._timed_format:
+        self.forward(self._idle_step(memory, block_size, block_size))
+        if self.pooling:
+            self.logits()
+        else:
+            self.sample(draws)()
+        if weight_format != self._timed_format and not self.pooling:
             self._time_steps(memory)
         self._device.trim()
         self._memory, self.cache_groups, self.state_count = memory, memory.groups, memory.state_count
@@ -229,6 +247,12 @@ class ModelRunner:
     def _run(self, step: Step, draws: list[Draw]) -> Drawn:
         self.forward(step)
         return self.sample(draws)()
+
+
+def _describe(folder: Path, settings: WorkerSettings) -> tuple[ModelSpec, PoolingCard | None]:
+    files = open_model(folder)
+    config, spec = read_config_and_spec(files, settings)
+    return spec, pooling_card(files, config, spec)
 
 
 def _require_same(folder: Path, found: str, expected: str) -> None:

@@ -14,10 +14,12 @@ from shoal.process.heap import trim_heap
 from shoal.worker.engine.step import Draw, Drawn, Step
 from shoal.worker.host.card_memory import free_card_memory
 from shoal.worker.host.free_memory import free_host_memory
+from shoal.worker.kernels.adapters import AdapterRoom, AdapterUpdates
 from shoal.worker.kernels.backend import ForwardPass
 from shoal.worker.kernels.cache_types import CacheType
 from shoal.worker.kernels.drawn_tokens import fill_drawn_tokens
 from shoal.worker.kernels.page_tables import HostPageTables
+from shoal.worker.kernels.reference.adapters import TorchAdapters
 from shoal.worker.kernels.reference.cache import TorchCache, page_bytes, state_bytes
 from shoal.worker.kernels.reference.operations import ReferenceOperations
 from shoal.worker.kernels.reference.sampler import confidence, sample_row
@@ -26,16 +28,21 @@ from shoal.worker.kernels.reference.weights import Linear, TorchStore
 
 class ReferenceExecutor:
     def __init__(
-        self, model: ForwardPass[Linear, torch.Tensor], cache: TorchCache, tick: Callable[[], None]
+        self,
+        model: ForwardPass[Linear, torch.Tensor],
+        cache: TorchCache,
+        tick: Callable[[], None],
+        adapters: TorchAdapters | None,
     ) -> None:
-        self._model, self._cache, self._tick = model, cache, tick
+        self._model, self._cache, self._tick, self._adapters = model, cache, tick, adapters
         self._page_tables = HostPageTables(len(cache.spec.windows))
         self._logits = torch.empty(0)
         self._drawn: list[int] = []
 
     def forward(self, step: Step) -> None:
         step = replace(step, tokens=fill_drawn_tokens(step.tokens, self._drawn))
-        operations = ReferenceOperations(self._cache, step, self._page_tables.update(step), self._tick)
+        tables = self._page_tables.update(step)
+        operations = ReferenceOperations(self._cache, step, tables, self._tick, self._adapters)
         self._logits = self._model.forward(operations)
 
     def sample(self, draws: Sequence[Draw]) -> Callable[[], Drawn]:
@@ -52,6 +59,10 @@ class ReferenceExecutor:
 
     def logits(self) -> NDArray[np.float32]:
         return self._logits.cpu().numpy()
+
+    def load_adapter(self, slot: int, updates: AdapterUpdates) -> None:
+        assert self._adapters
+        self._adapters.load(slot, updates)
 
 
 class ReferenceBackend:
@@ -84,7 +95,11 @@ class ReferenceBackend:
         return TorchStore(self._device)
 
     def executor(
-        self, model: ForwardPass[Linear, torch.Tensor], page_counts: Sequence[int], state_count: int = 0
+        self,
+        model: ForwardPass[Linear, torch.Tensor],
+        page_counts: Sequence[int],
+        state_count: int = 0,
+        adapters: AdapterRoom[Linear] | None = None,
     ) -> ReferenceExecutor:
         try:
             cache = TorchCache(
@@ -93,7 +108,7 @@ class ReferenceBackend:
         except RuntimeError:  # Another process took the memory after it was measured.
             size = np.dot(page_counts, self.page_bytes) + state_count * self.state_bytes
             raise SetupError(f"{self._device} has no room for a KV cache of {size / 1e6:,.0f} MB") from None
-        return ReferenceExecutor(model, cache, self._tick)
+        return ReferenceExecutor(model, cache, self._tick, adapters and TorchAdapters(adapters, self._device))
 
     def progress(self) -> int:
         return self._operations

@@ -10,6 +10,7 @@ from torch import Tensor, distributed
 from torch.nn import functional
 
 from shoal.common.page_hashes import PAGE_SIZE
+from shoal.common.pooling import PoolingMode
 from shoal.models.spec import (
     CLAMPED_SILU_LIMIT,
     CLAMPED_SILU_SLOPE,
@@ -28,6 +29,7 @@ from shoal.models.weights import (
     NormWeights,
 )
 from shoal.worker.engine.step import NO_STATE, Ints, Step
+from shoal.worker.kernels.reference.adapters import TorchAdapters
 from shoal.worker.kernels.reference.cache import TorchCache
 from shoal.worker.kernels.reference.recurrent import RowResults, convolve_rows, delta_rule_rows
 from shoal.worker.kernels.reference.weights import Linear
@@ -35,6 +37,8 @@ from shoal.worker.kernels.reference.weights import Linear
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.SILU: functional.silu,
     Activation.GELU_TANH: lambda x: functional.gelu(x, approximate="tanh"),
+    Activation.GELU: functional.gelu,
+    Activation.TANH: torch.tanh,
     Activation.SIGMOID: torch.sigmoid,
 }
 
@@ -135,7 +139,14 @@ class TorchOperations:
 class ReferenceOperations(TorchOperations):
     """Adds the operations that loop over a step's sequences or experts on the host."""
 
-    def __init__(self, cache: TorchCache, step: Step, page_tables: Ints, tick: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        cache: TorchCache,
+        step: Step,
+        page_tables: Ints,
+        tick: Callable[[], None],
+        adapters: TorchAdapters | None = None,
+    ) -> None:
         def on_device(values: Ints) -> Tensor:
             return torch.tensor(values, dtype=torch.int64, device=cache.device)
 
@@ -143,6 +154,20 @@ class ReferenceOperations(TorchOperations):
         self._step = step
         self._slots, self._page_tables = on_device(step.slots), on_device(page_tables)
         self._logit_rows = on_device(step.logit_rows)
+        self._token_types = on_device(step.token_types if len(step.token_types) else 0 * step.positions)
+        self._adapters = adapters if len(step.adapter_slots) else None
+        if self._adapters:
+            self._step_slots = on_device(np.repeat(step.adapter_slots, np.diff(step.starts)))
+            self._row_slots = self._step_slots  # of the rows that the operations are on now
+
+    def embed_token_types(self, table: Linear, onto: Tensor) -> Tensor:
+        return onto.add_(table.rows(self._token_types))
+
+    def project(self, x: Tensor, matrix: Linear, onto: Tensor | None = None) -> Tensor:
+        y = super().project(x, matrix)
+        if self._adapters:
+            self._adapters.add_updates(x, matrix, self._row_slots, y)
+        return y if onto is None else onto + y
 
     def mix_experts(
         self,
@@ -207,7 +232,9 @@ class ReferenceOperations(TorchOperations):
             stored = self._cache.read(layer, pages, keys % PAGE_SIZE).permute(1, 2, 0, 3)
             k, v = stored[0], stored[-1, ..., : attention.value_size]
             own = positions[rows, None]
-            visible = (keys // block_size <= own // block_size) & (keys > own - window)
+            visible = keys > own - window
+            if not self._cache.spec.bidirectional:
+                visible &= keys // block_size <= own // block_size
             attended[rows] = _attend(queries[rows].transpose(0, 1), k, v, visible, attention.scale, sinks)
         return attended.flatten(1)
 
@@ -225,7 +252,17 @@ class ReferenceOperations(TorchOperations):
         )
 
     def keep_logit_rows(self, x: Tensor) -> Tensor:
+        if self._adapters:
+            self._row_slots = self._step_slots[self._logit_rows]
         return x[self._logit_rows]
+
+    def pool_rows(self, x: Tensor, mode: PoolingMode) -> Tensor:
+        firsts, starts = self._step.logit_rows, self._step.starts
+        ends = starts[np.searchsorted(starts, firsts, "right")]
+        pooled = self.keep_logit_rows(x)
+        for number, (first, end) in enumerate(zip(firsts.tolist(), ends.tolist(), strict=True)):
+            pooled[number] = x[first:end].mean(0) if mode == PoolingMode.MEAN else x[first:end].amax(0)
+        return pooled
 
     def _rotated(self, heads: Tensor, attention: Attention) -> Tensor:
         return _rotate(heads, *rotation) if (rotation := self._rotation(attention)) else heads
