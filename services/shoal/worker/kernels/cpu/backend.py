@@ -12,8 +12,10 @@ from shoal.models.spec import ModelSpec
 from shoal.process.heap import trim_heap
 from shoal.worker.engine.step import Draw, Drawn, Step
 from shoal.worker.host.free_memory import free_host_memory
+from shoal.worker.kernels.adapters import AdapterRoom, AdapterUpdates
 from shoal.worker.kernels.backend import ForwardPass
 from shoal.worker.kernels.cache_types import CacheType
+from shoal.worker.kernels.cpu.adapters import AdapterSlots
 from shoal.worker.kernels.cpu.cache import allocate_cache, page_bytes
 from shoal.worker.kernels.cpu.draws import DrawRecords
 from shoal.worker.kernels.cpu.native.host import VECTOR_UNIT
@@ -38,11 +40,15 @@ class CpuExecutor:
         page_counts: Sequence[int],
         state_count: int,
         cache_type: CacheType,
+        adapters: AdapterRoom[CpuMatrix] | None,
     ) -> None:
         self._spec, self._pool, self._page_tables = spec, pool, HostPageTables(len(page_counts))
         self._has_states = bool(spec.recurrent)
+        self._adapters = AdapterSlots(adapters)
         caches, states = allocate_cache(spec, page_counts, cache_type), StateSlots(spec, state_count)
-        self._record = partial(Program, spec, model, caches, page_counts, states, pool.threads)
+        self._record = partial(
+            Program, spec, model, caches, page_counts, states, self._adapters, pool.threads
+        )
         self._program = program = self._record(_FIRST_CAPACITY)
         pool.reserve_scratch(max(program.forward.scratch_floats, program.sample.scratch_floats))
         self._logit_count = 0
@@ -56,7 +62,7 @@ class CpuExecutor:
         self._logit_count, program = 0, self._program
         tokens = fill_drawn_tokens(step.tokens, self._drawn)
         step_layout.post(step, tokens, page_tables, program.inbox, self._has_states)
-        self._pool.run(program.forward)
+        self._pool.run(program.adapted_forward if len(step.adapter_slots) else program.forward)
         step_layout.raise_any_fault(program.inbox)
         self._logit_count = len(step.logit_rows)
 
@@ -71,6 +77,9 @@ class CpuExecutor:
 
     def logits(self) -> Tensor:
         return np.array(self._program.logits.values[: self._logit_count, : self._program.logits.width])
+
+    def load_adapter(self, slot: int, updates: AdapterUpdates) -> None:
+        self._adapters.load(slot, updates)
 
 
 class CpuBackend:
@@ -99,11 +108,17 @@ class CpuBackend:
         return Packer()
 
     def executor(
-        self, model: ForwardPass[CpuMatrix, Tensor], page_counts: Sequence[int], state_count: int = 0
+        self,
+        model: ForwardPass[CpuMatrix, Tensor],
+        page_counts: Sequence[int],
+        state_count: int = 0,
+        adapters: AdapterRoom[CpuMatrix] | None = None,
     ) -> CpuExecutor:
-        return CpuExecutor(self._spec, self._pool, model, page_counts, state_count, self._cache_type)
+        return CpuExecutor(
+            self._spec, self._pool, model, page_counts, state_count, self._cache_type, adapters
+        )
 
-    def progress(self) -> bytes:
+    def progress(self) -> object:
         return self._pool.progress()
 
     def trim(self) -> None:

@@ -23,7 +23,7 @@ class Format(IntEnum):
     FLOAT32 = 2
 
 
-_FORMATS = {BFLOAT16: Format.BFLOAT16, FLOAT16: Format.FLOAT16, FLOAT32: Format.FLOAT32}
+FORMATS = {BFLOAT16: Format.BFLOAT16, FLOAT16: Format.FLOAT16, FLOAT32: Format.FLOAT32}
 
 
 class PackedMatrix(Struct):
@@ -54,7 +54,7 @@ def pack_floats(
         planes=planes,
         groups=groups,
         run_bytes=planes.shape[2],
-        format=_FORMATS[weight.dtype],
+        format=FORMATS[weight.dtype],
         bias=None if bias is None else _pad(bias[:outputs], len(weight)),
         inputs=inputs,
         outputs=outputs,

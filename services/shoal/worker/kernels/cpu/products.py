@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from shoal.checkpoint.tensors import Tensor
 from shoal.models.spec import Mixture
 from shoal.models.weights import MixtureWeights
 from shoal.worker.kernels.cpu.activations import Epilogue
+from shoal.worker.kernels.cpu.adapters import AdapterSlots
 from shoal.worker.kernels.cpu.buffers import BufferPlan
 from shoal.worker.kernels.cpu.integer.packing import IntegerMatrix
 from shoal.worker.kernels.cpu.native.host import LANES, STREAMS, WIDEST_TILE, round_up
@@ -23,17 +24,22 @@ from shoal.worker.kernels.cpu.operations.integer_linear import (
     allocate_rounded_rows,
 )
 from shoal.worker.kernels.cpu.operations.linear import Project
+from shoal.worker.kernels.cpu.operations.low_rank import Adaptation, ProjectDown
 from shoal.worker.kernels.cpu.operations.operation import Buffer, CpuOperation, RowSet
 from shoal.worker.kernels.cpu.operations.residual import Copy
 from shoal.worker.kernels.cpu.packing import PackedMatrix
 from shoal.worker.kernels.cpu.weights import CpuMatrix, Piece
 
+_NO_ADAPTATION = Adaptation(by_slot=cast(Any, None), reduced=None, stride=0)
+
 
 class Products:
     """Each method yields the operations to record. All of a program's products use its memory in turn."""
 
-    def __init__(self, buffers: BufferPlan) -> None:
-        self._buffers = buffers
+    def __init__(self, buffers: BufferPlan, adapters: AdapterSlots) -> None:
+        self._buffers, self._adapters = buffers, adapters
+        # Not with the buffers, whose memory every step touches. One vector more spreads rows over the cache.
+        self._reduced = mapped((buffers.rows, adapters.most_reduced_width + LANES))
         self._rounded: dict[tuple[int, int], RoundedRows] = {}
         self._routings: dict[Mixture, Routing] = {}
 
@@ -41,10 +47,16 @@ class Products:
         self, rows: RowSet, x: Buffer, matrix: CpuMatrix, target: Buffer, epilogue: Epilogue
     ) -> Iterator[CpuOperation]:
         """A piece writes whole tiles from wherever it starts. The next piece overwrites the excess."""
+        adaptations = [
+            Adaptation(by_slot=entries, reduced=self._reduced, stride=self._reduced.shape[1])
+            for entries in self._adapters.entries(matrix)
+        ]
+        if adaptations:
+            yield ProjectDown(rows=rows, source=x, adaptation=adaptations[0])
         column = 0
-        for piece in matrix:
+        for piece, adaptation in zip(matrix, adaptations or [_NO_ADAPTATION] * len(matrix), strict=True):
             columns = self._buffers.view(target, column, target.width)
-            yield from self._multiply(rows, x, [piece], columns, epilogue)
+            yield from self._multiply(rows, x, [piece], columns, epilogue, adaptation)
             column += piece.outputs
 
     def by_heads(self, rows: RowSet, x: Buffer, heads: CpuMatrix, target: Buffer) -> Iterator[CpuOperation]:
@@ -91,6 +103,7 @@ class Products:
         pieces: Sequence[Piece],
         target: Buffer,
         epilogue: Epilogue,
+        adaptation: Adaptation = _NO_ADAPTATION,
         by_expert: bool = False,
         heads: int = 1,
     ) -> Iterator[CpuOperation]:
@@ -104,14 +117,27 @@ class Products:
                 source = self._buffers.new(x.width, copies)
                 yield Copy(rows=rows, source=x, target=source)
             yield Project(
-                source=source, target=target, matrix=matrix, epilogue=epilogue, heads=heads, **shared
+                source=source,
+                target=target,
+                matrix=matrix,
+                adaptation=adaptation,
+                epilogue=epilogue,
+                heads=heads,
+                **shared,
             )
         if (matrix := _of_one_kind(pieces, IntegerMatrix, "runs")) is not None:
             if (shape := (self._buffers.rows * copies, x.width)) not in self._rounded:
                 self._rounded[shape] = allocate_rounded_rows(*shape)
             rounded = self._rounded[shape]
             yield RoundRows(source=x, target=rounded, matrix=matrix, **shared)
-            yield ProjectIntegers(source=rounded, target=target, matrix=matrix, epilogue=epilogue, **shared)
+            yield ProjectIntegers(
+                source=rounded,
+                target=target,
+                matrix=matrix,
+                adaptation=adaptation,
+                epilogue=epilogue,
+                **shared,
+            )
 
     def _routing(self, mixture: Mixture) -> Routing:
         if mixture not in self._routings:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from shoal.checkpoint.tensors import FLOAT32, Tensor
+from shoal.common.pooling import PoolingMode
 from shoal.models.rope import Rope
 from shoal.models.spec import Activation, Attention, DeltaNet, ModelSpec, QueryGrowth
 from shoal.models.weights import (
@@ -18,6 +19,7 @@ from shoal.models.weights import (
 )
 from shoal.worker.kernels.backend import ForwardPass
 from shoal.worker.kernels.cpu.activations import Epilogue
+from shoal.worker.kernels.cpu.adapters import AdapterSlots
 from shoal.worker.kernels.cpu.buffers import BufferPlan
 from shoal.worker.kernels.cpu.cache import LayerCache
 from shoal.worker.kernels.cpu.draws import PackedDraw
@@ -27,9 +29,11 @@ from shoal.worker.kernels.cpu.operations.attention import Attend, MergePartition
 from shoal.worker.kernels.cpu.operations.convolution import Convolve, pack_convolution
 from shoal.worker.kernels.cpu.operations.delta_rule import FACTORS, ComputeDeltaFactors, DeltaHeads, DeltaRule
 from shoal.worker.kernels.cpu.operations.elementwise import Cap, Gate, Scale
-from shoal.worker.kernels.cpu.operations.embedding import Embed, EmbedIntegers
+from shoal.worker.kernels.cpu.operations.embedding import Embed, EmbedIntegers, Key
+from shoal.worker.kernels.cpu.operations.low_rank import ProjectDown
 from shoal.worker.kernels.cpu.operations.norm import Normalize, PackedNorm
 from shoal.worker.kernels.cpu.operations.operation import Buffer, CpuOperation, RowSet
+from shoal.worker.kernels.cpu.operations.pooling import PoolRows
 from shoal.worker.kernels.cpu.operations.residual import Add, Copy
 from shoal.worker.kernels.cpu.operations.rotation import ComputeAngles, RotateAndStore, StoreLatent
 from shoal.worker.kernels.cpu.operations.sampling import Sample
@@ -58,6 +62,7 @@ class Program:
         caches: Mapping[int, LayerCache],
         page_counts: Sequence[int],
         states: StateSlots,
+        adapters: AdapterSlots,
         threads: int,
         capacity: Capacity,
     ) -> None:
@@ -68,7 +73,7 @@ class Program:
         self._attention_plan = plan_attention(spec, threads)
         self._rows, self._logit_rows = RowSet(), RowSet()
         self._buffers = BufferPlan(capacity.rows)
-        self._products = Products(self._buffers)
+        self._products = Products(self._buffers, adapters)
         self._known_angles: dict[tuple[Rope, int], Buffer] = {}
         self._recorded: list[CpuOperation] = [
             LayOut(
@@ -78,22 +83,29 @@ class Program:
                 cache_groups=len(page_counts),
                 page_counts=np.array(page_counts, _INT32),
                 state_count=states.count,
+                adapter_slot_count=adapters.count,
+                token_type_count=spec.token_types or 2,
                 vocab_size=spec.vocab_size,
                 context_length=spec.context_length,
                 block_size=spec.block_size,
+                bidirectional=spec.bidirectional,
                 span_rows=self._attention_plan.span_rows,
             )
         ]
         self.logits = model.forward(self)
         self._buffers.allocate(self._recorded, self.logits)
-        self.forward = OperationList(self._recorded)
+        self.forward = OperationList([each for each in self._recorded if not isinstance(each, ProjectDown)])
+        self.adapted_forward = OperationList(self._recorded)
         self.sample = OperationList([Sample(rows=self._logit_rows, logits=self.logits, draws=self.draws)])
 
     def embed(self, table: CpuMatrix, scale: float) -> Buffer:
         return self._look_up(table[0], self._buffers.new(table[0].inputs), scale=scale)
 
     def embed_positions(self, table: CpuMatrix, onto: Buffer) -> Buffer:
-        return self._look_up(table[0], self._writable(onto), by_position=True)
+        return self._look_up(table[0], self._writable(onto), key=Key.POSITION)
+
+    def embed_token_types(self, table: CpuMatrix, onto: Buffer) -> Buffer:
+        return self._look_up(table[0], self._writable(onto), key=Key.TOKEN_TYPE)
 
     def columns(self, x: Buffer, start: int, stop: int) -> Buffer:
         return self._buffers.view(x, start, stop)
@@ -135,7 +147,8 @@ class Program:
         return target
 
     def project_up(self, x: Buffer, mlp: MlpWeights[CpuMatrix]) -> Buffer:
-        target, epilogue = self._buffers.new(mlp.spec.size), Epilogue[mlp.spec.activation.name]
+        target = self._buffers.new(mlp.spec.size, spare=RUN_OUTPUTS * (len(mlp.up) > 1))
+        epilogue = Epilogue[mlp.spec.activation.name]
         self._recorded += self._products.by_matrix(self._rows, x, mlp.up, target, epilogue)
         return target
 
@@ -252,6 +265,13 @@ class Program:
         self._rows, kept = self._logit_rows, self._buffers.new(x.width)
         self._recorded.append(Copy(rows=self._rows, source=x, target=kept, narrows=True))
         return kept
+
+    def pool_rows(self, x: Buffer, mode: PoolingMode) -> Buffer:
+        self._rows, pooled = self._logit_rows, self._buffers.new(x.width)
+        self._recorded.append(
+            PoolRows(rows=self._rows, source=x, target=pooled, takes_maximum=mode is PoolingMode.MAX)
+        )
+        return pooled
 
     def all_reduce(self, x: Buffer) -> Buffer:
         """This back end is always the only rank: parallel/placement.py refuses more."""

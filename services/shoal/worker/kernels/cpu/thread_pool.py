@@ -67,6 +67,7 @@ class ThreadPool:
         shared[_THREADS // 8] = threads
         self._run_thread = partial(_compile(), address(shared))
         self._watch: Watch | None = None
+        self._programs_run = 0
         helpers = [
             threading.Thread(target=self._run_thread, args=(number, 0, 0), name="shoal-kernels", daemon=True)
             for number in range(1, threads)
@@ -82,6 +83,7 @@ class ThreadPool:
 
     def run(self, program: OperationList) -> None:
         self._affinity.avoid_callers_core()
+        self._programs_run += 1
         if self._watch is None:
             self._run_thread(0, program.address, len(program.operations))
             return
@@ -89,9 +91,12 @@ class ThreadPool:
             with self._watch(operation):
                 self._run_thread(0, program.address + number * _OPERATION_BYTES, 1)
 
-    def progress(self) -> bytes:
-        """Changes with every chunk that a thread takes. Waiting writes nothing."""
-        return self._board.tobytes()
+    def progress(self) -> tuple[int, bytes]:
+        """Changes with every chunk that a thread takes. Waiting writes nothing.
+
+        The board looks the same at the same point of two like programs, so the programs are counted too.
+        """
+        return self._programs_run, self._board.tobytes()
 
     @contextmanager
     def watched(self, watch: Watch) -> Iterator[None]:

@@ -117,7 +117,7 @@ def _pair_bytes(stored: Format) -> int:
     return 2 * LANES * (4 if stored == Format.FLOAT32 else 2)
 
 
-def _for_each_format(builder: ir.IRBuilder, stored: ir.Value, emit: Callable[[Format], Any]) -> None:
+def for_each_format(builder: ir.IRBuilder, stored: ir.Value, emit: Callable[[Format], Any]) -> None:
     for each in Format:
         with builder.if_then(builder.icmp_signed("==", stored, I64(each.value))):
             emit(each)
@@ -162,7 +162,7 @@ def weight_tile(
         fields = Tile(*cgutils.unpack_tuple(builder, tile))
         emit_tiles(builder, fields, _WEIGHT_SHAPES, partial(sweep, each), resumes=False)
 
-    _for_each_format(builder, stored, emit)
+    for_each_format(builder, stored, emit)
 
 
 @instruction(types.void, float_pointer, *[types.int64] * 3)
@@ -174,4 +174,4 @@ def widen_pair(builder: ir.IRBuilder, out: ir.Value, stored: ir.Value, run: ir.V
         for half, row in enumerate(_emit_widened(builder, each, place)):
             emit_store(builder, builder.gep(out, [I64(half * LANES)]), row)
 
-    _for_each_format(builder, stored, emit)
+    for_each_format(builder, stored, emit)

@@ -10,9 +10,7 @@ from shoal.checkpoint.tensors import Cut, Tensor, join, widen
 from shoal.worker.kernels.cpu.integer.dots import DotUnit
 from shoal.worker.kernels.cpu.integer.kernels import dot_units
 from shoal.worker.kernels.cpu.integer.packing import RUN_OUTPUTS, IntegerMatrix, PreparedMatrix, pack_integers
-from shoal.worker.kernels.cpu.native.host import round_up
-from shoal.worker.kernels.cpu.native.mapping import mapped
-from shoal.worker.kernels.cpu.native.vectors import CACHE_LINE
+from shoal.worker.kernels.cpu.native.mapping import Slabs
 from shoal.worker.kernels.cpu.packing import PackedMatrix, alternate, pack_floats
 from shoal.worker.kernels.cpu.rounding import round_weights
 from shoal.worker.kernels.roundings import TO_INT8
@@ -26,10 +24,8 @@ _SLAB = 256 << 20
 
 
 class Packer:
-    """Packs matrices end to end into slabs, so that small ones fill huge pages too."""
-
     def __init__(self, unit: DotUnit | None = None) -> None:
-        self._unit, self._slab = unit, np.empty(0, np.uint8)
+        self._unit, self._slabs = unit, Slabs(_SLAB)
 
     def matrix(self, parts: Sequence[Weight], bias: Tensor | None, gated: bool) -> CpuMatrix:
         if bias is not None:
@@ -56,10 +52,7 @@ class Packer:
         return widen(values)
 
     def _take(self, size: int) -> Tensor:
-        if len(self._slab) < size:
-            self._slab = mapped((max(size, _SLAB),), np.dtype(np.uint8))
-        taken, self._slab = self._slab[:size], self._slab[round_up(size, CACHE_LINE) :]
-        return taken
+        return self._slabs.take((size,), np.dtype(np.uint8))
 
 
 def _gates_and_ups(parts: Sequence[Weight]) -> list[PreparedMatrix]:

@@ -10,7 +10,9 @@ import numpy as np
 from shoal.checkpoint.tensors import FLOAT32, Tensor
 from shoal.common.errors import SetupError
 from shoal.models.parameters import Shape
+from shoal.worker.kernels.cpu.native.host import round_up
 from shoal.worker.kernels.cpu.native.structs import address
+from shoal.worker.kernels.cpu.native.vectors import CACHE_LINE
 
 _HUGE_PAGE = 2 << 20
 
@@ -28,3 +30,17 @@ def mapped(shape: Shape, dtype: np.dtype[Any] = FLOAT32) -> Tensor:
     raw = np.frombuffer(memory, np.uint8)
     start = -address(raw) % _HUGE_PAGE
     return raw[start : start + size].view(dtype).reshape(shape)
+
+
+class Slabs:
+    """Puts arrays of zeros end to end in large mappings, so that small ones fill huge pages too."""
+
+    def __init__(self, slab_bytes: int) -> None:
+        self._slab_bytes, self._unused = slab_bytes, np.empty(0, np.uint8)
+
+    def take(self, shape: Shape, dtype: np.dtype[Any]) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if len(self._unused) < size:
+            self._unused = mapped((max(size, self._slab_bytes),), np.dtype(np.uint8))
+        taken, self._unused = self._unused[:size], self._unused[round_up(size, CACHE_LINE) :]
+        return taken.view(dtype).reshape(shape)

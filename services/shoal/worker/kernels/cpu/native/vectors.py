@@ -136,7 +136,7 @@ def emit_store(builder: ir.IRBuilder, pointer: ir.Value, value: ir.Value) -> Non
     builder.store(value, builder.bitcast(pointer, value.type.as_pointer()), align=4)
 
 
-def _emit_maximum(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
+def emit_maximum(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)
 
 
@@ -149,6 +149,10 @@ def _fold(builder: ir.IRBuilder, value: ir.Value, combine: Callable[..., ir.Valu
         low, high = _shuffle(builder, value, range(half)), _shuffle(builder, value, range(half, 2 * half))
         value = combine(builder, low, high)
     return builder.extract_element(value, I32(0))
+
+
+def emit_sum_lanes(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    return _fold(builder, x, ir.IRBuilder.fadd)
 
 
 def _cast_number(context: Any, builder: ir.IRBuilder, source: Any, _: Any, value: ir.Value) -> ir.Value:
@@ -178,7 +182,8 @@ lower_builtin(operator.add, types.CPointer, types.Integer)(
 load = instruction(vector, float_pointer)(lambda builder, pointer: emit_load(builder, pointer))
 store = instruction(types.void, float_pointer, vector)(emit_store)
 fma = instruction(vector, vector, vector, vector)(emit_fma)
-maximum = instruction(vector, vector, vector)(_emit_maximum)
+maximum = instruction(vector, vector, vector)(emit_maximum)
+sum_lanes = instruction(types.float32, vector)(emit_sum_lanes)
 float32 = instruction(types.float32, types.float32)(lambda builder, number: number)
 float64 = instruction(types.float64, types.float64)(lambda builder, number: number)
 
@@ -213,13 +218,8 @@ def full(builder: ir.IRBuilder, number: ir.Value) -> ir.Value:
 
 
 @instruction(types.float32, vector)
-def sum_lanes(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
-    return _fold(builder, x, ir.IRBuilder.fadd)
-
-
-@instruction(types.float32, vector)
 def max_lane(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
-    return _fold(builder, x, _emit_maximum)
+    return _fold(builder, x, emit_maximum)
 
 
 @instruction(vector, vector, types.int32, vector)
@@ -245,7 +245,7 @@ def any_above(builder: ir.IRBuilder, x: ir.Value, floor: ir.Value) -> ir.Value:
 def exp(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
     """Within 3e-7. It is 0 below -87 and stops growing at 88, and NaN stays NaN."""
     vanishes = builder.fcmp_ordered("<", x, FLOATS(-87.0))
-    x = _emit_maximum(builder, FLOATS(-87.0), x)
+    x = emit_maximum(builder, FLOATS(-87.0), x)
     x = builder.select(builder.fcmp_ordered("<", FLOATS(88.0), x), FLOATS(88.0), x)
     # x = n ln 2 + r. Adding 1.5 * 2**23 rounds to a whole n, and leaves n + 127 in the low bits.
     rounder = FLOATS(1.5 * 2**23 + 127)
@@ -258,3 +258,23 @@ def exp(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
         series = emit_fma(builder, series, r, FLOATS(1 / math.factorial(power)))
     two_to_n = builder.bitcast(builder.shl(builder.bitcast(shifted, WORDS), WORDS(23)), FLOATS)
     return builder.select(vanishes, FLOATS(0.0), builder.fmul(series, two_to_n))
+
+
+# 2 ** x from -0.5 to 0.5, with the least greatest relative error. The lowest power comes first.
+_POWER_OF_TWO = (1.00000007, 0.693146967, 0.240221196, 0.0555071328, 0.00967554685, 0.00132764876)
+
+
+def emit_polynomial(builder: ir.IRBuilder, coefficients: Sequence[float], x: ir.Value) -> ir.Value:
+    total = FLOATS(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = emit_fma(builder, total, x, FLOATS(coefficient))
+    return total
+
+
+def emit_exp2(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    """2 ** x within 2e-7, in half of the instructions of `exp`. x must be from -126 to 127, or a NaN."""
+    rounder = FLOATS(1.5 * 2**23 + 127)
+    shifted = builder.fadd(x, rounder)
+    fraction = builder.fsub(x, builder.fsub(shifted, rounder))
+    whole_power = builder.bitcast(builder.shl(builder.bitcast(shifted, WORDS), WORDS(23)), FLOATS)
+    return builder.fmul(emit_polynomial(builder, _POWER_OF_TWO, fraction), whole_power)

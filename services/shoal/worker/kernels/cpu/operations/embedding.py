@@ -1,5 +1,7 @@
 """Looks rows up in a table of embeddings."""
 
+from enum import IntEnum
+
 from llvmlite import ir
 from numba import types
 
@@ -11,9 +13,24 @@ from shoal.worker.kernels.cpu.native.jit import instruction, kernel
 from shoal.worker.kernels.cpu.native.modules import address_of, call_native
 from shoal.worker.kernels.cpu.native.vectors import Pointer, float32, floats
 from shoal.worker.kernels.cpu.operations.integer_linear import unpacked_floats
-from shoal.worker.kernels.cpu.operations.operation import Buffer, CpuOperation, chunk_rows, row_of
+from shoal.worker.kernels.cpu.operations.operation import Buffer, CpuOperation, RowSet, chunk_rows, row_of
 from shoal.worker.kernels.cpu.packing import PackedMatrix
 from shoal.worker.kernels.cpu.tiles import widen_pair
+
+
+class Key(IntEnum):
+    """What a row is looked up by. A token's embedding is stored, and the others are added to it."""
+
+    TOKEN = 0
+    POSITION = 1
+    TOKEN_TYPE = 2
+
+
+@kernel
+def _index(rows: RowSet, key: int, row: int) -> int:
+    if key == Key.TOKEN_TYPE:
+        return rows.token_types[row] if rows.has_token_types else 0  # type: ignore[no-any-return]
+    return rows.positions[row] if key == Key.POSITION else rows.tokens[row]  # type: ignore[no-any-return]
 
 
 class Embed(CpuOperation):
@@ -21,7 +38,7 @@ class Embed(CpuOperation):
 
     table: PackedMatrix
     target: Buffer
-    by_position: bool = False  # If so, the row for each position is added to the target.
+    key: int = Key.TOKEN
     scale: float = 1.0
 
     def scratch_floats(self) -> int:
@@ -30,16 +47,16 @@ class Embed(CpuOperation):
     @kernel
     def run(self, chunk: int, chunks: int, scratch: Pointer) -> None:
         table, scale = self.table, float32(self.scale)
-        indices = self.rows.positions if self.by_position else self.rows.tokens
         for row in chunk_rows(self.rows, chunk):
-            panel, lane, target = indices[row] // LANES, indices[row] % LANES, row_of(self.target, row)
+            index = _index(self.rows, self.key, row)
+            panel, lane, target = index // LANES, index % LANES, row_of(self.target, row)
             for pair in range((table.inputs + 1) // 2):
                 plane = panel % WIDEST_TILE * STREAMS + pair % STREAMS
                 run = table.planes + (plane * table.groups + panel // WIDEST_TILE) * table.run_bytes
                 widen_pair(scratch, table.format, run, pair // STREAMS)
                 for half in range(2):
                     value, at = scratch[half * LANES + lane] * scale, 2 * pair + half
-                    target[at] = target[at] + value if self.by_position else value
+                    target[at] = value if self.key == Key.TOKEN else target[at] + value
 
 
 class EmbedIntegers(CpuOperation):
@@ -47,7 +64,7 @@ class EmbedIntegers(CpuOperation):
 
     table: IntegerMatrix
     target: Buffer
-    by_position: bool = False
+    key: int = Key.TOKEN
     scale: float = 1.0
 
     def scratch_floats(self) -> int:
@@ -56,14 +73,14 @@ class EmbedIntegers(CpuOperation):
     @kernel
     def run(self, chunk: int, chunks: int, scratch: Pointer) -> None:
         table, kernels, scale = self.table, self.table.kernels, float32(self.scale)
-        indices = self.rows.positions if self.by_position else self.rows.tokens
         for row in chunk_rows(self.rows, chunk):
-            run, target = table.runs + indices[row] // RUN_OUTPUTS * table.run_bytes, row_of(self.target, row)
+            index = _index(self.rows, self.key, row)
+            run, target = table.runs + index // RUN_OUTPUTS * table.run_bytes, row_of(self.target, row)
             call_native(kernels.unpack, (run, address_of(scratch), table.padded_inputs))
             for column in range(table.inputs):
-                value = _unpacked_weight(kernels, scratch, indices[row] % RUN_OUTPUTS, column) * scale
+                value = _unpacked_weight(kernels, scratch, index % RUN_OUTPUTS, column) * scale
                 at = table.order[column] if table.order else column
-                target[at] = target[at] + value if self.by_position else value
+                target[at] = value if self.key == Key.TOKEN else target[at] + value
 
 
 @kernel

@@ -35,6 +35,7 @@ from shoal.worker.kernels.cpu.native.vectors import (
     sum_lanes,
 )
 from shoal.worker.kernels.cpu.operations.linear import finish_row
+from shoal.worker.kernels.cpu.operations.low_rank import Adaptation, add_updates, is_adapted
 from shoal.worker.kernels.cpu.operations.operation import Buffer, CpuOperation, row_of
 
 _ROUNDING_ROWS = 4
@@ -141,6 +142,7 @@ class ProjectIntegers(CpuOperation):
     source: RoundedRows
     target: Buffer
     matrix: IntegerMatrix
+    adaptation: Adaptation
     epilogue: int = Epilogue.STORE
     by_expert: bool = False
 
@@ -164,6 +166,8 @@ class ProjectIntegers(CpuOperation):
             if not matrix.runs:  # This expert is not quantized.
                 return
         _multiply(self, matrix, run, first, end - first, address_of(scratch))
+        if is_adapted(every, self.adaptation):
+            add_updates(every, self.adaptation, first, end, run, scratch)
         for row in range(end - first):
             sums, target = scratch + row * RUN_OUTPUTS, row_of(self.target, first + row)
             finish_row(matrix.bias, matrix.gated, self.epilogue, sums, target, run * RUN_OUTPUTS)

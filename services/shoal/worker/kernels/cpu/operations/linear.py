@@ -12,6 +12,7 @@ from shoal.worker.kernels.cpu.native.host import (
 )
 from shoal.worker.kernels.cpu.native.jit import kernel
 from shoal.worker.kernels.cpu.native.vectors import Pointer, load, store
+from shoal.worker.kernels.cpu.operations.low_rank import Adaptation, add_updates, is_adapted
 from shoal.worker.kernels.cpu.operations.operation import Buffer, CpuOperation, row_of
 from shoal.worker.kernels.cpu.packing import PackedMatrix
 from shoal.worker.kernels.cpu.tiles import weight_tile
@@ -34,6 +35,7 @@ class Project(CpuOperation):
     source: Buffer
     target: Buffer
     matrix: PackedMatrix
+    adaptation: Adaptation
     epilogue: int = Epilogue.STORE
     by_expert: bool = False
     heads: int = 1
@@ -83,6 +85,8 @@ class Project(CpuOperation):
                 weight_tile(tile, matrix.format, weight, plane_bytes, turns, ahead, ahead_step)
                 row += count
 
+        if is_adapted(every, self.adaptation):
+            add_updates(every, self.adaptation, first_row, end, group, scratch)
         for row in range(rows):
             target = row_of(self.target, first_row + row) + head * matrix.groups * _COLUMNS
             finish_row(

@@ -38,8 +38,12 @@ class RowSet(Struct):
     page_tables: Ints = None  # [cache groups, sequence_count, table_width]
     sequence_count: int = 0
     table_width: int = 0
-    # Only the set of all rows has these. They are the step's arrays of the same names.
+    # These are the step's arrays of the same names. Only the set of all rows has types and states.
     starts: Ints = None
+    has_adapters: bool = False
+    adapter_slots: Ints = None
+    has_token_types: bool = False
+    token_types: Ints = None
     state_sources: Ints = None
     state_targets: Ints = None
 
