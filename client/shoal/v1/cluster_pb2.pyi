@@ -46,14 +46,23 @@ Global___Release: _TypeAlias = Release  # noqa: Y015
 
 @_typing.final
 class DescribeRequest(_message.Message):
+    """From a worker, as in JoinRequest: they choose the pool that memory_released describes."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
+    POOL_FIELD_NUMBER: _builtins.int
+    MODEL_FLAG_FIELD_NUMBER: _builtins.int
+    pool: _builtins.str
+    model_flag: _builtins.str
     def __init__(
         self,
+        *,
+        pool: _builtins.str = ...,
+        model_flag: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model_flag", b"model_flag", "pool", b"pool"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -204,7 +213,10 @@ class CatalogPool(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     SOURCE_FIELD_NUMBER: _builtins.int
     ADAPTERS_FIELD_NUMBER: _builtins.int
+    KIND_FIELD_NUMBER: _builtins.int
     name: _builtins.str
+    kind: _inference_pb2.ModelKind.ValueType
+    """Unspecified until the pool has had a worker."""
     @_builtins.property
     def source(self) -> Global___ModelSource:
         """Where a tokenizer finds the files of a pool that is not among its own --model flags."""
@@ -219,10 +231,11 @@ class CatalogPool(_message.Message):
         name: _builtins.str = ...,
         source: Global___ModelSource | None = ...,
         adapters: _abc.Iterable[Global___Adapter] | None = ...,
+        kind: _inference_pb2.ModelKind.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "name", b"name", "source", b"source"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "kind", b"kind", "name", b"name", "source", b"source"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1493,6 +1506,7 @@ class CommandResult(_message.Message):
     KV_CAPACITY_TOKENS_FIELD_NUMBER: _builtins.int
     FOUND_ADAPTER_FIELD_NUMBER: _builtins.int
     ADAPTER_PROBLEMS_FIELD_NUMBER: _builtins.int
+    PENDING_ADAPTERS_FIELD_NUMBER: _builtins.int
     success: _builtins.bool
     message: _builtins.str
     kv_capacity_tokens: _builtins.int
@@ -1521,6 +1535,10 @@ class CommandResult(_message.Message):
     def adapter_problems(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """From become, by fingerprint: why the worker lacks one of Desired.adapters. It serves all the rest."""
 
+    @_builtins.property
+    def pending_adapters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Those of the adapter_problems that are only being fetched, and have not failed. Requests wait for them."""
+
     def __init__(
         self,
         *,
@@ -1533,10 +1551,11 @@ class CommandResult(_message.Message):
         kv_capacity_tokens: _builtins.int = ...,
         found_adapter: Global___Adapter | None = ...,
         adapter_problems: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        pending_adapters: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["found", b"found", "found_adapter", b"found_adapter", "held", b"held", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_problems", b"adapter_problems", "found", b"found", "found_adapter", b"found_adapter", "held", b"held", "kv_capacity_tokens", b"kv_capacity_tokens", "message", b"message", "status", b"status", "success", b"success", "unapplied", b"unapplied"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_problems", b"adapter_problems", "found", b"found", "found_adapter", b"found_adapter", "held", b"held", "kv_capacity_tokens", b"kv_capacity_tokens", "message", b"message", "pending_adapters", b"pending_adapters", "status", b"status", "success", b"success", "unapplied", b"unapplied"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
