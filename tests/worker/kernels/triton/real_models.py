@@ -33,6 +33,8 @@ _LATENT |= {
     "num_experts_per_tok": 8,
 }
 _LFM2 = {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}
+_RERANKER = {"architectures": ["XLMRobertaForSequenceClassification"], "num_labels": 1, "type_vocab_size": 1}
+_RERANKER |= {"max_position_embeddings": 8194}
 MODELS = {
     "llama-8b": _sizes("llama", 128256, 4096, 14336, 32, 8, 128),
     "llada2-mini": _sizes("llada2_moe", 157184, 2048, 5120, 16, 4, 128, **_EXPERTS | _LLADA, mask_token_id=7),
@@ -53,7 +55,10 @@ MODELS = {
     "deepseek-v3": _sizes("deepseek_v3", 129280, 7168, 18432, 128, 128, 64, **_LATENT),
     "deepseek-v3, one of 8 ranks": _sizes("deepseek_v3", 129280, 7168, 2304, 16, 16, 64, **_LATENT),
     "lfm2-1.2b": _sizes("lfm2", 65536, 2048, 8192, 32, 8, 64, **_LFM2),
+    "minilm": _sizes("bert", 30522, 384, 1536, 12, 12, 32, max_position_embeddings=512),
+    "bge-reranker": _sizes("xlm-roberta", 250002, 1024, 4096, 16, 16, 64, **_RERANKER),
 }
+MODELS["minilm-float32"] = MODELS["minilm"] | {"dtype": "float32"}
 # These keep their models' widths, which decide the kernels. With few experts and a small vocabulary, their
 # weights can be made up and packed in moments, and one sampler's kernels serve them all.
 _FEW = {"vocab_size": 8192}

@@ -39,7 +39,7 @@ class Sequence:
         self.layer, self.options, self.chance = layer, options, torch.Generator().manual_seed(0)
         self.device = Interpreter(1) if place == "cpu" else Cuda("cuda:0")
         spec = SimpleNamespace(attentions={0: layer}, recurrent={}, windows=(layer.window,), block_size=1)
-        spec.cache_group = lambda _: 0
+        spec.cache_group, spec.bidirectional = lambda _: 0, False
         cache_type = CacheType.named(str(dtype).removeprefix("torch."))
         self.cache = TorchCache(spec, [LENGTH // PAGE], cache_type, dtype, self.device.place)
         self.queries = self._random(LENGTH, layer.heads, layer.head_size).to(dtype)

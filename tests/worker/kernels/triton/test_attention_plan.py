@@ -80,6 +80,8 @@ class Card:
             page_tables=tables,
             attention=paged,
             tiles=SimpleNamespace(settle=lambda *_: None),
+            adapters=None,
+            low_rank_tiling=None,
             tick=lambda: None,
             mark_layer=lambda *_: None,
         )

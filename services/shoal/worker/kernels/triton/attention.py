@@ -1,4 +1,4 @@
-"""Paged attention, for prefill, decoding and diffusion blocks alike.
+"""Paged attention, for prefill, decoding, diffusion blocks and encoders alike.
 
 A program takes one work item of attention_plan.py, and one KV head. Its queries are all the heads of that
 group for each of the tile's rows, so K and V are read once for them all. If those queries would not fit in
@@ -75,7 +75,8 @@ class PagedAttention:
         size, scale = attention.value_size, math.log2(math.e) * attention.scale
         widths = padded_width(size), padded_width(attention.rope_size) if attention.latent else 0
         sizes = (attention.kv_heads, attention.group_size, attention.head_size, size, *widths)
-        masks = (cache.spec.block_size, attention.window or 0, group, len(self.planners))
+        block = 0 if cache.spec.bidirectional else cache.spec.block_size
+        masks = (block, attention.window or 0, group, len(self.planners))
         out = queries.new_empty(len(queries), attention.heads * size)
         narrow, wide = self._tilings[layer]
         for tiling, kind, items in ((wide, planner.wide, plan.wide), (narrow, planner.narrow, plan.narrow)):
@@ -99,6 +100,7 @@ class PagedAttention:
             None if wide == narrow else self._tile_kind(wide),
             window=self._cache.spec.windows[group],
             block_size=self._cache.spec.block_size,
+            bidirectional=self._cache.spec.bidirectional,
             most_partials=min(len(self._partials[layer].sums) for layer in layers),
             partial_for_each_unit=bool(self._segment),
         )
@@ -147,6 +149,8 @@ def _attend(
 ) -> None:
     """Scores are in powers of 2. A WINDOW of 0 is none. With a SEGMENT of 0, an item's keys are one segment.
 
+    A BLOCK of 0 is the whole sequence, so every row sees all the item's keys.
+
     The products take their operands in the queries' type, whatever the cache's. Only int8 and fp8 have
     `cache_scales`. Only latent attention has a ROPE_WIDTH, for a key's values that come after those of V.
     """
@@ -166,7 +170,7 @@ def _attend(
         rotary = VALUE_SIZE + tl.arange(0, ROPE_WIDTH)[None, :]
         q_rotary = tl.load(queries + row_heads[:, None] * SIZE + rotary, real[:, None] & (rotary < SIZE), 0)
     position = tl.load(positions + first + rows, real, 0)
-    visible_ends = tl.minimum((position // BLOCK + 1) * BLOCK, end)
+    visible_ends = tl.minimum((position // BLOCK + 1) * BLOCK, end) if BLOCK else tl.full([1], end, tl.int32)
 
     # V's scales multiply either V or its weights. Scaling the weights takes fewer registers, except in latent
     # attention. But in float16, a weight times a scale would often be too small.

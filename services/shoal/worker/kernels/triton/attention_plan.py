@@ -49,11 +49,13 @@ class AttentionPlanner:
         *,
         window: int | None,
         block_size: int,
+        bidirectional: bool,
         most_partials: int,
         partial_for_each_unit: bool,
     ) -> None:
         """Unless `partial_for_each_unit`, an item leaves one partial result for each of its rows."""
         self.narrow, self.wide, self._window, self._block_size = narrow, wide, window, block_size
+        self._bidirectional = bidirectional
         self._most_partials, self._partial_for_each_unit = most_partials, partial_for_each_unit
         self._longest_narrow_run = max(32, 2 * block_size)
 
@@ -84,7 +86,9 @@ class AttentionPlanner:
         return Plan(narrow, wide, np.concatenate([merges, wide_merges]))
 
     def _most_items(self, kind: TileKind, tiles: int) -> int:
-        most_parts = pieces(self._window + kind.rows, kind.unit) + 1 if self._window else kind.busy_items + 1
+        most_parts = kind.busy_items + 1
+        if self._window and not self._bidirectional:
+            most_parts = pieces(self._window + kind.rows, kind.unit) + 1
         return min(tiles + kind.busy_items, tiles * most_parts)
 
     def _cut(self, positions: Ints, kind: TileKind, first: Ints, run_ends: Ints, tables: Ints) -> Ints:
@@ -97,7 +101,9 @@ class AttentionPlanner:
         tiles, first_positions = np.zeros((len(first), ITEM_WORDS), np.int32), positions[first]
         tiles[:, FIRST_ROW], tiles[:, ROWS], tiles[:, TABLE] = first, rows, tables
         ends = first_positions + rows
-        if self._block_size > 1:  # A row sees the rest of its block, as far as the sequence goes.
+        if self._bidirectional:
+            ends = positions[run_ends - 1] + 1
+        elif self._block_size > 1:  # A row sees the rest of its block, as far as the sequence goes.
             ends = np.minimum(ends + -ends % self._block_size, positions[run_ends - 1] + 1)
         tiles[:, KEYS_END] = ends
         if self._window:

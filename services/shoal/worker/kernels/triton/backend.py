@@ -4,6 +4,7 @@ import logging
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,12 +15,13 @@ from shoal.worker.kernels.adapters import AdapterRoom
 from shoal.worker.kernels.cache_types import CacheType
 from shoal.worker.kernels.reference.cache import TorchCache, page_bytes, state_bytes
 from shoal.worker.kernels.reference.weights import Linear
+from shoal.worker.kernels.triton.adapter_slots import AdapterSlots
 from shoal.worker.kernels.triton.devices import Cuda, KernelDevice
 from shoal.worker.kernels.triton.executor import TorchModel, TritonExecutor
 from shoal.worker.kernels.triton.operations import KernelState
 from shoal.worker.kernels.triton.options import KernelOptions
 from shoal.worker.kernels.triton.progress import Progress
-from shoal.worker.kernels.triton.scratch import plan_scratch
+from shoal.worker.kernels.triton.scratch import Scratch, plan_adapter_scratch, plan_scratch
 from shoal.worker.kernels.triton.tuning import Tuner
 from shoal.worker.kernels.triton.weights import DeviceStore, room_for
 
@@ -60,6 +62,7 @@ class TritonBackend:
         self._scratch = plan_scratch(
             spec, most_rows, self._dtype.itemsize, options.graphs, ranks, device.programs
         )
+        self._step_bytes = self._scratch.step  # with what the live executor's adapters add
         self._live_executor: Callable[[], TritonExecutor | None] = lambda: None
 
     def compile(self) -> None:
@@ -68,6 +71,10 @@ class TritonBackend:
     def free_memory(self) -> int:
         """Less what the largest step needs beside the weights and the cache."""
         return max(0, self._device.free_memory() - sum(self._scratch))
+
+    def adapter_bytes(self, room: AdapterRoom[Any]) -> int:
+        """The slots, and what steps and graphs need for them. Only the matrices' sizes are read."""
+        return sum(self._adapter_scratch(room))
 
     def store(self) -> DeviceStore:
         return DeviceStore(self._device.place, self._dtype)
@@ -83,12 +90,16 @@ class TritonBackend:
             self._device.place,
             np.dot(page_counts, self.page_bytes) + state_count * self.state_bytes,
         )
-        with room_for(f"a KV cache of {size / 1e6:,.0f} MB and steps of {self._most_rows:,} tokens", place):
+        more = self._adapter_scratch(adapters)
+        slots = f", --adapter-slots of {more.kept / 1e6:,.0f} MB" if more.kept else ""
+        what = f"a KV cache of {size / 1e6:,.0f} MB{slots} and steps of {self._most_rows:,} tokens"
+        with room_for(what, place):
             cache = TorchCache(self._spec, page_counts, self._cache_type, self._dtype, place, state_count)
-            state = KernelState(cache, self._device, self._options, self._progress, self._tuner)
-            self._device.graph_pool_bytes = self._scratch.graphs
+            held = AdapterSlots(adapters, self._device, self._dtype) if adapters and adapters.slots else None
+            state = KernelState(cache, self._device, self._options, self._progress, self._tuner, held)
+            self._device.graph_pool_bytes = self._scratch.graphs + more.graphs
             executor = TritonExecutor(self._device, model, state, self._most_rows)
-        self._live_executor = weakref.ref(executor)
+        self._live_executor, self._step_bytes = weakref.ref(executor), self._scratch.step + more.step
         return executor
 
     def progress(self) -> object:
@@ -99,7 +110,7 @@ class TritonBackend:
         self._device.trim()
         if self._live_executor():
             try:
-                self._device.set_aside(self._scratch.step)
+                self._device.set_aside(self._step_bytes)
             except torch.OutOfMemoryError:
                 log.warning(
                     "%s has less memory left than was planned, so a large step may run out of it;"
@@ -109,3 +120,7 @@ class TritonBackend:
 
     def named_ranges(self) -> AbstractContextManager[None]:
         return nullcontext()  # CUDA reports each kernel by name, those in graphs too.
+
+    def _adapter_scratch(self, room: AdapterRoom[Any] | None) -> Scratch:
+        graphs = self._options.graphs
+        return plan_adapter_scratch(self._spec, room, self._most_rows, self._dtype.itemsize, graphs)

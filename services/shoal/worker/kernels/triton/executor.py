@@ -7,14 +7,17 @@ import numpy as np
 import torch
 
 from shoal.checkpoint.tensors import Tensor
-from shoal.worker.engine.step import Draw, Drawn, Sampling, Scoring, Step
+from shoal.worker.engine.step import NO_ADAPTER, Draw, Drawn, Ints, Sampling, Scoring, Step
+from shoal.worker.kernels.adapters import AdapterUpdates
 from shoal.worker.kernels.backend import ForwardPass
 from shoal.worker.kernels.reference.weights import Linear
 from shoal.worker.kernels.triton import layout, rowwise, sampler
+from shoal.worker.kernels.triton.adapter_plan import group_rows, most_tiles
 from shoal.worker.kernels.triton.attention_plan import Tiles
 from shoal.worker.kernels.triton.devices import KernelDevice
-from shoal.worker.kernels.triton.layout import StepShape
+from shoal.worker.kernels.triton.layout import PlanShape, RowGroups, StepShape
 from shoal.worker.kernels.triton.operations import KernelState, TritonOperations
+from shoal.worker.kernels.triton.product_tiles import STEP_SIZES
 from shoal.worker.kernels.triton.recordings import Recording, choose_recording, list_recordings
 
 TorchModel = ForwardPass[Linear, torch.Tensor]
@@ -27,8 +30,9 @@ class TritonExecutor:
         self._device, self._model, self._state = device, model, state
         self.replayed_steps = self.launched_steps = 0  # Each step counts as one or the other.
         self._planners = state.attention.planners
+        self._slot_count = state.adapters.count if state.adapters else 0
         has_wide_tiles = any(each.most_wide_tiles(most_rows) for each in self._planners)
-        recordings = list_recordings(most_rows, has_wide_tiles)
+        recordings = list_recordings(most_rows, has_wide_tiles, self._slot_count > 0)
         self._shapes = [self._padded_shape(each) for each in recordings]
         self._recordings = recordings if state.options.graphs else []
         # A recording reads and writes fixed addresses: these two.
@@ -36,11 +40,13 @@ class TritonExecutor:
         self._inbox = inbox = torch.zeros(words, dtype=torch.int32, device=device.place)
         logit_rows = max((each.logit_rows for each in self._recordings), default=1)
         self._outbox = outbox = inbox.new_zeros(
-            logit_rows, state.spec.vocab_size, dtype=state.cache.compute_dtype
+            logit_rows, state.spec.output_size, dtype=state.cache.compute_dtype
         )
         self._logits, self._drawn = self._outbox[:0], self._inbox[:0]
         device.warm(partial(self._warm_up, most_rows))
         device.warm(partial(state.tiles.settle, most_rows, state.tick))
+        if self._slot_count:
+            device.warm(partial(self._warm_up_adapters, most_rows))
 
         def run_padded(shape: StepShape) -> None:
             outbox[: shape.logit_rows].copy_(model.forward(TritonOperations(state, inbox, shape)))
@@ -56,11 +62,12 @@ class TritonExecutor:
         self._logits = self._outbox[:0]  # This frees the last step's logits, before anything is allocated.
         table_starts = self._state.page_tables.update(step.page_tables)
         tiles = [planner.cut(step, table_starts) for planner in self._planners]
-        needed = Recording(rows, logit_rows, any(len(each.wide) for each in tiles))
+        used_slots = self._count_used_slots(step)
+        needed = Recording(rows, logit_rows, any(len(each.wide) for each in tiles), used_slots > 0)
         number = choose_recording(self._recordings, needed)
-        shape = self._exact_shape(step, tiles) if number is None else self._shapes[number]
+        shape = self._exact_shape(step, tiles, used_slots) if number is None else self._shapes[number]
         plans = [planner.plan(each) for planner, each in zip(self._planners, tiles, strict=True)]
-        packed = layout.pack(step, plans, shape)
+        packed = layout.pack(step, plans, shape, self._group_rows(step, shape) if used_slots else ())
         words = self._inbox.new_empty(len(packed)) if number is None else self._inbox
         self._device.upload(packed, words)
         if (lowest := int(step.tokens.min())) < 0:
@@ -91,26 +98,66 @@ class TritonExecutor:
     def logits(self) -> Tensor:
         return self._logits.to("cpu", torch.float32, copy=True).numpy()
 
+    def load_adapter(self, slot: int, updates: AdapterUpdates) -> None:
+        self._require_slot(slot)
+        assert self._state.adapters
+        self._state.adapters.load(slot, updates)
+        self._state.tick()
+
+    def _require_slot(self, slot: int) -> None:
+        """A card would not notice, and would read or write whatever lies beside the slots."""
+        if not 0 <= slot < self._slot_count:
+            raise ValueError(f"there is no adapter slot {slot} among {self._slot_count}")
+
+    def _count_used_slots(self, step: Step) -> int:
+        slots = set(step.adapter_slots.tolist()) - {NO_ADAPTER}
+        for slot in slots:
+            self._require_slot(slot)
+        return len(slots)
+
+    def _group_rows(self, step: Step, shape: StepShape) -> list[RowGroups[Ints]]:
+        row_slots, tiling = step.adapter_slots.repeat(np.diff(step.starts)), self._state.low_rank_tiling
+        return [
+            group_rows(row_slots, tiling(shape.rows)),
+            group_rows(row_slots[step.logit_rows], tiling(shape.logit_rows)),
+        ]
+
     def _run(self, words: torch.Tensor, shape: StepShape) -> torch.Tensor:
         return self._model.forward(TritonOperations(self._state, words, shape))
 
     def _padded_shape(self, recording: Recording) -> StepShape:
-        rows, logit_rows, has_wide_tiles = recording
+        rows, logit_rows, has_wide_tiles, has_adapters = recording
         plans = [
             each.shape(rows, rows, each.most_wide_tiles(rows) * has_wide_tiles) for each in self._planners
         ]
-        return StepShape(
-            len(plans), rows, logit_rows, rows if self._state.spec.recurrent else 0, tuple(plans)
-        )
+        runs = rows if self._state.spec.recurrent else 0
+        return self._step_shape(rows, logit_rows, runs, plans, self._slot_count * has_adapters)
 
-    def _exact_shape(self, step: Step, tiles: Sequence[Tiles]) -> StepShape:
+    def _exact_shape(self, step: Step, tiles: Sequence[Tiles], used_slots: int) -> StepShape:
         rows = len(step.tokens)
         plans = [
             planner.shape(rows, len(each.narrow), len(each.wide))
             for planner, each in zip(self._planners, tiles, strict=True)
         ]
+        return self._step_shape(
+            rows, max(1, len(step.logit_rows)), len(step.state_sources), plans, used_slots
+        )
+
+    def _step_shape(
+        self, rows: int, logit_rows: int, runs: int, plans: list[PlanShape], slots: int
+    ) -> StepShape:
+        """For a step that uses no more than so many `slots`."""
+        spec, tiling = self._state.spec, self._state.low_rank_tiling
         return StepShape(
-            len(plans), rows, max(1, len(step.logit_rows)), len(step.state_sources), tuple(plans)
+            len(plans),
+            rows,
+            logit_rows,
+            runs,
+            tuple(plans),
+            has_token_types=spec.token_types > 0,
+            has_pooled_ends=spec.pooling is not None and spec.pooling.mode.reads_every_row,
+            adapter_tiles=most_tiles(rows, slots, tiling(rows)) if slots else 0,
+            logit_adapter_tiles=most_tiles(logit_rows, slots, tiling(logit_rows)) if slots else 0,
         )
 
     def _warm_up(self, most_rows: int) -> None:
@@ -118,9 +165,21 @@ class TritonExecutor:
         largest = self._padded_shape(Recording(most_rows, most_rows, True))
         # Products choose their kernels by the number of rows.
         for shape in [largest] if self._recordings else [largest, *self._shapes[::-1]]:
-            words = self._inbox.new_empty(len(blank := layout.blank(shape)))
-            self._device.upload(blank, words)
-            self._run(words, shape)
+            words = self._run_blank(shape)
+        if self._state.spec.pooling:  # Such a model never samples.
+            return
         draw = Draw(Sampling(), scoring=Scoring(), banned=(0,))
         drawn, _ = sampler.sample(self._device, self._outbox[:1], [draw], self._state.tick)
         rowwise.fill_drawn(words[:1], drawn)
+
+    def _warm_up_adapters(self, most_rows: int) -> None:
+        """Comes after tuning: a product that takes updates is compiled for the tiles of each size of step."""
+        for rows in sorted({min(size, most_rows) for size in STEP_SIZES}, reverse=True):
+            self._run_blank(self._padded_shape(Recording(rows, rows, True, has_adapters=True)))
+
+    def _run_blank(self, shape: StepShape) -> torch.Tensor:
+        """Runs a step that is all padding, and gives its words."""
+        words = self._inbox.new_empty(len(blank := layout.blank(shape)))
+        self._device.upload(blank, words)
+        self._run(words, shape)
+        return words

@@ -35,7 +35,7 @@ class _GroupedProduct:
     def __call__(self, x: Tensor, routing: Routing) -> Tensor:
         out = x.new_empty(len(routing.shares), self.outputs)
         for launch in self.launches:
-            launch(x, out, routing)
+            launch(x, out, routing, None)
         return rowwise.gate_halves(out, self.late_activation) if self.late_activation else out
 
 

@@ -5,6 +5,10 @@ are in no work item. Padding items have no rows, and padding merges have nothing
 
 A model with recurrent state also gets runs: a run is all the rows of one sequence. Padding rows are in no
 run, and padding runs have no rows.
+
+A model that pools every row also gets the end of each logit row's sequence, which is 0 for padding. A step
+with adapters gets its rows and its logit rows in groups, which adapter_plan.py describes. Padding tiles have
+no rows.
 """
 
 from collections.abc import Sequence
@@ -24,7 +28,9 @@ NO_SLOT = -1
 ITEM_WORDS, MERGE_WORDS = 7, 3
 # A run is its first row, its number of rows, and the state slot that it starts from.
 RUN_WORDS = 3
-_SLOTS = 2  # which of a step's arrays
+ADAPTER_TILE_WORDS = 3
+_SLOTS, _FIRST_PLAN = 2, 13  # which of a step's arrays
+_NO_WORDS = np.empty(0, np.int32)
 
 
 class PlanShape(NamedTuple):
@@ -43,6 +49,10 @@ class StepShape(NamedTuple):
     logit_rows: int
     runs: int  # 0 for a model without recurrent state
     plans: tuple[PlanShape, ...] = ()  # for each cache group
+    has_token_types: bool = False
+    has_pooled_ends: bool = False
+    adapter_tiles: int = 0  # 0 for a step without adapters
+    logit_adapter_tiles: int = 0
 
 
 @dataclass(frozen=True)
@@ -50,6 +60,12 @@ class Plan(Generic[Array]):
     narrow: Array
     wide: Array
     merges: Array
+
+
+@dataclass(frozen=True)
+class RowGroups(Generic[Array]):
+    members: Array
+    tiles: Array
 
 
 @dataclass(frozen=True)
@@ -61,14 +77,21 @@ class PackedStep(Generic[Array]):
     runs: Array
     row_runs: Array  # [rows]: the number of each row's run
     state_targets: Array
+    token_types: Array
+    pooled_ends: Array  # [logit rows]
+    groups: RowGroups[Array]
+    logit_groups: RowGroups[Array]
     plans: list[Plan[Array]]
 
 
 def unpack(words: Array, shape: StepShape) -> PackedStep[Array]:
     parts: list[Array] = [words[span] for span in _spans(shape)]
-    tokens, positions, slots, logit_rows, runs, row_runs, targets = parts[:7]
-    plans = [Plan(*parts[at : at + 3]) for at in range(7, len(parts), 3)]
-    return PackedStep(tokens, positions, slots, logit_rows, runs, row_runs, targets, plans)
+    tokens, positions, slots, logit_rows, runs, row_runs, targets, types, ends = parts[:9]
+    groups = RowGroups(*parts[9:11]), RowGroups(*parts[11:13])
+    plans = [Plan(*parts[at : at + 3]) for at in range(_FIRST_PLAN, len(parts), 3)]
+    return PackedStep(
+        tokens, positions, slots, logit_rows, runs, row_runs, targets, types, ends, *groups, plans
+    )
 
 
 def blank(shape: StepShape) -> Ints:
@@ -79,8 +102,13 @@ def blank(shape: StepShape) -> Ints:
     return words
 
 
-def pack(step: Step, plans: Sequence[Plan[Ints]], shape: StepShape) -> Ints:
-    """The cache groups become the last axis, so that a group's entries are at a fixed stride."""
+def pack(
+    step: Step, plans: Sequence[Plan[Ints]], shape: StepShape, groups: Sequence[RowGroups[Ints]] = ()
+) -> Ints:
+    """The cache groups become the last axis, so that a group's entries are at a fixed stride.
+
+    A step with adapters has `groups`: of its rows, and of its logit rows.
+    """
     sources = [
         step.tokens,
         step.positions,
@@ -88,7 +116,12 @@ def pack(step: Step, plans: Sequence[Plan[Ints]], shape: StepShape) -> Ints:
         step.logit_rows,
         *_list_runs(step),
         step.state_targets,
+        step.token_types if shape.has_token_types else _NO_WORDS,
+        step.starts[step.starts.searchsorted(step.logit_rows, "right")]
+        if shape.has_pooled_ends
+        else _NO_WORDS,
     ]
+    sources += [part for each in groups for part in (each.members, each.tiles)] or [_NO_WORDS] * 4
     for plan in plans:
         sources += plan.narrow, plan.wide, plan.merges
     words = blank(shape)
@@ -114,6 +147,9 @@ def _spans(shape: StepShape) -> list[slice]:
     state_rows = shape.rows if shape.runs else 0
     sizes = [shape.rows, shape.rows, shape.rows * shape.cache_groups, shape.logit_rows]
     sizes += shape.runs * RUN_WORDS, state_rows, state_rows
+    sizes += shape.rows * shape.has_token_types, shape.logit_rows * shape.has_pooled_ends
+    for rows, tiles in ((shape.rows, shape.adapter_tiles), (shape.logit_rows, shape.logit_adapter_tiles)):
+        sizes += rows if tiles else 0, tiles * ADAPTER_TILE_WORDS
     for plan in shape.plans:
         sizes += plan.narrow * ITEM_WORDS, plan.wide * ITEM_WORDS, plan.merges * MERGE_WORDS
     starts = accumulate((size + -size % 4 for size in sizes), initial=0)

@@ -9,6 +9,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from shoal.common.pooling import PoolingMode
 from shoal.models.spec import Activation, DeltaNet
 from shoal.models.weights import (
     ConvolutionWeights,
@@ -22,14 +23,18 @@ from shoal.worker.kernels.reference.cache import TorchCache
 from shoal.worker.kernels.reference.operations import TorchOperations
 from shoal.worker.kernels.reference.weights import Linear
 from shoal.worker.kernels.triton import cache_writes, rowwise
+from shoal.worker.kernels.triton.adapter_plan import LowRankTiling, choose_tiling
+from shoal.worker.kernels.triton.adapter_slots import AdapterSlots
 from shoal.worker.kernels.triton.attention import PagedAttention
 from shoal.worker.kernels.triton.convolution import convolve
 from shoal.worker.kernels.triton.delta_rule import delta_rule
 from shoal.worker.kernels.triton.devices import KernelDevice
 from shoal.worker.kernels.triton.experts import GroupedExperts
 from shoal.worker.kernels.triton.layout import NO_SLOT, StepShape, unpack
+from shoal.worker.kernels.triton.low_rank import ShrunkRows, shrink
 from shoal.worker.kernels.triton.options import KernelOptions
 from shoal.worker.kernels.triton.page_tables import DevicePageTables
+from shoal.worker.kernels.triton.pooling import pool_rows
 from shoal.worker.kernels.triton.products import DenseProducts, TileChoices
 from shoal.worker.kernels.triton.progress import Progress
 from shoal.worker.kernels.triton.tuning import Tuner
@@ -45,6 +50,7 @@ class KernelState:
         options: KernelOptions,
         progress: Progress,
         tuner: Tuner | None,
+        adapters: AdapterSlots | None,
     ) -> None:
         self.spec, self.cache, self.options, self.tick = cache.spec, cache, options, progress.tick
         self.mark_layer = progress.mark_layer
@@ -53,6 +59,10 @@ class KernelState:
         self.tiles = TileChoices(options.deterministic, device.programs, tuner)
         self.products = DenseProducts(self.tiles, options.deterministic)
         self.experts = GroupedExperts(self.tiles)
+        self.adapters = adapters
+
+    def low_rank_tiling(self, rows: int) -> LowRankTiling:
+        return choose_tiling(rows, self.cache.compute_dtype, self.options.deterministic)
 
 
 class TritonOperations(TorchOperations):
@@ -63,6 +73,9 @@ class TritonOperations(TorchOperations):
         super().__init__(state.cache, self._step.tokens, self._step.positions, state.tick)
         self._is_narrowed = False  # whether the pass has only its logit rows left
 
+    def embed_token_types(self, table: Linear, onto: Tensor) -> Tensor:
+        return onto.add_(table.rows(self._step.token_types))
+
     def norm(self, x: Tensor, weights: NormWeights[Tensor]) -> Tensor:
         return rowwise.norm(x, weights)
 
@@ -71,7 +84,9 @@ class TritonOperations(TorchOperations):
 
     def project(self, x: Tensor, matrix: Linear, onto: Tensor | None = None) -> Tensor:
         self._tick()
-        return self._state.products.project(x, matrix, onto)
+        shrunk = self._shrink(x, matrix)
+        out = self._state.products.project(x, matrix, onto)
+        return shrunk.expand_onto(out) if shrunk else out
 
     def project_heads(self, x: Tensor, matrices: Linear, heads: int) -> Tensor:
         return self._state.products.project_heads(x, matrices, heads)
@@ -80,7 +95,7 @@ class TritonOperations(TorchOperations):
         if not mlp.spec.gated:
             return rowwise.gate(self.project(x, mlp.up), None, mlp.spec.activation)
         self._tick()
-        return self._state.products.project_gated(x, mlp.up, mlp.spec.activation)
+        return self._state.products.project_gated(x, mlp.up, mlp.spec.activation, self._shrink(x, mlp.up))
 
     def mix_experts(
         self,
@@ -128,6 +143,18 @@ class TritonOperations(TorchOperations):
     def keep_logit_rows(self, x: Tensor) -> Tensor:
         self._is_narrowed = True
         return x.index_select(0, self._step.logit_rows)
+
+    def pool_rows(self, x: Tensor, mode: PoolingMode) -> Tensor:
+        self._is_narrowed = True
+        return pool_rows(x, self._step.logit_rows, self._step.pooled_ends, mode)
+
+    def _shrink(self, x: Tensor, matrix: Linear) -> ShrunkRows | None:
+        """None if the step has no adapters, or if none can change this matrix."""
+        adapters = self._state.adapters if self._shape.adapter_tiles else None
+        if not (adapters and (slots := adapters.of(matrix))):
+            return None
+        groups = self._step.logit_groups if self._is_narrowed else self._step.groups
+        return shrink(x, slots, groups, self._state.low_rank_tiling(len(x)))
 
     @cached_property
     def _real_rows(self) -> Tensor:

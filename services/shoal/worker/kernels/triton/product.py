@@ -12,6 +12,7 @@ from shoal.worker.kernels.triton import rowwise
 from shoal.worker.kernels.triton.decoding import WeightTensors, decode_into
 from shoal.worker.kernels.triton.float8 import round_rows
 from shoal.worker.kernels.triton.jit import UNFUSED, pieces
+from shoal.worker.kernels.triton.low_rank import ShrunkRows
 from shoal.worker.kernels.triton.product_kernel import ProductSpec, multiply
 from shoal.worker.kernels.triton.product_tiles import DECODE_FOR_CUBLAS, Tiles
 from shoal.worker.kernels.triton.routing import Routing, route
@@ -35,16 +36,26 @@ class Product:
     experts: ExpertTable | None = None
     deterministic: bool = False
 
-    def run(self, tiles: Tiles, x: torch.Tensor, out: torch.Tensor, routing: Routing | None = None) -> None:
-        """Writes its own columns of `out`. With experts, that has a row for each pair."""
+    def run(
+        self,
+        tiles: Tiles,
+        x: torch.Tensor,
+        out: torch.Tensor,
+        routing: Routing | None = None,
+        shrunk: ShrunkRows | None = None,
+    ) -> None:
+        """Writes its own columns of `out`. With experts, that has a row for each pair.
+
+        Only a product with an activation takes `shrunk`, since the adapters' updates must come before that.
+        """
         spec = self.spec
         if tiles == DECODE_FOR_CUBLAS:
-            self._run_in_cublas(x, out)
+            self._run_in_cublas(x, out, shrunk)
         elif tiles.splits == 1:
-            self._launch(spec, tiles, x, self.bias, out, routing)
+            self._launch(spec, tiles, x, self.bias, out, routing, shrunk)
         else:
             sums = x.new_empty(tiles.splits, len(x), spec.outputs, dtype=torch.float32)
-            self._launch(self._split_spec, tiles, x, None, sums, None)
+            self._launch(self._split_spec, tiles, x, None, sums, None, None)
             rowwise.sum_terms(sums.transpose(0, 1), self._own(out), spec.adds, self._own_bias)
 
     def random_arguments(self, rows: int) -> tuple[torch.Tensor, torch.Tensor, Routing | None]:
@@ -78,6 +89,7 @@ class Product:
         bias: torch.Tensor | None,
         out: torch.Tensor,
         routing: Routing | None,
+        shrunk: ShrunkRows | None,
     ) -> None:
         rows, row_tiles = len(x), pieces(len(x), tiles.rows)
         grouping: tuple[torch.Tensor | None, ...] = (None,) * 4
@@ -89,7 +101,8 @@ class Product:
         operand = round_rows(x, spec.fp8_block) if spec.fp8_block else (x, None)
         across = pieces(spec.outputs * (2 if spec.activation else 1), tiles.outputs)
         counts = (rows, row_tiles, pieces(spec.form.inputs, tiles.depth * tiles.splits))
-        tensors = (*operand, *self.weights, bias, *grouping, out)
+        updates = shrunk.expand_apart(x.dtype) if shrunk else (None, None)
+        tensors = (*operand, *self.weights, bias, *grouping, *updates, out)
         options = {"num_warps": tiles.warps, "num_stages": tiles.stages} | (
             UNFUSED if self.deterministic else {}
         )
@@ -97,7 +110,7 @@ class Product:
             *tensors, *counts, spec, *tiles[:3], **options
         )
 
-    def _run_in_cublas(self, x: torch.Tensor, out: torch.Tensor) -> None:
+    def _run_in_cublas(self, x: torch.Tensor, out: torch.Tensor, shrunk: ShrunkRows | None) -> None:
         spec, inputs = self.spec, self.spec.form.inputs
         sums = x.new_empty(len(x), 2 * spec.outputs) if spec.activation else self._own(out)
         # Slices start at multiples of 128 outputs, where cuBLAS finds the alignment that it needs to be fast.
@@ -108,5 +121,7 @@ class Product:
             sums[:, first : first + step].addmm_(x, weights.T, beta=int(spec.adds))
         if self._own_bias is not None:
             sums.add_(self._own_bias)
+        if shrunk:
+            shrunk.expand_onto(sums)
         if spec.activation:
             rowwise.gate_halves(sums, Activation(spec.activation), out)

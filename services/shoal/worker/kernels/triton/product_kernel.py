@@ -60,6 +60,8 @@ def multiply(
     counts: tl.tensor,
     members: tl.tensor,
     shares: tl.tensor,
+    updates: tl.tensor,
+    is_updated: tl.tensor,
     out: tl.tensor,
     row_count: int,
     row_tiles: int,
@@ -71,7 +73,8 @@ def multiply(
 ) -> None:
     """The grid is tiles, splits and heads. A split sums `split_steps` runs of DEPTH inputs into out[split].
 
-    With experts, the tensors of weights are any one expert's, and give only the types.
+    With experts, the tensors of weights are any one expert's, and give only the types. `updates` are what
+    adapters add to the gates and ups, in the rows that `is_updated` marks.
     """
     FORM: tl.constexpr = SPEC.form
     WRITTEN: tl.constexpr = OUTPUTS if SPEC.activation is None else OUTPUTS // 2
@@ -131,6 +134,12 @@ def multiply(
         sums += tl.load(bias + SPEC.first_output + outputs).to(tl.float32)
     if SPEC.activation is not None:
         gates, ups = tl.split(tl.permute(tl.reshape(sums, OUTPUTS // 16, 2, 8, ROWS), 0, 2, 3, 1))
+        if updates is not None:
+            own_outputs = output_tile * WRITTEN + tl.arange(0, WRITTEN)[:, None]
+            own_updates = updates + rows[None, :].to(tl.int64) * (2 * SPEC.outputs) + own_outputs
+            updated = tl.load(is_updated + rows, real, False)[None, :] & (own_outputs < SPEC.outputs)
+            gates += tl.reshape(tl.load(own_updates, updated, 0.0), OUTPUTS // 16, 8, ROWS)
+            ups += tl.reshape(tl.load(own_updates + SPEC.outputs, updated, 0.0), OUTPUTS // 16, 8, ROWS)
         ACTIVATION: tl.constexpr = SPEC.activation  # Triton 3.6 cannot pass a plain string.
         sums = tl.reshape(gated(gates, ups, ACTIVATION), WRITTEN, ROWS)
     if shares is not None:

@@ -19,6 +19,7 @@ from shoal.worker.kernels.reference.weights import Linear
 from shoal.worker.kernels.triton import rowwise
 from shoal.worker.kernels.triton.decoding import Form, WeightTensors, describe
 from shoal.worker.kernels.triton.float8 import has_fp8_products
+from shoal.worker.kernels.triton.low_rank import ShrunkRows
 from shoal.worker.kernels.triton.product import Product
 from shoal.worker.kernels.triton.product_kernel import ProductSpec
 from shoal.worker.kernels.triton.product_tiles import STEP_SIZES, Tiles, other_tiles, plain_tiles, step_size
@@ -31,8 +32,8 @@ _LEAST_TUNED_WEIGHTS = 1 << 19  # A smaller matrix takes as long as its launch d
 _COMPARED_RESULTS, _COMPARED_ROWS = 1 << 21, 300
 _SOURCES = ("product.py", "product_kernel.py", "decoding.py", "float8.py", "rowwise.py")
 
-# Takes x, the results, and with experts the routing.
-Launch = Callable[[Tensor, Tensor, Routing | None], None]
+# Takes x, the results, with experts the routing, and any adapters' updates that come before its activation.
+Launch = Callable[[Tensor, Tensor, Routing | None, ShrunkRows | None], None]
 
 
 class TileChoices:
@@ -103,11 +104,15 @@ class DenseProducts:
             return self._run(x, matrix, onto, adds=True)
         return onto.add_(self.project(x, matrix))
 
-    def project_gated(self, x: Tensor, matrix: Linear, activation: Activation) -> Tensor:
+    def project_gated(
+        self, x: Tensor, matrix: Linear, activation: Activation, shrunk: ShrunkRows | None = None
+    ) -> Tensor:
         """The matrix has gates, and then as many ups."""
         if self._suits_cublas(matrix) or len(matrix.parts) > 1:
-            return rowwise.gate_halves(self.project(x, matrix), activation)
-        return self._run(x, matrix, x.new_empty(len(x), matrix.outputs // 2), activation=activation.value)
+            sums = self.project(x, matrix)
+            return rowwise.gate_halves(shrunk.expand_onto(sums) if shrunk else sums, activation)
+        out = x.new_empty(len(x), matrix.outputs // 2)
+        return self._run(x, matrix, out, activation=activation.value, shrunk=shrunk)
 
     def project_heads(self, x: Tensor, matrices: Linear, heads: int) -> Tensor:
         out = x.new_empty(len(x), matrices.outputs)
@@ -138,6 +143,7 @@ class DenseProducts:
         activation: str | None = None,
         heads: int = 1,
         routes: bool = False,
+        shrunk: ShrunkRows | None = None,
     ) -> Tensor:
         if (use := (id(matrix), adds, activation, heads, routes)) not in self._launches:
             self._launches[use] = []
@@ -148,7 +154,7 @@ class DenseProducts:
                 self._launches[use].append(self._choices.launch_of(product))
         x = packed(x)
         for launch in self._launches[use]:
-            launch(x, out, None)
+            launch(x, out, None, shrunk)
         return out
 
 
@@ -191,9 +197,14 @@ def _fp8_block(form: Form, tensors: WeightTensors, dtype: torch.dtype) -> int:
 
 
 def _launch(
-    product: Product, chosen: dict[int, Tiles], x: Tensor, out: Tensor, routing: Routing | None
+    product: Product,
+    chosen: dict[int, Tiles],
+    x: Tensor,
+    out: Tensor,
+    routing: Routing | None,
+    shrunk: ShrunkRows | None,
 ) -> None:
-    product.run(chosen[step_size(len(out) // product.spec.chosen)], x, out, routing)
+    product.run(chosen[step_size(len(out) // product.spec.chosen)], x, out, routing, shrunk)
 
 
 def _weight_count(spec: ProductSpec) -> int:

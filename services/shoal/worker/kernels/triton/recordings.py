@@ -19,15 +19,22 @@ class Recording(NamedTuple):
     rows: int
     logit_rows: int
     has_wide_tiles: bool
+    has_adapters: bool = False
 
 
-def list_recordings(most_rows: int, has_wide_tiles: bool = True) -> list[Recording]:
-    """Smallest first. `has_wide_tiles` is whether the model's attention has any."""
+def list_recordings(most_rows: int, has_wide_tiles: bool = True, has_slots: bool = False) -> list[Recording]:
+    """Smallest first. `has_wide_tiles` is whether the model's attention has any.
+
+    With slots for adapters, each size is recorded twice. So a step without adapters launches none of their
+    kernels, and a step with some is padded just as it would be without them.
+    """
     recordings = {Recording(rows, rows, False) for rows in _as_far_as(_DECODING_ROWS, most_rows)}
     for rows in _as_far_as(_MIXED_ROWS, most_rows):
         recordings.add(Recording(rows, min(rows, _USUAL_LOGITS), has_wide_tiles))
         if rows <= _MOST_LOGITS:
             recordings.add(Recording(rows, rows, has_wide_tiles))
+    if has_slots:
+        recordings |= {each._replace(has_adapters=True) for each in recordings}
     return sorted(recordings)
 
 
@@ -35,7 +42,8 @@ def choose_recording(recordings: Sequence[Recording], needed: Recording) -> int 
     """The number of the first that has all that is needed."""
     for number in range(bisect_left(recordings, (needed.rows,)), len(recordings)):
         each = recordings[number]
-        if each.logit_rows >= needed.logit_rows and each.has_wide_tiles >= needed.has_wide_tiles:
+        has_room = each.logit_rows >= needed.logit_rows and each.has_wide_tiles >= needed.has_wide_tiles
+        if has_room and each.has_adapters == needed.has_adapters:
             return number
     return None
 

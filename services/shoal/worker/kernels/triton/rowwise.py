@@ -12,6 +12,7 @@ from shoal.worker.kernels.triton.jit import UNFUSED, kernel, pieces, power_of_tw
 _VALUES = 2048  # for each program
 _SILU, _CLAMPED_SILU = tl.constexpr(Activation.SILU.value), tl.constexpr(Activation.CLAMPED_SILU.value)
 _GELU_TANH, _SIGMOID = tl.constexpr(Activation.GELU_TANH.value), tl.constexpr(Activation.SIGMOID.value)
+_GELU, _TANH = tl.constexpr(Activation.GELU.value), tl.constexpr(Activation.TANH.value)
 _LIMIT, _SLOPE = tl.constexpr(CLAMPED_SILU_LIMIT), tl.constexpr(CLAMPED_SILU_SLOPE)
 
 
@@ -117,7 +118,18 @@ def _gate(
 
 @kernel
 def gated(gates: tl.tensor, ups: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    """Every activation is some factor times a sigmoid."""
+    if ACTIVATION == _GELU:  # 0.7071 is 1 / sqrt(2).
+        results = 0.5 * gates * (1 + tl.erf(0.7071067811865476 * gates)) * ups
+    elif ACTIVATION == _TANH:
+        results = (2 / (1 + tl.exp(-2 * gates)) - 1) * ups
+    else:
+        results = _gated_by_sigmoid(gates, ups, ACTIVATION)
+    return results
+
+
+@kernel
+def _gated_by_sigmoid(gates: tl.tensor, ups: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """Each of these activations is some factor times a sigmoid."""
     if ACTIVATION == _CLAMPED_SILU:  # Unlike tl.minimum, these comparisons keep a NaN.
         gates = tl.where(gates > _LIMIT, _LIMIT, gates)
         ups = tl.where(ups > _LIMIT, _LIMIT, tl.where(ups < -_LIMIT, -_LIMIT, ups)) + 1

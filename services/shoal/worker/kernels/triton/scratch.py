@@ -3,10 +3,13 @@
 A row's temporary values are counted in the model's type. A float32 or an int32 counts as two.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shoal.models.spec import DeltaNet, Mixer, Mixture, Mlp, ModelSpec, ShortConvolution
+from shoal.worker.kernels.adapters import AdapterRoom
 from shoal.worker.kernels.reference.weights import DECODING_BYTES
+from shoal.worker.kernels.triton.adapter_plan import MOST_SPLITS
+from shoal.worker.kernels.triton.adapter_slots import list_layouts, slot_bytes
 from shoal.worker.kernels.triton.attention_merge import partial_bytes
 from shoal.worker.kernels.triton.recordings import list_recordings
 from shoal.worker.kernels.triton.sampler import ROWS_AT_ONCE
@@ -29,9 +32,9 @@ def plan_scratch(
     spec: ModelSpec, most_rows: int, itemsize: int, graphs: bool, ranks: int, programs: int
 ) -> Scratch:
     """`programs` is how many small programs keep the device busy."""
-    row, logit_row = values_per_row(spec) * itemsize, spec.vocab_size * itemsize
+    row, logit_row = values_per_row(spec) * itemsize, spec.output_size * itemsize
     # Gathering the ranks' logits takes two more copies, and a third to cut off any padding.
-    copies = 1 if ranks == 1 else 3 + bool(spec.vocab_size % ranks)
+    copies = 1 if ranks == 1 else 3 + bool(spec.output_size % ranks)
 
     def forward_pass(rows: int, logit_rows: int) -> int:
         # Any update may bring quantized weights, which a large step decodes a slice at a time. A small step
@@ -39,7 +42,7 @@ def plan_scratch(
         return rows * row + logit_rows * copies * logit_row + DECODING_BYTES
 
     recordings = list_recordings(most_rows) if graphs else []
-    edits = 2 * min(most_rows, ROWS_AT_ONCE) * spec.vocab_size * _FLOAT32_BYTES
+    edits = 0 if spec.pooling else 2 * min(most_rows, ROWS_AT_ONCE) * spec.vocab_size * _FLOAT32_BYTES
     outbox = max((each.logit_rows for each in recordings), default=1) * logit_row
     per_layer = _ROUNDING_BYTES_PER_LAYER + _DRIVER_BYTES_PER_LAYER * graphs
     allowances = per_layer * len(spec.layers) + _SMALL_TENSOR_BYTES
@@ -47,6 +50,23 @@ def plan_scratch(
         step=forward_pass(most_rows, most_rows) + edits,
         graphs=max((forward_pass(each.rows, each.logit_rows) for each in recordings), default=0),
         kept=outbox + partial_bytes(programs) + _stacked_biases(spec) * itemsize + allowances,
+    )
+
+
+def plan_adapter_scratch(
+    spec: ModelSpec, room: AdapterRoom[Any] | None, most_rows: int, itemsize: int, graphs: bool
+) -> Scratch:
+    """What slots for adapters add. A gated product's updates take the room of unfused gates and ups."""
+    if room is None or not room.slots:
+        return Scratch(0, 0, 0)
+    rank = max((each.most_total_rank for each in list_layouts(room, itemsize)), default=0)
+    shrunk_row = MOST_SPLITS * rank * _FLOAT32_BYTES
+    # Each graph is recorded again with adapters, and then has about twice the kernels.
+    more_graphs = 2 * _DRIVER_BYTES_PER_LAYER * len(spec.layers) * graphs
+    return Scratch(
+        step=most_rows * shrunk_row,
+        graphs=list_recordings(most_rows)[-1].rows * shrunk_row * graphs,
+        kept=slot_bytes(room, itemsize) + more_graphs,
     )
 
 
