@@ -24,27 +24,8 @@ _FILES += (
     " sentence_bert_config.json config_sentence_transformers.json 1_Pooling/config.json model.safetensors"
 )
 
-_WORDS = [
-    "the",
-    "of",
-    "and",
-    "to",
-    "in",
-    "is",
-    "that",
-    "what",
-    "query",
-    "passage",
-    "fish",
-    "swim",
-    "sea",
-    "cat",
-    "dog",
-    "sun",
-    "rain",
-    "city",
-    "river",
-]
+_TEXT = "the of and to in is that what query passage fish swim sea cat dog sun rain city river"
+_WORDS = _TEXT.split()
 _CHARACTERS = string.ascii_lowercase + string.digits + string.punctuation
 _SIZES = {"vocab_size": 320, "hidden_size": 64, "intermediate_size": 112, "num_hidden_layers": 2}
 _SIZES |= {"num_attention_heads": 4, "dtype": "float32"}

@@ -17,10 +17,10 @@ QWEN3_5_SMALLEST = 1_600_000_000, 24_576, 20_000_000
 QWEN3_5_27B = 54 * GB, 65_536, 157_000_000
 
 
-def plan(model, free, on_gpu=False, **settings):
+def plan(model, free, on_gpu=False, adapter_bytes=0, **settings):
     weight_bytes, token_bytes, state_bytes = model
     sizes = {"page_bytes": [PAGE_SIZE * token_bytes], "state_bytes": state_bytes}
-    device = SimpleNamespace(on_gpu=on_gpu, free_memory=lambda: free, **sizes)
+    device = SimpleNamespace(on_gpu=on_gpu, free_memory=lambda: free, adapter_bytes=adapter_bytes, **sizes)
     max_running = settings.get("max_running", 512 if on_gpu else 64)
     groups = [CacheGroup(PAGE_SIZE, CONTEXT, CONTEXT)]
     made = MemoryPlan(device, WorkerSettings(**settings), groups, weight_bytes, max_running, 256)
@@ -44,6 +44,14 @@ def test_a_gpu_gives_state_half_of_what_the_weights_leave_unless_it_may_be_share
 def test_a_small_kv_cache_gets_few_slots_and_a_model_without_state_none():
     assert plan(QWEN3_5_SMALLEST, 20 * GB, kv_cache_tokens=1024).state_count == 16
     assert plan((*QWEN3_5_SMALLEST[:2], 0), 20 * GB).state_count == 0
+
+
+def test_the_cache_leaves_room_for_the_adapters_slots():
+    weight_bytes, token_bytes, _ = model = (*QWEN3_5_27B[:2], 0)
+    made = plan(model, 80 * GB, on_gpu=True, adapter_bytes=10 * GB)
+    assert 15 * GB < capacity_tokens(made.groups) * token_bytes <= 70 * GB - weight_bytes
+    with pytest.raises(SetupError, match=r"slots \(30,000 MB\); lower --adapter-slots"):
+        plan(model, 80 * GB, on_gpu=True, adapter_bytes=30 * GB)
 
 
 @pytest.mark.parametrize("max_running", [1, 7, 50, 101])

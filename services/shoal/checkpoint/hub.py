@@ -52,6 +52,25 @@ def fetch(source: str, weights: bool, *, newest: bool = False) -> Path:
         return cached
 
 
+def fetch_adapter(source: str, *, newest: bool = False) -> Path:
+    """The folder of a LoRA adapter. `newest` is as for `fetch`."""
+    from shoal.checkpoint.lora import require_adapter_folder  # It imports numpy, which `fetch` does not need.
+
+    if is_gguf(source):
+        raise SetupError(f"{source}: an adapter in GGUF is not supported, only one in PEFT's format")
+    if path := local_path(source):
+        require_adapter_folder(path)
+        return path
+    name, tag, revision = split_source(source)
+    if tag is not None:
+        raise SetupError(f"{source!r} is not a folder, and an adapter on the hub is named NAME[@REVISION]")
+
+    from shoal.checkpoint.hub_repository import Repository
+
+    may_use_cache = not newest or bool(_COMMIT.fullmatch(revision))
+    return Repository(name, weights=True).fetch_adapter(revision, may_use_cache)
+
+
 def split_source(source: str) -> tuple[str, str | None, str]:
     """The name, the tag and the revision of a model on the hub."""
     tagged_name, at, revision = source.partition("@")

@@ -32,6 +32,7 @@ from shoal.checkpoint.gguf.names import (
     part_names,
     refuse_untagged,
 )
+from shoal.checkpoint.lora import ADAPTER_FILES, require_adapter_files
 from shoal.checkpoint.sentence_files import INPUT_FILES, MODEL_FILE, MODULES_FILE
 from shoal.checkpoint.tokenizer_files import FURTHER_TEMPLATES, has_tokenizer
 from shoal.common.errors import SetupError
@@ -110,6 +111,17 @@ class Repository:
             return self._wanted(files)
 
         return self._download(revision, update_ref, choose)[0]
+
+    def fetch_adapter(self, revision: str, may_use_cache: bool) -> Path:
+        def choose(files: list[str]) -> list[str]:
+            require_adapter_files(self._name, files)
+            return list(ADAPTER_FILES)
+
+        snapshot = self._snapshot(revision) if may_use_cache else None
+        if snapshot and all((snapshot / file).exists() for file in ADAPTER_FILES):
+            return snapshot
+        log.info("fetching the adapter %s from the model hub", self._name)
+        return self._download(revision, update_ref=False, choose=choose)[0]
 
     def fetch_gguf(self, tag: str, revision: str, may_use_cache: bool, update_ref: bool) -> Path:
         """The first file of the GGUF model that has this tag, with its other parts beside it."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shoal.common.settings import WorkerSettings
-from shoal.worker.engine.step import NO_STATE, Draw, PageTables, Sampling, Step
+from shoal.worker.engine.step import NO_ADAPTER, NO_STATE, Draw, PageTables, Sampling, Step
 from shoal.worker.runner.model_runner import ModelRunner
 
 BACKENDS = ("reference", "cpu")
@@ -20,6 +20,7 @@ class Feed(NamedTuple):
     start: int  # the first token's position
     pages: Sequence[int]
     wanted: Sequence[int] | None = None  # the tokens whose logits are wanted, by index; None is all
+    adapter_slot: int = NO_ADAPTER
 
 
 def open_runner(folder: Path, backend: str = "cpu", **settings: Any) -> ModelRunner:
@@ -42,7 +43,8 @@ def make_step(*feeds: Feed, page: int = PAGE, groups: int = 1) -> Step:
         starts.append(len(tokens))
         page_table[number, : len(feed.pages)] = feed.pages
     columns = (tokens, positions, [slots] * groups, starts, [page_table] * groups, logit_rows)
-    return step_of(*columns)
+    adapter_slots = np.array([feed.adapter_slot for feed in feeds], np.int32)
+    return replace(step_of(*columns), adapter_slots=adapter_slots[: None if adapter_slots.max() >= 0 else 0])
 
 
 def step_of(*columns: Any) -> Step:

@@ -60,7 +60,7 @@ def expected(folder):
 
 def assert_agrees_with_sentence_transformers(folder):
     wanted = expected(folder)
-    for backend in BACKENDS[:1]:
+    for backend in BACKENDS:
         np.testing.assert_allclose(answers(folder, open_runner(folder, backend)), wanted, atol=1e-4, rtol=0)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from shoal.checkpoint.quantized_matrix import Weight
 from shoal.checkpoint.tensors import Tensor
@@ -64,6 +64,9 @@ class Backend(Protocol[Matrix, Vector]):
 
     def free_memory(self) -> int:
         """What weights and a KV cache may take."""
+
+    def adapter_bytes(self, room: AdapterRoom[Any]) -> int:
+        """What the slots need of that memory. Only the matrices' sizes are read."""
 
     def store(self) -> WeightStore[Matrix, Vector]: ...
 

@@ -12,6 +12,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from shoal.checkpoint.lora import LoraAdapter
 from shoal.checkpoint.weights import WeightSource
 from shoal.common.errors import SetupError
 from shoal.models.spec import ModelSpec
@@ -55,6 +56,9 @@ class Leader(Shard):
         # A rank that fails in `start` ends the worker, since the others may be waiting in a collective.
         self._ask(Shard.try_cache, page_counts, state_count)
         self._run_on_all(Shard.start, page_counts, state_count)
+
+    def load_adapter(self, slot: int, adapter: LoraAdapter) -> None:
+        self._ask(Shard.load_adapter, slot, adapter)
 
     def release(self) -> None:
         self._drawn, self._unshared_draws = (), 0

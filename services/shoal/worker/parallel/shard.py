@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Protocol, cast
 
@@ -10,13 +11,14 @@ import numpy as np
 import torch
 from torch import distributed
 
+from shoal.checkpoint.lora import LoraAdapter
 from shoal.checkpoint.progress import ReadProgress
 from shoal.checkpoint.weights import WeightSizes, WeightSource
 from shoal.common.errors import SetupError
 from shoal.common.settings import WorkerSettings
 from shoal.models.spec import ModelSpec
 from shoal.worker.engine.step import Step
-from shoal.worker.parallel.sharding import RankShare, ShardReader
+from shoal.worker.parallel.sharding import AdapterCutter, RankShare, ShardReader
 from shoal.worker.runner.decoder import Decoder
 from shoal.worker.runner.device import Device
 from shoal.worker.runner.out_of_memory import out_of_memory_refused
@@ -69,9 +71,12 @@ class Shard(Device):
         """Takes the cache's memory and gives it back to torch, which keeps a GPU's for `start`."""
         size = int(np.dot(page_counts, self.page_bytes)) + state_count * self.state_bytes
         try:
-            torch.empty(size, dtype=torch.uint8, device=self._place)
+            torch.empty(size + self.adapter_bytes, dtype=torch.uint8, device=self._place)
         except RuntimeError:
             raise SetupError(f"{self._place} has no room for a KV cache of {size / 1e6:,.0f} MB") from None
+
+    def load_adapter(self, slot: int, adapter: LoraAdapter) -> None:
+        super().load_adapter(slot, self._adapter_cutter.own_part(adapter))
 
     def share_drawn(self, count: int) -> None:
         """Queues a broadcast of rank 0's `count` drawn tokens, from device to device. No host reads them."""
@@ -95,3 +100,10 @@ class Shard(Device):
 
     def stop_profile(self) -> None:
         self._recording.close()
+
+    @cached_property
+    def _adapter_cutter(self) -> AdapterCutter:
+        return AdapterCutter(self._share)
+
+    def _held(self, spec: ModelSpec) -> ModelSpec:
+        return self._share.held

@@ -5,10 +5,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from shoal.checkpoint.lora import LoraAdapter
 from shoal.checkpoint.quantized_matrix import Weight, as_tensor, join_rows, pad_rows
 from shoal.checkpoint.tensors import Cut, join
 from shoal.checkpoint.weights import WeightSource
 from shoal.common.errors import SetupError
+from shoal.models.adaptable import AdaptableLayers, layer_name
 from shoal.models.declarations import list_parameters
 from shoal.models.parameters import Parameter, Shape, Sharding
 from shoal.models.spec import Attention, DeltaNet, Layer, Mixer, Mixture, Mlp, ModelSpec
@@ -36,11 +38,13 @@ class RankShare:
         return -(-self.whole.vocab_size // self.ranks)
 
     @property
+    def held(self) -> ModelSpec:
+        """The model whose parameters this rank holds. Its tables end in at least one row of zeros."""
+        return replace(self.spec, vocab_size=(self.tokens // _ROW_ALIGNMENT + 1) * _ROW_ALIGNMENT)
+
+    @property
     def shapes(self) -> dict[str, Shape]:
-        """Of what this rank holds. Its tables end in at least one row of zeros."""
-        rows = (self.tokens // _ROW_ALIGNMENT + 1) * _ROW_ALIGNMENT
-        own = list_parameters(replace(self.spec, vocab_size=rows))
-        return {name: parameter.shape for name, parameter in own.items()}
+        return {name: parameter.shape for name, parameter in list_parameters(self.held).items()}
 
     @property
     def fraction(self) -> float:
@@ -56,6 +60,18 @@ class RankShare:
     def own_units(self, units: int) -> int:
         """Where there are fewer units than ranks, as of KV heads, neighbouring ranks hold the same one."""
         return max(1, units // self.ranks)
+
+    def cuts(self, parameter: Parameter) -> list[Cut]:
+        """This rank's runs of one of the whole model's parameters."""
+        if parameter.sharding is Sharding.VOCABULARY:
+            start, stop = (min((self.rank + end) * self.tokens, parameter.shape[0]) for end in (0, 1))
+            return [Cut(0, start, stop)]
+        cuts, offset = [], 0
+        for units, unit_size in parameter.sections:
+            start = offset + self.rank * units // self.ranks * unit_size
+            cuts.append(Cut(parameter.axis, start, start + self.own_units(units) * unit_size))
+            offset += units * unit_size
+        return cuts or [Cut(0, 0, parameter.shape[0])]
 
     def _narrow(self, layer: Layer) -> Layer:
         mixer, feed_forward = self._narrow_mixer(layer.mixer), self._narrow_feed_forward(layer.feed_forward)
@@ -85,26 +101,46 @@ class ShardReader:
     def read(self, name: str) -> Weight:
         parameter, share = self._parameters[name], self._share
         if parameter.sharding is Sharding.SPLIT:
-            cuts = [self._weights.read_cut(name, cut) for cut in self._cuts(parameter)]
+            cuts = [self._weights.read_cut(name, cut) for cut in share.cuts(parameter)]
             if len(cuts) == 1:
                 return cuts[0]
             # Only a transposed matrix has several cuts of columns, and the decoder widens it anyway.
             return join([as_tensor(cut) for cut in cuts], 1) if parameter.axis else join_rows(cuts)
+        own = self._weights.read_cut(name, *share.cuts(parameter))
         if parameter.sharding is Sharding.VOCABULARY:
-            start, stop = (min((share.rank + end) * share.tokens, parameter.shape[0]) for end in (0, 1))
-            return pad_rows(self._weights.read_cut(name, Cut(0, start, stop)), self._own_shapes[name][0])
-        whole = self._weights.read_cut(name, Cut(0, 0, parameter.shape[0]))
+            return pad_rows(own, self._own_shapes[name][0])
         if parameter.sharding is Sharding.FIRST_RANK and share.rank:
-            return np.zeros_like(as_tensor(whole))
-        return whole
+            return np.zeros_like(as_tensor(own))
+        return own
 
-    def _cuts(self, parameter: Parameter) -> list[Cut]:
-        cuts, offset = [], 0
-        for units, unit_size in parameter.sections:
-            start = offset + self._share.rank * units // self._share.ranks * unit_size
-            cuts.append(Cut(parameter.axis, start, start + self._share.own_units(units) * unit_size))
-            offset += units * unit_size
-        return cuts
+
+class AdapterCutter:
+    """Where ranks divide a layer's outputs, they divide `up`. Where they divide its inputs, `down`.
+
+    In the second case each rank's update is a partial sum, like its product, and the same all-reduce adds it.
+    """
+
+    def __init__(self, share: RankShare) -> None:
+        self._cuts = {
+            layer_name(weight): [
+                cut._replace(axis=cut.axis ^ matrix.transposed) for cut in share.cuts(weight)
+            ]
+            for matrix in AdaptableLayers(share.whole).matrices
+            for weight, _ in matrix.parts
+            if weight.sharding is not Sharding.WHOLE
+        }
+
+    def own_part(self, adapter: LoraAdapter) -> LoraAdapter:
+        own = dict(adapter.factors)
+        for name in own.keys() & self._cuts.keys():
+            factors, cuts = own[name], self._cuts[name]
+            if cuts[0].axis:
+                own[name] = replace(factors, down=join([cut.of(factors.down) for cut in cuts], 1))
+            elif cuts[0].start < cuts[0].stop:
+                own[name] = replace(factors, up=join([cut.of(factors.up) for cut in cuts]))
+            else:  # The vocabulary ends before this rank's share of it begins.
+                del own[name]
+        return replace(adapter, factors=own)
 
 
 def require_divisible(spec: ModelSpec, ranks: int) -> None:

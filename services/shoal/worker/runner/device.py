@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from shoal.checkpoint.lora import LoraAdapter
 from shoal.checkpoint.progress import ReadProgress
 from shoal.checkpoint.tensors import Tensor
 from shoal.checkpoint.weights import WeightSizes, WeightSource
@@ -15,9 +16,12 @@ from shoal.models.declarations import list_matrices, list_parameters
 from shoal.models.spec import ModelSpec
 from shoal.worker.engine.step import Draw, Drawn, Step
 from shoal.worker.host.card_memory import limit_card_memory
-from shoal.worker.kernels.backend import Executor, ForwardPass
+from shoal.worker.kernels.backend import Executor
+from shoal.worker.runner.adapter_layout import AdapterLayout
 from shoal.worker.runner.backends import choose_device, open_backend
 from shoal.worker.runner.decoder import Decoder
+from shoal.worker.runner.limits import adapter_limits
+from shoal.worker.runner.out_of_memory import out_of_memory_refused
 from shoal.worker.runner.quantizing import quantized_size
 
 
@@ -33,7 +37,12 @@ class Device:
         self.overlaps = backend.overlaps
         self._quantize = settings.quantize
         self.reading = ReadProgress()
-        self._model: ForwardPass[Any, Any] | None = None
+        self.adapter_slots, self.most_adapter_rank = adapter_limits(spec, settings, backend.on_gpu)
+        self.adapter_bytes, self._adapter_layout = 0, None
+        if self.adapter_slots:
+            self._adapter_layout = AdapterLayout(self._held(spec), self.adapter_slots, self.most_adapter_rank)
+            self.adapter_bytes = backend.adapter_bytes(self._adapter_layout.planned_room())
+        self._model: Decoder[Any, Any] | None = None
         self._executor: Executor | None = None
 
     def compile(self) -> None:
@@ -64,7 +73,13 @@ class Device:
     def start(self, page_counts: Sequence[int], state_count: int = 0) -> None:
         model, self._model = self._model, None  # From here on the executor owns the weights.
         assert model is not None
-        self._executor = self._backend.executor(model, page_counts, state_count)
+        room = self._adapter_layout and self._adapter_layout.room(model.adaptable_matrices())
+        self._executor = self._backend.executor(model, page_counts, state_count, room)
+
+    def load_adapter(self, slot: int, adapter: LoraAdapter) -> None:
+        assert self._adapter_layout
+        with out_of_memory_refused():
+            self._started().load_adapter(slot, self._adapter_layout.updates(adapter))
 
     def release(self) -> None:
         self._model = self._executor = None
@@ -101,6 +116,10 @@ class Device:
         with profiler.profile() as trace, self._backend.named_ranges():
             yield [path]
         trace.export_chrome_trace(str(path))
+
+    def _held(self, spec: ModelSpec) -> ModelSpec:
+        """The model whose parameters have the shapes that this device holds."""
+        return spec
 
     def _started(self) -> Executor:
         if self._executor is None:

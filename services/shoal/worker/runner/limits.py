@@ -20,7 +20,10 @@ def served_spec(spec: ModelSpec, settings: WorkerSettings) -> ModelSpec:
 def cache_groups(served: ModelSpec) -> tuple[CacheGroup, ...]:
     """Without pages, until the memory is planned."""
     page_size, context = page_size_for(served.block_size), served.context_length
-    return tuple(CacheGroup(page_size, context, window or context) for window in served.windows)
+    slides = not served.feeds_whole_sequences  # A sequence that runs in one step needs all its pages at once.
+    return tuple(
+        CacheGroup(page_size, context, window if window and slides else context) for window in served.windows
+    )
 
 
 def step_limits(spec: ModelSpec, settings: WorkerSettings, on_gpu: bool) -> tuple[int, int]:
@@ -35,6 +38,13 @@ def step_limits(spec: ModelSpec, settings: WorkerSettings, on_gpu: bool) -> tupl
             raise SetupError(f"--max-step-tokens {tokens}: this model needs two blocks, which is {rows}")
         running = min(running, tokens // rows)
     return settings.max_running or running, settings.max_step_tokens or tokens
+
+
+def adapter_limits(spec: ModelSpec, settings: WorkerSettings, on_gpu: bool) -> tuple[int, int]:
+    """The slots, and the highest rank. Where slots take their memory at once, there are none unless asked."""
+    slots, rank = (0, 64) if on_gpu or settings.backend == "triton" else (32, 512)
+    slots = slots if settings.adapter_slots is None else settings.adapter_slots
+    return 0 if spec.pooling else slots, settings.max_adapter_rank or rank
 
 
 def most_rows(served: ModelSpec, settings: WorkerSettings, on_gpu: bool) -> int:

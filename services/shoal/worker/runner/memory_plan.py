@@ -74,10 +74,14 @@ class MemoryPlan:
         self._require(self._weight_bytes, self._free_at_start, whole_cache=True)
 
     def _free_now(self) -> int:
-        """On a GPU, less the page tables at their largest. As they grow, the smaller copy is there too."""
+        """Less the adapters' slots, and on a GPU, the page tables at their largest.
+
+        As the tables grow, the smaller copy is there too.
+        """
         places = -(-self.groups[0].context_length // PAGE_SIZE)
         entries = grown(0, self._max_running) * grown(0, places) * len(self.groups)
-        return max(0, self._device.free_memory() - 2 * _PAGE_NUMBER_BYTES * entries * self._device.on_gpu)
+        tables = 2 * _PAGE_NUMBER_BYTES * entries * self._device.on_gpu
+        return max(0, self._device.free_memory() - self._device.adapter_bytes - tables)
 
     def require_room_once_empty(self, weight_bytes: int, loaded: bool) -> None:
         """Refuses weights that will not fit once the present ones and the cache are freed. For any thread."""
@@ -174,6 +178,9 @@ class MemoryPlan:
         within = ""
         if share := self._settings.memory_share:
             within, advice = f" within --memory-share {share:g}", f"raise that share, or {advice}"
+        if adapter_bytes := self._device.adapter_bytes:
+            within += f" beside the adapters' slots ({adapter_bytes / 1e6:,.0f} MB)"
+            advice = f"lower --adapter-slots or --max-adapter-rank, or {advice}"
         where = " each rank" * (self._settings.tensor_parallel > 1)
         state = f", {states:,} slots of recurrent state ({state_bytes / 1e6:,.0f} MB)" if states else ""
         raise SetupError(

@@ -4,11 +4,12 @@ import logging
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
 
+from shoal.checkpoint.lora import LoraAdapter, read_lora
 from shoal.checkpoint.model_card import PoolingCard, pooling_card
 from shoal.checkpoint.model_config import describe_difference, read_config_and_spec
 from shoal.checkpoint.model_files import open_model
@@ -19,6 +20,7 @@ from shoal.common.errors import SetupError
 from shoal.common.fingerprints import is_known_as
 from shoal.common.page_hashes import PAGE_SIZE, page_size_for
 from shoal.common.settings import WorkerSettings
+from shoal.models.adaptable import AdaptableLayers
 from shoal.models.spec import ModelSpec
 from shoal.worker.engine.kv_cache import capacity_tokens
 from shoal.worker.engine.step import Draw, Drawn, Sampling, Scoring, Step
@@ -73,6 +75,7 @@ class ModelRunner:
         device.compile()
         self._settings = with_cache_size(served, settings, device.on_gpu)
         self.description, self.overlaps = device.description, device.overlaps
+        self.adapter_slots = device.adapter_slots
         self.state_bytes = device.state_bytes  # of one slot; 0 for a model without recurrent layers
         self.state_count = 0  # Like the cache's pages, the slots are counted at the first load.
         self.max_running, self.max_step_tokens = step_limits(self._spec, settings, device.on_gpu)
@@ -159,9 +162,28 @@ class ModelRunner:
         self.fingerprint, self.weight_format, self.weight_bytes = None, "", 0
         self._device.release()
 
+    def open_adapter(self, folder: Path) -> LoraAdapter:
+        """Reads an adapter that `load_adapter` will accept. It needs no weights, and any thread may ask."""
+        if self.pooling:
+            raise SetupError(
+                "adapters are not supported on an embedder or a reranker; merge it into the model"
+            )
+        if not self.adapter_slots:
+            raise SetupError("this worker has no slots for adapters; start it with --adapter-slots N")
+        with out_of_memory_refused():
+            return read_lora(folder, self._adaptable_layers, self._device.most_adapter_rank)
+
+    def load_adapter(self, slot: int, adapter: LoraAdapter) -> None:
+        """Replaces what the slot held. After `load` or `release`, every slot is empty."""
+        self._device.load_adapter(slot, adapter)
+
     def profile(self, path: Path) -> AbstractContextManager[list[Path]]:
         """Writes Chrome traces of the calls made inside, one for each device. Gives their paths."""
         return self._device.profile(path)
+
+    @cached_property
+    def _adaptable_layers(self) -> AdaptableLayers:
+        return AdaptableLayers(self._spec)
 
     def _in_kernel_pages(self, step: Step) -> Step:
         if self._parts == 1:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 
@@ -103,6 +104,9 @@ class CpuBackend:
 
     def free_memory(self) -> int:
         return free_host_memory()
+
+    def adapter_bytes(self, room: AdapterRoom[Any]) -> int:
+        return 0  # A slot takes memory only once it is filled.
 
     def store(self) -> Packer:
         return Packer()

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -90,6 +91,11 @@ class ReferenceBackend:
             return free_host_memory()
         steps = torch.cuda.mem_get_info(self._device)[1] // 8  # for a step's float32 tensors
         return max(0, free_card_memory(str(self._device)) - steps)
+
+    def adapter_bytes(self, room: AdapterRoom[Any]) -> int:
+        """A slot takes memory only once it is filled, but a GPU's KV cache would leave it none."""
+        per_rank = sum(each.most_updates * each.inputs + each.outputs for each in room.matrices)
+        return room.slots * room.most_rank * per_rank * torch.float32.itemsize if self.on_gpu else 0
 
     def store(self) -> TorchStore:
         return TorchStore(self._device)
