@@ -47,7 +47,7 @@ async def serve(settings: WorkerSettings, lifecycle: Lifecycle, tracing: Tracing
     from shoal.worker.control.loading import Loader
     from shoal.worker.control.profiling import Profiler
     from shoal.worker.doctor.start_up import CheckedStart
-    from shoal.worker.engine.strategies import choose_decoding
+    from shoal.worker.engine.strategies import choose_decoding, decoding_flags
     from shoal.worker.grammar.forks import Forks
     from shoal.worker.grammar.pool import ProcessPool
     from shoal.worker.jobs.engine_thread import EngineThread
@@ -70,7 +70,9 @@ async def serve(settings: WorkerSettings, lifecycle: Lifecycle, tracing: Tracing
         log.info("the cluster has released its memory, so %s will be loaded at Resume", settings.model)
     else:
         log.info("loading %s (a first start also compiles kernels, which takes a minute)", settings.model)
-    decoding = choose_decoding(card.blocks, settings)
+    decoding = None if card.pooling else choose_decoding(card.blocks, settings)
+    if card.pooling and (unused := decoding_flags(settings)):  # `shoal up` gives every worker the same flags.
+        log.warning("%s generates nothing, so it has no use for %s", settings.model, " or ".join(unused))
     start = CheckedStart(settings)
     thread = EngineThread(partial(start.open_runner, folder, released), decoding, settings.stream_delay)
     await asyncio.wrap_future(thread.loaded)
@@ -100,7 +102,7 @@ async def serve(settings: WorkerSettings, lifecycle: Lifecycle, tracing: Tracing
         kind=_model_kind(card),
     )
     grammars = ProcessPool(Forks(folder, card.vocab_size, card.eos_ids), settings.grammar_timeout)
-    takes_grammars = settings.grammar_backend != "none"
+    takes_grammars = settings.grammar_backend != "none" and not card.pooling
     jobs = Jobs(identity.worker_id, thread, grammars, takes_grammars, tracing)
     if settings.metrics_listen:
         measure(metrics, jobs, thread.engine, runner, start.failed_parts())

@@ -3,15 +3,17 @@
 import random
 import zlib
 from array import array
+from collections import Counter
 
 import numpy as np
 
+from shoal.common.page_hashes import salt_for
 from shoal.worker.engine.decoding import NextToken
 from shoal.worker.engine.kv_cache import CacheGroup, KvCache
 from shoal.worker.engine.loop import Engine
 from shoal.worker.engine.planner import Planner
 from shoal.worker.engine.sequence import Request, Sequence
-from shoal.worker.engine.step import NO_STATE, NO_TOKEN, Drawn, Score
+from shoal.worker.engine.step import NO_ADAPTER, NO_STATE, NO_TOKEN, Drawn, Score
 from shoal.worker.engine.step_times import StepTimes
 from shoal.worker.kernels.page_tables import HostPageTables
 
@@ -19,6 +21,8 @@ PAGE = 4
 CONTEXT = 1 << 20
 VOCABULARY = 23
 POISON = 99  # Makes the logits useless.
+# An adapter is a number from 1 on. It marks what its rows store, and adds itself to the completion's index.
+ADAPTER_MARK = 256
 
 
 def state_of(tokens):
@@ -56,16 +60,27 @@ class FakeRunner:
         self._groups, self._caches = groups, [np.full(each.page_count * PAGE, POISON) for each in groups]
         self._states = [[POISON]] * state_count  # Each holds the tokens that it has taken in.
         self.rows, self.state_writes, self.moves = [], 0, 0
+        self.adapters = {NO_ADAPTER: 0}  # by slot
         self._drawn, self._kept_tables = [], HostPageTables(len(groups), PAGE)
 
     def forward(self, step):
         self.rows.append(len(step.tokens))
         self._tables = self._kept_tables.update(step)
         tokens = [token if token >= 0 else self._drawn[-1 - token] for token in step.tokens]
+        assert not len(step.adapter_slots) or max(step.adapter_slots) != NO_ADAPTER
+        own = [self.adapters[slot] for slot in step.adapter_slots] or 0 * step.starts[1:]
+        adapters = np.repeat(own, np.diff(step.starts))
+        tokens = (tokens + ADAPTER_MARK * adapters).tolist()
         for cache, slots in zip(self._caches, step.slots, strict=True):
             assert len(set(slots)) == len(slots)
             cache[slots] = tokens
-        self._contexts = [self._read(step, row, 0) for row in step.logit_rows]
+        self._adapters = adapters[step.logit_rows].tolist()
+        self._contexts = [
+            [token - ADAPTER_MARK * adapter for token in self._read(step, row, 0)]
+            for row, adapter in zip(step.logit_rows, self._adapters, strict=True)
+        ]
+        for context in self._contexts:
+            assert 0 <= min(context) <= max(context) < ADAPTER_MARK, "a row read another adapter's pages"
         for group in range(1, len(self._groups)):
             for row in range(len(tokens)):
                 assert self._read(step, row, group) == self._read(step, row, 0)[-self._groups[group].window :]
@@ -100,10 +115,10 @@ class FakeRunner:
     def sample(self, draws):
         tokens, scores, confidences = [], {}, []
         for number, (draw, context) in enumerate(zip(draws, self._contexts, strict=True)):
-            state = state_of(context)
-            token = draw.given if draw.given != NO_TOKEN else next_token(context, draw.completion)
+            state, completion = state_of(context), draw.completion + self._adapters[number]
+            token = draw.given if draw.given != NO_TOKEN else next_token(context, completion)
             if draw.wants_confidence:
-                token, confidence = proposal(state, draw.completion, draw.position, draw.block_pass)
+                token, confidence = proposal(state, completion, draw.position, draw.block_pass)
                 confidences.append(confidence)
             if draw.allowed is not None:
                 token = int(draw.allowed[0]).bit_length() - 1  # NO_TOKEN if none is allowed
@@ -129,13 +144,16 @@ class Bench:
         stream_delay=0,
         windows=(),
         states=0,
+        adapter_slots=0,
     ):
         """`windows` adds cache groups, each as its window and its pages. `states` makes a hybrid."""
         groups = [CacheGroup(PAGE, CONTEXT, *each) for each in ((CONTEXT, pages), *windows)]
         self.runner = FakeRunner(groups, overlaps, block_size, cheap_rows, states)
         self.cache = KvCache(groups, states)
         decoding = decoding or NextToken()
-        self.planner = Planner(self.cache, decoding, max_running, max_step_tokens)
+        self.planner = Planner(self.cache, decoding, max_running, max_step_tokens, adapter_slots)
+        self.adapters, self.claims = self.planner.adapters, []
+        self.adapters.on_claim = self.claims.append
         self.engine = Engine(self.runner, self.planner, decoding, stream_delay)
         self.wakes = 0
         self.engine.wake = lambda: setattr(self, "wakes", self.wakes + 1)
@@ -143,8 +161,10 @@ class Bench:
         self.finished = []
         self._keys = 0
 
-    def add(self, prompt, max_tokens, n=1, output=(), sequence=None, **fields):
+    def add(self, prompt, max_tokens, n=1, output=(), sequence=None, adapter=0, **fields):
         self._keys += 1
+        if adapter:
+            fields |= {"adapter": str(adapter), "salt": salt_for("", str(adapter))}
         request = Request(self._keys, array("i", prompt), max_tokens, **{"arrival": self._keys, **fields})
         for completion in range(n):
             self.engine.add(Sequence(request, completion, output, **(sequence or {})))
@@ -160,9 +180,18 @@ class Bench:
 
         return self.engine.run_once(publish)
 
+    def fill_slots(self):
+        """Reads every adapter that the engine has asked for. False if it has asked for none."""
+        asked = bool(self.claims)
+        while self.claims:
+            if (slot := self.adapters.claimed.get(adapter := self.claims.pop())) is not None:
+                self.runner.adapters[slot] = int(adapter)
+                self.adapters.fill(adapter)
+        return asked
+
     def run(self):
         for _ in range(20_000):
-            if not self.turn():
+            if not (self.turn() | self.fill_slots()):
                 assert not self.planner.sequences, "the engine is stuck"
                 self.audit_pages()
                 return
@@ -176,6 +205,8 @@ class Bench:
         states = [sequence.state for sequence in self.planner.running if sequence.state]
         slots = [slot for state in states for slot in (state.slot, state.spare) if slot != NO_STATE]
         assert len(set(slots)) == len(slots) == self.cache.states.held, "a state slot leaked"
+        pins = Counter(each.request.adapter for each in self.planner.running if each.request.adapter)
+        assert pins == self.adapters.pins, "an adapter's slot leaked"
 
     def tokens(self, key, completion=0):
         return [token for output in self.outputs.get((key, completion), ()) for token in output.tokens]

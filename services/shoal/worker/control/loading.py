@@ -95,6 +95,7 @@ class Loader:
             engine.paused = True  # Until the worker is told again what to be, with weights in memory.
             engine.planner.preempt_beyond(0)
             engine.planner.cache.forget()
+            engine.planner.adapters.forget()
             # The first load of a worker that joined as released may have to compile kernels, as a start does.
             patience = LOAD_TIMEOUT_FACTOR if self._thread.runner.cache_tokens else SLOW_TIMEOUT_FACTOR
             with self._watchdog.allowing("a load of weights", patience):

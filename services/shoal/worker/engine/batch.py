@@ -7,7 +7,9 @@ import numpy as np
 from shoal.worker.engine.decoding import Feed, count_rows
 from shoal.worker.engine.kv_cache import KvCache
 from shoal.worker.engine.plain_decodes import PlainDecodes
-from shoal.worker.engine.step import Ints, PageTables, Step
+from shoal.worker.engine.step import NO_ADAPTER, Ints, PageTables, Step
+
+NO_INTS = np.empty(0, np.int32)
 
 
 class Batch:
@@ -21,7 +23,13 @@ class Batch:
         self.rows = count_rows(feeds) + len(plain.sequences)
         self.sequence_count = len(feeds) + len(plain.sequences)
 
-    def step(self, cache: KvCache, state_sources: Ints, state_targets: Ints) -> Step:
+    def adapter_slots(self) -> Ints:
+        slots = array("i", [feed.sequence.adapter_slot for feed in self.feeds])
+        if self.plain:
+            slots.frombytes(self.plain.adapter_slots.tobytes())
+        return _as_ints(slots) if max(slots) != NO_ADAPTER else NO_INTS
+
+    def step(self, cache: KvCache, state_sources: Ints, state_targets: Ints, adapter_slots: Ints) -> Step:
         tokens, positions, starts, logit_rows, tables = (array("i") for _ in range(5))
         slots, size = [array("i") for _ in cache.groups], cache.page_size
         for feed in self.feeds:
@@ -55,6 +63,8 @@ class Batch:
             _as_ints(logit_rows),
             state_sources,
             state_targets,
+            adapter_slots,
+            token_types=NO_INTS,
         )
 
 

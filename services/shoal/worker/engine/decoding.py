@@ -22,7 +22,7 @@ class Feed(NamedTuple):
     start: int  # the first row's position
     tokens: "array[int]"
     scored: range  # the positions whose logits score the prompt's next token
-    drawn: range | list[int]  # the positions whose logits make new tokens
+    drawn: range | list[int]  # the positions whose logits make new tokens, or that are pooled
 
 
 GrantRows = Callable[[Feed, int], int]  # gives a feed up to so many more rows, and says how many
@@ -59,7 +59,10 @@ class Decoding(Protocol):
         """How many rows the sequence could feed now."""
 
     def rows_to_feed(self, sequence: Sequence, budget: int) -> int:
-        """How many rows the sequence feeds when offered `budget`, which is at least `min_rows`."""
+        """How many rows the sequence feeds when offered `budget`, which is at least `min_rows`.
+
+        A sequence that cannot be cut may answer with more. It then starts only at the head of a step.
+        """
 
     def cacheable_tokens(self, sequence: Sequence) -> int:
         """How many of the sequence's first tokens may come from the prefix cache."""

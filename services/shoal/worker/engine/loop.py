@@ -3,10 +3,11 @@
 import math
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from shoal.common.errors import RequestError
+from shoal.worker.engine.adapter_slots import AdapterLoad
 from shoal.worker.engine.batch import Batch
 from shoal.worker.engine.decoding import Decoding, DrawResult, Feed
 from shoal.worker.engine.draw_columns import Draws
@@ -15,7 +16,6 @@ from shoal.worker.engine.pacing import StepPacer
 from shoal.worker.engine.plain_decodes import PlainRows
 from shoal.worker.engine.planner import Planner
 from shoal.worker.engine.rates import Rates
-from shoal.worker.engine.recurrence import NO_STATE_SLOTS
 from shoal.worker.engine.sequence import Finish, Output, Prefill, Sequence
 from shoal.worker.engine.step import Drawn, Ints, Runner
 
@@ -33,6 +33,7 @@ class EngineLoad:
     snapshots: int = 0
     generated_tokens: int = 0
     preemptions: int = 0
+    adapters: AdapterLoad = field(default_factory=AdapterLoad)
 
 
 class RequestProgress(NamedTuple):
@@ -104,6 +105,13 @@ class Engine:
             if completion in (None, sequence.completion):
                 self._end(sequence)
 
+    def fail_adapter(self, adapter: str, error: RequestError) -> None:
+        """Ends the sequences of an adapter that could not be put into the slot that was claimed for it."""
+        for sequences in list(self._by_request.values()):
+            for sequence in [each for each in sequences if each.request.adapter == adapter]:
+                self._fail(sequence, error)
+        self.planner.adapters.free(adapter)
+
     def run_once(self, publish: Callable[[list[Output], EngineLoad], None]) -> bool:
         """Plans a step, publishes the outputs that cannot wait, and launches the step. False when idle."""
         self._resume_answered()
@@ -154,14 +162,10 @@ class Engine:
         return list(outputs.values())
 
     def load(self, stepping: bool) -> EngineLoad:
-        planner, cache, size = self.planner, self.planner.cache, self.planner.cache.page_size
-        running, waiting = len(self._by_request), []
+        planner, cache, running = self.planner, self.planner.cache, len(self._by_request)
         if len(planner.running) < len(planner.sequences):
             running = len({sequence.request.key for sequence in planner.running})
-            waiting = [len(each.tokens) + size for each in planner.sequences if not each.running]
-        waiting += [tokens for _, tokens in self._reserved.values()]
-        taken = len(planner.sequences) + sum(slots for slots, _ in self._reserved.values())
-        free_slots, free_tokens = cache.room(planner.slots - taken, len(planner.running), waiting)
+        free_slots, free_tokens = self._room()
         return EngineLoad(
             stepping=stepping,
             running_requests=running,
@@ -174,6 +178,7 @@ class Engine:
             snapshots=cache.states.cached,
             generated_tokens=self._generated,
             preemptions=planner.preemptions,
+            adapters=planner.adapters.load,
         )
 
     def request_progress(self) -> dict[int, RequestProgress]:
@@ -184,6 +189,20 @@ class Engine:
             prefill_tokens = max(0, max(gaps, default=0) - decode_rows)
             progress[key] = RequestProgress(len(gaps), len(sequences) - len(gaps), prefill_tokens)
         return progress
+
+    def _room(self) -> tuple[int, int]:
+        """How many more sequences the scheduler may send, and how many tokens they may have in all."""
+        planner, size, waiting = self.planner, self.planner.cache.page_size, []
+        # Sequences that await adapters must not shut out those that could run now, so up to a batch of them
+        # leave room for one more. They still count as load, by which the scheduler compares workers.
+        aside = planner.adapters.waiting if len(planner.adapters.waiting) <= planner.slots else ()
+        if len(planner.running) < len(planner.sequences):
+            waiting = [
+                len(each.tokens) + size for each in planner.sequences if not (each.running or each in aside)
+            ]
+        waiting += [tokens for _, tokens in self._reserved.values()]
+        free = planner.slots - len(planner.sequences) - sum(slots for slots, _ in self._reserved.values())
+        return planner.cache.room(max(free, min(1, free + len(aside))), len(planner.running), waiting)
 
     def _record_rate(self, batch: Batch, seconds: float) -> None:
         tokens, self._generated_when_timed = self._generated - self._generated_when_timed, self._generated
@@ -198,8 +217,7 @@ class Engine:
         feeds = batch.feeds
         if not self._in_flight:
             (questions, asked), self._busy_since = self._ask_for_masks(feeds), time.monotonic()
-        states = self.planner.recurrence.end_step(batch) if self.planner.recurrence else NO_STATE_SLOTS
-        self._runner.forward(batch.step(self.planner.cache, *states))
+        self._runner.forward(self.planner.step(batch))
         self.steps += 1
         if self._in_flight:
             self.finish_step()

@@ -27,6 +27,7 @@ class PlainRows(NamedTuple):
     tables: Ints  # the number of each one's page tables
     pages: Ints  # [sequences, cache groups]: where each row's K and V go
     draws: DrawColumns
+    adapter_slots: Ints
     first_draw: int
 
     def accept(self, drawn: Drawn, outputs: dict[Sequence, Output]) -> list[int]:
@@ -67,7 +68,7 @@ class PlainDecodes:
         self.sequences: list[Sequence] = []  # Each knows its place here as `plain_row`.
         self._draws = np.zeros(0, DRAW_COLUMNS)
         cache_columns = [("table", "i4"), ("pages", "i4", (len(cache.groups),)), ("end", "i4")]
-        self._places = np.zeros(0, cache_columns)
+        self._places = np.zeros(0, [*cache_columns, ("adapter_slot", "i4")])
         # By a row's offset in its page: whether it needs a new page, or one slides out of its window.
         self._has_event = np.zeros(size, bool)
         self._has_event[[0, *((group.window - 1) % size for group in cache.groups if group.slides)]] = True
@@ -92,7 +93,8 @@ class PlainDecodes:
         request, at = sequence.request, sequence.computed
         self._draws[row] = draw_row(Draw(request.sampling, sequence.completion, at + 1, request.scoring))
         pages = [table.pages[at // self._page_size] for table in sequence.tables]
-        self._places[row] = sequence.tables[0].number, pages, sequence.plain_lengths.stop
+        table, end = sequence.tables[0].number, sequence.plain_lengths.stop
+        self._places[row] = table, pages, end, sequence.adapter_slot
 
     def remove(self, sequence: Sequence) -> None:
         """The last sequence takes its place."""
@@ -138,6 +140,5 @@ class PlainDecodes:
             sequence.computed += 1
         draws, places = self._draws[: len(sequences)].copy(), self._places[: len(sequences)].copy()
         self._draws["position"][: len(sequences)] += 1
-        return PlainRows(
-            sequences, fed, draws["position"] - 1, places["table"], places["pages"], draws, first_draw
-        )
+        positions, tables, pages = draws["position"] - 1, places["table"], places["pages"]
+        return PlainRows(sequences, fed, positions, tables, pages, draws, places["adapter_slot"], first_draw)

@@ -8,18 +8,20 @@ already be given to a later one.
 """
 
 import bisect
+import math
 import time
 from collections.abc import Collection
 from operator import attrgetter
 
-from shoal.worker.engine.batch import Batch
+from shoal.worker.engine.adapter_slots import AdapterSlots
+from shoal.worker.engine.batch import NO_INTS, Batch
 from shoal.worker.engine.decoding import Decoding, Feed, count_rows
 from shoal.worker.engine.kv_cache import KvCache
 from shoal.worker.engine.pacing import StepPacer
 from shoal.worker.engine.plain_decodes import PlainDecodes
-from shoal.worker.engine.recurrence import Recurrence
+from shoal.worker.engine.recurrence import NO_STATE_SLOTS, Recurrence
 from shoal.worker.engine.sequence import NOT_PLAIN, Sequence
-from shoal.worker.engine.step import Runner
+from shoal.worker.engine.step import Runner, Step
 
 # Scoring a prompt takes a whole row of logits for each token, so a step does only this many.
 MAX_SCORED_ROWS = 256
@@ -29,8 +31,16 @@ _RANK = attrgetter("rank")
 
 
 class Planner:
-    def __init__(self, cache: KvCache, decoding: Decoding, max_running: int, max_step_tokens: int) -> None:
+    def __init__(
+        self,
+        cache: KvCache,
+        decoding: Decoding,
+        max_running: int,
+        max_step_tokens: int,
+        adapter_slots: int = 0,
+    ) -> None:
         self.use_cache(cache)
+        self.adapters = AdapterSlots(adapter_slots)
         self.max_running = max_running
         self.max_step_tokens = max_step_tokens
         self.sequences: list[Sequence] = []  # by rank
@@ -55,6 +65,8 @@ class Planner:
         sequence.plain_lengths = self._decoding.plain_lengths(sequence)
         if self.recurrence:
             self.recurrence.add(sequence)
+        if sequence.request.adapter:
+            self.adapters.is_stale = True
 
     def remove(self, sequence: Sequence) -> None:
         if self.recurrence:
@@ -62,7 +74,7 @@ class Planner:
         if sequence in self._held_back:
             self._held_back.remove(sequence)
             return
-        self.sequences.remove(sequence)
+        self._take_out(sequence)
         if sequence.running:
             self._evict(sequence)
 
@@ -80,7 +92,7 @@ class Planner:
             if sequence not in self._held_back:
                 if sequence.running:
                     self._preempt(sequence)
-                self.sequences.remove(sequence)
+                self._take_out(sequence)
                 self._held_back.add(sequence)
 
     def preempt_beyond(self, count: int) -> None:
@@ -88,8 +100,13 @@ class Planner:
             self._preempt_last()
 
     def plan(self, runner: Runner, pacer: StepPacer, awaiting_masks: Collection[Sequence]) -> Batch | None:
-        """Sequences that await masks keep their pages and their slots, and delay no other sequence."""
+        """Sequences that await masks keep their pages and their slots, and delay no other sequence.
+
+        Nor do those that await a slot for their adapter.
+        """
         self.preempt_beyond(self.slots)
+        if self.adapters.is_stale:
+            self.adapters.assign(self.sequences, self._preempt)
         if recurrence := self.recurrence:
             recurrence.begin_step(self.running)
         plain, wants_feeds = self.plain, self._decoding.wants_feeds(self.running, runner)
@@ -114,7 +131,7 @@ class Planner:
             else self.sequences
         )
         for sequence in self._decoding.eligible(present):
-            if sequence.plain_row != NOT_PLAIN:
+            if sequence.plain_row != NOT_PLAIN or sequence in self.adapters.waiting:
                 continue
             if not admitting and visited + len(plain.sequences) >= len(self.running):
                 break
@@ -125,7 +142,8 @@ class Planner:
                 continue
             if not sequence.running:
                 has_rows = budget // least > len(self.running) - visited or self._outranks_last(sequence)
-                admitting = admitting and has_rows
+                fits = not feeds or self._decoding.rows_to_feed(sequence, budget) <= budget
+                admitting = admitting and has_rows and fits
                 if deferred and len(self.running) + deferred >= self.slots:
                     admitting = False  # The slots that are left belong to the deferred sequences.
                 if admitting and recurrence and recurrence.awaits_snapshot(self._cacheable_hashes(sequence)):
@@ -147,8 +165,8 @@ class Planner:
             admitting = admitting and rows == self._decoding.pending_rows(sequence)
             if rows:
                 feeds.append(feed := self._decoding.feed(sequence, rows, draws))
-                self._share(sequence, self._decoding.final_tokens(feed))
-                if recurrence:
+                self._share(sequence, final_tokens := self._decoding.final_tokens(feed))
+                if recurrence and final_tokens:  # A sequence that shares no page keeps no snapshot.
                     recurrence.pass_edges(feed)
                 budget -= rows
                 scored += len(feed.scored)
@@ -159,6 +177,16 @@ class Planner:
         if not (feeds or plain.sequences):
             return None
         return Batch(self._with_guesses(feeds, budget - len(plain.sequences), runner), plain)
+
+    def step(self, batch: Batch) -> Step:
+        """For the batch that was planned last."""
+        states = self.recurrence.end_step(batch) if self.recurrence else NO_STATE_SLOTS
+        return batch.step(self.cache, *states, batch.adapter_slots() if self.adapters.pins else NO_INTS)
+
+    def _take_out(self, sequence: Sequence) -> None:
+        self.sequences.remove(sequence)
+        if sequence.request.adapter:
+            self.adapters.remove(sequence)
 
     def _grow_plain_decodes(self) -> list[Sequence]:
         """Gives those at a page event. One that might preempt another, or keep a snapshot, gets a feed."""
@@ -205,7 +233,7 @@ class Planner:
 
     def _admit(self, sequence: Sequence) -> bool:
         """Gives the sequence its first pages, at the cost of sequences of a lower priority."""
-        lower = [each for each in self.running if each.request.priority < sequence.request.priority]
+        lower = self.running[bisect.bisect(self.running, (sequence.rank[0], math.inf), key=_RANK) :]
         if len(self.running) - len(lower) >= self.slots:
             return False
         hashes = self._cacheable_hashes(sequence)
@@ -226,6 +254,8 @@ class Planner:
         sequence.tables = self.cache.allocate(claims)
         sequence.computed, sequence.shared = hit * self.cache.page_size, hit
         sequence.running = True
+        if sequence.request.adapter:
+            self.adapters.pin(sequence)
         bisect.insort(self.running, sequence, key=_RANK)
         if sequence.admitted_at is None:
             sequence.admitted_at, sequence.cached_tokens = time.monotonic(), sequence.computed
@@ -271,5 +301,7 @@ class Planner:
         self.cache.release(sequence.tables)
         if self.recurrence:
             self.recurrence.evict(sequence)
+        if sequence.request.adapter:
+            self.adapters.unpin(sequence)
         sequence.running, sequence.tables, sequence.computed = False, [], 0
         sequence.draft = None

@@ -11,9 +11,10 @@ from shoal.common.page_hashes import extend_hashes
 from shoal.worker.engine.guide import Guidance, Guide
 from shoal.worker.engine.kv_cache import PageTable
 from shoal.worker.engine.state_pool import SequenceState
-from shoal.worker.engine.step import Sampling, Score, Scoring
+from shoal.worker.engine.step import NO_ADAPTER, Sampling, Score, Scoring
 
 NOT_PLAIN = -1
+_GREEDY = Sampling()
 
 
 class Finish(Enum):
@@ -26,7 +27,7 @@ class Request:
     key: int
     prompt: "array[int]"
     max_tokens: int  # within what this worker can hold
-    sampling: Sampling = field(default_factory=Sampling)
+    sampling: Sampling = _GREEDY
     priority: int = 0
     arrival: float = 0.0
     stop_ids: tuple[int, ...] = ()
@@ -34,6 +35,10 @@ class Request:
     scoring: Scoring | None = None
     salt: bytes = b""
     filling: Mapping[str, Any] = field(default_factory=dict)  # overrides of the worker's Filling
+    adapter: str = ""  # its fingerprint, which must be part of the salt
+    # For an input to pool: how many of the last tokens have type 1, and how many of the first are not pooled.
+    second_text_tokens: int = 0
+    skipped_tokens: int = 0
 
     def finish_at(self, position: int, token: int) -> Finish | None:
         if token in self.stop_ids:
@@ -74,6 +79,7 @@ class Sequence:
         self.hashes: list[bytes] = []  # of its first pages
         self.shared = 0  # how many of those pages the prefix cache has been offered
         self.state: SequenceState | None = None  # while it runs on a model with recurrent layers
+        self.adapter_slot = NO_ADAPTER  # while it runs with an adapter
 
         self.admitted_at: float | None = None
         self.cached_tokens = 0  # at its first admission
@@ -120,6 +126,7 @@ class Output:
     error: RequestError | None = None
     prefill: Prefill | None = None
     preemptions: int = 0
+    vector: bytes = b""  # a pooled input's result, as little-endian float32
 
     def extend(self, later: "Output") -> None:
         self.offset = self.offset if self.tokens else later.offset

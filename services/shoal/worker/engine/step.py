@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -138,3 +138,10 @@ class Runner(Protocol):
 
     def sample(self, draws: Sequence[Draw]) -> Callable[[], Drawn]:
         """Launches one draw per logit row of the last pass. The function returned waits for them."""
+
+
+class PoolingRunner(Runner, Protocol):
+    """An embedder or a reranker. Nothing is sampled from it."""
+
+    def logits(self) -> NDArray[Any]:
+        """Waits for the last pass, and gives a vector for each of its logit rows."""

@@ -12,6 +12,12 @@ from shoal.worker.engine.speculation import Speculation
 _GUESSES = 7
 
 
+def decoding_flags(settings: WorkerSettings) -> list[str]:
+    """Those that were given. They mean nothing to an embedder or a reranker."""
+    names = [each.name for each in fields(settings) if each.name.startswith(("diffusion_", "speculative_"))]
+    return [flag_name(name) for name in names if getattr(settings, name) != getattr(WorkerSettings, name)]
+
+
 def choose_decoding(blocks: DiffusionBlocks | None, settings: WorkerSettings) -> Decoding:
     values = {each.name: getattr(settings, f"diffusion_{each.name}") for each in fields(Filling)}
     given = {name: value for name, value in values.items() if value is not None}

@@ -13,6 +13,7 @@ from shoal.worker.engine.decoding import Decoding
 from shoal.worker.engine.kv_cache import KvCache
 from shoal.worker.engine.loop import Engine, EngineLoad
 from shoal.worker.engine.planner import Planner
+from shoal.worker.engine.pooling import PoolingEngine, choose_feeding
 from shoal.worker.engine.sequence import Output
 from shoal.worker.runner.model_runner import ModelRunner
 
@@ -31,6 +32,17 @@ class EngineReport:
     pages_lost: list[bytes]
 
 
+def make_engine(runner: ModelRunner, decoding: Decoding | None = None, stream_delay: float = 0) -> Engine:
+    """An embedder or a reranker has no decoding."""
+    cache = KvCache(runner.cache_groups, runner.state_count)
+    limits = runner.max_running, runner.max_step_tokens
+    if runner.pooling:
+        feeding = choose_feeding(runner.pooling, runner.feeds_whole_sequences)
+        return PoolingEngine(runner, Planner(cache, feeding, *limits), feeding)
+    assert decoding
+    return Engine(runner, Planner(cache, decoding, *limits), decoding, stream_delay)
+
+
 class EngineThread:
     """Work sent here runs between two steps, in order. `runner` and `engine` belong to such work."""
 
@@ -38,7 +50,7 @@ class EngineThread:
     engine: Engine
 
     def __init__(
-        self, make_runner: Callable[[], ModelRunner], decoding: Decoding, stream_delay: float
+        self, make_runner: Callable[[], ModelRunner], decoding: Decoding | None, stream_delay: float
     ) -> None:
         self.on_report: Callable[[EngineReport], None] = lambda _: None  # runs on the event loop
         self.after_step: Callable[[], None] = lambda: None  # runs on this thread
@@ -92,13 +104,13 @@ class EngineThread:
         self.send(run)
         return await asyncio.wrap_future(future)
 
-    def _run(self, make_runner: Callable[[], ModelRunner], decoding: Decoding, stream_delay: float) -> None:
+    def _run(
+        self, make_runner: Callable[[], ModelRunner], decoding: Decoding | None, stream_delay: float
+    ) -> None:
         waiting = self.loaded
         try:
-            self.runner = runner = make_runner()
-            cache = KvCache(runner.cache_groups, runner.state_count)
-            planner = Planner(cache, decoding, runner.max_running, runner.max_step_tokens)
-            self.engine = Engine(runner, planner, decoding, stream_delay)
+            self.runner = make_runner()
+            self.engine = make_engine(self.runner, decoding, stream_delay)
             self.loaded.set_result(None)
             waiting, busy = self.ended, False
             while self._receive(block=not busy):

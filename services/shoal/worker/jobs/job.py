@@ -5,9 +5,10 @@ import time
 from array import array
 from dataclasses import fields
 
-from opentelemetry.trace import SpanKind
+from opentelemetry.trace import Span, SpanKind
 
 from shoal.common.errors import Code, RequestError
+from shoal.common.page_hashes import salt_for
 from shoal.rpc.failures import failure_of
 from shoal.telemetry import tracing
 from shoal.telemetry.tracing import Tracing
@@ -28,26 +29,34 @@ _REASONS = {
 
 
 class Job:
+    _SPAN_NAME = "generate"
+
     def __init__(self, order: cluster_pb2.Job, key: int, worker_id: str, tracer: Tracing) -> None:
         self.key = key  # The engine's id for the job. A later attempt has the same `id`, and another key.
         self.id, self.attempt, self.tokenizer_id = order.id, order.attempt, order.origin
         self.task = cluster_pb2.Task.FromString(order.task)
         self.unfinished = {progress.completion for progress in self.task.sequences}
+        self.adapter = order.adapter_fingerprint
         self.compiling: asyncio.Task[None] | None = None  # while the job waits for its grammar
         self.grammar: Grammar | None = None
         self.expiry: asyncio.TimerHandle | None = None
         self._output_lengths = {progress.completion: len(progress.tokens) for progress in self.task.sequences}
         self._finished_before = order.finished_tokens
         self._max_tokens = order.max_tokens if order.HasField("max_tokens") else None
-        self._priority, self._arrival = order.priority, time.monotonic() - order.age_seconds
+        self._received = time.monotonic()
+        self._priority, self._arrival = order.priority, self._received - order.age_seconds
+        self._salt = salt_for(self.task.cache_salt, self.adapter)
         self._tracing = tracer
         self._prefill: Prefill | None = None
         self.span = tracer.start(
-            "generate",
+            self._SPAN_NAME,
             {"traceparent": order.traceparent},
             kind=SpanKind.CONSUMER,
             attributes={"shoal.worker.id": worker_id, "shoal.attempt": order.attempt},
         )
+        if self.adapter:
+            self.span.set_attribute("shoal.adapter.name", order.adapter_name)
+            self.span.set_attribute("shoal.adapter.fingerprint", self.adapter)
 
     @property
     def prompt_length(self) -> int:
@@ -63,9 +72,14 @@ class Job:
         """Whether any of its sequences needs the grammar."""
         return any(_preamble(self.task, progress) is not None for progress in self.task.sequences)
 
-    def counts_prompt_with(self, completion: int) -> bool:
-        """Whether that completion's prefill is the one at which the metrics count the prompt."""
-        return completion == self.task.sequences[0].completion and not self.task.prompt_counted
+    def refusal(self, capacity: int) -> RequestError | None:
+        """Why the job cannot run where a sequence holds so many tokens. The scheduler checks a prompt."""
+        return None
+
+    def counted_prompt_tokens(self, completion: int) -> int:
+        """What the metrics count at that completion's prefill. They count each prompt once."""
+        counts = completion == self.task.sequences[0].completion and not self.task.prompt_counted
+        return self.prompt_length if counts else 0
 
     def sequences(self, capacity: int) -> list[Sequence]:
         """`capacity` is the most tokens that one sequence can hold here."""
@@ -82,7 +96,8 @@ class Job:
             stop_ids=tuple(task.stop_ids),
             min_tokens=task.min_tokens,
             scoring=scoring,
-            salt=task.cache_salt.encode(),
+            salt=self._salt,
+            adapter=self.adapter,
             filling={field.name: value for field, value in task.diffusion.ListFields()},
         )
         prompt_scoring = Scoring(task.prompt_logprobs.top) if task.HasField("prompt_logprobs") else None
@@ -149,18 +164,28 @@ class Job:
     def failed(self, error: RequestError) -> cluster_pb2.Output:
         return cluster_pb2.Output(id=self.id, attempt=self.attempt, failure=failure_of(self.id, error))
 
+    def trace_adapter_wait(self, failure: Code | None) -> None:
+        """Its adapter has just been read into a slot, or has failed to be."""
+        if self._prefill is None and self.span.is_recording():
+            tracing.end(self._tracing.start("adapter", self.span, at=self._received), failure)
+
     def end(self, failure: Code | None) -> None:
         for waiting in (self.compiling, self.expiry):
             if waiting:
                 waiting.cancel()
         if self.grammar:
             self.grammar.close()
-        if (prefill := self._prefill) and self.span.is_recording():
-            cached = {"gen_ai.usage.cache_read.input_tokens": prefill.cached_tokens}
-            span = self._tracing.start("prefill", self.span, attributes=cached, at=prefill.began)
-            tracing.end(span, at=prefill.ended)
-            tracing.end(self._tracing.start("decode", self.span, at=prefill.ended), failure)
+        if self._prefill and self.span.is_recording():
+            self._trace_stages(self._prefill, failure)
         tracing.end(self.span, failure)
+
+    def _trace_stages(self, prefill: Prefill, failure: Code | None) -> None:
+        tracing.end(self._start_prefill_span(prefill), at=prefill.ended)
+        tracing.end(self._tracing.start("decode", self.span, at=prefill.ended), failure)
+
+    def _start_prefill_span(self, prefill: Prefill) -> Span:
+        cached = {"gen_ai.usage.cache_read.input_tokens": prefill.cached_tokens}
+        return self._tracing.start("prefill", self.span, attributes=cached, at=prefill.began)
 
 
 def _preamble(task: cluster_pb2.Task, progress: cluster_pb2.Progress) -> Preamble | None:

@@ -21,6 +21,7 @@ from shoal.worker.grammar.guides import Grammar
 from shoal.worker.grammar.pool import ProcessPool
 from shoal.worker.jobs.engine_thread import EngineReport, EngineThread
 from shoal.worker.jobs.job import Job
+from shoal.worker.jobs.pooling_job import PoolingJob
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +40,7 @@ class Jobs:
         self.grammars, self._takes_grammars = grammars, takes_grammars
         self.load = EngineLoad()
         self.leaving = False
-        self.prompt_tokens = self.cached_prompt_tokens = 0
+        self.prompt_tokens = self.cached_prompt_tokens = self.pooled_inputs = 0
         self._worker_id, self._thread, self._tracing = worker_id, thread, tracer
         self._keys = itertools.count()
         self._by_id: dict[int, Job] = {}
@@ -47,6 +48,7 @@ class Jobs:
         self._outbox: Outbox[cluster_pb2.Report] | None = None
         # Batches received, and started by the engine. The scheduler counts from 0 on each new stream.
         self._batches = self._batches_started = self._batches_of_earlier_streams = 0
+        self._slotted: tuple[str, ...] | None = None  # the adapters in slots, as this stream last reported
         self._census_pending = False  # while a census waits for the engine's thread
         thread.on_report = self._on_engine_report
         thread.engine.wake = partial(thread.send, lambda: None)
@@ -65,9 +67,12 @@ class Jobs:
         """How many requests wait for their grammars."""
         return sum(1 for job in self._by_id.values() if job.compiling)
 
+    def with_adapter(self, fingerprint: str) -> list[Job]:
+        return [job for job in self._by_id.values() if job.adapter == fingerprint]
+
     def connect(self) -> Outbox[cluster_pb2.Report]:
         self.disconnect(self._outbox)
-        self._outbox, self._batches_of_earlier_streams = Outbox(), self._batches
+        self._outbox, self._batches_of_earlier_streams, self._slotted = Outbox(), self._batches, None
         self._thread.report_afresh()
         return self._outbox
 
@@ -119,9 +124,14 @@ class Jobs:
         self._thread.batches_started = batches
 
     def _register(self, order: cluster_pb2.Job) -> Job:
-        job = Job(order, next(self._keys), self._worker_id, self._tracing)
+        job = (PoolingJob if order.longest_input else Job)(
+            order, next(self._keys), self._worker_id, self._tracing
+        )
         job.span.set_attribute("shoal.weights.format", self._thread.runner.weight_format)
         self._by_id[job.id] = self._by_key[job.key] = job
+        if error := self._mismatch(job) or job.refusal(self._capacity):
+            self._fail(job, error)
+            return job
         if order.HasField("seconds_left"):
             late = RequestError(Code.DEADLINE_EXCEEDED, "the deadline passed")
             job.expiry = asyncio.get_running_loop().call_later(order.seconds_left, self._fail, job, late)
@@ -130,6 +140,18 @@ class Jobs:
             self._thread.send(reserve)
             job.compiling = asyncio.create_task(self._wait_for_grammar(job))
         return job
+
+    def _mismatch(self, job: Job) -> RequestError | None:
+        """A model and the embedder that was made from it have one vocabulary, so only a worker can tell."""
+        runner = self._thread.runner
+        if isinstance(job, PoolingJob) != bool(runner.pooling):
+            does = "embeds or reranks" if runner.pooling else "generates"
+            message = f"the workers' model only {does}; give them and the tokenizer the same --model"
+            return RequestError(Code.UNAVAILABLE, message, reason="MODEL_MISMATCH")
+        if job.adapter and not self._thread.engine.planner.adapters.slot_count:
+            message = f"{self._worker_id} has no slots for adapters (--adapter-slots)"
+            return RequestError(Code.UNAVAILABLE, message, reason="ADAPTER_UNAVAILABLE")
+        return None
 
     def _open_grammar(self, constraint: inference_pb2.Constraint) -> Grammar:
         if not self._takes_grammars:
@@ -197,9 +219,10 @@ class Jobs:
         for output in engine_report.outputs:
             if (job := self._by_key.get(output.key)) is None:
                 continue
-            if output.prefill and job.counts_prompt_with(output.completion):
-                self.prompt_tokens += job.prompt_length
-                self.cached_prompt_tokens += min(job.prompt_length, output.prefill.cached_tokens)
+            if output.prefill:
+                self.prompt_tokens += (counted := job.counted_prompt_tokens(output.completion))
+                self.cached_prompt_tokens += min(counted, output.prefill.cached_tokens)
+                self.pooled_inputs += bool(output.vector)
             if output.tokens or not output.error:
                 by_tokenizer[job.tokenizer_id].append(job.translate(output))
             if output.error:
@@ -243,6 +266,9 @@ class Jobs:
             leaving=self.leaving,
             census=census,
         )
+        if self._slotted != self.load.adapters.slotted:
+            self._slotted = self.load.adapters.slotted
+            report.slotted.CopyFrom(cluster_pb2.SlottedAdapters(fingerprints=self._slotted))
         if engine_report and (engine_report.pages_gained or engine_report.pages_lost):
             report.pages_gained = hints(engine_report.pages_gained)
             report.pages_lost = hints(engine_report.pages_lost)
