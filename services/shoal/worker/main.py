@@ -43,6 +43,8 @@ async def serve(settings: WorkerSettings, lifecycle: Lifecycle, tracing: Tracing
     starting.enter_context(watchdog.allowing("starting", SLOW_TIMEOUT_FACTOR))
 
     # These load the numerical libraries, which read their thread settings as they are imported.
+    from shoal.worker.adapters.copies import AdapterCopies
+    from shoal.worker.adapters.swaps import AdapterSwaps
     from shoal.worker.control.commands import CommandHandler
     from shoal.worker.control.loading import Loader
     from shoal.worker.control.profiling import Profiler
@@ -96,19 +98,22 @@ async def serve(settings: WorkerSettings, lifecycle: Lifecycle, tracing: Tracing
         model=hub.pinned(settings.source, folder),
         answer_settings=answer_settings(settings, runner.description),
         device_kind=device_kind(runner.description),
-        pool=settings.pool,
+        pool=settings.pool or "",
         model_flag=settings.model,
         source=_model_source(settings, folder),
+        adapter_slots=runner.adapter_slots,
         kind=_model_kind(card),
     )
     grammars = ProcessPool(Forks(folder, card.vocab_size, card.eos_ids), settings.grammar_timeout)
     takes_grammars = settings.grammar_backend != "none" and not card.pooling
     jobs = Jobs(identity.worker_id, thread, grammars, takes_grammars, tracing)
+    adapters = AdapterCopies(runner.open_adapter)
+    AdapterSwaps(adapters, thread, jobs).start()
     if settings.metrics_listen:
-        measure(metrics, jobs, thread.engine, runner, start.failed_parts())
+        measure(metrics, jobs, adapters, thread.engine, runner, start.failed_parts())
     loader = Loader(settings, folder, card.vocabulary, thread, watchdog)
     profiler = Profiler(settings.profile_dir, identity.worker_id, thread, watchdog)
-    control = CommandHandler(thread, jobs, loader, profiler)
+    control = CommandHandler(thread, jobs, loader, adapters, profiler)
     service = WorkerService(identity, jobs, control, CallInterceptor(SERVICE, settings.cluster_key, tracing))
     await port.start(cluster_pb2_grpc.add_WorkerServiceServicer_to_server, service)
     await port.set_ready(True)
@@ -120,7 +125,12 @@ async def serve(settings: WorkerSettings, lifecycle: Lifecycle, tracing: Tracing
             message = "recurrent state has %d slots (%s MB), for snapshots and up to %d running sequences"
             megabytes = f"{runner.state_count * runner.state_bytes / 1e6:,.0f}"
             log.info(message, runner.state_count, megabytes, thread.engine.planner.slots)
-    watchdog.progress, watchdog.on_beat = thread.progress, jobs.beat
+
+    def beat() -> None:
+        jobs.beat()
+        adapters.remove_unused(jobs.with_adapter)
+
+    watchdog.progress, watchdog.on_beat = thread.progress, beat
     gc.freeze()  # A full collection would walk every library, and stall every stream.
     starting.close()
     lease = lifecycle.start_vital_task(service.hold_lease(settings))
@@ -133,6 +143,7 @@ async def serve(settings: WorkerSettings, lifecycle: Lifecycle, tracing: Tracing
     thread.stop()
     await asyncio.wait([ended], timeout=settings.drain_timeout)
     watchdog.allow_exit()
+    await adapters.close()
 
 
 def _model_source(settings: WorkerSettings, folder: Path) -> cluster_pb2.ModelSource:

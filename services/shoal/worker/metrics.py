@@ -3,13 +3,19 @@
 from collections.abc import Mapping
 
 from shoal.telemetry.metrics import Metrics
+from shoal.worker.adapters.copies import AdapterCopies
 from shoal.worker.engine.loop import Engine
 from shoal.worker.jobs.registry import Jobs
 from shoal.worker.runner.model_runner import ModelRunner
 
 
 def measure(
-    metrics: Metrics, jobs: Jobs, engine: Engine, runner: ModelRunner, failed_parts: Mapping[str, bool]
+    metrics: Metrics,
+    jobs: Jobs,
+    adapters: AdapterCopies,
+    engine: Engine,
+    runner: ModelRunner,
+    failed_parts: Mapping[str, bool],
 ) -> None:
     gauge, total = metrics.gauge, metrics.total
     gauge(
@@ -46,6 +52,10 @@ def measure(
             },
             label="use",
         )
+    if runner.adapter_slots:
+        _measure_adapters(metrics, jobs, adapters, runner.adapter_slots)
+    if runner.pooling:
+        total("shoal.pooled_inputs", "Inputs that were embedded or scored.", lambda: jobs.pooled_inputs)
     gauge(
         "shoal.worker.requests",
         "Requests at this worker.",
@@ -69,3 +79,18 @@ def measure(
         runner.steps_by_launch,
         label="launch",
     )
+
+
+def _measure_adapters(metrics: Metrics, jobs: Jobs, copies: AdapterCopies, slot_count: int) -> None:
+    def slots() -> dict[str, int]:
+        running, filled = jobs.load.adapters.in_use, len(jobs.load.adapters.slotted)
+        return {"running": running, "idle": filled - running, "free": slot_count - filled}
+
+    metrics.gauge("shoal.adapter.slots", "The slots for LoRA adapters.", slots, label="use")
+    metrics.gauge(
+        "shoal.adapter.waiting_requests",
+        "Requests that wait for their adapter to get a slot.",
+        lambda: jobs.load.adapters.waiting_requests,
+    )
+    metrics.gauge("shoal.adapter.copies", "Adapters that the worker has on disk.", lambda: copies.count)
+    metrics.total("shoal.adapter.swaps", "Adapters read into slots.", lambda: jobs.load.adapters.swaps)

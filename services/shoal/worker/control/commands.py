@@ -7,6 +7,7 @@ from shoal.common.errors import RequestError, SetupError
 from shoal.common.fingerprints import short
 from shoal.v1 import admin_pb2
 from shoal.v1.cluster_pb2 import Command, CommandResult, Desired
+from shoal.worker.adapters.copies import AdapterCopies
 from shoal.worker.control.loading import Loader
 from shoal.worker.control.profiling import Profiler
 from shoal.worker.jobs.engine_thread import EngineThread
@@ -16,10 +17,12 @@ log = logging.getLogger(__name__)
 
 
 class CommandHandler:
-    def __init__(self, thread: EngineThread, jobs: Jobs, loader: Loader, profiler: Profiler) -> None:
+    def __init__(
+        self, thread: EngineThread, jobs: Jobs, loader: Loader, adapters: AdapterCopies, profiler: Profiler
+    ) -> None:
         self.desired = Desired()
         self.loader = loader
-        self._thread, self._jobs, self._profiler = thread, jobs, profiler
+        self._thread, self._jobs, self._adapters, self._profiler = thread, jobs, adapters, profiler
         self._changing = asyncio.Lock()
 
     async def execute(self, command: Command, seconds_left: float) -> CommandResult:
@@ -43,10 +46,16 @@ class CommandHandler:
                 found, unapplied = await self.loader.check(getattr(command, kind), kind == "check_weights")
                 message = f"checked {short(found.fingerprint)}"
                 return CommandResult(message=message, found=found, unapplied=unapplied)
+            case "check_adapter":
+                adapter = await self._adapters.check(command.check_adapter)
+                return CommandResult(message=f"checked {short(adapter.fingerprint)}", found_adapter=adapter)
             case "flush":
                 message = await self._flush()
             case "become":
                 message = await self._reconcile(command.become)
+                await self._adapters.desire(self.desired.adapters)  # last, so that no pause waits for them
+                problems, pending = self._adapters.problems(), self._adapters.pending()
+                return CommandResult(message=message, adapter_problems=problems, pending_adapters=pending)
             case "prepare_grammar":
                 await self._jobs.prepare_grammar(command.prepare_grammar)
                 message = "the grammar is ready"

@@ -35,7 +35,7 @@ class EngineReport:
 def make_engine(runner: ModelRunner, decoding: Decoding | None = None, stream_delay: float = 0) -> Engine:
     """An embedder or a reranker has no decoding."""
     cache = KvCache(runner.cache_groups, runner.state_count)
-    limits = runner.max_running, runner.max_step_tokens
+    limits = runner.max_running, runner.max_step_tokens, runner.adapter_slots
     if runner.pooling:
         feeding = choose_feeding(runner.pooling, runner.feeds_whole_sequences)
         return PoolingEngine(runner, Planner(cache, feeding, *limits), feeding)

@@ -148,7 +148,7 @@ class Jobs:
             does = "embeds or reranks" if runner.pooling else "generates"
             message = f"the workers' model only {does}; give them and the tokenizer the same --model"
             return RequestError(Code.UNAVAILABLE, message, reason="MODEL_MISMATCH")
-        if job.adapter and not self._thread.engine.planner.adapters.slot_count:
+        if job.adapter and not runner.adapter_slots:
             message = f"{self._worker_id} has no slots for adapters (--adapter-slots)"
             return RequestError(Code.UNAVAILABLE, message, reason="ADAPTER_UNAVAILABLE")
         return None

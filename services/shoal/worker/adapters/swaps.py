@@ -1,0 +1,84 @@
+"""Fills the slots that the engine claims. Only the last move, from memory to the slot, is on its thread."""
+
+import asyncio
+import logging
+from functools import partial
+
+from shoal.checkpoint.lora import LoraAdapter
+from shoal.common.errors import Code, RequestError, SetupError
+from shoal.worker.adapters.copies import AdapterCopies
+from shoal.worker.jobs.engine_thread import EngineThread
+from shoal.worker.jobs.registry import Jobs
+
+log = logging.getLogger(__name__)
+
+READS_AT_ONCE = 4  # Each holds one adapter in the host's memory, until the adapter is in its slot.
+READ_SECONDS = 60.0
+
+
+class AdapterSwaps:
+    """Lives on the event loop."""
+
+    def __init__(self, copies: AdapterCopies, thread: EngineThread, jobs: Jobs) -> None:
+        self._copies, self._thread, self._jobs = copies, thread, jobs
+        self._slots = thread.engine.planner.adapters
+        self._reading: set[str] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._turns = asyncio.Semaphore(READS_AT_ONCE)
+
+    def start(self) -> None:
+        loop = asyncio.get_running_loop()
+        self._slots.on_claim = lambda claimed: loop.call_soon_threadsafe(self._begin, claimed)
+        self._copies.on_removal = lambda removed: self._thread.send(partial(self._slots.free, removed))
+
+    def _begin(self, fingerprint: str) -> None:
+        if fingerprint not in self._reading:
+            self._reading.add(fingerprint)
+            self._tasks.add(task := asyncio.create_task(self._swap_in(fingerprint)))
+            task.add_done_callback(self._tasks.discard)
+
+    async def _swap_in(self, fingerprint: str) -> None:
+        async with self._turns:
+            adapter = await self._read(fingerprint)
+            self._reading.remove(fingerprint)  # From here on, a new claim may come too late for this read.
+            outcome: asyncio.Queue[Code | None] = asyncio.Queue()
+            fill = partial(self._fill, fingerprint, self._copies.name_of(fingerprint), adapter)
+            traced = [job for job in self._jobs.with_adapter(fingerprint) if job.span.is_recording()]
+            self._thread.read(fill, outcome.put_nowait)
+            failure = await outcome.get()
+        for job in traced:
+            job.trace_adapter_wait(failure)
+
+    async def _read(self, fingerprint: str) -> LoraAdapter | str:
+        """Gives the adapter, or why it cannot be had."""
+        try:
+            return await asyncio.wait_for(self._copies.read(fingerprint), READ_SECONDS)
+        except TimeoutError:
+            return f"reading it took over {READ_SECONDS:g} s"
+        except Exception as error:
+            return _reason(error)
+
+    def _fill(self, fingerprint: str, name: str, adapter: LoraAdapter | str) -> Code | None:
+        """Runs on the engine's thread. The claim is gone if the requests have left, or the weights have."""
+        if (slot := self._slots.claimed.get(fingerprint)) is None:
+            return None
+        if not isinstance(adapter, str):
+            try:
+                self._thread.runner.load_adapter(slot, adapter)
+            except Exception as error:  # Only this slot is spoilt, and no step uses it.
+                adapter = _reason(error)
+            else:
+                self._slots.fill(fingerprint)
+                return None
+        message = f"the worker cannot load the adapter {name}: {adapter}"
+        log.error("%s", message)
+        failure = RequestError(Code.UNAVAILABLE, message, reason="ADAPTER_UNAVAILABLE")
+        self._thread.engine.fail_adapter(fingerprint, failure)
+        return failure.code
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, SetupError):
+        return str(error)
+    log.error("an adapter could not be swapped in", exc_info=error)
+    return f"internal error: {error!r}"
