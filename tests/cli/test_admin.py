@@ -50,11 +50,17 @@ def test_every_call_has_a_command():
         ("prepare-grammar --regex a+", "PrepareGrammar", {"constraint": {"regex": "a+"}}),
         ("profile --steps 4", "Profile", {"steps": 4}),
         ("drain w1 w2 --undo", "Drain", {"workerIds": ["w1", "w2"], "undo": True}),
+        ("pause --model m", "Pause", {"mode": "PAUSE_MODE_FREEZE", "options": {"model": "m"}}),
+        ("load-adapter a/b --name n", "LoadAdapter", {"source": "a/b", "name": "n"}),
+        ("unload-adapter n", "UnloadAdapter", {"name": "n"}),
+        ("move-name n --model m", "MoveName", {"name": "n", "options": {"model": "m"}}),
+        ("retire-model m", "RetireModel", {"options": {"model": "m"}}),
         ("get-operation op", "GetOperation", {"operationId": "op"}),
     ],
 )
 def test_a_command_makes_its_call(shoal, server, monkeypatch, command, method, expected):
     monkeypatch.setenv("SHOAL_MAX_RUNNING", "7")  # A worker's setting, which configure must not send.
+    monkeypatch.setenv("SHOAL_MODEL", "for the services")
     assert shoal("admin", *command.split(), "--admin-key", "k", "--timeout", "100").returncode == 0
     call = server.received()
     assert {name: value for name, value in MessageToDict(call.request).items() if value} == expected
@@ -62,9 +68,10 @@ def test_a_command_makes_its_call(shoal, server, monkeypatch, command, method, e
     assert call.time_remaining < 110
 
 
-def test_a_relative_folder_of_weights_is_made_absolute(shoal, server, tmp_path, monkeypatch):
+@pytest.mark.parametrize("command", ["update-weights", "load-adapter --name n"])
+def test_a_relative_folder_is_made_absolute(shoal, server, tmp_path, monkeypatch, command):
     monkeypatch.chdir(tmp_path.parent)
-    shoal("admin", "update-weights", tmp_path.name)
+    shoal("admin", *command.split(), tmp_path.name)
     assert server.received().request.source == str(tmp_path)
 
 
@@ -121,6 +128,45 @@ def test_failed_and_refused_workers_are_listed_with_their_reasons(shoal, server)
     assert lines[1].split()[-1] == "7.1"
     assert {"w1 failed: out of memory", "w2 refused: another --model"} <= set(lines)
     assert "workers: 1;" in lines[-2]
+
+
+def test_an_empty_model_is_refused_instead_of_meaning_every_pool(shoal, server):
+    result = shoal("admin", "pause", "--model", "")
+    assert (result.returncode, "'--model': it is empty" in result.stderr, server.calls.empty()) == (
+        2,
+        True,
+        True,
+    )
+
+
+def test_pools_are_named_only_where_there_are_several(shoal, server):
+    adapter = {"name": HOSTILE, "source": "/a", "fingerprint": "f" * 32, "problems": {"w1": "no folder"}}
+    chat = {"name": "p1", "served_names": ["chat"], "adapters": [adapter]}
+    embed = {"name": "p2", "served_names": ["a", "b"], "paused": True, "queued_requests": 4}
+    workers = [{"worker_id": "w1", "pool": "p1"}]
+    server.script = [pb.GetClusterResponse(workers=workers, pools=[chat, embed])]
+    lines = shoal("admin", "get-cluster").stdout.splitlines()
+    assert [line.split()[:2] for line in lines[:2]] == [["worker", "pool"], ["w1", "p1"]]
+    assert f"w1 lacks the adapter {SPELT_OUT}: no folder" in lines
+    assert [SPELT_OUT, "f" * 12, "-", "/a"] in [line.split() for line in lines]
+    assert lines[-3:-1] == [
+        "pool p2, served as a, b",
+        "paused; workers: 0; queued requests: 4; weights: none",
+    ]
+
+    server.script = [pb.GetClusterResponse(workers=workers, pools=[{"name": "p1"}])]
+    with_its_pool = shoal("admin", "get-cluster").stdout
+    server.script = [pb.GetClusterResponse(workers=[{"worker_id": "w1"}])]
+    assert with_its_pool == shoal("admin", "get-cluster").stdout
+
+
+def test_requests_show_pools_and_adapters_where_those_tell_them_apart(shoal, server):
+    def headings(*requests):
+        server.script = [pb.ListRequestsResponse(requests=requests)]
+        return {"pool", "adapter"} & set(shoal("admin", "list-requests").stdout.split())
+
+    assert headings({"pool": "a"}, {"pool": "a"}) == set()
+    assert headings({"pool": "a"}, {"pool": "b", "adapter": "x"}) == {"pool", "adapter"}
 
 
 def test_requests_are_gathered_from_every_page_and_an_id_stays_on_its_line(shoal, server):

@@ -80,3 +80,37 @@ def test_a_script_is_read_as_it_was_saved(shoal, sent, encoding):
 def test_a_closed_input_is_an_empty_one(shoal, sent, monkeypatch):
     monkeypatch.setattr("sys.stdin", None)
     assert (shoal("chat").returncode, sent) == (0, [])
+
+
+def test_the_model_is_the_one_named_or_the_first_that_generates(shoal, server, monkeypatch):
+    models = {
+        "embed": pb.MODEL_KIND_EMBEDDER,
+        "chat": pb.MODEL_KIND_GENERATOR,
+        "tuned": pb.MODEL_KIND_GENERATOR,
+    }
+    described = {
+        name: pb.GetModelResponse(name=name, kind=kind, context_length=99) for name, kind in models.items()
+    }
+    counted_by = set()
+
+    def script(request):
+        match request:
+            case pb.GetModelRequest():
+                return [described[request.model or "embed"]]
+            case pb.ListModelsRequest():
+                return [pb.ListModelsResponse(models=described.values())]
+            case pb.TokenizeRequest():
+                counted_by.add(request.model)
+                return []
+        return chunks(request.model or "default")
+
+    server.script = script
+    monkeypatch.setenv("SHOAL_ADDRESS", server.address)
+    monkeypatch.setenv("SHOAL_MODEL", "for the services")
+    assert (shoal("chat", stdin="a\nb\n").stdout, counted_by) == ("default\n" * 2, {"chat"})
+    assert shoal("chat", "--model", "tuned", stdin="a\n").stdout == "tuned\n"
+    assert "this embedder does not generate" in shoal("chat", "--model", "embed", stdin="a\n").stderr
+    assert (
+        shoal("generate", "a").stdout + shoal("generate", "a", "--model", "tuned").stdout
+        == "default\ntuned\n"
+    )

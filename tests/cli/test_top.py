@@ -63,6 +63,29 @@ def test_problems_and_the_oldest_requests_show_and_a_scheduler_that_lists_none_d
     assert (result.returncode, "w failed" in result.stdout, "0.1.0" in result.stdout) == (0, True, True)
 
 
+def test_several_pools_each_get_their_totals_their_state_and_their_adapters(shoal, server):
+    pools_of = {"w1": "p1", "w2": "p2", "w3": "p1", "stray": ""}
+    workers = [
+        READY | {"worker_id": name, "pool": pool, "running_requests": 1} for name, pool in pools_of.items()
+    ]
+    adapters = [{"name": "a"}, {"name": "b", "slotted_worker_ids": ["w1"]}]
+    pools = [
+        {"name": "p1", "served_names": ["chat"], "adapters": adapters},
+        {"name": "p2", "served_names": ["p2"], "paused": True},
+    ]
+    server.script = answering(admin_pb2.GetClusterResponse(workers=workers, pools=pools))
+    shown = shoal("top", "--admin-address", server.address, "--interval", 0.05, "--model", "m").stdout
+    rows = [line.split() for line in shown.splitlines()]
+    assert [row[0] for row in rows[4:11]] == ["all", "p1", "w1", "w3", "p2", "w2", "stray"]
+    assert (rows[4][1], rows[5][1]) == ("4", "2")
+    assert shown.splitlines()[-3:] == [
+        "p1 as chat   running   workers 2   queue 0   weights -",
+        "  adapters 2 (1 in slots): b, a",
+        "p2   PAUSED   workers 1   queue 0   weights -",
+    ]
+    assert [server.received().request.model for _ in range(2)] == ["m", "m"]
+
+
 def test_a_real_clusters_cache_hits_show_in_a_pipe(shoal, cluster):
     for _ in range(2):
         cluster.client.generate([7] * 200, max_tokens=1)

@@ -16,6 +16,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from shoal.cli.commands.up import command as planning
+from shoal.cli.commands.up import placement
 from shoal.cli.output.terminal import CommandError
 from shoal.client import Client
 from shoal.common.addresses import split_address
@@ -68,7 +69,7 @@ def test_each_service_gets_a_metrics_port_of_its_own():
     ],
 )
 def test_workers_take_the_gpus_in_turn(monkeypatch, gpus, flags, devices):
-    monkeypatch.setattr(planning, "_count_gpus", lambda: gpus)
+    monkeypatch.setattr(placement, "_count_gpus", lambda: gpus)
     assert [each.device for each in plan(3, ANY_PORTS | flags)[2]] == devices
 
 
@@ -81,7 +82,7 @@ def test_workers_take_the_gpus_in_turn(monkeypatch, gpus, flags, devices):
     ],
 )
 def test_workers_that_share_a_gpu_need_shares_that_fit_it(monkeypatch, flags, cause):
-    monkeypatch.setattr(planning, "_count_gpus", lambda: 2)
+    monkeypatch.setattr(placement, "_count_gpus", lambda: 2)
     with pytest.raises(CommandError, match=cause):
         plan(3, ANY_PORTS | flags)
 

@@ -268,8 +268,12 @@ def test_a_malformed_address_is_refused(address):
         ("prepare_grammar", {"regex": "a"}, {"constraint": {"regex": "a"}}),
         ("profile", {"steps": 3}, {"steps": 3}),
         ("drain", {"worker_ids": "w1", "undo": True}, {"worker_ids": ["w1"], "undo": True}),
+        ("load_adapter", {"source": Path("/a"), "name": "n"}, {"source": "/a", "name": "n"}),
+        ("unload_adapter", {"name": "n"}, {"name": "n"}),
+        ("move_name", {"name": "n"}, {"name": "n"}),
+        ("retire_model", {}, {}),
     ],
 )
 def test_control_calls_carry_their_arguments_and_options(admin, server, method, arguments, expected):
-    getattr(admin, method)(**arguments, worker_timeout=1.5, no_wait=True)
-    assert sent(server) == {"options": {"timeout": "1.500s", "no_wait": True}, **expected}
+    getattr(admin, method)(**arguments, model="m", worker_timeout=1.5, no_wait=True)
+    assert sent(server) == {"options": {"timeout": "1.500s", "no_wait": True, "model": "m"}, **expected}

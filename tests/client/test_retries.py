@@ -280,3 +280,14 @@ def test_a_retry_leaves_the_programs_random_numbers_alone(server, client):
     before = random.getstate()
     assert client.generate("x").text == "a"
     assert random.getstate() == before
+
+
+async def test_a_resumed_stream_asks_for_the_model_that_it_began_on(server, client, async_client):
+    begun = chunks("a", finish=None)
+    begun[0].pinned_model = "pin"
+    play(server, *[[*begun, LOST], chunks("b")] * 2)
+    blocking = client.stream("x", model="chat")
+    assert (blocking.result().text, blocking.pinned_model) == ("ab", "pin")
+    stream = async_client.stream("x", model="chat")
+    assert ((await stream.result()).text, stream.pinned_model) == ("ab", "pin")
+    assert [server.received().request.pinned_model for _ in range(4)] == ["", "pin"] * 2

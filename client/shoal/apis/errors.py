@@ -16,6 +16,7 @@ _STATUSES = {
     "NOT_FOUND": (404, "model_not_found"),
     "ALREADY_EXISTS": (409, "already_exists"),
     "RESOURCE_EXHAUSTED": (429, "rate_limit_exceeded"),
+    "CANCELLED": (499, "cancelled"),  # OpenAI's clients would retry a 500.
     "UNAVAILABLE": (503, "unavailable"),
     "DEADLINE_EXCEEDED": (504, "timeout"),
 }

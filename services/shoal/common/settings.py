@@ -306,3 +306,9 @@ class WorkerSettings(ModelSettings):
     profile_dir: str | None = _flag(
         None, "Where Profile writes. Unset: shoal-profiles in the temporary folder.", "FOLDER"
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if "\n" in self.model:
+            listed = ", ".join(self.model.splitlines())
+            raise SetupError(f"--model {listed}: a worker serves one model, so start workers for each")

@@ -1,7 +1,7 @@
 """`shoal admin`: a command for each call of AdminService."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -11,34 +11,30 @@ import typer
 from typer import Argument, Option
 
 from shoal.checkpoint.gguf.names import is_gguf
-from shoal.cli.input.flags import AdminPortFlags, AsJson, Command, ConstraintFlags, Timeout, grouped
-from shoal.cli.output.listings import operation_lines, problem_lines, request_table
+from shoal.cli.input.flags import (
+    AdminPortFlags,
+    AsJson,
+    Command,
+    ConstraintFlags,
+    PoolName,
+    Timeout,
+    grouped,
+    name_option,
+)
+from shoal.cli.output.cluster import print_cluster
+from shoal.cli.output.listings import operation_lines, request_table
 from shoal.cli.output.terminal import (
     CommandError,
     escape_controls,
-    name_weights,
     note,
     print_json,
     print_table,
 )
 
 if TYPE_CHECKING:
-    from shoal.client import ControlResult, RequestStatus, WorkerStatus
+    from shoal.client import ControlResult, RequestStatus
 
 LARGEST_PAGE = 1_000
-
-_COLUMNS: dict[str, Callable[["WorkerStatus"], object]] = {
-    "worker": lambda worker: worker.worker_id,
-    "state": lambda worker: worker.state,
-    "device": lambda worker: worker.device,
-    "weights": lambda worker: name_weights(worker.weights_version, worker.weights_fingerprint),
-    "running": lambda worker: worker.running_requests,
-    "waiting": lambda worker: worker.waiting_requests,
-    "KV in use": lambda worker: f"{worker.kv_used_tokens:,}/{worker.kv_capacity_tokens:,}",
-    "cached": lambda worker: f"{worker.kv_cached_tokens:,}",
-    "generated": lambda worker: f"{worker.generated_tokens:,}",
-    "shoal": lambda worker: worker.shoal_version or "-",
-}
 
 app = typer.Typer(help="Inspect and control the cluster.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -84,7 +80,7 @@ class AdminFlags(AdminPortFlags):
 
 
 @dataclass(frozen=True)
-class ControlFlags(AdminFlags):
+class OperationFlags(AdminFlags):
     worker_timeout: Annotated[
         float | None, Option(metavar="SECONDS", help="How long each worker has. Unset: what suits the call.")
     ] = None
@@ -94,6 +90,24 @@ class ControlFlags(AdminFlags):
         with self.connect(self.timeout) as admin:
             rpc = getattr(admin, method)
             self.show(rpc(worker_timeout=self.worker_timeout, no_wait=self.no_wait, **arguments))
+
+
+@dataclass(frozen=True)
+class ControlFlags(OperationFlags):
+    model: PoolName = None
+
+    def call(self, method: str, **arguments: Any) -> None:
+        super().call(method, model=self.model, **arguments)
+
+
+def _for_workers(source: str) -> str:
+    """Makes a local path absolute, because the workers have another working directory."""
+    try:
+        is_folder = any(path and Path(path).is_dir() for path in (source, source.rpartition(":")[0]))
+        is_local = is_folder or (is_gguf(source) and Path(source).exists())
+        return str(Path(source).absolute()) if is_local else source
+    except OSError as error:
+        raise CommandError(f"cannot read {source}: {error.strerror}") from None
 
 
 def _limit(help: str, metavar: str = "N") -> Any:
@@ -114,22 +128,14 @@ class LimitFlags:
 
 
 @command
-def get_cluster(flags: AdminFlags) -> None:
-    """Show every worker's state."""
+def get_cluster(*, model: PoolName = None, flags: AdminFlags) -> None:
+    """Show the state of every worker, pool and adapter."""
     with flags.connect(flags.timeout) as admin:
-        cluster = admin.get_cluster()
+        cluster = admin.get_cluster(model=model)
     if flags.as_json:
         print_json(cluster)
-        return
-    print_table(list(_COLUMNS), [[cell(each) for cell in _COLUMNS.values()] for each in cluster.workers])
-    if problems := problem_lines(cluster.workers):
-        print("", *problems, sep="\n")
-    members = sum(each.state != "refused" for each in cluster.workers)
-    state = "paused" if cluster.paused else "running"
-    weights = escape_controls(name_weights(cluster.weights_version, cluster.weights_fingerprint)) or "none"
-    print(f"\n{state}; workers: {members}; queued requests: {cluster.queued_requests}; weights: {weights}")
-    limits = {name: value for name, value in asdict(cluster.batching).items() if value is not None}
-    print("limits:", ", ".join(f"{name.replace('_', '-')} {value}" for name, value in limits.items()))
+    else:
+        print_cluster(cluster)
 
 
 @command
@@ -152,13 +158,49 @@ def update_weights(
     flags: ControlFlags,
 ) -> None:
     """Swap the weights on every worker, or on none."""
-    try:  # The workers have another working directory.
-        is_folder = any(path and Path(path).is_dir() for path in (source, source.rpartition(":")[0]))
-        if is_folder or (is_gguf(source) and Path(source).exists()):
-            source = str(Path(source).absolute())
-    except OSError as error:
-        raise CommandError(f"cannot read {source}: {error.strerror}") from None
-    flags.call("update_weights", source=source, version=version)
+    flags.call("update_weights", source=_for_workers(source), version=version)
+
+
+@command
+def load_adapter(
+    *,
+    source: Annotated[str, Argument(metavar="SOURCE", help="A hub NAME[@REVISION], or a workers' folder.")],
+    name: Annotated[str, name_option("--name", "What requests give as their model.")],
+    flags: ControlFlags,
+) -> None:
+    """Give a LoRA adapter to every worker of a pool, or to none."""
+    with flags.explaining_old_schedulers("LoadAdapter"):
+        flags.call("load_adapter", source=_for_workers(source), name=name)
+
+
+@command
+def unload_adapter(
+    name: Annotated[str, Argument(metavar="NAME", help="As load-adapter gave it.")], flags: ControlFlags
+) -> None:
+    """Take an adapter out of use. Running requests end on it."""
+    with flags.explaining_old_schedulers("UnloadAdapter"):
+        flags.call("unload_adapter", name=name)
+
+
+@command
+def move_name(
+    *,
+    name: Annotated[str, Argument(metavar="NAME", help="A served name, which may be a new one.")],
+    model: Annotated[str, name_option("--model", "The pool that it moves to.", "POOL")],
+    flags: OperationFlags,
+) -> None:
+    """Make a served name mean another pool. Running requests stay where they are."""
+    with flags.explaining_old_schedulers("MoveName"):
+        flags.call("move_name", name=name, model=model)
+
+
+@command
+def retire_model(
+    model: Annotated[str, Argument(metavar="POOL", help="As get-cluster shows it.")], flags: OperationFlags
+) -> None:
+    """Stop serving a pool, wait for its requests to end, and forget its state."""
+    with flags.explaining_old_schedulers("RetireModel"):
+        flags.call("retire_model", model=model)
 
 
 @command
@@ -262,6 +304,7 @@ def list_operations(
 def list_requests(
     *,
     limit: Annotated[int | None, Option(min=1, metavar="N", help="Only the oldest N. Unset: all.")] = None,
+    model: PoolName = None,
     flags: AdminFlags,
 ) -> None:
     """Show the open requests, oldest first."""
@@ -271,7 +314,7 @@ def list_requests(
     with flags.connect(None) as admin, flags.explaining_old_schedulers("ListRequests"):
         while True:
             size = LARGEST_PAGE if limit is None else min(LARGEST_PAGE, limit - len(requests))
-            page = admin.list_requests(page_size=size, page_token=token, timeout=timeout)
+            page = admin.list_requests(page_size=size, page_token=token, model=model, timeout=timeout)
             requests += page.requests
             if not (token := page.next_page_token) or len(requests) == limit:
                 break

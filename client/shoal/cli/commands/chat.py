@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from shoal.cli.commands.generate import show
-from shoal.cli.input.flags import ConstraintFlags, InferenceFlags, SamplingFlags, Timeout, grouped
+from shoal.cli.input.flags import ConstraintFlags, InferenceFlags, ModelName, SamplingFlags, Timeout, grouped
+from shoal.cli.input.models import require_generator
 from shoal.cli.output.terminal import CommandError, note
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ class ChatSession:
         self._client, self._options = client, options
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self._turns: list[dict[str, Any]] = []
-        self.model = client.get_model(timeout=30)
+        self.model = require_generator(client, options.get("model"))
 
     def handle_line(self, line: str) -> None:
         match line.strip():
@@ -71,17 +72,21 @@ class ChatSession:
         context = self.model.context_length
         room = context - (self._options["max_tokens"] or min(1024, context // 4))
         start = 0
-        while start < len(turns) - 1 and len(self._client.tokenize(self._opening + turns[start:])) > room:
+        while start < len(turns) - 1 and self._count_tokens(turns[start:]) > room:
             start += 2
         if start:
             note(f"(forgot the oldest {start} messages, to fit the context of {context:,} tokens)")
         return turns[start:]
+
+    def _count_tokens(self, turns: list[dict[str, Any]]) -> int:
+        return len(self._client.tokenize(self._opening + turns, model=self.model.name))
 
 
 @grouped
 def chat(
     *,
     system: Annotated[str | None, Option(metavar="TEXT", help="A system message.")] = None,
+    model: ModelName = None,
     sampling: SamplingFlags,
     constraint: ConstraintFlags,
     timeout: Timeout = None,
@@ -92,7 +97,7 @@ def chat(
 
     interactive = sys.stdin.isatty()
     with server.connect(timeout) as client:
-        session = ChatSession(client, system, asdict(sampling) | constraint.arguments())
+        session = ChatSession(client, system, asdict(sampling) | constraint.arguments() | {"model": model})
         if interactive:
             _enable_line_editing()
             note(f"Chatting with {session.model.name}. /help lists the commands, and Ctrl-D leaves.")

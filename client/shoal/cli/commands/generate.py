@@ -7,7 +7,15 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from shoal.cli.input.files import decode
-from shoal.cli.input.flags import AsJson, ConstraintFlags, InferenceFlags, SamplingFlags, Timeout, grouped
+from shoal.cli.input.flags import (
+    AsJson,
+    ConstraintFlags,
+    InferenceFlags,
+    ModelName,
+    SamplingFlags,
+    Timeout,
+    grouped,
+)
 from shoal.cli.output.terminal import CommandError, note, print_json, write
 
 if TYPE_CHECKING:
@@ -20,6 +28,7 @@ def generate(
     prompt: Annotated[str, Argument(metavar="PROMPT", help="The prompt, or - to read standard input.")],
     raw: Annotated[bool, Option("--raw", help="Continue the text as it is, with no chat template.")] = False,
     system: Annotated[str | None, Option(metavar="TEXT", help="A system message.")] = None,
+    model: ModelName = None,
     sampling: SamplingFlags,
     request_id: Annotated[str | None, Option(metavar="ID", help="For aborting it from elsewhere.")] = None,
     constraint: ConstraintFlags,
@@ -38,7 +47,7 @@ def generate(
     constraints = constraint.arguments()
     with server.connect(timeout) as client:
         stream = client.stream(
-            prompt if raw else messages, request_id=request_id, **asdict(sampling), **constraints
+            prompt if raw else messages, model=model, request_id=request_id, **asdict(sampling), **constraints
         )
         if as_json:
             print_json(stream.result())

@@ -11,10 +11,9 @@ from typing import Annotated, Any
 from typer import CallbackParam, Context, Option
 
 from shoal.cli.input.flags import Command, with_parameters
-from shoal.cli.output.terminal import CommandError
+from shoal.cli.output.terminal import CommandError, note
 from shoal.common.settings import (
     DEFAULT_MODEL,
-    ModelSettings,
     SchedulerSettings,
     Settings,
     TokenizerSettings,
@@ -79,9 +78,21 @@ def field_values(flags: Mapping[str, Any]) -> dict[str, Any]:
     return values
 
 
+def last_name_for_one_model(values: dict[str, Any]) -> dict[str, Any]:
+    """With one model, these flags are overridden by repeating them, as any flag that takes one value is."""
+    models, names = (str(values.get(name) or "").split("\n") for name in ("model", "served_model_name"))
+    if len(set(models)) > 1:
+        return values
+    for name, given in (("model", models), ("served_model_name", names)):
+        if len(given) > 1:
+            note(f"warning: {flag_name(name)} is given {len(given)} times, and only the last counts")
+            values = values | {name: given[-1]}
+    return values
+
+
 def command(name: str) -> Command:
     def run(**values: Any) -> None:
-        settings = SERVICES[name](**field_values(values))
+        settings = SERVICES[name](**last_name_for_one_model(field_values(values)))
         try:
             importlib.import_module(f"shoal.{name}.main").run(settings)
         except ModuleNotFoundError as error:
@@ -113,7 +124,9 @@ def fetch(
     logging.basicConfig(format="%(message)s")
     hub.log.setLevel(logging.INFO)
     try:
-        print(hub.fetch(ModelSettings(model=model, revision=revision).source, weights=not random_weights))
+        # SHOAL_MODEL may list a tokenizer's several models.
+        for each in TokenizerSettings(model=model.strip("\n") or model, revision=revision).each_model():
+            print(hub.fetch(each.source, weights=not random_weights))
     except ModuleNotFoundError as error:
         raise needs_extra(error) from None
 

@@ -11,16 +11,17 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from shoal.cli.input.flags import AdminPortFlags, grouped
+from shoal.cli.input.flags import AdminPortFlags, PoolName, grouped
 from shoal.cli.output.listings import one_line, problem_lines, request_table
 from shoal.cli.output.terminal import escape_controls
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
-    from shoal.client import Cluster, RequestStatus, WorkerStatus
+    from shoal.client import Cluster, Pool, RequestStatus, WorkerStatus
 
 OLDEST_SHOWN = 5
+ADAPTERS_SHOWN = 8
 
 _STATE_COLOURS = {"ready": "green", "unresponsive": "red", "failed": "red", "refused": "red"}
 _NUMBERS = ("running", "waiting", "KV used", "KV cached", "cache hits", "in/s", "out/s")
@@ -38,6 +39,7 @@ def top(
     *,
     interval: Annotated[float, Option(min=0.05, max=3600, metavar="SECONDS", help="Between updates.")] = 1,
     once: Annotated[bool, Option("--once", help="Print one view and end, as in a pipe.")] = False,
+    model: PoolName = None,
     port: AdminPortFlags,
 ) -> None:
     """Watch the workers, the queue, KV use, cache hits, tokens a second and the oldest requests. q leaves."""
@@ -50,9 +52,10 @@ def top(
 
         def sample() -> ClusterSample:
             asked = time.monotonic()  # A frozen worker delays the reply, but not the others' counts.
-            cluster = admin.get_cluster()
+            cluster = admin.get_cluster(model=model)
             try:
-                return ClusterSample(cluster, asked, admin.list_requests(page_size=OLDEST_SHOWN).requests)
+                oldest = admin.list_requests(page_size=OLDEST_SHOWN, model=model).requests
+                return ClusterSample(cluster, asked, oldest)
             except ShoalError as error:
                 if error.code.name != "UNIMPLEMENTED":
                     raise
@@ -87,26 +90,64 @@ def view(address: str, now: ClusterSample, before: ClusterSample, problem: str =
     table.box, table.pad_edge, table.collapse_padding = None, False, True
     # The total comes first, where a long list cannot push it off the screen.
     table.add_row("all", "", *_figures(cluster.workers, now, before), style="bold")
-    for each in cluster.workers:
-        state = Text(each.state, _STATE_COLOURS.get(each.state, "yellow"))
-        version = Text(one_line(each.shoal_version) or "-")
-        table.add_row(Text(one_line(each.worker_id)), state, *_figures([each], now, before), version)
-    facts = [
-        address,
-        "PAUSED" if cluster.paused else "running",
-        f"workers {sum(each.state != 'refused' for each in cluster.workers)}",
-        f"queue {cluster.queued_requests:,}",
-        f"weights {cluster.weights_version or '-'}",
-    ]
-    below = [Text(line, "red") for line in problem_lines(cluster.workers)]
+    has_several = len(cluster.pools) > 1
+
+    def add_workers(workers: Sequence["WorkerStatus"], indent: str = "") -> None:
+        for each in workers:
+            state = Text(each.state, _STATE_COLOURS.get(each.state, "yellow"))
+            version = Text(one_line(each.shoal_version) or "-")
+            name = Text(indent + one_line(each.worker_id))
+            table.add_row(name, state, *_figures([each], now, before), version)
+
+    grouped_pools = cluster.pools if has_several else ()
+    for pool in grouped_pools:
+        members = [each for each in cluster.workers if each.pool == pool.name]
+        table.add_row(Text(one_line(pool.name)), "", *_figures(members, now, before), style="bold")
+        add_workers(members, "  ")
+    add_workers([each for each in cluster.workers if all(each.pool != pool.name for pool in grouped_pools)])
+    running, workers, queue, weights = _facts(cluster, cluster.workers)
+    facts = [address, running, workers, queue, weights]
+    if has_several:  # The state and the weights are each pool's own.
+        facts = [address, f"pools {len(cluster.pools)}", workers, queue]
+    below = [Text(line, "red") for line in problem_lines(cluster)]
+    if lines := _pool_lines(cluster):
+        below += [Text(), *map(Text, lines)]
     if now.oldest is None:
         below += [Text(), Text("this scheduler is of release 0.1.0, which lists no requests", "dim")]
     elif now.oldest:
         below += [Text(), Text("oldest requests", "bold")]
-        lines = request_table(now.oldest, traces=False)
+        lines = request_table(now.oldest, traces=False, pools=has_several)
         below += [Text(line, no_wrap=True, overflow="ellipsis") for line in lines]
     heading = Text(one_line("   ".join(facts)), "bold")
     return Group(heading, Text(escape_controls(problem), "red"), table, *below)
+
+
+def _facts(pool: "Cluster | Pool", workers: Sequence["WorkerStatus"]) -> list[str]:
+    return [
+        "PAUSED" if pool.paused else "running",
+        f"workers {sum(each.state != 'refused' for each in workers)}",
+        f"queue {pool.queued_requests:,}",
+        f"weights {pool.weights_version or '-'}",
+    ]
+
+
+def _pool_lines(cluster: "Cluster") -> list[str]:
+    """Each pool's names and state, if there are several, and its adapters, with those in a slot first."""
+    lines, has_several = [], len(cluster.pools) > 1
+    for pool in cluster.pools:
+        if has_several:
+            names = ", ".join(pool.served_names) or "no name"
+            title = pool.name if names == pool.name else f"{pool.name} as {names}"
+            members = [each for each in cluster.workers if each.pool == pool.name]
+            lines.append("   ".join([title, *_facts(pool, members)]))
+        if adapters := sorted(pool.adapters, key=lambda each: not each.slotted_worker_ids):
+            slotted = sum(bool(each.slotted_worker_ids) for each in adapters)
+            names = ", ".join(each.name for each in adapters[:ADAPTERS_SHOWN])
+            more = ", ..." * (len(adapters) > ADAPTERS_SHOWN)
+            lines.append(
+                f"{'  ' * has_several}adapters {len(adapters):,} ({slotted:,} in slots): {names}{more}"
+            )
+    return list(map(one_line, lines))
 
 
 def _figures(workers: Sequence["WorkerStatus"], now: ClusterSample, before: ClusterSample) -> list[str]:

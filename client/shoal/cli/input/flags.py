@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, is_dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import CallbackParam, Option
+from typer import BadParameter, CallbackParam, Option
 
 from shoal.cli.input.files import grammar_argument, json_argument
 
@@ -30,6 +30,26 @@ def _first_key(flag: CallbackParam, value: str | None) -> str | None:
 
 
 Key = Annotated[str | None, Option(metavar="KEY", help="The key that it asks for.", callback=_first_key)]
+
+
+def _not_empty(value: str | None) -> str | None:
+    if value == "":  # It is usually an unset shell variable, and must not mean the default.
+        raise BadParameter("it is empty")
+    return value
+
+
+def name_option(flag: str, help: str, metavar: str = "NAME") -> Any:
+    """A flag with no environment variable, since SHOAL_MODEL says what the services load."""
+    return Option(flag, help=help, metavar=metavar, envvar=[], show_envvar=False, callback=_not_empty)
+
+
+ModelName = Annotated[
+    str | None,
+    name_option("--model", "A served name or an adapter's. Unset: the first model that generates."),
+]
+PoolName = Annotated[
+    str | None, name_option("--model", "A pool's own name or a served name. Unset: every pool.", "POOL")
+]
 
 
 @dataclass(frozen=True)

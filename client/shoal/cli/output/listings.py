@@ -1,10 +1,10 @@
 """How operations and requests are shown. Their texts come from callers, so each is escaped to one line."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from shoal.client import Caller, Operation, RequestStatus, WorkerStatus
+    from shoal.client import Caller, Cluster, Operation, RequestStatus
 
 
 def one_line(text: str) -> str:
@@ -14,29 +14,46 @@ def one_line(text: str) -> str:
     return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
 
 
-def problem_lines(workers: Sequence["WorkerStatus"]) -> list[str]:
-    return [one_line(f"{each.worker_id} {each.state}: {each.problem}") for each in workers if each.problem]
+def problem_lines(cluster: "Cluster") -> list[str]:
+    lines = [f"{each.worker_id} {each.state}: {each.problem}" for each in cluster.workers if each.problem]
+    for adapter in (adapter for pool in cluster.pools for adapter in pool.adapters):
+        lines += [
+            f"{worker} lacks the adapter {adapter.name}: {why}" for worker, why in adapter.problems.items()
+        ]
+    return list(map(one_line, lines))
 
 
-def request_table(requests: Sequence["RequestStatus"], traces: bool = True) -> list[str]:
+_REQUEST_COLUMNS: dict[str, tuple[str, Callable[["RequestStatus"], str]]] = {  # with their alignments
+    "state": ("<", lambda request: request.state),
+    "age": (">", lambda request: _duration(request.age_seconds)),
+    "priority": (">", lambda request: str(request.priority)),
+    "pool": ("<", lambda request: one_line(request.pool) or "-"),
+    "adapter": ("<", lambda request: one_line(request.adapter) or "-"),
+    "worker": ("<", lambda request: one_line(request.worker_id) or "-"),
+    "tokens": (">", lambda request: str(request.output_tokens)),
+    "trace": ("<", lambda request: request.trace_id),
+}
+
+
+def request_table(requests: Sequence["RequestStatus"], traces: bool = True, pools: bool = False) -> list[str]:
     """A heading and a line for each. The id comes last, where its length moves no other column.
 
-    It is laid out here because rich takes many seconds over 10,000 rows.
+    Pools and adapters get a column only where they tell requests apart, unless `pools` asks for one.
+    The table is laid out here because rich takes many seconds over 10,000 rows.
     """
-    rows = [("state", "age", "priority", "worker", "tokens", "trace", "id")]
-    rows += [
-        (
-            *(each.state, _duration(each.age_seconds), str(each.priority), one_line(each.worker_id) or "-"),
-            *(str(each.output_tokens), each.trace_id, one_line(each.request_id)),
-        )
-        for each in requests
-    ]
-    widths = [max(len(row[column]) for row in rows) for column in range(6)]
-    alignments = "<>><><" if traces else "<>><>"  # of the columns before the id
-    return [
-        "  ".join([*(f"{row[i]:{side}{widths[i]}}" for i, side in enumerate(alignments)), row[-1]])
-        for row in rows
-    ]
+    optional = {
+        "pool": pools or len({each.pool for each in requests}) > 1,
+        "adapter": any(each.adapter for each in requests),
+        "trace": traces,
+    }
+    columns = []
+    for heading, (side, cell) in _REQUEST_COLUMNS.items():
+        if optional.get(heading, True):
+            cells = [heading, *map(cell, requests)]
+            width = max(map(len, cells))
+            columns.append([f"{each:{side}{width}}" for each in cells])
+    ids = ["id", *(one_line(each.request_id) for each in requests)]
+    return ["  ".join(row) for row in zip(*columns, ids, strict=True)]
 
 
 def operation_lines(operation: "Operation") -> list[str]:

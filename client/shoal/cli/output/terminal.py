@@ -52,6 +52,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
     Console(width=None if sys.stdout.isatty() else 100_000).print(table)
 
 
-def name_weights(version: str, fingerprint: str) -> str:
+def name_weights(version: str = "", fingerprint: str = "") -> str:
     """A label may be used twice, so the start of the fingerprint goes with it."""
-    return version if fingerprint[:12] in (version, "") else f"{version} ({fingerprint[:12]})"
+    start = fingerprint[:12]
+    return f"{version} ({start})" if version and start not in (version, "") else version or start

@@ -9,6 +9,11 @@ _NCCL_BYTES = 1 << 30
 LIBRARY_BYTES = 768 << 20
 
 
+def process_bytes(with_nccl: bool) -> int:
+    """The most that a process is taken to hold of a card outside its tensors."""
+    return _CONTEXT_BYTES + _NCCL_BYTES * with_nccl + LIBRARY_BYTES
+
+
 def limit_card_memory(place: str, share: float, with_nccl: bool) -> None:
     """Keeps the whole process within this share. At the limit, torch's allocator frees its cached blocks."""
     import torch  # The cpu back end never imports it.
@@ -16,7 +21,7 @@ def limit_card_memory(place: str, share: float, with_nccl: bool) -> None:
     free, total = torch.cuda.mem_get_info(place)
     # The process cannot hold more than is taken. On a card that is otherwise empty, that figure is exact.
     taken = total - free - torch.cuda.memory_reserved(place)
-    overhead = min(_CONTEXT_BYTES + _NCCL_BYTES * with_nccl, taken) + LIBRARY_BYTES
+    overhead = min(process_bytes(with_nccl), taken + LIBRARY_BYTES)
     if share * total <= overhead:
         raise SetupError(
             f"--memory-share {share:g} is {share * total / 1e6:,.0f} MB of {place}, and CUDA itself needs"

@@ -7,7 +7,15 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
-from shoal.cli.input.flags import ConstraintFlags, InferenceFlags, SamplingFlags, Timeout, grouped
+from shoal.cli.input.flags import (
+    ConstraintFlags,
+    InferenceFlags,
+    SamplingFlags,
+    Timeout,
+    grouped,
+    name_option,
+)
+from shoal.cli.input.models import require_model, served_models
 from shoal.cli.output.terminal import CommandError, note
 
 if TYPE_CHECKING:
@@ -25,6 +33,9 @@ def batch(
     ],
     overwrite: Annotated[bool, Option("--overwrite", help="Start again instead of resuming.")] = False,
     chat: Annotated[bool, Option("--chat", help="Send each text prompt as a user's message.")] = False,
+    model: Annotated[
+        str | None, name_option("--model", "For lines that name none. Unset: the first that can take each.")
+    ] = None,
     any_model: Annotated[bool, Option("--any-model", help="Disregard the models that lines name.")] = False,
     strict_fields: Annotated[
         bool, Option("--strict-fields", help="Fail a line whose body has an unknown field.")
@@ -38,7 +49,7 @@ def batch(
     timeout: Timeout = None,
     server: InferenceFlags,
 ) -> None:
-    """Run a file of prompts, chats or OpenAI batch requests. After an interruption, run it again to resume.
+    """Run a file of requests to generate, embed or rerank. After an interruption, run it again to resume.
 
     The sampling and constraint flags are the defaults for lines that do not set their own.
     """
@@ -54,13 +65,15 @@ def batch(
     from shoal.cli.input.records import open_records
     from shoal.client import AsyncClient
 
-    parser = LineParser(asdict(sampling) | constraint.arguments(), chat, any_model, strict_fields)
+    parser = LineParser(asdict(sampling) | constraint.arguments(), model, chat, any_model, strict_fields)
     with open_records(source) as records:
         requests = Source(records, parser)
         if not (total := requests.total):
             raise CommandError(f"{records.name} holds no requests")
         with server.connect(30) as client:
-            model = client.get_model()
+            models = served_models(client)
+        if model:
+            parser.check_model(require_model(models, model))
         with open_output(output, source, overwrite) as results:
             results.resume((record.line, digests) for record, digests in requests)
             if results.count:
@@ -86,7 +99,7 @@ def batch(
                 async with AsyncClient(
                     server.address, api_key=server.api_key, timeout=timeout, **tls
                 ) as client:
-                    runner = BatchRunner(client, parser, model, concurrency, retry_for)
+                    runner = BatchRunner(client, parser, models, concurrency, retry_for)
                     await runner.run(
                         islice(requests, results.count, None),
                         results,
@@ -116,9 +129,11 @@ def batch(
 
 
 def _note_weights(results: "ResultFile") -> None:
-    versions = [f"{count:,} from {version}" for version, count in results.by_weights.items()]
-    if len(versions) > 1:
-        listed = ", ".join(versions[:_VERSIONS_SHOWN]) + ", ..." * (len(versions) > _VERSIONS_SHOWN)
-        note(f"the results mix {len(versions):,} versions of the weights: {listed}; each names its own")
-    if versions and results.without_weights:
+    for model, counts in results.by_weights.items():
+        versions = [f"{count:,} from {version}" for version, count in counts.items()]
+        if len(versions) > 1:
+            whose = f"the results of {model}" if model else "the results"
+            listed = ", ".join(versions[:_VERSIONS_SHOWN]) + ", ..." * (len(versions) > _VERSIONS_SHOWN)
+            note(f"{whose} mix {len(versions):,} versions of the weights: {listed}; each names its own")
+    if any(results.by_weights.values()) and results.without_weights:
         note(f"{results.without_weights:,} earlier results do not name their weights, which may be others")

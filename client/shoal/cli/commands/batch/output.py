@@ -9,7 +9,7 @@ import os
 import re
 import stat
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -28,7 +28,8 @@ class ResultFile:
         self.on_terminal = file.isatty()
         self.count = self.failed = 0
         self.first_failure = ""
-        self.by_weights: Counter[str] = Counter()  # How many results each version had a part in.
+        # By the model that results name, if they do: how many of them each version had a part in.
+        self.by_weights: dict[str, Counter[str]] = defaultdict(Counter)
         self.without_weights = 0  # Answers from the first release, which named none.
         self.order_unchecked = 0  # Answers from that release, to lines where the order of keys matters.
 
@@ -77,7 +78,9 @@ class ResultFile:
             self.failed += 1
             self.first_failure = self.first_failure or f"line {error['line']}: {error['message']}"
         elif "weights" in result:
-            self.by_weights.update(name_weights(**each) for each in result["weights"])
+            self.by_weights[result.get("model", "")].update(
+                name_weights(**each) for each in result["weights"]
+            )
         else:
             self.without_weights += 1
 

@@ -11,32 +11,45 @@ from grpc import StatusCode
 from shoal.apis.fields import BadField
 from shoal.apis.reading import MAX_NAMED, UnknownField
 from shoal.cli.commands.batch.digests import Digests
-from shoal.cli.commands.batch.lines import Json, LineParser, failure, weights_of
+from shoal.cli.commands.batch.lines import LineParser, Request, failure
 from shoal.cli.commands.batch.output import ResultFile
+from shoal.cli.commands.batch.results import Json, Response, weights_of
 from shoal.cli.commands.batch.slots import Slots
 from shoal.cli.input.records import Record
 from shoal.cli.output.terminal import CommandError, note
 from shoal.client import AsyncClient, Cancelled, Model, Overloaded, ShoalError, Unavailable
 from shoal.client.asynchronous import AsyncMethod
 from shoal.client.calls import Call
-from shoal.client.inference import GENERATE_PATH
+from shoal.client.inference import EMBED_PATH, GENERATE_PATH, RERANK_PATH
 from shoal.v1 import inference_pb2 as pb
 
 # How far the run may get ahead of a slow line, in multiples of the concurrency. It bounds the memory.
 LOOKAHEAD = 8
 FIRST_BACKOFF, MAX_BACKOFF = 0.05, 5.0
 
+_METHODS: dict[type[Request], tuple[str, type[Response]]] = {
+    pb.GenerateRequest: (GENERATE_PATH, pb.GenerateResponse),
+    pb.EmbedRequest: (EMBED_PATH, pb.EmbedResponse),
+    pb.RerankRequest: (RERANK_PATH, pb.RerankResponse),
+}
 
-def _raw_generate(request: pb.GenerateRequest) -> Call[pb.GenerateResponse]:
-    return Call(GENERATE_PATH, request, pb.GenerateResponse, lambda it: it, None)
+
+def _raw_call(request: Request) -> Call[Response]:
+    path, reply = _METHODS[type(request)]
+    return Call(path, request, reply, lambda it: it, None)
 
 
 class BatchRunner:
     def __init__(
-        self, client: AsyncClient, parser: LineParser, model: Model, concurrency: int, retry_for: float
+        self,
+        client: AsyncClient,
+        parser: LineParser,
+        models: Sequence[Model],
+        concurrency: int,
+        retry_for: float,
     ) -> None:
-        self._generate = AsyncMethod(client, _raw_generate)
-        self._parser, self._model, self._retry_for = parser, model, retry_for
+        self._call = AsyncMethod(client, _raw_call)
+        self._parser, self._models, self._retry_for = parser, models, retry_for
         self._window, self._slots = LOOKAHEAD * concurrency, Slots(concurrency)
         self._refused_since: float | None = None
         self._noted: set[StatusCode] = set()
@@ -69,12 +82,14 @@ class BatchRunner:
     async def _result(self, index: int, record: Record) -> Json:
         parsed = None
         try:
-            parsed = self._parser.parse(record, self._model.name)
+            parsed = self._parser.parse(record, self._models)
             ignored = self._note_ignored(record, parsed.ignored)
             responses = [await self._send(index, each) for each in parsed.requests]
-            return parsed.result(responses) | weights_of(responses) | ignored
+            name = parsed.model.name if parsed.model else parsed.requests[0].model
+            model = {"model": name} if len(self._models) > 1 else {}
+            return parsed.result(responses) | model | weights_of(responses) | ignored
         except (ShoalError, BadField) as error:
-            return failure(record, error, parsed.names if parsed else {}, self._model.context_length)
+            return failure(record, error, parsed)
 
     def _note_ignored(self, record: Record, fields: Sequence[UnknownField]) -> Json:
         """Warns of each unknown field once, and returns the `ignored` part of the line's result."""
@@ -84,16 +99,18 @@ class BatchRunner:
                 note(f"ignoring the unknown field {field}, first on line {record.line:,}")
         return {"ignored": list(map(str, fields))} if fields else {}
 
-    async def _send(self, index: int, request: pb.GenerateRequest) -> pb.GenerateResponse:
+    async def _send(self, index: int, request: Request) -> Response:
         """An error that is not the line's fault never becomes its result: it is retried, or stops the run."""
         backoff = FIRST_BACKOFF
         while True:
             async with self._slots.take(index):
                 try:
-                    response = await self._generate(request)
+                    response = await self._call(request)
                     self._slots.answered()
                     break
                 except (Overloaded, Unavailable, Cancelled) as error:
+                    if error.reason == "ABORTED":  # Someone has ended this very request.
+                        raise
                     self._refused(error)
                     if isinstance(error, Overloaded):
                         self._slots.refused()
@@ -107,7 +124,8 @@ class BatchRunner:
                         raise CommandError(str(error)) from None
                     raise
         self._refused_since = None
-        if any(each.finish_reason == pb.FINISH_REASON_ABORTED for each in response.completions):
+        completions = response.completions if isinstance(response, pb.GenerateResponse) else ()
+        if any(each.finish_reason == pb.FINISH_REASON_ABORTED for each in completions):
             raise Cancelled("the request was aborted")
         return response
 

@@ -66,6 +66,7 @@ def bench(
 
     from shoal.cli.commands.bench import load
 
+    model = model and model.split("\n")[0]  # The variable may list a tokenizer's several names.
     if url is not None and not url.startswith(("http://", "https://")):
         raise CommandError(f"--url {url}: write a URL such as http://127.0.0.1:8000")
     if picture is not None:

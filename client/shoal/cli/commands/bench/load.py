@@ -14,6 +14,7 @@ import aiohttp
 
 from shoal.cli.commands.bench.workloads import HIGHEST_TOKEN, BenchRequest, Measurement, Workload, summarize
 from shoal.cli.input.flags import TlsFlags
+from shoal.cli.input.models import find_model
 from shoal.cli.output.terminal import CommandError, note
 from shoal.client import AsyncClient, ShoalError
 
@@ -152,7 +153,10 @@ async def connect(
     tls = tls or TlsFlags()
     if not server.startswith(("http://", "https://")):
         async with AsyncClient(server, api_key=key, timeout=timeout, **tls.tls_arguments()) as client:
-            yield GrpcTarget(client, model, (await client.get_model()).vocab_size)
+            described = await client.get_model(model)
+            if model is None and described.kind != "generator":
+                described = find_model(await client.list_models(), None, "generator") or described
+            yield GrpcTarget(client, model, described.vocab_size)
         return
     trust = tls.trust()
     if trust and server.startswith("http://"):
@@ -168,7 +172,9 @@ async def connect(
         if model is None:
             try:
                 async with _request(session, "GET", f"{root}/models", name) as response:
-                    model = (await response.json(content_type=None))["data"][0]["id"]
+                    listed = (await response.json(content_type=None))["data"]
+                    generators = [each for each in listed if each.get("kind", "generator") == "generator"]
+                    model = (generators or listed)[0]["id"]
             except RequestFailed as error:
                 raise CommandError(f"cannot learn the model's name: {error}") from None
         yield HttpTarget(session, root, model, name)

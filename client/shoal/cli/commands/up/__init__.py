@@ -1,1 +1,1 @@
-"""`shoal up`, and the supervisor of its processes."""
+"""`shoal up`, the placement of its workers, and the supervisor of its processes."""

@@ -7,29 +7,28 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
 
-from shoal.cli.commands.health import probe
 from shoal.cli.commands.services import variable_name
 from shoal.cli.commands.up import supervisor_link
-from shoal.cli.input.flags import InferenceFlags
+from shoal.cli.commands.up.local_cluster import LocalCluster
 from shoal.cli.output.terminal import CommandError, note, write
-from shoal.client.tls import Tls
-from shoal.common.settings import SchedulerSettings, Settings, TokenizerSettings, WorkerSettings
+from shoal.common.settings import Settings
 from shoal.telemetry.lossy_output import LossyOutput
 
 FIRST_BACKOFF, MAX_BACKOFF = 0.5, 30.0
 STABLE_SECONDS = 60.0  # A process that has run this long restarts with the first backoff again.
 EXIT_SECONDS = 10.0  # how long a process may take to exit after its drain timeout
+POOLS_SECONDS = 30.0  # how long workers wait for their pools. After that they start, and keep asking to join.
 
 
 class Child:
     """One `shoal` process. Settings reach it as variables, where other users cannot read its keys."""
 
-    def __init__(self, command: str, settings: Settings) -> None:
-        self.command = command
+    def __init__(self, command: str, settings: Settings, label: str = "") -> None:
+        self.command, self.label = command, label or command
         self._settings = settings
         self._process: asyncio.subprocess.Process | None = None
 
@@ -63,7 +62,7 @@ class Child:
             try:
                 await asyncio.wait_for(self._process.wait(), self._settings.drain_timeout + EXIT_SECONDS)
             except TimeoutError:
-                note(f"the {self.command} did not stop in time; killing it")
+                note(f"the {self.label} did not stop in time; killing it")
                 self._signal(signal.SIGKILL)
 
     def _signal(self, number: int) -> None:
@@ -74,32 +73,44 @@ class Child:
 
 
 class Supervisor:
-    def __init__(self, stages: Sequence[Sequence[Child]]) -> None:
-        self._stages = stages  # In the order of stopping.
+    def __init__(self, cluster: LocalCluster) -> None:
+        self._cluster = cluster
+        self._tokenizer = Child("tokenizer", cluster.tokenizer)
+        self._scheduler = Child("scheduler", cluster.scheduler)
+        self._workers = [
+            Child("worker", each, f"worker of {each.model}" if len(cluster.models) > 1 else "")
+            for each in cluster.workers
+        ]
         self._ready = False
         self._stopping = asyncio.Event()
         self._draining: set[Child] = set()
 
-    async def run(self, download: Child, server: InferenceFlags, banner: str) -> None:
+    async def run(self, warning: str) -> None:
         """Runs the cluster until a signal stops it. Cancelling this kills whatever still runs."""
         main = asyncio.current_task()
         assert main is not None
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
                 asyncio.get_running_loop().add_signal_handler(number, self._on_signal, main)
-        # In a process of its own, the download leaves no memory behind and can be interrupted.
-        if reason := await download.run():
-            raise CommandError(reason)
-        tls = Tls.trusting(server.tls_ca, server.tls_name) if server.tls_ca else None
+        cluster = self._cluster
+        cluster.inference_port()  # A bad certificate is refused before a long download.
+        for worker in {each.model: each for each in cluster.workers}.values():
+            # In a process of its own, a download leaves no memory behind and can be interrupted.
+            if reason := await Child("fetch", worker).run():
+                raise CommandError(reason)
         async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(self._supervise(child)) for stage in self._stages for child in stage]
-            while await asyncio.to_thread(probe, server.address, "shoal.v1.InferenceService", 1.0, tls):
-                await asyncio.sleep(0.1)
+            tasks = [group.create_task(self._supervise(each)) for each in (self._tokenizer, self._scheduler)]
+            with suppress(TimeoutError):
+                await asyncio.wait_for(_until(cluster.has_its_pools), POOLS_SECONDS)
+            tasks += [group.create_task(self._supervise(each)) for each in self._workers]
+            await _until(cluster.is_ready)
+            banner = await asyncio.to_thread(cluster.banner)
             self._ready = True
-            write(banner + "\n", sys.stdout)
+            write(banner + warning + "\n", sys.stdout)
             await self._stopping.wait()
             note("stopping once running requests have ended; Ctrl-C again stops at once")
-            for stage in self._stages:
+            # The scheduler stops last, so that its workers can leave and do not count as lost.
+            for stage in ([self._tokenizer], self._workers, [self._scheduler]):
                 self._draining.update(stage)
                 await asyncio.gather(*(child.drain() for child in stage))
             for task in tasks:
@@ -117,27 +128,22 @@ class Supervisor:
             started = time.monotonic()
             reason = await child.run() or "it was told to stop"
             if not self._ready:
-                raise CommandError(f"the {child.command} could not start: {reason}")
+                raise CommandError(f"the {child.label} could not start: {reason}")
             if child not in self._draining:
                 if time.monotonic() - started > STABLE_SECONDS:
                     backoff = FIRST_BACKOFF
-                note(f"restarting the {child.command} in {backoff:g} s: {reason}")
+                note(f"restarting the {child.label} in {backoff:g} s: {reason}")
                 await asyncio.sleep(backoff)
                 backoff = min(2 * backoff, MAX_BACKOFF)
 
 
-def run(
-    tokenizer: TokenizerSettings,
-    scheduler: SchedulerSettings,
-    workers: Sequence[WorkerSettings],
-    server: InferenceFlags,
-    banner: str,
-) -> None:
-    stages = [
-        [Child("tokenizer", tokenizer)],
-        [Child("worker", each) for each in workers],
-        [Child("scheduler", scheduler)],  # last, so that its workers can leave and do not count as lost
-    ]
+async def _until(condition: Callable[[], bool]) -> None:
+    while not await asyncio.to_thread(condition):
+        await asyncio.sleep(0.1)
+
+
+def run(cluster: LocalCluster, warning: str) -> None:
+    """`warning` follows the banner."""
     # If a write blocked on a full pipe, the supervisor would restart no service and answer no signal.
     sys.stdout, sys.stderr = (
         stream and LossyOutput(stream.fileno()).as_text(stream.encoding)
@@ -145,6 +151,6 @@ def run(
     )
     try:
         with suppress(asyncio.CancelledError):
-            asyncio.run(Supervisor(stages).run(Child("fetch", workers[0]), server, banner))
+            asyncio.run(Supervisor(cluster).run(warning))
     except ExceptionGroup as group:
         raise group.exceptions[0] from None
