@@ -78,7 +78,7 @@ services:
       test: [CMD, shoal, health, --address, "127.0.0.1:50052"]
       start_period: 1m
 
-  worker:
+  worker: &worker
     <<: *service
     build:
       context: .
@@ -89,6 +89,7 @@ services:
     environment:
       <<: [*environment, *model]
       SHOAL_WORKER_LISTEN: 0.0.0.0:50054
+      SHOAL_POOL:
       # A fixed size, because replicas that each size theirs from free memory would count it several times.
       SHOAL_KV_CACHE_TOKENS: ${SHOAL_KV_CACHE_TOKENS:-16384}
       SHOAL_CONTEXT_LENGTH:
@@ -101,11 +102,33 @@ services:
       SHOAL_NO_TUNING:
       SHOAL_DETERMINISTIC:
       SHOAL_MEMORY_SHARE:
+      SHOAL_ADAPTER_SLOTS:
+      SHOAL_MAX_ADAPTER_RANK:
     volumes: *model-volumes
     depends_on: [scheduler]
     healthcheck:
       <<: *check
       test: [CMD, shoal, health, --address, "127.0.0.1:50054", --service, shoal.v1.WorkerService]
+
+  # docker compose --profile embedder up --scale embedder=2: a second model, under the name `embed`.
+  embedder:
+    <<: *worker
+    profiles: [embedder]
+    environment:
+      <<: [*environment, *model]
+      SHOAL_MODEL: ${SHOAL_EMBEDDER:-sentence-transformers/all-MiniLM-L6-v2}
+      SHOAL_POOL: embed
+      SHOAL_WORKER_LISTEN: 0.0.0.0:50054
+      SHOAL_THREADS:
+    networks: &among-the-workers # Prometheus finds workers by this name.
+      default: { aliases: [worker] }
+
+  # The workers of the model that replaces `worker`'s. docs/several-models.md has the steps.
+  next-worker:
+    <<: *worker
+    profiles: [next-model]
+    command: [worker, --model, "${SHOAL_NEXT_MODEL:-}", --pool, "${SHOAL_NEXT_POOL:-}"]
+    networks: *among-the-workers
 
   # Traces, at http://127.0.0.1:16686. The cluster runs just as well without it.
   jaeger:
@@ -146,6 +169,6 @@ services:
       - ./deploy/observability/grafana/dashboards:/etc/grafana/provisioning/dashboards:ro
 
 volumes:
-  cache: # Downloaded models, and compiled kernels.
+  cache: # Downloaded models, compiled kernels, and copies of adapters.
   state: # The scheduler's desired state.
   prometheus: # The metrics' history.

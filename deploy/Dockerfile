@@ -8,7 +8,8 @@ ENV PIP_CONSTRAINT=/opt/shoal/constraints.txt \
     PIP_ROOT_USER_ACTION=ignore \
     PYTHONUNBUFFERED=1 \
     HF_HOME=/cache/huggingface \
-    NUMBA_CACHE_DIR=/cache/numba
+    NUMBA_CACHE_DIR=/cache/numba \
+    XDG_CACHE_HOME=/cache
 # A new volume takes the owner of the folder that it covers.
 RUN useradd --uid 10001 --create-home shoal && install -d -o shoal -g shoal /cache /state
 COPY constraints.txt /opt/shoal/

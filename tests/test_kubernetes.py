@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from dataclasses import fields
@@ -16,10 +17,19 @@ from shoal.v1 import cluster_pb2, inference_pb2
 
 ROOT = Path(__file__).parent.parent
 FOLDER = ROOT / "deploy/kubernetes"
-KUSTOMIZATION = yaml.safe_load((FOLDER / "kustomization.yaml").read_text())
+OVERLAY = ROOT / "deploy/kubernetes-embedder"
+KUSTOMIZATIONS = {
+    each: yaml.safe_load((each / "kustomization.yaml").read_text()) for each in (FOLDER, OVERLAY)
+}
+KUSTOMIZATION = KUSTOMIZATIONS[FOLDER]
 OBJECTS = [
-    each for name in KUSTOMIZATION["resources"] for each in yaml.safe_load_all((FOLDER / name).read_text())
+    each
+    for folder, kustomization in KUSTOMIZATIONS.items()
+    for name in kustomization["resources"]
+    if (folder / name).is_file()
+    for each in yaml.safe_load_all((folder / name).read_text())
 ]
+PODS = {name: name for name in SERVICES} | {"embedder": "worker"}  # with the service that each runs
 SHARED = dict(each.split("=", 1) for each in KUSTOMIZATION["configMapGenerator"][0]["literals"])
 COMPONENT = "app.kubernetes.io/component"
 
@@ -40,10 +50,10 @@ def variables(service):
 
 def settings(service):
     given, values = variables(service), {}
-    for field in fields(SERVICES[service]):
+    for field in fields(SERVICES[PODS[service]]):
         if (value := given.get(variable_name(field.name))) is not None:
             values[field.name] = float(value) if "least" in field.metadata else value
-    return SERVICES[service](**values)
+    return SERVICES[PODS[service]](**values)
 
 
 def port(address):
@@ -51,7 +61,9 @@ def port(address):
 
 
 def test_every_file_is_used():
-    assert {each.name for each in FOLDER.iterdir()} == {"kustomization.yaml", *KUSTOMIZATION["resources"]}
+    for folder, kustomization in KUSTOMIZATIONS.items():
+        used = {"kustomization.yaml", *kustomization["resources"]} - {f"../{FOLDER.name}"}
+        assert {each.name for each in folder.iterdir()} == used
 
 
 @pytest.mark.parametrize("manifest", OBJECTS, ids=lambda it: f"{it['kind']}/{it['metadata']['name']}")
@@ -62,17 +74,16 @@ def test_the_schemas_accept_it(manifest):
 def test_every_variable_is_a_setting():
     known = {name: {variable_name(each.name) for each in fields(kind)} for name, kind in SERVICES.items()}
     assert SHARED.keys() <= set().union(*known.values())
-    for service in SERVICES:
-        assert {name for name in variables(service) if name.startswith("SHOAL_")} - SHARED.keys() <= known[
-            service
-        ]
+    for service, command in PODS.items():
+        own = {name for name in variables(service) if name.startswith("SHOAL_")} - SHARED.keys()
+        assert own <= known[command]
         assert pod(service)["enableServiceLinks"] is False
 
 
-@pytest.mark.parametrize("service", SERVICES)
+@pytest.mark.parametrize("service", PODS)
 def test_a_service_accepts_its_settings_and_has_time_to_drain(service):
     chosen, [container] = settings(service), pod(service)["containers"]
-    assert container["args"] == [service]
+    assert container["args"] == [PODS[service]]
     assert not chosen.trust_network
     delay = container.get("lifecycle", {}).get("preStop", {}).get("sleep", {}).get("seconds", 0)
     assert pod(service)["terminationGracePeriodSeconds"] > delay + chosen.drain_timeout
@@ -87,6 +98,7 @@ def test_a_service_accepts_its_settings_and_has_time_to_drain(service):
         ("tokenizer", "listen", inference_pb2),
         ("scheduler", "scheduler_listen", cluster_pb2),
         ("worker", "worker_listen", cluster_pb2),
+        ("embedder", "worker_listen", cluster_pb2),
     ],
 )
 def test_ports_and_probes_are_where_the_service_listens(service, listen, protos):
@@ -112,6 +124,59 @@ def test_the_services_can_reach_each_other_and_strangers_cannot():
     assert port(worker.advertise) == port(worker.worker_listen)
     assert callers("scheduler", listen) == {"tokenizer", "worker"}
     assert callers("worker", worker.worker_listen) == {"scheduler"}
+
+
+def test_the_embedder_and_the_scheduler_can_reach_each_other():
+    def callers(labels, address):
+        return [
+            peer["podSelector"]["matchLabels"]
+            for policy in of_kind("NetworkPolicy").values()
+            if policy["podSelector"]["matchLabels"] == labels
+            for rule in policy["ingress"]
+            if {"port": port(address)} in rule["ports"]
+            for peer in rule["from"]
+        ]
+
+    embedder, scheduler = settings("embedder"), {COMPONENT: "scheduler"}
+    component = {
+        COMPONENT: of_kind("Deployment")["shoal-embedder"]["template"]["metadata"]["labels"][COMPONENT]
+    }
+    assert component in callers(scheduler, embedder.scheduler)
+    assert callers(component, embedder.advertise) == [scheduler]
+
+
+def test_no_deployment_or_budget_selects_anothers_pods():
+    deployments = of_kind("Deployment")
+    for name, chooser in [*deployments.items(), *of_kind("PodDisruptionBudget").items()]:
+        wanted = chooser["selector"]["matchLabels"].items()
+        labels = {other: each["template"]["metadata"]["labels"] for other, each in deployments.items()}
+        assert [other for other, each in labels.items() if wanted <= each.items()] == [name]
+
+
+def test_each_pool_scales_on_its_own_requests():
+    pool, scaler = settings("embedder").pool, of_kind("HorizontalPodAutoscaler")["shoal-embedder"]
+    assert scaler["scaleTargetRef"]["name"] == "shoal-embedder"
+    assert scaler["metrics"][0]["object"]["metric"]["selector"] == {"matchLabels": {"model": pool}}
+    [patch] = KUSTOMIZATIONS[OVERLAY]["patches"]
+    [change] = yaml.safe_load(patch["patch"])
+    assert (patch["target"]["name"], change["path"]) == (
+        "shoal-worker",
+        "/spec/metrics/0/object/metric/selector",
+    )
+    assert change["value"] == {"matchExpressions": [{"key": "model", "operator": "NotIn", "values": [pool]}]}
+
+
+@pytest.mark.skipif(
+    not shutil.which("kubectl"), reason="kubectl builds the overlay, and needs no cluster for it"
+)
+def test_the_overlay_builds_into_valid_objects_that_share_the_settings():
+    built = list(yaml.safe_load_all(subprocess.check_output(["kubectl", "kustomize", OVERLAY])))
+    for each in built:
+        kubernetes_validate.validate(each, kubernetes_validate.latest_version(), strict=True)
+    named = {(each["kind"], each["metadata"]["name"]): each for each in built}
+    [container] = named["Deployment", "shoal-embedder"]["spec"]["template"]["spec"]["containers"]
+    assert ("ConfigMap", container["envFrom"][0]["configMapRef"]["name"]) in named
+    assert container["image"].startswith("registry.example.com/")
 
 
 def test_there_is_one_scheduler_and_its_state_is_on_a_volume():

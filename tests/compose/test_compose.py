@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from shoal.client import Admin, Client
+from tests.embedders import MINILM, fetch_embedder
 from tests.harness import free_address, is_serving, wait_until
 
 pytestmark = [pytest.mark.compose, pytest.mark.timeout(3600)]
@@ -33,6 +34,10 @@ class Compose:
         self._variables = {
             "COMPOSE_PROJECT_NAME": "shoal-test",
             "SHOAL_MODEL": model,
+            "SHOAL_SERVED_MODEL_NAME": "chat",
+            "SHOAL_EMBEDDER": f"{model}/embedder",
+            "SHOAL_NEXT_MODEL": model,
+            "SHOAL_NEXT_POOL": "v2",
             "SHOAL_THREADS": "1",
             "SHOAL_KV_CACHE_TOKENS": "32768",  # Three dozen streams must fit until a new worker starts.
             "SHOAL_PUBLISHED_PORT": self.address.partition(":")[2],
@@ -55,6 +60,7 @@ class Compose:
 def compose(real_model):
     with tempfile.TemporaryDirectory(dir=ROOT / "models") as folder:
         shutil.copytree(real_model, folder, dirs_exist_ok=True)
+        shutil.copytree(fetch_embedder(MINILM), Path(folder, "embedder"))
         output("chmod", "-R", "a+rX", folder)
         compose = Compose(f"/models/{Path(folder).name}")
         try:
@@ -64,7 +70,7 @@ def compose(real_model):
             yield compose
         finally:
             print(compose("logs", "--no-color"))
-            compose("down", "--volumes")
+            compose("--profile", "embedder", "--profile", "next-model", "down", "--volumes")
 
 
 def test_the_cluster_answers_and_every_container_turns_healthy(compose):
@@ -204,3 +210,35 @@ def test_a_rolling_restart_of_workers_and_scheduler_fails_nothing(compose, load)
             assert output("docker", "inspect", "--format", "{{.State.ExitCode}}", container) == "0"
             output("docker", "start", container)
     load.fresh_answers(lambda results: len(workers_of(results)) == 2)
+
+
+def ready_workers(admin, pool):
+    return [each for each in admin.get_cluster().workers if (each.pool, each.state) == (pool, "ready")]
+
+
+def test_an_embedder_joins_and_scales_beside_the_chat_model(compose, admin, load):
+    def scale(count):
+        compose(
+            "--profile", "embedder", "up", "--detach", "--no-deps", "--scale", f"embedder={count}", "embedder"
+        )
+        wait_until(lambda: len(ready_workers(admin, "embed")) == count)
+
+    with Client(compose.address) as client:
+        scale(2)
+        wait_until(lambda: [each.name for each in client.list_models() if each.ready] == ["chat", "embed"])
+        vectors = client.embed(["a fish", "a shoal"], model="embed").vectors
+        scale(1)
+        assert client.embed(["a fish", "a shoal"]).vectors == vectors
+    assert [len(each) for each in vectors] == [384, 384]
+    load.fresh_answers()
+
+
+def test_the_manuals_change_of_model_fails_no_request(compose, admin, load):
+    """It comes last, as it retires the first pool. The next model is the same, and so are answers."""
+    [old] = admin.get_cluster(model="chat").pools
+    compose("--profile", "next-model", "up", "--detach", "--no-deps", "next-worker")
+    [new] = wait_until(lambda: ready_workers(admin, "v2"))
+    compose("exec", "-T", "scheduler", "shoal", "admin", "move-name", "chat", "--model", "v2")
+    compose("exec", "-T", "scheduler", "shoal", "admin", "retire-model", old.name)
+    compose("stop", "worker")
+    load.fresh_answers(lambda results: workers_of(results) == {new.worker_id})
