@@ -2,13 +2,14 @@ import tempfile
 
 import pytest
 
+from tests.adapter_copies import keep_copies_in
+
 
 @pytest.fixture(autouse=True)
 def root(tmp_path, monkeypatch):
     """Where this test's workers keep their copies."""
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "temporary"))
-    return tmp_path / "cache/shoal/adapters"
+    return keep_copies_in(tmp_path / "cache", monkeypatch)
 
 
 @pytest.fixture(scope="package")
