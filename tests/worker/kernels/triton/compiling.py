@@ -6,9 +6,9 @@ Triton's real compiler, driver and launcher run, over a stub of libcuda. It prin
 kernel that a case launches. This takes a process of its own, where the interpreter is off.
 
 A case is a compute capability, a name in MODELS, and then any of: a name in WEIGHTS, a type and the word
-"cache", "deterministic", "no graphs", "no tuning", "every tile" and "sampled". Only with "every tile" do
-products try more than their plain tiles. A sampled case takes a fraction of the time. It records few graphs,
-serves nothing, and compiles no kernel again for other sizes alone.
+"cache", "adapters", "deterministic", "no graphs", "no tuning", "every tile" and "sampled". Only with "every
+tile" do products try more than their plain tiles. A sampled case takes a fraction of the time. It records few
+graphs, serves nothing, and compiles no kernel again for other sizes alone.
 """
 
 import json
@@ -18,6 +18,7 @@ import sys
 import tempfile
 from dataclasses import replace
 from functools import cache
+from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -25,6 +26,7 @@ import numpy as np
 import pytest
 
 from shoal.checkpoint.model_config import read_spec
+from shoal.worker.engine.step import NO_ADAPTER
 from tests.quantized import FORMS, RandomQuantizedWeights
 from tests.worker.kernels.triton.checkers.stub_libcuda import CARDS, StubLibcuda
 from tests.worker.kernels.triton.real_models import MODELS
@@ -37,7 +39,7 @@ WEIGHTS = {
     "mxfp4": ["MXFP4"],
     "every form": [*FORMS, None],
 }
-_SWITCHES = {"deterministic", "no graphs", "no tuning", "every tile", "sampled"}
+_SWITCHES = {"adapters", "deterministic", "no graphs", "no tuning", "every tile", "sampled"}
 _RUNS = ([1], [1] * 33, [7, 8, 1], [65], [129, 1, 1], [1024, 3], [1] * 1040, [2000, 1])
 
 
@@ -80,7 +82,7 @@ def report_kernels(cases, libcuda):
         spec, executor = _start(device, model, words)
         now.update(serving=True)
         if "sampled" not in words:
-            _serve(spec, executor)
+            _serve(spec, executor, [NO_ADAPTER, 0] if "adapters" in words else [NO_ADAPTER])
 
 
 def _start(device, model, words):
@@ -88,6 +90,7 @@ def _start(device, model, words):
     from shoal.worker.kernels.cache_types import CacheType
     from shoal.worker.kernels.triton.backend import TritonBackend
     from shoal.worker.kernels.triton.options import KernelOptions
+    from shoal.worker.runner.adapter_layout import AdapterLayout
     from shoal.worker.runner.decoder import Decoder
 
     spec = _spec_of(model)
@@ -104,9 +107,9 @@ def _start(device, model, words):
         deterministic="deterministic" in words,
     )
     backend = TritonBackend(spec, device, 4096, options, cache_type)
-    return spec, backend.executor(
-        Decoder(spec, weights, backend.store()), [30_000] * len(spec.windows), 1_000
-    )
+    decoder = Decoder(spec, weights, backend.store())
+    room = AdapterLayout(spec, 8, 64).room(decoder.adaptable_matrices()) if "adapters" in words else None
+    return spec, backend.executor(decoder, [30_000] * len(spec.windows), 1_000, room)
 
 
 def _spec_of(model):
@@ -123,19 +126,21 @@ def _quantized_weights(model, name):
     return weights
 
 
-def _serve(spec, executor):
-    """Any wait for a value raises on a tensor that has none."""
+def _serve(spec, executor, slots):
+    """Each step runs with each of the `slots`. Any wait for a value raises on a tensor that has none."""
     from shoal.worker.engine.step import Draw, Sampling, Scoring
     from tests.worker.models.driving import Feed, make_step
 
     fancy = Draw(Sampling(0.7, top_p=0.9), scoring=Scoring(7), banned=(1, 2, 3), wants_confidence=True)
-    for runs in _RUNS:
-        feeds = [Feed([-1 if len(runs) > 1 else 0] * rows, 0, range(128)) for rows in runs]
+    for runs, slot in product(_RUNS, slots):
+        token = -1 if len(runs) > 1 and not spec.pooling else 0
+        feeds = [Feed([token] * rows, 0, range(128), adapter_slot=slot) for rows in runs]
         step = make_step(*feeds, groups=len(spec.windows))
         if spec.recurrent:
             step = replace(step, state_sources=step.starts[:-1], state_targets=step.positions)
         executor.forward(step)
-        executor.sample([fancy if len(runs) % 2 else Draw(Sampling())] * len(step.logit_rows))
+        if not spec.pooling:
+            executor.sample([fancy if len(runs) % 2 else Draw(Sampling())] * len(step.logit_rows))
 
 
 @cache

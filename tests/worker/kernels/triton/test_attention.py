@@ -93,6 +93,16 @@ def test_split_and_whole_tiles_attend_to_all_their_keys(place, layer, options):
     np.testing.assert_allclose(alone, sequence.expected(runs[0]), rtol=0, atol=1e-5)
 
 
+def test_an_encoders_tiles_see_their_whole_input_even_when_they_are_split(place):
+    sequence, run = Sequence(place, replace(GROUPED, heads=1), PLAIN), range(140)
+    sequence.cache.spec.bidirectional = True
+    found = sequence.attend(run, programs=32, padding=2)
+    keys, values = sequence.heads[run, :, 0].unbind(1)
+    expected = (sequence.queries[run, 0] @ keys.T * sequence.layer.scale).softmax(1) @ values
+    np.testing.assert_allclose(found, expected.cpu(), rtol=0, atol=1e-5)
+    assert len(sequence.plan.merges) == len(run)
+
+
 @pytest.mark.slow
 def test_wide_tiles_are_split_beside_narrow_ones(place):
     layer = replace(GROUPED, heads=1, head_size=200, scale=0.1)  # Its wide tiles have only 32 queries.

@@ -24,8 +24,8 @@ MOST_VARIANTS = 30  # of one kernel in one model. A worker's first start waits f
 GENERATIONS = (80, 89, 90, 100)
 # These launch every kernel between them.
 ON_EVERY_CARD = ["small qwen3-next", "small deepseek-v3/fp8 blocks", "small gpt-oss/mxfp4"]
-ON_EVERY_CARD += ["small llama/int4/fp8 cache/deterministic"]
-EVERYDAY = ["90/llama-8b", "90/llama-8b/no graphs", "90/llada2-mini"]
+ON_EVERY_CARD += ["small llama/int4/fp8 cache/deterministic/adapters", "minilm"]
+EVERYDAY = ["90/llama-8b", "90/llama-8b/no graphs", "90/llama-8b/adapters", "90/llada2-mini"]
 EVERYDAY += [f"{capability}/{case}/sampled" for capability in GENERATIONS for case in ON_EVERY_CARD]
 
 OTHERS = [f"90/{name}" for name in MODELS if not name.startswith("small") and f"90/{name}" not in EVERYDAY]
@@ -49,6 +49,19 @@ OTHERS += [
     for capability in sorted(CARDS.keys() - {90})
     for name in ("llama-8b", "llada2-mini", "qwen3.5-27b", "gemma4-26b", "deepseek-v3")
 ]
+OTHERS += [
+    f"{capability}/{case}"
+    for capability in CARDS
+    for case in (
+        "small llama/int4/adapters",
+        "small llama/fp8 blocks/adapters",
+        "small llama/int4/adapters/no graphs",
+    )
+]
+OTHERS += [
+    f"90/{name}/adapters" for name in ("qwen2-7b-float16", "odd-float32", "qwen3.5-27b", "deepseek-v3")
+]
+OTHERS += [f"{capability}/bge-reranker/deterministic" for capability in CARDS]
 
 
 @cache
@@ -86,6 +99,12 @@ def assert_is_a_fast_product(kernel):
     assert kernel["tensor_cores"], kernel
     if kernel["kernel"] == "_attend" and "no tuning" in kernel["case"]:  # It loads nothing ahead, by design.
         return
+    if (
+        kernel["kernel"] == "_expand"
+    ):  # Its loop has one turn for each 16 ranks, so there is little to load ahead.
+        assert not kernel["narrow_loads"], kernel
+        assert 2 * 32 * kernel["warps"] * kernel["registers"] <= REGISTERS, kernel
+        return
     assert kernel["prefetches"], kernel
     assert kernel["prefetches_codes"] or not kernel["has_codes"], kernel
     assert kernel["has_scales"] or not kernel["narrow_loads"], kernel
@@ -104,7 +123,7 @@ def test_every_kernel_is_compiled_and_launched_for_each_generation(capability):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("weights", ["int4", "fp8", "fp8 blocks", "deterministic"])
+@pytest.mark.parametrize("weights", ["int4", "fp8", "fp8 blocks", "deterministic", "int4/adapters"])
 @pytest.mark.parametrize("capability", CARDS)
 def test_tuning_launches_the_tiles_that_fit_and_leaves_none_to_compile(capability, weights):
     plain, tuned = (

@@ -10,11 +10,14 @@ import numpy as np
 import pytest
 import torch
 
-from shoal.worker.engine.step import Draw, Sampling, Scoring
+from shoal.worker.engine.step import NO_ADAPTER, Draw, Sampling, Scoring
 from shoal.worker.kernels.triton import product_tiles, progress
+from tests.adapters import make_adapter
 from tests.checkpoints import make_checkpoint
+from tests.embedders import make_embedder
 from tests.worker.kernels.triton.checkers.inventory import launched_kernels
 from tests.worker.kernels.triton.checkers.simulated_card import serve_on_simulated_card
+from tests.worker.kernels.triton.test_encoders import vectors_of
 from tests.worker.models.driving import Feed, forward, open_runner, random_tokens
 from tests.worker.models.test_decoder import ODD
 
@@ -34,6 +37,18 @@ SCENARIOS = {
     "hybrid": ("qwen3_5_text", HYBRID, {}, 0.04),
     "latents": ("deepseek_v3", ONE_LAYER, {"kv_cache_dtype": "int8"}, 0.04),
     "fp8 cache": ("llama", ODD | ONE_LAYER, {"kv_cache_dtype": "fp8"}, 0.04),
+    "adapters on 4 bits": (
+        "llama",
+        ONE_LAYER | {"num_attention_heads": 2, "num_key_value_heads": 1},
+        {"quantize": "int4", "adapter_slots": 2, "max_adapter_rank": 9},
+        0.04,
+    ),
+    "an encoder": (
+        "bert",
+        ONE_LAYER | {"hidden_size": 66, "num_attention_heads": 2},
+        {"context_length": 8},
+        0.04,
+    ),
 }
 
 TOKENS, LONG, SHORT = random_tokens(150, 300), [7, 2, 9, 0, 4, 11, 5, 8, 6], [3]
@@ -51,10 +66,14 @@ DRAW = Draw(
 )
 
 
-def logits_of_steps(runner):
+def logits_of_steps(runner, adapter):
+    if runner.pooling:
+        return np.concatenate([vectors_of(runner, 7, 1, 8), vectors_of(runner, 2, 3)])
+    if adapter:
+        runner.load_adapter(1, runner.open_adapter(adapter))
     found = []
-    for feeds in STEPS:
-        forward(runner, *feeds)
+    for first, *others in STEPS:
+        forward(runner, first._replace(adapter_slot=1 if adapter else NO_ADAPTER), *others)
         found.extend(logits := runner.logits())
         assert runner.sample([DRAW] * len(logits))().tokens == [9] * len(logits)
     return np.array(found)
@@ -67,9 +86,15 @@ def errors_of(tmp_path_factory, place):
     @cache
     def errors_of(scenario):
         family, sizes, settings, _ = SCENARIOS[scenario]
-        folder = make_checkpoint(tmp_path_factory.mktemp("model"), family, dtype=torch.bfloat16, **sizes)
+        folder, adapter = tmp_path_factory.mktemp("model"), None
+        if family == "bert":
+            make_embedder(folder, **sizes)
+        else:
+            make_checkpoint(folder, family, dtype=torch.bfloat16, **sizes)
+        if "adapter_slots" in settings:
+            adapter = make_adapter(tmp_path_factory.mktemp("adapter"), folder, rank=9)
         shared = {name: settings[name] for name in ("quantize", "kv_cache_dtype") if name in settings}
-        expected = logits_of_steps(open_runner(folder, "reference", **shared))
+        expected = logits_of_steps(open_runner(folder, "reference", **shared), adapter)
         with pytest.MonkeyPatch.context() as patch, np.errstate(all="ignore"):
             patch.setattr(progress, "_MARKED_ROWS", 100)
             if place == "cpu":
@@ -79,7 +104,7 @@ def errors_of(tmp_path_factory, place):
                 folder, "triton", device=place, dtype="bfloat16", max_step_tokens=8, **settings
             )
             assert "bfloat16" in runner.description
-            found = logits_of_steps(runner)
+            found = logits_of_steps(runner, adapter)
         return np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
 
     return errors_of

@@ -104,6 +104,20 @@ FAULTS = {
         "triton/test_products.py::test_a_dense_product_of_each_form[FP8 by channel-torch.float16]",
         "Not equal to tolerance",
     ),
+    "an earlier adapter's ranks": Fault(
+        "low_rank.py",
+        "(ranks[:, None] < total_rank) & (inputs < LAYOUT.inputs)",
+        "inputs < LAYOUT.inputs",
+        "triton/test_low_rank.py::test_an_adapter_reads_only_its_own_ranks_and_writes_only_tiles_that_it_changes",
+        "assert",
+    ),
+    "an encoder that looks only back": Fault(
+        "attention.py",
+        "0 if cache.spec.bidirectional else cache.spec.block_size",
+        "cache.spec.block_size",
+        "triton/test_encoders.py::test_packed_inputs_match_the_reference[mean]",
+        "Not equal to tolerance",
+    ),
     "a wait within a graph": Fault(
         "operations.py",
         "x.index_select(0, self._step.logit_rows)",

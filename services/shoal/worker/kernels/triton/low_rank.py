@@ -28,8 +28,6 @@ _FIRST_OUTPUT, _END_OUTPUT, _FIRST_RANK, _RANK, _UP_OFFSET, _SCALE = map(
 )
 _EXPANDED_RANKS = tl.constexpr(16)  # in one turn of the expand's loop: the fewest that tl.dot takes
 _LEAST_STEPS = 2  # of the shrink's loop. With one, it could load nothing ahead.
-# The expand mostly waits for memory. Without this limit, a processor might hold only one program of 8 warps.
-_EXPAND_OPTIONS = {"num_stages": 1, "maxnreg": 128, **UNFUSED}
 
 
 @dataclass(frozen=True)
@@ -54,10 +52,12 @@ class ShrunkRows:
 
     def _launch(self, out: torch.Tensor, is_updated: torch.Tensor | None) -> None:
         sizes, tiling, groups = self.slots.layout, self.tiling, self.groups
+        assert out.shape == (len(self.sums), sizes.outputs), (out.shape, sizes)
         tensors = (self.sums, self.slots.words, groups.members, groups.tiles, out, is_updated)
         constants = (sizes, row_stride(out), power_of_two(sizes.most_updates), self.sums.shape[1])
+        options = {"num_warps": tiling.warps, "num_stages": 1, "maxnreg": tiling.registers}
         _expand[(len(groups.tiles) // layout.ADAPTER_TILE_WORDS, pieces(sizes.outputs, tiling.outputs))](
-            *tensors, *constants, tiling.rows, tiling.outputs, num_warps=tiling.warps, **_EXPAND_OPTIONS
+            *tensors, *constants, tiling.rows, tiling.outputs, **options, **UNFUSED
         )
 
 
@@ -65,6 +65,7 @@ def shrink(
     x: torch.Tensor, slots: MatrixSlots, groups: RowGroups[torch.Tensor], tiling: LowRankTiling
 ) -> ShrunkRows:
     sizes, tiles = slots.layout, len(groups.tiles) // layout.ADAPTER_TILE_WORDS
+    assert x.shape[1] == sizes.inputs, (x.shape, sizes)
     steps = max(_LEAST_STEPS, pieces(sizes.inputs, tiling.depth * tiling.splits))
     splits = pieces(sizes.inputs, tiling.depth * steps)
     sums = x.new_empty(len(x), splits, sizes.most_total_rank, dtype=torch.float32)

@@ -30,7 +30,7 @@ from shoal.worker.kernels.triton.devices import Cuda
 from shoal.worker.kernels.triton.options import KernelOptions
 from shoal.worker.parallel.leader import Leader
 from shoal.worker.runner import device, model_runner
-from shoal.worker.runner.limits import step_limits
+from shoal.worker.runner.limits import most_rows
 from tests.quantized import FORMS
 from tests.worker.kernels.triton.memory.allocator import MIB, CachingAllocator
 
@@ -211,10 +211,8 @@ def _open_backend(spec, settings):
     options = KernelOptions(
         graphs=not settings.no_graphs, tuned=False, deterministic=settings.deterministic, dtype=settings.dtype
     )
-    _, most_rows = step_limits(spec, settings, on_gpu=True)
-    return TritonBackend(
-        spec, _MetaCuda(len(spec.layers)), most_rows, options, ranks=settings.tensor_parallel
-    )
+    rows = most_rows(spec, settings, on_gpu=True)
+    return TritonBackend(spec, _MetaCuda(len(spec.layers)), rows, options, ranks=settings.tensor_parallel)
 
 
 class _ShapesOfWeights(RandomWeights):

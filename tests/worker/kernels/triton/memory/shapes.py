@@ -31,8 +31,11 @@ def run_step(runner, runs, context=0, every_logit=False):
     step = replace(step, page_tables=PageTables(np.arange(len(runs), dtype=np.int32), last_page))
     if runner.state_count:
         step = replace(step, state_sources=0 * step.starts[1:], state_targets=0 * step.positions)
+    if runner.adapter_slots:
+        step = replace(step, adapter_slots=np.arange(len(runs), dtype=np.int32) % runner.adapter_slots)
     runner.forward(step)
-    runner.sample([Draw(Sampling(1), scoring=Scoring(20), banned=(0,))] * len(logit_rows))
+    if not runner.pooling:
+        runner.sample([Draw(Sampling(1), scoring=Scoring(20), banned=(0,))] * len(logit_rows))
 
 
 def run_hardest_steps(runner):

@@ -8,6 +8,7 @@ import torch
 
 from shoal.common.errors import SetupError
 from shoal.worker.kernels.triton import scratch
+from shoal.worker.kernels.triton.executor import TritonExecutor
 from shoal.worker.kernels.triton.weights import DeviceStore
 from shoal.worker.runner import memory_plan
 from tests.worker.kernels.triton.memory.allocator import MIB
@@ -27,6 +28,7 @@ EVERYDAY = {
     "gpt-oss-20b in MXFP4": (L4, whole("gpt-oss-20b", 24), "MXFP4", {}, 2),
     "Qwen3.5-27B": (H100, HYBRID, None, {}, 4),
     "Qwen3-30B-A3B": (H100, whole("qwen3-30b", 48), None, {}, 2),
+    "32 adapters": (H100, whole("llama-8b", 8), "FP8 by block", {"adapter_slots": 32}, 2),
 }
 OTHERS = {
     "Llama-3.1-8B in 4 bits": (L4, LLAMA_8B, "INT4 by group", {}, 2),
@@ -35,6 +37,7 @@ OTHERS = {
     "Llama-3.1-8B, deterministic": (L4, LLAMA_8B, None, {"deterministic": True}, 2),
     "Llama-3.1-8B without graphs": (L4, LLAMA_8B, None, {"no_graphs": True}, 2),
     "Llama-3.1-8B in large steps": (H100, LLAMA_8B, None, {"max_step_tokens": 16_384}, 5),
+    "Llama-3.1-8B with 32 adapters": (H100, LLAMA_8B, None, {"adapter_slots": 32}, 2),
     "Qwen3-30B-A3B in 4 bits": (L4, whole("qwen3-30b", 48), "INT4 by group", {}, 2),
     "Qwen3-30B-A3B in FP8": (H100, whole("qwen3-30b", 48), "FP8 by block", {}, 2),
     "gpt-oss-120b in MXFP4": (H100, whole("gpt-oss-20b", 36, num_local_experts=128), "MXFP4", {}, 2),
@@ -92,6 +95,27 @@ def test_steps_of_any_sizes_in_any_order_fit_what_is_set_aside(card_of, no_margi
         context = chance.integers(runner.context_length - rows)
         run_step(runner, [*batch, rows - len(batch)], context, every_logit=chance.random() < 0.5)
     assert card.allocator.large_segments == segments
+
+
+def test_a_step_has_room_to_shrink_the_highest_ranks(card_of, no_margin):
+    card, settings = card_of(H100), {"kv_cache_tokens": 4096, "adapter_slots": 1, "max_adapter_rank": 1024}
+    runner = card.open(
+        whole("smollm2-360m", 2, vocab_size=512), "INT4 by group", deterministic=True, **settings
+    )
+    segments = card.allocator.large_segments
+    run_step(runner, [runner.max_step_tokens], every_logit=True)
+    assert card.allocator.large_segments == segments
+
+
+def test_an_encoder_has_room_for_its_longest_input_and_keeps_none_for_logits(card_of, monkeypatch):
+    monkeypatch.setattr(TritonExecutor, "logits", lambda _: None)  # This card's tensors have no values.
+    card = card_of(L4)
+    runner = card.open(whole("bge-reranker", 2))
+    segments = card.allocator.large_segments
+    for runs in ([runner.context_length], [8] * runner.max_running):
+        run_step(runner, runs)
+    assert card.allocator.large_segments == segments
+    assert card.allocator.reserved - runner.weight_bytes < GIB
 
 
 def test_a_worker_warns_if_its_steps_have_lost_their_memory(card_of, caplog):
