@@ -91,7 +91,8 @@ def main() -> None:
         results |= {(contender, kind): speed for kind, speed in zip(kinds, speeds, strict=False)}
         failed += [] if went_well else [f"{contender.name} on {contender.model.name}"]
     remark = ", with toy models" if options.tiny else f", at --scale {options.scale:g}" * (options.scale != 1)
-    print(f"\nOutput tokens/s on {card}{remark}. The run took {time.monotonic() - began:.0f} s.")
+    inputs = " (input tokens/s for embeddings)" * ("embeddings" in comparisons)
+    print(f"\nOutput tokens/s{inputs} on {card}{remark}. The run took {time.monotonic() - began:.0f} s.")
     print_table(comparisons, results)
     if failed:
         raise SystemExit(f"failed: {'; '.join(failed)}")

@@ -42,6 +42,29 @@ def measure_generate_batch(setup: Setup) -> Speeds:
         yield _time_one_call(tokens_made, traffic, setup.prompts(traffic)[:most])
 
 
+def measure_encoding(setup: Setup) -> Speeds:
+    """In input tokens/s. The texts are equally long, so transformers needs no padding either."""
+    import torch
+    from transformers import AutoConfig, AutoModel
+
+    with torch.device(setup.device):
+        model = AutoModel.from_config(AutoConfig.from_pretrained(setup.folder), dtype=torch.bfloat16).eval()
+
+    @torch.inference_mode()
+    def embed(texts: list[list[int]]) -> None:
+        model(torch.tensor(texts, device=setup.device)).last_hidden_state.mean(1).float().cpu()
+
+    for traffic in setup.traffic:
+        texts, most = setup.prompts(traffic), setup.model.spare_tokens // traffic.input_tokens
+        embed(texts[:most])
+        began = time.perf_counter()
+        for at in range(0, len(texts), most):
+            embed(texts[at : at + most])
+        seconds = time.perf_counter() - began
+        print(f"  {traffic.name}: {len(texts) / seconds:,.1f} texts/s, in batches of {len(texts[:most]):,}")
+        yield Speed(sum(map(len, texts)) / seconds)
+
+
 def _random_model(setup: Setup):
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM

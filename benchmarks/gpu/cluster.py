@@ -2,21 +2,50 @@
 
 import asyncio
 import time
-from contextlib import closing, redirect_stderr
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, redirect_stderr
+from dataclasses import replace
 from io import StringIO
+from itertools import cycle
+from types import SimpleNamespace
 
 from benchmarks.gpu.measurement import Setup, Speed, Speeds
 from benchmarks.gpu.traffic import Traffic
 from shoal.cli.commands.bench import load
+from shoal.client import AsyncClient
 from shoal.process.cores import usable_cores
+from tests.adapters import make_adapter
 from tests.harness import Cluster, is_serving
 
 _START_SECONDS = 1800
 _PROGRESS_SECONDS = 20
 _QUIET = {"log_level": "warning"}
+ADAPTER_RANK = 16
+_TEXTS_IN_A_CALL, _CALLS_AT_ONCE = 64, 16
 
 
 def measure_cluster(setup: Setup) -> Speeds:
+    with _ready_cluster(setup) as (cluster, logs):
+        for number in range(max(each.adapters for each in setup.traffic)):
+            folder = setup.folder / f"adapter-{number}"
+            make_adapter(folder, setup.folder, number, ADAPTER_RANK, strength=0.1, dtype="float16")
+            cluster.admin.load_adapter(folder, folder.name)
+        for traffic in setup.traffic:
+            yield _describe(asyncio.run(_send(cluster, traffic, logs)))
+
+
+def measure_embeddings(setup: Setup) -> Speeds:
+    """In input tokens/s."""
+    with _ready_cluster(setup) as (cluster, _):
+        for traffic in setup.traffic:
+            texts = setup.prompts(traffic)
+            seconds = asyncio.run(_embed(cluster.address, texts))
+            print(f"  {traffic.name}: {len(texts) / seconds:,.1f} texts/s, {len(texts):,} in {seconds:.1f} s")
+            yield Speed(sum(map(len, texts)) / seconds)
+
+
+@contextmanager
+def _ready_cluster(setup: Setup) -> Iterator[tuple[Cluster, "_Logs"]]:
     worker = {"threads": usable_cores()} | setup.worker
     # With a variable of their own, the services start from nothing, as they do for a user.
     options = {"worker": worker, "scheduler": _QUIET, "tokenizer": _QUIET, "env": {"HF_HUB_OFFLINE": "1"}}
@@ -25,8 +54,7 @@ def measure_cluster(setup: Setup) -> Speeds:
         logs = _Logs(cluster)
         try:
             _wait_until_ready(cluster, logs)
-            for traffic in setup.traffic:
-                yield _describe(asyncio.run(_send(cluster, traffic, logs)))
+            yield cluster, logs
         finally:
             logs.show()
 
@@ -63,6 +91,8 @@ def _wait_until_ready(cluster: Cluster, logs: _Logs) -> None:
 async def _send(cluster: Cluster, traffic: Traffic, logs: _Logs) -> dict:
     async with load.connect(cluster.address, key=None, model=None, timeout=3600) as target:
         await load.warm_up(target)
+        if traffic.adapters:
+            target = await _taking_turns(target, traffic.adapters)
         made, sending = cluster.tokens_made(), asyncio.create_task(load.measure(target, traffic, seed=0))
         while not (await asyncio.wait([sending], timeout=_PROGRESS_SECONDS))[0]:
             logs.show()
@@ -74,6 +104,30 @@ async def _send(cluster: Cluster, traffic: Traffic, logs: _Logs) -> dict:
     if (report := sending.result())["failed"]:
         raise RuntimeError(f"requests of {traffic.name} failed: {report['errors']}")
     return report
+
+
+async def _taking_turns(target: load.GrpcTarget, adapters: int) -> SimpleNamespace:
+    """A target that sends each request to the next adapter. Every adapter is in a slot when this returns."""
+    targets = [replace(target, model=f"adapter-{number}") for number in range(adapters)]
+    for each in targets:
+        await load.warm_up(each)
+    turns = cycle(targets)
+    return SimpleNamespace(vocab_size=target.vocab_size, ask=lambda *request: next(turns).ask(*request))
+
+
+async def _embed(address: str, texts: list[list[int]]) -> float:
+    """Gives the seconds that it took."""
+    calls = (texts[at : at + _TEXTS_IN_A_CALL] for at in range(0, len(texts), _TEXTS_IN_A_CALL))
+
+    async def send_in_turn() -> None:
+        for call in calls:
+            await client.embed(call)
+
+    async with AsyncClient(address, timeout=3600) as client:
+        await client.embed(texts[:1])
+        began = time.perf_counter()
+        await asyncio.gather(*(send_in_turn() for _ in range(_CALLS_AT_ONCE)))
+        return time.perf_counter() - began
 
 
 def _describe(report: dict) -> Speed:

@@ -30,7 +30,7 @@ class Setup:
 
 
 class Speed(NamedTuple):
-    tokens_per_second: float  # of output
+    tokens_per_second: float  # of output, or for an embedder, of input
     token_seconds: float | None = None  # between one stream's tokens, as a median of the streams
 
 

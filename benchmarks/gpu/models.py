@@ -32,7 +32,7 @@ class Model:
     def write(self, folder: Path) -> None:
         from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-        (folder / "config.json").write_text(json.dumps(self.config | _COMMON))
+        (folder / "config.json").write_text(json.dumps(_COMMON | self.config))
         words = ["<end>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
         words += [f"Ġ{number:x}" for number in range(self.config["vocab_size"] - len(words))]
         tokenizer = Tokenizer(models.BPE({word: number for number, word in enumerate(words)}, []))
@@ -55,6 +55,19 @@ LLAMA = Model(
         "tie_word_embeddings": False,
     },
     spare_tokens=1 << 17,
+)
+ENCODER = Model(
+    "bge-large",
+    {
+        "model_type": "bert",
+        "num_hidden_layers": 24,
+        "hidden_size": 1024,
+        "intermediate_size": 4096,
+        "num_attention_heads": 16,
+        "max_position_embeddings": 512,
+        "vocab_size": 30_522,
+    },
+    spare_tokens=1 << 15,
 )
 MIXTURE = Model(
     "Qwen3-30B-A3B",

@@ -13,6 +13,7 @@ class Traffic(Workload):
     concurrency: int | None = None  # By default, all are queued at once.
     is_mixed: bool = False  # If so, `input_tokens` and `output_tokens` are means.
     first_input_tokens: int | None = None  # of the first request, if it differs from the rest
+    adapters: int = 0  # The requests take so many in turn.
 
     def plan(self, seed: int, vocab_size: int) -> Iterator[BenchRequest]:
         rng, ids = random.Random(f"{self.name} {seed}"), ordinary_ids(vocab_size)
@@ -31,6 +32,7 @@ class Traffic(Workload):
         return replace(
             self,
             requests=2,
+            adapters=min(self.adapters, 2),
             input_tokens=4,
             output_tokens=4,
             shared_tokens=min(self.shared_tokens, PAGE_SIZE),
@@ -56,6 +58,7 @@ ONE_STREAM = Traffic(name="one stream", requests=3, concurrency=1, input_tokens=
 FEW_STREAMS = Traffic(name="32 streams", requests=64, concurrency=32, input_tokens=128, output_tokens=256)
 SHORT = Traffic(name="128/128", requests=3072, input_tokens=128, output_tokens=128)
 LONG = Traffic(name="1,000/1,000", requests=1024, input_tokens=1000, output_tokens=1000)
+TEXTS = Traffic(name="texts of 256", requests=32_768, input_tokens=256, output_tokens=0)  # to embed
 
 # Each of the pairs below differs in one way.
 EVEN = Traffic(name="even lengths", requests=1024, concurrency=256, input_tokens=1000, output_tokens=200)

@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks.gpu import traffic
 from benchmarks.gpu.engine import report_kernels
-from benchmarks.gpu.models import LLAMA, MIXTURE
+from benchmarks.gpu.models import ENCODER, LLAMA, MIXTURE
 from benchmarks.gpu.parts import PARTS, plan_runs
 from shoal.checkpoint.model_config import read_spec
 from shoal.checkpoint.weights import RandomWeights
@@ -47,7 +47,7 @@ def test_every_part_runs(place):
         assert sign_of_a_flag in finished.stdout
 
 
-@pytest.mark.parametrize(("model", "billions"), [(LLAMA, 8.03), (MIXTURE, 30.53)])
+@pytest.mark.parametrize(("model", "billions"), [(LLAMA, 8.03), (MIXTURE, 30.53), (ENCODER, 0.33)])
 def test_the_models_have_their_namesakes_sizes(tmp_path, model, billions):
     model.write(tmp_path)
     assert round(RandomWeights(read_spec(tmp_path)).size / 2e9, 2) == billions

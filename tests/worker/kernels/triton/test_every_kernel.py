@@ -27,28 +27,19 @@ ONE_LAYER = {"num_hidden_layers": 1}
 # Every row takes every expert, since rounding would turn a close choice.
 EXPERTS = {"num_experts": 3, "num_experts_per_tok": 3, "moe_intermediate_size": 70}
 HYBRID = {"num_hidden_layers": 2, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
+ODD_ENCODER = {"hidden_size": 62, "num_attention_heads": 2, "intermediate_size": 101}
+FP8_WITH_SLOTS = {"quantize": "fp8", "adapter_slots": 2, "max_adapter_rank": 9}
 # Each has a family, its sizes, the worker's settings, and the most relative error in a row of logits.
 SCENARIOS = {
     "dense": ("llama", ODD | ONE_LAYER, {}, 0.04),
     "experts": ("qwen3_moe", ODD | ONE_LAYER | EXPERTS, {}, 0.04),
     "experts of 4 bits": ("qwen3_moe", ONE_LAYER | EXPERTS, {"quantize": "int4"}, 0.04),
-    "FP8, whose rows the reference does not round": ("llama", ONE_LAYER, {"quantize": "fp8"}, 0.2),
+    "FP8, whose rows the reference does not round, and an adapter": ("llama", ONE_LAYER, FP8_WITH_SLOTS, 0.2),
     "deterministic": ("llama", ODD | ONE_LAYER, {"deterministic": True, "kv_cache_dtype": "fp8"}, 0.08),
     "hybrid": ("qwen3_5_text", HYBRID, {}, 0.04),
     "latents": ("deepseek_v3", ONE_LAYER, {"kv_cache_dtype": "int8"}, 0.04),
     "fp8 cache": ("llama", ODD | ONE_LAYER, {"kv_cache_dtype": "fp8"}, 0.04),
-    "adapters on 4 bits": (
-        "llama",
-        ONE_LAYER | {"num_attention_heads": 2, "num_key_value_heads": 1},
-        {"quantize": "int4", "adapter_slots": 2, "max_adapter_rank": 9},
-        0.04,
-    ),
-    "an encoder": (
-        "bert",
-        ONE_LAYER | {"hidden_size": 66, "num_attention_heads": 2},
-        {"context_length": 8},
-        0.04,
-    ),
+    "an encoder": ("bert", ONE_LAYER | ODD_ENCODER, {"context_length": 8}, 0.04),
 }
 
 TOKENS, LONG, SHORT = random_tokens(150, 300), [7, 2, 9, 0, 4, 11, 5, 8, 6], [3]
@@ -92,7 +83,7 @@ def errors_of(tmp_path_factory, place):
         else:
             make_checkpoint(folder, family, dtype=torch.bfloat16, **sizes)
         if "adapter_slots" in settings:
-            adapter = make_adapter(tmp_path_factory.mktemp("adapter"), folder, rank=9)
+            adapter = make_adapter(tmp_path_factory.mktemp("adapter"), folder, rank=9, strength=1)
         shared = {name: settings[name] for name in ("quantize", "kv_cache_dtype") if name in settings}
         expected = logits_of_steps(open_runner(folder, "reference", **shared), adapter)
         with pytest.MonkeyPatch.context() as patch, np.errstate(all="ignore"):

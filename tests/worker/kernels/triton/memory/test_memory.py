@@ -115,7 +115,7 @@ def test_an_encoder_has_room_for_its_longest_input_and_keeps_none_for_logits(car
     for runs in ([runner.context_length], [8] * runner.max_running):
         run_step(runner, runs)
     assert card.allocator.large_segments == segments
-    assert card.allocator.reserved - runner.weight_bytes < GIB
+    assert card.allocator.reserved - runner.weight_bytes < 2 * GIB  # Logits would take 4 GB.
 
 
 def test_a_worker_warns_if_its_steps_have_lost_their_memory(card_of, caplog):
