@@ -53,7 +53,8 @@ def wait_for_tokens_at(cluster, worker_id):
 def moves_counted(cluster, reason):
     with urllib.request.urlopen(f"http://{cluster.scheduler.settings['metrics_listen']}/metrics") as reply:
         lines = reply.read().decode().splitlines()
-    [line] = [each for each in lines if each.startswith(f'shoal_requests_moved_total{{reason="{reason}"')]
+    moved = [each for each in lines if each.startswith("shoal_requests_moved_total{")]
+    [line] = [each for each in moved if f'reason="{reason}"' in each]
     return float(line.split()[-1])
 
 

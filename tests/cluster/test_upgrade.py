@@ -78,7 +78,11 @@ def test_a_stream_outlives_an_upgrade_and_the_way_back(start_cluster, old, tiny_
     goes_on_at("0.1.0", NEW)
     new_worker.terminate()
     goes_on_at("0.1.0")
-    replace(cluster.scheduler, old)
+    cluster.scheduler.terminate()
+    assert cluster.scheduler.exit_code() == 0
+    (cluster.folder / "state" / "state.format-1.json").replace(cluster.folder / "state" / "state.json")
+    cluster.scheduler.env = old
+    cluster.scheduler.start()
     goes_on_at("")
 
     answer = cluster.finish_endless(stream)

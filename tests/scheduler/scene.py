@@ -6,8 +6,8 @@ from array import array
 from opentelemetry.sdk.trace import TracerProvider
 
 from shoal.common.settings import SchedulerSettings
-from shoal.scheduler.desired_state import StateFile
-from shoal.scheduler.membership.fleet import Fleet
+from shoal.scheduler.pools.cluster import Cluster
+from shoal.scheduler.state_file import StateFile
 from shoal.telemetry.tracing import Tracing
 from shoal.v1.cluster_pb2 import Close, CommandResult, Job, JoinRequest, Report, Room
 
@@ -16,9 +16,9 @@ class Scene:
     def __init__(self, folder, **settings):
         settings, tracing = SchedulerSettings(**settings), Tracing(TracerProvider())
         self.file = StateFile(folder)
-        self.fleet = Fleet(settings, self.file, tracing, lambda: None)
+        self.fleet = Cluster(settings, self.file, tracing, lambda: None).first.fleet
         self.dispatcher = self.fleet.dispatcher
-        self.tokenizer, self.count = self.dispatcher.connect("words"), 0
+        self.tokenizer, self.count = self.dispatcher.tokenizers.connect("words", follows_catalog=True), 0
 
     async def join(self, *names, slots=64, vocabulary="words", context=4096, checkpoint="c", cache=10**6):
         async def ask(command, timeout):

@@ -1,21 +1,12 @@
-"""The state that every worker should have, and the file that keeps it across restarts."""
+"""The state that the cluster should be in, as plain values. Their fields are state.json's, for good."""
 
-import fcntl
-import json
-import os
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from enum import StrEnum
-from pathlib import Path
-from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
-
-from shoal.common.errors import SetupError
-from shoal.common.fingerprints import short
+from shoal.common.fingerprints import is_known_as, short
 from shoal.v1 import cluster_pb2
-
-FORMAT = 1
+from shoal.v1.inference_pb2 import ModelKind
 
 # The range of each field of admin.proto's Batching. The wait is in seconds.
 LIMIT_RANGES = {
@@ -64,20 +55,151 @@ class Update:
 
 
 @dataclass(frozen=True)
+class AdapterRef:
+    name: str  # empty while it is being loaded, and once it has been replaced or unloaded
+    source: str
+    fingerprint: str
+
+    def message(self) -> cluster_pb2.Adapter:
+        return cluster_pb2.Adapter(name=self.name, source=self.source, fingerprint=self.fingerprint)
+
+
+@dataclass(frozen=True)
 class DesiredState:
-    checkpoint: str  # the fingerprint of the checkpoint that the cluster was started from
+    """What every worker of one pool should have."""
+
+    checkpoint: str  # the fingerprint of the checkpoint that the pool was started from
     weights: WeightsRef  # that checkpoint's own, or those of its latest update
     paused: bool
     released: bool  # The workers have freed their memory, after ReleaseMemory.
     limits: Mapping[str, int | float]  # only those that Configure has set
     update: Update | None = None
+    adapters: tuple[AdapterRef, ...] = ()  # in the order of their loading
 
     @property
     def updating(self) -> bool:
         return self.update is not None and self.update.stage is not UpdateStage.STOPPED
 
+    @property
+    def named_adapters(self) -> dict[str, AdapterRef]:
+        return {each.name: each for each in self.adapters if each.name}
+
+    def knows(self, worker: cluster_pb2.JoinRequest) -> bool:
+        """Whether the worker started from the pool's checkpoint or its weights, or has been in the pool."""
+        known = [self.checkpoint, self.weights.fingerprint]
+        known += [self.update.away_from.fingerprint] if self.update else []
+        was_member = bool(self.checkpoint) and worker.cluster_checkpoint == self.checkpoint
+        return was_member or any(is_known_as(worker.checkpoint, each) for each in known)
+
+    def configured(self, limits: Mapping[str, float], reset: bool) -> "DesiredState":
+        return replace(self, limits={**({} if reset else self.limits), **limits})
+
+    def starting_from(self, checkpoint: str) -> "DesiredState":
+        """Updates and adapters belong to the earlier checkpoint. A pause and the limits do not."""
+        weights = WeightsRef("", checkpoint, short(checkpoint))
+        return replace(self, checkpoint=checkpoint, weights=weights, update=None, adapters=())
+
 
 INITIAL_STATE = DesiredState("", NO_WEIGHTS, paused=False, released=False, limits={})
+
+
+class Kind(StrEnum):
+    GENERATOR = "generator"
+    EMBEDDER = "embedder"
+    RERANKER = "reranker"
+
+    def number(self) -> ModelKind.ValueType:
+        return ModelKind.Value(f"MODEL_KIND_{self.name}")
+
+
+@dataclass(frozen=True)
+class WorkerModel:
+    """What a pool's workers say of their model. It is saved, for the times when no worker is there."""
+
+    flag: str  # their --model, as it was written
+    source: str  # the same, under a name that keeps its meaning
+    kind: Kind
+    block_size: int | None = None
+    mask_token_id: int | None = None
+
+    @classmethod
+    def of(cls, worker: cluster_pb2.JoinRequest) -> "WorkerModel | None":
+        """None for a worker of an earlier release, which does not say."""
+        source = worker.source
+        if not source.model:
+            return None
+        return cls(
+            worker.model_flag,
+            source.model,
+            next((each for each in Kind if each.number() == worker.kind), Kind.GENERATOR),
+            source.block_size if source.HasField("block_size") else None,
+            source.mask_token_id if source.HasField("mask_token_id") else None,
+        )
+
+    def message(self) -> cluster_pb2.ModelSource:
+        return cluster_pb2.ModelSource(
+            model=self.source, block_size=self.block_size, mask_token_id=self.mask_token_id
+        )
+
+
+class NamedBy(StrEnum):
+    """Where a pool's name came from."""
+
+    WORKER = "worker"  # its first worker's --model, if any. That name lasts until a tokenizer gives one.
+    TOKENIZER = "tokenizer"  # a tokenizer's --model
+    OPERATOR = "operator"  # a worker's --pool. No tokenizer lists the pool, but all of them serve it.
+
+
+@dataclass(frozen=True)
+class PoolState:
+    name: str
+    named_by: NamedBy
+    desired: DesiredState
+    model: WorkerModel | None = None
+    retiring: bool = False  # No name leads to the pool, and it is forgotten once its requests have ended.
+
+
+@dataclass(frozen=True)
+class RetiredPool:
+    """What is kept of a retired pool, so that its workers and tokenizers do not bring it back."""
+
+    name: str
+    checkpoint: str
+    last_weights: str  # their fingerprint
+
+    def knows(self, worker: cluster_pb2.JoinRequest) -> bool:
+        weights = WeightsRef("", self.last_weights, "")
+        return replace(INITIAL_STATE, checkpoint=self.checkpoint, weights=weights).knows(worker)
+
+
+@dataclass(frozen=True)
+class ClusterState:
+    """It always has a pool. That of a new cluster has no name yet."""
+
+    pools: tuple[PoolState, ...] = (PoolState("", NamedBy.WORKER, INITIAL_STATE),)
+    moved_names: Mapping[str, str] = field(default_factory=dict)  # each name that MoveName set, and its pool
+    retired: tuple[RetiredPool, ...] = ()  # the oldest first
+    # What a new pool starts with: the pause and the limits of the calls that named no model.
+    new_pools: DesiredState = INITIAL_STATE
+
+    def pool(self, name: str) -> PoolState | None:
+        return next((each for each in self.pools if each.name == name), None)
+
+    def retired_pool(self, name: str) -> RetiredPool | None:
+        return next((each for each in self.retired if each.name == name), None)
+
+    def with_pool(self, pool: PoolState) -> "ClusterState":
+        """Replaces the pool of that name, or adds it as the last. Its name is then no longer retired."""
+        pools = {each.name: each for each in self.pools} | {pool.name: pool}
+        retired = tuple(each for each in self.retired if each.name != pool.name)
+        return replace(self, pools=tuple(pools.values()), retired=retired)
+
+    def renamed(self, old: str, new: str, named_by: NamedBy) -> "ClusterState":
+        pools = (
+            replace(each, name=new, named_by=named_by) if each.name == old else each for each in self.pools
+        )
+        moved = {name: new if pool == old else pool for name, pool in self.moved_names.items()}
+        return replace(self, pools=tuple(pools), moved_names=moved)
 
 
 def check_limits(limits: Mapping[str, float]) -> None:
@@ -85,78 +207,3 @@ def check_limits(limits: Mapping[str, float]) -> None:
         least, most = LIMIT_RANGES[name]
         if not least <= value <= most:
             raise ValueError(f"{name} ({value:g}) must be between {least} and {most:,}")
-
-
-def default_folder(port: int) -> Path:
-    return Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state") / "shoal" / str(port)
-
-
-class StateFile:
-    """state.json. Its folder stays locked against other schedulers until `close` or the process's end."""
-
-    def __init__(self, folder: Path) -> None:
-        self.path = folder.expanduser() / "state.json"
-        try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            self._lock = (self.path.parent / "lock").open("a")
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            self._lock.close()
-            raise SetupError(f"--state-dir {folder}: another scheduler is using it") from None
-        except OSError as error:
-            raise SetupError(f"--state-dir {folder}: {error.strerror}") from None
-
-    def close(self) -> None:
-        self._lock.close()
-
-    def read(self) -> DesiredState:
-        try:
-            saved = json.loads(self.path.read_bytes())
-            if (version := saved["format"]) != FORMAT:
-                raise SetupError(
-                    f"{self.path} has format {version!r}, and this release reads only format {FORMAT}"
-                )
-            return from_json(saved)
-        except FileNotFoundError:
-            return INITIAL_STATE
-        except OSError as error:
-            raise SetupError(f"cannot read {self.path}: {error.strerror}") from None
-        except (ValueError, KeyError, TypeError, RecursionError) as error:
-            cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else error
-            raise SetupError(
-                f"{self.path} is damaged ({cause}); restore it, or delete it to start afresh"
-            ) from None
-
-    def write(self, state: DesiredState) -> None:
-        """Atomic: a power failure at any moment leaves either the old file or the new one."""
-        temporary = self.path.with_suffix(".new")
-        try:
-            with temporary.open("w") as file:
-                json.dump(to_json(state), file, indent=2)
-                file.flush()
-                os.fsync(file.fileno())
-            temporary.replace(self.path)
-            folder = os.open(self.path.parent, os.O_RDONLY)
-            try:
-                os.fsync(folder)
-            finally:
-                os.close(folder)
-        except OSError as error:
-            raise SetupError(f"cannot write {self.path}: {error.strerror}") from None
-
-
-def to_json(state: DesiredState) -> dict[str, Any]:
-    return {"format": FORMAT} | {name: value for name, value in asdict(state).items() if value is not None}
-
-
-def from_json(saved: Any) -> DesiredState:
-    try:
-        # In strict mode, pydantic builds dataclasses and enums only from JSON text.
-        state = TypeAdapter(DesiredState).validate_json(json.dumps(saved), strict=True)
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise ValueError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
-    check_limits(state.limits)
-    if state.released and not state.paused:
-        raise ValueError("it is released but not paused")
-    return state

@@ -1,8 +1,9 @@
-"""SchedulerService, which the other services call: a stream for each tokenizer, a lease for each worker."""
+"""SchedulerService, which the other services call: streams for each tokenizer, a lease for each worker."""
 
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable
+from contextlib import suppress
 from urllib.parse import unquote
 
 import grpc
@@ -10,37 +11,71 @@ import grpc
 from shoal.common.errors import SetupError
 from shoal.common.release import FIRST_RELEASE, THIS_RELEASE, release_of
 from shoal.common.settings import Settings
-from shoal.rpc.calls import CallInterceptor, Context
+from shoal.rpc.calls import CallInterceptor, Context, peer_of
 from shoal.rpc.outbox import HEARTBEAT_SECONDS
 from shoal.rpc.ports import credentials, open_channel
 from shoal.scheduler.control.fanout import timeout_result
+from shoal.scheduler.dispatch.dispatcher import Dispatcher
 from shoal.scheduler.dispatch.tokenizer_streams import TokenizerStream
 from shoal.scheduler.dispatch.worker_handle import WorkerHandle
-from shoal.scheduler.membership.fleet import Fleet
+from shoal.scheduler.pools.catalog import CatalogWatcher
+from shoal.scheduler.pools.cluster import Cluster
+from shoal.scheduler.pools.pool import Pool
 from shoal.v1 import admin_pb2, cluster_pb2_grpc, inference_pb2
 from shoal.v1 import cluster_pb2 as pb
 
 log = logging.getLogger(__name__)
 
 DIAL_SECONDS = 10.0
+LISTING_SECONDS = 10.0
 MISSED_HEARTBEATS = 8
 
 
 class SchedulerService(cluster_pb2_grpc.SchedulerServiceServicer):
-    def __init__(self, settings: Settings, fleet: Fleet, interceptor: CallInterceptor) -> None:
-        self._settings, self._interceptor = settings, interceptor
-        self._fleet, self._dispatcher = fleet, fleet.dispatcher
+    def __init__(self, settings: Settings, cluster: Cluster, interceptor: CallInterceptor) -> None:
+        self._settings, self._cluster, self._interceptor = settings, cluster, interceptor
 
     async def Describe(self, request: pb.DescribeRequest, context: Context) -> pb.DescribeResponse:
         await self._interceptor.admit(context)
-        return pb.DescribeResponse(release=THIS_RELEASE, memory_released=self._fleet.desired.released)
+        released = self._cluster.is_released(request.pool, request.model_flag)
+        return pb.DescribeResponse(release=THIS_RELEASE, memory_released=released)
+
+    async def WatchCatalog(self, reports: AsyncIterator[pb.CatalogReport], context: Context) -> None:  # type: ignore[override]
+        await self._interceptor.admit(context)
+        if (first := await anext(reports, None)) is None:
+            return
+        try:
+            watcher = self._cluster.watch(peer_of(context), first)
+        except SetupError as error:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
+        sending = asyncio.create_task(self._send_catalogs(watcher, context))
+        try:
+            async for report in reports:
+                self._cluster.report(watcher, report)
+        finally:
+            sending.cancel()
+            self._cluster.unwatch(watcher)
+
+    async def _send_catalogs(self, watcher: CatalogWatcher, context: Context) -> None:
+        """Only the latest is sent, so a tokenizer that reads slowly builds up no queue."""
+        sent = None
+
+        def has_changed() -> bool:
+            return watcher.catalog is not sent
+
+        with suppress(grpc.aio.BaseError, asyncio.InvalidStateError):  # The reader sees the stream break too.
+            while True:
+                await context.write(sent := watcher.catalog)
+                await self._cluster.until(has_changed)
 
     async def Exchange(self, frames: AsyncIterator[pb.OrderFrame], context: Context) -> None:  # type: ignore[override]
         await self._interceptor.admit(context)
         if (first := await anext(frames, None)) is None:
             return
+        pool, peer = await self._pool_for(first.pool, context), unquote(context.peer())
         await context.write(pb.NoticeFrame())
-        tokenizer, peer = self._dispatcher.connect(first.items[0].hello), unquote(context.peer())
+        dispatcher = pool.dispatcher
+        tokenizer = dispatcher.tokenizers.connect(first.items[0].hello, follows_catalog=bool(first.pool))
         if (release := release_of(first.release)) != THIS_RELEASE:
             log.warning(
                 "the tokenizer at %s is Shoal %s, not %s", peer, release.version, THIS_RELEASE.version
@@ -50,25 +85,45 @@ class SchedulerService(cluster_pb2_grpc.SchedulerServiceServicer):
             return context.write(pb.NoticeFrame(items=notices))
 
         pump = asyncio.create_task(tokenizer.notices.pump(write))
-        reading = asyncio.create_task(self._read_orders(tokenizer, first, frames))
-        silent = asyncio.create_task(self._until_heartbeats_stop(tokenizer, release))
+        reading = asyncio.create_task(self._read_orders(dispatcher, tokenizer, first, frames))
+        silent = asyncio.create_task(self._until_heartbeats_stop(dispatcher, tokenizer, release))
+        outdated = asyncio.create_task(
+            self._cluster.until(lambda: not self._cluster.still_means(first.pool, pool))
+        )
         try:
-            await asyncio.wait([reading, silent], return_when=asyncio.FIRST_COMPLETED)
+            done, _ = await asyncio.wait([reading, silent, outdated], return_when=asyncio.FIRST_COMPLETED)
             if reading.done():
                 reading.result()
                 return
         finally:
-            for task in (pump, reading, silent):
+            for task in (pump, reading, silent, outdated):
                 task.cancel()
-            self._dispatcher.disconnect(tokenizer)
+            dispatcher.disconnect(tokenizer)
+        if outdated in done:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, f"the pool {first.pool} is retired or replaced")
         message = f"holds requests and has been silent for {MISSED_HEARTBEATS} s"
         log.warning("the tokenizer at %s %s; they are cancelled", peer, message)
         await context.abort(grpc.StatusCode.UNAVAILABLE, f"this tokenizer {message}")
 
+    async def _pool_for(self, name: str, context: Context) -> Pool:
+        """A tokenizer's Exchange may overtake the WatchCatalog call that lists its pool."""
+        cluster = self._cluster
+        if name:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(
+                    cluster.until(lambda: cluster.pool_for_exchange(name)), LISTING_SECONDS
+                )
+        if (pool := cluster.pool_for_exchange(name) if name else cluster.first) is None:
+            await context.abort(grpc.StatusCode.NOT_FOUND, f"the cluster has no pool {name}")
+        return pool
+
     async def _read_orders(
-        self, tokenizer: TokenizerStream, frame: pb.OrderFrame | None, frames: AsyncIterator[pb.OrderFrame]
+        self,
+        dispatcher: Dispatcher,
+        tokenizer: TokenizerStream,
+        frame: pb.OrderFrame | None,
+        frames: AsyncIterator[pb.OrderFrame],
     ) -> None:
-        dispatcher = self._dispatcher
         while frame is not None:
             tokenizer.missed_heartbeats = 0
             for order in frame.items:
@@ -82,11 +137,13 @@ class SchedulerService(cluster_pb2_grpc.SchedulerServiceServicer):
             dispatcher.dispatch()
             frame = await anext(frames, None)
 
-    async def _until_heartbeats_stop(self, tokenizer: TokenizerStream, release: pb.Release) -> None:
+    async def _until_heartbeats_stop(
+        self, dispatcher: Dispatcher, tokenizer: TokenizerStream, release: pb.Release
+    ) -> None:
         """Pings would not notice a tokenizer whose interpreter hangs, since gRPC's core answers them."""
         if release == FIRST_RELEASE:  # Tokenizers of release 0.1.0 send no heartbeats.
             await asyncio.Event().wait()
-        jobs = self._dispatcher.jobs.values()
+        jobs = dispatcher.jobs.values()
         while tokenizer.missed_heartbeats < MISSED_HEARTBEATS or not any(
             each.tokenizer is tokenizer for each in jobs
         ):
@@ -97,9 +154,7 @@ class SchedulerService(cluster_pb2_grpc.SchedulerServiceServicer):
         self, request: inference_pb2.AbortRequest, context: Context
     ) -> inference_pb2.AbortResponse:
         await self._interceptor.admit(context)
-        if job := self._dispatcher.by_request_id.get(request.request_id):
-            self._dispatcher.abort([job])
-        return inference_pb2.AbortResponse(found=job is not None)
+        return inference_pb2.AbortResponse(found=self._cluster.abort(request.request_id))
 
     async def Join(self, identity: pb.JoinRequest, context: Context) -> None:  # type: ignore[override]
         await self._interceptor.admit(context)
@@ -113,23 +168,29 @@ class SchedulerService(cluster_pb2_grpc.SchedulerServiceServicer):
                     raise SetupError(f"it cannot call back at {address} (--advertise): {probe.message}")
                 is_first = release_of(identity.release) == FIRST_RELEASE
                 ask = client.ask_first_release if is_first else client.ask
-                worker = self._fleet.admit(identity, address, ask)
+                pool, worker = self._cluster.admit(identity, address, ask)
             except SetupError as error:
-                self._fleet.refused.add(identity, address, str(error))
+                self._cluster.refused.add(identity, address, str(error))
                 await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
             try:
                 await context.write(pb.JoinResponse())
-                await self._run_work_stream(worker, client)
+                await self._run_work_stream(pool.dispatcher, worker, client)
             finally:
-                self._fleet.remove(worker)
+                self._cluster.remove(pool, worker)
 
-    async def _run_work_stream(self, worker: WorkerHandle, client: "_WorkerClient") -> None:
+    async def _run_work_stream(
+        self, dispatcher: Dispatcher, worker: WorkerHandle, client: "_WorkerClient"
+    ) -> None:
         """Returns when the worker's stream ends or falls silent, or when a leaving worker has no jobs."""
         call, channel = client.stub.Work(metadata=client.key), worker.channel
 
         async def close_when_empty() -> None:
             await channel.empty.wait()
             await call.done_writing()
+
+        async def close_when_dismissed() -> None:
+            await worker.dismissed.wait()
+            await close_when_empty()
 
         async def cancel_when_heartbeats_stop() -> None:
             """Pings would not notice a worker whose interpreter hangs, since gRPC's core answers them."""
@@ -144,13 +205,14 @@ class SchedulerService(cluster_pb2_grpc.SchedulerServiceServicer):
         tasks = [
             asyncio.create_task(channel.orders.pump(lambda items: call.write(pb.OrderFrame(items=items)))),
             asyncio.create_task(cancel_when_heartbeats_stop()),
+            closing := asyncio.create_task(close_when_dismissed()),
         ]
         try:
             async for frame in call:
                 for report in frame.items:
-                    self._dispatcher.report(worker, report)
-                self._dispatcher.report_stall(worker, frame.stalled)
-                if worker.leaving and len(tasks) == 2:
+                    dispatcher.report(worker, report)
+                dispatcher.report_stall(worker, frame.stalled)
+                if worker.leaving and tasks[-1] is closing and not worker.dismissed.is_set():
                     tasks.append(asyncio.create_task(close_when_empty()))
         except grpc.aio.AioRpcError as error:
             log.debug("the stream to %s broke: %s", worker.id, error.details())

@@ -16,8 +16,9 @@ from shoal.common.release import THIS_RELEASE
 from shoal.common.settings import SchedulerSettings
 from shoal.rpc.calls import CallInterceptor
 from shoal.scheduler.control.admin_service import AdminService
-from shoal.scheduler.desired_state import StateFile, Update, UpdateStage, WeightsRef
-from shoal.scheduler.membership.fleet import Fleet
+from shoal.scheduler.desired_state import Update, UpdateStage, WeightsRef
+from shoal.scheduler.pools.cluster import Cluster
+from shoal.scheduler.state_file import StateFile
 from shoal.telemetry.tracing import Tracing
 from shoal.v1 import admin_pb2 as pb
 from shoal.v1.cluster_pb2 import CommandResult, JoinRequest
@@ -35,8 +36,9 @@ class Scene:
         self.exporter, provider, settings = InMemorySpanExporter(), TracerProvider(), SchedulerSettings()
         provider.add_span_processor(SimpleSpanProcessor(self.exporter))
         tracing, self.file = Tracing(provider), StateFile(folder)
-        self.fleet = Fleet(settings, self.file, tracing, lambda: None)
-        self.admin = AdminService(self.fleet, CallInterceptor("admin", "hush-1\nhush-2", tracing))
+        cluster = Cluster(settings, self.file, tracing, lambda: None)
+        self.fleet = cluster.first.fleet
+        self.admin = AdminService(cluster, CallInterceptor("admin", "hush-1\nhush-2", tracing))
         self.frozen, self.errors = set(), {}  # by worker id
 
     async def join(self, name, release=THIS_RELEASE):

@@ -1,12 +1,11 @@
 import asyncio
-import time
 from types import SimpleNamespace
 
 import pytest
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.trace import INVALID_SPAN
 
-from shoal.common.errors import Code, RequestError
+from shoal.common.errors import RequestError
 from shoal.scheduler.control.fanout import SerialQueue, SingleFlight, ask_each, merge
 from shoal.scheduler.control.operation import TrackedOperation
 from shoal.scheduler.control.operation_log import HISTORY, OperationLog
@@ -23,37 +22,32 @@ async def settle():
 async def test_queued_calls_run_in_order_and_none_that_fails_or_goes_blocks_the_rest():
     queue, gate, log = SerialQueue(), asyncio.Event(), []
 
-    def call(name, deadline=None):
+    def call(name):
         async def work():
             log.append(name)
             await gate.wait()
             log.append(f"{name} ended")
             return 1 / 0 if name == "failing" else name
 
-        return asyncio.create_task(queue.wait(queue.enqueue(work, deadline)))
+        return queue.enqueue(work)
 
-    begun, failing, cancelled = call("begun"), call("failing"), call("cancelled")
-    expired, last = call("expired", time.monotonic()), call("last")
+    _, failing, cancelled, last = map(call, ["begun", "failing", "cancelled", "last"])
     await settle()
-    begun.cancel()
     cancelled.cancel()
     await settle()
     gate.set()
     assert await last == "last"
     assert log == ["begun", "begun ended", "failing", "failing ended", "last", "last ended"]
-    assert (type(failing.exception()), expired.exception().code) == (
-        ZeroDivisionError,
-        Code.DEADLINE_EXCEEDED,
-    )
+    assert (type(failing.exception()), queue.is_idle) == (ZeroDivisionError, True)
 
 
 async def test_the_queue_of_calls_is_bounded():
     queue = SerialQueue(max_waiting=2)
     tasks = [queue.enqueue(settle) for _ in range(2)]
     with pytest.raises(RequestError, match="already waiting"):
-        queue.enqueue(settle)
+        queue.check_room()
     await asyncio.gather(*tasks)
-    await queue.enqueue(settle)
+    queue.check_room()
 
 
 async def test_concurrent_callers_share_a_call_get_separate_copies_and_outlive_the_one_that_began_it():

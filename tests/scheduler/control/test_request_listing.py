@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import closing
+from functools import partial
 
 import pytest
 
@@ -17,7 +18,7 @@ from tests.scheduler.scene import Scene
 @pytest.fixture
 async def scene(tmp_path):
     scene = Scene(tmp_path)
-    scene.listing = RequestListing(scene.dispatcher)
+    scene.page = partial(RequestListing().page, [scene.dispatcher])
     with closing(scene.file):
         yield scene
 
@@ -39,7 +40,7 @@ async def test_each_request_has_its_state_its_worker_and_its_tokens_so_far(scene
         {"id": 2, "attempt": 1, "state": pb.REQUEST_STATE_RUNNING},  # of an earlier attempt
     ]
     worker.channel.report(Report(census=Census(jobs=jobs)))
-    listed = (await scene.listing.page(0, "")).requests
+    listed = (await scene.page(0, "")).requests
     assert [(each.state, each.worker_id, each.output_tokens, each.priority) for each in listed] == [
         (pb.REQUEST_STATE_RUNNING, "w", 9, 2),
         (pb.REQUEST_STATE_STARTING, "w", 7, 0),
@@ -53,7 +54,7 @@ async def test_each_request_has_its_state_its_worker_and_its_tokens_so_far(scene
 async def test_a_request_is_on_one_page_while_others_come_go_and_move(scene, monkeypatch):
     monkeypatch.setattr(request_listing, "JOBS_AT_A_TIME", 2)
     jobs = {age: scene.submit(request_id=f"r{age}", age_seconds=age) for age in (30, 60, 10, 50, 20, 40)}
-    first = await scene.listing.page(2, "")
+    first = await scene.page(2, "")
     assert ids(first) == ["r60", "r50"]
 
     scene.finish(jobs[60])
@@ -62,8 +63,8 @@ async def test_a_request_is_on_one_page_while_others_come_go_and_move(scene, mon
     # These two are sent again, and their arrivals are reckoned to lie on the other side of the page's end.
     scene.submit(id=jobs[50].id, request_id="r50", age_seconds=35, resumed=True)
     scene.submit(id=jobs[40].id, request_id="r40", age_seconds=55, resumed=True)
-    second = await scene.listing.page(2, first.next_page_token)
-    last = await scene.listing.page(2, second.next_page_token)
+    second = await scene.page(2, first.next_page_token)
+    last = await scene.page(2, second.next_page_token)
     assert (ids(second), ids(last), last.next_page_token) == (["r40", "r20"], ["r10"], "")
 
 
@@ -71,19 +72,19 @@ async def test_a_long_list_lets_the_loop_run_and_long_ids_make_shorter_pages(sce
     monkeypatch.setattr(request_listing, "JOBS_AT_A_TIME", 10)
     monkeypatch.setattr(request_listing, "MAX_PAGE_BYTES", 2_500)
     names = [scene.submit(request_id=f"{number:01000}").proto.request_id for number in range(50)]
-    listing, turns = asyncio.create_task(scene.listing.page(50, "")), 0
+    listing, turns = asyncio.create_task(scene.page(50, "")), 0
     while not listing.done():
         turns += 1
         await asyncio.sleep(0)
     assert turns > 5
     assert ids(listing.result()) == names[:3]
-    assert ids(await scene.listing.page(1, listing.result().next_page_token)) == names[3:4]
+    assert ids(await scene.page(1, listing.result().next_page_token)) == names[3:4]
 
 
 async def test_a_bad_token_or_size_is_refused_by_name(scene):
     scene.submit(), scene.submit()
-    token = (await scene.listing.page(1, "")).next_page_token
-    before_a_restart = (await RequestListing(scene.dispatcher).page(1, "")).next_page_token
+    token = (await scene.page(1, "")).next_page_token
+    before_a_restart = (await RequestListing().page([scene.dispatcher], 1, "")).next_page_token
     for size, bad in [
         (1, "é"),
         (1, token[1:]),
@@ -93,5 +94,14 @@ async def test_a_bad_token_or_size_is_refused_by_name(scene):
         (1_001, ""),
     ]:
         with pytest.raises(RequestError, match="page_token" if bad else "page_size") as refusal:
-            await scene.listing.page(size, bad)
+            await scene.page(size, bad)
         assert refusal.value.code is Code.INVALID_ARGUMENT
+
+
+async def test_the_jobs_of_one_embedding_are_listed_once_though_they_come_and_go(scene):
+    first, _ = (scene.submit(request_id="embed", longest_input=5, age_seconds=age) for age in (30, 10))
+    scene.submit(request_id="other", age_seconds=20)
+    page = await scene.page(1, "")
+    scene.finish(first)
+    assert (ids(page), ids(await scene.page(9, page.next_page_token))) == (["embed"], ["other"])
+    assert ids(await scene.page(9, "")) == ["embed", "other"]

@@ -8,7 +8,8 @@ from dataclasses import replace
 import pytest
 
 from shoal.common.errors import Code, SetupError
-from shoal.scheduler.desired_state import INITIAL_STATE, StateFile, WeightsRef
+from shoal.scheduler.desired_state import INITIAL_STATE, ClusterState, NamedBy, PoolState, WeightsRef
+from shoal.scheduler.state_file import StateFile
 
 
 async def test_a_request_goes_to_the_longest_cached_prefix_as_workers_report_it(make):
@@ -169,7 +170,8 @@ async def test_after_a_restart_another_model_cannot_take_the_cluster_before_its_
     make, tmp_path
 ):
     with closing(StateFile(tmp_path)) as file:
-        file.write(saved := replace(INITIAL_STATE, checkpoint="c", weights=WeightsRef("/new", "f", "v3")))
+        desired = replace(INITIAL_STATE, checkpoint="c", weights=WeightsRef("/new", "f", "v3"))
+        file.write(saved := ClusterState(pools=(PoolState("m", NamedBy.TOKENIZER, desired),)))
     scene = make()
     with pytest.raises(SetupError, match="not the one that the others started from"):
         await scene.join("other model", checkpoint="x")

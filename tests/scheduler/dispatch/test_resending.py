@@ -17,7 +17,7 @@ async def test_a_resent_request_keeps_its_worker_though_that_is_full_and_the_que
     again = scene.submit(**AGAIN)
     await asyncio.sleep(0)
     assert (again.worker_id, waiting.worker_id, emptied.done()) == ("a", None, False)
-    assert (scene.dispatcher.by_request_id["1"], scene.dispatcher.moves.total()) == (again, 0)
+    assert (scene.dispatcher.request_ids.jobs["1"], scene.dispatcher.moves.total()) == ([again], 0)
     emptied.cancel()
 
 

@@ -126,8 +126,8 @@ class Promises:
         self._require(response.success, f"a good update failed: {response.message}")
         held = {each.held.fingerprint for each in world.workers.values()}
         self._require(held == {checkpoint.fingerprint}, f"a good update left {held}")
-        self._require(scheduler.read() == scheduler.fleet.desired, "the state was not saved")
-        self._require(not scheduler.read().update, "a finished update is still in the state")
+        self._require(scheduler.read() == scheduler.cluster.state, "the state was not saved")
+        self._require(not scheduler.read().pools[0].desired.update, "a finished update is still in the state")
         channels = [handle.channel for handle in scheduler.fleet.workers.values()]
         left = [
             *(world.tokenizer.open, scheduler.dispatcher.jobs, scheduler.dispatcher.queue.tokens),

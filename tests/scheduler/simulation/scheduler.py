@@ -10,8 +10,9 @@ from shoal.common.errors import SetupError
 from shoal.common.settings import SchedulerSettings
 from shoal.rpc.calls import CallInterceptor
 from shoal.scheduler.control.admin_service import AdminService
-from shoal.scheduler.desired_state import INITIAL_STATE, from_json, to_json
-from shoal.scheduler.membership.fleet import Fleet
+from shoal.scheduler.desired_state import ClusterState
+from shoal.scheduler.pools.cluster import Cluster
+from shoal.scheduler.state_file import from_json, to_json
 from shoal.telemetry.tracing import Tracing
 
 SETTINGS = SchedulerSettings(max_queue=6, max_batch_size=2)
@@ -29,12 +30,13 @@ class Scheduler:
 
     def __init__(self, disk):
         self.alive, self._disk = True, disk
-        self.fleet = Fleet(SETTINGS, self, TRACING, on_crash=lambda: 1 / 0)
+        self.cluster = Cluster(SETTINGS, self, TRACING, on_crash=lambda: 1 / 0)
+        self.fleet = self.cluster.first.fleet
         self.dispatcher = self.fleet.dispatcher
-        self._admin = AdminService(self.fleet, CallInterceptor("admin", None, TRACING))
+        self._admin = AdminService(self.cluster, CallInterceptor("admin", None, TRACING))
 
     def read(self):
-        return from_json(json.loads(self._disk.text)) if self._disk.text else INITIAL_STATE
+        return from_json(json.loads(self._disk.text)) if self._disk.text else ClusterState()
 
     def write(self, state):
         if self._disk.full:

@@ -34,7 +34,8 @@ class Tokenizer:
 
     async def serve(self, scheduler):
         await asyncio.sleep(self._world.chance.uniform(0.05, 1))
-        self._scheduler, self._tokenizer_stream = scheduler, scheduler.dispatcher.connect("")
+        self._scheduler = scheduler
+        self._tokenizer_stream = scheduler.dispatcher.tokenizers.connect("", follows_catalog=True)
         for request in self.open.values():
             self._send(request)
         while notices := await self._tokenizer_stream.notices.take():

@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import pytest
 
 from shoal.common.settings import SchedulerSettings
-from shoal.scheduler.desired_state import INITIAL_STATE
-from shoal.scheduler.membership.fleet import Fleet
+from shoal.scheduler.desired_state import ClusterState
+from shoal.scheduler.pools.cluster import Cluster
 from shoal.v1 import cluster_pb2 as pb
 from shoal.v1.admin_pb2 import REQUEST_STATE_RUNNING, REQUEST_STATE_WAITING
 from tests.scheduler.simulation.clock import VirtualLoop
@@ -56,11 +56,11 @@ class Stream:
 
 class Traffic:
     def __init__(self, settings):
-        file = SimpleNamespace(read=lambda: INITIAL_STATE, write=lambda _: None)
-        self.fleet = Fleet(settings, file, TRACING, on_crash=lambda: 1 / 0)
+        file = SimpleNamespace(path="state.json", read=ClusterState, write=lambda _: None)
+        self.fleet = Cluster(settings, file, TRACING, on_crash=lambda: 1 / 0).first.fleet
         self.dispatcher = self.fleet.dispatcher
         self.streams, self._ids = {}, itertools.count(1)
-        self._tokenizer_stream = self.dispatcher.connect("")
+        self._tokenizer_stream = self.dispatcher.tokenizers.connect("", follows_catalog=True)
         self._listening = asyncio.create_task(self._listen())
 
     def add_worker(self, name, row_seconds=0.005, cache=10**6, slots=64, **identity):

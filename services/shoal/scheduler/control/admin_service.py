@@ -1,77 +1,60 @@
-"""AdminService: checks each admin call, and runs it either at once or in the queue of changes."""
+"""AdminService: checks each admin call, and chooses its pools and its work."""
 
-import asyncio
-import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
-from datetime import timedelta
+from dataclasses import replace
 from typing import Any
 
 from google.protobuf.duration_pb2 import Duration
 
 from shoal.common.constraints import check_constraint
-from shoal.common.errors import Code, RequestError, SetupError, invalid
-from shoal.rpc.calls import CallInterceptor, Context, IncomingCall, headers_of
-from shoal.scheduler.control import audit
-from shoal.scheduler.control.actions import ControlActions
-from shoal.scheduler.control.fanout import SerialQueue, SingleFlight, ask_each
+from shoal.common.errors import SetupError, invalid
+from shoal.rpc.calls import CallInterceptor, Context, headers_of
+from shoal.scheduler.control import audit, targets
+from shoal.scheduler.control.actions import ControlActions, check_paused, check_step_tokens, named_workers
+from shoal.scheduler.control.cluster_status import STATUS_SECONDS, ClusterStatus
+from shoal.scheduler.control.control_call import CallPolicy, ControlCall, Work, seconds_of, timeout_within
+from shoal.scheduler.control.names import Names
 from shoal.scheduler.control.operation import TrackedOperation
 from shoal.scheduler.control.operation_log import OperationLog
+from shoal.scheduler.control.pool_control import PoolControl, PoolControls
 from shoal.scheduler.control.request_listing import RequestListing
 from shoal.scheduler.control.rollout import LOAD_SECONDS
-from shoal.scheduler.control.updates import Updates
 from shoal.scheduler.desired_state import check_limits
-from shoal.scheduler.dispatch.worker_handle import WorkerHandle
-from shoal.scheduler.membership.fleet import Fleet
+from shoal.scheduler.pools.assignment import check_name
+from shoal.scheduler.pools.cluster import Cluster
 from shoal.v1 import admin_pb2 as pb
 from shoal.v1 import admin_pb2_grpc
-from shoal.v1.cluster_pb2 import Command, CommandResult
+from shoal.v1.cluster_pb2 import Command
 
-Work = Callable[[ControlActions], Awaitable[pb.ControlResponse]]
-
-STATUS_SECONDS = 2.0
 QUICK_SECONDS = 30.0
 MAX_TIMEOUT_SECONDS = 86_400
 MAX_PROFILE_STEPS = 10_000
-MAX_UNFINISHED = 2_000
 MAX_SOURCE_LENGTH = 4_096
 MAX_VERSION_LENGTH = 256
 
-
-@dataclass(frozen=True)
-class _CallPolicy:
-    seconds: float  # each worker's time to answer, unless the caller says
-    queues: bool
-    # Whether the default timeout shrinks to fit the call's deadline, so that the caller learns who timed out.
-    fits_deadline: bool = True
-
-
-_CHANGE = _CallPolicy(QUICK_SECONDS, queues=True)
-_LOAD = _CallPolicy(LOAD_SECONDS, queues=True)
-_UPDATE = _CallPolicy(LOAD_SECONDS, queues=True, fits_deadline=False)
-_UNQUEUED = _CallPolicy(2 * QUICK_SECONDS, queues=False)
-_ABORT = _CallPolicy(STATUS_SECONDS, queues=False)
+_CHANGE = CallPolicy(QUICK_SECONDS, queues=True)
+_LOAD = CallPolicy(LOAD_SECONDS, queues=True)
+_UPDATE = CallPolicy(LOAD_SECONDS, queues=True, fits_deadline=False)
+_UNQUEUED = CallPolicy(2 * QUICK_SECONDS, queues=False)
+_ABORT = CallPolicy(STATUS_SECONDS, queues=False, is_bounded=False)
+# A name must be able to leave a pool whose calls are stuck, and a retiring pool must still take a Resume.
+_CHANGE_OF_MODEL = CallPolicy(LOAD_SECONDS, queues=False)
 
 
 class AdminService(admin_pb2_grpc.AdminServiceServicer):
-    def __init__(self, fleet: Fleet, interceptor: CallInterceptor) -> None:
-        self._fleet, self._interceptor = fleet, interceptor
-        self._changes = SerialQueue()
+    def __init__(self, cluster: Cluster, interceptor: CallInterceptor) -> None:
+        self._cluster, self._interceptor = cluster, interceptor
         self._operations = OperationLog()
-        self._updates = Updates(fleet, self._changes, self._operations)
-        self._status_calls: SingleFlight[CommandResult] = SingleFlight()
-        self._requests = RequestListing(fleet.dispatcher)
+        self._controls = PoolControls(cluster, self._operations)
+        self._names = Names(cluster)
+        self._status = ClusterStatus(cluster)
+        self._requests = RequestListing()
 
     async def GetCluster(self, request: pb.GetClusterRequest, context: Context) -> pb.GetClusterResponse:
         async with self._interceptor.call("GetCluster", context) as call:
-            return pb.GetClusterResponse(
-                workers=await self._worker_statuses(call),
-                queued_requests=len(self._fleet.dispatcher.queue.jobs),
-                paused=self._fleet.desired.paused,
-                weights_version=self._fleet.desired.weights.version,
-                weights_fingerprint=self._fleet.desired.weights.fingerprint,
-                batching=self._batching(),
+            return await self._status.get(
+                request.model, timeout_within(STATUS_SECONDS, call.deadline), call.span
             )
 
     async def GetOperation(self, request: pb.GetOperationRequest, context: Context) -> pb.ControlResponse:
@@ -88,85 +71,166 @@ class AdminService(admin_pb2_grpc.AdminServiceServicer):
         self, request: pb.ListRequestsRequest, context: Context
     ) -> pb.ListRequestsResponse:
         async with self._interceptor.call("ListRequests", context):
-            return await self._requests.page(request.page_size, request.page_token)
+            cluster = self._cluster
+            pools = [targets.pool_named(cluster, request.model)] if request.model else cluster.pools.values()
+            dispatchers = [pool.dispatcher for pool in pools]
+            return await self._requests.page(dispatchers, request.page_size, request.page_token)
 
     async def FlushCache(self, request: pb.FlushCacheRequest, context: Context) -> pb.ControlResponse:
-        async with self._call("FlushCache", context, request, _CHANGE) as run:
-            return await run(lambda actions: actions.broadcast(Command(flush=request)))
+        async with self._call("FlushCache", context, request, _CHANGE) as call:
+            return await call.run(call.chosen_pools(), _broadcast(Command(flush=request)))
 
     async def UpdateWeights(self, request: pb.UpdateWeightsRequest, context: Context) -> pb.ControlResponse:
-        async with self._call("UpdateWeights", context, request, _UPDATE) as run:
-            if not 0 < len(request.source) <= MAX_SOURCE_LENGTH:
-                raise invalid(
-                    "source must be a model hub name, a folder or a .gguf file,"
-                    f" of 1 to {MAX_SOURCE_LENGTH:,} characters"
-                )
+        async with self._call("UpdateWeights", context, request, _UPDATE) as call:
+            _check_source(request.source, "a model hub name, a folder or a .gguf file")
             if len(request.version) > MAX_VERSION_LENGTH:
                 raise invalid(f"version is over {MAX_VERSION_LENGTH} characters")
-            self._updates.check_releases()
-            return await run(lambda actions: self._updates.begin(actions, request.source, request.version))
+            pool = targets.one_pool(self._cluster, request.options.model)
+            updates = self._controls[pool].updates
+            updates.check_releases()
+            return await call.run(
+                [pool], lambda _, actions: updates.begin(actions, request.source, request.version)
+            )
 
     async def Pause(self, request: pb.PauseRequest, context: Context) -> pb.ControlResponse:
-        async with self._call("Pause", context, request, _CHANGE) as run:
+        async with self._call("Pause", context, request, _CHANGE) as call:
             if request.mode not in pb.PauseMode.values():
                 raise invalid(f"mode {request.mode} is not a PauseMode")
-            return await run(lambda actions: actions.pause(request.mode))
+            return await call.run_lasting(
+                lambda desired: replace(desired, paused=True), lambda _, actions: actions.pause(request.mode)
+            )
 
     async def Resume(self, request: pb.ResumeRequest, context: Context) -> pb.ControlResponse:
-        async with self._call("Resume", context, request, _LOAD) as run:
-            return await run(self._updates.resume)
+        async def resume(control: PoolControl, actions: ControlActions) -> pb.ControlResponse:
+            if request.options.model:
+                self._cluster.end_lasting_pause_with(control.pool)
+            return await control.updates.resume(actions)
+
+        async with self._call("Resume", context, request, _LOAD) as call:
+            return await call.run_lasting(
+                lambda desired: replace(desired, paused=False, released=False), resume
+            )
 
     async def ReleaseMemory(self, request: pb.ReleaseMemoryRequest, context: Context) -> pb.ControlResponse:
-        async with self._call("ReleaseMemory", context, request, _CHANGE) as run:
-            return await run(ControlActions.release_memory)
+        async with self._call("ReleaseMemory", context, request, _CHANGE) as call:
+            for pool in call.chosen_pools():
+                if self._controls[pool].changes.is_idle:  # Otherwise a Pause may be ahead in its queue.
+                    check_paused(pool.fleet)
+            return await call.run_lasting(
+                lambda desired: replace(desired, released=desired.paused),
+                lambda _, actions: actions.release_memory(),
+            )
 
     async def AbortRequests(self, request: pb.AbortRequestsRequest, context: Context) -> pb.ControlResponse:
-        async with self._call("AbortRequests", context, request, _ABORT) as run:
+        async with self._call("AbortRequests", context, request, _ABORT) as call:
             if bool(request.id_prefix) == request.all:
                 raise invalid("give exactly one of: an id_prefix that is not empty; all")
-            return await run(lambda actions: actions.abort_requests(request.id_prefix))
+            return await call.run(
+                call.chosen_pools(), lambda _, actions: actions.abort_requests(request.id_prefix)
+            )
 
     async def Configure(self, request: pb.ConfigureRequest, context: Context) -> pb.ControlResponse:
-        async with self._call("Configure", context, request, _CHANGE) as run:
+        async with self._call("Configure", context, request, _CHANGE) as call:
             limits = {
-                field.name: _seconds(value) if isinstance(value, Duration) else value
+                field.name: seconds_of(value) if isinstance(value, Duration) else value
                 for field, value in request.batching.ListFields()
             }
             try:
                 check_limits(limits)
             except ValueError as error:
                 raise invalid(f"batching.{error}") from None
-            return await run(lambda actions: actions.configure(limits, request.reset))
+            for pool in call.chosen_pools():
+                check_step_tokens(pool.fleet, limits)
+            return await call.run_lasting(
+                lambda desired: desired.configured(limits, request.reset),
+                lambda _, actions: actions.configure(limits, request.reset),
+            )
 
     async def PrepareGrammar(self, request: pb.PrepareGrammarRequest, context: Context) -> pb.ControlResponse:
-        async with self._call("PrepareGrammar", context, request, _UNQUEUED) as run:
+        async with self._call("PrepareGrammar", context, request, _UNQUEUED) as call:
             check_constraint(request.constraint)
-            return await run(lambda actions: actions.broadcast(Command(prepare_grammar=request.constraint)))
+            pools = targets.generating_pools(self._cluster, request.options.model)
+            return await call.run(pools, _broadcast(Command(prepare_grammar=request.constraint)))
 
     async def Profile(self, request: pb.ProfileRequest, context: Context) -> pb.ControlResponse:
-        async with self._call("Profile", context, request, _UNQUEUED) as run:
+        async with self._call("Profile", context, request, _UNQUEUED) as call:
             if not 1 <= request.steps <= MAX_PROFILE_STEPS:
                 raise invalid(f"steps ({request.steps}) must be between 1 and {MAX_PROFILE_STEPS:,}")
-            return await run(lambda actions: actions.broadcast(Command(profile_steps=request.steps)))
+            return await call.run(call.chosen_pools(), _broadcast(Command(profile_steps=request.steps)))
 
     async def Drain(self, request: pb.DrainRequest, context: Context) -> pb.ControlResponse:
-        async with self._call("Drain", context, request, _CHANGE) as run:
+        async with self._call("Drain", context, request, _CHANGE) as call:
             if not request.worker_ids:
                 raise invalid("worker_ids must name at least one worker")
-            self._fleet.named(request.worker_ids)
-            return await run(lambda actions: actions.drain(request.worker_ids, request.undo))
+            pools = call.chosen_pools()
+            named_workers(
+                request.worker_ids, {each.id: each for pool in pools for each in pool.workers.values()}
+            )
+            ids = {pool: own for pool in pools if (own := pool.workers.keys() & set(request.worker_ids))}
+            return await call.run(
+                list(ids), lambda control, actions: actions.drain(ids[control.pool], request.undo)
+            )
+
+    async def LoadAdapter(self, request: pb.LoadAdapterRequest, context: Context) -> pb.ControlResponse:
+        async with self._call("LoadAdapter", context, request, _LOAD) as call:
+            _check_source(request.source, "a model hub name or a folder")
+            _check_name(request.name)
+            pool = targets.one_generating_pool(self._cluster, request.options.model)
+            adapters = self._controls[pool].adapters
+            return await call.run(
+                [pool], lambda _, actions: adapters.load(actions, request.source, request.name)
+            )
+
+    async def UnloadAdapter(self, request: pb.UnloadAdapterRequest, context: Context) -> pb.ControlResponse:
+        async with self._call("UnloadAdapter", context, request, _CHANGE) as call:
+            _check_name(request.name)
+            pool = targets.pool_with_adapter(self._cluster, request.options.model, request.name)
+            return await call.run(
+                [pool], lambda control, actions: control.adapters.unload(actions, request.name)
+            )
+
+    async def MoveName(self, request: pb.MoveNameRequest, context: Context) -> pb.ControlResponse:
+        async with self._call("MoveName", context, request, _CHANGE_OF_MODEL) as call:
+            _check_name(request.name)
+            if not (model := request.options.model):
+                raise invalid("model must name the pool that the name moves to")
+            self._names.check(request.name)
+            retired = self._cluster.state.retired_pool(model)
+            try:
+                pool = (
+                    self._names.bring_back(retired) if retired else targets.pool_named(self._cluster, model)
+                )
+            except SetupError as error:
+                return call.finish(pb.ControlResponse(message=f"{error}; nothing changed"))
+            return await call.run(
+                [pool], lambda control, actions: self._names.move(control, actions, request.name)
+            )
+
+    async def RetireModel(self, request: pb.RetireModelRequest, context: Context) -> pb.ControlResponse:
+        async with self._call("RetireModel", context, request, _CHANGE_OF_MODEL) as call:
+            if not (model := request.options.model):
+                raise invalid("model must name the pool to retire")
+            # Its name may have been moved, and a repeated call must not retire the pool that has it now.
+            if self._cluster.state.retired_pool(model):
+                return call.finish(pb.ControlResponse(success=True, message=f"{model} is retired already"))
+            pool = targets.pool_named(self._cluster, model)
+            return await call.run([pool], lambda control, actions: control.retirement.retire(actions))
 
     @asynccontextmanager
     async def _call(
-        self, method: str, context: Context, request: Any, policy: _CallPolicy
-    ) -> AsyncIterator[Callable[[Work], Awaitable[pb.ControlResponse]]]:
-        """Wraps an admin call so that it is recorded however it ends. Yields the function that runs it."""
+        self, method: str, context: Context, request: Any, policy: CallPolicy
+    ) -> AsyncIterator[ControlCall]:
+        """Wraps an admin call so that it is recorded however it ends."""
         async with self._interceptor.call(method, context) as call:
             caller = audit.caller_of(call.peer, headers_of(context), self._interceptor.key)
             operation = TrackedOperation(method, audit.arguments_of(request), caller, call.span)
+            options = request.options
+            deadline = None if options.no_wait else call.deadline
             try:
-                _check_options(request.options)
-                yield lambda work: self._run(work, operation, call, request.options, policy)
+                _check_options(options)
+                yield ControlCall(
+                    self._cluster, self._controls, self._operations, operation, options, policy, deadline
+                )
             except Exception as error:
                 if not (operation.ended or operation in self._operations):
                     self._operations.end(operation, error)
@@ -176,80 +240,23 @@ class AdminService(admin_pb2_grpc.AdminServiceServicer):
                 if not operation.ended:
                     operation.detach_from_call(self._interceptor.tracing)
 
-    async def _run(
-        self,
-        work: Work,
-        operation: TrackedOperation,
-        call: IncomingCall,
-        options: pb.ControlOptions,
-        policy: _CallPolicy,
-    ) -> pb.ControlResponse:
-        deadline = None if options.no_wait else call.deadline
 
-        async def begin() -> pb.ControlResponse:
-            default = _timeout_within(policy.seconds, deadline if policy.fits_deadline else None)
-            timeout = _seconds(options.timeout) or default
-            operation.begin()
-            try:
-                return await work(ControlActions(self._fleet, operation, timeout))
-            except SetupError as error:
-                return pb.ControlResponse(success=False, message=f"{error}; nothing changed")
-
-        if len(self._operations) >= MAX_UNFINISHED and policy is not _ABORT:
-            message = f"{MAX_UNFINISHED:,} control calls are unfinished"
-            raise RequestError(Code.RESOURCE_EXHAUSTED, message, retry_after=1.0)
-        task = self._changes.enqueue(begin, deadline) if policy.queues else asyncio.create_task(begin())
-        self._operations.track(operation, task)
-        if not options.no_wait:
-            await (self._changes.wait(task) if policy.queues else task)
-        return self._operations.get(operation.id)
-
-    async def _worker_statuses(self, call: IncomingCall) -> list[pb.WorkerStatus]:
-        """What each worker says of itself, and what the scheduler knows of it.
-
-        Concurrent callers share one call to each worker, and each caller waits within its own deadline.
-        """
-
-        async def ask(worker: WorkerHandle, traceparent: str) -> CommandResult:
-            command = Command(status=pb.GetClusterRequest(), traceparent=traceparent)
-            return await self._status_calls.run(worker.id, lambda: worker.ask(command, STATUS_SECONDS))
-
-        workers, timeout = self._fleet.workers, _timeout_within(STATUS_SECONDS, call.deadline)
-        results = await ask_each(workers.values(), ask, timeout, self._fleet.tracing, call.span)
-        statuses = []
-        for worker_id, result in sorted(results.items()):
-            if worker := workers.get(worker_id):
-                status, identity = result.status, worker.identity
-                status.state = worker.state if result.success else pb.WORKER_STATE_UNRESPONSIVE
-                status.worker_id, status.address = worker_id, worker.address
-                status.hostname = identity.hostname
-                status.device, status.kv_capacity_tokens = identity.device, identity.kv_capacity_tokens
-                status.problem, status.shoal_version = worker.problem, worker.release.version
-                statuses.append(status)
-        return statuses + self._fleet.refused.statuses()
-
-    def _batching(self) -> pb.Batching:
-        """A per-worker limit is shown only if Configure has set it, or all workers have the same value."""
-        fleet = self._fleet
-        batching = pb.Batching()
-        batching.batch_wait_timeout.FromTimedelta(timedelta(seconds=fleet.batch_limit("batch_wait_timeout")))
-        for name in ("max_batch_size", "max_batch_tokens", "max_concurrent_batches"):
-            setattr(batching, name, int(fleet.batch_limit(name)))
-        for name in ("max_step_tokens", "max_running"):
-            values = {fleet.worker_limit(name, worker.identity) for worker in fleet.workers.values()}
-            if name in fleet.desired.limits or len(values) == 1:
-                setattr(batching, name, int(fleet.desired.limits.get(name) or values.pop()))
-        return batching
+def _broadcast(command: Command) -> Work:
+    return lambda _, actions: actions.broadcast(command)
 
 
 def _check_options(options: pb.ControlOptions) -> None:
-    if options.HasField("timeout") and not 0 < _seconds(options.timeout) <= MAX_TIMEOUT_SECONDS:
+    if options.HasField("timeout") and not 0 < seconds_of(options.timeout) <= MAX_TIMEOUT_SECONDS:
         raise invalid(f"options.timeout must be above 0 and at most {MAX_TIMEOUT_SECONDS:,} seconds")
 
 
-def _seconds(duration: Duration) -> float:
-    return duration.ToNanoseconds() / 1e9
+def _check_source(source: str, kinds: str) -> None:
+    if not 0 < len(source) <= MAX_SOURCE_LENGTH:
+        raise invalid(f"source must be {kinds}, of 1 to {MAX_SOURCE_LENGTH:,} characters")
 
 
-def _timeout_within(seconds: float, deadline: float | None) -> float:
-    return seconds if deadline is None else max(0.001, min(seconds, 0.8 * (deadline - time.monotonic())))
+def _check_name(name: str) -> None:
+    try:
+        check_name(name)
+    except ValueError as error:
+        raise invalid(f"name {error}") from None

@@ -1,7 +1,6 @@
 """Sending one call to many workers: queueing calls, sharing them, timing out, and merging the results."""
 
 import asyncio
-import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from copy import deepcopy
 from typing import Any, Generic, TypeVar
@@ -19,6 +18,8 @@ T = TypeVar("T")
 Results = dict[str, CommandResult]  # by worker id
 WorkerCall = Callable[[WorkerHandle, str], Awaitable[CommandResult]]  # takes the traceparent to send
 
+SEPARATOR = " | "  # between the parts of a merged message
+
 
 class SerialQueue:
     """Runs calls one at a time, in the order of arrival."""
@@ -28,34 +29,27 @@ class SerialQueue:
         self.turn = asyncio.Lock()  # The scheduler's own work takes it directly, and so is never refused.
         self._waiting: set[asyncio.Task[Any]] = set()
 
-    def enqueue(self, work: Callable[[], Awaitable[T]], deadline: float | None = None) -> asyncio.Task[T]:
-        """If `deadline`, on time.monotonic(), passes while the work is queued, the work never starts."""
+    @property
+    def is_idle(self) -> bool:
+        return not (self._waiting or self.turn.locked())
+
+    def check_room(self) -> None:
+        if len(self._waiting) >= self._max_waiting:
+            message = f"{self._max_waiting:,} control calls are already waiting"
+            raise RequestError(Code.RESOURCE_EXHAUSTED, message, retry_after=1.0)
+
+    def enqueue(self, work: Callable[[], Awaitable[T]]) -> asyncio.Task[T]:
+        """Call `check_room` first. Cancelling the task takes the work out of the queue."""
 
         async def run() -> T:
             async with self.turn:
                 self._waiting.discard(task)
-                if deadline is not None and deadline <= time.monotonic():
-                    raise RequestError(
-                        Code.DEADLINE_EXCEEDED, "the deadline passed behind other control calls"
-                    )
                 return await work()
 
-        if len(self._waiting) >= self._max_waiting:
-            message = f"{self._max_waiting:,} control calls are already waiting"
-            raise RequestError(Code.RESOURCE_EXHAUSTED, message, retry_after=1.0)
         task = asyncio.create_task(run())
         self._waiting.add(task)
         task.add_done_callback(self._waiting.discard)
         return task
-
-    async def wait(self, task: asyncio.Task[T]) -> T:
-        """A caller that hangs up takes its call out of the queue, but does not stop one that has begun."""
-        try:
-            return await asyncio.shield(task)
-        except asyncio.CancelledError:
-            if task in self._waiting:
-                task.cancel()
-            raise
 
 
 class SingleFlight(Generic[T]):
@@ -110,5 +104,24 @@ def merge(results: Mapping[str, CommandResult], without_workers: str = "") -> Co
     response = ControlResponse(done=True, success=all(result.success for result in results.values()))
     for worker_id, result in sorted(results.items()):
         response.results.add(worker_id=worker_id, success=result.success, message=result.message)
-    response.message = " | ".join(result.message for result in response.results)
+    response.message = SEPARATOR.join(result.message for result in response.results)
     return response
+
+
+def merge_pools(responses: Mapping[str, ControlResponse | Exception]) -> ControlResponse:
+    """Merges what several pools made of one call. A pool without workers fails it only if none has any."""
+    merged, notes = ControlResponse(done=True), []
+    for pool_name, response in responses.items():
+        if isinstance(response, Exception):
+            notes.append(f"{pool_name}: {response}; nothing changed there")
+        elif response.results:
+            merged.results.extend(response.results)
+        else:
+            notes.append(f"{pool_name}: {response.message}")
+    merged.results.sort(key=lambda result: result.worker_id)
+    merged.message = SEPARATOR.join([*(result.message for result in merged.results), *notes])
+    merged.success = all(
+        not isinstance(each, Exception) and (each.success or bool(merged.results and not each.results))
+        for each in responses.values()
+    )
+    return merged

@@ -29,7 +29,7 @@ class Rollout:
 
     def __init__(self, actions: ControlActions) -> None:
         self._actions, self._fleet, self._workers = actions, actions.fleet, actions.fleet.workers
-        self._operation = actions.operation
+        self._progress = actions.progress
         # The caller's timeout may be what stopped the update, so it must not limit the rollback.
         self._rollback_actions = replace(actions, timeout=max(actions.timeout, LOAD_SECONDS))
 
@@ -42,7 +42,7 @@ class Rollout:
                 if not worker.leaving:
                     message = f"{worker.id} was lost; if it comes back, it gets the new weights"
                     results[worker.id] = CommandResult(message=message)
-                    self._operation.add_result(worker.id, results[worker.id])
+                    self._progress.add_result(worker.id, results[worker.id])
             elif (result := await self._swap(worker, self._actions)).success:
                 results[worker.id] = result
             elif not worker.leaving:
@@ -60,7 +60,7 @@ class Rollout:
         fields = {"worker_id": worker_id, "new_weights": str(new), "old_weights": str(old)}
         log.error("a worker could not load the new weights, so the fleet returns to the old", extra=fields)
         self._fleet.failed_updates += 1
-        self._operation.span.add_event("update stopped", {"shoal.worker.id": worker_id})
+        self._progress.operation.span.add_event("update stopped", {"shoal.worker.id": worker_id})
         self._save_progress(old, Update(UpdateStage.RETURNING, away_from=new))
         obstacle = await self._roll_back()
         results = self._describe(f"the update stopped at {worker_id}", obstacle)
@@ -119,14 +119,14 @@ class Rollout:
     async def _one_at_a_time(self, wanted: Callable[[WorkerHandle], bool]) -> AsyncIterator[WorkerHandle]:
         """Yields each wanted worker once, including those that join meanwhile or rejoin soon afterwards."""
         seen: set[WorkerHandle] = set()
-        self._operation.begin_pass("")
+        self._progress.begin_pass("")
         for last_round in (False, True):
             while waiting := [each for each in self._workers.values() if each not in seen and wanted(each)]:
-                self._operation.pending = {each.id for each in waiting}
+                self._progress.pending = {each.id for each in waiting}
                 # Workers with the fewest jobs go first, so that a bad update is found at the least cost.
                 seen.add(worker := min(waiting, key=lambda each: (each.serving, len(each.channel.jobs))))
                 yield worker
-            self._operation.pending = set()
+            self._progress.pending = set()
             if not last_round:
                 self._set_stage("waiting for any worker that is away")
                 await self._fleet.wait_for_rejoins()
@@ -152,7 +152,7 @@ class Rollout:
 
     def _set_stage(self, stage: str) -> None:
         is_returning = self._update.stage is UpdateStage.RETURNING
-        self._operation.stage = f"going back: {stage}" if is_returning else stage
+        self._progress.stage = f"going back: {stage}" if is_returning else stage
 
     def _end(self) -> None:
         """Records the outcome. With no workers there is none, so the update stays open for the next one."""

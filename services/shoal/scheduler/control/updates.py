@@ -8,8 +8,8 @@ from shoal.common.errors import Code, RequestError
 from shoal.common.fingerprints import is_known_as, short
 from shoal.common.release import FIRST_RELEASE
 from shoal.scheduler.control import audit
-from shoal.scheduler.control.actions import KEPT_FOR_NEW_WORKERS, ControlActions
-from shoal.scheduler.control.fanout import Results, SerialQueue, merge
+from shoal.scheduler.control.actions import KEPT_FOR_NEW_WORKERS, ControlActions, all_agree
+from shoal.scheduler.control.fanout import SerialQueue, merge
 from shoal.scheduler.control.operation import TrackedOperation
 from shoal.scheduler.control.operation_log import OperationLog
 from shoal.scheduler.control.rollout import LOAD_SECONDS, Rollout
@@ -42,7 +42,9 @@ class Updates:
         self.check_releases()
         checks = await actions.ask(Command(check_weights=source), stage="checking the weights")
         self.check_releases()  # A check may take minutes, in which an old worker may have joined.
-        if not _all_agree(checks, source):
+        if not all_agree(
+            checks, {each.found.fingerprint for each in checks.values() if each.success}, source
+        ):
             return merge(checks, " to check the weights; nothing changed")
         found, desired = checks[min(checks)].found, self._fleet.desired
         weights = WeightsRef(found.source, found.fingerprint, version or short(found.fingerprint))
@@ -123,26 +125,16 @@ class Updates:
 
     async def _continue_update(self) -> None:
         weights = self._fleet.desired.weights
-        arguments = audit.arguments_of(UpdateWeightsRequest(source=weights.source, version=weights.version))
+        pool_name = self._fleet.dispatcher.pool_name
+        request = UpdateWeightsRequest(source=weights.source, version=weights.version)
+        request.options.model = pool_name
         span = self._fleet.tracing.start("finish update")
-        operation = TrackedOperation("FinishUpdate", arguments, None, span)
+        operation = TrackedOperation("FinishUpdate", audit.arguments_of(request), None, span)
         operation.begin()
-        task = asyncio.create_task(self._finish(ControlActions(self._fleet, operation, LOAD_SECONDS)))
+        actions = ControlActions(self._fleet, operation.in_pool(pool_name), LOAD_SECONDS)
+        task = asyncio.create_task(self._finish(actions))
         self._operations.track(operation, task)
         await asyncio.wait([task])
 
     async def _finish(self, actions: ControlActions) -> ControlResponse:
         return await self._undo_if_failed(actions) or merge(await Rollout(actions).run())
-
-
-def _all_agree(checks: Results, source: str) -> bool:
-    """Whether every worker found the same usable weights. If not, their messages are made to say so."""
-    fingerprints = {result.found.fingerprint for result in checks.values() if result.success}
-    if len(fingerprints) == 1 and all(result.success for result in checks.values()):
-        return True
-    for result in checks.values():
-        if result.success and len(fingerprints) > 1:
-            result.success = False
-            result.message += f", but the workers see different files at {source}"
-        result.message += "; nothing changed"
-    return False

@@ -1,11 +1,10 @@
-"""Takes each request from the queue, through routing, to a worker's channel.
+"""Takes each of a pool's requests from its queue, through routing, to a worker's channel.
 
 The scheduler keeps none of a request's output. When a worker is lost or must be emptied, its jobs are
 recalled: they go back to their tokenizers, which send them again with the tokens so far.
 """
 
 import asyncio
-import math
 import time
 from collections import Counter
 from collections.abc import Iterable
@@ -15,6 +14,8 @@ from shoal.common.moves import MOVE_REASON, Move
 from shoal.common.settings import SchedulerSettings
 from shoal.rpc.failures import failure_of
 from shoal.scheduler.dispatch import routing
+from shoal.scheduler.dispatch.adapter_use import AdapterUse, adapter_problems
+from shoal.scheduler.dispatch.admission import QueueBounds, RequestIds
 from shoal.scheduler.dispatch.queue import JobQueue
 from shoal.scheduler.dispatch.rebalancing import plan_moves
 from shoal.scheduler.dispatch.scheduled_job import ScheduledJob
@@ -23,20 +24,21 @@ from shoal.scheduler.dispatch.worker_handle import WorkerHandle
 from shoal.telemetry.tracing import Tracing
 from shoal.v1.cluster_pb2 import Capacity, Close, Job, Notice, Order, Report, Returned
 
-RETRY_AFTER_SECONDS = 1.0
-
 
 class Dispatcher:
-    def __init__(self, settings: SchedulerSettings, tracer: Tracing) -> None:
+    def __init__(self, settings: SchedulerSettings, tracer: Tracing, request_ids: RequestIds) -> None:
+        self.pool_name = ""  # for traces and messages
         self.workers: dict[str, WorkerHandle] = {}
         self.jobs: dict[int, ScheduledJob] = {}  # by id: queued, at a worker, or recalled
-        self.by_request_id: dict[str, ScheduledJob] = {}
+        self.request_ids = request_ids
         self.queue = JobQueue()
+        self.adapters = AdapterUse()
         self.paused = False
         self.displaced = 0  # requests that a full queue has dropped for ones of higher priority
         self.moves: Counter[Move] = Counter()  # requests that were sent again, by the reason
         self._settings, self._tracing = settings, tracer
-        self._tokenizers = TokenizerStreams()
+        self.tokenizers = TokenizerStreams()
+        self._bounds = QueueBounds(self.queue, settings)
         self._capacity: Capacity | None = None  # None while no worker is available
         self._rebalanced: set[ScheduledJob] = set()  # recalled by rebalancing, and not yet sent again
         self._smallest_capacity = 0  # among the available workers
@@ -45,11 +47,8 @@ class Dispatcher:
         self._expiry_timer: asyncio.TimerHandle | None = None
         self._rejoin_timer: asyncio.TimerHandle | None = None
 
-    def connect(self, vocabulary: str) -> TokenizerStream:
-        return self._tokenizers.connect(vocabulary)
-
     def disconnect(self, tokenizer: TokenizerStream) -> None:
-        del self._tokenizers.by_number[tokenizer.number]
+        del self.tokenizers.by_number[tokenizer.number]
         for job in [job for job in self.jobs.values() if job.tokenizer is tokenizer]:
             self._remove(job, Code.CANCELLED)
         self.dispatch()
@@ -58,6 +57,7 @@ class Dispatcher:
         if self._settings.routing == "load":
             proto.ClearField("pages")
         job = ScheduledJob(proto, tokenizer, self._settings.ageing, self._tracing)
+        job.span.set_attribute("shoal.pool", self.pool_name)
         if earlier := self.jobs.get(proto.id):
             if self._replace_in_place(earlier, job):
                 return
@@ -104,14 +104,16 @@ class Dispatcher:
             job.end(Code.UNAVAILABLE if lost else None)
 
     def drain(self, workers: list[WorkerHandle]) -> None:
-        """Recalls the workers' jobs, except those that are too long for every remaining worker."""
-        most = max((each.capacity for each in self.workers.values() if each.available), default=math.inf)
+        """Recalls the workers' jobs, except those that no other worker can hold, if there are others."""
+        others = [each for each in self.workers.values() if each.available]
         for worker in workers:
-            self.recall(worker, Move.DRAIN, worker.channel.jobs_that_fit(most))
+            jobs = worker.channel.jobs.values()
+            movable = [job for job in jobs if _fits_any(job, worker.channel.length_of(job), others)]
+            self.recall(worker, Move.DRAIN, movable if others else jobs)
 
     def report(self, worker: WorkerHandle, report: Report) -> None:
         for delivery in report.deliveries:
-            if tokenizer := self._tokenizers.by_number.get(delivery.origin):
+            if tokenizer := self.tokenizers.by_number.get(delivery.origin):
                 tokenizer.notices.put(Notice(outputs=delivery.outputs))
         worker.channel.report(report)
         if self.queue.jobs and any(self._eligible_workers(job, [worker]) for job in self.queue.heads()):
@@ -154,14 +156,14 @@ class Dispatcher:
                 vocabulary=largest.identity.vocabulary,
                 models=sorted({worker.identity.model for worker in available}),
             )
-        if (self._capacity, self._smallest_capacity, self._capacity_is_exact) != before:
-            for job in list(self.queue.jobs):
-                if error := self._why_it_can_never_run(job):
-                    self._fail(job, error)
-                else:
-                    self._enqueue(job)
+        resized = (self._capacity, self._smallest_capacity, self._capacity_is_exact) != before
+        for job in [job for job in self.queue.jobs if resized or job.adapter]:
+            if error := self._why_it_can_never_run(job):
+                self._fail(job, error)
+            else:
+                self._enqueue(job)
         if any(worker.in_sync for worker in available):
-            self._tokenizers.announce(Notice(capacity=self._capacity))
+            self.tokenizers.announce(Notice(capacity=self._capacity))
         for worker in self.workers.values():
             if worker.leaving:
                 self._recall_from_leaving(worker)
@@ -169,16 +171,16 @@ class Dispatcher:
 
     def dispatch(self) -> None:
         """Gives queued jobs to workers. Call this after anything that adds work or makes room."""
-        self._tokenizers.announce(Notice(can_serve=self._capacity is not None and not self.paused))
+        self.tokenizers.announce(Notice(can_serve=self._capacity is not None and not self.paused))
         if self.paused:
             self._unpaused_since = None
             return
         self._unpaused_since = self._unpaused_since or time.monotonic()
         queue, workers = self.queue, list(self.workers.values())
-        while (job := queue.large.first()) and self._try_to_place(job, workers):
+        while (job := queue.restricted.first()) and self._try_to_place(job, workers):
             pass
         if job and (reserved := routing.emptiest_worker(job, workers)):
-            workers.remove(reserved)  # Otherwise small jobs would take all room as it came free.
+            workers.remove(reserved)  # Otherwise other jobs would take all room as it came free.
         while (job := queue.by_rank.first()) and self._try_to_place(job, workers):
             pass
         # A job that has aged to the front must not keep a higher priority behind it from preempting.
@@ -193,8 +195,8 @@ class Dispatcher:
         """Plans no round while moves are under way, since a target's load shows them only on arrival."""
         if self._settings.rebalance and not (self.paused or self._rebalanced):
             workers = list(self.workers.values())
-            large = self.queue.large.first()
-            reserved = large and routing.emptiest_worker(large, workers)  # as in `dispatch`
+            restricted = self.queue.restricted.first()
+            reserved = restricted and routing.emptiest_worker(restricted, workers)  # as in `dispatch`
             for job, target, reason in plan_moves(source, [each for each in workers if each is not reserved]):
                 job.destination, job.avoided_workers = target.id, (*job.avoided_workers, source.id)
                 self._rebalanced.add(job)
@@ -216,7 +218,8 @@ class Dispatcher:
 
     def _register(self, job: ScheduledJob) -> None:
         self.jobs[job.id] = job
-        self.by_request_id.setdefault(job.proto.request_id, job)
+        self.request_ids.add(job)
+        self.adapters.add(job)
 
     def _record_move(self, job: ScheduledJob, earlier: ScheduledJob | None) -> None:
         """A job that was not recalled came back because its tokenizer reconnected, or it outgrew a worker."""
@@ -232,13 +235,22 @@ class Dispatcher:
         jobs = list(worker.channel.jobs.values())
         if self._capacity or not self.paused:  # The last worker of a paused cluster would finish nothing.
             most = self._capacity.sequence_tokens if self._capacity else 0
-            jobs = [each for each in jobs if (each.length if each.is_bounded else worker.capacity) <= most]
+            others = [each for each in self.workers.values() if each.available and each.capacity <= most]
+            jobs = [
+                job
+                for job in jobs
+                if _fits_any(job, job.length if job.is_bounded else worker.capacity, others)
+            ]
         self.recall(worker, Move.WORKER_LEAVING, jobs)
 
     def _enqueue(self, job: ScheduledJob) -> None:
         fits = self._capacity is not None and job.length <= self._capacity.sequence_tokens
         job.has_fitted |= fits and self._capacity_is_exact
-        self.queue.put(job, large=job.length > self._smallest_capacity, unplaceable=not fits)
+        restricted = job.length > self._smallest_capacity
+        if fits and job.adapter:
+            able = [each.can_hold(job) for each in self.workers.values() if each.available]
+            fits, restricted = any(able), not all(able)
+        self.queue.put(job, restricted=restricted, unplaceable=not fits)
 
     def _try_to_place(self, job: ScheduledJob, workers: list[WorkerHandle]) -> bool:
         """Returns whether the job left the queue, for a worker or because its deadline passed."""
@@ -280,11 +292,16 @@ class Dispatcher:
                 for each in self.workers.values()
                 if each.problem or each.stalled
             )
+            if job.adapter and self._capacity:
+                which += f"with the adapter {job.proto.adapter_name} "
+                why += adapter_problems(job, self.workers.values())
             message = f"no worker {which}was available for {wait:g} s (--worker-wait){why}"
             self._fail(job, RequestError(Code.UNAVAILABLE, message, reason="NO_WORKER"))
 
     def _why_it_can_never_run(self, job: ScheduledJob) -> RequestError | None:
         """A job that some worker could once hold gets no error here: it waits for such a worker."""
+        if error := self.adapters.why_it_cannot_run(job, self.workers.values()):
+            return error
         if self._capacity is None:
             return None
         if job.tokenizer.vocabulary != self._capacity.vocabulary:
@@ -293,51 +310,30 @@ class Dispatcher:
         if not job.has_fitted and job.length > (most := self._capacity.sequence_tokens):
             prompt = job.proto.prompt_tokens
             rest = "max_tokens" if job.proto.HasField("max_tokens") else "the least output"
+            excess = f"prompt ({prompt:,} tokens) and {rest} ({job.length - prompt:,}) exceed"
+            if job.has_inputs:
+                excess = f"an input ({job.length:,} tokens) exceeds"
             return too_long(
-                f"prompt ({prompt:,} tokens) and {rest} ({job.length - prompt:,}) exceed the {most:,}"
-                " tokens that a worker can hold (--kv-cache-tokens, --context-length)"
+                f"{excess} the {most:,} tokens that a worker can hold (--kv-cache-tokens, --context-length)"
             )
         return None
 
     def _why_it_cannot_queue(self, job: ScheduledJob) -> RequestError | None:
         if job.proto.resumed:  # It was accepted once, so the queue's bounds do not apply again.
             return None
-        if (request_id := job.proto.request_id) in self.by_request_id:
-            return RequestError(Code.ALREADY_EXISTS, f"request_id {request_id!r} is still running")
-        if self._is_full(job):
+        if self.request_ids.is_taken(job):
+            return RequestError(Code.ALREADY_EXISTS, f"request_id {job.request_id!r} is still running")
+        if self._bounds.is_full(job):
             self.dispatch()  # Earlier jobs of the same frame are queued but may not need to wait.
-        if self._is_full(job) and not self._displace_for(job):
-            return self._queue_full()
+        if self._bounds.is_full(job):
+            if not (victims := self._bounds.victims_for(job)):
+                return self._bounds.error()
+            error = self._bounds.error(", and a request of higher priority took this one's place")
+            self.displaced += len(victims)
+            for victim in victims:
+                victim.span.add_event("displaced")
+                self._fail(victim, error)
         return None
-
-    def _is_full(self, job: ScheduledJob, less_requests: int = 0, less_tokens: int = 0) -> bool:
-        """An empty queue takes any job, even one that is over --max-queue-tokens by itself."""
-        over_tokens = self.queue.tokens - less_tokens + job.tokens > self._settings.max_queue_tokens
-        return len(self.queue.jobs) - less_requests >= (1 if over_tokens else self._settings.max_queue)
-
-    def _displace_for(self, job: ScheduledJob) -> bool:
-        """Drops jobs of lower priority from the back of the queue, but only if that makes enough room."""
-        victims, tokens = [], 0
-        for each in self.queue.displaceable:
-            if each.priority >= job.priority or each.rank <= job.rank:
-                break
-            victims.append(each)
-            tokens += each.tokens
-            if not self._is_full(job, len(victims), tokens):
-                error = self._queue_full(", and a request of higher priority took this one's place")
-                self.displaced += len(victims)
-                for victim in victims:
-                    victim.span.add_event("displaced")
-                    self._fail(victim, error)
-                return True
-        return False
-
-    def _queue_full(self, consequence: str = "") -> RequestError:
-        message = (
-            f"the queue is full, with {len(self.queue.jobs):,} requests of {self.queue.tokens:,} tokens"
-            f" (--max-queue, --max-queue-tokens){consequence}"
-        )
-        return RequestError(Code.RESOURCE_EXHAUSTED, message, "QUEUE_FULL", RETRY_AFTER_SECONDS)
 
     def _fail(self, job: ScheduledJob, error: RequestError) -> None:
         job.tokenizer.notices.put(Notice(failure=failure_of(job.id, error)))
@@ -346,9 +342,13 @@ class Dispatcher:
     def _remove(self, job: ScheduledJob, failure: Code | None) -> None:
         del self.jobs[job.id]
         self._rebalanced.discard(job)
-        if self.by_request_id.get(job.proto.request_id) is job:
-            del self.by_request_id[job.proto.request_id]
+        self.request_ids.remove(job)
+        self.adapters.remove(job)
         self.queue.discard(job)
         if job.worker_id:
             self.workers[job.worker_id].channel.remove(job, failure)
         job.end(failure)
+
+
+def _fits_any(job: ScheduledJob, length: int, workers: list[WorkerHandle]) -> bool:
+    return any(each.capacity >= length and each.has_adapter_of(job) for each in workers)

@@ -1,4 +1,4 @@
-"""The cluster's one queue: by priority, and first come first served within a priority.
+"""A pool's queue: by priority, and first come first served within a priority.
 
 Waiting raises a job's priority (--ageing), so only jobs that arrive soon enough after it can overtake it.
 """
@@ -50,18 +50,21 @@ class JobHeap:
 
 
 class JobQueue:
-    """Jobs that only some workers can hold (`large`) or none (`unplaceable`) wait apart, and block nobody."""
+    """Jobs that only some workers can hold (`restricted`) or none (`unplaceable`) wait apart.
+
+    So they block nobody. A worker cannot hold a job that is too long for it, or whose adapter it lacks.
+    """
 
     def __init__(self) -> None:
         self.jobs: dict[ScheduledJob, None] = {}  # all of them, as a set that keeps its order
         self.tokens = 0
         self.by_rank = JobHeap(lambda job: job.rank)
         self.by_priority = JobHeap(lambda job: -job.priority)  # the same jobs, without their ageing
-        self.large = JobHeap(lambda job: job.rank)
+        self.restricted = JobHeap(lambda job: job.rank)
         self.unplaceable: dict[ScheduledJob, float] = {}  # no worker can hold them: since when, oldest first
         self.displaceable = JobHeap(lambda job: -job.rank)  # jobs with no output yet, the last in line first
 
-    def put(self, job: ScheduledJob, *, large: bool = False, unplaceable: bool = False) -> None:
+    def put(self, job: ScheduledJob, *, restricted: bool = False, unplaceable: bool = False) -> None:
         """Adds the job, or moves it to another part of the queue."""
         if unplaceable and job in self.unplaceable:
             return
@@ -73,7 +76,7 @@ class JobQueue:
         if unplaceable:
             self.unplaceable[job] = time.monotonic()
         else:
-            for heap in [self.large] if large else [self.by_rank, self.by_priority]:
+            for heap in [self.restricted] if restricted else [self.by_rank, self.by_priority]:
                 heap.add(job)
 
     def discard(self, job: ScheduledJob) -> None:
@@ -81,8 +84,8 @@ class JobQueue:
             del self.jobs[job]
             self.tokens -= job.tokens
             self.unplaceable.pop(job, None)
-            for heap in (self.by_rank, self.by_priority, self.large, self.displaceable):
+            for heap in (self.by_rank, self.by_priority, self.restricted, self.displaceable):
                 heap.discard(job)
 
     def heads(self) -> set[ScheduledJob]:
-        return {job for heap in (self.by_rank, self.by_priority, self.large) if (job := heap.first())}
+        return {job for heap in (self.by_rank, self.by_priority, self.restricted) if (job := heap.first())}

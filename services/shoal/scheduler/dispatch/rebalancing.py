@@ -8,7 +8,7 @@ Each census from a worker (the source) is one round. In a round:
    while its context is computed again.
 
 The last two do not undo what routing chose: they take only requests that were placed before the target could
-serve, or that it has sat idle beside.
+serve, or that it has sat idle beside. A job of inputs to pool never moves, as it ends within a few steps.
 """
 
 import math
@@ -55,7 +55,7 @@ def plan_moves(source: WorkerHandle, workers: list[WorkerHandle]) -> list[Planne
     requests = [
         Candidate(job, status)
         for job in sorted(channel.jobs.values(), key=lambda each: each.rank)
-        if (status := channel.status(job)) and not job.isolated
+        if (status := channel.status(job)) and not (job.isolated or job.has_inputs)
     ]
     own = load_of(source, source)
     own.sequences = sum(
@@ -181,6 +181,8 @@ def _may_take_over(request: Candidate, source: WorkerHandle, target: ProjectedLo
 
 def _may_move(request: Candidate, source: WorkerHandle, target: ProjectedLoad) -> bool:
     job, worker = request.job, target.worker
+    if not worker.has_adapter_of(job):
+        return False
     # Only an empty worker takes back a request that it gave away, and only one that would otherwise wait.
     is_waiting = request.status.state == REQUEST_STATE_WAITING
     if worker.id in job.avoided_workers and (target.sequences or not is_waiting):

@@ -1,4 +1,4 @@
-"""Which worker a request goes to: the one that has most of its prompt cached, unless that one is busier."""
+"""Which worker a request goes to: one with its prompt cached and its adapter in a slot, if not busier."""
 
 import time
 from bisect import bisect_left
@@ -16,11 +16,14 @@ LOAD_WEIGHT = 0.5
 LOAD_SLACK = 4  # so few sequences add almost nothing to a step's time
 HISTORY_WEIGHT = 0.25
 HISTORY_PER_WORKER = 25  # requests
+# Reading an adapter into a slot, which also evicts another's; and first waiting for a slot to come free.
+SLOT_LOAD_COST = 0.5
+SLOT_WAIT_COST = 1.5
 
 
 def eligible_workers(job: ScheduledJob, workers: Iterable[WorkerHandle]) -> list[WorkerHandle]:
     """The workers that could take the job now, whatever their weights: with room, or else by preempting."""
-    capable = [worker for worker in workers if worker.serving and worker.capacity >= job.length]
+    capable = [worker for worker in workers if worker.serving and worker.can_hold(job)]
     with_room = [worker for worker in capable if worker.channel.has_room(job) and accepts(worker, job)]
     return with_room or [worker for worker in capable if _would_preempt(worker, job) and accepts(worker, job)]
 
@@ -33,7 +36,7 @@ def workers_with_same_weights(job: ScheduledJob, workers: Iterable[WorkerHandle]
         if worker.target_weights.fingerprint == job.weights_fingerprint
         and (worker.in_sync or (worker.loaded_weights or NO_WEIGHTS).fingerprint == job.weights_fingerprint)
         and worker.available
-        and worker.capacity >= job.length
+        and worker.can_hold(job)
     ]
 
 
@@ -53,7 +56,7 @@ def choose_worker(job: ScheduledJob, workers: list[WorkerHandle]) -> WorkerHandl
 
         def cost(worker: WorkerHandle) -> float:
             load = worker.recent_requests * per_request - worker.channel.free_sequences * per_sequence
-            return load - cached_share(job, worker.channel.cached_pages)
+            return load + _slot_cost(job, worker) - cached_share(job, worker.channel.cached_pages)
 
         best = min(workers, key=cost)
     fade = 1 - 1 / (HISTORY_PER_WORKER * len(workers))
@@ -65,7 +68,7 @@ def choose_worker(job: ScheduledJob, workers: list[WorkerHandle]) -> WorkerHandl
 
 def emptiest_worker(job: ScheduledJob, workers: Iterable[WorkerHandle]) -> WorkerHandle | None:
     """The worker with the fewest jobs among those that could hold this one, where room comes soonest."""
-    capable = [worker for worker in workers if worker.serving and worker.capacity >= job.length]
+    capable = [worker for worker in workers if worker.serving and worker.can_hold(job)]
     free = [worker for worker in capable if not any(each.isolated for each in worker.channel.jobs.values())]
     return min(free, key=lambda worker: len(worker.channel.jobs), default=None)
 
@@ -82,6 +85,14 @@ def accepts(worker: WorkerHandle, job: ScheduledJob) -> bool:
     """Whether the worker may be sent the job now, room aside. An isolated job shares no worker."""
     other = next(iter(worker.channel.jobs.values()), None)  # An isolated job would be the only one.
     return other is None or not (job.isolated or other.isolated or worker.channel.batcher.full)
+
+
+def _slot_cost(job: ScheduledJob, worker: WorkerHandle) -> float:
+    """An adapter that one of the worker's jobs uses is in a slot or about to be, reported or not."""
+    in_use = worker.channel.jobs_by_adapter
+    if not job.adapter or job.adapter in in_use or job.adapter in worker.channel.slotted_adapters:
+        return 0.0
+    return SLOT_LOAD_COST if len(in_use) < worker.identity.adapter_slots else SLOT_WAIT_COST
 
 
 def _would_preempt(worker: WorkerHandle, job: ScheduledJob) -> bool:

@@ -1,6 +1,10 @@
-"""The scheduler's record of a job, which is one attempt at a request. Times are on time.monotonic()."""
+"""The scheduler's record of a job, which is one attempt at a request. Times are on time.monotonic().
+
+A request to embed or rerank is several jobs, each with a few of its inputs.
+"""
 
 import time
+from collections.abc import Iterable
 
 from opentelemetry.trace import Span, SpanKind
 
@@ -16,13 +20,16 @@ class ScheduledJob:
     def __init__(self, proto: Job, tokenizer: TokenizerStream, ageing: float, tracer: Tracing) -> None:
         self.proto, self.tokenizer = proto, tokenizer
         self.id, self.priority, self.sequences = proto.id, proto.priority, proto.sequences
+        self.request_id, self.adapter = proto.request_id, proto.adapter_fingerprint
+        self.has_inputs = proto.longest_input > 0  # Its sequences are inputs to pool, and make no tokens.
         self.queued_at = time.monotonic()
         self.arrival = self.queued_at - proto.age_seconds
         self.deadline = self.queued_at + proto.seconds_left if proto.HasField("seconds_left") else None
         self.tokens = proto.prompt_tokens + proto.output_tokens  # the KV cache that the job needs to start
-        self.is_bounded = proto.HasField("max_tokens")
+        self.is_bounded = proto.HasField("max_tokens") or self.has_inputs
         rest = proto.max_tokens if self.is_bounded else proto.longest_output + 1
-        self.length = proto.prompt_tokens + rest  # what a worker must be able to hold for one sequence
+        # What a worker must be able to hold for one sequence.
+        self.length = proto.longest_input or proto.prompt_tokens + rest
         self.pages = memoryview(proto.pages).cast("Q")  # hashes of the prompt's pages, for routing
         proto.ClearField("pages")
         self.rank = self.arrival - self.priority * ageing  # its place in the queue: the lowest goes first
@@ -47,6 +54,8 @@ class ScheduledJob:
             kind=SpanKind.PRODUCER,
             attributes={"shoal.attempt": proto.attempt, "shoal.priority": proto.priority},
         )
+        if proto.adapter_name:
+            self.span.set_attribute("shoal.adapter", proto.adapter_name)
         self._stage: Span | None = None
 
     def aged_priority(self, now: float) -> float:
@@ -75,3 +84,7 @@ class ScheduledJob:
                 tracing.end(self._stage, failure or Code.CANCELLED)
                 self._stage = None
             tracing.end(self.span, failure)
+
+
+def count_requests(jobs: Iterable[ScheduledJob]) -> int:
+    return len({job.request_id for job in jobs})

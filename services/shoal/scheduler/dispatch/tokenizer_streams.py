@@ -9,10 +9,11 @@ from shoal.v1.cluster_pb2 import Notice
 
 @dataclass(eq=False)
 class TokenizerStream:
-    """One connected tokenizer. Workers address their output to its number, as `origin`."""
+    """One tokenizer's stream for one pool. Workers address their output to its number, as `origin`."""
 
     number: int
     vocabulary: str
+    follows_catalog: bool  # A tokenizer of release 0.1.0 does not, and always serves the first pool.
     notices: Outbox[Notice] = field(default_factory=Outbox)
     missed_heartbeats: int = 0  # heartbeat intervals since its last frame
 
@@ -25,8 +26,13 @@ class TokenizerStreams:
         self._numbers = itertools.count(1)
         self._announced: dict[str | None, Notice] = {"can_serve": Notice(can_serve=False)}  # by kind
 
-    def connect(self, vocabulary: str) -> TokenizerStream:
-        tokenizer = TokenizerStream(next(self._numbers), vocabulary)
+    @property
+    def has_early_release(self) -> bool:
+        """Whether a tokenizer that follows no catalog is connected."""
+        return any(not each.follows_catalog for each in self.by_number.values())
+
+    def connect(self, vocabulary: str, follows_catalog: bool) -> TokenizerStream:
+        tokenizer = TokenizerStream(next(self._numbers), vocabulary, follows_catalog)
         self.by_number[tokenizer.number] = tokenizer
         for notice in self._announced.values():
             tokenizer.notices.put(notice)

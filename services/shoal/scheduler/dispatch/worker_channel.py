@@ -32,6 +32,8 @@ class WorkerChannel:
         self.jobs: dict[int, ScheduledJob] = {}
         self.sequences_by_priority: Counter[int] = Counter()
         self.cached_pages: set[int] = set()
+        self.slotted_adapters: set[str] = set()  # their fingerprints, as the worker last reported them
+        self.jobs_by_adapter: Counter[str] = Counter()
         self.missed_heartbeats = 0  # heartbeat intervals since its last report, while it held jobs
         self.empty = asyncio.Event()
         self.empty.set()
@@ -70,14 +72,10 @@ class WorkerChannel:
         status = self._statuses.get(job.id)
         return status if status and status.attempt == job.proto.attempt else None
 
-    def jobs_that_fit(self, capacity: float) -> list[ScheduledJob]:
-        """The jobs that could continue on a worker that holds `capacity` tokens of one sequence."""
-
-        def length(job: ScheduledJob) -> int:
-            status = None if job.is_bounded else self.status(job)
-            return job.proto.prompt_tokens + status.longest_output + 1 if status else job.length
-
-        return [job for job in self.jobs.values() if length(job) <= capacity]
+    def length_of(self, job: ScheduledJob) -> int:
+        """The tokens of one sequence that another worker would have to hold, to continue the job."""
+        status = None if job.is_bounded else self.status(job)
+        return job.proto.prompt_tokens + status.longest_output + 1 if status else job.length
 
     def add(self, job: ScheduledJob) -> None:
         now = time.monotonic()
@@ -110,6 +108,8 @@ class WorkerChannel:
         self.jobs[job.id] = job
         self.empty.clear()
         self.sequences_by_priority[job.priority] += job.sequences
+        if job.adapter:
+            self.jobs_by_adapter[job.adapter] += 1
         self._unstarted[job] = self.batcher.submit(job, job.deadline)
         self.free_sequences -= job.sequences
         self.free_tokens -= job.tokens
@@ -117,6 +117,8 @@ class WorkerChannel:
     def _release(self, job: ScheduledJob, failure: Code | None) -> None:
         del self.jobs[job.id]
         self.sequences_by_priority -= Counter({job.priority: job.sequences})
+        if job.adapter:
+            self.jobs_by_adapter -= Counter([job.adapter])
         if job.sent:
             self.orders.put(Order(close=Close(id=job.id, code=failure or 0)))
         elif results := self._unstarted.get(job):
@@ -129,6 +131,8 @@ class WorkerChannel:
         if report.pages_gained or report.pages_lost:
             self.cached_pages.difference_update(memoryview(report.pages_lost).cast("Q"))
             self.cached_pages.update(memoryview(report.pages_gained).cast("Q"))
+        if report.HasField("slotted"):
+            self.slotted_adapters = set(report.slotted.fingerprints)
         if report.HasField("census"):
             self.census, self._statuses = report.census, None
         self.free_sequences += room.sequences - self._room.sequences

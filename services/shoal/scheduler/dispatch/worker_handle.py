@@ -6,8 +6,10 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 
+from shoal.common.fingerprints import short
 from shoal.common.release import release_of
 from shoal.scheduler.desired_state import NO_WEIGHTS, WeightsRef
+from shoal.scheduler.dispatch.scheduled_job import ScheduledJob
 from shoal.scheduler.dispatch.worker_channel import WorkerChannel
 from shoal.v1 import admin_pb2
 from shoal.v1.cluster_pb2 import Command, CommandResult, Desired, JoinRequest
@@ -18,7 +20,11 @@ log = logging.getLogger(__name__)
 Ask = Callable[[Command, float], Awaitable[CommandResult]]
 
 LONGEST_CHANGE = 3600.0  # seconds; the worker may have to download a checkpoint
+FIRST_RETRY_DELAY = 0.25
 LONGEST_RETRY_DELAY = 30.0
+FETCH_POLL_SECONDS = 1.0  # how often a worker is asked about adapters that it is still fetching
+
+NO_SLOTS = "it has no slots for adapters (--adapter-slots)"
 
 
 class WorkerHandle:
@@ -40,12 +46,15 @@ class WorkerHandle:
         self.catching_up_until = 0.0  # on time.monotonic(); until then it may take over others' streams
         self.drained = identity.drained  # by the Drain call
         self.leaving = False  # after SIGTERM
+        self.dismissed = asyncio.Event()  # It no longer belongs to this pool, and must ask to join again.
         self.updating = False  # It takes no new request, because its weights are about to be swapped.
         self.stalled = False  # It is loading weights and makes no progress.
         self.in_sync = False  # It has confirmed the latest desired state. Until then it gets no request.
         self.in_sync_at = 0.0  # when it last did so, on time.monotonic()
         self.problem = ""  # why its last attempt to reach the desired state failed
         self.confirmed: Desired | None = None
+        self.adapters: frozenset[str] = frozenset()  # the fingerprints of those that it can serve
+        self._adapter_failures: dict[str, str] = {}  # by fingerprint; those still being fetched are not here
         self._on_answer = on_answer
         self._serials = itertools.count(1)
         self._reconciling: asyncio.Task[None] | None = None
@@ -86,10 +95,19 @@ class WorkerHandle:
             return admin_pb2.WORKER_STATE_RELEASED
         return admin_pb2.WORKER_STATE_PAUSED if self.confirmed.paused else admin_pb2.WORKER_STATE_READY
 
-    def reconcile(self, desired: Desired, traceparent: str = "") -> "asyncio.Future[CommandResult]":
+    def has_adapter_of(self, job: ScheduledJob) -> bool:
+        return not job.adapter or job.adapter in self.adapters
+
+    def can_hold(self, job: ScheduledJob) -> bool:
+        return self.capacity >= job.length and self.has_adapter_of(job)
+
+    def adapter_problem(self, fingerprint: str) -> str:
+        """Why the worker cannot get that adapter. Empty if it has the adapter, or may soon have it."""
+        return self._adapter_failures.get(fingerprint, "") if self.identity.adapter_slots else NO_SLOTS
+
+    def send(self, desired: Desired, traceparent: str = "") -> "asyncio.Future[CommandResult]":
         """Sends `desired` until the worker confirms it. The future has the first try's result."""
         self.close()
-        self.in_sync = False
         desired.serial = next(self._serials)
         first: asyncio.Future[CommandResult] = asyncio.get_running_loop().create_future()
         self._reconciling = asyncio.create_task(self._retry_until_confirmed(desired, traceparent, first))
@@ -108,7 +126,7 @@ class WorkerHandle:
     async def _retry_until_confirmed(
         self, desired: Desired, traceparent: str, first: "asyncio.Future[CommandResult]"
     ) -> None:
-        delay = 0.25
+        delay = FIRST_RETRY_DELAY
         while True:
             result = await self.ask(Command(become=desired, traceparent=traceparent), LONGEST_CHANGE)
             if not result.success and result.message != self.problem:
@@ -120,16 +138,37 @@ class WorkerHandle:
             if result.kv_capacity_tokens:
                 self.identity.kv_capacity_tokens = result.kv_capacity_tokens
                 self.capacity = _capacity(self.identity)
-            self.in_sync, self.problem = result.success, "" if result.success else result.message
             if result.success:
-                self.confirmed, self.stalled, self.in_sync_at = desired, False, time.monotonic()
+                self.confirmed, self.stalled = desired, False
+                self.in_sync_at = self.in_sync_at if self.in_sync else time.monotonic()
+                self._record_adapters(desired, result)
+            self.in_sync, self.problem = result.success, "" if result.success else result.message
             if not first.done():
                 first.set_result(result)
             self._on_answer(self)
             if result.success:
-                return
+                return await self._retry_adapters(desired, result)
             await asyncio.sleep(delay)
             delay, traceparent = min(2 * delay, LONGEST_RETRY_DELAY), ""
+
+    async def _retry_adapters(self, desired: Desired, last: CommandResult) -> None:
+        """A worker that lacks an adapter serves the rest, and tries again whenever it is sent `desired`."""
+        delay = FIRST_RETRY_DELAY
+        while last.adapter_problems:
+            await asyncio.sleep(min(delay, FETCH_POLL_SECONDS) if last.pending_adapters else delay)
+            delay = min(2 * delay, LONGEST_RETRY_DELAY)
+            if (result := await self.ask(Command(become=desired), LONGEST_CHANGE)).success:
+                self._record_adapters(desired, last := result)
+                self._on_answer(self)
+
+    def _record_adapters(self, desired: Desired, result: CommandResult) -> None:
+        lacking, pending = dict(result.adapter_problems), set(result.pending_adapters)
+        failures = {fingerprint: why for fingerprint, why in lacking.items() if fingerprint not in pending}
+        for fingerprint in sorted(failures.keys() - self._adapter_failures.keys()):
+            fields = {"reason": failures[fingerprint]}
+            log.error("%s cannot get the adapter %s", self.id, short(fingerprint), extra=fields)
+        self.adapters = frozenset(each.fingerprint for each in desired.adapters).difference(lacking)
+        self._adapter_failures = failures
 
 
 def _capacity(identity: JoinRequest) -> int:

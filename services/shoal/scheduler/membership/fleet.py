@@ -1,22 +1,22 @@
-"""The cluster's workers: which may join, and the state that each of them should have."""
+"""One pool's workers: which may join, and the state that each of them should have."""
 
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterable
-from dataclasses import replace
+from collections.abc import Callable
+from pathlib import Path
+from typing import Protocol
 
 from shoal.common.batcher import BatchLimits, BatchRecord
-from shoal.common.errors import Code, RequestError, SetupError
-from shoal.common.fingerprints import is_known_as, short
+from shoal.common.errors import SetupError
+from shoal.common.fingerprints import short
 from shoal.common.moves import Move
 from shoal.common.release import THIS_RELEASE
 from shoal.common.settings import SchedulerSettings
-from shoal.scheduler.desired_state import DesiredState, StateFile, WeightsRef
+from shoal.scheduler.desired_state import DesiredState, WeightsRef
 from shoal.scheduler.dispatch.dispatcher import Dispatcher
 from shoal.scheduler.dispatch.worker_channel import WorkerChannel
 from shoal.scheduler.dispatch.worker_handle import Ask, WorkerHandle
-from shoal.scheduler.membership.refused_workers import RefusedWorkers
 from shoal.telemetry.tracing import Tracing
 from shoal.v1.cluster_pb2 import CommandResult, Desired, JoinRequest
 
@@ -26,35 +26,44 @@ log = logging.getLogger(__name__)
 REJOIN_SECONDS = 5.0
 
 
+class StateStore(Protocol):
+    """Where a pool's desired state is saved."""
+
+    @property
+    def path(self) -> Path: ...
+
+    def read(self) -> DesiredState: ...
+
+    def write(self, desired: DesiredState) -> None: ...
+
+
 class Fleet:
     def __init__(
-        self, settings: SchedulerSettings, file: StateFile, tracer: Tracing, on_crash: Callable[[], object]
+        self,
+        settings: SchedulerSettings,
+        store: StateStore,
+        dispatcher: Dispatcher,
+        tracer: Tracing,
+        on_crash: Callable[[], object],
     ) -> None:
-        self._settings, self._file, self.tracing, self._on_crash = settings, file, tracer, on_crash
-        self.dispatcher = dispatcher = Dispatcher(settings, tracer)
+        self._settings, self._store, self.tracing, self._on_crash = settings, store, tracer, on_crash
+        self.dispatcher = dispatcher
         self.on_batch: Callable[[BatchRecord], None] | None = None
         self.on_join: Callable[[], None] = lambda: None
         self.workers = dispatcher.workers
-        self.refused = RefusedWorkers()
         self.closing = False  # The scheduler itself is stopping.
         self.failed_updates = 0
         self.lost_while_loading: WorkerHandle | None = None  # the latest such worker
-        self.desired = file.read()
-        dispatcher.paused = self.desired.paused
+        self.adopt(store.read())
         self._model_kept_until = time.monotonic() + REJOIN_SECONDS * bool(self.desired.checkpoint)
         self._rejoins_until = self._model_kept_until
         if self.desired.update:
             dispatcher.expect_workers(REJOIN_SECONDS)
-        if self.desired.weights.source:
-            log.info("%s names the weights %s", file.path, self.desired.weights)
-        if self.desired.paused:
-            log.warning("the cluster is paused, as %s says; `shoal admin resume` ends that", file.path)
 
     def save(self, desired: DesiredState) -> None:
         """The commit point of every change. If the disk refuses, it raises and nothing changes."""
-        self._file.write(desired)
-        self.desired = desired
-        self.dispatcher.paused = desired.paused
+        self._store.write(desired)
+        self.adopt(desired)
 
     def save_progress(self, desired: DesiredState) -> None:
         """Saves a later stage of a saved change. Unlike `save`, it takes effect even if the disk refuses."""
@@ -62,7 +71,13 @@ class Fleet:
             self.save(desired)
         except SetupError as error:
             log.error("%s; after a restart, the scheduler would repeat a stage of this update", error)
-            self.desired, self.dispatcher.paused = desired, desired.paused
+            self.adopt(desired)
+
+    def adopt(self, desired: DesiredState) -> None:
+        """Puts a state into effect without saving it or telling the workers."""
+        self.desired = desired
+        self.dispatcher.paused = desired.paused
+        self.dispatcher.adapters.allow(each.fingerprint for each in desired.adapters)
 
     async def wait_for_rejoins(self) -> None:
         """Waits until workers that were only cut off, or outlived the last scheduler, would have rejoined."""
@@ -70,8 +85,6 @@ class Fleet:
             await asyncio.sleep(seconds)
 
     def admit(self, identity: JoinRequest, address: str, ask: Ask) -> WorkerHandle:
-        if identity.worker_id in self.workers:
-            raise SetupError(f"another worker has the --worker-id {identity.worker_id}")
         self._check_model(identity)
         limits = self._batch_limits(identity)
         channel = WorkerChannel(identity.worker_id, limits, self.tracing, self._on_crash)
@@ -82,10 +95,11 @@ class Fleet:
         if asked > (limit := self.worker_limit("max_step_tokens", identity)):
             log.warning("%s has memory for a max_step_tokens of %d, not %d", worker.id, limit, asked)
         self.workers[worker.id] = worker
-        self.refused.discard(worker.id)
         self.reconcile(worker)
         self.dispatcher.workers_changed()
-        log.info("%s joined from %s; workers: %d", worker.id, address, len(self.workers))
+        log.info(
+            "%s joined from %s; workers: %d", worker.id, address, len(self.workers), extra=self._log_fields
+        )
         if worker.release != THIS_RELEASE:
             log.warning("%s is Shoal %s, not %s", worker.id, worker.release.version, THIS_RELEASE.version)
         self.on_join()
@@ -94,8 +108,8 @@ class Fleet:
     def remove(self, worker: WorkerHandle) -> None:
         self.dispatcher.recall(worker, Move.SCHEDULER_LOST if self.closing else Move.WORKER_LOST)
         del self.workers[worker.id]
-        # Keep other models out for a while: the cluster would lose its weights and requests to them.
-        if self.desired.weights.source or self.dispatcher.jobs:
+        # Keep other models out for a while: the pool would lose its weights, adapters and requests to them.
+        if self.desired.weights.source or self.desired.adapters or self.dispatcher.jobs:
             self._model_kept_until = time.monotonic() + REJOIN_SECONDS
         if not worker.leaving:
             self._rejoins_until = time.monotonic() + REJOIN_SECONDS
@@ -108,9 +122,21 @@ class Fleet:
         self.dispatcher.workers_changed()
         if not self.closing:
             level, verb = (logging.INFO, "left") if worker.leaving else (logging.WARNING, "was lost")
-            log.log(level, "%s %s; workers: %d", worker.id, verb, len(self.workers))
+            log.log(level, "%s %s; workers: %d", worker.id, verb, len(self.workers), extra=self._log_fields)
+
+    def dismiss(self, worker: WorkerHandle) -> None:
+        """Ends the lease of a worker that belongs to another pool, or to none. It then asks to join again."""
+        worker.leaving = True
+        self.dispatcher.recall(worker, Move.WORKER_LEAVING)
+        worker.dismissed.set()
+        self.dispatcher.workers_changed()
 
     def reconcile(self, worker: WorkerHandle, traceparent: str = "") -> "asyncio.Future[CommandResult]":
+        """As `send_desired`, and the worker gets no request until it has confirmed."""
+        worker.in_sync = False
+        return self.send_desired(worker, traceparent)
+
+    def send_desired(self, worker: WorkerHandle, traceparent: str = "") -> "asyncio.Future[CommandResult]":
         """Sends the worker its part of the desired state. The future has the first try's result."""
         worker.max_running = self.worker_limit("max_running", worker.identity)
         if (limits := self._batch_limits(worker.identity)) != worker.channel.batcher.limits:
@@ -124,15 +150,11 @@ class Fleet:
             max_running=worker.max_running,
             max_step_tokens=self.worker_limit("max_step_tokens", worker.identity),
         )
-        return worker.reconcile(desired, traceparent)
-
-    def named(self, worker_ids: Iterable[str]) -> list[WorkerHandle]:
-        if unknown := sorted(set(worker_ids) - self.workers.keys()):
-            known = ", ".join(sorted(self.workers)) or "none"
-            raise RequestError(
-                Code.NOT_FOUND, f"worker_ids: {unknown[0]!r} is not among the workers ({known})"
-            )
-        return [self.workers[worker_id] for worker_id in set(worker_ids)]
+        if worker.identity.adapter_slots:
+            # Of two sources with the same contents, the later is the likelier to be there still.
+            latest = {each.fingerprint: each for each in self.desired.adapters}
+            desired.adapters.extend(each.message() for each in latest.values())
+        return worker.send(desired, traceparent)
 
     def batch_limit(self, name: str) -> float:
         return self.desired.limits.get(name, getattr(self._settings, name))
@@ -143,6 +165,10 @@ class Fleet:
             return min(limit, identity.most_step_tokens)
         return limit
 
+    @property
+    def _log_fields(self) -> dict[str, str]:
+        return {"pool": self.dispatcher.pool_name}
+
     def _weights_for(self, newcomer: WorkerHandle) -> WeightsRef:
         """During an update, a rejoining worker keeps its loaded weights until the rollout reaches it."""
         desired, loaded = self.desired, newcomer.loaded_weights
@@ -151,7 +177,7 @@ class Fleet:
         if loaded and loaded != desired.weights:
             why = "names no update, so it goes back to" if not desired.weights.source else "names"
             message = "%s has the weights %s, but %s %s %s"
-            log.warning(message, newcomer.id, loaded, self._file.path, why, desired.weights)
+            log.warning(message, newcomer.id, loaded, self._store.path, why, desired.weights)
         return desired.weights
 
     def _on_answer(self, worker: WorkerHandle) -> None:
@@ -172,23 +198,24 @@ class Fleet:
         )
 
     def _check_model(self, identity: JoinRequest) -> None:
-        """Refuses a worker that started from neither the cluster's checkpoint nor its current weights.
+        """Refuses a worker that started from neither the pool's checkpoint nor its current weights.
 
-        An empty cluster instead adopts the new checkpoint, once its earlier workers have had time to rejoin.
+        An empty pool instead adopts the new checkpoint, once its earlier workers have had time to rejoin.
         """
         desired = self.desired
-        known = [desired.checkpoint, desired.weights.fingerprint]
-        known += [desired.update.away_from.fingerprint] if desired.update else []
-        was_in_cluster = desired.checkpoint and identity.cluster_checkpoint == desired.checkpoint
-        if not (was_in_cluster or any(is_known_as(identity.checkpoint, each) for each in known)):
+        if not desired.knows(identity):
             if self.workers or time.monotonic() < self._model_kept_until:
                 raise SetupError(
                     f"this worker's checkpoint ({short(identity.checkpoint)}) is not the one that the others"
-                    f" started from ({short(desired.checkpoint)}); check --model and --revision"
+                    f" started from ({short(desired.checkpoint)}); check --model and --revision, or give it a"
+                    " --pool of its own to serve it beside theirs"
                 )
             if desired.weights.source:
                 log.warning("the weights %s lapse, as the workers have a new --model", desired.weights)
-            weights = WeightsRef("", identity.checkpoint, short(identity.checkpoint))
-            self.save(replace(desired, checkpoint=identity.checkpoint, weights=weights, update=None))
+            if names := ", ".join(desired.named_adapters):
+                log.warning(
+                    "the adapters lapse, as the workers have a new --model", extra={"adapters": names}
+                )
+            self.save(desired.starting_from(identity.checkpoint))
         if any(worker.identity.vocabulary != identity.vocabulary for worker in self.workers.values()):
             raise SetupError("this worker's vocabulary is not the others'; check --model")
