@@ -11,7 +11,7 @@ import grpc
 
 from shoal.common.errors import SetupError
 from shoal.common.release import FIRST_RELEASE, THIS_RELEASE
-from shoal.common.settings import ModelSettings
+from shoal.common.settings import ModelSettings, WorkerSettings
 from shoal.rpc.ports import credentials, open_channel
 from shoal.v1 import cluster_pb2_grpc
 from shoal.v1.cluster_pb2 import DescribeRequest, DescribeResponse
@@ -40,7 +40,9 @@ async def stay_connected(
             # A new channel looks the name up again, and has no backoff of its own to sit out.
             async with open_channel(settings.scheduler, settings) as channel:
                 stub, key = cluster_pb2_grpc.SchedulerServiceStub(channel), credentials(settings.cluster_key)
-                if (release := (await _describe(stub, key)).release).protocol < THIS_RELEASE.protocol:
+                if (
+                    release := (await _describe(stub, key, DescribeRequest())).release
+                ).protocol < THIS_RELEASE.protocol:
                     raise SetupError(
                         f"the scheduler at {settings.scheduler} is Shoal {release.version}, and this"
                         f" service is {THIS_RELEASE.version}; upgrade the scheduler first"
@@ -66,19 +68,22 @@ async def stay_connected(
         delay = min(2 * delay, LONGEST_DELAY)
 
 
-async def is_memory_released(settings: ModelSettings) -> bool:
+async def is_memory_released(settings: WorkerSettings) -> bool:
     """Asks the scheduler once. False if it does not answer, since the services may start in any order."""
     try:
         async with open_channel(settings.scheduler, settings) as channel:
             stub = cluster_pb2_grpc.SchedulerServiceStub(channel)
-            return (await _describe(stub, credentials(settings.cluster_key))).memory_released
+            request = DescribeRequest(pool=settings.pool or "", model_flag=settings.model)
+            return (await _describe(stub, credentials(settings.cluster_key), request)).memory_released
     except grpc.aio.AioRpcError:
         return False
 
 
-async def _describe(scheduler: "SchedulerServiceAsyncStub", key: Key) -> DescribeResponse:
+async def _describe(
+    scheduler: "SchedulerServiceAsyncStub", key: Key, request: DescribeRequest
+) -> DescribeResponse:
     try:
-        return await scheduler.Describe(DescribeRequest(), metadata=key, timeout=DESCRIBE_SECONDS)
+        return await scheduler.Describe(request, metadata=key, timeout=DESCRIBE_SECONDS)
     except grpc.aio.AioRpcError as error:
         if error.code() == grpc.StatusCode.UNIMPLEMENTED:
             return DescribeResponse(release=FIRST_RELEASE)

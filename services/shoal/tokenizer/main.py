@@ -11,12 +11,11 @@ from functools import partial
 
 from aiohttp import web
 
-from shoal.checkpoint import hub
-from shoal.checkpoint.tokenizer_files import hide_torch_from_transformers, read_chat_template
+from shoal.checkpoint.tokenizer_files import hide_torch_from_transformers
 from shoal.common.settings import TokenizerSettings
 from shoal.process.cores import usable_cores
 from shoal.process.heap import return_large_blocks
-from shoal.process.lifecycle import Lifecycle, in_own_thread, run_service
+from shoal.process.lifecycle import Lifecycle, run_service
 from shoal.rpc.calls import CallInterceptor
 from shoal.rpc.http_server import HttpServer, probe, scrape, serve_metrics
 from shoal.rpc.ports import GrpcServer
@@ -27,10 +26,11 @@ from shoal.tokenizer.api.http.exchange import HttpInterceptor
 from shoal.tokenizer.api.http.origins import AllowedOrigins
 from shoal.tokenizer.api.http.routes import HttpRoutes
 from shoal.tokenizer.api.http.unknown_fields import UnknownFields
-from shoal.tokenizer.requests.encoder import Encoder
-from shoal.tokenizer.requests.front_door import FrontDoor
-from shoal.tokenizer.requests.scheduler_stream import SchedulerStream
-from shoal.tokenizer.text.vocabulary import Vocabulary
+from shoal.tokenizer.front_door.door import FrontDoor
+from shoal.tokenizer.front_door.reporting import RequestReporter
+from shoal.tokenizer.pools.catalog_stream import CatalogStream
+from shoal.tokenizer.pools.directory import PoolDirectory
+from shoal.tokenizer.pools.served_model import ServedModel
 
 log = logging.getLogger(__name__)
 
@@ -53,31 +53,34 @@ async def serve(settings: TokenizerSettings, lifecycle: Lifecycle, tracing: Trac
     port = GrpcServer.public("--listen", settings.listen, SERVICE, settings)
     http = HttpServer("--http-listen", settings.http_listen, settings.tls_cert, settings.tls_key)
     metrics = Metrics("tokenizer")
-    scheduler: SchedulerStream | None = None
+    reporter = RequestReporter(metrics)
+    vital = lifecycle.start_vital_task
+    directory = PoolDirectory(settings, vital, on_death=lambda: vital(port.fail_liveness()))
+    record = batch_recorder(
+        metrics, lambda: (batcher for model in directory.models.values() for batcher in model.batchers)
+    )
+
+    def watch_pool(pool: str, model: ServedModel) -> None:
+        reporter.add_pool(pool, model.kind)
+        for batcher in model.batchers:
+            batcher.on_batch = record
 
     def can_serve() -> bool:
-        return port.alive and port.ready and scheduler is not None and scheduler.can_serve
+        """One pool without workers must not take the others out of a load balancer."""
+        models = directory.served_names().values()
+        return port.alive and port.ready and any(model.scheduler.can_serve for model in models)
 
     if settings.metrics_listen:
         await serve_metrics(settings.metrics_listen, settings.cluster_key, metrics, port, can_serve)
-    chat_template = settings.chat_template and read_chat_template(settings.chat_template)
-    folder = await in_own_thread(lambda: hub.fetch(settings.source, weights=False))
-    vocabulary = await in_own_thread(lambda: Vocabulary(folder, settings))
-    if chat_template:
-        vocabulary.tokenizer.chat_template = chat_template
-    encoder = Encoder(
-        vocabulary, lambda: lifecycle.start_vital_task(port.fail_liveness()), settings.tool_format
-    )
+    directory.on_open = watch_pool
+    catalog = CatalogStream(settings, directory)
+    vital(catalog.run())  # First, since the scheduler admits workers by the models that tokenizers list.
+    await directory.read_listed()
     gc.freeze()  # A full collection would walk all of transformers, and stall every stream.
     # A collection also walks every open request. At the default threshold of 10, a burst sets off several.
     gc.set_threshold(*gc.get_threshold()[:2], 100)
 
-    scheduler = SchedulerStream(settings, vocabulary.card.vocabulary, hub.pinned(settings.source, folder))
-    record = batch_recorder(metrics, lambda: encoder.batchers)
-    for batcher in encoder.batchers:
-        batcher.on_batch = record
-    name = settings.served_model_name or settings.model
-    front_door = FrontDoor(name, encoder, scheduler, tracing, metrics)
+    front_door = FrontDoor(directory, catalog.abort, tracing, reporter)
     metrics.gauge(
         "shoal.request.held_bytes",
         "The memory that requests hold, of each budget.",
@@ -101,15 +104,21 @@ async def serve(settings: TokenizerSettings, lifecycle: Lifecycle, tracing: Trac
 
     async def publish_health() -> None:
         """SERVICE stays healthy once a first worker is seen, so that requests can queue. READY does not."""
-        while await scheduler.changed.wait():
-            scheduler.changed.clear()
-            if scheduler.sequence_tokens and not port.ready:
+        announced: set[str] = set()
+        while await directory.health_changed.wait():
+            directory.health_changed.clear()
+            names = [
+                name for name, model in directory.served_names().items() if model.scheduler.sequence_tokens
+            ]
+            if names and not port.ready:
                 await port.set_ready(True)
-                log.info("serving %s", name)
+            for name in names:
+                if name not in announced:
+                    log.info("serving %s", name)
+            announced = set(names)
             await port.set_health(READY, can_serve())
 
-    streaming = lifecycle.start_vital_task(scheduler.run())
-    publishing = lifecycle.start_vital_task(publish_health())
+    publishing = vital(publish_health())
     await lifecycle.until_asked_to_stop()
     publishing.cancel()
     await port.set_health(READY, False)
@@ -118,7 +127,6 @@ async def serve(settings: TokenizerSettings, lifecycle: Lifecycle, tracing: Trac
     http.hang_up()
     await asyncio.sleep(ARRIVAL_SECONDS)
     await port.set_ready(False)
-    await lifecycle.drain(front_door.drain())
-    front_door.fail_open_requests()
+    await lifecycle.drain(front_door.open_requests.drain())
+    front_door.open_requests.fail_all()
     await asyncio.gather(port.stop(), http.stop(), going_away)
-    streaming.cancel()

@@ -62,7 +62,7 @@ async def test_over_http(interceptor):
     async def serve(exchange):
         refuse(watched_request(freed))
 
-    front_door = SimpleNamespace(background=Background(), context_length=8_192)
+    front_door = SimpleNamespace(background=Background())
     application = web.Application()
     application.router.add_get(
         "/", HttpInterceptor(interceptor, AllowedOrigins(None), front_door).handler("GET", "/", serve)

@@ -2,7 +2,7 @@
 
 import gc
 import weakref
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from types import SimpleNamespace
 
 import grpc
@@ -16,6 +16,7 @@ from shoal.tokenizer.cost import unread_replies
 from shoal.tokenizer.cost.background import Background
 from shoal.tokenizer.cost.budget import Budget
 from shoal.tokenizer.requests.generation import Delta
+from shoal.tokenizer.requests.model_choice import ModelChoice
 from shoal.v1 import inference_pb2 as pb
 from tests.harness import PATIENCE, until
 
@@ -24,6 +25,7 @@ LARGE = "a" * 2**20
 
 class EndlessGeneration:
     plan = SimpleNamespace(request_id="endless", task=SimpleNamespace(sampling=pb.Sampling()))
+    model = ModelChoice()
 
     def __init__(self, fail):
         self.fail, self.diagnostics, self.usage = fail, pb.Diagnostics(), pb.Usage
@@ -41,12 +43,15 @@ class FakeFrontDoor:
         self.background, self.generations = Background(), weakref.WeakSet()
         self.failures, self.answered = [], 0
 
-    async def detokenize(self, request):
+    def bind(self, request, size):
+        return nullcontext()
+
+    async def detokenize(self, model, request):
         self.answered += 1
         return pb.DetokenizeResponse(text=LARGE)
 
     @asynccontextmanager
-    async def generate(self, requests, call, streamed):
+    async def generate(self, model, requests, call, streamed):
         self.generations.add(generation := EndlessGeneration(lambda error: self.failures.append(error.code)))
         yield [generation]
 

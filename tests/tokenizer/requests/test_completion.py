@@ -8,6 +8,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from shoal.common.errors import RequestError, SetupError
 from shoal.tokenizer.chat.reply import ReplySpec
+from shoal.tokenizer.chat.template import ChatTemplate
+from shoal.tokenizer.cost.background import Background
 from shoal.tokenizer.requests.completion import CompletionState, WeightsId
 from shoal.tokenizer.requests.encoder import Encoder
 from shoal.tokenizer.requests.validation import make_plan
@@ -172,7 +174,7 @@ async def test_with_sentencepiece_leading_spaces_survive_and_bos_appears_once(tm
     vocabulary = write_sentencepiece_model(tmp_path)
     assert text_of(chunks_of(vocabulary, [*ids_of(vocabulary, "Hello world 魚"), 299])) == " Hello world 魚"
 
-    encoder = Encoder(vocabulary, lambda: None)
+    encoder = Encoder(vocabulary, ChatTemplate(vocabulary.tokenizer), Background(), lambda: None)
     requests = [
         pb.TokenizeRequest(chat={"messages": [{"role": "user", "content": "Hello"}]}),
         pb.TokenizeRequest(text="Hello"),

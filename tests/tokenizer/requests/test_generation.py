@@ -11,6 +11,7 @@ from shoal.tokenizer.cost.budget import Budget, Reservation
 from shoal.tokenizer.requests import call_cost
 from shoal.tokenizer.requests.completion import WeightsId
 from shoal.tokenizer.requests.generation import GenerationState
+from shoal.tokenizer.requests.model_choice import ModelChoice
 from shoal.tokenizer.requests.validation import make_plan
 from shoal.tokenizer.text.vocabulary import Vocabulary
 from shoal.v1.cluster_pb2 import Output, Returned, Task
@@ -31,7 +32,9 @@ def budget():
 def generation(vocabulary, budget):
     plan = make_plan(GenerateRequest(text="x"), [1], ReplySpec(), vocabulary)
     cost = call_cost.CallCost(Reservation(budget), streamed=True)
-    return GenerationState(plan, vocabulary.pieces, IncomingCall("Generate", INVALID_SPAN, None), cost)
+    return GenerationState(
+        plan, ModelChoice(), vocabulary.pieces, IncomingCall("Generate", INVALID_SPAN, None), cost
+    )
 
 
 def give(generation, attempt, offset, token):

@@ -16,6 +16,7 @@ from shoal.tokenizer.cost.budget import Budget, Reservation
 from shoal.tokenizer.requests.call_cost import CallCost
 from shoal.tokenizer.requests.completion import WeightsId
 from shoal.tokenizer.requests.generation import GenerationState
+from shoal.tokenizer.requests.model_choice import ModelChoice
 from shoal.tokenizer.requests.validation import make_plan
 from shoal.tokenizer.text.vocabulary import Vocabulary
 from shoal.v1 import inference_pb2 as pb
@@ -40,7 +41,7 @@ class Scene:
         plan = make_plan(request, [1], chat_template(template).render(request.chat).reply, self.vocabulary)
         cost = CallCost(Reservation(Budget("replies", 2**20)), streamed=True)
         self.generation = GenerationState(
-            plan, self.vocabulary.pieces, IncomingCall("Generate", span, None), cost
+            plan, ModelChoice(), self.vocabulary.pieces, IncomingCall("Generate", span, None), cost
         )
         self.tasks = []
         self.send()

@@ -9,9 +9,7 @@ from shoal.v1 import inference_pb2 as pb
 MAX_REPLY_BYTES = 32 * 2**20  # as protobuf; JSON takes more, but is never held whole
 MAX_PROMPT_TOKENS = 2**21
 
-# New requests must not take the memory that running ones need, nor end a stream whose caller keeps up.
-_KEEP_FREE_FOR_REPLIES = 0.25
-_ALWAYS_ALLOWED_BYTES = 2**16
+_ALWAYS_ALLOWED_BYTES = 2**16  # A full budget must not end a stream whose caller keeps up.
 
 # Somewhat more than an average token takes in a reply: with its text, and with its log-probability's details.
 _TOKEN_BYTES = 9
@@ -47,7 +45,7 @@ class CallCost:
         objects = _REQUEST_BYTES + plan.n * _COMPLETION_BYTES
         messages = request.ByteSize() + plan.task.ByteSize()
         self._kept += objects + messages + 4 * len(plan.prompt)
-        self._reservation.resize(self._kept, keep_free=_KEEP_FREE_FOR_REPLIES)
+        self._reservation.admit(self._kept)
 
     def hold(self, unread: int, tokens: int = 0) -> None:
         """Counts `unread` more bytes of reply, and more `tokens`, whose ids are kept for a failover."""

@@ -36,10 +36,13 @@ class _Input(NamedTuple):
 
 class Encoder:
     def __init__(
-        self, vocabulary: Vocabulary, on_death: Callable[[], object], tool_format: str | None = None
+        self,
+        vocabulary: Vocabulary,
+        template: ChatTemplate,
+        background: Background,
+        on_death: Callable[[], object],
     ) -> None:
-        self.vocabulary, self.background = vocabulary, Background()
-        self.template = ChatTemplate(vocabulary.tokenizer, tool_format)
+        self.vocabulary, self.template, self._background = vocabulary, template, background
         self._windows = WindowEncoder(vocabulary.backend)
         self.batchers: list[Batcher[_Input, Encoded]] = [
             Batcher("the tokenizer", self._handle, limits, size=lambda each: each.size, on_death=on_death)
@@ -72,7 +75,7 @@ class Encoder:
 
     async def _handle(self, items: list[_Input]) -> AsyncGenerator[Round[Encoded], None]:
         # Even a short chat runs a template, which is too slow for the event loop.
-        yield await self.background.run(max(items[0].size, SMALL_BYTES), lambda: self._encode(items))
+        yield await self._background.run(max(items[0].size, SMALL_BYTES), lambda: self._encode(items))
 
     def _encode(self, items: list[_Input]) -> list[Encoded | Exception]:
         results: dict[int, Encoded | Exception] = {}

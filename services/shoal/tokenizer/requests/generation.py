@@ -1,27 +1,24 @@
 """A request in progress. Its state is the only copy of the output, from which each attempt is built."""
 
 import asyncio
-import secrets
 import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from shoal.common.errors import Code, RequestError
-from shoal.common.moves import MOVE_REASON
-from shoal.common.page_hashes import extend_hashes, hints
+from shoal.common.page_hashes import extend_hashes, hints, salt_for
 from shoal.rpc.calls import IncomingCall
 from shoal.rpc.failures import error_of
 from shoal.telemetry import tracing
+from shoal.tokenizer.requests.attempts import Attempts
 from shoal.tokenizer.requests.call_cost import CallCost
 from shoal.tokenizer.requests.completion import CompletionState, WeightsId
 from shoal.tokenizer.requests.logprobs import LogprobBuffer
+from shoal.tokenizer.requests.model_choice import ModelChoice
 from shoal.tokenizer.requests.tool_enforcement import ToolEnforcement
 from shoal.tokenizer.requests.validation import RequestPlan
 from shoal.v1 import inference_pb2 as pb
 from shoal.v1.cluster_pb2 import Close, Job, Output, Returned, Task
-
-# After this many workers have died while running a request, with no token in between, the request runs alone.
-DEATHS_BEFORE_ISOLATION = 2
 
 
 class Delta(NamedTuple):
@@ -33,24 +30,28 @@ class Delta(NamedTuple):
 
 class GenerationState:
     def __init__(
-        self, plan: RequestPlan, pieces: Sequence[bytes], call: IncomingCall, cost: CallCost
+        self,
+        plan: RequestPlan,
+        model: ModelChoice,
+        pieces: Sequence[bytes],
+        call: IncomingCall,
+        cost: CallCost,
     ) -> None:
-        self.id = secrets.randbits(64)
-        self.plan = plan
+        self.plan, self.model = plan, model
         self.completions = [CompletionState(index, plan, pieces) for index in range(plan.n)]
         self.send_close: Callable[[Close], None] = lambda _: None  # The scheduler stream sets this.
         self.done = False
         self.prompt_scores = LogprobBuffer(plan.task.prompt_logprobs, pieces)
-        self._call, self._cost, self._streamed = call, cost, cost.streamed
+        self._cost, self._streamed = cost, cost.streamed
         hashes: list[bytes] = []
-        salt, size = plan.task.cache_salt.encode(), plan.page_size
+        salt, size = salt_for(plan.task.cache_salt, model.adapter_fingerprint), plan.page_size
         extend_hashes(hashes, plan.prompt, salt, len(plan.prompt) // size, size)
         self._pages = hints(hashes)
-        self.arrival = time.monotonic()
-        self._attempt = 0
-        self._accepted = self._started = self._progressed = False
-        self._move_reason = ""  # why the last attempt ended
-        self._worker_deaths = 0
+        self.trace_id = tracing.trace_id(call.span)
+        self.diagnostics = pb.Diagnostics(trace_id=self.trace_id)
+        self._attempts = Attempts(call, self.diagnostics)
+        self.id, self.arrival = self._attempts.job_id, self._attempts.arrival
+        self._started = False
         self._untaken_bytes = self._taken_bytes = 0  # The reply last taken may not have been sent yet.
         self._weights = WeightsId("", "")  # the weights that made the last token
         self._unfinished = plan.n
@@ -58,9 +59,7 @@ class GenerationState:
         self._updated: dict[int, CompletionState] = {}  # by index, the completions that have output to take
         self._changed = asyncio.Event()
         self._prompt = pb.Prompt(token_ids=plan.prompt if plan.returns_prompt else None)
-        self.diagnostics = pb.Diagnostics(trace_id=tracing.trace_id(call.span))
         self._enforcement = ToolEnforcement(plan, self.completions, self.diagnostics, call.span)
-        self._worker_id = ""
         self._cached_tokens = 0
         self._decoding_since: float | None = None
 
@@ -129,14 +128,11 @@ class GenerationState:
             self._error = error
             self._end(error.code)
 
-    # Methods for the scheduler stream.
+    # Methods for the scheduler stream, to which this is an `OpenJob`.
 
     def next_attempt(self, reason: str = "") -> Job:
         """Builds the job that continues from the output so far. `reason` is the last attempt's `Move`."""
-        plan, now = self.plan, time.monotonic()
-        self._move_reason = reason or self._move_reason
-        self._attempt += 1
-        self._progressed = False
+        plan = self.plan
         unfinished = [each for each in self.completions if not each.finish_reason]
         task = Task(prompt=plan.prompt.tobytes())
         task.MergeFrom(plan.task)
@@ -148,16 +144,9 @@ class GenerationState:
             self.prompt_scores.take()  # Scoring restarts, so that one version of weights scores it all.
         else:
             task.ClearField("prompt_logprobs")
-        return Job(
-            id=self.id,
-            attempt=self._attempt,
+        job = Job(
             request_id=plan.request_id,
             priority=plan.priority,
-            age_seconds=now - self.arrival,
-            seconds_left=None if self._call.deadline is None else self._call.deadline - now,
-            traceparent=tracing.traceparent(self._call.span),
-            resumed=self._accepted,
-            alone=self._worker_deaths >= DEATHS_BEFORE_ISOLATION,
             weights_fingerprint=self._weights.fingerprint,
             prompt_tokens=len(plan.prompt),
             max_tokens=plan.max_tokens,
@@ -168,10 +157,13 @@ class GenerationState:
             longest_output=max(len(each.tokens) for each in unfinished),
             task=task.SerializeToString(),
             pages=self._pages,
+            adapter_fingerprint=self.model.adapter_fingerprint,
+            adapter_name=self.model.adapter_name,
         )
+        return self._attempts.begin(job, reason)
 
     def on_accepted(self) -> None:
-        self._accepted = True
+        self._attempts.accepted = True
         if self.plan.reply.constraint is None:
             self._set_started()
 
@@ -182,29 +174,25 @@ class GenerationState:
 
     def on_returned(self, returned: Returned) -> bool:
         """Handles a job that the scheduler gave back. Returns whether to send a new attempt."""
-        self._move_reason = returned.reason  # This also labels a newer attempt that was sent meanwhile.
-        if returned.attempt != self._attempt:
+        try:
+            return self._attempts.on_returned(returned) and not self.done
+        except RequestError as error:
+            self.fail(error)
             return False
-        self._worker_deaths += returned.lost and not self._progressed
-        if self._worker_deaths > DEATHS_BEFORE_ISOLATION:
-            message = f"{self._worker_deaths} workers died under this request, the last while it ran alone"
-            self.fail(RequestError(Code.INTERNAL, message, reason="KILLS_WORKERS"))
-        return not self.done
 
     def outgrows(self, output: Output, sequence_tokens: int) -> bool:
         """Whether this output ends a completion at its worker's limit, while another worker holds more."""
         return (
             output.finish_reason == pb.FINISH_REASON_LENGTH
-            and output.attempt == self._attempt
+            and output.attempt == self._attempts.number
             and self.plan.max_tokens is None
             and len(self.plan.prompt) + output.offset + len(output.tokens) < sequence_tokens
         )
 
     def receive(self, output: Output, worker_id: str, weights: WeightsId) -> None:
-        if output.attempt != self._attempt:
+        if output.attempt != self._attempts.number:
             return
-        if worker_id != self._worker_id:
-            self._note_worker(worker_id)
+        self._attempts.note_worker(worker_id)
         if output.HasField("failure"):
             if not self._enforcement.fall_back(error := error_of(output.failure)):
                 self.fail(error)
@@ -230,7 +218,8 @@ class GenerationState:
             if self._decoding_since is None:
                 self._cached_tokens = output.prefill.cached_tokens
                 self._end_waiting(output.prefill.seconds)
-            self._progressed, self._worker_deaths, self._weights = True, 0, weights
+            self._attempts.note_progress()
+            self._weights = weights
             self._advance(completion, output)
 
     def _advance(self, completion: CompletionState, output: Output) -> None:
@@ -261,14 +250,6 @@ class GenerationState:
         if not self.plan.task.HasField("prompt_logprobs"):
             return len(self.plan.prompt)
         return max(1, self.plan.task.prompt_logprobs.start) + self.prompt_scores.tokens
-
-    def _note_worker(self, worker_id: str) -> None:
-        if self._worker_id:
-            self.diagnostics.moves += 1
-            self._call.span.add_event("moved", {"shoal.worker.id": worker_id, MOVE_REASON: self._move_reason})
-        self._worker_id = worker_id
-        if worker_id not in self.diagnostics.worker_ids:
-            self.diagnostics.worker_ids.append(worker_id)
 
     def _set_started(self) -> None:
         if not self._started:

@@ -1,7 +1,6 @@
 """Validates a GenerateRequest, once, and turns it into a `RequestPlan`. No later stage checks it again."""
 
 import secrets
-import uuid
 from array import array
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -81,38 +80,38 @@ def check_fields(request: pb.GenerateRequest, card: ModelCard) -> None:
         raise invalid("diffusion is for block-diffusion models, and this one is autoregressive")
     if request.add_special_tokens and not request.HasField("text"):
         raise invalid("add_special_tokens applies only to text input")
-    _check_length("request_id", request.request_id, MAX_NAME_LENGTH, "characters")
-    _check_length("cache_salt", request.cache_salt, MAX_NAME_LENGTH, "characters")
-    _check_range("max_tokens", request.max_tokens, 0, 2**31 - 1)
+    check_length("request_id", request.request_id, MAX_NAME_LENGTH, "characters")
+    check_length("cache_salt", request.cache_salt, MAX_NAME_LENGTH, "characters")
+    check_range("max_tokens", request.max_tokens, 0, 2**31 - 1)
     if request.HasField("n"):
-        _check_range("n", request.n, 1, MAX_COMPLETIONS)
+        check_range("n", request.n, 1, MAX_COMPLETIONS)
     if request.output_prefix and request.n > 1:
         raise invalid(f"output_prefix needs n of 1, not {request.n}")
-    _check_range("logprobs.top", request.logprobs.top, 0, MAX_TOP)
-    _check_range("prompt_logprobs.top", request.prompt_logprobs.top, 0, MAX_TOP)
+    check_range("logprobs.top", request.logprobs.top, 0, MAX_TOP)
+    check_range("prompt_logprobs.top", request.prompt_logprobs.top, 0, MAX_TOP)
 
     sampling, stopping = request.sampling, request.stopping
     for field, value in sampling.ListFields():
         if field.name in _SAMPLING:
-            _check_range(f"sampling.{field.name}", value, *_SAMPLING[field.name][:2])
-    _check_length("sampling.logit_bias", sampling.logit_bias, MAX_BIASES, "entries")
+            check_range(f"sampling.{field.name}", value, *_SAMPLING[field.name][:2])
+    check_length("sampling.logit_bias", sampling.logit_bias, MAX_BIASES, "entries")
     check_ids("sampling.logit_bias", sampling.logit_bias, card.vocab_size)
     for token, bias in sampling.logit_bias.items():
-        _check_range(f"sampling.logit_bias[{token}]", bias, -MAX_BIAS, MAX_BIAS)
+        check_range(f"sampling.logit_bias[{token}]", bias, -MAX_BIAS, MAX_BIAS)
 
-    _check_length("stopping.strings", stopping.strings, MAX_STOP_STRINGS, "entries")
+    check_length("stopping.strings", stopping.strings, MAX_STOP_STRINGS, "entries")
     for number, string in enumerate(stopping.strings):
-        _check_length(f"stopping.strings[{number}]", string, MAX_STOP_LENGTH, "characters")
-    _check_length("stopping.token_ids", stopping.token_ids, MAX_STOP_IDS, "entries")
+        check_length(f"stopping.strings[{number}]", string, MAX_STOP_LENGTH, "characters")
+    check_length("stopping.token_ids", stopping.token_ids, MAX_STOP_IDS, "entries")
     check_ids("stopping.token_ids", stopping.token_ids, card.vocab_size)
     most = request.max_tokens if request.HasField("max_tokens") else 2**31 - 1
-    _check_range("stopping.min_tokens", stopping.min_tokens, 0, most)
+    check_range("stopping.min_tokens", stopping.min_tokens, 0, most)
 
 
 def _check_diffusion(request: pb.GenerateRequest, mask_id: int) -> None:
-    _check_range("diffusion.threshold", request.diffusion.threshold, 0, 1)
-    _check_range("diffusion.edit_threshold", request.diffusion.edit_threshold, 0, 1)
-    _check_range("diffusion.max_edit_passes", request.diffusion.max_edit_passes, 0, MAX_EDIT_PASSES)
+    check_range("diffusion.threshold", request.diffusion.threshold, 0, 1)
+    check_range("diffusion.edit_threshold", request.diffusion.edit_threshold, 0, 1)
+    check_range("diffusion.max_edit_passes", request.diffusion.max_edit_passes, 0, MAX_EDIT_PASSES)
     if request.HasField("prompt_logprobs"):
         raise invalid("prompt_logprobs has no meaning for a block-diffusion model, where a token sees itself")
     for field, value in request.sampling.ListFields():
@@ -177,7 +176,7 @@ def make_plan(
             constraint, unenforced = reply.constraint_on_demand()
             task.MergeFrom(Task(constraint=constraint, constraint_on_demand=True))
     return RequestPlan(
-        request_id=request.request_id or uuid.uuid4().hex,
+        request_id=request.request_id,
         prompt=array("i", prompt),
         task=task,
         n=request.n or 1,
@@ -229,11 +228,11 @@ def _obstacle_to_grammar(request: pb.GenerateRequest) -> tuple[str, str]:
 def _check_lengths(request: pb.GenerateRequest, prompt: int, context: int) -> None:
     if not prompt:
         raise invalid(f"{request.WhichOneof('input')} is empty: the model needs at least one token")
-    _check_range("prompt_logprobs.start", request.prompt_logprobs.start, 0, prompt)
+    check_range("prompt_logprobs.start", request.prompt_logprobs.start, 0, prompt)
     prefix = len(request.output_prefix)
     if request.HasField("max_tokens"):
         name, rest = "max_tokens", request.max_tokens
-        _check_length("output_prefix", request.output_prefix, rest, "tokens, which is max_tokens")
+        check_length("output_prefix", request.output_prefix, rest, "tokens, which is max_tokens")
     elif request.stopping.min_tokens > prefix:
         name, rest = "stopping.min_tokens", request.stopping.min_tokens
     else:
@@ -264,11 +263,11 @@ def _sampling_with_defaults(request: pb.GenerateRequest, card: ModelCard) -> pb.
     return sampling
 
 
-def _check_range(name: str, value: float, least: float, most: float) -> None:
+def check_range(name: str, value: float, least: float, most: float) -> None:
     if not least <= value <= most:  # NaN fails too.
         raise invalid(f"{name} ({value:,}) must be between {least:,} and {most:,}")
 
 
-def _check_length(name: str, items: Collection[object], most: int, unit: str) -> None:
+def check_length(name: str, items: Collection[object], most: int, unit: str) -> None:
     if len(items) > most:
         raise invalid(f"{name} has {len(items):,}, over the limit of {most:,} {unit}")

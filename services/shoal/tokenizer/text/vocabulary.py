@@ -20,7 +20,7 @@ class Vocabulary:
         self.tokenizer = open_model(path).load_tokenizer()
         try:
             self.backend: Tokenizer = self.tokenizer.backend_tokenizer
-            to_bytes = byte_reader(self.backend.decoder)
+            to_bytes = _spelling if self.card.pooling else byte_reader(self.backend.decoder)
         except Exception as error:
             reason = " ".join(str(error).split())[:300]
             raise SetupError(f"cannot load the tokenizer in {path}: {reason}") from None
@@ -46,3 +46,8 @@ class Vocabulary:
     def text_bytes(self, ids: Iterable[int]) -> int:
         """How long the text of these tokens is, without making it."""
         return sum(len(self.pieces[token]) for token in ids)
+
+
+def _spelling(piece: str, added: bool) -> bytes:
+    """An embedder writes no text, so its pieces serve only to estimate sizes, and any decoder will do."""
+    return piece.encode()

@@ -6,7 +6,7 @@ changes the tokens near it, so windows overlap, and two are joined only where bo
 
 from array import array
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, cast
 
@@ -48,21 +48,26 @@ class WindowEncoder:
         if len(text) <= WINDOW or _suits_one_piece(text, limit.most - before):
             return array("i", self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
         ids = array("i")
+        for part in self.parts(text):
+            ids.extend(part)
+            limit.check(before + len(ids))
+        return ids
+
+    def parts(self, text: str) -> Iterator[list[int]]:
+        """The text's ids in order, with one part for each window's work. A part may be empty."""
         window = self._window(text, 0, WINDOW, "")
-        taken = 0  # how many of the window's tokens are already in `ids`, or belong to the window before
+        taken = 0  # how many of the window's tokens belong to the window before
         while window.end < len(text):
             if joint := self._following(text, window):
                 following, position = joint
-                ids.extend(window.encoding.ids[taken : window.token_from(position)])
+                yield window.encoding.ids[taken : window.token_from(position)]
                 window, taken = following, following.token_from(position)
             elif (size := 2 * (window.end - window.start)) <= _LARGEST_WINDOW:
+                yield []
                 window = self._window(text, window.start, size, window.lead)
             else:
                 raise invalid(f"the input has a run of over {WINDOW:,} characters that cannot be split")
-            limit.check(before + len(ids))
-        ids.extend(window.encoding.ids[taken:])
-        limit.check(before + len(ids))
-        return ids
+        yield window.encoding.ids[taken:]
 
     def encode_batch(self, texts: list[str], limit: TokenLimit, before: int = 0) -> "list[array[int]]":
         """Encodes one text of any length, or several that fit about one window together."""

@@ -8,6 +8,7 @@ import asyncio
 import itertools
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import TypeVar
 
 import grpc
@@ -21,7 +22,8 @@ from shoal.tokenizer.cost.background import SMALL_BYTES
 from shoal.tokenizer.cost.budget import Reservation
 from shoal.tokenizer.cost.message_fields import check_fields_on_wire
 from shoal.tokenizer.cost.unread_replies import UnreadReplies, unread_error
-from shoal.tokenizer.requests.front_door import UPLOAD_SECONDS, FrontDoor
+from shoal.tokenizer.embedding.planning import PoolingRequest
+from shoal.tokenizer.front_door.door import UPLOAD_SECONDS, FrontDoor
 from shoal.tokenizer.requests.generation import GenerationState
 from shoal.v1 import inference_pb2 as pb
 
@@ -45,6 +47,9 @@ class InferenceService:
             "Tokenize": unary(self._tokenize),
             "Detokenize": unary(self._detokenize),
             "GetModel": unary(self._get_model),
+            "ListModels": unary(self._list_models),
+            "Embed": unary(partial(self._embed_or_rerank, "Embed", pb.EmbedRequest)),
+            "Rerank": unary(partial(self._embed_or_rerank, "Rerank", pb.RerankRequest)),
         }
         service = grpc.method_handlers_generic_handler(self._interceptor.service, handlers)
         server.add_generic_rpc_handlers([service])
@@ -95,7 +100,8 @@ class InferenceService:
         async with self._interceptor.call("Tokenize", context) as call:
             with Reservation(self._front_door.arriving) as reservation:
                 request = await self._read(pb.TokenizeRequest, context, reservation)
-                ids = await self._front_door.tokenize(request, call)
+                async with self._front_door.bind(request, reservation.size) as model:
+                    ids = await self._front_door.tokenize(model, request, call)
                 reply = await self._front_door.background.run(
                     len(ids), lambda: pb.TokenizeResponse(token_ids=ids).SerializeToString()
                 )
@@ -105,14 +111,35 @@ class InferenceService:
         async with self._interceptor.call("Detokenize", context):
             with Reservation(self._front_door.arriving) as reservation:
                 request = await self._read(pb.DetokenizeRequest, context, reservation)
-                response = await self._front_door.detokenize(request)
+                async with self._front_door.bind(request, reservation.size) as model:
+                    response = await self._front_door.detokenize(model, request)
                 return self._replies.reply(response.SerializeToString(), context)
 
     async def _get_model(self, _: object, context: Context) -> bytes:
         async with self._interceptor.call("GetModel", context):
             with Reservation(self._front_door.arriving) as reservation:
-                await self._read(pb.GetModelRequest, context, reservation)
-            return self._front_door.describe_model().SerializeToString()
+                request = await self._read(pb.GetModelRequest, context, reservation)
+                return (await self._front_door.describe_model(request)).SerializeToString()
+
+    async def _list_models(self, _: object, context: Context) -> bytes:
+        async with self._interceptor.call("ListModels", context):
+            with Reservation(self._front_door.arriving) as reservation:
+                await self._read(pb.ListModelsRequest, context, reservation)
+            response = pb.ListModelsResponse(models=self._front_door.list_models())
+            return self._replies.reply(response.SerializeToString(), context)
+
+    async def _embed_or_rerank(
+        self, method: str, kind: type[PoolingRequest], _: object, context: Context
+    ) -> bytes:
+        front_door = self._front_door
+        async with self._interceptor.call(method, context) as call:
+            with Reservation(front_door.arriving) as arriving:
+                request = await self._read(kind, context, arriving)
+                async with (
+                    front_door.bind(request, arriving.size) as model,
+                    front_door.embed_or_rerank(model, request, call, arriving) as response,
+                ):
+                    return self._replies.reply(response.SerializeToString(), context)
 
     @asynccontextmanager
     async def _generating(
@@ -120,7 +147,10 @@ class InferenceService:
     ) -> AsyncIterator[GenerationState]:
         with Reservation(self._front_door.arriving) as arriving:
             request = await self._read(pb.GenerateRequest, context, arriving)
-            async with self._front_door.generate([request], call, streamed) as [generation]:
+            async with (
+                self._front_door.bind(request, arriving.size) as model,
+                self._front_door.generate(model, [request], call, streamed) as [generation],
+            ):
                 arriving.resize(0)
                 yield generation
 

@@ -21,7 +21,12 @@ def response(generation: GenerationState, deltas: Sequence[Delta]) -> bytes:
 def start_chunk(generation: GenerationState) -> bytes:
     plan, sampling = generation.plan, generation.plan.task.sampling
     seed = sampling.seed if sampling.temperature > 0 else None
-    chunk = pb.GenerateChunk(request_id=plan.request_id, status=pb.STREAM_STATUS_START, seed=seed)
+    chunk = pb.GenerateChunk(
+        request_id=plan.request_id,
+        status=pb.STREAM_STATUS_START,
+        seed=seed,
+        pinned_model=generation.model.pin,
+    )
     return chunk.SerializeToString()
 
 

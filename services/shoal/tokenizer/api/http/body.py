@@ -13,7 +13,7 @@ from shoal.tokenizer.api.http.exchange import Exchange, HttpError
 from shoal.tokenizer.cost.background import SMALL_BYTES
 from shoal.tokenizer.cost.budget import Reservation
 from shoal.tokenizer.cost.json_values import MAX_DEPTH, JsonValueCounter
-from shoal.tokenizer.requests.front_door import UPLOAD_SECONDS
+from shoal.tokenizer.front_door.door import UPLOAD_SECONDS
 
 T = TypeVar("T")
 

@@ -19,7 +19,8 @@ from shoal.rpc.http_deadlines import has_compressed_rest
 from shoal.rpc.http_server import Handler
 from shoal.telemetry import tracing
 from shoal.tokenizer.api.http.origins import AllowedOrigins, cors_headers, is_preflight
-from shoal.tokenizer.requests.front_door import FrontDoor
+from shoal.tokenizer.front_door.door import FrontDoor
+from shoal.tokenizer.pools.served_model import ServedModel
 
 _WRITE_CHARACTERS = 2**16
 
@@ -41,6 +42,7 @@ class Exchange:
         """`error_shape` is None on a path that several APIs share, where the headers decide the shape."""
         self.request, self.call, self.front_door = request, call, front_door
         self.names: Mapping[str, str] = {}  # the body's names for the protos' fields, for rewording errors
+        self.model: ServedModel | None = None  # once the request has been bound to one
         self.speaks_anthropic = "anthropic-version" in request.headers
         self._error_shape = error_shape or (anthropic_error if self.speaks_anthropic else openai_error)
         self._error_events: Callable[[Failure], Iterable[Event]] = lambda _: ()
@@ -77,9 +79,8 @@ class Exchange:
         elif param is not None:
             failure = Failure(400, None, str(error), param)
         else:
-            failure = failure_of(
-                error.code.name, error.reason, str(error), self.names, self.front_door.context_length
-            )
+            context_length = self.model.context_length if self.model else 0
+            failure = failure_of(error.code.name, error.reason, str(error), self.names, context_length)
         if self.response.prepared:
             for event in self._error_events(failure):
                 await self.send(event)

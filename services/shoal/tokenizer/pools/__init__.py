@@ -1,0 +1,1 @@
+"""The models that this tokenizer serves, each with its files and its stream, as the catalog lists them."""
