@@ -3,6 +3,7 @@
 import asyncio
 import json
 import threading
+from contextlib import suppress
 
 import grpc
 import pytest
@@ -13,7 +14,7 @@ from shoal.rpc.ports import MAX_MESSAGE_BYTES
 from shoal.tokenizer.api.grpc import service
 from shoal.tokenizer.cost import message_fields
 from shoal.tokenizer.cost.background import MEDIUM_BYTES, Background
-from shoal.tokenizer.cost.budget import Budget, Reservation
+from shoal.tokenizer.cost.budget import ACCEPTED_BYTES, Budget, Reservation, Share
 from shoal.tokenizer.cost.json_values import MAX_DEPTH, JsonValueCounter
 from shoal.tokenizer.cost.message_fields import check_fields_on_wire
 from shoal.v1 import inference_pb2 as pb
@@ -141,3 +142,18 @@ async def test_grpc_messages_that_do_not_arrive_share_the_budget_and_have_a_dead
     async with serving(Stall=grpc.stream_unary_rpc_method_handler(handle)) as channel:
         reasons = await asyncio.gather(*(channel.stream_unary("/test/Stall")() for _ in range(3)))
     assert (sorted(reasons), budget.used) == ([b"DEADLINE_EXCEEDED"] * 2 + [b"MEMORY_FULL"], 0)
+
+
+@pytest.mark.parametrize("size", [2**14, 2**22])
+def test_pools_whose_requests_pile_up_leave_room_for_the_others(size):
+    def pile_up(budget):
+        share = Share()
+        with suppress(RequestError):
+            while True:
+                Reservation(budget, share).admit(size)
+        return round(share.used / 2**25) * 32  # in MiB
+
+    assert pile_up(Budget("requests", ACCEPTED_BYTES)) == 768
+    shared = Budget("requests", ACCEPTED_BYTES)
+    shared.is_shared = True
+    assert [pile_up(shared) for _ in range(3)] == [384, 192, 96]

@@ -5,7 +5,6 @@ import struct
 
 import numpy as np
 
-from shoal.common.errors import Code, RequestError
 from shoal.tokenizer.embedding.pooling_state import PoolingState
 from shoal.v1 import inference_pb2 as pb
 
@@ -25,8 +24,6 @@ def embed_response(state: PoolingState, model: str) -> pb.EmbedResponse:
     for start in range(0, len(plan.inputs), step):
         numbers = range(start, min(start + step, len(plan.inputs)))
         rows = np.frombuffer(b"".join(map(state.vectors.pop, numbers)), "<f4").reshape(-1, plan.dimensions)
-        if not (finite := np.isfinite(rows).all(axis=1)).all():
-            raise _not_finite(state, start + int(finite.argmin()))
         if plan.card.normalises:
             wide = rows.astype(np.float64)
             norms = np.sqrt(np.square(wide).sum(axis=1, keepdims=True))
@@ -42,8 +39,6 @@ def rerank_response(state: PoolingState, model: str, top_n: int | None) -> pb.Re
     plan, ranked = state.plan, []
     for index, each in enumerate(plan.inputs):
         [logit] = struct.unpack("<f", state.vectors[index])
-        if not math.isfinite(logit):
-            raise _not_finite(state, index)
         score = _sigmoid(logit) if plan.card.sigmoid else logit
         ranked.append(pb.RankedDocument(index=index, score=score, truncated=each.truncated))
     ranked.sort(key=lambda each: -each.score)  # By the rounded score, which is what the caller sees.
@@ -59,8 +54,3 @@ def rerank_response(state: PoolingState, model: str, top_n: int | None) -> pb.Re
 def _sigmoid(logit: float) -> float:
     small = math.exp(-abs(logit))  # This cannot overflow.
     return (1 if logit >= 0 else small) / (1 + small)
-
-
-def _not_finite(state: PoolingState, number: int) -> RequestError:
-    message = f"the model's result for {state.plan.input_field}[{number}] is not finite; check its weights"
-    return RequestError(Code.INTERNAL, message)

@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager
-from datetime import UTC, datetime
 from functools import partial
 from typing import TypeVar
 
@@ -18,6 +17,7 @@ from shoal.apis.responses.body import read_input_token_count
 from shoal.apis.tokens import read_detokenize, read_tokenize
 from shoal.tokenizer.api.http.body import read_query
 from shoal.tokenizer.api.http.exchange import Exchange, HttpError, HttpInterceptor, Serve
+from shoal.tokenizer.api.http.model_cards import ModelCards
 from shoal.tokenizer.api.http.streaming import EventStream, choice_of, gather_or_cancel
 from shoal.tokenizer.api.http.unknown_fields import UnknownFields
 from shoal.tokenizer.cost.budget import Reservation
@@ -34,7 +34,7 @@ _SLICE_TOKENS = 4_096  # written between two turns of the event loop
 class HttpRoutes:
     def __init__(self, front_door: FrontDoor, interceptor: HttpInterceptor, unknown: UnknownFields) -> None:
         self._front_door, self._interceptor, self._unknown = front_door, interceptor, unknown
-        self._created = datetime.now(UTC).replace(microsecond=0)
+        self._cards = ModelCards()
         count_response = partial(self._count, read_input_token_count, {"object": "response.input_tokens"})
         self._post_routes: dict[str, tuple[Serve, ErrorShape]] = {
             **{path: (partial(self._generate, each), each.error) for path, each in ENDPOINTS.items()},
@@ -145,25 +145,14 @@ class HttpRoutes:
             yield model
 
     async def _models(self, exchange: Exchange) -> None:
-        cards = [self._model_card(each, exchange) for each in self._front_door.list_models()]
-        listing: Json = {"object": "list"}
-        if exchange.speaks_anthropic:
-            ids = [card["id"] for card in cards] or [None]
-            listing = {"has_more": False, "first_id": ids[0], "last_id": ids[-1]}
-        await exchange.answer([encode({**listing, "data": cards})])
+        listing = self._cards.listing(self._front_door.list_models(), exchange.speaks_anthropic)
+        await exchange.answer([encode(listing)])
 
     async def _model(self, exchange: Exchange) -> None:
         request = pb.GetModelRequest(model=exchange.request.match_info["model"])
         model = await self._front_door.describe_model(request)
-        await exchange.answer([encode(self._model_card(model, exchange))])
-
-    def _model_card(self, model: pb.GetModelResponse, exchange: Exchange) -> Json:
-        name, context = model.name, model.context_length or None  # It is unknown until the files are read.
-        if exchange.speaks_anthropic:
-            card = {"id": name, "type": "model", "display_name": name, "lifecycle": "active"}
-            return card | {"created_at": self._created.isoformat(), "max_input_tokens": context}
-        card = {"id": name, "object": "model", "owned_by": "shoal"}
-        return card | {"created": int(self._created.timestamp()), "max_model_len": context}
+        card = self._cards.card(model, self._front_door.list_models(), exchange.speaks_anthropic)
+        await exchange.answer([encode(card)])
 
     async def _no_route(self, exchange: Exchange) -> None:
         method, path = exchange.request.method, exchange.request.path
