@@ -46,9 +46,49 @@ tests:
             exp_annotations:
               summary: No worker takes requests, or the scheduler is gone. See `shoal admin get-cluster`.
 
-  - name: an update stopped half-way; not one that is rolling, nor a worker that is starting
+  - name: requests wait for one model of several; not for an unused one, a paused one, or the only one
     interval: 1m
     input_series:
+      - { series: 'shoal_workers{namespace="several", model="chat", state="ready"}', values: 1x30 }
+      - { series: 'shoal_requests_waiting{namespace="several", model="chat"}', values: 3x30 }
+      - { series: 'shoal_workers{namespace="several", model="embed", state="ready"}', values: 1 0x30 }
+      - { series: 'shoal_requests_waiting{namespace="several", model="embed"}', values: 3x30 }
+      - { series: 'shoal_workers{namespace="several", model="unused", state="ready"}', values: 0x30 }
+      - { series: 'shoal_requests_waiting{namespace="several", model="unused"}', values: 0x30 }
+      - { series: 'shoal_workers{namespace="several", model="paused", state="paused"}', values: 1x30 }
+      - { series: 'shoal_requests_waiting{namespace="several", model="paused"}', values: 3x30 }
+      - { series: 'shoal_workers{namespace="one", model="chat", state="ready"}', values: 0x30 }
+      - { series: 'shoal_requests_waiting{namespace="one", model="chat"}', values: 3x30 }
+    alert_rule_test:
+      - { alertname: ShoalModelWithoutWorkers, eval_time: 1m, exp_alerts: [] }
+      - alertname: ShoalModelWithoutWorkers
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: { severity: critical, namespace: several, model: embed }
+            exp_annotations:
+              summary: Requests wait for a model that has no worker. See `shoal admin get-cluster`.
+
+  - name: a worker lacks an adapter; not for a moment
+    interval: 1m
+    input_series:
+      - { series: 'shoal_adapter_problems{namespace="lacking", model="chat"}', values: 1x30 }
+      - { series: 'shoal_adapter_problems{namespace="moment", model="chat"}', values: 1x5 0x25 }
+    alert_rule_test:
+      - { alertname: ShoalAdapterMissing, eval_time: 5m, exp_alerts: [] }
+      - alertname: ShoalAdapterMissing
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: { severity: warning, namespace: lacking, model: chat }
+            exp_annotations:
+              summary: A worker cannot get an adapter's files. `shoal admin get-cluster` says why.
+
+  - name: an update stopped half-way; not one that is rolling, a worker that is starting, nor two models
+    interval: 1m
+    input_series:
+      - series: shoal_worker_info{namespace="two", model="chat", worker="w1", state="ready", weights_fingerprint="a"}
+        values: 1x30
+      - series: shoal_worker_info{namespace="two", model="embed", worker="w2", state="ready", weights_fingerprint="b"}
+        values: 1x30
       - series: shoal_worker_info{namespace="stopped", worker="w1", state="ready", weights_fingerprint="a"}
         values: 1x30
       - series: shoal_worker_info{namespace="stopped", worker="w2", state="ready", weights_fingerprint="b"}

@@ -291,7 +291,8 @@ def test_each_workers_weights_and_release_are_shown_until_they_change_or_it_leav
             "weights_version": worker.weights_version,
             "weights_fingerprint": worker.weights_fingerprint,
         }
-        return [{"worker": "w1", "state": "ready", "shoal_version": THIS_RELEASE.version, **weights}]
+        names = {"worker": "w1", "model": str(watched.model)}
+        return [{"state": "ready", "shoal_version": THIS_RELEASE.version, **names, **weights}]
 
     for kind in KINDS:
         assert labels_of(watched, kind, "shoal_build_info") == [{"version": THIS_RELEASE.version}]
