@@ -115,10 +115,12 @@ def test_a_models_need_is_its_weights_and_only_a_generators_is_unbounded(tiny_mo
 def test_three_models_start_without_a_refusal_and_the_example_uses_them(
     tiny_model, tmp_path, monkeypatch, capsys
 ):
+    monkeypatch.setenv("SHOAL_TLS", "true")  # for another cluster; it must not keep this one from starting
     models = [str(each) for each in (fetch_embedder(MINILM), tiny_model, fetch_embedder(MS_MARCO))]
     flags = [f"--model={each}" for each in models] + ["--served-model-name=embed", "--served-model-name=chat"]
     with (tmp_path / "log").open("w") as log, up(*flags, "--admin-key=k", stderr=log) as cluster:
         assert f"serving embed, chat, {models[2]}\n" in cluster.banner
+        monkeypatch.delenv("SHOAL_TLS")
         with Admin(cluster.admin_address, admin_key="k") as admin:
             states = {each.pool: each.state for each in admin.get_cluster().workers}
         assert states == dict.fromkeys(models, "ready")

@@ -1,7 +1,7 @@
 """What the bodies and replies of /v1/embeddings and /v1/rerank have in common."""
 
 from dataclasses import dataclass
-from typing import Annotated, NamedTuple, TypeVar
+from typing import Annotated, Literal, NamedTuple, TypeVar
 
 from pydantic import BeforeValidator, Field
 
@@ -68,7 +68,6 @@ class PoolingBody(BodyModel):
     unused = frozenset({"user"})
     unsupported = {
         "truncation_side": Unsupported(_ONLY_THE_END, "right"),
-        "truncation_direction": Unsupported(_ONLY_THE_END, "Right"),
         "stream": Unsupported(neutral=False),
     }
 
@@ -76,6 +75,7 @@ class PoolingBody(BodyModel):
     truncate: Annotated[bool | None, BeforeValidator(_as_flag)] = None  # TEI's and Jina's name
     truncation: bool | None = None  # Voyage's, and Jina's for reranking
     truncate_prompt_tokens: Int32 | None = None  # vLLM's
+    truncation_direction: Literal["right", "Right"] = "right"  # TEI takes both spellings.
     priority: Int32 = 0
     request_id: Text = ""
     return_diagnostics: bool = False

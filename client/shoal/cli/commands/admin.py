@@ -1,23 +1,19 @@
 """`shoal admin`: a command for each call of AdminService."""
 
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 from typer import Argument, Option
 
 from shoal.checkpoint.gguf.names import is_gguf
+from shoal.cli.input.admin_flags import AdminFlags, ControlFlags, LimitFlags, OperationFlags
 from shoal.cli.input.flags import (
-    AdminPortFlags,
-    AsJson,
     Command,
     ConstraintFlags,
     PoolName,
-    Timeout,
     grouped,
     name_option,
 )
@@ -25,14 +21,12 @@ from shoal.cli.output.cluster import print_cluster
 from shoal.cli.output.listings import operation_lines, request_table
 from shoal.cli.output.terminal import (
     CommandError,
-    escape_controls,
     note,
     print_json,
-    print_table,
 )
 
 if TYPE_CHECKING:
-    from shoal.client import ControlResult, RequestStatus
+    from shoal.client import RequestStatus
 
 LARGEST_PAGE = 1_000
 
@@ -43,63 +37,6 @@ def command(function: Command) -> Command:
     return app.command()(grouped(function))
 
 
-@dataclass(frozen=True)
-class AdminFlags(AdminPortFlags):
-    as_json: AsJson = False
-    timeout: Timeout = None
-
-    def show(self, result: "ControlResult") -> None:
-        workers = result.results
-        if self.as_json:
-            print_json(result)
-        elif not result.done:
-            follow_up = f"shoal admin get-operation {escape_controls(result.operation_id)}"
-            print(f"still running; for the outcome: {follow_up}")
-        elif workers:
-            rows = [(each.worker_id, "ok" if each.success else "FAILED", each.message) for each in workers]
-            print_table(("worker", "result", "message"), rows)
-        elif result.success:
-            print(escape_controls(result.message or "ok"))
-        if result.done and not result.success:
-            failed = sum(not each.success for each in workers)
-            raise CommandError(f"failed on {failed} of {len(workers)} workers" if failed else result.message)
-
-    @contextmanager
-    def explaining_old_schedulers(self, method: str) -> Iterator[None]:
-        from shoal.client import ShoalError
-
-        try:
-            yield
-        except ShoalError as error:
-            if error.code.name != "UNIMPLEMENTED":
-                raise
-            raise CommandError(
-                f"{self.admin_address} does not serve {method}: its scheduler is of release 0.1.0 and needs"
-                " an upgrade, or it is not the admin port"
-            ) from None
-
-
-@dataclass(frozen=True)
-class OperationFlags(AdminFlags):
-    worker_timeout: Annotated[
-        float | None, Option(metavar="SECONDS", help="How long each worker has. Unset: what suits the call.")
-    ] = None
-    no_wait: Annotated[bool, Option("--no-wait", help="Return at once, with the operation's id.")] = False
-
-    def call(self, method: str, **arguments: Any) -> None:
-        with self.connect(self.timeout) as admin:
-            rpc = getattr(admin, method)
-            self.show(rpc(worker_timeout=self.worker_timeout, no_wait=self.no_wait, **arguments))
-
-
-@dataclass(frozen=True)
-class ControlFlags(OperationFlags):
-    model: PoolName = None
-
-    def call(self, method: str, **arguments: Any) -> None:
-        super().call(method, model=self.model, **arguments)
-
-
 def _for_workers(source: str) -> str:
     """Makes a local path absolute, because the workers have another working directory."""
     try:
@@ -108,23 +45,6 @@ def _for_workers(source: str) -> str:
         return str(Path(source).absolute()) if is_local else source
     except OSError as error:
         raise CommandError(f"cannot read {source}: {error.strerror}") from None
-
-
-def _limit(help: str, metavar: str = "N") -> Any:
-    """A flag with no environment variable, since the variable of its name is a service's start-up value."""
-    return Option(help=help, metavar=metavar, envvar=[], show_envvar=False)
-
-
-@dataclass(frozen=True)
-class LimitFlags:
-    max_batch_size: Annotated[int | None, _limit("The most requests in one batch to a worker.")] = None
-    max_batch_tokens: Annotated[int | None, _limit("The most prompt tokens in one batch.")] = None
-    batch_wait_timeout: Annotated[float | None, _limit("How long a batch may wait to fill.", "SECONDS")] = (
-        None
-    )
-    max_concurrent_batches: Annotated[int | None, _limit("Batches that a worker has not started.")] = None
-    max_step_tokens: Annotated[int | None, _limit("The most tokens in one forward pass.")] = None
-    max_running: Annotated[int | None, _limit("The most sequences that a worker runs at once.")] = None
 
 
 @command

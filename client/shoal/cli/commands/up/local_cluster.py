@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shoal.cli.commands.health import probe
-from shoal.cli.input.flags import DEFAULT_ADDRESS, AdminPortFlags, InferenceFlags
+from shoal.cli.input.flags import DEFAULT_ADDRESS
 from shoal.common.addresses import is_wildcard, split_address
 from shoal.common.settings import PublicSettings, SchedulerSettings, TokenizerSettings, WorkerSettings
 
@@ -29,19 +29,31 @@ def reachable(address: str) -> str:
     return f"127.0.0.1:{port}" if is_wildcard(host) else address
 
 
-def _trust(settings: PublicSettings, address: str) -> dict[str, Any]:
-    """The TLS flags with which this machine reaches a port, trusting only the cluster's own certificate."""
+class _Port(NamedTuple):
+    """How this machine reaches a port, trusting only the cluster's own certificate."""
+
+    address: str
+    key: str | None
+    tls_ca: str | None = None
+    tls_name: str | None = None
+
+    def tls_arguments(self) -> dict[str, Any]:
+        """Complete, so that no SHOAL_TLS variable that was set for another cluster fills them in."""
+        if not self.tls_ca:
+            return {"tls": False}
+        name = self.tls_name or split_address(self.address)[0].strip("[]")
+        return {"tls": True, "tls_ca": self.tls_ca, "tls_name": name}
+
+
+def _port(settings: PublicSettings, listen: str, keys: str | None) -> _Port:
+    address, key = reachable(listen), keys and keys.split("\n")[0]
     if not (settings.tls_cert and settings.tls_key):
-        return {}
+        return _Port(address, key)
     from shoal.rpc.tls import public_names
 
     names = public_names(settings.tls_cert, settings.tls_key)
     name = None if split_address(address)[0] in names else names[0].replace("*", "shoal")
-    return {"tls_ca": str(Path(settings.tls_cert).absolute()), "tls_name": name}
-
-
-def _first(keys: str | None) -> str | None:
-    return keys and keys.split("\n")[0]
+    return _Port(address, key, str(Path(settings.tls_cert).absolute()), name)
 
 
 class LocalCluster(NamedTuple):
@@ -53,10 +65,8 @@ class LocalCluster(NamedTuple):
     def models(self) -> list[str]:
         return self.tokenizer.model.split("\n")
 
-    def inference_port(self) -> InferenceFlags:
-        address = reachable(self.tokenizer.listen)
-        trust = _trust(self.tokenizer, address)
-        return InferenceFlags(address=address, api_key=_first(self.tokenizer.api_key), **trust)
+    def inference_port(self) -> _Port:
+        return _port(self.tokenizer, self.tokenizer.listen, self.tokenizer.api_key)
 
     def has_its_pools(self) -> bool:
         """Until the tokenizer has listed several models, the scheduler takes workers of only one."""
@@ -64,8 +74,11 @@ class LocalCluster(NamedTuple):
 
     def is_ready(self) -> bool:
         """Whether the tokenizer takes requests, and each of the models has a worker that has started."""
+        from shoal.client.tls import Tls
+
         server = self.inference_port()
-        if probe(server.address, "shoal.v1.InferenceService", _PROBE_SECONDS, server.trust()):
+        tls = Tls.trusting(server.tls_ca, server.tls_name) if server.tls_ca else None
+        if probe(server.address, "shoal.v1.InferenceService", _PROBE_SECONDS, tls):
             return False
         if len(self.models) == 1:
             return True
@@ -75,14 +88,12 @@ class LocalCluster(NamedTuple):
         return all(pool.name in started for pool in status.pools if pool.name in self.models)
 
     def _status(self) -> "Cluster | None":
-        from shoal.client import ShoalError
+        from shoal.client import Admin, ShoalError
 
-        address = reachable(self.scheduler.admin_listen)
-        trust = _trust(self.scheduler, address)
-        port = AdminPortFlags(admin_address=address, admin_key=_first(self.scheduler.admin_key), **trust)
+        port = _port(self.scheduler, self.scheduler.admin_listen, self.scheduler.admin_key)
         try:
-            with port.connect(_ASK_SECONDS) as admin:
-                return admin.get_cluster()
+            with Admin(port.address, admin_key=port.key, **port.tls_arguments()) as admin:
+                return admin.get_cluster(timeout=_ASK_SECONDS)
         except ShoalError:
             return None
 
@@ -104,11 +115,14 @@ class LocalCluster(NamedTuple):
         )
 
     def _served_models(self) -> list["Model"]:
-        from shoal.client import ShoalError
+        from shoal.client import Client, ShoalError
 
+        port = self.inference_port()
         try:
-            with self.inference_port().connect(_ASK_SECONDS) as client:
-                return [each for each in client.list_models() if not each.adapter_fingerprint]
+            with Client(port.address, api_key=port.key, **port.tls_arguments()) as client:
+                return [
+                    each for each in client.list_models(timeout=_ASK_SECONDS) if not each.adapter_fingerprint
+                ]
         except ShoalError:  # The banner can do without them, and the cluster must not stop for it.
             return []
 
@@ -120,10 +134,10 @@ class LocalCluster(NamedTuple):
             words += ["--address", server.address]
         for flag, value in (("--tls-ca", server.tls_ca), ("--tls-name", server.tls_name)):
             words += [flag, value] if value else []
-        return words + (["--api-key", "YOUR_KEY"] if server.api_key else [])
+        return words + (["--api-key", "YOUR_KEY"] if server.key else [])
 
     def _curl(self, url: str, kind: str) -> list[str]:
         server, (path, body) = self.inference_port(), _EXAMPLE_BODIES[kind]
         words = ["curl", f"{url}/{path}", "-H", "Content-Type: application/json", "-d", body]
         words += ["--cacert", server.tls_ca] if server.tls_ca else []
-        return words + (["-H", "Authorization: Bearer YOUR_KEY"] if server.api_key else [])
+        return words + (["-H", "Authorization: Bearer YOUR_KEY"] if server.key else [])
