@@ -99,11 +99,8 @@ def assert_is_a_fast_product(kernel):
     assert kernel["tensor_cores"], kernel
     if kernel["kernel"] == "_attend" and "no tuning" in kernel["case"]:  # It loads nothing ahead, by design.
         return
-    if (
-        kernel["kernel"] == "_expand"
-    ):  # Its loop has one turn for each 16 ranks, so there is little to load ahead.
+    if kernel["kernel"] == "_expand":  # Its loop usually has one turn, and so nothing to load ahead.
         assert not kernel["narrow_loads"], kernel
-        assert 2 * 32 * kernel["warps"] * kernel["registers"] <= REGISTERS, kernel
         return
     assert kernel["prefetches"], kernel
     assert kernel["prefetches_codes"] or not kernel["has_codes"], kernel

@@ -159,9 +159,9 @@ def test_an_adapter_reads_only_its_own_ranks_and_writes_only_tiles_that_it_chang
         found = [each for each in accesses if (each.extent.name, each.verb, each.size) == (name, verb, 2)]
         return sum(len(each.addresses) for each in found)
 
-    slots.load(0, random_updates([(300, 100, 8)], INPUTS, 0))
+    slots.load(0, random_updates([(300, 80, 8)], INPUTS, 0))
     slots.updates(x, [0])
-    assert (count("`slots`", "reads"), count("`out`", "stores")) == (8 * (INPUTS + 100), slots.tiling.outputs)
+    assert (count("`slots`", "reads"), count("`out`", "stores")) == (8 * (INPUTS + 80), slots.tiling.outputs)
     accesses.clear()
     slots.updates(x, [2])
     assert count("`slots`", "reads") == count("`x`", "reads") == count("`out`", "stores") == 0

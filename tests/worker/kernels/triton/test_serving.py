@@ -3,9 +3,12 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
+from tests.adapters import PeftOracle, make_adapter
+from tests.embedders import make_embedder
 from tests.worker.models.driving import greedy, open_runner
 
 TINY_DIFFUSION = Path(__file__).parents[4] / "examples/tiny-diffusion"
@@ -72,3 +75,30 @@ def test_two_ranks_answer_as_one(start_cluster, make_tiny_model, tmp_path, place
     client = start(start_cluster, place, folder, tensor_parallel=2).client
     found = client.generate(prompt, max_tokens=4, temperature=0).completions[0].token_ids
     assert list(found) == greedy(open_runner(folder, "reference"), prompt, 4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_adapters_take_turns_in_one_slot(start_cluster, make_tiny_model, tmp_path, place, ranks):
+    if place != "cpu" and torch.cuda.device_count() < ranks:
+        pytest.skip("it needs two cards")
+    base, prompt = make_tiny_model(tmp_path / "base", dtype=torch.float32, num_hidden_layers=1), [5, 17, 200]
+    cluster = start(start_cluster, place, base, adapter_slots=1, max_adapter_rank=4, tensor_parallel=ranks)
+    expected = {None: greedy(open_runner(base, "reference"), prompt, 3)}
+    for seed, name in enumerate(("first", "second")):
+        folder = make_adapter(tmp_path / name, base, seed, targets=[""], strength=2)
+        assert cluster.admin.load_adapter(folder, name).success
+        expected[name] = PeftOracle(base, folder).greedy(prompt, 3)
+    answers = {
+        name: cluster.client.submit(prompt, model=name, max_tokens=3, temperature=0) for name in expected
+    }
+    assert {name: list(each.result().completions[0].token_ids) for name, each in answers.items()} == expected
+    assert len(set(map(tuple, expected.values()))) == 3
+
+
+@pytest.mark.gpu
+def test_an_embedder_answers_as_on_the_cpu(start_cluster, tmp_path, place):
+    folder, texts = make_embedder(tmp_path), ["the fish swim in the sea", "rain", "a cat, " * 12]
+    clusters = start(start_cluster, place, folder), start_cluster(model=folder, worker={"device": "cpu"})
+    found, expected = (each.client.embed(texts).vectors for each in clusters)
+    np.testing.assert_allclose(found, expected, rtol=0, atol=1e-4)

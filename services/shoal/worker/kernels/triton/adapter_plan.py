@@ -26,15 +26,12 @@ class LowRankTiling(NamedTuple):
     depth: int  # the inputs of one turn of its loop
     splits: int  # the most programs that share those inputs. A low rank alone would leave the card idle.
     outputs: int  # for one program of the expand
-    warps: int  # of that program
-    registers: int | None = None  # the most for each of its threads, unless the choice is left to ptxas
 
 
-_FOR_DECODING = LowRankTiling(rows=16, ranks=32, depth=256, splits=MOST_SPLITS, outputs=256, warps=4)
-# The expand mostly waits for memory, and with any more registers a processor would hold only one program.
-_FOR_PROMPTS = LowRankTiling(rows=64, ranks=64, depth=128, splits=4, outputs=256, warps=8, registers=128)
+_FOR_DECODING = LowRankTiling(rows=16, ranks=32, depth=256, splits=MOST_SPLITS, outputs=256)
+_FOR_PROMPTS = LowRankTiling(rows=64, ranks=64, depth=128, splits=4, outputs=128)
 # float32 uses no tensor cores, and so needs many more registers.
-_FOR_FLOAT32 = LowRankTiling(rows=16, ranks=32, depth=32, splits=MOST_SPLITS, outputs=128, warps=4)
+_FOR_FLOAT32 = LowRankTiling(rows=16, ranks=32, depth=32, splits=MOST_SPLITS, outputs=128)
 
 
 def choose_tiling(rows: int, dtype: torch.dtype, deterministic: bool) -> LowRankTiling:

@@ -55,9 +55,8 @@ class ShrunkRows:
         assert out.shape == (len(self.sums), sizes.outputs), (out.shape, sizes)
         tensors = (self.sums, self.slots.words, groups.members, groups.tiles, out, is_updated)
         constants = (sizes, row_stride(out), power_of_two(sizes.most_updates), self.sums.shape[1])
-        options = {"num_warps": tiling.warps, "num_stages": 1, "maxnreg": tiling.registers}
         _expand[(len(groups.tiles) // layout.ADAPTER_TILE_WORDS, pieces(sizes.outputs, tiling.outputs))](
-            *tensors, *constants, tiling.rows, tiling.outputs, **options, **UNFUSED
+            *tensors, *constants, tiling.rows, tiling.outputs, num_warps=4, num_stages=1, **UNFUSED
         )
 
 
