@@ -60,7 +60,7 @@ class AdaptableLayers:
         self.matrices: list[LinearParameters] = adaptable_matrices(
             build_weights(spec, lambda matrix: matrix, lambda *_: None)
         )
-        self._shapes = {
+        self.shapes = {  # [outputs, inputs]
             layer_name(weight): weight.shape[::-1] if matrix.transposed else weight.shape
             for matrix in self.matrices
             for weight, _ in matrix.parts
@@ -83,7 +83,7 @@ class AdaptableLayers:
 
     def shape(self, module: str) -> tuple[int, int]:
         """[outputs, inputs]. A ValueError says why the module cannot be adapted."""
-        if shape := self._shapes.get(name := self.canonical(module)):
+        if shape := self.shapes.get(name := self.canonical(module)):
             return shape[0], shape[1]
         if name.endswith(f".{self._names.latent_up}"):
             raise ValueError(f"{module} cannot be adapted, since latent attention never expands its keys")

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
+from shoal.checkpoint.model_card import PoolingCard, pooling_card
 from shoal.checkpoint.model_config import read_config_and_spec
 from shoal.checkpoint.preview import Preview
 from shoal.checkpoint.quantization.config import find_quantization
@@ -18,7 +19,7 @@ from shoal.models.spec import Attention, DeltaNet, Mixer, Mixture, Mlp, ModelSpe
 from shoal.worker.engine.kv_cache import capacity_tokens
 from shoal.worker.parallel.placement import open_first_device
 from shoal.worker.runner.backends import with_cache_type
-from shoal.worker.runner.limits import cache_groups, served_spec, step_limits
+from shoal.worker.runner.limits import cache_groups, served_spec, step_limits, with_cache_size
 from shoal.worker.runner.memory_plan import MemoryPlan
 
 
@@ -29,11 +30,21 @@ class CacheGroupSize:
     bytes_per_token: int
 
 
+@dataclass(frozen=True)
+class PoolingReport:
+    kind: str  # "embedder" or "reranker"
+    mode: str
+    dimensions: int
+    normalised: bool
+    prompts: list[str]  # their names
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelReport:
     """Under tensor parallelism, the sizes in bytes are those of each rank."""
 
     family: str
+    pooling: PoolingReport | None  # None for a model that generates
     mixers: dict[str, int]  # how many layers have each kind
     feed_forwards: dict[str, int]
     context_length: int
@@ -45,6 +56,8 @@ class ModelReport:
     weights_estimated: bool  # from the config, for lack of the files' headers
     cache_groups: list[CacheGroupSize]
     state_bytes: int  # of one recurrent state
+    adapter_slots: int
+    adapter_bytes: int  # that the slots take at the start
 
 
 @dataclass(frozen=True)
@@ -60,14 +73,16 @@ class Inspection:
 
     def __init__(self, preview: Preview, settings: WorkerSettings) -> None:
         config, spec = read_config_and_spec(preview.files, settings)
-        self._settings, self._served = settings, served_spec(spec, settings)
+        self._served = served_spec(spec, settings)
         self._names_dtype = config.has("dtype") or config.has("torch_dtype")
         self._weights = weights = _size_weights(preview, config, spec, settings)
         on_device = with_cache_type(self._served, settings, weights.is_quantized)
         self._device = device = open_first_device(self._served, on_device)
+        self._settings = with_cache_size(self._served, settings, device.on_gpu)
         self._limits = step_limits(spec, settings, device.on_gpu)
         self.report = ModelReport(
             family=spec.family,
+            pooling=_describe_pooling(spec, pooling_card(preview.files, config, spec)),
             mixers=dict(Counter(_describe_mixer(layer.mixer) for layer in self._served.layers)),
             feed_forwards=dict(Counter(_describe_feed_forward(layer.feed_forward) for layer in spec.layers)),
             context_length=self._served.context_length,
@@ -82,6 +97,8 @@ class Inspection:
                 for window, size in zip(self._served.windows, device.page_bytes, strict=True)
             ],
             state_bytes=device.state_bytes,
+            adapter_slots=device.adapter_slots,
+            adapter_bytes=device.adapter_bytes,
         )
 
     def unchecked(self) -> list[str]:
@@ -113,6 +130,16 @@ def _size_weights(
         return EstimatedWeights(spec, quantization)
     except ValueError as error:
         raise SetupError(f"{preview.files.config_path}: in quantization_config, {error}") from None
+
+
+def _describe_pooling(spec: ModelSpec, card: PoolingCard | None) -> PoolingReport | None:
+    if not (spec.pooling and card):
+        return None
+    kind, prompts = (
+        "reranker" if card.is_reranker else "embedder",
+        [name for name, text in card.prompts.items() if text],
+    )
+    return PoolingReport(kind, spec.pooling.mode.value, card.dimensions, card.normalises, prompts)
 
 
 def _format_shares(weights: WeightSizes) -> dict[str, float]:

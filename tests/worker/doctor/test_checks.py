@@ -5,6 +5,7 @@ import math
 import os
 import sys
 import time
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -20,9 +21,11 @@ from shoal.worker.doctor.outcome import Status
 from shoal.worker.doctor.tolerances import worst_error
 from shoal.worker.doctor.trial_weights import TrialWeights
 from shoal.worker.doctor.trials import OPERATIONS, TRIALS
+from shoal.worker.kernels.cpu.backend import CpuExecutor
 from shoal.worker.kernels.operations import Operations
 from shoal.worker.kernels.reference.operations import ReferenceOperations
 from tests.checkpoints import make_checkpoint
+from tests.embedders import make_embedder, make_reranker
 
 ON_A_CARD = {"backend": "triton", "device": "cuda:0"}
 
@@ -105,6 +108,35 @@ def test_a_worker_checks_only_what_its_model_needs(tmp_path, family, weight_form
         read_spec(make_checkpoint(tmp_path, family)), WorkerSettings(**ON_A_CARD), weights
     )
     assert {each.trial for each in checks} == wanted | {"tiny model", "dense product"} <= set(TRIALS)
+
+
+def test_a_worker_checks_its_encoder_and_its_adapters_too(tmp_path):
+    def trials(folder, **settings):
+        weights = SimpleNamespace(format="BF16", is_quantized=False)
+        checks = start_up_checks(read_spec(folder), WorkerSettings(**ON_A_CARD, **settings), weights)
+        return {each.trial for each in checks}
+
+    assert trials(make_embedder(tmp_path / "embedder"), adapter_slots=2) == {"tiny encoder with mean pooling"}
+    assert trials(make_reranker(tmp_path / "reranker")) == {
+        "tiny encoder with first pooling",
+        "MLP with tanh",
+    }
+    llama = make_checkpoint(tmp_path / "llama")
+    assert trials(llama, adapter_slots=2) - trials(llama) == {"adapters"}
+    assert "adapters on 4-bit weights" in trials(llama, adapter_slots=2, quantize="int4")
+
+
+@pytest.mark.parametrize(
+    ("name", "field"), [("adapters", "adapter_slots"), ("tiny encoder with mean pooling", "token_types")]
+)
+def test_a_back_end_that_drops_adapters_or_token_types_fails(monkeypatch, name, field):
+    settings, real = WorkerSettings(backend="cpu", device="cpu", threads=1), CpuExecutor.forward
+    (check,) = (each for each in all_checks(settings) if each.name == name)
+    assert check.run(settings).status is Status.OK
+    monkeypatch.setattr(
+        CpuExecutor, "forward", lambda self, step: real(self, replace(step, **{field: step.tokens[:0]}))
+    )
+    assert check.run(settings).share_of_tolerance > 1000
 
 
 def test_quantizing_to_fp8_is_checked_with_a_scale_for_each_output(tmp_path):

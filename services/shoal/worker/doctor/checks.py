@@ -17,11 +17,12 @@ from shoal.worker.doctor.comparisons import (
 )
 from shoal.worker.doctor.outcome import Outcome
 from shoal.worker.doctor.sampler_check import sampler_against_reference
-from shoal.worker.doctor.trials import MODELS, OPERATIONS, QUANTIZED
+from shoal.worker.doctor.trials import ADAPTED, ENCODERS, MODELS, OPERATIONS, QUANTIZED
 from shoal.worker.doctor.workload import MOST_ROWS
 from shoal.worker.kernels.cache_types import CacheType
 from shoal.worker.parallel.placement import place_ranks
 from shoal.worker.runner.backends import choose_backend, choose_device
+from shoal.worker.runner.limits import adapter_limits
 
 TINY_MODEL = "tiny model"
 # What a worker may serve without, by name in logs and metrics, with the setting that turns each off.
@@ -87,35 +88,41 @@ def all_checks(settings: WorkerSettings) -> list[Check]:
             Check(f"{each.label} KV cache", "attention", flags=plain | {"kv_cache_dtype": each.label})
         )
     checks.append(_sampler_check(settings))
-    checks += [Check(name, name, flags=launched) for name in MODELS]
+    checks += [Check(name, name, flags=launched) for name in MODELS | ADAPTED]
     if not is_triton:  # On a CPU, `reference` has no other judge than itself.
         checks.append(NUMPY_CHECK)
     if is_triton and not settings.no_graphs:
-        checks += [Check(f"{name} in graphs", name) for name in (*MODELS, "experts")]
+        checks += [Check(f"{name} in graphs", name) for name in (*MODELS, "adapters", "experts")]
     if is_triton and not settings.no_tuning:
         checks.append(_tuning_check("4-bit MLP"))
     if settings.deterministic or settings.backend == "cpu":
-        checks += [_batching_check(name) for name in (*MODELS, "experts", "4-bit MLP", "FP8 MLP")]
+        checks += [_batching_check(name) for name in (*MODELS, *ADAPTED, "experts", "4-bit MLP", "FP8 MLP")]
     return checks + _rank_checks(settings)
 
 
 def start_up_checks(spec: ModelSpec, settings: WorkerSettings, weights: WeightSizes) -> list[Check]:
     """For the triton back end: the kinds of kernel that this model needs, as these settings run them."""
     has_experts = any(isinstance(layer.feed_forward, Mixture) for layer in spec.layers)
-    if settings.quantize or weights.is_quantized:
+    if is_quantized := bool(settings.quantize or weights.is_quantized):
         forms = ["FP8"] if settings.quantize == "fp8" else _forms_of(settings.quantize or weights.format)
         products = [f"{form} {part}" for part in ["MLP"] + ["experts"] * has_experts for form in forms]
     else:  # cuBLAS multiplies dense floats, and has nothing to tune.
         products = ["MLP with SiLU"] * settings.deterministic + ["experts"] * has_experts
-    checks = _rank_checks(settings) or [Check(TINY_MODEL, TINY_MODEL)]
+    model = ENCODERS.get(spec.pooling.mode, TINY_MODEL) if spec.pooling else TINY_MODEL
+    checks = _rank_checks(settings) or [Check(model, model)]
     checks += [_tuning_check(name) for name in products[-1:]]
     if is_interpreted(settings):  # Each check takes seconds there.
         return checks
     mixers = dict.fromkeys(_trial_of(layer.mixer, spec) for layer in spec.layers)
-    others = [Check(name, name) for name in (*mixers, *products)]
-    others.append(Check(f"{TINY_MODEL} outside graphs", TINY_MODEL, flags={"no_graphs": True}))
-    others.append(_sampler_check(settings))
-    return checks + others + [_batching_check(TINY_MODEL)] * settings.deterministic
+    names = [*([] if spec.bidirectional else mixers), *products]
+    if spec.pooling and spec.pooling.head:
+        names.append("MLP with tanh")
+    if adapter_limits(spec, settings, on_gpu=True)[0]:
+        names.append("adapters on 4-bit weights" if is_quantized else "adapters")
+    others = [Check(name, name) for name in names]
+    others.append(Check(f"{model} outside graphs", model, flags={"no_graphs": True}))
+    others += [] if spec.pooling else [_sampler_check(settings)]
+    return checks + others + [_batching_check(model)] * settings.deterministic
 
 
 def _sampler_check(settings: WorkerSettings) -> Check:

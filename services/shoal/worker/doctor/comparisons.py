@@ -11,14 +11,17 @@ from shoal.models.spec import Mlp, ModelSpec
 from shoal.worker.doctor.outcome import Outcome, Status
 from shoal.worker.doctor.plain_model import plain_logits
 from shoal.worker.doctor.tolerances import tolerance, worst_error
-from shoal.worker.doctor.trial_weights import QuantizedTrialWeights, TrialWeights
+from shoal.worker.doctor.trial_weights import QuantizedTrialWeights, TrialWeights, random_adapter
 from shoal.worker.doctor.trials import ATTENTION, MLP, TRIALS, Ops, Probe, Trial, Weights, tiny_spec
 from shoal.worker.doctor.workload import Workload
 from shoal.worker.kernels.backend import Executor, ForwardPass, WeightStore
 from shoal.worker.parallel.placement import open_device
+from shoal.worker.runner.adapter_layout import AdapterLayout
 from shoal.worker.runner.backends import open_backend
 from shoal.worker.runner.decoder import Decoder
 from shoal.worker.runner.weight_loading import load_weights
+
+_ADAPTER_RANKS = (5, 16)  # by slot
 
 
 def against_reference(name: str, settings: WorkerSettings) -> Outcome:
@@ -71,7 +74,8 @@ def across_ranks(name: str, settings: WorkerSettings) -> Outcome:
 
 
 def workload_of(trial: Trial, settings: WorkerSettings) -> Workload:
-    return Workload.mixed(trial.spec, whole_model=not trial.probe, brief=is_interpreted(settings))
+    workload = Workload.mixed(trial.spec, whole_model=not trial.probe, brief=is_interpreted(settings))
+    return replace(workload, adapted=trial.adapted)
 
 
 def is_interpreted(settings: WorkerSettings) -> bool:
@@ -81,7 +85,16 @@ def is_interpreted(settings: WorkerSettings) -> bool:
 def start(trial: Trial, workload: Workload, settings: WorkerSettings) -> Executor:
     backend = open_backend(trial.spec, settings)
     backend.compile()
-    return backend.executor(build_model(trial, backend.store()), workload.page_counts, workload.state_count)
+    model = build_model(trial, backend.store())
+    if not trial.adapted:
+        return backend.executor(model, workload.page_counts, workload.state_count)
+    assert isinstance(model, Decoder)
+    layout = AdapterLayout(trial.spec, len(_ADAPTER_RANKS), max(_ADAPTER_RANKS))
+    room = layout.room(model.adaptable_matrices())
+    executor = backend.executor(model, workload.page_counts, workload.state_count, room)
+    for slot, rank in enumerate(_ADAPTER_RANKS):
+        executor.load_adapter(slot, layout.updates(random_adapter(trial.spec, rank)))
+    return executor
 
 
 def build_model(trial: Trial, store: WeightStore[Any, Any]) -> ForwardPass[Any, Any]:

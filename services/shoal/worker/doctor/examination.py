@@ -11,7 +11,7 @@ from shoal.worker.doctor import machine
 from shoal.worker.doctor.check_process import CallFailedError, CheckProcess
 from shoal.worker.doctor.checks import OPTIONAL_PARTS, Check, all_checks, fallbacks, resolved
 from shoal.worker.doctor.outcome import Outcome, Status
-from shoal.worker.doctor.trials import QUANTIZED
+from shoal.worker.doctor.trials import ADAPTED, ENCODERS, QUANTIZED
 from shoal.worker.host.gpus import gpu_warning
 
 # Each of these costs a new process, and a fault in a common kernel would fail nearly every check.
@@ -170,6 +170,10 @@ def _features_to_avoid(checks: Sequence[Check], settings: WorkerSettings) -> lis
             features.append(f"--kv-cache-dtype {cache_type}")
         elif check.trial in QUANTIZED:
             features.append(f"{check.trial.rpartition(' ')[0]} weights")
+        elif check.trial in ADAPTED:
+            features.append("adapters")
+        elif check.trial in ENCODERS.values():
+            features.append("embedders and rerankers")
         elif check.starts_ranks:
             features.append("--tensor-parallel")
         elif check.compares_batchings and settings.deterministic:

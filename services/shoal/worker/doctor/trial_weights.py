@@ -5,9 +5,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
+from shoal.checkpoint.lora import LoraAdapter, LoraFactors
 from shoal.checkpoint.quantized_matrix import BLOCK, Coding, GroupValues, QuantizedMatrix, Weight
 from shoal.checkpoint.tensors import BFLOAT16, Tensor, widen
 from shoal.checkpoint.weights import RandomWeights
+from shoal.models.adaptable import AdaptableLayers
 from shoal.models.declarations import list_matrices
 from shoal.models.parameters import Role
 from shoal.models.spec import ModelSpec
@@ -61,7 +63,8 @@ class TrialWeights(RandomWeights):
         if values.ndim == 1:
             uneven = np.random.default_rng(_seed(name)).integers(-32, 32, len(values)) / 64
             return (uneven + (self._parameters[name].neutral or 0)).astype(np.float32)
-        if name.removesuffix(".weight") in (self.spec.names.embedding, self.spec.names.positions):
+        names = self.spec.names
+        if name.removesuffix(".weight") in (names.embedding, names.positions, names.token_types):
             return ((widen(values) * 16).view(np.uint32) >> 16).astype(BFLOAT16)
         return values
 
@@ -83,6 +86,21 @@ class QuantizedTrialWeights:
             return self._floats.read(name)
         outputs, inputs = self._shapes[name]
         return random_quantized(self._form, outputs, inputs, _seed(name))
+
+
+def random_adapter(spec: ModelSpec, rank: int) -> LoraAdapter:
+    """On every layer. An update is about half as large as the layer's own output."""
+    layers, chance = AdaptableLayers(spec), np.random.default_rng(rank)
+
+    def values(outputs: int, inputs: int) -> Tensor:
+        drawn = chance.standard_normal((outputs, inputs), np.float32) / np.float32(inputs**0.5)
+        return (drawn.view(np.uint32) >> 16).astype(BFLOAT16)
+
+    factors = {
+        name: LoraFactors(values(rank, inputs), values(outputs, rank), 0.5)
+        for name, (outputs, inputs) in layers.shapes.items()
+    }
+    return LoraAdapter(f"rank {rank}", factors)
 
 
 def _seed(name: str) -> int:

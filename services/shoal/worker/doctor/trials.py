@@ -12,6 +12,7 @@ from typing import Any
 from shoal.checkpoint.quantized_matrix import DOUBLED_FP4, FP8, INT4, INT8, Coding
 from shoal.checkpoint.tensors import BFLOAT16, FLOAT16, FLOAT32
 from shoal.common.diffusion_blocks import DiffusionBlocks
+from shoal.common.pooling import PoolingMode
 from shoal.models.rope import Rope
 from shoal.models.spec import (
     Activation,
@@ -24,12 +25,14 @@ from shoal.models.spec import (
     Mlp,
     ModelSpec,
     Norm,
+    Pooling,
     QueryGrowth,
     ShortConvolution,
 )
 from shoal.models.tensor_names import TensorNames
 from shoal.models.weights import ModelWeights
 from shoal.worker.doctor.trial_weights import Form
+from shoal.worker.doctor.workload import MOST_ROWS
 from shoal.worker.kernels.operations import Operations
 from shoal.worker.runner.mixers import Mixing
 
@@ -43,6 +46,7 @@ CONTEXT = 1024
 NORM = Norm(epsilon=1e-5)
 ATTENTION = Attention(heads=4, kv_heads=2, head_size=128, scale=128**-0.5, rope=Rope(10_000))
 MLP = Mlp(size=384)
+_ONE_UP_NAME = TensorNames(gate_up=("gate_up_proj",))  # It serves with gates and without.
 _WINDOWED = Attention(
     heads=4,
     kv_heads=1,
@@ -99,6 +103,7 @@ class Trial:
     form: Form | None = None  # of its matrices, if they are quantized
     # How many of a single operation's rounding errors its results may be off by; see tolerances.py.
     depth: float = 1
+    adapted: bool = False  # whether a whole model's sequences run with adapters, of which one has none
 
 
 def tiny_spec(*mixers: Mixer, feed_forward: Mlp | Mixture = MLP, **fields: Any) -> ModelSpec:
@@ -146,12 +151,33 @@ def _mixer(ops: Ops, x: Any, weights: Weights) -> Any:
 
 
 def _mlp_trial(embedding_scale: float = 1, **fields: Any) -> Trial:
-    names = TensorNames(gate_up=("gate_up_proj",))  # One name serves with gates and without.
-    spec = tiny_spec(feed_forward=replace(MLP, **fields), embedding_scale=embedding_scale, names=names)
+    spec = tiny_spec(feed_forward=replace(MLP, **fields), embedding_scale=embedding_scale, names=_ONE_UP_NAME)
     return Trial(spec, _mlp)
 
 
 _SCALED_LAYER = Layer(mixer=ATTENTION, feed_forward=MLP, norm=NORM, scaled=True)
+_ENCODER_LAYER = Layer(
+    mixer=Attention(heads=4, kv_heads=4, head_size=64, scale=64**-0.5, rope=None, qkv_bias=True),
+    feed_forward=replace(MLP, activation=Activation.GELU, gated=False, bias=True),
+    norm=replace(NORM, centered=True),
+    norms_after=True,
+)
+
+
+def _encoder_trial(mode: PoolingMode) -> Trial:
+    spec = tiny_spec(
+        layers=(_ENCODER_LAYER,),
+        final_norm=_ENCODER_LAYER.norm,
+        tied_embeddings=True,
+        context_length=MOST_ROWS,
+        learned_positions=MOST_ROWS,
+        token_types=2,
+        bidirectional=True,
+        pooling=Pooling(mode=mode),
+        names=_ONE_UP_NAME,
+    )
+    return Trial(spec, depth=2)
+
 
 OPERATIONS = {
     "embeddings": Trial(tiny_spec(learned_positions=CONTEXT, embedding_scale=1.5), _positions),
@@ -163,6 +189,7 @@ OPERATIONS = {
     "MLP with GELU": _mlp_trial(activation=Activation.GELU_TANH),
     "MLP with clamped SiLU": _mlp_trial(4, activation=Activation.CLAMPED_SILU, bias=True),
     "MLP without gates": _mlp_trial(activation=Activation.GELU_TANH, gated=False, bias=True),
+    "MLP with tanh": _mlp_trial(activation=Activation.TANH, gated=False, bias=True),
     "experts": Trial(tiny_spec(feed_forward=_EXPERTS), _experts),
     "experts in groups": Trial(tiny_spec(feed_forward=_GROUPED_EXPERTS), _experts),
     "attention": Trial(tiny_spec(), _mixer, depth=2),
@@ -181,4 +208,10 @@ MODELS = {
     "tiny model": Trial(tiny_spec(), depth=2),
     "tiny hybrid model": Trial(tiny_spec(_WINDOWED, _LATENT, _CONVOLUTION, _DELTA_NET), depth=4),
 }
-TRIALS = OPERATIONS | QUANTIZED | MODELS
+ENCODERS = {mode: f"tiny encoder with {mode} pooling" for mode in PoolingMode if mode != PoolingMode.LAST}
+MODELS |= {name: _encoder_trial(mode) for mode, name in ENCODERS.items()}
+ADAPTED = {
+    "adapters": Trial(tiny_spec(), depth=3, adapted=True),
+    "adapters on 4-bit weights": Trial(tiny_spec(), form=FORMS["4-bit"], depth=3, adapted=True),
+}
+TRIALS = OPERATIONS | QUANTIZED | MODELS | ADAPTED

@@ -10,7 +10,7 @@ import numpy as np
 from shoal.checkpoint.tensors import Tensor
 from shoal.common.page_hashes import PAGE_SIZE
 from shoal.models.spec import ModelSpec
-from shoal.worker.engine.step import NO_STATE, Draw, Ints, PageTables, Sampling, Step
+from shoal.worker.engine.step import NO_ADAPTER, NO_STATE, Draw, Ints, PageTables, Sampling, Step
 from shoal.worker.kernels.backend import Executor
 
 MOST_ROWS = 128  # in a step
@@ -19,6 +19,9 @@ _LOGIT_INTERVAL, _LOGITS_AT_END = 16, 7
 # The rows that each sequence feeds in each step. A run of over 32 takes attention's wide tiles.
 _STEPS = (*[(MOST_ROWS, 0, 0)] * 4, (100, 3, 0), (1, 1, 40), (1, 1, 1), (3, 1, 0), (1, 1, 1), (1, 0, 0))
 _BRIEF_STEPS = ((36, 3, 0), (1, 1, 6), (1, 1, 1))
+_WHOLE_STEPS = ((41, 0, 3), (0, MOST_ROWS, 0))  # for an encoder, which feeds each sequence once
+_BRIEF_WHOLE_STEPS = ((36, 0, 3), (0, 9, 0))
+_ADAPTER_SLOTS = np.array([1, NO_ADAPTER, 0], np.int32)  # by sequence
 
 Place = tuple[int, int]  # a sequence, and a position in it
 
@@ -28,10 +31,13 @@ class Workload:
     spec: ModelSpec
     steps: Sequence[Sequence[int]]  # how many rows each sequence feeds in each step
     whole_model: bool  # If so, only some rows have logits, and draws feed the next step, as in serving.
+    adapted: bool = False
 
     @classmethod
     def mixed(cls, spec: ModelSpec, whole_model: bool, brief: bool) -> Self:
         """A `brief` one is for where time is short. It has too few keys for attention to split them much."""
+        if spec.feeds_whole_sequences:
+            return cls(spec, _BRIEF_WHOLE_STEPS if brief else _WHOLE_STEPS, whole_model)
         steps = _BRIEF_STEPS if brief else _STEPS
         return cls(
             spec, [[count + -count % spec.block_size for count in each] for each in steps], whole_model
@@ -39,6 +45,7 @@ class Workload:
 
     def one_by_one(self, chunk: int = 28) -> Self:
         """The same sequences in another batching: each by itself, and cut elsewhere."""
+        chunk = MOST_ROWS if self.spec.feeds_whole_sequences else chunk
         steps = [
             [min(chunk, len(tokens) - start) * (each == number) for each in range(SEQUENCES)]
             for number, tokens in enumerate(self.tokens)
@@ -76,7 +83,7 @@ class Workload:
             executor.forward(step)
             wanted = [places[row] for row in step.logit_rows]
             logits.update(zip(wanted, executor.logits(), strict=True))
-            if self.whole_model:
+            if self.whole_model and not self.spec.pooling:
                 drawn = {(number, at + 1): draw for draw, (number, at) in enumerate(wanted)}
                 given = [int(self.tokens[number].take(at, mode="wrap")) for number, at in drawn]
                 executor.sample([Draw(Sampling(), given=each) for each in given])()
@@ -90,6 +97,8 @@ class Workload:
 
     def _has_logits(self, place: Place) -> bool:
         number, at = place
+        if self.spec.pooling:
+            return at == 0
         is_late = at >= len(self.tokens[number]) - _LOGITS_AT_END // (1 + number)
         return not self.whole_model or at % _LOGIT_INTERVAL == 0 or is_late
 
@@ -114,6 +123,10 @@ class Workload:
             page_tables=PageTables.whole(np.tile(self._pages[running], (groups, 1, 1))),
             logit_rows=np.flatnonzero(list(map(self._has_logits, places))).astype(np.int32),
         )
+        if self.spec.token_types:
+            step = replace(step, token_types=(positions > 1 + 9 * sequences).astype(np.int32))
+        if self.adapted:
+            step = replace(step, adapter_slots=_ADAPTER_SLOTS[running])
         if not self.state_count:
             return step
         targets = np.full(len(places), NO_STATE, np.int32)

@@ -6,6 +6,7 @@ that function should give, in float64. No size divides a vector.
 
 import math
 import os
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,6 +16,7 @@ from shoal.common.settings import WorkerSettings
 from shoal.models.rope import Rope
 from shoal.models.spec import Activation, Attention, Layer, Mlp, ModelSpec, Norm
 from shoal.models.weights import MlpWeights, NormWeights
+from shoal.worker.kernels.adapters import AdaptableMatrix, AdapterRoom, LowRank
 from shoal.worker.runner.backends import open_backend
 
 ROWS, WIDTH = 44, 70
@@ -26,6 +28,10 @@ ACTIVATIONS = {
     Activation.GELU_TANH: lambda x: x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
     Activation.SIGMOID: lambda x: sigmoid(x),
 }
+ENCODER_ACTIVATIONS = {
+    Activation.GELU: lambda x: x / 2 * (1 + np.vectorize(math.erf)(x / math.sqrt(2))),
+    Activation.TANH: np.tanh,
+}
 
 
 class Bench:
@@ -33,6 +39,7 @@ class Bench:
 
     def __init__(self, store):
         self._store, self._chance = store, np.random.default_rng(0)
+        self.adaptable, self.updates = [], [{}, {}]  # the room's matrices, and each slot's updates of them
 
     def values(self, *shape):
         return self._chance.standard_normal(shape).astype(np.float32)
@@ -47,6 +54,19 @@ class Bench:
         weight = self.values(outputs, inputs) * gain / inputs**0.5
         bias = self.values(outputs) if biased else None
         return self._store.matrix([weight], bias, gated), lambda x: x @ weight.T + (bias if biased else 0)
+
+    def adapted_linear(self, outputs, inputs, runs_by_slot, gated=False):
+        """Each run is an update's first output, its end and its rank. The function takes each row's slot."""
+        matrix, apply = self.linear(outputs, inputs, biased=True, gated=gated)
+        changes = np.zeros((len(self.updates) + 1, outputs, inputs))  # The last is for NO_ADAPTER.
+        for slot, runs in enumerate(runs_by_slot):
+            for first, end, rank in runs:
+                down, up = self.values(rank, inputs) / np.float32(inputs**0.5), self.values(end - first, rank)
+                update = LowRank(first_output=first, down=down, up=up, scale=0.5 / rank)
+                self.updates[slot].setdefault(len(self.adaptable), []).append(update)
+                changes[slot, first:end] = update.scale * up.astype(np.float64) @ down
+        self.adaptable.append(AdaptableMatrix(matrix=matrix, inputs=inputs, outputs=outputs, most_updates=3))
+        return matrix, lambda x, slots: apply(x) + np.einsum("roi,ri->ro", changes[slots], x)
 
     def head_matrices(self, heads, outputs, inputs):
         weights = self.values(heads, outputs, inputs) / inputs**0.5
@@ -86,7 +106,9 @@ class Bench:
             if clamps:
                 gates = np.minimum(first, 7)
                 return apply_down(gates * sigmoid(1.702 * gates) * (second.clip(-7, 7) + 1))
-            return apply_down(ACTIVATIONS[spec.activation](first) * (second if spec.gated else 1))
+            return apply_down(
+                (ACTIVATIONS | ENCODER_ACTIVATIONS)[spec.activation](first) * (second if spec.gated else 1)
+            )
 
         return MlpWeights(spec, up, down), apply
 
@@ -123,6 +145,7 @@ def start_case(case, backend_name, tokens=TOKENS, threads=1, pages=4, dtype=None
     options = case.keywords
     attentions = options.get("layers", [options.get("attention", PLAIN)])
     spec = spec_of(*attentions, block_size=options.get("block_size"), context_length=16 * pages)
+    spec = replace(spec, **options.get("spec", {}))
     settings = WorkerSettings(
         backend=backend_name,
         device=device_for(backend_name),
@@ -136,4 +159,8 @@ def start_case(case, backend_name, tokens=TOKENS, threads=1, pages=4, dtype=None
     table, values = bench.table(WIDTH, poisoned=backend_name == "cpu")
     run, expected = case(bench, values[tokens])
     model = SimpleNamespace(forward=lambda ops: run(ops, ops.embed(table, 1)))
-    return backend.executor(model, [pages]), expected
+    room = AdapterRoom(slots=2, most_rank=20, matrices=bench.adaptable) if bench.adaptable else None
+    executor = backend.executor(model, [pages], 0, room)
+    for slot, updates in enumerate(bench.updates if room else ()):
+        executor.load_adapter(slot, updates)
+    return executor, expected

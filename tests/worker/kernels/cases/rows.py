@@ -6,7 +6,15 @@ import numpy as np
 
 from shoal.models.spec import Activation, Mixture, Mlp, QueryGrowth
 from shoal.models.weights import MixtureWeights
-from tests.worker.kernels.cases.bench import ACTIVATIONS, ROWS, TOKENS, WIDTH, sigmoid, softmax
+from tests.worker.kernels.cases.bench import (
+    ACTIVATIONS,
+    ENCODER_ACTIVATIONS,
+    ROWS,
+    TOKENS,
+    WIDTH,
+    sigmoid,
+    softmax,
+)
 
 
 def embed(bench, x):
@@ -152,6 +160,10 @@ ROW_CASES = {
         )
         for activation in (Activation.SILU, Activation.GELU_TANH)
         for gated in (True, False)
+    },
+    **{
+        f"project_up, {activation}": partial(project_up, activation=activation, gated=False, bias=True)
+        for activation in ENCODER_ACTIVATIONS
     },
     "experts, softmax": partial(mix_experts, adds=False, normalised=False),
     "experts, in groups": partial(mix_experts, adds=True, normalised=True, **GROUPED),
