@@ -9,11 +9,13 @@ import pytest
 from huggingface_hub import hf_hub_download, snapshot_download
 
 from scripts.train_tiny_diffusion import FOLDER as TINY_DIFFUSION
-from shoal.checkpoint.hub import fetch, pinned
+from shoal.checkpoint.hub import fetch, fetch_adapter, pinned
 from shoal.checkpoint.model_card import read_card
 from shoal.checkpoint.tokenizer_files import load_tokenizer
 from shoal.common.errors import SetupError
 from shoal.common.settings import ModelSettings
+from tests.adapters import make_adapter
+from tests.embedders import make_embedder, write_json
 from tests.mock_hub import HANG_UP, MockHub
 
 NAME = "some/model"
@@ -182,3 +184,50 @@ def test_a_model_without_a_generation_config_is_complete_without_one(hub, files)
     folder = fetch(NAME, weights=True)
     hub.requests.clear()
     assert (fetch(NAME, weights=True), hub.requests) == (folder, [])
+
+
+@pytest.mark.parametrize("tokenizer_file", ["tokenizer.json", "vocab.txt"])
+def test_an_embedder_comes_with_its_modules_configs_and_without_its_exports(hub, tmp_path, tokenizer_file):
+    files = make_embedder(tmp_path / "files", pooling="cls")
+    (files / "tokenizer.json").rename(files / tokenizer_file)
+    wanted = contents(files)
+    for copy in {"onnx/config.json", "openvino/model.xml", "vocab.txt"} - {tokenizer_file}:
+        write_json(files / copy, "unwanted")
+    hub.publish(NAME, files)
+    assert contents(fetch(NAME, weights=True)) == wanted
+
+
+def test_a_cached_encoder_is_not_served_offline_while_it_may_lack_its_pooling(hub, tmp_path):
+    hub.publish(NAME, make_embedder(tmp_path / "files", pooling="cls"))
+    for file in ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"):
+        hf_hub_download(NAME, file)
+    hub.failure = 403
+    with pytest.raises(SetupError, match=r"the cached copy lacks modules\.json"):
+        fetch(NAME, weights=True)
+
+
+def test_an_adapter_is_fetched_by_its_newest_commit_and_then_needs_no_hub(hub, tmp_path):
+    folder = make_adapter(tmp_path / "adapter", TINY_DIFFUSION)
+    hub.publish(NAME, folder)
+    fetch_adapter(NAME, newest=True)
+    wanted = contents(make_adapter(folder, TINY_DIFFUSION, seed=1))
+    write_json(folder / "checkpoint-100/adapter_config.json", "unwanted")
+    commit = hub.publish(NAME, folder)
+    assert contents(fetched := fetch_adapter(NAME, newest=True)) == wanted
+    hub.failure = 403
+    assert pinned(NAME, fetched) == f"{NAME}@{commit}"
+    assert fetch_adapter(pinned(NAME, fetched)) == fetched
+
+
+def test_what_is_no_adapter_is_refused_before_any_download(hub, files, tmp_path):
+    write_json(tmp_path / "pickled/adapter_config.json", {})
+    (tmp_path / "pickled/adapter_model.bin").touch()
+    for folder, reason in [
+        (files, "has no adapter_config.json"),
+        (tmp_path / "pickled", "only pickled weights"),
+    ]:
+        hub.publish(NAME, folder)
+        for source in (NAME, str(folder)):
+            with pytest.raises(SetupError, match=reason):
+                fetch_adapter(source, newest=True)
+    assert not [path for path in hub.requests if "/resolve/" in path]

@@ -14,8 +14,10 @@ import torch
 from tokenizers import Tokenizer
 
 from shoal.common.errors import SetupError
+from tests.adapters import make_adapter
 from tests.checkpoints import make_checkpoint, rewrite, spoil
 from tests.cli.processes import gone
+from tests.embedders import make_embedder, make_reranker
 from tests.gguf_files import write_gguf
 from tests.harness import wait_until
 from tests.worker.models.driving import greedy, open_runner
@@ -95,6 +97,13 @@ def check_quantized_logits(group, folder, model):
         np.testing.assert_allclose(own, whole, rtol=0, atol=1e-4, strict=True)
 
 
+def check_adapter(group, folder, model):
+    family, config = (MODELS | LAYER_KINDS)[model]
+    base = make_checkpoint(folder / "base", family, **config)
+    step = partial(work.adapted_step, make_adapter(folder / "adapter", base, targets=[""], strength=0.3))
+    np.testing.assert_allclose(group.run(base, step), step(open_runner(base, "reference")), rtol=0, atol=2e-4)
+
+
 class SharedRanks:
     """Each subclass ends its ranks in its own test, which comes last."""
 
@@ -114,6 +123,9 @@ class SharedRanks:
     def test_quantized_weights_match_one_device(self, group, tmp_path, model):
         check_quantized_logits(group, tmp_path, model)
 
+    def test_an_adapter_matches_one_device(self, group, tmp_path):
+        check_adapter(group, tmp_path, "tied, with an odd vocabulary")
+
 
 class TestTwoRanks(SharedRanks):
     count = 2
@@ -121,6 +133,17 @@ class TestTwoRanks(SharedRanks):
     @pytest.mark.parametrize("model", LAYER_KINDS)
     def test_each_kind_of_layer_matches_one_device(self, group, tmp_path, model):
         check_logits(group, tmp_path, model)
+
+    @pytest.mark.parametrize("model", ["GPT-2", *list(LAYER_KINDS)[:9]])
+    def test_an_adapter_of_each_kind_of_layer_matches_one_device(self, group, tmp_path, model):
+        check_adapter(group, tmp_path, model)
+
+    @pytest.mark.parametrize("make", [make_embedder, make_reranker])
+    def test_an_encoder_matches_one_device(self, group, tmp_path, make):
+        wanted = work.pooled_step(open_runner(make(tmp_path, "xlm-roberta"), "reference"))
+        np.testing.assert_allclose(
+            group.run(tmp_path, work.pooled_step), wanted, rtol=0, atol=1e-4, strict=True
+        )
 
     def test_rearranged_matrices_may_have_any_quantized_form(self, group, tmp_path):
         check_quantized_logits(group, tmp_path, "latent attention")

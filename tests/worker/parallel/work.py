@@ -21,7 +21,7 @@ from shoal.worker.engine.step import NO_STATE, Draw, Sampling
 from shoal.worker.parallel import process_group
 from shoal.worker.parallel.shard import Shard
 from tests.quantized import RandomQuantizedWeights
-from tests.worker.models.driving import Feed, greedy, make_step, random_tokens
+from tests.worker.models.driving import Feed, forward, greedy, make_step, random_tokens
 
 COLLECTIVE = re.compile("all_|broadcast|gather|scatter|reduce$|reduce_scatter|i?send|i?recv")
 
@@ -101,6 +101,18 @@ def three_steps_quantized(folder, runner):
     runner._open = lambda *_: RandomQuantizedWeights(read_spec(folder))
     runner.load(folder, runner.check(folder))
     return three_steps(runner)[1:]
+
+
+def adapted_step(adapter, runner):
+    runner.load_adapter(1, runner.open_adapter(adapter))
+    tokens = random_tokens(12, runner.vocab_size)
+    forward(runner, Feed(tokens, 0, [0]), Feed(tokens, 0, [1], adapter_slot=1))
+    return runner.logits()
+
+
+def pooled_step(runner):
+    forward(runner, Feed(random_tokens(12, runner.vocab_size), 0, [0], [0]), Feed([7, 319], 0, [1], [0]))
+    return runner.logits()
 
 
 def touch_when_freed(file, runner):
