@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import regex
+import regex  # type: ignore[import-untyped]
 
 from shoal.checkpoint.files import read_json
 from shoal.common.errors import SetupError

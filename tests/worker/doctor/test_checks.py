@@ -116,19 +116,17 @@ def test_a_worker_checks_its_encoder_and_its_adapters_too(tmp_path):
         checks = start_up_checks(read_spec(folder), WorkerSettings(**ON_A_CARD, **settings), weights)
         return {each.trial for each in checks}
 
-    assert trials(make_embedder(tmp_path / "embedder"), adapter_slots=2) == {"tiny encoder with mean pooling"}
+    assert trials(make_embedder(tmp_path / "embedder"), adapter_slots=2) == {"mean pooling"}
     assert trials(make_reranker(tmp_path / "reranker")) == {
-        "tiny encoder with first pooling",
+        "first pooling",
         "MLP with tanh",
     }
     llama = make_checkpoint(tmp_path / "llama")
     assert trials(llama, adapter_slots=2) - trials(llama) == {"adapters"}
-    assert "adapters on 4-bit weights" in trials(llama, adapter_slots=2, quantize="int4")
+    assert "adapters on 4 bits" in trials(llama, adapter_slots=2, quantize="int4")
 
 
-@pytest.mark.parametrize(
-    ("name", "field"), [("adapters", "adapter_slots"), ("tiny encoder with mean pooling", "token_types")]
-)
+@pytest.mark.parametrize(("name", "field"), [("adapters", "adapter_slots"), ("mean pooling", "token_types")])
 def test_a_back_end_that_drops_adapters_or_token_types_fails(monkeypatch, name, field):
     settings, real = WorkerSettings(backend="cpu", device="cpu", threads=1), CpuExecutor.forward
     (check,) = (each for each in all_checks(settings) if each.name == name)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from shoal.checkpoint.weights import WeightSizes
+from shoal.common.pooling import PoolingMode
 from shoal.common.settings import WorkerSettings
 from shoal.models.spec import Attention, DeltaNet, Mixer, Mixture, ModelSpec
 from shoal.worker.doctor.comparisons import (
@@ -108,7 +109,9 @@ def start_up_checks(spec: ModelSpec, settings: WorkerSettings, weights: WeightSi
         products = [f"{form} {part}" for part in ["MLP"] + ["experts"] * has_experts for form in forms]
     else:  # cuBLAS multiplies dense floats, and has nothing to tune.
         products = ["MLP with SiLU"] * settings.deterministic + ["experts"] * has_experts
-    model = ENCODERS.get(spec.pooling.mode, TINY_MODEL) if spec.pooling else TINY_MODEL
+    model = TINY_MODEL
+    if spec.pooling and spec.feeds_whole_sequences:
+        model = ENCODERS.get(spec.pooling.mode, ENCODERS[PoolingMode.FIRST])
     checks = _rank_checks(settings) or [Check(model, model)]
     checks += [_tuning_check(name) for name in products[-1:]]
     if is_interpreted(settings):  # Each check takes seconds there.
@@ -118,7 +121,7 @@ def start_up_checks(spec: ModelSpec, settings: WorkerSettings, weights: WeightSi
     if spec.pooling and spec.pooling.head:
         names.append("MLP with tanh")
     if adapter_limits(spec, settings, on_gpu=True)[0]:
-        names.append("adapters on 4-bit weights" if is_quantized else "adapters")
+        names.append("adapters on 4 bits" if is_quantized else "adapters")
     others = [Check(name, name) for name in names]
     others.append(Check(f"{model} outside graphs", model, flags={"no_graphs": True}))
     others += [] if spec.pooling else [_sampler_check(settings)]

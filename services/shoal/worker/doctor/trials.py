@@ -208,10 +208,11 @@ MODELS = {
     "tiny model": Trial(tiny_spec(), depth=2),
     "tiny hybrid model": Trial(tiny_spec(_WINDOWED, _LATENT, _CONVOLUTION, _DELTA_NET), depth=4),
 }
-ENCODERS = {mode: f"tiny encoder with {mode} pooling" for mode in PoolingMode if mode != PoolingMode.LAST}
+# The names of the tiny encoders. Pooling the last row takes the same kernels as the first.
+ENCODERS = {mode: f"{mode} pooling" for mode in (PoolingMode.FIRST, PoolingMode.MEAN, PoolingMode.MAX)}
 MODELS |= {name: _encoder_trial(mode) for mode, name in ENCODERS.items()}
 ADAPTED = {
     "adapters": Trial(tiny_spec(), depth=3, adapted=True),
-    "adapters on 4-bit weights": Trial(tiny_spec(), form=FORMS["4-bit"], depth=3, adapted=True),
+    "adapters on 4 bits": Trial(tiny_spec(), form=FORMS["4-bit"], depth=3, adapted=True),
 }
 TRIALS = OPERATIONS | QUANTIZED | MODELS | ADAPTED

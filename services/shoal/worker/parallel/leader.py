@@ -57,8 +57,8 @@ class Leader(Shard):
         self._ask(Shard.try_cache, page_counts, state_count)
         self._run_on_all(Shard.start, page_counts, state_count)
 
-    def load_adapter(self, slot: int, adapter: LoraAdapter) -> None:
-        self._ask(Shard.load_adapter, slot, adapter)
+    def fill_slot(self, slot: int, adapter: LoraAdapter) -> None:
+        self._ask(Shard.fill_slot, slot, adapter)
 
     def release(self) -> None:
         self._drawn, self._unshared_draws = (), 0

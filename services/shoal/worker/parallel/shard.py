@@ -75,8 +75,8 @@ class Shard(Device):
         except RuntimeError:
             raise SetupError(f"{self._place} has no room for a KV cache of {size / 1e6:,.0f} MB") from None
 
-    def load_adapter(self, slot: int, adapter: LoraAdapter) -> None:
-        super().load_adapter(slot, self._adapter_cutter.own_part(adapter))
+    def fill_slot(self, slot: int, adapter: LoraAdapter) -> None:
+        super().fill_slot(slot, self._adapter_cutter.own_part(adapter))
 
     def share_drawn(self, count: int) -> None:
         """Queues a broadcast of rank 0's `count` drawn tokens, from device to device. No host reads them."""

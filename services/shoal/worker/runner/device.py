@@ -73,10 +73,10 @@ class Device:
     def start(self, page_counts: Sequence[int], state_count: int = 0) -> None:
         model, self._model = self._model, None  # From here on the executor owns the weights.
         assert model is not None
-        room = self._adapter_layout and self._adapter_layout.room(model.adaptable_matrices())
+        room = self._adapter_layout.room(model.adaptable_matrices()) if self._adapter_layout else None
         self._executor = self._backend.executor(model, page_counts, state_count, room)
 
-    def load_adapter(self, slot: int, adapter: LoraAdapter) -> None:
+    def fill_slot(self, slot: int, adapter: LoraAdapter) -> None:
         assert self._adapter_layout
         with out_of_memory_refused():
             self._started().load_adapter(slot, self._adapter_layout.updates(adapter))

@@ -175,7 +175,7 @@ class ModelRunner:
 
     def load_adapter(self, slot: int, adapter: LoraAdapter) -> None:
         """Replaces what the slot held. After `load` or `release`, every slot is empty."""
-        self._device.load_adapter(slot, adapter)
+        self._device.fill_slot(slot, adapter)
 
     def profile(self, path: Path) -> AbstractContextManager[list[Path]]:
         """Writes Chrome traces of the calls made inside, one for each device. Gives their paths."""

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 
 from shoal.checkpoint import tensors
+from shoal.worker.engine.step import NO_ADAPTER
 from shoal.worker.kernels.adapters import AdapterRoom, AdapterUpdates
 from shoal.worker.kernels.reference.weights import Linear
 
@@ -34,7 +35,7 @@ class TorchAdapters:
 
     def add_updates(self, x: torch.Tensor, matrix: Linear, row_slots: torch.Tensor, y: torch.Tensor) -> None:
         """Adds to y, which is the matrix's product with x, what each row's adapter changes of it."""
-        for slot in row_slots[row_slots >= 0].unique().tolist():
+        for slot in set(row_slots.tolist()) - {NO_ADAPTER}:
             rows = row_slots == slot
             for first, down, up, scale in self._slots[slot].get(id(matrix), ()):
                 y[rows, first : first + len(up)] += x[rows] @ down.T @ up.T * scale

@@ -114,7 +114,9 @@ class ReferenceBackend:
         except RuntimeError:  # Another process took the memory after it was measured.
             size = np.dot(page_counts, self.page_bytes) + state_count * self.state_bytes
             raise SetupError(f"{self._device} has no room for a KV cache of {size / 1e6:,.0f} MB") from None
-        return ReferenceExecutor(model, cache, self._tick, adapters and TorchAdapters(adapters, self._device))
+        return ReferenceExecutor(
+            model, cache, self._tick, TorchAdapters(adapters, self._device) if adapters else None
+        )
 
     def progress(self) -> int:
         return self._operations
