@@ -68,6 +68,9 @@ def test_a_stream_outlives_an_upgrade_and_the_way_back(start_cluster, old, tiny_
         assert admin.drain("w2", undo=True).success
         with pytest.raises(ShoalError, match=r"w1 .*0\.1\.0"):
             admin.update_weights(str(tiny_model))
+        assert "w1, of Shoal 0.1.0: it has no slots" in admin.load_adapter(str(tiny_model), "tuned").message
+        with pytest.raises(ShoalError, match="finish the upgrade"):
+            admin.move_name("chat", model=str(tiny_model))
     cluster.workers["w1"].terminate()
     goes_on_at(NEW)
     assert "has been silent" not in cluster.scheduler.log

@@ -53,9 +53,7 @@ async def settle():
 
 
 class Site:
-    """Also stands in for StateFile. `adapters` has the fingerprint of each source that workers can read."""
-
-    path = "state.json"
+    """`saved` is the disk. `adapters` has the fingerprint at each source that workers can read."""
 
     def __init__(self, loop):
         self.saved, self.disk_is_full, self.adapters, self.settings = None, False, {}, {}
@@ -74,7 +72,14 @@ class Site:
         return self._loop.as_process(self._process, function, *arguments)
 
     def _start(self):
-        self.cluster = Cluster(SchedulerSettings(**self.settings), self, TRACING, lambda: 1 / 0)
+        process = self._process
+
+        def write(state):
+            if self._process is process:  # A killed scheduler's tasks still run their `finally` blocks.
+                self.write(state)
+
+        file = SimpleNamespace(path="state.json", read=self.read, write=write)
+        self.cluster = Cluster(SchedulerSettings(**self.settings), file, TRACING, lambda: 1 / 0)
         self._admin = AdminService(self.cluster, CallInterceptor("admin", None, TRACING))
 
     def read(self):
@@ -154,7 +159,8 @@ class Worker:
 
     async def stop(self):
         self._lease.cancel()
-        self._site.in_scheduler(self._site.cluster.remove, self.pool, self.handle)
+        if self.pool and self.pool.workers.get(self.name) is self.handle:
+            self._site.in_scheduler(self._site.cluster.remove, self.pool, self.handle)
         await settle()
 
     def report(self, **fields):

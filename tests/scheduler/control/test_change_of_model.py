@@ -141,6 +141,8 @@ async def test_a_retirement_that_outlasts_its_call_says_why_and_ends_by_itself(s
     await site.ok("Pause", "old")
     response = await site.call("RetireModel", "old", timeout=10)
     assert (response.success, "1 request(s), which cannot end while" in response.message) == (False, True)
+    with pytest.raises(Refused, match="old is being retired"):
+        await site.call("LoadAdapter", "old", source="/sql", name="sql")
     await site.ok("Resume", "old")
     site.disk_is_full = True
     tokenizer.finish(job)

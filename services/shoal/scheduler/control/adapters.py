@@ -38,8 +38,10 @@ class Adapters:
         self._expiring: asyncio.Task[None] | None = None
         self._expire_later()
 
-    def check_name(self, name: str) -> None:
+    def _check_name(self, name: str) -> None:
         cluster = self._cluster
+        if self._pool.retiring:
+            raise RequestError(Code.FAILED_PRECONDITION, f"{self._pool.name} is being retired")
         if name in cluster.names() or cluster.pool_for_exchange(name) or name in cluster.state.moved_names:
             raise RequestError(Code.ALREADY_EXISTS, f"name: {name!r} is a model's; choose another")
         if (owner := adapter_owner(cluster, name)) and owner is not self._pool:
@@ -52,7 +54,7 @@ class Adapters:
 
     async def load(self, actions: ControlActions, source: str, name: str) -> ControlResponse:
         await self._cluster.wait_for_rejoins()
-        self.check_name(name)
+        self._check_name(name)
         if len(self._fleet.desired.adapters) >= MAX_WITH_UNNAMED:
             message = f"the pool has {MAX_WITH_UNNAMED:,} adapters, with those lately replaced or unloaded"
             raise RequestError(Code.RESOURCE_EXHAUSTED, message, retry_after=EXPIRY_ROUNDING_SECONDS)
@@ -74,7 +76,7 @@ class Adapters:
         if not all_agree(results, fingerprints, source) or not results:
             return merge(results, " any more; nothing changed")
 
-        self.check_name(name)  # Another pool's call, or a tokenizer, may have taken it meanwhile.
+        self._check_name(name)  # Another pool's call, or a tokenizer, may have taken it meanwhile.
         earlier = self._fleet.desired.named_adapters.get(name)
         self._save(_without_name(self._fleet.desired.adapters, name, adapter))
         replaced = ""

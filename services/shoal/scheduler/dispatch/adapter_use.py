@@ -14,6 +14,9 @@ class AdapterUse:
     def __init__(self) -> None:
         self._last_used: dict[str, float] = {}  # by fingerprint, on time.monotonic()
         self._jobs: Counter[str] = Counter()
+        self._availability: dict[
+            str, object
+        ] = {}  # of each adapter that has jobs, when it was last looked at
 
     def allow(self, fingerprints: Iterable[str]) -> None:
         """Sets the pool's adapters. One that is new counts as having just been used."""
@@ -37,6 +40,16 @@ class AdapterUse:
 
     def unused_seconds(self, fingerprint: str) -> float:
         return 0.0 if fingerprint in self._jobs else time.monotonic() - self._last_used[fingerprint]
+
+    def changed(self, workers: Collection[WorkerHandle]) -> set[str]:
+        """The adapters in use that other workers can serve, or fail to get, than at the last call."""
+        before, self._availability = self._availability, {}
+        for adapter in self._jobs:
+            self._availability[adapter] = [
+                (each.id, each.available, adapter in each.adapters, each.adapter_problem(adapter))
+                for each in workers
+            ]
+        return {adapter for adapter, now in self._availability.items() if now != before.get(adapter)}
 
     def why_it_cannot_run(self, job: ScheduledJob, workers: Collection[WorkerHandle]) -> RequestError | None:
         """A request that has begun waits for a worker with its adapter, since one may be about to rejoin."""

@@ -157,7 +157,8 @@ class Dispatcher:
                 models=sorted({worker.identity.model for worker in available}),
             )
         resized = (self._capacity, self._smallest_capacity, self._capacity_is_exact) != before
-        for job in [job for job in self.queue.jobs if resized or job.adapter]:
+        adapters = self.adapters.changed(self.workers.values())
+        for job in [job for job in self.queue.jobs if resized or job.adapter in adapters]:
             if error := self._why_it_can_never_run(job):
                 self._fail(job, error)
             else:

@@ -167,7 +167,7 @@ class Fleet:
 
     @property
     def _log_fields(self) -> dict[str, str]:
-        return {"pool": self.dispatcher.pool_name}
+        return {"pool": name} if (name := self.dispatcher.pool_name) else {}
 
     def _weights_for(self, newcomer: WorkerHandle) -> WeightsRef:
         """During an update, a rejoining worker keeps its loaded weights until the rollout reaches it."""
