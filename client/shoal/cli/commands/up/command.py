@@ -125,6 +125,7 @@ def _up(workers: int, **values: Any) -> None:
         if values["state_dir"] is None:
             values["state_dir"] = stack.enter_context(tempfile.TemporaryDirectory(prefix="shoal-state-"))
         cluster = plan(workers, values, stack)
+        cluster.inference_port()  # A bad certificate is refused before anything starts.
         supervisor.run(cluster, gpu_warning(cluster.workers[0]))
 
 

@@ -93,7 +93,6 @@ class Supervisor:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
                 asyncio.get_running_loop().add_signal_handler(number, self._on_signal, main)
         cluster = self._cluster
-        cluster.inference_port()  # A bad certificate is refused before a long download.
         for worker in {each.model: each for each in cluster.workers}.values():
             # In a process of its own, a download leaves no memory behind and can be interrupted.
             if reason := await Child("fetch", worker).run():
