@@ -24,7 +24,8 @@ _PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")  # They leave the 
 _ADVICE = {
     "use_dora": "merge the adapter into its base model",
     "modules_to_save": "it replaces whole layers, so merge the adapter into its base model",
-    "target_parameters": "routed experts and routers cannot be adapted",
+    "target_parameters": "routed experts and routers cannot be adapted, so merge the adapter into its base"
+    " model, or train it with target_modules that name only attention's layers",
 }
 _LARGEST_ALPHA = 1e9
 _MOST_REPEATS = 1000
