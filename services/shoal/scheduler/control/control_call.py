@@ -46,14 +46,14 @@ class ControlCall:
     deadline: float | None  # on time.monotonic(); None under no_wait
 
     def chosen_pools(self) -> list[Pool]:
-        """The pool that the call names, or else those in use and those that have yet to finish a call."""
+        """The pool that the call names, or else those in use and those with requests or calls left."""
         chosen = every_pool(self.cluster, self.options.model)
         if self.options.model:
             return chosen
         return [
             pool
             for pool in self.cluster.pools.values()
-            if pool in chosen or not self.controls[pool].changes.is_idle
+            if pool in chosen or pool.dispatcher.jobs or not self.controls[pool].changes.is_idle
         ]
 
     async def run(self, pools: Sequence[Pool], work: Work) -> pb.ControlResponse:

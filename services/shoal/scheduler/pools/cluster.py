@@ -61,8 +61,7 @@ class Cluster:
         return [
             pool
             for pool in self.pools.values()
-            if (pool in listed or pool.workers or pool.dispatcher.jobs)
-            or pool.dispatcher.tokenizers.has_early_release
+            if (pool in listed or pool.workers or pool.dispatcher.tokenizers.has_early_release)
             or (pool.name in moved_to or pool.retiring or pool.state.named_by is NamedBy.OPERATOR)
         ] or [self.first]
 
