@@ -38,7 +38,8 @@ class _Slice(NamedTuple):
 
 class _LongText(NamedTuple):
     text: str
-    limit: TokenLimit
+    name: str
+    limit: TokenLimit  # Only its `abandoned` is used.
 
 
 class InputEncoder:
@@ -63,11 +64,11 @@ class InputEncoder:
             if len(part.texts[0]) <= WINDOW:
                 yield await anext(self._slices.submit(part, deadline))
             else:
-                limit = TokenLimit(problem=name(done))
+                long_text = _LongText(part.texts[0], name(done), TokenLimit())
                 try:
-                    encoded = await anext(self._long_texts.submit(_LongText(part.texts[0], limit), deadline))
+                    encoded = await anext(self._long_texts.submit(long_text, deadline))
                 finally:
-                    limit.abandoned = True
+                    long_text.limit.abandoned = True
                 yield [encoded]
             done += len(part.texts)
 
@@ -81,7 +82,7 @@ class InputEncoder:
         yield encode() if is_quick else await asyncio.to_thread(encode)
 
     async def _encode_long_text(self, items: list[_LongText]) -> AsyncGenerator[Round[BareText], None]:
-        [(text, limit)] = items
+        [(text, name, limit)] = items
 
         def encode() -> BareText:
             ids = array("i")
@@ -92,7 +93,7 @@ class InputEncoder:
                         return BareText(ids, is_whole=False)
                     ids.extend(part)
             except RequestError as error:
-                raise invalid(f"{limit.problem} cannot be encoded: {error}") from None
+                raise invalid(f"{name} cannot be encoded: {error}") from None
             return BareText(ids)
 
         yield [await asyncio.to_thread(encode)]

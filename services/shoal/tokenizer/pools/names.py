@@ -34,7 +34,9 @@ class Names:
         # By pool: its first served name or, if every name has been moved away from it, its own.
         self._labels = {pool.name: pool.name for pool in catalog.pools}
         self._labels |= {each.pool: each.name for each in reversed(self._served)}
-        self._adapters = {pool.name: {each.fingerprint for each in pool.adapters} for pool in catalog.pools}
+        self._adapters = {  # by pool and fingerprint: an adapter's name, if it still has one
+            pool.name: {each.fingerprint: each.name for each in pool.adapters} for pool in catalog.pools
+        }
         adapters = [
             ModelChoice(each.name, self._labels[pool.name], pool.name, adapter_fingerprint=each.fingerprint)
             for pool in catalog.pools
@@ -60,13 +62,15 @@ class Names:
         return choice
 
     def find_pinned(self, pinned: ModelChoice, name: str) -> ModelChoice:
-        """`name` is the request's `model`, which now only names an adapter for people."""
+        """`name` is the request's `model`, which now only labels it in the log, in metrics and in spans."""
         adapters = self._adapters.get(pinned.pool)
         if adapters is None or (pinned.adapter_fingerprint and pinned.adapter_fingerprint not in adapters):
             raise pin_is_gone()
         label = self._labels[pinned.pool]
-        served = name if name in self._by_name and not pinned.adapter_fingerprint else label
-        return pinned._replace(name=name[:200] or label, served_name=served)
+        return pinned._replace(
+            name=name[:200] or adapters.get(pinned.adapter_fingerprint) or label,
+            served_name=name if any(each.name == name for each in self._served) else label,
+        )
 
     def wrong_kind(self, choice: ModelChoice, actual: Kind, needed: Kind) -> RequestError:
         problem = f"model {choice.name!r} is {_NOUNS[actual]}, and this call needs {_NOUNS[needed]}"
