@@ -12,6 +12,8 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Status
 from shoal.client import Client, InvalidRequest
 from shoal.v1 import admin_pb2
 from shoal.v1 import inference_pb2 as pb
+from tests.adapters import make_adapter
+from tests.embedders import make_embedder
 from tests.harness import ENDLESS, free_address, is_serving, wait_until
 
 pytestmark = pytest.mark.slow
@@ -225,6 +227,25 @@ def test_a_control_call_has_a_child_span_for_each_worker_and_an_unsampled_call_h
         "w2",
     }
     assert traced.collector.trace("4" * 32, 0) == []
+
+
+def test_spans_name_the_pool_and_the_adapter_and_each_job_of_an_embedding_has_its_own(traced, tmp_path):
+    pool = str(traced.model)
+    assert traced.admin.load_adapter(make_adapter(tmp_path / "adapter", traced.model), "tuned").success
+    trace_id = traced.client.generate("a", model="tuned", max_tokens=2).diagnostics.trace_id
+    root = wait_until(
+        lambda: [each for each in traced.collector.trace(trace_id, 1) if each.span.name == CALL]
+    )[0]
+    wanted = {"gen_ai.request.model": "tuned", "shoal.adapter.name": "tuned", "shoal.pool": pool}
+    assert wanted.items() <= root.attributes.items()
+
+    traced.add_worker(model=make_embedder(tmp_path / "embedder"), pool="embed")
+    wait_until(lambda: "embed" in [each.name for each in traced.client.list_models() if each.ready])
+    spans = traced.collector.trace(traced.client.embed(["my secret"] * 33).diagnostics.trace_id, 12)
+    assert sorted(each.attributes["shoal.inputs"] for each in spans if each.span.name == "pool") == [1, 32]
+    wanted = {"gen_ai.operation.name": "embeddings", "shoal.pool": "embed", "shoal.inputs": 33}
+    assert wanted.items() <= named(spans, "shoal.v1.InferenceService/Embed").attributes.items()
+    assert "secret" not in "".join(str(each.span) for each in spans)
 
 
 def test_a_collector_that_is_down_harms_no_request_floods_no_log_and_holds_up_no_exit(traced):
