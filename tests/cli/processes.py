@@ -34,7 +34,7 @@ class Up:
     def __init__(self, process: subprocess.Popen) -> None:
         self.process = process
         self.banner = ""
-        while "generate" not in self.banner:
+        while not re.search(r"try:\n.*\n", self.banner):
             line = process.stdout.readline()
             if not line:
                 piped_log = process.stderr.read() if process.stderr else ""  # pytest shows any other log.

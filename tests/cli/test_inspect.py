@@ -14,6 +14,7 @@ from shoal.common.settings import WorkerSettings, flag_name
 from shoal.worker.parallel.placement import open_device
 from shoal.worker.runner.model_runner import ModelRunner
 from tests.checkpoints import make_checkpoint, rewrite, tiny_config
+from tests.embedders import make_embedder
 from tests.gguf_files import write_gguf
 from tests.mock_hub import MockHub
 from tests.worker.models.driving import open_runner
@@ -233,3 +234,11 @@ def test_a_narrower_type_halves_the_sizes(report, tmp_path):
     assert narrow["backend"].endswith("float16, no graphs)")
     assert wide["weight_bytes"] == 2 * narrow["weight_bytes"]
     assert wide["cache_groups"][0]["bytes_per_token"] == 2 * narrow["cache_groups"][0]["bytes_per_token"]
+
+
+def test_an_embedder_is_described_with_its_pooling_and_its_workers_cache(shoal, report, tmp_path):
+    folder = make_embedder(tmp_path / "embedder", pooling="cls", prompts={"query": "q: "}, max_seq_length=99)
+    lines = {" ".join(line.split()) for line in shoal("inspect", folder).stdout.splitlines()}
+    assert {"Gives embeddings of 64 dimensions, normalised", "Pooling first", "Prompts query"} <= lines
+    found, runner = report(folder), open_runner(folder, kv_cache_tokens=None)
+    assert (found["context_length"], found["capacity"]["kv_cache_tokens"]) == (99, runner.cache_tokens)

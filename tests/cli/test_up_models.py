@@ -1,6 +1,10 @@
 """`shoal up` and `shoal tokenizer` with several models, and the example that uses three."""
 
+import json
 import runpy
+import shlex
+import shutil
+import subprocess
 import sys
 
 import pytest
@@ -130,3 +134,12 @@ def test_three_models_start_without_a_refusal_and_the_example_uses_them(
     best, _, _, *answer = capsys.readouterr().out.splitlines()
     assert ("pier 4" in best, any(answer)) == (True, True)
     assert "refus" not in (tmp_path / "log").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("curl"), reason="the suggested command is curl's")
+def test_a_cluster_of_one_embedder_suggests_a_command_that_embeds(tmp_path):
+    with up("--model", make_embedder(tmp_path / "embedder"), "--api-key", "secret") as cluster:
+        suggested = shlex.split(cluster.banner.splitlines()[-1].replace("YOUR_KEY", "secret"))
+        answer = json.loads(subprocess.check_output([*suggested, "--silent", "--noproxy", "*"]))
+    assert len(answer["data"]) == 1

@@ -262,7 +262,10 @@ class WorkerSettings(ModelSettings):
         None, "The most sequences that run at once. Unset: 64 on a CPU, 512 on a GPU.", "N", least=1
     )
     max_step_tokens: int | None = _flag(
-        None, "The most tokens in one forward pass. Unset: 256 on a CPU, 4096 on a GPU.", "N", least=1
+        None,
+        "The most tokens in one forward pass. Unset: 256 on a CPU (1024 for an encoder), 4096 on a GPU.",
+        "N",
+        least=1,
     )
     adapter_slots: int | None = _flag(
         None,

@@ -24,6 +24,7 @@ _WORKER_FLAGS = (
     *("device", "backend", "tensor_parallel", "context_length", "quantize", "random_weights"),
     *("kv_cache_dtype", "kv_cache_tokens", "max_running", "max_step_tokens"),
     *("dtype", "no_graphs", "no_tuning", "deterministic", "memory_share"),
+    *("adapter_slots", "max_adapter_rank"),
 )
 
 
@@ -95,7 +96,15 @@ def _rows(
     formats = {name: share for name, share in report.weight_formats.items() if share >= 0.01}
     shares = [f"{name} ({share:.0%})" for name, share in formats.items()]
     yield "Weight format", ", ".join(shares if len(formats) > 1 else formats)
-    if chat and chat.has_template:
+    if pooling := report.pooling:
+        vector = f"{pooling.dimensions:,} dimensions" + ", normalised" * pooling.normalised
+        yield (
+            "Gives",
+            "a score for a pair of texts" if pooling.kind == "reranker" else f"embeddings of {vector}",
+        )
+        yield "Pooling", pooling.mode
+        yield "Prompts", ", ".join(pooling.prompts) or "none"
+    elif chat and chat.has_template:
         yield "Tool format", chat.tool_format or "none in the template, so Shoal describes tools itself"
         yield "Reasoning", chat.reasoning_format or "none"
     else:
@@ -109,6 +118,8 @@ def _rows(
         yield "KV cache", f"{_size(group.bytes_per_token)} for {tokens}, in {layers}"
     if report.state_bytes:
         yield "Recurrent state", f"{_size(report.state_bytes)} for each sequence or snapshot"
+    if report.adapter_bytes:
+        yield "Adapter slots", f"{_size(report.adapter_bytes)} for {report.adapter_slots}"
     if capacity:
         states = f" and {capacity.recurrent_states:,} recurrent states" * bool(capacity.recurrent_states)
         yield "Runs here with", f"a KV cache of {capacity.kv_cache_tokens:,} tokens{states}"

@@ -23,7 +23,7 @@ def memory_need(worker: WorkerSettings) -> MemoryNeed:
     with open_preview(worker.source) as preview:
         report = Inspection(preview, worker).report
         _, spec = read_config_and_spec(preview.files, worker)
-    least = report.weight_bytes + process_bytes(with_nccl=worker.tensor_parallel > 1)
+    least = report.weight_bytes + report.adapter_bytes + process_bytes(with_nccl=worker.tensor_parallel > 1)
     if spec.pooling is None:
         return MemoryNeed(least, None)
     context_bytes = report.context_length * sum(group.bytes_per_token for group in report.cache_groups)
