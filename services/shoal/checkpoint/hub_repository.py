@@ -33,7 +33,7 @@ from shoal.checkpoint.gguf.names import (
     refuse_untagged,
 )
 from shoal.checkpoint.lora import ADAPTER_FILES, require_adapter_files
-from shoal.checkpoint.sentence_files import INPUT_FILES, MODEL_FILE, MODULES_FILE
+from shoal.checkpoint.sentence_files import INPUT_FILES, MODEL_FILE, MODULES_FILE, has_pooling_module
 from shoal.checkpoint.tokenizer_files import FURTHER_TEMPLATES, has_tokenizer
 from shoal.common.errors import SetupError
 from shoal.models.families import ENCODERS
@@ -43,7 +43,7 @@ log = logging.getLogger("shoal.checkpoint.hub")  # `shoal fetch` shows that modu
 # Subfolders, and files that are named "consolidated", hold further copies in other formats.
 _TOKENIZER_FILE = re.compile(r"tokenizer\.json|merges\.txt|tiktoken\.model|tekken\.json")
 _WORDPIECE_FILE = "vocab.txt"  # is needed only where there is no tokenizer.json
-_MODULE_FILE = re.compile(r"[0-9]+_[^/]*/config\.json")  # of sentence-transformers, such as 1_Pooling's
+_MODULE_FILE = re.compile(r"[^/]*(Pooling|Normalize)/config\.json")  # of sentence-transformers
 _SMALL_FILE = re.compile(
     rf"(?!consolidated)[^/]*\.json|({FURTHER_TEMPLATES}/)?[^/]*\.jinja|{_TOKENIZER_FILE.pattern}"
     rf"|{_MODULE_FILE.pattern}"
@@ -86,10 +86,11 @@ class Repository:
             return [file for file in missing if not file.startswith(f"{FURTHER_TEMPLATES}/")]
         # Without the list, the cache still knows of each file that was asked for and is not on the hub.
         needed = ["tokenizer_config.json", "generation_config.json"]
-        if (snapshot / MODULES_FILE).exists():
-            needed[1:] = MODEL_FILE, INPUT_FILES[0]
-        elif read_json(snapshot / "config.json").get("model_type") in list(ENCODERS):
-            needed[1:] = [MODULES_FILE]
+        is_encoder = read_json(snapshot / "config.json").get("model_type") in list(ENCODERS)
+        if is_encoder or has_pooling_module(snapshot):
+            needed[1:] = (
+                [MODEL_FILE, INPUT_FILES[0]] if (snapshot / MODULES_FILE).exists() else [MODULES_FILE]
+            )
         look_up = partial(try_to_load_from_cache, self._name, revision=snapshot.name)
         return [file for file in needed if look_up(file) is None]
 

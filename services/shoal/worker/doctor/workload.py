@@ -12,6 +12,7 @@ from shoal.common.page_hashes import PAGE_SIZE
 from shoal.models.spec import ModelSpec
 from shoal.worker.engine.step import NO_ADAPTER, NO_STATE, Draw, Ints, PageTables, Sampling, Step
 from shoal.worker.kernels.backend import Executor
+from shoal.worker.runner.device import Device
 
 MOST_ROWS = 128  # in a step
 SEQUENCES = 3
@@ -75,7 +76,7 @@ class Workload:
         every = [(number, at) for number, tokens in enumerate(self.tokens) for at in range(len(tokens))]
         return [each for each in every if self._has_logits(each)]
 
-    def run(self, executor: Executor) -> Tensor:
+    def run(self, executor: Executor | Device) -> Tensor:
         logits: dict[Place, Tensor] = {}
         drawn: dict[Place, int] = {}  # the tokens that the last step drew, each with its draw's number
         for places in self._rows_of_steps():
