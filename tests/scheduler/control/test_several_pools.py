@@ -133,7 +133,7 @@ async def test_a_pause_that_is_abandoned_before_its_turn_holds_for_no_later_pool
 async def test_a_call_that_one_pool_would_refuse_changes_none_and_a_late_refusal_is_a_failure(site):
     a, b = await two_pools(site)
     await site.ok("Pause", "a")
-    with pytest.raises(Refused, match=r"FAILED_PRECONDITION: .* b is not paused"):
+    with pytest.raises(Refused, match="FAILED_PRECONDITION: b: ReleaseMemory needs"):
         await site.call("ReleaseMemory")
     assert not a.desired.released
 
@@ -146,4 +146,4 @@ async def test_a_call_that_one_pool_would_refuse_changes_none_and_a_late_refusal
         True,
     )
     assert response.message.startswith("wa did | b: ReleaseMemory needs a paused cluster")
-    assert "b is not paused" in (await site.call("ListOperations")).operations[-1].message
+    assert (await site.call("ListOperations")).operations[-1].message.startswith("b: ReleaseMemory")

@@ -135,10 +135,7 @@ class ControlActions:
 
 def check_paused(fleet: Fleet) -> None:
     if not fleet.desired.paused:
-        running = f", and {name} is not paused" if (name := fleet.dispatcher.pool_name) else ""
-        raise RequestError(
-            Code.FAILED_PRECONDITION, f"ReleaseMemory needs a paused cluster{running}; call Pause first"
-        )
+        raise RequestError(Code.FAILED_PRECONDITION, "ReleaseMemory needs a paused cluster; call Pause first")
 
 
 def check_step_tokens(fleet: Fleet, limits: Mapping[str, float]) -> None:

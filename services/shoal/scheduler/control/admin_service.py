@@ -113,9 +113,8 @@ class AdminService(admin_pb2_grpc.AdminServiceServicer):
 
     async def ReleaseMemory(self, request: pb.ReleaseMemoryRequest, context: Context) -> pb.ControlResponse:
         async with self._call("ReleaseMemory", context, request, _CHANGE) as call:
-            for pool in call.chosen_pools():
-                if self._controls[pool].changes.is_idle:  # Otherwise a Pause may be ahead in its queue.
-                    check_paused(pool.fleet)
+            # A pool that is busy may have a Pause ahead in its queue.
+            call.check_all_first(lambda each: check_paused(each.pool.fleet) if each.changes.is_idle else None)
             return await call.run_lasting(
                 lambda desired: replace(desired, released=desired.paused),
                 lambda _, actions: actions.release_memory(),
@@ -139,8 +138,7 @@ class AdminService(admin_pb2_grpc.AdminServiceServicer):
                 check_limits(limits)
             except ValueError as error:
                 raise invalid(f"batching.{error}") from None
-            for pool in call.chosen_pools():
-                check_step_tokens(pool.fleet, limits)
+            call.check_all_first(lambda each: check_step_tokens(each.pool.fleet, limits))
             return await call.run_lasting(
                 lambda desired: desired.configured(limits, request.reset),
                 lambda _, actions: actions.configure(limits, request.reset),

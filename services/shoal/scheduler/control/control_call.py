@@ -56,6 +56,15 @@ class ControlCall:
             if pool in chosen or pool.dispatcher.jobs or not self.controls[pool].changes.is_idle
         ]
 
+    def check_all_first(self, check: Callable[[PoolControl], None]) -> None:
+        """Each pool checks in its own turn. Of several, none should change if another is going to refuse."""
+        pools = self.chosen_pools()
+        for pool in pools if len(pools) > 1 else ():
+            try:
+                check(self.controls[pool])
+            except RequestError as error:
+                raise RequestError(error.code, f"{pool.name}: {error}") from None
+
     async def run(self, pools: Sequence[Pool], work: Work) -> pb.ControlResponse:
         self._check_room(pools)
         return await self._wait(*self._start(pools, work))
