@@ -117,9 +117,7 @@ def pack(
         *_list_runs(step),
         step.state_targets,
         step.token_types if shape.has_token_types else _NO_WORDS,
-        step.starts[step.starts.searchsorted(step.logit_rows, "right")]
-        if shape.has_pooled_ends
-        else _NO_WORDS,
+        _list_pooled_ends(step) if shape.has_pooled_ends else _NO_WORDS,
     ]
     sources += [part for each in groups for part in (each.members, each.tiles)] or [_NO_WORDS] * 4
     for plan in plans:
@@ -139,6 +137,11 @@ def _list_runs(step: Step) -> tuple[Ints, Ints]:
     order = np.argsort(-lengths, kind="stable")
     runs = np.stack([step.starts[:-1], lengths, step.state_sources], axis=1)[order]
     return runs, np.repeat(np.argsort(order).astype(np.int32), lengths)
+
+
+def _list_pooled_ends(step: Step) -> Ints:
+    """Where each logit row's sequence ends."""
+    return step.starts[step.starts.searchsorted(step.logit_rows, "right")]
 
 
 @lru_cache(maxsize=256)
