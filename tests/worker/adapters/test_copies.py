@@ -126,6 +126,8 @@ async def test_a_copy_that_has_come_to_harm_is_made_again(base, write, root, har
         shutil.copy(f"{other.source}/{WEIGHTS_FILE}", next(root.glob("*/*")))
     assert (await worker.read(adapter.fingerprint)).fingerprint == adapter.fingerprint
     await until(lambda: on_disk(root) == [adapter.fingerprint])
+    await Worker(base).settle(other)  # It finds nothing that looks abandoned.
+    assert on_disk(root) == sorted([adapter.fingerprint, other.fingerprint])
 
 
 async def test_a_copy_goes_once_it_is_neither_desired_nor_in_use_nor_newly_checked(

@@ -17,6 +17,8 @@ from platformdirs import user_cache_path
 
 from shoal.common.errors import SetupError
 
+_NAME_BYTES = 8
+
 
 class CopyFolder:
     """Every call may block, and any thread may make it. Nothing is written before the first copy."""
@@ -29,7 +31,6 @@ class CopyFolder:
         """Gives a new folder with copies of the files."""
         own = self._open()
         try:
-            own.mkdir(parents=True, exist_ok=True)  # Someone may have emptied the cache.
             copy = Path(tempfile.mkdtemp(prefix=f"{fingerprint}-", dir=own))
             try:
                 for file in files:
@@ -46,14 +47,14 @@ class CopyFolder:
         return _find(f"*/{fingerprint}-*")
 
     def remove_abandoned(self) -> None:
-        for lock_file in _find("*.lock"):
+        for lock_file in {each.with_suffix(".lock") for each in _find("[0-9a-f]" * 2 * _NAME_BYTES + "*")}:
             with suppress(OSError), FileLock(lock_file, blocking=False):  # Its Timeout is an OSError.
                 remove(lock_file.with_suffix(""))
                 lock_file.unlink()
 
     def close(self) -> None:
         if self._own:
-            folder, lock = self._own
+            (folder, lock), self._own = self._own, None
             remove(folder)
             with suppress(OSError):
                 Path(lock.lock_file).unlink()
@@ -61,6 +62,8 @@ class CopyFolder:
 
     def _open(self) -> Path:
         with self._opening:
+            if self._own and not self._own[0].is_dir():
+                self.close()  # Someone has emptied the cache.
             self._own = self._own or _lock_a_new_folder()
             return self._own[0]
 
@@ -76,9 +79,10 @@ def _lock_a_new_folder() -> tuple[Path, FileLock]:
             root.mkdir(mode=0o700, parents=True, exist_ok=True)
             if not _is_own(root):
                 raise OSError("it belongs to another user")
-            folder = root / secrets.token_hex(8)
+            folder = root / secrets.token_hex(_NAME_BYTES)
             lock = FileLock(folder.with_suffix(".lock"), thread_local=False)
-            lock.acquire(timeout=10)
+            lock.acquire(timeout=10)  # first, so that no other worker takes the new folder for abandoned
+            folder.mkdir()
         except OSError as error:
             reasons.append(f"{root} ({error.strerror or error})")
         else:

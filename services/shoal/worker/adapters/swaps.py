@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from functools import partial
+from typing import NamedTuple
 
 from shoal.checkpoint.lora import LoraAdapter
 from shoal.common.errors import Code, RequestError, SetupError
@@ -14,6 +15,11 @@ log = logging.getLogger(__name__)
 
 READS_AT_ONCE = 4  # Each holds one adapter in the host's memory, until the adapter is in its slot.
 READ_SECONDS = 60.0
+
+
+class _Outcome(NamedTuple):
+    was_claimed: bool
+    failure: Code | None = None
 
 
 class AdapterSwaps:
@@ -41,13 +47,17 @@ class AdapterSwaps:
         async with self._turns:
             adapter = await self._read(fingerprint)
             self._reading.remove(fingerprint)  # From here on, a new claim may come too late for this read.
-            outcome: asyncio.Queue[Code | None] = asyncio.Queue()
+            done = asyncio.Event()
             fill = partial(self._fill, fingerprint, self._copies.name_of(fingerprint), adapter)
-            traced = [job for job in self._jobs.with_adapter(fingerprint) if job.span.is_recording()]
-            self._thread.read(fill, outcome.put_nowait)
-            failure = await outcome.get()
-        for job in traced:
-            job.trace_adapter_wait(failure)
+            self._thread.read(fill, partial(self._after_fill, fingerprint, done))
+            await done.wait()
+
+    def _after_fill(self, fingerprint: str, done: asyncio.Event, outcome: _Outcome) -> None:
+        """Runs before the engine's next report, which may end the jobs."""
+        done.set()
+        if outcome.was_claimed:
+            for job in self._jobs.with_adapter(fingerprint):
+                job.trace_adapter_wait(outcome.failure)
 
     async def _read(self, fingerprint: str) -> LoraAdapter | str:
         """Gives the adapter, or why it cannot be had."""
@@ -58,10 +68,10 @@ class AdapterSwaps:
         except Exception as error:
             return _reason(error)
 
-    def _fill(self, fingerprint: str, name: str, adapter: LoraAdapter | str) -> Code | None:
+    def _fill(self, fingerprint: str, name: str, adapter: LoraAdapter | str) -> _Outcome:
         """Runs on the engine's thread. The claim is gone if the requests have left, or the weights have."""
         if (slot := self._slots.claimed.get(fingerprint)) is None:
-            return None
+            return _Outcome(was_claimed=False)
         if not isinstance(adapter, str):
             try:
                 self._thread.runner.load_adapter(slot, adapter)
@@ -69,12 +79,12 @@ class AdapterSwaps:
                 adapter = _reason(error)
             else:
                 self._slots.fill(fingerprint)
-                return None
+                return _Outcome(was_claimed=True)
         message = f"the worker cannot load the adapter {name}: {adapter}"
         log.error("%s", message)
         failure = RequestError(Code.UNAVAILABLE, message, reason="ADAPTER_UNAVAILABLE")
         self._thread.engine.fail_adapter(fingerprint, failure)
-        return failure.code
+        return _Outcome(was_claimed=True, failure=failure.code)
 
 
 def _reason(error: Exception) -> str:

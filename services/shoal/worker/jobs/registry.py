@@ -124,9 +124,8 @@ class Jobs:
         self._thread.batches_started = batches
 
     def _register(self, order: cluster_pb2.Job) -> Job:
-        job = (PoolingJob if order.longest_input else Job)(
-            order, next(self._keys), self._worker_id, self._tracing
-        )
+        kind = PoolingJob if order.longest_input else Job
+        job = kind(order, next(self._keys), self._worker_id, self._tracing)
         job.span.set_attribute("shoal.weights.format", self._thread.runner.weight_format)
         self._by_id[job.id] = self._by_key[job.key] = job
         if error := self._mismatch(job) or job.refusal(self._capacity):
