@@ -1,6 +1,7 @@
 """Under load and beside hostile requests, services are killed, frozen and added, and updates fail.
 
-`make chaos` runs the long form.
+A second test does the same to a generator and an embedder, while adapters change. `make chaos` runs the long
+forms.
 """
 
 import itertools
@@ -9,10 +10,14 @@ import random
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from threading import Event
 
 import pytest
 
-from shoal.client import Client
+from shoal.client import Client, ShoalError
+from tests.adapter_copies import keep_copies_in
+from tests.adapters import make_adapter
+from tests.embedders import make_embedder
 from tests.faulty_worker import spoil
 from tests.harness import is_serving, wait_until
 from tests.hostile.sending import NAMES, send_hostile
@@ -29,6 +34,7 @@ KINDS = [
 SHORT = ["kill worker", "kill scheduler", "stop worker", "stop scheduler", "blink worker", "blink scheduler"]
 SHORT += ["fails update", "kill tokenizer"]
 LONG = ["freeze worker", "freeze scheduler", "kills update", "interrupted update", "add worker"]
+OF_EMBEDDERS = ["kill embedder", "stop embedder", "blink embedder", "freeze embedder"]
 
 
 def call_in_the_default_mode(client):
@@ -74,11 +80,11 @@ def long_requests(number):
 
 def fail_an_update(cluster, how, folder):
     """The load fails, or kills its worker. An interrupted one fails too, and the scheduler dies meanwhile."""
-    before = cluster.status().weights_version
+    before, pool = cluster.status().weights_version, str(cluster.model) if cluster.models[1:] else None
     source = spoil(folder, "kills" if how == "kills" else "fails")
     # A short timeout makes running requests move. On a busy machine, it can also end the check before a load.
     for seconds in (1, 4, 16, 64):
-        call = cluster.admin.update_weights.submit(source, version="bad", worker_timeout=seconds)
+        call = cluster.admin.update_weights.submit(source, version="bad", worker_timeout=seconds, model=pool)
         wait_until(lambda call=call: call.done() or cluster.status().weights_version == "bad")
         if not (call.done() and f"within {seconds} s; nothing changed" in call.result().message):
             break
@@ -106,8 +112,13 @@ def inflict(cluster, fault, chance, other_weights, spare_tokenizer):
         spare_tokenizer.kill()
         spare_tokenizer.start()
         return bool(busy)
-    name = chance.choice(busy or sorted(cluster.workers))
+    model = cluster.models[kind == "embedder"]
+    own = {name for name, worker in cluster.workers.items() if worker.settings["model"] == model}
+    name = chance.choice(sorted(own.intersection(busy) or own))
     victim = cluster.scheduler if kind == "scheduler" else cluster.workers[name]
+    if fault == "kill embedder":  # Its jobs are over so soon that it must be held to be caught with some.
+        victim.freeze()
+        wait_until(lambda: name in [each.worker_id for each in cluster.admin.list_requests().requests])
     if verb in ("kill", "stop"):
         victim.kill() if verb == "kill" else victim.terminate()
         assert victim.exit_code() == (-9 if verb == "kill" else 0)
@@ -124,6 +135,20 @@ def inflict(cluster, fault, chance, other_weights, spare_tokenizer):
         assert cluster.client.tokenize("a")
     victim.thaw()
     return bool(busy)
+
+
+def client_for(cluster, fault, spare_tokenizer):
+    """Only the loss of a tokenizer needs retries. That client begins at the one that will be killed."""
+    if fault != "kill tokenizer":
+        return Client(cluster.address)
+    wait_until(lambda: is_serving(spare_tokenizer.settings["listen"], "ready"))
+    return Client(f"ipv4:{spare_tokenizer.settings['listen']},{cluster.address}", retries=2)
+
+
+def remove_added_worker(cluster):
+    if added := cluster.workers.pop("added", None):
+        added.terminate()
+        assert added.exit_code() == 0
 
 
 ONLY_IN_MAKE_CHAOS = [pytest.mark.chaos, pytest.mark.timeout(1800)]
@@ -154,12 +179,7 @@ def test_no_request_fails_and_every_answer_is_the_undisturbed_one(
         wave = usual[number * count // len(faults) : (number + 1) * count // len(faults)]
         wave += long_requests(number) if fault == "add worker" else []
         requests += wave
-        # Only the loss of a tokenizer needs retries. That client begins at the one that will be killed.
-        client = Client(cluster.address)
-        if fault == "kill tokenizer":
-            wait_until(lambda: is_serving(spare.settings["listen"], "ready"))
-            client = Client(f"ipv4:{spare.settings['listen']},{cluster.address}", retries=2)
-        with client, ThreadPoolExecutor() as threads:
+        with client_for(cluster, fault, spare) as client, ThreadPoolExecutor() as threads:
             made = cluster.tokens_made() + chance.randint(1, 200)
             calls = [chance.choice([client.submit, client.stream])(**each) for each in wave]
             wait_until(lambda made=made: cluster.tokens_made() > made)
@@ -169,9 +189,7 @@ def test_no_request_fails_and_every_answer_is_the_undisturbed_one(
             hits += inflict(cluster, fault, chance, other_weights, spare)
             answers += [each.result() for each in calls]
         outcomes.update(each.result() for each in sent)
-        if added := cluster.workers.pop("added", None):
-            added.terminate()
-            assert added.exit_code() == 0
+        remove_added_worker(cluster)
         cluster.wait_ready(2)
     cluster.wait_idle()
 
@@ -190,3 +208,100 @@ def test_no_request_fails_and_every_answer_is_the_undisturbed_one(
     assert not outcomes.keys() & {"KILLS_WORKERS", "INTERNAL", "500"}
     cluster.wait_idle()
     assert "aborted 0 of its requests, and 0 in the queue" in cluster.admin.abort_requests(all=True).message
+
+
+def change_adapter(cluster, source, name):
+    """Loads, or without a source unloads. A call that a fault breaks is made again, as an operator would."""
+
+    def is_done():
+        try:
+            with cluster.fresh_admin() as admin:
+                if source:
+                    return admin.load_adapter(source, name, model=str(cluster.model)).success
+                loaded = [each.name for each in admin.get_cluster().pools[0].adapters]
+                return name not in loaded or admin.unload_adapter(name).success
+        except ShoalError:
+            return False
+
+    wait_until(is_done, f"the change of {name}")
+
+
+def keep_embedding(client, texts, wanted, done):
+    """Returns how many calls it made, and how often they moved."""
+    calls = moves = 0
+    while not (calls and done.is_set()):
+        result = client.embed(texts)
+        assert result.vectors == wanted
+        calls, moves = calls + 1, moves + result.diagnostics.moves
+    return Counter(calls=calls, moves=moves)
+
+
+@pytest.mark.parametrize(
+    "faults",
+    [
+        pytest.param(["kill worker", "kill embedder", "kill scheduler"], id="short"),
+        pytest.param((SHORT * 2 + LONG + OF_EMBEDDERS) * 2, id="long", marks=ONLY_IN_MAKE_CHAOS),
+    ],
+)
+def test_two_models_and_changing_adapters_fail_no_request_and_change_no_answer(
+    start_cluster, tiny_model, make_tiny_model, tmp_path, monkeypatch, faults
+):
+    chance = random.Random(int(os.environ.get("CHAOS_SEED", "0")))
+    keep_copies_in(tmp_path / "cache", monkeypatch)
+    embedder, other_weights = make_embedder(tmp_path / "embedder"), make_tiny_model(tmp_path / "other", 1)
+    worker = {"module": "tests.faulty_worker", "kv_cache_tokens": 2048, "max_running": 8, "adapter_slots": 2}
+    cluster = start_cluster(2, [tiny_model, embedder], worker=worker)
+    spare = cluster.add_tokenizer()
+    texts = [
+        " ".join(chance.choices(["fish", "swim", "sea", "42"], k=chance.randint(1, 60))) for _ in range(200)
+    ]
+    vectors = cluster.client.embed(texts).vectors
+
+    def load_for_good(seed):
+        change_adapter(cluster, make_adapter(tmp_path / str(seed), tiny_model, seed), f"seed-{seed}")
+        return f"seed-{seed}"
+
+    # "latest" is loaded, replaced from the same folder, unloaded, and so on: one change beside each fault.
+    steady, latest = [None, *map(load_for_good, range(3))], 3
+    change_adapter(cluster, make_adapter(tmp_path / "latest", tiny_model, latest), "latest")
+    requests, answers, versions, embedded = [], [], set(), Counter()
+    for number, fault in enumerate(chance.sample(faults, len(faults))):
+        wave = [each | {"model": chance.choice(steady)} for each in requests_of(10, chance, KINDS)]
+        on_latest = [
+            each | {"max_tokens": 600} for each in requests_of(2 if latest else 0, chance, KINDS[:1])
+        ]
+        requests += [each | {"model": f"seed-{latest}"} for each in on_latest] + wave
+        versions |= {latest} - {None}
+        done = Event()
+        with client_for(cluster, fault, spare) as client, ThreadPoolExecutor() as threads:
+            calls = [client.stream(**each, model="latest") for each in on_latest]
+            for stream in calls:
+                next(stream)
+            calls += [chance.choice([client.submit, client.stream])(**each) for each in wave]
+            embedding = [threads.submit(keep_embedding, client, texts, vectors, done) for _ in range(2)]
+            try:
+                latest = None if number % 3 == 1 else 4 + number
+                source = latest and make_adapter(tmp_path / "latest", tiny_model, latest)
+                change = threads.submit(change_adapter, cluster, source, "latest")
+                inflict(cluster, fault, chance, other_weights, spare)
+            finally:
+                done.set()
+            answers += [each.result() for each in calls]
+            change.result()
+        embedded += sum((each.result() for each in embedding), Counter())
+        remove_added_worker(cluster)
+        cluster.wait_ready(4)
+    cluster.wait_idle()
+
+    for seed in versions:  # Only now, or the contents that "latest" lost would have kept a name.
+        load_for_good(seed)
+    assert cluster.admin.flush_cache().success
+    calm = [each.result() for each in [cluster.client.submit(**each) for each in requests]]
+    for answer, wanted in zip(answers, calm, strict=True):
+        assert (answer.completions, answer.prompt) == (wanted.completions, wanted.prompt)
+    moves = sum(each.diagnostics.moves for each in answers)
+    print(f"{len(requests)} requests with {moves} moves; {len(faults)} faults and changes of an adapter")
+    print(f"{embedded['calls']} calls to embed {len(texts)} texts, with {embedded['moves']} moves")
+    assert moves > 0
+    assert embedded["moves"] > 0
+    cluster.wait_idle()

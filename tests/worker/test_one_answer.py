@@ -5,15 +5,19 @@ Each feature that could change an answer joins the draw here.
 
 import random
 from functools import cache
+from pathlib import Path
 
 import pytest
 import torch
 
 from shoal.checkpoint.model_config import read_spec
+from shoal.common.page_hashes import salt_for
 from shoal.common.settings import WorkerSettings
 from shoal.models.families import FAMILIES
+from shoal.worker.engine.adapter_slots import AdapterSlots
 from shoal.worker.engine.step import Sampling
 from shoal.worker.engine.strategies import choose_decoding
+from tests.adapters import make_adapter
 from tests.checkpoints import make_checkpoint
 from tests.gguf_files import write_gguf
 from tests.worker.engine.fake_guides import Counting
@@ -65,12 +69,29 @@ def checkpoint(tmp_path_factory):
     return make
 
 
+class WorkerWithAdapters(Worker):
+    """An adapter is known by its folder, and is in its slot a step after the engine has asked for it."""
+
+    def __init__(self, runner, decoding):
+        super().__init__(runner, decoding)
+        self._runner, self.planner.adapters = runner, AdapterSlots(runner.adapter_slots)
+
+    def add(self, adapter, **fields):
+        return super().add(adapter=adapter, salt=salt_for("", adapter), **fields)
+
+    def step(self):
+        for adapter, slot in list(self.planner.adapters.claimed.items()):
+            self._runner.load_adapter(slot, self._runner.open_adapter(Path(adapter)))
+            self.planner.adapters.fill(adapter)
+        return super().step() or bool(self.planner.adapters.claimed)
+
+
 def start_worker(folder, blocks, guesses, **settings):
     decoding = choose_decoding(blocks, WorkerSettings(speculative_tokens=None if blocks else guesses))
-    return Worker(open_runner(folder, **settings), decoding)
+    return WorkerWithAdapters(open_runner(folder, **settings), decoding)
 
 
-def draw_request(chance, stems, is_diffusion):
+def draw_request(chance, stems, adapters, is_diffusion):
     prompt = [*chance.choice(stems)[: chance.choice([5, 70, 200, 300])], chance.randrange(VOCABULARY)]
     sampling = Sampling(chance.choice([0, 0.8]), seed=chance.randrange(99))
     guided = not is_diffusion and chance.random() < 0.2
@@ -80,6 +101,7 @@ def draw_request(chance, stems, is_diffusion):
         "sampling": sampling,
         "priority": chance.choice([0, 0, 1]),
         "guide": Counting() if guided else None,
+        "adapter": chance.choice(["", "", *adapters]),
     }
 
 
@@ -90,10 +112,10 @@ def next_turns(request, answer):
 
 
 @pytest.mark.parametrize(("family", "weights"), CASES)
-def test_no_bit_of_an_answer_depends_on_what_happens_around_it(checkpoint, family, weights):
+def test_no_bit_of_an_answer_depends_on_what_happens_around_it(checkpoint, tmp_path, family, weights):
     chance = random.Random(f"{family} {FORMATS.index(weights)}")
     dtype = chance.choice([torch.bfloat16, torch.float16, torch.float32])
-    blocks = read_spec(checkpoint(family, dtype, None)).blocks
+    blocks = read_spec(base := checkpoint(family, dtype, None)).blocks
     folder = checkpoint(
         family,
         dtype,
@@ -106,7 +128,8 @@ def test_no_bit_of_an_answer_depends_on_what_happens_around_it(checkpoint, famil
     if blocks:
         formats |= {"block_size": blocks.size, "mask_token_id": blocks.mask_id}
     stems = [chance.choices(range(8, VOCABULARY), k=300) for _ in range(2)]
-    requests = [draw_request(chance, stems, bool(blocks)) for _ in range(8)]
+    adapters = [str(make_adapter(tmp_path / str(rank), base, rank, rank)) for rank in (1, 4, 19)]
+    requests = [draw_request(chance, stems, adapters, bool(blocks)) for _ in range(8)]
 
     alone = start_worker(folder, blocks, 0, threads=1, max_step_tokens=512, **formats)
 
@@ -123,6 +146,7 @@ def test_no_bit_of_an_answer_depends_on_what_happens_around_it(checkpoint, famil
             "kv_cache_tokens": chance.choice([384, 640, 4096]),
             "max_step_tokens": chance.choice([64, 200] if blocks else [7, 64, 200]),
             "threads": chance.randint(1, 2),
+            "adapter_slots": chance.choice([1, 2, 8]),
         }
         return start_worker(folder, blocks, chance.choice([0, 5]), **limits, **formats)
 
