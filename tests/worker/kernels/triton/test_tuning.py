@@ -155,7 +155,7 @@ def test_faster_tiles_that_change_a_bit_win_only_without_determinism(place, monk
     monkeypatch.setattr(products, "_LEAST_TUNED_WEIGHTS", 0)
     launched = []
 
-    def run(product, tiles, x, out, routing):
+    def run(product, tiles, x, out, routing, shrunk=None):
         launched.append(tiles)
         out.fill_(1 + 2**-10 * (tiles != launched[0]))
 
