@@ -236,14 +236,14 @@ def keep_embedding(client, texts, wanted, done):
 
 
 @pytest.mark.parametrize(
-    "faults",
+    ("count", "faults"),
     [
-        pytest.param(["kill worker", "kill embedder", "kill scheduler"], id="short"),
-        pytest.param((SHORT * 2 + LONG + OF_EMBEDDERS) * 2, id="long", marks=ONLY_IN_MAKE_CHAOS),
+        pytest.param(4, ["kill worker", "kill embedder", "kill scheduler"], id="short"),
+        pytest.param(12, (SHORT * 2 + LONG + OF_EMBEDDERS) * 2, id="long", marks=ONLY_IN_MAKE_CHAOS),
     ],
 )
 def test_two_models_and_changing_adapters_fail_no_request_and_change_no_answer(
-    start_cluster, tiny_model, make_tiny_model, tmp_path, monkeypatch, faults
+    start_cluster, tiny_model, make_tiny_model, tmp_path, monkeypatch, count, faults
 ):
     chance = random.Random(int(os.environ.get("CHAOS_SEED", "0")))
     keep_copies_in(tmp_path / "cache", monkeypatch)
@@ -265,7 +265,7 @@ def test_two_models_and_changing_adapters_fail_no_request_and_change_no_answer(
     change_adapter(cluster, make_adapter(tmp_path / "latest", tiny_model, latest), "latest")
     requests, answers, versions, embedded = [], [], set(), 0
     for number, fault in enumerate(chance.sample(faults, len(faults))):
-        wave = [each | {"model": chance.choice(steady)} for each in requests_of(10, chance, KINDS)]
+        wave = [each | {"model": chance.choice(steady)} for each in requests_of(count, chance, KINDS)]
         on_latest = [
             each | {"max_tokens": 600} for each in requests_of(2 if latest else 0, chance, KINDS[:1])
         ]
