@@ -42,7 +42,7 @@ class PoolingState:
         self.accepted = False  # whether the scheduler has queued any of the jobs
         self._submit = submit
         self._unsent = deque(range(len(plan.inputs)))
-        self._jobs: set[PoolingJob] = set()
+        self._jobs: set[InputsJob] = set()
         self._cached_tokens = self._restarts = 0
         self._running_since: float | None = None
         self._error: RequestError | None = None
@@ -53,7 +53,7 @@ class PoolingState:
     def send_jobs(self) -> None:
         most = min(MAX_JOBS, SPARE_JOBS + JOBS_PER_WORKER * max(1, len(self.diagnostics.worker_ids)))
         while self._unsent and len(self._jobs) < most:
-            self._jobs.add(job := PoolingJob(self, self._take_inputs()))
+            self._jobs.add(job := InputsJob(self, self._take_inputs()))
             self._submit(job)
 
     async def wait_until_done(self) -> None:
@@ -92,7 +92,7 @@ class PoolingState:
         self.vectors[output.completion] = output.vector[: 4 * self.plan.dimensions]
         self._cached_tokens += output.prefill.cached_tokens
 
-    def on_finished(self, job: "PoolingJob") -> None:
+    def on_finished(self, job: "InputsJob") -> None:
         self._jobs.discard(job)
         self.send_jobs()  # Before the job closes, so that the scheduler knows the request's id throughout.
         job.close(None)
@@ -132,7 +132,7 @@ class PoolingState:
         self._ended.set()
 
 
-class PoolingJob:
+class InputsJob:
     """Some of a request's inputs, as an `OpenJob`. Each attempt has those that are still unfinished.
 
     A finished input is not counted as progress: the next one may be what kills the workers.

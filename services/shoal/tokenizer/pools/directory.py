@@ -1,4 +1,4 @@
-"""Keeps a `Pool` for each pool of the catalog, and binds each request to one of them."""
+"""Keeps a `LocalPool` for each pool of the catalog, and binds each request to one of them."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -13,7 +13,7 @@ from shoal.process.lifecycle import in_own_thread
 from shoal.tokenizer.cost.background import Background
 from shoal.tokenizer.cost.budget import ACCEPTED_BYTES, Budget
 from shoal.tokenizer.pools.names import ANY_KIND, Kind, Names, pin_is_gone
-from shoal.tokenizer.pools.pool import Pool
+from shoal.tokenizer.pools.pool import LocalPool
 from shoal.tokenizer.pools.scheduler_stream import SchedulerStream
 from shoal.tokenizer.pools.served_model import ServedModel, TokenizerFiles, read_tokenizer_files
 from shoal.tokenizer.requests.model_choice import ModelChoice
@@ -56,7 +56,7 @@ class PoolDirectory:
                 for each in self._listed.values()
             ],
         )
-        self._pools: dict[str, Pool] = {}
+        self._pools: dict[str, LocalPool] = {}
         self._kinds: dict[str, Kind] = {}
         self._names = Names(Catalog(), self._kinds)
 
@@ -157,7 +157,7 @@ class PoolDirectory:
             mask_token_id=source.mask_token_id if source.HasField("mask_token_id") else None,
         )
 
-    def _open(self, name: str, settings: TokenizerSettings) -> Pool:
+    def _open(self, name: str, settings: TokenizerSettings) -> LocalPool:
         def serve(files: TokenizerFiles) -> ServedModel:
             vocabulary = files.vocabulary.card.vocabulary
             scheduler = SchedulerStream(
@@ -167,7 +167,7 @@ class PoolDirectory:
             self.on_open(name, model)
             return model
 
-        pool = Pool(name, settings, self._listed_files.get(name), serve, self._note_change)
+        pool = LocalPool(name, settings, self._listed_files.get(name), serve, self._note_change)
         self._start_task(pool.run())
         return pool
 

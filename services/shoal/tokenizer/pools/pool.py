@@ -20,7 +20,7 @@ LONGEST_RETRY_SECONDS = 30
 _WAITING_CALL_BYTES = 4_096
 
 
-class Pool:
+class LocalPool:
     """`settings` name its model. `serve` makes that model of its files, and `on_change` hears of problems."""
 
     def __init__(
