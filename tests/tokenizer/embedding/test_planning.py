@@ -31,7 +31,7 @@ async def plan(folder, request, budget=None):
     encoder, card = InputEncoder(files.vocabulary, files.layout, lambda: None), files.vocabulary.card
     try:
         reservation = Reservation(budget or Budget("requests", ACCEPTED_BYTES))
-        planner = planning.Planner(request, encoder, card.context_length, reservation)
+        planner = planning.PoolingPlanner(request, encoder, card.context_length, reservation)
         return await planner.plan(Background(), card.vocab_size, None)
     finally:
         for batcher in encoder.batchers:

@@ -47,7 +47,7 @@ class PoolingPlan:
     tokens: int = 0  # of all inputs
 
 
-class Planner:
+class PoolingPlanner:
     """Plans one request. `limit` is the most tokens that an input may have."""
 
     def __init__(

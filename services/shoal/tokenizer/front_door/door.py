@@ -14,7 +14,7 @@ from shoal.common.errors import invalid
 from shoal.rpc.calls import IncomingCall
 from shoal.telemetry.tracing import Tracing
 from shoal.tokenizer.cost.budget import ARRIVING_BYTES, Budget, Reservation
-from shoal.tokenizer.embedding.planning import Planner, PoolingRequest
+from shoal.tokenizer.embedding.planning import PoolingPlanner, PoolingRequest
 from shoal.tokenizer.embedding.pooling_state import PoolingState
 from shoal.tokenizer.embedding.replies import embed_response, rerank_response
 from shoal.tokenizer.front_door.open_requests import OpenRequests
@@ -164,7 +164,7 @@ class FrontDoor:
     ) -> PoolingState:
         served = model.served
         assert served.input_encoder, "binding has checked the model's kind"
-        planner = Planner(request, served.input_encoder, served.context_length, reservation)
+        planner = PoolingPlanner(request, served.input_encoder, served.context_length, reservation)
         arriving.resize(0)  # The pool's share counts it now, so a slow pool holds up no other's arrivals.
         with self._tracing.stage("encode", call.span):
             plan = await planner.plan(self.background, served.vocabulary.card.vocab_size, call.deadline)

@@ -12,7 +12,7 @@ from shoal.common.settings import TokenizerSettings
 from shoal.process.lifecycle import in_own_thread
 from shoal.tokenizer.cost.background import Background
 from shoal.tokenizer.cost.budget import ACCEPTED_BYTES, Budget
-from shoal.tokenizer.pools.names import ANY_KIND, Kind, Names, pin_is_gone
+from shoal.tokenizer.pools.names import ANY_KIND, Kind, ModelNames, pin_is_gone
 from shoal.tokenizer.pools.pool import LocalPool
 from shoal.tokenizer.pools.scheduler_stream import SchedulerStream
 from shoal.tokenizer.pools.served_model import ServedModel, TokenizerFiles, read_tokenizer_files
@@ -58,7 +58,7 @@ class PoolDirectory:
         )
         self._pools: dict[str, LocalPool] = {}
         self._kinds: dict[str, Kind] = {}
-        self._names = Names(Catalog(), self._kinds)
+        self._names = ModelNames(Catalog(), self._kinds)
 
     async def read_listed(self) -> None:
         """Reads the files of each --model, and begins to serve. Raises SetupError, as for any bad flag."""
@@ -143,7 +143,7 @@ class PoolDirectory:
             self._kinds[entry.name] = entry.kind
         for pool in earlier.values():
             pool.close_when_idle()
-        self._names = Names(self._catalog, self._kinds)
+        self._names = ModelNames(self._catalog, self._kinds)
         self.accepted.is_shared = len(self._pools) > 1
         self._note_change()
 

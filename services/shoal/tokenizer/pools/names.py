@@ -25,7 +25,7 @@ _NOUNS = {
 }
 
 
-class Names:
+class ModelNames:
     """`kinds` is by pool, and may change. A pool that it lacks might be of any kind."""
 
     def __init__(self, catalog: Catalog, kinds: Mapping[str, Kind]) -> None:
