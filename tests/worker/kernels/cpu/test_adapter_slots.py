@@ -18,15 +18,15 @@ from shoal.worker.kernels.roundings import TO_INT4, TO_INT8
 from tests.worker.kernels.cases.bench import PLAIN, TOKENS, WIDTH, Bench, sigmoid, spec_of
 from tests.worker.models.driving import Feed, make_step
 
-PARTS = (37, 5, 40)
+PARTS = (137, 5, 252)  # Three threads then divide the product between its two stages.
 OUTPUTS = sum(PARTS)
 FORMS = {"floats": (None, None, None), "three pieces": (TO_INT8, None, TO_INT4)}
 # For each slot, its float type, and the first output, the outputs and the rank of each update.
 ADAPTERS = [
-    (FLOAT32, [(0, 37, 16), (37, 5, 3), (42, 40, 21)]),
-    (BFLOAT16, [(42, 40, 8), (0, 37, 1)]),
+    (FLOAT32, [(0, 137, 16), (137, 5, 3), (142, 252, 21)]),
+    (BFLOAT16, [(142, 252, 8), (0, 137, 1)]),
     (FLOAT16, [(0, OUTPUTS, 5)]),
-    (FLOAT32, [(37, 5, 2)]),
+    (FLOAT32, [(137, 5, 2)]),
     (FLOAT32, []),
 ]
 
@@ -91,7 +91,7 @@ def test_each_row_gets_its_own_adapter_to_the_same_bits_alone_and_mixed(form, ga
     for slot, adapter in enumerate(ADAPTERS):
         product.load(slot, *adapter)
     slots, lengths = [0, NO_ADAPTER, 1, 2, 3, 4, 0, 2, 1, 0], [44, 3, 9, 6, 1, 2, 1, 1, 1, 5]
-    sequences = [(slot, TOKENS[:length]) for slot, length in zip(slots, lengths, strict=True)]
+    sequences = [(slot, TOKENS[:length]) for slot, length in zip(slots, lengths, strict=True)] * 3
     mixed = product.run(*sequences)
     expected = np.concatenate([product.expected(*each) for each in sequences])
     np.testing.assert_allclose(mixed, expected, rtol=1e-5, atol=1e-5)
@@ -118,7 +118,7 @@ def test_slots_take_only_the_memory_of_what_they_hold():
 def test_sizes_that_would_take_the_kernels_outside_their_memory_are_refused():
     product = Product(FORMS["floats"])
     with pytest.raises(ValueError, match="a rank of at most 21"):
-        product.load(0, FLOAT32, [(0, 37, 22)])
+        product.load(0, FLOAT32, [(0, 137, 22)])
     with pytest.raises(ValueError, match="no adapter slot 5"):
         product.load(5, *ADAPTERS[0])
     with pytest.raises(ValueError, match="an adapter slot that the executor lacks"):

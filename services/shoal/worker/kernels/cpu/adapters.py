@@ -24,6 +24,7 @@ from shoal.worker.kernels.cpu.packing import FORMATS
 from shoal.worker.kernels.cpu.weights import CpuMatrix
 
 NO_UPDATE = -1
+_SLAB_GROWTH = 2  # Room for the padding. What is not used takes no memory.
 
 
 class PackedUpdates(Struct):
@@ -32,7 +33,7 @@ class PackedUpdates(Struct):
     format: int
     down: Address  # [down_rank, inputs rounded up to LANES]
     down_rank: int  # a multiple of DOWN_RANKS
-    down_bytes: int
+    rank_bytes: int
     scales: Floats  # [down_rank]
     reduced_width: int  # Past down_rank, a reduced row has zeros, for the panels that read so far.
     up: Address  # [panels, up_rank, LANES]
@@ -61,28 +62,37 @@ class AdapterSlots:
         self._first_pieces = [0, *accumulate(len(each.matrix) for each in room.matrices)]
         self._places = {id(each.matrix): place for place, each in enumerate(room.matrices)}
         self._table = mapped((self._first_pieces[-1], room.slots), PackedUpdates.dtype)
-        self._held: dict[int, dict[int, PackedUpdates]] = {}  # by slot and piece; it keeps the memory alive
+        self._held: dict[int, tuple[Slabs, dict[int, PackedUpdates]]] = {}  # keeps each slot's memory alive
 
-    def entries(self, matrix: CpuMatrix) -> Sequence[PackedUpdates]:
-        """For each piece, its entries of all slots side by side. Empty if the matrix is not adaptable."""
-        if not self.count or (place := self._places.get(id(matrix))) is None:
-            return []
-        return list(self._table[self._first_pieces[place] : self._first_pieces[place + 1]])
+    def find(self, matrix: CpuMatrix) -> tuple[Sequence[PackedUpdates], int] | None:
+        """If the matrix is adaptable: for each piece, all slots' entries side by side; and `most_updates`."""
+        if (place := self._places.get(id(matrix))) is None:
+            return None
+        entries = self._table[self._first_pieces[place] : self._first_pieces[place + 1]]
+        return list(entries), self._room.matrices[place].most_updates
 
     def load(self, slot: int, updates: AdapterUpdates) -> None:
         if not 0 <= slot < self.count:
             raise ValueError(f"there is no adapter slot {slot}, but {self.count} slots")
+        for place, some in updates.items():
+            _require_fit(some, self._room.matrices[place], self._room.most_rank)
+        self._table[:, slot] = np.zeros((), PackedUpdates.dtype)
         size = sum(each.down.nbytes + each.up.nbytes for some in updates.values() for each in some)
-        slabs, packed = Slabs(2 * size), {}
+        slabs, _ = self._held.pop(slot, (None, None))
+        # Adapters often have one shape, and fresh memory would take longer to get than to fill.
+        if slabs and slabs.slab_bytes == _SLAB_GROWTH * size:
+            slabs.clear()
+        else:
+            slabs = Slabs(_SLAB_GROWTH * size)
+        packed: dict[int, PackedUpdates] = {}
         for place, some in updates.items():
             if some:
-                _require_fit(some, self._room.matrices[place], self._room.most_rank)
-                pieces = _pack(some, self._room.matrices[place], slabs)
-                packed.update(enumerate(pieces, self._first_pieces[place]))
-        self._table[:, slot] = np.zeros((), PackedUpdates.dtype)
+                packed.update(
+                    enumerate(_pack(some, self._room.matrices[place], slabs), self._first_pieces[place])
+                )
+        self._held[slot] = slabs, packed
         for piece, each in packed.items():
             self._table[piece, slot] = each.memory[0]
-        self._held[slot] = packed
 
 
 def _require_fit(updates: Sequence[LowRank], matrix: AdaptableMatrix[CpuMatrix], most_rank: int) -> None:
@@ -122,7 +132,7 @@ def _pack(
             format=FORMATS[dtype],
             down=down,
             down_rank=rank,
-            down_bytes=down.nbytes,
+            rank_bytes=down.strides[0],
             scales=scales,
             reduced_width=reduced_width,
             up=up,

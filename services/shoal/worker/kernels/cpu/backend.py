@@ -22,6 +22,7 @@ from shoal.worker.kernels.cpu.draws import DrawRecords
 from shoal.worker.kernels.cpu.native.host import VECTOR_UNIT
 from shoal.worker.kernels.cpu.operations import step_layout
 from shoal.worker.kernels.cpu.operations.operation import CpuOperation
+from shoal.worker.kernels.cpu.operations.whole_attention import attends_in_place
 from shoal.worker.kernels.cpu.program import Capacity, Program
 from shoal.worker.kernels.cpu.states import StateSlots, state_bytes
 from shoal.worker.kernels.cpu.thread_pool import ThreadPool
@@ -47,11 +48,8 @@ class CpuExecutor:
         self._has_states = bool(spec.recurrent)
         self._adapters = AdapterSlots(adapters)
         caches, states = allocate_cache(spec, page_counts, cache_type), StateSlots(spec, state_count)
-        self._record = partial(
-            Program, spec, model, caches, page_counts, states, self._adapters, pool.threads
-        )
-        self._program = program = self._record(_FIRST_CAPACITY)
-        pool.reserve_scratch(max(program.forward.scratch_floats, program.sample.scratch_floats))
+        self._record = partial(Program, spec, model, caches, page_counts, states, pool.threads)
+        self._start_program(_FIRST_CAPACITY, with_adapters=False)
         self._logit_count = 0
         self._drawn: list[int] = []
 
@@ -59,11 +57,14 @@ class CpuExecutor:
         page_tables = self._page_tables.update(step)
         (rows, inbox), needed = self._program.capacity, step_layout.inbox_size(step, page_tables)
         if len(step.tokens) > rows or needed > inbox:
-            self._program = self._record(Capacity(max(rows, 2 * len(step.tokens)), max(inbox, 2 * needed)))
+            larger = Capacity(max(rows, 2 * len(step.tokens)), max(inbox, 2 * needed))
+            self._start_program(larger, self._program.has_adapters)
+        if len(step.adapter_slots) and not self._program.has_adapters:  # Until now, they have cost nothing.
+            self._start_program(self._program.capacity, with_adapters=True)
         self._logit_count, program = 0, self._program
         tokens = fill_drawn_tokens(step.tokens, self._drawn)
         step_layout.post(step, tokens, page_tables, program.inbox, self._has_states)
-        self._pool.run(program.adapted_forward if len(step.adapter_slots) else program.forward)
+        self._pool.run(program.forward)
         step_layout.raise_any_fault(program.inbox)
         self._logit_count = len(step.logit_rows)
 
@@ -82,6 +83,10 @@ class CpuExecutor:
     def load_adapter(self, slot: int, updates: AdapterUpdates) -> None:
         self._adapters.load(slot, updates)
 
+    def _start_program(self, capacity: Capacity, with_adapters: bool) -> None:
+        self._program = program = self._record(capacity, self._adapters if with_adapters else None)
+        self._pool.reserve_scratch(max(program.forward.scratch_floats, program.sample.scratch_floats))
+
 
 class CpuBackend:
     on_gpu = overlaps = False
@@ -92,7 +97,7 @@ class CpuBackend:
         self._cache_type = CacheType.FLOAT32 if cache_type is None else cache_type
         self.page_bytes: Sequence[int] = page_bytes(spec, self._cache_type)
         self.state_bytes = state_bytes(spec)
-        cache = self._cache_type.remark(usual=CacheType.FLOAT32)
+        cache = "" if attends_in_place(spec) else self._cache_type.remark(usual=CacheType.FLOAT32)
         self.description = f"cpu ({VECTOR_UNIT}, {threads} thread{'s' if threads > 1 else ''}{cache})"
 
     @cached_property

@@ -27,6 +27,7 @@ from shoal.worker.kernels.cpu.native.vectors import (
     emit_round_to_float16,
     emit_splat,
     emit_store,
+    emit_transpose,
 )
 
 
@@ -100,21 +101,13 @@ def emit_keys_to_values(
     assert LANES == PAGE_SIZE
     if cache_type.has_scales:
         emit_store(builder, values, emit_load(builder, keys))  # the scales
-    stored, half = _stored_vector(cache_type), LANES // 2
-    zips = [WORDS([first + at // 2 + at % 2 * LANES for at in range(LANES)]) for first in (0, half)]
+    stored = _stored_vector(cache_type)
     with cgutils.for_range_slice(builder, I64(0), size, I64(LANES)) as (first, _):
         indices = [builder.add(first, I64(at)) for at in range(LANES)]
         square = [
             emit_load(builder, emit_vector_address(builder, cache_type, keys, at), stored) for at in indices
         ]
-        # Zipping the upper vectors with the lower ones rotates the bits of (vector, lane) by one place.
-        for _ in range(half.bit_length()):
-            square = [
-                builder.shuffle_vector(square[at], square[half + at], lanes)
-                for at in range(half)
-                for lanes in zips
-            ]
-        for at, vector in zip(indices, square, strict=True):
+        for at, vector in zip(indices, emit_transpose(builder, square), strict=True):
             emit_store(builder, emit_vector_address(builder, cache_type, values, at), vector)
 
 

@@ -13,6 +13,7 @@ from numba.core import cgutils
 from shoal.worker.kernels.cpu.native.host import LANES, VECTOR_UNIT, WIDEST_TILE
 from shoal.worker.kernels.cpu.native.jit import instruction
 from shoal.worker.kernels.cpu.native.vectors import (
+    CACHE_LINE,
     FLOATS,
     I32,
     I64,
@@ -21,6 +22,7 @@ from shoal.worker.kernels.cpu.native.vectors import (
     emit_load,
     emit_load_bfloat16,
     emit_load_float16,
+    emit_prefetch,
     emit_splat,
     emit_store,
     emit_sum_lanes,
@@ -53,9 +55,13 @@ def _each_row(builder: ir.IRBuilder, rows: ir.Value, height: int) -> Iterator[ir
     return (builder.gep(first, [builder.mul(stride, I64(row))]) for row in range(height))
 
 
+def _stored_type(stored: Format) -> ir.IntType:
+    return ir.IntType(32 if stored == Format.FLOAT32 else 16)
+
+
 def _emit_weights(builder: ir.IRBuilder, stored: Format, start: ir.Value, index: ir.Value) -> ir.Value:
     """The vector from that weight on, in float32."""
-    weights = builder.inttoptr(start, ir.IntType(32 if stored == Format.FLOAT32 else 16).as_pointer())
+    weights = builder.inttoptr(start, _stored_type(stored).as_pointer())
     return _LOADS[stored](builder, builder.gep(weights, [index]))
 
 
@@ -87,6 +93,12 @@ def down_tile(
                     builder.store(emit_fma(builder, value, weights, builder.load(own[number])), own[number])
 
         with cgutils.for_range_slice(builder, I64(0), whole, I64(LANES)) as (at, _):
+            if height == 1:  # A lone row waits for its weights, so it asks for the next tile's.
+                weights = builder.inttoptr(down, _stored_type(each).as_pointer())
+                next_tile = builder.mul(builder.add(first_rank, I64(DOWN_RANKS)), padded)
+                ahead = builder.gep(weights, [builder.add(next_tile, builder.mul(at, I64(DOWN_RANKS)))])
+                for line in range(0, DOWN_RANKS * LANES, 8 * CACHE_LINE // _stored_type(each).width):
+                    emit_prefetch(builder, builder.gep(ahead, [I64(line)]))
             add(at, [emit_load(builder, builder.gep(row, [at])) for row in xs])
         with builder.if_then(builder.icmp_signed("<", whole, inputs)):  # Past the inputs, x may hold NaNs.
             left = emit_splat(builder, builder.trunc(builder.sub(inputs, whole), I32))
@@ -102,7 +114,7 @@ def down_tile(
     _for_each_variant(builder, stored, rows, DOWN_ROWS, emit)
 
 
-@instruction(types.void, _rows, _rows, types.UniTuple(types.int64, WIDEST_TILE), *[types.int64] * 4)
+@instruction(types.void, _rows, _rows, types.UniTuple(types.int64, WIDEST_TILE), *[types.int64] * 5)
 def up_tile(
     builder: ir.IRBuilder,
     sums: ir.Value,
@@ -112,8 +124,12 @@ def up_tile(
     rank: ir.Value,
     stored: ir.Value,
     up: ir.Value,
+    ahead: ir.Value,
 ) -> None:
-    """Adds to WIDEST_TILE panels of the sums of 1 or UP_ROWS rows. `up` is the first panel's."""
+    """Adds to WIDEST_TILE panels of the sums of 1 or UP_ROWS rows. `up` is the first panel's.
+
+    It prefetches as much as it reads, from `ahead` on.
+    """
     firsts = cgutils.unpack_tuple(builder, first_ranks)
 
     def emit(each: Format, height: int) -> None:
@@ -126,7 +142,11 @@ def up_tile(
         with cgutils.for_range(builder, rank) as loop:
             for panel, first in enumerate(firsts):
                 vector = builder.add(builder.mul(rank, I64(panel)), loop.index)
-                weights = _emit_weights(builder, each, up, builder.mul(vector, I64(LANES)))
+                index = builder.mul(vector, I64(LANES))
+                weights = _emit_weights(builder, each, up, index)
+                emit_prefetch(
+                    builder, builder.gep(builder.inttoptr(ahead, _stored_type(each).as_pointer()), [index])
+                )
                 for row, x in enumerate(xs):
                     value = emit_splat(
                         builder, builder.load(builder.gep(x, [builder.add(first, loop.index)]))

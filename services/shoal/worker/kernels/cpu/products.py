@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +16,14 @@ from shoal.worker.kernels.cpu.integer.packing import IntegerMatrix
 from shoal.worker.kernels.cpu.native.host import LANES, STREAMS, WIDEST_TILE, round_up
 from shoal.worker.kernels.cpu.native.mapping import mapped
 from shoal.worker.kernels.cpu.native.structs import side_by_side
+from shoal.worker.kernels.cpu.operations.adapted_linear import (
+    MOST_EARLY_GROUPS,
+    FinishAdaptedProduct,
+    ReduceRows,
+    Stages,
+    StartAdaptedProduct,
+    plan_early_groups,
+)
 from shoal.worker.kernels.cpu.operations.experts import Gather, Route, Routing, Scatter, SortByExpert
 from shoal.worker.kernels.cpu.operations.integer_linear import (
     ProjectIntegers,
@@ -23,40 +31,35 @@ from shoal.worker.kernels.cpu.operations.integer_linear import (
     RoundRows,
     allocate_rounded_rows,
 )
-from shoal.worker.kernels.cpu.operations.linear import Project
-from shoal.worker.kernels.cpu.operations.low_rank import Adaptation, ProjectDown
+from shoal.worker.kernels.cpu.operations.linear import GROUP_COLUMNS, Project
+from shoal.worker.kernels.cpu.operations.low_rank import Adaptation
 from shoal.worker.kernels.cpu.operations.operation import Buffer, CpuOperation, RowSet
 from shoal.worker.kernels.cpu.operations.residual import Copy
 from shoal.worker.kernels.cpu.packing import PackedMatrix
 from shoal.worker.kernels.cpu.weights import CpuMatrix, Piece
 
-_NO_ADAPTATION = Adaptation(by_slot=cast(Any, None), reduced=None, stride=0)
-
 
 class Products:
     """Each method yields the operations to record. All of a program's products use its memory in turn."""
 
-    def __init__(self, buffers: BufferPlan, adapters: AdapterSlots) -> None:
-        self._buffers, self._adapters = buffers, adapters
-        # Not with the buffers, whose memory every step touches. One vector more spreads rows over the cache.
-        self._reduced = mapped((buffers.rows, adapters.most_reduced_width + LANES))
+    def __init__(self, buffers: BufferPlan, adapters: AdapterSlots | None, threads: int) -> None:
+        self._buffers, self._adapters, self._threads = buffers, adapters, threads
         self._rounded: dict[tuple[int, int], RoundedRows] = {}
         self._routings: dict[Mixture, Routing] = {}
+        if adapters:  # One vector more keeps the reduced rows from sharing a cache set.
+            self._reduced = mapped((buffers.rows, adapters.most_reduced_width + LANES))
+            self._held_sums = mapped((MOST_EARLY_GROUPS, buffers.rows, GROUP_COLUMNS))
 
     def by_matrix(
         self, rows: RowSet, x: Buffer, matrix: CpuMatrix, target: Buffer, epilogue: Epilogue
     ) -> Iterator[CpuOperation]:
         """A piece writes whole tiles from wherever it starts. The next piece overwrites the excess."""
-        adaptations = [
-            Adaptation(by_slot=entries, reduced=self._reduced, stride=self._reduced.shape[1])
-            for entries in self._adapters.entries(matrix)
-        ]
-        if adaptations:
-            yield ProjectDown(rows=rows, source=x, adaptation=adaptations[0])
         column = 0
-        for piece, adaptation in zip(matrix, adaptations or [_NO_ADAPTATION] * len(matrix), strict=True):
+        for number, piece in enumerate(matrix):
             columns = self._buffers.view(target, column, target.width)
-            yield from self._multiply(rows, x, [piece], columns, epilogue, adaptation)
+            *preparing, product = self._multiply(rows, x, [piece], columns, epilogue)
+            yield from preparing
+            yield from self._adapted(product, x, matrix, number)
             column += piece.outputs
 
     def by_heads(self, rows: RowSet, x: Buffer, heads: CpuMatrix, target: Buffer) -> Iterator[CpuOperation]:
@@ -103,7 +106,6 @@ class Products:
         pieces: Sequence[Piece],
         target: Buffer,
         epilogue: Epilogue,
-        adaptation: Adaptation = _NO_ADAPTATION,
         by_expert: bool = False,
         heads: int = 1,
     ) -> Iterator[CpuOperation]:
@@ -120,7 +122,6 @@ class Products:
                 source=source,
                 target=target,
                 matrix=matrix,
-                adaptation=adaptation,
                 epilogue=epilogue,
                 heads=heads,
                 **shared,
@@ -134,10 +135,30 @@ class Products:
                 source=rounded,
                 target=target,
                 matrix=matrix,
-                adaptation=adaptation,
                 epilogue=epilogue,
                 **shared,
             )
+
+    def _adapted(
+        self, product: CpuOperation, x: Buffer, matrix: CpuMatrix, number: int
+    ) -> Iterator[CpuOperation]:
+        """The product by that piece of the matrix, with the updates of its rows' adapters."""
+        if not self._adapters or not (adaptable := self._adapters.find(matrix)):
+            yield product
+            return
+        rows, piece, (entries, most_updates) = product.rows, matrix[number], adaptable
+        adaptation = Adaptation(by_slot=entries[number], reduced=self._reduced, stride=self._reduced.shape[1])
+        if isinstance(product, ProjectIntegers):
+            if number == 0:  # The pieces share their `down`.
+                yield ReduceRows(rows=rows, source=x, adaptation=adaptation)
+            yield replace(product, is_adapted=True, adaptation=adaptation)
+            return
+        assert isinstance(product, Project)
+        assert isinstance(piece, PackedMatrix)
+        early = plan_early_groups(piece, most_updates, self._threads)
+        stages = Stages(project=product, adaptation=adaptation, held=self._held_sums, most_early_groups=early)
+        yield StartAdaptedProduct(rows=rows, stages=stages)
+        yield FinishAdaptedProduct(rows=rows, stages=stages)
 
     def _routing(self, mixture: Mixture) -> Routing:
         if mixture not in self._routings:

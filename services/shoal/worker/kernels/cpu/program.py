@@ -24,13 +24,13 @@ from shoal.worker.kernels.cpu.buffers import BufferPlan
 from shoal.worker.kernels.cpu.cache import LayerCache
 from shoal.worker.kernels.cpu.draws import PackedDraw
 from shoal.worker.kernels.cpu.integer.packing import RUN_OUTPUTS
+from shoal.worker.kernels.cpu.native.host import LANES, round_up
 from shoal.worker.kernels.cpu.native.mapping import mapped
 from shoal.worker.kernels.cpu.operations.attention import Attend, MergePartitions, bundle_size, plan_attention
 from shoal.worker.kernels.cpu.operations.convolution import Convolve, pack_convolution
 from shoal.worker.kernels.cpu.operations.delta_rule import FACTORS, ComputeDeltaFactors, DeltaHeads, DeltaRule
 from shoal.worker.kernels.cpu.operations.elementwise import Cap, Gate, Scale
 from shoal.worker.kernels.cpu.operations.embedding import Embed, EmbedIntegers, Key
-from shoal.worker.kernels.cpu.operations.low_rank import ProjectDown
 from shoal.worker.kernels.cpu.operations.norm import Normalize, PackedNorm
 from shoal.worker.kernels.cpu.operations.operation import Buffer, CpuOperation, RowSet
 from shoal.worker.kernels.cpu.operations.pooling import PoolRows
@@ -38,6 +38,7 @@ from shoal.worker.kernels.cpu.operations.residual import Add, Copy
 from shoal.worker.kernels.cpu.operations.rotation import ComputeAngles, RotateAndStore, StoreLatent
 from shoal.worker.kernels.cpu.operations.sampling import Sample
 from shoal.worker.kernels.cpu.operations.step_layout import LayOut
+from shoal.worker.kernels.cpu.operations.whole_attention import SPAN_ROWS, AttendInPlace, attends_in_place
 from shoal.worker.kernels.cpu.packing import PackedMatrix
 from shoal.worker.kernels.cpu.products import Products
 from shoal.worker.kernels.cpu.states import StateSlots
@@ -62,19 +63,22 @@ class Program:
         caches: Mapping[int, LayerCache],
         page_counts: Sequence[int],
         states: StateSlots,
-        adapters: AdapterSlots,
         threads: int,
         capacity: Capacity,
+        adapters: AdapterSlots | None,
     ) -> None:
         self.capacity, self._attentions, self._caches = capacity, spec.attentions, caches
+        self.has_adapters = adapters is not None
         self._recurrent, self._states = spec.recurrent, states
         self.inbox = mapped((capacity.inbox,), _INT32)
         self.draws = cast(Any, mapped((capacity.rows,), PackedDraw.dtype))
         self._attention_plan = plan_attention(spec, threads)
         self._rows, self._logit_rows = RowSet(), RowSet()
         self._buffers = BufferPlan(capacity.rows)
-        self._products = Products(self._buffers, adapters)
+        self._products = Products(self._buffers, adapters, threads)
         self._known_angles: dict[tuple[Rope, int], Buffer] = {}
+        self._attends_in_place = attends_in_place(spec)
+        self._uncached: dict[int, list[Buffer]] = {}  # by layer, the columns of K and of V
         self._recorded: list[CpuOperation] = [
             LayOut(
                 rows=self._rows,
@@ -83,19 +87,18 @@ class Program:
                 cache_groups=len(page_counts),
                 page_counts=np.array(page_counts, _INT32),
                 state_count=states.count,
-                adapter_slot_count=adapters.count,
+                adapter_slot_count=adapters.count if adapters else 0,
                 token_type_count=spec.token_types or 2,
                 vocab_size=spec.vocab_size,
                 context_length=spec.context_length,
                 block_size=spec.block_size,
                 bidirectional=spec.bidirectional,
-                span_rows=self._attention_plan.span_rows,
+                span_rows=SPAN_ROWS if self._attends_in_place else self._attention_plan.span_rows,
             )
         ]
         self.logits = model.forward(self)
         self._buffers.allocate(self._recorded, self.logits)
-        self.forward = OperationList([each for each in self._recorded if not isinstance(each, ProjectDown)])
-        self.adapted_forward = OperationList(self._recorded)
+        self.forward = OperationList(self._recorded)
         self.sample = OperationList([Sample(rows=self._logit_rows, logits=self.logits, draws=self.draws)])
 
     def embed(self, table: CpuMatrix, scale: float) -> Buffer:
@@ -165,6 +168,12 @@ class Program:
 
     def rotate_and_store(self, qkv: Buffer, layer: int, norms: HeadNorms[Tensor] | None) -> Buffer:
         attention, value_norm = self._attentions[layer], PackedNorm()
+        if self._attends_in_place:
+            size = attention.heads * attention.head_size
+            queries, *self._uncached[layer] = (
+                self.columns(qkv, at * size, (at + 1) * size) for at in range(3)
+            )
+            return queries
         query_norm, key_norm = (_pack_norm(each) if each else PackedNorm() for each in norms or (None, None))
         if norm := attention.value_norm:
             value_norm = PackedNorm(scale=np.ones(attention.head_size, FLOAT32), epsilon=norm.epsilon)
@@ -205,6 +214,9 @@ class Program:
     def attend(
         self, queries: Buffer, layer: int, sinks: Tensor | None = None, logit_rows_only: bool = False
     ) -> Buffer:
+        if self._attends_in_place:
+            attended = self._attend_in_place(queries, layer)
+            return self.keep_logit_rows(attended) if logit_rows_only else attended
         if logit_rows_only:
             queries = self.keep_logit_rows(queries)
         attention = self._attentions[layer]
@@ -279,6 +291,22 @@ class Program:
 
     def all_gather(self, x: Buffer, width: int) -> Buffer:
         return self.columns(x, 0, width)
+
+    def _attend_in_place(self, queries: Buffer, layer: int) -> Buffer:
+        attention, (keys, values) = self._attentions[layer], self._uncached[layer]
+        attend = AttendInPlace(
+            rows=self._rows,
+            queries=queries,
+            keys=keys,
+            values=values,
+            target=self._buffers.new(queries.width),
+            heads=attention.heads,
+            head_size=attention.head_size,
+            padded_head_size=round_up(attention.head_size, LANES),
+            scale=attention.scale,
+        )
+        self._recorded.append(attend)
+        return attend.target
 
     def _look_up(self, table: Piece, target: Buffer, **options: Any) -> Buffer:
         if isinstance(table, PackedMatrix):

@@ -68,6 +68,7 @@ class ThreadPool:
         self._run_thread = partial(_compile(), address(shared))
         self._watch: Watch | None = None
         self._programs_run = 0
+        self._scratch: Tensor = np.empty((threads, 0), np.float32)
         helpers = [
             threading.Thread(target=self._run_thread, args=(number, 0, 0), name="shoal-kernels", daemon=True)
             for number in range(1, threads)
@@ -78,6 +79,8 @@ class ThreadPool:
         weakref.finalize(self, _stop_helpers, helpers, shared)
 
     def reserve_scratch(self, floats_per_thread: int) -> None:
+        if floats_per_thread <= self._scratch.shape[1]:  # Several executors may share the pool.
+            return
         self._scratch = scratch = mapped((self._board[_THREADS // 8], round_up(floats_per_thread, _LINE)))
         self._board[_SCRATCH // 8], self._board[_SCRATCH_BYTES // 8] = address(scratch), scratch.strides[0]
 

@@ -16,12 +16,13 @@ from numba import types
 from numba.core import cgutils
 
 from shoal.worker.kernels.cpu.native.host import LANES, LATE_FETCH_ROWS, STREAMS, TILE_PANELS, TILE_ROWS
-from shoal.worker.kernels.cpu.native.jit import fence, instruction, opaque
+from shoal.worker.kernels.cpu.native.jit import call, fence, instruction, opaque
 from shoal.worker.kernels.cpu.native.vectors import (
     CACHE_LINE,
     FLOATS,
     I64,
     WORDS,
+    emit_distant_prefetch,
     emit_fma,
     emit_load,
     emit_load_float16,
@@ -31,6 +32,9 @@ from shoal.worker.kernels.cpu.native.vectors import (
     float_pointer,
 )
 from shoal.worker.kernels.cpu.packing import Format
+
+BAND_COLUMNS = TILE_PANELS[TILE_ROWS] * LANES  # of the tallest tile
+FETCH_BYTES, FEWEST_FETCHING_ROWS = 512, TILE_ROWS // 2
 
 _BYTES = ir.IntType(8).as_pointer()
 _WEIGHT_SHAPES = [
@@ -123,8 +127,9 @@ def for_each_format(builder: ir.IRBuilder, stored: ir.Value, emit: Callable[[For
             emit(each)
 
 
-@instruction(types.void, _tile, *[types.int64] * 6)
-def weight_tile(
+def _emit_weight_tile(
+    shapes: Sequence[tuple[int, int]],
+    each_pair: Callable[[ir.Value], None],
     builder: ir.IRBuilder,
     tile: ir.Value,
     stored: ir.Value,
@@ -148,6 +153,7 @@ def weight_tile(
             ]
             first = builder.mul(turn.index, I64(STREAMS))
             with cgutils.for_range(builder, builder.add(first, streams), start=first) as pair:
+                each_pair(pair.index)
                 here, coming = (opaque(builder, builder.load(place)) for place in places)
                 for start, line in product(starts, range(0, _pair_bytes(each), CACHE_LINE)):
                     later = builder.gep(builder.gep(coming, [start]), [I64(line)])
@@ -160,9 +166,66 @@ def weight_tile(
 
     def emit(each: Format) -> None:
         fields = Tile(*cgutils.unpack_tuple(builder, tile))
-        emit_tiles(builder, fields, _WEIGHT_SHAPES, partial(sweep, each), resumes=False)
+        emit_tiles(builder, fields, shapes, partial(sweep, each), resumes=False)
 
     for_each_format(builder, stored, emit)
+
+
+_weights = types.UniTuple(types.int64, 6)  # the arguments of _emit_weight_tile from `stored` on
+
+
+@instruction(types.void, _tile, _weights)
+def weight_tile(builder: ir.IRBuilder, tile: ir.Value, weights: ir.Value) -> None:
+    _emit_weight_tile(_WEIGHT_SHAPES, lambda _: None, builder, tile, *cgutils.unpack_tuple(builder, weights))
+
+
+@instruction(types.void, _tile, _weights, types.int64, types.int64)
+def fetching_weight_tile(
+    builder: ir.IRBuilder, tile: ir.Value, weights: ir.Value, addresses: ir.Value, count: ir.Value
+) -> None:
+    """It also prefetches FETCH_BYTES from each of a list of addresses, at an even pace.
+
+    A tile of FEWEST_FETCHING_ROWS or more is bound by arithmetic, so those reads take no time of their own.
+    """
+    arguments = cgutils.unpack_tuple(builder, weights)
+    pairs, entries = builder.mul(arguments[3], I64(STREAMS)), builder.inttoptr(addresses, _BYTES.as_pointer())
+    # A pair of inputs fetches at most one part, which is already more than a core's share of the bandwidth.
+    part_bytes, one = 2 * CACHE_LINE, 1 << 24
+    parts = FETCH_BYTES // part_bytes
+    pace = builder.udiv(builder.mul(count, I64(parts * one)), pairs)
+    pace = call(builder, "llvm.smin.i64", I64, pace, I64(one))
+
+    def fetch(pair: ir.Value) -> None:
+        part = builder.udiv(builder.mul(pair, pace), I64(one))
+        start = builder.load(builder.gep(entries, [builder.udiv(part, I64(parts))]))
+        place = builder.gep(start, [builder.mul(builder.urem(part, I64(parts)), I64(part_bytes))])
+        for line in range(0, part_bytes, CACHE_LINE):
+            emit_distant_prefetch(builder, builder.gep(place, [I64(line)]))
+
+    shapes = [shape for shape in _WEIGHT_SHAPES if shape[0] >= FEWEST_FETCHING_ROWS]
+    _emit_weight_tile(shapes, fetch, builder, tile, *arguments)
+
+
+def _band_tile(resumes: bool) -> Callable[..., None]:
+    """Here w is float32 [count, BAND_COLUMNS], and x[row, k] is at row * x_stride + k * k_stride."""
+
+    @instruction(types.void, _tile, types.int64, float_pointer, types.int64)
+    def band_tile(
+        builder: ir.IRBuilder, tile: ir.Value, k_stride: ir.Value, w: ir.Value, count: ir.Value
+    ) -> None:
+        def sweep(_rows: int, panels: int) -> Iterator[tuple[ir.Value, list[ir.Value]]]:
+            with cgutils.for_range(builder, count) as k:
+                line = builder.gep(w, [builder.mul(k.index, I64(BAND_COLUMNS))])
+                ws = [emit_load(builder, builder.gep(line, [I64(panel * LANES)])) for panel in range(panels)]
+                yield builder.mul(k.index, k_stride), ws
+
+        shapes = list(product(range(1, TILE_ROWS + 1), range(1, BAND_COLUMNS // LANES + 1)))
+        emit_tiles(builder, Tile(*cgutils.unpack_tuple(builder, tile)), shapes, sweep, resumes)
+
+    return band_tile
+
+
+band_tile, adding_band_tile = _band_tile(resumes=False), _band_tile(resumes=True)
 
 
 @instruction(types.void, float_pointer, *[types.int64] * 3)

@@ -9,13 +9,14 @@ from shoal.worker.kernels.cpu.integer.dots import BYTES, DotUnit
 from shoal.worker.kernels.cpu.integer.form import PANELS, Form
 from shoal.worker.kernels.cpu.integer.records import Record, advance, each_record
 from shoal.worker.kernels.cpu.native.host import LANES
-from shoal.worker.kernels.cpu.native.jit import call, fence, opaque
+from shoal.worker.kernels.cpu.native.jit import fence, opaque
 from shoal.worker.kernels.cpu.native.vectors import (
     CACHE_LINE,
     F32,
     FLOATS,
     I32,
     I64,
+    emit_distant_prefetch,
     emit_fma,
     emit_load,
     emit_splat,
@@ -62,7 +63,7 @@ def emit_prefetch_ahead(builder: ir.IRBuilder, tile: IntegerTile, streams: int, 
     place = advance(builder, tile.ahead, record, tile.ahead_step)
     with builder.if_then(builder.icmp_signed("!=", tile.ahead_step, I64(0))):
         for _ in range(streams):
-            call(builder, "llvm.prefetch.p0", ir.VoidType(), place, I32(0), I32(2), I32(1))
+            emit_distant_prefetch(builder, place)
             place = opaque(builder, advance(builder, place, tile.ahead_stride))
 
 

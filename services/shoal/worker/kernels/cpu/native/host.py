@@ -43,8 +43,8 @@ TILE_ROWS = len(TILE_PANELS) - 1
 WIDEST_TILE = max(TILE_PANELS)
 
 # The places in memory that one panel's weights come from in turn. A Xeon's core needs several to reach its
-# bandwidth: a quarter more with eight at once than with two.
-STREAMS = 4 if VECTOR_UNIT == "avx512" else 1
+# bandwidth: a quarter more with eight at once than with two. Zen 5 reads two a third faster than eight.
+STREAMS = 4 if VECTOR_UNIT == "avx512" and not TARGET.startswith("znver") else 1
 
 # Zen 3 reads weights a tenth faster for a row or two, if they are fetched just in time and pass its outer
 # caches by.

@@ -36,11 +36,16 @@ class Slabs:
     """Puts arrays of zeros end to end in large mappings, so that small ones fill huge pages too."""
 
     def __init__(self, slab_bytes: int) -> None:
-        self._slab_bytes, self._unused = slab_bytes, np.empty(0, np.uint8)
+        self.slab_bytes, self._slab, self._used = slab_bytes, np.empty(0, np.uint8), 0
 
     def take(self, shape: Shape, dtype: np.dtype[Any]) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
-        if len(self._unused) < size:
-            self._unused = mapped((max(size, self._slab_bytes),), np.dtype(np.uint8))
-        taken, self._unused = self._unused[:size], self._unused[round_up(size, CACHE_LINE) :]
+        if self._used + size > len(self._slab):
+            self._slab, self._used = mapped((max(size, self.slab_bytes),), np.dtype(np.uint8)), 0
+        taken = self._slab[self._used : self._used + size]
+        self._used += round_up(size, CACHE_LINE)
         return taken.view(dtype).reshape(shape)
+
+    def clear(self) -> None:
+        """Starts the last mapping afresh. No array that was taken may be used again."""
+        self._slab[: self._used], self._used = 0, 0

@@ -132,6 +132,11 @@ def emit_prefetch(builder: ir.IRBuilder, pointer: ir.Value, read_once: bool = Fa
     call(builder, "llvm.prefetch.p0", ir.VoidType(), place, I32(0), locality, I32(1))
 
 
+def emit_distant_prefetch(builder: ir.IRBuilder, pointer: ir.Value) -> None:
+    """Into the second-level cache, for data that is not needed soon."""
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
+
+
 def emit_store(builder: ir.IRBuilder, pointer: ir.Value, value: ir.Value) -> None:
     builder.store(value, builder.bitcast(pointer, value.type.as_pointer()), align=4)
 
@@ -153,6 +158,19 @@ def _fold(builder: ir.IRBuilder, value: ir.Value, combine: Callable[..., ir.Valu
 
 def emit_sum_lanes(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
     return _fold(builder, x, ir.IRBuilder.fadd)
+
+
+def emit_transpose(builder: ir.IRBuilder, square: list[ir.Value]) -> list[ir.Value]:
+    """Of LANES vectors. Zipping the upper with the lower rotates the bits of (vector, lane) by one place."""
+    half = LANES // 2
+    zips = [WORDS([first + at // 2 + at % 2 * LANES for at in range(LANES)]) for first in (0, half)]
+    for _ in range(half.bit_length()):
+        square = [
+            builder.shuffle_vector(square[at], square[half + at], lanes)
+            for at in range(half)
+            for lanes in zips
+        ]
+    return square
 
 
 def _cast_number(context: Any, builder: ir.IRBuilder, source: Any, _: Any, value: ir.Value) -> ir.Value:
@@ -210,6 +228,16 @@ def store_low_bytes(builder: ir.IRBuilder, place: ir.Value, x: ir.Value) -> None
 @instruction(types.void, types.int64, vector)
 def store_e4m3(builder: ir.IRBuilder, place: ir.Value, x: ir.Value) -> None:
     builder.store(emit_round_to_e4m3(builder, x), builder.inttoptr(place, _BYTES.as_pointer()), align=1)
+
+
+@instruction(types.void, float_pointer, types.int64, float_pointer, types.int64)
+def transpose(
+    builder: ir.IRBuilder, out: ir.Value, out_stride: ir.Value, x: ir.Value, x_stride: ir.Value
+) -> None:
+    """A square of LANES rows."""
+    square = [emit_load(builder, builder.gep(x, [builder.mul(x_stride, I64(row))])) for row in range(LANES)]
+    for row, value in enumerate(emit_transpose(builder, square)):
+        emit_store(builder, builder.gep(out, [builder.mul(out_stride, I64(row))]), value)
 
 
 @instruction(vector, vector)

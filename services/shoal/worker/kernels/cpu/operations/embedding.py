@@ -11,7 +11,17 @@ from shoal.worker.kernels.cpu.integer.packing import RUN_OUTPUTS, IntegerMatrix
 from shoal.worker.kernels.cpu.native.host import LANES, STREAMS, WIDEST_TILE
 from shoal.worker.kernels.cpu.native.jit import instruction, kernel
 from shoal.worker.kernels.cpu.native.modules import address_of, call_native
-from shoal.worker.kernels.cpu.native.vectors import Pointer, float32, floats
+from shoal.worker.kernels.cpu.native.vectors import (
+    FLOATS,
+    I32,
+    I64,
+    Pointer,
+    emit_splat,
+    float32,
+    floats,
+    store,
+    vector,
+)
 from shoal.worker.kernels.cpu.operations.integer_linear import unpacked_floats
 from shoal.worker.kernels.cpu.operations.operation import Buffer, CpuOperation, RowSet, chunk_rows, row_of
 from shoal.worker.kernels.cpu.packing import PackedMatrix
@@ -68,34 +78,47 @@ class EmbedIntegers(CpuOperation):
     scale: float = 1.0
 
     def scratch_floats(self) -> int:
-        return unpacked_floats(self.table.padded_inputs)
+        return self.table.padded_inputs + unpacked_floats(self.table.padded_inputs)
 
     @kernel
     def run(self, chunk: int, chunks: int, scratch: Pointer) -> None:
-        table, kernels, scale = self.table, self.table.kernels, float32(self.scale)
+        table, scale, adds, unpacked_run = self.table, float32(self.scale), self.key != Key.TOKEN, -1
+        embedding, unpacked = scratch, address_of(scratch + table.padded_inputs)
         for row in chunk_rows(self.rows, chunk):
-            index = _index(self.rows, self.key, row)
-            run, target = table.runs + index // RUN_OUTPUTS * table.run_bytes, row_of(self.target, row)
-            call_native(kernels.unpack, (run, address_of(scratch), table.padded_inputs))
+            run, output = divmod(_index(self.rows, self.key, row), RUN_OUTPUTS)
+            if run != unpacked_run:  # Neighbouring positions share a run.
+                places = table.runs + run * table.run_bytes, unpacked
+                call_native(table.kernels.unpack, (*places, table.padded_inputs))
+                unpacked_run = run
+            _pick_out(table.kernels, unpacked, output, table.inputs, embedding)
+            target = row_of(self.target, row)
             for column in range(table.inputs):
-                value = _unpacked_weight(kernels, scratch, index % RUN_OUTPUTS, column) * scale
-                at = table.order[column] if table.order else column
-                target[at] = value if self.key == Key.TOKEN else target[at] + value
+                at, value = table.order[column] if table.order else column, embedding[column] * scale
+                target[at] = target[at] + value if adds else value
 
 
 @kernel
-def _unpacked_weight(kernels: FormKernels, run: Pointer, output: int, column: int) -> float:
-    """integer/form.py has the layout."""
-    inputs, group_size = kernels.record_inputs, kernels.group_size
-    record, at = address_of(run) + column // inputs * kernels.unpacked_record_bytes, column % inputs
-    quad = record + (output // LANES * inputs + at) // 4 * QUAD_BYTES
-    level = types.int8(_load_byte(quad + output % LANES * 4 + at % 4) - kernels.code_of_zero)
-    scales = floats(record + RUN_OUTPUTS * inputs) + (at // group_size * RUN_OUTPUTS + output)
-    offset = scales[inputs // group_size * RUN_OUTPUTS] if kernels.has_offsets else float32(0)
-    weight: float = float32(level) * scales[0] + offset
-    return weight
+def _pick_out(kernels: FormKernels, run: int, output: int, count: int, embedding: Pointer) -> None:
+    """The weights of one output of an unpacked run, in whole records. integer/form.py has the layout."""
+    inputs, group_size, code_of_zero = kernels.record_inputs, kernels.group_size, kernels.code_of_zero
+    groups = inputs // group_size
+    for number in range(-(-count // inputs)):
+        record = run + number * kernels.unpacked_record_bytes
+        codes = record + output // LANES * inputs // 4 * QUAD_BYTES + output % LANES * 4
+        for group in range(groups):
+            numbers = floats(record + RUN_OUTPUTS * inputs) + (group * RUN_OUTPUTS + output)
+            scale, offset = numbers[0], numbers[groups * RUN_OUTPUTS] if kernels.has_offsets else float32(0)
+            for at in range(group * group_size, (group + 1) * group_size, LANES):
+                levels = _load_levels(codes + at // 4 * QUAD_BYTES, code_of_zero)
+                store(embedding + (number * inputs + at), levels * scale + offset)
 
 
-@instruction(types.int8, types.int64)
-def _load_byte(builder: ir.IRBuilder, place: ir.Value) -> ir.Value:
-    return builder.load(builder.inttoptr(place, ir.IntType(8).as_pointer()))
+@instruction(vector, types.int64, types.int8)
+def _load_levels(builder: ir.IRBuilder, first_quad: ir.Value, code_of_zero: ir.Value) -> ir.Value:
+    """One output's levels for LANES inputs, which are a word in each of several quads."""
+    words = ir.VectorType(I32, LANES // 4)(ir.Undefined)
+    for quad in range(LANES // 4):
+        place = builder.inttoptr(builder.add(first_quad, I64(quad * QUAD_BYTES)), I32.as_pointer())
+        words = builder.insert_element(words, builder.load(place), I32(quad))
+    zeros = emit_splat(builder, code_of_zero)
+    return builder.sitofp(builder.sub(builder.bitcast(words, zeros.type), zeros), FLOATS)

@@ -34,8 +34,8 @@ from shoal.worker.kernels.cpu.native.vectors import (
     store_low_bytes,
     sum_lanes,
 )
-from shoal.worker.kernels.cpu.operations.linear import finish_row
-from shoal.worker.kernels.cpu.operations.low_rank import Adaptation, add_updates, is_adapted
+from shoal.worker.kernels.cpu.operations.linear import finish_rows
+from shoal.worker.kernels.cpu.operations.low_rank import NO_ADAPTATION, Adaptation, add_updates
 from shoal.worker.kernels.cpu.operations.operation import Buffer, CpuOperation, row_of
 
 _ROUNDING_ROWS = 4
@@ -142,9 +142,10 @@ class ProjectIntegers(CpuOperation):
     source: RoundedRows
     target: Buffer
     matrix: IntegerMatrix
-    adaptation: Adaptation
     epilogue: int = Epilogue.STORE
     by_expert: bool = False
+    is_adapted: bool = False
+    adaptation: Adaptation = NO_ADAPTATION
 
     def scratch_floats(self) -> int:
         return _MOST_BLOCK_ROWS * RUN_OUTPUTS + unpacked_floats(self.source.width)
@@ -166,11 +167,10 @@ class ProjectIntegers(CpuOperation):
             if not matrix.runs:  # This expert is not quantized.
                 return
         _multiply(self, matrix, run, first, end - first, address_of(scratch))
-        if is_adapted(every, self.adaptation):
-            add_updates(every, self.adaptation, first, end, run, scratch)
-        for row in range(end - first):
-            sums, target = scratch + row * RUN_OUTPUTS, row_of(self.target, first + row)
-            finish_row(matrix.bias, matrix.gated, self.epilogue, sums, target, run * RUN_OUTPUTS)
+        if self.is_adapted and every.has_adapters:
+            add_updates(every, self.adaptation, (first, end, run), scratch)
+        target = row_of(self.target, first), self.target.stride, end - first
+        finish_rows(matrix.bias, matrix.gated, self.epilogue, scratch, target, run)
 
 
 @kernel

@@ -1,93 +1,118 @@
-"""Adds each row's adapter to a product: scale * up(down(x)).
+"""Each row's adapter adds scale * up(down(x)) to a product's sums, before their bias and activation.
 
-`down` is an operation of its own, before the product. The product adds `up` to each chunk of its sums, before
-their bias and activation.
+These are the two halves of that, and the lists of what each will read. adapted_linear.py schedules them.
 """
+
+from typing import Any, cast
+
+from llvmlite import ir
+from numba import types
 
 from shoal.worker.engine.step import NO_ADAPTER
 from shoal.worker.kernels.cpu.adapters import NO_UPDATE, PackedUpdates
 from shoal.worker.kernels.cpu.low_rank_tiles import DOWN_RANKS, DOWN_ROWS, UP_ROWS, down_tile, up_tile
 from shoal.worker.kernels.cpu.native.host import LANES, WIDEST_TILE
-from shoal.worker.kernels.cpu.native.jit import kernel
+from shoal.worker.kernels.cpu.native.jit import instruction, kernel
+from shoal.worker.kernels.cpu.native.modules import address_of_ints
 from shoal.worker.kernels.cpu.native.structs import Floats, Struct
-from shoal.worker.kernels.cpu.native.vectors import Pointer
-from shoal.worker.kernels.cpu.operations.operation import Buffer, CpuOperation, RowSet, row_of
+from shoal.worker.kernels.cpu.native.vectors import I64, Pointer, floats, prefetch
+from shoal.worker.kernels.cpu.operations.operation import Buffer, RowSet, row_of
+from shoal.worker.kernels.cpu.tiles import FETCH_BYTES
 
+MOST_FETCHES = 1024  # in a list. What they fetch must stay in the second-level cache until it is used.
 _COLUMNS = WIDEST_TILE * LANES
-_FEW_SPANS, _RANK_SHARES = 8, 4
+
+# A first row, the end of the rows, and a group of WIDEST_TILE panels of outputs.
+Patch = tuple[int, int, int]
 
 
 class Adaptation(Struct):
-    """What a product needs to add its rows' adapters. Without `reduced`, no adapter changes the matrix."""
+    """What a product needs to add its rows' adapters."""
 
     by_slot: PackedUpdates
     reduced: Floats  # [rows, stride]: scale * down(x)
     stride: int
 
 
-class ProjectDown(CpuOperation):
-    """A chunk is one span of a sequence's rows. If spans are few, it is a share of one span's ranks."""
+NO_ADAPTATION = Adaptation(by_slot=cast(Any, None), reduced=None, stride=0)
 
-    source: Buffer
-    adaptation: Adaptation
 
-    @kernel
-    def count_chunks(self) -> int:
-        spans = self.rows.span_count
-        return spans * _RANK_SHARES if spans < _FEW_SPANS else spans
+@kernel
+def count_adapters(rows: RowSet, adaptation: Adaptation) -> int:
+    """Those that change this matrix. An adapter counts again each time that another has come between."""
+    count, last_slot = 0, NO_ADAPTER
+    for span in range(rows.span_count if rows.has_adapters else 0):
+        slot = _slot_of(rows, rows.spans[span])
+        if slot != NO_ADAPTER and slot != last_slot and adaptation.by_slot[slot].down_rank:
+            count += 1
+        last_slot = slot
+    return count
 
-    @kernel
-    def run(self, chunk: int, chunks: int, scratch: Pointer) -> None:
-        rows, x, adaptation, shares = self.rows, self.source, self.adaptation, chunks // self.rows.span_count
-        span, share = divmod(chunk, shares)
+
+@kernel
+def share_of(count: int, item: int, items: int, chunk: int, chunks: int) -> tuple[int, int]:
+    """Chunks share out some items, evenly and in order. This is one's run of an item's `count` parts."""
+    low, high = chunk * items - item * chunks, (chunk + 1) * items - item * chunks
+    return count * max(low, 0) // chunks, count * min(high, chunks) // chunks
+
+
+@kernel
+def items_of(items: int, chunk: int, chunks: int) -> range:
+    """Those of which the chunk has a share."""
+    return range(chunk * items // chunks, -(-(chunk + 1) * items // chunks))
+
+
+@kernel
+def reduce_rows(rows: RowSet, adaptation: Adaptation, x: Buffer, chunk: int, chunks: int) -> None:
+    """Computes a share of scale * down(x). The chunks share out the spans, and each span's ranks."""
+    stride = adaptation.stride
+    for span in items_of(rows.span_count, chunk, chunks):
         row, end = rows.spans[span], rows.spans[span + 1]
-        slot = slot_of(rows, row)
+        slot = _slot_of(rows, row)
         if slot == NO_ADAPTER:
-            return
-        updates, stride = adaptation.by_slot[slot], adaptation.stride
-        tiles = updates.down_rank // DOWN_RANKS
-        while row < end:
+            continue
+        updates = adaptation.by_slot[slot]
+        low, high = share_of(updates.down_rank // DOWN_RANKS, span, rows.span_count, chunk, chunks)
+        while row < end and low < high:
             height, reduced = DOWN_ROWS if end - row >= DOWN_ROWS else 1, adaptation.reduced + row * stride
-            for tile in range(tiles * share // shares, tiles * (share + 1) // shares):
-                down_tile(
-                    (reduced, stride),
-                    (row_of(x, row), x.stride),
-                    height,
-                    x.width,
-                    updates.format,
-                    updates.down,
-                    tile * DOWN_RANKS,
-                    updates.scales,
-                )
-            for at in range(updates.down_rank, updates.reduced_width if share == 0 else 0):
+            places = (reduced, stride), (row_of(x, row), x.stride)
+            for rank in range(low * DOWN_RANKS, high * DOWN_RANKS, DOWN_RANKS):
+                down_tile(*places, height, x.width, updates.format, updates.down, rank, updates.scales)
+            for at in range(updates.down_rank, updates.reduced_width if low == 0 else 0):
                 for below in range(height):
                     reduced[below * stride + at] = 0
             row += height
 
 
 @kernel
-def is_adapted(rows: RowSet, adaptation: Adaptation) -> bool:
-    return rows.has_adapters != 0 and bool(adaptation.reduced)
+def list_downs(rows: RowSet, adaptation: Adaptation, chunk: int, chunks: int, fetches: int) -> int:
+    """Lists the addresses of what `reduce_rows` will read, in pieces of FETCH_BYTES, and counts them."""
+    count = 0
+    for span in items_of(rows.span_count, chunk, chunks):
+        slot = _slot_of(rows, rows.spans[span])
+        if slot != NO_ADAPTER:
+            updates = adaptation.by_slot[slot]
+            low, high = share_of(updates.down_rank // DOWN_RANKS, span, rows.span_count, chunk, chunks)
+            size = DOWN_RANKS * updates.rank_bytes
+            prefetch(updates.scales + low * DOWN_RANKS, (high - low) * DOWN_RANKS)
+            count = _append(fetches, count, updates.down + low * size, (high - low) * size)
+    return count
 
 
 @kernel
-def slot_of(rows: RowSet, row: int) -> int:
-    slot: int = rows.adapter_slots[rows.sequences[row]]
-    return slot
-
-
-@kernel
-def add_updates(
-    rows: RowSet, adaptation: Adaptation, first: int, end: int, group: int, sums: Pointer
-) -> None:
-    """`sums` is [end - first, _COLUMNS], for one group of WIDEST_TILE panels."""
+def add_updates(rows: RowSet, adaptation: Adaptation, patch: Patch, sums: Pointer) -> None:
+    """Adds `up` of the reduced rows. `sums` is the patch's, [rows, _COLUMNS]."""
+    first, end, group = patch
     row, panel, stride = first, group * WIDEST_TILE, adaptation.stride
     while row < end:
-        last = row + UP_ROWS - 1
+        last, slot = row + UP_ROWS - 1, _slot_of(rows, row)
         height = UP_ROWS if last < end and rows.sequences[last] == rows.sequences[row] else 1
-        slot = slot_of(rows, row)
-        if slot != NO_ADAPTER and changes_group(adaptation.by_slot[slot], group):
-            updates = adaptation.by_slot[slot]
+        if slot != NO_ADAPTER and _changes_group(adaptation.by_slot[slot], group):
+            next_slot = _slot_of(rows, min(row + height, end - 1))
+            updates, coming = (
+                adaptation.by_slot[slot],
+                adaptation.by_slot[slot if next_slot == NO_ADAPTER else next_slot],
+            )
             up_tile(
                 (sums + (row - first) * _COLUMNS, _COLUMNS),
                 (adaptation.reduced + row * stride, stride),
@@ -97,11 +122,46 @@ def add_updates(
                 updates.up_rank,
                 updates.format,
                 updates.up + panel * updates.panel_bytes,
+                coming.up + panel * coming.panel_bytes if coming.up else updates.up,
             )
         row += height
 
 
 @kernel
-def changes_group(updates: PackedUpdates, group: int) -> bool:
+def list_ups(rows: RowSet, adaptation: Adaptation, patch: Patch, fetches: int, count: int) -> int:
+    """Appends what `add_updates` will read to a list of `count` addresses, and gives the new count."""
+    (first, end, group), last_slot = patch, NO_ADAPTER
+    for row in range(first, end):
+        slot = _slot_of(rows, row)
+        if slot != NO_ADAPTER and slot != last_slot and _changes_group(adaptation.by_slot[slot], group):
+            updates = adaptation.by_slot[slot]
+            size = WIDEST_TILE * updates.panel_bytes
+            count = _append(fetches, count, updates.up + group * size, size)
+            prefetch(floats(address_of_ints(updates.first_ranks + (group * WIDEST_TILE + LANES))), 1)
+        last_slot = slot
+    return count
+
+
+@kernel
+def _slot_of(rows: RowSet, row: int) -> int:
+    slot: int = rows.adapter_slots[rows.sequences[row]]
+    return slot
+
+
+@kernel
+def _changes_group(updates: PackedUpdates, group: int) -> bool:
     firsts = updates.first_ranks + group * WIDEST_TILE
     return updates.up_rank > 0 and (firsts[0] != NO_UPDATE or firsts[1] != NO_UPDATE)
+
+
+@kernel
+def _append(fetches: int, count: int, start: int, size: int) -> int:
+    for at in range(0, min(size, (MOST_FETCHES - count) * FETCH_BYTES), FETCH_BYTES):
+        _store_address(fetches + 8 * count, start + at)
+        count += 1
+    return count
+
+
+@instruction(types.void, types.int64, types.int64)
+def _store_address(builder: ir.IRBuilder, place: ir.Value, address: ir.Value) -> None:
+    builder.store(address, builder.inttoptr(place, I64.as_pointer()))

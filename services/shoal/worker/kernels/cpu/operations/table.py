@@ -10,6 +10,7 @@ from numba.extending import intrinsic
 
 from shoal.worker.kernels.cpu.native.vectors import I64
 from shoal.worker.kernels.cpu.operations import (
+    adapted_linear,
     attention,
     convolution,
     delta_rule,
@@ -18,17 +19,20 @@ from shoal.worker.kernels.cpu.operations import (
     experts,
     integer_linear,
     linear,
-    low_rank,
     norm,
     pooling,
     residual,
     rotation,
     sampling,
     step_layout,
+    whole_attention,
 )
 from shoal.worker.kernels.cpu.operations.operation import CpuOperation
 
 OPERATIONS: tuple[type[CpuOperation], ...] = (
+    adapted_linear.FinishAdaptedProduct,
+    adapted_linear.ReduceRows,
+    adapted_linear.StartAdaptedProduct,
     attention.Attend,
     attention.MergePartitions,
     convolution.Convolve,
@@ -46,7 +50,6 @@ OPERATIONS: tuple[type[CpuOperation], ...] = (
     integer_linear.ProjectIntegers,
     integer_linear.RoundRows,
     linear.Project,
-    low_rank.ProjectDown,
     norm.Normalize,
     pooling.PoolRows,
     residual.Add,
@@ -56,6 +59,7 @@ OPERATIONS: tuple[type[CpuOperation], ...] = (
     rotation.StoreLatent,
     sampling.Sample,
     step_layout.LayOut,
+    whole_attention.AttendInPlace,
 )
 
 
