@@ -171,6 +171,11 @@ def test_a_large_request_spreads_over_the_workers_and_lets_a_small_one_pass(tiny
     tiny.wait_ready().wait_idle()
 
 
+def test_a_requests_own_jobs_do_not_fill_a_short_queue(start_cluster, embedder, undisturbed):
+    cluster = start_cluster(model=embedder, scheduler={"max_queue": 1}, worker={"max_step_tokens": 64})
+    assert cluster.client.embed(MANY).vectors == undisturbed
+
+
 @pytest.mark.parametrize("victim", ["worker", "scheduler"])
 def test_the_loss_of_a_service_changes_no_bit(tiny, in_background, undisturbed, victim):
     service = tiny.scheduler if victim == "scheduler" else tiny.workers["w1"]

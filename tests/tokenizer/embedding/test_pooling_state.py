@@ -21,13 +21,15 @@ from shoal.v1.inference_pb2 import FINISH_REASON_STOP
 class Scene:
     """Plays the scheduler stream and the workers. An input's vector is its index, unless it is given."""
 
-    def __init__(self, lengths, dimensions=1, kept=None, **card):
+    def __init__(self, lengths, dimensions=1, kept=None, accepted=True, **card):
         card = PoolingCard(**{"is_reranker": False, "dimensions": dimensions} | card)
         inputs = [EncodedInput(bytes(4 * length), 0, False) for length in lengths]
         plan = PoolingPlan("id", 0, "texts", card, kept or dimensions, inputs=inputs, tokens=sum(lengths))
         self.out, self.closes = {}, []  # `out` has each open job's current attempt.
         self.state = pooling_state.PoolingState(plan, IncomingCall("Embed", INVALID_SPAN, None), self.send)
         self.state.send_jobs()
+        if accepted:
+            self.first.on_accepted()
 
     def send(self, job):
         job.send_close = lambda close: (self.out.pop(job), self.closes.append(close.code))
@@ -84,11 +86,11 @@ def test_few_jobs_are_out_at_a_time_and_more_as_more_workers_answer():
     assert scene.values() == [[index] for index in range(100)]
 
 
-def test_a_full_queue_can_refuse_a_request_only_at_its_start():
-    scene = Scene([2_048] * 7)
+def test_a_full_queue_can_refuse_a_request_only_at_its_first_job():
+    scene = Scene([2_048] * 7, accepted=False)
+    assert len(scene.out) == 1
     scene.first.on_accepted()
-    scene.answer(scene.first)
-    assert [each.resumed for each in scene.out.values()] == [False] * 5 + [True]
+    assert [each.resumed for each in scene.out.values()] == [False] + [True] * 5
 
 
 def test_after_a_loss_only_the_unfinished_inputs_are_sent_again():

@@ -51,7 +51,9 @@ class PoolingState:
     # Methods for the front door.
 
     def send_jobs(self) -> None:
-        most = min(MAX_JOBS, SPARE_JOBS + JOBS_PER_WORKER * max(1, len(self.diagnostics.worker_ids)))
+        """The first job asks for a place in the queue alone, or the request's own jobs could fill it."""
+        window = SPARE_JOBS + JOBS_PER_WORKER * max(1, len(self.diagnostics.worker_ids))
+        most = min(window, MAX_JOBS) if self.accepted else 1
         while self._unsent and len(self._jobs) < most:
             self._jobs.add(job := InputsJob(self, self._take_inputs()))
             self._submit(job)
@@ -78,6 +80,10 @@ class PoolingState:
             self._end()
 
     # Methods for the jobs.
+
+    def on_accepted(self) -> None:
+        self.accepted = True
+        self.send_jobs()
 
     def add_vector(self, output: Output, fingerprint: str, asked_for: str) -> None:
         """`fingerprint` names the weights that made it, and `asked_for` those that its job asked for."""
@@ -170,7 +176,7 @@ class InputsJob:
         return self._attempts.begin(job, reason)
 
     def on_accepted(self) -> None:
-        self._request.accepted = True
+        self._request.on_accepted()
 
     def on_returned(self, returned: Returned) -> bool:
         inputs = ", ".join(map(str, self._unfinished))
