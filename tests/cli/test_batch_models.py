@@ -96,6 +96,14 @@ def test_plain_texts_are_embedded_when_the_flag_names_an_embedder(shoal, job):
     assert [each["vectors"] for each in job.results()] == [[[1]], [[2]]]
 
 
+def test_any_model_is_suggested_only_for_a_line_that_names_a_model(shoal, job, server):
+    missing = [Failure(StatusCode.NOT_FOUND, "none is served")]
+    server.script = lambda request: missing if isinstance(request, pb.EmbedRequest) else answer(request)
+    job.write([{"texts": "a"}, {"texts": "a", "model": "other"}])
+    shoal(*job.command)
+    assert ["--any-model" in each["error"]["message"] for each in job.results()] == [False, True]
+
+
 def test_a_bad_or_aborted_line_gets_its_error_and_is_not_retried(shoal, job):
     lines = {
         "unknown key 'text' (did you mean texts?)": {"text": "a"},

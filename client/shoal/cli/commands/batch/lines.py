@@ -27,6 +27,7 @@ Request = pb.GenerateRequest | pb.EmbedRequest | pb.RerankRequest
 
 _COPIED = ("id", "custom_id", "metadata")
 _CONSTRAINTS = {"json_schema", "regex", "ebnf", "structural_tag", "choices"}
+_ONE_INPUT = "a request needs either prompt or messages"
 _KINDS = {pb.GenerateRequest: "generator", pb.EmbedRequest: "embedder", pb.RerankRequest: "reranker"}
 _ENDPOINTS: dict[str, ApiEndpoint | PoolingEndpoint] = {**ENDPOINTS, **POOLING_ENDPOINTS}
 
@@ -101,27 +102,25 @@ class LineParser:
         for name, value in given.items():
             if isinstance(value, float) and value.is_integer():  # Data frames write 5 as 5.0.
                 given[name] = int(value)
-        generates = "prompt" in given or "messages" in given
         write: Callable[[Any], Json]
-        if not generates and "texts" in given:
-            request, write = _pooling_request(inference.embed, given), embeddings_result
-        elif not generates and ("query" in given or "documents" in given):
-            if not ("query" in given and "documents" in given):
-                _check_keys(given, _arguments(inference.rerank))
-                raise InvalidRequest("a request to rerank needs both query and documents")
-            request, write = _pooling_request(inference.rerank, given), ranking_result
-        else:
+        if "prompt" in given or "messages" in given:
             request, write = self._generation(given), generation_result
+        elif "texts" in given:
+            request, write = _pooling_request(inference.embed, given), embeddings_result
+        elif "query" in given and "documents" in given:
+            request, write = _pooling_request(inference.rerank, given), ranking_result
+        elif "query" in given or "documents" in given:
+            _check_keys(given, _arguments(inference.rerank))
+            raise InvalidRequest("a request to rerank needs both query and documents")
+        else:  # A key may be a typo of the one that is missing.
+            _check_keys(given, (*_arguments(inference.generate), "messages", "texts", "query", "documents"))
+            raise InvalidRequest(f"{_ONE_INPUT}, or else texts to embed, or query and documents")
         return ParsedLine([request], lambda each: _copied(line) | write(each[0]))
 
     def _generation(self, given: Json) -> Request:
-        generates = "prompt" in given or "messages" in given
-        others = () if generates else ("texts", "query", "documents")  # so that a typo of one is named
-        _check_keys(given, (*_arguments(inference.generate), "messages", *others))
-        if ("prompt" in given) == ("messages" in given):
-            raise InvalidRequest(
-                "a request needs either prompt or messages, or else texts to embed, or query and documents"
-            )
+        _check_keys(given, (*_arguments(inference.generate), "messages"))
+        if "prompt" in given and "messages" in given:
+            raise InvalidRequest(_ONE_INPUT)
         if not isinstance(given.get("messages", []), list):
             raise InvalidRequest("messages must be a list of objects with a role and a content")
         prompt = given.pop("prompt" if "prompt" in given else "messages")
@@ -194,7 +193,7 @@ def failure(record: Record, error: ShoalError | BadField, parsed: ParsedLine | N
         endpoint = _endpoint(line)
         body = (endpoint.error if endpoint else openai_error)(reworded)
         result, message = _response(line, reworded.status, body), body["error"]["message"]
-    if status == "NOT_FOUND":
+    if status == "NOT_FOUND" and parsed and parsed.requests[0].model:
         message += "; --any-model runs it on the model being served, with --overwrite or another output"
     return result | {"error": {"line": record.line, "code": status.lower(), "message": message}}
 
