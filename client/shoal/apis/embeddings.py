@@ -20,6 +20,7 @@ from shoal.v1 import inference_pb2 as pb
 _TEXT, _TEXTS = TypeAdapter(Text), TypeAdapter(Inputs[Text])
 _IDS, _ID_LISTS = TypeAdapter(TokenIds), TypeAdapter(Inputs[TokenIds])
 _NAME_A_PROMPT = "give one of the model's prompts as prompt_name"
+_NORMALISING = Unsupported("vectors have a length of 1 if the checkpoint has a Normalize module")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,12 +52,16 @@ class _EmbeddingsBody(PoolingBody):
         "task": Unsupported(_NAME_A_PROMPT),
         "input_type": Unsupported(_NAME_A_PROMPT),
         "instruction": Unsupported(f"{_NAME_A_PROMPT}, or begin each input with it"),
+        "normalize": _NORMALISING,
+        "normalized": _NORMALISING,
+        "use_activation": _NORMALISING,
         "embedding_type": Unsupported("use encoding_format", "float"),
         "embed_dtype": Unsupported(neutral="float32"),
         "output_dtype": Unsupported(neutral="float"),
         "output_dimension": Unsupported("use dimensions"),
         "add_special_tokens": Unsupported("token ids are fed as they are", True),
         "late_chunking": Unsupported(neutral=False),
+        "return_multivector": Unsupported(neutral=False),
         "images": Unsupported(ONLY_TEXT, []),
     }
 

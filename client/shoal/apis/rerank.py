@@ -11,6 +11,8 @@ from shoal.apis.pooling import Inputs, PoolingBody, PoolingQuery, TokenLimit, us
 from shoal.apis.reading import read_body
 from shoal.v1 import inference_pb2 as pb
 
+_SIGMOID = "the checkpoint decides whether scores pass through a sigmoid"
+
 
 @dataclass(frozen=True, kw_only=True)
 class RerankQuery(PoolingQuery):
@@ -31,8 +33,9 @@ class _RerankBody(PoolingBody):
         "max_chunks_per_doc": Unsupported("split long documents, or set truncate"),
         "max_tokens_per_query": Unsupported("shorten the query, or set truncate"),
         "instruction": Unsupported("begin the query with it"),
-        "raw_scores": Unsupported(neutral=False),
-        "use_activation": Unsupported(neutral=True),
+        "raw_scores": Unsupported(_SIGMOID),
+        "normalize": Unsupported(_SIGMOID),
+        "use_activation": Unsupported(_SIGMOID, True),
         "return_embeddings": Unsupported("use /v1/embeddings", False),
     }
     counterparts = {"top_k": "top_n", "return_text": "return_documents"}

@@ -143,7 +143,7 @@ async def test_an_overlong_input_is_refused_by_its_index(embedder, fields, messa
         ({}, "texts is empty"),
         ({"texts": ["a"], "tokens": [{"ids": [5]}]}, "texts cannot go with tokens"),
         ({"tokens": [{"ids": [5]}, {}]}, r"tokens\[1\] is empty"),
-        ({"tokens": [{"ids": [320]}]}, r"tokens\[0\] has the token id 320, outside"),
+        ({"tokens": [{"ids": [320] * 17}]}, r"tokens\[0\] has the token id 320, outside .* send the text"),
         ({"tokens": [{"ids": [5]}], "prompt_name": "query"}, "prompt_name applies only to texts"),
         ({"texts": ["a"], "prompt_name": "title"}, "'title' is not one .* choose one of passage, query"),
         ({"texts": ["a"], "dimensions": 0}, r"dimensions \(0\) must be between 1 and 64"),

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from shoal.apis.limits import MAX_INPUTS
 from shoal.checkpoint.model_card import PoolingCard
-from shoal.common.errors import invalid, too_long
+from shoal.common.errors import RequestError, invalid, too_long
 from shoal.tokenizer.cost.background import Background
 from shoal.tokenizer.cost.budget import Reservation
 from shoal.tokenizer.embedding.input_encoder import BareText, InputEncoder
@@ -91,9 +91,12 @@ class PoolingPlanner:
 
     def _add_token_ids(self, inputs: Sequence[pb.TokenIds], vocab_size: int) -> None:
         for number, each in enumerate(inputs):
-            self._check_fits(length := len(each.ids), "")
-            check_ids(self._name(number), ids := each.ids[: self._limit], vocab_size)
-            self._add(LaidOut(ids, 0), length)
+            try:
+                check_ids(self._name(number), ids := each.ids[: self._limit], vocab_size)
+            except RequestError as error:  # By default, LangChain sends the ids of OpenAI's tokenizer.
+                raise invalid(f"{error}; if another model's tokenizer made the ids, send the text") from None
+            self._check_fits(len(each.ids), "")
+            self._add(LaidOut(ids, 0), len(each.ids))
 
     def _add_text(self, text: BareText, query: BareText | None) -> None:
         length = len(text.ids) + self._layout.special_tokens + (len(query.ids) if query else 0)
