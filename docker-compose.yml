@@ -104,6 +104,7 @@ services:
       SHOAL_MEMORY_SHARE:
       SHOAL_ADAPTER_SLOTS:
       SHOAL_MAX_ADAPTER_RANK:
+      SHOAL_MAX_EXPERT_RANK:
     volumes: *model-volumes
     depends_on: [scheduler]
     healthcheck:

@@ -8,7 +8,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from shoal.checkpoint.model_config import read_spec
-from shoal.models.adaptable import AdaptableLayers, layer_name
+from shoal.models.adaptable import AdaptableLayers
 
 
 def make_adapter(
@@ -23,23 +23,42 @@ def make_adapter(
 ) -> Path:
     """Writes over any adapter in the folder, in milliseconds and without torch.
 
-    `targets` are the ends of layers' names, such as "q_proj". By default they are all that can be adapted but
-    the head. `strength` is an update's size, for an input of size 1. `config` goes into adapter_config.json.
+    `targets` are the ends of layers' names, such as "q_proj", or "experts.down_proj" for a stack of experts.
+    By default they are all that can be adapted but the head. `strength` is an update's size, for an input of
+    size 1. `config` goes into adapter_config.json.
     """
-    layers, random, tensors = AdaptableLayers(read_spec(base)), np.random.default_rng(seed), {}
-    names = [layer_name(weight) for matrix in layers.matrices for weight, _ in matrix.parts]
-    names = [name for name in names if (name.endswith(tuple(targets)) if targets else name != layers.head)]
-    if read_spec(base).family == "gpt2":  # Its published files lack the prefix that its modules have.
-        names = [name if name == layers.head else f"transformer.{name}" for name in names]
-    for name in names:
-        outputs, inputs = layers.shape(name)
-        down = random.standard_normal((rank, inputs), np.float32) / inputs**0.5
-        up = random.standard_normal((outputs, rank), np.float32) * (strength / 2 / rank**0.5)
-        tensors[f"base_model.model.{name}.lora_A.weight"] = down.astype(dtype)
-        tensors[f"base_model.model.{name}.lora_B.weight"] = up.astype(dtype)
+    spec, random, tensors = read_spec(base), np.random.default_rng(seed), {}
+    layers, modules, parameters = AdaptableLayers(spec), [], []
+
+    def is_target(name):
+        return name.endswith(tuple(targets)) if targets else name != layers.head
+
+    def add(module, outputs, inputs, experts=1):
+        down = random.standard_normal((experts * rank, inputs), np.float32) / inputs**0.5
+        up = random.standard_normal((outputs, experts * rank), np.float32) * (strength / 2 / rank**0.5)
+        tensors[f"base_model.model.{module}.lora_A.weight"] = down.astype(dtype)
+        tensors[f"base_model.model.{module}.lora_B.weight"] = up.astype(dtype)
+
+    def in_memory(name):
+        if spec.family == "gpt2" and name != layers.head:  # Its published files lack its modules' prefix.
+            return f"transformer.{name}"
+        return name.replace("block_sparse_moe", "mlp")
+
+    for name in filter(is_target, layers.shapes):
+        add(in_memory(name), *layers.shape(name))
+        if name.endswith((".gate", ".router")):  # A router is no nn.Linear.
+            parameters.append(f"{in_memory(name)}.weight")
+        else:
+            modules.append(in_memory(name))
+    for name in filter(is_target, layers.expert_stacks):
+        stack, module = layers.expert_stacks[name], name.rpartition(".")[0]
+        is_inner = name.endswith("gate_up_proj") and is_target(f"{module}.down_proj")
+        add(in_memory(module) + ".base_layer" * is_inner, stack.outputs, stack.inputs, stack.count)
+        parameters.append(in_memory(name))
     fields = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "r": rank, "lora_alpha": 2 * rank}
+    fields |= {"target_modules": modules, "target_parameters": parameters or None}
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "adapter_config.json").write_text(json.dumps({**fields, "target_modules": names, **config}))
+    (folder / "adapter_config.json").write_text(json.dumps(fields | config))
     save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
     return folder
 

@@ -5,7 +5,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from shoal.checkpoint import lora_config
-from shoal.checkpoint.lora import CONFIG_FILE, WEIGHTS_FILE, read_lora
+from shoal.checkpoint.lora import CONFIG_FILE, WEIGHTS_FILE, RankLimits, read_lora
 from shoal.checkpoint.model_config import read_spec
 from shoal.common.errors import SetupError
 from shoal.models.adaptable import AdaptableLayers
@@ -15,6 +15,7 @@ from tests.embedders import write_json
 
 MODEL = "base_model.model.model"
 OUTPUT = f"{MODEL}.layers.0.self_attn.o_proj"
+EXPERTS = f"{MODEL}.layers.1.mlp.experts"
 DOWN = np.ones((4, 64), np.float32)
 
 
@@ -25,7 +26,7 @@ def base(tmp_path):
 
 
 def read(folder, base):
-    return read_lora(folder, AdaptableLayers(read_spec(base)), most_rank=64)
+    return read_lora(folder, AdaptableLayers(read_spec(base)), RankLimits(64, 8))
 
 
 def test_the_fingerprint_follows_what_the_adapter_computes(tmp_path, base):
@@ -36,6 +37,8 @@ def test_the_fingerprint_follows_what_the_adapter_computes(tmp_path, base):
     assert fingerprint(lora_dropout=0.1, a_later_option=None, use_rslora=True, lora_alpha=4) == usual
     others = fingerprint(seed=1), fingerprint(lora_alpha=9), fingerprint(alpha_pattern={"o_proj": 9})
     assert len({usual, *others}) == 4
+    changes = {}, {"seed": 1}, {"lora_alpha": 9}
+    assert len({fingerprint(targets=["experts.down_proj"], **each) for each in changes}) == 3
 
 
 def test_the_fingerprint_is_a_stored_format(tmp_path, base):
@@ -56,7 +59,7 @@ def test_the_fingerprint_is_a_stored_format(tmp_path, base):
         ({"use_dora": True}, "use_dora is not supported"),
         ({"modules_to_save": ["lm_head"]}, "modules_to_save is not supported"),
         ({"alora_invocation_tokens": [0]}, "alora_invocation_tokens is not supported"),
-        ({"target_parameters": ["experts.down_proj"]}, "target_parameters is not supported"),
+        ({"target_parameters": "experts.down_proj"}, "target_parameters must be a list of names"),
         ({"a_later_option": 0.5}, "a_later_option is not supported"),
         ({"r": 0}, "r must be a positive number"),
         ({"r": 8}, "but the config has rank 8"),
@@ -89,9 +92,11 @@ def test_a_pattern_that_never_ends_is_given_up(tmp_path, base, monkeypatch):
         (f"{MODEL}.norm.weight", DOWN[0], "only lora_A and lora_B weights"),
         ("base_model.model.lm_head.base_layer.weight", DOWN, r"but this model needs \[320, 64\]"),
         (f"{MODEL}.layers.3.self_attn.o_proj.lora_A.weight", DOWN, "is not a linear layer of this model"),
-        (f"{MODEL}.layers.0.self_attn.kv_b_proj.lora_A.weight", DOWN, "kv_b_proj cannot be adapted"),
-        (f"{MODEL}.layers.1.mlp.experts.0.up_proj.lora_A.weight", DOWN, "routed experts and routers"),
-        (f"{MODEL}.layers.1.mlp.gate.lora_A.weight", DOWN, "routed experts and routers"),
+        (f"{EXPERTS}.12.up_proj.lora_A.weight", DOWN, "is not a linear layer of this model"),
+        (f"{EXPERTS}.0.w1.lora_A.weight", DOWN, "is not a linear layer of this model"),
+        (f"{MODEL}.layers.0.mlp.experts.lora_A.weight", DOWN, "is not a linear layer of this model"),
+        (f"{EXPERTS}.lora_A.weight", DOWN, "experts go from 64 inputs to 80 outputs or from 40 inputs to 64"),
+        (f"{EXPERTS}.base_layer.lora_A.weight", DOWN, "config has rank 4 for each of 12 experts"),
     ],
 )
 def test_a_tensor_is_refused_by_name(tmp_path, base, name, values, reason):
@@ -100,6 +105,27 @@ def test_a_tensor_is_refused_by_name(tmp_path, base, name, values, reason):
     save_file({key: each.copy() for key, each in tensors.items() if each is not None}, file)
     with pytest.raises(SetupError, match=reason):
         read(file.parent, base)
+
+
+def test_experts_may_not_be_adapted_both_in_a_stack_and_apart(tmp_path, base):
+    file = make_adapter(tmp_path / "adapter", base) / WEIGHTS_FILE
+    apart = {"A": DOWN, "B": np.ones((40, 4), np.float32)}
+    save_file(load_file(file) | {f"{EXPERTS}.3.up_proj.lora_{at}.weight": apart[at] for at in apart}, file)
+    with pytest.raises(SetupError, match="adapts one layer under two names"):
+        read(file.parent, base)
+
+
+def test_a_stack_of_gates_and_ups_may_have_twice_the_experts_rank(tmp_path, base):
+    read(make_adapter(tmp_path, base, rank=16, targets=["gate_up_proj"]), base)
+    for target, rank in [("gate_up_proj", 17), ("experts.down_proj", 9)]:
+        with pytest.raises(SetupError, match=f"{target} .* needs --max-expert-rank 9; this worker's is 8"):
+            read(make_adapter(tmp_path, base, rank=rank, targets=[target]), base)
+
+
+def test_a_transposed_weight_may_not_be_targeted_as_a_parameter(tmp_path, base):
+    write_json(base / "config.json", tiny_config("gpt2"))
+    with pytest.raises(SetupError, match=r"c_proj\.weight in target_parameters is not supported"):
+        read(make_adapter(tmp_path, base, target_parameters=["attn.c_proj.weight"]), base)
 
 
 def test_a_truncated_or_empty_file_is_refused(tmp_path, base):

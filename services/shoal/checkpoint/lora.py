@@ -2,17 +2,24 @@
 
 import os
 import re
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import xxhash
 
 from shoal.checkpoint.lora_config import LoraConfig, Scaling
+from shoal.checkpoint.lora_factors import (
+    LoraAdapter,
+    LoraFactors,
+    StackedFactors,
+    join_experts,
+    unflatten_stack,
+)
 from shoal.checkpoint.safetensors_file import FLOAT_DTYPES, StoredTensor, list_tensors
 from shoal.checkpoint.tensors import Tensor, is_finite, widen
 from shoal.common.errors import SetupError
-from shoal.models.adaptable import AdaptableLayers
+from shoal.models.adaptable import AdaptableLayers, ExpertLayer, ExpertStack
 
 CONFIG_FILE, WEIGHTS_FILE = ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 _PICKLE = "adapter_model.bin"
@@ -28,19 +35,18 @@ _OTHER_FEATURES = {
 }
 
 
-@dataclass(frozen=True)
-class LoraFactors:
-    """One linear layer's output gains scale * up(down(x))."""
-
-    down: Tensor  # [rank, inputs]; PEFT's lora_A
-    up: Tensor  # [outputs, rank]; lora_B
-    scale: float
+class RankLimits(NamedTuple):
+    usual: int
+    experts: int  # on a routed expert's layers
 
 
-@dataclass(frozen=True)
-class LoraAdapter:
-    fingerprint: str  # of what it computes. It is stored in state.json, so no release changes it.
-    factors: Mapping[str, LoraFactors]  # by the name that the model's spec gives a layer; all of one type
+class _Target(NamedTuple):
+    """A linear layer or a stack of experts that the file has factors for."""
+
+    name: str  # in training, which the config's patterns refer to
+    tensors: Mapping[str, StoredTensor]  # lora_A and lora_B, by their letters
+    shape: tuple[int, int]  # [outputs, inputs]
+    layer: str | ExpertLayer | ExpertStack
 
 
 def require_adapter_files(place: str, files: Collection[str]) -> None:
@@ -61,28 +67,21 @@ def require_adapter_folder(folder: Path) -> None:
     )
 
 
-def read_lora(folder: Path, layers: AdaptableLayers, most_rank: int) -> LoraAdapter:
+def read_lora(folder: Path, layers: AdaptableLayers, limits: RankLimits) -> LoraAdapter:
     """No values are read until every name and shape has passed, so the model bounds what is read."""
     require_adapter_folder(folder)
     config, path = LoraConfig(folder / CONFIG_FILE), folder / WEIGHTS_FILE
     try:
         pairs = _find_pairs(list_tensors(path), layers)
-        scalings = config.scalings(pairs)
-        for module, pair in pairs.items():
-            _check_pair(module, pair, scalings[module], layers, most_rank)
-        factors = {
-            layers.canonical(module): LoraFactors(_read(pair["A"]), _read(pair["B"]), scalings[module].scale)
-            for module, pair in pairs.items()
-        }
-        if len(factors) < len(pairs):
-            raise ValueError("it adapts one layer under two names")
+        targets = [_find_target(module, pair, layers, config) for module, pair in pairs.items()]
+        scalings = config.scalings(target.name for target in targets)
+        for target in targets:
+            _check_rank(target, scalings[target.name].rank, limits)
+            _check_tensors(target, scalings[target.name].rank)
+        factors, experts = _read_targets(targets, scalings)
     except ValueError as error:
         raise SetupError(f"{path}: {error}") from None
-    if len({tensor.dtype for pair in pairs.values() for tensor in pair.values()}) > 1:
-        factors = {
-            name: replace(each, down=widen(each.down), up=widen(each.up)) for name, each in factors.items()
-        }
-    return LoraAdapter(_fingerprint(factors), factors)
+    return LoraAdapter(_fingerprint(factors, experts), factors, experts)
 
 
 def _find_pairs(
@@ -95,7 +94,8 @@ def _find_pairs(
         if layers.is_unused(name):
             continue
         if match := _FACTOR.fullmatch(name):
-            layers.shape(match["module"])
+            if not layers.stacks_of(_unwrapped(match["module"])):
+                layers.shape(match["module"])
             pairs.setdefault(match["module"], {})[match["letter"]] = tensor
         elif layers.canonical(name) == f"{layers.head}.base_layer.weight":
             # PEFT saves the frozen head beside its factors, in case the vocabulary was resized.
@@ -110,20 +110,85 @@ def _find_pairs(
     return pairs
 
 
-def _check_pair(
-    module: str, pair: Mapping[str, StoredTensor], scaling: Scaling, layers: AdaptableLayers, most_rank: int
-) -> None:
+def _unwrapped(module: str) -> str:
+    """PEFT wraps a module once for each of its parameters, and a wrapper calls what it holds base_layer."""
+    return module.replace(".base_layer", "")
+
+
+def _find_target(
+    module: str, pair: Mapping[str, StoredTensor], layers: AdaptableLayers, config: LoraConfig
+) -> _Target:
     if missing := {"A", "B"} - pair.keys():
         raise ValueError(f"{module} has no lora_{missing.pop()}")
-    if scaling.rank > most_rank:
-        raise ValueError(f"{module} has rank {scaling.rank}, and --max-adapter-rank is {most_rank}")
-    if (shape := list(pair["A"].shape))[:1] != [scaling.rank]:
-        raise ValueError(f"{pair['A'].name} has the shape {shape}, but the config has rank {scaling.rank}")
-    outputs, inputs = layers.shape(module)
-    for tensor, needed in ((pair["A"], (scaling.rank, inputs)), (pair["B"], (outputs, scaling.rank))):
+    if stacks := layers.stacks_of(_unwrapped(module)):
+        # The names do not say which parameter a wrapper is for, but the two never have the same shape.
+        for stack in stacks:
+            if pair["B"].shape[:1] + pair["A"].shape[1:] == (shape := (stack.outputs, stack.inputs)):
+                return _Target(f"{_unwrapped(module)}.{stack.name.rpartition('.')[2]}", pair, shape, stack)
+        needed = " or ".join(f"from {stack.inputs} inputs to {stack.outputs} outputs" for stack in stacks)
+        raise ValueError(
+            f"{module} has factors of the shapes {list(pair['A'].shape)} and {list(pair['B'].shape)}, but"
+            f" this model's experts go {needed}; the adapter was trained for another"
+        )
+    is_parameter = config.targets_parameter(weight := f"{module}.weight")
+    if is_parameter and layers.transposed:
+        raise ValueError(f"{weight} in target_parameters is not supported; name {module} in target_modules")
+    layer = layers.expert_layer(module) or layers.canonical(module)
+    return _Target(weight if is_parameter else module, pair, layers.shape(module), layer)
+
+
+def _check_rank(target: _Target, rank: int, limits: RankLimits) -> None:
+    if isinstance(target.layer, str):
+        if rank > limits.usual:
+            raise ValueError(f"{target.name} has rank {rank}, and --max-adapter-rank is {limits.usual}")
+        return
+    # Gates and ups each have room for the limit. Where they are one matrix, PEFT doubles its rank too.
+    needed = -(-rank // len(target.layer.parts)) if isinstance(target.layer, ExpertStack) else rank
+    if needed > limits.experts:
+        raise ValueError(
+            f"{target.name} adapts routed experts with rank {rank}, which needs --max-expert-rank {needed};"
+            f" this worker's is {limits.experts}"
+        )
+
+
+def _check_tensors(target: _Target, rank: int) -> None:
+    (outputs, inputs), down, up = target.shape, target.tensors["A"], target.tensors["B"]
+    experts = target.layer.count if isinstance(target.layer, ExpertStack) else 1
+    if down.shape[:1] != (experts * rank,):
+        each = f" for each of {experts} experts" if experts > 1 else ""
+        raise ValueError(
+            f"{down.name} has the shape {list(down.shape)}, but the config has rank {rank}{each}"
+        )
+    for tensor, needed in ((down, (experts * rank, inputs)), (up, (outputs, experts * rank))):
         _require_shape(tensor, needed)
         if tensor.dtype not in FLOAT_DTYPES:
             raise ValueError(f"{tensor.name} is {tensor.dtype}; only {', '.join(FLOAT_DTYPES)} are supported")
+
+
+def _read_targets(
+    targets: Sequence[_Target], scalings: Mapping[str, Scaling]
+) -> tuple[dict[str, LoraFactors], dict[str, StackedFactors]]:
+    is_mixed = len({tensor.dtype for target in targets for tensor in target.tensors.values()}) > 1
+    factors: dict[str, LoraFactors] = {}
+    stacks: dict[str, StackedFactors] = {}
+    separate: dict[ExpertStack, dict[tuple[int, int], LoraFactors]] = {}
+    for name, tensors, _, layer in targets:
+        down, up = (widen(_read(tensors[each])) if is_mixed else _read(tensors[each]) for each in "AB")
+        read = LoraFactors(down, up, scalings[name].scale)
+        if isinstance(layer, ExpertStack):
+            stacks[layer.name] = unflatten_stack(layer, read)
+        elif isinstance(layer, ExpertLayer):
+            separate.setdefault(layer.stack, {})[layer.expert, layer.part] = read
+        else:
+            factors[layer] = read
+    distinct = len(factors) + len(stacks) + sum(map(len, separate.values()))
+    if distinct < len(targets) or any(stack.name in stacks for stack in separate):
+        raise ValueError("it adapts one layer under two names")
+    for stack in list(
+        separate
+    ):  # Each is dropped once it is joined, so that the adapter is never held twice.
+        stacks[stack.name] = join_experts(stack, separate.pop(stack))
+    return factors, stacks
 
 
 def _require_shape(tensor: StoredTensor, shape: tuple[int, int]) -> None:
@@ -140,10 +205,14 @@ def _read(tensor: StoredTensor) -> Tensor:
     return values
 
 
-def _fingerprint(factors: Mapping[str, LoraFactors]) -> str:
+def _fingerprint(factors: Mapping[str, LoraFactors], experts: Mapping[str, StackedFactors]) -> str:
     digest = xxhash.xxh3_128()
     for name, each in sorted(factors.items()):
         digest.update(f"{name} {each.scale.hex()} {each.down.dtype.name} {len(each.down)}\n".encode())
         digest.update(each.down.data)
         digest.update(each.up.data)
+    for name, stack in sorted(experts.items()):
+        digest.update(f"{name} {stack.down.dtype.name} {stack.down.shape[1]}\n".encode())
+        for values in (stack.scales, stack.down, stack.up):
+            digest.update(values.data)
     return digest.hexdigest()

@@ -12,7 +12,7 @@ from shoal.checkpoint.files import read_json
 from shoal.common.errors import SetupError
 from shoal.models.config import ModelConfig
 
-_APPLIED = {"peft_type", "task_type", "bias", "init_lora_weights"}
+_APPLIED = {"peft_type", "task_type", "bias", "init_lora_weights", "target_parameters"}
 _APPLIED |= {"r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"}
 # These choose the layers, and the adapter's tensors show the result.
 _TARGETING = {"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "fan_in_fan_out"}
@@ -24,8 +24,6 @@ _PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")  # They leave the 
 _ADVICE = {
     "use_dora": "merge the adapter into its base model",
     "modules_to_save": "it replaces whole layers, so merge the adapter into its base model",
-    "target_parameters": "routed experts and routers cannot be adapted, so merge the adapter into its base"
-    " model, or train it with target_modules that name only attention's layers",
 }
 _LARGEST_ALPHA = 1e9
 _MOST_REPEATS = 1000
@@ -52,12 +50,17 @@ class LoraConfig:
                 _compiled("alpha_pattern", key): _alpha("alpha_pattern", value)
                 for key, value in config.nested("alpha_pattern").items()
             }
+            self._parameters = _name_endings("target_parameters", config.get("target_parameters", []))
         except ValueError as error:
             raise SetupError(f"{path}: {error}") from None
         self._is_stabilised = config.flag("use_rslora")
 
+    def targets_parameter(self, name: str) -> bool:
+        """Whether the adapter was trained on this parameter itself, rather than on a module that holds it."""
+        return f".{name}".endswith(self._parameters)
+
     def scalings(self, modules: Iterable[str]) -> dict[str, Scaling]:
-        """For modules under the names that they had in training. The first pattern that fits one holds."""
+        """For modules or parameters, under their names in training. The first pattern that fits one holds."""
         deadline = time.monotonic() + _MATCHING_SECONDS
 
         def look_up(module: str, patterns: Mapping[regex.Pattern[str], float], usual: float) -> float:
@@ -91,6 +94,12 @@ def _refuse_other_features(fields: Mapping[str, Any]) -> None:
     for key in sorted(fields.keys() - _APPLIED - _TARGETING - _DESCRIPTIVE):
         if config.flag(key):
             raise ValueError(f"{key} is not supported" + (f"; {_ADVICE[key]}" if key in _ADVICE else ""))
+
+
+def _name_endings(key: str, names: object) -> tuple[str, ...]:
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        raise ValueError(f"{key} must be a list of names, not {names!r}")
+    return tuple(f".{name}" for name in names)
 
 
 def _alpha(key: str, value: object) -> float:

@@ -277,6 +277,13 @@ class WorkerSettings(ModelSettings):
     max_adapter_rank: int | None = _flag(
         None, "The highest rank of an adapter. Unset: 512 on a CPU, 64 on a GPU.", "N", least=1, most=1024
     )
+    max_expert_rank: int | None = _flag(
+        None,
+        "The highest rank of an adapter on routed experts. Unset: --max-adapter-rank on a CPU, 0 on a GPU.",
+        "N",
+        least=0,
+        most=1024,
+    )
     stream_delay: float = _flag(
         0.04, "How long a token may wait to travel with the next.", "SECONDS", least=0, most=1
     )

@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from shoal.checkpoint.lora import WEIGHTS_FILE, read_lora
+from shoal.checkpoint.lora import WEIGHTS_FILE, RankLimits, read_lora
 from shoal.checkpoint.model_config import read_spec
 from shoal.common.errors import SetupError
 from shoal.models.adaptable import AdaptableLayers
@@ -23,7 +23,7 @@ class Worker(AdapterCopies):
 
         def open_adapter(folder):
             self.opened.append(folder)
-            adapter = read_lora(folder, layers, 64)
+            adapter = read_lora(folder, layers, RankLimits(64, 64))
             self.after_read(folder)
             return adapter
 
@@ -48,7 +48,7 @@ def write(base, tmp_path):
         folder = make_adapter(tmp_path / name, base, seed)
         return Adapter(
             source=str(folder),
-            fingerprint=read_lora(folder, AdaptableLayers(read_spec(base)), 64).fingerprint,
+            fingerprint=read_lora(folder, AdaptableLayers(read_spec(base)), RankLimits(64, 64)).fingerprint,
         )
 
     return write

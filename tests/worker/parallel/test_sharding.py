@@ -129,7 +129,7 @@ def test_a_rank_rounds_its_share_as_one_device_rounds_the_whole(tmp_path):
     rank = Shard(weights.spec, 1, WorkerSettings(tensor_parallel=2, **settings))
     device.read(weights)
     rank.read_slices(weights)
-    layers = [each._model._weights.layers[0] for each in (device, rank)]
+    layers = [each._model.weights.layers[0] for each in (device, rank)]
     (whole,), (own,) = (layer.feed_forward.mlp.down.parts for layer in layers)
     assert torch.equal(own.decode(slice(None)), whole.decode(slice(None))[:, 64:])
 
@@ -140,7 +140,7 @@ def test_in_fp8_a_rank_scales_its_share_of_each_row_by_itself(tmp_path):
     settings = WorkerSettings(device="cpu", backend="reference", threads=1, quantize="fp8", tensor_parallel=2)
     rank = Shard(weights.spec, 1, settings)
     rank.read_slices(weights)
-    (own,) = rank._model._weights.layers[0].feed_forward.mlp.down.parts
+    (own,) = rank._model.weights.layers[0].feed_forward.mlp.down.parts
     share = widen(weights.read("model.layers.0.mlp.down_proj.weight"))[:, 64:]
     np.testing.assert_allclose(own.decode(slice(None)), share, rtol=2**-4)
     np.testing.assert_allclose(own.scales.values[:, 0] * 448, abs(share).max(1), rtol=1e-6)

@@ -24,7 +24,7 @@ _WORKER_FLAGS = (
     *("device", "backend", "tensor_parallel", "context_length", "quantize", "random_weights"),
     *("kv_cache_dtype", "kv_cache_tokens", "max_running", "max_step_tokens"),
     *("dtype", "no_graphs", "no_tuning", "deterministic", "memory_share"),
-    *("adapter_slots", "max_adapter_rank"),
+    *("adapter_slots", "max_adapter_rank", "max_expert_rank"),
 )
 
 

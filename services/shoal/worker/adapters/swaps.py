@@ -5,7 +5,7 @@ import logging
 from functools import partial
 from typing import NamedTuple
 
-from shoal.checkpoint.lora import LoraAdapter
+from shoal.checkpoint.lora_factors import LoraAdapter
 from shoal.common.errors import Code, RequestError, SetupError
 from shoal.worker.adapters.copies import AdapterCopies
 from shoal.worker.jobs.engine_thread import EngineThread

@@ -122,6 +122,10 @@ def start_up_checks(spec: ModelSpec, settings: WorkerSettings, weights: WeightSi
         names.append("MLP with tanh")
     if adapter_limits(spec, settings, on_gpu=True)[0]:
         names.append("adapters on 4 bits" if is_quantized else "adapters")
+        if (has_experts and settings.max_expert_rank) or any(
+            each.latent for each in spec.attentions.values()
+        ):
+            names.append("adapters on experts")
     others = [Check(name, name) for name in names]
     others.append(Check(f"{model} outside graphs", model, flags={"no_graphs": True}))
     others += [] if spec.pooling else [_sampler_check(settings)]

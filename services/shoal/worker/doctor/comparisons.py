@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from shoal.checkpoint.lora import RankLimits
 from shoal.checkpoint.tensors import Tensor
 from shoal.common.settings import WorkerSettings
 from shoal.models.spec import Mlp, ModelSpec
@@ -89,11 +90,13 @@ def start(trial: Trial, workload: Workload, settings: WorkerSettings) -> Executo
     if not trial.adapted:
         return backend.executor(model, workload.page_counts, workload.state_count)
     assert isinstance(model, Decoder)
-    layout = AdapterLayout(trial.spec, len(_ADAPTER_RANKS), max(_ADAPTER_RANKS))
-    room = layout.room(model.adaptable_matrices())
+    most_rank = max(_ADAPTER_RANKS)
+    layout = AdapterLayout(trial.spec, len(_ADAPTER_RANKS), RankLimits(most_rank, most_rank))
+    room = layout.room(model.weights)
     executor = backend.executor(model, workload.page_counts, workload.state_count, room)
     for slot, rank in enumerate(_ADAPTER_RANKS):
-        executor.load_adapter(slot, layout.updates(random_adapter(trial.spec, rank)))
+        adapter = random_adapter(trial.spec, rank)
+        executor.load_adapter(slot, layout.updates(adapter), layout.stack_updates(adapter))
     return executor
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from shoal.checkpoint.lora import LoraAdapter, LoraFactors
+from shoal.checkpoint.lora_factors import LoraAdapter, LoraFactors, StackedFactors
 from shoal.checkpoint.quantized_matrix import BLOCK, Coding, GroupValues, QuantizedMatrix, Weight
 from shoal.checkpoint.tensors import BFLOAT16, Tensor, widen
 from shoal.checkpoint.weights import RandomWeights
@@ -92,15 +92,23 @@ def random_adapter(spec: ModelSpec, rank: int) -> LoraAdapter:
     """On every layer. An update is about half as large as the layer's own output."""
     layers, chance = AdaptableLayers(spec), np.random.default_rng(rank)
 
-    def values(outputs: int, inputs: int) -> Tensor:
-        drawn = chance.standard_normal((outputs, inputs), np.float32) / np.float32(inputs**0.5)
+    def values(*shape: int) -> Tensor:
+        drawn = chance.standard_normal(shape, np.float32) / np.float32(shape[-1] ** 0.5)
         return (drawn.view(np.uint32) >> 16).astype(BFLOAT16)
 
     factors = {
         name: LoraFactors(values(rank, inputs), values(outputs, rank), 0.5)
         for name, (outputs, inputs) in layers.shapes.items()
     }
-    return LoraAdapter(f"rank {rank}", factors)
+    experts = {
+        name: StackedFactors(
+            values(each.count, rank, each.inputs),
+            values(each.count, each.outputs, rank),
+            np.full((each.count, rank), 0.5, np.float32),
+        )
+        for name, each in layers.expert_stacks.items()
+    }
+    return LoraAdapter(f"rank {rank}", factors, experts)
 
 
 def _seed(name: str) -> int:

@@ -214,5 +214,9 @@ MODELS |= {name: _encoder_trial(mode) for mode, name in ENCODERS.items()}
 ADAPTED = {
     "adapters": Trial(tiny_spec(), depth=3, adapted=True),
     "adapters on 4 bits": Trial(tiny_spec(), form=FORMS["4-bit"], depth=3, adapted=True),
+    # Every row takes every expert, since rounding would turn a close choice.
+    "adapters on experts": Trial(
+        tiny_spec(_LATENT, feed_forward=replace(_EXPERTS, count=2)), depth=4, adapted=True
+    ),
 }
 TRIALS = OPERATIONS | QUANTIZED | MODELS | ADAPTED

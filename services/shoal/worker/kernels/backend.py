@@ -8,7 +8,7 @@ from shoal.checkpoint.quantized_matrix import Weight
 from shoal.checkpoint.tensors import Tensor
 from shoal.models.weights import Matrix, Vector
 from shoal.worker.engine.step import Draw, Drawn, Step
-from shoal.worker.kernels.adapters import AdapterRoom, AdapterUpdates
+from shoal.worker.kernels.adapters import AdapterRoom, AdapterUpdates, StackUpdates
 from shoal.worker.kernels.operations import Operations, Rows
 
 _MatrixOut = TypeVar("_MatrixOut", covariant=True)
@@ -45,7 +45,7 @@ class Executor(Protocol):
     def logits(self) -> Tensor:
         """A copy of the last pass's result, in float32: [logit rows, the spec's output_size]."""
 
-    def load_adapter(self, slot: int, updates: AdapterUpdates) -> None:
+    def load_adapter(self, slot: int, updates: AdapterUpdates, stacked: StackUpdates = ()) -> None:
         """Replaces all that the slot held. Steps that were launched before are not affected."""
 
 

@@ -55,7 +55,7 @@ class Operations(Protocol[_Matrix, _Vector, Rows]):
     def add(self, x: Rows, onto: Rows) -> Rows: ...
 
     def project(self, x: Rows, matrix: _Matrix, onto: Rows | None = None) -> Rows:
-        """A linear layer, with its bias. Here and in `project_up`, a row's adapter adds its update."""
+        """A linear layer, with its bias. Here and in the next three, a row's adapter adds its updates."""
 
     def project_heads(self, x: Rows, matrices: _Matrix, heads: int) -> Rows:
         """Multiplies each head of x by its own matrix. `matrices` comes from the store's `head_matrices`."""

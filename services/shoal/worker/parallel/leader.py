@@ -12,7 +12,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from shoal.checkpoint.lora import LoraAdapter
+from shoal.checkpoint.lora_factors import LoraAdapter
 from shoal.checkpoint.weights import WeightSource
 from shoal.common.errors import SetupError
 from shoal.models.spec import ModelSpec

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import distributed
 
-from shoal.checkpoint.lora import LoraAdapter
+from shoal.checkpoint.lora_factors import LoraAdapter
 from shoal.checkpoint.progress import ReadProgress
 from shoal.checkpoint.weights import WeightSizes, WeightSource
 from shoal.common.errors import SetupError

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from shoal.checkpoint.lora import LoraAdapter
+from shoal.checkpoint.lora_factors import LoraAdapter, StackedFactors
 from shoal.checkpoint.quantized_matrix import Weight, as_tensor, join_rows, pad_rows
 from shoal.checkpoint.tensors import Cut, join
 from shoal.checkpoint.weights import WeightSource
@@ -121,11 +121,14 @@ class AdapterCutter:
     """
 
     def __init__(self, share: RankShare) -> None:
+        layers = AdaptableLayers(share.whole)
+        self._share, self._expert_stacks = share, layers.expert_stacks
         self._cuts = {
             layer_name(weight): [
-                cut._replace(axis=cut.axis ^ matrix.transposed) for cut in share.cuts(weight)
+                cut._replace(axis=cut.axis ^ (matrix.transposed and not matrix.heads))
+                for cut in share.cuts(weight)
             ]
-            for matrix in AdaptableLayers(share.whole).matrices
+            for matrix in layers.matrices + layers.head_stacks
             for weight, _ in matrix.parts
             if weight.sharding is not Sharding.WHOLE
         }
@@ -140,7 +143,18 @@ class AdapterCutter:
                 own[name] = replace(factors, up=join([cut.of(factors.up) for cut in cuts]))
             else:  # The vocabulary ends before this rank's share of it begins.
                 del own[name]
-        return replace(adapter, factors=own)
+        experts = {name: self._own_experts(name, each) for name, each in adapter.experts.items()}
+        return replace(adapter, factors=own, experts=experts)
+
+    def _own_experts(self, name: str, factors: StackedFactors) -> StackedFactors:
+        """A rank has the same run of every expert's gates, of its ups, and of the inputs of its down."""
+        stack = self._expert_stacks[name]
+        ((axis, start, stop),) = self._share.cuts(stack.parts[0])
+        if axis:
+            return replace(factors, down=factors.down[..., start:stop])
+        rank = factors.up.shape[2]
+        by_part = factors.up.reshape(stack.count, len(stack.parts), -1, rank)
+        return replace(factors, up=by_part[:, :, start:stop].reshape(stack.count, -1, rank))
 
 
 def require_divisible(spec: ModelSpec, ranks: int) -> None:

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Generic
 
 from shoal.checkpoint.weights import TensorReader
-from shoal.models.adaptable import adaptable_matrices
 from shoal.models.spec import Activation, ModelSpec
 from shoal.models.weights import (
     FeedForwardWeights,
@@ -33,14 +32,11 @@ class Decoder(Generic[Matrix, Vector]):
         quantize: str | None = None,
     ) -> None:
         self._spec, self._sharded = spec, sharded
-        self._weights = load_weights(spec, tensors, store, quantize)
-
-    def adaptable_matrices(self) -> list[Matrix]:
-        return adaptable_matrices(self._weights)
+        self.weights = load_weights(spec, tensors, store, quantize)
 
     def forward(self, operations: Operations[Matrix, Vector, Rows]) -> Rows:
         """Returns the logits, or the vectors of a model that pools: [logit rows, the spec's output_size]."""
-        return _Pass(operations, self._spec, self._sharded).run(self._weights)
+        return _Pass(operations, self._spec, self._sharded).run(self.weights)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from shoal.checkpoint.lora import LoraAdapter
+from shoal.checkpoint.lora_factors import LoraAdapter
 from shoal.checkpoint.progress import ReadProgress
 from shoal.checkpoint.tensors import Tensor
 from shoal.checkpoint.weights import WeightSizes, WeightSource
@@ -16,6 +16,7 @@ from shoal.models.declarations import list_matrices, list_parameters
 from shoal.models.spec import ModelSpec
 from shoal.worker.engine.step import Draw, Drawn, Step
 from shoal.worker.host.card_memory import limit_card_memory
+from shoal.worker.kernels.adapters import StackUpdates
 from shoal.worker.kernels.backend import Executor
 from shoal.worker.runner.adapter_layout import AdapterLayout
 from shoal.worker.runner.backends import choose_device, open_backend
@@ -37,10 +38,10 @@ class Device:
         self.overlaps = backend.overlaps
         self._quantize = settings.quantize
         self.reading = ReadProgress()
-        self.adapter_slots, self.most_adapter_rank = adapter_limits(spec, settings, backend.on_gpu)
+        self.adapter_slots, self.adapter_ranks = adapter_limits(spec, settings, backend.on_gpu)
         self.adapter_bytes, self._adapter_layout = 0, None
         if self.adapter_slots:
-            self._adapter_layout = AdapterLayout(self._held(spec), self.adapter_slots, self.most_adapter_rank)
+            self._adapter_layout = AdapterLayout(self._held(spec), self.adapter_slots, self.adapter_ranks)
             self.adapter_bytes = backend.adapter_bytes(self._adapter_layout.planned_room())
         self._model: Decoder[Any, Any] | None = None
         self._executor: Executor | None = None
@@ -73,13 +74,20 @@ class Device:
     def start(self, page_counts: Sequence[int], state_count: int = 0) -> None:
         model, self._model = self._model, None  # From here on the executor owns the weights.
         assert model is not None
-        room = self._adapter_layout.room(model.adaptable_matrices()) if self._adapter_layout else None
+        room = self._adapter_layout.room(model.weights) if self._adapter_layout else None
         self._executor = self._backend.executor(model, page_counts, state_count, room)
 
     def fill_slot(self, slot: int, adapter: LoraAdapter) -> None:
-        assert self._adapter_layout
+        layout = self._adapter_layout
+        assert layout
+
+        def stacked() -> StackUpdates:  # Experts' updates may be gigabytes, so the watchdog hears of each.
+            for each in layout.stack_updates(adapter):
+                yield each
+                self.reading.advance()
+
         with out_of_memory_refused():
-            self._started().load_adapter(slot, self._adapter_layout.updates(adapter))
+            self._started().load_adapter(slot, layout.updates(adapter), stacked())
 
     def release(self) -> None:
         self._model = self._executor = None

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from shoal.checkpoint.lora import RankLimits
 from shoal.common.errors import SetupError
 from shoal.common.page_hashes import page_size_for
 from shoal.common.settings import WorkerSettings
@@ -40,11 +41,19 @@ def step_limits(spec: ModelSpec, settings: WorkerSettings, on_gpu: bool) -> tupl
     return settings.max_running or running, settings.max_step_tokens or tokens
 
 
-def adapter_limits(spec: ModelSpec, settings: WorkerSettings, on_gpu: bool) -> tuple[int, int]:
-    """The slots, and the highest rank. Where slots take their memory at once, there are none unless asked."""
-    slots, rank = (0, 64) if on_gpu or settings.backend == "triton" else (32, 512)
+def adapter_limits(spec: ModelSpec, settings: WorkerSettings, on_gpu: bool) -> tuple[int, RankLimits]:
+    """The slots, and the highest ranks.
+
+    Where slots take their memory at once, there are none unless asked. Nor is there room for routed experts,
+    which would take many times that of all the other layers.
+    """
+    sets_aside = on_gpu or settings.backend == "triton"
+    slots, rank = (0, 64) if sets_aside else (32, 512)
     slots = slots if settings.adapter_slots is None else settings.adapter_slots
-    return 0 if spec.pooling else slots, settings.max_adapter_rank or rank
+    rank = settings.max_adapter_rank or rank
+    if (expert_rank := settings.max_expert_rank) is None:
+        expert_rank = 0 if sets_aside else rank
+    return 0 if spec.pooling else slots, RankLimits(rank, expert_rank)
 
 
 def most_rows(served: ModelSpec, settings: WorkerSettings, on_gpu: bool) -> int:

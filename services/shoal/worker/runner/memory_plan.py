@@ -180,7 +180,8 @@ class MemoryPlan:
             within, advice = f" within --memory-share {share:g}", f"raise that share, or {advice}"
         if adapter_bytes := self._device.adapter_bytes:
             within += f" beside the adapters' slots ({adapter_bytes / 1e6:,.0f} MB)"
-            advice = f"lower --adapter-slots or --max-adapter-rank, or {advice}"
+            experts = " or --max-expert-rank" * bool(self._settings.max_expert_rank)
+            advice = f"lower --adapter-slots or --max-adapter-rank{experts}, or {advice}"
         where = " each rank" * (self._settings.tensor_parallel > 1)
         state = f", {states:,} slots of recurrent state ({state_bytes / 1e6:,.0f} MB)" if states else ""
         raise SetupError(

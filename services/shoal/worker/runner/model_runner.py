@@ -9,7 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from shoal.checkpoint.lora import LoraAdapter, read_lora
+from shoal.checkpoint.lora import read_lora
+from shoal.checkpoint.lora_factors import LoraAdapter
 from shoal.checkpoint.model_card import PoolingCard, pooling_card
 from shoal.checkpoint.model_config import describe_difference, read_config_and_spec
 from shoal.checkpoint.model_files import open_model
@@ -171,7 +172,7 @@ class ModelRunner:
         if not self.adapter_slots:
             raise SetupError("this worker has no slots for adapters; start it with --adapter-slots N")
         with out_of_memory_refused():
-            return read_lora(folder, self._adaptable_layers, self._device.most_adapter_rank)
+            return read_lora(folder, self._adaptable_layers, self._device.adapter_ranks)
 
     def load_adapter(self, slot: int, adapter: LoraAdapter) -> None:
         """Replaces what the slot held. After `load` or `release`, every slot is empty."""

@@ -86,6 +86,7 @@ def report_kernels(cases, libcuda):
 
 
 def _start(device, model, words):
+    from shoal.checkpoint.lora import RankLimits
     from shoal.models.declarations import list_parameters
     from shoal.worker.kernels.cache_types import CacheType
     from shoal.worker.kernels.triton.backend import TritonBackend
@@ -108,7 +109,7 @@ def _start(device, model, words):
     )
     backend = TritonBackend(spec, device, 4096, options, cache_type)
     decoder = Decoder(spec, weights, backend.store())
-    room = AdapterLayout(spec, 8, 64).room(decoder.adaptable_matrices()) if "adapters" in words else None
+    room = AdapterLayout(spec, 8, RankLimits(64, 16)).room(decoder.weights) if "adapters" in words else None
     return spec, backend.executor(decoder, [30_000] * len(spec.windows), 1_000, room)
 
 

@@ -22,7 +22,7 @@ pytestmark = [
 
 SMALL = {"num_hidden_layers": 1, "vocab_size": 64, "intermediate_size": 48}
 TOKENS = random_tokens(600, 64)
-SLOTS = {"adapter_slots": 3, "max_adapter_rank": 20}
+SLOTS = {"adapter_slots": 3, "max_adapter_rank": 20, "max_expert_rank": 9}
 EVERY_LAYER = [""]  # with the head
 
 

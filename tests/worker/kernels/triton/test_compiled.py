@@ -23,7 +23,7 @@ MOST_VARIANTS = 30  # of one kernel in one model. A worker's first start waits f
 
 GENERATIONS = (80, 89, 90, 100)
 # These launch every kernel between them.
-ON_EVERY_CARD = ["small qwen3-next", "small deepseek-v3/fp8 blocks", "small gpt-oss/mxfp4"]
+ON_EVERY_CARD = ["small qwen3-next", "small deepseek-v3/fp8 blocks/adapters", "small gpt-oss/mxfp4"]
 ON_EVERY_CARD += ["small llama/int4/fp8 cache/deterministic/adapters", "minilm"]
 EVERYDAY = ["90/llama-8b", "90/llama-8b/no graphs", "90/llama-8b/adapters", "90/llada2-mini"]
 EVERYDAY += [f"{capability}/{case}/sampled" for capability in GENERATIONS for case in ON_EVERY_CARD]

@@ -29,12 +29,14 @@ EXPERTS = {"num_experts": 3, "num_experts_per_tok": 3, "moe_intermediate_size": 
 HYBRID = {"num_hidden_layers": 2, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
 ODD_ENCODER = {"hidden_size": 62, "num_attention_heads": 2, "intermediate_size": 101}
 FP8_WITH_SLOTS = {"quantize": "fp8", "adapter_slots": 2, "max_adapter_rank": 9}
+ROOM_FOR_EXPERTS = {"adapter_slots": 2, "max_adapter_rank": 9, "max_expert_rank": 9}
 # Each has a family, its sizes, the worker's settings, and the most relative error in a row of logits.
 SCENARIOS = {
     "dense": ("llama", ODD | ONE_LAYER, {}, 0.04),
     "experts": ("qwen3_moe", ODD | ONE_LAYER | EXPERTS, {}, 0.04),
     "experts of 4 bits": ("qwen3_moe", ONE_LAYER | EXPERTS, {"quantize": "int4"}, 0.04),
     "FP8, whose rows the reference does not round, and an adapter": ("llama", ONE_LAYER, FP8_WITH_SLOTS, 0.2),
+    "adapted experts": ("qwen3_moe", ODD | ONE_LAYER | EXPERTS, ROOM_FOR_EXPERTS, 0.04),
     "deterministic": ("llama", ODD | ONE_LAYER, {"deterministic": True, "kv_cache_dtype": "fp8"}, 0.08),
     "hybrid": ("qwen3_5_text", HYBRID, {}, 0.04),
     "latents": ("deepseek_v3", ONE_LAYER, {"kv_cache_dtype": "int8"}, 0.04),

@@ -77,7 +77,7 @@ class Slots:
     def shrink(self, x, row_slots):
         """With a tile of padding, as in a recorded step."""
         groups = group_rows(np.int32(row_slots), self.tiling)
-        parts = groups.members, np.pad(groups.tiles, ((0, 1), (0, 0))).ravel()
+        parts = groups.members, np.pad(groups.tiles, ((0, 1), (0, 0))).ravel(), groups.row_slots
         groups = RowGroups(*(torch.from_numpy(each).to(self.place) for each in parts))
         return shrink(x, self.held, groups, self.tiling)
 

@@ -13,7 +13,7 @@ from shoal.models.spec import ModelSpec
 from shoal.process.heap import trim_heap
 from shoal.worker.engine.step import Draw, Drawn, Step
 from shoal.worker.host.free_memory import free_host_memory
-from shoal.worker.kernels.adapters import AdapterRoom, AdapterUpdates
+from shoal.worker.kernels.adapters import AdapterRoom, AdapterUpdates, StackUpdates
 from shoal.worker.kernels.backend import ForwardPass
 from shoal.worker.kernels.cache_types import CacheType
 from shoal.worker.kernels.cpu.adapters import AdapterSlots
@@ -24,6 +24,7 @@ from shoal.worker.kernels.cpu.operations import step_layout
 from shoal.worker.kernels.cpu.operations.operation import CpuOperation
 from shoal.worker.kernels.cpu.operations.whole_attention import attends_in_place
 from shoal.worker.kernels.cpu.program import Capacity, Program
+from shoal.worker.kernels.cpu.stacked_adapters import StackSlots
 from shoal.worker.kernels.cpu.states import StateSlots, state_bytes
 from shoal.worker.kernels.cpu.thread_pool import ThreadPool
 from shoal.worker.kernels.cpu.weights import CpuMatrix, Packer
@@ -46,7 +47,7 @@ class CpuExecutor:
     ) -> None:
         self._spec, self._pool, self._page_tables = spec, pool, HostPageTables(len(page_counts))
         self._has_states = bool(spec.recurrent)
-        self._adapters = AdapterSlots(adapters)
+        self._adapters, self._stacks = AdapterSlots(adapters), StackSlots(adapters)
         caches, states = allocate_cache(spec, page_counts, cache_type), StateSlots(spec, state_count)
         self._record = partial(Program, spec, model, caches, page_counts, states, pool.threads)
         self._start_program(_FIRST_CAPACITY, with_adapters=False)
@@ -80,11 +81,13 @@ class CpuExecutor:
     def logits(self) -> Tensor:
         return np.array(self._program.logits.values[: self._logit_count, : self._program.logits.width])
 
-    def load_adapter(self, slot: int, updates: AdapterUpdates) -> None:
+    def load_adapter(self, slot: int, updates: AdapterUpdates, stacked: StackUpdates = ()) -> None:
         self._adapters.load(slot, updates)
+        self._stacks.load(slot, stacked)
 
     def _start_program(self, capacity: Capacity, with_adapters: bool) -> None:
-        self._program = program = self._record(capacity, self._adapters if with_adapters else None)
+        slots = (self._adapters, self._stacks) if with_adapters else (None, None)
+        self._program = program = self._record(capacity, *slots)
         self._pool.reserve_scratch(max(program.forward.scratch_floats, program.sample.scratch_floats))
 
 

@@ -16,6 +16,7 @@ from shoal.worker.kernels.cpu.integer.packing import IntegerMatrix
 from shoal.worker.kernels.cpu.native.host import LANES, STREAMS, WIDEST_TILE, round_up
 from shoal.worker.kernels.cpu.native.mapping import mapped
 from shoal.worker.kernels.cpu.native.structs import side_by_side
+from shoal.worker.kernels.cpu.operations.adapted_heads import UpdateHeads
 from shoal.worker.kernels.cpu.operations.adapted_linear import (
     MOST_EARLY_GROUPS,
     FinishAdaptedProduct,
@@ -36,14 +37,19 @@ from shoal.worker.kernels.cpu.operations.low_rank import Adaptation
 from shoal.worker.kernels.cpu.operations.operation import Buffer, CpuOperation, RowSet
 from shoal.worker.kernels.cpu.operations.residual import Copy
 from shoal.worker.kernels.cpu.packing import PackedMatrix
+from shoal.worker.kernels.cpu.stacked_adapters import StackSlots
 from shoal.worker.kernels.cpu.weights import CpuMatrix, Piece
 
 
 class Products:
     """Each method yields the operations to record. All of a program's products use its memory in turn."""
 
-    def __init__(self, buffers: BufferPlan, adapters: AdapterSlots | None, threads: int) -> None:
+    def __init__(
+        self, buffers: BufferPlan, adapters: AdapterSlots | None, stacks: StackSlots | None, threads: int
+    ) -> None:
         self._buffers, self._adapters, self._threads = buffers, adapters, threads
+        self._stacks = stacks
+        self._reduced_copies: dict[int, Tensor] = {}  # by the copies of each row
         self._rounded: dict[tuple[int, int], RoundedRows] = {}
         self._routings: dict[Mixture, Routing] = {}
         if adapters:  # One vector more keeps the reduced rows from sharing a cache set.
@@ -66,11 +72,11 @@ class Products:
         size = heads[0].outputs
         written = round_up(size, WIDEST_TILE * LANES)
         if written == size:
-            yield from self._multiply(rows, x, heads, target, Epilogue.STORE, heads=len(heads))
+            yield from self._multiply_heads(rows, x, heads, target)
             return
         # Each head's tiles would overwrite the next head's results, so they are kept apart at first.
         apart, view = self._buffers.new(len(heads) * written), self._buffers.view
-        yield from self._multiply(rows, x, heads, apart, Epilogue.STORE, heads=len(heads))
+        yield from self._multiply_heads(rows, x, heads, apart)
         for head in range(len(heads)):
             source = view(apart, head * written, head * written + size)
             yield Copy(rows=rows, source=source, target=view(target, head * size, (head + 1) * size))
@@ -91,13 +97,45 @@ class Products:
         yield Route(
             rows=rows, routing=routing, logits=logits, bias=mixture.bias, scales=mixture.expert_scales
         )
-        yield SortByExpert(rows=rows, routing=routing)
+        yield SortByExpert(rows=rows, routing=routing, is_adapted=self._stacks is not None)
         yield Scatter(rows=rows, routing=routing, source=x, copies=copies)
-        ups, downs = zip(*((expert.up[0], expert.down[0]) for expert in mixture.experts), strict=True)
-        activation = Epilogue[spec.activation.name]
-        yield from self._multiply(routing.copies, copies, ups, activated, activation, by_expert=True)
-        yield from self._multiply(routing.copies, activated, downs, results, Epilogue.STORE, by_expert=True)
+        ups, downs = zip(*((expert.up, expert.down) for expert in mixture.experts), strict=True)
+        yield from self._multiply_experts(routing, copies, ups, activated, Epilogue[spec.activation.name])
+        yield from self._multiply_experts(routing, activated, downs, results, Epilogue.STORE)
         yield Gather(rows=rows, routing=routing, results=results, target=target, adds=adds)
+
+    def _multiply_heads(
+        self, rows: RowSet, x: Buffer, heads: CpuMatrix, target: Buffer
+    ) -> Iterator[CpuOperation]:
+        yield from self._multiply(rows, x, heads, target, Epilogue.STORE, heads=len(heads))
+        if self._stacks and (entries := self._stacks.find(heads)) is not None:
+            yield UpdateHeads(
+                rows=rows,
+                source=x,
+                target=target,
+                entries=entries,
+                heads=len(heads),
+                most_rank=self._stacks.most_rank,
+            )
+
+    def _multiply_experts(
+        self, routing: Routing, x: Buffer, experts: Sequence[CpuMatrix], target: Buffer, epilogue: Epilogue
+    ) -> Iterator[CpuOperation]:
+        pieces = [each[0] for each in experts]
+        operations = self._multiply(routing.copies, x, pieces, target, epilogue, by_expert=True)
+        if not self._stacks or (entries := self._stacks.find(experts[0])) is None:
+            yield from operations
+            return
+        stride = round_up(self._stacks.most_rank, LANES) + LANES
+        if routing.chosen not in self._reduced_copies:
+            self._reduced_copies[routing.chosen] = mapped((self._buffers.rows * routing.chosen, stride))
+        adaptation = Adaptation(by_slot=entries, reduced=self._reduced_copies[routing.chosen], stride=stride)
+        yield ReduceRows(rows=routing.runs, source=x, adaptation=adaptation)
+        for each in operations:
+            if isinstance(each, Project | ProjectIntegers):
+                yield replace(each, is_adapted=True, adaptation=adaptation)
+            else:
+                yield each
 
     def _multiply(
         self,
@@ -163,7 +201,9 @@ class Products:
     def _routing(self, mixture: Mixture) -> Routing:
         if mixture not in self._routings:
             length = max(self._buffers.rows * mixture.chosen + 1, mixture.count)
-            choices, weights, places, cursors, spans, chosen = mapped((6, length), np.dtype(np.int32))
+            choices, weights, places, cursors, spans, chosen, runs, firsts, updates = mapped(
+                (9, length), np.dtype(np.int32)
+            )
             rules = {name: each for name, each in vars(mixture).items() if name in Routing.numba_type.members}
             self._routings[mixture] = Routing(
                 **rules,
@@ -171,7 +211,8 @@ class Products:
                 weights=weights,
                 places=places,
                 cursors=cursors,
-                copies=RowSet(spans=spans, chosen=chosen),
+                copies=RowSet(spans=spans, chosen=chosen, sequences=firsts, adapter_slots=updates),
+                runs=RowSet(spans=runs, sequences=firsts, adapter_slots=updates),
             )
         return self._routings[mixture]
 

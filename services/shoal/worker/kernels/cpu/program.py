@@ -41,6 +41,7 @@ from shoal.worker.kernels.cpu.operations.step_layout import LayOut
 from shoal.worker.kernels.cpu.operations.whole_attention import SPAN_ROWS, AttendInPlace, attends_in_place
 from shoal.worker.kernels.cpu.packing import PackedMatrix
 from shoal.worker.kernels.cpu.products import Products
+from shoal.worker.kernels.cpu.stacked_adapters import StackSlots
 from shoal.worker.kernels.cpu.states import StateSlots
 from shoal.worker.kernels.cpu.thread_pool import OperationList
 from shoal.worker.kernels.cpu.weights import CpuMatrix, Piece
@@ -66,6 +67,7 @@ class Program:
         threads: int,
         capacity: Capacity,
         adapters: AdapterSlots | None,
+        stacks: StackSlots | None,
     ) -> None:
         self.capacity, self._attentions, self._caches = capacity, spec.attentions, caches
         self.has_adapters = adapters is not None
@@ -75,7 +77,7 @@ class Program:
         self._attention_plan = plan_attention(spec, threads)
         self._rows, self._logit_rows = RowSet(), RowSet()
         self._buffers = BufferPlan(capacity.rows)
-        self._products = Products(self._buffers, adapters, threads)
+        self._products = Products(self._buffers, adapters, stacks, threads)
         self._known_angles: dict[tuple[Rope, int], Buffer] = {}
         self._attends_in_place = attends_in_place(spec)
         self._uncached: dict[int, list[Buffer]] = {}  # by layer, the columns of K and of V

@@ -15,7 +15,7 @@ from shoal.process.heap import trim_heap
 from shoal.worker.engine.step import Draw, Drawn, Step
 from shoal.worker.host.card_memory import free_card_memory
 from shoal.worker.host.free_memory import free_host_memory
-from shoal.worker.kernels.adapters import AdapterRoom, AdapterUpdates
+from shoal.worker.kernels.adapters import AdapterRoom, AdapterUpdates, StackUpdates
 from shoal.worker.kernels.backend import ForwardPass
 from shoal.worker.kernels.cache_types import CacheType
 from shoal.worker.kernels.drawn_tokens import fill_drawn_tokens
@@ -61,9 +61,9 @@ class ReferenceExecutor:
     def logits(self) -> NDArray[np.float32]:
         return self._logits.cpu().numpy()
 
-    def load_adapter(self, slot: int, updates: AdapterUpdates) -> None:
+    def load_adapter(self, slot: int, updates: AdapterUpdates, stacked: StackUpdates = ()) -> None:
         assert self._adapters
-        self._adapters.load(slot, updates)
+        self._adapters.load(slot, updates, stacked)
 
 
 class ReferenceBackend:
@@ -95,7 +95,10 @@ class ReferenceBackend:
     def adapter_bytes(self, room: AdapterRoom[Any]) -> int:
         """A slot takes memory only once it is filled, but a GPU's KV cache would leave it none."""
         per_rank = sum(each.most_updates * each.inputs + each.outputs for each in room.matrices)
-        return room.slots * room.most_rank * per_rank * torch.float32.itemsize if self.on_gpu else 0
+        stacked = sum(
+            each.members * each.most_rank * (each.inputs + each.outputs + 1) for each in room.stacks
+        )
+        return room.slots * (room.most_rank * per_rank + stacked) * torch.float32.itemsize * self.on_gpu
 
     def store(self) -> TorchStore:
         return TorchStore(self._device)

@@ -28,7 +28,7 @@ from shoal.models.weights import (
     MlpWeights,
     NormWeights,
 )
-from shoal.worker.engine.step import NO_STATE, Ints, Step
+from shoal.worker.engine.step import NO_ADAPTER, NO_STATE, Ints, Step
 from shoal.worker.kernels.reference.adapters import TorchAdapters
 from shoal.worker.kernels.reference.cache import TorchCache
 from shoal.worker.kernels.reference.recurrent import RowResults, convolve_rows, delta_rule_rows
@@ -156,9 +156,10 @@ class ReferenceOperations(TorchOperations):
         self._logit_rows = on_device(step.logit_rows)
         self._token_types = on_device(step.token_types if len(step.token_types) else 0 * step.positions)
         self._adapters = adapters if len(step.adapter_slots) else None
+        self._step_slots = torch.full_like(self._positions, NO_ADAPTER)
         if self._adapters:
             self._step_slots = on_device(np.repeat(step.adapter_slots, np.diff(step.starts)))
-            self._row_slots = self._step_slots  # of the rows that the operations are on now
+        self._row_slots = self._step_slots  # of the rows that the operations are on now
 
     def embed_token_types(self, table: Linear, onto: Tensor) -> Tensor:
         return onto.add_(table.rows(self._token_types))
@@ -168,6 +169,13 @@ class ReferenceOperations(TorchOperations):
         if self._adapters:
             self._adapters.add_updates(x, matrix, self._row_slots, y)
         return y if onto is None else onto + y
+
+    def project_heads(self, x: Tensor, matrices: Linear, heads: int) -> Tensor:
+        y = super().project_heads(x, matrices, heads)
+        if self._adapters:
+            for head, (own_x, own_y) in enumerate(zip(x.chunk(heads, 1), y.chunk(heads, 1), strict=True)):
+                self._adapters.add_updates(own_x, matrices, self._row_slots, own_y, head)
+        return y
 
     def mix_experts(
         self,
@@ -181,11 +189,13 @@ class ReferenceOperations(TorchOperations):
         choices, weights = _route(mixture.spec, logits, mixture.bias)
         if mixture.expert_scales is not None:
             weights = weights * mixture.expert_scales[choices]
+        row_slots = self._row_slots
         for number in set(choices.flatten().tolist()):
             rows, ranks = torch.where(choices == number)
-            expert = mixture.experts[number]
+            expert, self._row_slots = mixture.experts[number], row_slots[rows]
             outputs = self.project(self.project_up(x[rows], expert), expert.down)
             total = total.index_add(0, rows, outputs * weights[rows, ranks, None])
+        self._row_slots = row_slots
         return total
 
     def rotate_and_store(self, qkv: Tensor, layer: int, norms: HeadNorms[Tensor] | None) -> Tensor:
@@ -252,8 +262,7 @@ class ReferenceOperations(TorchOperations):
         )
 
     def keep_logit_rows(self, x: Tensor) -> Tensor:
-        if self._adapters:
-            self._row_slots = self._step_slots[self._logit_rows]
+        self._row_slots = self._step_slots[self._logit_rows]
         return x[self._logit_rows]
 
     def pool_rows(self, x: Tensor, mode: PoolingMode) -> Tensor:

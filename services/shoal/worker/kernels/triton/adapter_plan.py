@@ -55,4 +55,4 @@ def group_rows(row_slots: Ints, tiling: LowRankTiling) -> RowGroups[Ints]:
     tiles = np.empty((len(firsts), ADAPTER_TILE_WORDS), np.int32)
     tiles[:, SLOT], tiles[:, FIRST_MEMBER] = slots[firsts], firsts
     tiles[:, MEMBERS] = np.diff(firsts, append=len(members))
-    return RowGroups(members.astype(np.int32), tiles)
+    return RowGroups(members.astype(np.int32), tiles, row_slots - NO_ADAPTER)

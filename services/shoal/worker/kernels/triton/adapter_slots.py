@@ -29,8 +29,8 @@ TOTAL_RANK, UPDATE_COUNT, RECORDS = HEADER_FIELDS = range(3)
 RECORD_WORDS = 6
 FIRST_OUTPUT, END_OUTPUT, FIRST_RANK, RANK, UP_OFFSET, SCALE = RECORD_FIELDS = range(RECORD_WORDS)
 
-_WORD_BYTES = 4
-_LINE_WORDS = 32  # A slot's header and its weights each start on a line of the card's cache.
+WORD_BYTES = 4
+LINE_WORDS = 32  # A slot's header and its weights each start on a line of the card's cache.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +47,7 @@ class SlotLayout:
     @classmethod
     def of(cls, matrix: AdaptableMatrix[Any], most_rank: int, itemsize: int) -> "SlotLayout":
         rank = pieces(most_rank, VECTOR) * VECTOR
-        header = _whole_lines(RECORDS + matrix.most_updates * RECORD_WORDS)
+        header = whole_lines(RECORDS + matrix.most_updates * RECORD_WORDS)
         values = rank * (matrix.most_updates * matrix.inputs + matrix.outputs)
         return cls(
             inputs=matrix.inputs,
@@ -55,7 +55,7 @@ class SlotLayout:
             most_updates=matrix.most_updates,
             most_total_rank=rank * matrix.most_updates,
             header_words=header,
-            words=header + _whole_lines(values * itemsize // _WORD_BYTES),
+            words=header + whole_lines(values * itemsize // WORD_BYTES),
         )
 
 
@@ -71,7 +71,7 @@ def list_layouts(room: AdapterRoom[Any], itemsize: int) -> list[SlotLayout]:
 
 def slot_bytes(room: AdapterRoom[Any], itemsize: int) -> int:
     """Of all the slots."""
-    return room.slots * sum(each.words for each in list_layouts(room, itemsize)) * _WORD_BYTES
+    return room.slots * sum(each.words for each in list_layouts(room, itemsize)) * WORD_BYTES
 
 
 class AdapterSlots:
@@ -109,10 +109,10 @@ def _pack(updates: Sequence[LowRank], layout: SlotLayout, dtype: torch.dtype) ->
         raise ValueError(f"updates of ranks {ranks} do not fit a slot of {layout}")
     first_rank, up_offset = 0, sum(ranks) * layout.inputs
     words = np.zeros(
-        layout.header_words + (up_offset + sum(up_sizes)) * dtype.itemsize // _WORD_BYTES, np.int32
+        layout.header_words + (up_offset + sum(up_sizes)) * dtype.itemsize // WORD_BYTES, np.int32
     )
     words[TOTAL_RANK], words[UPDATE_COUNT] = sum(ranks) // VECTOR, len(updates)
-    values = torch.from_numpy(words).view(dtype)[layout.header_words * _WORD_BYTES // dtype.itemsize :]
+    values = torch.from_numpy(words).view(dtype)[layout.header_words * WORD_BYTES // dtype.itemsize :]
     downs = values[:up_offset].view(sum(ranks), layout.inputs)
     for number, (update, rank, up_size) in enumerate(zip(updates, ranks, up_sizes, strict=True)):
         record, own_rank = words[RECORDS + number * RECORD_WORDS :], len(update.down)
@@ -125,5 +125,5 @@ def _pack(updates: Sequence[LowRank], layout: SlotLayout, dtype: torch.dtype) ->
     return words
 
 
-def _whole_lines(words: int) -> int:
-    return pieces(words, _LINE_WORDS) * _LINE_WORDS
+def whole_lines(words: int) -> int:
+    return pieces(words, LINE_WORDS) * LINE_WORDS

@@ -22,6 +22,7 @@ from shoal.worker.kernels.triton.operations import KernelState
 from shoal.worker.kernels.triton.options import KernelOptions
 from shoal.worker.kernels.triton.progress import Progress
 from shoal.worker.kernels.triton.scratch import Scratch, plan_adapter_scratch, plan_scratch
+from shoal.worker.kernels.triton.stack_slots import StackSlots
 from shoal.worker.kernels.triton.tuning import Tuner
 from shoal.worker.kernels.triton.weights import DeviceStore, room_for
 
@@ -96,7 +97,8 @@ class TritonBackend:
         with room_for(what, place):
             cache = TorchCache(self._spec, page_counts, self._cache_type, self._dtype, place, state_count)
             held = AdapterSlots(adapters, self._device, self._dtype) if adapters and adapters.slots else None
-            state = KernelState(cache, self._device, self._options, self._progress, self._tuner, held)
+            stacks = StackSlots(adapters, self._device, self._dtype) if adapters and held else None
+            state = KernelState(cache, self._device, self._options, self._progress, self._tuner, held, stacks)
             self._device.graph_pool_bytes = self._scratch.graphs + more.graphs
             executor = TritonExecutor(self._device, model, state, self._most_rows)
         self._live_executor, self._step_bytes = weakref.ref(executor), self._scratch.step + more.step

@@ -8,7 +8,7 @@ import torch
 
 from shoal.checkpoint.tensors import Tensor
 from shoal.worker.engine.step import NO_ADAPTER, Draw, Drawn, Ints, Sampling, Scoring, Step
-from shoal.worker.kernels.adapters import AdapterUpdates
+from shoal.worker.kernels.adapters import AdapterUpdates, StackUpdates
 from shoal.worker.kernels.backend import ForwardPass
 from shoal.worker.kernels.reference.weights import Linear
 from shoal.worker.kernels.triton import layout, rowwise, sampler
@@ -98,10 +98,12 @@ class TritonExecutor:
     def logits(self) -> Tensor:
         return self._logits.to("cpu", torch.float32, copy=True).numpy()
 
-    def load_adapter(self, slot: int, updates: AdapterUpdates) -> None:
+    def load_adapter(self, slot: int, updates: AdapterUpdates, stacked: StackUpdates = ()) -> None:
         self._require_slot(slot)
         assert self._state.adapters
+        assert self._state.stacks
         self._state.adapters.load(slot, updates)
+        self._state.stacks.load(slot, stacked)
         self._state.tick()
 
     def _require_slot(self, slot: int) -> None:

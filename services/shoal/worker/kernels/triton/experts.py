@@ -20,8 +20,19 @@ from shoal.worker.kernels.triton.product import ExpertTable, Product
 from shoal.worker.kernels.triton.product_kernel import ProductSpec
 from shoal.worker.kernels.triton.products import Launch, TileChoices, list_parts, packed
 from shoal.worker.kernels.triton.routing import Routing, route
+from shoal.worker.kernels.triton.stack_slots import HeldStack
+from shoal.worker.kernels.triton.stacked_low_rank import ShrunkPairs, shrink_pairs
 
 _Layer = MixtureWeights[Linear, Tensor]
+
+
+@dataclass(frozen=True)
+class ExpertAdapters:
+    """For a step with adapters, on a worker that has room for experts."""
+
+    ups: HeldStack
+    downs: HeldStack
+    row_slots: Tensor
 
 
 @dataclass(frozen=True)
@@ -32,10 +43,12 @@ class _GroupedProduct:
     outputs: int
     late_activation: Activation | None  # where gates and ups are in different parts, so no launch has both
 
-    def __call__(self, x: Tensor, routing: Routing) -> Tensor:
+    def __call__(self, x: Tensor, routing: Routing, before_activation: ShrunkPairs | None = None) -> Tensor:
         out = x.new_empty(len(routing.shares), self.outputs)
         for launch in self.launches:
-            launch(x, out, routing, None)
+            launch(x, out, routing, None if self.late_activation else before_activation)
+        if self.late_activation and before_activation:
+            before_activation.expand_onto(out)
         return rowwise.gate_halves(out, self.late_activation) if self.late_activation else out
 
 
@@ -46,7 +59,13 @@ class GroupedExperts:
         self._products: dict[int, tuple[_GroupedProduct, _GroupedProduct]] = {}
 
     def __call__(
-        self, x: Tensor, logits: Tensor, real_rows: Tensor, layer: _Layer, onto: Tensor | None
+        self,
+        x: Tensor,
+        logits: Tensor,
+        real_rows: Tensor,
+        layer: _Layer,
+        onto: Tensor | None,
+        adapters: ExpertAdapters | None = None,
     ) -> Tensor:
         """The weighted sum of each row's experts. A row that is only padding has none."""
         if id(layer) not in self._products:  # A layer's first run is never a captured one.
@@ -54,8 +73,17 @@ class GroupedExperts:
                 self._group([each.up for each in layer.experts], layer, x, layer.spec.activation),
                 self._group([each.down for each in layer.experts], layer, x, None),
             )
-        (up, down), routing = self._products[id(layer)], route(logits, real_rows, layer)
-        terms = down(up(packed(x), routing), routing).view(len(x), layer.spec.chosen, -1)
+        (up, down), x = self._products[id(layer)], packed(x)
+        if adapters:
+            choices = x.new_empty(len(x), layer.spec.chosen, dtype=torch.int32)
+            routing, row_slots = route(logits, real_rows, layer, choices), adapters.row_slots
+            inner = up(x, routing, shrink_pairs(x, adapters.ups, row_slots, choices))
+            shrunk = shrink_pairs(inner.view(len(x), -1), adapters.downs, row_slots, choices)
+            results = shrunk.expand_onto(down(inner, routing), routing.shares)
+        else:
+            routing = route(logits, real_rows, layer)
+            results = down(up(x, routing), routing)
+        terms = results.view(len(x), layer.spec.chosen, -1)
         out = x.new_empty(len(x), down.outputs) if onto is None else onto
         rowwise.sum_terms(terms, out, onto is not None, real_rows=real_rows)
         return out

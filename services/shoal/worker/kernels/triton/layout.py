@@ -29,7 +29,7 @@ ITEM_WORDS, MERGE_WORDS = 7, 3
 # A run is its first row, its number of rows, and the state slot that it starts from.
 RUN_WORDS = 3
 ADAPTER_TILE_WORDS = 3
-_SLOTS, _FIRST_PLAN = 2, 13  # which of a step's arrays
+_SLOTS, _FIRST_PLAN = 2, 15  # which of a step's arrays
 _NO_WORDS = np.empty(0, np.int32)
 
 
@@ -66,6 +66,7 @@ class Plan(Generic[Array]):
 class RowGroups(Generic[Array]):
     members: Array
     tiles: Array
+    row_slots: Array  # [rows]: one more than each row's slot, so that padding has none
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ class PackedStep(Generic[Array]):
 def unpack(words: Array, shape: StepShape) -> PackedStep[Array]:
     parts: list[Array] = [words[span] for span in _spans(shape)]
     tokens, positions, slots, logit_rows, runs, row_runs, targets, types, ends = parts[:9]
-    groups = RowGroups(*parts[9:11]), RowGroups(*parts[11:13])
+    groups = RowGroups(*parts[9:12]), RowGroups(*parts[12:15])
     plans = [Plan(*parts[at : at + 3]) for at in range(_FIRST_PLAN, len(parts), 3)]
     return PackedStep(
         tokens, positions, slots, logit_rows, runs, row_runs, targets, types, ends, *groups, plans
@@ -119,7 +120,9 @@ def pack(
         step.token_types if shape.has_token_types else _NO_WORDS,
         _list_pooled_ends(step) if shape.has_pooled_ends else _NO_WORDS,
     ]
-    sources += [part for each in groups for part in (each.members, each.tiles)] or [_NO_WORDS] * 4
+    sources += [part for each in groups for part in (each.members, each.tiles, each.row_slots)] or [
+        _NO_WORDS
+    ] * 6
     for plan in plans:
         sources += plan.narrow, plan.wide, plan.merges
     words = blank(shape)
@@ -152,7 +155,7 @@ def _spans(shape: StepShape) -> list[slice]:
     sizes += shape.runs * RUN_WORDS, state_rows, state_rows
     sizes += shape.rows * shape.has_token_types, shape.logit_rows * shape.has_pooled_ends
     for rows, tiles in ((shape.rows, shape.adapter_tiles), (shape.logit_rows, shape.logit_adapter_tiles)):
-        sizes += rows if tiles else 0, tiles * ADAPTER_TILE_WORDS
+        sizes += rows if tiles else 0, tiles * ADAPTER_TILE_WORDS, rows if tiles else 0
     for plan in shape.plans:
         sizes += plan.narrow * ITEM_WORDS, plan.wide * ITEM_WORDS, plan.merges * MERGE_WORDS
     starts = accumulate((size + -size % 4 for size in sizes), initial=0)

@@ -38,6 +38,7 @@ class ShrunkRows:
     slots: MatrixSlots
     groups: RowGroups[torch.Tensor]
     tiling: LowRankTiling
+    dtype: torch.dtype  # of the slots' weights. A router's results have another.
 
     def expand_onto(self, out: torch.Tensor) -> torch.Tensor:
         self._launch(out, None)
@@ -53,7 +54,8 @@ class ShrunkRows:
     def _launch(self, out: torch.Tensor, is_updated: torch.Tensor | None) -> None:
         sizes, tiling, groups = self.slots.layout, self.tiling, self.groups
         assert out.shape == (len(self.sums), sizes.outputs), (out.shape, sizes)
-        tensors = (self.sums, self.slots.words, groups.members, groups.tiles, out, is_updated)
+        weights = self.slots.words.view(self.dtype)
+        tensors = (self.sums, self.slots.words, weights, groups.members, groups.tiles, out, is_updated)
         constants = (sizes, row_stride(out), power_of_two(sizes.most_updates), self.sums.shape[1])
         _expand[(len(groups.tiles) // layout.ADAPTER_TILE_WORDS, pieces(sizes.outputs, tiling.outputs))](
             *tensors, *constants, tiling.rows, tiling.outputs, num_warps=4, num_stages=1, **UNFUSED
@@ -73,7 +75,7 @@ def shrink(
     _shrink[(tiles, pieces(sizes.most_total_rank, tiling.ranks), splits)](
         *tensors, *constants, num_warps=4, num_stages=3, **UNFUSED
     )
-    return ShrunkRows(sums, slots, groups, tiling)
+    return ShrunkRows(sums, slots, groups, tiling, x.dtype)
 
 
 @kernel
@@ -113,6 +115,7 @@ def _shrink(
 def _expand(
     shrunk: tl.tensor,
     slots: tl.tensor,
+    slot_weights: tl.tensor,
     members: tl.tensor,
     tiles: tl.tensor,
     out: tl.tensor,
@@ -127,6 +130,7 @@ def _expand(
     """The grid is tiles and runs of OUTPUTS. A run may hold outputs of several updates, or of none.
 
     It adds to `out`. With `is_updated` it writes instead, and marks, each row whose adapter has any update.
+    `slot_weights` gives only the type.
     """
     header, count, places, real = _load_tile(tiles, slots, LAYOUT, ROWS)
     start, update_count = tl.program_id(1) * OUTPUTS, tl.load(header + _UPDATE_COUNT)
@@ -137,7 +141,7 @@ def _expand(
     if (count == 0) | (lowest == end if is_updated is None else update_count == 0):
         return
     rows, columns = tl.load(members + places, real, 0), start + tl.arange(0, OUTPUTS)
-    weights = (header + LAYOUT.header_words).to(out.dtype)
+    weights = (header + LAYOUT.header_words).to(slot_weights.dtype)
     own_shrunk = shrunk + places[:, None] * (SPLITS * LAYOUT.most_total_rank)
     sums = tl.full([ROWS, OUTPUTS], 0, tl.float32)
     for number in range(lowest, end):

@@ -29,14 +29,16 @@ from shoal.worker.kernels.triton.attention import PagedAttention
 from shoal.worker.kernels.triton.convolution import convolve
 from shoal.worker.kernels.triton.delta_rule import delta_rule
 from shoal.worker.kernels.triton.devices import KernelDevice
-from shoal.worker.kernels.triton.experts import GroupedExperts
-from shoal.worker.kernels.triton.layout import NO_SLOT, StepShape, unpack
+from shoal.worker.kernels.triton.experts import ExpertAdapters, GroupedExperts
+from shoal.worker.kernels.triton.layout import NO_SLOT, RowGroups, StepShape, unpack
 from shoal.worker.kernels.triton.low_rank import ShrunkRows, shrink
 from shoal.worker.kernels.triton.options import KernelOptions
 from shoal.worker.kernels.triton.page_tables import DevicePageTables
 from shoal.worker.kernels.triton.pooling import pool_rows
 from shoal.worker.kernels.triton.products import DenseProducts, TileChoices
 from shoal.worker.kernels.triton.progress import Progress
+from shoal.worker.kernels.triton.stack_slots import HeldStack, StackSlots
+from shoal.worker.kernels.triton.stacked_low_rank import shrink_pairs
 from shoal.worker.kernels.triton.tuning import Tuner
 
 
@@ -51,6 +53,7 @@ class KernelState:
         progress: Progress,
         tuner: Tuner | None,
         adapters: AdapterSlots | None,
+        stacks: StackSlots | None,
     ) -> None:
         self.spec, self.cache, self.options, self.tick = cache.spec, cache, options, progress.tick
         self.mark_layer = progress.mark_layer
@@ -59,7 +62,7 @@ class KernelState:
         self.tiles = TileChoices(options.deterministic, device.programs, tuner)
         self.products = DenseProducts(self.tiles, options.deterministic)
         self.experts = GroupedExperts(self.tiles)
-        self.adapters = adapters
+        self.adapters, self.stacks = adapters, stacks
 
     def low_rank_tiling(self, rows: int) -> LowRankTiling:
         return choose_tiling(rows, self.cache.compute_dtype, self.options.deterministic)
@@ -89,7 +92,8 @@ class TritonOperations(TorchOperations):
         return shrunk.expand_onto(out) if shrunk else out
 
     def project_heads(self, x: Tensor, matrices: Linear, heads: int) -> Tensor:
-        return self._state.products.project_heads(x, matrices, heads)
+        out, stack = self._state.products.project_heads(x, matrices, heads), self._stack(matrices)
+        return shrink_pairs(x, stack, self._groups.row_slots).expand_onto(out) if stack else out
 
     def project_up(self, x: Tensor, mlp: MlpWeights[Linear]) -> Tensor:
         if not mlp.spec.gated:
@@ -105,9 +109,14 @@ class TritonOperations(TorchOperations):
         routed_by: Tensor | None = None,
     ) -> Tensor:
         self._tick()
-        logits = self._state.products.router_logits(x if routed_by is None else routed_by, mixture.router)
+        routed_by = x if routed_by is None else routed_by
+        logits = self._state.products.router_logits(routed_by, mixture.router)
+        if shrunk := self._shrink(routed_by, mixture.router):
+            shrunk.expand_onto(logits)
+        ups, downs = self._stack(mixture.experts[0].up), self._stack(mixture.experts[0].down)
+        adapters = ExpertAdapters(ups, downs, self._groups.row_slots) if ups and downs else None
         real_rows = self._real_logit_rows if self._is_narrowed else self._real_rows
-        return self._state.experts(x, logits, real_rows, mixture, onto)
+        return self._state.experts(x, logits, real_rows, mixture, onto, adapters)
 
     def rotate_and_store(self, qkv: Tensor, layer: int, norms: HeadNorms[Tensor] | None) -> Tensor:
         rotation = self._rotation(self._cache.attentions[layer])
@@ -153,8 +162,16 @@ class TritonOperations(TorchOperations):
         adapters = self._state.adapters if self._shape.adapter_tiles else None
         if not (adapters and (slots := adapters.of(matrix))):
             return None
-        groups = self._step.logit_groups if self._is_narrowed else self._step.groups
-        return shrink(x, slots, groups, self._state.low_rank_tiling(len(x)))
+        return shrink(x, slots, self._groups, self._state.low_rank_tiling(len(x)))
+
+    def _stack(self, first_matrix: Linear) -> HeldStack | None:
+        """None if the step has no adapters, or if none can change this stack."""
+        stacks = self._state.stacks
+        return stacks.of(first_matrix) if stacks and self._shape.adapter_tiles else None
+
+    @property
+    def _groups(self) -> RowGroups[Tensor]:
+        return self._step.logit_groups if self._is_narrowed else self._step.groups
 
     @cached_property
     def _real_rows(self) -> Tensor:

@@ -16,6 +16,9 @@ from shoal.worker.kernels.triton.low_rank import ShrunkRows
 from shoal.worker.kernels.triton.product_kernel import ProductSpec, multiply
 from shoal.worker.kernels.triton.product_tiles import DECODE_FOR_CUBLAS, Tiles
 from shoal.worker.kernels.triton.routing import Routing, route
+from shoal.worker.kernels.triton.stacked_low_rank import ShrunkPairs
+
+Shrunk = ShrunkRows | ShrunkPairs
 
 # Of weights that are decoded for cuBLAS. It is also far more than the sums of split products take.
 _SLICE_BYTES = DECODING_BYTES // 2
@@ -42,7 +45,7 @@ class Product:
         x: torch.Tensor,
         out: torch.Tensor,
         routing: Routing | None = None,
-        shrunk: ShrunkRows | None = None,
+        shrunk: Shrunk | None = None,
     ) -> None:
         """Writes its own columns of `out`. With experts, that has a row for each pair.
 
@@ -89,7 +92,7 @@ class Product:
         bias: torch.Tensor | None,
         out: torch.Tensor,
         routing: Routing | None,
-        shrunk: ShrunkRows | None,
+        shrunk: Shrunk | None,
     ) -> None:
         rows, row_tiles = len(x), pieces(len(x), tiles.rows)
         grouping: tuple[torch.Tensor | None, ...] = (None,) * 4
@@ -110,7 +113,7 @@ class Product:
             *tensors, *counts, spec, *tiles[:3], **options
         )
 
-    def _run_in_cublas(self, x: torch.Tensor, out: torch.Tensor, shrunk: ShrunkRows | None) -> None:
+    def _run_in_cublas(self, x: torch.Tensor, out: torch.Tensor, shrunk: Shrunk | None) -> None:
         spec, inputs = self.spec, self.spec.form.inputs
         sums = x.new_empty(len(x), 2 * spec.outputs) if spec.activation else self._own(out)
         # Slices start at multiples of 128 outputs, where cuBLAS finds the alignment that it needs to be fast.

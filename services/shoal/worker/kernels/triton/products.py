@@ -20,7 +20,7 @@ from shoal.worker.kernels.triton import rowwise
 from shoal.worker.kernels.triton.decoding import Form, WeightTensors, describe
 from shoal.worker.kernels.triton.float8 import has_fp8_products
 from shoal.worker.kernels.triton.low_rank import ShrunkRows
-from shoal.worker.kernels.triton.product import Product
+from shoal.worker.kernels.triton.product import Product, Shrunk
 from shoal.worker.kernels.triton.product_kernel import ProductSpec
 from shoal.worker.kernels.triton.product_tiles import STEP_SIZES, Tiles, other_tiles, plain_tiles, step_size
 from shoal.worker.kernels.triton.routing import Routing
@@ -33,7 +33,7 @@ _COMPARED_RESULTS, _COMPARED_ROWS = 1 << 21, 300
 _SOURCES = ("product.py", "product_kernel.py", "decoding.py", "float8.py", "rowwise.py")
 
 # Takes x, the results, with experts the routing, and any adapters' updates that come before its activation.
-Launch = Callable[[Tensor, Tensor, Routing | None, ShrunkRows | None], None]
+Launch = Callable[[Tensor, Tensor, Routing | None, Shrunk | None], None]
 
 
 class TileChoices:
@@ -202,7 +202,7 @@ def _launch(
     x: Tensor,
     out: Tensor,
     routing: Routing | None,
-    shrunk: ShrunkRows | None,
+    shrunk: Shrunk | None,
 ) -> None:
     product.run(chosen[step_size(len(out) // product.spec.chosen)], x, out, routing, shrunk)
 

@@ -17,9 +17,15 @@ class Routing(NamedTuple):
 
 
 def route(
-    logits: torch.Tensor, real_rows: torch.Tensor, layer: MixtureWeights[Linear, torch.Tensor]
+    logits: torch.Tensor,
+    real_rows: torch.Tensor,
+    layer: MixtureWeights[Linear, torch.Tensor],
+    choices: torch.Tensor | None = None,
 ) -> Routing:
-    """`logits` is [rows, experts] in float32, and lacks the router's bias. Only `real_rows` are routed."""
+    """`logits` is [rows, experts] in float32, and lacks the router's bias. Only `real_rows` are routed.
+
+    If there are `choices`, [rows, chosen], each pair's expert is written there too.
+    """
     spec, rows, width = layer.spec, len(logits), power_of_two(layer.spec.count)
     counts, each = logits.new_zeros(spec.count, dtype=torch.int32), max(1, 512 // width)
     routing = Routing(counts, counts.new_empty(spec.count, rows), logits.new_empty(rows * spec.chosen))
@@ -27,7 +33,7 @@ def route(
     rules = (spec.sigmoid, spec.normalised, spec.groups, spec.chosen_groups, spec.chosen)
     sizes = (spec.count, width, power_of_two(spec.chosen), each)
     _route[(pieces(rows, each),)](
-        logits, real_rows, *vectors, *routing, rows, spec.scale, *rules, *sizes, **UNFUSED
+        logits, real_rows, *vectors, *routing, choices, rows, spec.scale, *rules, *sizes, **UNFUSED
     )
     return routing
 
@@ -42,6 +48,7 @@ def _route(
     counts: tl.tensor,
     members: tl.tensor,
     shares: tl.tensor,
+    pair_experts: tl.tensor,
     row_count: int,
     scale: float,
     SIGMOID: tl.constexpr,
@@ -90,6 +97,8 @@ def _route(
     places = tl.atomic_add(counts + choices, 1, real, sem="relaxed")
     tl.store(members + choices * row_count + places, pairs, real)
     tl.store(shares + pairs, weights, real)
+    if pair_experts is not None:
+        tl.store(pair_experts + pairs, choices, real)
 
 
 @kernel

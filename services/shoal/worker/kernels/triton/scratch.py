@@ -13,6 +13,7 @@ from shoal.worker.kernels.triton.adapter_slots import list_layouts, slot_bytes
 from shoal.worker.kernels.triton.attention_merge import partial_bytes
 from shoal.worker.kernels.triton.recordings import list_recordings
 from shoal.worker.kernels.triton.sampler import ROWS_AT_ONCE
+from shoal.worker.kernels.triton.stack_slots import StackLayout, stack_bytes
 
 _FLOAT32_BYTES = 4
 _DRIVER_BYTES_PER_LAYER = 4 << 20  # an allowance for the driver's own records of all the graphs
@@ -60,14 +61,22 @@ def plan_adapter_scratch(
     if room is None or not room.slots:
         return Scratch(0, 0, 0)
     rank = max((each.most_total_rank for each in list_layouts(room, itemsize)), default=0)
-    shrunk_row = MOST_SPLITS * rank * _FLOAT32_BYTES
+    shrunk_row = (MOST_SPLITS * rank + _pair_words(spec, room, itemsize)) * _FLOAT32_BYTES
     # Each graph is recorded again with adapters, and then has about twice the kernels.
     more_graphs = 2 * _DRIVER_BYTES_PER_LAYER * len(spec.layers) * graphs
     return Scratch(
         step=most_rows * shrunk_row,
         graphs=list_recordings(most_rows)[-1].rows * shrunk_row * graphs,
-        kept=slot_bytes(room, itemsize) + more_graphs,
+        kept=slot_bytes(room, itemsize) + stack_bytes(room, itemsize) + more_graphs,
     )
+
+
+def _pair_words(spec: ModelSpec, room: AdapterRoom[Any], itemsize: int) -> int:
+    """For each of a row's experts or heads: its shrunk values, its expert and whether it is updated."""
+    mixtures = [each.feed_forward for each in spec.layers if isinstance(each.feed_forward, Mixture)]
+    heads = [each.heads for each in spec.attentions.values() if each.latent]
+    pairs = max([each.chosen for each in mixtures] + heads, default=0)
+    return pairs * max((StackLayout.of(each, itemsize).most_rank + 2 for each in room.stacks), default=0)
 
 
 def _stacked_biases(spec: ModelSpec) -> int:

@@ -6,6 +6,7 @@ takes them a span at a time, so it reads a chosen expert's weights once for all 
 
 import math
 
+from shoal.worker.engine.step import NO_ADAPTER
 from shoal.worker.kernels.cpu.activations import Epilogue, activate
 from shoal.worker.kernels.cpu.native.host import LANES
 from shoal.worker.kernels.cpu.native.jit import kernel
@@ -44,6 +45,9 @@ class Routing(Struct):
     places: Ints  # [rows, chosen]: where each choice is among the copies
     cursors: Ints  # [count]
     copies: RowSet
+    # The same rows, in spans of one expert and one adapter. In both sets, a copy's adapter slot is the number
+    # of its update among [slots, experts], and its sequence is the first copy of its span here.
+    runs: RowSet
 
 
 class Route(CpuOperation):
@@ -71,6 +75,7 @@ class SortByExpert(CpuOperation):
     """Gives each choice its place among the copies, and cuts those into spans of one expert each."""
 
     routing: Routing
+    is_adapted: bool
 
     @kernel
     def count_chunks(self) -> int:
@@ -97,6 +102,9 @@ class SortByExpert(CpuOperation):
         for at in range(copies.count):
             routing.places[at] = cursors[choices[at]]
             cursors[choices[at]] += 1
+        copies.has_adapters = routing.runs.has_adapters = self.is_adapted and self.rows.has_adapters
+        if copies.has_adapters:
+            _cut_runs(routing, self.rows)
 
 
 class Scatter(CpuOperation):
@@ -132,6 +140,23 @@ class Gather(CpuOperation):
                 for at in range(0, self.results.width, LANES):
                     before = load(target + at) if self.adds or choice > first else full(0.0)
                     store(target + at, fma(load(result + at), weight, before))
+
+
+@kernel
+def _cut_runs(routing: Routing, rows: RowSet) -> None:
+    runs, updates = routing.runs, routing.runs.adapter_slots
+    runs.count, count = routing.copies.count, 0
+    for at in range(runs.count):
+        slot = rows.adapter_slots[rows.sequences[at // routing.chosen]]
+        updates[routing.places[at]] = (
+            slot if slot == NO_ADAPTER else slot * routing.count + routing.choices[at]
+        )
+    for copy in range(runs.count):
+        if copy == 0 or updates[copy] != updates[copy - 1] or copy - runs.spans[count - 1] == _SPAN_ROWS:
+            runs.spans[count] = copy
+            count += 1
+        runs.sequences[copy] = runs.spans[count - 1]
+    runs.spans[count], runs.span_count = runs.count, count
 
 
 @kernel

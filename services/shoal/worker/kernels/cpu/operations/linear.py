@@ -12,6 +12,7 @@ from shoal.worker.kernels.cpu.native.host import (
 )
 from shoal.worker.kernels.cpu.native.jit import kernel
 from shoal.worker.kernels.cpu.native.vectors import Pointer, load, store
+from shoal.worker.kernels.cpu.operations.low_rank import NO_ADAPTATION, Adaptation, add_updates
 from shoal.worker.kernels.cpu.operations.operation import Buffer, CpuOperation, RowSet, row_of
 from shoal.worker.kernels.cpu.packing import PackedMatrix
 from shoal.worker.kernels.cpu.tiles import (
@@ -44,6 +45,8 @@ class Project(CpuOperation):
     epilogue: int = Epilogue.STORE
     by_expert: bool = False
     heads: int = 1
+    is_adapted: bool = False  # only by expert; adapted_linear.py has the products by one matrix
+    adaptation: Adaptation = NO_ADAPTATION
 
     def scratch_floats(self) -> int:
         return SUMS_FLOATS
@@ -68,6 +71,8 @@ class Project(CpuOperation):
                 return
         x = row_of(self.source, first) + head * matrix.inputs
         multiply_group(matrix, group, (x, self.source.stride, end - first), scratch, 0, 0)
+        if self.is_adapted and every.has_adapters:
+            add_updates(every, self.adaptation, (first, end, group), scratch)
         target = row_of(self.target, first) + head * matrix.groups * GROUP_COLUMNS
         finish_rows(
             matrix.bias,

@@ -10,6 +10,7 @@ from numba.extending import intrinsic
 
 from shoal.worker.kernels.cpu.native.vectors import I64
 from shoal.worker.kernels.cpu.operations import (
+    adapted_heads,
     adapted_linear,
     attention,
     convolution,
@@ -30,6 +31,7 @@ from shoal.worker.kernels.cpu.operations import (
 from shoal.worker.kernels.cpu.operations.operation import CpuOperation
 
 OPERATIONS: tuple[type[CpuOperation], ...] = (
+    adapted_heads.UpdateHeads,
     adapted_linear.FinishAdaptedProduct,
     adapted_linear.ReduceRows,
     adapted_linear.StartAdaptedProduct,
