@@ -124,7 +124,9 @@ def test_a_worker_checks_its_encoder_and_its_adapters_too(tmp_path):
     llama = make_checkpoint(tmp_path / "llama")
     assert trials(llama, adapter_slots=2) - trials(llama) == {"adapters"}
     assert "adapters on 4 bits" in trials(llama, adapter_slots=2, quantize="int4")
-    assert "adapters on experts" not in trials(llama, adapter_slots=2, max_expert_rank=8)
+    mixtral = make_checkpoint(tmp_path / "mixtral", "mixtral")
+    with_room = trials(mixtral, adapter_slots=2, max_expert_rank=8)
+    assert with_room - trials(mixtral, adapter_slots=2) == {"adapters on experts"}
 
 
 @pytest.mark.parametrize(("name", "field"), [("adapters", "adapter_slots"), ("mean pooling", "token_types")])

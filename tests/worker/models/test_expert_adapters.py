@@ -39,7 +39,7 @@ TRAINED = {
             "target_parameters": ["1.mlp.experts.down_proj", "0.mlp.experts.gate_up_proj", "gate.weight"],
             "use_rslora": True,
             "rank_pattern": {"down_proj": 3, "0.mlp.gate.weight": 1},
-            "alpha_pattern": {"gate_up_proj": 20, "gate.weight": 3, "experts": 100},
+            "alpha_pattern": {"gate_up_proj": 20, "gate.weight": 3},
         },
     ),
 }
@@ -108,18 +108,16 @@ def test_a_rows_bits_depend_on_neither_other_adapters_nor_the_threads(tmp_path, 
 def test_quantized_experts_take_the_same_updates_in_a_long_prompt(tmp_path):
     """Every row goes to every expert here, so that no rounding can change its route."""
     base = make_checkpoint(tmp_path / "base", "mixtral", num_experts_per_tok=4, intermediate_size=128)
-    adapter, tokens, logits = (
-        make_adapter(tmp_path / "adapter", base, targets=STACKS),
-        random_tokens(300, 320),
-        [],
-    )
-    for backend, slot in [("reference", NO_ADAPTER), ("reference", 0), ("cpu", 0)]:
+    adapter, logits = make_adapter(tmp_path / "adapter", base, targets=STACKS), []
+    for backend in BACKENDS:
         runner = open_runner(base, backend, quantize="int8", speculative_tokens=0)
         runner.load_adapter(0, runner.open_adapter(adapter))
-        forward(runner, Feed(tokens, 0, range(20), adapter_slot=slot))
-        logits.append(runner.logits())
-    plain, expected, found = logits
-    assert np.abs(found - expected).max() < np.abs(plain - expected).max() / 10
+        for slot in (NO_ADAPTER, 0):
+            forward(runner, Feed(random_tokens(300, 320), 0, range(20), adapter_slot=slot))
+            logits.append(runner.logits())
+    plain, expected, found_plain, found = logits
+    rounding = np.linalg.norm(found_plain - plain)  # Only the cpu back end rounds its rows.
+    assert np.linalg.norm(found - expected) < 2 * rounding < np.linalg.norm(plain - expected) / 4
 
 
 def test_room_for_experts_is_a_limit_of_its_own(tmp_path):
