@@ -141,7 +141,7 @@ class Jobs:
         return job
 
     def _mismatch(self, job: Job) -> RequestError | None:
-        """A model and the embedder that was made from it have one vocabulary, so only a worker can tell."""
+        """The scheduler should send no such job. If it did, the job would end the engine or wait for ever."""
         runner = self._thread.runner
         if isinstance(job, PoolingJob) != bool(runner.pooling):
             does = "embeds or reranks" if runner.pooling else "generates"
