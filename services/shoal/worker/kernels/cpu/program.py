@@ -5,10 +5,9 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from shoal.checkpoint.tensors import FLOAT32, Tensor
+from shoal.checkpoint.tensors import Tensor
 from shoal.common.pooling import PoolingMode
-from shoal.models.rope import Rope
-from shoal.models.spec import Activation, Attention, DeltaNet, ModelSpec, QueryGrowth
+from shoal.models.spec import Activation, DeltaNet, ModelSpec, QueryGrowth
 from shoal.models.weights import (
     ConvolutionWeights,
     DecayWeights,
@@ -20,25 +19,22 @@ from shoal.models.weights import (
 from shoal.worker.kernels.backend import ForwardPass
 from shoal.worker.kernels.cpu.activations import Epilogue
 from shoal.worker.kernels.cpu.adapters import AdapterSlots
+from shoal.worker.kernels.cpu.attention_layers import AttentionLayers
 from shoal.worker.kernels.cpu.buffers import BufferPlan
 from shoal.worker.kernels.cpu.cache import LayerCache
 from shoal.worker.kernels.cpu.draws import PackedDraw
 from shoal.worker.kernels.cpu.integer.packing import RUN_OUTPUTS
-from shoal.worker.kernels.cpu.native.host import LANES, round_up
 from shoal.worker.kernels.cpu.native.mapping import mapped
-from shoal.worker.kernels.cpu.operations.attention import Attend, MergePartitions, bundle_size, plan_attention
 from shoal.worker.kernels.cpu.operations.convolution import Convolve, pack_convolution
 from shoal.worker.kernels.cpu.operations.delta_rule import FACTORS, ComputeDeltaFactors, DeltaHeads, DeltaRule
 from shoal.worker.kernels.cpu.operations.elementwise import Cap, Gate, Scale
 from shoal.worker.kernels.cpu.operations.embedding import Embed, EmbedIntegers, Key
-from shoal.worker.kernels.cpu.operations.norm import Normalize, PackedNorm
+from shoal.worker.kernels.cpu.operations.norm import Normalize, pack_norm
 from shoal.worker.kernels.cpu.operations.operation import Buffer, CpuOperation, RowSet
 from shoal.worker.kernels.cpu.operations.pooling import PoolRows
 from shoal.worker.kernels.cpu.operations.residual import Add, Copy
-from shoal.worker.kernels.cpu.operations.rotation import ComputeAngles, RotateAndStore, StoreLatent
 from shoal.worker.kernels.cpu.operations.sampling import Sample
 from shoal.worker.kernels.cpu.operations.step_layout import LayOut
-from shoal.worker.kernels.cpu.operations.whole_attention import SPAN_ROWS, AttendInPlace, attends_in_place
 from shoal.worker.kernels.cpu.packing import PackedMatrix
 from shoal.worker.kernels.cpu.products import Products
 from shoal.worker.kernels.cpu.stacked_adapters import StackSlots
@@ -69,19 +65,16 @@ class Program:
         adapters: AdapterSlots | None,
         stacks: StackSlots | None,
     ) -> None:
-        self.capacity, self._attentions, self._caches = capacity, spec.attentions, caches
-        self.has_adapters = adapters is not None
+        self.capacity, self.has_adapters = capacity, adapters is not None
         self._recurrent, self._states = spec.recurrent, states
         self.inbox = mapped((capacity.inbox,), _INT32)
         self.draws = cast(Any, mapped((capacity.rows,), PackedDraw.dtype))
-        self._attention_plan = plan_attention(spec, threads)
         self._rows, self._logit_rows = RowSet(), RowSet()
         self._buffers = BufferPlan(capacity.rows)
         self._products = Products(self._buffers, adapters, stacks, threads)
-        self._known_angles: dict[tuple[Rope, int], Buffer] = {}
-        self._attends_in_place = attends_in_place(spec)
-        self._uncached: dict[int, list[Buffer]] = {}  # by layer, the columns of K and of V
-        self._recorded: list[CpuOperation] = [
+        self._recorded: list[CpuOperation] = []
+        self._attention = AttentionLayers(spec, caches, self._buffers, threads, self._recorded.append)
+        self._recorded.append(
             LayOut(
                 rows=self._rows,
                 logit_rows=self._logit_rows,
@@ -95,9 +88,9 @@ class Program:
                 context_length=spec.context_length,
                 block_size=spec.block_size,
                 bidirectional=spec.bidirectional,
-                span_rows=SPAN_ROWS if self._attends_in_place else self._attention_plan.span_rows,
+                span_rows=self._attention.span_rows,
             )
-        ]
+        )
         self.logits = model.forward(self)
         self._buffers.allocate(self._recorded, self.logits)
         self.forward = OperationList(self._recorded)
@@ -116,7 +109,7 @@ class Program:
         return self._buffers.view(x, start, stop)
 
     def norm(self, x: Buffer, weights: NormWeights[Tensor]) -> Buffer:
-        target, norm, size = self._buffers.new(x.width), _pack_norm(weights), len(weights.scale)
+        target, norm, size = self._buffers.new(x.width), pack_norm(weights), len(weights.scale)
         self._recorded.append(Normalize(rows=self._rows, source=x, target=target, norm=norm, head_size=size))
         return target
 
@@ -169,72 +162,22 @@ class Program:
         return target
 
     def rotate_and_store(self, qkv: Buffer, layer: int, norms: HeadNorms[Tensor] | None) -> Buffer:
-        attention, value_norm = self._attentions[layer], PackedNorm()
-        if self._attends_in_place:
-            size = attention.heads * attention.head_size
-            queries, *self._uncached[layer] = (
-                self.columns(qkv, at * size, (at + 1) * size) for at in range(3)
-            )
-            return queries
-        query_norm, key_norm = (_pack_norm(each) if each else PackedNorm() for each in norms or (None, None))
-        if norm := attention.value_norm:
-            value_norm = PackedNorm(scale=np.ones(attention.head_size, FLOAT32), epsilon=norm.epsilon)
-        angles = self._angles(attention)
-        self._recorded.append(
-            RotateAndStore(
-                rows=self._rows,
-                qkv=qkv,
-                angles=angles,
-                query_norm=query_norm,
-                key_norm=key_norm,
-                value_norm=value_norm,
-                cache=self._caches[layer],
-                stores=attention.has_cache,
-            )
-        )
-        return self.columns(qkv, 0, attention.heads * attention.head_size)
+        return self._attention.rotate_and_store(self._rows, qkv, layer, norms)
 
     def store_latent(
         self, queries: Buffer, query_ropes: Buffer, latent: Buffer, key_rope: Buffer, layer: int
     ) -> Buffer:
-        target = self._buffers.new(queries.width + query_ropes.width)
-        angles = self._angles(self._attentions[layer])
-        self._recorded.append(
-            StoreLatent(
-                rows=self._rows,
-                queries=queries,
-                query_ropes=query_ropes,
-                latent=latent,
-                key_rope=key_rope,
-                angles=angles,
-                target=target,
-                cache=self._caches[layer],
-            )
-        )
-        return target
+        return self._attention.store_latent(self._rows, queries, query_ropes, latent, key_rope, layer)
 
     def attend(
         self, queries: Buffer, layer: int, sinks: Tensor | None = None, logit_rows_only: bool = False
     ) -> Buffer:
-        if self._attends_in_place:
-            attended = self._attend_in_place(queries, layer)
+        if self._attention.in_place:
+            attended = self._attention.attend_in_place(self._rows, queries, layer)
             return self.keep_logit_rows(attended) if logit_rows_only else attended
         if logit_rows_only:
             queries = self.keep_logit_rows(queries)
-        attention = self._attentions[layer]
-        attend = Attend(
-            rows=self._rows,
-            queries=queries,
-            target=self._buffers.new(attention.heads * attention.value_size),
-            cache=self._caches[layer],
-            plan=self._attention_plan,
-            bundles=attention.heads // bundle_size(attention.group_size),
-            bundle_size=bundle_size(attention.group_size),
-            scale=attention.scale,
-            sinks=sinks,
-        )
-        self._recorded += [attend, MergePartitions(rows=self._rows, attend=attend)]
-        return attend.target
+        return self._attention.attend(self._rows, queries, layer, sinks)
 
     def convolve(self, x: Buffer, layer: int, weights: ConvolutionWeights[Tensor]) -> Buffer:
         target, history = self._buffers.new(x.width), self._states.histories[layer]
@@ -294,22 +237,6 @@ class Program:
     def all_gather(self, x: Buffer, width: int) -> Buffer:
         return self.columns(x, 0, width)
 
-    def _attend_in_place(self, queries: Buffer, layer: int) -> Buffer:
-        attention, (keys, values) = self._attentions[layer], self._uncached[layer]
-        attend = AttendInPlace(
-            rows=self._rows,
-            queries=queries,
-            keys=keys,
-            values=values,
-            target=self._buffers.new(queries.width),
-            heads=attention.heads,
-            head_size=attention.head_size,
-            padded_head_size=round_up(attention.head_size, LANES),
-            scale=attention.scale,
-        )
-        self._recorded.append(attend)
-        return attend.target
-
     def _look_up(self, table: Piece, target: Buffer, **options: Any) -> Buffer:
         if isinstance(table, PackedMatrix):
             self._recorded.append(Embed(rows=self._rows, table=table, target=target, **options))
@@ -329,21 +256,3 @@ class Program:
         target = self._buffers.new(x.width) if self._buffers.is_view(x) else x
         self._recorded.append(operation(rows=self._rows, source=x, target=target, **arguments))
         return target
-
-    def _angles(self, attention: Attention) -> Buffer:
-        """The first layer that has a rope computes its angles for all the others."""
-        if not (rope := attention.rope):
-            return self._buffers.new(0)
-        if (key := (rope, attention.rope_size)) not in self._known_angles:
-            frequencies = rope.frequencies(attention.rope_size)
-            self._known_angles[key] = angles = self._buffers.new(2 * len(frequencies))
-            self._recorded.append(
-                ComputeAngles(
-                    rows=self._rows, frequencies=frequencies, magnitude=rope.magnitude, target=angles
-                )
-            )
-        return self._known_angles[key]
-
-
-def _pack_norm(weights: NormWeights[Tensor]) -> PackedNorm:
-    return PackedNorm(scale=weights.scale, bias=weights.bias, epsilon=weights.spec.epsilon)

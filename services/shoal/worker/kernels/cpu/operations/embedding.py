@@ -38,9 +38,11 @@ class Key(IntEnum):
 
 @kernel
 def _index(rows: RowSet, key: int, row: int) -> int:
-    if key == Key.TOKEN_TYPE:
-        return rows.token_types[row] if rows.has_token_types else 0  # type: ignore[no-any-return]
-    return rows.positions[row] if key == Key.POSITION else rows.tokens[row]  # type: ignore[no-any-return]
+    if key == Key.TOKEN_TYPE and not rows.has_token_types:
+        return 0
+    indices = rows.tokens if key == Key.TOKEN else rows.positions if key == Key.POSITION else rows.token_types
+    index: int = indices[row]
+    return index
 
 
 class Embed(CpuOperation):

@@ -2,6 +2,8 @@
 
 import math
 
+from shoal.checkpoint.tensors import Tensor
+from shoal.models.weights import NormWeights
 from shoal.worker.kernels.cpu.native.host import LANES
 from shoal.worker.kernels.cpu.native.jit import kernel
 from shoal.worker.kernels.cpu.native.structs import Floats, Struct
@@ -15,6 +17,10 @@ class PackedNorm(Struct):
     scale: Floats = None
     bias: Floats = None
     epsilon: float = 0.0
+
+
+def pack_norm(weights: NormWeights[Tensor]) -> PackedNorm:
+    return PackedNorm(scale=weights.scale, bias=weights.bias, epsilon=weights.spec.epsilon)
 
 
 class Normalize(CpuOperation):
