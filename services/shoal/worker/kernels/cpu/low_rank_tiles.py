@@ -128,7 +128,7 @@ def up_tile(
 ) -> None:
     """Adds to WIDEST_TILE panels of the sums of 1 or UP_ROWS rows. `up` is the first panel's.
 
-    It prefetches as much as it reads, from `ahead` on.
+    A lone row prefetches as much as it reads, from `ahead` on.
     """
     firsts = cgutils.unpack_tuple(builder, first_ranks)
 
@@ -144,9 +144,9 @@ def up_tile(
                 vector = builder.add(builder.mul(rank, I64(panel)), loop.index)
                 index = builder.mul(vector, I64(LANES))
                 weights = _emit_weights(builder, each, up, index)
-                emit_prefetch(
-                    builder, builder.gep(builder.inttoptr(ahead, _stored_type(each).as_pointer()), [index])
-                )
+                if height == 1:
+                    coming = builder.inttoptr(ahead, _stored_type(each).as_pointer())
+                    emit_prefetch(builder, builder.gep(coming, [index]))
                 for row, x in enumerate(xs):
                     value = emit_splat(
                         builder, builder.load(builder.gep(x, [builder.add(first, loop.index)]))

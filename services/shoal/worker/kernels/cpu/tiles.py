@@ -34,7 +34,7 @@ from shoal.worker.kernels.cpu.native.vectors import (
 from shoal.worker.kernels.cpu.packing import Format
 
 BAND_COLUMNS = TILE_PANELS[TILE_ROWS] * LANES  # of the tallest tile
-FETCH_BYTES, FEWEST_FETCHING_ROWS = 512, TILE_ROWS // 2
+FETCH_BYTES, FEWEST_FETCHING_ROWS = 2 * CACHE_LINE, TILE_ROWS // 2
 
 _BYTES = ir.IntType(8).as_pointer()
 _WEIGHT_SHAPES = [
@@ -129,7 +129,7 @@ def for_each_format(builder: ir.IRBuilder, stored: ir.Value, emit: Callable[[For
 
 def _emit_weight_tile(
     shapes: Sequence[tuple[int, int]],
-    each_pair: Callable[[ir.Value], None],
+    each_pair: Callable[[], None],
     builder: ir.IRBuilder,
     tile: ir.Value,
     stored: ir.Value,
@@ -153,7 +153,7 @@ def _emit_weight_tile(
             ]
             first = builder.mul(turn.index, I64(STREAMS))
             with cgutils.for_range(builder, builder.add(first, streams), start=first) as pair:
-                each_pair(pair.index)
+                each_pair()
                 here, coming = (opaque(builder, builder.load(place)) for place in places)
                 for start, line in product(starts, range(0, _pair_bytes(each), CACHE_LINE)):
                     later = builder.gep(builder.gep(coming, [start]), [I64(line)])
@@ -176,7 +176,7 @@ _weights = types.UniTuple(types.int64, 6)  # the arguments of _emit_weight_tile 
 
 @instruction(types.void, _tile, _weights)
 def weight_tile(builder: ir.IRBuilder, tile: ir.Value, weights: ir.Value) -> None:
-    _emit_weight_tile(_WEIGHT_SHAPES, lambda _: None, builder, tile, *cgutils.unpack_tuple(builder, weights))
+    _emit_weight_tile(_WEIGHT_SHAPES, lambda: None, builder, tile, *cgutils.unpack_tuple(builder, weights))
 
 
 @instruction(types.void, _tile, _weights, types.int64, types.int64)
@@ -188,19 +188,19 @@ def fetching_weight_tile(
     A tile of FEWEST_FETCHING_ROWS or more is bound by arithmetic, so those reads take no time of their own.
     """
     arguments = cgutils.unpack_tuple(builder, weights)
-    pairs, entries = builder.mul(arguments[3], I64(STREAMS)), builder.inttoptr(addresses, _BYTES.as_pointer())
-    # A pair of inputs fetches at most one part, which is already more than a core's share of the bandwidth.
-    part_bytes, one = 2 * CACHE_LINE, 1 << 24
-    parts = FETCH_BYTES // part_bytes
-    pace = builder.udiv(builder.mul(count, I64(parts * one)), pairs)
-    pace = call(builder, "llvm.smin.i64", I64, pace, I64(one))
+    # The loop has one register to spare. It holds the place in the list, in words, with a binary fraction.
+    one, pairs = I64(1 << 16), builder.mul(arguments[3], I64(STREAMS))
+    cursor = cgutils.alloca_once_value(builder, builder.mul(builder.udiv(addresses, I64(8)), one))
+    # One address for each pair of inputs is already more than a core's share of the bandwidth.
+    pace = call(builder, "llvm.smin.i64", I64, builder.udiv(builder.mul(count, one), pairs), one)
 
-    def fetch(pair: ir.Value) -> None:
-        part = builder.udiv(builder.mul(pair, pace), I64(one))
-        start = builder.load(builder.gep(entries, [builder.udiv(part, I64(parts))]))
-        place = builder.gep(start, [builder.mul(builder.urem(part, I64(parts)), I64(part_bytes))])
-        for line in range(0, part_bytes, CACHE_LINE):
-            emit_distant_prefetch(builder, builder.gep(place, [I64(line)]))
+    def fetch() -> None:
+        place = builder.load(cursor)
+        entry = builder.inttoptr(builder.mul(builder.udiv(place, one), I64(8)), _BYTES.as_pointer())
+        start = builder.load(entry)
+        for line in range(0, FETCH_BYTES, CACHE_LINE):
+            emit_distant_prefetch(builder, builder.gep(start, [I64(line)]))
+        builder.store(opaque(builder, builder.add(place, pace)), cursor)
 
     shapes = [shape for shape in _WEIGHT_SHAPES if shape[0] >= FEWEST_FETCHING_ROWS]
     _emit_weight_tile(shapes, fetch, builder, tile, *arguments)

@@ -15,12 +15,14 @@ from shoal.worker.kernels.cpu.native.host import LANES, WIDEST_TILE
 from shoal.worker.kernels.cpu.native.jit import instruction, kernel
 from shoal.worker.kernels.cpu.native.modules import address_of_ints
 from shoal.worker.kernels.cpu.native.structs import Floats, Struct
-from shoal.worker.kernels.cpu.native.vectors import I64, Pointer, floats, prefetch
+from shoal.worker.kernels.cpu.native.vectors import I64, Pointer, emit_splat, floats, prefetch
 from shoal.worker.kernels.cpu.operations.operation import Buffer, RowSet, row_of
 from shoal.worker.kernels.cpu.tiles import FETCH_BYTES
 
-MOST_FETCHES = 1024  # in a list. What they fetch must stay in the second-level cache until it is used.
+MOST_FETCHES = 4096  # in a list. What they fetch must stay in the second-level cache until it is used.
 _COLUMNS = WIDEST_TILE * LANES
+_LEAD_ROWS = 4  # A busy memory drops some prefetches, so `up` asks again, so many rows ahead.
+_AT_ONCE = LANES  # addresses that one store adds to a list
 
 # A first row, the end of the rows, and a group of WIDEST_TILE panels of outputs.
 Patch = tuple[int, int, int]
@@ -108,7 +110,7 @@ def add_updates(rows: RowSet, adaptation: Adaptation, patch: Patch, sums: Pointe
         last, slot = row + UP_ROWS - 1, _slot_of(rows, row)
         height = UP_ROWS if last < end and rows.sequences[last] == rows.sequences[row] else 1
         if slot != NO_ADAPTER and _changes_group(adaptation.by_slot[slot], group):
-            next_slot = _slot_of(rows, min(row + height, end - 1))
+            next_slot = _slot_of(rows, min(row + _LEAD_ROWS, end - 1))
             updates, coming = (
                 adaptation.by_slot[slot],
                 adaptation.by_slot[slot if next_slot == NO_ADAPTER else next_slot],
@@ -156,12 +158,16 @@ def _changes_group(updates: PackedUpdates, group: int) -> bool:
 
 @kernel
 def _append(fetches: int, count: int, start: int, size: int) -> int:
-    for at in range(0, min(size, (MOST_FETCHES - count) * FETCH_BYTES), FETCH_BYTES):
-        _store_address(fetches + 8 * count, start + at)
-        count += 1
-    return count
+    """It may write up to _AT_ONCE - 1 more addresses than it counts."""
+    added = min(-(-size // FETCH_BYTES), MOST_FETCHES - _AT_ONCE - count)
+    for at in range(0, added, _AT_ONCE):
+        _store_addresses(fetches + 8 * (count + at), start + at * FETCH_BYTES)
+    return count + added
 
 
 @instruction(types.void, types.int64, types.int64)
-def _store_address(builder: ir.IRBuilder, place: ir.Value, address: ir.Value) -> None:
-    builder.store(address, builder.inttoptr(place, I64.as_pointer()))
+def _store_addresses(builder: ir.IRBuilder, place: ir.Value, first: ir.Value) -> None:
+    addresses = ir.VectorType(I64, _AT_ONCE)
+    offsets = addresses([at * FETCH_BYTES for at in range(_AT_ONCE)])
+    values = builder.add(emit_splat(builder, first), offsets)
+    builder.store(values, builder.inttoptr(place, addresses.as_pointer()), align=8)

@@ -30,7 +30,7 @@ from shoal.worker.kernels.cpu.operations.operation import Buffer, CpuOperation, 
 from shoal.worker.kernels.cpu.tiles import BAND_COLUMNS, adding_band_tile, band_tile
 
 SPAN_ROWS = 256
-_PARTITION = 8 * TILE_ROWS  # keys
+_PARTITION = 64  # keys. It fixes the order of the sums, so it is the same on every processor.
 _LEAD = 24  # rows. They lie too far apart for a processor to foresee.
 # After a band's weighted values come two more lines: each query's highest score, and the sum of its weights.
 _PEAK, _TOTAL, _EXTRA_LINES = 0, 1, 2
