@@ -130,6 +130,15 @@ def test_failed_and_refused_workers_are_listed_with_their_reasons(shoal, server)
     assert "workers: 1;" in lines[-2]
 
 
+@pytest.mark.parametrize("success", [True, False])
+def test_what_a_result_says_beyond_its_workers_messages_is_shown(shoal, server, success):
+    results = [{"worker_id": "w1", "success": success, "message": "paused"}]
+    for rest in ([], ["embed: there are no workers"]):
+        message = " | ".join(["paused", *rest])
+        server.script = [pb.ControlResponse(done=True, success=success, results=results, message=message)]
+        assert shoal("admin", "pause").stdout.splitlines()[2:] == rest
+
+
 def test_an_empty_model_is_refused_instead_of_meaning_every_pool(shoal, server):
     result = shoal("admin", "pause", "--model", "")
     assert (result.returncode, "'--model': it is empty" in result.stderr, server.calls.empty()) == (

@@ -10,12 +10,13 @@ import sys
 import pytest
 
 from shoal.cli.commands.up import command as planning
-from shoal.cli.commands.up import placement
+from shoal.cli.commands.up import local_cluster, placement
 from shoal.cli.commands.up.measuring import memory_need
 from shoal.cli.commands.up.placement import CardMemory, MemoryNeed
 from shoal.cli.output.terminal import CommandError
-from shoal.client import Admin
+from shoal.client import Admin, replies
 from shoal.common.settings import WorkerSettings
+from shoal.v1.admin_pb2 import WORKER_STATE_READY, GetClusterResponse
 from shoal.worker.host.card_memory import process_bytes
 from tests.cli.processes import up
 from tests.cli.test_up import ANY_PORTS, plan
@@ -113,6 +114,18 @@ def test_a_models_need_is_its_weights_and_only_a_generators_is_unbounded(tiny_mo
     weights = (tiny_model / "model.safetensors").stat().st_size
     assert generator.least - process_bytes(with_nccl=False) == pytest.approx(weights, rel=0.05)
     assert (generator.most_beyond, embedder.most_beyond > 0) == (None, True)
+
+
+def test_up_waits_for_a_worker_wherever_a_moved_name_leads(cards, monkeypatch):
+    cards(0)
+    cluster = plan(1, ANY_PORTS | {"model": "new\nembed", "served_model_name": "chat"})
+    pools = [{"name": "v2", "served_names": ["chat"]}, {"name": "embed", "served_names": ["embed"]}]
+    status = GetClusterResponse(pools=[*pools, {"name": "left", "served_names": ["left"]}])
+    monkeypatch.setattr(local_cluster, "probe", lambda *_: "")
+    monkeypatch.setattr(type(cluster), "_status", lambda _: replies.cluster(status))
+    for pool, is_ready in [("embed", False), ("v2", True)]:
+        status.workers.add(pool=pool, state=WORKER_STATE_READY)
+        assert cluster.is_ready() == is_ready
 
 
 @pytest.mark.slow

@@ -21,6 +21,7 @@ class AdminFlags(AdminPortFlags):
 
     def show(self, result: "ControlResult") -> None:
         workers = result.results
+        failed = sum(not each.success for each in workers)
         if self.as_json:
             print_json(result)
         elif not result.done:
@@ -29,10 +30,13 @@ class AdminFlags(AdminPortFlags):
         elif workers:
             rows = [(each.worker_id, "ok" if each.success else "FAILED", each.message) for each in workers]
             print_table(("worker", "result", "message"), rows)
+            # What concerns no worker, such as a pool without any, follows the workers' messages.
+            joined = "".join(f"{each.message} | " for each in workers)
+            if result.message.startswith(joined) and (failed or result.success):
+                print(escape_controls(result.message.removeprefix(joined)))
         elif result.success:
             print(escape_controls(result.message or "ok"))
         if result.done and not result.success:
-            failed = sum(not each.success for each in workers)
             raise CommandError(f"failed on {failed} of {len(workers)} workers" if failed else result.message)
 
     @contextmanager

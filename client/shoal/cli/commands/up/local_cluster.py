@@ -65,6 +65,10 @@ class LocalCluster(NamedTuple):
     def models(self) -> list[str]:
         return self.tokenizer.model.split("\n")
 
+    @property
+    def names(self) -> list[str]:
+        return [each.served_model_name or each.model for each in self.tokenizer.each_model()]
+
     def inference_port(self) -> _Port:
         return _port(self.tokenizer, self.tokenizer.listen, self.tokenizer.api_key)
 
@@ -73,7 +77,7 @@ class LocalCluster(NamedTuple):
         return len(self.models) == 1 or bool((status := self._status()) and len(status.pools) > 1)
 
     def is_ready(self) -> bool:
-        """Whether the tokenizer takes requests, and each of the models has a worker that has started."""
+        """Whether the tokenizer takes requests, and each of its names leads to a worker that has started."""
         from shoal.client.tls import Tls
 
         server = self.inference_port()
@@ -85,7 +89,8 @@ class LocalCluster(NamedTuple):
         if (status := self._status()) is None:
             return False
         started = {each.pool for each in status.workers if each.state != "starting"}
-        return all(pool.name in started for pool in status.pools if pool.name in self.models)
+        names = set(self.names)
+        return all(pool.name in started for pool in status.pools if names.intersection(pool.served_names))
 
     def _status(self) -> "Cluster | None":
         from shoal.client import Admin, ShoalError
@@ -99,9 +104,7 @@ class LocalCluster(NamedTuple):
 
     def banner(self) -> str:
         tokenizer, scheduler, served = self.tokenizer, self.scheduler, self._served_models()
-        names = [each.name for each in served] or [
-            each.served_model_name or each.model for each in tokenizer.each_model()
-        ]
+        names = [each.name for each in served] or self.names
         kinds = [each.kind for each in served]
         url = f"{'https' if tokenizer.tls_cert else 'http'}://{reachable(tokenizer.http_listen)}/v1"
         example = self._curl(url, kinds[0]) if kinds and "generator" not in kinds else self._generate()
@@ -115,16 +118,17 @@ class LocalCluster(NamedTuple):
         )
 
     def _served_models(self) -> list["Model"]:
+        """Leaves out adapters, and names that an earlier run left in the state without workers."""
         from shoal.client import Client, ShoalError
 
         port = self.inference_port()
         try:
             with Client(port.address, api_key=port.key, **port.tls_arguments()) as client:
-                return [
-                    each for each in client.list_models(timeout=_ASK_SECONDS) if not each.adapter_fingerprint
-                ]
+                models = client.list_models(timeout=_ASK_SECONDS)
         except ShoalError:  # The banner can do without them, and the cluster must not stop for it.
             return []
+        in_use = [each for each in models if each.ready or each.name in self.names]
+        return [each for each in in_use if not each.adapter_fingerprint]
 
     def _generate(self) -> list[str]:
         server, script = self.inference_port(), Path(sysconfig.get_path("scripts")) / "shoal"
