@@ -51,6 +51,7 @@ class Lifecycle:
 
         task = asyncio.ensure_future(work)
         task.add_done_callback(ended)
+        task.add_done_callback(self._tasks.discard)
         self._tasks.add(task)
         return task
 

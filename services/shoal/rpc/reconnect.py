@@ -40,9 +40,8 @@ async def stay_connected(
             # A new channel looks the name up again, and has no backoff of its own to sit out.
             async with open_channel(settings.scheduler, settings) as channel:
                 stub, key = cluster_pb2_grpc.SchedulerServiceStub(channel), credentials(settings.cluster_key)
-                if (
-                    release := (await _describe(stub, key, DescribeRequest())).release
-                ).protocol < THIS_RELEASE.protocol:
+                release = (await _describe(stub, key, DescribeRequest())).release
+                if release.protocol < THIS_RELEASE.protocol:
                     raise SetupError(
                         f"the scheduler at {settings.scheduler} is Shoal {release.version}, and this"
                         f" service is {THIS_RELEASE.version}; upgrade the scheduler first"
