@@ -216,6 +216,23 @@ def test_a_load_reaches_all_workers_or_none_and_then_late_joiners_and_restarts(
     assert answer(cluster, "moved") == wanted["moved"]
 
 
+def test_requests_avoid_a_worker_that_has_lost_its_copy(start_cluster, tiny_model, tmp_path, monkeypatch):
+    keep_copies_in(tmp_path / "w1", monkeypatch)
+    cluster = start_cluster()
+    keep_copies_in(tmp_path / "w2", monkeypatch)
+    cluster.add_worker()
+    cluster.wait_ready()
+    load(cluster, make_adapter(source := tmp_path / "tuned", tiny_model), "tuned")
+    source.rename(tmp_path / "elsewhere")
+    for copy in (tmp_path / "w1").rglob("adapter_model.safetensors"):
+        copy.unlink()
+    calls = [cluster.client.submit(PROMPT, model="tuned", **GREEDY) for _ in range(32)]
+    assert {tuple(each.result().diagnostics.worker_ids) for each in calls} == {("w2",)}
+    assert str(source) in adapters_of(cluster)["tuned"].problems["w1"]
+    (tmp_path / "elsewhere").rename(source)
+    wait_until(lambda: not adapters_of(cluster)["tuned"].problems)
+
+
 def test_an_adapter_moves_a_quantized_base_as_it_moves_the_full_one(
     small, start_cluster, tiny_model, tmp_path, monkeypatch
 ):

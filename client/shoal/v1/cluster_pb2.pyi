@@ -214,9 +214,12 @@ class CatalogPool(_message.Message):
     SOURCE_FIELD_NUMBER: _builtins.int
     ADAPTERS_FIELD_NUMBER: _builtins.int
     KIND_FIELD_NUMBER: _builtins.int
+    LISTED_AS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     kind: _inference_pb2.ModelKind.ValueType
     """Unspecified until the pool has had a worker."""
+    listed_as: _builtins.str
+    """The tokenizer's --model that means this pool, if the pool came from a --pool of another name."""
     @_builtins.property
     def source(self) -> Global___ModelSource:
         """Where a tokenizer finds the files of a pool that is not among its own --model flags."""
@@ -232,10 +235,11 @@ class CatalogPool(_message.Message):
         source: Global___ModelSource | None = ...,
         adapters: _abc.Iterable[Global___Adapter] | None = ...,
         kind: _inference_pb2.ModelKind.ValueType = ...,
+        listed_as: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "kind", b"kind", "name", b"name", "source", b"source"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "kind", b"kind", "listed_as", b"listed_as", "name", b"name", "source", b"source"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -878,6 +882,26 @@ class Report(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class LostAdaptersEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     DELIVERIES_FIELD_NUMBER: _builtins.int
     ROOM_FIELD_NUMBER: _builtins.int
     LEAVING_FIELD_NUMBER: _builtins.int
@@ -885,6 +909,7 @@ class Report(_message.Message):
     PAGES_LOST_FIELD_NUMBER: _builtins.int
     CENSUS_FIELD_NUMBER: _builtins.int
     SLOTTED_FIELD_NUMBER: _builtins.int
+    LOST_ADAPTERS_FIELD_NUMBER: _builtins.int
     leaving: _builtins.bool
     """The worker was told to stop, and wants no more work."""
     pages_gained: _builtins.bytes
@@ -902,6 +927,10 @@ class Report(_message.Message):
     def slotted(self) -> Global___SlottedAdapters:
         """On a stream's first report, and whenever it changes."""
 
+    @_builtins.property
+    def lost_adapters(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """By fingerprint: why it no longer has an adapter that it had confirmed. It is about to fail those jobs."""
+
     def __init__(
         self,
         *,
@@ -912,10 +941,11 @@ class Report(_message.Message):
         pages_lost: _builtins.bytes = ...,
         census: Global___Census | None = ...,
         slotted: Global___SlottedAdapters | None = ...,
+        lost_adapters: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["census", b"census", "room", b"room", "slotted", b"slotted"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["census", b"census", "deliveries", b"deliveries", "leaving", b"leaving", "pages_gained", b"pages_gained", "pages_lost", b"pages_lost", "room", b"room", "slotted", b"slotted"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["census", b"census", "deliveries", b"deliveries", "leaving", b"leaving", "lost_adapters", b"lost_adapters", "pages_gained", b"pages_gained", "pages_lost", b"pages_lost", "room", b"room", "slotted", b"slotted"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -16,5 +16,6 @@ class Move(StrEnum):
     UPDATE = "update"
     ISOLATION = "isolation"  # A request that is suspected of killing workers needed the worker to itself.
     OUTGROWN = "outgrown"  # The request has no max_tokens, and reached the most that its worker can hold.
+    ADAPTER_LOST = "adapter_lost"  # The worker's copy of the request's adapter was deleted or damaged.
     WAITING = "waiting"  # The request waited inside its worker, and another worker had room.
     FASTER = "faster"  # The request was running, and a new or idle worker saves more than the move costs.

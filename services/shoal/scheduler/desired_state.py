@@ -147,7 +147,7 @@ class NamedBy(StrEnum):
 
     WORKER = "worker"  # its first worker's --model, if any. That name lasts until a tokenizer gives one.
     TOKENIZER = "tokenizer"  # a tokenizer's --model
-    OPERATOR = "operator"  # a worker's --pool. No tokenizer lists the pool, but all of them serve it.
+    OPERATOR = "operator"  # a worker's --pool. Every tokenizer serves the pool, whatever its flags list.
 
 
 @dataclass(frozen=True)
@@ -157,6 +157,7 @@ class PoolState:
     desired: DesiredState
     model: WorkerModel | None = None
     retiring: bool = False  # No name leads to the pool, and it is forgotten once its requests have ended.
+    listed_as: str | None = None  # for a pool from --pool: the tokenizers' --model that has come to mean it
 
 
 @dataclass(frozen=True)
@@ -166,6 +167,7 @@ class RetiredPool:
     name: str
     checkpoint: str
     last_weights: str  # their fingerprint
+    listed_as: str | None = None
 
     def knows(self, worker: cluster_pb2.JoinRequest) -> bool:
         weights = WeightsRef("", self.last_weights, "")
@@ -187,6 +189,10 @@ class ClusterState:
 
     def retired_pool(self, name: str) -> RetiredPool | None:
         return next((each for each in self.retired if each.name == name), None)
+
+    def retired_model(self, flag: str) -> RetiredPool | None:
+        """The retired pool that a --model used to mean."""
+        return next((each for each in self.retired if flag in (each.name, each.listed_as)), None)
 
     def with_pool(self, pool: PoolState) -> "ClusterState":
         """Replaces the pool of that name, or adds it as the last. Its name is then no longer retired."""

@@ -1,6 +1,7 @@
 """Loading and unloading adapters, their lifetime, and the routing of their requests."""
 
 import asyncio
+import functools
 
 import pytest
 
@@ -177,6 +178,27 @@ async def test_an_adapter_that_no_worker_has_blocks_no_other_request_and_fails_o
     await asyncio.sleep(121)
     [failure] = await tokenizer.notices("a", "failure")
     assert (failure.id, "with the adapter F1" in failure.message) == (waiting.id, True)
+
+
+@on_a_site
+async def test_a_worker_that_loses_an_adapter_gets_none_of_its_requests_until_it_has_it_again(site):
+    tokenizer, one, two = await pair(site)
+    await site.ok("LoadAdapter", source="/sql", name="sql")
+    one.report(slotted={"fingerprints": ["f1"]})
+    job = tokenizer.submit("a", "f1")
+    assert job.worker_id == one.name
+    one.problems = two.problems = {"f1": "it has changed"}
+    site.in_scheduler(functools.partial(one.report, lost_adapters=one.problems))
+    [returned] = await tokenizer.notices("a", "returned")
+    assert (returned.id, returned.reason) == (job.id, "adapter_lost")
+    await asyncio.sleep(100)
+    assert {tokenizer.submit("a", "f1").worker_id for _ in range(20)} == {two.name}
+
+    site.in_scheduler(functools.partial(two.report, lost_adapters=two.problems))
+    assert (await tokenizer.notices("a", "returned"), tokenizer.submit("a", "f1")) == ([], None)
+    one.problems = {}
+    await asyncio.sleep(31)
+    assert tokenizer.submit("a", "f1").worker_id == one.name
 
 
 @on_a_site

@@ -36,8 +36,52 @@ async def test_a_name_moves_and_the_old_pool_goes_when_its_requests_have_ended(s
 
     # The tokenizers' flags follow later, and a worker then needs no --pool.
     later, plain = await site.tokenizer(new="chat"), await site.worker("new")
-    assert (later.names, later.submit("new").worker_id is not None) == ({"chat": "new"}, True)
+    assert (later.names, later.submit("v2").worker_id is not None) == ({"chat": "v2"}, True)
     assert (plain.pool.name, list(await site.pools())) == ("v2", ["v2"])
+    assert [each.catalog.pools[0].listed_as for each in (tokenizer, later)] == ["", "new"]
+
+
+async def after_a_change(site):
+    """The flags have followed: nothing has a --pool any more, and v2 goes by the --model `new`."""
+    tokenizer, old, new = await old_and_new(site)
+    await site.ok("MoveName", "v2", name="chat")
+    await site.ok("RetireModel", "old")
+    following = await site.tokenizer(new="chat"), await site.worker("new")
+    for each in (tokenizer, old, new):
+        await each.stop()
+    return following
+
+
+@on_a_site
+async def test_a_second_change_of_model_survives_restarts_of_the_scheduler(site):
+    tokenizer, worker = await after_a_change(site)
+    await site.ok("UpdateWeights", source="trained")
+    await site.worker("third", pool="v3")
+    await site.ok("MoveName", "v3", name="chat")
+    site.restart()
+    await settle()
+    assert (list(await site.pools()), worker.desired.weights.version) == (["v3", "v2"], "trained")
+
+    await site.ok("RetireModel", "v2")
+    site.restart()
+    await settle()
+    assert (list(await site.pools()), "the pool v2 is retired" in worker.refusal) == (["v3"], True)
+    await site.ok("MoveName", "v2", name="chat")
+    site.restart()
+    await settle()
+    assert (tokenizer.names["chat"], worker.pool.name) == ("v2", "v2")
+
+
+@on_a_site
+async def test_a_moved_name_that_hides_a_later_model_is_reported_with_the_way_out(site, caplog):
+    for each in await after_a_change(site):
+        await each.stop()
+    assert "has been moved" not in caplog.text
+    site.restart()
+    tokenizer, _ = await site.tokenizer(third="chat"), await site.worker("third")
+    assert "`shoal admin move-name chat --model third`" in caplog.text
+    await site.ok("MoveName", "third", name="chat")
+    assert tokenizer.names["chat"] == "third"
 
 
 @on_a_site

@@ -102,6 +102,21 @@ async def test_a_cluster_of_format_1_that_grows_a_second_model_keeps_its_weights
     assert [each["name"] for each in site.saved["pools"]] == ["a", "b"]
 
 
+@pytest.mark.parametrize("models", ["ab", "b"])
+@on_a_site
+async def test_a_worker_that_comes_before_any_tokenizer_costs_the_first_model_no_adapter(site, models):
+    site.adapters["/sql"] = "f"
+    earlier = await site.tokenizer("a"), await site.worker("a")
+    await site.ok("LoadAdapter", source="/sql", name="sql")
+    for each in earlier:
+        await each.stop()
+    worker = await site.worker("b")
+    await asyncio.sleep(60)
+    assert "start a tokenizer" in worker.refusal
+    tokenizer = await site.tokenizer(*models)
+    assert (worker.pool.name, tokenizer.adapters) == ("b", {"sql": "f"} if "a" in models else {})
+
+
 @on_a_site
 async def test_pools_that_nobody_uses_keep_their_state_unseen(site):
     tokenizer, a, b = await site.tokenizer("a", "b"), await site.worker("a"), await site.worker("b")

@@ -132,6 +132,16 @@ async def test_replicas_that_spell_their_one_model_differently_take_each_others_
     assert (await refusal(await open_directory(a=models[2]), pin=pin)).code == Code.NOT_FOUND
 
 
+async def test_a_pool_keeps_its_name_and_pins_when_the_flags_follow_a_change_of_model(open_directory, models):
+    earlier, later = await open_directory(embed=models[1]), await open_directory(embed=models[1] + "/")
+    retired = (await choice(earlier)).pin
+    earlier.follow(catalog(unlisted("v2", models[1]), embed="v2"))
+    later.follow(catalog(unlisted("v2", "/only/on/workers", listed_as=models[1] + "/"), embed="v2"))
+    pin = (await choice(earlier)).pin
+    assert (await choice(later)).pin == (await choice(later, pin=pin)).pin == pin
+    assert (await refusal(later, pin=retired)).code == Code.NOT_FOUND
+
+
 async def test_files_that_cannot_be_read_harm_no_other_pool_and_are_tried_again(
     open_directory, models, tmp_path, monkeypatch
 ):

@@ -158,9 +158,8 @@ class Adapters:
     async def _expire(self) -> None:
         while (unused := self._unused_seconds()) and self._cluster.pools.get(self._pool.name) is self._pool:
             await asyncio.sleep(max(0, UNNAMED_SECONDS - max(unused.values())) + EXPIRY_ROUNDING_SECONDS)
-            async with (
-                self._changes.turn
-            ):  # Another call's Desired may be on its way, and must not be replaced.
+            # Another call's Desired may be on its way, and must not be replaced.
+            async with self._changes.turn:
                 self._drop(
                     {each for each, seconds in self._unused_seconds().items() if seconds >= UNNAMED_SECONDS}
                 )

@@ -38,7 +38,8 @@ class Names:
         desired = state.new_pools.starting_from(retired.checkpoint) if retired.checkpoint else state.new_pools
         is_listed = any(retired.name in watcher.listed for watcher in self._cluster.watchers)
         named_by = NamedBy.TOKENIZER if is_listed else NamedBy.OPERATOR
-        self._cluster.save(state.with_pool(PoolState(retired.name, named_by, desired, retiring=True)))
+        pool = PoolState(retired.name, named_by, desired, retiring=True, listed_as=retired.listed_as)
+        self._cluster.save(state.with_pool(pool))
         return self._cluster.pools[retired.name]
 
     async def move(self, control: PoolControl, actions: ControlActions, name: str) -> ControlResponse:

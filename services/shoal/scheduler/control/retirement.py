@@ -130,7 +130,8 @@ class Retirement:
 
     def _forget(self) -> None:
         state, name, desired = self._cluster.state, self._pool.name, self._pool.fleet.desired
-        retired = (*state.retired, RetiredPool(name, desired.checkpoint, desired.weights.fingerprint))
+        kept = RetiredPool(name, desired.checkpoint, desired.weights.fingerprint, self._pool.state.listed_as)
+        retired = (*state.retired, kept)
         pools = tuple(each for each in state.pools if each.name != name)
         self._cluster.save(replace(state, pools=pools, retired=retired[-MAX_RETIRED:]))
         log.info("the pool is retired", extra={"pool": name})

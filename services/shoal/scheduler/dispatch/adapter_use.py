@@ -14,9 +14,7 @@ class AdapterUse:
     def __init__(self) -> None:
         self._last_used: dict[str, float] = {}  # by fingerprint, on time.monotonic()
         self._jobs: Counter[str] = Counter()
-        self._availability: dict[
-            str, object
-        ] = {}  # of each adapter that has jobs, when it was last looked at
+        self._availability: dict[str, object] = {}  # of each adapter that has jobs, at the last `changed`
 
     def allow(self, fingerprints: Iterable[str]) -> None:
         """Sets the pool's adapters. One that is new counts as having just been used."""

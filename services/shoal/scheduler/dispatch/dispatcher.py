@@ -116,6 +116,8 @@ class Dispatcher:
             if tokenizer := self.tokenizers.by_number.get(delivery.origin):
                 tokenizer.notices.put(Notice(outputs=delivery.outputs))
         worker.channel.report(report)
+        if report.lost_adapters:
+            self._route_around(worker, dict(report.lost_adapters))
         if self.queue.jobs and any(self._eligible_workers(job, [worker]) for job in self.queue.heads()):
             self.dispatch()
         if report.leaving and not worker.leaving:
@@ -230,6 +232,14 @@ class Dispatcher:
             job.destination = earlier.destination
         self.moves[reason] += 1
         job.span.set_attribute(MOVE_REASON, reason.value)
+
+    def _route_around(self, worker: WorkerHandle, lost_adapters: dict[str, str]) -> None:
+        """Recalls those adapters' jobs that another worker can run. The worker fails the rest."""
+        worker.lose_adapters(lost_adapters)
+        others = [each for each in self.workers.values() if each.available]
+        jobs = [job for job in worker.channel.jobs.values() if job.adapter in lost_adapters]
+        self.recall(worker, Move.ADAPTER_LOST, [job for job in jobs if _fits_any(job, job.length, others)])
+        self.workers_changed()
 
     def _recall_from_leaving(self, worker: WorkerHandle) -> None:
         """Recalls what another worker can hold. A job with no max_tokens may need this worker's capacity."""

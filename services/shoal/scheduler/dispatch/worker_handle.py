@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 
 from shoal.common.fingerprints import short
 from shoal.common.release import release_of
@@ -104,6 +104,14 @@ class WorkerHandle:
     def adapter_problem(self, fingerprint: str) -> str:
         """Why the worker cannot get that adapter. Empty if it has the adapter, or may soon have it."""
         return self._adapter_failures.get(fingerprint, "") if self.identity.adapter_slots else NO_SLOTS
+
+    def lose_adapters(self, problems: Mapping[str, str]) -> None:
+        """Stops counting on adapters that the worker had confirmed, and has it fetch them again."""
+        self.adapters = self.adapters.difference(problems)
+        self._adapter_failures.update(problems)
+        if self.confirmed and self._reconciling and self._reconciling.done():
+            lacking = CommandResult(adapter_problems=problems)
+            self._reconciling = asyncio.create_task(self._retry_adapters(self.confirmed, lacking))
 
     def send(self, desired: Desired, traceparent: str = "") -> "asyncio.Future[CommandResult]":
         """Sends `desired` until the worker confirms it. The future has the first try's result."""

@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 
 from shoal.common.errors import SetupError
 from shoal.common.fingerprints import short
-from shoal.scheduler.desired_state import ClusterState, NamedBy, PoolState
+from shoal.scheduler.desired_state import ClusterState, NamedBy, PoolState, WorkerModel
 from shoal.v1.cluster_pb2 import JoinRequest
 
 MAX_POOLS = 256
@@ -55,6 +55,8 @@ def pool_for_worker(state: ClusterState, worker: JoinRequest, listed: Collection
         raise _retired(retired.name)
     if knowing:
         return knowing[0].name
+    if retired := state.retired_model(name):
+        raise _retired(retired.name)
     raise SetupError(
         f"no pool is named as this worker's --model ({name or 'unknown'}) or knows its checkpoint"
         f" ({short(worker.checkpoint)}); give the tokenizers that --model, or give this worker a --pool. The"
@@ -69,14 +71,18 @@ def other_spelling(
 
     `name` is one of that tokenizer's `listed`, and no pool has it. `pool_flags` has every worker's --pool.
     """
+    if state.retired_pool(name):
+        return None
     sole = sole_pool(state)
     for pool in state.pools:
+        if pool.listed_as == name and pool.name not in listed:
+            return pool
         if pool.name in listed or pool.retiring:
             continue
         is_workers_model = pool.model is not None and pool.model.flag == name
         if pool.named_by is NamedBy.OPERATOR:
             # After a change of model, the tokenizers' flags may follow at leisure.
-            matches = is_workers_model and pool.name in state.moved_names.values()
+            matches = is_workers_model and not pool.listed_as and pool.name in state.moved_names.values()
         elif pool.name in pool_flags or not (pool is sole or pool.named_by is NamedBy.WORKER):
             matches = False
         else:
@@ -84,6 +90,20 @@ def other_spelling(
         if matches:
             return pool
     return None
+
+
+def check_replacement(pool: PoolState, worker: JoinRequest) -> None:
+    """For a cluster of one model that has no tokenizer, and so cannot know whether it is to have two.
+
+    A worker of another checkpoint replaces the model at once, unless that is likely to be a costly mistake.
+    """
+    model = WorkerModel.of(worker)
+    is_other_kind = model and pool.model and model.kind is not pool.model.kind
+    if not pool.desired.knows(worker) and (is_other_kind or pool.desired.named_adapters):
+        raise SetupError(
+            f"the cluster's model is {pool.name}, and only a tokenizer's --model can say whether this"
+            " worker's replaces it; start a tokenizer, or give this worker a --pool"
+        )
 
 
 def _check_new_pool(state: ClusterState, name: str) -> None:

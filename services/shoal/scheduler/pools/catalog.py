@@ -22,7 +22,9 @@ class CatalogWatcher:
         return {each.pool: each.served_name or each.pool for each in self.report.listed}
 
     def name_for(self, pool: Pool) -> str:
-        """The name by which this tokenizer knows the pool."""
+        """The name by which this tokenizer knows the pool. Pins hold it, so a --pool is the same for all."""
+        if pool.state.listed_as:
+            return pool.name
         return next((name for name, each in self.aliases.items() if each is pool), pool.name)
 
 
@@ -57,6 +59,8 @@ def catalog_for(watcher: CatalogWatcher, pools: Sequence[Pool], names: Mapping[s
     spelling = {pool: name for pool, name in spelling.items() if name in listed or pool.state.model}
     for pool, name in spelling.items():
         entry = CatalogPool(name=name)
+        if (flag := pool.state.listed_as) and watcher.aliases.get(flag) is pool:
+            entry.listed_as = flag
         if model := pool.state.model:
             entry.source.CopyFrom(model.message())
             entry.kind = model.kind.number()

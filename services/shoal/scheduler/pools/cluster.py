@@ -143,6 +143,9 @@ class Cluster:
         if name not in self.pools:
             self._add_operators_pool(name)
         pool = self.pools[name]
+        is_unattended = not (self.watchers or pool.workers or pool.dispatcher.tokenizers.has_early_release)
+        if is_unattended and not identity.pool and (sole := assignment.sole_pool(self.state)):
+            assignment.check_replacement(sole, identity)
         checkpoint, was_empty = pool.fleet.desired.checkpoint, not pool.workers
         worker = pool.fleet.admit(identity, address, ask)
         self.refused.discard(worker.id)
@@ -177,12 +180,14 @@ class Cluster:
         for name in listed:
             if saved := state.pool(name):
                 state = state.with_pool(replace(saved, named_by=NamedBy.TOKENIZER))
-            elif state.retired_pool(name):
-                log.warning("the tokenizer at %s lists a retired pool", peer, extra={"pool": name})
             elif (other := assignment.other_spelling(before, name, listed, flags)) and (
                 self.pools[other.name] not in watcher.aliases.values()
             ):
                 watcher.aliases[name] = self.pools[other.name]
+                if other.named_by is NamedBy.OPERATOR:
+                    state = state.with_pool(replace(other, listed_as=name))
+            elif retired := state.retired_model(name):
+                log.warning("the tokenizer at %s lists a retired pool", peer, extra={"pool": retired.name})
             else:
                 assignment.check_room(state)
                 state = state.with_pool(PoolState(name, NamedBy.TOKENIZER, state.new_pools))
@@ -191,6 +196,7 @@ class Cluster:
         own = {pool.name: pool for name in listed if (pool := self._pool_of(watcher, name))}
         self.pools = own | self.pools
         self._settle()
+        self._warn_of_moved_names(watcher)
         return watcher
 
     def report(self, watcher: CatalogWatcher, report: CatalogReport) -> None:
@@ -226,6 +232,17 @@ class Cluster:
 
     def _pool_of(self, watcher: CatalogWatcher, name: str) -> Pool | None:
         return self.pools.get(name) or watcher.aliases.get(name)
+
+    def _warn_of_moved_names(self, watcher: CatalogWatcher) -> None:
+        """A move outlives the flags that it overrode, and may keep a later --model from being served."""
+        for model, name in watcher.listed.items():
+            pool, moved_to = self._pool_of(watcher, model), self._saved.moved_names.get(name)
+            if pool and moved_to not in (None, pool.name):
+                message = (
+                    "the tokenizer at %s would serve %s as %s, but that name has been moved to the pool %s"
+                    " and needs workers there; `shoal admin move-name %s --model %s` moves it"
+                )
+                log.warning(message, watcher.peer, model, name, moved_to, name, pool.name)
 
     def _listed(self) -> set[str]:
         return {name for watcher in self.watchers for name in watcher.listed}

@@ -135,11 +135,12 @@ class PoolDirectory:
         earlier, self._pools = self._pools, {}
         self._kinds.clear()
         for entry in self._catalog.pools:
-            settings = self._listed.get(entry.name) or self._settings_for(entry)
+            flag = entry.listed_as or entry.name
+            settings = self._listed.get(flag) or self._settings_for(entry)
             if entry.name in earlier and earlier[entry.name].settings == settings:
                 self._pools[entry.name] = earlier.pop(entry.name)
             else:
-                self._pools[entry.name] = self._open(entry.name, settings)
+                self._pools[entry.name] = self._open(entry.name, settings, self._listed_files.get(flag))
             self._kinds[entry.name] = entry.kind
         for pool in earlier.values():
             pool.close_when_idle()
@@ -157,7 +158,7 @@ class PoolDirectory:
             mask_token_id=source.mask_token_id if source.HasField("mask_token_id") else None,
         )
 
-    def _open(self, name: str, settings: TokenizerSettings) -> LocalPool:
+    def _open(self, name: str, settings: TokenizerSettings, files: TokenizerFiles | None) -> LocalPool:
         def serve(files: TokenizerFiles) -> ServedModel:
             vocabulary = files.vocabulary.card.vocabulary
             scheduler = SchedulerStream(
@@ -167,7 +168,7 @@ class PoolDirectory:
             self.on_open(name, model)
             return model
 
-        pool = LocalPool(name, settings, self._listed_files.get(name), serve, self._note_change)
+        pool = LocalPool(name, settings, files, serve, self._note_change)
         self._start_task(pool.run())
         return pool
 

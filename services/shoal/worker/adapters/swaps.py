@@ -47,6 +47,8 @@ class AdapterSwaps:
         async with self._turns:
             adapter = await self._read(fingerprint)
             self._reading.remove(fingerprint)  # From here on, a new claim may come too late for this read.
+            if isinstance(adapter, str) and fingerprint in self._copies.problems():
+                self._jobs.report_lost_adapter(fingerprint, adapter)  # first, so that its jobs can still move
             done = asyncio.Event()
             fill = partial(self._fill, fingerprint, self._copies.name_of(fingerprint), adapter)
             self._thread.read(fill, partial(self._after_fill, fingerprint, done))

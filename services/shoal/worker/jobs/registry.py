@@ -86,6 +86,9 @@ class Jobs:
         self.leaving = True
         self._report({})
 
+    def report_lost_adapter(self, fingerprint: str, reason: str) -> None:
+        self._report({}, lost_adapters={fingerprint: reason})
+
     def beat(self) -> None:
         self._report({})
         if self._by_id and not self._census_pending:
@@ -252,6 +255,7 @@ class Jobs:
         by_tokenizer: dict[int, list[cluster_pb2.Output]],
         engine_report: EngineReport | None = None,
         census: cluster_pb2.Census | None = None,
+        lost_adapters: dict[str, str] | None = None,
     ) -> None:
         if self._outbox is None:
             return
@@ -264,6 +268,7 @@ class Jobs:
             ),
             leaving=self.leaving,
             census=census,
+            lost_adapters=lost_adapters,
         )
         if self._slotted != self.load.adapters.slotted:
             self._slotted = self.load.adapters.slotted
