@@ -29,7 +29,7 @@ EVERYDAY = ["90/llama-8b", "90/llama-8b/no graphs", "90/llama-8b/adapters", "90/
 EVERYDAY += [f"{capability}/{case}/sampled" for capability in GENERATIONS for case in ON_EVERY_CARD]
 
 OTHERS = [f"90/{name}" for name in MODELS if not name.startswith("small") and f"90/{name}" not in EVERYDAY]
-OTHERS += ["90/small qwen3-30b/every form"]
+OTHERS += ["90/small qwen3-30b/every form", "90/small gpt-oss/mxfp4/adapters"]
 OTHERS += [
     f"{capability}/{case}"
     for capability in CARDS

@@ -3,12 +3,20 @@
 import numpy as np
 import pytest
 
+from shoal.checkpoint.lora import RankLimits
+from shoal.checkpoint.model_config import read_spec
 from shoal.common.errors import SetupError
+from shoal.common.settings import WorkerSettings
+from shoal.worker.doctor.trial_weights import random_adapter
+from shoal.worker.runner.adapter_layout import AdapterLayout
+from shoal.worker.runner.backends import open_backend
+from shoal.worker.runner.decoder import Decoder
 from tests.adapters import make_adapter
 from tests.checkpoints import make_checkpoint
+from tests.quantized import RandomQuantizedWeights
 from tests.worker.kernels.triton.checkers.simulated_card import serve_on_simulated_card
 from tests.worker.kernels.triton.test_adapters import SLOTS, TOKENS, load, logits_of
-from tests.worker.models.driving import Feed, open_runner
+from tests.worker.models.driving import Feed, make_step, open_runner
 from tests.worker.models.test_expert_adapters import STACKS
 
 pytestmark = [
@@ -54,6 +62,22 @@ def test_a_rows_bits_depend_on_its_adapter_alone(tmp_path, place):
     alone = np.concatenate([logits_of(runner, each) for each in (plain, adapted)])
     assert logits_of(runner, plain, adapted._replace(adapter_slot=2)).tobytes() == alone.tobytes()
     assert np.abs(alone[:3] - alone[3:]).max() > 0.1
+
+
+def test_experts_whose_gates_and_ups_differ_in_form_are_updated_before_the_gate(tmp_path, place):
+    spec = read_spec(make_checkpoint(tmp_path, "mixtral", **SMALL, intermediate_size=64))
+    weights, layout = RandomQuantizedWeights(spec, ["Q8_0", None]), AdapterLayout(spec, 1, RankLimits(4, 4))
+    logits = []
+    for name, device in [("reference", "cpu"), ("triton", place)]:
+        settings = WorkerSettings(backend=name, device=device, threads=1, max_step_tokens=8)
+        backend = open_backend(spec, settings)
+        decoder = Decoder(spec, weights, backend.store())
+        assert any(len(each.up.parts) > 1 for each in decoder.weights.layers[0].feed_forward.mixture.experts)
+        executor = backend.executor(decoder, [1], 0, layout.room(decoder.weights))
+        executor.load_adapter(0, {}, layout.stack_updates(random_adapter(spec, 4)))
+        executor.forward(make_step(Feed(TOKENS[:4], 0, [0], None, 0)))
+        logits.append(executor.logits())
+    np.testing.assert_allclose(*logits, rtol=0, atol=5e-4)
 
 
 def test_slots_have_no_room_for_experts_unless_asked(tmp_path, place):

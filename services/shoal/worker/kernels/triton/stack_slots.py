@@ -97,7 +97,7 @@ def _pack(factors: StackedFactors, stack: AdaptableStack[Any], dtype: torch.dtyp
     words[HEADER_WORDS:weights].view(np.float32).reshape(members, rank)[:, :own_rank] = factors.scales
     values, ups = torch.from_numpy(words[weights:]).view(dtype), members * rank * stack.inputs
     # torch takes no array that is read-only, as a factor that all heads share is.
-    down, up = (as_torch(np.require(each, requirements="CW")) for each in (factors.down, factors.up))
+    down, up = (as_torch(np.require(each, requirements=["C", "W"])) for each in (factors.down, factors.up))
     values[:ups].view(members, rank, -1)[:, :own_rank] = down
     values[ups:].view(members, -1, rank)[..., :own_rank] = up
     return words
