@@ -22,7 +22,9 @@ class NativeModule:
 
     def __init__(self, key: str, emit: Callable[[ir.Module], None]) -> None:
         code = load_or_make(key, lambda: _compile(emit))
-        self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _machine())
+        # llvmlite's memory manager keeps the code beside its constants. LLVM's own maps them separately, and
+        # aborts the process if they land more than 2 GB apart.
+        self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _machine(), use_lmm=True)
         self._engine.add_object_file(binding.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
         _engines.append(self._engine)
