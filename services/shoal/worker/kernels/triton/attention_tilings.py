@@ -48,6 +48,8 @@ def choose_tilings(
     def tiling(unshrunk_queries: int, queries: int, warps: int) -> Tiling:
         # Except on Hopper and the B200's kind, a product's operands take registers too.
         keys = 64 if unshrunk_queries < 64 or generation in (_HOPPER, _DATACENTER_BLACKWELL) else 32
+        if width == 32:  # With fewer keys of MiniLM's heads, a thread would load under 16 bytes at once.
+            keys = 64
         # Page numbers take half of the stages, so with 3 a program waits for K and V right after asking.
         # Other programs fill that time, but few large tiles fit in one processor.
         # Widening int8 or fp8 takes as many registers as a large tile does.
