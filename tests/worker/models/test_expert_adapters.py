@@ -127,3 +127,9 @@ def test_room_for_experts_is_a_limit_of_its_own(tmp_path):
         runner.open_adapter(make_adapter(tmp_path / "adapter", base, targets=STACKS[:1]))
     runner.load_adapter(0, runner.open_adapter(make_adapter(tmp_path / "adapter", base, targets=[".gate"])))
     assert np.abs(adapted_logits(runner, 0) - all_logits(runner, TOKENS)).max() > 0.1
+
+
+def test_a_slot_that_the_executor_lacks_is_refused_before_any_head_reads_it(tmp_path):
+    runner = open_runner(make_checkpoint(tmp_path / "base", "deepseek_v3"), speculative_tokens=0)
+    with pytest.raises(ValueError, match="an adapter slot that the executor lacks"):
+        forward(runner, Feed([1, 2], 0, [0], adapter_slot=10**9))

@@ -54,7 +54,9 @@ def attend_both_ways(bench, x, spec, attention, narrows=False):
     )
 
     def attended(rows):
-        q, k, v = np.split(apply_qkv(rows).reshape(len(rows), -1, size).swapaxes(0, 1), 3)
+        by_head = apply_qkv(rows).reshape(len(rows), -1, size).swapaxes(0, 1)
+        q, keys_and_values = np.split(by_head, [heads])
+        k, v = np.split(np.repeat(keys_and_values, attention.group_size, 0), 2)
         return (softmax(q @ k.swapaxes(1, 2) * attention.scale) @ v).swapaxes(0, 1).reshape(len(rows), -1)
 
     def run(ops, rows):
@@ -91,6 +93,9 @@ BATCH_CASES = {
     },
     "attend both ways": partial(attend_both_ways, **ENCODER),
     "attend both ways, logit rows": partial(attend_both_ways, **ENCODER, narrows=True),
+    "attend both ways, shared keys": partial(
+        attend_both_ways, spec=ENCODER["spec"], attention=replace(PLAIN, rope=None)
+    ),
     "adapters": partial(adapted_mlp, gated=False),
     "adapters, gated": partial(adapted_mlp, gated=True),
     "adapters, logit rows": partial(adapted_mlp, gated=True, narrows=True),

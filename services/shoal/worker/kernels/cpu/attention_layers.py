@@ -7,9 +7,7 @@ import numpy as np
 from shoal.checkpoint.tensors import FLOAT32, Tensor
 from shoal.models.rope import Rope
 from shoal.models.spec import Attention, ModelSpec
-from shoal.models.weights import (
-    HeadNorms,
-)
+from shoal.models.weights import HeadNorms
 from shoal.worker.kernels.cpu.buffers import BufferPlan
 from shoal.worker.kernels.cpu.cache import LayerCache
 from shoal.worker.kernels.cpu.native.host import LANES, round_up

@@ -157,25 +157,14 @@ class Products:
                 source = self._buffers.new(x.width, copies)
                 yield Copy(rows=rows, source=x, target=source)
             yield Project(
-                source=source,
-                target=target,
-                matrix=matrix,
-                epilogue=epilogue,
-                heads=heads,
-                **shared,
+                source=source, target=target, matrix=matrix, epilogue=epilogue, heads=heads, **shared
             )
         if (matrix := _of_one_kind(pieces, IntegerMatrix, "runs")) is not None:
             if (shape := (self._buffers.rows * copies, x.width)) not in self._rounded:
                 self._rounded[shape] = allocate_rounded_rows(*shape)
             rounded = self._rounded[shape]
             yield RoundRows(source=x, target=rounded, matrix=matrix, **shared)
-            yield ProjectIntegers(
-                source=rounded,
-                target=target,
-                matrix=matrix,
-                epilogue=epilogue,
-                **shared,
-            )
+            yield ProjectIntegers(source=rounded, target=target, matrix=matrix, epilogue=epilogue, **shared)
 
     def _adapted(
         self, product: CpuOperation, x: Buffer, matrix: CpuMatrix, number: int

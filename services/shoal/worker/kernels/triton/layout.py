@@ -120,9 +120,8 @@ def pack(
         step.token_types if shape.has_token_types else _NO_WORDS,
         _list_pooled_ends(step) if shape.has_pooled_ends else _NO_WORDS,
     ]
-    sources += [part for each in groups for part in (each.members, each.tiles, each.row_slots)] or [
-        _NO_WORDS
-    ] * 6
+    grouped = [part for each in groups for part in (each.members, each.tiles, each.row_slots)]
+    sources += grouped or [_NO_WORDS] * 6
     for plan in plans:
         sources += plan.narrow, plan.wide, plan.merges
     words = blank(shape)

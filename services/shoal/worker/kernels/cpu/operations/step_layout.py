@@ -117,7 +117,7 @@ class LayOut(CpuOperation):
 
         inbox[0] = _find_fault(self, starts)
         if inbox[0]:
-            every.count = kept.count = every.sequence_count = 0
+            every.count = kept.count = every.sequence_count = kept.sequence_count = 0
         for sequence in range(every.sequence_count):
             for row in range(starts[sequence], starts[sequence + 1]):
                 every.sequences[row] = sequence
