@@ -6,7 +6,7 @@ set -euo pipefail
 # Holds the emulator, an ARM Python with its packages, and the compiled kernels, from one run to the next.
 folder=$(realpath --canonicalize-missing "${ARM_FOLDER:-.venv-arm}")
 host_python=.venv/bin/python
-packages=(filelock gguf numba numpy platformdirs psutil pydantic pytest pytest-timeout safetensors xxhash)
+packages=(filelock gguf numba numpy platformdirs psutil pydantic pytest pytest-timeout regex safetensors xxhash)
 
 # Unpacks Debian's packages of one architecture, with all that they depend on, and installs nothing.
 unpack_debian() {
