@@ -4,15 +4,19 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
+from shoal.checkpoint.lora import RankLimits
+from shoal.checkpoint.model_config import read_spec
 from shoal.common.errors import SetupError
 from shoal.common.settings import WorkerSettings
 from shoal.worker.engine.step import Draw, Drawn, Sampling
 from shoal.worker.host.threads import prepare_process
+from shoal.worker.runner.adapter_layout import AdapterLayout
 from tests.checkpoints import make_checkpoint
 from tests.worker.models.driving import BACKENDS, Feed, all_logits, greedy, make_step, open_runner
 
@@ -58,6 +62,11 @@ def test_a_model_that_does_not_fit_is_refused_before_it_is_loaded(folder):
     (folder / "config.json").write_text(json.dumps(config | {"vocab_size": 2**30, "hidden_size": 4096}))
     with pytest.raises(SetupError, match=r"does not fit: its weights \(35,184,3\d\d MB\).* smaller model"):
         open_runner(folder, random_weights=True)
+
+
+def test_the_room_for_adapters_is_planned_without_memory_for_each_output(folder):
+    layout = AdapterLayout(replace(read_spec(folder), vocab_size=2**40), 1, RankLimits(8, 0))
+    assert layout.planned_room().matrices[0].outputs == 2**40
 
 
 @both_backends

@@ -113,11 +113,13 @@ class AdapterLayout:
         selections = matrix.selections or [Selection(part) for part in range(len(matrix.parts))]
         for part, of_part in groupby(selections, lambda selection: selection.part):
             layer, first = layer_name(matrix.parts[part][0]), runs[-1].end if runs else 0
-            every = np.arange(self._layers.shape(layer)[0])
-            rows = np.concatenate([every if each.rows is None else each.rows for each in of_part])
-            runs.append(
-                _Run(layer, first, first + len(rows), slice(None) if np.array_equal(rows, every) else rows)
-            )
+            outputs, chosen = self._layers.shape(layer)[0], [each.rows for each in of_part]
+            # A whole layer's rows are not listed: the config's sizes may be too large for any memory.
+            if len(chosen) == 1 and chosen[0] is None:
+                runs.append(_Run(layer, first, first + outputs, slice(None)))
+            else:
+                rows = np.concatenate([np.arange(outputs) if each is None else each for each in chosen])
+                runs.append(_Run(layer, first, first + len(rows), rows))
         return runs
 
 
