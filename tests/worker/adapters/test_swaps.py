@@ -6,6 +6,8 @@ import shutil
 import threading
 from array import array
 from collections import defaultdict
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 from opentelemetry.sdk.trace import TracerProvider
@@ -21,7 +23,6 @@ from shoal.worker.adapters.swaps import READS_AT_ONCE, AdapterSwaps
 from shoal.worker.control.commands import CommandHandler
 from shoal.worker.control.loading import Loader
 from shoal.worker.engine.decoding import NextToken
-from shoal.worker.host.watchdog import Watchdog
 from shoal.worker.jobs.engine_thread import EngineThread
 from shoal.worker.jobs.registry import Jobs
 from tests.adapters import make_adapter
@@ -40,7 +41,9 @@ class Worker:
         self.may_read.set()
         copies = AdapterCopies(self._open_adapter)
         AdapterSwaps(copies, self.thread, self.jobs).start()
-        loader = Loader(WorkerSettings(model=str(base)), base, "", self.thread, Watchdog(600))
+        # A load would start a real watchdog's countdown, which would later end the tests' process.
+        watchdog = SimpleNamespace(allowing=lambda *_: nullcontext())
+        loader = Loader(WorkerSettings(model=str(base)), base, "", self.thread, watchdog)
         self.control = CommandHandler(self.thread, self.jobs, loader, copies, None)
         self.outputs, self.slotted, self.adapters, self._ids = defaultdict(list), [], [], itertools.count(1)
         self.pump = asyncio.create_task(self.jobs.connect().pump(self._take))

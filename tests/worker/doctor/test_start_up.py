@@ -11,7 +11,7 @@ import torch
 from shoal.common.errors import SetupError
 from shoal.common.settings import WorkerSettings
 from shoal.worker.doctor.start_up import CheckedStart
-from shoal.worker.kernels.cpu.program import Program
+from shoal.worker.kernels.cpu.attention_layers import AttentionLayers
 from tests.checkpoints import make_checkpoint
 from tests.cluster.test_metrics import get
 from tests.harness import free_address
@@ -55,7 +55,7 @@ assert "torch" not in sys.modules
 
 
 def test_wrong_cpu_kernels_stop_the_worker(folder, monkeypatch):
-    monkeypatch.setattr(Program, "_angles", lambda self, _: self._buffers.new(0))  # So no rope turns.
+    monkeypatch.setattr(AttentionLayers, "_angles", lambda self, *_: self._buffers.new(0))  # No rope turns.
     with pytest.raises(SetupError, match=r"off by .*shoal doctor.*--backend reference"):
         CheckedStart(WorkerSettings(device="cpu", threads=1)).open_runner(folder, False)
 
