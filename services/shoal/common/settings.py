@@ -295,6 +295,17 @@ class WorkerSettings(ModelSettings):
     speculative_tokens: int | None = _flag(
         None, "The most guesses that a sequence checks in a pass; 0 is off. Unset: 7.", "N", least=0, most=64
     )
+    draft_model: str | None = _flag(
+        None,
+        "A smaller model with the same vocabulary, whose guesses make streams faster. Answers stay the same.",
+        "NAME_OR_FOLDER",
+    )
+    draft_quantize: str | None = _flag(
+        None,
+        "Round the draft model's weights as they load. Unset: as --quantize.",
+        choices=("int8", "int4", "fp8"),
+        needs="draft_model",
+    )
     diffusion_threshold: float | None = _flag(
         None, "A pass fills the open positions more confident than this. Unset: 0.95.", "P", least=0, most=1
     )
