@@ -25,6 +25,26 @@ x-model: &model
   SHOAL_MODEL:
   HF_TOKEN:
 
+x-worker-environment: &worker-environment
+  <<: [*environment, *model]
+  SHOAL_WORKER_LISTEN: 0.0.0.0:50054
+  SHOAL_POOL:
+  # A fixed size, because replicas that each size theirs from free memory would count it several times.
+  SHOAL_KV_CACHE_TOKENS: ${SHOAL_KV_CACHE_TOKENS:-16384}
+  SHOAL_CONTEXT_LENGTH:
+  SHOAL_QUANTIZE:
+  SHOAL_KV_CACHE_DTYPE:
+  SHOAL_THREADS:
+  SHOAL_DEVICE:
+  SHOAL_DTYPE:
+  SHOAL_NO_GRAPHS:
+  SHOAL_NO_TUNING:
+  SHOAL_DETERMINISTIC:
+  SHOAL_MEMORY_SHARE:
+  SHOAL_ADAPTER_SLOTS:
+  SHOAL_MAX_ADAPTER_RANK:
+  SHOAL_MAX_EXPERT_RANK:
+
 x-model-volumes: &model-volumes
   - cache:/cache
   - ./models:/models:ro
@@ -87,24 +107,10 @@ services:
       args: [TORCH_INDEX]
     command: [worker]
     environment:
-      <<: [*environment, *model]
-      SHOAL_WORKER_LISTEN: 0.0.0.0:50054
-      SHOAL_POOL:
-      # A fixed size, because replicas that each size theirs from free memory would count it several times.
-      SHOAL_KV_CACHE_TOKENS: ${SHOAL_KV_CACHE_TOKENS:-16384}
-      SHOAL_CONTEXT_LENGTH:
-      SHOAL_QUANTIZE:
-      SHOAL_KV_CACHE_DTYPE:
-      SHOAL_THREADS:
-      SHOAL_DEVICE:
-      SHOAL_DTYPE:
-      SHOAL_NO_GRAPHS:
-      SHOAL_NO_TUNING:
-      SHOAL_DETERMINISTIC:
-      SHOAL_MEMORY_SHARE:
-      SHOAL_ADAPTER_SLOTS:
-      SHOAL_MAX_ADAPTER_RANK:
-      SHOAL_MAX_EXPERT_RANK:
+      <<: *worker-environment
+      # A draft suits only the model whose vocabulary it has, so no other service gets these.
+      SHOAL_DRAFT_MODEL:
+      SHOAL_DRAFT_QUANTIZE:
     volumes: *model-volumes
     depends_on: [scheduler]
     healthcheck:
@@ -129,6 +135,7 @@ services:
     <<: *worker
     profiles: [next-model]
     command: [worker, --model, "${SHOAL_NEXT_MODEL:-}", --pool, "${SHOAL_NEXT_POOL:-}"]
+    environment: *worker-environment
     networks: *among-the-workers
 
   # Traces, at http://127.0.0.1:16686. The cluster runs just as well without it.

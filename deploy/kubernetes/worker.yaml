@@ -43,6 +43,9 @@ spec:
             - { name: SHOAL_ADVERTISE, value: "$(POD_IP):50054" }
             - { name: SHOAL_WORKER_LISTEN, value: "0.0.0.0:50054" }
             - { name: SHOAL_DEVICE, value: cuda }
+            # A draft model is named here, because the shared settings also reach the workers of other models.
+            # - { name: SHOAL_DRAFT_MODEL, value: HuggingFaceTB/SmolLM2-135M-Instruct }
+            # - { name: SHOAL_DRAFT_QUANTIZE, value: int8 }
           ports:
             - { name: cluster, containerPort: 50054 }
             - { name: metrics, containerPort: 9464 }

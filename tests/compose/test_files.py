@@ -32,3 +32,9 @@ def test_the_embedder_takes_none_of_the_chat_models_variables():
     environment = OURS["embedder"]["environment"]
     assert (environment["SHOAL_POOL"], "SHOAL_EMBEDDER" in environment["SHOAL_MODEL"]) == ("embed", True)
     assert not environment.keys() & {"SHOAL_QUANTIZE", "SHOAL_CONTEXT_LENGTH", "SHOAL_KV_CACHE_TOKENS"}
+
+
+def test_only_the_first_models_workers_get_its_draft():
+    draft = {"SHOAL_DRAFT_MODEL", "SHOAL_DRAFT_QUANTIZE"}
+    assert [name for name, each in OURS.items() if draft & each["environment"].keys()] == ["worker"]
+    assert OURS["worker"]["environment"] == OURS["next-worker"]["environment"] | dict.fromkeys(draft)
