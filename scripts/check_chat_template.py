@@ -24,16 +24,16 @@ from typing import TYPE_CHECKING, Any, cast
 
 from shoal.checkpoint import hub
 from shoal.checkpoint.model_files import open_model
-from shoal.checkpoint.tokenizer_files import hide_torch_from_transformers, read_chat_template
+from shoal.checkpoint.tokenizer.loading import hide_torch_from_transformers, read_chat_template
 from shoal.common.errors import RequestError, SetupError
 from shoal.common.settings import TOOL_FORMAT_NAMES
-from shoal.tokenizer.chat.reply import ReplySpec
+from shoal.tokenizer.chat.reply.spec import ReplySpec
 from shoal.tokenizer.chat.template import ChatTemplate
 from shoal.v1 import inference_pb2 as pb
-from shoal.worker.grammar.matchers import compile_constraint
 from shoal.worker.grammar.messages import Preamble
-from shoal.worker.grammar.positions import Position
-from shoal.worker.grammar.vocabulary import GrammarVocabulary
+from shoal.worker.grammar.sandbox.matchers import compile_constraint
+from shoal.worker.grammar.sandbox.positions import Position
+from shoal.worker.grammar.sandbox.vocabulary import GrammarVocabulary
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -44,7 +44,7 @@ class Steering:
     def __init__(self, folder):
         from tokenizers import Tokenizer
 
-        from shoal.checkpoint.token_bytes import byte_reader
+        from shoal.checkpoint.tokenizer.token_bytes import byte_reader
 
         tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         to_bytes = byte_reader(tokenizer.decoder)

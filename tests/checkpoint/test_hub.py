@@ -11,7 +11,7 @@ from huggingface_hub import hf_hub_download, snapshot_download
 from scripts.train_tiny_diffusion import FOLDER as TINY_DIFFUSION
 from shoal.checkpoint.hub import fetch, fetch_adapter, pinned
 from shoal.checkpoint.model_card import read_card
-from shoal.checkpoint.tokenizer_files import load_tokenizer
+from shoal.checkpoint.tokenizer.loading import load_tokenizer
 from shoal.common.errors import SetupError
 from shoal.common.settings import ModelSettings
 from tests.adapters import make_adapter

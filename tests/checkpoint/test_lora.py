@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from shoal.checkpoint import lora_config
-from shoal.checkpoint.lora import CONFIG_FILE, WEIGHTS_FILE, RankLimits, read_lora
 from shoal.checkpoint.model_config import read_spec
+from shoal.checkpoint.peft import config as lora_config
+from shoal.checkpoint.peft.adapter import CONFIG_FILE, WEIGHTS_FILE, RankLimits, read_lora
 from shoal.common.errors import SetupError
 from shoal.models.adaptable import AdaptableLayers
 from tests.adapters import make_adapter

@@ -13,7 +13,7 @@ from shoal.checkpoint.model_card import read_card
 from shoal.checkpoint.model_config import read_spec
 from shoal.common.errors import SetupError
 from shoal.tokenizer.text.vocabulary import Vocabulary
-from shoal.worker.grammar.vocabulary import GrammarVocabulary
+from shoal.worker.grammar.sandbox.vocabulary import GrammarVocabulary
 from tests.worker.models.driving import open_runner
 
 

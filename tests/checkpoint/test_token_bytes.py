@@ -4,9 +4,9 @@ import json
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers
 
-from shoal.checkpoint.token_bytes import byte_reader
+from shoal.checkpoint.tokenizer.token_bytes import byte_reader
 from shoal.tokenizer.text.vocabulary import Vocabulary
-from shoal.worker.grammar.vocabulary import GrammarVocabulary
+from shoal.worker.grammar.sandbox.vocabulary import GrammarVocabulary
 from tests.checkpoints import make_checkpoint
 
 

@@ -5,11 +5,11 @@ import shutil
 import pytest
 
 from scripts.train_tiny_diffusion import FOLDER
-from shoal.checkpoint.tokenizer_files import load_tokenizer, read_chat_template
+from shoal.checkpoint.tokenizer.loading import load_tokenizer, read_chat_template
 from shoal.common.errors import SetupError
 from shoal.tokenizer.text.vocabulary import Vocabulary
 from shoal.worker.control.start_up_files import read_start_up_files
-from shoal.worker.grammar.vocabulary import GrammarVocabulary
+from shoal.worker.grammar.sandbox.vocabulary import GrammarVocabulary
 from tests.checkpoints import make_checkpoint
 
 

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 import torch
 
-from shoal.checkpoint.lora import RankLimits
 from shoal.checkpoint.model_config import read_spec
+from shoal.checkpoint.peft.adapter import RankLimits
 from shoal.common.errors import SetupError
 from shoal.common.settings import WorkerSettings
 from shoal.worker.engine.step import Draw, Drawn, Sampling

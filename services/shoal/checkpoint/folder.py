@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from shoal.checkpoint import tokenizer_files
 from shoal.checkpoint.encoded_tensor import EncodedTensor
 from shoal.checkpoint.files import Json, read_bytes, read_json, read_text, weight_files
 from shoal.checkpoint.gguf.names import files_in, refuse_untagged
@@ -13,6 +12,7 @@ from shoal.checkpoint.quantization.tensors import combine_quantized
 from shoal.checkpoint.safetensors_file import StoredTensor, list_tensors
 from shoal.checkpoint.sentence_files import SentenceFiles, has_pooling_module, read_sentence_files
 from shoal.checkpoint.stacked_experts import unstack_experts
+from shoal.checkpoint.tokenizer import loading as tokenizer_files
 from shoal.common.errors import SetupError
 from shoal.models.spec import ModelSpec
 

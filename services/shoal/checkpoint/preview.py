@@ -49,7 +49,7 @@ def _config_file(source: str) -> Path | None:
 
 @contextmanager
 def _open_on_hub(source: str) -> Iterator[Preview]:
-    from shoal.checkpoint.hub_repository import Repository  # a slow import, which a folder never needs
+    from shoal.checkpoint.hub.repository import Repository  # a slow import, which a folder never needs
 
     name, tag, revision = hub.split_source(source)
     repository = Repository(name, weights=True)

@@ -11,7 +11,7 @@ from functools import partial
 
 from aiohttp import web
 
-from shoal.checkpoint.tokenizer_files import hide_torch_from_transformers
+from shoal.checkpoint.tokenizer.loading import hide_torch_from_transformers
 from shoal.common.settings import TokenizerSettings
 from shoal.process.cores import usable_cores
 from shoal.process.heap import return_large_blocks

@@ -61,7 +61,7 @@ class ModelReport:
 
 
 @dataclass(frozen=True)
-class Capacity:
+class MemoryFit:
     """What fits beside the weights in the memory that is free now."""
 
     kv_cache_tokens: int
@@ -111,11 +111,11 @@ class Inspection:
         second_table = ["whether the stored head equals the embedding"] * self._weights.has_second_table
         return ["the weights' values", *second_table]
 
-    def plan_memory(self) -> Capacity:
+    def plan_memory(self) -> MemoryFit:
         """Raises SetupError if the model does not fit."""
         groups, weight_bytes = cache_groups(self._served), self.report.weight_bytes
         plan = MemoryPlan(self._device, self._settings, groups, weight_bytes, *self._limits)
-        return Capacity(capacity_tokens(plan.groups), plan.state_count)
+        return MemoryFit(capacity_tokens(plan.groups), plan.state_count)
 
 
 def _size_weights(

@@ -14,7 +14,7 @@ from shoal.checkpoint.model_card import read_card
 from shoal.checkpoint.model_files import open_model
 from shoal.tokenizer.text.vocabulary import Vocabulary
 from shoal.worker.control.start_up_files import read_start_up_files
-from shoal.worker.grammar.vocabulary import GrammarVocabulary
+from shoal.worker.grammar.sandbox.vocabulary import GrammarVocabulary
 from tests.gguf_files import write_file, write_gguf
 from tests.real_model import fetch_real_model
 

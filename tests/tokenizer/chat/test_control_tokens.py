@@ -7,7 +7,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from shoal.common.errors import RequestError
-from shoal.tokenizer.chat.control_tokens import ControlTokens
+from shoal.tokenizer.chat.prompt.control_tokens import ControlTokens
 from shoal.tokenizer.text.windows import WINDOW, TokenLimit, WindowEncoder
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from shoal.tokenizer.chat.capabilities import EFFORTS
+from shoal.tokenizer.chat.prompt.capabilities import EFFORTS
 from shoal.tokenizer.chat.tool_formats import GEMMA, HARMONY, HERMES, MISTRAL_LIST, JsonCalls
 from shoal.v1 import inference_pb2 as pb
 from tests.tokenizer.chat import templates

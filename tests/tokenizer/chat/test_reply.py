@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shoal.common.errors import RequestError
-from shoal.tokenizer.chat.reply import ReplySpec
+from shoal.tokenizer.chat.reply.spec import ReplySpec
 from shoal.tokenizer.chat.tool_formats import HERMES, LISTED
 from shoal.v1 import inference_pb2 as pb
 from tests.tokenizer.chat.templates import CITY, DEEPSEEK, LLAMA, QWEN, TOOLS, chat, chat_template, tokenizer

@@ -7,7 +7,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from shoal.common.errors import Code, RequestError
-from shoal.tokenizer.chat.control_tokens import is_markup
+from shoal.tokenizer.chat.prompt.control_tokens import is_markup
 from shoal.tokenizer.chat.template import ChatTemplate
 from shoal.v1 import inference_pb2 as pb
 from tests.tokenizer.chat.templates import (

@@ -7,7 +7,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from shoal.common.errors import RequestError, SetupError
-from shoal.tokenizer.chat.reply import ReplySpec
+from shoal.tokenizer.chat.reply.spec import ReplySpec
 from shoal.tokenizer.chat.template import ChatTemplate
 from shoal.tokenizer.cost.background import Background
 from shoal.tokenizer.requests.completion import CompletionState, WeightsId

@@ -6,7 +6,7 @@ from opentelemetry.trace import INVALID_SPAN
 from shoal.common.errors import RequestError
 from shoal.common.settings import TokenizerSettings
 from shoal.rpc.calls import IncomingCall
-from shoal.tokenizer.chat.reply import ReplySpec
+from shoal.tokenizer.chat.reply.spec import ReplySpec
 from shoal.tokenizer.cost.budget import Budget, Reservation
 from shoal.tokenizer.requests import call_cost
 from shoal.tokenizer.requests.completion import WeightsId

@@ -4,8 +4,8 @@ import threading
 
 import pytest
 
-from shoal.checkpoint.lora import WEIGHTS_FILE, RankLimits, read_lora
 from shoal.checkpoint.model_config import read_spec
+from shoal.checkpoint.peft.adapter import WEIGHTS_FILE, RankLimits, read_lora
 from shoal.common.errors import SetupError
 from shoal.models.adaptable import AdaptableLayers
 from shoal.v1.cluster_pb2 import Adapter

@@ -1,8 +1,8 @@
 import pytest
 
 from shoal.v1 import inference_pb2 as pb
-from shoal.worker.grammar.ambiguity import is_ambiguous
-from shoal.worker.grammar.lark import Lark
+from shoal.worker.grammar.sandbox.ambiguity import is_ambiguous
+from shoal.worker.grammar.sandbox.lark import Lark
 
 
 @pytest.mark.parametrize(

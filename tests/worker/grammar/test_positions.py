@@ -5,7 +5,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from shoal.common.errors import Code, RequestError
 from shoal.v1 import inference_pb2 as pb
-from shoal.worker.grammar.positions import Position
+from shoal.worker.grammar.sandbox.positions import Position
 from tests.real_model import fetch_real_model
 from tests.worker.grammar.walking import (
     OTHER_STOP,

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from shoal.checkpoint.lora import WEIGHTS_FILE
+from shoal.checkpoint.peft.adapter import WEIGHTS_FILE
 from shoal.common.errors import SetupError
 from shoal.worker.engine.step import NO_ADAPTER
 from tests.adapters import PeftOracle, make_adapter, train_adapter

@@ -15,7 +15,7 @@ from shoal.common.settings import TokenizerSettings, WorkerSettings, flag_name
 if TYPE_CHECKING:
     from shoal.checkpoint.preview import Preview
     from shoal.tokenizer.chat.description import ChatDescription
-    from shoal.worker.inspection import Capacity, ModelReport
+    from shoal.worker.inspection import MemoryFit, ModelReport
 
 # The flags of `shoal up` that change the answer.
 _MODEL_FLAGS = ("revision", "block_size", "mask_token_id")
@@ -73,7 +73,7 @@ def _describe_chat(
         if given := [name for name in _CHAT_FLAGS if getattr(settings, name)]:
             raise CommandError(f"{flag_name(given[0])} needs a tokenizer, and {settings.model} has none")
         return None
-    from shoal.checkpoint.tokenizer_files import hide_torch_from_transformers
+    from shoal.checkpoint.tokenizer.loading import hide_torch_from_transformers
 
     hide_torch_from_transformers()
 
@@ -85,7 +85,7 @@ def _describe_chat(
 
 
 def _rows(
-    report: "ModelReport", chat: "ChatDescription | None", capacity: "Capacity | None", unchecked: list[str]
+    report: "ModelReport", chat: "ChatDescription | None", capacity: "MemoryFit | None", unchecked: list[str]
 ) -> Iterator[tuple[str, str]]:
     yield "Family", report.family
     for label, kinds in (("Layers", report.mixers), ("Feed-forward", report.feed_forwards)):

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, NamedTuple
 
-from shoal.checkpoint.tokenizer_files import read_chat_template
+from shoal.checkpoint.tokenizer.loading import read_chat_template
 from shoal.tokenizer.chat.template import ChatTemplate
 
 if TYPE_CHECKING:

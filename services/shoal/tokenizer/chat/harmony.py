@@ -29,7 +29,7 @@ _NEXT_MESSAGE = "<|start|>assistant"
 _TO_FUNCTION = "to=functions"
 
 
-class Section(Enum):
+class ReplySection(Enum):
     HEADER = auto()
     ANALYSIS = auto()
     COMMENTARY = auto()
@@ -43,8 +43,8 @@ class HarmonyReader:
     In a `constrained` answer, text that spells "<|end|>" is just text.
     """
 
-    def __init__(self, first: Section, reads_calls: bool, constrained: bool) -> None:
-        self.was_inside = first is Section.ANALYSIS  # whether the text fed last was reasoning
+    def __init__(self, first: ReplySection, reads_calls: bool, constrained: bool) -> None:
+        self.was_inside = first is ReplySection.ANALYSIS  # whether the text fed last was reasoning
         self.finished = False  # whether the final message has ended
         self.pending = 0  # A call's opener is passed on as soon as it is whole.
         self._section, self._constrained = first, constrained
@@ -56,12 +56,12 @@ class HarmonyReader:
 
     def feed(self, text: str, final: bool) -> tuple[str, str]:
         """Returns reasoning and answer."""
-        began_inside = self._section is Section.ANALYSIS
+        began_inside = self._section is ReplySection.ANALYSIS
         if not self.finished:
             self._scanner.add(text, final)
             next(self._reading, None)
             self._scanner.pop_taken()
-        self.was_inside = began_inside or self._section is Section.ANALYSIS
+        self.was_inside = began_inside or self._section is ReplySection.ANALYSIS
         parts = "".join(self._thought), "".join(self._answer)
         self._thought.clear()
         self._answer.clear()
@@ -69,20 +69,22 @@ class HarmonyReader:
 
     def _read_messages(self) -> Reading[None]:
         scanner = self._scanner
-        if self._section is Section.ANALYSIS:  # A raw prompt may or may not have opened the reasoning.
+        if self._section is ReplySection.ANALYSIS:  # A raw prompt may or may not have opened the reasoning.
             yield from scanner.accept(CHANNELS.start)
         while not self.finished:
-            if self._section is Section.HEADER:
+            if self._section is ReplySection.HEADER:
                 self._section = yield from self._read_header()
-            if self._section is Section.CALL or (self._section is Section.FINAL and self._constrained):
+            if self._section is ReplySection.CALL or (
+                self._section is ReplySection.FINAL and self._constrained
+            ):
                 yield from scanner.rest(self._answer.append)
-            parts = self._thought if self._section is Section.ANALYSIS else self._answer
+            parts = self._thought if self._section is ReplySection.ANALYSIS else self._answer
             if not (yield from scanner.up_to((_END,), parts.append)):
                 return
             yield from scanner.accept(_END)
-            self.finished, self._section = self._section is Section.FINAL, Section.HEADER
+            self.finished, self._section = self._section is ReplySection.FINAL, ReplySection.HEADER
 
-    def _read_header(self) -> Reading[Section]:
+    def _read_header(self) -> Reading[ReplySection]:
         scanner = self._scanner
         yield from scanner.accept(_NEXT_MESSAGE)
         header = [_CHANNEL] if (yield from scanner.accept(_CHANNEL)) else []
@@ -91,44 +93,44 @@ class HarmonyReader:
             rest = yield from scanner.peek(len(_NEXT_MESSAGE) if scanner.ended else 0)
             if rest and any(each.startswith(rest) for each in (_NEXT_MESSAGE, _CHANNEL, " to=")):
                 yield from scanner.take(len(rest))
-            return Section.FINAL
+            return ReplySection.FINAL
         end = yield from scanner.up_to(self._ends_of_header, header.append)
         yield from scanner.accept(end)
         if end == _TO_FUNCTION:
             self._answer.append(HARMONY.opener)
-            return Section.CALL
+            return ReplySection.CALL
         return _section_after("".join(header))
 
 
-def _section_after(header: str) -> Section:
+def _section_after(header: str) -> ReplySection:
     """The last channel counts, since gpt-oss-20b sometimes starts a header and then starts it again."""
     channel = header.rpartition(_CHANNEL)[2].lstrip()
     if channel.startswith("final"):
-        return Section.FINAL
+        return ReplySection.FINAL
     # A message to one of the model's built-in tools, such as "to=python", is not meant for the user.
     is_for_tool = "to=" in header.replace("to=assistant", "")
-    return Section.ANALYSIS if is_for_tool or channel.startswith("analysis") else Section.COMMENTARY
+    return ReplySection.ANALYSIS if is_for_tool or channel.startswith("analysis") else ReplySection.COMMENTARY
 
 
 @dataclass(frozen=True, slots=True)
 class HarmonyFrame:
     """Writes the Lark rules for the messages around a reply's answer or its call."""
 
-    first: Section
+    first: ReplySection
     may_reason: bool
     special: Mapping[str, int]
 
     def rules(self, answer: str | None, calls: str | None, text_before_calls: bool = False) -> list[str]:
         """`answer` and `calls` are Lark expressions, or None for what the reply may not have."""
-        if self.first is Section.FINAL:
+        if self.first is ReplySection.FINAL:
             return [f"start: {answer}"]
         markup = partial(lark_markup, special=self.special)
         text, text_rule = lark_up_to("MESSAGE", lark_text_without(_END), _END, self.special)
         message = f"{text} {markup(_NEXT_MESSAGE)}"
         lead = {
-            Section.HEADER: f"({markup(CHANNELS.start)} {message})?" if self.may_reason else "",
-            Section.ANALYSIS: f"({markup(CHANNELS.start)})? {message}",
-            Section.COMMENTARY: markup(_END + _NEXT_MESSAGE),
+            ReplySection.HEADER: f"({markup(CHANNELS.start)} {message})?" if self.may_reason else "",
+            ReplySection.ANALYSIS: f"({markup(CHANNELS.start)})? {message}",
+            ReplySection.COMMENTARY: markup(_END + _NEXT_MESSAGE),
         }[self.first]
         endings = []
         if answer is not None:

@@ -8,16 +8,16 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, cast
 
 from shoal.common.errors import RequestError, SetupError, invalid
-from shoal.tokenizer.chat.capabilities import EFFORTS, probe_capabilities
-from shoal.tokenizer.chat.control_tokens import ControlTokens, is_markup
 from shoal.tokenizer.chat.conversation import CheckedConversation, Json, read_conversation, read_tool_policy
-from shoal.tokenizer.chat.layouts import layouts
-from shoal.tokenizer.chat.omissions import OmissionCheck
+from shoal.tokenizer.chat.prompt.capabilities import EFFORTS, probe_capabilities
+from shoal.tokenizer.chat.prompt.control_tokens import ControlTokens, is_markup
+from shoal.tokenizer.chat.prompt.layouts import layouts
+from shoal.tokenizer.chat.prompt.omissions import OmissionCheck
+from shoal.tokenizer.chat.prompt.tool_prompts import choose_tool_prompt
 from shoal.tokenizer.chat.reasoning_formats import CHANNELS, THINK
 from shoal.tokenizer.chat.recognition import recognise_reasoning
-from shoal.tokenizer.chat.reply import ReplySpec
+from shoal.tokenizer.chat.reply.spec import ReplySpec
 from shoal.tokenizer.chat.tool_formats import HARMONY, HERMES, KIMI, LFM2, LLAMA, TOOL_FORMATS, ToolFormat
-from shoal.tokenizer.chat.tool_prompts import choose_tool_prompt
 from shoal.tokenizer.text.windows import TokenLimit, WindowEncoder
 from shoal.v1 import inference_pb2 as pb
 

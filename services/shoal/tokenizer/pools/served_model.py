@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shoal.checkpoint import hub
-from shoal.checkpoint.tokenizer_files import read_chat_template
+from shoal.checkpoint.tokenizer.loading import read_chat_template
 from shoal.common.batcher import Batcher
 from shoal.common.settings import TokenizerSettings
 from shoal.tokenizer.chat.template import ChatTemplate

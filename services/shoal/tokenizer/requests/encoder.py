@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from shoal.common.batcher import Batcher, BatchLimits, Round
 from shoal.common.errors import RequestError, invalid, too_long
-from shoal.tokenizer.chat.reply import ReplySpec
+from shoal.tokenizer.chat.reply.spec import ReplySpec
 from shoal.tokenizer.chat.template import ChatTemplate, Rendered
 from shoal.tokenizer.cost.background import MEDIUM_BYTES, SMALL_BYTES, Background
 from shoal.tokenizer.text.vocabulary import Vocabulary

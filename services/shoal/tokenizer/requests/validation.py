@@ -12,7 +12,7 @@ from shoal.common.constraints import check_constraint
 from shoal.common.errors import invalid, too_long
 from shoal.common.page_hashes import page_size_for
 from shoal.common.settings import MAX_EDIT_PASSES
-from shoal.tokenizer.chat.reply import ReplySpec
+from shoal.tokenizer.chat.reply.spec import ReplySpec
 from shoal.tokenizer.text.vocabulary import Vocabulary
 from shoal.v1 import inference_pb2 as pb
 from shoal.v1.cluster_pb2 import Task

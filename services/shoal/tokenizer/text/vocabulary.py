@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from shoal.checkpoint.model_card import read_card
 from shoal.checkpoint.model_files import open_model
-from shoal.checkpoint.token_bytes import byte_reader
+from shoal.checkpoint.tokenizer.token_bytes import byte_reader
 from shoal.common.errors import SetupError
 from shoal.common.settings import ModelSettings
 

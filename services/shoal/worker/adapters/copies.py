@@ -13,8 +13,8 @@ from functools import partial
 from pathlib import Path
 
 from shoal.checkpoint import hub
-from shoal.checkpoint.lora import ADAPTER_FILES
 from shoal.checkpoint.lora_factors import LoraAdapter
+from shoal.checkpoint.peft.adapter import ADAPTER_FILES
 from shoal.common.errors import SetupError
 from shoal.common.fingerprints import short
 from shoal.process.lifecycle import in_own_thread

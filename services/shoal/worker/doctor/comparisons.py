@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from shoal.checkpoint.lora import RankLimits
+from shoal.checkpoint.peft.adapter import RankLimits
 from shoal.checkpoint.tensors import Tensor
 from shoal.common.settings import WorkerSettings
 from shoal.models.spec import Mlp, ModelSpec

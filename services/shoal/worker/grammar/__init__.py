@@ -3,6 +3,6 @@
 A caller's grammar is untrusted computation. llguidance holds the GIL in most of its calls, and some of its
 work has no limit. So llguidance never runs in the worker: each grammar has a process, which can be killed.
 
-In the worker, `guides.py` serves each request, from a `process.py` in the `pool.py`. Each of those processes
-runs `sandbox.py`: `lark.py` and `matchers.py` compile the grammar, and `positions.py` follows a sequence.
+In the worker, `guides.py` serves each request. It takes the grammar's process (`process.py`) from `pool.py`,
+which asks `fork_server.py` for new ones. The code in `sandbox/` and `schemas/` runs only in those processes.
 """

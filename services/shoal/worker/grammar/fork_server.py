@@ -18,8 +18,8 @@ from typing import NoReturn
 from shoal.common.errors import RequestError
 from shoal.worker.grammar import messages
 from shoal.worker.grammar.forks import COMMAND, FORK, Exit
-from shoal.worker.grammar.sandbox import Sandbox
-from shoal.worker.grammar.vocabulary import GrammarVocabulary
+from shoal.worker.grammar.sandbox.serving import Sandbox
+from shoal.worker.grammar.sandbox.vocabulary import GrammarVocabulary
 
 
 def main(folder: str, vocab_size: str, *stop_ids: str) -> None:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.checkpoint.lora import RankLimits
 from shoal.checkpoint.lora_factors import LoraAdapter, LoraFactors, StackedFactors
+from shoal.checkpoint.peft.adapter import RankLimits
 from shoal.models.adaptable import AdaptableLayers, adaptable_matrices, expert_stacks, head_stacks, layer_name
 from shoal.models.parameters import LinearParameters, Selection
 from shoal.models.spec import ModelSpec

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from shoal.checkpoint.lora import RankLimits
+from shoal.checkpoint.peft.adapter import RankLimits
 from shoal.common.errors import SetupError
 from shoal.common.page_hashes import page_size_for
 from shoal.common.settings import WorkerSettings

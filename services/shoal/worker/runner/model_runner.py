@@ -9,11 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
-from shoal.checkpoint.lora import read_lora
 from shoal.checkpoint.lora_factors import LoraAdapter
 from shoal.checkpoint.model_card import PoolingCard, pooling_card
 from shoal.checkpoint.model_config import describe_difference, read_config_and_spec
 from shoal.checkpoint.model_files import open_model
+from shoal.checkpoint.peft.adapter import read_lora
 from shoal.checkpoint.progress import ReadProgress
 from shoal.checkpoint.tensors import Tensor
 from shoal.checkpoint.weights import Checkpoint, RandomWeights, WeightSource

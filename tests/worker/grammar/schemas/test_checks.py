@@ -8,7 +8,7 @@ from llguidance import LLParserLimits
 
 from shoal.common.errors import Code, RequestError
 from shoal.v1 import inference_pb2 as pb
-from shoal.worker.grammar import matchers
+from shoal.worker.grammar.sandbox import matchers
 from tests.worker.grammar.walking import STOP, allowed_ids, as_lark, as_tag, as_tools, position_after, schema
 
 UNIQUE = {"type": "array", "uniqueItems": True}

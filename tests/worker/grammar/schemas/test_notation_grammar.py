@@ -11,8 +11,8 @@ from scripts.check_chat_template import read_reply
 from shoal.common.errors import RequestError
 from shoal.tokenizer.chat.tool_formats import TOOL_FORMATS
 from shoal.v1 import inference_pb2 as pb
-from shoal.worker.grammar.matchers import compile_constraint
-from shoal.worker.grammar.positions import Position
+from shoal.worker.grammar.sandbox.matchers import compile_constraint
+from shoal.worker.grammar.sandbox.positions import Position
 from tests.tokenizer.chat.format_templates import check_of
 from tests.tokenizer.chat.templates import chat
 

@@ -86,7 +86,7 @@ def report_kernels(cases, libcuda):
 
 
 def _start(device, model, words):
-    from shoal.checkpoint.lora import RankLimits
+    from shoal.checkpoint.peft.adapter import RankLimits
     from shoal.models.declarations import list_parameters
     from shoal.worker.kernels.cache_types import CacheType
     from shoal.worker.kernels.triton.backend import TritonBackend

@@ -27,7 +27,7 @@ _LENIENT_ESCAPES: Json = {"json_allow_general_unicode_escapes": True}
 _WHOLE_SCHEMA = Place("the whole schema", "#")
 
 
-class Check(NamedTuple):
+class DocumentCheck(NamedTuple):
     """What a finished document must pass."""
 
     validator: Validator
@@ -71,11 +71,11 @@ class EmbeddedSchema:
         places = [*schema.left_out, *self._gaps(rewriting)] if schema and rewriting else [_WHOLE_SCHEMA]
         return [f"{self._tool or 'a tool'}: {place}" for place in places]
 
-    def check(self) -> Check | None:
+    def check(self) -> DocumentCheck | None:
         """The check that a finished document needs, or None if the grammar is enough."""
         if self.lenient or not (self._schema and self._rewriting) or self._rewriting.sufficient:
             return None
-        return Check(Validator(self._schema), self._subject)
+        return DocumentCheck(Validator(self._schema), self._subject)
 
     def loosen_until_it_compiles(self) -> bool:
         """Returns success. On failure a lenient schema allows any object, and a strict one is refused."""
@@ -139,12 +139,12 @@ class EmbeddedArguments(EmbeddedSchema):
     def directive(self) -> str:
         return f"%lark {{\n{self._grammar(self._special).text}\n}}"
 
-    def check(self) -> Check | None:
+    def check(self) -> DocumentCheck | None:
         """A strict call is always checked, since a grammar cannot see which type an untyped value gets."""
         if self.lenient or not self._schema:
             return None
         as_json = partial(arguments_as_json, notation=self._notation, types=argument_types(self._document))
-        return Check(Validator(self._schema), self._subject, as_json)
+        return DocumentCheck(Validator(self._schema), self._subject, as_json)
 
     def _compiles_in_some_order(self) -> bool:
         """The schema is tried as JSON too, where llguidance proves that a `oneOf` is only an `anyOf`."""

@@ -12,14 +12,14 @@ from shoal.common.call_syntax.scanner import MalformedError
 from shoal.common.errors import Code, RequestError
 from shoal.worker.grammar.budgets import too_costly_midway
 from shoal.worker.grammar.messages import SCHEMA_MISMATCH
-from shoal.worker.grammar.schemas.embedded import Check
+from shoal.worker.grammar.schemas.embedded import DocumentCheck
 from shoal.worker.grammar.schemas.nodes import Place
 
 
 class DocumentChecker:
     """Checks one sequence's documents. A shallow copy is independent of the original."""
 
-    def __init__(self, checks: Mapping[str, Check]) -> None:
+    def __init__(self, checks: Mapping[str, DocumentCheck]) -> None:
         self._checks = checks  # by the name of the capture
         self._passed = 0  # how many of the matcher's captures have passed; llguidance only appends to them
 

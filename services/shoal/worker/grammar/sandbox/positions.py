@@ -13,10 +13,10 @@ from llguidance import LLMatcher
 from shoal.common.errors import RequestError, invalid
 from shoal.worker.engine.step import Ints
 from shoal.worker.grammar.budgets import failed_midway, too_costly_midway
-from shoal.worker.grammar.checks import DocumentChecker
 from shoal.worker.grammar.messages import NO_PREAMBLE, Preamble
-from shoal.worker.grammar.schemas.embedded import Check
-from shoal.worker.grammar.vocabulary import GrammarVocabulary
+from shoal.worker.grammar.sandbox.checks import DocumentChecker
+from shoal.worker.grammar.sandbox.vocabulary import GrammarVocabulary
+from shoal.worker.grammar.schemas.embedded import DocumentCheck
 
 # llguidance reports every limit with the same stop reason, so only its message tells which one was reached.
 _LEXER_LIMIT = "lexer error"
@@ -28,7 +28,7 @@ class CompiledGrammar:
     start: LLMatcher
     vocabulary: GrammarVocabulary
     names_tokens: bool
-    checks: Mapping[str, Check]  # for the documents that it captures, by the capture's name
+    checks: Mapping[str, DocumentCheck]  # for the documents that it captures, by the capture's name
     unenforced: tuple[str, ...]
 
     @cached_property
@@ -65,7 +65,7 @@ def reason_of(matcher: LLMatcher) -> str:
     return reason.replace("NoExtensionBias", "no token of this model can go on with the grammar")
 
 
-class Reasoning:
+class ReasoningEndWatcher:
     """Watches the visible text for the marker that ends reasoning."""
 
     def __init__(self, vocabulary: GrammarVocabulary, marker: bytes) -> None:
@@ -104,12 +104,12 @@ class Position:
         self._matcher = grammar.start.deep_copy()
         self._checker = DocumentChecker(grammar.checks) if grammar.checks else None
         self._forced: list[int] | None = None
-        self._reasoning: Reasoning | None = None
+        self._reasoning: ReasoningEndWatcher | None = None
         self._undecided: Undecided | None = None
         if preamble.reasoning_end and preamble.reasoning_start:
             self._undecided = Undecided(preamble.reasoning_start.encode())
         elif preamble.reasoning_end:
-            self._reasoning = Reasoning(self._vocabulary, preamble.reasoning_end.encode())
+            self._reasoning = ReasoningEndWatcher(self._vocabulary, preamble.reasoning_end.encode())
 
     def advance(self, tokens: list[int]) -> None:
         self._forced = None if tokens else self._forced
@@ -195,7 +195,7 @@ class Position:
         text, self._undecided = undecided.text + text, None
         if text.startswith(undecided.marker):
             self._matcher = self._grammar.start.deep_copy()  # The old one may have taken part of the marker.
-            self._reasoning = Reasoning(self._vocabulary, self._preamble.reasoning_end.encode())
+            self._reasoning = ReasoningEndWatcher(self._vocabulary, self._preamble.reasoning_end.encode())
             return self._take_in_preamble(token)
         fits = undecided.fits_grammar and self._consume(spelling) == len(spelling)
         if may_open_reasoning := undecided.marker.startswith(text):

@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from shoal.tokenizer.chat.capabilities import TemplateCapabilities
 from shoal.tokenizer.chat.conversation import Json
+from shoal.tokenizer.chat.prompt.capabilities import TemplateCapabilities
 from shoal.tokenizer.chat.tool_formats import HERMES, LISTED, JsonCalls, ToolFormat
 
 

@@ -30,7 +30,7 @@ def fetch(source: str, weights: bool, *, newest: bool = False) -> Path:
         return path
     name, tag, revision = split_source(source)
 
-    from shoal.checkpoint.hub_repository import Repository  # a slow import, which a folder never needs
+    from shoal.checkpoint.hub.repository import Repository  # a slow import, which a folder never needs
 
     repository = Repository(name, weights)
     may_use_cache = not newest or bool(_COMMIT.fullmatch(revision))
@@ -54,7 +54,9 @@ def fetch(source: str, weights: bool, *, newest: bool = False) -> Path:
 
 def fetch_adapter(source: str, *, newest: bool = False) -> Path:
     """The folder of a LoRA adapter. `newest` is as for `fetch`."""
-    from shoal.checkpoint.lora import require_adapter_folder  # It imports numpy, which `fetch` does not need.
+    from shoal.checkpoint.peft.adapter import (
+        require_adapter_folder,  # It imports numpy, which `fetch` does not need.
+    )
 
     if is_gguf(source):
         raise SetupError(f"{source}: an adapter in GGUF is not supported, only one in PEFT's format")
@@ -65,7 +67,7 @@ def fetch_adapter(source: str, *, newest: bool = False) -> Path:
     if tag is not None:
         raise SetupError(f"{source!r} is not a folder, and an adapter on the hub is named NAME[@REVISION]")
 
-    from shoal.checkpoint.hub_repository import Repository
+    from shoal.checkpoint.hub.repository import Repository
 
     may_use_cache = not newest or bool(_COMMIT.fullmatch(revision))
     return Repository(name, weights=True).fetch_adapter(revision, may_use_cache)

@@ -26,8 +26,8 @@ from shoal.common.constraints import (
     parse_structures,
 )
 from shoal.v1 import inference_pb2 as pb
-from shoal.worker.grammar.gbnf import gbnf_to_lark, is_gbnf
-from shoal.worker.grammar.schemas.embedded import Check, EmbeddedArguments, EmbeddedSchema
+from shoal.worker.grammar.sandbox.gbnf import gbnf_to_lark, is_gbnf
+from shoal.worker.grammar.schemas.embedded import DocumentCheck, EmbeddedArguments, EmbeddedSchema
 from shoal.worker.grammar.schemas.nodes import Json
 
 # Strings, comments and regular expressions are matched only so that nothing is found inside them.
@@ -79,9 +79,9 @@ class Lark:
                 text = constraint.ebnf.removeprefix(BOM).replace("\r\n", "\n")
                 self._split_into_pieces(gbnf_to_lark(text) if is_gbnf(text) else text)
 
-    def write(self) -> tuple[str, dict[str, Check]]:
+    def write(self) -> tuple[str, dict[str, DocumentCheck]]:
         """The grammar with its schemas as they now stand, and the checks for its captures, by name."""
-        texts, checks = [], dict[str, Check]()
+        texts, checks = [], dict[str, DocumentCheck]()
         for piece in self._pieces:
             if isinstance(piece, str):
                 texts.append(piece)

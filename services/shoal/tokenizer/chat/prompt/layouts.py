@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import groupby, takewhile
 
-from shoal.tokenizer.chat import call_history
-from shoal.tokenizer.chat.capabilities import INSTRUCTION_ROLES, TemplateCapabilities
 from shoal.tokenizer.chat.conversation import CheckedConversation, Json
+from shoal.tokenizer.chat.prompt import call_history
+from shoal.tokenizer.chat.prompt.capabilities import INSTRUCTION_ROLES, TemplateCapabilities
+from shoal.tokenizer.chat.prompt.tool_prompts import ToolPrompt, ToolResult
 from shoal.tokenizer.chat.tool_formats import NamedCalls
-from shoal.tokenizer.chat.tool_prompts import ToolPrompt, ToolResult
 
 # Nothing but user and assistant messages that take turns, which every chat template is made for.
 _PLAINEST = TemplateCapabilities(

@@ -14,8 +14,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from shoal.checkpoint import kimi_tokenizer, tekken_tokenizer
 from shoal.checkpoint.files import read_bytes, read_json
+from shoal.checkpoint.tokenizer import kimi, tekken
 from shoal.common.errors import SetupError
 
 if TYPE_CHECKING:
@@ -37,8 +37,8 @@ _PATTERNS = (
 _OLDER_FILES = (("vocab.json", "merges.txt"), ("vocab.txt",))  # of BPE, and of WordPiece
 # For each maker's own file, what gives the files that transformers reads.
 _CONVERTERS = {
-    kimi_tokenizer.TIKTOKEN_FILE: kimi_tokenizer.converted_files,
-    tekken_tokenizer.TEKKEN_FILE: tekken_tokenizer.converted_files,
+    kimi.TIKTOKEN_FILE: kimi.converted_files,
+    tekken.TEKKEN_FILE: tekken.converted_files,
 }
 
 

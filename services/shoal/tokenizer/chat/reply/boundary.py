@@ -7,7 +7,7 @@ on the tokens alone, so every attempt at a request finds the same one.
 from collections.abc import Sequence
 
 from shoal.tokenizer.chat.calls.detector import CallDetector
-from shoal.tokenizer.chat.reasoning import ReasoningSplitter
+from shoal.tokenizer.chat.reply.reasoning import ReasoningSplitter
 
 
 class Boundary:

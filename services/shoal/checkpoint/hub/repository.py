@@ -32,13 +32,13 @@ from shoal.checkpoint.gguf.names import (
     part_names,
     refuse_untagged,
 )
-from shoal.checkpoint.lora import ADAPTER_FILES, require_adapter_files
+from shoal.checkpoint.peft.adapter import ADAPTER_FILES, require_adapter_files
 from shoal.checkpoint.sentence_files import INPUT_FILES, MODEL_FILE, MODULES_FILE, has_pooling_module
-from shoal.checkpoint.tokenizer_files import FURTHER_TEMPLATES, has_tokenizer
+from shoal.checkpoint.tokenizer.loading import FURTHER_TEMPLATES, has_tokenizer
 from shoal.common.errors import SetupError
 from shoal.models.families import ENCODERS
 
-log = logging.getLogger("shoal.checkpoint.hub")  # `shoal fetch` shows that module's log.
+log = logging.getLogger(__name__)
 
 # Subfolders, and files that are named "consolidated", hold further copies in other formats.
 _TOKENIZER_FILE = re.compile(r"tokenizer\.json|merges\.txt|tiktoken\.model|tekken\.json")

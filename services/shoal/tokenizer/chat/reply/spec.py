@@ -8,17 +8,17 @@ from shoal.common.call_syntax.notations import TaggedNotation
 from shoal.common.call_syntax.value_types import ArgumentTypes, argument_types
 from shoal.common.constraints import check_size, parse_schema, parse_structures
 from shoal.common.errors import invalid
-from shoal.tokenizer.chat.boundary import Boundary, TriggerDetector
 from shoal.tokenizer.chat.calls.detector import CallDetector
 from shoal.tokenizer.chat.calls.grammar import begun_call_grammar, call_grammar, within_limit
 from shoal.tokenizer.chat.calls.heads import CallHeads
 from shoal.tokenizer.chat.calls.json_reader import JsonCallReader
 from shoal.tokenizer.chat.calls.named_reader import NamedCallReader
 from shoal.tokenizer.chat.conversation import Json, ToolPolicy
-from shoal.tokenizer.chat.harmony import HarmonyFrame, HarmonyReader, Section
-from shoal.tokenizer.chat.reasoning import ReasoningReader, ReasoningSplitter
+from shoal.tokenizer.chat.harmony import HarmonyFrame, HarmonyReader, ReplySection
 from shoal.tokenizer.chat.reasoning_formats import CHANNELS, THINK, ReasoningFormat
-from shoal.tokenizer.chat.reply_parser import CallReader, ReplyParser
+from shoal.tokenizer.chat.reply.boundary import Boundary, TriggerDetector
+from shoal.tokenizer.chat.reply.parser import CallReader, ReplyParser
+from shoal.tokenizer.chat.reply.reasoning import ReasoningReader, ReasoningSplitter
 from shoal.tokenizer.chat.tool_formats import HERMES, JsonCalls, NamedCalls, ToolFormat
 from shoal.v1 import inference_pb2 as pb
 
@@ -153,13 +153,13 @@ class ReplySpec:
         return HarmonyFrame(self._first_section, may_reason, self.special)
 
     @property
-    def _first_section(self) -> Section:
+    def _first_section(self) -> ReplySection:
         """Where a reply in the Harmony format begins. One that does not reason continues a message."""
         if self.in_reasoning:
-            return Section.ANALYSIS
+            return ReplySection.ANALYSIS
         if self.reasons:
-            return Section.HEADER
-        return Section.COMMENTARY if self.policy.required else Section.FINAL
+            return ReplySection.HEADER
+        return ReplySection.COMMENTARY if self.policy.required else ReplySection.FINAL
 
     def _reasoning_reader(self, trims_answer: bool) -> ReasoningSplitter | None:
         if self.reasoning is None:

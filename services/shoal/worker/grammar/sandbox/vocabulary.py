@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 
 from shoal.checkpoint.files import Json
 from shoal.checkpoint.model_files import ModelFiles, open_model
-from shoal.checkpoint.token_bytes import byte_reader
+from shoal.checkpoint.tokenizer.token_bytes import byte_reader
 from shoal.common.errors import Code, RequestError
 from shoal.worker.engine.step import Ints
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from shoal.common.errors import RequestError
-from shoal.tokenizer.chat.call_history import with_numbered_ids
 from shoal.tokenizer.chat.conversation import ROLES, CheckedConversation, Json, PartJoiner
+from shoal.tokenizer.chat.prompt.call_history import with_numbered_ids
 from shoal.tokenizer.chat.recognition import SAMPLE_TOOL_NAME, recognise_tool_format
 from shoal.tokenizer.chat.tool_formats import HARMONY, KIMI, SHORT_ID_LENGTH, ToolFormat
 

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import xxhash
 
-from shoal.checkpoint.lora_config import LoraConfig, Scaling
 from shoal.checkpoint.lora_factors import (
     LoraAdapter,
     LoraFactors,
@@ -16,6 +15,7 @@ from shoal.checkpoint.lora_factors import (
     join_experts,
     unflatten_stack,
 )
+from shoal.checkpoint.peft.config import LoraConfig, Scaling
 from shoal.checkpoint.safetensors_file import FLOAT_DTYPES, StoredTensor, list_tensors
 from shoal.checkpoint.tensors import Tensor, is_finite, widen
 from shoal.common.errors import SetupError

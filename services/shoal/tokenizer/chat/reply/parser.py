@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from shoal.tokenizer.chat.reasoning import ReasoningSplitter
+from shoal.tokenizer.chat.reply.reasoning import ReasoningSplitter
 from shoal.v1 import inference_pb2 as pb
 
 

@@ -11,11 +11,11 @@ from shoal.common.constraints import field_of
 from shoal.common.errors import invalid
 from shoal.v1 import inference_pb2 as pb
 from shoal.worker.grammar import budgets
-from shoal.worker.grammar.ambiguity import is_ambiguous
-from shoal.worker.grammar.lark import Lark, before_schema
 from shoal.worker.grammar.messages import EVERY_SCHEMA
-from shoal.worker.grammar.positions import CompiledGrammar, reason_of
-from shoal.worker.grammar.vocabulary import GrammarVocabulary
+from shoal.worker.grammar.sandbox.ambiguity import is_ambiguous
+from shoal.worker.grammar.sandbox.lark import Lark, before_schema
+from shoal.worker.grammar.sandbox.positions import CompiledGrammar, reason_of
+from shoal.worker.grammar.sandbox.vocabulary import GrammarVocabulary
 
 _REWORDINGS = {
     r"json-schema:///": "",
