@@ -1,31 +1,37 @@
-"""Rewrites the tables at the end of docs/configuration.md from the services' settings."""
+"""Rewrites the tables at the end of docs/configuration.md, in the order of `shoal up --help`."""
 
-from dataclasses import fields
+from dataclasses import Field
 from pathlib import Path
+from typing import Any
 
-from shoal.common.settings import SchedulerSettings, TokenizerSettings, WorkerSettings, flag_name
+from shoal.cli.commands.services import SERVICES, fields_of
+from shoal.cli.commands.up.command import WORKERS_HELP
+from shoal.cli.output.flag_help import MAIN_HEADING, group_flags
+from shoal.common.settings import flag_name
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "configuration.md"
-START = "## Every service\n"
-SERVICES = {"Tokenizer": TokenizerSettings, "Scheduler": SchedulerSettings, "Worker": WorkerSettings}
+WORKERS_ROW = f"| `--workers N` | only `shoal up` | `1` | {WORKERS_HELP} |"
+
+
+def row(setting: Field[Any]) -> str:
+    value = setting.metadata["metavar"] or "\\|".join(setting.metadata.get("choices", ()))
+    default = "" if setting.default is None or setting.default is False else f"`{setting.default}`"
+    flag = f"`{f'{flag_name(setting.name)} {value}'.strip()}`"
+    if setting.default is True:
+        flag, default = f"{flag}, `{flag_name(f'no_{setting.name}')}`", "on"
+    takers = [service for service, kind in SERVICES.items() if setting.name in fields_of(kind)]
+    services = "all" if len(takers) == len(SERVICES) else ", ".join(takers)
+    return f"| {flag} | {services} | {default} | {setting.metadata['help']} |"
 
 
 def page() -> str:
-    common = set.intersection(*({each.name for each in fields(kind)} for kind in SERVICES.values()))
-    tables = {"Every service": [each for each in fields(WorkerSettings) if each.name in common]}
-    tables |= {name: [f for f in fields(kind) if f.name not in common] for name, kind in SERVICES.items()}
+    settings = fields_of(*SERVICES.values())
+    rows = {"workers": WORKERS_ROW} | {name: row(setting) for name, setting in settings.items()}
     lines = []
-    for title, settings in tables.items():
-        lines += [f"## {title}", "", "| Flag | Default | Meaning |", "|---|---|---|"]
-        for each in settings:
-            value = each.metadata["metavar"] or "\\|".join(each.metadata.get("choices", ()))
-            default = "" if each.default is None or each.default is False else f"`{each.default}`"
-            flag = f"`{f'{flag_name(each.name)} {value}'.strip()}`"
-            if each.default is True:
-                flag, default = f"{flag}, `{flag_name(f'no_{each.name}')}`", "on"
-            lines.append(f"| {flag} | {default} | {each.metadata['help']} |")
-        lines.append("")
-    return PAGE.read_text().partition(START)[0] + "\n".join(lines)
+    for heading, names in group_flags("up", rows).items():
+        lines += [f"## {heading}", "", "| Flag | Services | Default | Meaning |", "|---|---|---|---|"]
+        lines += [*(rows[name] for name in names), ""]
+    return PAGE.read_text().partition(f"## {MAIN_HEADING}\n")[0] + "\n".join(lines)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The command as a whole: its start, its variables, and its one-line errors."""
 
+import re
 import socket
 import subprocess
 import sys
@@ -8,8 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from shoal.cli.commands.services import SERVICES
+from shoal.cli.commands.services import SERVICES, fields_of
 from shoal.cli.main import build
+from shoal.cli.output.flag_help import TOPICS
 from shoal.common.settings import flag_name
 from tests.cli.processes import FREE_PORTS, up
 from tests.harness import free_address
@@ -28,6 +30,42 @@ def test_every_setting_is_a_flag_and_a_variable_of_its_service_and_of_up(service
     expected = {(flag_name(each.name), f"SHOAL_{each.name.upper()}") for each in fields(SERVICES[service])}
     for name in (service, "up"):
         assert expected <= {(each.opts[0], each.envvar) for each in build().commands[name].params}
+
+
+def flags_by_heading(help_text):
+    """The sections of a --help that list flags."""
+    sections = re.findall(r"^(\w.*):\n((?:  .*\n)+)", help_text, re.MULTILINE)
+    return {heading: re.findall(r"^  (--[\w-]+)", body, re.MULTILINE) for heading, body in sections}
+
+
+def test_every_setting_stands_under_one_heading():
+    listed = [name for names in TOPICS.values() for name in names]
+    assert sorted(listed) == sorted(fields_of(*SERVICES.values()))
+
+
+@pytest.mark.parametrize(
+    ("command", "main_flags"),
+    [
+        ("up", {"--model", "--draft-model", "--quantize", "--workers", "--http-listen"}),
+        ("worker", {"--model", "--draft-model", "--scheduler"}),
+        ("tokenizer", {"--model", "--api-key", "--scheduler"}),
+        ("scheduler", {"--scheduler-listen", "--state-dir"}),
+    ],
+)
+def test_help_starts_with_the_main_flags_and_lists_every_flag_once(shoal, command, main_flags):
+    sections = flags_by_heading(shoal(command, "--help").stdout)
+    heading, first = next(iter(sections.items()))
+    assert (heading, main_flags <= set(first), len(first) <= 12) == ("Main options", True, True)
+    assert sections.pop("Other options") == ["--help"]
+    listed = [flag for flags in sections.values() for flag in flags]
+    assert sorted(listed) == sorted(each.opts[0] for each in build().commands[command].params)
+
+
+def test_the_manual_lists_flags_as_the_help_of_up_does(shoal):
+    page = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
+    tables = re.findall(r"^## (.*)\n\n((?:\|.*\n)+)", page, re.MULTILINE)
+    documented = [(heading, re.findall(r"^\| `(--[\w-]+)", rows, re.MULTILINE)) for heading, rows in tables]
+    assert documented == list(flags_by_heading(shoal("up", "--help").stdout).items())[:-1]
 
 
 def test_a_flag_beats_its_variable_and_an_empty_variable_is_unset(shoal, monkeypatch):
@@ -76,6 +114,8 @@ def test_every_key_that_is_given_to_up_works(shoal, tiny_model, monkeypatch):
         (["up", "--api-key", "a", "--api-key", ""], "--api-key is empty"),
         (["tokenizer", "--api-key", "two words"], "--api-key: a key is printable"),
         (["tokenizer", "--allowed-origins", "https://a.example/"], "write an origin as"),
+        (["up", "--draft-model", ""], "--draft-model is empty"),
+        (["up", "--draft-quantize", "int8", *FREE_PORTS], "--draft-quantize int8: it needs --draft-model"),
         (["up", "--threads", "0", *FREE_PORTS], "--threads 0"),
         (["tokenizer", "--listen", "0.0.0.0:0"], "needs --api-key or --trust-network"),
         (["fetch", "--model", "/no/such/folder"], "is not a folder"),

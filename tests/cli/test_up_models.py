@@ -1,24 +1,27 @@
 """`shoal up` and `shoal tokenizer` with several models, and the example that uses three."""
 
+import asyncio
 import json
 import runpy
 import shlex
 import shutil
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
 from shoal.cli.commands.up import command as planning
-from shoal.cli.commands.up import local_cluster, placement
+from shoal.cli.commands.up import local_cluster, placement, supervisor
 from shoal.cli.commands.up.measuring import memory_need
 from shoal.cli.commands.up.placement import CardMemory, MemoryNeed
 from shoal.cli.output.terminal import CommandError
 from shoal.client import Admin, replies
+from shoal.common.errors import SetupError
 from shoal.common.settings import WorkerSettings
 from shoal.v1.admin_pb2 import WORKER_STATE_READY, GetClusterResponse
 from shoal.worker.host.card_memory import process_bytes
-from tests.cli.processes import up
+from tests.cli.processes import FREE_PORTS, SHOAL, up
 from tests.cli.test_up import ANY_PORTS, plan
 from tests.embedders import MINILM, MS_MARCO, fetch_embedder, make_embedder
 
@@ -114,6 +117,59 @@ def test_a_models_need_is_its_weights_and_only_a_generators_is_unbounded(tiny_mo
     weights = (tiny_model / "model.safetensors").stat().st_size
     assert generator.least - process_bytes(with_nccl=False) == pytest.approx(weights, rel=0.05)
     assert (generator.most_beyond, embedder.most_beyond > 0) == (None, True)
+
+
+def test_a_drafts_weights_count_in_the_form_in_which_they_load(tiny_model):
+    def need(**flags):
+        return memory_need(WorkerSettings(model=str(tiny_model), **flags)).least
+
+    cuda = process_bytes(with_nccl=False)
+    whole, rounded = need() - cuda, need(quantize="int8") - cuda
+    assert rounded < whole
+    assert need(draft_model=str(tiny_model)) == cuda + 2 * whole
+    assert need(draft_model=str(tiny_model), draft_quantize="int8") == cuda + whole + rounded
+    assert need(draft_model=str(tiny_model), quantize="int8") == cuda + 2 * rounded
+    with pytest.raises(SetupError, match=r"^--draft-model: '/no/such' is not a folder"):
+        need(draft_model="/no/such")
+
+
+@pytest.mark.parametrize("by_variable", [False, True])
+def test_the_draft_is_fetched_first_and_reaches_only_the_first_models_workers(
+    shoal, cards, monkeypatch, by_variable
+):
+    cards(0)
+    flags = ["--draft-model=small", "--draft-quantize=int4"]
+    if by_variable:
+        flags = []
+        monkeypatch.setenv("SHOAL_DRAFT_MODEL", "small")
+        monkeypatch.setenv("SHOAL_DRAFT_QUANTIZE", "int4")
+    clusters, launched = [], []
+    monkeypatch.setattr(supervisor, "run", lambda cluster, _: clusters.append(cluster))
+    result = shoal(
+        "up", "--model=chat", "--model=embed", "--revision=v2", "--device=cpu", *flags, *FREE_PORTS
+    )
+    assert result.returncode == 0
+
+    async def launch(*command, env, **_):
+        names = ("MODEL", "REVISION") + ("DRAFT_MODEL", "DRAFT_QUANTIZE") * (command[-1] == "worker")
+        launched.append((command[-1], *(env[f"SHOAL_{name}"] for name in names)))
+        return mock.Mock(returncode=0, wait=mock.AsyncMock(return_value=0))
+
+    monkeypatch.setattr(asyncio, "create_subprocess_exec", launch)
+    asyncio.run(supervisor._fetch_models(clusters[0]))
+    for worker in clusters[0].workers:
+        asyncio.run(supervisor.Child("worker", worker).run())
+    assert launched == [
+        *(("fetch", "small", ""), ("fetch", "chat", "v2"), ("fetch", "embed", "")),
+        *(("worker", "chat", "v2", "small", "int4"), ("worker", "embed", "", "", "")),
+    ]
+
+
+def test_a_wrong_draft_is_named_before_any_service_starts(tiny_model):
+    command = [*SHOAL, "up", *FREE_PORTS, f"--model={tiny_model}", "--draft-model=/no/such", "--device=cpu"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (1, "", 1)
+    assert result.stderr.startswith("error: --draft-model: '/no/such' is not a folder or a model hub name")
 
 
 def test_up_waits_for_a_worker_wherever_a_moved_name_leads(cards, monkeypatch):

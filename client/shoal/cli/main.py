@@ -14,6 +14,7 @@ from shoal.cli.commands.batch.command import batch
 from shoal.cli.commands.bench import command as bench
 from shoal.cli.commands.up import command as up
 from shoal.cli.commands.up import supervisor_link
+from shoal.cli.output.flag_help import GroupedHelpCommand
 from shoal.cli.output.terminal import CommandError, note
 from shoal.common.errors import SetupError
 
@@ -59,9 +60,9 @@ def _finish_commands(command: Any) -> None:
 
 def build() -> Any:
     app = typer.Typer(callback=_root, no_args_is_help=True, add_completion=False, rich_markup_mode=None)
-    app.command("up")(up.up)
+    app.command("up", cls=GroupedHelpCommand)(up.up)
     for name in services.SERVICES:
-        app.command(name)(services.command(name))
+        app.command(name, cls=GroupedHelpCommand)(services.command(name))
     app.command("inspect")(inspection.inspect_model)
     app.command("doctor")(doctor.doctor)
     for command in (services.fetch, generate.generate, chat.chat, batch, top.top, bench.bench, health.health):

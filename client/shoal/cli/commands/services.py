@@ -103,10 +103,8 @@ def command(name: str) -> Command:
 
 
 def fields_of(*kinds: type[Settings]) -> dict[str, Field[Any]]:
-    """The fields of these settings classes, with the fields that every service has listed last."""
-    every = [field for kind in kinds for field in fields(kind)]
-    every.sort(key=lambda field: field.name in Settings.__dataclass_fields__)
-    return {field.name: field for field in every}
+    """The fields of these settings classes by name. Where several have a field, the last one's counts."""
+    return {field.name: field for kind in kinds for field in fields(kind)}
 
 
 def fetch(

@@ -24,6 +24,9 @@ from shoal.process.cores import usable_cores
 
 S = TypeVar("S", bound=Settings)
 
+WORKERS_HELP = "How many workers each model gets."
+
+# Flags that `shoal up` leaves unset so that it can choose their values, with the help that says how.
 _OWN_DEFAULTS = {
     "scheduler_listen": "Where the scheduler listens for the other services. Unset: a free port.",
     "scheduler": "Where the other services find the scheduler. Unset: where it listens.",
@@ -32,15 +35,12 @@ _OWN_DEFAULTS = {
     "threads": "CPU threads for each worker. Unset: the cores, divided by --workers.",
     "device": "cpu, or cuda:N for all workers. Unset: the GPUs in turn, or else the CPU.",
 }
-# These suit one model, and would refuse or harm another.
+# Flags that describe one model. Applied to another, they would keep it from starting or change its answers.
 _FOR_THE_FIRST_MODEL = (
     *("revision", "block_size", "mask_token_id", "context_length", "tensor_parallel"),
-    *(
-        "diffusion_threshold",
-        "diffusion_edit_threshold",
-        "diffusion_max_edit_passes",
-        "diffusion_synchronous",
-    ),
+    *("draft_model", "draft_quantize"),
+    *("diffusion_threshold", "diffusion_edit_threshold"),
+    *("diffusion_max_edit_passes", "diffusion_synchronous"),
 )
 
 
@@ -117,7 +117,10 @@ def _claim_ports(settings: S, ending: str = "listen", *, listeners: ExitStack, r
 
 
 def _up(workers: int, **values: Any) -> None:
-    """Start a whole cluster on this machine. It takes the flags of all three services."""
+    """Start a whole cluster on this machine. It takes the flags of all three services.
+
+    With several models, a flag that describes one model, such as --draft-model, is for the first.
+    """
     from shoal.cli.commands.up import supervisor
 
     values = services.last_name_for_one_model(services.field_values(values))
@@ -130,7 +133,7 @@ def _up(workers: int, **values: Any) -> None:
 
 
 def _parameters() -> list[inspect.Parameter]:
-    number = Annotated[int, Option(min=1, max=1024, metavar="N", help="How many workers each model gets.")]
+    number = Annotated[int, Option(min=1, max=1024, metavar="N", help=WORKERS_HELP)]
     parameters = [inspect.Parameter("workers", inspect.Parameter.KEYWORD_ONLY, default=1, annotation=number)]
     every = services.fields_of(*services.SERVICES.values())
     every["model"] = services.fields_of(TokenizerSettings)["model"]  # A worker's does not repeat.

@@ -24,10 +24,21 @@ def memory_need(worker: WorkerSettings) -> MemoryNeed:
         report = Inspection(preview, worker).report
         _, spec = read_config_and_spec(preview.files, worker)
     least = report.weight_bytes + report.adapter_bytes + process_bytes(with_nccl=worker.tensor_parallel > 1)
+    least += _draft_weight_bytes(worker)
     if spec.pooling is None:
         return MemoryNeed(least, None)
     context_bytes = report.context_length * sum(group.bytes_per_token for group in report.cache_groups)
     return MemoryNeed(least, _POOLING_STEP_BYTES + _POOLING_CONTEXTS * context_bytes)
+
+
+def _draft_weight_bytes(worker: WorkerSettings) -> int:
+    if not (draft := worker.for_draft()):
+        return 0
+    try:
+        with open_preview(draft.source) as preview:
+            return Inspection(preview, draft).report.weight_bytes
+    except SetupError as error:
+        raise SetupError(f"--draft-model: {error}") from None
 
 
 def _card_memory(card: int) -> CardMemory:

@@ -16,7 +16,7 @@ from shoal.common.settings import WorkerSettings
 class MemoryNeed(NamedTuple):
     """What one worker needs of each of its cards, in bytes."""
 
-    least: int  # for its weights, its adapter slots and CUDA itself
+    least: int  # for its weights, its draft model's, its adapter slots and CUDA itself
     most_beyond: int | None  # all that it can use beyond those; None for a model that generates
 
 

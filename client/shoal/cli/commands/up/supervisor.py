@@ -35,6 +35,7 @@ class Child:
     async def run(self) -> str | None:
         """Runs the process to its end. Returns why it failed, or None if it did not."""
         values = {variable_name(name): value for name, value in asdict(self._settings).items()}
+        # An unset flag gets an empty variable, which hides any value in the supervisor's own environment.
         variables = {name: "" if value is None else str(value) for name, value in values.items()}
         ours, theirs = socket.socketpair()
         with ours, theirs:
@@ -93,10 +94,7 @@ class Supervisor:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
                 asyncio.get_running_loop().add_signal_handler(number, self._on_signal, main)
         cluster = self._cluster
-        for worker in {each.model: each for each in cluster.workers}.values():
-            # In a process of its own, a download leaves no memory behind and can be interrupted.
-            if reason := await Child("fetch", worker).run():
-                raise CommandError(reason)
+        await _fetch_models(cluster)
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(self._supervise(each)) for each in (self._tokenizer, self._scheduler)]
             with suppress(TimeoutError):
@@ -134,6 +132,16 @@ class Supervisor:
                 note(f"restarting the {child.label} in {backoff:g} s: {reason}")
                 await asyncio.sleep(backoff)
                 backoff = min(2 * backoff, MAX_BACKOFF)
+
+
+async def _fetch_models(cluster: LocalCluster) -> None:
+    """Each download runs in a process of its own, so it leaves no memory behind and can be interrupted."""
+    # The draft is the smaller, so it goes first: a mistake in its name shows before the long download.
+    if (draft := cluster.workers[0].for_draft()) and (reason := await Child("fetch", draft).run()):
+        raise CommandError(f"--draft-model: {reason}")
+    for worker in {each.model: each for each in cluster.workers}.values():
+        if reason := await Child("fetch", worker).run():
+            raise CommandError(reason)
 
 
 async def _until(condition: Callable[[], bool]) -> None:
