@@ -28,6 +28,10 @@ from shoal.worker.kernels.triton.weights import DeviceStore, room_for
 
 log = logging.getLogger(__name__)
 
+# A draft model and its target each have a back end, and share torch's allocator. Emptying the allocator for
+# one of them also frees the memory that was set aside for the other's steps, so each must know the other.
+_OPEN_BACKENDS: "weakref.WeakSet[TritonBackend]" = weakref.WeakSet()
+
 
 class TritonBackend:
     overlaps = True
@@ -65,13 +69,14 @@ class TritonBackend:
         )
         self._step_bytes = self._scratch.step  # with what the live executor's adapters add
         self._live_executor: Callable[[], TritonExecutor | None] = lambda: None
+        _OPEN_BACKENDS.add(self)
 
     def compile(self) -> None:
         """Triton compiles each kernel for the model's shapes, as an executor first runs it."""
 
     def free_memory(self) -> int:
-        """Less what the largest step needs beside the weights and the cache."""
-        return max(0, self._device.free_memory() - sum(self._scratch))
+        """Less what the largest step needs beside the weights and the cache, and any other model's steps."""
+        return max(0, self._device.free_memory() - sum(self._scratch) - self._step_bytes_of_other_models())
 
     def adapter_bytes(self, room: AdapterRoom[Any]) -> int:
         """The slots, and what steps and graphs need for them. Only the matrices' sizes are read."""
@@ -112,7 +117,7 @@ class TritonBackend:
         self._device.trim()
         if self._live_executor():
             try:
-                self._device.set_aside(self._step_bytes)
+                self._device.set_aside(self._step_bytes + self._step_bytes_of_other_models())
             except torch.OutOfMemoryError:
                 log.warning(
                     "%s has less memory left than was planned, so a large step may run out of it;"
@@ -122,6 +127,13 @@ class TritonBackend:
 
     def named_ranges(self) -> AbstractContextManager[None]:
         return nullcontext()  # CUDA reports each kernel by name, those in graphs too.
+
+    def _step_bytes_of_other_models(self) -> int:
+        return sum(
+            other._step_bytes
+            for other in _OPEN_BACKENDS
+            if other is not self and other._device.place == self._device.place and other._live_executor()
+        )
 
     def _adapter_scratch(self, room: AdapterRoom[Any] | None) -> Scratch:
         graphs = self._options.graphs

@@ -15,11 +15,14 @@ _MARKED_ROWS = 256
 
 
 class Progress:
+    # Tuning, or weights of a new form, may compile for minutes between two operations. Triton has one
+    # listener for the whole process, so the count is shared by all the models in it.
+    _compilations = 0
+
     def __init__(self, place: torch.device) -> None:
         self._ticks = 0
         self._reached = torch.zeros(1, dtype=torch.int32, pin_memory=place.type != "cpu")
         self._reached_on_host = self._reached.numpy()
-        # Tuning, or weights of a new form, may compile for minutes between two operations.
         triton.knobs.compilation.listener = self._count_compilation
 
     def tick(self) -> None:
@@ -33,10 +36,11 @@ class Progress:
 
     def value(self) -> object:
         """Any thread may ask."""
-        return self._ticks, int(self._reached_on_host[0])
+        return self._ticks, self._compilations, int(self._reached_on_host[0])
 
-    def _count_compilation(self, **_: object) -> None:
-        self.tick()
+    @classmethod
+    def _count_compilation(cls, **_: object) -> None:
+        cls._compilations += 1
 
 
 @kernel

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 Choice = TypeVar("Choice")
 Timer = Callable[[Callable[[], object]], float]  # gives the seconds that the card spends on some work
 
-BUDGET_SECONDS = 90  # for a worker's whole life. Nearly all of it goes to compiling.
+BUDGET_SECONDS = 90  # for each model, over a worker's whole life. Nearly all of it goes to compiling.
 _FILE = "tuned.txt"
 # Of the largest result. Two orders of summing differ by a few roundings to 16 bits, and a fault by far more.
 _TOLERANCE = 2.0**-5

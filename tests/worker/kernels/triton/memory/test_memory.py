@@ -97,6 +97,18 @@ def test_steps_of_any_sizes_in_any_order_fit_what_is_set_aside(card_of, no_margi
     assert card.allocator.large_segments == segments
 
 
+@pytest.mark.parametrize("target_vocabulary", [512, 49_152])
+def test_two_models_on_one_card_both_keep_room_for_their_steps(card_of, no_margin, target_vocabulary):
+    """With the small vocabulary, the first model's steps are the larger ones."""
+    card = card_of(L4)
+    draft = card.open(whole("smollm2-360m", 2, vocab_size=49_152), kv_cache_tokens=4096)
+    target = card.open(whole("llama-8b", 2, vocab_size=target_vocabulary, intermediate_size=2048))
+    segments = card.allocator.large_segments
+    for runner in (draft, target, draft, target):
+        run_step(runner, [runner.max_step_tokens], every_logit=True)
+    assert card.allocator.large_segments == segments
+
+
 def test_a_step_has_room_to_shrink_the_highest_ranks(card_of, no_margin):
     card, settings = card_of(H100), {"kv_cache_tokens": 4096, "adapter_slots": 1, "max_adapter_rank": 1024}
     runner = card.open(

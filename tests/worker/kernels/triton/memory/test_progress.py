@@ -58,15 +58,15 @@ def test_a_small_step_spends_no_launch_on_marks(card_of):
 
 
 @pytest.mark.slow
-def test_each_compiled_kernel_is_progress():
+def test_each_compiled_kernel_is_progress_for_every_model():
     program = """
 import torch, triton
 from triton.backends.compiler import GPUTarget
 from shoal.worker.kernels.triton.progress import Progress, _mark
-progress = Progress(torch.device("cpu"))
-before = progress.value()
+first, second = Progress(torch.device("cpu")), Progress(torch.device("cpu"))
+before = first.value(), second.value()
 source = triton.compiler.ASTSource(_mark, {"reached": "*i32", "layer": "i32"})
 triton.compile(source, GPUTarget("cuda", 90, 32))
-assert progress.value() != before
+assert first.value() != before[0] and second.value() != before[1]
 """
     subprocess.run([sys.executable, "-c", program], env=os.environ | {"TRITON_INTERPRET": "0"}, check=True)
