@@ -3,15 +3,20 @@ import re
 import shlex
 import subprocess
 import sys
+from itertools import combinations
 from pathlib import Path
 
 import pytest
 
 from scripts.generate_flag_tables import PAGE, page
 from shoal.common.errors import Code
+from shoal.common.settings import WorkerSettings
 
 ROOT = Path(__file__).parent.parent
 README = (ROOT / "README.md").read_text()
+PAGES = (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+# A checkpoint's folder, a prefix of model names, and two of llama.cpp's folders.
+NOT_SHOALS = {"additional_chat_templates/", "anthropic/", "conversion/", "src/models/"}
 
 
 @pytest.mark.parametrize(
@@ -31,6 +36,12 @@ def test_the_readmes_commands_run(real_cluster, line, monkeypatch):
     monkeypatch.setenv("SHOAL_ADDRESS", real_cluster.address)
     monkeypatch.setenv("SHOAL_ADMIN_ADDRESS", real_cluster.admin_address)
     assert subprocess.check_output([sys.executable, "-m", "shoal.cli", *shlex.split(line)]).strip()
+
+
+def test_a_worker_takes_the_flags_of_the_readmes_better_model():
+    [line] = re.findall(r'^make run ARGS="(.*)"', README, re.MULTILINE)
+    flags = {name.replace("-", "_"): value for name, value in re.findall(r"--(\S+) (\S+)", line)}
+    assert WorkerSettings(**flags).model != WorkerSettings().model
 
 
 def test_the_flag_tables_are_current():
@@ -79,13 +90,44 @@ def test_the_readme_lists_every_page():
 
 
 def test_links_between_pages_lead_somewhere():
-    for path in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+    for path in PAGES:
         for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", path.read_text()):
             linked = path.parent / target if target else path
             assert linked.exists(), f"{path.name} links to {target}"
             if anchor:
                 titles = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
                 assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in titles]
+
+
+def source_paths(page_text):
+    """The Python files and folders that a page names, and the modules of `python -m`, as paths."""
+    files = re.findall(r"(?<![\w./-])[\w/-]+\.py\b", page_text)
+    folders = re.findall(r"`((?:\w+/)+)`", page_text)
+    modules = re.findall(r"-m\s+(benchmarks[\w.]*\w)", page_text)
+    return {*files, *folders, *(module.replace(".", "/") for module in modules)}
+
+
+def test_a_source_path_is_found_however_it_is_named():
+    text = "`engine/loop.py` in `worker/`: run `python -m benchmarks.gpu` or python scripts/make_venv.py."
+    assert source_paths(text) == {"engine/loop.py", "worker/", "benchmarks/gpu", "scripts/make_venv.py"}
+
+
+def test_every_source_path_that_a_page_names_exists():
+    """A page may leave out the first folders of a path, so a name need only match the end of one."""
+    trees = "benchmarks", "client", "deploy", "docs", "examples", "protos", "scripts", "services", "tests"
+    ends = {
+        "/".join(file.relative_to(ROOT).parts[start:stop])
+        for tree in trees
+        for file in (ROOT / tree).rglob("*")
+        for start, stop in combinations(range(len(file.relative_to(ROOT).parts) + 1), 2)
+    }
+    missing = [
+        f"{path.name}: {name}"
+        for path in PAGES
+        for name in sorted(source_paths(path.read_text()) - NOT_SHOALS)
+        if not ({name.rstrip("/"), f"{name}.py"} & ends or "NAME" in name)
+    ]
+    assert missing == []
 
 
 def test_compose_passes_on_every_variable_that_its_table_lists():
