@@ -17,7 +17,7 @@ from shoal.models.parameters import Shape
 class EncodedTensor:
     name: str  # as the files have it
     dtype: str  # the encoding, with every option that changes its meaning. It is part of the fingerprint.
-    format: str  # its short name, for people
+    format: str  # the short name that `shoal inspect` and the log show
     shape: Shape  # once decoded
     sources: tuple[StoredTensor, ...]
     # Takes each source's values, and raises ValueError if they are damaged. Ranks get it through pickle.

@@ -28,6 +28,20 @@ def open_regular(path: Path) -> Iterator[BinaryIO]:
         raise SetupError(f"cannot read {path}: {error.strerror}") from None
 
 
+@contextmanager
+def faults_in(path: Path) -> Iterator[None]:
+    """Turns a ValueError about the contents of a file or a folder into a SetupError that names the place."""
+    try:
+        yield
+    except ValueError as error:
+        raise SetupError(f"{path}: {error}") from None
+
+
+def in_one_line(error: Exception) -> str:
+    """A library's message, cut down to fit in a SetupError."""
+    return " ".join(str(error).split())[:300]
+
+
 def read_bytes(path: Path) -> bytes:
     with open_regular(path) as file:
         if (size := os.fstat(file.fileno()).st_size) > _LARGEST_TEXT:
@@ -36,7 +50,7 @@ def read_bytes(path: Path) -> bytes:
 
 
 def read_text(path: Path) -> str:
-    """Of a JSON file. It may be UTF-16 or have a byte order mark, as editors on Windows save it."""
+    """The text of a JSON file. It may be UTF-16 or have a byte order mark, as editors on Windows save it."""
     contents = read_bytes(path)
     try:
         return contents.decode(json.detect_encoding(contents))

@@ -12,7 +12,7 @@ from shoal.checkpoint.quantization.tensors import combine_quantized
 from shoal.checkpoint.safetensors_file import StoredTensor, list_tensors
 from shoal.checkpoint.sentence_files import SentenceFiles, has_pooling_module, read_sentence_files
 from shoal.checkpoint.stacked_experts import unstack_experts
-from shoal.checkpoint.tokenizer import loading as tokenizer_files
+from shoal.checkpoint.tokenizer import loading
 from shoal.common.errors import SetupError
 from shoal.models.spec import ModelSpec
 
@@ -41,43 +41,39 @@ class ModelFolder:
         return read_sentence_files(self._folder)
 
     def has_tokenizer(self) -> bool:
-        return tokenizer_files.has_tokenizer(self._folder)
+        return loading.has_tokenizer(self._folder)
 
     def tokenizer_config(self) -> Json:
         return read_json(self._folder / "tokenizer_config.json", optional=True)
 
     def token_lists(self) -> Json:
-        if tokenizer_files.needs_converting(self._folder):
+        if loading.needs_converting(self._folder):
             return dict(json.loads(self.tokenizer_json()))
         return read_json(self._folder / "tokenizer.json")
 
     def tokenizer_json(self) -> str:
-        if tokenizer_files.needs_converting(self._folder):
-            return tokenizer_files.converted(self._folder)
+        if loading.needs_converting(self._folder):
+            return loading.converted_tokenizer_json(self._folder)
         return read_text(self._folder / "tokenizer.json")
 
     def chat_templates(self) -> object:
-        """Wherever they are: saving a tokenizer again moves them out of its config."""
+        """Looks in each place where templates may be, since saving a tokenizer again moves them to files."""
         files = {"default": self._folder / "chat_template.jinja"}
-        files |= {
-            path.stem: path for path in self._folder.glob(f"{tokenizer_files.FURTHER_TEMPLATES}/*.jinja")
-        }
-        if texts := {
-            name: read_bytes(path).decode(errors="replace") for name, path in files.items() if path.exists()
-        }:
-            return texts
+        files |= {path.stem: path for path in self._folder.glob(f"{loading.FURTHER_TEMPLATES}/*.jinja")}
+        if present := {name: path for name, path in files.items() if path.exists()}:
+            return {name: read_bytes(path).decode(errors="replace") for name, path in present.items()}
         in_config = self.tokenizer_config().get("chat_template")
-        match in_config or tokenizer_files.processor_template(self._folder):
+        match in_config or loading.processor_template(self._folder):
             case list(named):
                 return {each.get("name"): each.get("template") for each in named if isinstance(each, dict)}
             case template:
                 return template and {"default": template}
 
     def load_tokenizer(self) -> "PreTrainedTokenizerBase":
-        return tokenizer_files.load_tokenizer(self._folder)
+        return loading.load_tokenizer(self._folder)
 
     def has_weights(self) -> bool:
-        """In any format, even one that is refused."""
+        """Whether the folder has weights in any format, even one that is refused."""
         return any(any(self._folder.glob(pattern)) for pattern in ("*.safetensors", "*.gguf", *_PICKLES))
 
     def weight_files(self) -> list[Path]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import xxhash
 
+from shoal.checkpoint.files import faults_in
 from shoal.checkpoint.model_config import read_config_and_spec
 from shoal.checkpoint.model_files import ModelFiles, open_model
 from shoal.common.diffusion_blocks import DiffusionBlocks
@@ -82,10 +83,8 @@ def pooling_card(files: ModelFiles, config: ModelConfig, spec: ModelSpec) -> Poo
     if spec.pooling is None:
         return None
     described, is_reranker = files.sentence_files(), spec.pooling.head is not None
-    try:
+    with faults_in(files.config_path.parent):
         sigmoid = is_reranker and _has_sigmoid(config, described.activation)
-    except ValueError as error:
-        raise SetupError(f"{files.config_path.parent}: {error}") from None
     return PoolingCard(
         is_reranker=is_reranker,
         dimensions=spec.output_size,

@@ -3,6 +3,7 @@
 from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
 
+from shoal.checkpoint.files import faults_in
 from shoal.checkpoint.model_files import ModelFiles, open_model
 from shoal.checkpoint.quantization.config import read_quantization
 from shoal.common.errors import SetupError
@@ -20,7 +21,7 @@ def read_spec(path: Path, settings: ModelSettings | None = None) -> ModelSpec:
 def read_config_and_spec(files: ModelFiles, settings: ModelSettings | None) -> tuple[ModelConfig, ModelSpec]:
     flags = {"block_size": settings.block_size, "mask_token_id": settings.mask_token_id} if settings else {}
     flags = {key: value for key, value in flags.items() if value is not None}
-    try:
+    with faults_in(files.config_path):
         config = ModelConfig(files.config(diffusion="block_size" in flags)).text_model().with_values(**flags)
         pools = files.has_pooling_module()
         family = _find_encoder(config) or _find_decoder(config, pools)
@@ -34,8 +35,6 @@ def read_config_and_spec(files: ModelFiles, settings: ModelSettings | None) -> t
         if pools or spec.pooling:
             spec = _as_pooling_model(spec, files)
         spec = replace(spec, identity=identity_text(spec, config))
-    except ValueError as error:
-        raise SetupError(f"{files.config_path}: {error}") from None
     if flags and not spec.blocks:
         flag = "--block-size" if "block_size" in flags else "--mask-token-id"
         raise SetupError(f"{flag} is for block-diffusion models, and this one is autoregressive")
@@ -63,7 +62,7 @@ def describe_difference(new: object, old: object, name: str = "") -> str | None:
 
 
 def _as_pooling_model(spec: ModelSpec, files: ModelFiles) -> ModelSpec:
-    """With the pooling and the longest input that sentence-transformers would give it."""
+    """The spec, with the pooling and the longest input that sentence-transformers would give the model."""
     if spec.blocks:
         raise ValueError("a block-diffusion model is not supported as an embedder")
     described = files.sentence_files()

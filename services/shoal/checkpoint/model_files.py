@@ -39,12 +39,18 @@ class ModelFiles(Protocol):
         """tokenizer_config.json, or an empty object."""
 
     def token_lists(self) -> Json:
-        """At least `model.vocab` and `added_tokens` of tokenizer.json, which is quicker for GGUF."""
+        """`model.vocab` and `added_tokens` of tokenizer.json.
+
+        For GGUF, these are much quicker than the whole.
+        """
 
     def tokenizer_json(self) -> str: ...
 
     def chat_templates(self) -> object:
-        """By name, to be compared with another checkpoint's. False if there are none."""
+        """The templates by name, to be compared with another checkpoint's.
+
+        A false value if there are none.
+        """
 
     def load_tokenizer(self) -> "PreTrainedTokenizerBase": ...
 
@@ -54,7 +60,7 @@ class ModelFiles(Protocol):
         """The same model, with its matrices the way round that these files have them."""
 
     def tensors(self, spec: ModelSpec, progress: ReadProgress) -> dict[str, StoredTensor | EncodedTensor]:
-        """By the names that the stored spec gives its parameters. No values are read."""
+        """Where each parameter is stored, by its name in the stored spec. No values are read."""
 
 
 def open_model(path: Path) -> ModelFiles:

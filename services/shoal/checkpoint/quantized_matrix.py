@@ -97,7 +97,7 @@ class QuantizedMatrix:
         return replace(self, codes=self.codes[rows], scales=self.scales.take_rows(rows), offsets=offsets)
 
     def take_columns(self, start: int, stop: int) -> "QuantizedMatrix":
-        """The same weights exactly, wherever the cut falls."""
+        """A run of the columns, without any rounding, even where the cut falls inside a group."""
         size = self.group_size
         if self.input_groups is None and (start % size == 0 or start // size == (stop - 1) // size):
             first, end, input_groups = start // size, -(-stop // size), None

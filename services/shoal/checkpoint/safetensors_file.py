@@ -25,7 +25,8 @@ FLOAT_DTYPES = {"BF16": BFLOAT16, "F16": FLOAT16, "F32": FLOAT32}
 _CODE_DTYPES = {"U8": "u1", "I8": "i1", "I32": "i4", "I64": "i8", "F8_E4M3": "u1", "F8_E8M0": "u1"}
 DTYPES = FLOAT_DTYPES | {name: np.dtype(code) for name, code in _CODE_DTYPES.items()}
 _LARGEST_HEADER = 100_000_000  # the format's own limit
-_BLOCK = 1 << 18  # values. So few are still in the processor's cache when they are hashed and checked.
+# In values. A block of this size is still in the processor's cache when it is hashed and checked.
+_BLOCK = 1 << 18
 _DISK_PAGE = 4096
 
 

@@ -4,12 +4,11 @@ modules.json lists the steps from a text to its vector, and each step may have a
 would make that library's answer differ from Shoal's is refused by name.
 """
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from shoal.checkpoint.files import is_file_name, read_json, read_json_value
+from shoal.checkpoint.files import faults_in, is_file_name, read_json, read_json_value
 from shoal.common.errors import SetupError
 from shoal.common.pooling import PoolingMode
 from shoal.models.config import ModelConfig
@@ -53,7 +52,7 @@ def read_sentence_files(folder: Path) -> SentenceFiles:
     if not (modules := _modules(folder)):  # The library then ignores its other files too.
         return SentenceFiles()
     kinds, subfolders = [kind for kind, _ in modules], dict(modules)
-    with _refusals(folder / MODULES_FILE):
+    with faults_in(folder / MODULES_FILE):
         if others := [kind for kind in kinds if kind not in _MODULE_LISTS[-1]]:
             raise ValueError(f"the module {others[0]} is not supported, only {', '.join(_MODULE_LISTS[-1])}")
         if kinds not in _MODULE_LISTS:
@@ -64,19 +63,19 @@ def read_sentence_files(folder: Path) -> SentenceFiles:
             )
     mode, pools_prompt = None, True
     if "Pooling" in subfolders:
-        with _refusals(path := folder / subfolders["Pooling"] / "config.json"):
+        with faults_in(path := folder / subfolders["Pooling"] / "config.json"):
             pooling = read_json(path)
             mode, pools_prompt = _mode(pooling), bool(pooling.get("include_prompt", True))
     if subfolder := subfolders.get("Normalize", ""):
-        with _refusals(path := folder / subfolder / "config.json"):
+        with faults_in(path := folder / subfolder / "config.json"):
             names = dict.fromkeys(("module_input_name", "module_output_name"), "sentence_embedding")
             ModelConfig(read_json(path, optional=True)).require(**names)
     path = next((folder / name for name in INPUT_FILES if (folder / name).exists()), folder / INPUT_FILES[0])
-    with _refusals(path):
+    with faults_in(path):
         inputs = ModelConfig(read_json(path, optional=True))
         longest_input = _longest_input(inputs)
         _require_plain_text(inputs)
-    with _refusals(path := folder / MODEL_FILE):
+    with faults_in(path := folder / MODEL_FILE):
         model = ModelConfig(read_json(path, optional=True))
         model.require(model_type="SentenceTransformer" if mode else "CrossEncoder")
         model.refuse("truncate_dim")
@@ -142,11 +141,3 @@ def _prompts(model: ModelConfig) -> dict[str, str]:
     if (default := model.get("default_prompt_name")) not in (None, *prompts):
         raise ValueError(f"default_prompt_name {default!r} is not one of the prompts")
     return prompts
-
-
-@contextmanager
-def _refusals(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise SetupError(f"{path}: {error}") from None

@@ -13,10 +13,10 @@ from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
+from shoal.checkpoint.files import faults_in
 from shoal.checkpoint.quantization.config import find_schemes
 from shoal.checkpoint.quantization.scheme import ALL, Scheme
 from shoal.checkpoint.safetensors_file import DTYPES, RearrangedTensor, StoredTensor
-from shoal.common.errors import SetupError
 from shoal.models.spec import Mixture, ModelSpec
 
 _STACK = re.compile(r"(?P<experts>.+\.experts)\.(?P<matrix>gate_up_proj|down_proj)(?P<suffix>.*)")
@@ -47,13 +47,11 @@ def unstack_experts(
     }
     unstacked = dict(stored)
     schemes = cache(partial(find_schemes, folder))  # Only stacks with scales in blocks need the config.
-    try:
+    with faults_in(folder):
         for prefix, stacks in layers.items():
             if mixture := mixtures.get(spec.names.canonical(prefix)):  # not so in a layer that is unused
                 _refuse_shared_scales(stacks, mixture, schemes)
                 unstacked |= {f"{prefix}.{name}": each for name, each in _slices(stacks, mixture, spec)}
-    except ValueError as error:
-        raise SetupError(f"{folder}: {error}") from None
     return unstacked
 
 

@@ -40,11 +40,11 @@ class WeightSizes(Protocol):
 
     @property
     def size(self) -> int:
-        """In bytes, once loaded."""
+        """The bytes that the weights take once they are loaded."""
 
     @property
     def quantized_sizes(self) -> Mapping[str, int]:
-        """The same for each parameter that is quantized, by name."""
+        """The bytes that each quantized parameter takes once it is loaded, by name."""
 
 
 class WeightSource(TensorReader, WeightSizes, Protocol):
@@ -52,7 +52,7 @@ class WeightSource(TensorReader, WeightSizes, Protocol):
 
     @property
     def stamp(self) -> object:
-        """Weights of one model whose stamps are equal have one fingerprint. It costs no reading."""
+        """A cheap sign of change: weights of one model whose stamps are equal have the same fingerprint."""
 
     def read_cut(self, name: str, cut: Cut) -> Weight: ...
 
@@ -60,7 +60,7 @@ class WeightSource(TensorReader, WeightSizes, Protocol):
         """One process's part of the work behind a fingerprint."""
 
     def fingerprint(self, digests: Mapping[str, bytes] | None = None) -> str:
-        """Of the config and the tensors. Refuses a NaN or an infinity.
+        """A hash of the config and the tensors. Refuses a NaN or an infinity.
 
         A tensor that has been read whole counts as it was read.
         """
@@ -93,7 +93,8 @@ class Checkpoint:
 
         self.spec = spec
         self._tensors = {name: found[name] for name in shapes}
-        self._hashed = [sorted(shapes)]  # the tensors behind each 32 digits; see common/fingerprints.py
+        # Each list of tensors gives 32 digits of the fingerprint; see common/fingerprints.py.
+        self._hashed = [sorted(shapes)]
         if head and not self._equal(head, found[embedding]):
             self.spec, self._tensors[head_name] = replace(spec, tied_embeddings=False), head
             self._hashed.insert(0, sorted(self._tensors))
@@ -120,7 +121,7 @@ class Checkpoint:
         return tensor
 
     def read_cut(self, name: str, cut: Cut) -> Weight:
-        """Its values are checked later, by the process that digests the whole tensor."""
+        """One rank's part of a tensor. The process that digests the whole tensor checks the values later."""
         return self._tensors[name].read(lambda _: self.progress.advance(), cut)
 
     def digests(self, part: int, parts: int) -> dict[str, bytes]:
@@ -152,7 +153,10 @@ class Checkpoint:
         return digest.value()
 
     def _equal(self, first: StoredTensor | EncodedTensor, second: StoredTensor | EncodedTensor) -> bool:
-        """In their values, whatever their types. It reads only as far as the first difference."""
+        """Whether two tensors have equal values, whatever their types.
+
+        Reading stops at the first difference.
+        """
         if first is second:
             return True
         if isinstance(first, EncodedTensor) or isinstance(second, EncodedTensor):
@@ -178,7 +182,7 @@ class CheckpointHeaders(Checkpoint):
 
 
 class _Digest:
-    """Hashes a tensor block by block. Every value passes here, so this is also where values are checked."""
+    """Hashes a tensor block by block, and refuses a NaN or an infinity on the way."""
 
     def __init__(self, tensor: StoredTensor | EncodedTensor, progress: ReadProgress) -> None:
         self._tensor, self._progress, self._hash = tensor, progress, xxhash.xxh3_128()
@@ -195,7 +199,7 @@ class _Digest:
 
 
 class RandomWeights:
-    """The same on every worker, and scaled so that activations stay in a normal range."""
+    """Seeded weights: the same on every worker, and scaled to keep activations in a normal range."""
 
     is_quantized, format = False, "random"
 
@@ -229,7 +233,7 @@ class RandomWeights:
 
 @lru_cache(16)
 def _level_pairs(inputs: int, dtype: np.dtype[Any]) -> Tensor:
-    """For each two bytes, their two random weights as one integer."""
+    """A table from two random bytes to their two weights, which are packed in one integer."""
     levels = (np.linspace(-1, 1, 256) * math.sqrt(3 / inputs)).astype(np.float32)
     stored = (levels.view(np.uint32) >> 16 if dtype == BFLOAT16 else levels).astype(dtype)
     return stored[np.arange(1 << 16, dtype=np.uint16).view(np.uint8)].view(f"u{2 * dtype.itemsize}")

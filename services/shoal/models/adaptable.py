@@ -29,7 +29,7 @@ _EXPERT_LAYER = re.compile(r"(?P<experts>.+)\.(?P<number>0|[1-9][0-9]{0,8})(?P<p
 
 
 def adaptable_matrices(weights: ModelWeights[Matrix, Vector]) -> list[Matrix]:
-    """The routers, and those that `project` or `project_up` gets. Their order is the same in every format."""
+    """The routers, and the matrices that `project` or `project_up` gets, in one order for every format."""
     found = [weights.head, *(matrix for layer in weights.layers for matrix in _of_layer(layer))]
     return [*found, weights.layer_inputs.projection] if weights.layer_inputs else found
 
@@ -62,7 +62,7 @@ def expert_stacks(weights: ModelWeights[Matrix, Vector]) -> Iterator[list[Matrix
 
 
 def head_stacks(weights: ModelWeights[Matrix, Vector]) -> Iterator[Matrix]:
-    """Those that `project_heads` gets: the two halves of each latent attention's kv_b_proj."""
+    """The matrices that `project_heads` gets: the two halves of each latent attention's kv_b_proj."""
     for layer in weights.layers:
         if isinstance(layer.mixer, LatentWeights):
             yield from (layer.mixer.queries_to_latent, layer.mixer.latent_to_values)
@@ -76,7 +76,7 @@ def layer_name(weight: Parameter) -> str:
 class ExpertStack:
     """The same matrix of each of a layer's routed experts. In transformers 5, that is one parameter."""
 
-    name: str  # that parameter's
+    name: str  # of that parameter
     count: int
     parts: tuple[Parameter, ...]  # of the first expert: its gates and its ups, or its down
     interleaved: bool  # whether that parameter has each gate's row beside its up's
@@ -121,7 +121,7 @@ class AdaptableLayers:
             name = f"{module}.{_GATES_AND_UPS if is_gated else _DOWNS}"
             self.expert_stacks[name] = ExpertStack(name, len(experts), parts, names.interleaved_experts)
         # Gemma 4 has been saved with K and V for the layers that read another layer's cache too.
-        self._idle = tuple(
+        self._unread = tuple(
             f"{names.layers}.{at}.{name}."
             for at, attention in spec.attentions.items()
             for name in names.qkv[1:]
@@ -136,7 +136,7 @@ class AdaptableLayers:
     def is_unused(self, tensor_name: str) -> bool:
         """Whether an adapter's tensor belongs to a part that cannot affect the text."""
         is_other_tower = not _OTHER_TOWERS.isdisjoint(tensor_name.split(".")[:2])
-        return is_other_tower or self.canonical(tensor_name).startswith(self._idle)
+        return is_other_tower or self.canonical(tensor_name).startswith(self._unread)
 
     def stacks_of(self, module: str) -> list[ExpertStack]:
         """The parameters of a module that holds a layer's routed experts. Any other module has none."""

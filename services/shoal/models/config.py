@@ -1,4 +1,4 @@
-"""Checked access to the fields of config.json. A bad field raises a ValueError that names it."""
+"""Checked access to the fields of config.json, or of another config. A ValueError names any bad field."""
 
 import math
 from collections.abc import Mapping
@@ -25,7 +25,7 @@ class ModelConfig:
         return ModelConfig({**self._fields, **self.nested("text_config"), **outer})
 
     def text_model_type(self, meanings: Mapping[str, T], default: str) -> T:
-        """For a multimodal family that may hold one of several text models."""
+        """The meaning of the text model's type, in a multimodal family that may hold one of several."""
         return _meaning(
             "text_config's model_type", self.nested("text_config").get("model_type", default), meanings
         )
@@ -105,13 +105,13 @@ class ModelConfig:
         return value
 
     def refuse(self, *keys: str) -> None:
-        """For options that would change the model's answers, and that Shoal does not implement."""
+        """Raises if one of these options is on. They would change the answers, and are not implemented."""
         for key in keys:
             if self.flag(key):
                 raise ValueError(f"{key} is not supported")
 
     def require(self, **implemented: object) -> None:
-        """For options of which Shoal implements one value. Each must have that value, or be absent."""
+        """Raises unless each option is absent, or has the one value that Shoal implements."""
         for key, value in implemented.items():
             if self.get(key, value) != value:
                 raise ValueError(f"{key} {self.get(key)!r} is not supported; only {value!r} is")

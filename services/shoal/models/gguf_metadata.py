@@ -58,7 +58,7 @@ class GgufMetadata:
         return any(name.split(".", 2)[-1] in names for name in self.shapes)
 
     def take_rope_tensor(self, name: str) -> list[float] | None:
-        """One that is never taken is refused."""
+        """The tensor's values, or None. `refuse_unread` refuses a rope tensor that was never taken."""
         return self._rope_tensors.pop(name, None)
 
     def get(self, key: str, default: Any = None) -> Any:
@@ -74,7 +74,7 @@ class GgufMetadata:
         return self._alone(key).number(self._prefix + key, default)
 
     def layer_count(self) -> int:
-        """Without the layers after the last, with which some models guess further tokens."""
+        """The number of layers, without the extra ones that some models have for multi-token prediction."""
         stored = self.count("block_count", most=_MOST_LAYERS)
         return stored - self.count("nextn_predict_layers", 0, most=stored - 1)
 
@@ -88,7 +88,7 @@ class GgufMetadata:
         return values[:count]
 
     def require(self, key: str, only: object) -> None:
-        """For a key that may be absent, and of which Shoal implements one value."""
+        """Raises unless the key is absent, or has the one value that Shoal implements."""
         if self.get(key, only) != only:
             raise ValueError(f"{self._prefix}{key} must be {only}: no other value is supported")
 
@@ -151,7 +151,7 @@ class GgufMetadata:
         }
 
     def sigmoid_expert_fields(self) -> Fields:
-        """Of experts that are routed as DeepSeek V3's are. Some families rename these fields."""
+        """The fields of experts that are routed as DeepSeek V3's are. Some families rename them."""
         fields, shared = self.expert_fields(), self.count("expert_shared_count", 0)
         self.require("expert_gating_func", _SIGMOID)
         self.require("expert_shared_feed_forward_length", shared * fields["moe_intermediate_size"])

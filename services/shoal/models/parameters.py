@@ -55,9 +55,9 @@ class Parameter:
 class Role(Enum):
     """What a matrix is for, which decides how coarsely it may be rounded."""
 
-    QKV = auto()  # Its last part ends in V.
+    QKV = auto()  # The last of the matrix's rows are V's.
     TABLE = auto()  # embeddings, or the head
-    UNROUNDED = auto()  # a small matrix that steers much, such as a router
+    UNROUNDED = auto()  # a small matrix in which rounding would do much harm, such as a router
     OTHER = auto()
 
 

@@ -29,7 +29,7 @@ def rms_norm(config: ModelConfig) -> Norm:
 
 
 def attention(config: ModelConfig, bias: bool = False, partial_rope: bool = False) -> Attention:
-    """With rope, and without a window. `bias` gives a bias to Q, K, V and the output."""
+    """Attention with rope, and without a window. `bias` gives a bias to Q, K, V and the output."""
     heads = config.count("num_attention_heads")
     head_size = config.count("head_dim", config.count("hidden_size") // heads or None)
     if head_size % 2:
@@ -77,13 +77,13 @@ def windows(config: ModelConfig, usual: Iterable[bool] | None = None) -> list[in
 
 
 def mlp(config: ModelConfig, bias: bool = False) -> Mlp:
-    """A gated one."""
+    """A gated MLP."""
     activation = config.choice("hidden_act", ACTIVATIONS, "silu")
     return Mlp(size=config.count("intermediate_size"), activation=activation, bias=bias)
 
 
 def mixture(config: ModelConfig) -> Mixture:
-    """With a softmax router, and no shared expert."""
+    """A mixture of experts with a softmax router, and no shared expert."""
     config.choice("hidden_act", SILU_ONLY, "silu")
     return Mixture(
         count=config.count("num_experts", config.get("num_local_experts")),
@@ -94,7 +94,7 @@ def mixture(config: ModelConfig) -> Mixture:
 
 
 def feed_forwards(config: ModelConfig, experts: Mixture) -> list[Mlp | Mixture]:
-    """Each layer's: the experts, except in the layers that the config keeps dense."""
+    """Each layer's feed-forward part: the experts, except in the layers that the config keeps dense."""
     dense_layers = config.layer_numbers("mlp_only_layers")
     first, step = config.count("first_k_dense_replace", 0), config.count("decoder_sparse_step", 1)
     return [

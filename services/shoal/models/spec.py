@@ -111,7 +111,7 @@ class Attention:
 
     @property
     def value_size(self) -> int:
-        """Of what a head attends to."""
+        """The size of the vectors whose weighted sum is a head's output."""
         return self.latent.rank if self.latent else self.head_size
 
 
@@ -144,7 +144,7 @@ class DeltaNet:
 
     @property
     def channels(self) -> int:
-        """Of the convolution: Q, K and V."""
+        """The convolution's channels, which are those of Q, K and V."""
         return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
 
 
@@ -291,12 +291,12 @@ class ModelSpec:
 
     @property
     def attentions(self) -> dict[int, Attention]:
-        """By the layer's number."""
+        """The mixers of this kind, by their layer's number."""
         return {at: each.mixer for at, each in enumerate(self.layers) if isinstance(each.mixer, Attention)}
 
     @property
     def recurrent(self) -> dict[int, Recurrent]:
-        """By the layer's number."""
+        """The mixers of this kind, by their layer's number."""
         return {
             at: each.mixer for at, each in enumerate(self.layers) if not isinstance(each.mixer, Attention)
         }

@@ -77,11 +77,15 @@ class TensorNames:
     old_endings: tuple[tuple[str, str], ...] = ()  # the same for the ends of names
 
     def without_head(self) -> "TensorNames":
-        """Also for a decoder that was saved without its head, and so without the prefix "model."."""
+        """These names, with aliases for a decoder that was saved without its head and its prefix "model."."""
         if not self.embedding.startswith("model."):
             return self
         text_model = ("language_model.model.", "model."), ("language_model.", "model.")
         return replace(self, aliases=(*text_model, *self.aliases, ("model.", "model."), ("", "model.")))
+
+    def is_transposed(self, name: str) -> bool:
+        """Whether the matrix of this name is stored as [inputs, outputs]."""
+        return self.transposed and name.startswith(f"{self.layers}.")
 
     def canonical(self, stored_name: str) -> str:
         for stored, meant in self.old_endings:

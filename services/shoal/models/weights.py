@@ -105,7 +105,7 @@ class MixtureWeights(Generic[Matrix, Vector]):
 
 @dataclass(frozen=True, kw_only=True)
 class BranchNorms(Generic[Vector]):
-    """Of a mixture that has `own_norms`."""
+    """The further norms of a mixture that has `own_norms`."""
 
     router_input: NormWeights[Vector]
     experts_input: NormWeights[Vector]

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from shoal.common.errors import RequestError
 from shoal.tokenizer.chat.reply.spec import ReplySpec
-from shoal.tokenizer.chat.tool_formats import HERMES, LISTED
+from shoal.tokenizer.chat.tool_formats import HERMES, HERMES_LIST
 from shoal.v1 import inference_pb2 as pb
 from tests.tokenizer.chat.templates import CITY, DEEPSEEK, LLAMA, QWEN, TOOLS, chat, chat_template, tokenizer
 from tests.worker.grammar.walking import Walker, schema
@@ -112,11 +112,11 @@ def form_in(tool_format, **choice) -> ReplySpec:
     return replace(reply, tool_format=tool_format).with_tools(reply.policy)
 
 
-IN_A_LIST = LISTED.write_all((name, json.loads(arguments)) for name, arguments in BOTH)
+IN_A_LIST = HERMES_LIST.write_all((name, json.loads(arguments)) for name, arguments in BOTH)
 ON_LINES = IN_A_LIST.replace("[{", "[\n{").replace("}, {", "},\n  {").replace("}]", "}\n]")
 
 
-@pytest.mark.parametrize("tool_format", [HERMES, LISTED], ids=["hermes", "listed"])
+@pytest.mark.parametrize("tool_format", [HERMES, HERMES_LIST], ids=["hermes", "listed"])
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
@@ -135,15 +135,15 @@ def test_a_free_model_may_list_its_calls(tool_format, text, expected):
 
 
 async def test_the_grammar_of_listed_calls(walker_for):
-    one, none = LISTED.write("time", {}), "<tool_call>[]</tool_call>"
+    one, none = HERMES_LIST.write("time", {}), "<tool_call>[]</tool_call>"
     replies = {"Hi", none, one, f"Well. {one}", IN_A_LIST, ON_LINES, TIME, one + one}
     for choice, expected in [
         ({"mode": REQUIRED}, {one, IN_A_LIST, ON_LINES}),
         ({"max_calls": 1, "names": ["time"]}, {"Hi", none, one, f"Well. {one}"}),
     ]:
-        reply = form_in(LISTED, **choice)
+        reply = form_in(HERMES_LIST, **choice)
         assert {text for text in replies if await walker_for("").accepts(reply.constraint, text)} == expected
-    assert read(form_in(LISTED, mode=REQUIRED), ON_LINES) == Read("", "", BOTH, True)
+    assert read(form_in(HERMES_LIST, mode=REQUIRED), ON_LINES) == Read("", "", BOTH, True)
 
 
 def test_enforced_arguments_stream_and_a_cut_call_does_not_count():
@@ -251,7 +251,7 @@ class TestTheGrammarOfAToolChoice:
         weather, time = (BARE_WEATHER, f"<|python_tag|>{BARE_TIME}") if template == LLAMA else (WEATHER, TIME)
         two = f"{time}\n{weather}"
         if not template:
-            weather, time = (LISTED.write(name, json.loads(arguments)) for name, arguments in BOTH)
+            weather, time = (HERMES_LIST.write(name, json.loads(arguments)) for name, arguments in BOTH)
             two = IN_A_LIST
         replies = {"text": "{ 1 < 2", "weather": weather, "time": time, "two": two}
         replies["invalid"] = weather.replace("city", "town")

@@ -7,7 +7,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from shoal.common.errors import Code, RequestError
-from shoal.tokenizer.chat.prompt.control_tokens import is_markup
+from shoal.tokenizer.chat.prompt.control_tokens import is_reply_marker
 from shoal.tokenizer.chat.template import ChatTemplate
 from shoal.v1 import inference_pb2 as pb
 from tests.tokenizer.chat.templates import (
@@ -101,7 +101,7 @@ def test_earlier_reasoning_may_mention_a_call_but_cannot_end_itself():
 def test_the_markup_of_each_family_is_told_from_its_turn_markers():
     markup = "<|python_tag|> [TOOL_CALLS] [ARGS] [THINK] <|tool_calls_section_begin|> <arg_key> <tool_call|>"
     turns = "<|eot_id|> <|eom_id|> [TOOL_RESULTS] [INST] <|tool|> <|observation|> <|call|> <|tool_response>"
-    assert list(filter(is_markup, f"{markup} {turns}".split())) == markup.split()
+    assert list(filter(is_reply_marker, f"{markup} {turns}".split())) == markup.split()
 
 
 def test_keeping_text_as_text_adds_no_sentencepiece_space():

@@ -13,8 +13,8 @@ from shoal.common.constraints import TOOLS_HEADER
 from shoal.common.errors import Code, RequestError
 from shoal.v1 import inference_pb2 as pb
 from shoal.worker.grammar.messages import Preamble
-from shoal.worker.grammar.sandbox.matchers import compile_constraint
-from shoal.worker.grammar.sandbox.positions import CompiledGrammar, Position
+from shoal.worker.grammar.sandbox.matchers import CompiledGrammar, compile_constraint
+from shoal.worker.grammar.sandbox.positions import Position
 from shoal.worker.grammar.sandbox.vocabulary import GrammarVocabulary
 
 STOP, OTHER_STOP = 2, 0

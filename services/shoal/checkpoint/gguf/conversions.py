@@ -105,7 +105,7 @@ def _decode(kind: str, stored: Tensor) -> Weight:
 
 
 def _take_columns(weight: Weight, order: NDArray[np.int32]) -> Weight:
-    """The same weights exactly. Where groups move whole, their scales move with them."""
+    """Reorders the columns without any rounding. Where groups move whole, their scales move with them."""
     if not isinstance(weight, QuantizedMatrix):
         return weight.take(order, 1)
     codes, size = weight.codes.take(order, 1), weight.group_size

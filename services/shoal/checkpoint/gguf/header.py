@@ -20,10 +20,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from shoal.checkpoint.files import open_regular
+from shoal.checkpoint.files import faults_in, open_regular
 from shoal.checkpoint.gguf.block_types import BLOCK_TYPES, FLOAT_TYPES, TYPE_NAMES
 from shoal.checkpoint.safetensors_file import FLOAT_DTYPES, StoredTensor
-from shoal.common.errors import SetupError
 from shoal.models.parameters import Shape
 
 if TYPE_CHECKING:
@@ -66,21 +65,19 @@ class GgufTensor:
 
 
 @dataclass(frozen=True)
-class Header:
+class GgufHeader:
     metadata: dict[str, Any]  # An array is a `Strings`, or a numpy array.
     tensors: dict[str, GgufTensor]
 
 
-def read_header(path: Path) -> Header:
+def read_header(path: Path) -> GgufHeader:
     with open_regular(path) as file:
         return parse_header(path, file, os.fstat(file.fileno()).st_size)
 
 
-def parse_header(path: Path, file: "SupportsRead[bytes]", file_size: int) -> Header:
-    try:
+def parse_header(path: Path, file: "SupportsRead[bytes]", file_size: int) -> GgufHeader:
+    with faults_in(path):
         return _Parser(path, file, file_size).header()
-    except ValueError as error:
-        raise SetupError(f"{path}: {error}") from None
 
 
 class _Parser:
@@ -91,7 +88,7 @@ class _Parser:
         self._data, self._at = bytearray(file.read(_READ_AHEAD)), 0
         self._place = "its first bytes"  # what is being read, for messages
 
-    def header(self) -> Header:
+    def header(self) -> GgufHeader:
         self._check_format()
         tensor_count, key_count = self._integer(8), self._integer(8)
         if max(tensor_count, key_count) > _MOST_ENTRIES:
@@ -116,7 +113,7 @@ class _Parser:
             for name, (shape, number, offset) in entries.items()
         }
         self._check_places([each.stored for each in tensors.values()], alignment)
-        return Header(metadata, tensors)
+        return GgufHeader(metadata, tensors)
 
     def _check_format(self) -> None:
         if self._data.startswith(b"version h"):

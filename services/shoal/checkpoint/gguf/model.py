@@ -1,8 +1,6 @@
 """A GGUF model, whole or split, in the terms of the files that transformers would save for it."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,8 +8,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from shoal.checkpoint.encoded_tensor import EncodedTensor
-from shoal.checkpoint.files import Json
-from shoal.checkpoint.gguf.header import GgufTensor, Header, Strings, read_header
+from shoal.checkpoint.files import Json, faults_in, in_one_line
+from shoal.checkpoint.gguf.header import GgufHeader, GgufTensor, Strings, read_header
 from shoal.checkpoint.gguf.names import part_names
 from shoal.checkpoint.gguf.tensors import as_stored, find_parameters
 from shoal.checkpoint.gguf.tokenizer import describe_tokenizer
@@ -43,7 +41,7 @@ class GgufModel:
         self.config_path = self._parts[0]
 
     def config(self, diffusion: bool) -> Json:
-        with self._refusals():
+        with faults_in(self.config_path):
             tokens = self._metadata.get("tokenizer.ggml.tokens")
             shapes = {name: tensor.shape for name, tensor in self._tensors.items()}
             count = tokens.count if isinstance(tokens, Strings) else None
@@ -53,7 +51,7 @@ class GgufModel:
 
     def generation_config(self) -> Json:
         config: Json = {}
-        with self._refusals():
+        with faults_in(self.config_path):
             for key, name in _SAMPLING.items():
                 if (value := self._metadata.get(f"general.sampling.{key}")) is not None:
                     if type(value) not in (int, float):
@@ -81,21 +79,21 @@ class GgufModel:
         return has_vocabulary(self._metadata)
 
     def tokenizer_config(self) -> Json:
-        with self._refusals():
+        with faults_in(self.config_path):
             ids = {name: self._vocabulary.token_id(role) for role, name in _TOKEN_ROLES.items()}
             return {name: self._vocabulary.spelling(each) for name, each in ids.items() if each is not None}
 
     def token_lists(self) -> Json:
-        with self._refusals():
+        with faults_in(self.config_path):
             added = [{"content": token, "id": number} for token, number in self._vocabulary.added.items()]
             return {"model": {"vocab": self._vocabulary.ordinary()}, "added_tokens": added}
 
     def tokenizer_json(self) -> str:
-        with self._refusals():
+        with faults_in(self.config_path):
             return json.dumps(describe_tokenizer(self._vocabulary))
 
     def chat_templates(self) -> dict[str, str]:
-        with self._refusals():
+        with faults_in(self.config_path):
             return chat_templates(self._metadata)
 
     def load_tokenizer(self) -> "PreTrainedTokenizerBase":
@@ -107,8 +105,9 @@ class GgufModel:
             backend = Tokenizer.from_str(text)
             tokenizer = TokenizersBackend(tokenizer_object=backend, **roles)  # type: ignore[no-untyped-call]
         except Exception as error:  # tokenizers raises nothing narrower
-            reason = " ".join(str(error).split())[:300]
-            raise SetupError(f"cannot load the tokenizer in {self.config_path}: {reason}") from None
+            raise SetupError(
+                f"cannot load the tokenizer in {self.config_path}: {in_one_line(error)}"
+            ) from None
         tokenizer.chat_template = templates if templates.keys() - {"default"} else templates.get("default")
         return tokenizer
 
@@ -116,23 +115,23 @@ class GgufModel:
         return self._parts
 
     def stored_spec(self, spec: ModelSpec) -> ModelSpec:
-        with self._refusals():
+        with faults_in(self.config_path):
             return as_stored(spec, self._tensors)
 
     def tensors(self, spec: ModelSpec, progress: ReadProgress) -> dict[str, StoredTensor | EncodedTensor]:
-        with self._refusals():
+        with faults_in(self.config_path):
             architecture = self._architecture()
-            # Some models have layers after their last, which guess further tokens. No answer depends on them.
+            # Some models have extra layers for multi-token prediction. No answer depends on those layers.
             extra = self._metadata.get(f"{self._metadata['general.architecture']}.nextn_predict_layers")
-            guessing = range(min(extra, len(self._tensors)) if type(extra) is int else 0)
-            skipped = (*ROPE_TENSORS, *(f"blk.{len(spec.layers) + at}." for at in guessing))
+            extra_layers = range(min(extra, len(self._tensors)) if type(extra) is int else 0)
+            skipped = (*ROPE_TENSORS, *(f"blk.{len(spec.layers) + at}." for at in extra_layers))
             tensors = {name: each for name, each in self._tensors.items() if not name.startswith(skipped)}
             progress.advance()
             return find_parameters(tensors, spec, architecture)
 
     @cached_property
-    def _headers(self) -> list[Header]:
-        headers: list[Header] = []
+    def _headers(self) -> list[GgufHeader]:
+        headers: list[GgufHeader] = []
         for number, path in enumerate(self._parts):
             headers.append(read_header(path))
             claimed = [headers[-1].metadata.get(*each) for each in (("split.no", 0), ("split.count", 1))]
@@ -179,10 +178,3 @@ class GgufModel:
         if tensor.type != "F32" or len(tensor.shape) != 1 or tensor.shape[0] > _MOST_ROPE_PAIRS:
             raise ValueError(f"the tensor {name} must be a short row of F32")
         return list(tensor.stored.read(lambda _: None).tolist())
-
-    @contextmanager
-    def _refusals(self) -> Iterator[None]:
-        try:
-            yield
-        except ValueError as error:
-            raise SetupError(f"{self.config_path}: {error}") from None

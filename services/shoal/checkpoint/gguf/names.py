@@ -64,7 +64,7 @@ def matching(models: dict[str, str], tag: str) -> list[str]:
 
 
 def refuse_untagged(owner: str, files: Iterable[str]) -> None:
-    """For a repository or a folder that lacks a model's other files. It returns if there is no GGUF model."""
+    """Raises SetupError, with the tags to choose from, if a repository or a folder has GGUF models."""
     if models := list_models(files):
         raise SetupError(f"{owner} has GGUF models; name one as {owner}:TAG, with one of: {_choices(models)}")
 

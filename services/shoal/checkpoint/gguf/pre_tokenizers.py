@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
-class PreTokenizer:
+class TokenizerRules:
     splits: tuple[str, ...]  # regular expressions. Each cuts the pieces that the one before it left.
     normalizes: bool = False  # whether the text is put in Unicode's form NFC first
     ignores_merges: bool = False  # whether a word that is a token stays whole, whatever the merges would do
@@ -61,47 +61,47 @@ _DEEPSEEK_V3 = (
 
 _QWEN_STOPS = ("<|endoftext|>", "<|im_end|>")
 _LLAMA3_STOPS = ("<|end_of_text|>", "<|eom_id|>", "<|eot_id|>")
-_FOR_LLAMA3 = PreTokenizer((_LLAMA3,), ignores_merges=True, adds_bos=True, stop_tokens=_LLAMA3_STOPS)
-_FOR_BAILING = PreTokenizer((_BAILING,))
-_FOR_TEKKEN = PreTokenizer((_TEKKEN,), ignores_merges=True, adds_bos=True)
+_FOR_LLAMA3 = TokenizerRules((_LLAMA3,), ignores_merges=True, adds_bos=True, stop_tokens=_LLAMA3_STOPS)
+_FOR_BAILING = TokenizerRules((_BAILING,))
+_FOR_TEKKEN = TokenizerRules((_TEKKEN,), ignores_merges=True, adds_bos=True)
 
 PRE_TOKENIZERS = {
     "bailingmoe": _FOR_BAILING,
     "bailingmoe2": _FOR_BAILING,
-    "dbrx": PreTokenizer((_LLAMA3,)),
-    "deepseek-coder": PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _DEEPSEEK_IDEOGRAPHS, r"\p{N}")),
-    "deepseek-llm": PreTokenizer(
+    "dbrx": TokenizerRules((_LLAMA3,)),
+    "deepseek-coder": TokenizerRules((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _DEEPSEEK_IDEOGRAPHS, r"\p{N}")),
+    "deepseek-llm": TokenizerRules(
         (r"[\r\n]", _DEEPSEEK_LETTERS, _DEEPSEEK_PUNCTUATION, r"\s+$", _DEEPSEEK_IDEOGRAPHS, r"\p{N}+")
     ),
-    "deepseek-r1-qwen": PreTokenizer((_QWEN2,), normalizes=True),
-    "deepseek-v3": PreTokenizer(_DEEPSEEK_V3),
-    "glm4": PreTokenizer(
+    "deepseek-r1-qwen": TokenizerRules((_QWEN2,), normalizes=True),
+    "deepseek-v3": TokenizerRules(_DEEPSEEK_V3),
+    "glm4": TokenizerRules(
         (_LLAMA3,), ignores_merges=True, stop_tokens=("<|endoftext|>", "<|user|>", "<|observation|>")
     ),
-    "gpt-2": PreTokenizer((_GPT2,), lists_last_tokens=True),
+    "gpt-2": TokenizerRules((_GPT2,), lists_last_tokens=True),
     # In gpt-oss, <|end|> ends one message, and the answer goes on with the next.
-    "gpt-4o": PreTokenizer(
+    "gpt-4o": TokenizerRules(
         (_GPT4O,), ignores_merges=True, stop_tokens=("<|endoftext|>", "<|return|>", "<|call|>")
     ),
-    "kimi-k2": PreTokenizer((_KIMI,), ignores_merges=True, stop_tokens=("[EOS]", "<|im_end|>")),
+    "kimi-k2": TokenizerRules((_KIMI,), ignores_merges=True, stop_tokens=("[EOS]", "<|im_end|>")),
     "lfm2": replace(_FOR_LLAMA3, stop_tokens=("<|im_end|>",)),
     "llama-bpe": _FOR_LLAMA3,
     "llama-v3": _FOR_LLAMA3,
     "llama3": _FOR_LLAMA3,
     "pixtral": _FOR_TEKKEN,
-    "qwen2": PreTokenizer((_QWEN2,), normalizes=True, stop_tokens=_QWEN_STOPS),
-    "qwen35": PreTokenizer((_QWEN35,), normalizes=True, stop_tokens=_QWEN_STOPS),
-    "smaug-bpe": PreTokenizer((_LLAMA3,)),  # SmolLM3's files have this name too.
-    "smollm": PreTokenizer((r"\p{N}", _GPT2)),
+    "qwen2": TokenizerRules((_QWEN2,), normalizes=True, stop_tokens=_QWEN_STOPS),
+    "qwen35": TokenizerRules((_QWEN35,), normalizes=True, stop_tokens=_QWEN_STOPS),
+    "smaug-bpe": TokenizerRules((_LLAMA3,)),  # SmolLM3's files have this name too.
+    "smollm": TokenizerRules((r"\p{N}", _GPT2)),
     "tekken": _FOR_TEKKEN,
 }
 
 # SentencePiece cuts no words. The stop tokens are Gemma's.
-SENTENCEPIECE = PreTokenizer(
+SENTENCEPIECE = TokenizerRules(
     (), adds_bos=True, stop_tokens=("<eos>", "<end_of_turn>"), lists_last_tokens=True, adds_space=True
 )
-# By architecture, where they differ from that.
-SENTENCEPIECES = {
+# The SentencePiece tokenizers that differ from those rules, by architecture.
+SENTENCEPIECE_VARIANTS = {
     # Google's own files leave out what llama.cpp's converter says of this tokenizer.
     "gemma3": replace(SENTENCEPIECE, adds_space=False, special_tokens=("<start_of_turn>", "<end_of_turn>")),
     "gemma4": replace(
@@ -121,5 +121,5 @@ SENTENCEPIECES = {
         space_eating_tokens=r"</s>|<\|(?!endoftext\|).+",
     ),
 }
-# By architecture. Phi borrows the tokenizers of Llama 2, GPT-4 and GPT-4o, and ends a turn in its own way.
+# Further stop tokens, by architecture. Phi borrows other makers' tokenizers, and ends a turn in its own way.
 OWN_STOP_TOKENS = {"phi3": ("<|endoftext|>", "<|end|>", "<|im_end|>")}

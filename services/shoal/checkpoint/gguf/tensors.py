@@ -39,17 +39,17 @@ def as_stored(spec: ModelSpec, tensors: dict[str, GgufTensor]) -> ModelSpec:
 def find_parameters(
     tensors: dict[str, GgufTensor], spec: ModelSpec, architecture: GgufArchitecture
 ) -> dict[str, StoredTensor | EncodedTensor]:
-    """By the names that the spec gives them. Every tensor must be used. A fault is a ValueError."""
+    """The model's parameters, by their names in the spec. A missing or unused tensor is a ValueError."""
     finder = _Finder(tensors, spec, architecture)
     found = dict(zip(list_parameters(spec), map(finder.find, finder.declared.values()), strict=True))
     # Gemma 4's publisher saves K and V for the layers that read another layer's cache too.
-    idle = tuple(
+    unread = tuple(
         f"blk.{at}.{stem}."
         for at, attention in spec.attentions.items()
         for stem in ("attn_k", "attn_v", "attn_k_norm")
         if not attention.has_cache
     )
-    if unused := [name for name in tensors if name not in finder.used and not name.startswith(idle)]:
+    if unused := [name for name in tensors if name not in finder.used and not name.startswith(unread)]:
         raise ValueError(
             f"the tensor {min(unused)} is not supported: the model's architecture has no use for it"
         )

@@ -12,15 +12,15 @@ import numpy as np
 from shoal.checkpoint.files import Json
 from shoal.checkpoint.gguf.vocabulary import PREFIX, SPACE, GgufVocabulary, TokenType
 
-_LONGEST_PIECE = (
-    512  # characters. SentencePiece trains no longer token, and the search for merges is quadratic.
-)
+# In characters. SentencePiece trains no longer token, and the search for a token's merges is quadratic.
+_LONGEST_PIECE = 512
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
 
 
 def describe_tokenizer(vocabulary: GgufVocabulary) -> Json:
     parts = _sentencepiece(vocabulary) if vocabulary.is_sentencepiece else _byte_level(vocabulary)
-    # The library normalizes such a token as it does a text, so a space that is put first would spoil it.
+    # An added token with spaces matches only if it is normalized, as a text is. Where the normalizer also
+    # prepends a space, the token would get that space too, and so would no longer match.
     matches_spaces = vocabulary.is_sentencepiece and not vocabulary.adds_space
     eats_spaces = vocabulary.rules.space_eating_tokens
     added = [

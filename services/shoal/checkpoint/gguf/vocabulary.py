@@ -11,8 +11,8 @@ from shoal.checkpoint.gguf.pre_tokenizers import (
     OWN_STOP_TOKENS,
     PRE_TOKENIZERS,
     SENTENCEPIECE,
-    SENTENCEPIECES,
-    PreTokenizer,
+    SENTENCEPIECE_VARIANTS,
+    TokenizerRules,
 )
 
 PREFIX = "tokenizer.ggml."
@@ -36,8 +36,8 @@ class GgufVocabulary:
         self._metadata, self._architecture = metadata, str(metadata.get("general.architecture"))
         self.is_sentencepiece = self._choice("model", {"gpt2": False, "llama": True, "gemma4": True})
         self.has_scores = metadata[f"{PREFIX}model"] == "llama"  # The others list their merges.
-        self.rules: PreTokenizer = (
-            SENTENCEPIECES.get(self._architecture, SENTENCEPIECE)
+        self.rules: TokenizerRules = (
+            SENTENCEPIECE_VARIANTS.get(self._architecture, SENTENCEPIECE)
             if self.is_sentencepiece
             else self._choice("pre", PRE_TOKENIZERS)
         )
@@ -58,7 +58,7 @@ class GgufVocabulary:
 
     @cached_property
     def ids(self) -> dict[str, int]:
-        """Of every token, except those that the converter made up for the spare rows of the embedding."""
+        """Each token's id, except for tokens that the converter made up for the embedding's spare rows."""
         ids = dict(zip(self.tokens, range(len(self.tokens)), strict=True))
         if len(ids) < len(self.tokens):
             twice = next(token for number, token in enumerate(self.tokens) if ids[token] != number)
@@ -146,7 +146,7 @@ def has_vocabulary(metadata: dict[str, Any]) -> bool:
 
 
 def chat_templates(metadata: dict[str, Any]) -> dict[str, str]:
-    """By name, such as "default" and "tool_use"."""
+    """The file's chat templates by name, such as "default" and "tool_use"."""
     templates = {}
     for key, template in metadata.items():
         if key == _TEMPLATE or key.startswith(f"{_TEMPLATE}."):

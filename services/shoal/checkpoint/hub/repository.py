@@ -22,7 +22,7 @@ from huggingface_hub import (
     try_to_load_from_cache,
 )
 
-from shoal.checkpoint.files import read_json, weight_files
+from shoal.checkpoint.files import in_one_line, read_json, weight_files
 from shoal.checkpoint.gguf.header_copy import copy_header
 from shoal.checkpoint.gguf.names import (
     choose_model,
@@ -103,7 +103,7 @@ class Repository:
         return True
 
     def download(self, revision: str, update_ref: bool) -> Path:
-        """With `update_ref`, the cache's own branch or tag of that name moves to the commit."""
+        """Returns the snapshot. With `update_ref`, the cache's own branch or tag moves to its commit."""
 
         def choose(files: list[str]) -> list[str]:
             needed = _WEIGHT_FILE if self._weights else _TOKENIZER_FILE
@@ -236,7 +236,7 @@ class Repository:
             return f"{self._name} is neither a folder nor a model on the hub (a private one needs HF_TOKEN)"
         if isinstance(error, errors.RevisionNotFoundError):
             return f"{self._name} has no commit, tag or branch {revision!r} on the hub"
-        reason = " ".join(str(error).split())[:300]
+        reason = in_one_line(error)
         for answer in (error, error.__cause__):
             if isinstance(answer, errors.HfHubHTTPError):
                 response = answer.response

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import xxhash
 
+from shoal.checkpoint.files import faults_in
 from shoal.checkpoint.lora_factors import (
     LoraAdapter,
     LoraFactors,
@@ -71,7 +72,7 @@ def read_lora(folder: Path, layers: AdaptableLayers, limits: RankLimits) -> Lora
     """No values are read until every name and shape has passed, so the model bounds what is read."""
     require_adapter_folder(folder)
     config, path = LoraConfig(folder / CONFIG_FILE), folder / WEIGHTS_FILE
-    try:
+    with faults_in(path):
         pairs = _find_pairs(list_tensors(path), layers)
         targets = [_find_target(module, pair, layers, config) for module, pair in pairs.items()]
         scalings = config.scalings(target.name for target in targets)
@@ -79,8 +80,6 @@ def read_lora(folder: Path, layers: AdaptableLayers, limits: RankLimits) -> Lora
             _check_rank(target, scalings[target.name].rank, limits)
             _check_tensors(target, scalings[target.name].rank)
         factors, experts = _read_targets(targets, scalings)
-    except ValueError as error:
-        raise SetupError(f"{path}: {error}") from None
     return LoraAdapter(_fingerprint(factors, experts), factors, experts)
 
 
@@ -184,9 +183,8 @@ def _read_targets(
     distinct = len(factors) + len(stacks) + sum(map(len, separate.values()))
     if distinct < len(targets) or any(stack.name in stacks for stack in separate):
         raise ValueError("it adapts one layer under two names")
-    for stack in list(
-        separate
-    ):  # Each is dropped once it is joined, so that the adapter is never held twice.
+    # Each stack's separate factors are dropped once they are joined, so that the adapter is never held twice.
+    for stack in list(separate):
         stacks[stack.name] = join_experts(stack, separate.pop(stack))
     return factors, stacks
 

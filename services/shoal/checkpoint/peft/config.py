@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import regex  # type: ignore[import-untyped]
 
-from shoal.checkpoint.files import read_json
+from shoal.checkpoint.files import faults_in, read_json
 from shoal.common.errors import SetupError
 from shoal.models.config import ModelConfig
 
@@ -39,7 +39,7 @@ class LoraConfig:
     def __init__(self, path: Path) -> None:
         self._path, fields = path, read_json(path)
         config = ModelConfig(fields)
-        try:
+        with faults_in(path):
             _refuse_other_features(fields)
             self._rank, self._alpha = config.count("r", 8), _alpha("lora_alpha", config.get("lora_alpha", 8))
             self._ranks = {
@@ -51,8 +51,6 @@ class LoraConfig:
                 for key, value in config.nested("alpha_pattern").items()
             }
             self._parameters = _name_endings("target_parameters", config.get("target_parameters", []))
-        except ValueError as error:
-            raise SetupError(f"{path}: {error}") from None
         self._is_stabilised = config.flag("use_rslora")
 
     def targets_parameter(self, name: str) -> bool:
@@ -60,7 +58,10 @@ class LoraConfig:
         return f".{name}".endswith(self._parameters)
 
     def scalings(self, modules: Iterable[str]) -> dict[str, Scaling]:
-        """For modules or parameters, under their names in training. The first pattern that fits one holds."""
+        """The rank and scale of each module or parameter, by its name in training.
+
+        The first pattern that matches a name decides.
+        """
         deadline = time.monotonic() + _MATCHING_SECONDS
 
         def look_up(module: str, patterns: Mapping[regex.Pattern[str], float], usual: float) -> float:

@@ -25,7 +25,7 @@ def read_quantization(config: ModelConfig) -> tuple[Scheme, ...]:
 
 
 def find_schemes(folder: Path) -> tuple[Scheme, ...]:
-    """For a folder with quantized tensors."""
+    """The schemes that a folder's config files describe. Empty if they describe no quantization."""
     fields = find_quantization(folder)
     return distinct_schemes(fields) if fields else ()
 

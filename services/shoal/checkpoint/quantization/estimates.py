@@ -28,7 +28,7 @@ class EstimatedWeights:
             count = math.prod(parameter.shape)
             if not (scheme := schemes.get(name)):
                 sizes[floats] += count * FLOAT_DTYPES[floats].itemsize
-            elif spec.names.transposed and name.startswith(f"{spec.names.layers}."):
+            elif spec.names.is_transposed(name):
                 sizes[scheme.format] += count * FLOAT32.itemsize  # Transposed matrices are widened.
             else:
                 scheme = replace(scheme, grouping=scheme.grouping.within(parameter.shape))
@@ -39,7 +39,7 @@ class EstimatedWeights:
 
 
 def _matrix_schemes(spec: ModelSpec, coverage: Coverage) -> dict[str, Scheme | None]:
-    """By the weight's name. Routers are left out, since tools leave them in floats."""
+    """Each matrix's scheme, by the weight's name. Routers are left out, since tools leave them in floats."""
     names, schemes = spec.names, {}
     routers = f".{names.router}", f".{names.shared_gate}"
     expert_number = re.compile(rf"(?<={re.escape(names.experts)}\.)\d+")

@@ -43,7 +43,7 @@ _AUTO_ROUND_PACKINGS = {
 
 
 def read_schemes(config: ModelConfig) -> Iterator[Scheme]:
-    """Takes the fields of a `quantization_config`."""
+    """The schemes that the fields of a `quantization_config` describe."""
     read = config.choice("quant_method", _METHODS)
     config.refuse(*_ADDITIONS)
     return read(config)
@@ -63,7 +63,7 @@ def _fbgemm_fp8(config: ModelConfig) -> Iterator[Scheme]:
 
 
 def _mxfp4(config: ModelConfig) -> Iterator[Scheme]:
-    """gpt-oss's. Once its experts are unstacked, their tensors are those of compressed-tensors' MXFP4."""
+    """gpt-oss's method. Once the experts are unstacked, their tensors are as in compressed-tensors' MXFP4."""
     yield Mxfp4()
 
 
@@ -197,7 +197,7 @@ def _entries(config: ModelConfig, key: str) -> list[ModelConfig]:
 
 
 def _one_of(config: ModelConfig, key: str, *known: str) -> str:
-    """In either case. The first is the default."""
+    """The field's value in lower case, which must be among `known`. The first of those is the default."""
     value = str(config.get(key, known[0])).lower()
     return ModelConfig({key: value}).choice(key, {each: each for each in known})
 

@@ -26,7 +26,7 @@ class Grouping(NamedTuple):
         return -(-shape[0] // self.outputs), -(-shape[1] // self.inputs)
 
     def for_each_output(self, values: Tensor, outputs: int) -> Tensor:
-        """From a value for each rectangle to a value for each group of each output."""
+        """Repeats each rectangle's value for all its outputs, giving [outputs, groups]."""
         return values.repeat(self.outputs, 0)[:outputs]
 
 
@@ -73,7 +73,7 @@ class Scheme(ABC):
 
     @property
     def format(self) -> str:
-        """Its short name, for people."""
+        """The short name that `shoal inspect` and the log show."""
         return f"{self.label} in {self.bits} bits"
 
     @property

@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from shoal.checkpoint.encoded_tensor import EncodedTensor
+from shoal.checkpoint.files import faults_in
 from shoal.checkpoint.quantization.config import find_schemes
 from shoal.checkpoint.quantization.integers import Awq, Gptq
 from shoal.checkpoint.quantization.scheme import Scheme, SourcePicker
 from shoal.checkpoint.quantized_matrix import Weight
 from shoal.checkpoint.safetensors_file import FLOAT_DTYPES, StoredTensor
 from shoal.checkpoint.tensors import Tensor, widen
-from shoal.common.errors import SetupError
 from shoal.models.declarations import list_parameters
 from shoal.models.parameters import Shape
 from shoal.models.spec import ModelSpec
@@ -49,14 +49,12 @@ def combine_quantized(
     schemes = find_schemes(folder) if quantized else ()
     for module, tensors in quantized.items():
         name = names.canonical(f"{module}.weight")
-        transposed = names.transposed and name.startswith(f"{names.layers}.")
-        try:
+        transposed = names.is_transposed(name)
+        with faults_in(folder):
             if schemes:
                 combined[f"{module}.weight"] = _encoded(module, tensors, schemes, shapes[name], transposed)
             elif codes := _find_codes(tensors):
                 raise ValueError(f"{codes.name} is {codes.dtype}, and no quantization_config describes it")
-        except ValueError as error:
-            raise SetupError(f"{folder}: {error}") from None
     return combined
 
 

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from shoal.checkpoint.files import read_bytes, read_json
+from shoal.checkpoint.files import in_one_line, read_bytes, read_json
 from shoal.checkpoint.tokenizer import kimi, tekken
 from shoal.common.errors import SetupError
 
@@ -59,13 +59,16 @@ def _converter(folder: Path) -> Callable[[Path], dict[str, str]] | None:
     return next((convert for name, convert in _CONVERTERS.items() if (folder / name).exists()), None)
 
 
-def converted(folder: Path) -> str:
-    """What tokenizer.json would hold."""
+def converted_tokenizer_json(folder: Path) -> str:
+    """What tokenizer.json would hold, for a folder that has its tokenizer in other files."""
     return str(load_tokenizer(folder).backend_tokenizer.to_str())
 
 
 def hide_torch_from_transformers() -> None:
-    """For a process that runs no model. transformers imports any torch it finds, at 200 MB and seconds."""
+    """Keeps transformers from importing torch, which takes 200 MB and seconds.
+
+    Call this only in a process that runs no model.
+    """
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
 
@@ -85,8 +88,7 @@ def load_tokenizer(folder: Path) -> "PreTrainedTokenizerBase":
                 readable, local_files_only=True, trust_remote_code=False, mistral_format=False
             )
     except Exception as error:
-        reason = " ".join(str(error).split())[:300]
-        raise SetupError(f"cannot load the tokenizer in {folder}: {reason}") from None
+        raise SetupError(f"cannot load the tokenizer in {folder}: {in_one_line(error)}") from None
     tokenizer.chat_template = tokenizer.chat_template or processor_template(folder)
     return tokenizer
 

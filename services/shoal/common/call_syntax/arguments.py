@@ -34,7 +34,7 @@ def read_arguments(
 
 
 def arguments_as_json(text: str, notation: Notation, types: ArgumentTypes) -> str:
-    """For arguments that are complete. Raises MalformedError."""
+    """Converts complete arguments to JSON text. Raises MalformedError."""
     scanner, pieces = Scanner(), list[str]()
     scanner.add(text, final=True)
     next(read_arguments(scanner, notation, types, pieces.append), None)

@@ -9,8 +9,8 @@ and `$id`, but its work can be quadratic, which is safe only under the limits of
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
-from urllib.parse import unquote
 
+from shoal.common.call_syntax.json_pointer import pointer_steps
 from shoal.common.call_syntax.notations import Json
 
 Types = frozenset[str]
@@ -89,8 +89,7 @@ class _TypeFinder:
         if isinstance(reference, str) and (reference == "#" or reference.startswith("#/")):
             with suppress(LookupError, TypeError, ValueError):
                 target: Any = self._root
-                for step in unquote(reference).split("/")[1:]:
-                    key = step.replace("~1", "/").replace("~0", "~")
+                for key in pointer_steps(reference[1:]):
                     target = target[int(key) if isinstance(target, list) else key]
                 return [target, *_listed(schema, "allOf")]
         return _listed(schema, "allOf")

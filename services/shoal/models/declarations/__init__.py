@@ -30,7 +30,7 @@ def list_parameters(spec: ModelSpec) -> dict[str, Parameter]:
 
 
 def list_matrices(spec: ModelSpec) -> list[LinearParameters]:
-    """In the order in which `build_weights` asks for them."""
+    """The model's matrices, in the order in which `build_weights` asks for them."""
     found: list[LinearParameters] = []
     build_weights(spec, found.append, lambda *_: None)
     return found

@@ -88,7 +88,7 @@ class Declarer(Generic[Matrix, Vector]):
         )
 
     def norm(self, name: str, norm: Norm, size: int | None = None) -> NormWeights[Vector]:
-        """Of the hidden state, unless a size is given."""
+        """A norm of the hidden state, or of `size` values."""
         size, offset = size or self.spec.hidden_size, norm.scale_offset
         scale = self.vector(f"{name}.weight", size, 1 - offset, (lambda w: w + offset) if offset else None)
         return NormWeights(norm, scale, self.vector(f"{name}.bias", size) if norm.centered else None)

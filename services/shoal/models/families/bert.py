@@ -76,7 +76,7 @@ def read(config: ModelConfig) -> ModelSpec:
 
 
 def read_roberta(config: ModelConfig) -> ModelSpec:
-    """Its positions are counted from one past the padding token's id."""
+    """RoBERTa is a BERT whose positions are counted from one past the padding token's id."""
     model = read(config)
     skipped = config.with_defaults(pad_token_id=1).count("pad_token_id", 0) + 1
     if skipped >= model.context_length:
@@ -90,7 +90,7 @@ def read_roberta(config: ModelConfig) -> ModelSpec:
 
 
 def _pooling(config: ModelConfig) -> Pooling:
-    """Unless sentence-transformers' files name another, this is what that library gives the checkpoint."""
+    """The pooling that sentence-transformers gives the checkpoint, unless that library's files name one."""
     if not any(name.endswith(CLASSIFIER) for name in config.architectures()):
         return Pooling(mode=PoolingMode.MEAN)
     if (labels := config.count("num_labels", len(config.nested("id2label")) or 2)) != 1:

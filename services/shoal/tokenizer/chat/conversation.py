@@ -36,6 +36,11 @@ class ToolPolicy:
     enforced: bool = False  # whether the caller asked for anything that takes a grammar
     strict: frozenset[str] = frozenset()  # the tools whose whole schema must be enforced
 
+    @property
+    def further_calls(self) -> int | None:
+        """How many calls may follow the first. None if there is no limit."""
+        return None if self.max_calls is None else self.max_calls - 1
+
 
 @dataclass(frozen=True, slots=True)
 class CheckedConversation:

@@ -17,7 +17,7 @@ from functools import partial
 
 from google.protobuf import json_format
 
-from shoal.common.call_syntax.markup import lark_markup, lark_text_without, lark_up_to
+from shoal.common.call_syntax.lark_syntax import lark_markup, lark_text_without, lark_up_to
 from shoal.common.call_syntax.scanner import Reading, Scanner
 from shoal.common.constraints import FRAME_HEADER
 from shoal.tokenizer.chat.reasoning_formats import CHANNELS

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, cast
 from shoal.common.errors import RequestError, SetupError, invalid
 from shoal.tokenizer.chat.conversation import CheckedConversation, Json, read_conversation, read_tool_policy
 from shoal.tokenizer.chat.prompt.capabilities import EFFORTS, probe_capabilities
-from shoal.tokenizer.chat.prompt.control_tokens import ControlTokens, is_markup
+from shoal.tokenizer.chat.prompt.control_tokens import ControlTokens, is_reply_marker
 from shoal.tokenizer.chat.prompt.layouts import layouts
 from shoal.tokenizer.chat.prompt.omissions import OmissionCheck
 from shoal.tokenizer.chat.prompt.tool_prompts import choose_tool_prompt
@@ -51,7 +51,7 @@ class ChatTemplate:
         added = tokenizer.added_tokens_decoder
         special = {token.content: number for number, token in added.items() if token.special}
         names = {token.content for token in added.values() if not token.content.isspace()}
-        control = {name for name in names if name in special or is_markup(name) or name in self._source}
+        control = {name for name in names if name in special or is_reply_marker(name) or name in self._source}
         self.reasoning = recognise_reasoning(self._source, names)
         chosen = self._chosen_format(tool_format)
         self.reasoning = CHANNELS if chosen is HARMONY else self.reasoning
@@ -169,9 +169,8 @@ class ChatTemplate:
             return False, False
         if conversation.continues:
             begun = conversation.messages[-1]["content"]
-            opened = _continues_reasoning(conversation) or begun.rfind(markers.start) > begun.rfind(
-                markers.end
-            )
+            is_unclosed = begun.rfind(markers.start) > begun.rfind(markers.end)
+            opened = _continues_reasoning(conversation) or is_unclosed
             return opened, opened
         if markers is CHANNELS:
             return True, False

@@ -100,7 +100,7 @@ class NamedCalls:
 ToolFormat = JsonCalls | NamedCalls
 
 HERMES = JsonCalls("hermes", "<tool_call>", "</tool_call>")
-LISTED = JsonCalls("hermes-list", "<tool_call>", "</tool_call>", listed=True)  # SmolLM2's
+HERMES_LIST = JsonCalls("hermes-list", "<tool_call>", "</tool_call>", listed=True)  # SmolLM2's
 LLAMA = JsonCalls("llama3", "<|python_tag|>", "", arguments_key="parameters", bare=True)
 MISTRAL_LIST = JsonCalls("mistral-list", "[TOOL_CALLS]", "", listed=True, short_ids=True)
 
@@ -190,7 +190,7 @@ HARMONY = NamedCalls(
 )
 
 _ALL: tuple[ToolFormat, ...] = (
-    *(HERMES, LISTED, LLAMA, QWEN_XML, GEMMA, HARMONY, MISTRAL, MISTRAL_LIST),
+    *(HERMES, HERMES_LIST, LLAMA, QWEN_XML, GEMMA, HARMONY, MISTRAL, MISTRAL_LIST),
     *(DEEPSEEK, DEEPSEEK_V3, KIMI, GLM, LFM2),
 )
 TOOL_FORMATS = {each.name: each for each in _ALL}

@@ -159,17 +159,19 @@ class ProcessPool:
                 live.remove(process)
                 self._end(process)
         while _excess_memory(live) > budgets.EXCESS_MEMORY:
-            live.remove(victim := _victim([each for each in live if each.excess_memory]))
+            live.remove(victim := _choose_to_preempt([each for each in live if each.excess_memory]))
             victim.preempt()
 
 
-def _victim(oldest_first: list[GrammarProcess]) -> GrammarProcess:
+def _choose_to_preempt(oldest_first: list[GrammarProcess]) -> GrammarProcess:
     """The process to preempt: the newest compile, so that the oldest finishes and running streams go on.
 
     A compiled grammar with most of the memory goes first, since it could hold that for a whole long answer.
     """
-    hogs = [each for each in oldest_first if each.compiled and each.excess_memory > budgets.EXCESS_MEMORY / 2]
-    return (hogs or [each for each in oldest_first if not each.compiled] or oldest_first)[-1]
+    largest = [
+        each for each in oldest_first if each.compiled and each.excess_memory > budgets.EXCESS_MEMORY / 2
+    ]
+    return (largest or [each for each in oldest_first if not each.compiled] or oldest_first)[-1]
 
 
 def _excess_memory(processes: Iterable[GrammarProcess]) -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from shoal.common.call_syntax.markup import ANYTHING, lark_string, lark_text_or_token, lark_text_without
+from shoal.common.call_syntax.lark_syntax import ANYTHING, lark_string, lark_text_or_token, lark_text_without
 from shoal.common.constraints import MAX_CHARACTERS, TOOLS_HEADER
 from shoal.tokenizer.chat.calls.json_rules import begun_json_call_rules, json_call_rules
 from shoal.tokenizer.chat.calls.named_rules import begun_named_call_rules, named_call_rules

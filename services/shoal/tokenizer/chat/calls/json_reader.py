@@ -141,7 +141,7 @@ class JsonCallReader:
         return True
 
     def _after_item(self) -> bool:
-        """In a list, after a call. The closing bracket is optional, as the closer is."""
+        """The state after a call in a list. The closing bracket is optional, as the closer is."""
         self._hold(" \t\r\n,")
         if self._at == len(self._text):
             return False

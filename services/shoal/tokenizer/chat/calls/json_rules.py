@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from shoal.common.call_syntax.markup import lark_repeats, lark_string, lark_text_or_token
-from shoal.tokenizer.chat.calls.tool_schemas import arguments_rule
+from shoal.common.call_syntax.lark_syntax import lark_repeats, lark_string, lark_text_or_token
+from shoal.tokenizer.chat.calls.tool_schemas import tool_rules
 from shoal.tokenizer.chat.conversation import ToolPolicy
 from shoal.tokenizer.chat.tool_formats import SHORT_ID_LENGTH, JsonCalls
 
@@ -12,13 +12,17 @@ def json_call_rules(
     policy: ToolPolicy, tool_format: JsonCalls, special: Mapping[str, int], beside_document: bool
 ) -> list[str]:
     opener, closer = (lark_text_or_token(each, special) for each in (tool_format.opener, tool_format.closer))
-    more = None if policy.max_calls is None else policy.max_calls - 1
+    more = policy.further_calls
     if tool_format.bare:
         calls = "call" + lark_repeats('("; " | "\\n") call', more)
         # The lexer takes the longest match and never backs up. So beside text, a call's head must be one
         # lexeme, or TEXT would swallow its brace. Beside a document, it must be cut into JSON's own lexemes.
         head, lead = ("head", "") if beside_document else ("HEAD", "SPACE?")
-        return [f"calls: {calls}", *_call_rules(tool_format, head, lead), *_tool_rules(policy, tool_format)]
+        return [
+            f"calls: {calls}",
+            *_call_rules(tool_format, head, lead),
+            *_any_tool_rules(policy, tool_format),
+        ]
     if tool_format.listed:
         items = "call" + lark_repeats('"," SPACE? call', more)
         calls = rf'"\n"? "[" SPACE? ({items}){"" if policy.required else "?"} /\n?\]\n?/ {closer}'
@@ -27,13 +31,13 @@ def json_call_rules(
         calls = one + lark_repeats(rf'"\n" {opener} {one}', more)
     key = lark_string(f', "{tool_format.arguments_key}": ')
     call = [r'call: "{\"name\": " tool "}"', f"key: {key}"]
-    return [f"calls: {calls}", *call, *_tool_rules(policy, tool_format)]
+    return [f"calls: {calls}", *call, *_any_tool_rules(policy, tool_format)]
 
 
 def begun_json_call_rules(
     policy: ToolPolicy, tool_format: JsonCalls, special: Mapping[str, int]
 ) -> list[str]:
-    """From the token with a call's first bracket or brace. The model keeps the spacing that it prefers."""
+    """The rules from the token with a call's first bracket or brace. The model keeps its own spacing."""
     opener, closer = (lark_text_or_token(each, special) for each in (tool_format.opener, tool_format.closer))
     # A model that wants to go on in prose writes a newline, and must then be able to stop.
     if tool_format.bare:
@@ -43,7 +47,7 @@ def begun_json_call_rules(
         calls = f"{listed} | call SPACE? {closer} (SPACE? {opener} SPACE? call SPACE? {closer})* SPACE?"
     # LEAD is at most the end of an opener, so it admits no marker, bracket or brace.
     rules = [r"LEAD: /[^<{\[]+/", f"calls: {calls}"]
-    return [*rules, *_call_rules(tool_format, head="HEAD"), *_tool_rules(policy, tool_format)]
+    return [*rules, *_call_rules(tool_format, head="HEAD"), *_any_tool_rules(policy, tool_format)]
 
 
 def _call_rules(tool_format: JsonCalls, head: str, lead: str = "") -> list[str]:
@@ -56,13 +60,9 @@ def _call_rules(tool_format: JsonCalls, head: str, lead: str = "") -> list[str]:
     ]
 
 
-def _tool_rules(policy: ToolPolicy, tool_format: JsonCalls) -> list[str]:
+def _any_tool_rules(policy: ToolPolicy, tool_format: JsonCalls) -> list[str]:
     """The rule `tool`: a quoted name, then the rule `key`, then that tool's arguments."""
-    tools = " | ".join(f"tool_{index}" for index in range(len(policy.schemas)))
+    # The name is quoted twice: once for JSON, and once for Lark.
+    any_tool, rules = tool_rules(policy, None, lambda name: f"{lark_string(lark_string(name))} key")
     call_id = rf'("," SPACE? "\"id\"" ":" SPACE? /"[A-Za-z0-9]{{{SHORT_ID_LENGTH}}}"/)?'
-    rules = [f"tool: ({tools}) {call_id}" if tool_format.short_ids else f"tool: {tools}"]
-    for index, name in enumerate(policy.schemas):
-        rules.append(
-            f"tool_{index}: {lark_string(lark_string(name))} key {arguments_rule(policy, name, None)}"
-        )
-    return rules
+    return [f"tool: ({any_tool}) {call_id}" if tool_format.short_ids else f"tool: {any_tool}", *rules]

@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from functools import partial
 
-from shoal.common.call_syntax.markup import lark_markup, lark_repeats, lark_string, pieces_of
-from shoal.tokenizer.chat.calls.tool_schemas import arguments_rule
+from shoal.common.call_syntax.lark_syntax import lark_markup, lark_repeats, lark_string
+from shoal.common.call_syntax.markup import pieces_of
+from shoal.tokenizer.chat.calls.tool_schemas import tool_rules
 from shoal.tokenizer.chat.conversation import ToolPolicy
 from shoal.tokenizer.chat.tool_formats import NamedCalls
 
@@ -13,8 +14,7 @@ def named_call_rules(policy: ToolPolicy, tool_format: NamedCalls, special: Mappi
     markup = partial(lark_markup, special=special)
     calls = f"{markup(tool_format.before_name)} call"
     if tool_format.between_calls is not None:
-        more = None if policy.max_calls is None else policy.max_calls - 1
-        calls += lark_repeats(f"{markup(tool_format.between_calls)} call", more)
+        calls += lark_repeats(f"{markup(tool_format.between_calls)} call", policy.further_calls)
     # A model that wants to go on in prose writes a newline, and must then be able to stop. The format's own
     # stop token is named, since the checkpoint's list of stop tokens may lack it.
     calls += rf' {markup(tool_format.closer)} "\n"?'
@@ -22,22 +22,19 @@ def named_call_rules(policy: ToolPolicy, tool_format: NamedCalls, special: Mappi
 
     number = '":" /[0-9]{1,6}/' if tool_format.numbered else ""
     after_name = " | ".join(markup(each) or '""' for each in tool_format.after_name)
-    tools = " | ".join(f"tool_{index}" for index in range(len(policy.schemas)))
-    rules = [
+    any_tool, rules = tool_rules(policy, tool_format.notation, lambda name: f"{lark_string(name)} after_name")
+    return [
         f"calls: {calls}",
-        f"call: ({tools}) {markup(tool_format.after_arguments)}",
+        f"call: ({any_tool}) {markup(tool_format.after_arguments)}",
         f"after_name: {number} ({after_name})",
+        *rules,
     ]
-    for index, name in enumerate(policy.schemas):
-        arguments = arguments_rule(policy, name, tool_format.notation)
-        rules.append(f"tool_{index}: {lark_string(name)} after_name {arguments}")
-    return rules
 
 
 def begun_named_call_rules(
     policy: ToolPolicy, tool_format: NamedCalls, special: Mapping[str, int]
 ) -> list[str]:
-    """From the first token that has more than the opener and whitespace."""
+    """The rules from the first token that has more than the opener and whitespace."""
     last = pieces_of(tool_format.opener)[-1]
     lead = " | ".join(lark_string(last[start:]) for start in range(len(last)))
     return [f"LEAD: {lead}", *named_call_rules(policy, tool_format, special)]

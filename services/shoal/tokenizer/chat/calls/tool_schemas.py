@@ -1,6 +1,7 @@
 """Writes a tool's schema into a grammar, with what the worker needs to know about it."""
 
 import json
+from collections.abc import Callable
 
 from shoal.common.call_syntax.notations import Notation
 from shoal.tokenizer.chat.conversation import Json, ToolPolicy
@@ -13,7 +14,21 @@ _EXTRA_KEY_KEYWORDS = {
 }
 
 
-def arguments_rule(policy: ToolPolicy, name: str, notation: Notation | None) -> str:
+def tool_rules(
+    policy: ToolPolicy, notation: Notation | None, before_arguments: Callable[[str], str]
+) -> tuple[str, list[str]]:
+    """An expression for a call to any one of the tools, and the rule for each tool that it refers to.
+
+    `before_arguments` takes a tool's name, and gives the symbols from that name up to the arguments.
+    """
+    rules = {
+        f"tool_{index}": f"{before_arguments(name)} {_arguments_rule(policy, name, notation)}"
+        for index, name in enumerate(policy.schemas)
+    }
+    return " | ".join(rules), [f"{rule}: {body}" for rule, body in rules.items()]
+
+
+def _arguments_rule(policy: ToolPolicy, name: str, notation: Notation | None) -> str:
     parameters, lenient = policy.schemas[name], name not in policy.strict
     if lenient and "properties" not in parameters:  # Such a tool may be meant to take any arguments.
         parameters = ANY_ARGUMENTS | parameters

@@ -102,7 +102,10 @@ def probe_capabilities(
 
 
 class _Prober:
-    """With `numbers_ids`, calls get Kimi's ids, since its templates may show a call's name nowhere else."""
+    """Renders sample chats.
+
+    With `numbers_ids`, calls get Kimi's ids, since Kimi's templates may show a call's name nowhere else.
+    """
 
     def __init__(self, render: Render, numbers_ids: bool) -> None:
         self._render, self._numbers_ids = render, numbers_ids

@@ -20,17 +20,17 @@ from shoal.tokenizer.text.windows import WINDOW, TokenLimit, WindowEncoder
 MAX_SPELLINGS = 100_000
 _BATCH_PIECES = 256
 
-# "Markup" is the tokens with which model families write calls and reasoning inside a turn. It excludes those
+# The tokens with which model families mark calls and reasoning inside a reply. This leaves out the tokens
 # that open or end a turn, such as Mistral's [TOOL_RESULTS] and Granite's <|tool|>.
-_MARKUP = re.compile(
+_REPLY_MARKER = re.compile(
     r"tool.call|tool.sep|python_tag|think|arg_key|arg_value|^\[ARGS]$|^</?(tools|tool_response)>$"
     r'|^<\|"\|>$|^<\|channel>$|^<channel\|>$',
     re.IGNORECASE,
 )
 
 
-def is_markup(token: str) -> bool:
-    return bool(_MARKUP.search(token))
+def is_reply_marker(token: str) -> bool:
+    return bool(_REPLY_MARKER.search(token))
 
 
 class ControlTokens:
@@ -39,11 +39,11 @@ class ControlTokens:
     ) -> None:
         self._encode, self._encode_batch = encoder.encode, encoder.encode_batch
         self._spelling = _starts_of(tokens)
-        # Markup stays a token where the model wrote it, and where the operator shows the model an example.
-        not_markup = {token for token in tokens if not is_markup(token)}
-        self._spelling_in_trusted = _starts_of(not_markup)
+        # A reply's marker stays a token where the model wrote it, or where a system message shows one.
+        others = {token for token in tokens if not is_reply_marker(token)}
+        self._spelling_in_trusted = _starts_of(others)
         # The template wraps reasoning in its markers, so one inside it would end it early.
-        self._spelling_in_reasoning = _starts_of(not_markup | (set(reasoning_markers) & set(tokens)))
+        self._spelling_in_reasoning = _starts_of(others | (set(reasoning_markers) & set(tokens)))
 
     def insert_sentinels(self, conversation: CheckedConversation) -> tuple[CheckedConversation, str]:
         """Returns the new conversation and the sentinel, which is "" if none was needed."""

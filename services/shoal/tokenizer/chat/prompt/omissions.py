@@ -14,7 +14,7 @@ _PLACEHOLDER = re.compile(r"shoalpart\d+x")
 
 
 class OmissionCheck:
-    """With `may_drop_answers`, the assistant's text is not looked for."""
+    """`probe` is the chat of placeholders. With `may_drop_answers`, the assistant's text gets none."""
 
     def __init__(self, conversation: CheckedConversation, may_drop_answers: bool) -> None:
         self._fields: dict[str, str] = {}  # by placeholder

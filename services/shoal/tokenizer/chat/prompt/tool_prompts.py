@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from shoal.tokenizer.chat.conversation import Json
 from shoal.tokenizer.chat.prompt.capabilities import TemplateCapabilities
-from shoal.tokenizer.chat.tool_formats import HERMES, LISTED, JsonCalls, ToolFormat
+from shoal.tokenizer.chat.tool_formats import HERMES, HERMES_LIST, JsonCalls, ToolFormat
 
 
 class ToolResult(NamedTuple):
@@ -32,10 +32,10 @@ def choose_tool_prompt(
     """
     has_tool_tokens = any("tool" in token.lower() for token in control_tokens)
     tool_format = chosen or capabilities.tool_format
-    if tool_format is not LISTED and (tool_format or capabilities.shows_tools or has_tool_tokens):
+    if tool_format is not HERMES_LIST and (tool_format or capabilities.shows_tools or has_tool_tokens):
         return ToolPrompt(tool_format or HERMES, _describe_briefly, _report_in_tags)
     # Small changes to this prompt change the outcome a lot. Measure any with benchmarks/tool_loops.py.
-    return ToolPrompt(LISTED, _describe_with_advice, _report_with_advice)
+    return ToolPrompt(HERMES_LIST, _describe_with_advice, _report_with_advice)
 
 
 def _describe_briefly(tools: list[Json], tool_format: ToolFormat) -> str:

@@ -11,7 +11,7 @@ from shoal.tokenizer.chat.reply.reasoning import ReasoningSplitter
 
 
 class Boundary:
-    """Its detector reads the answer that follows the reasoning, until it has `found` the constrained text.
+    """Feeds the answer that follows the reasoning to a detector, until that has `found` the constrained text.
 
     The detector's `pending` is how many of the last characters are, or may turn out to be, constrained text.
     """

@@ -1,4 +1,4 @@
-"""Validates each JSON document in an output as it is completed. This runs in the grammar's own process.
+"""Validates each JSON document in an output as it is completed.
 
 A schema that the grammar enforces only in part is put in a capture, so llguidance says where its text ends.
 llguidance may say so a few tokens early, once the grammar forces all the rest.

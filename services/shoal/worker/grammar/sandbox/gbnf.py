@@ -8,7 +8,7 @@ import re
 from contextlib import suppress
 from graphlib import CycleError, TopologicalSorter
 
-from shoal.common.call_syntax.markup import lark_string
+from shoal.common.call_syntax.lark_syntax import lark_string
 
 _GAP = r"(?:\s|\#[^\n]*+)*+"
 _PART = re.compile(

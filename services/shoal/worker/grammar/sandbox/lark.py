@@ -12,13 +12,13 @@ from collections.abc import Mapping
 from google.protobuf import json_format
 from llguidance import regex_to_lark
 
-from shoal.common.call_syntax.markup import lark_string, lark_text_or_token, markers_in
+from shoal.common.call_syntax.lark_syntax import lark_string
+from shoal.common.call_syntax.markup import markers_in
 from shoal.common.call_syntax.notations import NOTATIONS
 from shoal.common.constraints import (
     BOM,
     FRAME_HEADER,
     TOOLS_HEADER,
-    Structure,
     as_schema,
     check_constraint,
     parse_json,
@@ -27,6 +27,7 @@ from shoal.common.constraints import (
 )
 from shoal.v1 import inference_pb2 as pb
 from shoal.worker.grammar.sandbox.gbnf import gbnf_to_lark, is_gbnf
+from shoal.worker.grammar.sandbox.structural_tags import structural_tag_to_lark
 from shoal.worker.grammar.schemas.embedded import DocumentCheck, EmbeddedArguments, EmbeddedSchema
 from shoal.worker.grammar.schemas.nodes import Json
 
@@ -73,7 +74,7 @@ class Lark:
                 self._pieces = [f"start: CHOICE\nCHOICE: {alternatives}"]
             case "structural_tag":
                 self._split_into_pieces(
-                    _structural_tag_to_lark(parse_structures(constraint.structural_tag), special)
+                    structural_tag_to_lark(parse_structures(constraint.structural_tag), special)
                 )
             case _:
                 text = constraint.ebnf.removeprefix(BOM).replace("\r\n", "\n")
@@ -153,26 +154,3 @@ class Lark:
 def before_schema(line: str) -> str:
     """A line that `Lark.write` wrote, up to its first schema."""
     return line.partition(_CAPTURE_START)[0].partition("%json")[0].strip()
-
-
-def _structural_tag_to_lark(structures: list[Structure], special: Mapping[str, int]) -> str:
-    """Free text, in which each trigger opens a structure. A lazy lexeme ends the text at the trigger."""
-    tokens = re.compile(f"({'|'.join(map(re.escape, sorted(special, key=len, reverse=True))) or '(?!)'})")
-
-    def spelled(text: str) -> str:
-        return " ".join(lark_text_or_token(part, special) for part in tokens.split(text) if part)
-
-    triggers = list(dict.fromkeys(structure.trigger for structure in structures))
-    rules = [f"start: ({' | '.join(f'tag_{i}' for i in range(len(triggers)))})* TEXT?", "TEXT: /(?s:.*)/"]
-    for index, trigger in enumerate(triggers):
-        opening = f"text_{index}"
-        if (first := tokens.match(trigger)) is not None:
-            opening = f"({opening} | TEXT? <[{special[first[0]]}]> {spelled(trigger[first.end() :])})"
-        bodies = [f"structure_{i}" for i, structure in enumerate(structures) if structure.trigger == trigger]
-        rules.append(f"tag_{index}: {opening} ({' | '.join(bodies)})")
-        rules.append(f"text_{index}[lazy]: TEXT {lark_string(trigger)}")
-    for index, structure in enumerate(structures):
-        begin = spelled(structure.begin.removeprefix(structure.trigger))
-        end = spelled(structure.end)
-        rules.append(f"structure_{index}: {begin} %json {json.dumps(structure.schema)} {end}")
-    return "\n".join(rules)

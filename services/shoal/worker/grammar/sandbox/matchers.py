@@ -1,21 +1,25 @@
-"""Compiles a constraint into llguidance's matcher. This runs in the grammar's own process."""
+"""Compiles a constraint into llguidance's matcher."""
 
 import json
 import re
-from collections.abc import Callable
+from bisect import bisect_left
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
 
 from llguidance import LLMatcher, LLParserLimits
 
 from shoal.common.constraints import field_of
 from shoal.common.errors import invalid
 from shoal.v1 import inference_pb2 as pb
+from shoal.worker.engine.step import Ints
 from shoal.worker.grammar import budgets
 from shoal.worker.grammar.messages import EVERY_SCHEMA
 from shoal.worker.grammar.sandbox.ambiguity import is_ambiguous
 from shoal.worker.grammar.sandbox.lark import Lark, before_schema
-from shoal.worker.grammar.sandbox.positions import CompiledGrammar, reason_of
 from shoal.worker.grammar.sandbox.vocabulary import GrammarVocabulary
+from shoal.worker.grammar.schemas.embedded import DocumentCheck
 
 _REWORDINGS = {
     r"json-schema:///": "",
@@ -24,6 +28,35 @@ _REWORDINGS = {
     r"lexer precomputation failed.*": "its regular expressions are too large",
 }
 _MOST_UNENFORCED = 16
+NO_TOKEN_FITS = "no token of this model can go on with the grammar"
+
+
+@dataclass(frozen=True)
+class CompiledGrammar:
+    start: LLMatcher
+    vocabulary: GrammarVocabulary
+    names_tokens: bool
+    checks: Mapping[str, DocumentCheck]  # for the documents that it captures, by the capture's name
+    unenforced: tuple[str, ...]
+
+    @cached_property
+    def spaced_first_tokens(self) -> Ints:
+        """The tokens that may come first where the decoder drops a leading space, and so reads "▁{" as "{".
+
+        llguidance's masks are over whole tokens, so each candidate is tried by itself, spelled byte by byte.
+        """
+        start, vocabulary = self.start.deep_copy(), self.vocabulary
+        candidates = sorted((vocabulary.tokens[token][1:], token) for token in vocabulary.starting_with(b" "))
+        allowed, at = [], 0
+        while at < len(candidates):
+            text, token = candidates[at]
+            fitting = start.validate_tokens(vocabulary.bytewise(text))
+            if fitting == len(text):
+                allowed.append(token)
+                at += 1
+            else:  # Every other text that begins with the refused bytes is refused too, and sorts next.
+                at = bisect_left(candidates, (text[: fitting + 1] + b"\xff",), at + 1)
+        return vocabulary.mask(allowed)
 
 
 def compile_constraint(
@@ -50,6 +83,12 @@ def compile_constraint(
         return _compile_loosening(vocabulary, lark, private)
     except ValueError as error:
         raise invalid(f"{field_of(constraint)} cannot be enforced: {error}") from None
+
+
+def reason_of(matcher: LLMatcher) -> str:
+    """Why a matcher failed, without the dump of its state that follows."""
+    reason = matcher.get_error().partition("<non-verbose/>")[0].strip()
+    return reason.replace("NoExtensionBias", NO_TOKEN_FITS)
 
 
 def _compile_loosening(vocabulary: GrammarVocabulary, lark: Lark, private: bool) -> CompiledGrammar:

@@ -1,54 +1,22 @@
-"""A compiled grammar, and one sequence's position in it. This runs in the grammar's own process."""
+"""One sequence's position in a compiled grammar, and the tokens that may come next."""
 
-from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from copy import copy
-from dataclasses import dataclass
-from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
-from llguidance import LLMatcher
 
 from shoal.common.errors import RequestError, invalid
 from shoal.worker.engine.step import Ints
 from shoal.worker.grammar.budgets import failed_midway, too_costly_midway
 from shoal.worker.grammar.messages import NO_PREAMBLE, Preamble
 from shoal.worker.grammar.sandbox.checks import DocumentChecker
-from shoal.worker.grammar.sandbox.vocabulary import GrammarVocabulary
-from shoal.worker.grammar.schemas.embedded import DocumentCheck
+from shoal.worker.grammar.sandbox.matchers import NO_TOKEN_FITS, CompiledGrammar, reason_of
+from shoal.worker.grammar.sandbox.reasoning import ReasoningEndWatcher, UndecidedOpening
+from shoal.worker.grammar.sandbox.vocabulary import SPECIAL_PREFIX
 
 # llguidance reports every limit with the same stop reason, so only its message tells which one was reached.
 _LEXER_LIMIT = "lexer error"
 _PARSER_LIMITS = ("Too many items", "Current row has")
-
-
-@dataclass(frozen=True)
-class CompiledGrammar:
-    start: LLMatcher
-    vocabulary: GrammarVocabulary
-    names_tokens: bool
-    checks: Mapping[str, DocumentCheck]  # for the documents that it captures, by the capture's name
-    unenforced: tuple[str, ...]
-
-    @cached_property
-    def spaced_first_tokens(self) -> Ints:
-        """The tokens that may come first where the decoder drops a leading space, and so reads "▁{" as "{".
-
-        llguidance's masks are over whole tokens, so each candidate is tried by itself, spelled byte by byte.
-        """
-        start, vocabulary = self.start.deep_copy(), self.vocabulary
-        candidates = sorted((vocabulary.tokens[token][1:], token) for token in vocabulary.starting_with(b" "))
-        allowed, at = [], 0
-        while at < len(candidates):
-            text, token = candidates[at]
-            fitting = start.validate_tokens(vocabulary.bytewise(text))
-            if fitting == len(text):
-                allowed.append(token)
-                at += 1
-            else:  # Every other text that begins with the refused bytes is refused too, and sorts next.
-                at = bisect_left(candidates, (text[: fitting + 1] + b"\xff",), at + 1)
-        return vocabulary.mask(allowed)
 
 
 class LexerExhaustedError(RequestError):
@@ -57,42 +25,6 @@ class LexerExhaustedError(RequestError):
     def __init__(self) -> None:
         error = too_costly_midway("its regular expressions have too many states")
         super().__init__(error.code, str(error), error.reason)
-
-
-def reason_of(matcher: LLMatcher) -> str:
-    """Why a matcher failed, without the dump of its state that follows."""
-    reason = matcher.get_error().partition("<non-verbose/>")[0].strip()
-    return reason.replace("NoExtensionBias", "no token of this model can go on with the grammar")
-
-
-class ReasoningEndWatcher:
-    """Watches the visible text for the marker that ends reasoning."""
-
-    def __init__(self, vocabulary: GrammarVocabulary, marker: bytes) -> None:
-        self._vocabulary = vocabulary
-        self._marker = marker
-        self._partial = b""  # the longest suffix of the text that is a prefix of the marker
-
-    def ends_with(self, token: int) -> bool:
-        """Takes the next token, and returns whether it completes the marker."""
-        text = self._partial + self._vocabulary.tokens[token].removeprefix(b"\xff")
-        if self._marker in text:
-            return True
-        text = self._partial + self._vocabulary.text(token)
-        sizes = range(min(len(text), len(self._marker)), -1, -1)
-        self._partial = next(self._marker[:size] for size in sizes if text.endswith(self._marker[:size]))
-        return False
-
-    def allowed(self) -> Ints:
-        return self._vocabulary.before_marker(self._marker, self._partial)
-
-
-class Undecided(NamedTuple):
-    """An output that is still too short to tell whether it opens with the marker that starts reasoning."""
-
-    marker: bytes
-    text: bytes = b""  # so far
-    fits_grammar: bool = True
 
 
 class Position:
@@ -105,9 +37,9 @@ class Position:
         self._checker = DocumentChecker(grammar.checks) if grammar.checks else None
         self._forced: list[int] | None = None
         self._reasoning: ReasoningEndWatcher | None = None
-        self._undecided: Undecided | None = None
+        self._undecided: UndecidedOpening | None = None
         if preamble.reasoning_end and preamble.reasoning_start:
-            self._undecided = Undecided(preamble.reasoning_start.encode())
+            self._undecided = UndecidedOpening(preamble.reasoning_start.encode())
         elif preamble.reasoning_end:
             self._reasoning = ReasoningEndWatcher(self._vocabulary, preamble.reasoning_end.encode())
 
@@ -190,8 +122,8 @@ class Position:
         if (undecided := self._undecided) is None:
             return self._consume(spelling) == len(spelling)
 
-        if undecided.text + text.removeprefix(b"\xff") == undecided.marker:
-            text = text.removeprefix(b"\xff")  # The marker may be a special token, or end with one.
+        if undecided.text + text.removeprefix(SPECIAL_PREFIX) == undecided.marker:
+            text = text.removeprefix(SPECIAL_PREFIX)  # The marker may be a special token, or end with one.
         text, self._undecided = undecided.text + text, None
         if text.startswith(undecided.marker):
             self._matcher = self._grammar.start.deep_copy()  # The old one may have taken part of the marker.
@@ -199,7 +131,7 @@ class Position:
             return self._take_in_preamble(token)
         fits = undecided.fits_grammar and self._consume(spelling) == len(spelling)
         if may_open_reasoning := undecided.marker.startswith(text):
-            self._undecided = Undecided(undecided.marker, text, fits)
+            self._undecided = UndecidedOpening(undecided.marker, text, fits)
         return fits or may_open_reasoning
 
     def _consume(self, tokens: list[int]) -> int:
@@ -227,7 +159,7 @@ class Position:
         if self._checker:
             mask = self._validated(self._checker, mask)
         if not mask.any():
-            raise failed_midway("no token of this model can go on with the grammar")
+            raise failed_midway(NO_TOKEN_FITS)
         return mask
 
     def _validated(self, checker: DocumentChecker, mask: Ints) -> Ints:

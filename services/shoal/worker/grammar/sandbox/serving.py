@@ -23,8 +23,8 @@ import psutil
 from shoal.common.errors import RequestError
 from shoal.worker.grammar import budgets, messages
 from shoal.worker.grammar.messages import Advance, Advanced, Compile, Compiled, Failed, Forget, SlowCompile
-from shoal.worker.grammar.sandbox.matchers import compile_constraint
-from shoal.worker.grammar.sandbox.positions import CompiledGrammar, LexerExhaustedError, Position
+from shoal.worker.grammar.sandbox.matchers import CompiledGrammar, compile_constraint
+from shoal.worker.grammar.sandbox.positions import LexerExhaustedError, Position
 from shoal.worker.grammar.sandbox.vocabulary import GrammarVocabulary
 
 _FORCED_TOKENS = 64  # more than a step can use as guesses

@@ -15,7 +15,7 @@ from shoal.checkpoint.tokenizer.token_bytes import byte_reader
 from shoal.common.errors import Code, RequestError
 from shoal.worker.engine.step import Ints
 
-_SPECIAL = b"\xff"  # how llguidance marks a token that no text matches
+SPECIAL_PREFIX = b"\xff"  # how llguidance marks a token that no text matches
 _FORCED_BYTES = 512  # The caller needs only the first token, so the rest of a long text is cut off.
 
 
@@ -47,11 +47,11 @@ class GrammarVocabulary:
         for number in range(size):
             piece = added.get(number) or self._tokenizer.model.id_to_token(number)
             if piece is None:  # the logits are wider than the tokenizer
-                self.tokens.append(_SPECIAL + b"<[%d]>" % number)
+                self.tokens.append(SPECIAL_PREFIX + b"<[%d]>" % number)
             elif number in hidden:
                 if number not in stop_ids:
                     self.special_ids[piece] = number
-                self.tokens.append(_SPECIAL + piece.encode())
+                self.tokens.append(SPECIAL_PREFIX + piece.encode())
             else:
                 self.tokens.append(to_bytes(piece, number in added))
 
@@ -68,7 +68,7 @@ class GrammarVocabulary:
     def text(self, token: int) -> bytes:
         """Empty for a special token."""
         piece = self.tokens[token]
-        return b"" if piece.startswith(_SPECIAL) and len(piece) > 1 else piece
+        return b"" if piece.startswith(SPECIAL_PREFIX) and len(piece) > 1 else piece
 
     def mask(self, tokens: Iterable[int]) -> Ints:
         bits = np.zeros(-(-self.size // 32) * 32, dtype=np.uint8)

@@ -5,8 +5,16 @@ from math import perm
 from typing import Any
 
 from shoal.worker.grammar.schemas.formats import NAME_PATTERNS
-from shoal.worker.grammar.schemas.nodes import LEFT_OUT, NOTHING, Json, Substitute, any_of, reachable
-from shoal.worker.grammar.schemas.summary import Summary, type_of
+from shoal.worker.grammar.schemas.nodes import (
+    LEFT_OUT,
+    NOTHING,
+    Json,
+    Substitute,
+    any_of,
+    basic_type_of,
+    reachable,
+)
+from shoal.worker.grammar.schemas.summary import Summary
 
 _MOST_ORDERS = 120  # all the orders of five values
 _MOST_VALUES = 1000
@@ -25,12 +33,12 @@ def substitute_property_names(schema: Json) -> Substitute:
         return Substitute([{"properties": listed, "additionalProperties": NOTHING}], len(stated) == 1)
 
     # llguidance takes one pattern for a name, since it cannot intersect those of patternProperties.
-    if patterns := names.all("pattern"):
+    if patterns := names.every("pattern"):
         pattern, sufficient = patterns[0], len(stated) == 1
-    elif formats := [name for name in names.all("format") if name in NAME_PATTERNS]:
+    elif formats := [name for name in names.every("format") if name in NAME_PATTERNS]:
         pattern, sufficient = NAME_PATTERNS[formats[0]], len(stated) == 1
     elif lengths := [keyword for keyword in stated if keyword in ("minLength", "maxLength")]:
-        least, most = max(names.all("minLength"), default=0), min(names.all("maxLength"), default="")
+        least, most = max(names.every("minLength"), default=0), min(names.every("maxLength"), default="")
         pattern, sufficient = rf"^[\s\S]{{{least},{most}}}$", lengths == stated
     else:
         return Substitute([], sufficient=not stated)
@@ -90,7 +98,7 @@ def substitute_unique_items(schema: Json) -> Substitute:
 def _distinct_values(summary: Summary) -> list[Any] | None:
     values = _listed_values(summary)
     if summary.stated == ["anyOf"]:  # as pydantic writes an optional enum
-        (alternatives,) = summary.all("anyOf")
+        (alternatives,) = summary.every("anyOf")
         lists = [_listed_values(Summary(*summary.parts, alternative)) for alternative in alternatives]
         values = None if None in lists else [value for each in lists for value in each or ()]
     if values is None or len(values) > _MOST_VALUES:
@@ -100,5 +108,5 @@ def _distinct_values(summary: Summary) -> list[Any] | None:
 
 def _listed_values(summary: Summary) -> list[Any] | None:
     if summary.values is None and summary.types <= {"boolean", "null"}:
-        return [value for value in (True, False, None) if type_of(value) in summary.types]
+        return [value for value in (True, False, None) if basic_type_of(value) in summary.types]
     return summary.values

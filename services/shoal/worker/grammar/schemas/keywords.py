@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from shoal.worker.grammar.schemas.nodes import TYPES
+from shoal.worker.grammar.schemas.nodes import BASIC_TYPES
 
 
 class ValueRule(NamedTuple):
@@ -32,7 +32,7 @@ def _is_names(value: Any) -> bool:
 
 
 def _is_types(value: Any) -> bool:
-    return all(name in (*TYPES, "integer") for name in (value if isinstance(value, list) else [value]))
+    return all(name in (*BASIC_TYPES, "integer") for name in (value if isinstance(value, list) else [value]))
 
 
 def _is_dependencies(value: Any) -> bool:
@@ -50,7 +50,7 @@ _EXCLUSIVE = ValueRule("a number", lambda value: isinstance(value, int | float))
 _DEPENDENCIES = ValueRule("an object of schemas or of lists of names", _is_dependencies)
 
 KEYWORDS = {
-    "type": Keyword(ValueRule(f"among {', '.join(TYPES)} and integer", _is_types)),
+    "type": Keyword(ValueRule(f"among {', '.join(BASIC_TYPES)} and integer", _is_types)),
     "enum": Keyword(_LIST),
     "const": Keyword(_ANYTHING, first_draft=6),
     "$ref": Keyword(_TEXT),
@@ -81,9 +81,3 @@ KEYWORDS = {
     "dependencies": Keyword(_DEPENDENCIES, "object"),
     **dict.fromkeys(["dependentRequired", "dependentSchemas"], Keyword(_DEPENDENCIES, "object", 2019)),
 }
-
-
-def declared_types(value: Any) -> set[str]:
-    """The types that a `type` keyword admits, where an integer counts as a number."""
-    names = value if isinstance(value, list) else [value]
-    return {"number" if name == "integer" else name for name in names}

@@ -69,7 +69,7 @@ def _by_properties(own: Summary, option: Summary, other: Summary) -> list[Json]:
 
     `own` sums up all that holds for the object, and `option` only what its alternative says.
     """
-    meant_as_object = own.types == {"object"} or (not own.all("type") and bool(own.required or own.names))
+    meant_as_object = own.types == {"object"} or (not own.every("type") and bool(own.required or own.names))
     if not meant_as_object:
         return []
     if Summary(*own.parts, {"type": "object"}).excludes(other):

@@ -3,10 +3,8 @@
 from itertools import pairwise
 from typing import Any
 
-from shoal.worker.grammar.schemas.keywords import declared_types
-from shoal.worker.grammar.schemas.nodes import NOTHING, TYPES, Json, any_of
+from shoal.worker.grammar.schemas.nodes import BASIC_TYPES, NOTHING, Json, any_of, basic_type_of, basic_types
 from shoal.worker.grammar.schemas.patterns import other_than
-from shoal.worker.grammar.schemas.summary import type_of
 
 _MOST_KEYWORDS = 48
 _MOST_VALUES, _MOST_CHARACTERS = 32, 500  # of an enum
@@ -52,7 +50,7 @@ class _Negation:
             raise _NoOppositeError
         match keyword:
             case "type" if "integer" not in value or "number" in value:
-                return _other_types(declared_types(value))
+                return _other_types(basic_types(value))
             case "const" | "enum":
                 return _other_values([value] if keyword == "const" else value)
             case "required":
@@ -79,14 +77,14 @@ class _Negation:
 
 
 def _other_types(types: set[str]) -> list[Json]:
-    others = [name for name in TYPES if name not in types]
+    others = [name for name in BASIC_TYPES if name not in types]
     return [{"type": others}] if others else []
 
 
 def _other_values(values: list[Any]) -> list[Json]:
     by_type: dict[str, list[Any]] = {}
     for value in values:
-        by_type.setdefault(type_of(value), []).append(value)
+        by_type.setdefault(basic_type_of(value), []).append(value)
     texts = by_type.get("string", [])
     too_many = len(values) > _MOST_VALUES or sum(map(len, texts)) > _MOST_CHARACTERS
     if too_many or by_type.keys() & {"array", "object"}:

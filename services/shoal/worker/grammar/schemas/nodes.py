@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 
 Json = dict[str, Any]
 
-TYPES = ("null", "boolean", "number", "string", "array", "object")  # An integer is a number.
+# JSON's own types, among which an integer is a number.
+BASIC_TYPES = ("null", "boolean", "number", "string", "array", "object")
+_TYPE_NAMES = {type(None): "null", bool: "boolean", str: "string", list: "array", dict: "object"}
 NOTHING: Json = {"not": {}}  # the schema `false`
 
 # The keywords that hold one subschema, a list of them, or an object of them.
@@ -55,6 +57,16 @@ class Substitute(NamedTuple):
 
 
 LEFT_OUT = Substitute([], sufficient=False)
+
+
+def basic_type_of(value: Any) -> str:
+    return _TYPE_NAMES.get(type(value), "number")
+
+
+def basic_types(declared: Any) -> set[str]:
+    """The basic types that the value of a `type` keyword admits."""
+    names = declared if isinstance(declared, list) else [declared]
+    return {"number" if name == "integer" else name for name in names}
 
 
 def any_of(alternatives: list[Json]) -> Json:

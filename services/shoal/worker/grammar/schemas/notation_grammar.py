@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 from llguidance import regex_to_lark
 
-from shoal.common.call_syntax.markup import lark_markup, lark_string, lark_text_without, lark_up_to
+from shoal.common.call_syntax.lark_syntax import lark_markup, lark_string, lark_text_without, lark_up_to
 from shoal.common.call_syntax.notations import CONSTANTS, LiteralNotation, Members, Notation, TaggedNotation
 from shoal.worker.grammar.schemas.nodes import Json, Place
 from shoal.worker.grammar.schemas.raw_strings import raw_string_conditions

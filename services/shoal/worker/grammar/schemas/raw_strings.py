@@ -2,7 +2,7 @@
 
 from llguidance import regex_to_lark
 
-from shoal.common.call_syntax.markup import lark_string
+from shoal.common.call_syntax.lark_syntax import lark_string
 from shoal.worker.grammar.schemas import formats, probes
 from shoal.worker.grammar.schemas.patterns import as_whole_match
 from shoal.worker.grammar.schemas.shapes import Shape

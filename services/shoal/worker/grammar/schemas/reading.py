@@ -6,17 +6,18 @@ grammar nor the check of a finished document has to allow for those.
 
 import re
 
-from shoal.worker.grammar.schemas.keywords import COUNT, KEYWORDS, declared_types
+from shoal.worker.grammar.schemas.keywords import COUNT, KEYWORDS
 from shoal.worker.grammar.schemas.llguidance_limits import check_exact
 from shoal.worker.grammar.schemas.nodes import (
+    BASIC_TYPES,
     LISTED_SUBSCHEMAS,
     NAMED_SUBSCHEMAS,
     ONE_SUBSCHEMA,
-    TYPES,
     Json,
     Node,
     Place,
     Reference,
+    basic_types,
     reachable,
     subschemas,
 )
@@ -63,7 +64,7 @@ class Schema:
 
     def _fill_keywords(self, node: Node, found: Located) -> None:
         declared = found.value.get("type")
-        types = declared_types(declared) if KEYWORDS["type"].rule.fits(declared) else TYPES
+        types = basic_types(declared) if KEYWORDS["type"].rule.fits(declared) else BASIC_TYPES
         for name, value in found.value.items():
             if (keyword := KEYWORDS.get(name)) is None or keyword.applies_to not in (None, *types):
                 continue

@@ -5,8 +5,9 @@ fails on schemas that mix drafts.
 """
 
 from typing import Any, NamedTuple
-from urllib.parse import unquote, urldefrag, urljoin
+from urllib.parse import urldefrag, urljoin
 
+from shoal.common.call_syntax.json_pointer import escape_step, pointer_steps
 from shoal.worker.grammar.schemas.nodes import NAMED_SUBSCHEMAS, Json
 
 _MAPS_OF_SCHEMAS = NAMED_SUBSCHEMAS | {"$defs", "definitions", "dependencies"}
@@ -27,8 +28,8 @@ class References:
         self._has_names = False
 
     def child(self, parent: Located, step: str | int) -> Located:
-        value, escaped = parent.value[step], str(step).replace("~", "~0").replace("/", "~1")
-        return Located(value, f"{parent.path}/{escaped}", self._base_of(value, parent.base))
+        value = parent.value[step]
+        return Located(value, f"{parent.path}/{escape_step(step)}", self._base_of(value, parent.base))
 
     def resolve(self, reference: str, base: str) -> Located:
         """Raises ValueError if the reference leads nowhere."""
@@ -40,9 +41,8 @@ class References:
         if (found := self._named.get(name)) is None:
             raise ValueError(f"$ref leads outside the schema, to {reference[:200]!r}")
         try:
-            for step in [] if anchor else unquote(fragment).split("/")[1:]:
-                key = int(step) if type(found.value) is list else step.replace("~1", "/").replace("~0", "~")
-                found = self.child(found, key)
+            for step in [] if anchor else pointer_steps(fragment):
+                found = self.child(found, int(step) if type(found.value) is list else step)
         except (LookupError, TypeError, ValueError):
             raise ValueError(f"$ref leads to {reference[:200]!r}, which does not exist") from None
         return found

@@ -53,8 +53,8 @@ class Simplification(IntEnum):
 
 
 @dataclass
-class _Value:
-    """A count that all the schemas which apply to one JSON value share."""
+class _AlternativeCount:
+    """How many alternatives one JSON value has. All the schemas that apply to the value share this count."""
 
     alternatives: int = 1
 
@@ -68,11 +68,13 @@ class Rewriting:
         self._has_substitutes = self._has_one_of = False
 
         source = Place("the schema", "#")
-        root = self._rewrite(schema.root, source, _Value())
+        root = self._rewrite(schema.root, source, _AlternativeCount())
         self.document: Json = root if isinstance(root, dict) else {"allOf": [root]}
         if schema.definitions:
             targets = schema.definitions.items()
-            self.document["$defs"] = {name: self._rewrite(node, source, _Value()) for name, node in targets}
+            self.document["$defs"] = {
+                name: self._rewrite(node, source, _AlternativeCount()) for name, node in targets
+            }
 
     @property
     def sufficient(self) -> bool:
@@ -82,7 +84,7 @@ class Rewriting:
         """
         return not self.gaps and not (self._has_substitutes and self._has_one_of)
 
-    def _rewrite(self, schema: Json, source: Place, value: _Value) -> Json | bool:
+    def _rewrite(self, schema: Json, source: Place, value: _AlternativeCount) -> Json | bool:
         """`source` is the caller's keyword that a generated schema stands for."""
         if schema.get("not") == {}:
             return False
@@ -109,26 +111,28 @@ class Rewriting:
         # The schema's own keywords go first, since properties are written in the order of first mention.
         return {"allOf": [kept, *conditions]} if conditions else kept
 
-    def _with_subschemas(self, keyword: str, content: Any, place: Place, value: _Value) -> object:
+    def _with_subschemas(self, keyword: str, content: Any, place: Place, value: _AlternativeCount) -> object:
         match keyword:
             case "items" | "additionalProperties":
-                return self._rewrite(content, place, _Value())
+                return self._rewrite(content, place, _AlternativeCount())
             case "properties" | "patternProperties":
-                return {name: self._rewrite(each, place, _Value()) for name, each in content.items()}
+                return {
+                    name: self._rewrite(each, place, _AlternativeCount()) for name, each in content.items()
+                }
             case "prefixItems":
-                return [self._rewrite(each, place, _Value()) for each in content]
+                return [self._rewrite(each, place, _AlternativeCount()) for each in content]
             case "allOf":
                 return [self._rewrite(each, place, value) for each in content]
             case "anyOf" | "oneOf":
-                return [self._rewrite(each, place, _Value(value.alternatives)) for each in content]
+                return [self._rewrite(each, place, _AlternativeCount(value.alternatives)) for each in content]
         return content
 
-    def _substitute(self, schema: Json, keyword: str, value: _Value) -> Substitute | None:
+    def _substitute(self, schema: Json, keyword: str, value: _AlternativeCount) -> Substitute | None:
         if self._level >= Simplification.NO_INTERSECTIONS and _causes_intersection(schema, keyword):
             return LEFT_OUT
         if keyword == "oneOf" and self._level >= Simplification.REPLACE_ONE_OF:
             may_separate = self._level is Simplification.REPLACE_ONE_OF
-            separate = may_separate and self._reserve_alternatives(len(schema[keyword]), _Value())
+            separate = may_separate and self._reserve_alternatives(len(schema[keyword]), _AlternativeCount())
             return logic.separate_one_of(schema) if separate else logic.loosen_one_of(schema)
         if (substitute := _SUBSTITUTES[keyword](schema) if keyword in _SUBSTITUTES else None) is None:
             return None if self._level is Simplification.NONE or self._compiles(schema, keyword) else LEFT_OUT
@@ -138,7 +142,7 @@ class Rewriting:
             return LEFT_OUT
         return substitute if self._reserve_alternatives(substitute.alternatives, value) else LEFT_OUT
 
-    def _reserve_alternatives(self, alternatives: int, value: _Value) -> bool:
+    def _reserve_alternatives(self, alternatives: int, value: _AlternativeCount) -> bool:
         """Counts the alternatives against both limits. Returns False, and counts none, if they do not fit."""
         combined = value.alternatives * alternatives
         added = combined if alternatives > 1 else 0

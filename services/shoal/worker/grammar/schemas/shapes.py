@@ -58,7 +58,7 @@ class Shape:
         ]
 
     def as_schema(self, *types: str) -> Json:
-        """For values of these types alone."""
+        """A schema for the values of this shape that have one of these types."""
         if len(self.parts) > 1:
             return {"type": list(types), "allOf": list(self.parts)}
         return {**next(iter(self.parts), {}), "type": list(types)}

@@ -2,14 +2,7 @@
 
 from typing import Any
 
-from shoal.worker.grammar.schemas.keywords import declared_types
-from shoal.worker.grammar.schemas.nodes import TYPES, Json, reachable
-
-_TYPE_NAMES = {type(None): "null", bool: "boolean", str: "string", list: "array", dict: "object"}
-
-
-def type_of(value: Any) -> str:
-    return _TYPE_NAMES.get(type(value), "number")
+from shoal.worker.grammar.schemas.nodes import BASIC_TYPES, Json, basic_type_of, basic_types, reachable
 
 
 class Summary:
@@ -17,22 +10,22 @@ class Summary:
 
     def __init__(self, *schemas: Json) -> None:
         self.parts = reachable(schemas, through=("$ref", "allOf"))  # A value satisfies each of them.
-        self.types = set(TYPES)
+        self.types = set(BASIC_TYPES)
         self.values: list[Any] | None = None  # if they are listed
         self.required = list(dict.fromkeys(name for part in self.parts for name in part.get("required", [])))
         for part in self.parts:
             if part.get("not") == {}:
                 self.types = set()
             if "type" in part:
-                self.types &= declared_types(part["type"])
+                self.types &= basic_types(part["type"])
             listed = [part["const"]] if "const" in part else part.get("enum")
             if listed is not None and (self.values is None or len(listed) < len(self.values)):
                 self.values = listed
         if self.values is not None:
-            self.values = [value for value in self.values if type_of(value) in self.types]
-            self.types = set(map(type_of, self.values))
+            self.values = [value for value in self.values if basic_type_of(value) in self.types]
+            self.types = set(map(basic_type_of, self.values))
 
-    def all(self, keyword: str) -> list[Any]:
+    def every(self, keyword: str) -> list[Any]:
         return [part[keyword] for part in self.parts if keyword in part]
 
     @property
@@ -42,7 +35,7 @@ class Summary:
 
     @property
     def names(self) -> list[str]:
-        return list(dict.fromkeys(name for listed in self.all("properties") for name in listed))
+        return list(dict.fromkeys(name for listed in self.every("properties") for name in listed))
 
     def of_property(self, name: str) -> "Summary":
         schemas = []
