@@ -16,42 +16,42 @@ from shoal.checkpoint.tensors import BFLOAT16, FLOAT16, FLOAT32, Cut
 from shoal.checkpoint.weights import RandomWeights
 from shoal.models.declarations import list_parameters
 from shoal.models.spec import ModelSpec
-from shoal.worker.doctor.trial_weights import Form, random_quantized
+from shoal.worker.doctor.trial_weights import QuantizedForm, random_quantized
 
 # The uneven levels of GGUF's IQ4_NL and IQ4_XS.
 NONLINEAR4 = Coding(4, table=(-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113))
 
 
 FORMS = {
-    "Q8_0": Form(INT8, 32, FLOAT16),
-    "Q4_0": Form(INT4, 32, FLOAT16),
-    "Q4_1": Form(Coding(4), 32, FLOAT16, FLOAT16),
-    "Q5_0": Form(Coding(5, zero=16), 32, FLOAT16),
-    "Q5_1": Form(Coding(5), 32, FLOAT16, FLOAT16),
-    "Q2_K": Form(Coding(2), 16, range(16), range(16)),
-    "Q3_K": Form(Coding(3, zero=4), 16, range(-32, 32)),
-    "Q4_K": Form(Coding(4), 32, range(64), range(64)),
-    "Q5_K": Form(Coding(5), 32, range(64), range(64)),
-    "Q6_K": Form(Coding(6, zero=32), 16, range(-128, 128)),
-    "IQ4_NL": Form(NONLINEAR4, 32, FLOAT16),
-    "IQ4_XS": Form(NONLINEAR4, 32, range(-32, 32)),
-    "MXFP4": Form(DOUBLED_FP4, 32, BFLOAT16),
-    "NVFP4": Form(DOUBLED_FP4, 16, FLOAT16),
-    "NVFP4, float32 scales": Form(DOUBLED_FP4, 16, FLOAT32),
-    "FP8 by channel": Form(FP8, None, FLOAT32),
-    "FP8 by block": Form(FP8, 128, BFLOAT16),
-    "INT8 by channel": Form(INT8, None, BFLOAT16),
-    "INT8 with zero points": Form(INT8, 128, FLOAT16, FLOAT32),
-    "INT4 by channel": Form(INT4, None, FLOAT16),
-    "INT4 by group": Form(INT4, 128, BFLOAT16),
-    "INT4 with zero points": Form(Coding(4), 64, FLOAT16, FLOAT32),
-    "GPTQ, act-order": Form(INT4, 32, FLOAT16, FLOAT32, scattered=True),
-    "GPTQ, 2 bits": Form(Coding(2, zero=2), 64, FLOAT16),
-    "GPTQ, 3 bits": Form(Coding(3), 128, FLOAT16, FLOAT32),
+    "Q8_0": QuantizedForm(INT8, 32, FLOAT16),
+    "Q4_0": QuantizedForm(INT4, 32, FLOAT16),
+    "Q4_1": QuantizedForm(Coding(4), 32, FLOAT16, FLOAT16),
+    "Q5_0": QuantizedForm(Coding(5, zero=16), 32, FLOAT16),
+    "Q5_1": QuantizedForm(Coding(5), 32, FLOAT16, FLOAT16),
+    "Q2_K": QuantizedForm(Coding(2), 16, range(16), range(16)),
+    "Q3_K": QuantizedForm(Coding(3, zero=4), 16, range(-32, 32)),
+    "Q4_K": QuantizedForm(Coding(4), 32, range(64), range(64)),
+    "Q5_K": QuantizedForm(Coding(5), 32, range(64), range(64)),
+    "Q6_K": QuantizedForm(Coding(6, zero=32), 16, range(-128, 128)),
+    "IQ4_NL": QuantizedForm(NONLINEAR4, 32, FLOAT16),
+    "IQ4_XS": QuantizedForm(NONLINEAR4, 32, range(-32, 32)),
+    "MXFP4": QuantizedForm(DOUBLED_FP4, 32, BFLOAT16),
+    "NVFP4": QuantizedForm(DOUBLED_FP4, 16, FLOAT16),
+    "NVFP4, float32 scales": QuantizedForm(DOUBLED_FP4, 16, FLOAT32),
+    "FP8 by channel": QuantizedForm(FP8, None, FLOAT32),
+    "FP8 by block": QuantizedForm(FP8, 128, BFLOAT16),
+    "INT8 by channel": QuantizedForm(INT8, None, BFLOAT16),
+    "INT8 with zero points": QuantizedForm(INT8, 128, FLOAT16, FLOAT32),
+    "INT4 by channel": QuantizedForm(INT4, None, FLOAT16),
+    "INT4 by group": QuantizedForm(INT4, 128, BFLOAT16),
+    "INT4 with zero points": QuantizedForm(Coding(4), 64, FLOAT16, FLOAT32),
+    "GPTQ, act-order": QuantizedForm(INT4, 32, FLOAT16, FLOAT32, scattered=True),
+    "GPTQ, 2 bits": QuantizedForm(Coding(2, zero=2), 64, FLOAT16),
+    "GPTQ, 3 bits": QuantizedForm(Coding(3), 128, FLOAT16, FLOAT32),
 }
 
 
-def random_matrix(form: str | Form, outputs: int, inputs: int, seed: int = 0) -> QuantizedMatrix:
+def random_matrix(form: str | QuantizedForm, outputs: int, inputs: int, seed: int = 0) -> QuantizedMatrix:
     return random_quantized(FORMS[form] if isinstance(form, str) else form, outputs, inputs, seed)
 
 

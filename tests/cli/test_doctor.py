@@ -52,7 +52,11 @@ def test_flags_that_no_worker_could_start_with_get_a_report_too():
 @needs_triton
 def test_faults_in_kernels_fail_exactly_the_checks_that_use_them(tmp_path):
     slightly_wrong = "rowwise.py", "1.5957691216057308 * (", "1.4 * ("  # in GELU
-    wild_load = "sampler.py", "tl.load(record + draws.TOP_K)", "tl.load(record + draws.TOP_K + (1 << 44))"
+    wild_load = (
+        "sampling/sampler.py",
+        "tl.load(record + draws.TOP_K)",
+        "tl.load(record + draws.TOP_K + (1 << 44))",
+    )
     words = "norm", "SiLU", "GELU", "sampler"
     failed, advice = failures(doctor(*words, *TRITON, "--json", **plant(tmp_path, slightly_wrong, wild_load)))
     assert set(failed) == {"MLP with GELU", "sampler"}

@@ -32,7 +32,7 @@ class Worker(AdapterCopies):
     async def settle(self, *adapters):
         """The first call must have something to fetch."""
         await self.desire(adapters)
-        await until(lambda: not self._fetches and self._tidying.done())
+        await until(lambda: not self._fetches and self._cleanup.done())
         return self.problems()
 
     def kill(self):
@@ -95,7 +95,7 @@ async def test_stalled_sources_hold_up_neither_the_desired_state_nor_another_ada
     base, write, monkeypatch
 ):
     monkeypatch.setattr(copies_module, "_FIRST_FETCH_SECONDS", 0.01)
-    monkeypatch.setattr(copies_module, "_TURN_SECONDS", 0.01)
+    monkeypatch.setattr(copies_module, "_STALLED_FETCH_SECONDS", 0.01)
     worker, mount = Worker(base), threading.Event()
     stalled, good = [write(f"stalled{seed}", seed) for seed in range(3)], write("good", 9)
     worker.after_read = lambda folder: "stalled" not in folder.name or mount.wait()

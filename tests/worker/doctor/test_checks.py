@@ -158,7 +158,7 @@ def test_an_error_a_crash_and_a_hang_each_end_in_an_outcome_and_a_new_process():
     def failure(*call):
         ids.append(process.call(os.getpid))
         with pytest.raises(CallFailedError) as raised:
-            process.call(*call, patience=1)
+            process.call(*call, timeout_factor=1)
         return raised.value.outcome
 
     ids = []

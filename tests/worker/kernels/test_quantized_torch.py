@@ -68,7 +68,7 @@ def test_a_cut_of_a_matrix_holds_its_codes_at_their_width_and_no_more_of_the_who
 @needs_triton
 @pytest.mark.parametrize("form", FORMS)
 def test_a_kernel_decodes_the_same_bits(form):
-    from shoal.worker.kernels.triton.decoding import decode_into, describe
+    from shoal.worker.kernels.triton.products.dequantizing import decode_into, describe
     from shoal.worker.kernels.triton.weights import DeviceStore
 
     store = DeviceStore(torch.device("cpu"), torch.float32)

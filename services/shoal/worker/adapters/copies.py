@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 CHECKED_SECONDS = 600.0  # how long a checked adapter's copy waits for the desired state that names it
 _FIRST_FETCH_SECONDS = 1.0  # how long a desired state waits for the adapters that are new in it
 _FETCHES_AT_ONCE = 2
-_TURN_SECONDS = 10.0  # A fetch that takes longer, as from a stalled mount, lets the next one start.
+_STALLED_FETCH_SECONDS = 10.0  # A longer fetch, as from a stalled mount, lets the next one start.
 _MAX_CHECKS = 8  # A thread that hangs cannot be stopped, so checks that were given up on are counted.
 
 
@@ -43,8 +43,8 @@ class AdapterCopies:
         self._failures: dict[str, str] = {}  # why the last fetch failed
         self._fetches: dict[str, asyncio.Task[None]] = {}
         self._checks: set[asyncio.Task[Adapter]] = set()
-        self._turns = asyncio.Semaphore(_FETCHES_AT_ONCE)
-        self._tidying: asyncio.Task[None] | None = None
+        self._fetch_limit = asyncio.Semaphore(_FETCHES_AT_ONCE)
+        self._cleanup: asyncio.Task[None] | None = None
 
     @property
     def count(self) -> int:
@@ -56,11 +56,11 @@ class AdapterCopies:
         return {each: self._failures.get(each, "it is still being fetched") for each in missing}
 
     def pending(self) -> set[str]:
-        """Those of the problems that are on their first fetch."""
+        """The desired adapters that have no copy because their first fetch is still running."""
         return self._desired.keys() - self._copies.keys() - self._failures.keys()
 
     async def check(self, source: str) -> Adapter:
-        """Copies what the source holds now. Gives that under a source which keeps its meaning later."""
+        """Copies what the source holds now. Gives its fingerprint, and the source pinned to that revision."""
 
         async def copy() -> Adapter:
             folder = await in_own_thread(partial(hub.fetch_adapter, source, newest=True))
@@ -73,7 +73,8 @@ class AdapterCopies:
             raise SetupError(f"{_MAX_CHECKS} earlier reads of adapters have not ended")
         self._checks.add(task := asyncio.create_task(copy()))
         task.add_done_callback(self._checks.discard)
-        task.add_done_callback(lambda done: done.cancelled() or done.exception())  # if nobody waits any more
+        # If the caller has given up, asyncio would log the task's exception as never retrieved.
+        task.add_done_callback(lambda done: done.cancelled() or done.exception())
         return await asyncio.shield(task)
 
     async def desire(self, adapters: Iterable[Adapter]) -> None:
@@ -83,7 +84,9 @@ class AdapterCopies:
         for fingerprint in self._desired.keys() & self._kept_until.keys():
             del self._kept_until[fingerprint]
         fetches = {each: self._fetch(each) for each in self.problems()}
-        self._tidying = self._tidying or asyncio.create_task(self._tidy_after(list(fetches.values())))
+        self._cleanup = self._cleanup or asyncio.create_task(
+            self._remove_abandoned_after(list(fetches.values()))
+        )
         if first_tries := [fetch for each, fetch in fetches.items() if each not in before]:
             await asyncio.wait(first_tries, timeout=_FIRST_FETCH_SECONDS)
 
@@ -119,28 +122,29 @@ class AdapterCopies:
         for task in (*self._fetches.values(), *self._checks):
             task.cancel()
         with suppress(TimeoutError):  # The next worker removes what is left.
-            await asyncio.wait_for(in_own_thread(self._folder.close), _TURN_SECONDS)
+            await asyncio.wait_for(in_own_thread(self._folder.close), _STALLED_FETCH_SECONDS)
 
-    async def _tidy_after(self, fetches: list[asyncio.Task[None]]) -> None:
-        """A killed worker's copies may be the only ones of an adapter whose source was overwritten.
+    async def _remove_abandoned_after(self, fetches: list[asyncio.Task[None]]) -> None:
+        """Removes the copies that killed workers left, but only after this worker's first fetches.
 
-        A worker that needs none of them leaves time for one that does.
+        They may be the only copies of an adapter whose source was overwritten. If this worker has nothing to
+        fetch, it waits instead, so that another worker can still find them.
         """
         await (asyncio.wait(fetches) if fetches else asyncio.sleep(CHECKED_SECONDS))
         await in_own_thread(self._folder.remove_abandoned)
 
     def _fetch(self, fingerprint: str) -> asyncio.Task[None]:
         if fingerprint not in self._fetches:
-            self._fetches[fingerprint] = task = asyncio.create_task(self._fetch_in_turn(fingerprint))
+            self._fetches[fingerprint] = task = asyncio.create_task(self._fetch_within_limit(fingerprint))
             task.add_done_callback(lambda _: self._fetches.pop(fingerprint))
         return self._fetches[fingerprint]
 
-    async def _fetch_in_turn(self, fingerprint: str) -> None:
-        async with self._turns:
+    async def _fetch_within_limit(self, fingerprint: str) -> None:
+        async with self._fetch_limit:
             if (adapter := self._desired.get(fingerprint)) is None:
                 return
             copying = asyncio.wrap_future(start_thread(partial(self._copy_saved, adapter)))
-            await asyncio.wait([copying], timeout=_TURN_SECONDS)
+            await asyncio.wait([copying], timeout=_STALLED_FETCH_SECONDS)
         try:
             self._keep(fingerprint, await copying)
         except Exception as error:

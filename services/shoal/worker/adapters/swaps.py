@@ -1,4 +1,4 @@
-"""Fills the slots that the engine claims. Only the last move, from memory to the slot, is on its thread."""
+"""Fills the slots that the engine claims. Only the copy from memory to the slot is on the engine's thread."""
 
 import asyncio
 import logging
@@ -30,7 +30,7 @@ class AdapterSwaps:
         self._slots = thread.engine.planner.adapters
         self._reading: set[str] = set()
         self._tasks: set[asyncio.Task[None]] = set()
-        self._turns = asyncio.Semaphore(READS_AT_ONCE)
+        self._read_limit = asyncio.Semaphore(READS_AT_ONCE)
 
     def start(self) -> None:
         loop = asyncio.get_running_loop()
@@ -44,7 +44,7 @@ class AdapterSwaps:
             task.add_done_callback(self._tasks.discard)
 
     async def _swap_in(self, fingerprint: str) -> None:
-        async with self._turns:
+        async with self._read_limit:
             adapter = await self._read(fingerprint)
             self._reading.remove(fingerprint)  # From here on, a new claim may come too late for this read.
             if isinstance(adapter, str) and fingerprint in self._copies.problems():

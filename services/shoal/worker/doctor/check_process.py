@@ -40,7 +40,7 @@ class CallFailedError(Exception):
 
 
 class CheckProcess:
-    """Starts a process whenever it needs one."""
+    """Starts a child process at the first call, and a new one after any call that fails."""
 
     def __init__(self, stall_timeout: float) -> None:
         self._stall_timeout = stall_timeout
@@ -53,11 +53,13 @@ class CheckProcess:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def call(self, function: Callable[..., T], *arguments: object, patience: int = SLOW_TIMEOUT_FACTOR) -> T:
-        """Raises CallFailedError. `patience` is a multiple of --stall-timeout."""
+    def call(
+        self, function: Callable[..., T], *arguments: object, timeout_factor: int = SLOW_TIMEOUT_FACTOR
+    ) -> T:
+        """Raises CallFailedError. `timeout_factor` is a multiple of --stall-timeout."""
         self._child = self._child or _Child()
         try:
-            result: T = self._child.call(function, arguments, patience * self._stall_timeout)
+            result: T = self._child.call(function, arguments, timeout_factor * self._stall_timeout)
         except CallFailedError:
             self.close()
             raise
@@ -70,12 +72,12 @@ class CheckProcess:
         return description
 
     def run(self, check: Check, settings: WorkerSettings) -> Outcome:
-        if check.starts_ranks:  # Rank 0 is so for life, and must join the others before it uses its card.
+        if check.starts_ranks:  # A process stays rank 0 for good, and must not have used its card before.
             self.close()
         try:
             if not (self._has_kernels or check.starts_ranks):
                 self.open_kernels(settings)
-            return self.call(check.run, settings, patience=CHECK_TIMEOUT_FACTOR)
+            return self.call(check.run, settings, timeout_factor=CHECK_TIMEOUT_FACTOR)
         except CallFailedError as failure:
             return failure.outcome
         finally:
@@ -141,7 +143,7 @@ class _Child:
 
 
 def serve(descriptor: int) -> None:
-    """The other process. It ends with its parent, even in the middle of a check."""
+    """The child process's main loop. It ends with its parent, even in the middle of a check."""
     faulthandler.enable()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # The outcome says enough, and a dump takes gigabytes.
     threading.Thread(target=lambda: (os.read(0, 1), os._exit(1)), daemon=True).start()

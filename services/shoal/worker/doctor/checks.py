@@ -32,6 +32,8 @@ OPTIONAL_PARTS = {"graphs": "no_graphs", "tuning": "no_tuning"}
 
 @dataclass(frozen=True)
 class Check:
+    """A trial, named as in trials.py, and the way in which its results are judged."""
+
     name: str
     trial: str
     compare: Callable[[str, WorkerSettings], Outcome] = against_reference
@@ -46,7 +48,7 @@ class Check:
         return self.compare is in_two_batchings
 
     def own_settings(self, settings: WorkerSettings) -> WorkerSettings:
-        """Attention takes a worker's tiles. Only the checks of tuning have a product that is worth timing."""
+        """The user's settings, with small steps and with this check's flags."""
         own: dict[str, Any] = {"max_step_tokens": MOST_ROWS, "max_running": None}
         if not self.starts_ranks:
             own["tensor_parallel"] = 1
@@ -90,7 +92,7 @@ def all_checks(settings: WorkerSettings) -> list[Check]:
         )
     checks.append(_sampler_check(settings))
     checks += [Check(name, name, flags=launched) for name in MODELS | ADAPTED]
-    if not is_triton:  # On a CPU, `reference` has no other judge than itself.
+    if not is_triton:  # Otherwise `reference` on a CPU would be compared only with itself.
         checks.append(NUMPY_CHECK)
     if is_triton and not settings.no_graphs:
         checks += [Check(f"{name} in graphs", name) for name in (*MODELS, "adapters", "experts")]
@@ -133,7 +135,7 @@ def start_up_checks(spec: ModelSpec, settings: WorkerSettings, weights: WeightSi
 
 
 def _sampler_check(settings: WorkerSettings) -> Check:
-    """Its logits come from a matrix that is large enough to be tuned, which would only take time."""
+    """Without graphs or tuning: the matrix that makes its logits is so large that tuning would be slow."""
     plain = dict.fromkeys(OPTIONAL_PARTS.values(), settings.backend == "triton")
     return Check("sampler", "dense product", sampler_against_reference, plain | {"kv_cache_dtype": None})
 
@@ -153,7 +155,7 @@ def _rank_checks(settings: WorkerSettings) -> list[Check]:
 
 
 def _forms_of(weight_format: str) -> list[str]:
-    """The nearest of the trials' forms, by the format's name. FP8's does not say what shares a scale."""
+    """The nearest of the trials' forms, by the format's name. "FP8" may mean either of two."""
     if "FP8" in (name := weight_format.upper()):
         return ["FP8", "block FP8"]
     marks = {"FP4": "MXFP4", "INT8": "8-bit", "8 BITS": "8-bit", "Q8": "8-bit"}

@@ -14,7 +14,8 @@ from shoal.worker.doctor.outcome import Outcome, Status
 from shoal.worker.doctor.trials import ADAPTED, ENCODERS, QUANTIZED
 from shoal.worker.host.gpus import gpu_warning
 
-# Each of these costs a new process, and a fault in a common kernel would fail nearly every check.
+# After so many crashes, the other checks are skipped. Each crash costs a new process, and a fault in a common
+# kernel would crash nearly every check.
 _MOST_LOST_PROCESSES = 4
 _REPORT = "Please report this, with the output of `shoal doctor --json`."
 
@@ -41,11 +42,11 @@ def examine(
     on_machine: Callable[[dict[str, str]], None],
     on_result: Callable[[Result], None],
 ) -> Report:
-    """`words` choose checks by their names. The callbacks hear of each part of the report as it is known."""
+    """`words` choose checks by their names. The callbacks get each part of the report once it is known."""
     report = Report(machine=machine.describe_host())
     with CheckProcess(settings.stall_timeout) as process:
         try:
-            settings, warning = _survey(process, settings, report.machine)
+            settings, warning = _describe_machine(process, settings, report.machine)
         except CallFailedError as failure:
             return _not_started(report, failure.outcome)
         finally:
@@ -80,7 +81,7 @@ def _chosen(checks: list[Check], words: Sequence[str]) -> list[Check]:
     return [each for each in checks if any(word.lower() in each.name.lower() for word in words or [""])]
 
 
-def _survey(
+def _describe_machine(
     process: CheckProcess, settings: WorkerSettings, facts: dict[str, str]
 ) -> tuple[WorkerSettings, str | None]:
     """Adds to the facts as far as it gets. Gives the resolved settings, and any warning about the card."""

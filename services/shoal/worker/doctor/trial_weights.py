@@ -15,7 +15,9 @@ from shoal.models.parameters import Role
 from shoal.models.spec import ModelSpec
 
 
-class Form(NamedTuple):
+class QuantizedForm(NamedTuple):
+    """How a random quantized matrix is made. Each stands for the file formats that decode to it."""
+
     coding: Coding
     group_size: int | None  # None is the whole row
     scales: np.dtype[Any] | range  # a float type, or the integers that each block's factor multiplies
@@ -23,10 +25,10 @@ class Form(NamedTuple):
     scattered: bool = False
 
 
-def random_quantized(form: Form, outputs: int, inputs: int, seed: int = 0) -> QuantizedMatrix:
+def random_quantized(form: QuantizedForm, outputs: int, inputs: int, seed: int = 0) -> QuantizedMatrix:
     """Of any shape. Its weights are near inputs ** -0.5 in size, so a product keeps the size of its rows."""
     coding, group_size, scales, offsets, scattered = form
-    chance, group_size = np.random.default_rng(seed), group_size or inputs
+    rng, group_size = np.random.default_rng(seed), group_size or inputs
     usable = np.flatnonzero(np.isfinite(coding.levels)).astype(np.uint8)
     levels = coding.levels[usable].astype(np.float64)
     scale = (np.mean(levels**2) * inputs) ** -0.5
@@ -34,21 +36,21 @@ def random_quantized(form: Form, outputs: int, inputs: int, seed: int = 0) -> Qu
     def group_values(kind: np.dtype[Any] | range, size: float) -> GroupValues:
         shape = outputs, -(-inputs // group_size)
         if isinstance(kind, range):
-            factors = chance.uniform(1, 3, (outputs, -(-inputs // BLOCK))) * size / kind.stop
-            integers = chance.integers(kind.start, kind.stop, shape, np.int8)
+            factors = rng.uniform(1, 3, (outputs, -(-inputs // BLOCK))) * size / kind.stop
+            integers = rng.integers(kind.start, kind.stop, shape, np.int8)
             return GroupValues(integers, factors.astype(np.float16).astype(np.float32))
-        values = (chance.uniform(0.5, 1.5, shape) * size).astype(np.float32)
+        values = (rng.uniform(0.5, 1.5, shape) * size).astype(np.float32)
         if coding.zero:  # Symmetric formats may keep a sign in the scale.
-            values *= chance.choice(np.array([-1, 1], np.float32), shape)
+            values *= rng.choice(np.array([-1, 1], np.float32), shape)
         return GroupValues((values.view(np.uint32) >> 16 if kind == BFLOAT16 else values).astype(kind))
 
     return QuantizedMatrix(
-        codes=chance.choice(usable, (outputs, inputs)),
+        codes=rng.choice(usable, (outputs, inputs)),
         coding=coding,
         group_size=group_size,
         scales=group_values(scales, scale),
         offsets=None if offsets is None else group_values(offsets, -scale * max(levels.mean(), 1)),
-        input_groups=(chance.permutation(inputs) // group_size).astype(np.int32) if scattered else None,
+        input_groups=(rng.permutation(inputs) // group_size).astype(np.int32) if scattered else None,
     )
 
 
@@ -72,7 +74,7 @@ class TrialWeights(RandomWeights):
 class QuantizedTrialWeights:
     """Routers and the embeddings stay as floats, so that rounding cannot change a row's experts."""
 
-    def __init__(self, spec: ModelSpec, form: Form) -> None:
+    def __init__(self, spec: ModelSpec, form: QuantizedForm) -> None:
         self._floats, self._form = TrialWeights(spec), form
         self._shapes = {
             weight.name: weight.shape
@@ -90,10 +92,10 @@ class QuantizedTrialWeights:
 
 def random_adapter(spec: ModelSpec, rank: int) -> LoraAdapter:
     """On every layer. An update is about half as large as the layer's own output."""
-    layers, chance = AdaptableLayers(spec), np.random.default_rng(rank)
+    layers, rng = AdaptableLayers(spec), np.random.default_rng(rank)
 
     def values(*shape: int) -> Tensor:
-        drawn = chance.standard_normal(shape, np.float32) / np.float32(shape[-1] ** 0.5)
+        drawn = rng.standard_normal(shape, np.float32) / np.float32(shape[-1] ** 0.5)
         return (drawn.view(np.uint32) >> 16).astype(BFLOAT16)
 
     factors = {

@@ -1,6 +1,6 @@
 """The small computations that are compared: single operations, and tiny whole models.
 
-Together they call every operation in kernels/operations.py, which a test sees to. They share their sizes, so
+Together they call every operation in kernels/operations.py, as a test checks. They share their sizes, so
 that a card has few kernels to compile. No whole model has experts: after a few layers in 16 bits, a healthy
 card may choose another expert for a row than `reference` does.
 """
@@ -31,7 +31,7 @@ from shoal.models.spec import (
 )
 from shoal.models.tensor_names import TensorNames
 from shoal.models.weights import ModelWeights
-from shoal.worker.doctor.trial_weights import Form
+from shoal.worker.doctor.trial_weights import QuantizedForm
 from shoal.worker.doctor.workload import MOST_ROWS
 from shoal.worker.kernels.operations import Operations
 from shoal.worker.runner.mixers import Mixing
@@ -86,13 +86,13 @@ _GROUPED_EXPERTS = replace(
 
 # Each stands for the formats that reach the kernels in the same form.
 FORMS = {
-    "8-bit": Form(INT8, 32, FLOAT16),
-    "4-bit": Form(INT4, 128, BFLOAT16),
-    "4-bit K-quant": Form(Coding(4), 32, range(64), range(64)),
-    "6-bit K-quant": Form(Coding(6, zero=32), 16, range(-128, 128)),
-    "MXFP4": Form(DOUBLED_FP4, 32, BFLOAT16),
-    "FP8": Form(FP8, None, FLOAT32),
-    "block FP8": Form(FP8, 128, BFLOAT16),
+    "8-bit": QuantizedForm(INT8, 32, FLOAT16),
+    "4-bit": QuantizedForm(INT4, 128, BFLOAT16),
+    "4-bit K-quant": QuantizedForm(Coding(4), 32, range(64), range(64)),
+    "6-bit K-quant": QuantizedForm(Coding(6, zero=32), 16, range(-128, 128)),
+    "MXFP4": QuantizedForm(DOUBLED_FP4, 32, BFLOAT16),
+    "FP8": QuantizedForm(FP8, None, FLOAT32),
+    "block FP8": QuantizedForm(FP8, 128, BFLOAT16),
 }
 
 
@@ -100,7 +100,7 @@ FORMS = {
 class Trial:
     spec: ModelSpec
     probe: Probe | None = None  # Without one, the decoder runs the whole model.
-    form: Form | None = None  # of its matrices, if they are quantized
+    form: QuantizedForm | None = None  # of its matrices, if they are quantized
     # How many of a single operation's rounding errors its results may be off by; see tolerances.py.
     depth: float = 1
     adapted: bool = False  # whether a whole model's sequences run with adapters, of which one has none
@@ -214,7 +214,7 @@ MODELS |= {name: _encoder_trial(mode) for mode, name in ENCODERS.items()}
 ADAPTED = {
     "adapters": Trial(tiny_spec(), depth=3, adapted=True),
     "adapters on 4 bits": Trial(tiny_spec(), form=FORMS["4-bit"], depth=3, adapted=True),
-    # Every row takes every expert, since rounding would turn a close choice.
+    # Every row takes every expert, since rounding could flip a close choice.
     "adapters on experts": Trial(
         tiny_spec(_LATENT, feed_forward=replace(_EXPERTS, count=2)), depth=4, adapted=True
     ),

@@ -36,7 +36,7 @@ class Workload:
 
     @classmethod
     def mixed(cls, spec: ModelSpec, whole_model: bool, brief: bool) -> Self:
-        """A `brief` one is for where time is short. It has too few keys for attention to split them much."""
+        """A `brief` workload is for the slow interpreter. It has too few keys for attention to split many."""
         if spec.feeds_whole_sequences:
             return cls(spec, _BRIEF_WHOLE_STEPS if brief else _WHOLE_STEPS, whole_model)
         steps = _BRIEF_STEPS if brief else _STEPS
@@ -57,9 +57,9 @@ class Workload:
     @cached_property
     def tokens(self) -> list[Ints]:
         """Of each sequence."""
-        chance = np.random.default_rng(0)
+        rng = np.random.default_rng(0)
         return [
-            chance.integers(self.spec.vocab_size, size=each, dtype=np.int32) for each in np.sum(self.steps, 0)
+            rng.integers(self.spec.vocab_size, size=each, dtype=np.int32) for each in np.sum(self.steps, 0)
         ]
 
     @property

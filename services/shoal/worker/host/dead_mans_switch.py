@@ -1,6 +1,6 @@
 """A native thread that ends the process unless Python keeps resetting its countdown.
 
-Nothing simpler will do. A Python thread needs the GIL, which a hung thread may hold. A timer, such as
+The simpler ways all fail. A Python thread needs the GIL, which a hung thread may hold. A timer, such as
 faulthandler's, would fire as soon as a frozen process thawed. And a second process cannot kill the first
 process of a container.
 """

@@ -32,15 +32,15 @@ class Watchdog:
         self._switch_lock = threading.Lock()
 
     @contextmanager
-    def allowing(self, activity: str, patience: int) -> Iterator[None]:
-        """Multiplies the stall timeout by `patience` while the block runs. Any thread may call this."""
-        self._activities.append((patience, activity))
+    def allowing(self, activity: str, timeout_factor: int) -> Iterator[None]:
+        """Multiplies the stall timeout by `timeout_factor` while the block runs. Any thread may call this."""
+        self._activities.append((timeout_factor, activity))
         self._reset_switch()
         try:
             yield
         finally:
             self._stalled_heartbeats = 0
-            self._activities.remove((patience, activity))
+            self._activities.remove((timeout_factor, activity))
             self._reset_switch()
 
     def allow_exit(self) -> None:
@@ -64,11 +64,12 @@ class Watchdog:
         return max(self._activities)[0] * self._stall_timeout
 
     def _limit_text(self) -> str:
-        patience = max(self._activities)[0]
-        return f"{self._limit():g} s ({f'{patience} times ' * (patience > 1)}--stall-timeout)"
+        factor = max(self._activities)[0]
+        multiple = f"{factor} times " if factor > 1 else ""
+        return f"{self._limit():g} s ({multiple}--stall-timeout)"
 
     def _reset_switch(self) -> None:
-        with self._switch_lock:  # Or a thread could overwrite the countdown with a stale limit.
+        with self._switch_lock:  # Without it, a thread could overwrite the countdown with a stale limit.
             message = f"stopping: the interpreter hangs from here on, for over {self._limit_text()}"
             record = logging.makeLogRecord({"levelname": "CRITICAL", "msg": message})
             line = "".join(f"{handler.format(record)}\n" for handler in logging.root.handlers[:1])

@@ -68,10 +68,10 @@ class Follower:
 
 
 def main(rank: int, leader: int, steps_file: int, checks_file: int, beats_file: int, rendezvous: int) -> None:
-    # The kernel's own signal ends even a frozen rank.
+    # Linux is asked to kill this rank when rank 0 dies, which works even if this rank is frozen.
     if ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL)) or os.getppid() != leader:
         os._exit(1)
-    for number in (signal.SIGINT, signal.SIGTERM):  # These often go to a whole group, and rank 0 must drain.
+    for number in (signal.SIGINT, signal.SIGTERM):  # They often go to a process group, whose rank 0 drains.
         signal.signal(number, signal.SIG_IGN)
     steps, joined = Connection(steps_file), threading.Event()
     settings: WorkerSettings = steps.recv()

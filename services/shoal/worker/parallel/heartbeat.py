@@ -22,7 +22,10 @@ class Peer:
         connection.setblocking(False)
 
     def beat(self) -> float:
-        """Returns how long it has been silent. Beats are counted, so ranks that freeze together thaw well."""
+        """Sends a heartbeat, and returns how long the peer has been silent.
+
+        That time is counted in beats, not by the clock, so a pause of all the ranks together ends none.
+        """
         with suppress(OSError):
             self.connection.send(b".")
         try:
@@ -42,7 +45,7 @@ class Peer:
 
 class LostPeer(NamedTuple):
     peer: Peer
-    frozen: bool  # or else dead
+    frozen: bool  # False if it has died
 
 
 def watch(peers: Sequence[Peer], stall_timeout: float, started: threading.Event) -> LostPeer:

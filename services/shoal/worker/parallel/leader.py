@@ -30,9 +30,9 @@ class Leader(Shard):
     def __init__(self, whole: ModelSpec, ranks: Ranks) -> None:
         self._ranks = ranks
         self._drawn: Sequence[int] = ()  # the last step's tokens, if the back end draws on the host
-        self._unshared_draws = 0  # or else how many tokens are on this rank's device alone
+        self._unshared_draws = 0  # If it draws on its device: how many tokens the other ranks lack.
         ranks.steps.ask(partial(super().__init__, whole, 0, ranks.rank_settings[0]), Shard, whole)
-        if len(set(names := self._ask(Shard.backend_name))) > 1:  # They would sum rows of different types.
+        if len(set(names := self._ask(Shard.backend_name))) > 1:  # Their rows' types would differ.
             raise SetupError(f"the ranks' GPUs need different back ends ({', '.join(names)}); set --backend")
         self.description = f"{len(ranks.rank_settings)} ranks of {self.description}"
         with tempfile.NamedTemporaryFile() as counts:
@@ -69,7 +69,7 @@ class Leader(Shard):
 
     def forward(self, step: Step) -> None:
         """Where the back end overlaps, every rank launches this step while the last one still runs."""
-        self._started()
+        self._running_executor()  # Raises if no weights are loaded, before the other ranks are told.
         if not self.overlaps:
             step = replace(step, tokens=fill_drawn_tokens(step.tokens, self._drawn))
         elif self._unshared_draws and step.tokens.min() < 0:

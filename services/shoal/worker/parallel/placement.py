@@ -22,7 +22,7 @@ def open_device(
     require_divisible(spec, settings.tensor_parallel)
     rank_settings = place_ranks(settings)
 
-    from shoal.worker.parallel.leader import Leader  # These import torch.
+    from shoal.worker.parallel.leader import Leader  # Imported late, since they import torch.
     from shoal.worker.parallel.ranks import Ranks
 
     return Leader(spec, Ranks(rank_settings, on_lost_rank))

@@ -98,7 +98,7 @@ class Ranks:
         self._kill()
         if self._on_lost_rank:
             self._on_lost_rank(reason)
-        # The engine's thread may be inside a collective. The requests go on elsewhere.
+        # It cannot drain: the engine's thread may be stuck in a collective.
         die("stopping: %s", reason, error=error)
 
     def _kill(self) -> None:
@@ -111,7 +111,7 @@ class Ranks:
                 process.wait(deadline - time.monotonic())
 
     def _monitor(self, spawned: Future[None]) -> None:
-        """Linux kills the ranks when the thread that started them ends, so it must be one that never does."""
+        """Starts and watches the ranks. Linux kills them when the thread that started them ends."""
         try:
             peers = [self._spawn(rank) for rank in range(1, len(self.rank_settings))]
         except OSError as error:

@@ -1,11 +1,10 @@
 """One rank's device."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Protocol, cast
 
 import numpy as np
 import torch
@@ -20,14 +19,8 @@ from shoal.models.spec import ModelSpec
 from shoal.worker.engine.step import Step
 from shoal.worker.parallel.sharding import AdapterCutter, RankShare, ShardReader
 from shoal.worker.runner.decoder import Decoder
-from shoal.worker.runner.device import Device
+from shoal.worker.runner.device import Device, GraphExecutor
 from shoal.worker.runner.out_of_memory import out_of_memory_refused
-
-
-class _OverlappingExecutor(Protocol):
-    """The executor of a back end that overlaps. It keeps the last step's drawn tokens on its device."""
-
-    def replace_drawn(self, change: Callable[[torch.Tensor], torch.Tensor]) -> None: ...
 
 
 class Shard(Device):
@@ -35,7 +28,7 @@ class Shard(Device):
 
     def __init__(self, whole: ModelSpec, rank: int, settings: WorkerSettings) -> None:
         self._share = RankShare(whole, rank, settings.tensor_parallel)
-        self._place, self._recording = settings.device, ExitStack()
+        self._place, self._profiling = settings.device, ExitStack()
         super().__init__(self._share.spec, settings)
         every_token = np.arange(whole.vocab_size, dtype=np.int32)
         self._table_rows = torch.from_numpy(self._share.table_rows(every_token)).to(self._place)
@@ -87,7 +80,9 @@ class Shard(Device):
             distributed.broadcast(tokens, 0)
             return self._table_rows.index_select(0, tokens)
 
-        cast(_OverlappingExecutor, self._started()).replace_drawn(shared)
+        executor = self._running_executor()
+        assert isinstance(executor, GraphExecutor)
+        executor.replace_drawn(shared)
 
     def forward(self, step: Step) -> None:
         tokens = np.where(step.tokens < 0, step.tokens, self._share.table_rows(step.tokens))
@@ -95,15 +90,15 @@ class Shard(Device):
 
     def start_profile(self, path: Path) -> Path:
         own = path.with_suffix(f".rank{self._share.rank}{path.suffix}")
-        self._recording.enter_context(Device.profile(self, own))
+        self._profiling.enter_context(Device.profile(self, own))
         return own
 
     def stop_profile(self) -> None:
-        self._recording.close()
+        self._profiling.close()
 
     @cached_property
     def _adapter_cutter(self) -> AdapterCutter:
         return AdapterCutter(self._share)
 
-    def _held(self, spec: ModelSpec) -> ModelSpec:
+    def _held_spec(self, spec: ModelSpec) -> ModelSpec:
         return self._share.held

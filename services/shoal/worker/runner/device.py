@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from shoal.checkpoint.lora_factors import LoraAdapter
 from shoal.checkpoint.progress import ReadProgress
@@ -26,12 +26,23 @@ from shoal.worker.runner.out_of_memory import out_of_memory_refused
 from shoal.worker.runner.quantizing import quantized_size
 
 
+@runtime_checkable
+class GraphExecutor(Protocol):
+    """What the triton back end's executor adds to `Executor`: it replays graphs, and draws on its device."""
+
+    replayed_steps: int
+    launched_steps: int
+
+    def replace_drawn(self, change: Callable[[Any], Any]) -> None:
+        """Changes the tensor of tokens that the next step's negative tokens stand for."""
+
+
 class Device:
     """Runs steps after `read` and `start`, until `release`. A page here is always PAGE_SIZE tokens."""
 
     def __init__(self, spec: ModelSpec, settings: WorkerSettings) -> None:
         if settings.memory_share:
-            _keep_within(settings.memory_share, settings)
+            _limit_to_memory_share(settings.memory_share, settings)
         self._backend = backend = open_backend(spec, settings)
         self.description, self.on_gpu = backend.description, backend.on_gpu
         self.page_bytes, self.state_bytes = backend.page_bytes, backend.state_bytes
@@ -41,7 +52,9 @@ class Device:
         self.adapter_slots, self.adapter_ranks = adapter_limits(spec, settings, backend.on_gpu)
         self.adapter_bytes, self._adapter_layout = 0, None
         if self.adapter_slots:
-            self._adapter_layout = AdapterLayout(self._held(spec), self.adapter_slots, self.adapter_ranks)
+            self._adapter_layout = AdapterLayout(
+                self._held_spec(spec), self.adapter_slots, self.adapter_ranks
+            )
             self.adapter_bytes = backend.adapter_bytes(self._adapter_layout.planned_room())
         self._model: Decoder[Any, Any] | None = None
         self._executor: Executor | None = None
@@ -63,7 +76,7 @@ class Device:
         return _converted_size(weights, itemsize) if itemsize else weights.size
 
     def fingerprint(self, weights: WeightSource) -> str:
-        """Loads nothing. Any thread may ask."""
+        """Hashes the weights without loading them. Any thread may ask."""
         return weights.fingerprint()
 
     def read(self, weights: WeightSource) -> str:
@@ -87,7 +100,7 @@ class Device:
                 self.reading.advance()
 
         with out_of_memory_refused():
-            self._started().load_adapter(slot, layout.updates(adapter), stacked())
+            self._running_executor().load_adapter(slot, layout.updates(adapter), stacked())
 
     def release(self) -> None:
         self._model = self._executor = None
@@ -97,21 +110,22 @@ class Device:
         self._backend.trim()
 
     def forward(self, step: Step) -> None:
-        self._started().forward(step)
+        self._running_executor().forward(step)
 
     def sample(self, draws: Sequence[Draw]) -> Callable[[], Drawn]:
-        return self._started().sample(draws)
+        return self._running_executor().sample(draws)
 
     def logits(self) -> Tensor:
-        return self._started().logits()
+        return self._running_executor().logits()
 
     def progress(self) -> object:
         return self._backend.progress(), self.reading.value()
 
     def steps_by_launch(self) -> dict[str, int]:
         """Since the weights were loaded. Empty for a back end that has no graphs. Any thread may ask."""
-        executor, counts = self._executor, {"graph": "replayed_steps", "kernels": "launched_steps"}
-        return {how: getattr(executor, name) for how, name in counts.items() if hasattr(executor, name)}
+        if not isinstance(executor := self._executor, GraphExecutor):
+            return {}
+        return {"graph": executor.replayed_steps, "kernels": executor.launched_steps}
 
     @contextmanager
     def profile(self, path: Path) -> Iterator[list[Path]]:
@@ -125,17 +139,17 @@ class Device:
             yield [path]
         trace.export_chrome_trace(str(path))
 
-    def _held(self, spec: ModelSpec) -> ModelSpec:
+    def _held_spec(self, spec: ModelSpec) -> ModelSpec:
         """The model whose parameters have the shapes that this device holds."""
         return spec
 
-    def _started(self) -> Executor:
+    def _running_executor(self) -> Executor:
         if self._executor is None:
             raise RuntimeError("the model's weights are not loaded")
         return self._executor
 
 
-def _keep_within(share: float, settings: WorkerSettings) -> None:
+def _limit_to_memory_share(share: float, settings: WorkerSettings) -> None:
     if (place := choose_device(settings)) == "cpu":
         raise SetupError(
             f"--memory-share {share:g} is a share of a GPU, and this worker runs on the CPU;"

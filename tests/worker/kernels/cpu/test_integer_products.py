@@ -20,7 +20,7 @@ from shoal.worker.kernels.cpu.operations.integer_linear import (
 from shoal.worker.kernels.cpu.operations.operation import Buffer, RowSet
 from shoal.worker.kernels.cpu.thread_pool import OperationList, ThreadPool
 from shoal.worker.kernels.cpu.weights import Packer
-from tests.quantized import FORMS, Form, random_matrix
+from tests.quantized import FORMS, QuantizedForm, random_matrix
 
 OUTPUTS, INPUTS = 70, 600
 EXACT_FORMS = [name for name in FORMS if "FP8" not in name]
@@ -82,7 +82,7 @@ def rounded_like(x, matrix):
     return rounded
 
 
-@pytest.mark.parametrize("form", [*EXACT_FORMS, Form(Coding(8), 32, FLOAT16, FLOAT16)], ids=str)
+@pytest.mark.parametrize("form", [*EXACT_FORMS, QuantizedForm(Coding(8), 32, FLOAT16, FLOAT16)], ids=str)
 def test_a_product_is_that_of_the_decoded_weights_and_the_rounded_rows(form):
     weights, x = random_matrix(form, OUTPUTS, INPUTS), random_rows(19)
     matrix = pack(weights)
@@ -94,7 +94,9 @@ def test_a_product_is_that_of_the_decoded_weights_and_the_rounded_rows(form):
     np.testing.assert_allclose(target.values[:, :INPUTS], weights.dequantize()[tokens], atol=1e-7, rtol=0)
 
 
-@pytest.mark.parametrize("form", ["FP8 by channel", "FP8 by block", Form(INT8, 24, FLOAT16)], ids=str)
+@pytest.mark.parametrize(
+    "form", ["FP8 by channel", "FP8 by block", QuantizedForm(INT8, 24, FLOAT16)], ids=str
+)
 def test_a_form_without_integer_levels_or_with_odd_groups_is_rounded_to_8_bits(form):
     weights, x = random_matrix(form, OUTPUTS, INPUTS), random_rows(3)
     expected = x @ weights.dequantize().T

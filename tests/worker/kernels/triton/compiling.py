@@ -46,8 +46,8 @@ _RUNS = ([1], [1] * 33, [7, 8, 1], [65], [129, 1, 1], [1024, 3], [1] * 1040, [20
 def report_kernels(cases, libcuda):
     import triton
 
-    from shoal.worker.kernels.triton import tuning
     from shoal.worker.kernels.triton.devices import Cuda
+    from shoal.worker.kernels.triton.products import tuning
     from tests.worker.kernels.triton.checkers.simulated_card import SimulatedCard
 
     launch, seen, now = triton.JITFunction.run, set(), {}

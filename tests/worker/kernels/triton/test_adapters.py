@@ -126,7 +126,7 @@ def test_prompts_take_large_tiles_while_their_logit_rows_take_small_ones(
     base, adapters, open_triton, monkeypatch, rows
 ):
     if rows < 512:
-        monkeypatch.setattr("shoal.worker.kernels.triton.adapter_plan._MOST_DECODING_ROWS", 100)
+        monkeypatch.setattr("shoal.worker.kernels.triton.adapters.plan._MOST_DECODING_ROWS", 100)
     runners = open_runner(base, "reference"), open_triton(base, dtype="float16", **SLOTS)
     for runner in runners:
         load(runner, 0, adapters[0])

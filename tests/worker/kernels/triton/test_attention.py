@@ -11,11 +11,12 @@ from shoal.models.rope import Rope
 from shoal.models.spec import Attention
 from shoal.worker.kernels.cache_types import CacheType
 from shoal.worker.kernels.reference.cache import TorchCache
-from shoal.worker.kernels.triton import attention, layout
-from shoal.worker.kernels.triton.attention_plan import PARTIALS
+from shoal.worker.kernels.triton import layout
+from shoal.worker.kernels.triton.attention import paged
+from shoal.worker.kernels.triton.attention.page_tables import DevicePageTables
+from shoal.worker.kernels.triton.attention.plan import PARTIALS
 from shoal.worker.kernels.triton.devices import Cuda, Interpreter
 from shoal.worker.kernels.triton.options import KernelOptions
-from shoal.worker.kernels.triton.page_tables import DevicePageTables
 from tests.worker.kernels.cases.attention import latent_attention
 from tests.worker.models.driving import PAGE, Feed, make_step
 
@@ -59,14 +60,14 @@ class Sequence:
         self.cache.layers[0].fill_(torch.nan)
         self.cache.write(0, seen.new_tensor(self.pages)[seen // PAGE], seen % PAGE, self.heads[seen].float())
         tables = DevicePageTables(self.device, 1)
-        paged = attention.PagedAttention(self.cache, tables, self.device.generation, programs, self.options)
-        (planner,), rows = paged.planners, len(step.tokens) + padding
+        attention = paged.PagedAttention(self.cache, tables, self.device.generation, programs, self.options)
+        (planner,), rows = attention.planners, len(step.tokens) + padding
         tiles = planner.cut(step, tables.update(step.page_tables))
         room = planner.shape(rows, len(tiles.narrow) + padding, len(tiles.wide))
         self.plan, shape = planner.plan(tiles), layout.StepShape(1, rows, rows, 0, (room,))
         words = torch.from_numpy(layout.pack(step, [self.plan], shape)).to(self.device.place)
         packed = layout.unpack(words, shape)
-        out = paged(self.queries[packed.positions.long()].flatten(1), 0, self.sinks, packed)
+        out = attention(self.queries[packed.positions.long()].flatten(1), 0, self.sinks, packed)
         return out[: len(step.tokens)].float().cpu().numpy()
 
     def expected(self, *runs):
@@ -124,7 +125,7 @@ def test_wide_tiles_are_split_beside_narrow_ones(place):
 )
 @pytest.mark.slow
 def test_a_row_has_the_same_bits_in_any_step(place, monkeypatch, layer, options, dtype):
-    monkeypatch.setattr(attention, "_SEGMENT_KEYS", 128)
+    monkeypatch.setattr(paged, "_SEGMENT_KEYS", 128)
     sequence, prompt = Sequence(place, LAYERS[layer], options, dtype), range(350, 392)
     whole = sequence.attend(prompt, programs=2)
     assert not len(sequence.plan.merges)

@@ -15,8 +15,11 @@ from shoal.checkpoint.model_config import read_spec
 from shoal.worker.engine.step import PageTables, Step
 from shoal.worker.kernels.cache_types import CacheType
 from shoal.worker.kernels.reference.cache import TorchCache
-from shoal.worker.kernels.triton import attention, attention_merge, layout
-from shoal.worker.kernels.triton.attention_plan import (
+from shoal.worker.kernels.triton import layout
+from shoal.worker.kernels.triton.attention import paged
+from shoal.worker.kernels.triton.attention.merge import partial_bytes
+from shoal.worker.kernels.triton.attention.page_tables import DevicePageTables
+from shoal.worker.kernels.triton.attention.plan import (
     FIRST_ROW,
     KEYS_BEGIN,
     KEYS_END,
@@ -26,7 +29,6 @@ from shoal.worker.kernels.triton.attention_plan import (
 )
 from shoal.worker.kernels.triton.executor import TritonExecutor
 from shoal.worker.kernels.triton.options import KernelOptions
-from shoal.worker.kernels.triton.page_tables import DevicePageTables
 from tests.worker.kernels.triton.real_models import MODELS
 
 PROCESSORS = 132
@@ -72,13 +74,13 @@ class Card:
         pages = [1] * len(self.spec.windows)
         cache = TorchCache(self.spec, pages, CacheType.BFLOAT16, torch.bfloat16, self.place)
         tables = DevicePageTables(self, len(pages))
-        paged = attention.PagedAttention(cache, tables, self.generation, self.programs, MODES[mode])
+        attention = paged.PagedAttention(cache, tables, self.generation, self.programs, MODES[mode])
         self.state = SimpleNamespace(
             spec=self.spec,
             cache=cache,
             options=MODES[mode],
             page_tables=tables,
-            attention=paged,
+            attention=attention,
             tiles=SimpleNamespace(settle=lambda *_: None),
             adapters=None,
             low_rank_tiling=None,
@@ -114,8 +116,8 @@ class Card:
                 return lambda *arguments, **_: grids.append((grid, arguments))
 
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(attention, "_attend", Launcher())
-            patch.setattr(attention, "merge", lambda *_, **__: None)
+            patch.setattr(paged, "_attend", Launcher())
+            patch.setattr(paged, "merge", lambda *_, **__: None)
             self.executor.forward(self.step)
         (words,), launches = self.sent, []
         self.plans = layout.unpack(words, self.shape).plans
@@ -200,7 +202,7 @@ def test_bytes_sent_do_not_grow_with_the_contexts(runs, model, mode):
 @pytest.mark.parametrize("model", ["llama-8b", "gemma4-26b", "deepseek-v3", "llada2-mini"])
 def test_each_row_gets_each_of_its_keys_once_and_partial_results_have_places_of_their_own(model, mode):
     executor, chance = card(model, mode), np.random.default_rng(0)
-    block, segment = executor.spec.block_size, attention._SEGMENT_KEYS
+    block, segment = executor.spec.block_size, paged._SEGMENT_KEYS
     for _ in range(20):
         runs = chance.choice([1, 1, 1, 1, 2, 5, 33, 34, 150], chance.choice([1, 3, 20]))
         runs *= min(block, 4)
@@ -237,7 +239,7 @@ def test_each_row_gets_each_of_its_keys_once_and_partial_results_have_places_of_
             layer = next(at for at, each in executor.state.cache.groups.items() if each == group)
             sizes = executor.spec.attentions[layer]
             assert sorted(places) == list(range(len(places)))
-            room = attention_merge.partial_bytes(executor.programs)
+            room = partial_bytes(executor.programs)
             assert len(places) * sizes.heads * (sizes.value_size + 2) * 4 <= room
 
 

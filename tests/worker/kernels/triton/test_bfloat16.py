@@ -8,7 +8,7 @@ from shoal.common.errors import SetupError
 from shoal.worker.engine.step import NO_STATE
 from shoal.worker.kernels.cache_types import CacheType
 from shoal.worker.kernels.reference.cache import TorchCache
-from shoal.worker.kernels.triton import cache_writes
+from shoal.worker.kernels.triton.attention import cache_writes
 from shoal.worker.kernels.triton.devices import Interpreter
 from tests.worker.kernels import test_recurrent
 from tests.worker.kernels.cases.attention import LATENT

@@ -17,8 +17,8 @@ from shoal.models.weights import NormWeights
 from shoal.worker.doctor.comparisons import with_tuned_tiles
 from shoal.worker.engine.step import Draw, Sampling, Scoring
 from shoal.worker.kernels.triton import devices, rowwise
-from shoal.worker.kernels.triton.products import TileChoices
-from shoal.worker.kernels.triton.tuning import Tuner
+from shoal.worker.kernels.triton.products.tile_choices import TileChoices
+from shoal.worker.kernels.triton.products.tuning import Tuner
 from tests.checkpoints import make_checkpoint
 from tests.worker.kernels.triton.checkers.capture import CudaFault
 from tests.worker.kernels.triton.checkers.simulated_card import serve_on_simulated_card

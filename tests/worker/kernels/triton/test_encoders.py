@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from shoal.common.pooling import PoolingMode
-from shoal.worker.kernels.triton import sampler
 from shoal.worker.kernels.triton.pooling import pool_rows
+from shoal.worker.kernels.triton.sampling import sampler
 from tests.embedders import E5, MINILM, MS_MARCO, fetch_embedder, make_embedder, make_reranker
 from tests.worker.kernels.triton.checkers.simulated_card import serve_on_simulated_card
 from tests.worker.models.driving import PAGE, Feed, make_step, open_runner, random_tokens

@@ -11,7 +11,8 @@ import pytest
 import torch
 
 from shoal.worker.engine.step import NO_ADAPTER, Draw, Sampling, Scoring
-from shoal.worker.kernels.triton import product_tiles, progress
+from shoal.worker.kernels.triton import progress
+from shoal.worker.kernels.triton.products import tiles
 from tests.adapters import make_adapter
 from tests.checkpoints import make_checkpoint
 from tests.embedders import make_embedder
@@ -92,7 +93,7 @@ def errors_of(tmp_path_factory, place):
             patch.setattr(progress, "_MARKED_ROWS", 100)
             if place == "cpu":
                 serve_on_simulated_card(patch)
-            patch.setattr(product_tiles, "_DECODING_ROWS", 128)
+            patch.setattr(tiles, "_DECODING_ROWS", 128)
             runner = open_runner(
                 folder, "triton", device=place, dtype="bfloat16", max_step_tokens=8, **settings
             )

@@ -9,14 +9,14 @@ import torch
 from shoal.models.spec import Activation
 from shoal.worker.engine.step import NO_ADAPTER
 from shoal.worker.kernels.adapters import AdaptableMatrix, AdapterRoom, LowRank
-from shoal.worker.kernels.triton import products
-from shoal.worker.kernels.triton.adapter_plan import MEMBERS, SLOT, choose_tiling, group_rows, most_tiles
-from shoal.worker.kernels.triton.adapter_slots import AdapterSlots, slot_bytes
+from shoal.worker.kernels.triton.adapters.low_rank import shrink
+from shoal.worker.kernels.triton.adapters.matrix_slots import DeviceMatrixSlots, slot_bytes
+from shoal.worker.kernels.triton.adapters.plan import MEMBERS, SLOT, choose_tiling, group_rows, most_tiles
 from shoal.worker.kernels.triton.devices import Cuda, Interpreter
 from shoal.worker.kernels.triton.layout import RowGroups
-from shoal.worker.kernels.triton.low_rank import shrink
-from shoal.worker.kernels.triton.product import Product
-from shoal.worker.kernels.triton.product_tiles import DECODE_FOR_CUBLAS, Tiles
+from shoal.worker.kernels.triton.products.parts import list_parts
+from shoal.worker.kernels.triton.products.product import Product
+from shoal.worker.kernels.triton.products.tiles import DECODE_FOR_CUBLAS, Tiles
 from shoal.worker.kernels.triton.weights import DeviceStore
 from tests.worker.kernels.cases.bench import ACTIVATIONS
 from tests.worker.kernels.triton.test_bfloat16 import assert_is_near_and_unbiased
@@ -63,7 +63,7 @@ class Slots:
         )
         matrix = AdaptableMatrix(matrix=object(), inputs=inputs, outputs=OUTPUTS, most_updates=3)
         self.room = AdapterRoom(slots=4, most_rank=MOST_RANK, matrices=[matrix])
-        self._slots = AdapterSlots(
+        self._slots = DeviceMatrixSlots(
             self.room, Interpreter(1) if place == "cpu" else Cuda("cuda:0"), self.dtype
         )
         self.held, self._updates = self._slots.of(matrix.matrix), {}
@@ -138,7 +138,7 @@ def test_a_product_that_gates_adds_the_updates_first(place, form, tiles):
     slots, half = Slots(place, "prompts", inputs=128), OUTPUTS // 2
     parts, x = [weights_of(form, half, 128, seed) for seed in (0, 1)], random_rows(8, 128, slots.dtype, place)
     matrix = DeviceStore(torch.device(place), slots.dtype).matrix(parts, None, True)
-    ((spec, tensors),) = products.list_parts(matrix, slots.dtype, "silu")
+    ((spec, tensors),) = list_parts(matrix, slots.dtype, "silu")
     product, plain, adapted = Product(spec, slots.dtype, tensors, None), *x.new_empty(2, 8, half)
     product.run(tiles, x, plain)
     product.run(tiles, x, adapted, shrunk=slots.shrink(x, ROW_SLOTS))

@@ -1,8 +1,8 @@
 import numpy as np
 
 from shoal.worker.engine.step import PageTables
+from shoal.worker.kernels.triton.attention.page_tables import DevicePageTables
 from shoal.worker.kernels.triton.devices import Cuda, Interpreter
-from shoal.worker.kernels.triton.page_tables import DevicePageTables
 
 
 def test_tables_keep_every_entry_as_they_grow_and_move(place):

@@ -10,20 +10,23 @@ from shoal.checkpoint.quantized_matrix import FP8, INT4, GroupValues, QuantizedM
 from shoal.checkpoint.tensors import FLOAT16
 from shoal.models.spec import Activation, Mixture
 from shoal.models.weights import MixtureWeights, MlpWeights
-from shoal.worker.kernels.triton import experts, product, products
 from shoal.worker.kernels.triton.float8 import has_fp8_products
-from shoal.worker.kernels.triton.product import Product
-from shoal.worker.kernels.triton.product_tiles import (
+from shoal.worker.kernels.triton.products import experts, product
+from shoal.worker.kernels.triton.products import parts as matrix_parts
+from shoal.worker.kernels.triton.products.dense import DenseProducts
+from shoal.worker.kernels.triton.products.parts import list_parts
+from shoal.worker.kernels.triton.products.product import Product
+from shoal.worker.kernels.triton.products.tile_choices import TileChoices
+from shoal.worker.kernels.triton.products.tiles import (
     DECODE_FOR_CUBLAS,
     STEP_SIZES,
     Tiles,
     other_tiles,
     plain_tiles,
 )
-from shoal.worker.kernels.triton.products import DenseProducts, TileChoices, list_parts
 from shoal.worker.kernels.triton.weights import DeviceStore
 from tests.checkpoints import make_checkpoint
-from tests.quantized import FORMS, Form, random_matrix
+from tests.quantized import FORMS, QuantizedForm, random_matrix
 from tests.worker.kernels.cases.bench import ACTIVATIONS, softmax
 from tests.worker.models.driving import Feed, forward, open_runner
 
@@ -51,7 +54,7 @@ def exactly(x):
 def times(x, weights):
     """In float64, of x as the product takes it: FP8 weights have it rounded to FP8, in their own groups."""
     is_fp8 = isinstance(weights, QuantizedMatrix) and weights.coding == FP8
-    if is_fp8 and x.dtype != torch.float32 and products.has_fp8_products():
+    if is_fp8 and x.dtype != torch.float32 and matrix_parts.has_fp8_products():
         blocks = x.cpu().float().split(weights.group_size, 1)
         scales = [each.abs().amax(1, keepdim=True) * (1 / 448) for each in blocks]
         codes = [
@@ -80,12 +83,12 @@ def test_a_dense_product_of_each_form(place, form, dtype):
 
 @pytest.mark.parametrize("size", [12, 48, 192])
 def test_groups_need_not_divide_a_tile(place, size):
-    assert_projects(place, random_matrix(Form(INT4, size, FLOAT16, FLOAT16), 37, 384), torch.float16)
+    assert_projects(place, random_matrix(QuantizedForm(INT4, size, FLOAT16, FLOAT16), 37, 384), torch.float16)
 
 
 @pytest.mark.parametrize("form", ["FP8 by channel", "FP8 by block"])
 def test_a_card_without_fp8_widens_the_weights_and_keeps_the_rows(place, monkeypatch, form):
-    monkeypatch.setattr(products, "has_fp8_products", lambda: False)
+    monkeypatch.setattr(matrix_parts, "has_fp8_products", lambda: False)
     assert_projects(place, weights_of(form, 37, INPUTS), torch.float16)
 
 
@@ -121,7 +124,7 @@ def test_any_tiles_add_a_part_and_its_bias_to_its_own_columns(place, monkeypatch
     monkeypatch.setattr(product, "_SLICE_BYTES", 1)
     (tiles, rows), dtype = TILINGS[tiling], torch.float16
     if tiles == DECODE_FOR_CUBLAS:
-        monkeypatch.setattr(products, "has_fp8_products", lambda: False)
+        monkeypatch.setattr(matrix_parts, "has_fp8_products", lambda: False)
     parts = [weights_of("floats", 9, INPUTS), weights_of(form, 70 if rows > 100 else 133, INPUTS)]
     bias = np.linspace(-1, 1, 9 + parts[1].shape[0], dtype=np.float32)
     matrix = DeviceStore(torch.device(place), dtype).matrix(parts, bias, False)

@@ -10,9 +10,9 @@ import torch
 from shoal.worker.engine.draw_columns import DRAW_COLUMNS, Draws, draw_row
 from shoal.worker.engine.step import NO_TOKEN, Draw, Sampling, Scoring
 from shoal.worker.kernels.reference.sampler import confidence, sample_row
-from shoal.worker.kernels.triton import sampler
 from shoal.worker.kernels.triton.devices import Cuda, Interpreter
-from shoal.worker.kernels.triton.draws import PackedDraws
+from shoal.worker.kernels.triton.sampling import sampler
+from shoal.worker.kernels.triton.sampling.draws import PackedDraws
 from tests.worker.kernels.test_sampler import mask, random_draw
 
 VOCABULARY = 1237

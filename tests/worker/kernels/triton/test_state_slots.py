@@ -7,9 +7,10 @@ import torch
 from shoal.models.spec import DeltaNet, Norm
 from shoal.models.weights import ConvolutionWeights, DecayWeights
 from shoal.worker.engine.step import NO_STATE
-from shoal.worker.kernels.triton import delta_rule, layout
-from shoal.worker.kernels.triton.convolution import convolve
+from shoal.worker.kernels.triton import layout
 from shoal.worker.kernels.triton.options import KernelOptions
+from shoal.worker.kernels.triton.recurrent import delta_rule
+from shoal.worker.kernels.triton.recurrent.convolution import convolve
 from tests.worker.models.driving import step_of
 
 SPEC = DeltaNet(

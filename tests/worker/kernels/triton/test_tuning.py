@@ -8,11 +8,12 @@ import torch
 from triton.runtime.errors import OutOfResources
 
 from shoal.common.errors import SetupError
-from shoal.worker.kernels.triton import products, tuning
 from shoal.worker.kernels.triton.disk_cache import CheckedCache
-from shoal.worker.kernels.triton.product import Product
-from shoal.worker.kernels.triton.products import DenseProducts, TileChoices
-from shoal.worker.kernels.triton.tuning import BUDGET_SECONDS, Contest, Tuner
+from shoal.worker.kernels.triton.products import tile_choices, tuning
+from shoal.worker.kernels.triton.products.dense import DenseProducts
+from shoal.worker.kernels.triton.products.product import Product
+from shoal.worker.kernels.triton.products.tile_choices import TileChoices
+from shoal.worker.kernels.triton.products.tuning import BUDGET_SECONDS, Contest, Tuner
 from shoal.worker.kernels.triton.weights import DeviceStore
 from tests.quantized import random_matrix
 
@@ -124,8 +125,8 @@ def test_an_exact_contest_drops_a_winner_for_one_bit(caplog):
 
 @pytest.mark.slow
 def test_steps_take_the_tiles_that_won_for_their_size_and_time_nothing(place, monkeypatch):
-    monkeypatch.setattr(products, "_LEAST_TUNED_WEIGHTS", 0)
-    monkeypatch.setattr(products, "_COMPARED_ROWS", 19)
+    monkeypatch.setattr(tile_choices, "_LEAST_TUNED_WEIGHTS", 0)
+    monkeypatch.setattr(tile_choices, "_COMPARED_ROWS", 19)
     launched, timed, run = [], [], Product.run
     monkeypatch.setattr(
         Product, "run", lambda own, tiles, *more: launched.append(tiles) or run(own, tiles, *more)
@@ -152,7 +153,7 @@ def test_steps_take_the_tiles_that_won_for_their_size_and_time_nothing(place, mo
 
 @pytest.mark.parametrize(("deterministic", "wins"), [(False, True), (True, False)])
 def test_faster_tiles_that_change_a_bit_win_only_without_determinism(place, monkeypatch, deterministic, wins):
-    monkeypatch.setattr(products, "_LEAST_TUNED_WEIGHTS", 0)
+    monkeypatch.setattr(tile_choices, "_LEAST_TUNED_WEIGHTS", 0)
     launched = []
 
     def run(product, tiles, x, out, routing, shrunk=None):

@@ -1,144 +1,38 @@
-"""The decoder's operations in plain torch. A new operation is written here first."""
+"""The reference back end's operations that loop over a step's sequences or experts on the host.
+
+The others are in torch_operations.py. A new operation is written first in one of these two files.
+"""
 
 from collections.abc import Callable
-from functools import partial
 from itertools import pairwise
 
 import numpy as np
 import torch
-from torch import Tensor, distributed
+from torch import Tensor
 from torch.nn import functional
 
 from shoal.common.page_hashes import PAGE_SIZE
 from shoal.common.pooling import PoolingMode
 from shoal.models.spec import (
-    CLAMPED_SILU_LIMIT,
-    CLAMPED_SILU_SLOPE,
-    Activation,
     Attention,
     DeltaNet,
     Mixture,
-    QueryGrowth,
 )
 from shoal.models.weights import (
     ConvolutionWeights,
     DecayWeights,
     HeadNorms,
     MixtureWeights,
-    MlpWeights,
-    NormWeights,
 )
 from shoal.worker.engine.step import NO_ADAPTER, NO_STATE, Ints, Step
 from shoal.worker.kernels.reference.adapters import TorchAdapters
 from shoal.worker.kernels.reference.cache import TorchCache
 from shoal.worker.kernels.reference.recurrent import RowResults, convolve_rows, delta_rule_rows
+from shoal.worker.kernels.reference.torch_operations import TorchOperations, rms_norm
 from shoal.worker.kernels.reference.weights import Linear
-
-_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
-    Activation.SILU: functional.silu,
-    Activation.GELU_TANH: lambda x: functional.gelu(x, approximate="tanh"),
-    Activation.GELU: functional.gelu,
-    Activation.TANH: torch.tanh,
-    Activation.SIGMOID: torch.sigmoid,
-}
-
-
-class TorchOperations:
-    """The operations that never wait for the device, so that a CUDA graph can capture them.
-
-    The triton back end inherits them, and overrides those that a kernel of its own does faster. `tick` tells
-    the watchdog that the pass is making progress.
-    """
-
-    def __init__(
-        self, cache: TorchCache, tokens: Tensor, positions: Tensor, tick: Callable[[], None]
-    ) -> None:
-        self._cache, self._tokens, self._positions, self._tick = cache, tokens, positions, tick
-        self._rotations = {}
-        for (rope, head_size), frequencies in cache.frequencies.items():
-            angles = positions[:, None] * frequencies
-            cos, sin = angles.cos(), angles.sin()
-            if rope.magnitude != 1:
-                cos, sin = cos * rope.magnitude, sin * rope.magnitude
-            self._rotations[rope, head_size] = cos, sin
-
-    def embed(self, table: Linear, scale: float) -> Tensor:
-        rows = table.rows(self._tokens).to(self._cache.compute_dtype)
-        return rows if scale == 1 else rows * scale
-
-    def embed_positions(self, table: Linear, onto: Tensor) -> Tensor:
-        return onto.add_(table.rows(self._positions))
-
-    def columns(self, x: Tensor, start: int, stop: int) -> Tensor:
-        return x[:, start:stop]
-
-    def norm(self, x: Tensor, weights: NormWeights[Tensor]) -> Tensor:
-        size, epsilon = len(weights.scale), weights.spec.epsilon
-        heads = torch.unflatten(x.float(), -1, (x.shape[-1] // size, size))
-        if weights.spec.centered:
-            normed = functional.layer_norm(heads, (size,), weights.scale, weights.bias, epsilon)
-        else:
-            normed = _rms_norm(heads, epsilon) * weights.scale
-        return normed.flatten(-2).to(x.dtype)
-
-    def gate(self, x: Tensor, gates: Tensor, activation: Activation | None) -> Tensor:
-        return x * (_ACTIVATIONS[activation](gates) if activation else gates)
-
-    def scale(self, x: Tensor, factor: Tensor) -> Tensor:
-        return x.mul_(factor)
-
-    def cap(self, x: Tensor, limit: float) -> Tensor:
-        return x.div_(limit).tanh_().mul_(limit)
-
-    def scale_queries(self, queries: Tensor, growth: QueryGrowth) -> Tensor:
-        return queries.mul_(1 + growth.rate * torch.log1p(self._positions[:, None] // growth.interval))
-
-    def add(self, x: Tensor, onto: Tensor) -> Tensor:
-        return onto.add_(x)
-
-    def project(self, x: Tensor, matrix: Linear, onto: Tensor | None = None) -> Tensor:
-        self._tick()
-        y = torch.cat(list(map(partial(functional.linear, x), matrix.slices(x.dtype))), dim=1)
-        y = y if matrix.bias is None else y + matrix.bias
-        return y if onto is None else onto + y
-
-    def project_heads(self, x: Tensor, matrices: Linear, heads: int) -> Tensor:
-        weights = torch.unflatten(matrices.floats.to(x.dtype), 0, (heads, -1))
-        return torch.einsum(
-            "rhi,hoi->rho", torch.unflatten(x, 1, (heads, weights.shape[2])), weights
-        ).flatten(1)
-
-    def project_up(self, x: Tensor, mlp: MlpWeights[Linear]) -> Tensor:
-        projected, activation = self.project(x, mlp.up), mlp.spec.activation
-        if not mlp.spec.gated:
-            return _ACTIVATIONS[activation](projected)
-        gate, up = projected.chunk(2, dim=1)
-        if activation == Activation.CLAMPED_SILU:
-            gate, up = gate.clamp(max=CLAMPED_SILU_LIMIT), up.clamp(-CLAMPED_SILU_LIMIT, CLAMPED_SILU_LIMIT)
-            return gate * torch.sigmoid(CLAMPED_SILU_SLOPE * gate) * (up + 1)
-        return _ACTIVATIONS[activation](gate) * up
-
-    def all_reduce(self, x: Tensor) -> Tensor:
-        if len(x):
-            distributed.all_reduce(x)
-        return x
-
-    def all_gather(self, x: Tensor, width: int) -> Tensor:
-        ranks = distributed.get_world_size()
-        own = x[:, : -(-width // ranks)].contiguous()
-        gathered = own.new_empty((ranks, *own.shape))
-        if len(x):
-            distributed.all_gather(list(gathered.unbind()), own)
-        return gathered.transpose(0, 1).flatten(1)[:, :width].contiguous()
-
-    def _rotation(self, attention: Attention) -> tuple[Tensor, Tensor] | None:
-        """The cosines and sines of the layer's rope, each [rows, pairs]."""
-        return self._rotations[attention.rope, attention.rope_size] if attention.rope else None
 
 
 class ReferenceOperations(TorchOperations):
-    """Adds the operations that loop over a step's sequences or experts on the host."""
-
     def __init__(
         self,
         cache: TorchCache,
@@ -205,7 +99,7 @@ class ReferenceOperations(TorchOperations):
         query_norm, key_norm = norms or (None, None)
         if attention.has_cache:
             keys = self._rotated(self.norm(keys, key_norm) if key_norm else keys, attention)
-            values = _rms_norm(values, attention.value_norm.epsilon) if attention.value_norm else values
+            values = rms_norm(values, attention.value_norm.epsilon) if attention.value_norm else values
             self._store(torch.stack([keys, values], 1), layer)
         return self._rotated(self.norm(queries, query_norm) if query_norm else queries, attention).flatten(1)
 
@@ -294,10 +188,6 @@ class ReferenceOperations(TorchOperations):
                 if target != NO_STATE:
                     slots[target] = state
         return torch.stack(outputs)
-
-
-def _rms_norm(x: Tensor, epsilon: float) -> Tensor:
-    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float, sinks: Tensor | None) -> Tensor:

@@ -15,15 +15,15 @@ from shoal.worker.kernels.adapters import AdapterRoom
 from shoal.worker.kernels.cache_types import CacheType
 from shoal.worker.kernels.reference.cache import TorchCache, page_bytes, state_bytes
 from shoal.worker.kernels.reference.weights import Linear
-from shoal.worker.kernels.triton.adapter_slots import AdapterSlots
+from shoal.worker.kernels.triton.adapters.matrix_slots import DeviceMatrixSlots
+from shoal.worker.kernels.triton.adapters.stack_slots import DeviceStackSlots
 from shoal.worker.kernels.triton.devices import Cuda, KernelDevice
 from shoal.worker.kernels.triton.executor import TorchModel, TritonExecutor
 from shoal.worker.kernels.triton.operations import KernelState
 from shoal.worker.kernels.triton.options import KernelOptions
+from shoal.worker.kernels.triton.products.tuning import Tuner
 from shoal.worker.kernels.triton.progress import Progress
 from shoal.worker.kernels.triton.scratch import Scratch, plan_adapter_scratch, plan_scratch
-from shoal.worker.kernels.triton.stack_slots import StackSlots
-from shoal.worker.kernels.triton.tuning import Tuner
 from shoal.worker.kernels.triton.weights import DeviceStore, room_for
 
 log = logging.getLogger(__name__)
@@ -101,8 +101,12 @@ class TritonBackend:
         what = f"a KV cache of {size / 1e6:,.0f} MB{slots} and steps of {self._most_rows:,} tokens"
         with room_for(what, place):
             cache = TorchCache(self._spec, page_counts, self._cache_type, self._dtype, place, state_count)
-            held = AdapterSlots(adapters, self._device, self._dtype) if adapters and adapters.slots else None
-            stacks = StackSlots(adapters, self._device, self._dtype) if adapters and held else None
+            held = (
+                DeviceMatrixSlots(adapters, self._device, self._dtype)
+                if adapters and adapters.slots
+                else None
+            )
+            stacks = DeviceStackSlots(adapters, self._device, self._dtype) if adapters and held else None
             state = KernelState(cache, self._device, self._options, self._progress, self._tuner, held, stacks)
             self._device.graph_pool_bytes = self._scratch.graphs + more.graphs
             executor = TritonExecutor(self._device, model, state, self._most_rows)

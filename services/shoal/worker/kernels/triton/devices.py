@@ -31,7 +31,7 @@ _FILLER_BYTES, _FILLS = 192 << 20, 16
 class Interpreter:
     """Stands in for `Cuda` on the host."""
 
-    # Triton's interpreter computes bfloat16 wrongly, and says nothing. The tests mend it, and then set this.
+    # Triton's interpreter computes bfloat16 wrongly, and says nothing. Tests patch that, and set this.
     has_bfloat16 = False
     graph_pool_bytes = 0
 
@@ -60,7 +60,7 @@ class Interpreter:
         return free_host_memory()
 
     def set_aside(self, size: int) -> None:
-        """The host's memory has no pieces that could be too small."""
+        """The host's memory does not fragment as torch's CUDA allocator does, so nothing is set aside."""
 
     def lasting_words(self, *shape: int) -> torch.Tensor:
         return torch.zeros(shape, dtype=torch.int32)
@@ -176,14 +176,17 @@ class Cuda:
         return words.zero_()
 
     def trim(self) -> None:
-        """A step's error ends the worker, but a load's does not, and each load starts here."""
+        """Also ends the process if the card has failed.
+
+        A CUDA error in a step ends the worker, but a failed load does not. Every load begins with this call.
+        """
         try:
             torch.cuda.synchronize()
         except RuntimeError as error:
             log.critical("stopping: %s has failed, and stays so for this process: %s", self.place, error)
             os._exit(1)
-        # When Triton refuses a tiling, it leaves its exception in a cycle. That holds the callers' frames and
-        # so their executor, for good if the worker then freezes its objects.
+        # When Triton refuses a tiling, it leaves its exception in a reference cycle, which holds the callers'
+        # frames and so their executor. After the worker's gc.freeze(), that cycle would never be collected.
         gc.collect()
         torch.cuda.empty_cache()
         trim_heap()

@@ -11,14 +11,15 @@ from shoal.worker.engine.step import NO_ADAPTER, Draw, Drawn, Ints, Sampling, Sc
 from shoal.worker.kernels.adapters import AdapterUpdates, StackUpdates
 from shoal.worker.kernels.backend import ForwardPass
 from shoal.worker.kernels.reference.weights import Linear
-from shoal.worker.kernels.triton import layout, rowwise, sampler
-from shoal.worker.kernels.triton.adapter_plan import group_rows, most_tiles
-from shoal.worker.kernels.triton.attention_plan import Tiles
+from shoal.worker.kernels.triton import layout, rowwise
+from shoal.worker.kernels.triton.adapters.plan import group_rows, most_tiles
+from shoal.worker.kernels.triton.attention.plan import AttentionTiles
 from shoal.worker.kernels.triton.devices import KernelDevice
 from shoal.worker.kernels.triton.layout import PlanShape, RowGroups, StepShape
 from shoal.worker.kernels.triton.operations import KernelState, TritonOperations
-from shoal.worker.kernels.triton.product_tiles import STEP_SIZES
+from shoal.worker.kernels.triton.products.tiles import STEP_SIZES
 from shoal.worker.kernels.triton.recordings import Recording, choose_recording, list_recordings
+from shoal.worker.kernels.triton.sampling import sampler
 
 TorchModel = ForwardPass[Linear, torch.Tensor]
 
@@ -35,31 +36,33 @@ class TritonExecutor:
         recordings = list_recordings(most_rows, has_wide_tiles, self._slot_count > 0)
         self._shapes = [self._padded_shape(each) for each in recordings]
         self._recordings = recordings if state.options.graphs else []
-        # A recording reads and writes fixed addresses: these two.
+        # A CUDA graph reads and writes fixed addresses, so all graphs share one input and one output.
         words = max(len(layout.blank(shape)) for shape in self._shapes)
-        self._inbox = inbox = torch.zeros(words, dtype=torch.int32, device=device.place)
+        self._graph_input = graph_input = torch.zeros(words, dtype=torch.int32, device=device.place)
         logit_rows = max((each.logit_rows for each in self._recordings), default=1)
-        self._outbox = outbox = inbox.new_zeros(
+        self._graph_output = graph_output = graph_input.new_zeros(
             logit_rows, state.spec.output_size, dtype=state.cache.compute_dtype
         )
-        self._logits, self._drawn = self._outbox[:0], self._inbox[:0]
+        self._logits, self._drawn = self._graph_output[:0], self._graph_input[:0]
         device.warm(partial(self._warm_up, most_rows))
         device.warm(partial(state.tiles.settle, most_rows, state.tick))
         if self._slot_count:
             device.warm(partial(self._warm_up_adapters, most_rows))
 
         def run_padded(shape: StepShape) -> None:
-            outbox[: shape.logit_rows].copy_(model.forward(TritonOperations(state, inbox, shape)))
+            graph_output[: shape.logit_rows].copy_(model.forward(TritonOperations(state, graph_input, shape)))
 
-        # Recording runs on an inbox of zeros, which in any shape is a step with no work items and no runs.
-        # It writes only slot 0 of the KV cache.
+        # Graphs are recorded on an input of zeros, which in any shape is a step with no work items and no
+        # runs. That step writes only slot 0 of the KV cache.
         works = [partial(run_padded, shape) for shape in self._shapes]
         self._replays = device.record(works[::-1])[::-1] if state.options.graphs else []
 
     @np.errstate(all="ignore")  # The interpreter computes with numpy, on padding too.
     def forward(self, step: Step) -> None:
         rows, logit_rows = len(step.tokens), len(step.logit_rows)
-        self._logits = self._outbox[:0]  # This frees the last step's logits, before anything is allocated.
+        self._logits = self._graph_output[
+            :0
+        ]  # This frees the last step's logits, before anything is allocated.
         table_starts = self._state.page_tables.update(step.page_tables)
         tiles = [planner.cut(step, table_starts) for planner in self._planners]
         used_slots = self._count_used_slots(step)
@@ -68,7 +71,7 @@ class TritonExecutor:
         shape = self._exact_shape(step, tiles, used_slots) if number is None else self._shapes[number]
         plans = [planner.plan(each) for planner, each in zip(self._planners, tiles, strict=True)]
         packed = layout.pack(step, plans, shape, self._group_rows(step, shape) if used_slots else ())
-        words = self._inbox.new_empty(len(packed)) if number is None else self._inbox
+        words = self._graph_input.new_empty(len(packed)) if number is None else self._graph_input
         self._device.upload(packed, words)
         if (lowest := int(step.tokens.min())) < 0:
             if -lowest > len(self._drawn):
@@ -79,7 +82,7 @@ class TritonExecutor:
             self.launched_steps += 1
         else:
             self._replays[number]()
-            self._logits = self._outbox[:logit_rows]
+            self._logits = self._graph_output[:logit_rows]
             self.replayed_steps += 1
         self._state.tick()
 
@@ -87,7 +90,7 @@ class TritonExecutor:
     def sample(self, draws: Sequence[Draw]) -> Callable[[], Drawn]:
         if len(draws) != len(self._logits):
             raise ValueError(f"{len(draws)} draws for {len(self._logits)} rows of logits")
-        # Even with no draws this waits for the step, so the host is never more than one step ahead.
+        # Even with no draws, `wait` waits for the step, so the host is never more than one step ahead.
         self._drawn, wait = sampler.sample(self._device, self._logits, draws, self._state.tick)
         return wait
 
@@ -107,7 +110,7 @@ class TritonExecutor:
         self._state.tick()
 
     def _require_slot(self, slot: int) -> None:
-        """A card would not notice, and would read or write whatever lies beside the slots."""
+        """Kernels do not check a slot's number, and would read or write whatever lies beside the slots."""
         if not 0 <= slot < self._slot_count:
             raise ValueError(f"there is no adapter slot {slot} among {self._slot_count}")
 
@@ -135,7 +138,7 @@ class TritonExecutor:
         runs = rows if self._state.spec.recurrent else 0
         return self._step_shape(rows, logit_rows, runs, plans, self._slot_count * has_adapters)
 
-    def _exact_shape(self, step: Step, tiles: Sequence[Tiles], used_slots: int) -> StepShape:
+    def _exact_shape(self, step: Step, tiles: Sequence[AttentionTiles], used_slots: int) -> StepShape:
         rows = len(step.tokens)
         plans = [
             planner.shape(rows, len(each.narrow), len(each.wide))
@@ -171,7 +174,7 @@ class TritonExecutor:
         if self._state.spec.pooling:  # Such a model never samples.
             return
         draw = Draw(Sampling(), scoring=Scoring(), banned=(0,))
-        drawn, _ = sampler.sample(self._device, self._outbox[:1], [draw], self._state.tick)
+        drawn, _ = sampler.sample(self._device, self._graph_output[:1], [draw], self._state.tick)
         rowwise.fill_drawn(words[:1], drawn)
 
     def _warm_up_adapters(self, most_rows: int) -> None:
@@ -181,7 +184,7 @@ class TritonExecutor:
 
     def _run_blank(self, shape: StepShape) -> torch.Tensor:
         """Runs a step that is all padding, and gives its words."""
-        words = self._inbox.new_empty(len(blank := layout.blank(shape)))
+        words = self._graph_input.new_empty(len(blank := layout.blank(shape)))
         self._device.upload(blank, words)
         self._run(words, shape)
         return words

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from triton.language.target_info import cuda_capability_geq
 
-from shoal.worker.kernels.triton.jit import INFINITY, UNFUSED, kernel, pieces, power_of_two
+from shoal.worker.kernels.triton.jit import INFINITY, UNFUSED, ceil_div, kernel, power_of_two
 
 E4M3_MAX = tl.constexpr(448.0)
 
@@ -65,10 +65,10 @@ def round_to_e4m3(values: tl.tensor) -> tl.tensor:
 def round_rows(x: torch.Tensor, block: int) -> tuple[torch.Tensor, torch.Tensor]:
     """The codes of contiguous rows, and a scale for each block of each row. No row affects another."""
     (rows, inputs), width = x.shape, power_of_two(block)
-    blocks, each = pieces(inputs, block), max(1, _VALUES // width)
+    blocks, each = ceil_div(inputs, block), max(1, _VALUES // width)
     codes, scales = x.new_empty(x.shape, dtype=torch.uint8), x.new_empty(rows, blocks, dtype=torch.float32)
     warps, count = min(max(4, width // 512), 32), rows * blocks
-    _round_rows[(pieces(count, each),)](
+    _round_rows[(ceil_div(count, each),)](
         x, codes, scales, count, inputs, block, width, each, num_warps=warps, **UNFUSED
     )
     return codes, scales

@@ -29,8 +29,9 @@ def row_stride(rows: torch.Tensor) -> int:
 
 
 def power_of_two(least: int) -> int:
+    """The smallest one that is no less than `least`. Triton's tiles must have such sizes."""
     return 1 << (least - 1).bit_length()
 
 
-def pieces(total: int, size: int) -> int:
+def ceil_div(total: int, size: int) -> int:
     return -(-total // size)

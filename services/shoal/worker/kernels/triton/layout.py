@@ -1,13 +1,13 @@
 """A step as one array of int32, padded to a shape, so that one copy takes it to the device.
 
-Each cache group has a plan of its attention, which attention_plan.py describes. Padding rows have no slot and
+Each cache group has a plan of its attention, which attention/plan.py describes. Padding rows have no slot and
 are in no work item. Padding items have no rows, and padding merges have nothing to merge.
 
 A model with recurrent state also gets runs: a run is all the rows of one sequence. Padding rows are in no
 run, and padding runs have no rows.
 
 A model that pools every row also gets the end of each logit row's sequence, which is 0 for padding. A step
-with adapters gets its rows and its logit rows in groups, which adapter_plan.py describes. Padding tiles have
+with adapters gets its rows and its logit rows in groups, which adapters/plan.py describes. Padding tiles have
 no rows.
 """
 

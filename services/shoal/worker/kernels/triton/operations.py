@@ -1,7 +1,7 @@
 """The decoder's operations. They launch work and never wait for it, so a CUDA graph can capture them.
 
-An operation that is not here runs as the reference back end has it, in torch. Each of those takes every
-value by itself, so none depends on the batch.
+An operation that is not here is inherited from reference/torch_operations.py. Those are all elementwise, so
+their results do not depend on the batch.
 """
 
 from functools import cached_property
@@ -20,26 +20,28 @@ from shoal.models.weights import (
     NormWeights,
 )
 from shoal.worker.kernels.reference.cache import TorchCache
-from shoal.worker.kernels.reference.operations import TorchOperations
+from shoal.worker.kernels.reference.torch_operations import TorchOperations
 from shoal.worker.kernels.reference.weights import Linear
-from shoal.worker.kernels.triton import cache_writes, rowwise
-from shoal.worker.kernels.triton.adapter_plan import LowRankTiling, choose_tiling
-from shoal.worker.kernels.triton.adapter_slots import AdapterSlots
-from shoal.worker.kernels.triton.attention import PagedAttention
-from shoal.worker.kernels.triton.convolution import convolve
-from shoal.worker.kernels.triton.delta_rule import delta_rule
+from shoal.worker.kernels.triton import rowwise
+from shoal.worker.kernels.triton.adapters.low_rank import ShrunkRows, shrink
+from shoal.worker.kernels.triton.adapters.matrix_slots import DeviceMatrixSlots
+from shoal.worker.kernels.triton.adapters.plan import LowRankTiling, choose_tiling
+from shoal.worker.kernels.triton.adapters.stack_slots import DeviceStackSlots, HeldStack
+from shoal.worker.kernels.triton.adapters.stacked_low_rank import shrink_pairs
+from shoal.worker.kernels.triton.attention import cache_writes
+from shoal.worker.kernels.triton.attention.page_tables import DevicePageTables
+from shoal.worker.kernels.triton.attention.paged import PagedAttention
 from shoal.worker.kernels.triton.devices import KernelDevice
-from shoal.worker.kernels.triton.experts import ExpertAdapters, GroupedExperts
 from shoal.worker.kernels.triton.layout import NO_SLOT, RowGroups, StepShape, unpack
-from shoal.worker.kernels.triton.low_rank import ShrunkRows, shrink
 from shoal.worker.kernels.triton.options import KernelOptions
-from shoal.worker.kernels.triton.page_tables import DevicePageTables
 from shoal.worker.kernels.triton.pooling import pool_rows
-from shoal.worker.kernels.triton.products import DenseProducts, TileChoices
+from shoal.worker.kernels.triton.products.dense import DenseProducts
+from shoal.worker.kernels.triton.products.experts import ExpertAdapters, GroupedExperts
+from shoal.worker.kernels.triton.products.tile_choices import TileChoices
+from shoal.worker.kernels.triton.products.tuning import Tuner
 from shoal.worker.kernels.triton.progress import Progress
-from shoal.worker.kernels.triton.stack_slots import HeldStack, StackSlots
-from shoal.worker.kernels.triton.stacked_low_rank import shrink_pairs
-from shoal.worker.kernels.triton.tuning import Tuner
+from shoal.worker.kernels.triton.recurrent.convolution import convolve
+from shoal.worker.kernels.triton.recurrent.delta_rule import delta_rule
 
 
 class KernelState:
@@ -52,8 +54,8 @@ class KernelState:
         options: KernelOptions,
         progress: Progress,
         tuner: Tuner | None,
-        adapters: AdapterSlots | None,
-        stacks: StackSlots | None,
+        adapters: DeviceMatrixSlots | None,
+        stacks: DeviceStackSlots | None,
     ) -> None:
         self.spec, self.cache, self.options, self.tick = cache.spec, cache, options, progress.tick
         self.mark_layer = progress.mark_layer
@@ -180,6 +182,6 @@ class TritonOperations(TorchOperations):
 
     @cached_property
     def _real_logit_rows(self) -> Tensor:
-        """Their numbers rise, and padding is 0."""
+        """Which logit rows are not padding. The real ones' row numbers rise, and padding has the number 0."""
         numbers = self._step.logit_rows
         return numbers >= torch.arange(len(numbers), dtype=numbers.dtype, device=numbers.device)

@@ -7,7 +7,7 @@ import torch
 import triton.language as tl
 
 from shoal.common.pooling import PoolingMode
-from shoal.worker.kernels.triton.jit import INFINITY, UNFUSED, kernel, pieces, row_stride
+from shoal.worker.kernels.triton.jit import INFINITY, UNFUSED, ceil_div, kernel, row_stride
 
 _ROWS, _COLUMNS = 32, 64  # in one turn of a program's loop
 
@@ -16,7 +16,7 @@ def pool_rows(x: torch.Tensor, firsts: torch.Tensor, ends: torch.Tensor, mode: P
     """A row for each run of x's rows, from a first up to its end. An empty run is padding."""
     assert len(ends) == len(firsts), "the step has no ends, because its model does not pool every row"
     out, size = x.new_empty(len(firsts), x.shape[1]), x.shape[1]
-    _pool_rows[(len(firsts), pieces(size, _COLUMNS))](
+    _pool_rows[(len(firsts), ceil_div(size, _COLUMNS))](
         x, firsts, ends, out, mode == PoolingMode.MAX, row_stride(x), size, _ROWS, _COLUMNS, **UNFUSED
     )
     return out

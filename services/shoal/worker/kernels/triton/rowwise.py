@@ -7,7 +7,7 @@ import triton.language as tl
 
 from shoal.models.spec import CLAMPED_SILU_LIMIT, CLAMPED_SILU_SLOPE, Activation
 from shoal.models.weights import NormWeights
-from shoal.worker.kernels.triton.jit import UNFUSED, kernel, pieces, power_of_two, row_stride
+from shoal.worker.kernels.triton.jit import UNFUSED, ceil_div, kernel, power_of_two, row_stride
 
 _VALUES = 2048  # for each program
 _SILU, _CLAMPED_SILU = tl.constexpr(Activation.SILU.value), tl.constexpr(Activation.CLAMPED_SILU.value)
@@ -17,8 +17,8 @@ _LIMIT, _SLOPE = tl.constexpr(CLAMPED_SILU_LIMIT), tl.constexpr(CLAMPED_SILU_SLO
 
 
 def fill_drawn(tokens: torch.Tensor, drawn: torch.Tensor) -> None:
-    """Replaces each negative t by drawn[-1 - t]. A failed draw feeds token 0: nobody reads that row."""
-    _fill_drawn[(pieces(len(tokens), 256),)](tokens, drawn, len(tokens), drawn.stride(0), 256)
+    """Replaces each negative t by drawn[-1 - t]. A failed draw feeds token 0, whose row is not used."""
+    _fill_drawn[(ceil_div(len(tokens), 256),)](tokens, drawn, len(tokens), drawn.stride(0), 256)
 
 
 @kernel
@@ -35,7 +35,7 @@ def norm(x: torch.Tensor, weights: NormWeights[torch.Tensor]) -> torch.Tensor:
     each, warps = max(1, _VALUES // width), min(max(4, width // 512), 16)
     rule = (weights.spec.epsilon, weights.spec.centered)
     sizes = (row_stride(x), x.shape[1] // size, size, width, each)
-    _norm[(pieces(count, each),)](
+    _norm[(ceil_div(count, each),)](
         x, weights.scale, weights.bias, out, count, *rule, *sizes, num_warps=warps, **UNFUSED
     )
     return out
@@ -79,7 +79,7 @@ def gate(
     out, width = gates.new_empty(count, size) if out is None else out, min(power_of_two(size), _VALUES)
     rows = _VALUES // width
     strides = (row_stride(gates), gates.shape[1] < size, 0 if ups is None else row_stride(ups))
-    _gate[(pieces(count, rows) * pieces(size, width),)](
+    _gate[(ceil_div(count, rows) * ceil_div(size, width),)](
         gates, ups, out, count, activation.value, *strides, size, width, rows, **UNFUSED
     )
     return out
@@ -158,7 +158,7 @@ def sum_terms(
     # In vectors where they can be, so that the kernel knows the strides' alignment but not their values.
     vector = math.gcd(size, 8)
     strides = (terms.stride(0) // vector, terms.stride(1) // vector, vector, row_stride(out))
-    _sum_terms[(pieces(count, rows) * pieces(size, width),)](
+    _sum_terms[(ceil_div(count, rows) * ceil_div(size, width),)](
         terms, bias, real_rows, out, count, term_count, *strides, adds, size, width, rows
     )
 

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 from shoal.models.spec import DeltaNet, Mixer, Mixture, Mlp, ModelSpec, ShortConvolution
 from shoal.worker.kernels.adapters import AdapterRoom
 from shoal.worker.kernels.reference.weights import DECODING_BYTES
-from shoal.worker.kernels.triton.adapter_plan import MOST_SPLITS
-from shoal.worker.kernels.triton.adapter_slots import list_layouts, slot_bytes
-from shoal.worker.kernels.triton.attention_merge import partial_bytes
+from shoal.worker.kernels.triton.adapters.matrix_slots import list_layouts, slot_bytes
+from shoal.worker.kernels.triton.adapters.plan import MOST_SPLITS
+from shoal.worker.kernels.triton.adapters.stack_slots import StackLayout, stack_bytes
+from shoal.worker.kernels.triton.attention.merge import partial_bytes
 from shoal.worker.kernels.triton.recordings import list_recordings
-from shoal.worker.kernels.triton.sampler import ROWS_AT_ONCE
-from shoal.worker.kernels.triton.stack_slots import StackLayout, stack_bytes
+from shoal.worker.kernels.triton.sampling.sampler import ROWS_AT_ONCE
 
 _FLOAT32_BYTES = 4
 _DRIVER_BYTES_PER_LAYER = 4 << 20  # an allowance for the driver's own records of all the graphs
@@ -44,13 +44,13 @@ def plan_scratch(
 
     recordings = list_recordings(most_rows) if graphs else []
     edits = 0 if spec.pooling else 2 * min(most_rows, ROWS_AT_ONCE) * spec.vocab_size * _FLOAT32_BYTES
-    outbox = max((each.logit_rows for each in recordings), default=1) * logit_row
+    graph_output = max((each.logit_rows for each in recordings), default=1) * logit_row
     per_layer = _ROUNDING_BYTES_PER_LAYER + _DRIVER_BYTES_PER_LAYER * graphs
     allowances = per_layer * len(spec.layers) + _SMALL_TENSOR_BYTES
     return Scratch(
         step=forward_pass(most_rows, most_rows) + edits,
         graphs=max((forward_pass(each.rows, each.logit_rows) for each in recordings), default=0),
-        kept=outbox + partial_bytes(programs) + _stacked_biases(spec) * itemsize + allowances,
+        kept=graph_output + partial_bytes(programs) + _stacked_biases(spec) * itemsize + allowances,
     )
 
 

@@ -11,7 +11,7 @@ from shoal.checkpoint.quantized_matrix import Weight
 from shoal.checkpoint.tensors import Tensor
 from shoal.common.errors import SetupError
 from shoal.worker.kernels.reference.weights import Linear, TorchStore, store_parts
-from shoal.worker.kernels.triton.jit import pieces
+from shoal.worker.kernels.triton.jit import ceil_div
 
 # torch's allocator would lose up to a third of the memory around arrays as small as experts' matrices. So
 # arrays of one size share slabs, which have room for a whole number of them.
@@ -58,7 +58,7 @@ class DeviceStore:
 
     def _copy(self, values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         size = values.numel() * dtype.itemsize
-        taken = self._take(max(1, pieces(size, _ALIGNMENT)) * _ALIGNMENT)
+        taken = self._take(max(1, ceil_div(size, _ALIGNMENT)) * _ALIGNMENT)
         return taken[:size].view(dtype).view(values.shape).copy_(values)
 
     def _take(self, size: int) -> torch.Tensor:

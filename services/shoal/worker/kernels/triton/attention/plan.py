@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoal.worker.engine.step import Ints, Step
-from shoal.worker.kernels.triton.jit import pieces
+from shoal.worker.kernels.triton.jit import ceil_div
 from shoal.worker.kernels.triton.layout import ITEM_WORDS, MERGE_WORDS, Plan, PlanShape
 
 # The words of a work item. Its first row's partial result goes to PARTIAL. Each row has PARTIALS of them in
@@ -32,7 +32,7 @@ class TileKind(NamedTuple):
     busy_items: int  # how many items keep the device busy, and the most that splitting adds
 
 
-class Tiles(NamedTuple):
+class AttentionTiles(NamedTuple):
     """As work items, before any is split."""
 
     narrow: Ints
@@ -59,14 +59,14 @@ class AttentionPlanner:
         self._most_partials, self._partial_for_each_unit = most_partials, partial_for_each_unit
         self._longest_narrow_run = max(32, 2 * block_size)
 
-    def cut(self, step: Step, table_starts: Ints) -> Tiles:
+    def cut(self, step: Step, table_starts: Ints) -> AttentionTiles:
         runs = step.starts[:-1], step.starts[1:], table_starts
         if self.wide and (is_wide := runs[1] - runs[0] > self._longest_narrow_run).any():
-            return Tiles(
+            return AttentionTiles(
                 self._cut(step.positions, self.narrow, *(each[~is_wide] for each in runs)),
                 self._cut(step.positions, self.wide, *(each[is_wide] for each in runs)),
             )
-        return Tiles(self._cut(step.positions, self.narrow, *runs), _NO_ITEMS)
+        return AttentionTiles(self._cut(step.positions, self.narrow, *runs), _NO_ITEMS)
 
     def most_wide_tiles(self, rows: int) -> int:
         """In any step of that many rows. Each long run may end in a tile that is not full."""
@@ -78,7 +78,7 @@ class AttentionPlanner:
         wide = self._most_items(self.wide, wide_tiles) if self.wide else 0
         return PlanShape(self._most_items(self.narrow, narrow_tiles), wide, rows)
 
-    def plan(self, tiles: Tiles) -> Plan[Ints]:
+    def plan(self, tiles: AttentionTiles) -> Plan[Ints]:
         narrow, merges = self._split(tiles.narrow, self.narrow, 0)
         if not (self.wide and len(tiles.wide)):
             return Plan(narrow, _NO_ITEMS, merges)
@@ -88,7 +88,7 @@ class AttentionPlanner:
     def _most_items(self, kind: TileKind, tiles: int) -> int:
         most_parts = kind.busy_items + 1
         if self._window and not self._bidirectional:
-            most_parts = pieces(self._window + kind.rows, kind.unit) + 1
+            most_parts = ceil_div(self._window + kind.rows, kind.unit) + 1
         return min(tiles + kind.busy_items, tiles * most_parts)
 
     def _cut(self, positions: Ints, kind: TileKind, first: Ints, run_ends: Ints, tables: Ints) -> Ints:

@@ -22,7 +22,7 @@ from shoal.worker.kernels.adapters import AdaptableMatrix, AdapterRoom, AdapterU
 from shoal.worker.kernels.reference.packed_codes import as_torch
 from shoal.worker.kernels.reference.weights import Linear
 from shoal.worker.kernels.triton.devices import KernelDevice
-from shoal.worker.kernels.triton.jit import pieces
+from shoal.worker.kernels.triton.jit import ceil_div
 
 VECTOR = 8  # values
 TOTAL_RANK, UPDATE_COUNT, RECORDS = HEADER_FIELDS = range(3)
@@ -46,7 +46,7 @@ class SlotLayout:
 
     @classmethod
     def of(cls, matrix: AdaptableMatrix[Any], most_rank: int, itemsize: int) -> "SlotLayout":
-        rank = pieces(most_rank, VECTOR) * VECTOR
+        rank = ceil_div(most_rank, VECTOR) * VECTOR
         header = whole_lines(RECORDS + matrix.most_updates * RECORD_WORDS)
         values = rank * (matrix.most_updates * matrix.inputs + matrix.outputs)
         return cls(
@@ -60,7 +60,9 @@ class SlotLayout:
 
 
 @dataclass(frozen=True)
-class MatrixSlots:
+class HeldMatrix:
+    """One matrix's updates, in every slot."""
+
     layout: SlotLayout
     words: torch.Tensor  # [slots, the layout's words]
 
@@ -74,7 +76,7 @@ def slot_bytes(room: AdapterRoom[Any], itemsize: int) -> int:
     return room.slots * sum(each.words for each in list_layouts(room, itemsize)) * WORD_BYTES
 
 
-class AdapterSlots:
+class DeviceMatrixSlots:
     """A slot starts as zeros, which is an adapter that changes nothing."""
 
     def __init__(self, room: AdapterRoom[Linear], device: KernelDevice, dtype: torch.dtype) -> None:
@@ -84,13 +86,13 @@ class AdapterSlots:
         # In one piece, since torch's allocator would round up each of many.
         memory = torch.zeros(sum(sizes), dtype=torch.int32, device=device.place)
         self._matrices = [
-            MatrixSlots(layout, words.view(room.slots, layout.words))
+            HeldMatrix(layout, words.view(room.slots, layout.words))
             for layout, words in zip(layouts, torch.split(memory, sizes), strict=True)
         ]
         # By the id of a matrix, which the executor keeps alive for as long as this object.
         self._places = {id(each.matrix): place for place, each in enumerate(room.matrices)}
 
-    def of(self, matrix: Linear) -> MatrixSlots | None:
+    def of(self, matrix: Linear) -> HeldMatrix | None:
         place = self._places.get(id(matrix))
         return None if place is None else self._matrices[place]
 
@@ -103,7 +105,7 @@ class AdapterSlots:
 def _pack(updates: Sequence[LowRank], layout: SlotLayout, dtype: torch.dtype) -> Ints:
     """The start of a slot's array. No kernel reads past it, so the rest may keep an earlier adapter."""
     updates = sorted(updates, key=lambda each: each.first_output)
-    ranks = [pieces(len(each.down), VECTOR) * VECTOR for each in updates]
+    ranks = [ceil_div(len(each.down), VECTOR) * VECTOR for each in updates]
     up_sizes = [len(each.up) * rank for each, rank in zip(updates, ranks, strict=True)]
     if len(updates) > layout.most_updates or sum(ranks) > layout.most_total_rank:
         raise ValueError(f"updates of ranks {ranks} do not fit a slot of {layout}")
@@ -126,4 +128,4 @@ def _pack(updates: Sequence[LowRank], layout: SlotLayout, dtype: torch.dtype) ->
 
 
 def whole_lines(words: int) -> int:
-    return pieces(words, LINE_WORDS) * LINE_WORDS
+    return ceil_div(words, LINE_WORDS) * LINE_WORDS

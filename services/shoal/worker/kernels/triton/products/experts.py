@@ -14,14 +14,15 @@ from shoal.models.spec import Activation
 from shoal.models.weights import MixtureWeights
 from shoal.worker.kernels.reference.weights import Linear
 from shoal.worker.kernels.triton import rowwise
-from shoal.worker.kernels.triton.decoding import WeightTensors
+from shoal.worker.kernels.triton.adapters.stack_slots import HeldStack
+from shoal.worker.kernels.triton.adapters.stacked_low_rank import ShrunkPairs, shrink_pairs
 from shoal.worker.kernels.triton.jit import power_of_two
-from shoal.worker.kernels.triton.product import ExpertTable, Product
-from shoal.worker.kernels.triton.product_kernel import ProductSpec
-from shoal.worker.kernels.triton.products import Launch, TileChoices, list_parts, packed
-from shoal.worker.kernels.triton.routing import Routing, route
-from shoal.worker.kernels.triton.stack_slots import HeldStack
-from shoal.worker.kernels.triton.stacked_low_rank import ShrunkPairs, shrink_pairs
+from shoal.worker.kernels.triton.products.dequantizing import WeightTensors
+from shoal.worker.kernels.triton.products.kernel import ProductSpec
+from shoal.worker.kernels.triton.products.parts import list_parts, packed
+from shoal.worker.kernels.triton.products.product import ExpertTable, Product
+from shoal.worker.kernels.triton.products.routing import RoutedPairs, route
+from shoal.worker.kernels.triton.products.tile_choices import Launch, TileChoices
 
 _Layer = MixtureWeights[Linear, Tensor]
 
@@ -43,7 +44,9 @@ class _GroupedProduct:
     outputs: int
     late_activation: Activation | None  # where gates and ups are in different parts, so no launch has both
 
-    def __call__(self, x: Tensor, routing: Routing, before_activation: ShrunkPairs | None = None) -> Tensor:
+    def __call__(
+        self, x: Tensor, routing: RoutedPairs, before_activation: ShrunkPairs | None = None
+    ) -> Tensor:
         out = x.new_empty(len(routing.shares), self.outputs)
         for launch in self.launches:
             launch(x, out, routing, None if self.late_activation else before_activation)

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import torch
 
-from shoal.worker.kernels.triton.jit import pieces, power_of_two
-from shoal.worker.kernels.triton.product_kernel import ProductSpec
+from shoal.worker.kernels.triton.jit import ceil_div, power_of_two
+from shoal.worker.kernels.triton.products.kernel import ProductSpec
 
 # A step takes the tiles of the first of these that holds its rows, or else of the last.
 STEP_SIZES = (16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
@@ -75,7 +75,7 @@ def other_tiles(
 
 def _rows_sharing_weights(spec: ProductSpec, rows: int) -> int:
     """Routing is uneven, so an expert is taken to have half as many pairs again as the mean."""
-    return min(rows, pieces(3 * rows * spec.chosen, 2 * spec.experts)) if spec.experts else rows
+    return min(rows, ceil_div(3 * rows * spec.chosen, 2 * spec.experts)) if spec.experts else rows
 
 
 def _needs_many_registers(spec: ProductSpec, dtype: torch.dtype) -> bool:
@@ -93,6 +93,6 @@ def _splits(spec: ProductSpec, tiles: Tiles, rows: int, programs: int) -> int:
     """Enough for two programs on each of the card's processors. Gated and grouped products have that many."""
     if spec.activation or spec.experts or spec.heads > 1:
         return 1
-    whole = pieces(rows, tiles.rows) * pieces(spec.outputs, tiles.outputs)
-    steps = pieces(spec.form.inputs, tiles.depth)
+    whole = ceil_div(rows, tiles.rows) * ceil_div(spec.outputs, tiles.outputs)
+    steps = ceil_div(spec.form.inputs, tiles.depth)
     return max(1, min(programs // 4 // whole, steps // _LEAST_SPLIT_STEPS, _MOST_SPLITS))

@@ -1,6 +1,6 @@
 """Finds the fastest of several ways to launch a kernel by timing them on the card, and remembers it.
 
-Triton's own autotuner would not do. It times inside whichever launch first meets a shape, and for as long as
+Triton's own autotuner is not used. It times inside whichever launch first meets a shape, and for as long as
 that takes. It trusts the winner's result, cannot weigh one kernel against two or against cuBLAS, and tells
 cards apart only by their generation. The winners are kept in Triton's cache, beside the kernels.
 """
@@ -34,6 +34,8 @@ _TOLERANCE = 2.0**-5
 
 @dataclass(frozen=True, kw_only=True)
 class Contest(Generic[Choice]):
+    """The ways to launch one kernel on one shape, of which the tuner picks the fastest."""
+
     name: str  # for the log
     key: str  # all else that the outcome depends on, such as the kernel's source
     plain: Choice  # is known to fit, and is taken to be right
@@ -63,7 +65,7 @@ class Tuner:
             log.info("tuning kernels for the %s, for up to %d s", self._card, BUDGET_SECONDS)
         deadline = self._clock() + self._seconds_left
         try:
-            winner, is_final = self._hold(contest, deadline, tick)
+            winner, is_final = self._time_choices(contest, deadline, tick)
         except torch.OutOfMemoryError:
             log.warning("the card has no room to tune %s, which keeps its plain tiles", contest.name)
             winner, is_final = contest.plain, False
@@ -75,7 +77,7 @@ class Tuner:
             log.info("tuning has used its time, and goes on at the next start")
         return winner
 
-    def _hold(
+    def _time_choices(
         self, contest: Contest[Choice], deadline: float, tick: Callable[[], None]
     ) -> tuple[Choice, bool]:
         """The winner, and whether every choice had its turn."""

@@ -4,9 +4,9 @@ import torch
 import triton.language as tl
 
 from shoal.worker.kernels import noise
-from shoal.worker.kernels.triton import draws
-from shoal.worker.kernels.triton.draws import RECORD_WORDS
-from shoal.worker.kernels.triton.jit import INFINITY, kernel, pieces
+from shoal.worker.kernels.triton.jit import INFINITY, ceil_div, kernel
+from shoal.worker.kernels.triton.sampling import draws
+from shoal.worker.kernels.triton.sampling.draws import RECORD_WORDS
 
 _LARGEST = tl.constexpr(noise.LARGEST)
 _TOKENS = 2048  # for each program
@@ -18,7 +18,7 @@ def edit(logits: torch.Tensor, words: torch.Tensor, first: int) -> torch.Tensor:
     edited = torch.zeros_like(logits, dtype=torch.float32)
     marks = torch.zeros_like(logits, dtype=torch.int32)
     _scatter[(count,)](words, edited, marks, first, vocab_size, 512)
-    _apply[(count, pieces(vocab_size, _TOKENS))](words, logits, edited, marks, first, vocab_size, _TOKENS)
+    _apply[(count, ceil_div(vocab_size, _TOKENS))](words, logits, edited, marks, first, vocab_size, _TOKENS)
     return edited
 
 

@@ -1,7 +1,7 @@
 """What the rows' adapters add to one product, as two grouped products.
 
 The shrink multiplies each row by the `down` of its adapter. The expand multiplies that by the `up`. A program
-takes one tile of adapter_plan.py, and reads in the slot's header (adapter_slots.py) what its adapter has. So
+takes one tile of plan.py, and reads in the slot's header (matrix_slots.py) what its adapter has. So
 the grid is the same for all adapters, and a program ends at once if its ranks or outputs are not in use.
 
 The shrink's programs each sum a fixed run of the inputs, and the expand adds those sums from first to last.
@@ -13,18 +13,19 @@ from dataclasses import dataclass
 import torch
 import triton.language as tl
 
-from shoal.worker.kernels.triton import adapter_plan, adapter_slots, layout
-from shoal.worker.kernels.triton.adapter_plan import LowRankTiling
-from shoal.worker.kernels.triton.adapter_slots import MatrixSlots
-from shoal.worker.kernels.triton.jit import UNFUSED, kernel, pieces, power_of_two, row_stride
+from shoal.worker.kernels.triton import layout
+from shoal.worker.kernels.triton.adapters import matrix_slots, plan
+from shoal.worker.kernels.triton.adapters.matrix_slots import HeldMatrix
+from shoal.worker.kernels.triton.adapters.plan import LowRankTiling
+from shoal.worker.kernels.triton.jit import UNFUSED, ceil_div, kernel, power_of_two, row_stride
 from shoal.worker.kernels.triton.layout import RowGroups
 
 _TILE_WORDS = tl.constexpr(layout.ADAPTER_TILE_WORDS)
-_SLOT, _FIRST_MEMBER, _MEMBERS = map(tl.constexpr, adapter_plan.TILE_FIELDS)
-_VECTOR, _RECORD_WORDS = tl.constexpr(adapter_slots.VECTOR), tl.constexpr(adapter_slots.RECORD_WORDS)
-_TOTAL_RANK, _UPDATE_COUNT, _RECORDS = map(tl.constexpr, adapter_slots.HEADER_FIELDS)
+_SLOT, _FIRST_MEMBER, _MEMBERS = map(tl.constexpr, plan.TILE_FIELDS)
+_VECTOR, _RECORD_WORDS = tl.constexpr(matrix_slots.VECTOR), tl.constexpr(matrix_slots.RECORD_WORDS)
+_TOTAL_RANK, _UPDATE_COUNT, _RECORDS = map(tl.constexpr, matrix_slots.HEADER_FIELDS)
 _FIRST_OUTPUT, _END_OUTPUT, _FIRST_RANK, _RANK, _UP_OFFSET, _SCALE = map(
-    tl.constexpr, adapter_slots.RECORD_FIELDS
+    tl.constexpr, matrix_slots.RECORD_FIELDS
 )
 _EXPANDED_RANKS = tl.constexpr(16)  # in one turn of the expand's loop: the fewest that tl.dot takes
 _LEAST_STEPS = 2  # of the shrink's loop. With one, it could load nothing ahead.
@@ -35,7 +36,7 @@ class ShrunkRows:
     """A matrix's update for one step, between the shrink and the expand."""
 
     sums: torch.Tensor  # [members, splits, the most total rank], in float32
-    slots: MatrixSlots
+    slots: HeldMatrix
     groups: RowGroups[torch.Tensor]
     tiling: LowRankTiling
     dtype: torch.dtype  # of the slots' weights. A router's results have another.
@@ -57,22 +58,22 @@ class ShrunkRows:
         weights = self.slots.words.view(self.dtype)
         tensors = (self.sums, self.slots.words, weights, groups.members, groups.tiles, out, is_updated)
         constants = (sizes, row_stride(out), power_of_two(sizes.most_updates), self.sums.shape[1])
-        _expand[(len(groups.tiles) // layout.ADAPTER_TILE_WORDS, pieces(sizes.outputs, tiling.outputs))](
+        _expand[(len(groups.tiles) // layout.ADAPTER_TILE_WORDS, ceil_div(sizes.outputs, tiling.outputs))](
             *tensors, *constants, tiling.rows, tiling.outputs, num_warps=4, num_stages=1, **UNFUSED
         )
 
 
 def shrink(
-    x: torch.Tensor, slots: MatrixSlots, groups: RowGroups[torch.Tensor], tiling: LowRankTiling
+    x: torch.Tensor, slots: HeldMatrix, groups: RowGroups[torch.Tensor], tiling: LowRankTiling
 ) -> ShrunkRows:
     sizes, tiles = slots.layout, len(groups.tiles) // layout.ADAPTER_TILE_WORDS
     assert x.shape[1] == sizes.inputs, (x.shape, sizes)
-    steps = max(_LEAST_STEPS, pieces(sizes.inputs, tiling.depth * tiling.splits))
-    splits = pieces(sizes.inputs, tiling.depth * steps)
+    steps = max(_LEAST_STEPS, ceil_div(sizes.inputs, tiling.depth * tiling.splits))
+    splits = ceil_div(sizes.inputs, tiling.depth * steps)
     sums = x.new_empty(len(x), splits, sizes.most_total_rank, dtype=torch.float32)
     tensors = (x, slots.words, groups.members, groups.tiles, sums)
     constants = (sizes, row_stride(x), splits, steps, tiling.rows, tiling.ranks, tiling.depth)
-    _shrink[(tiles, pieces(sizes.most_total_rank, tiling.ranks), splits)](
+    _shrink[(tiles, ceil_div(sizes.most_total_rank, tiling.ranks), splits)](
         *tensors, *constants, num_warps=4, num_stages=3, **UNFUSED
     )
     return ShrunkRows(sums, slots, groups, tiling, x.dtype)

@@ -18,9 +18,9 @@ from shoal.worker.engine.step import Ints
 from shoal.worker.kernels.adapters import AdaptableStack, AdapterRoom, StackUpdates
 from shoal.worker.kernels.reference.packed_codes import as_torch
 from shoal.worker.kernels.reference.weights import Linear
-from shoal.worker.kernels.triton.adapter_slots import LINE_WORDS, VECTOR, WORD_BYTES, whole_lines
+from shoal.worker.kernels.triton.adapters.matrix_slots import LINE_WORDS, VECTOR, WORD_BYTES, whole_lines
 from shoal.worker.kernels.triton.devices import KernelDevice
-from shoal.worker.kernels.triton.jit import pieces
+from shoal.worker.kernels.triton.jit import ceil_div
 
 HEADER_WORDS = LINE_WORDS
 
@@ -37,7 +37,7 @@ class StackLayout:
 
     @classmethod
     def of(cls, stack: AdaptableStack[Any], itemsize: int) -> "StackLayout":
-        rank = pieces(stack.most_rank, VECTOR) * VECTOR
+        rank = ceil_div(stack.most_rank, VECTOR) * VECTOR
         words = whole_lines(_count_words(stack, rank, itemsize))
         return cls(
             members=stack.members, inputs=stack.inputs, outputs=stack.outputs, most_rank=rank, words=words
@@ -46,6 +46,8 @@ class StackLayout:
 
 @dataclass(frozen=True)
 class HeldStack:
+    """One stack's updates, in every slot."""
+
     layout: StackLayout
     words: torch.Tensor  # [slots, the layout's words]
 
@@ -55,7 +57,7 @@ def stack_bytes(room: AdapterRoom[Any], itemsize: int) -> int:
     return room.slots * sum(StackLayout.of(each, itemsize).words for each in room.stacks) * WORD_BYTES
 
 
-class StackSlots:
+class DeviceStackSlots:
     def __init__(self, room: AdapterRoom[Linear], device: KernelDevice, dtype: torch.dtype) -> None:
         self._stacks, self._device, self._dtype = room.stacks, device, dtype
         layouts = [StackLayout.of(each, dtype.itemsize) for each in room.stacks]
@@ -91,7 +93,7 @@ def _pack(factors: StackedFactors, stack: AdaptableStack[Any], dtype: torch.dtyp
     """The start of a slot's array. No kernel reads past it."""
     stack.require_fit(factors)
     members, own_rank = factors.scales.shape
-    rank = pieces(own_rank, VECTOR) * VECTOR
+    rank = ceil_div(own_rank, VECTOR) * VECTOR
     words = np.zeros(_count_words(stack, rank, dtype.itemsize), np.int32)
     words[0], weights = rank // VECTOR, HEADER_WORDS + members * rank
     words[HEADER_WORDS:weights].view(np.float32).reshape(members, rank)[:, :own_rank] = factors.scales

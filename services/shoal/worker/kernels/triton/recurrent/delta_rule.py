@@ -19,10 +19,10 @@ import triton.language as tl
 
 from shoal.models.spec import DELTA_NET_EPSILON, DeltaNet
 from shoal.models.weights import DecayWeights
-from shoal.worker.kernels.triton.jit import kernel, pieces, power_of_two, row_stride
+from shoal.worker.kernels.triton.jit import ceil_div, kernel, power_of_two, row_stride
 from shoal.worker.kernels.triton.layout import PackedStep
 from shoal.worker.kernels.triton.options import KernelOptions
-from shoal.worker.kernels.triton.runs import RUN_WORDS, load_run
+from shoal.worker.kernels.triton.recurrent.runs import RUN_WORDS, load_run
 
 _VALUES = 1024  # for each program of the first kernel
 _STATE_VALUES = 1024  # for each warp. With keys of 128, that is 8 columns, or one sector of memory in a row.
@@ -49,7 +49,7 @@ def delta_rule(
     inputs = (qkv, controls, decay.rates, decay.bias)
     # The compiler might fuse a multiplication with an addition in only some copies of an unrolled loop.
     fusion = {"enable_fp_fusion": not options.deterministic}
-    _prepare[(pieces(items, each),)](
+    _prepare[(ceil_div(items, each),)](
         *inputs,
         queries_keys,
         gates,
@@ -66,7 +66,7 @@ def delta_rule(
     columns = min(power_of_two(spec.value_size), max(1, _STATE_VALUES // width))
     run_count = len(step.runs) // RUN_WORDS.value
     tensors = (queries_keys, qkv[:, 2 * key_width :], gates, step.runs, step.state_targets, states, out)
-    _recur[(spec.value_heads * pieces(spec.value_size, columns), min(run_count, _RUNS_AT_ONCE))](
+    _recur[(spec.value_heads * ceil_div(spec.value_size, columns), min(run_count, _RUNS_AT_ONCE))](
         *tensors, run_count, row_stride(qkv), *sizes, spec.value_size, width, columns, num_warps=1, **fusion
     )
     return out

@@ -12,8 +12,8 @@ import triton.language as tl
 
 from shoal.models.spec import Attention
 from shoal.worker.kernels.triton import layout
-from shoal.worker.kernels.triton.attention_tilings import padded_width
-from shoal.worker.kernels.triton.jit import kernel, pieces
+from shoal.worker.kernels.triton.attention.tilings import padded_width
+from shoal.worker.kernels.triton.jit import ceil_div, kernel
 
 NO_PEAK = tl.constexpr(-1e30)  # Finite, so that a query that sees no key gets no NaN.
 
@@ -58,7 +58,7 @@ def merge(
     width = padded_width(size)
     at_once = 1 if in_order else max(1, _VALUES // width)
     # Few rows are listed in most steps, so there is no program for each row that might be.
-    grid = heads, min(count, pieces(programs, heads))
+    grid = heads, min(count, ceil_div(programs, heads))
     # Without a limit, some versions of ptxas spill to stay within 64 registers.
     launch = {"maxnreg": 128, "enable_fp_fusion": not in_order}
     _merge[grid](*partials, merges, sinks, out, count, heads, size, width, at_once, **launch)

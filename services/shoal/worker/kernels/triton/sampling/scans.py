@@ -1,6 +1,6 @@
 """Passes over one row of logits, from which the sampler's kernels are made.
 
-A row is a tuple: its plain logits, its edited ones, and whether to read the edited ones. A filter is a tuple
+A row is a tuple: its plain logits, its edited ones, and whether to read the edited ones. A rule is a tuple
 too: the row's peak, 1 / temperature, the least logit that top_k and top_p keep, and log(min_p).
 """
 

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 import torch
 import triton.language as tl
 
-from shoal.worker.kernels.triton import adapter_slots, stack_slots
-from shoal.worker.kernels.triton.jit import UNFUSED, kernel, pieces, row_stride
-from shoal.worker.kernels.triton.stack_slots import HeldStack
+from shoal.worker.kernels.triton.adapters import matrix_slots, stack_slots
+from shoal.worker.kernels.triton.adapters.stack_slots import HeldStack
+from shoal.worker.kernels.triton.jit import UNFUSED, ceil_div, kernel, row_stride
 
-_VECTOR, _HEADER_WORDS = tl.constexpr(adapter_slots.VECTOR), tl.constexpr(stack_slots.HEADER_WORDS)
+_VECTOR, _HEADER_WORDS = tl.constexpr(matrix_slots.VECTOR), tl.constexpr(stack_slots.HEADER_WORDS)
 _RANKS, _RUN = 16, 256  # A program takes so many ranks at once, by so many inputs or outputs.
 
 
@@ -46,7 +46,7 @@ class ShrunkPairs:
         assert out.is_contiguous()
         assert out.numel() == rows * pairs * sizes.outputs, (out.shape, sizes)
         tensors = (self.sums, self.stack.words, self.row_slots, self.choices, shares, out, is_updated)
-        _expand_pairs[(rows * pairs, pieces(sizes.outputs, _RUN))](
+        _expand_pairs[(rows * pairs, ceil_div(sizes.outputs, _RUN))](
             *tensors, sizes, pairs, _RANKS, _RUN, **UNFUSED
         )
 
@@ -63,7 +63,7 @@ def shrink_pairs(
     assert x.shape[1] in (sizes.inputs, pairs * sizes.inputs), (x.shape, sizes)
     sums = x.new_empty(len(x), pairs, sizes.most_rank, dtype=torch.float32)
     strides = row_stride(x), sizes.inputs if x.shape[1] > sizes.inputs else 0
-    _shrink_pairs[(len(x) * pairs, pieces(sizes.most_rank, _RANKS))](
+    _shrink_pairs[(len(x) * pairs, ceil_div(sizes.most_rank, _RANKS))](
         x, stack.words, row_slots, choices, sums, sizes, pairs, *strides, _RANKS, _RUN, **UNFUSED
     )
     return ShrunkPairs(sums, stack, row_slots, choices)

@@ -7,10 +7,10 @@ import triton.language as tl
 
 from shoal.models.weights import MixtureWeights
 from shoal.worker.kernels.reference.weights import Linear
-from shoal.worker.kernels.triton.jit import INFINITY, UNFUSED, kernel, pieces, power_of_two
+from shoal.worker.kernels.triton.jit import INFINITY, UNFUSED, ceil_div, kernel, power_of_two
 
 
-class Routing(NamedTuple):
+class RoutedPairs(NamedTuple):
     counts: torch.Tensor  # [experts]: how many pairs each has
     members: torch.Tensor  # [experts, rows]: its pairs
     shares: torch.Tensor  # [pairs]: the weight of each one's output
@@ -21,18 +21,18 @@ def route(
     real_rows: torch.Tensor,
     layer: MixtureWeights[Linear, torch.Tensor],
     choices: torch.Tensor | None = None,
-) -> Routing:
+) -> RoutedPairs:
     """`logits` is [rows, experts] in float32, and lacks the router's bias. Only `real_rows` are routed.
 
     If there are `choices`, [rows, chosen], each pair's expert is written there too.
     """
     spec, rows, width = layer.spec, len(logits), power_of_two(layer.spec.count)
     counts, each = logits.new_zeros(spec.count, dtype=torch.int32), max(1, 512 // width)
-    routing = Routing(counts, counts.new_empty(spec.count, rows), logits.new_empty(rows * spec.chosen))
+    routing = RoutedPairs(counts, counts.new_empty(spec.count, rows), logits.new_empty(rows * spec.chosen))
     vectors = (layer.router.bias, layer.bias, layer.expert_scales)
     rules = (spec.sigmoid, spec.normalised, spec.groups, spec.chosen_groups, spec.chosen)
     sizes = (spec.count, width, power_of_two(spec.chosen), each)
-    _route[(pieces(rows, each),)](
+    _route[(ceil_div(rows, each),)](
         logits, real_rows, *vectors, *routing, choices, rows, spec.scale, *rules, *sizes, **UNFUSED
     )
     return routing

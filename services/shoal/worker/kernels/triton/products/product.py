@@ -9,14 +9,14 @@ from shoal.models.spec import Activation
 from shoal.models.weights import MixtureWeights
 from shoal.worker.kernels.reference.weights import DECODING_BYTES, Linear
 from shoal.worker.kernels.triton import rowwise
-from shoal.worker.kernels.triton.decoding import WeightTensors, decode_into
+from shoal.worker.kernels.triton.adapters.low_rank import ShrunkRows
+from shoal.worker.kernels.triton.adapters.stacked_low_rank import ShrunkPairs
 from shoal.worker.kernels.triton.float8 import round_rows
-from shoal.worker.kernels.triton.jit import UNFUSED, pieces
-from shoal.worker.kernels.triton.low_rank import ShrunkRows
-from shoal.worker.kernels.triton.product_kernel import ProductSpec, multiply
-from shoal.worker.kernels.triton.product_tiles import DECODE_FOR_CUBLAS, Tiles
-from shoal.worker.kernels.triton.routing import Routing, route
-from shoal.worker.kernels.triton.stacked_low_rank import ShrunkPairs
+from shoal.worker.kernels.triton.jit import UNFUSED, ceil_div
+from shoal.worker.kernels.triton.products.dequantizing import WeightTensors, decode_into
+from shoal.worker.kernels.triton.products.kernel import ProductSpec, multiply
+from shoal.worker.kernels.triton.products.routing import RoutedPairs, route
+from shoal.worker.kernels.triton.products.tiles import DECODE_FOR_CUBLAS, Tiles
 
 Shrunk = ShrunkRows | ShrunkPairs
 
@@ -44,7 +44,7 @@ class Product:
         tiles: Tiles,
         x: torch.Tensor,
         out: torch.Tensor,
-        routing: Routing | None = None,
+        routing: RoutedPairs | None = None,
         shrunk: Shrunk | None = None,
     ) -> None:
         """Writes its own columns of `out`. With experts, that has a row for each pair.
@@ -61,7 +61,7 @@ class Product:
             self._launch(self._split_spec, tiles, x, None, sums, None, None)
             rowwise.sum_terms(sums.transpose(0, 1), self._own(out), spec.adds, self._own_bias)
 
-    def random_arguments(self, rows: int) -> tuple[torch.Tensor, torch.Tensor, Routing | None]:
+    def random_arguments(self, rows: int) -> tuple[torch.Tensor, torch.Tensor, RoutedPairs | None]:
         """For `run`, as a step of so many rows might have them. The results start as zeros."""
         spec, place = self.spec, self.weights.codes.device
         results, routing = rows * spec.chosen, None
@@ -91,10 +91,10 @@ class Product:
         x: torch.Tensor,
         bias: torch.Tensor | None,
         out: torch.Tensor,
-        routing: Routing | None,
+        routing: RoutedPairs | None,
         shrunk: Shrunk | None,
     ) -> None:
-        rows, row_tiles = len(x), pieces(len(x), tiles.rows)
+        rows, row_tiles = len(x), ceil_div(len(x), tiles.rows)
         grouping: tuple[torch.Tensor | None, ...] = (None,) * 4
         if routing and self.experts:
             shares = routing.shares if spec.takes_pairs else None
@@ -102,8 +102,8 @@ class Product:
             # The most that any routing can need, since each expert's last tile may be nearly empty.
             rows, row_tiles = routing.members.shape[1], min(len(out), len(out) // tiles.rows + spec.experts)
         operand = round_rows(x, spec.fp8_block) if spec.fp8_block else (x, None)
-        across = pieces(spec.outputs * (2 if spec.activation else 1), tiles.outputs)
-        counts = (rows, row_tiles, pieces(spec.form.inputs, tiles.depth * tiles.splits))
+        across = ceil_div(spec.outputs * (2 if spec.activation else 1), tiles.outputs)
+        counts = (rows, row_tiles, ceil_div(spec.form.inputs, tiles.depth * tiles.splits))
         updates = shrunk.expand_apart(x.dtype) if shrunk else (None, None)
         tensors = (*operand, *self.weights, bias, *grouping, *updates, out)
         options = {"num_warps": tiles.warps, "num_stages": tiles.stages} | (

@@ -10,7 +10,7 @@ from shoal.models.weights import HeadNorms
 from shoal.worker.kernels import cache_types
 from shoal.worker.kernels.reference.cache import TorchCache
 from shoal.worker.kernels.triton.float8 import round_to_e4m3
-from shoal.worker.kernels.triton.jit import PAGE_SIZE, UNFUSED, kernel, pieces, power_of_two, row_stride
+from shoal.worker.kernels.triton.jit import PAGE_SIZE, UNFUSED, ceil_div, kernel, power_of_two, row_stride
 
 Rotation = tuple[torch.Tensor, torch.Tensor]  # the cosines and the sines, each [rows, pairs]
 
@@ -42,7 +42,7 @@ def rotate_and_store(
     outputs = (queries, cache.layers[layer], cache.scales[layer])
     sizes = (attention.heads, attention.kv_heads * attention.has_cache, attention.head_size, pairs)
     strides = (row_stride(qkv), cache.groups[layer], len(slots) // len(qkv))
-    _rotate_and_store[(pieces(count, each),)](
+    _rotate_and_store[(ceil_div(count, each),)](
         *inputs, *outputs, count, *epsilons, *sizes, *strides, width, each, num_warps=8, **UNFUSED
     )
     return queries
@@ -65,7 +65,7 @@ def store_latent(
     sizes = (attention.heads, attention.value_size, attention.rope_size, pairs)
     strides = (*map(row_stride, parts), cache.groups[layer], len(slots) // rows)
     widths = (width, power_of_two(attention.rope_size))
-    _store_latent[(pieces(count, each),)](
+    _store_latent[(ceil_div(count, each),)](
         *inputs, *outputs, count, *sizes, *strides, *widths, each, num_warps=8, **UNFUSED
     )
     return queries

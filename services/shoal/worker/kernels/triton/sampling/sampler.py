@@ -6,14 +6,14 @@ import torch
 import triton.language as tl
 
 from shoal.worker.engine.step import Draw, Drawn
-from shoal.worker.kernels.triton import draws, scans
 from shoal.worker.kernels.triton.devices import KernelDevice
-from shoal.worker.kernels.triton.draws import RECORD_WORDS, RESULT_WORDS
-from shoal.worker.kernels.triton.edits import edit, load_float
 from shoal.worker.kernels.triton.jit import INFINITY, kernel, power_of_two
+from shoal.worker.kernels.triton.sampling import draws, scans
+from shoal.worker.kernels.triton.sampling.draws import RECORD_WORDS, RESULT_WORDS
+from shoal.worker.kernels.triton.sampling.edits import edit, load_float
 
 ROWS_AT_ONCE = 256  # This bounds the scratch memory of edits.
-_LAUNCH = {"num_warps": 16, "maxnreg": 128}  # Unasked, ptxas may spill in order to use fewer registers.
+_LAUNCH = {"num_warps": 16, "maxnreg": 128}  # Without maxnreg, ptxas may spill to use fewer registers.
 
 
 def sample(

@@ -8,10 +8,10 @@ import torch
 import triton.language as tl
 
 from shoal.models.weights import ConvolutionWeights
-from shoal.worker.kernels.triton.jit import kernel, pieces, power_of_two, row_stride
+from shoal.worker.kernels.triton.jit import ceil_div, kernel, power_of_two, row_stride
 from shoal.worker.kernels.triton.layout import PackedStep
 from shoal.worker.kernels.triton.options import KernelOptions
-from shoal.worker.kernels.triton.runs import RUN_WORDS, load_run
+from shoal.worker.kernels.triton.recurrent.runs import RUN_WORDS, load_run
 
 _VALUES = 1024  # for each program
 _MOST_CHANNELS = 256  # for each program; its rows then find their neighbours' inputs in the L1 cache
@@ -28,12 +28,12 @@ def convolve(
     (count, channels), run_count = x.shape, len(step.runs) // RUN_WORDS.value
     size = states.shape[1] * channels
     histories, out = states.new_empty(run_count, size), x.new_empty(count, channels)
-    _copy_histories[(run_count, pieces(size, _VALUES))](states, step.runs, histories, size, _VALUES)
+    _copy_histories[(run_count, ceil_div(size, _VALUES))](states, step.runs, histories, size, _VALUES)
     width = min(power_of_two(channels), _MOST_CHANNELS)
     rows = _VALUES // width
     tensors = (x, weights.taps, weights.bias, histories, step.runs, step.row_runs, step.state_targets)
     sizes = (row_stride(x), channels, len(weights.taps), width, rows)
-    _convolve[(pieces(count, rows), pieces(channels, width))](
+    _convolve[(ceil_div(count, rows), ceil_div(channels, width))](
         *tensors, states, out, count, weights.silu, *sizes, enable_fp_fusion=not options.deterministic
     )
     return out

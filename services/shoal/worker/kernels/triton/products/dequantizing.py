@@ -1,4 +1,6 @@
-"""Loads a tile of weights inside a kernel, and decodes it. reference/packed_codes.py describes their layout.
+"""Loads a tile of weights inside a kernel, and turns its codes into floats.
+
+reference/packed_codes.py describes how the codes are laid out.
 
 A tile is [outputs, DEPTH]. Its codes are loaded as whole rows of bytes, and each group's scale once. Common
 levels come from a few operations on bits, because a card converts integers to floats more slowly than its
@@ -15,7 +17,7 @@ from shoal.checkpoint import quantized_matrix
 from shoal.worker.kernels.reference.packed_codes import LANES, PackedCodes, plane_bytes, plane_widths
 from shoal.worker.kernels.reference.weights import Part
 from shoal.worker.kernels.triton.float8 import widen_e4m3
-from shoal.worker.kernels.triton.jit import kernel, pieces
+from shoal.worker.kernels.triton.jit import ceil_div, kernel
 
 _BLOCK = tl.constexpr(quantized_matrix.BLOCK)
 _RUN_PAIRS, _RUN_BITS = tl.constexpr(LANES // 2), tl.constexpr(16 * LANES)
@@ -23,7 +25,7 @@ _TABLES = {quantized_matrix.FP8: "e4m3", quantized_matrix.DOUBLED_FP4: "doubled 
 
 
 @dataclass(frozen=True)
-class Form:
+class WeightForm:
     """All that is fixed about a matrix when a kernel is compiled, but for its number of outputs."""
 
     inputs: int
@@ -53,10 +55,10 @@ class WeightTensors(NamedTuple):
     input_groups: torch.Tensor | None = None
 
 
-def describe(part: Part) -> tuple[Form, WeightTensors]:
+def describe(part: Part) -> tuple[WeightForm, WeightTensors]:
     inputs = part.shape[1]
     if not isinstance(part, PackedCodes):
-        return Form(inputs, row_length=inputs), WeightTensors(part)
+        return WeightForm(inputs, row_length=inputs), WeightTensors(part)
     coding, scales, offsets = part.coding, part.scales, part.offsets
     levels = _TABLES.get(coding, "table") if coding.table else "integers"
     tensors = WeightTensors(
@@ -69,7 +71,7 @@ def describe(part: Part) -> tuple[Form, WeightTensors]:
         part.input_groups if part.is_scattered else None,
     )
     (low_bits, high_bits), groups = plane_widths(coding.bits), scales.values.shape[1]
-    form = Form(
+    form = WeightForm(
         inputs,
         row_length=part.codes.shape[1],
         levels=levels,
@@ -86,9 +88,9 @@ def describe(part: Part) -> tuple[Form, WeightTensors]:
     return form, tensors
 
 
-def decode_into(out: torch.Tensor, form: Form, weights: WeightTensors, first_output: int) -> None:
+def decode_into(out: torch.Tensor, form: WeightForm, weights: WeightTensors, first_output: int) -> None:
     """Fills `out` with the weights of len(out) outputs."""
-    grid = (pieces(len(out), 32), pieces(form.inputs, 128))
+    grid = (ceil_div(len(out), 32), ceil_div(form.inputs, 128))
     _decode[grid](*weights, out, first_output, len(out), form, 32, 128)
 
 
@@ -133,7 +135,7 @@ def load_weights(
     """
     rows = tensors[0] + outputs * FORM.row_length
     if FORM.levels == "floats":
-        weights = load_run(rows, step, DEPTH, FORM.inputs)
+        weights = load_columns(rows, step, DEPTH, FORM.inputs)
     else:
         # In 16 bits, one instruction scales two weights. Rounding the scales to 16 bits adds little to the
         # error of codes this coarse.
@@ -147,7 +149,7 @@ def load_weights(
 
 
 @kernel
-def load_run(rows: tl.tensor, step: tl.tensor, SIZE: tl.constexpr, LENGTH: tl.constexpr) -> tl.tensor:
+def load_columns(rows: tl.tensor, step: tl.tensor, SIZE: tl.constexpr, LENGTH: tl.constexpr) -> tl.tensor:
     """Run number `step` of SIZE values, from each of a column of rows. Past LENGTH it has zeros."""
     at = step * SIZE + tl.arange(0, SIZE)[None, :]
     return tl.load(rows + at) if LENGTH // SIZE * SIZE == LENGTH else tl.load(rows + at, at < LENGTH, 0.0)
@@ -166,7 +168,7 @@ def _load_levels(
     HALF: tl.constexpr = tl.bfloat16 if MATH.is_bf16() else tl.float16
     FRACTION: tl.constexpr = HALF.fp_mantissa_width
     if FORM.low_bits == 8:
-        codes = load_run(rows, step, DEPTH, FORM.row_length).to(tl.uint16)
+        codes = load_columns(rows, step, DEPTH, FORM.row_length).to(tl.uint16)
     else:  # Each uint32 holds two codes.
         codes = _load_plane(rows, step, FORM.low_bits, FORM.high_start, DEPTH)
         if FORM.high_bits:
@@ -203,7 +205,7 @@ def _load_plane(
     RUNS: tl.constexpr = (DEPTH * BITS + _RUN_BITS - 1) // _RUN_BITS
     SHARING: tl.constexpr = RUNS * _RUN_BITS // (DEPTH * BITS)  # the steps that one run lasts
     run = step // SHARING
-    words = load_run(rows.to(tl.pointer_type(tl.uint32)), run, RUNS * _RUN_PAIRS, BYTES // 4)
+    words = load_columns(rows.to(tl.pointer_type(tl.uint32)), run, RUNS * _RUN_PAIRS, BYTES // 4)
     if SHARING > 1:
         words >>= ((step - run * SHARING) * (16 // SHARING)).to(tl.uint32)
     words = tl.reshape(words, OUTPUTS, RUNS, _RUN_PAIRS)
@@ -239,7 +241,7 @@ def _group_values(
     RUNS: tl.constexpr = DEPTH // RUN
     groups = step * RUNS + tl.arange(0, RUNS)[None, :]
     if FORM.is_scattered:
-        groups = load_run(input_groups, step, DEPTH, FORM.inputs)
+        groups = load_columns(input_groups, step, DEPTH, FORM.inputs)
     elif FORM.group_size != RUN:
         groups //= FORM.group_size // RUN
     exists = None if FORM.inputs % DEPTH == 0 else groups < FORM.groups

@@ -11,8 +11,13 @@ from dataclasses import dataclass
 
 import triton.language as tl
 
-from shoal.worker.kernels.triton.decoding import Form, WeightTensors, load_run, load_weights
 from shoal.worker.kernels.triton.jit import kernel
+from shoal.worker.kernels.triton.products.dequantizing import (
+    WeightForm,
+    WeightTensors,
+    load_columns,
+    load_weights,
+)
 from shoal.worker.kernels.triton.rowwise import gated
 
 _ADDRESSES = tl.constexpr(len(WeightTensors._fields))  # for each expert
@@ -24,7 +29,7 @@ _BAND = tl.constexpr(8)
 class ProductSpec:
     """All that is fixed about a product when it is compiled, but for its tiles."""
 
-    form: Form
+    form: WeightForm
     outputs: int  # of one head. With an activation, the matrix has this many gates and then as many ups.
     first_output: int  # among those of all the matrix's parts
     all_outputs: int  # the length of a row of results
@@ -115,7 +120,7 @@ def multiply(
         inside = real[:, None] if FORM.inputs % DEPTH == 0 else real[:, None] & (inputs < FORM.inputs)
         values = tl.load(x_rows + inputs, inside, 0.0)
         if SPEC.fp8_block:
-            weights = load_run(codes + outputs * FORM.row_length, step, DEPTH, FORM.row_length)
+            weights = load_columns(codes + outputs * FORM.row_length, step, DEPTH, FORM.row_length)
         else:
             weights = load_weights(tensors, outputs, step, FORM, DEPTH, values.dtype)
         if SPEC.scales_each_step:

@@ -1,6 +1,6 @@
 """Paged attention, for prefill, decoding, diffusion blocks and encoders alike.
 
-A program takes one work item of attention_plan.py, and one KV head. Its queries are all the heads of that
+A program takes one work item of plan.py, and one KV head. Its queries are all the heads of that
 group for each of the tile's rows, so K and V are read once for them all. If those queries would not fit in
 registers, each of several programs takes a piece of them.
 
@@ -21,8 +21,8 @@ import torch
 import triton.language as tl
 
 from shoal.worker.kernels.reference.cache import TorchCache
-from shoal.worker.kernels.triton import attention_plan, layout
-from shoal.worker.kernels.triton.attention_merge import (
+from shoal.worker.kernels.triton import layout
+from shoal.worker.kernels.triton.attention.merge import (
     Partials,
     finish,
     fold,
@@ -30,20 +30,18 @@ from shoal.worker.kernels.triton.attention_merge import (
     no_result,
     partial_bytes,
 )
-from shoal.worker.kernels.triton.attention_plan import AttentionPlanner, TileKind
-from shoal.worker.kernels.triton.attention_tilings import Tiling, choose_tilings, padded_width
+from shoal.worker.kernels.triton.attention.page_tables import DevicePageTables
+from shoal.worker.kernels.triton.attention.plan import ITEM_FIELDS, AttentionPlanner, TileKind
+from shoal.worker.kernels.triton.attention.tilings import Tiling, choose_tilings, padded_width
 from shoal.worker.kernels.triton.float8 import widen_e4m3
-from shoal.worker.kernels.triton.jit import INFINITY, PAGE_SIZE, kernel, pieces
+from shoal.worker.kernels.triton.jit import INFINITY, PAGE_SIZE, ceil_div, kernel
 from shoal.worker.kernels.triton.layout import PackedStep
 from shoal.worker.kernels.triton.options import KernelOptions
-from shoal.worker.kernels.triton.page_tables import DevicePageTables
 
 # A program's loads start afresh with each segment, and a single stream gets a program for each.
 _SEGMENT_KEYS = 512
 _ITEM_WORDS = tl.constexpr(layout.ITEM_WORDS)
-_FIRST_ROW, _ROWS, _TABLE, _KEYS_BEGIN, _KEYS_END, _PARTIAL, _PARTIALS = map(
-    tl.constexpr, attention_plan.ITEM_FIELDS
-)
+_FIRST_ROW, _ROWS, _TABLE, _KEYS_BEGIN, _KEYS_END, _PARTIAL, _PARTIALS = map(tl.constexpr, ITEM_FIELDS)
 
 
 class PagedAttention:
@@ -81,7 +79,7 @@ class PagedAttention:
         narrow, wide = self._tilings[layer]
         for tiling, kind, items in ((wide, planner.wide, plan.wide), (narrow, planner.narrow, plan.narrow)):
             if kind and len(items):
-                piece_count = pieces(kind.rows * attention.group_size, tiling.queries)
+                piece_count = ceil_div(kind.rows * attention.group_size, tiling.queries)
                 inputs = (queries, cache.layers[layer], cache.scales[layer], step.positions, items)
                 tensors = (*inputs, self._page_tables.address, sinks, out, *partials)
                 work = (piece_count, tiling.queries, tiling.keys, self._segment)
@@ -111,11 +109,11 @@ class PagedAttention:
         layer = max(tilings, key=lambda at: tilings[at].queries / attentions[at].group_size)
         attention, tiling = attentions[layer], tilings[layer]
         rows, unit = max(1, tiling.queries // attention.group_size), self._segment or tiling.keys
-        programs = attention.kv_heads * pieces(rows * attention.group_size, tiling.queries)
+        programs = attention.kv_heads * ceil_div(rows * attention.group_size, tiling.queries)
         # A program with large sums takes the room of up to four small ones.
         room = min(4, max(1, tiling.queries * padded_width(attention.value_size) // 4096))
         # With four keys for each query, a partial result is at most a quarter of the bytes of K and V.
-        least_share = pieces(4 * tiling.queries, unit)
+        least_share = ceil_div(4 * tiling.queries, unit)
         return TileKind(rows, unit, least_share, max(2, self._programs // (programs * room)))
 
 

@@ -1,0 +1,1 @@
+"""The mixers that keep a state for each sequence, in place of a KV cache."""
