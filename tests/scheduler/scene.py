@@ -6,7 +6,7 @@ from array import array
 from opentelemetry.sdk.trace import TracerProvider
 
 from shoal.common.settings import SchedulerSettings
-from shoal.scheduler.pools.cluster import Cluster
+from shoal.scheduler.pools.cluster import LiveCluster
 from shoal.scheduler.state_file import StateFile
 from shoal.telemetry.tracing import Tracing
 from shoal.v1.cluster_pb2 import Close, CommandResult, Job, JoinRequest, Report, Room
@@ -16,7 +16,7 @@ class Scene:
     def __init__(self, folder, **settings):
         settings, tracing = SchedulerSettings(**settings), Tracing(TracerProvider())
         self.file = StateFile(folder)
-        self.fleet = Cluster(settings, self.file, tracing, lambda: None).first.fleet
+        self.fleet = LiveCluster(settings, self.file, tracing, lambda: None).first.fleet
         self.dispatcher = self.fleet.dispatcher
         self.tokenizer, self.count = self.dispatcher.tokenizers.connect("words", follows_catalog=True), 0
 

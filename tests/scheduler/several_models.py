@@ -15,7 +15,8 @@ from shoal.common.settings import SchedulerSettings
 from shoal.rpc.calls import CallInterceptor
 from shoal.scheduler.control.admin_service import AdminService
 from shoal.scheduler.desired_state import ClusterState
-from shoal.scheduler.pools.cluster import Cluster
+from shoal.scheduler.pools import arrivals
+from shoal.scheduler.pools.cluster import LiveCluster
 from shoal.scheduler.state_file import from_json, to_json
 from shoal.v1 import admin_pb2
 from shoal.v1 import cluster_pb2 as pb
@@ -79,7 +80,7 @@ class Site:
                 self.write(state)
 
         file = SimpleNamespace(path="state.json", read=self.read, write=write)
-        self.cluster = Cluster(SchedulerSettings(**self.settings), file, TRACING, lambda: 1 / 0)
+        self.cluster = LiveCluster(SchedulerSettings(**self.settings), file, TRACING, lambda: 1 / 0)
         self._admin = AdminService(self.cluster, CallInterceptor("admin", None, TRACING))
 
     def read(self):
@@ -174,7 +175,9 @@ class Worker:
             cluster, identity = site.cluster, pb.JoinRequest.FromString(self._identity.SerializeToString())
             identity.cluster_checkpoint = self.desired.checkpoint
             try:
-                self.pool, self.handle = site.in_scheduler(cluster.admit, identity, "", self._ask)
+                self.pool, self.handle = site.in_scheduler(
+                    arrivals.admit_worker, cluster, identity, "", self._ask
+                )
             except SetupError as error:
                 self.pool, self.handle, self.refusal = None, None, str(error)
                 continue
@@ -230,7 +233,7 @@ class Tokenizer:
         self._following.cancel()
         for pool, stream in self._streams.values():
             pool.dispatcher.disconnect(stream)
-        self._site.cluster.unwatch(self._watcher)
+        arrivals.disconnect_tokenizer(self._site.cluster, self._watcher)
         await settle()
 
     def submit(self, pool_name, adapter="", **fields):
@@ -265,7 +268,7 @@ class Tokenizer:
             await asyncio.sleep(0.5)
             cluster, self._streams = site.cluster, {}
             self._watcher = site.in_scheduler(
-                cluster.watch, "tokenizer", pb.CatalogReport(listed=self._listed)
+                arrivals.connect_tokenizer, cluster, "tokenizer", pb.CatalogReport(listed=self._listed)
             )
             while site.cluster is cluster:
                 if not self.frozen:

@@ -14,8 +14,8 @@ from shoal.scheduler.desired_state import (
     AdapterRef,
     ClusterState,
     DesiredState,
-    Kind,
     NamedBy,
+    PoolKind,
     PoolState,
     RetiredPool,
     Update,
@@ -48,7 +48,7 @@ def test_format_2_is_read_and_written_as_it_was_and_unknown_fields_are_ignored(f
     chat, v2 = state.pools
     assert chat.desired.named_adapters == {"sql": AdapterRef("sql", "/adapters/sql", "d2")}
     assert (chat.retiring, chat.model.mask_token_id, chat.desired.updating) == (True, 0, True)
-    assert v2.model == WorkerModel("./embedder", "/models/embedder", Kind.EMBEDDER)
+    assert v2.model == WorkerModel("./embedder", "/models/embedder", PoolKind.EMBEDDER)
     assert (state.moved_names, state.retired) == ({"search": "v2"}, (RetiredPool("v1", "ff", "f2"),))
     file.write(state)
     assert json.loads(file.path.read_text()) == FORMAT_2

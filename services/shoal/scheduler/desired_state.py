@@ -1,4 +1,4 @@
-"""The state that the cluster should be in, as plain values. Their fields are state.json's, for good."""
+"""The state that the cluster should be in, as plain values. state.json stores these fields by name."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
@@ -103,7 +103,7 @@ class DesiredState:
 INITIAL_STATE = DesiredState("", NO_WEIGHTS, paused=False, released=False, limits={})
 
 
-class Kind(StrEnum):
+class PoolKind(StrEnum):
     GENERATOR = "generator"
     EMBEDDER = "embedder"
     RERANKER = "reranker"
@@ -114,11 +114,11 @@ class Kind(StrEnum):
 
 @dataclass(frozen=True)
 class WorkerModel:
-    """What a pool's workers say of their model. It is saved, for the times when no worker is there."""
+    """What a pool's workers report of their model. It is saved, so it is known while none is connected."""
 
     flag: str  # their --model, as it was written
-    source: str  # the same, under a name that keeps its meaning
-    kind: Kind
+    source: str  # that model as `hub.pinned` names it, so that it always means the same files
+    kind: PoolKind
     block_size: int | None = None
     mask_token_id: int | None = None
 
@@ -131,7 +131,7 @@ class WorkerModel:
         return cls(
             worker.model_flag,
             source.model,
-            next((each for each in Kind if each.number() == worker.kind), Kind.GENERATOR),
+            next((each for each in PoolKind if each.number() == worker.kind), PoolKind.GENERATOR),
             source.block_size if source.HasField("block_size") else None,
             source.mask_token_id if source.HasField("mask_token_id") else None,
         )

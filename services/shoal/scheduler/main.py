@@ -10,7 +10,7 @@ from shoal.process.lifecycle import Lifecycle, run_service
 from shoal.rpc.calls import CallInterceptor
 from shoal.rpc.ports import GrpcServer
 from shoal.scheduler.control.admin_service import AdminService
-from shoal.scheduler.pools.cluster import Cluster
+from shoal.scheduler.pools.cluster import LiveCluster
 from shoal.scheduler.service import SchedulerService
 from shoal.scheduler.state_file import StateFile, default_folder
 from shoal.telemetry.tracing import Tracing
@@ -37,7 +37,7 @@ async def serve(settings: SchedulerSettings, lifecycle: Lifecycle, tracing: Trac
             lifecycle.start_vital_task(port.fail_liveness())
 
     file = StateFile(Path(settings.state_dir) if settings.state_dir else default_folder(inner.number))
-    cluster = Cluster(settings, file, tracing, fail_liveness)
+    cluster = LiveCluster(settings, file, tracing, fail_liveness)
     if settings.metrics_listen:
         from shoal.rpc.http_server import serve_metrics
         from shoal.scheduler.metrics import measure

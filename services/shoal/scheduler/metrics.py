@@ -7,18 +7,18 @@ from opentelemetry.metrics import CallbackT, Observation
 from shoal.common.moves import Move
 from shoal.scheduler.desired_state import NO_WEIGHTS
 from shoal.scheduler.dispatch.scheduled_job import count_requests
-from shoal.scheduler.pools.cluster import Cluster
-from shoal.scheduler.pools.pool import Pool
+from shoal.scheduler.pools.cluster import LiveCluster
+from shoal.scheduler.pools.pool import LivePool
 from shoal.telemetry.metrics import Metrics, batch_recorder
 from shoal.v1.admin_pb2 import WORKER_STATE_REFUSED, WorkerState
 
 _STATES = {state: name.removeprefix("WORKER_STATE_").lower() for name, state in WorkerState.items() if state}
 
 # A pool's one value, or one for each value of a second label.
-PoolReading = Callable[[Pool], float | Mapping[str, float]]
+PoolReading = Callable[[LivePool], float | Mapping[str, float]]
 
 
-def measure(cluster: Cluster) -> Metrics:
+def measure(cluster: LiveCluster) -> Metrics:
     metrics = Metrics("scheduler")
 
     def gauge(name: str, description: str, read: PoolReading) -> None:
@@ -86,14 +86,14 @@ def measure(cluster: Cluster) -> Metrics:
         lambda: [worker.channel.batcher for pool in cluster.served for worker in pool.workers.values()],
     )
 
-    def record_batches_of(pool: Pool) -> None:
+    def record_batches_of(pool: LivePool) -> None:
         pool.fleet.on_batch = record_batch
 
     cluster.for_each_pool(record_batches_of)
     return metrics
 
 
-def _observer(cluster: Cluster, read: PoolReading, label: str = "") -> CallbackT:
+def _observer(cluster: LiveCluster, read: PoolReading, label: str = "") -> CallbackT:
     def observe(_: object) -> Iterator[Observation]:
         for pool in cluster.served:
             if isinstance(value := read(pool), Mapping):
@@ -106,12 +106,12 @@ def _observer(cluster: Cluster, read: PoolReading, label: str = "") -> CallbackT
     return observe
 
 
-def _workers_by_state(pool: Pool) -> dict[str, float]:
+def _workers_by_state(pool: LivePool) -> dict[str, float]:
     states = [worker.state for worker in pool.workers.values()]
     return {name: states.count(state) for state, name in _STATES.items() if state != WORKER_STATE_REFUSED}
 
 
-def _problems(pool: Pool) -> int:
+def _problems(pool: LivePool) -> int:
     adapters = pool.fleet.desired.named_adapters.values()
     return sum(
         bool(worker.adapter_problem(each.fingerprint))
@@ -120,7 +120,7 @@ def _problems(pool: Pool) -> int:
     )
 
 
-def _describe_workers(cluster: Cluster) -> Iterator[dict[str, str]]:
+def _describe_workers(cluster: LiveCluster) -> Iterator[dict[str, str]]:
     for pool in cluster.served:
         for worker in pool.workers.values():
             loaded = worker.loaded_weights or NO_WEIGHTS

@@ -18,9 +18,10 @@ from shoal.scheduler.control.fanout import timeout_result
 from shoal.scheduler.dispatch.dispatcher import Dispatcher
 from shoal.scheduler.dispatch.tokenizer_streams import TokenizerStream
 from shoal.scheduler.dispatch.worker_handle import WorkerHandle
+from shoal.scheduler.pools import arrivals
 from shoal.scheduler.pools.catalog import CatalogWatcher
-from shoal.scheduler.pools.cluster import Cluster
-from shoal.scheduler.pools.pool import Pool
+from shoal.scheduler.pools.cluster import LiveCluster
+from shoal.scheduler.pools.pool import LivePool
 from shoal.v1 import admin_pb2, cluster_pb2_grpc, inference_pb2
 from shoal.v1 import cluster_pb2 as pb
 
@@ -32,7 +33,7 @@ MISSED_HEARTBEATS = 8
 
 
 class SchedulerService(cluster_pb2_grpc.SchedulerServiceServicer):
-    def __init__(self, settings: Settings, cluster: Cluster, interceptor: CallInterceptor) -> None:
+    def __init__(self, settings: Settings, cluster: LiveCluster, interceptor: CallInterceptor) -> None:
         self._settings, self._cluster, self._interceptor = settings, cluster, interceptor
 
     async def Describe(self, request: pb.DescribeRequest, context: Context) -> pb.DescribeResponse:
@@ -45,7 +46,7 @@ class SchedulerService(cluster_pb2_grpc.SchedulerServiceServicer):
         if (first := await anext(reports, None)) is None:
             return
         try:
-            watcher = self._cluster.watch(peer_of(context), first)
+            watcher = arrivals.connect_tokenizer(self._cluster, peer_of(context), first)
         except SetupError as error:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
         sending = asyncio.create_task(self._send_catalogs(watcher, context))
@@ -54,10 +55,10 @@ class SchedulerService(cluster_pb2_grpc.SchedulerServiceServicer):
                 self._cluster.report(watcher, report)
         finally:
             sending.cancel()
-            self._cluster.unwatch(watcher)
+            arrivals.disconnect_tokenizer(self._cluster, watcher)
 
     async def _send_catalogs(self, watcher: CatalogWatcher, context: Context) -> None:
-        """Only the latest is sent, so a tokenizer that reads slowly builds up no queue."""
+        """Only the latest catalog is sent, so a tokenizer that reads slowly builds up no queue."""
         sent = None
 
         def has_changed() -> bool:
@@ -105,14 +106,11 @@ class SchedulerService(cluster_pb2_grpc.SchedulerServiceServicer):
         log.warning("the tokenizer at %s %s; they are cancelled", peer, message)
         await context.abort(grpc.StatusCode.UNAVAILABLE, f"this tokenizer {message}")
 
-    async def _pool_for(self, name: str, context: Context) -> Pool:
+    async def _pool_for(self, name: str, context: Context) -> LivePool:
         """A tokenizer's Exchange may overtake the WatchCatalog call that lists its pool."""
         cluster = self._cluster
         if name:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(
-                    cluster.until(lambda: cluster.pool_for_exchange(name)), LISTING_SECONDS
-                )
+            await cluster.until(lambda: cluster.pool_for_exchange(name), LISTING_SECONDS)
         if (pool := cluster.pool_for_exchange(name) if name else cluster.first) is None:
             await context.abort(grpc.StatusCode.NOT_FOUND, f"the cluster has no pool {name}")
         return pool
@@ -161,14 +159,14 @@ class SchedulerService(cluster_pb2_grpc.SchedulerServiceServicer):
         host = identity.host or unquote(context.peer()).partition(":")[2].rpartition(":")[0]
         address = f"{host}:{identity.port}"
         async with open_channel(address, self._settings) as grpc_channel:
-            client = _WorkerClient(grpc_channel, identity, self._interceptor.key)
+            client = _WorkerConnection(grpc_channel, identity, self._interceptor.key)
             try:
                 probe = await client.ask(pb.Command(status=admin_pb2.GetClusterRequest()), DIAL_SECONDS)
                 if not probe.success:
                     raise SetupError(f"it cannot call back at {address} (--advertise): {probe.message}")
                 is_first = release_of(identity.release) == FIRST_RELEASE
                 ask = client.ask_first_release if is_first else client.ask
-                pool, worker = self._cluster.admit(identity, address, ask)
+                pool, worker = arrivals.admit_worker(self._cluster, identity, address, ask)
             except SetupError as error:
                 self._cluster.refused.add(identity, address, str(error))
                 await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
@@ -179,7 +177,7 @@ class SchedulerService(cluster_pb2_grpc.SchedulerServiceServicer):
                 self._cluster.remove(pool, worker)
 
     async def _run_work_stream(
-        self, dispatcher: Dispatcher, worker: WorkerHandle, client: "_WorkerClient"
+        self, dispatcher: Dispatcher, worker: WorkerHandle, client: "_WorkerConnection"
     ) -> None:
         """Returns when the worker's stream ends or falls silent, or when a leaving worker has no jobs."""
         call, channel = client.stub.Work(metadata=client.key), worker.channel
@@ -225,7 +223,7 @@ class SchedulerService(cluster_pb2_grpc.SchedulerServiceServicer):
                 task.cancel()
 
 
-class _WorkerClient:
+class _WorkerConnection:
     def __init__(self, channel: grpc.aio.Channel, identity: pb.JoinRequest, key: str | None) -> None:
         self.stub, self.key = cluster_pb2_grpc.WorkerServiceStub(channel), credentials(key)
         self._identity = identity

@@ -118,8 +118,8 @@ async def test_names_are_checked_and_limited(site, monkeypatch):
     for model, identity in [("a", {}), ("b", {}), ("embed", {"kind": MODEL_KIND_EMBEDDER})]:
         await site.worker(model, **identity)
     await site.ok("LoadAdapter", "chat", source="/sql", name="sql")
-    monkeypatch.setattr(adapters, "MAX_NAMED", 1)
-    monkeypatch.setattr(adapters, "MAX_WITH_UNNAMED", 2)
+    monkeypatch.setattr(adapters, "MAX_NAMED_ADAPTERS", 1)
+    monkeypatch.setattr(adapters, "MAX_ADAPTERS", 2)
     await site.ok("LoadAdapter", "chat", source="/law", name="sql")
     for model, name, refusal in [
         ("", "new", "INVALID_ARGUMENT: .* one of b, a$"),

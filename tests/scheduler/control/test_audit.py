@@ -17,7 +17,7 @@ from shoal.common.settings import SchedulerSettings
 from shoal.rpc.calls import CallInterceptor
 from shoal.scheduler.control.admin_service import AdminService
 from shoal.scheduler.desired_state import Update, UpdateStage, WeightsRef
-from shoal.scheduler.pools.cluster import Cluster
+from shoal.scheduler.pools.cluster import LiveCluster
 from shoal.scheduler.state_file import StateFile
 from shoal.telemetry.tracing import Tracing
 from shoal.v1 import admin_pb2 as pb
@@ -36,7 +36,7 @@ class Scene:
         self.exporter, provider, settings = InMemorySpanExporter(), TracerProvider(), SchedulerSettings()
         provider.add_span_processor(SimpleSpanProcessor(self.exporter))
         tracing, self.file = Tracing(provider), StateFile(folder)
-        cluster = Cluster(settings, self.file, tracing, lambda: None)
+        cluster = LiveCluster(settings, self.file, tracing, lambda: None)
         self.fleet = cluster.first.fleet
         self.admin = AdminService(cluster, CallInterceptor("admin", "hush-1\nhush-2", tracing))
         self.frozen, self.errors = set(), {}  # by worker id

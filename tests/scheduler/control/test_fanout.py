@@ -6,9 +6,10 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.trace import INVALID_SPAN
 
 from shoal.common.errors import RequestError
-from shoal.scheduler.control.fanout import SerialQueue, SingleFlight, ask_each, merge
+from shoal.scheduler.control.fanout import SingleFlight, ask_each, merge
 from shoal.scheduler.control.operation import TrackedOperation
 from shoal.scheduler.control.operation_log import HISTORY, OperationLog
+from shoal.scheduler.control.serial_queue import SerialQueue
 from shoal.telemetry.tracing import Tracing
 from shoal.v1.admin_pb2 import ControlResponse
 from shoal.v1.cluster_pb2 import CommandResult

@@ -11,7 +11,7 @@ from shoal.common.settings import SchedulerSettings
 from shoal.rpc.calls import CallInterceptor
 from shoal.scheduler.control.admin_service import AdminService
 from shoal.scheduler.desired_state import ClusterState
-from shoal.scheduler.pools.cluster import Cluster
+from shoal.scheduler.pools.cluster import LiveCluster
 from shoal.scheduler.state_file import from_json, to_json
 from shoal.telemetry.tracing import Tracing
 
@@ -30,7 +30,7 @@ class Scheduler:
 
     def __init__(self, disk):
         self.alive, self._disk = True, disk
-        self.cluster = Cluster(SETTINGS, self, TRACING, on_crash=lambda: 1 / 0)
+        self.cluster = LiveCluster(SETTINGS, self, TRACING, on_crash=lambda: 1 / 0)
         self.fleet = self.cluster.first.fleet
         self.dispatcher = self.fleet.dispatcher
         self._admin = AdminService(self.cluster, CallInterceptor("admin", None, TRACING))

@@ -10,7 +10,7 @@ import pytest
 
 from shoal.common.settings import SchedulerSettings
 from shoal.scheduler.desired_state import ClusterState
-from shoal.scheduler.pools.cluster import Cluster
+from shoal.scheduler.pools.cluster import LiveCluster
 from shoal.v1 import cluster_pb2 as pb
 from shoal.v1.admin_pb2 import REQUEST_STATE_RUNNING, REQUEST_STATE_WAITING
 from tests.scheduler.simulation.clock import VirtualLoop
@@ -57,7 +57,7 @@ class Stream:
 class Traffic:
     def __init__(self, settings):
         file = SimpleNamespace(path="state.json", read=ClusterState, write=lambda _: None)
-        self.fleet = Cluster(settings, file, TRACING, on_crash=lambda: 1 / 0).first.fleet
+        self.fleet = LiveCluster(settings, file, TRACING, on_crash=lambda: 1 / 0).first.fleet
         self.dispatcher = self.fleet.dispatcher
         self.streams, self._ids = {}, itertools.count(1)
         self._tokenizer_stream = self.dispatcher.tokenizers.connect("", follows_catalog=True)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from shoal.common.errors import Code, RequestError, invalid
 from shoal.common.moves import Move
 from shoal.scheduler.control.fanout import Results, WorkerCall, ask_each, merge
-from shoal.scheduler.control.operation import Progress
+from shoal.scheduler.control.operation import PoolProgress
 from shoal.scheduler.dispatch.worker_handle import WorkerHandle
 from shoal.scheduler.membership.fleet import Fleet
 from shoal.v1 import admin_pb2
@@ -28,7 +28,7 @@ class ControlActions:
     """Carries out one admin call in one pool. A change is saved, and then the workers are brought to it."""
 
     fleet: Fleet
-    progress: Progress
+    progress: PoolProgress
     timeout: float  # for each worker's answer
 
     async def broadcast(self, command: Command) -> ControlResponse:
@@ -156,7 +156,7 @@ def named_workers(worker_ids: Iterable[str], workers: Mapping[str, WorkerHandle]
 
 
 def all_agree(checks: Results, fingerprints: set[str], source: str) -> bool:
-    """Whether every worker found the same usable files. If not, their messages are made to say so."""
+    """Whether every worker found the same usable files. If not, adds that to their messages."""
     if len(fingerprints) == 1 and all(result.success for result in checks.values()):
         return True
     for result in checks.values():

@@ -1,4 +1,4 @@
-"""LoadAdapter and UnloadAdapter in one pool, and the end of adapters that have lost their names.
+"""LoadAdapter and UnloadAdapter in one pool, and the removal of adapters that no longer have a name.
 
 A new adapter is first saved and sent without its name. It gets the name, and with that its requests, only
 when every worker has it. So a load that fails, or that a restart cuts off, changes nothing that callers see.
@@ -11,28 +11,29 @@ from dataclasses import replace
 from shoal.common.errors import Code, RequestError, SetupError
 from shoal.common.fingerprints import short
 from shoal.scheduler.control.actions import KEPT_FOR_NEW_WORKERS, ControlActions, all_agree
-from shoal.scheduler.control.fanout import SEPARATOR, Results, SerialQueue, merge
+from shoal.scheduler.control.fanout import SEPARATOR, Results, merge
+from shoal.scheduler.control.serial_queue import SerialQueue
 from shoal.scheduler.control.targets import adapter_owner
+from shoal.scheduler.control.waiting import poll_until, wait_for_tokenizers
 from shoal.scheduler.desired_state import AdapterRef
 from shoal.scheduler.dispatch.worker_handle import NO_SLOTS
-from shoal.scheduler.pools.cluster import Cluster
-from shoal.scheduler.pools.pool import Pool
+from shoal.scheduler.pools.cluster import LiveCluster
+from shoal.scheduler.pools.pool import LivePool
 from shoal.v1.admin_pb2 import ControlResponse
 from shoal.v1.cluster_pb2 import Command, CommandResult
 
 log = logging.getLogger(__name__)
 
-MAX_NAMED = 1_000
-MAX_WITH_UNNAMED = 2_000
+MAX_NAMED_ADAPTERS = 1_000
+MAX_ADAPTERS = 2_000
 # An adapter without a name outlives its last request by more than the default --scheduler-wait. So a stream
 # whose tokenizer was cut off, or whose client resumes it elsewhere, still finds the adapter that it began on.
 UNNAMED_SECONDS = 180.0
 EXPIRY_ROUNDING_SECONDS = 5.0  # Adapters that expire at about the same time go in one change.
-FOLLOW_SECONDS = 30.0
 
 
-class Adapters:
-    def __init__(self, cluster: Cluster, pool: Pool, changes: SerialQueue) -> None:
+class PoolAdapters:
+    def __init__(self, cluster: LiveCluster, pool: LivePool, changes: SerialQueue) -> None:
         self._cluster, self._pool, self._fleet, self._changes = cluster, pool, pool.fleet, changes
         self._use = pool.dispatcher.adapters
         self._expiring: asyncio.Task[None] | None = None
@@ -47,16 +48,16 @@ class Adapters:
         if (owner := adapter_owner(cluster, name)) and owner is not self._pool:
             message = f"name: {name!r} is an adapter of {owner.name}; unload it there, or choose another"
             raise RequestError(Code.ALREADY_EXISTS, message)
-        if owner is None and len(self._fleet.desired.named_adapters) >= MAX_NAMED:
+        if owner is None and len(self._fleet.desired.named_adapters) >= MAX_NAMED_ADAPTERS:
             raise RequestError(
-                Code.RESOURCE_EXHAUSTED, f"the pool has {MAX_NAMED:,} adapters; unload one first"
+                Code.RESOURCE_EXHAUSTED, f"the pool has {MAX_NAMED_ADAPTERS:,} adapters; unload one first"
             )
 
     async def load(self, actions: ControlActions, source: str, name: str) -> ControlResponse:
         await self._cluster.wait_for_rejoins()
         self._check_name(name)
-        if len(self._fleet.desired.adapters) >= MAX_WITH_UNNAMED:
-            message = f"the pool has {MAX_WITH_UNNAMED:,} adapters, with those lately replaced or unloaded"
+        if len(self._fleet.desired.adapters) >= MAX_ADAPTERS:
+            message = f"the pool has {MAX_ADAPTERS:,} adapters, with those lately replaced or unloaded"
             raise RequestError(Code.RESOURCE_EXHAUSTED, message, retry_after=EXPIRY_ROUNDING_SECONDS)
         checks = await self._check(actions, source)
         fingerprints = {each.found_adapter.fingerprint for each in checks.values() if each.success}
@@ -85,7 +86,7 @@ class Adapters:
             replaced = f", in place of {short(earlier.fingerprint)}"
         for result in results.values():
             result.message = f"has the adapter {name} ({short(adapter.fingerprint)}){replaced}"
-        return await self._publish(actions, merge(results))
+        return await self._await_tokenizers(actions, merge(results))
 
     async def unload(self, actions: ControlActions, name: str) -> ControlResponse:
         if (adapter := self._fleet.desired.named_adapters.get(name)) is None:
@@ -98,7 +99,7 @@ class Adapters:
         for result in results.values():
             if result.success:
                 result.message = f"takes no new request for the adapter {name} ({short(adapter.fingerprint)})"
-        return await self._publish(actions, merge(results, KEPT_FOR_NEW_WORKERS))
+        return await self._await_tokenizers(actions, merge(results, KEPT_FOR_NEW_WORKERS))
 
     async def _check(self, actions: ControlActions, source: str) -> Results:
         """A worker without slots may be of release 0.1.0, which does not know the command."""
@@ -113,7 +114,7 @@ class Adapters:
         return checks
 
     async def _wait_for_fetches(self, actions: ControlActions, results: Results, adapter: AdapterRef) -> None:
-        """Fails the result of each worker that does not get the adapter. A newcomer must first fetch it."""
+        """Waits while workers fetch the adapter, and fails the result of each that then lacks it."""
         workers, fingerprint = self._fleet.workers, adapter.fingerprint
 
         def lacking() -> list[str]:
@@ -122,11 +123,10 @@ class Adapters:
             ]
             return [worker.id for worker in confirmed if fingerprint not in worker.adapters]
 
-        deadline = asyncio.get_running_loop().time() + actions.timeout
-        while lacking() and asyncio.get_running_loop().time() < deadline:
-            if any(workers[each].adapter_problem(fingerprint) for each in lacking()):
-                break
-            await asyncio.sleep(0.1)
+        def has_outcome() -> bool:
+            return not lacking() or any(workers[each].adapter_problem(fingerprint) for each in lacking())
+
+        await poll_until(has_outcome, actions.timeout)
         for worker_id in lacking():
             why = workers[worker_id].adapter_problem(fingerprint) or "it is still fetching the adapter"
             results[worker_id] = CommandResult(message=f"{worker_id}: {why}")
@@ -134,11 +134,11 @@ class Adapters:
             if result.success:
                 result.message = f"checked {short(fingerprint)}"
 
-    async def _publish(self, actions: ControlActions, response: ControlResponse) -> ControlResponse:
+    async def _await_tokenizers(self, actions: ControlActions, response: ControlResponse) -> ControlResponse:
         actions.progress.stage = "waiting for the tokenizers"
-        if behind := await self._cluster.wait_for_tokenizers(seconds := min(actions.timeout, FOLLOW_SECONDS)):
+        if problem := await wait_for_tokenizers(self._cluster, actions.timeout):
             response.success = False
-            response.message += SEPARATOR + not_followed(behind, seconds)
+            response.message += SEPARATOR + problem
         return response
 
     def _save(self, adapters: list[AdapterRef]) -> None:
@@ -151,14 +151,14 @@ class Adapters:
             self._expiring = asyncio.create_task(self._expire())
 
     def _unused_seconds(self) -> dict[AdapterRef, float]:
-        """Of each adapter without a name."""
+        """How long each adapter without a name has been unused."""
         adapters = self._fleet.desired.adapters
         return {each: self._use.unused_seconds(each.fingerprint) for each in adapters if not each.name}
 
     async def _expire(self) -> None:
         while (unused := self._unused_seconds()) and self._cluster.pools.get(self._pool.name) is self._pool:
             await asyncio.sleep(max(0, UNNAMED_SECONDS - max(unused.values())) + EXPIRY_ROUNDING_SECONDS)
-            # Another call's Desired may be on its way, and must not be replaced.
+            # Take a turn, so as not to overwrite a desired state that another call is sending to the workers.
             async with self._changes.turn:
                 self._drop(
                     {each for each, seconds in self._unused_seconds().items() if seconds >= UNNAMED_SECONDS}
@@ -175,12 +175,6 @@ class Adapters:
             return
         for worker in self._fleet.workers.values():
             self._fleet.send_desired(worker)
-
-
-def not_followed(peers: list[str], seconds: float) -> str:
-    return (
-        f"the change is saved, but the tokenizer at {', '.join(peers)} did not follow within {seconds:.3g} s"
-    )
 
 
 def _without_name(adapters: tuple[AdapterRef, ...], name: str, *added: AdapterRef) -> list[AdapterRef]:

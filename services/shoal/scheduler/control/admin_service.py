@@ -14,7 +14,7 @@ from shoal.scheduler.control import audit, targets
 from shoal.scheduler.control.actions import ControlActions, check_paused, check_step_tokens, named_workers
 from shoal.scheduler.control.cluster_status import STATUS_SECONDS, ClusterStatus
 from shoal.scheduler.control.control_call import CallPolicy, ControlCall, Work, seconds_of, timeout_within
-from shoal.scheduler.control.names import Names
+from shoal.scheduler.control.name_moves import NameMoves
 from shoal.scheduler.control.operation import TrackedOperation
 from shoal.scheduler.control.operation_log import OperationLog
 from shoal.scheduler.control.pool_control import PoolControl, PoolControls
@@ -22,7 +22,7 @@ from shoal.scheduler.control.request_listing import RequestListing
 from shoal.scheduler.control.rollout import LOAD_SECONDS
 from shoal.scheduler.desired_state import check_limits
 from shoal.scheduler.pools.assignment import check_name
-from shoal.scheduler.pools.cluster import Cluster
+from shoal.scheduler.pools.cluster import LiveCluster
 from shoal.v1 import admin_pb2 as pb
 from shoal.v1 import admin_pb2_grpc
 from shoal.v1.cluster_pb2 import Command
@@ -43,11 +43,11 @@ _CHANGE_OF_MODEL = CallPolicy(LOAD_SECONDS, queues=False)
 
 
 class AdminService(admin_pb2_grpc.AdminServiceServicer):
-    def __init__(self, cluster: Cluster, interceptor: CallInterceptor) -> None:
+    def __init__(self, cluster: LiveCluster, interceptor: CallInterceptor) -> None:
         self._cluster, self._interceptor = cluster, interceptor
         self._operations = OperationLog()
         self._controls = PoolControls(cluster, self._operations)
-        self._names = Names(cluster)
+        self._name_moves = NameMoves(cluster)
         self._status = ClusterStatus(cluster)
         self._requests = RequestListing()
 
@@ -96,26 +96,26 @@ class AdminService(admin_pb2_grpc.AdminServiceServicer):
         async with self._call("Pause", context, request, _CHANGE) as call:
             if request.mode not in pb.PauseMode.values():
                 raise invalid(f"mode {request.mode} is not a PauseMode")
-            return await call.run_lasting(
+            return await call.run_cluster_wide(
                 lambda desired: replace(desired, paused=True), lambda _, actions: actions.pause(request.mode)
             )
 
     async def Resume(self, request: pb.ResumeRequest, context: Context) -> pb.ControlResponse:
         async def resume(control: PoolControl, actions: ControlActions) -> pb.ControlResponse:
             if request.options.model:
-                self._cluster.end_lasting_pause_with(control.pool)
+                self._cluster.unpause_new_pools_if_last(control.pool)
             return await control.updates.resume(actions)
 
         async with self._call("Resume", context, request, _LOAD) as call:
-            return await call.run_lasting(
+            return await call.run_cluster_wide(
                 lambda desired: replace(desired, paused=False, released=False), resume
             )
 
     async def ReleaseMemory(self, request: pb.ReleaseMemoryRequest, context: Context) -> pb.ControlResponse:
         async with self._call("ReleaseMemory", context, request, _CHANGE) as call:
-            # A pool that is busy may have a Pause ahead in its queue.
+            # Only an idle pool is checked now, since a busy one may have a Pause ahead in its queue.
             call.check_all_first(lambda each: check_paused(each.pool.fleet) if each.changes.is_idle else None)
-            return await call.run_lasting(
+            return await call.run_cluster_wide(
                 lambda desired: replace(desired, released=desired.paused),
                 lambda _, actions: actions.release_memory(),
             )
@@ -139,7 +139,7 @@ class AdminService(admin_pb2_grpc.AdminServiceServicer):
             except ValueError as error:
                 raise invalid(f"batching.{error}") from None
             call.check_all_first(lambda each: check_step_tokens(each.pool.fleet, limits))
-            return await call.run_lasting(
+            return await call.run_cluster_wide(
                 lambda desired: desired.configured(limits, request.reset),
                 lambda _, actions: actions.configure(limits, request.reset),
             )
@@ -192,23 +192,25 @@ class AdminService(admin_pb2_grpc.AdminServiceServicer):
             _check_name(request.name)
             if not (model := request.options.model):
                 raise invalid("model must name the pool that the name moves to")
-            self._names.check(request.name)
+            self._name_moves.check(request.name)
             retired = self._cluster.state.retired_pool(model)
             try:
                 pool = (
-                    self._names.bring_back(retired) if retired else targets.pool_named(self._cluster, model)
+                    self._name_moves.bring_back(retired)
+                    if retired
+                    else targets.pool_named(self._cluster, model)
                 )
             except SetupError as error:
                 return call.finish(pb.ControlResponse(message=f"{error}; nothing changed"))
             return await call.run(
-                [pool], lambda control, actions: self._names.move(control, actions, request.name)
+                [pool], lambda control, actions: self._name_moves.move(control, actions, request.name)
             )
 
     async def RetireModel(self, request: pb.RetireModelRequest, context: Context) -> pb.ControlResponse:
         async with self._call("RetireModel", context, request, _CHANGE_OF_MODEL) as call:
             if not (model := request.options.model):
                 raise invalid("model must name the pool to retire")
-            # Its name may have been moved, and a repeated call must not retire the pool that has it now.
+            # A retired pool's name may now be served by another pool, which a repeated call must not retire.
             if self._cluster.state.retired_pool(model):
                 return call.finish(pb.ControlResponse(success=True, message=f"{model} is retired already"))
             pool = targets.pool_named(self._cluster, model)

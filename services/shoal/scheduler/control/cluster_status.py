@@ -10,8 +10,8 @@ from shoal.scheduler.desired_state import AdapterRef
 from shoal.scheduler.dispatch.scheduled_job import count_requests
 from shoal.scheduler.dispatch.worker_handle import WorkerHandle
 from shoal.scheduler.membership.fleet import Fleet
-from shoal.scheduler.pools.cluster import Cluster
-from shoal.scheduler.pools.pool import Pool
+from shoal.scheduler.pools.cluster import LiveCluster
+from shoal.scheduler.pools.pool import LivePool
 from shoal.v1 import admin_pb2 as pb
 from shoal.v1.cluster_pb2 import Command, CommandResult
 
@@ -19,7 +19,7 @@ STATUS_SECONDS = 2.0
 
 
 class ClusterStatus:
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: LiveCluster) -> None:
         self._cluster = cluster
         self._calls: SingleFlight[CommandResult] = SingleFlight()
 
@@ -40,7 +40,9 @@ class ClusterStatus:
             pools=statuses,
         )
 
-    async def _worker_statuses(self, pools: list[Pool], timeout: float, span: Span) -> list[pb.WorkerStatus]:
+    async def _worker_statuses(
+        self, pools: list[LivePool], timeout: float, span: Span
+    ) -> list[pb.WorkerStatus]:
         """Concurrent callers share one call to each worker, and each caller waits within its own deadline."""
 
         async def ask(worker: WorkerHandle, traceparent: str) -> CommandResult:
@@ -63,7 +65,7 @@ class ClusterStatus:
         return statuses
 
 
-def _pool_status(pool: Pool, names: dict[str, Pool]) -> pb.PoolStatus:
+def _pool_status(pool: LivePool, names: dict[str, LivePool]) -> pb.PoolStatus:
     desired = pool.fleet.desired
     return pb.PoolStatus(
         name=pool.name,
@@ -77,7 +79,7 @@ def _pool_status(pool: Pool, names: dict[str, Pool]) -> pb.PoolStatus:
     )
 
 
-def _adapter_status(adapter: AdapterRef, pool: Pool) -> pb.AdapterStatus:
+def _adapter_status(adapter: AdapterRef, pool: LivePool) -> pb.AdapterStatus:
     status = pb.AdapterStatus(name=adapter.name, source=adapter.source, fingerprint=adapter.fingerprint)
     for worker_id, worker in sorted(pool.workers.items()):
         if adapter.fingerprint in worker.channel.slotted_adapters:

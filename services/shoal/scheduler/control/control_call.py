@@ -12,13 +12,13 @@ from google.protobuf.duration_pb2 import Duration
 from shoal.common.errors import Code, RequestError, SetupError
 from shoal.scheduler.control.actions import ControlActions
 from shoal.scheduler.control.fanout import merge_pools
-from shoal.scheduler.control.operation import Progress, TrackedOperation
+from shoal.scheduler.control.operation import PoolProgress, TrackedOperation
 from shoal.scheduler.control.operation_log import OperationLog
 from shoal.scheduler.control.pool_control import PoolControl, PoolControls
 from shoal.scheduler.control.targets import every_pool
 from shoal.scheduler.desired_state import DesiredState
-from shoal.scheduler.pools.cluster import Cluster
-from shoal.scheduler.pools.pool import Pool
+from shoal.scheduler.pools.cluster import LiveCluster
+from shoal.scheduler.pools.pool import LivePool
 from shoal.v1 import admin_pb2 as pb
 
 Work = Callable[[PoolControl, ControlActions], Awaitable[pb.ControlResponse]]
@@ -29,7 +29,7 @@ MAX_UNFINISHED = 2_000
 @dataclass(frozen=True)
 class CallPolicy:
     seconds: float  # each worker's time to answer, unless the caller says
-    queues: bool
+    queues: bool  # whether it waits for its turn behind the pool's other changes
     # Whether the default timeout shrinks to fit the call's deadline, so that the caller learns who timed out.
     fits_deadline: bool = True
     is_bounded: bool = True  # whether MAX_UNFINISHED applies
@@ -37,7 +37,7 @@ class CallPolicy:
 
 @dataclass(frozen=True)
 class ControlCall:
-    cluster: Cluster
+    cluster: LiveCluster
     controls: PoolControls
     operations: OperationLog
     operation: TrackedOperation
@@ -45,7 +45,7 @@ class ControlCall:
     policy: CallPolicy
     deadline: float | None  # on time.monotonic(); None under no_wait
 
-    def chosen_pools(self) -> list[Pool]:
+    def chosen_pools(self) -> list[LivePool]:
         """The pool that the call names, or else those in use and those with requests or calls left."""
         chosen = every_pool(self.cluster, self.options.model)
         if self.options.model:
@@ -57,7 +57,7 @@ class ControlCall:
         ]
 
     def check_all_first(self, check: Callable[[PoolControl], None]) -> None:
-        """Each pool checks in its own turn. Of several, none should change if another is going to refuse."""
+        """Checks several pools in advance, so that none changes if another would refuse in its turn."""
         pools = self.chosen_pools()
         for pool in pools if len(pools) > 1 else ():
             try:
@@ -65,14 +65,14 @@ class ControlCall:
             except RequestError as error:
                 raise RequestError(error.code, f"{pool.name}: {error}") from None
 
-    async def run(self, pools: Sequence[Pool], work: Work) -> pb.ControlResponse:
+    async def run(self, pools: Sequence[LivePool], work: Work) -> pb.ControlResponse:
         self._check_room(pools)
         return await self._wait(*self._start(pools, work))
 
-    async def run_lasting(
+    async def run_cluster_wide(
         self, change: Callable[[DesiredState], DesiredState], work: Work
     ) -> pb.ControlResponse:
-        """If the call names no model, its `change` also holds for pools that are unused or come later."""
+        """As `run`. If the call names no model, `change` also applies to unused pools and to later ones."""
         pools = self.chosen_pools()
         if self.options.model:
             return await self.run(pools, work)
@@ -92,9 +92,9 @@ class ControlCall:
         return self.operation.response
 
     def _change_absent_pools(
-        self, change: Callable[[DesiredState], DesiredState], present: list[Pool]
+        self, change: Callable[[DesiredState], DesiredState], present: list[LivePool]
     ) -> Callable[[], None]:
-        """They have no queue, so their turn is now. Returns what undoes this if the call comes to nothing."""
+        """Applies the change to unused and future pools at once. Returns an undo, in case the call fails."""
         cluster, before = self.cluster, self.cluster.state
         absent = {pool.name: pool.fleet.desired for pool in cluster.pools.values() if pool not in present}
         pools = (
@@ -111,7 +111,7 @@ class ControlCall:
                 or cluster.state.new_pools is not after.new_pools
                 or cluster.first.fleet.closing
             ):
-                return  # A later call has had its say, or the next scheduler goes on from here.
+                return  # A later call has changed the state again, or the scheduler is stopping.
             state = replace(cluster.state, new_pools=before.new_pools)
             for name, desired in absent.items():
                 if (
@@ -125,7 +125,7 @@ class ControlCall:
 
         return undo
 
-    def _check_room(self, pools: Sequence[Pool]) -> None:
+    def _check_room(self, pools: Sequence[LivePool]) -> None:
         if len(self.operations) >= MAX_UNFINISHED and self.policy.is_bounded:
             message = f"{MAX_UNFINISHED:,} control calls are unfinished"
             raise RequestError(Code.RESOURCE_EXHAUSTED, message, retry_after=1.0)
@@ -133,7 +133,7 @@ class ControlCall:
             self.controls[pool].changes.check_room()
 
     def _start(
-        self, pools: Sequence[Pool], work: Work
+        self, pools: Sequence[LivePool], work: Work
     ) -> tuple[asyncio.Task[pb.ControlResponse], list[asyncio.Task[pb.ControlResponse]]]:
         """Returns the task of the whole call, and that of each pool's part."""
         parts = {}
@@ -161,7 +161,7 @@ class ControlCall:
                 raise
         return self.operations.get(self.operation.id)
 
-    async def _run_part(self, work: Work, control: PoolControl, progress: Progress) -> pb.ControlResponse:
+    async def _run_part(self, work: Work, control: PoolControl, progress: PoolProgress) -> pb.ControlResponse:
         is_late = self.deadline is not None and self.deadline <= time.monotonic()
         if is_late and self.policy.queues and not self.operation.has_begun:
             raise RequestError(Code.DEADLINE_EXCEEDED, "the deadline passed behind other control calls")
@@ -193,4 +193,5 @@ def seconds_of(duration: Duration) -> float:
 
 
 def timeout_within(seconds: float, deadline: float | None) -> float:
+    """Leaves a fifth of the time before the deadline, in which to report who did not answer."""
     return seconds if deadline is None else max(0.001, min(seconds, 0.8 * (deadline - time.monotonic())))

@@ -1,13 +1,13 @@
-"""Sending one call to many workers: queueing calls, sharing them, timing out, and merging the results."""
+"""Sending one call to many workers, with a timeout for each, and merging their results."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from copy import deepcopy
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from opentelemetry.trace import Span, SpanKind
 
-from shoal.common.errors import Code, RequestError
+from shoal.common.errors import Code
 from shoal.scheduler.dispatch.worker_handle import WorkerHandle
 from shoal.telemetry import tracing
 from shoal.telemetry.tracing import Tracing
@@ -19,37 +19,6 @@ Results = dict[str, CommandResult]  # by worker id
 WorkerCall = Callable[[WorkerHandle, str], Awaitable[CommandResult]]  # takes the traceparent to send
 
 SEPARATOR = " | "  # between the parts of a merged message
-
-
-class SerialQueue:
-    """Runs calls one at a time, in the order of arrival."""
-
-    def __init__(self, max_waiting: int = 1_000) -> None:
-        self._max_waiting = max_waiting
-        self.turn = asyncio.Lock()  # The scheduler's own work takes it directly, and so is never refused.
-        self._waiting: set[asyncio.Task[Any]] = set()
-
-    @property
-    def is_idle(self) -> bool:
-        return not (self._waiting or self.turn.locked())
-
-    def check_room(self) -> None:
-        if len(self._waiting) >= self._max_waiting:
-            message = f"{self._max_waiting:,} control calls are already waiting"
-            raise RequestError(Code.RESOURCE_EXHAUSTED, message, retry_after=1.0)
-
-    def enqueue(self, work: Callable[[], Awaitable[T]]) -> asyncio.Task[T]:
-        """Call `check_room` first. Cancelling the task takes the work out of the queue."""
-
-        async def run() -> T:
-            async with self.turn:
-                self._waiting.discard(task)
-                return await work()
-
-        task = asyncio.create_task(run())
-        self._waiting.add(task)
-        task.add_done_callback(self._waiting.discard)
-        return task
 
 
 class SingleFlight(Generic[T]):
@@ -73,7 +42,7 @@ async def ask_each(
     parent: Span,
     on_result: Callable[[str, CommandResult], None] = lambda worker_id, result: None,
 ) -> Results:
-    """Calls all workers concurrently. Each has its own call, so a late answer is mistaken for no other."""
+    """Calls all workers concurrently. Each call is separate, so a late answer cannot pass for another's."""
 
     async def ask(worker: WorkerHandle) -> tuple[str, CommandResult]:
         span = tracer.start(

@@ -16,7 +16,7 @@ from shoal.v1 import admin_pb2 as pb
 from shoal.v1.cluster_pb2 import CommandResult
 
 
-class Progress:
+class PoolProgress:
     """How far an operation has come in one pool."""
 
     def __init__(self, operation: "TrackedOperation", pool_name: str) -> None:
@@ -49,7 +49,7 @@ class TrackedOperation:
         # What the caller gets, or would have got. Unlike the record, it is not redacted.
         self.response = pb.ControlResponse(operation_id=self.id, done=False)
         self.ended = False
-        self._progress: list[Progress] = []  # one for each pool that it is for
+        self._progress: list[PoolProgress] = []  # one for each pool that it is for
         self._arrival = time.monotonic()
         self._began: float | None = None
         self._ends_span = caller is None  # The span of a call is ended with that call.
@@ -74,8 +74,8 @@ class TrackedOperation:
         if self._began is None:
             self._began, self._record.state = time.monotonic(), pb.OPERATION_STATE_RUNNING
 
-    def in_pool(self, pool_name: str) -> Progress:
-        self._progress.append(progress := Progress(self, pool_name))
+    def in_pool(self, pool_name: str) -> PoolProgress:
+        self._progress.append(progress := PoolProgress(self, pool_name))
         self._trace_pools()
         return progress
 
@@ -97,7 +97,7 @@ class TrackedOperation:
             failure = None if outcome.success else Code.INTERNAL
             joined = SEPARATOR.join(result.message for result in outcome.results)
             message = outcome.message.removeprefix(joined).removeprefix(SEPARATOR)
-            self._progress.append(final := Progress(self, ""))
+            self._progress.append(final := PoolProgress(self, ""))
             for result in outcome.results:
                 final.add_result(result.worker_id, result)
         for progress in self._progress:

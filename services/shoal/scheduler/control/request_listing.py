@@ -33,7 +33,7 @@ class RequestListing:
         # A listing of one pool must not forget another's, so they are kept by the pool, or by None for all.
         self._positions: dict[str | None, dict[int, int]] = {}
         self._forgetting: asyncio.TimerHandle | None = None
-        self._scanning = asyncio.Lock()  # Many callers together hold the loop no longer than one does.
+        self._scanning = asyncio.Lock()  # One scan at a time, so that many callers cannot stall the loop.
 
     async def page(self, dispatchers: Sequence[Dispatcher], size: int, token: str) -> pb.ListRequestsResponse:
         if not 0 <= size <= MAX_PAGE_SIZE:
@@ -113,7 +113,7 @@ def _position(arrival: float, key: int) -> int:
 def _status_of(
     dispatchers: Sequence[Dispatcher], key: int, request_id: str, now: float
 ) -> pb.RequestStatus | None:
-    """None if the request has ended. Of its several jobs, one that is at a worker stands for it."""
+    """None if the request has ended. A request with several jobs is shown by one that is at a worker."""
     for dispatcher in dispatchers:
         jobs = dispatcher.request_ids.jobs.get(request_id, [])
         if own := [job for job in jobs if _key(job) == key and dispatcher.jobs.get(job.id) is job]:

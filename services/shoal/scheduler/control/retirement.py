@@ -1,52 +1,50 @@
-"""RetireModel. A pool is first saved as retiring, and a task then sees it out, even after a restart."""
+"""RetireModel. A pool is first saved as retiring, and a task removes it once it is idle."""
 
 import asyncio
 import logging
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 
 from shoal.common.errors import Code, RequestError, SetupError
 from shoal.scheduler.control.actions import ControlActions
-from shoal.scheduler.control.fanout import SerialQueue
+from shoal.scheduler.control.serial_queue import SerialQueue
+from shoal.scheduler.control.waiting import check_tokenizers_follow, poll_until, wait_for_rejoins
 from shoal.scheduler.desired_state import RetiredPool
 from shoal.scheduler.dispatch.scheduled_job import count_requests
-from shoal.scheduler.pools.cluster import Cluster
-from shoal.scheduler.pools.pool import Pool
+from shoal.scheduler.pools.cluster import LiveCluster
+from shoal.scheduler.pools.pool import LivePool
 from shoal.v1.admin_pb2 import ControlResponse
 
 log = logging.getLogger(__name__)
 
-MAX_RETIRED = 1_000  # Older ones are forgotten altogether, and their workers could make them anew.
-POLL_SECONDS = 0.1
+MAX_RETIRED = 1_000  # Beyond this the oldest are forgotten, so their workers could bring them back.
 # A stream whose tokenizer died is gone from the scheduler until its client resumes it at another.
 RESUMPTION_SECONDS = 2.0
-# A tokenizer closes its stream when its last request on the pool ends. This limits one that does not.
+# A tokenizer closes its stream when its last request on the pool ends. This is the longest wait for that.
 CLOSING_SECONDS = 30.0
 SAVE_RETRY_SECONDS = 5.0
 
 
 class Retirement:
-    def __init__(self, cluster: Cluster, pool: Pool, changes: SerialQueue) -> None:
+    def __init__(self, cluster: LiveCluster, pool: LivePool, changes: SerialQueue) -> None:
         self._cluster, self._pool, self._changes = cluster, pool, changes
         self._task: asyncio.Task[None] | None = None
-        self._holds = 0
-        self._continue()
+        self._suspensions = 0
+        self._start_if_retiring()
 
     async def retire(self, actions: ControlActions) -> ControlResponse:
         cluster, pool = self._cluster, self._pool
-        actions.progress.stage = "waiting for any worker or tokenizer that is away"
-        await cluster.wait_for_rejoins()
+        await wait_for_rejoins(cluster, actions)
         if not pool.retiring:
             self._check()
             state = cluster.state.with_pool(replace(pool.state, retiring=True))
             moved = {name: target for name, target in state.moved_names.items() if target != pool.name}
             cluster.save(replace(state, moved_names=moved))
-            self._continue()
+            self._start_if_retiring()
         actions.progress.stage = "waiting for the pool's requests to end"
-        with suppress(TimeoutError):
-            await asyncio.wait_for(cluster.until(lambda: self._is_gone or not pool.retiring), actions.timeout)
+        await cluster.until(lambda: self._is_gone or not pool.retiring, actions.timeout)
         if self._is_gone:
             return ControlResponse(
                 success=True, message=f"{pool.name} is retired; its workers can be stopped"
@@ -64,9 +62,9 @@ class Retirement:
         )
 
     @contextmanager
-    def held_off(self) -> Iterator[None]:
+    def suspended(self) -> Iterator[None]:
         """Keeps a retiring pool in the cluster and the catalogs, while a name is being moved to it."""
-        self._holds += 1
+        self._suspensions += 1
         if self._task:
             self._task.cancel()
             self._task = None
@@ -75,15 +73,15 @@ class Retirement:
         try:
             yield
         finally:
-            self._holds -= 1
-            self._continue()
+            self._suspensions -= 1
+            self._start_if_retiring()
 
     @property
     def _is_gone(self) -> bool:
         return self._cluster.pools.get(self._pool.name) is not self._pool
 
     def _check(self) -> None:
-        """The names of a pool without workers answer nothing, so they may go with it."""
+        """Refuses the last pool, and one that still serves names. A pool without workers serves none."""
         cluster, pool = self._cluster, self._pool
         check_tokenizers_follow(cluster)
         in_use = [each for each in cluster.served if not each.retiring] or [cluster.first]
@@ -101,8 +99,8 @@ class Retirement:
                 f" {kept[0]} --model OTHER_POOL`, or stop the pool's workers to give up its names",
             )
 
-    def _continue(self) -> None:
-        if self._pool.retiring and not (self._task or self._holds or self._is_gone):
+    def _start_if_retiring(self) -> None:
+        if self._pool.retiring and not (self._task or self._suspensions or self._is_gone):
             self._task = asyncio.create_task(self._finish())
 
     async def _finish(self) -> None:
@@ -116,7 +114,7 @@ class Retirement:
             async with self._changes.turn:
                 try:
                     if not dispatcher.jobs:
-                        return self._forget()
+                        return self._remove_pool()
                 except SetupError as error:
                     log.error("%s; trying again to retire %s", error, self._pool.name)
             await asyncio.sleep(SAVE_RETRY_SECONDS)
@@ -124,22 +122,20 @@ class Retirement:
     async def _until_idle(self, seconds: float, or_else: Callable[[], bool]) -> None:
         """Returns once the pool has had no job for that long, or has none and `or_else` holds."""
         jobs, idle_since = self._pool.dispatcher.jobs, time.monotonic()
-        while jobs or not (or_else() or time.monotonic() - idle_since >= seconds):
-            idle_since = time.monotonic() if jobs else idle_since
-            await asyncio.sleep(POLL_SECONDS)
 
-    def _forget(self) -> None:
+        def is_idle() -> bool:
+            nonlocal idle_since
+            if jobs:
+                idle_since = time.monotonic()
+                return False
+            return or_else() or time.monotonic() - idle_since >= seconds
+
+        await poll_until(is_idle)
+
+    def _remove_pool(self) -> None:
         state, name, desired = self._cluster.state, self._pool.name, self._pool.fleet.desired
         kept = RetiredPool(name, desired.checkpoint, desired.weights.fingerprint, self._pool.state.listed_as)
         retired = (*state.retired, kept)
         pools = tuple(each for each in state.pools if each.name != name)
         self._cluster.save(replace(state, pools=pools, retired=retired[-MAX_RETIRED:]))
         log.info("the pool is retired", extra={"pool": name})
-
-
-def check_tokenizers_follow(cluster: Cluster) -> None:
-    if any(pool.dispatcher.tokenizers.has_early_release for pool in cluster.pools.values()):
-        message = (
-            "a tokenizer of an earlier release is connected, and would not follow; finish the upgrade first"
-        )
-        raise RequestError(Code.FAILED_PRECONDITION, message)

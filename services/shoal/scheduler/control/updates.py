@@ -9,10 +9,11 @@ from shoal.common.fingerprints import is_known_as, short
 from shoal.common.release import FIRST_RELEASE
 from shoal.scheduler.control import audit
 from shoal.scheduler.control.actions import KEPT_FOR_NEW_WORKERS, ControlActions, all_agree
-from shoal.scheduler.control.fanout import SerialQueue, merge
+from shoal.scheduler.control.fanout import merge
 from shoal.scheduler.control.operation import TrackedOperation
 from shoal.scheduler.control.operation_log import OperationLog
 from shoal.scheduler.control.rollout import LOAD_SECONDS, Rollout
+from shoal.scheduler.control.serial_queue import SerialQueue
 from shoal.scheduler.desired_state import Update, UpdateStage, WeightsRef
 from shoal.scheduler.membership.fleet import Fleet
 from shoal.v1.admin_pb2 import ControlResponse, UpdateWeightsRequest

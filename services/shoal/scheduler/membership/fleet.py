@@ -53,10 +53,10 @@ class Fleet:
         self.workers = dispatcher.workers
         self.closing = False  # The scheduler itself is stopping.
         self.failed_updates = 0
-        self.lost_while_loading: WorkerHandle | None = None  # the latest such worker
+        self.lost_while_loading: WorkerHandle | None = None  # the last to be lost while loading weights
         self.adopt(store.read())
-        self._model_kept_until = time.monotonic() + REJOIN_SECONDS * bool(self.desired.checkpoint)
-        self._rejoins_until = self._model_kept_until
+        self._refuses_other_models_until = time.monotonic() + REJOIN_SECONDS * bool(self.desired.checkpoint)
+        self._rejoins_until = self._refuses_other_models_until
         if self.desired.update:
             dispatcher.expect_workers(REJOIN_SECONDS)
 
@@ -110,7 +110,7 @@ class Fleet:
         del self.workers[worker.id]
         # Keep other models out for a while: the pool would lose its weights, adapters and requests to them.
         if self.desired.weights.source or self.desired.adapters or self.dispatcher.jobs:
-            self._model_kept_until = time.monotonic() + REJOIN_SECONDS
+            self._refuses_other_models_until = time.monotonic() + REJOIN_SECONDS
         if not worker.leaving:
             self._rejoins_until = time.monotonic() + REJOIN_SECONDS
             if not (worker.in_sync or worker.loaded_weights or self.desired.released):
@@ -151,7 +151,7 @@ class Fleet:
             max_step_tokens=self.worker_limit("max_step_tokens", worker.identity),
         )
         if worker.identity.adapter_slots:
-            # Of two sources with the same contents, the later is the likelier to be there still.
+            # Of two sources of the same adapter, the one loaded later is likelier to still exist.
             latest = {each.fingerprint: each for each in self.desired.adapters}
             desired.adapters.extend(each.message() for each in latest.values())
         return worker.send(desired, traceparent)
@@ -204,7 +204,7 @@ class Fleet:
         """
         desired = self.desired
         if not desired.knows(identity):
-            if self.workers or time.monotonic() < self._model_kept_until:
+            if self.workers or time.monotonic() < self._refuses_other_models_until:
                 raise SetupError(
                     f"this worker's checkpoint ({short(identity.checkpoint)}) is not the one that the others"
                     f" started from ({short(desired.checkpoint)}); check --model and --revision, or give it a"

@@ -1,4 +1,4 @@
-"""The rules by which a worker or a tokenizer's --model finds its pool. They change nothing.
+"""The rules by which a worker or a tokenizer's --model finds its pool. These functions change no state.
 
 In a cluster with one model, every worker and tokenizer gets that one pool, however its --model is spelt.
 In any other cluster, pools go by name.
@@ -64,7 +64,7 @@ def pool_for_worker(state: ClusterState, worker: JoinRequest, listed: Collection
     )
 
 
-def other_spelling(
+def pool_under_other_name(
     state: ClusterState, name: str, listed: Sequence[str], pool_flags: Collection[str]
 ) -> PoolState | None:
     """The pool that a tokenizer's --model means though it has another name. None: it means a new pool.
@@ -81,7 +81,7 @@ def other_spelling(
             continue
         is_workers_model = pool.model is not None and pool.model.flag == name
         if pool.named_by is NamedBy.OPERATOR:
-            # After a change of model, the tokenizers' flags may follow at leisure.
+            # After MoveName, a tokenizer restarted with the new model's --model means this pool.
             matches = is_workers_model and not pool.listed_as and pool.name in state.moved_names.values()
         elif pool.name in pool_flags or not (pool is sole or pool.named_by is NamedBy.WORKER):
             matches = False
@@ -93,9 +93,10 @@ def other_spelling(
 
 
 def check_replacement(pool: PoolState, worker: JoinRequest) -> None:
-    """For a cluster of one model that has no tokenizer, and so cannot know whether it is to have two.
+    """Raises SetupError if this worker should not replace the only model of a cluster without tokenizers.
 
-    A worker of another checkpoint replaces the model at once, unless that is likely to be a costly mistake.
+    Without a tokenizer's flags, the scheduler cannot tell a replacement from a second model. It assumes a
+    replacement, unless the worker's model is of another kind or the pool would lose its adapters.
     """
     model = WorkerModel.of(worker)
     is_other_kind = model and pool.model and model.kind is not pool.model.kind

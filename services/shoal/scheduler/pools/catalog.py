@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from shoal.scheduler.pools.pool import Pool
+from shoal.scheduler.pools.pool import LivePool
 from shoal.v1.cluster_pb2 import Catalog, CatalogPool, CatalogReport, ServedName
 
 
@@ -13,7 +13,7 @@ class CatalogWatcher:
 
     peer: str
     report: CatalogReport
-    aliases: dict[str, Pool] = field(default_factory=dict)  # each --model that is not its pool's own name
+    aliases: dict[str, LivePool] = field(default_factory=dict)  # each --model that is not its pool's own name
     catalog: Catalog = field(default_factory=Catalog)  # the latest
 
     @property
@@ -21,24 +21,27 @@ class CatalogWatcher:
         """The served name of each --model, in the order of the flags."""
         return {each.pool: each.served_name or each.pool for each in self.report.listed}
 
-    def name_for(self, pool: Pool) -> str:
-        """The name by which this tokenizer knows the pool. Pins hold it, so a --pool is the same for all."""
+    def name_for(self, pool: LivePool) -> str:
+        """The name by which this tokenizer knows the pool.
+
+        A request's `pinned_model` holds this name, so a pool from --pool has the same one at every tokenizer.
+        """
         if pool.state.listed_as:
             return pool.name
         return next((name for name, each in self.aliases.items() if each is pool), pool.name)
 
 
 def served_names(
-    pools: Sequence[Pool], watchers: Sequence[CatalogWatcher], moved: Mapping[str, str]
-) -> dict[str, Pool]:
+    pools: Sequence[LivePool], watchers: Sequence[CatalogWatcher], moved: Mapping[str, str]
+) -> dict[str, LivePool]:
     """Where each name leads, as the first of the watchers sees it. The first name is the default.
 
     A pool has the name that this tokenizer gives it, or else another tokenizer's, or else its own.
     A name that was moved keeps its place in the order.
     """
     by_name = {pool.name: pool for pool in pools if pool.name}
-    names: dict[str, Pool | None] = {}  # None: the name's pool is retired
-    named: set[Pool | None] = set()
+    names: dict[str, LivePool | None] = {}  # None: the name's pool is retired
+    named: set[LivePool | None] = set()
     for watcher in watchers:
         for model, served_name in watcher.listed.items():
             pool = by_name.get(model) or watcher.aliases.get(model)
@@ -52,12 +55,12 @@ def served_names(
     return {name: pool for name, pool in names.items() if pool in pools and pool and not pool.retiring}
 
 
-def catalog_for(watcher: CatalogWatcher, pools: Sequence[Pool], names: Mapping[str, Pool]) -> Catalog:
-    """Leaves out a pool whose files the tokenizer could not find: it lists none, and no worker has said."""
+def catalog_for(watcher: CatalogWatcher, pools: Sequence[LivePool], names: Mapping[str, LivePool]) -> Catalog:
+    """Leaves out a pool whose model this tokenizer cannot locate, by its own flags or a worker's report."""
     catalog, listed, taken = Catalog(), watcher.listed, set(names)
-    spelling = {pool: watcher.name_for(pool) for pool in pools if not pool.withdrawn}
-    spelling = {pool: name for pool, name in spelling.items() if name in listed or pool.state.model}
-    for pool, name in spelling.items():
+    pool_names = {pool: watcher.name_for(pool) for pool in pools if not pool.withdrawn}
+    pool_names = {pool: name for pool, name in pool_names.items() if name in listed or pool.state.model}
+    for pool, name in pool_names.items():
         entry = CatalogPool(name=name)
         if (flag := pool.state.listed_as) and watcher.aliases.get(flag) is pool:
             entry.listed_as = flag
@@ -71,6 +74,6 @@ def catalog_for(watcher: CatalogWatcher, pools: Sequence[Pool], names: Mapping[s
             taken.add(entry.adapters[-1].name)
         catalog.pools.append(entry)
     catalog.names.extend(
-        ServedName(name=name, pool=spelling[pool]) for name, pool in names.items() if pool in spelling
+        ServedName(name=name, pool=pool_names[pool]) for name, pool in names.items() if pool in pool_names
     )
     return catalog

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from shoal.scheduler.desired_state import DesiredState, Kind, PoolState
+from shoal.scheduler.desired_state import DesiredState, PoolKind, PoolState
 from shoal.scheduler.membership.fleet import Fleet, StateStore
 
 
-class Pool:
-    """It is also its fleet's StateStore, and saves the fleet's state as a part of the cluster's."""
+class LivePool:
+    """The running counterpart of a `PoolState`. It is also its fleet's `StateStore`."""
 
     def __init__(
         self,
@@ -19,7 +19,7 @@ class Pool:
         make_fleet: Callable[[StateStore], Fleet],
     ) -> None:
         self._saved, self.path, self._write = saved, path, write
-        self.withdrawn = False  # It is retiring and idle, so tokenizers should close their streams to it.
+        self.withdrawn = False  # True once it is retiring and idle: tokenizers then close their streams.
         self.fleet = make_fleet(self)
         self.dispatcher, self.workers = self.fleet.dispatcher, self.fleet.workers
         self.dispatcher.pool_name = saved.name
@@ -33,17 +33,17 @@ class Pool:
         return self._saved.retiring
 
     @property
-    def kind(self) -> Kind | None:
-        """None until the pool has had a worker that says."""
+    def kind(self) -> PoolKind | None:
+        """None until a worker has reported the kind of its model."""
         return self._saved.model.kind if self._saved.model else None
 
     @property
     def may_generate(self) -> bool:
-        return self.kind in (None, Kind.GENERATOR)
+        return self.kind in (None, PoolKind.GENERATOR)
 
     @property
     def state(self) -> PoolState:
-        """With the fleet's desired state, which is ahead of the file if the disk has refused a write."""
+        """Includes the fleet's desired state, which is ahead of the file if the disk has refused a write."""
         if self._saved.desired is not self.fleet.desired:
             self._saved = replace(self._saved, desired=self.fleet.desired)
         return self._saved

@@ -1,26 +1,29 @@
 """MoveName. Everything is made ready first, and then one write of the state moves the name."""
 
-import asyncio
-from contextlib import suppress
+import time
 from dataclasses import replace
 
 from shoal.common.errors import Code, RequestError
 from shoal.scheduler.control.actions import ControlActions
-from shoal.scheduler.control.adapters import FOLLOW_SECONDS, not_followed
 from shoal.scheduler.control.pool_control import PoolControl
-from shoal.scheduler.control.retirement import POLL_SECONDS, check_tokenizers_follow
 from shoal.scheduler.control.targets import adapter_owner
+from shoal.scheduler.control.waiting import (
+    check_tokenizers_follow,
+    poll_until,
+    wait_for_rejoins,
+    wait_for_tokenizers,
+)
 from shoal.scheduler.desired_state import NamedBy, PoolState, RetiredPool
 from shoal.scheduler.membership.fleet import REJOIN_SECONDS
-from shoal.scheduler.pools.cluster import Cluster
-from shoal.scheduler.pools.pool import Pool
+from shoal.scheduler.pools.cluster import LiveCluster
+from shoal.scheduler.pools.pool import LivePool
 from shoal.v1.admin_pb2 import WORKER_STATE_STARTING, WORKER_STATE_UPDATING, ControlResponse
 
 MAX_MOVED_NAMES = 1_000
 
 
-class Names:
-    def __init__(self, cluster: Cluster) -> None:
+class NameMoves:
+    def __init__(self, cluster: LiveCluster) -> None:
         self._cluster = cluster
         self._latest_calls: dict[str, ControlActions] = {}  # for each name that is being moved
 
@@ -32,7 +35,7 @@ class Names:
         if name not in moved and len(moved) >= MAX_MOVED_NAMES:
             raise RequestError(Code.RESOURCE_EXHAUSTED, f"{MAX_MOVED_NAMES:,} names have been moved already")
 
-    def bring_back(self, retired: RetiredPool) -> Pool:
+    def bring_back(self, retired: RetiredPool) -> LivePool:
         """The pool returns as a retiring one, so that it retires again unless the move succeeds."""
         state = self._cluster.state
         desired = state.new_pools.starting_from(retired.checkpoint) if retired.checkpoint else state.new_pools
@@ -46,7 +49,7 @@ class Names:
         cluster, pool = self._cluster, control.pool
         self._latest_calls[name] = actions
         try:
-            with control.retirement.held_off():
+            with control.retirement.suspended():
                 if obstacle := await self._make_ready(pool, actions, name):
                     return ControlResponse(message=f"{obstacle}; nothing changed")
                 if self._latest_calls.get(name) is not actions:
@@ -59,48 +62,44 @@ class Names:
             if self._latest_calls.get(name) is actions:
                 del self._latest_calls[name]
         actions.progress.stage = "waiting for the tokenizers to follow"
-        if behind := await cluster.wait_for_tokenizers(seconds := min(actions.timeout, FOLLOW_SECONDS)):
-            return ControlResponse(message=not_followed(behind, seconds))
+        if problem := await wait_for_tokenizers(cluster, actions.timeout):
+            return ControlResponse(message=problem)
         rest = f"; its running requests end on {earlier.name}" if earlier and earlier is not pool else ""
         return ControlResponse(success=True, message=f"{name} now leads to {pool.name}{rest}")
 
-    async def _make_ready(self, pool: Pool, actions: ControlActions, name: str) -> str:
+    async def _make_ready(self, pool: LivePool, actions: ControlActions, name: str) -> str:
         """Returns what keeps a tokenizer from serving the pool, or "" once all of them can."""
         cluster = self._cluster
-        actions.progress.stage = "waiting for any worker or tokenizer that is away"
-        await cluster.wait_for_rejoins()
+        await wait_for_rejoins(cluster, actions)
         if pool.retiring:
             await _wait_for_returning_workers(pool, actions.timeout)
         self._check_move(pool, name)
 
         def unready() -> dict[str, str]:
             """Each tokenizer that has not opened the pool, with its reason if it has failed."""
-            spellings = ((watcher, watcher.name_for(pool)) for watcher in cluster.watchers)
+            local_names = ((watcher, watcher.name_for(pool)) for watcher in cluster.watchers)
             return {
-                watcher.peer: watcher.report.problems.get(spelling, "")
-                for watcher, spelling in spellings
-                if spelling not in watcher.report.open_pools
+                watcher.peer: watcher.report.problems.get(local_name, "")
+                for watcher, local_name in local_names
+                if local_name not in watcher.report.open_pools
             }
 
         actions.progress.stage = f"waiting for the tokenizers to open {pool.name}"
-        with suppress(TimeoutError):
-            await asyncio.wait_for(
-                cluster.until(lambda: not unready() or any(unready().values())), actions.timeout
-            )
+        await cluster.until(lambda: not unready() or any(unready().values()), actions.timeout)
         failed = {peer: why for peer, why in unready().items() if why}
         reasons = failed or dict.fromkeys(unready(), f"it took more than {actions.timeout:.3g} s")
         return "; ".join(
             f"the tokenizer at {peer} cannot open {pool.name}: {why}" for peer, why in reasons.items()
         )
 
-    def _check_move(self, pool: Pool, name: str) -> None:
+    def _check_move(self, pool: LivePool, name: str) -> None:
         self.check(name)
         if self._cluster.pools.get(pool.name) is not pool:
             raise RequestError(Code.NOT_FOUND, f"the pool {pool.name} has been retired meanwhile")
         if problem := self._why_it_would_not_serve(pool, name):
             raise RequestError(Code.FAILED_PRECONDITION, problem)
 
-    def _why_it_would_not_serve(self, pool: Pool, name: str) -> str:
+    def _why_it_would_not_serve(self, pool: LivePool, name: str) -> str:
         if pool.fleet.desired.paused:
             return f"{pool.name} is paused; resume it first"
         serving = [worker for worker in pool.workers.values() if worker.available and worker.confirmed]
@@ -115,12 +114,14 @@ class Names:
         return ""
 
 
-async def _wait_for_returning_workers(pool: Pool, seconds: float) -> None:
+async def _wait_for_returning_workers(pool: LivePool, seconds: float) -> None:
     """A retired pool's workers ask to join every second, and may then have to load their weights again."""
-    clock, workers = asyncio.get_running_loop().time, pool.workers.values()
-    began = clock()
-    while clock() - began < seconds and not any(each.available and each.confirmed for each in workers):
+    workers, rejoined_by = pool.workers.values(), time.monotonic() + REJOIN_SECONDS
+
+    def has_outcome() -> bool:
+        if any(each.available and each.confirmed for each in workers):
+            return True
         is_loading = any(each.state in (WORKER_STATE_STARTING, WORKER_STATE_UPDATING) for each in workers)
-        if clock() - began >= REJOIN_SECONDS and not is_loading:
-            return
-        await asyncio.sleep(POLL_SECONDS)
+        return time.monotonic() >= rejoined_by and not is_loading
+
+    await poll_until(has_outcome, seconds)
