@@ -8,7 +8,6 @@ import pytest
 
 from shoal.checkpoint.quantized_matrix import INT8, Coding, GroupValues
 from shoal.checkpoint.tensors import FLOAT16
-from shoal.worker.kernels.cpu.integer.dots import AVX2
 from shoal.worker.kernels.cpu.integer.kernels import dot_units
 from shoal.worker.kernels.cpu.native.mapping import mapped
 from shoal.worker.kernels.cpu.operations.embedding import EmbedIntegers
@@ -29,7 +28,7 @@ EXACT_FORMS = [name for name in FORMS if "FP8" not in name]
 UNITS_AND_FORMS = [
     pytest.param(unit, form, id=f"{unit.name}-{form}")
     for unit in dot_units()
-    for form in ["Q8_0", "Q6_K", "MXFP4", *["INT4 with zero points", "Q5_1"] * (unit is AVX2)]
+    for form in ["Q8_0", "Q6_K", "MXFP4", *["INT4 with zero points", "Q5_1"] * unit.is_avx2]
 ]
 pytestmark = pytest.mark.slow  # Each form's kernels take a second or two to compile.
 

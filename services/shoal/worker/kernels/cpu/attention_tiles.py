@@ -3,7 +3,7 @@
 Memory stays busy through both: scoring a page prefetches its values, and mixing prefetches the next keys.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from llvmlite import ir
@@ -41,7 +41,7 @@ def emit_key_tile(
 ) -> None:
     """Queries times keys, where a panel is a page."""
 
-    def sweep(_rows: int, panels: int) -> Iterator[tuple[ir.Value, list[ir.Value]]]:
+    def sweep(_rows: int, panels: int) -> Iterator[tuple[ir.Value, Iterable[ir.Value]]]:
         blocks = [head.emit_keys(builder, I64(panel)) for panel in range(panels)]
         scales = [None] * panels
         if cache_type.has_scales:
@@ -53,7 +53,7 @@ def emit_key_tile(
             for vector in vectors:
                 emit_prefetch(builder, builder.gep(vector, [head.values_offset]))
             pairs = zip(vectors, scales, strict=True)
-            yield dimension.index, [emit_widened(builder, cache_type, *pair) for pair in pairs]
+            yield dimension.index, (emit_widened(builder, cache_type, *pair) for pair in pairs)
 
     emit_tiles(builder, tile, _SHAPES, sweep, resumes=False)
 
@@ -77,7 +77,7 @@ def emit_value_tile(
     first_vector, vector_bytes = builder.mul(first_panel, size), LANES * cache_type.itemsize
     first_page, end_page = builder.udiv(first, size), builder.udiv(builder.add(end, I64(PAGE_SIZE - 1)), size)
 
-    def sweep(_rows: int, panels: int) -> Iterator[tuple[ir.Value, list[ir.Value]]]:
+    def sweep(_rows: int, panels: int) -> Iterator[tuple[ir.Value, Iterable[ir.Value]]]:
         with cgutils.for_range(builder, end_page, start=first_page) as page:
             block = builder.gep(head.emit_keys(builder, page.index), [head.values_offset])
             coming = ahead.emit_keys(
@@ -101,7 +101,7 @@ def emit_value_tile(
                     scale = emit_splat(builder, builder.load(emit_scale_address(builder, block, slot.index)))
                 own = builder.gep(here, [builder.mul(slot.index, I64(vector_bytes))])
                 vectors = [builder.gep(own, [I64(at * PAGE_SIZE * vector_bytes)]) for at in range(panels)]
-                widened = [emit_widened(builder, cache_type, vector, scale) for vector in vectors]
+                widened = (emit_widened(builder, cache_type, vector, scale) for vector in vectors)
                 yield builder.add(base, slot.index), widened
 
     emit_tiles(builder, tile, _SHAPES, sweep, resumes=True)

@@ -6,7 +6,7 @@ the tile's shape. The variants differ only in where a panel's w[k] comes from. T
 and attention's are in attention_tiles.py.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
@@ -15,11 +15,19 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from shoal.worker.kernels.cpu.native.host import LANES, LATE_FETCH_ROWS, STREAMS, TILE_PANELS, TILE_ROWS
+from shoal.worker.kernels.cpu.native.host import (
+    IS_AVX2,
+    LANES,
+    LATE_FETCH_ROWS,
+    STREAMS,
+    TILE_PANELS,
+    TILE_ROWS,
+)
 from shoal.worker.kernels.cpu.native.jit import call, fence, instruction, opaque
 from shoal.worker.kernels.cpu.native.vectors import (
     CACHE_LINE,
     FLOATS,
+    I32,
     I64,
     WORDS,
     emit_distant_prefetch,
@@ -37,6 +45,7 @@ BAND_COLUMNS = TILE_PANELS[TILE_ROWS] * LANES  # of the tallest tile
 FETCH_BYTES, FEWEST_FETCHING_ROWS = 2 * CACHE_LINE, TILE_ROWS // 2
 
 _BYTES = ir.IntType(8).as_pointer()
+_HIGH_HALF = -1 << 16  # of a word with two numbers in bfloat16
 _WEIGHT_SHAPES = [
     (rows, panels)
     for rows in range(1, TILE_ROWS + 1)
@@ -44,7 +53,8 @@ _WEIGHT_SHAPES = [
 ]
 
 # Given a tile's rows and panels, emits the loops over k. Inside them, it yields k and each panel's w[k].
-Sweep = Callable[[int, int], Iterator[tuple[ir.Value, list[ir.Value]]]]
+# A generator of those emits each load only when the tile needs it.
+Sweep = Callable[[int, int], Iterator[tuple[ir.Value, Iterable[ir.Value]]]]
 
 
 class Tile(NamedTuple):
@@ -86,35 +96,39 @@ def emit_tiles(
             for place, out in outs.items()
         }
         for k, ws in sweep(rows, panels):
-            for row, x in enumerate(xs):
-                splat = emit_splat(builder, builder.load(builder.gep(x, [k])))
-                for panel, w in enumerate(ws):
-                    total = sums[row, panel]
-                    builder.store(emit_fma(builder, splat, w, builder.load(total)), total)
-            fence(builder)
+            for some in _in_registers(ws, rows * panels):
+                for row, x in enumerate(xs):
+                    splat = emit_splat(builder, builder.load(builder.gep(x, [k])))
+                    for panel, w in some:
+                        total = sums[row, panel]
+                        builder.store(emit_fma(builder, splat, w, builder.load(total)), total)
+                fence(builder)
         for place, out in outs.items():
             emit_store(builder, out, builder.load(sums[place]))
         builder.branch(done)
     builder.position_at_end(done)
 
 
+def _in_registers(ws: Iterable[ir.Value], sums: int) -> Iterable[list[tuple[int, ir.Value]]]:
+    """The numbered panels whose weights are held at once. Beside six sums, AVX2 has room for only one."""
+    if IS_AVX2 and sums == TILE_ROWS:
+        return ([each] for each in enumerate(ws))
+    return [list(enumerate(ws))]
+
+
 def _linear(builder: ir.IRBuilder, base: ir.Value, index: ir.Value, stride: ir.Value) -> ir.Value:
     return builder.add(base, builder.mul(index, stride))
 
 
-def _emit_widened(builder: ir.IRBuilder, stored: Format, pair: ir.Value) -> Iterator[ir.Value]:
-    """The two rows of a panel that start at `pair`. packing.py has the layouts."""
+def _emit_widened(
+    builder: ir.IRBuilder, stored: Format, pair: ir.Value, half: int, mask: ir.Value
+) -> ir.Value:
+    """One of the two rows of a panel that start at `pair`. packing.py has the layouts."""
     if stored == Format.BFLOAT16:
         words = emit_load(builder, pair, WORDS)
-        yield builder.bitcast(builder.shl(words, WORDS(16)), FLOATS)
-        yield builder.bitcast(builder.and_(words, WORDS(-1 << 16)), FLOATS)
-        return
-    for half in range(2):
-        row = builder.gep(pair, [I64(half * _pair_bytes(stored) // 2)])
-        if stored == Format.FLOAT16:
-            yield emit_load_float16(builder, row)
-        else:
-            yield emit_load(builder, row)
+        return builder.bitcast(builder.and_(words, mask) if half else builder.shl(words, WORDS(16)), FLOATS)
+    row = builder.gep(pair, [I64(half * _pair_bytes(stored) // 2)])
+    return emit_load_float16(builder, row) if stored == Format.FLOAT16 else emit_load(builder, row)
 
 
 def _pair_bytes(stored: Format) -> int:
@@ -141,9 +155,11 @@ def _emit_weight_tile(
 ) -> None:
     """A turn is a pair of inputs from each stream. It prefetches, from `ahead` on, `ahead_step` further."""
 
-    def sweep(each: Format, rows: int, panels: int) -> Iterator[tuple[ir.Value, list[ir.Value]]]:
+    def sweep(each: Format, rows: int, panels: int) -> Iterator[tuple[ir.Value, Iterable[ir.Value]]]:
         starts = [builder.mul(plane_bytes, I64(panel * STREAMS)) for panel in range(panels)]
         streams = opaque(builder, I64(STREAMS)) if STREAMS > 1 else I64(1)
+        # On AVX2, LLVM would make a known mask a blend, which is slower and takes another register.
+        mask = emit_splat(builder, opaque(builder, I32(_HIGH_HALF))) if IS_AVX2 else WORDS(_HIGH_HALF)
         with cgutils.for_range(builder, turns) as turn:
             places = [
                 cgutils.alloca_once_value(
@@ -157,10 +173,11 @@ def _emit_weight_tile(
                 here, coming = (opaque(builder, builder.load(place)) for place in places)
                 for start, line in product(starts, range(0, _pair_bytes(each), CACHE_LINE)):
                     later = builder.gep(builder.gep(coming, [start]), [I64(line)])
-                    emit_prefetch(builder, later, read_once=rows <= LATE_FETCH_ROWS)
-                pairs = [_emit_widened(builder, each, builder.gep(here, [start])) for start in starts]
-                for half, ws in enumerate(zip(*pairs, strict=True)):
-                    yield _linear(builder, I64(half), pair.index, I64(2)), list(ws)
+                    emit_prefetch(builder, later, read_once=panels > 1 and rows <= LATE_FETCH_ROWS)
+                pairs = [builder.gep(here, [start]) for start in starts]
+                for half in range(2):
+                    ws = (_emit_widened(builder, each, place, half, mask) for place in pairs)
+                    yield _linear(builder, I64(half), pair.index, I64(2)), ws
                 for place, pointer in zip(places, (here, coming), strict=True):
                     builder.store(builder.gep(pointer, [plane_bytes]), place)
 
@@ -213,7 +230,7 @@ def _band_tile(resumes: bool) -> Callable[..., None]:
     def band_tile(
         builder: ir.IRBuilder, tile: ir.Value, k_stride: ir.Value, w: ir.Value, count: ir.Value
     ) -> None:
-        def sweep(_rows: int, panels: int) -> Iterator[tuple[ir.Value, list[ir.Value]]]:
+        def sweep(_rows: int, panels: int) -> Iterator[tuple[ir.Value, Iterable[ir.Value]]]:
             with cgutils.for_range(builder, count) as k:
                 line = builder.gep(w, [builder.mul(k.index, I64(BAND_COLUMNS))])
                 ws = [emit_load(builder, builder.gep(line, [I64(panel * LANES)])) for panel in range(panels)]
@@ -234,7 +251,8 @@ def widen_pair(builder: ir.IRBuilder, out: ir.Value, stored: ir.Value, run: ir.V
 
     def emit(each: Format) -> None:
         place = builder.inttoptr(_linear(builder, run, turn, I64(_pair_bytes(each))), _BYTES)
-        for half, row in enumerate(_emit_widened(builder, each, place)):
+        for half in range(2):
+            row = _emit_widened(builder, each, place, half, WORDS(_HIGH_HALF))
             emit_store(builder, builder.gep(out, [I64(half * LANES)]), row)
 
     for_each_format(builder, stored, emit)

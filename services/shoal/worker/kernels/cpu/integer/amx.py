@@ -30,7 +30,7 @@ from shoal.worker.kernels.cpu.integer.tiles import (
     emit_prefetch_ahead,
     group_of_rows,
     group_word,
-    prefetch_streams,
+    prefetch_parts,
     sum_place,
 )
 from shoal.worker.kernels.cpu.native.host import FEATURES, LANES
@@ -61,7 +61,7 @@ def emit_amx_tile(builder: ir.IRBuilder, form: Form, tile: IntegerTile) -> None:
         stages.multiply(I64(0), 0, panel)
     stages.store(0)
     with cgutils.for_range(builder, stages.records) as loop:
-        emit_prefetch_ahead(builder, tile, prefetch_streams(form), loop.index)
+        emit_prefetch_ahead(builder, tile, prefetch_parts(form), loop.index)
         stages.unpack(builder.add(loop.index, I64(_LEAD)))
         for group, panel in product(range(form.record_groups), range(PANELS)):
             # After the last group, this multiplies whatever follows in memory, and nothing reads the result.

@@ -10,7 +10,7 @@ from typing import Protocol
 
 from llvmlite import ir
 
-from shoal.worker.kernels.cpu.integer.form import QUAD_BYTES, Form
+from shoal.worker.kernels.cpu.integer.form import PLANE_WIDTHS, QUAD_BYTES, Form
 from shoal.worker.kernels.cpu.native.host import FEATURES
 from shoal.worker.kernels.cpu.native.jit import call
 from shoal.worker.kernels.cpu.native.vectors import I32, WORDS
@@ -18,6 +18,8 @@ from shoal.worker.kernels.cpu.native.vectors import I32, WORDS
 I8, I16 = ir.IntType(8), ir.IntType(16)
 BYTES, SHORTS = ir.VectorType(I8, QUAD_BYTES), ir.VectorType(I16, QUAD_BYTES // 2)
 _INT16_MAX = 2**15 - 1
+
+FirstValue = Callable[[], ir.Value]  # emits the load of what a sum starts from, in WORDS
 
 
 class Sum(Protocol):
@@ -31,42 +33,55 @@ class Sum(Protocol):
 @dataclass(frozen=True)
 class DotUnit:
     name: str
-    start_sum: Callable[[ir.IRBuilder, Form, ir.Value], Sum]  # from a first value, in WORDS
+    start_sum: Callable[[ir.IRBuilder, Form, FirstValue], Sum]
     widest_unsigned: int  # Codes up to this are multiplied as they are. Wider ones become signed levels.
     tile_rows: int  # With `tile_panels`, as many sums as fit in the registers.
     tile_panels: int = 1
+    streams: int = 1  # of the forms that it multiplies
     has_amx: bool = False
+
+    @property
+    def is_avx2(self) -> bool:
+        return self.start_sum is _Avx2Sum
+
+    def gains_from_unpacking(self, form: Form) -> bool:
+        """AVX2's tiles wait for the multiplier, and meanwhile decode a single plane of bits for nothing."""
+        is_plain = len(PLANE_WIDTHS[form.bits]) == 1 and not form.table
+        return form.bits < 8 and not (self.is_avx2 and is_plain)
 
     def takes_signed(self, form: Form) -> bool:
         return form.highest - form.lowest > self.widest_unsigned
 
 
-def _by_register(builder: ir.IRBuilder, name: str, bits: int, result: ir.Type, *values: ir.Value) -> ir.Value:
-    """Calls an intrinsic on each register's worth of some vectors, and joins the results."""
-    count = 8 * QUAD_BYTES // bits
-    if count == 1:
-        return call(builder, name, result, *values)
+def _lanes(first: int, count: int) -> ir.Value:
+    return ir.VectorType(I32, count)(list(range(first, first + count)))
 
-    def lanes(first: int, size: int) -> ir.Value:
-        return ir.VectorType(I32, size)(list(range(first, first + size)))
 
-    def piece(value: ir.Value, number: int) -> ir.Value:
-        size = value.type.count // count
-        return builder.shuffle_vector(value, value, lanes(number * size, size))
+def _registers(builder: ir.IRBuilder, value: ir.Value, bits: int) -> list[ir.Value]:
+    """A vector of a quad's size, in pieces of so many bits."""
+    size = bits // value.type.element.width
+    return [builder.shuffle_vector(value, value, _lanes(at, size)) for at in range(0, value.type.count, size)]
 
-    kind = ir.VectorType(result.element, result.count // count)
-    pieces = [call(builder, name, kind, *(piece(value, at) for value in values)) for at in range(count)]
+
+def _joined(builder: ir.IRBuilder, pieces: list[ir.Value]) -> ir.Value:
     while len(pieces) > 1:
-        both = lanes(0, 2 * pieces[0].type.count)
+        both = _lanes(0, 2 * pieces[0].type.count)
         pieces = [builder.shuffle_vector(*pieces[at : at + 2], both) for at in range(0, len(pieces), 2)]
     return pieces[0]
 
 
-@dataclass
+def _by_register(builder: ir.IRBuilder, name: str, bits: int, result: ir.Type, *values: ir.Value) -> ir.Value:
+    """Calls an intrinsic on each register's worth of some vectors, and joins the results."""
+    if bits == 8 * QUAD_BYTES:
+        return call(builder, name, result, *values)
+    kind = ir.VectorType(result.element, bits // result.element.width)
+    operands = zip(*(_registers(builder, value, bits) for value in values), strict=True)
+    return _joined(builder, [call(builder, name, kind, *each) for each in operands])
+
+
 class _WordSum:
-    builder: ir.IRBuilder
-    form: Form
-    words: ir.Value
+    def __init__(self, builder: ir.IRBuilder, form: Form, first: FirstValue) -> None:
+        self.builder, self.words = builder, first()
 
     def total(self) -> ir.Value:
         return self.words
@@ -100,28 +115,50 @@ class _PortableSum(_WordSum):
         return builder.ashr(builder.shl(lanes, shift), shift), builder.ashr(lanes, shift)
 
 
-class _Avx2Sum(_WordSum):
-    """vpmaddubsw adds pairs of products in 16 bits, and saturates. So sums are widened before they could."""
+class _Avx2Sum:
+    """vpmaddubsw adds pairs of products in 16 bits, and saturates. So sums are widened before they could.
 
-    _shorts: ir.Value | None = None
-    _pending = 0
+    Each partial sum is pinned. LLVM would otherwise add in the shape of a tree, and run out of registers.
+    """
+
+    def __init__(self, builder: ir.IRBuilder, form: Form, first: FirstValue) -> None:
+        self._builder, self._form, self._first = builder, form, first
+        self._shorts: ir.Value | None = None
+        self._words: ir.Value | None = None
+        self._pending = 0
 
     def add(self, quad: ir.Value, x: ir.Value) -> None:
-        builder, largest = self.builder, self.form.highest - self.form.lowest
-        if AVX2.takes_signed(self.form):  # The weights must be unsigned, so their signs go to x.
+        builder = self._builder
+        if AVX2.takes_signed(self._form):  # The weights must be unsigned, so their signs go to x.
             x = _by_register(builder, "llvm.x86.avx2.psign.b", 256, BYTES, x, quad)
-            quad, largest = call(builder, f"llvm.abs.v{QUAD_BYTES}i8", BYTES, quad, ir.IntType(1)(0)), 128
+            quad = call(builder, f"llvm.abs.v{QUAD_BYTES}i8", BYTES, quad, ir.IntType(1)(0))
         pairs = _by_register(builder, "llvm.x86.avx2.pmadd.ub.sw", 256, SHORTS, quad, x)
         self._shorts = pairs if self._shorts is None else builder.add(self._shorts, pairs)
         self._pending += 1
-        if (self._pending + 1) * 2 * largest * 127 > _INT16_MAX:
-            self.total()
+        if self._pending == _quads_in_16_bits(self._form) and self._pending < self._form.group_size // 4:
+            self._words = _pinned(builder, self.total())
+        else:
+            self._shorts = _pinned(builder, self._shorts)
 
     def total(self) -> ir.Value:
+        builder = self._builder
         if self._shorts is not None:
-            wide = _by_register(self.builder, "llvm.x86.avx2.pmadd.wd", 256, WORDS, self._shorts, SHORTS(1))
-            self.words, self._shorts, self._pending = self.builder.add(self.words, wide), None, 0
-        return self.words
+            wide = _by_register(builder, "llvm.x86.avx2.pmadd.wd", 256, WORDS, self._shorts, SHORTS(1))
+            self._words = builder.add(self._first() if self._words is None else self._words, wide)
+            self._shorts, self._pending = None, 0
+        return self._words
+
+
+def _quads_in_16_bits(form: Form) -> int:
+    largest = 128 if AVX2.takes_signed(form) else form.highest - form.lowest
+    return _INT16_MAX // (2 * largest * 127)
+
+
+def _pinned(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    """Has a vector computed at this point, in two of AVX2's registers, and before any later load."""
+    halves = _registers(builder, value, 256)
+    kind = ir.FunctionType(halves[0].type, [halves[0].type])
+    return _joined(builder, [builder.asm(kind, "", "=x,0,~{memory}", [half], True) for half in halves])
 
 
 def emit_look_up(builder: ir.IRBuilder, table: list[int], codes: ir.Value) -> ir.Value:
@@ -146,5 +183,7 @@ AMX = DotUnit("amx", _VnniSum, 255, tile_rows=6, tile_panels=2, has_amx=True)
 AVX512_VNNI = DotUnit("avx512-vnni", _VnniSum, 255, tile_rows=8, tile_panels=2)
 AVX_VNNI = DotUnit("avx-vnni", _VnniSum, 255, tile_rows=6)
 AVX2 = DotUnit("avx2", _Avx2Sum, 127, tile_rows=4)
+# A core of Zen 2 reads two streams a third faster than one.
+AVX2_ZEN = DotUnit("avx2-zen", _Avx2Sum, 127, tile_rows=4, streams=2)
 SDOT = DotUnit("sdot", _SdotSum, 0, tile_rows=4)
 PORTABLE = DotUnit("portable", _PortableSum, 0, tile_rows=2)

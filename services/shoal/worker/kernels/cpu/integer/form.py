@@ -4,6 +4,9 @@ A panel is LANES outputs. Two panels make a run, which a thread reads from start
 blocks, and a block is its factors, if there are any, and then its records. A record has the codes of a few
 inputs for both panels, and then their scales and offsets.
 
+A form may have two streams. Then a block has only one panel, and the second panels of all the runs follow
+the first panels of all the runs. A thread reads the two side by side, which some processors do faster.
+
 A quad is the codes of four neighbouring inputs, for each of a panel's outputs. That is one vector of bytes,
 and what a dot product instruction takes. The eight quads of a step are stored in planes: a 6-bit code has
 its low four bits in one plane, and the other two in a second. A plane of width w is w vectors, and has quad q
@@ -48,6 +51,11 @@ class Form:
     group_size: int
     scales: NumberTypes
     offsets: NumberTypes | None
+    streams: int = 1
+
+    @property
+    def block_panels(self) -> int:
+        return PANELS // self.streams
 
     @property
     def numbers(self) -> dict[str, NumberTypes]:
@@ -72,16 +80,17 @@ class Form:
 
     @cached_property
     def record(self) -> np.dtype[np.void]:
-        codes = "codes", np.uint8, (PANELS, self.record_inputs // STEP, self.bits, QUAD_BYTES)
+        panels = self.block_panels
+        codes = "codes", np.uint8, (panels, self.record_inputs // STEP, self.bits, QUAD_BYTES)
         numbers = [
-            (name, each.values, (self.record_groups, PANELS, LANES)) for name, each in self.numbers.items()
+            (name, each.values, (self.record_groups, panels, LANES)) for name, each in self.numbers.items()
         ]
         return np.dtype([codes, *numbers])
 
     @cached_property
     def block(self) -> np.dtype[np.void]:
         factors = [
-            (name, each.factors, (PANELS, LANES))
+            (name, each.factors, (self.block_panels, LANES))
             for name, each in self.numbers.items()
             if each.factors is not None
         ]
@@ -90,4 +99,5 @@ class Form:
     def unpacked(self, signed: bool) -> "Form":
         """The same weights in the form that is quickest to read: a byte for a code, and float32 numbers."""
         wide = NumberTypes(FLOAT32)
-        return replace(self, bits=8, table=(), signed=signed, scales=wide, offsets=self.offsets and wide)
+        offsets = self.offsets and wide
+        return replace(self, bits=8, table=(), signed=signed, scales=wide, offsets=offsets, streams=1)

@@ -25,7 +25,8 @@ _Pack = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(PackArguments._fields))
 class IntegerMatrix(Struct):
     runs: Address
     run_count: int
-    run_bytes: int
+    run_bytes: int  # in each stream
+    stream_bytes: int
     kernels: FormKernels
     order: Ints  # the input that each packed column is, if they are not in order
     bias: Floats  # [run_count * RUN_OUTPUTS]
@@ -70,21 +71,23 @@ def pack_integers(
 ) -> IntegerMatrix:
     """The parts are the gates and the ups, or else all but the last fill whole runs. `take` gives memory."""
     form, (outputs, inputs) = parts[0].form, parts[0].matrix.shape
-    form = replace(form, signed=form.bits == 8 and (unit.has_amx or unit.takes_signed(form)))
+    signed = form.bits == 8 and (unit.has_amx or unit.takes_signed(form))
+    form = replace(form, signed=signed, streams=unit.streams)
     kernels, padded_inputs = form_kernels(form, unit), round_up(inputs, form.block_inputs)
     outputs = PANELS * round_up(outputs, LANES) if gated else sum(part.matrix.shape[0] for part in parts)
-    shape = -(-outputs // RUN_OUTPUTS), padded_inputs // form.block_inputs
+    shape = form.streams, -(-outputs // RUN_OUTPUTS), padded_inputs // form.block_inputs
     runs = take(math.prod(shape) * form.block.itemsize).view(form.block).reshape(shape)
     first = 0
     for number, part in enumerate(parts):
         places = range(number, number + 1) if gated else range(PANELS)
         count = -(-part.matrix.shape[0] // (len(places) * LANES))
-        _pack_part(part.matrix, form, kernels, runs[first : first + count], places)
+        _pack_part(part.matrix, form, kernels, runs[:, first : first + count], places)
         first += 0 if gated else count
     return IntegerMatrix(
         runs=runs,
-        run_count=len(runs),
-        run_bytes=runs.strides[0],
+        run_count=runs.shape[1],
+        run_bytes=runs.shape[2] * runs.itemsize,
+        stream_bytes=runs.strides[0],
         kernels=kernels,
         order=parts[0].order,
         bias=None if bias is None else np.pad(bias[:outputs], (0, -outputs % RUN_OUTPUTS)),
@@ -99,7 +102,7 @@ def _pack_part(
     matrix: QuantizedMatrix, form: Form, kernels: FormKernels, runs: Tensor, places: range
 ) -> None:
     """Fills those of each run's panels. Padding gets a scale of zero."""
-    rows, inputs = len(runs) * len(places) * LANES, runs.shape[1] * form.block_inputs
+    rows, inputs = runs.shape[1] * len(places) * LANES, runs.shape[2] * form.block_inputs
 
     def padded(values: Tensor, inputs_each: int) -> Tensor:
         padding = (0, rows - len(values)), (0, inputs // inputs_each - values.shape[1])
@@ -116,7 +119,8 @@ def _pack_part(
             if numbers.factors is not None:
                 factors = padded(numbers.factors.astype(types.factors, copy=False), form.block_inputs)
         sources += values, factors
-    _Pack(kernels.pack)(*map(address, (runs, *sources)), inputs, rows // LANES, places.start, len(places))
+    sizes = inputs, rows // LANES, places.start, len(places), runs.strides[0]
+    _Pack(kernels.pack)(*map(address, (runs, *sources)), *sizes)
 
 
 def _kernel_group_size(matrix: QuantizedMatrix) -> int:

@@ -1,7 +1,7 @@
 """Emits the code that reads and writes the records of form.py."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import product
 from typing import Any
@@ -15,14 +15,18 @@ from shoal.worker.kernels.cpu.integer.dots import BYTES, I8, emit_look_up
 from shoal.worker.kernels.cpu.integer.form import PANELS, PLANE_WIDTHS, STEP_QUADS, Form
 from shoal.worker.kernels.cpu.native.host import LANES
 from shoal.worker.kernels.cpu.native.vectors import (
+    CACHE_LINE,
     FLOATS,
     I64,
     WORDS,
     emit_load,
     emit_load_bfloat16,
     emit_load_float16,
+    emit_prefetch,
     emit_store,
 )
+
+_PREFETCH_LEAD = 1024  # bytes. On Zen 2, half or twice as far is a fifth slower.
 
 
 def advance(
@@ -41,6 +45,7 @@ class Record:
     form: Form
     start: ir.Value
     block: ir.Value
+    stream_bytes: ir.Value | int = 0  # from the first stream to the second, if the form has two
 
     def quad(self, panel: int, number: int, signed: bool) -> ir.Value:
         """Its levels if `signed`, and otherwise its levels less the form's lowest."""
@@ -57,11 +62,21 @@ class Record:
 
     def numbers(self, name: str, panel: int, group: int) -> ir.Value:
         """A group's "scales" or "offsets", in float32."""
-        types = self.form.numbers[name]
-        values = _widen(self.builder, self.place(name, group, panel), types.values)
+        types, (record, panel) = self.form.numbers[name], self._holding(panel)
+        values = _widen(self.builder, record.place(name, group, panel), types.values)
         if types.factors is None:
             return values
-        return self.builder.fmul(values, _widen(self.builder, self.factors_place(name, panel), types.factors))
+        factors = _widen(self.builder, record.factors_place(name, panel), types.factors)
+        return self.builder.fmul(values, factors)
+
+    def prefetch(self, turn: int, turns: int) -> None:
+        """Over so many turns, asks for a record's worth of each stream, a little ahead of this record."""
+        streams = self.form.streams
+        lines = streams * -(-self.form.block.itemsize // (self.form.block_records * CACHE_LINE))
+        for line in range(lines * turn // turns, lines * (turn + 1) // turns):
+            start = advance(self.builder, self.start, line % streams, self.stream_bytes)
+            lead = _PREFETCH_LEAD + line // streams * CACHE_LINE
+            emit_prefetch(self.builder, advance(self.builder, start, lead), read_once=True)
 
     def place(self, name: str, *index: int) -> ir.Value:
         return advance(self.builder, self.start, _offset(self.form.record, name, *index))
@@ -84,19 +99,28 @@ class Record:
             low_bits += width
 
     def unpack_to(self, target: "Record") -> None:
-        builder, form = self.builder, self.form
-        for panel, number in product(range(PANELS), range(form.record_inputs // 4)):
+        builder, form, quads = self.builder, self.form, self.form.record_inputs // 4
+        for panel, number in product(range(PANELS), range(quads)):
+            if form.streams > 1:
+                self.prefetch(panel * quads + number, PANELS * quads)
             place = target.place("codes", panel, *divmod(number, STEP_QUADS))
             emit_store(builder, place, self.quad(panel, number, target.form.signed))
         for name, group, panel in product(form.numbers, range(form.record_groups), range(PANELS)):
             emit_store(builder, target.place(name, group, panel), self.numbers(name, panel, group))
 
+    def _holding(self, panel: int) -> tuple["Record", int]:
+        """This record in the stream that has the panel, and the panel's number there."""
+        if panel < self.form.block_panels:
+            return self, panel
+        start, block = (advance(self.builder, each, self.stream_bytes) for each in (self.start, self.block))
+        return replace(self, start=start, block=block), 0
+
     def _planes(self, panel: int, number: int) -> Iterator[tuple[ir.Value, int, int, int]]:
         """For each plane of a quad: its vector, its width, and its lowest bit there and in the code."""
-        (step, quad), low_bits = divmod(number, STEP_QUADS), 0
+        (step, quad), (record, panel), low_bits = divmod(number, STEP_QUADS), self._holding(panel), 0
         for width in PLANE_WIDTHS[self.form.bits]:
             yield (
-                self.place("codes", panel, step, low_bits + quad % width),
+                record.place("codes", panel, step, low_bits + quad % width),
                 width,
                 quad // width * width,
                 low_bits,
@@ -105,11 +129,11 @@ class Record:
 
 
 def each_record(
-    builder: ir.IRBuilder, form: Form, run: ir.Value, inputs: ir.Value
+    builder: ir.IRBuilder, form: Form, run: ir.Value, inputs: ir.Value, stream_bytes: ir.Value | int = 0
 ) -> Iterator[tuple[ir.Value, Record]]:
     """Emits a loop over a run's records, and yields inside it, with the record's number."""
     with cgutils.for_range(builder, builder.udiv(inputs, I64(form.record_inputs))) as loop:
-        yield loop.index, record_at(builder, form, run, loop.index)
+        yield loop.index, replace(record_at(builder, form, run, loop.index), stream_bytes=stream_bytes)
 
 
 def record_at(builder: ir.IRBuilder, form: Form, run: ir.Value, number: ir.Value) -> Record:
@@ -119,10 +143,9 @@ def record_at(builder: ir.IRBuilder, form: Form, run: ir.Value, number: ir.Value
     return Record(builder, form, start, block)
 
 
-def emit_unpack(
-    builder: ir.IRBuilder, form: Form, unpacked: Form, run: ir.Value, target: ir.Value, inputs: ir.Value
-) -> None:
-    for number, record in each_record(builder, form, run, inputs):
+def emit_unpack(builder: ir.IRBuilder, form: Form, unpacked: Form) -> None:
+    run, target, inputs, stream_bytes = builder.function.args
+    for number, record in each_record(builder, form, run, inputs, stream_bytes):
         record.unpack_to(record_at(builder, unpacked, target, number))
 
 

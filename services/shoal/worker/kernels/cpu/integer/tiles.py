@@ -1,5 +1,6 @@
 """The micro-kernel for vector registers: a few rows times one run of weights, which it decodes as it goes."""
 
+from functools import partial
 from itertools import product
 from typing import NamedTuple
 
@@ -43,6 +44,7 @@ class IntegerTile(NamedTuple):
     ahead_step: ir.Value
     band_rows: ir.Value
     inputs: ir.Value
+    stream_bytes: ir.Value  # see form.py
     rows: ir.Value
     first_row: ir.Value  # within the block of rows that shares this run
     block_rows: ir.Value
@@ -51,18 +53,21 @@ class IntegerTile(NamedTuple):
 TILE_POINTERS = 6
 
 
-def prefetch_streams(form: Form) -> int:
+def prefetch_parts(form: Form) -> int:
+    """How many parts of the next run a tile fetches at once. Two streams are fetched just in time instead."""
+    if form.streams > 1:
+        return 0
     return -(-form.block.itemsize // (form.block_records * CACHE_LINE))
 
 
-def emit_prefetch_ahead(builder: ir.IRBuilder, tile: IntegerTile, streams: int, record: ir.Value) -> None:
+def emit_prefetch_ahead(builder: ir.IRBuilder, tile: IntegerTile, parts: int, record: ir.Value) -> None:
     """Fetches a line from each of several parts of the next run, into the second-level cache.
 
     A core reads one stream of addresses at two thirds of the speed at which it reads eight or more.
     """
     place = advance(builder, tile.ahead, record, tile.ahead_step)
     with builder.if_then(builder.icmp_signed("!=", tile.ahead_step, I64(0))):
-        for _ in range(streams):
+        for _ in range(parts):
             emit_distant_prefetch(builder, place)
             place = opaque(builder, advance(builder, place, tile.ahead_stride))
 
@@ -98,13 +103,14 @@ def sum_place(builder: ir.IRBuilder, tile: IntegerTile, row: int, panel: int) ->
 
 
 def emit_tile(
-    builder: ir.IRBuilder, unit: DotUnit, form: Form, streams: int, tile: IntegerTile, rows: int
+    builder: ir.IRBuilder, unit: DotUnit, form: Form, parts: int, tile: IntegerTile, rows: int
 ) -> None:
     """The registers hold only a group's integer sums. The float sums change once a group, in memory."""
     for row, panel in product(range(rows), range(PANELS)):
         emit_store(builder, sum_place(builder, tile, row, panel), FLOATS(0.0))
-    for number, record in each_record(builder, form, tile.run, tile.inputs):
-        emit_prefetch_ahead(builder, tile, streams, number)
+    for number, record in each_record(builder, form, tile.run, tile.inputs, tile.stream_bytes):
+        if parts:
+            emit_prefetch_ahead(builder, tile, parts, number)
         for group, panel in product(range(form.record_groups), range(0, PANELS, unit.tile_panels)):
             _emit_group(unit, record, number, group, tile, rows, range(panel, panel + unit.tile_panels))
 
@@ -115,10 +121,13 @@ def _emit_group(
     builder, form, quads = record.builder, record.form, record.form.group_size // 4
     x, words = group_of_rows(builder, form, tile, number, group)
     sums = {
-        (row, panel): unit.start_sum(builder, form, group_word(builder, words, row, CORRECTION))
+        (row, panel): unit.start_sum(builder, form, partial(group_word, builder, words, row, CORRECTION))
         for row, panel in product(range(rows), panels)
     }
     for quad in range(quads):
+        if form.streams > 1:
+            turn = (group * PANELS + panels.start) * quads + quad
+            record.prefetch(turn, form.record_groups * PANELS * quads)
         weights = {
             panel: record.quad(panel, group * quads + quad, unit.takes_signed(form)) for panel in panels
         }
@@ -135,3 +144,5 @@ def _emit_group(
             emit_store(
                 builder, place, emit_add_group(builder, emit_load(builder, place), dots, numbers[panel], own)
             )
+        if unit.is_avx2:  # It has no registers for the next row's numbers yet.
+            fence(builder)

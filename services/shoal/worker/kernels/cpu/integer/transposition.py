@@ -7,7 +7,7 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
-from shoal.worker.kernels.cpu.integer.form import PANELS, STEP, STEP_QUADS, Form
+from shoal.worker.kernels.cpu.integer.form import STEP, STEP_QUADS, Form
 from shoal.worker.kernels.cpu.integer.records import Record, advance, each_record
 from shoal.worker.kernels.cpu.native.host import LANES
 from shoal.worker.kernels.cpu.native.vectors import I32, I64, WORDS, emit_store
@@ -26,6 +26,7 @@ class PackArguments(NamedTuple):
     panel_count: Any
     first_place: Any  # Of each run, the sources fill so many panels from this one on:
     places: Any
+    stream_bytes: Any
 
 
 PACK_POINTERS = 6
@@ -36,6 +37,8 @@ def emit_pack(builder: ir.IRBuilder, form: Form, given: PackArguments) -> None:
     with cgutils.for_range(builder, given.panel_count) as loop:
         run = advance(builder, given.runs, builder.udiv(loop.index, given.places), run_bytes)
         panel = builder.add(given.first_place, builder.urem(loop.index, given.places))
+        if form.streams > 1:
+            run, panel = advance(builder, run, panel, given.stream_bytes), I64(0)
         first_row = builder.mul(loop.index, I64(LANES))
         for number, record in each_record(builder, form, run, given.inputs):
             rows = _Rows(builder, first_row, builder.mul(number, I64(form.record_inputs)), given.inputs)
@@ -88,7 +91,8 @@ class _Rows(NamedTuple):
 def _pack_codes(record: Record, panel: ir.Value, rows: _Rows, codes: ir.Value) -> None:
     builder, form = record.builder, record.form
     own = replace(
-        record, start=advance(builder, record.start, panel, form.record["codes"].itemsize // PANELS)
+        record,
+        start=advance(builder, record.start, panel, form.record["codes"].itemsize // form.block_panels),
     )
     for step in range(form.record_inputs // STEP):
         quads = [WORDS(0)] * STEP_QUADS

@@ -28,9 +28,11 @@ if platform.machine().lower() in ("aarch64", "arm64"):
     CPU_FEATURES = ",".join(filter(None, [CPU_FEATURES, *_arm_features()]))
 TARGET = f"{CPU_NAME} {CPU_FEATURES}"
 FEATURES = {each[1:] for each in CPU_FEATURES.split(",") if each.startswith("+")}
+IS_ZEN = CPU_NAME.startswith("znver")
 
 _X86_UNIT = next((unit for unit in ("avx512f", "avx2", "avx") if unit in FEATURES), "sse")
 VECTOR_UNIT = _X86_UNIT.removesuffix("f") if IS_X86 else platform.machine()
+IS_AVX2 = VECTOR_UNIT == "avx2"
 
 # An x86 processor converts float16 with F16C, which is encoded as AVX is. Without it, LLVM would call a
 # library function for each number, which Numba does not provide.
@@ -38,17 +40,19 @@ CONVERTS_FLOAT16 = not IS_X86 or (VECTOR_UNIT != "sse" and "f16c" in FEATURES)
 
 # The panels of LANES columns in a tile, by its rows. Beside the operands, AVX-512 has registers for 16
 # vectors of sums. AVX2 and NEON have them for six.
-TILE_PANELS = (0, 2, 2, 2, 2, 2, 2, 2, 2) if VECTOR_UNIT == "avx512" else (0, 2, 2, 1, 1, 1, 1)
+TILE_PANELS = {"avx512": (0, 2, 2, 2, 2, 2, 2, 2, 2), "avx2": (0, 2, 2, 2, 1, 1, 1)}.get(
+    VECTOR_UNIT, (0, 2, 2, 1, 1, 1, 1)
+)
 TILE_ROWS = len(TILE_PANELS) - 1
 WIDEST_TILE = max(TILE_PANELS)
 
 # The places in memory that one panel's weights come from in turn. A Xeon's core needs several to reach its
 # bandwidth: a quarter more with eight at once than with two. Zen 5 reads two a third faster than eight.
-STREAMS = 4 if VECTOR_UNIT == "avx512" and not TARGET.startswith("znver") else 1
+STREAMS = 4 if VECTOR_UNIT == "avx512" and not IS_ZEN else 1
 
-# Zen 3 reads weights a tenth faster for a row or two, if they are fetched just in time and pass its outer
-# caches by.
-LATE_FETCH_ROWS = 2 if VECTOR_UNIT == "avx2" and TARGET.startswith("znver") else 0
+# For a few rows, Zen 3 reads weights a tenth faster and Zen 2 a third, if they are fetched just in time and
+# pass the outer caches by.
+LATE_FETCH_ROWS = 3 if IS_AVX2 and IS_ZEN else 0
 
 
 def round_up(size: int, multiple: int) -> int:

@@ -90,7 +90,7 @@ class EmbedIntegers(CpuOperation):
             run, output = divmod(_index(self.rows, self.key, row), RUN_OUTPUTS)
             if run != unpacked_run:  # Neighbouring positions share a run.
                 places = table.runs + run * table.run_bytes, unpacked
-                call_native(table.kernels.unpack, (*places, table.padded_inputs))
+                call_native(table.kernels.unpack, (*places, table.padded_inputs, table.stream_bytes))
                 unpacked_run = run
             _pick_out(table.kernels, unpacked, output, table.inputs, embedding)
             target = row_of(self.target, row)

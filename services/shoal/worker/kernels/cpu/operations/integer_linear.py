@@ -158,10 +158,12 @@ class ProjectIntegers(CpuOperation):
     @kernel
     def run(self, chunk: int, chunks: int, scratch: Pointer) -> None:
         every, matrix = self.rows, self.matrix
-        block, blocks, run = chunk // matrix.run_count, chunks // matrix.run_count, chunk % matrix.run_count
-        bands = -(-every.count // BAND_ROWS)  # Blocks are as even as can be, in whole bands.
-        first = bands * block // blocks * BAND_ROWS
-        end = min(bands * (block + 1) // blocks * BAND_ROWS, every.count)
+        block, run, first, end = 0, chunk, 0, every.count
+        if chunks > matrix.run_count:  # Divisions are slow enough to show in a small model's step.
+            (block, run), blocks = divmod(chunk, matrix.run_count), chunks // matrix.run_count
+            bands = -(-every.count // BAND_ROWS)  # Blocks are as even as can be, in whole bands.
+            first = bands * block // blocks * BAND_ROWS
+            end = min(bands * (block + 1) // blocks * BAND_ROWS, every.count)
         if self.by_expert:
             first, end, matrix = every.spans[block], every.spans[block + 1], matrix[every.chosen[block]]
             if not matrix.runs:  # This expert is not quantized.
@@ -181,33 +183,44 @@ def _block_rows(matrix: IntegerMatrix) -> int:
 
 @kernel
 def _multiply(op: ProjectIntegers, matrix: IntegerMatrix, run: int, first: int, rows: int, sums: int) -> None:
-    """Leaves [rows, RUN_OUTPUTS] at `sums`. The first tiles share out the prefetching of the next run."""
+    """Leaves [rows, RUN_OUTPUTS] at `sums`."""
     kernels, x, inputs = matrix.kernels, op.source, matrix.padded_inputs
     packed, unpacked = matrix.runs + run * matrix.run_bytes, sums + 4 * _MOST_BLOCK_ROWS * RUN_OUTPUTS
     weights, vector_tile = packed, kernels.tile
     if kernels.unpacked_tile and rows >= _TILES_TO_UNPACK * kernels.tile_rows:
-        call_native(kernels.unpack, (packed, unpacked, inputs))
+        call_native(kernels.unpack, (packed, unpacked, inputs, matrix.stream_bytes))
         weights, vector_tile = unpacked, kernels.unpacked_tile
     written = RUN_OUTPUTS // 2 if matrix.gated else RUN_OUTPUTS
-    records = inputs // kernels.record_inputs
-    stream_bytes = -(-matrix.run_bytes // kernels.prefetch_streams)
-    row, fetching_rows = 0, min(rows, 2 * BAND_ROWS)
+    row = 0
     while row < rows:
         band = row - row % BAND_ROWS
         band_rows = min(BAND_ROWS, rows - band)
+        function, count = vector_tile, band + band_rows - row
         if kernels.amx_tile and band_rows > kernels.tile_rows:
-            function, count = kernels.amx_tile, band_rows
-        else:  # Tiles are as even as can be, since a short one cannot keep the multipliers busy.
-            left = band + band_rows - row
-            function, count = vector_tile, -(-left // -(-left // kernels.tile_rows))
+            function = kernels.amx_tile
+        elif count > kernels.tile_rows:
+            # Tiles are as even as can be, since a short one cannot keep the multipliers busy.
+            count = -(-count // -(-count // kernels.tile_rows))
         for at in range(first + row, first + row + count):  # Otherwise each write of a result would wait.
             prefetch(row_of(op.target, at) + run * written, written)
         levels, words = _first_group(x, first + band, first + row, kernels.group_size)
-        ahead = packed + matrix.run_bytes + stream_bytes * row // fetching_rows
-        ahead_step = -(-stream_bytes * count // (fetching_rows * records)) if row < fetching_rows else 0
         places = sums + 4 * row * RUN_OUTPUTS, weights, levels, address_of(words), unpacked
-        call_native(function, (*places, ahead, stream_bytes, ahead_step, band_rows, inputs, count, row, rows))
+        ahead = _share_of_next_run(matrix, packed, row, count, rows)
+        call_native(function, (*places, *ahead, band_rows, inputs, matrix.stream_bytes, count, row, rows))
         row += count
+
+
+@kernel
+def _share_of_next_run(
+    matrix: IntegerMatrix, run: int, row: int, count: int, rows: int
+) -> tuple[int, int, int]:
+    """What a tile of `count` rows prefetches, as IntegerTile has it. The first two bands share the work."""
+    parts, fetching_rows = matrix.kernels.prefetch_parts, min(rows, 2 * BAND_ROWS)
+    if not parts or row >= fetching_rows:
+        return 0, 0, 0
+    part_bytes, records = -(-matrix.run_bytes // parts), matrix.padded_inputs // matrix.kernels.record_inputs
+    start = run + matrix.run_bytes + part_bytes * row // fetching_rows
+    return start, part_bytes, -(-part_bytes * count // (fetching_rows * records))
 
 
 @instruction(types.void, float_pointer, types.float32)

@@ -26,7 +26,7 @@ assert GROUP_COLUMNS == RUN_OUTPUTS == 2 * LANES, "finish_rows serves the intege
 _BLOCK_FLOATS = 64 << 10  # a block of x should stay in the second-level cache while the weights stream by
 _FEWEST_BLOCK_ROWS = 48  # fewer would wait for the weights
 _MOST_BLOCK_ROWS = 192
-_PREFETCH_BYTES, _LATE_PREFETCH_BYTES = 2048, 512
+_PREFETCH_BYTES, _LATE_PREFETCH_BYTES = 2048, 576
 SUMS_FLOATS = _MOST_BLOCK_ROWS * GROUP_COLUMNS
 
 _Rows = tuple[Pointer, int, int]  # the first, the stride, and how many
