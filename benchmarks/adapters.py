@@ -17,12 +17,13 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.local_cluster import started
+from benchmarks.clusters import running_cluster, worker_settings
 from benchmarks.machine import describe_machine
 from shoal.checkpoint import hub
 from shoal.cli.commands.bench.workloads import WORKLOADS, ordinary_ids
 from shoal.client import AsyncClient
 from tests.adapters import make_adapter
+from tests.real_model import REAL_MODEL
 
 RANK, BATCH = 16, WORKLOADS["batch"]
 # For each kind of adapter, the layers that it changes (None for all linear ones), and its float type.
@@ -35,10 +36,8 @@ MANY_ADAPTERS, FEW_SLOTS = 200, 8
 
 
 def load_adapters(cluster, base: Path, kind: str, count: int) -> list[str]:
-    (targets, dtype), names = (
-        KINDS[kind],
-        [f"kind{list(KINDS).index(kind)}-{number}" for number in range(count)],
-    )
+    targets, dtype = KINDS[kind]
+    names = [f"kind{list(KINDS).index(kind)}-{number}" for number in range(count)]
     with tempfile.TemporaryDirectory() as folder:  # Workers keep copies, so one folder serves for all.
         for seed, name in enumerate(names):
             make_adapter(Path(folder), base, seed, RANK, targets, strength=0.1, dtype=dtype)
@@ -69,7 +68,7 @@ async def rate(address: str, models: Sequence[str | None], output_tokens: int) -
 
 def against_base(base: Path, rounds: int, output_tokens: int, worker: dict[str, str]) -> None:
     count = BATCH.concurrency
-    with started(str(base), adapter_slots=count * len(KINDS), **worker) as (cluster, _):
+    with running_cluster(base, worker=worker_settings(adapter_slots=count * len(KINDS), **worker)) as cluster:
         models = {"none": [None] * count} | {
             kind: load_adapters(cluster, base, kind, count) for kind in KINDS
         }
@@ -90,7 +89,7 @@ def against_base(base: Path, rounds: int, output_tokens: int, worker: dict[str, 
 
 def through_few_slots(base: Path, output_tokens: int, worker: dict[str, str]) -> None:
     kind = next(iter(KINDS))
-    with started(str(base), adapter_slots=FEW_SLOTS, **worker) as (cluster, _):
+    with running_cluster(base, worker=worker_settings(adapter_slots=FEW_SLOTS, **worker)) as cluster:
         names = load_adapters(cluster, base, kind, MANY_ADAPTERS)
         swapped = asyncio.run(rate(cluster.address, names, output_tokens))
         # One request for each slot at a time, so that these steps have as many rows as those above.
@@ -102,9 +101,9 @@ def through_few_slots(base: Path, output_tokens: int, worker: dict[str, str]) ->
     )
 
 
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=REAL_MODEL)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--output-tokens", type=int, default=BATCH.output_tokens)
     parser.add_argument("--quantize")
@@ -114,3 +113,7 @@ if __name__ == "__main__":
     settings = {"quantize": arguments.quantize} if arguments.quantize else {}
     against_base(folder, arguments.rounds, arguments.output_tokens, settings)
     through_few_slots(folder, arguments.output_tokens, settings)
+
+
+if __name__ == "__main__":
+    main()

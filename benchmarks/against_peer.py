@@ -1,6 +1,6 @@
 """Compares a running Shoal with running OpenAI-style peers that serve the same model.
 
-    python benchmarks/against_peer.py http://127.0.0.1:8000 http://127.0.0.1:8080 --rounds 5
+    python -m benchmarks.against_peer http://127.0.0.1:8000 http://127.0.0.1:8080 --rounds 5
 
 All get the same new prompts in each round, and take turns at going first, so that a machine whose
 speed drifts favours none. The ratio is to the fastest peer. A workload with one token of output

@@ -7,6 +7,7 @@ Half are hard: at threshold 1, each pass fills one position. The worker has one 
 The table gives the median latency of each half, the p95 of all, and the worker's steps and CPU time.
 """
 
+import argparse
 import json
 import random
 import re
@@ -15,16 +16,15 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, redirect_stderr
-from io import StringIO
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 from urllib.request import ProxyHandler, build_opener
 
 import psutil
 
+from benchmarks.clusters import cpu_seconds, running_cluster
 from scripts.train_tiny_diffusion import BLOCK, FOLDER, draw_case
 from shoal.client import Generation
 from tests.harness import Cluster, free_address
@@ -44,12 +44,8 @@ RANDOM_MODELS = {
 }
 
 
-@contextmanager
-def serving(folder: Path, model: Path, **worker: Any) -> Iterator[Cluster]:
-    worker["metrics_listen"] = free_address()
-    cluster = Cluster(Path(tempfile.mkdtemp(dir=folder)), model, worker=worker)
-    with redirect_stderr(StringIO()), closing(cluster):
-        yield cluster.wait_ready()
+def serving(model: Path, **worker: Any) -> AbstractContextManager[Cluster]:
+    return running_cluster(model, worker={"metrics_listen": free_address(), **worker})
 
 
 def swap_worker(cluster: Cluster, **settings: Any) -> None:
@@ -72,12 +68,12 @@ def run(cluster: Cluster, requests: list[dict[str, Any]]) -> tuple[list[Generati
         return list(answers), list(seconds), time.perf_counter() - began
 
 
-def spent(cluster: Cluster) -> tuple[float, float]:
-    """The steps and the CPU seconds of its worker so far."""
+def steps_and_cpu_seconds(cluster: Cluster) -> tuple[float, float]:
+    """Of its latest worker, so far."""
     *_, worker = cluster.workers.values()
     with build_opener(ProxyHandler({})).open(f"http://{worker.settings['metrics_listen']}/metrics") as page:
         [steps] = re.findall(r"^shoal_steps_total\S* (\S+)", page.read().decode(), re.MULTILINE)
-    return float(steps), sum(psutil.Process(worker.process.pid).cpu_times()[:2])
+    return float(steps), cpu_seconds(psutil.Process(worker.process.pid))
 
 
 def compare_commits(cluster: Cluster, cases: list[tuple[str, str]]) -> None:
@@ -100,8 +96,8 @@ def compare_commits(cluster: Cluster, cases: list[tuple[str, str]]) -> None:
 
 
 def compare_schedules(name: str, cluster: Cluster, requests: list[dict[str, Any]]) -> None:
-    chance = random.Random(2)
-    hard = chance.sample([False, True], counts=[len(requests) // 2] * 2, k=len(requests))
+    rng = random.Random(2)
+    hard = rng.sample([False, True], counts=[len(requests) // 2] * 2, k=len(requests))
     requests = [
         each | ({"diffusion_threshold": 1} if slow else {}) for each, slow in zip(requests, hard, strict=True)
     ]
@@ -109,9 +105,9 @@ def compare_schedules(name: str, cluster: Cluster, requests: list[dict[str, Any]
     for mode in ("first done", "synchronous"):
         if texts:
             swap_worker(cluster, diffusion_synchronous=True)
-        steps_before, cpu_before = spent(cluster)
+        steps_before, cpu_before = steps_and_cpu_seconds(cluster)
         answers, seconds, total = run(cluster, requests)
-        steps, cpu = spent(cluster)
+        steps, cpu = steps_and_cpu_seconds(cluster)
         texts.append([each.token_ids for each in answers])
         by_kind = [
             [each for each, slow in zip(seconds, hard, strict=True) if slow == kind] for kind in (0, 1)
@@ -124,11 +120,12 @@ def compare_schedules(name: str, cluster: Cluster, requests: list[dict[str, Any]
 
 
 def main() -> None:
-    chance = random.Random(1)
-    cases = [draw_case(chance, unseen=True) for _ in range(1000)]
+    argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter).parse_args()
+    rng = random.Random(1)
+    cases = [draw_case(rng, unseen=True) for _ in range(1000)]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        with serving(folder, FOLDER) as cluster:
+        with serving(FOLDER) as cluster:
             compare_commits(cluster, cases)
             swap_worker(cluster)
             print(f"{'model':18}{'schedule':13} tokens/s  easy ms  hard ms   p95 ms    steps    CPU s")
@@ -138,8 +135,8 @@ def main() -> None:
             config = json.loads((model / "config.json").read_text())
             (model / "config.json").write_text(json.dumps(config | changes))
             options = {"max_tokens": 4 * BLOCK, "ignore_eos": True, "diffusion_threshold": 0}
-            requests = [{"prompt": chance.choices(range(256), k=BLOCK), **options} for _ in range(128)]
-            with serving(folder, model, random_weights=True) as cluster:
+            requests = [{"prompt": rng.choices(range(256), k=BLOCK), **options} for _ in range(128)]
+            with serving(model, random_weights=True) as cluster:
                 compare_schedules(label, cluster, requests)
 
 
@@ -161,4 +158,7 @@ def serve_with_commits_apart() -> None:
 
 
 if __name__ == "__main__":
-    serve_with_commits_apart() if sys.argv[1:] == ["worker"] else main()
+    if sys.argv[1:] == ["worker"]:  # as `compare_commits` has the cluster run this module
+        serve_with_commits_apart()
+    else:
+        main()

@@ -22,7 +22,7 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
-from benchmarks.local_cluster import started
+from benchmarks.clusters import running_cluster, worker_settings
 from benchmarks.machine import describe_machine
 from shoal.process.cores import usable_cores
 from tests.embedders import MINILM, fetch_embedder
@@ -128,8 +128,12 @@ def compare(contenders: dict[str, Embed], texts: list[str], tokens: int, rounds:
         )
 
 
-def main(path: Path, rounds: int) -> None:
-    texts, folder = read_paragraphs(path), fetch_embedder(MINILM)
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("text", type=Path)
+    parser.add_argument("--rounds", type=int, default=7)
+    arguments = parser.parse_args()
+    texts, folder = read_paragraphs(arguments.text), fetch_embedder(MINILM)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.no_padding()
     tokenizer.enable_truncation(LONGEST_INPUT)
@@ -141,14 +145,10 @@ def main(path: Path, rounds: int) -> None:
     contenders = {name: fastest(name, settings, texts) for name, settings in peers.items()}
     with ExitStack() as clusters:
         for form, worker in (("float32", {}), ("int8", {"quantize": "int8"})):
-            cluster, _ = clusters.enter_context(started(str(folder), **worker))
+            cluster = clusters.enter_context(running_cluster(folder, worker=worker_settings(**worker)))
             contenders[f"Shoal, {form}"] = partial(through_cluster, cluster)
-        compare(contenders, texts, tokens, rounds)
+        compare(contenders, texts, tokens, arguments.rounds)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("text", type=Path)
-    parser.add_argument("--rounds", type=int, default=7)
-    arguments = parser.parse_args()
-    main(arguments.text, arguments.rounds)
+    main()

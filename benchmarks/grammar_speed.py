@@ -1,6 +1,6 @@
 """Measures what grammars cost a running Shoal.
 
-    python benchmarks/grammar_speed.py [--address 127.0.0.1:50051] [--rounds 5]
+    python -m benchmarks.grammar_speed [--address 127.0.0.1:50051] [--rounds 5]
 
 First, streams under a JSON schema against as many free ones. Then one free stream alone, against
 the same while new slow grammars compile all the time. The two sides take turns at going first.
@@ -34,12 +34,12 @@ PEOPLE = {"type": "array", "items": PERSON, "minItems": 1000}
 CHAT = [{"role": "user", "content": "List some people, with name, age and city, as JSON."}]
 
 
-class StepPacer(NamedTuple):
+class Pace(NamedTuple):
     tokens_per_second: float
     longest_gap: float
 
 
-async def run_streams(client: AsyncClient, streams: int, tokens: int, **options: Any) -> StepPacer:
+async def run_streams(client: AsyncClient, streams: int, tokens: int, **options: Any) -> Pace:
     async def longest_gap(seed: int) -> float:
         stream = client.stream(CHAT, max_tokens=tokens, temperature=0.7, seed=seed, **options)
         times = [time.perf_counter() async for _ in stream]
@@ -49,7 +49,7 @@ async def run_streams(client: AsyncClient, streams: int, tokens: int, **options:
 
     began = time.perf_counter()
     gaps = await asyncio.gather(*map(longest_gap, range(streams)))
-    return StepPacer(streams * tokens / (time.perf_counter() - began), max(gaps))
+    return Pace(streams * tokens / (time.perf_counter() - began), max(gaps))
 
 
 def slow_schema() -> dict[str, Any]:
@@ -58,7 +58,7 @@ def slow_schema() -> dict[str, Any]:
     return {"oneOf": [{"const": f"{salt}{number}"} for number in range(12_000)]}
 
 
-async def beside_compiles(client: AsyncClient, tokens: int) -> StepPacer:
+async def beside_compiles(client: AsyncClient, tokens: int) -> Pace:
     async def compile_for_ever() -> None:
         while True:
             await client.generate(CHAT, json_schema=slow_schema(), max_tokens=1)
@@ -73,8 +73,8 @@ async def beside_compiles(client: AsyncClient, tokens: int) -> StepPacer:
         await asyncio.wait(compiles)
 
 
-async def compare(sides: dict[str, Callable[[], Awaitable[StepPacer]]], rounds: int) -> None:
-    paces: dict[str, list[StepPacer]] = {name: [] for name in sides}
+async def compare(sides: dict[str, Callable[[], Awaitable[Pace]]], rounds: int) -> None:
+    paces: dict[str, list[Pace]] = {name: [] for name in sides}
     for number in range(rounds):
         for name in sorted(sides, reverse=number % 2 == 1):
             paces[name].append(await sides[name]())

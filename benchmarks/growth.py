@@ -9,12 +9,10 @@ import itertools
 import random
 import time
 
-import psutil
-
-from benchmarks.local_cluster import started
-from shoal.cli.commands.bench import load
+from benchmarks.clusters import resident_megabytes, running_cluster, send_workload, worker_settings
 from shoal.cli.commands.bench.workloads import Workload
 from shoal.client import AsyncClient
+from tests.real_model import REAL_MODEL
 
 # Streams at once, and tokens in and out.
 SHAPES = [(1, 700, 64), (1, 7000, 64), (32, 32, 32), (320, 32, 32)]
@@ -44,40 +42,33 @@ async def gaps_during_prefill(address: str) -> None:
         print(f"4,000 tokens prefill in {seconds:.1f} s; 4 streams' longest gap is {gap:.2f} s")
 
 
-async def run(address: str, streams: int, tokens_in: int, out: int) -> dict:
+def time_and_memory(model: str, streams: int, tokens_in: int, out: int) -> None:
     workload = Workload(
         name="", requests=streams, concurrency=None, input_tokens=tokens_in, output_tokens=out
     )
-    async with load.connect(address, key=None, model=None, timeout=600) as target:
-        report = await load.measure(target, workload, random.getrandbits(64))
-    assert not report["failed"], report["errors"]
-    return report
-
-
-def resident(cluster) -> dict[str, float]:
-    return {each.kind: psutil.Process(each.process.pid).memory_info().rss / 1e6 for each in cluster.services}
+    worker = worker_settings(max_running=320, max_step_tokens=max(256, streams))
+    with running_cluster(model, worker=worker) as cluster:
+        before = resident_megabytes(cluster)
+        report = asyncio.run(send_workload(cluster, workload))
+        sizes = zip(cluster.services, before, resident_megabytes(cluster), strict=True)
+    grown = ", ".join(f"{service.kind} {after - at_first:+.0f}" for service, at_first, after in sizes)
+    first, later = (report[f"{each}_token_seconds"]["p50"] for each in ("first", "per"))
+    print(
+        f"{streams} at once, {tokens_in} in, {out} out: {report['seconds']:.1f} s;"
+        f" first token {first:.2f} s, later ones {later * 1e3:.1f} ms; MB: {grown}",
+        flush=True,
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=REAL_MODEL)
     model = parser.parse_args().model
-    with started(model, speculative_tokens=7) as (cluster, _):
+    with running_cluster(model, worker=worker_settings(speculative_tokens=7)) as cluster:
         for _ in range(3):
             asyncio.run(gaps_during_prefill(cluster.address))
-    for streams, tokens_in, out in SHAPES:
-        with started(model, max_running=320, max_step_tokens=max(256, streams)) as (cluster, _):
-            before = resident(cluster)
-            report = asyncio.run(run(cluster.address, streams, tokens_in, out))
-            first, later = (report[f"{each}_token_seconds"]["p50"] for each in ("first", "per"))
-            grown = ", ".join(
-                f"{kind} {size - before[kind]:+.0f}" for kind, size in resident(cluster).items()
-            )
-            print(
-                f"{streams} at once, {tokens_in} in, {out} out: {report['seconds']:.1f} s;"
-                f" first token {first:.2f} s, later ones {later * 1e3:.1f} ms; MB: {grown}",
-                flush=True,
-            )
+    for shape in SHAPES:
+        time_and_memory(model, *shape)
 
 
 if __name__ == "__main__":

@@ -46,7 +46,7 @@ def use_idle_device(sent: list[int]) -> None:
     from shoal.worker.kernels.triton.backend import TritonBackend
     from shoal.worker.kernels.triton.devices import Interpreter
 
-    upload, start, chance = Interpreter.upload, TritonBackend.__init__, np.random.default_rng(0)
+    upload, start, rng = Interpreter.upload, TritonBackend.__init__, np.random.default_rng(0)
 
     def counted_upload(device, words, target):
         sent.append(words.nbytes)
@@ -54,7 +54,7 @@ def use_idle_device(sent: list[int]) -> None:
 
     def random_draws(_, results):
         words = results.numpy().copy()
-        words[:, 0] = chance.integers(VOCABULARY, size=len(words))
+        words[:, 0] = rng.integers(VOCABULARY, size=len(words))
         return lambda: words
 
     def start_as_on_a_gpu(backend, *arguments, **keywords):
@@ -91,9 +91,9 @@ def serve_rounds(sequences: int, context: int, temperature: float, rounds: int) 
         engine.runner.step_times = type(engine.runner.step_times).linear(CHEAP_ROWS)
     gc.freeze()  # as a worker does
     sequence.Request = partial(sequence.Request, sampling=step.Sampling(temperature=temperature))
-    chance = np.random.default_rng(0)
-    lengths = chance.integers(context // 2, context * 3 // 2, size=sequences)
-    steps = engine.serve([chance.integers(VOCABULARY, size=n).tolist() for n in lengths], output_tokens, None)
+    rng = np.random.default_rng(0)
+    lengths = rng.integers(context // 2, context * 3 // 2, size=sequences)
+    steps = engine.serve([rng.integers(VOCABULARY, size=n).tolist() for n in lengths], output_tokens, None)
     while sum(each.made > 1 for each in engine.planner.running) < sequences:
         next(steps)
     print("ready", flush=True)

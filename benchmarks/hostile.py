@@ -11,8 +11,9 @@ import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
-from benchmarks.local_cluster import resident, started
+from benchmarks.clusters import resident_megabytes, running_cluster, worker_settings
 from tests.hostile.sending import NAMES, send_hostile
+from tests.real_model import REAL_MODEL
 
 AT_ONCE = 4
 CACHE_TOKENS = 8_192
@@ -27,7 +28,7 @@ def send_several(name: str, grpc_address: str, http_address: str) -> Counter[str
 
 
 def warm_up(cluster) -> None:
-    """Fills the KV caches, whose size is a setting and no growth, and has each worker compile a grammar."""
+    """Fills the KV caches, so that they do not count as growth, and has each worker compile a grammar."""
     while any(each.kv_cached_tokens < 0.95 * CACHE_TOKENS for each in cluster.status().workers):
         prompts = [random.choices(range(2_000, 20_000), k=256) for _ in range(8)]
         for call in [cluster.client.submit(each, max_tokens=1) for each in prompts]:
@@ -47,7 +48,7 @@ def longest_gap(stream, done: threading.Event) -> float:
 def measure(cluster, name: str) -> tuple[Counter[str], float, float, list[float]]:
     """Returns the outcomes, their time, the plain streams' longest gap, and each service's peak size."""
     addresses = cluster.address, cluster.tokenizer.settings["http_listen"]
-    done, peaks = threading.Event(), resident(cluster)
+    done, peaks = threading.Event(), resident_megabytes(cluster)
     # The senders get a process of their own, where they cannot hold the GIL of the streams' readers.
     with (
         ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as sender,
@@ -60,7 +61,7 @@ def measure(cluster, name: str) -> tuple[Counter[str], float, float, list[float]
         ended = None
         while ended is None or time.perf_counter() < ended + AFTERMATH_SECONDS:
             time.sleep(0.1)
-            peaks = list(map(max, peaks, resident(cluster)))
+            peaks = list(map(max, peaks, resident_megabytes(cluster)))
             ended = ended or (time.perf_counter() if sending.done() else None)
         done.set()
         return sending.result(), ended - began, max(each.result() for each in gaps), peaks
@@ -68,15 +69,13 @@ def measure(cluster, name: str) -> tuple[Counter[str], float, float, list[float]
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=REAL_MODEL)
     parser.add_argument("names", nargs="*", default=NAMES)
     arguments = parser.parse_args()
-    with started(arguments.model, 2, threads=1, kv_cache_tokens=CACHE_TOKENS, speculative_tokens=7) as (
-        cluster,
-        _,
-    ):
+    worker = worker_settings(threads=1, kv_cache_tokens=CACHE_TOKENS, speculative_tokens=7)
+    with running_cluster(arguments.model, 2, worker=worker) as cluster:
         warm_up(cluster)
-        at_first, worst_gap, worst_growth = resident(cluster), 0.0, Counter()
+        at_first, worst_gap, worst_growth = resident_megabytes(cluster), 0.0, Counter()
         for name in arguments.names:
             outcomes, seconds, gap, peaks = measure(cluster, name)
             cluster.wait_idle()

@@ -1,6 +1,6 @@
 """Asks a running Shoal for one document of each schema in a file, and validates what comes back.
 
-    python benchmarks/json_schemas.py schemas.jsonl [--address 127.0.0.1:50051]
+    python -m benchmarks.json_schemas schemas.jsonl [--address 127.0.0.1:50051]
 
 Each line is {"name": ..., "schema": ...}. The exit status is 1 if a document that ended with STOP is
 invalid, or a request failed other than by being refused or by a reported mismatch with its schema.

@@ -1,6 +1,6 @@
 """Times single steps of a model, without the engine or any service.
 
-    python benchmarks/model_steps.py [--model NAME_FOLDER_OR_FILE] [--backend cpu] [--threads N]
+    python -m benchmarks.model_steps [--model NAME_FOLDER_OR_FILE] [--backend cpu] [--threads N]
         [--quantize int8] [--kv-cache-dtype float16] [CASE ...]
 
 A case is SEQUENCESxROWS@CONTEXT: that many sequences each feed that many rows after that many cached tokens.

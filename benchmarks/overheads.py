@@ -18,7 +18,7 @@ import grpc
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 
 from benchmarks.bare_engine import BareEngine
-from benchmarks.local_cluster import started
+from benchmarks.clusters import running_cluster, worker_settings
 from shoal.checkpoint import hub
 from shoal.cli.commands.bench import load
 from shoal.cli.commands.bench.workloads import WORKLOADS, Workload
@@ -89,7 +89,10 @@ def main() -> None:
     exporting = {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"}
     server.start()
     with ExitStack() as stack:
-        clusters = [stack.enter_context(started(arguments.model, env=env))[0] for env in ({}, exporting)]
+        clusters = [
+            stack.enter_context(running_cluster(arguments.model, worker=worker_settings(), env=env))
+            for env in ({}, exporting)
+        ]
         bare = BareEngine(hub.fetch(arguments.model, weights=True), WorkerSettings(speculative_tokens=0))
         asyncio.run(compare(bare, [each.address for each in clusters], arguments.rounds))
     print(f"{collector.spans:,} spans were exported")

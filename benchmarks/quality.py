@@ -1,7 +1,7 @@
 """Measures what quantizing costs: each candidate's perplexity, and how far it predicts from a baseline.
 
-    python benchmarks/quality.py TEXT_FILE BASELINE CANDIDATE ... [--tokens N]
-    python benchmarks/quality.py wiki.txt NAME "NAME --quantize int4" model.gguf \\
+    python -m benchmarks.quality TEXT_FILE BASELINE CANDIDATE ... [--tokens N]
+    python -m benchmarks.quality wiki.txt NAME "NAME --quantize int4" model.gguf \\
         "model.gguf --backend reference --kv-cache-dtype float32"
 
 The baseline and each candidate are one argument: a folder, a hub name or a .gguf file, and any of --quantize,

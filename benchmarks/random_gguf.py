@@ -1,6 +1,6 @@
 """Writes a GGUF file of random weights at the shape of Qwen3.5-0.8B, which Shoal and llama.cpp both run.
 
-    python benchmarks/random_gguf.py qwen35-0.8b.f16.gguf
+    python -m benchmarks.random_gguf qwen35-0.8b.f16.gguf
     llama-quantize qwen35-0.8b.f16.gguf qwen35-0.8b.q4_0.gguf Q4_0
 
 Speed depends on the shapes and types of the weights, and not on their values. The tokenizer and the chat

@@ -7,36 +7,25 @@ import argparse
 import asyncio
 import random
 import statistics
-import tempfile
 import time
-from contextlib import closing, contextmanager, redirect_stderr
-from io import StringIO
-from pathlib import Path
 from typing import NamedTuple
 
+from benchmarks.clusters import running_cluster
 from shoal.client import AsyncClient, Generation
 from tests.harness import Cluster
+from tests.real_model import REAL_MODEL
 
 STREAMS = 48
+WORKER = {"kv_cache_tokens": 65_536}
 WATCHED_SECONDS = 10  # after the second worker is ready
 
 
 class Run(NamedTuple):
     seconds: float
-    running_at_second: int  # the most within WATCHED_SECONDS
+    most_on_second_worker: int  # running streams, within WATCHED_SECONDS
     third_after: float | None  # seconds until it ran a third of the streams
     longest_pause: float  # of a stream, after that worker was ready
     answers: list[Generation]
-
-
-@contextmanager
-def started(model: str, workers: int, **scheduler: object):
-    with tempfile.TemporaryDirectory() as folder, redirect_stderr(StringIO()):
-        cluster = Cluster(
-            Path(folder), model, workers, worker={"kv_cache_tokens": 65_536}, scheduler=scheduler
-        )
-        with closing(cluster):
-            yield cluster.wait_ready()
 
 
 async def scale_up(cluster: Cluster, tokens: int) -> Run:
@@ -79,14 +68,14 @@ def compare(model: str, tokens: int, rounds: int) -> None:
     for _ in range(rounds):
         runs = {}
         for rebalance in seconds:
-            with started(model, 1, rebalance=rebalance) as cluster:
+            with running_cluster(model, worker=WORKER, scheduler={"rebalance": rebalance}) as cluster:
                 runs[rebalance] = run = asyncio.run(scale_up(cluster, tokens))
             seconds[rebalance].append(run.seconds)
             moves = [each.diagnostics.moves for each in run.answers]
             third = "never a third" if run.third_after is None else f"a third after {run.third_after:.1f} s"
             print(
                 f"{'--rebalance' if rebalance else '--no-rebalance':14} {run.seconds:5.0f} s; the second"
-                f" worker ran {run.running_at_second} within {WATCHED_SECONDS} s ({third}); {sum(moves)}"
+                f" worker ran {run.most_on_second_worker} within {WATCHED_SECONDS} s ({third}); {sum(moves)}"
                 f" moves, at most {max(moves)} for a stream; longest pause {run.longest_pause:.1f} s",
                 flush=True,
             )
@@ -99,13 +88,13 @@ def compare(model: str, tokens: int, rounds: int) -> None:
 
 async def steady(cluster: Cluster, users: int, seconds: float) -> list[Generation]:
     """Each user shares a system prompt with the others, and asks again after a pause of about a second."""
-    chance, answers, end = random.Random(users), [], time.monotonic() + seconds
-    system = chance.choices(range(3, 40_000), k=64)
+    rng, answers, end = random.Random(users), [], time.monotonic() + seconds
+    system = rng.choices(range(3, 40_000), k=64)
 
     async def ask(client: AsyncClient) -> None:
-        while await asyncio.sleep(chance.expovariate(1), True) and time.monotonic() < end:
-            prompt = system + chance.choices(range(3, 40_000), k=chance.randint(8, 64))
-            answers.append(await client.generate(prompt, max_tokens=chance.randint(16, 128), ignore_eos=True))
+        while await asyncio.sleep(rng.expovariate(1), True) and time.monotonic() < end:
+            prompt = system + rng.choices(range(3, 40_000), k=rng.randint(8, 64))
+            answers.append(await client.generate(prompt, max_tokens=rng.randint(16, 128), ignore_eos=True))
 
     async with AsyncClient(cluster.address) as client:
         await asyncio.gather(*(ask(client) for _ in range(users)))
@@ -113,7 +102,7 @@ async def steady(cluster: Cluster, users: int, seconds: float) -> list[Generatio
 
 
 def count_steady_moves(model: str, seconds: float) -> None:
-    with started(model, 2) as cluster:
+    with running_cluster(model, 2, worker=WORKER) as cluster:
         for users in (8, 48):
             answers = asyncio.run(steady(cluster, users, seconds))
             moved = sum(each.diagnostics.moves > 0 for each in answers)
@@ -122,9 +111,9 @@ def count_steady_moves(model: str, seconds: float) -> None:
             )
 
 
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=REAL_MODEL)
     parser.add_argument("--tokens", type=int, default=1_000)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steady-seconds", type=float, default=120)
@@ -133,3 +122,7 @@ if __name__ == "__main__":
         compare(arguments.model, arguments.tokens, arguments.rounds)
     if arguments.steady_seconds:
         count_steady_moves(arguments.model, arguments.steady_seconds)
+
+
+if __name__ == "__main__":
+    main()

@@ -12,14 +12,14 @@ import random
 import shutil
 import tempfile
 import time
-from contextlib import closing, redirect_stderr
-from io import StringIO
 from pathlib import Path
 
+from benchmarks.clusters import running_cluster
 from shoal.checkpoint import hub
 from shoal.common.page_hashes import PAGE_SIZE
 from tests.checkpoints import make_checkpoint
 from tests.harness import Cluster
+from tests.real_model import REAL_MODEL
 
 BLOCKS_PER_WORKER = 4_000
 
@@ -50,7 +50,7 @@ def main() -> None:
     parser.add_argument("--speed", type=float, default=20)
     arguments = parser.parse_args()
     trace = [json.loads(line) for line in arguments.trace.read_text("utf-8-sig").splitlines() if line.strip()]
-    source, best = hub.fetch("HuggingFaceTB/SmolLM2-135M-Instruct", weights=False), None
+    source, best = hub.fetch(REAL_MODEL, weights=False), None
     print("cluster                      cached blocks  share  busiest: requests  computed tokens  moves")
     with tempfile.TemporaryDirectory() as name:
         heads = {
@@ -68,15 +68,8 @@ def main() -> None:
             ("4 workers, least loaded", 4, "load"),
         ]:
             worker = {"kv_cache_tokens": 4 * BLOCKS_PER_WORKER * PAGE_SIZE // workers}
-            cluster = Cluster(
-                Path(tempfile.mkdtemp(dir=name)),
-                model,
-                workers,
-                worker=worker,
-                scheduler={"routing": routing},
-            )
-            with redirect_stderr(StringIO()), closing(cluster):
-                hits, requests, tokens, moves = replay(cluster.wait_ready(), trace, arguments.speed)
+            with running_cluster(model, workers, worker=worker, scheduler={"routing": routing}) as cluster:
+                hits, requests, tokens, moves = replay(cluster, trace, arguments.speed)
             best = best or hits
             skews = f"{requests:17.2f}x {tokens:15.2f}x"
             print(f"{label:28} {hits:13,} {hits / best:6.1%} {skews} {moves:6}", flush=True)

@@ -3,6 +3,7 @@
 python -m benchmarks.scheduler_load
 """
 
+import argparse
 import asyncio
 import statistics
 import sys
@@ -14,7 +15,8 @@ from pathlib import Path
 import psutil
 import uvloop
 
-from benchmarks.stand_ins import Tokenizer, Worker
+from benchmarks.clusters import cpu_seconds
+from benchmarks.stand_ins import StandInTokenizer, StandInWorker
 from shoal.client import AsyncAdmin
 from tests.harness import Service, free_address, is_serving, wait_until
 
@@ -30,8 +32,8 @@ async def scheduler_with(workers: int):
         try:
             wait_until(lambda: is_serving(outer))
             async with asyncio.TaskGroup() as group, AsyncAdmin(outer) as admin:
-                tokenizer = Tokenizer(OUTPUT_TOKENS)
-                parts = [tokenizer, *(Worker(f"w{n}", SLOTS, STEP_SECONDS) for n in range(workers))]
+                tokenizer = StandInTokenizer(OUTPUT_TOKENS)
+                parts = [tokenizer, *(StandInWorker(f"w{n}", SLOTS, STEP_SECONDS) for n in range(workers))]
                 tasks = [group.create_task(each.serve(inner)) for each in parts]
                 while sum(each.state == "ready" for each in (await admin.get_cluster()).workers) < workers:
                     await asyncio.sleep(0.1)
@@ -57,14 +59,8 @@ async def control_calls() -> None:
 async def listing() -> None:
     """One worker's streams get a frame in every step, so a longer gap is a pause."""
     async with scheduler_with(1) as (service, _, tokenizer):
-        command = [
-            "-m",
-            "shoal.cli",
-            "admin",
-            "list-requests",
-            "--admin-address",
-            service.settings["admin_listen"],
-        ]
+        address = service.settings["admin_listen"]
+        command = ["-m", "shoal.cli", "admin", "list-requests", "--admin-address", address]
         for requests in (10_000, 50_000):
             for part in range(requests // 10, requests, 1_000):
                 tokenizer.keep_open(part)
@@ -103,7 +99,7 @@ async def throughput() -> None:
                 def reading():
                     return (
                         time.perf_counter(),
-                        sum(process.cpu_times()[:2]),
+                        cpu_seconds(process),
                         tokenizer.tokens,
                         tokenizer.finished,
                     )
@@ -121,6 +117,7 @@ async def throughput() -> None:
 
 
 async def main() -> None:
+    argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter).parse_args()
     await control_calls()
     await listing()
     await throughput()

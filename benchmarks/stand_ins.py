@@ -21,7 +21,7 @@ CACHE_PAGES = 8_192
 PROMPT_TOKENS = 512
 
 
-class Worker(cluster_pb2_grpc.WorkerServiceServicer):
+class StandInWorker(cluster_pb2_grpc.WorkerServiceServicer):
     """Makes one token for each sequence in each step, and reports pages as a prefix cache would."""
 
     def __init__(self, name: str, slots: int, step_seconds: float) -> None:
@@ -96,7 +96,7 @@ class Worker(cluster_pb2_grpc.WorkerServiceServicer):
         return pb.Census(jobs=jobs, rates=rates)
 
 
-class Tokenizer:
+class StandInTokenizer:
     """Keeps `wanted` requests open, each with a shared start and a rest of its own."""
 
     def __init__(self, output_tokens: int) -> None:

@@ -10,19 +10,18 @@ import argparse
 import shutil
 import tempfile
 import time
-from contextlib import closing, redirect_stderr
-from io import StringIO
 from pathlib import Path
 
 import psutil
 import torch
 
+from benchmarks.clusters import cpu_seconds, running_cluster
 from shoal.checkpoint import hub
 from tests.checkpoints import make_checkpoint
 from tests.cli.processes import gone
 from tests.harness import Cluster, wait_until
+from tests.real_model import REAL_MODEL
 
-REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTIONS = [
     "What is the capital of France?",
     "Write a haiku about fish.",
@@ -51,9 +50,9 @@ def weight_megabytes(cluster: Cluster, ranks: list[psutil.Process]) -> list[int]
 
 
 def idle_share(ranks: list[psutil.Process], seconds: float) -> float:
-    before = [sum(each.cpu_times()[:2]) for each in ranks]
+    before = [cpu_seconds(each) for each in ranks]
     time.sleep(seconds)
-    return max(sum(each.cpu_times()[:2]) - was for was, each in zip(before, ranks, strict=True)) / seconds
+    return max(cpu_seconds(each) - was for was, each in zip(before, ranks, strict=True)) / seconds
 
 
 def measure(cluster: Cluster, count: int, options: argparse.Namespace) -> list[tuple[int, ...]]:
@@ -83,10 +82,10 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=32, help="in each answer")
     parser.add_argument("--idle", type=float, default=5, help="seconds")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as name, redirect_stderr(StringIO()):
+    with tempfile.TemporaryDirectory() as name:
         model = random_checkpoint(Path(name, "model")) if options.random else options.model
         first = None
-        with closing(Cluster(Path(name), model, workers=0)) as cluster:
+        with running_cluster(model, workers=0) as cluster:
             for count in options.ranks:
                 answers = measure(cluster, count, options)
                 if first:

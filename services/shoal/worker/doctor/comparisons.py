@@ -14,7 +14,7 @@ from shoal.worker.doctor.plain_model import plain_logits
 from shoal.worker.doctor.tolerances import tolerance, worst_error
 from shoal.worker.doctor.trial_weights import QuantizedTrialWeights, TrialWeights, random_adapter
 from shoal.worker.doctor.trials import ATTENTION, MLP, TRIALS, Ops, Probe, Trial, Weights, tiny_spec
-from shoal.worker.doctor.workload import Workload
+from shoal.worker.doctor.workload import TrialWorkload
 from shoal.worker.kernels.backend import Executor, ForwardPass, WeightStore
 from shoal.worker.parallel.placement import open_device
 from shoal.worker.runner.adapter_layout import AdapterLayout
@@ -38,14 +38,14 @@ def with_tuned_tiles(name: str, settings: WorkerSettings) -> Outcome:
     part = layer.feed_forward
     wide = replace(part, size=2048) if isinstance(part, Mlp) else replace(part, mlp_size=512)
     trial = replace(TRIALS[name], spec=tiny_spec(feed_forward=wide))
-    workload = Workload(trial.spec, [(rows, 0, 0), (1, 2, 0)], whole_model=False)
+    workload = TrialWorkload(trial.spec, [(rows, 0, 0), (1, 2, 0)], whole_model=False)
     found = workload.run(start(trial, workload, replace(settings, max_step_tokens=rows)))
     return _judge(found, _reference_logits(trial, workload, settings), tolerance(trial, settings))
 
 
 def against_numpy(name: str, settings: WorkerSettings) -> Outcome:
     trial = TRIALS[name]
-    workload = Workload.mixed(trial.spec, whole_model=True, brief=True)
+    workload = TrialWorkload.mixed(trial.spec, whole_model=True, brief=True)
     found = workload.run(start(trial, workload, settings))
     return _judge(found, plain_logits(workload), tolerance(trial, settings))
 
@@ -74,8 +74,8 @@ def across_ranks(name: str, settings: WorkerSettings) -> Outcome:
     return _judge(found, _reference_logits(trial, workload, settings), tolerance(trial, settings))
 
 
-def workload_of(trial: Trial, settings: WorkerSettings) -> Workload:
-    workload = Workload.mixed(trial.spec, whole_model=not trial.probe, brief=is_interpreted(settings))
+def workload_of(trial: Trial, settings: WorkerSettings) -> TrialWorkload:
+    workload = TrialWorkload.mixed(trial.spec, whole_model=not trial.probe, brief=is_interpreted(settings))
     return replace(workload, adapted=trial.adapted)
 
 
@@ -83,7 +83,7 @@ def is_interpreted(settings: WorkerSettings) -> bool:
     return (settings.backend, settings.device) == ("triton", "cpu")
 
 
-def start(trial: Trial, workload: Workload, settings: WorkerSettings) -> Executor:
+def start(trial: Trial, workload: TrialWorkload, settings: WorkerSettings) -> Executor:
     backend = open_backend(trial.spec, settings)
     backend.compile()
     model = build_model(trial, backend.store())
@@ -119,7 +119,7 @@ class _ProbedModel:
         return self.probe(operations, embedded, self.weights)
 
 
-def _reference_logits(trial: Trial, workload: Workload, settings: WorkerSettings) -> Tensor:
+def _reference_logits(trial: Trial, workload: TrialWorkload, settings: WorkerSettings) -> Tensor:
     """On the CPU, so that a faulty card cannot spoil both sides alike."""
     reference = WorkerSettings(
         backend="reference", device="cpu", threads=settings.threads, kv_cache_dtype=settings.kv_cache_dtype

@@ -7,10 +7,10 @@ from shoal.models.declarations import build_weights
 from shoal.models.parameters import LinearParameters
 from shoal.models.weights import AttentionWeights, MlpWeights, NormWeights
 from shoal.worker.doctor.trial_weights import TrialWeights
-from shoal.worker.doctor.workload import Workload
+from shoal.worker.doctor.workload import TrialWorkload
 
 
-def plain_logits(workload: Workload) -> Tensor:
+def plain_logits(workload: TrialWorkload) -> Tensor:
     """What `workload.run` should give. The model must have Llama's form."""
     source = TrialWeights(workload.spec)
 

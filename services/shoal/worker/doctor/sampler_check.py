@@ -11,7 +11,7 @@ from shoal.common.settings import WorkerSettings
 from shoal.worker.doctor.comparisons import start
 from shoal.worker.doctor.outcome import Outcome, Status
 from shoal.worker.doctor.trials import TRIALS
-from shoal.worker.doctor.workload import SEQUENCES, Workload
+from shoal.worker.doctor.workload import SEQUENCES, TrialWorkload
 from shoal.worker.engine.step import Draw, Sampling, Score, Scoring
 
 _VOCABULARY = 5000  # A program reads it in several turns, of which the last is short.
@@ -24,7 +24,7 @@ def sampler_against_reference(name: str, settings: WorkerSettings) -> Outcome:
     from shoal.worker.kernels.reference.sampler import confidence, sample_row
 
     trial = replace(TRIALS[name], spec=replace(TRIALS[name].spec, vocab_size=_VOCABULARY))
-    workload = Workload(trial.spec, [[len(_draws([0])), *[0] * (SEQUENCES - 1)]], whole_model=False)
+    workload = TrialWorkload(trial.spec, [[len(_draws([0])), *[0] * (SEQUENCES - 1)]], whole_model=False)
     executor = start(trial, workload, settings)
     logits = workload.run(executor)
     if not np.isfinite(logits).all():

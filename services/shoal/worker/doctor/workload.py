@@ -28,7 +28,7 @@ Place = tuple[int, int]  # a sequence, and a position in it
 
 
 @dataclass(frozen=True)
-class Workload:
+class TrialWorkload:
     spec: ModelSpec
     steps: Sequence[Sequence[int]]  # how many rows each sequence feeds in each step
     whole_model: bool  # If so, only some rows have logits, and draws feed the next step, as in serving.
