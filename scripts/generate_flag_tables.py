@@ -4,8 +4,9 @@ from dataclasses import Field
 from pathlib import Path
 from typing import Any
 
-from shoal.cli.commands.services import SERVICES, fields_of
+from shoal.cli.commands.services import SERVICES
 from shoal.cli.commands.up.command import WORKERS_HELP
+from shoal.cli.input.settings_flags import fields_of
 from shoal.cli.output.flag_help import MAIN_HEADING, group_flags
 from shoal.common.settings import flag_name
 

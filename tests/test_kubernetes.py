@@ -12,7 +12,8 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from shoal.cli.commands.services import SERVICES, variable_name
+from shoal.cli.commands.services import SERVICES
+from shoal.cli.input.settings_flags import variable_name
 from shoal.v1 import cluster_pb2, inference_pb2
 
 ROOT = Path(__file__).parent.parent

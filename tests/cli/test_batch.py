@@ -11,10 +11,10 @@ import pytest
 from google.rpc.error_details_pb2 import RetryInfo
 from grpc import StatusCode
 
+from shoal.cli.commands.batch.concurrency import AdaptiveSemaphore
 from shoal.cli.commands.batch.digests import digests_of
 from shoal.cli.commands.batch.runner import LOOKAHEAD
-from shoal.cli.commands.batch.slots import Slots
-from shoal.cli.input.records import Record
+from shoal.cli.input.records import JsonRecord
 from shoal.v1 import inference_pb2 as pb
 from tests.cli.processes import SHOAL
 from tests.client.stand_in import HANG, Failure
@@ -137,7 +137,7 @@ def test_overload_and_absence_are_retried(shoal, job):
 
 
 async def test_a_full_queue_is_kept_full_without_starving_early_lines():
-    slots, inside, order, crowds, refusals = Slots(50), set(), [], [], []
+    slots, inside, order, crowds, refusals = AdaptiveSemaphore(50), set(), [], [], []
 
     async def send(place):
         while True:
@@ -347,8 +347,8 @@ def test_an_output_of_the_first_release_resumes_and_none_of_it_is_redone(shoal, 
 
 
 def test_digests_keep_their_values():
-    line = Record(1, {"prompt": "a", "json_schema": {"type": "object", "properties": {"b": {}, "a": {}}}})
-    found = [digests_of(each, b"\0\0").exact for each in (line, Record(1, "{oops", "not valid JSON"))]
+    line = JsonRecord(1, {"prompt": "a", "json_schema": {"type": "object", "properties": {"b": {}, "a": {}}}})
+    found = [digests_of(each, b"\0\0").exact for each in (line, JsonRecord(1, "{oops", "not valid JSON"))]
     assert found == ["123b2a6e8b95e481", "be583b15bf5a86fd"]
 
 

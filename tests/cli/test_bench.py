@@ -9,9 +9,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from shoal.cli.commands.bench.figures import Measurement, summarize
 from shoal.cli.commands.bench.load import measure
 from shoal.cli.commands.bench.replays import Arrival, Trace
-from shoal.cli.commands.bench.workloads import WORKLOADS, Measurement, Workload, summarize
+from shoal.cli.commands.bench.workloads import WORKLOADS, Workload
 
 USAGE = {"choices": [], "usage": {"prompt_tokens": 5, "completion_tokens": 3}}
 WHOLE = [{"choices": [{"text": "a"}]}, {"choices": [{"text": "b", "finish_reason": "length"}]}, USAGE]

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from shoal.cli.commands.services import SERVICES, fields_of
+from shoal.cli.commands.services import SERVICES
+from shoal.cli.input.settings_flags import fields_of
 from shoal.cli.main import build
 from shoal.cli.output.flag_help import TOPICS
 from shoal.common.settings import flag_name

@@ -37,7 +37,7 @@ def test_a_file_gives_the_same_values_however_it_was_saved(read, form):
     for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"):
         for newline in ("\n", "\r\n", "\r"):
             found = read(text.replace("\n", newline).encode(encoding))
-            assert found == list(map(records.Record, lines, VALUES))
+            assert found == list(map(records.JsonRecord, lines, VALUES))
 
 
 def test_an_array_may_be_cut_into_pieces_anywhere(read, monkeypatch):
@@ -47,7 +47,7 @@ def test_an_array_may_be_cut_into_pieces_anywhere(read, monkeypatch):
 
 
 def test_a_bad_line_affects_no_other(read, monkeypatch):
-    monkeypatch.setattr(records, "LONGEST", 10_000)
+    monkeypatch.setattr(records, "MAX_RECORD_LENGTH", 10_000)
     found = read(b'["1"]\n{"a": }\n"caf\xe9"\n' + b"x" * 30_000 + b"\n" + b"[" * 9_000 + b'\n"fine"')
     assert [each.line for each in found] == [1, 2, 3, 4, 5, 6]
     problems = ["column 7", "not UTF-8", "longer than", "nested too deeply"]
@@ -73,7 +73,7 @@ def test_a_record_that_was_cut_anywhere_takes_no_other_with_it(read):
     ],
 )
 def test_a_first_prompt_that_is_a_little_like_a_table_is_read(read, first):
-    assert read(json.dumps(first).encode()) == [records.Record(1, first)]
+    assert read(json.dumps(first).encode()) == [records.JsonRecord(1, first)]
 
 
 @pytest.mark.parametrize("name", ["in.jsonl", "in.NDJSON"])

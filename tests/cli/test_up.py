@@ -15,8 +15,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from shoal.cli.commands.up import command as planning
-from shoal.cli.commands.up import placement
+from shoal.cli.commands.up import placement, planning
 from shoal.cli.output.terminal import CommandError
 from shoal.client import Client
 from shoal.common.addresses import split_address

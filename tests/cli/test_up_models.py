@@ -11,8 +11,7 @@ from unittest import mock
 
 import pytest
 
-from shoal.cli.commands.up import command as planning
-from shoal.cli.commands.up import local_cluster, placement, supervisor
+from shoal.cli.commands.up import local_cluster, placement, planning, supervisor
 from shoal.cli.commands.up.measuring import memory_need
 from shoal.cli.commands.up.placement import CardMemory, MemoryNeed
 from shoal.cli.output.terminal import CommandError
@@ -116,7 +115,7 @@ def test_a_models_need_is_its_weights_and_only_a_generators_is_unbounded(tiny_mo
     generator, embedder = (memory_need(WorkerSettings(model=str(each))) for each in models)
     weights = (tiny_model / "model.safetensors").stat().st_size
     assert generator.least - process_bytes(with_nccl=False) == pytest.approx(weights, rel=0.05)
-    assert (generator.most_beyond, embedder.most_beyond > 0) == (None, True)
+    assert (generator.most_extra, embedder.most_extra > 0) == (None, True)
 
 
 def test_a_drafts_weights_count_in_the_form_in_which_they_load(tiny_model):

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from shoal.cli.commands.services import SERVICES, variable_name
+from shoal.cli.commands.services import SERVICES
+from shoal.cli.input.settings_flags import variable_name
 
 ROOT = Path(__file__).parent.parent.parent
 COMPOSED = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 from shoal.apis.completions.chat import read_chat_completion
 from shoal.apis.completions.reply import CompletionReply
 from shoal.apis.completions.text import read_text_completion
-from shoal.apis.embeddings import EmbedQuery, embeddings_text, read_embeddings
 from shoal.apis.errors import ErrorShape, anthropic_error, openai_error
 from shoal.apis.messages.body import read_message
 from shoal.apis.messages.reply import MessageReply
+from shoal.apis.pooling.embeddings import EmbedQuery, embeddings_text, read_embeddings
+from shoal.apis.pooling.rerank import RerankQuery, read_rerank, rerank_text
 from shoal.apis.query import Query
 from shoal.apis.reply import Reply
-from shoal.apis.rerank import RerankQuery, read_rerank, rerank_text
 from shoal.apis.responses.body import read_response
 from shoal.apis.responses.reply import ResponseReply
 

@@ -88,10 +88,15 @@ def _dumped_object(value: object) -> str:
     return _dumped(value)
 
 
-def _check_count(values: object) -> object:
-    if isinstance(values, list) and len(values) > MAX_OBJECTS:
-        raise ValueError(f"has {len(values):,} entries, over the limit of {MAX_OBJECTS:,}")
-    return values
+def at_most(limit: int) -> BeforeValidator:
+    """Refuses a longer array before any of its entries is validated."""
+
+    def check(values: object) -> object:
+        if isinstance(values, list) and len(values) > limit:
+            raise ValueError(f"has {len(values):,} entries, over the limit of {limit:,}")
+        return values
+
+    return BeforeValidator(check)
 
 
 _Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
@@ -103,7 +108,7 @@ ObjectText = Annotated[Text, BeforeValidator(_dumped_object)]
 # Any JSON value, or text that is JSON already.
 JsonText = Annotated[Text, BeforeValidator(_dumped)]
 # Without fail_fast, an array of a million bad items would become a million errors.
-Array = Annotated[list[T], Field(fail_fast=True), BeforeValidator(_check_count)]
+Array = Annotated[list[T], Field(fail_fast=True), at_most(MAX_OBJECTS)]
 TokenIds = Annotated[list[_Int32], Field(fail_fast=True), BeforeValidator(_as_ints)]
 
 

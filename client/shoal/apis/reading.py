@@ -15,7 +15,7 @@ from shoal.apis.json_text import encode
 
 F = TypeVar("F", bound=BodyModel)
 
-MAX_NAMED = 20  # the most unknown fields that are named for one body; a header has little room
+MAX_UNKNOWN_FIELDS = 20  # the most that are reported for one body, since a header has little room
 _NAME_CHARACTERS = 64
 _MIN_SIMILARITY = 0.8  # how similar two names must be for one to count as a typo of the other
 
@@ -60,7 +60,7 @@ def read_body(kind: type[F], value: object) -> tuple[F, list[UnknownField]]:
     for holder, name, given, path in _undeclared(body, ""):
         if name in holder.unsupported:
             _check_neutral(path + name, given, holder.unsupported[name])
-        elif (holder, name) not in unknown and len(unknown) < MAX_NAMED:
+        elif (holder, name) not in unknown and len(unknown) < MAX_UNKNOWN_FIELDS:
             shown = name[:_NAME_CHARACTERS]
             unknown[holder, name] = UnknownField(path + shown, _nearest(shown, holder))
     return body, list(unknown.values())

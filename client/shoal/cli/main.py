@@ -9,11 +9,12 @@ from typing import Annotated, Any
 
 import typer
 
-from shoal.cli.commands import admin, chat, doctor, generate, health, inspection, services, top
+from shoal.cli.commands import admin, chat, doctor, fetch, generate, health, inspection, services, top
 from shoal.cli.commands.batch.command import batch
 from shoal.cli.commands.bench import command as bench
 from shoal.cli.commands.up import command as up
 from shoal.cli.commands.up import supervisor_link
+from shoal.cli.input import settings_flags
 from shoal.cli.output.flag_help import GroupedHelpCommand
 from shoal.cli.output.terminal import CommandError, note
 from shoal.common.errors import SetupError
@@ -54,7 +55,7 @@ def _finish_commands(command: Any) -> None:
         _warn_of_repeats(child)
         for parameter in child.params:
             if parameter.param_type_name == "option" and parameter.envvar is None:
-                parameter.envvar = services.variable_name(parameter.opts[0].removeprefix("--"))
+                parameter.envvar = settings_flags.variable_name(parameter.opts[0].removeprefix("--"))
                 parameter.show_envvar = False
 
 
@@ -65,7 +66,7 @@ def build() -> Any:
         app.command(name, cls=GroupedHelpCommand)(services.command(name))
     app.command("inspect")(inspection.inspect_model)
     app.command("doctor")(doctor.doctor)
-    for command in (services.fetch, generate.generate, chat.chat, batch, top.top, bench.bench, health.health):
+    for command in (fetch.fetch, generate.generate, chat.chat, batch, top.top, bench.bench, health.health):
         app.command()(command)
     app.add_typer(admin.app, name="admin")
     root = typer.main.get_command(app)

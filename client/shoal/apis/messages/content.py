@@ -26,7 +26,7 @@ class _PlainSource(BodyModel):
     data: Text
 
 
-class _Document(BodyModel):
+class _DocumentBlock(BodyModel):
     unused = frozenset({"cache_control"})
     unsupported = {"citations": Unsupported(neutral={"enabled": False})}
 
@@ -61,10 +61,12 @@ class _ToolReference(BodyModel):
 
 _RESULT_BLOCKS: dict[str, type[BodyModel]] = {
     "text": _TextBlock,
-    "document": _Document,
+    "document": _DocumentBlock,
     "tool_reference": _ToolReference,
 }
-_ResultBlock = Annotated[_TextBlock | _Document | _ToolReference, by_type(_RESULT_BLOCKS, advice=ONLY_TEXT)]
+_ResultBlock = Annotated[
+    _TextBlock | _DocumentBlock | _ToolReference, by_type(_RESULT_BLOCKS, advice=ONLY_TEXT)
+]
 
 
 class _ToolResult(BodyModel):
@@ -89,14 +91,14 @@ class _ToolResult(BodyModel):
 
 _BLOCKS: dict[str, type[BodyModel]] = {
     "text": _TextBlock,
-    "document": _Document,
+    "document": _DocumentBlock,
     "thinking": _ThinkingBlock,
     "redacted_thinking": _ThinkingBlock,
     "tool_use": _ToolUse,
     "tool_result": _ToolResult,
 }
 _Block = Annotated[
-    _TextBlock | _Document | _ThinkingBlock | _ToolUse | _ToolResult, by_type(_BLOCKS, advice=ONLY_TEXT)
+    _TextBlock | _DocumentBlock | _ThinkingBlock | _ToolUse | _ToolResult, by_type(_BLOCKS, advice=ONLY_TEXT)
 ]
 _SystemBlock = Annotated[_TextBlock, by_type({"text": _TextBlock}, "text", ONLY_TEXT)]
 System = Annotated[Array[_SystemBlock], _AS_TEXT_BLOCK]
@@ -130,7 +132,7 @@ def drafts_of(turns: list[InputMessage], undescribed: dict[str, pb.Tool]) -> lis
         draft = draft_to_extend(turn.role, drafts)
         for block in turn.content:
             match block:
-                case _TextBlock() | _Document():
+                case _TextBlock() | _DocumentBlock():
                     draft.texts.append(block.text)
                 case _ThinkingBlock():
                     draft.thoughts.append(block.thinking)

@@ -10,20 +10,11 @@ from typer import Argument, Option
 
 from shoal.checkpoint.gguf.names import is_gguf
 from shoal.cli.input.admin_flags import AdminFlags, ControlFlags, LimitFlags, OperationFlags
-from shoal.cli.input.flags import (
-    Command,
-    ConstraintFlags,
-    PoolName,
-    grouped,
-    name_option,
-)
+from shoal.cli.input.flags import ConstraintFlags, PoolName, name_option
+from shoal.cli.input.signatures import Command, grouped
 from shoal.cli.output.cluster import print_cluster
 from shoal.cli.output.listings import operation_lines, request_table
-from shoal.cli.output.terminal import (
-    CommandError,
-    note,
-    print_json,
-)
+from shoal.cli.output.terminal import CommandError, note, print_json
 
 if TYPE_CHECKING:
     from shoal.client import RequestStatus
@@ -95,7 +86,7 @@ def load_adapter(
 
 @command
 def unload_adapter(
-    name: Annotated[str, Argument(metavar="NAME", help="As load-adapter gave it.")], flags: ControlFlags
+    name: Annotated[str, Argument(metavar="NAME", help="Its --name in load-adapter.")], flags: ControlFlags
 ) -> None:
     """Take an adapter out of use. Running requests end on it."""
     with flags.explaining_old_schedulers("UnloadAdapter"):
@@ -181,7 +172,7 @@ def profile(
     steps: Annotated[int, Option(metavar="N", help="How many forward passes to record.")] = 10,
     flags: ControlFlags,
 ) -> None:
-    """Record a profile in each worker's profile folder."""
+    """JsonRecord a profile in each worker's profile folder."""
     flags.call("profile", steps=steps)
 
 

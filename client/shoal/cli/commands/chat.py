@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from shoal.cli.commands.generate import show
-from shoal.cli.input.flags import ConstraintFlags, InferenceFlags, ModelName, SamplingFlags, Timeout, grouped
+from shoal.cli.input.flags import ConstraintFlags, InferenceFlags, ModelName, SamplingFlags, Timeout
 from shoal.cli.input.models import require_generator
+from shoal.cli.input.signatures import grouped
+from shoal.cli.output.answers import print_stream
 from shoal.cli.output.terminal import CommandError, note
 
 if TYPE_CHECKING:
@@ -59,7 +60,7 @@ class ChatSession:
         shown: list[str] = []
         try:
             with self._client.stream(self._opening + turns, **self._options) as stream:
-                show(stream, shown)
+                print_stream(stream, shown)
                 reason = stream.result().finish_reason
             if reason in ("length", "aborted"):
                 note("(cut off by the token limit)" if reason == "length" else "(aborted)")

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from shoal.cli.commands import services
-from shoal.cli.input.flags import AsJson, with_parameters
-from shoal.cli.output.terminal import escape_controls, print_json
+from shoal.cli.input import settings_flags
+from shoal.cli.input.flags import AsJson
+from shoal.cli.input.signatures import with_parameters
+from shoal.cli.output.terminal import escape_controls, print_json, requiring_server_extra
 from shoal.common.settings import WorkerSettings
 
 if TYPE_CHECKING:
@@ -22,16 +23,14 @@ _WORKER_FLAGS = (
 
 
 def _doctor(words: list[str] | None, as_json: bool, **flags: Any) -> None:
-    """Check that this machine computes rightly, and say what to do if it does not. It downloads nothing."""
-    settings = WorkerSettings(**services.field_values(flags))
-    try:
+    """Check that this machine computes correctly, and say what to do if it does not. It downloads nothing."""
+    settings = WorkerSettings(**settings_flags.field_values(flags))
+    with requiring_server_extra():
         from shoal.worker.host.threads import prepare_process
 
         prepare_process(settings)
 
         from shoal.worker.doctor.examination import examine
-    except ModuleNotFoundError as error:
-        raise services.needs_extra(error) from None
     if as_json:
         report = examine(settings, words or (), lambda _: None, lambda _: None)
         print_json(_as_plain_values(report, flags))
@@ -76,11 +75,11 @@ def _without_home(text: str) -> str:
 
 
 def _parameters() -> list[inspect.Parameter]:
-    keyword, every = inspect.Parameter.KEYWORD_ONLY, services.fields_of(WorkerSettings)
+    keyword, every = inspect.Parameter.KEYWORD_ONLY, settings_flags.fields_of(WorkerSettings)
     words = typer.Argument(metavar="[WORD]...", help="Run only the checks whose names hold one of these.")
     return [
         inspect.Parameter("words", keyword, default=None, annotation=Annotated[list[str] | None, words]),
-        *(services.parameter(every[name]) for name in _WORKER_FLAGS),
+        *(settings_flags.parameter(every[name]) for name in _WORKER_FLAGS),
         inspect.Parameter("as_json", keyword, default=False, annotation=AsJson),
     ]
 

@@ -2,24 +2,15 @@
 
 import sys
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
 from shoal.cli.input.files import decode
-from shoal.cli.input.flags import (
-    AsJson,
-    ConstraintFlags,
-    InferenceFlags,
-    ModelName,
-    SamplingFlags,
-    Timeout,
-    grouped,
-)
-from shoal.cli.output.terminal import CommandError, note, print_json, write
-
-if TYPE_CHECKING:
-    from shoal.client import Stream
+from shoal.cli.input.flags import AsJson, ConstraintFlags, InferenceFlags, ModelName, SamplingFlags, Timeout
+from shoal.cli.input.signatures import grouped
+from shoal.cli.output.answers import print_stream
+from shoal.cli.output.terminal import CommandError, note, print_json
 
 
 @grouped
@@ -52,7 +43,7 @@ def generate(
         if as_json:
             print_json(stream.result())
         else:
-            show(stream, [])
+            print_stream(stream, [])
         finish_reason = stream.result().finish_reason
     if finish_reason == "aborted":
         raise CommandError("the request was aborted")
@@ -61,16 +52,3 @@ def generate(
             raise CommandError("the token limit cut the answer off, so it may not satisfy its constraint")
         if sys.stderr.isatty():
             note("(cut off by the token limit)")
-
-
-def show(stream: "Stream", shown: list[str]) -> None:
-    """Prints the answer to stdout and any reasoning to stderr. `shown` keeps the text even if interrupted."""
-    try:
-        for piece in stream:
-            if piece.reasoning:
-                write(piece.reasoning, sys.stderr)
-            shown.append(piece.text)
-            write(piece.text, sys.stdout)
-    finally:
-        if any(shown) and not "".join(shown).endswith("\n"):
-            write("\n", sys.stdout)

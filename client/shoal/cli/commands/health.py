@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from shoal.cli.input.flags import DEFAULT_ADDRESS, TlsFlags, grouped
+from shoal.cli.input.flags import DEFAULT_ADDRESS, TlsFlags
+from shoal.cli.input.signatures import grouped
 from shoal.cli.output.terminal import CommandError
 
 if TYPE_CHECKING:

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument
 
-from shoal.cli.commands import services
-from shoal.cli.input.flags import AsJson, with_parameters
-from shoal.cli.output.terminal import CommandError, print_json
+from shoal.cli.input import settings_flags
+from shoal.cli.input.flags import AsJson
+from shoal.cli.input.signatures import with_parameters
+from shoal.cli.output.terminal import CommandError, print_json, requiring_server_extra
 from shoal.common.settings import TokenizerSettings, WorkerSettings, flag_name
 
 if TYPE_CHECKING:
@@ -32,13 +33,11 @@ def _inspect(model: str, as_json: bool, **flags: Any) -> None:
     """Say whether and how a model would run, without reading its weights."""
     if not model:
         raise CommandError("MODEL is empty")
-    values = services.field_values(flags)
+    values = settings_flags.field_values(flags)
     worker = WorkerSettings(model=model, **{name: values[name] for name in _MODEL_FLAGS + _WORKER_FLAGS})
     tokenizer = TokenizerSettings(model=model, **{name: values[name] for name in _MODEL_FLAGS + _CHAT_FLAGS})
-    try:
+    with requiring_server_extra():
         _examine(worker, tokenizer, as_json)
-    except ModuleNotFoundError as error:
-        raise services.needs_extra(error) from None
 
 
 def _examine(worker: WorkerSettings, tokenizer: TokenizerSettings, as_json: bool) -> None:
@@ -135,11 +134,14 @@ def _size(count: int) -> str:
 
 
 def _parameters() -> list[inspect.Parameter]:
-    keyword, every = inspect.Parameter.KEYWORD_ONLY, services.fields_of(TokenizerSettings, WorkerSettings)
+    keyword, every = (
+        inspect.Parameter.KEYWORD_ONLY,
+        settings_flags.fields_of(TokenizerSettings, WorkerSettings),
+    )
     model = Argument(metavar="MODEL", help="Whatever --model takes, or a config file of any name.")
     return [
         inspect.Parameter("model", keyword, annotation=Annotated[str, model]),
-        *(services.parameter(every[name]) for name in _MODEL_FLAGS + _CHAT_FLAGS + _WORKER_FLAGS),
+        *(settings_flags.parameter(every[name]) for name in _MODEL_FLAGS + _CHAT_FLAGS + _WORKER_FLAGS),
         inspect.Parameter("as_json", keyword, default=False, annotation=AsJson),
     ]
 

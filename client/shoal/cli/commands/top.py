@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from shoal.cli.input.flags import AdminPortFlags, PoolName, grouped
+from shoal.cli.input.flags import AdminPortFlags, PoolName
+from shoal.cli.input.signatures import grouped
 from shoal.cli.output.listings import one_line, problem_lines, request_table
-from shoal.cli.output.terminal import escape_controls
+from shoal.cli.output.terminal import escape_controls, first_few
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -142,11 +143,8 @@ def _pool_lines(cluster: "Cluster") -> list[str]:
             lines.append("   ".join([title, *_facts(pool, members)]))
         if adapters := sorted(pool.adapters, key=lambda each: not each.slotted_worker_ids):
             slotted = sum(bool(each.slotted_worker_ids) for each in adapters)
-            names = ", ".join(each.name for each in adapters[:ADAPTERS_SHOWN])
-            more = ", ..." * (len(adapters) > ADAPTERS_SHOWN)
-            lines.append(
-                f"{'  ' * has_several}adapters {len(adapters):,} ({slotted:,} in slots): {names}{more}"
-            )
+            names = first_few([each.name for each in adapters], ADAPTERS_SHOWN)
+            lines.append(f"{'  ' * has_several}adapters {len(adapters):,} ({slotted:,} in slots): {names}")
     return list(map(one_line, lines))
 
 

@@ -1,10 +1,7 @@
-"""Flags that several commands share, and the means of giving a command a computed list of flags."""
+"""Flags that several of the client commands share."""
 
-import functools
-import inspect
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import BadParameter, CallbackParam, Option
@@ -14,8 +11,6 @@ from shoal.cli.input.files import grammar_argument, json_argument
 if TYPE_CHECKING:
     from shoal.client import Admin, Client
     from shoal.client.tls import Tls
-
-Command = Callable[..., None]
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 AsJson = Annotated[bool, Option("--json", help="Print the whole result as JSON.")]
@@ -29,7 +24,9 @@ def _first_key(flag: CallbackParam, value: str | None) -> str | None:
     return value
 
 
-Key = Annotated[str | None, Option(metavar="KEY", help="The key that it asks for.", callback=_first_key)]
+Key = Annotated[
+    str | None, Option(metavar="KEY", help="The key that the server asks for.", callback=_first_key)
+]
 
 
 def _not_empty(value: str | None) -> str | None:
@@ -56,7 +53,9 @@ PoolName = Annotated[
 class TlsFlags:
     tls: Annotated[bool, Option("--tls", help="Use TLS, trusting the system's roots.")] = False
     tls_ca: Annotated[str | None, Option(metavar="FILE", help="Use TLS, trusting these roots.")] = None
-    tls_name: Annotated[str | None, Option(metavar="NAME", help="The name in its certificate.")] = None
+    tls_name: Annotated[str | None, Option(metavar="NAME", help="The name in the server's certificate.")] = (
+        None
+    )
 
     def tls_arguments(self) -> dict[str, Any]:
         return {"tls": self.tls or None, "tls_ca": self.tls_ca, "tls_name": self.tls_name}
@@ -131,30 +130,3 @@ class ConstraintFlags:
             "structural_tag": json_argument(self.structural_tag, "--structural-tag"),
             "choices": self.choice,
         }
-
-
-def with_parameters(command: Command, parameters: Sequence[inspect.Parameter]) -> Command:
-    """Gives a command these flags, by replacing the signature from which Typer reads them."""
-    keywords = [each.replace(kind=inspect.Parameter.KEYWORD_ONLY) for each in parameters]
-    command.__signature__ = inspect.Signature(keywords)  # type: ignore[attr-defined]
-    command.__annotations__ = {each.name: each.annotation for each in keywords}
-    return command
-
-
-def grouped(command: Command) -> Command:
-    """A parameter whose type is a dataclass becomes one flag for each of that class's fields."""
-    own = inspect.signature(command).parameters
-    groups = {
-        name: inspect.signature(each.annotation).parameters
-        for name, each in own.items()
-        if isinstance(each.annotation, type) and is_dataclass(each.annotation)
-    }
-
-    @functools.wraps(command)
-    def run(**values: Any) -> None:
-        for name, members in groups.items():
-            values[name] = own[name].annotation(**{member: values.pop(member) for member in members})
-        command(**values)
-
-    flags = [flag for name in own for flag in groups.get(name, {name: own[name]}).values()]
-    return with_parameters(run, flags)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from shoal.cli.output.terminal import CommandError
+from shoal.cli.output.terminal import CommandError, first_few
 
 if TYPE_CHECKING:
     from shoal.client import Client, Model
@@ -47,4 +47,4 @@ def require_generator(client: "Client", name: str | None) -> "Model":
 
 
 def _listed(models: Sequence["Model"]) -> str:
-    return ", ".join(each.name for each in models[:_NAMES_SHOWN]) + ", ..." * (len(models) > _NAMES_SHOWN)
+    return first_few([each.name for each in models], _NAMES_SHOWN)

@@ -1,6 +1,5 @@
 """Reads a file of JSON values in bounded memory: JSON Lines, one array, or a series of indented values."""
 
-import csv
 import io
 import json
 import re
@@ -14,25 +13,22 @@ from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any, TextIO
 
+from shoal.cli.input.csv_detection import BLANK, is_csv, is_json
 from shoal.cli.output.terminal import CommandError
 
-LONGEST = 64 * 2**20  # The cluster takes no longer request.
+MAX_RECORD_LENGTH = 64 * 2**20  # The cluster takes no longer request.
 _PIECE = 2**16
-_BLANK = " \t\n\ufeff"  # Files that were joined have a BOM in the middle.
-_NOT_BLANK = re.compile(f"[^{_BLANK}]")
+_NOT_BLANK = re.compile(f"[^{BLANK}]")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _ARRAY = re.compile(r'\[[ \t]*[\n{"\]]')
 # Also matches after a comment or a code fence: read by lines, the value's strings would pass for requests.
 _INDENTED = re.compile(r'(?:[^\[{"\n].*\n|\n)*+[\[{][ \t]*\n[ \t]+[{"]')
 _STRING = re.compile(r'"(?:[^"\\]|\\.)*+"?')
 _DECODER = json.JSONDecoder()
-_QUOTED_CELLS = re.compile(r'"[^"]*+"[,;\t]++ *+[^\s,;]|\w*+[,;\t]"')  # A quoted cell beside another.
-_TITLE_ROWS = 10  # How far down a table's first row is looked for.
-_HEADINGS = {"prompt", "text", "input", "question", "instruction", "message"}
 
 
 @dataclass(frozen=True)
-class Record:
+class JsonRecord:
     line: int
     value: Any  # If there is a `problem`, this is the unparsed text.
     problem: str | None = None
@@ -44,16 +40,16 @@ class RecordFile:
     def __init__(self, text: TextIO, name: str) -> None:
         self._text, self.name = text, name
 
-    def __iter__(self) -> Iterator[Record]:
+    def __iter__(self) -> Iterator[JsonRecord]:
         try:
             self._text.seek(0)
-            head = self._text.read(16 * _PIECE).lstrip(_BLANK)
+            head = self._text.read(16 * _PIECE).lstrip(BLANK)
             self._text.seek(0)
             if _ARRAY.match(head) and not _is_first_of_several_lines(head):
                 yield from _StreamingParser(self._text, self.name).array()
             elif _INDENTED.match(head):
                 yield from _StreamingParser(self._text, self.name).series()
-            elif _is_csv(head, self.name):
+            elif is_csv(head, self.name):
                 raise CommandError(
                     f"{self.name} looks like CSV, which is not read; write one JSON value on each line,"
                     ' such as {"prompt": "..."}'
@@ -84,43 +80,13 @@ def open_records(path: str) -> Iterator[RecordFile]:
 def _is_first_of_several_lines(head: str) -> bool:
     """Whether the opening bracket is only that of the first of several lines."""
     first, _, rest = head.partition("\n")
-    return _is_json(first) and bool(rest.strip(_BLANK))
+    return is_json(first) and bool(rest.strip(BLANK))
 
 
-def _is_json(text: str) -> bool:
-    try:
-        json.loads(text)
-    except (ValueError, RecursionError):
-        return False
-    return True
-
-
-def _is_csv(head: str, name: str) -> bool:
-    """Detects CSV. A quoted cell is valid JSON, so a heading or part of a cell could run as a prompt."""
-    for row in head.split("\n", _TITLE_ROWS)[:_TITLE_ROWS]:
-        row = row[:_PIECE].strip(_BLANK)
-        if row.startswith(("{", "[")):
-            return False
-        if row and name.lower().endswith((".csv", ".tsv")):
-            return True
-        if _is_json(row):
-            value = json.loads(row)
-            named_json_lines = name.lower().endswith((".jsonl", ".ndjson"))
-            return not named_json_lines and isinstance(value, str) and _is_heading(value)
-        cells = (cell for delimiter in ",;\t" for cell in next(csv.reader([row], delimiter=delimiter)))
-        if _QUOTED_CELLS.match(row) or any(map(_is_heading, cells)):
-            return True
-    return False
-
-
-def _is_heading(cell: str) -> bool:
-    return cell.strip().lower().removesuffix("s") in _HEADINGS
-
-
-def _record(line: int, source: str, value: Any) -> Record:
+def _record(line: int, source: str, value: Any) -> JsonRecord:
     if _UNDECODED.search(source):
-        return Record(line, source, "this is not UTF-8 text; save the file as UTF-8")
-    return Record(line, value)
+        return JsonRecord(line, source, "this is not UTF-8 text; save the file as UTF-8")
+    return JsonRecord(line, value)
 
 
 def _invalid(error: Exception) -> str:
@@ -128,29 +94,31 @@ def _invalid(error: Exception) -> str:
     return f"not valid JSON: {reason.removesuffix(' at')}"
 
 
-def _lines(text: TextIO, name: str) -> Iterator[Record]:
+def _lines(text: TextIO, name: str) -> Iterator[JsonRecord]:
     """Reads JSON Lines. A bad line affects no other, unless it begins a value of several lines."""
     windows = pairwise(pairwise(chain(_bounded_lines(text), [(0, "")] * 2)))
     for ((number, line), _), ((_, second), (_, third)) in windows:
-        if len(line) == LONGEST and not line.endswith("\n"):
-            yield Record(number, line[:_PIECE], f"longer than the limit of {LONGEST:,} characters")
+        if len(line) == MAX_RECORD_LENGTH and not line.endswith("\n"):
+            yield JsonRecord(
+                number, line[:_PIECE], f"longer than the limit of {MAX_RECORD_LENGTH:,} characters"
+            )
             continue
-        source = line.strip(_BLANK)
+        source = line.strip(BLANK)
         try:
             yield _record(number, source, json.loads(source))
         except json.JSONDecodeError as error:
             if _spans_lines(line, second, third):
                 yield _multiline_value(number, line, (later for (later, _), _ in windows), name)
             else:
-                yield Record(number, source, f"{_invalid(error)} at column {error.colno}")
+                yield JsonRecord(number, source, f"{_invalid(error)} at column {error.colno}")
         except (ValueError, RecursionError) as error:
-            yield Record(number, source, _invalid(error))
+            yield JsonRecord(number, source, _invalid(error))
 
 
 def _bounded_lines(text: TextIO) -> Iterator[tuple[int, str]]:
-    """The lines that are not blank, with their numbers, and cut to `LONGEST`."""
-    for number, line in enumerate(iter(lambda: text.readline(LONGEST), ""), 1):
-        if len(line) == LONGEST and not line.endswith("\n"):
+    """The lines that are not blank, with their numbers, and cut to `MAX_RECORD_LENGTH`."""
+    for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD_LENGTH), ""), 1):
+        if len(line) == MAX_RECORD_LENGTH and not line.endswith("\n"):
             while (rest := text.readline(_PIECE)) and not rest.endswith("\n"):
                 pass
         if _NOT_BLANK.search(line):
@@ -169,25 +137,29 @@ def _spans_lines(line: str, second: str, third: str) -> bool:
     own_indent, next_indent = (len(each) - len(each.lstrip(" \t")) for each in (line, second))
     if next_indent > own_indent:
         return True
-    ends_with_bracket = _STRING.sub('""', line).rstrip(_BLANK).endswith(("{", "["))
-    return ends_with_bracket and (not _is_json(second.strip(_BLANK)) or third.lstrip(_BLANK).startswith("]"))
+    ends_with_bracket = _STRING.sub('""', line).rstrip(BLANK).endswith(("{", "["))
+    return ends_with_bracket and (not is_json(second.strip(BLANK)) or third.lstrip(BLANK).startswith("]"))
 
 
-def _multiline_value(first: int, line: str, later: Iterator[tuple[int, str]], name: str) -> Record:
+def _multiline_value(first: int, line: str, later: Iterator[tuple[int, str]], name: str) -> JsonRecord:
     """Takes lines until the brackets close. An error is fatal, or the value's parts could run as requests."""
-    numbers, lines, depth, size = [first], [line.lstrip(_BLANK)], _opened_brackets(line), len(line)
+    numbers, lines, depth, size = [first], [line.lstrip(BLANK)], _opened_brackets(line), len(line)
     for number, line in later:
         numbers.append(number)
         lines.append(line)
         depth, size = depth + _opened_brackets(line), size + len(line)
-        if depth <= 0 or size > LONGEST:
+        if depth <= 0 or size > MAX_RECORD_LENGTH:
             break
-    source = "".join(lines).rstrip(_BLANK)
+    source = "".join(lines).rstrip(BLANK)
     try:
         return _record(first, source, json.loads(source))
     except (ValueError, RecursionError) as error:
         number = numbers[getattr(error, "lineno", 1) - 1]
-        problem = f"longer than the limit of {LONGEST:,} characters" if size > LONGEST else _invalid(error)
+        problem = (
+            f"longer than the limit of {MAX_RECORD_LENGTH:,} characters"
+            if size > MAX_RECORD_LENGTH
+            else _invalid(error)
+        )
         message = f"{name}, line {number}: {problem}, in the value that line {first} begins"
         raise CommandError(message) from None
 
@@ -199,11 +171,11 @@ class _StreamingParser:
         self._text, self._name = text, name
         self._buffer, self._at, self._line = "", 0, 1
 
-    def series(self) -> Iterator[Record]:
+    def series(self) -> Iterator[JsonRecord]:
         while self._peek():
             yield self._value()
 
-    def array(self) -> Iterator[Record]:
+    def array(self) -> Iterator[JsonRecord]:
         self._skip("[")
         while not self._skip("]"):
             yield self._value()
@@ -212,7 +184,7 @@ class _StreamingParser:
         if self._peek():
             raise self._error("there is more after the array's end")
 
-    def _value(self) -> Record:
+    def _value(self) -> JsonRecord:
         self._peek()
         while True:
             try:
@@ -246,7 +218,7 @@ class _StreamingParser:
 
     def _read_more(self) -> bool:
         left = len(self._buffer) - self._at
-        if more := self._text.read(min(max(_PIECE, left), LONGEST - left)):
+        if more := self._text.read(min(max(_PIECE, left), MAX_RECORD_LENGTH - left)):
             self._buffer, self._at = self._buffer[self._at :] + more, 0
         return bool(more)
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from shoal.cli.output.listings import one_line, problem_lines
 from shoal.cli.output.terminal import escape_controls, name_weights, print_table
+from shoal.common.fingerprints import short
 
 if TYPE_CHECKING:
     from shoal.client import Cluster, Pool, WorkerStatus
@@ -56,7 +57,7 @@ def _summary(pool: "Cluster | Pool", workers: int) -> list[str]:
 
 def _print_adapters(pool: "Pool") -> None:
     rows = [
-        (each.name, each.fingerprint[:12], ", ".join(each.slotted_worker_ids) or "-", each.source)
+        (each.name, short(each.fingerprint), ", ".join(each.slotted_worker_ids) or "-", each.source)
         for each in pool.adapters
     ]
     print()

@@ -2,10 +2,13 @@
 
 import json
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from datetime import datetime
 from typing import Any, TextIO
+
+from shoal.common.fingerprints import short
 
 _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\n\t"}
 _CONTROLS[ord("\r")] = ""
@@ -13,6 +16,18 @@ _CONTROLS[ord("\r")] = ""
 
 class CommandError(Exception):
     """The command cannot go on. The message is one line that says why."""
+
+
+@contextmanager
+def requiring_server_extra() -> Iterator[None]:
+    """For code that imports the services, whose dependencies an install of only the client lacks."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise CommandError(
+            f"{error.name} is not installed: the services need Shoal's `server` extra "
+            "(in a clone: pip install '.[server]')"
+        ) from None
 
 
 def escape_controls(text: str) -> str:
@@ -52,7 +67,12 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
     Console(width=None if sys.stdout.isatty() else 100_000).print(table)
 
 
+def first_few(names: Sequence[str], most: int) -> str:
+    """Joins at most that many names, and shows whether there are more."""
+    return ", ".join(names[:most]) + (", ..." if len(names) > most else "")
+
+
 def name_weights(version: str = "", fingerprint: str = "") -> str:
     """A label may be used twice, so the start of the fingerprint goes with it."""
-    start = fingerprint[:12]
+    start = short(fingerprint)
     return f"{version} ({start})" if version and start not in (version, "") else version or start

@@ -7,19 +7,15 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
-from shoal.cli.input.flags import (
-    ConstraintFlags,
-    InferenceFlags,
-    SamplingFlags,
-    Timeout,
-    grouped,
-    name_option,
-)
+from shoal.cli.input.flags import ConstraintFlags, InferenceFlags, SamplingFlags, Timeout, name_option
 from shoal.cli.input.models import require_model, served_models
-from shoal.cli.output.terminal import CommandError, note
+from shoal.cli.input.signatures import grouped
+from shoal.cli.output.terminal import CommandError, first_few, note
 
 if TYPE_CHECKING:
-    from shoal.cli.commands.batch.output import ResultFile
+    from rich.progress import Progress
+
+    from shoal.cli.commands.batch.result_file import ResultFile
 
 _VERSIONS_SHOWN = 5
 
@@ -55,19 +51,16 @@ def batch(
     """
     import asyncio
 
-    from rich import progress
-    from rich.console import Console
-
     from shoal.cli.commands.batch.lines import LineParser
-    from shoal.cli.commands.batch.output import open_output
+    from shoal.cli.commands.batch.request_file import RequestFile
+    from shoal.cli.commands.batch.result_file import open_output
     from shoal.cli.commands.batch.runner import BatchRunner
-    from shoal.cli.commands.batch.source import Source
     from shoal.cli.input.records import open_records
     from shoal.client import AsyncClient
 
     parser = LineParser(asdict(sampling) | constraint.arguments(), model, chat, any_model, strict_fields)
     with open_records(source) as records:
-        requests = Source(records, parser)
+        requests = RequestFile(records, parser)
         if not (total := requests.total):
             raise CommandError(f"{records.name} holds no requests")
         with server.connect(30) as client:
@@ -83,15 +76,7 @@ def batch(
                     f"{results.order_unchecked:,} of them came from an earlier release, which did not"
                     " record the order of a schema's keys; if that has changed, give --overwrite"
                 )
-            bar = progress.Progress(
-                *(progress.BarColumn(), progress.MofNCompleteColumn(), "{task.fields[failed]} failed"),
-                *(progress.TimeElapsedColumn(), progress.TimeRemainingColumn()),
-                console=Console(stderr=True),
-                disable=not sys.stderr.isatty() or results.on_terminal,
-                transient=True,
-                redirect_stdout=False,
-                refresh_per_second=4,
-            )
+            bar = _progress_bar(shown=sys.stderr.isatty() and not results.on_terminal)
             task = bar.add_task("", total=total, completed=results.count, failed=results.failed)
 
             async def run() -> None:
@@ -128,12 +113,27 @@ def batch(
     note(f"{total:,} of {total:,} requests succeeded")
 
 
+def _progress_bar(shown: bool) -> "Progress":
+    from rich import progress
+    from rich.console import Console
+
+    return progress.Progress(
+        *(progress.BarColumn(), progress.MofNCompleteColumn(), "{task.fields[failed]} failed"),
+        *(progress.TimeElapsedColumn(), progress.TimeRemainingColumn()),
+        console=Console(stderr=True),
+        disable=not shown,
+        transient=True,
+        redirect_stdout=False,
+        refresh_per_second=4,
+    )
+
+
 def _note_weights(results: "ResultFile") -> None:
     for model, counts in results.by_weights.items():
         versions = [f"{count:,} from {version}" for version, count in counts.items()]
         if len(versions) > 1:
             whose = f"the results of {model}" if model else "the results"
-            listed = ", ".join(versions[:_VERSIONS_SHOWN]) + ", ..." * (len(versions) > _VERSIONS_SHOWN)
+            listed = first_few(versions, _VERSIONS_SHOWN)
             note(f"{whose} mix {len(versions):,} versions of the weights: {listed}; each names its own")
     if any(results.by_weights.values()) and results.without_weights:
         note(f"{results.without_weights:,} earlier results do not name their weights, which may be others")

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from shoal.cli.input.records import Record
+from shoal.cli.input.records import JsonRecord
 
 # Keys whose objects are read by field name. Any other object, such as a schema or a tool call's arguments,
 # reaches the grammar or the prompt as text, where the order of its keys can change the answer.
@@ -33,7 +33,7 @@ class Digests(NamedTuple):
     unordered: str  # disregards the order of all keys; results of the first release have this one
 
 
-def digests_of(record: Record, flags: bytes) -> Digests:
+def digests_of(record: JsonRecord, flags: bytes) -> Digests:
     text = flags + json.dumps(record.value, sort_keys=True).encode()
     if record.problem:  # The bad line `hello` has the same value as the good line `"hello"`.
         more = "\nunreadable"

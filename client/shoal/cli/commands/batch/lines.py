@@ -13,11 +13,12 @@ from shoal.apis.completions.body import CompletionQuery
 from shoal.apis.endpoints import ENDPOINTS, POOLING_ENDPOINTS, ApiEndpoint, PoolingEndpoint
 from shoal.apis.errors import Failure, failure_of, openai_error
 from shoal.apis.fields import BadField
+from shoal.apis.json_text import Json
 from shoal.apis.query import ParsedBody
 from shoal.apis.reading import UnknownField
-from shoal.cli.commands.batch.results import Json, embeddings_result, generation_result, ranking_result
+from shoal.cli.commands.batch.results import embeddings_result, generation_result, ranking_result
 from shoal.cli.input.models import find_model
-from shoal.cli.input.records import Record
+from shoal.cli.input.records import JsonRecord
 from shoal.cli.output.terminal import CommandError
 from shoal.client import InvalidRequest, Model, ShoalError, inference
 from shoal.client.calls import Call
@@ -25,7 +26,8 @@ from shoal.v1 import inference_pb2 as pb
 
 Request = pb.GenerateRequest | pb.EmbedRequest | pb.RerankRequest
 
-_COPIED = ("id", "custom_id", "metadata")
+# Keys of a line that its result repeats, and that are no part of the request.
+_ECHOED_KEYS = ("id", "custom_id", "metadata")
 _CONSTRAINTS = {"json_schema", "regex", "ebnf", "structural_tag", "choices"}
 _ONE_INPUT = "a request needs either prompt or messages"
 _KINDS = {pb.GenerateRequest: "generator", pb.EmbedRequest: "embedder", pb.RerankRequest: "reranker"}
@@ -54,28 +56,29 @@ class LineParser:
         self._strict_fields = strict_fields
         default_request = _generate_request("x", self._defaults | {"model": model})
         default_request.ClearField("text")
+        # What the flags add to every line's digest.
         self.flags = default_request.SerializeToString(deterministic=True) + bytes([chat, any_model])
         plain = _generate_request("x", {})
-        self._given = [
+        self._set_by_flags = [
             name for name, value in self._defaults.items() if _generate_request("x", {name: value}) != plain
         ]
 
-    def check_flags(self, record: Record) -> None:
-        if self._given and isinstance(record.value, dict) and _is_openai(record.value):
+    def check_flags(self, record: JsonRecord) -> None:
+        if self._set_by_flags and isinstance(record.value, dict) and _is_openai(record.value):
             raise CommandError(
                 f"line {record.line:,} is an OpenAI request, which takes no defaults: leave out the flags"
-                f" or variables that set {', '.join(self._given)}, and put what you need in each body"
+                f" or variables that set {', '.join(self._set_by_flags)}, and put what you need in each body"
             )
 
     def check_model(self, model: Model) -> None:
         """For the model that --model names."""
-        if model.kind != "generator" and (given := self._given + ["chat"] * self._chat):
+        if model.kind != "generator" and (given := self._set_by_flags + ["chat"] * self._chat):
             raise CommandError(
                 f"--model {model.name}: this {model.kind} does not generate text, so leave out the flags or"
                 f" variables that set {', '.join(given)}"
             )
 
-    def parse(self, record: Record, models: Sequence[Model]) -> ParsedLine:
+    def parse(self, record: JsonRecord, models: Sequence[Model]) -> ParsedLine:
         """Raises InvalidRequest or BadField."""
         if record.problem:
             raise InvalidRequest(record.problem)
@@ -98,7 +101,9 @@ class LineParser:
         return find_model(models, requests[0].model, _KINDS[type(requests[0])])
 
     def _native(self, line: Json) -> ParsedLine:
-        given = {name: value for name, value in line.items() if value is not None and name not in _COPIED}
+        given = {
+            name: value for name, value in line.items() if value is not None and name not in _ECHOED_KEYS
+        }
         for name, value in given.items():
             if isinstance(value, float) and value.is_integer():  # Data frames write 5 as 5.0.
                 given[name] = int(value)
@@ -115,7 +120,7 @@ class LineParser:
         else:  # A key may be a typo of the one that is missing.
             _check_keys(given, (*_arguments(inference.generate), "messages", "texts", "query", "documents"))
             raise InvalidRequest(f"{_ONE_INPUT}, or else texts to embed, or query and documents")
-        return ParsedLine([request], lambda each: _copied(line) | write(each[0]))
+        return ParsedLine([request], lambda each: _echoed_keys(line) | write(each[0]))
 
     def _generation(self, given: Json) -> Request:
         _check_keys(given, (*_arguments(inference.generate), "messages"))
@@ -133,7 +138,7 @@ class LineParser:
         return _generate_request(prompt, defaults | given)
 
     def _openai(self, line: Json, models: Sequence[Model]) -> ParsedLine:
-        if unknown := line.keys() - {"method", "url", "body", *_COPIED}:
+        if unknown := line.keys() - {"method", "url", "body", *_ECHOED_KEYS}:
             raise BadField(min(unknown)[:100], "is not a key of an OpenAI batch request")
         if line.get("method", "POST") != "POST":
             raise BadField("method", "must be POST")
@@ -179,11 +184,11 @@ class LineParser:
             raise query.unknown[0].refusal()
 
 
-def failure(record: Record, error: ShoalError | BadField, parsed: ParsedLine | None) -> Json:
+def failure_result(record: JsonRecord, error: ShoalError | BadField, parsed: ParsedLine | None) -> Json:
     """The result of a line that failed, before or after it was parsed."""
     line = record.value if isinstance(record.value, dict) else {}
     status = error.code.name if isinstance(error, ShoalError) else "INVALID_ARGUMENT"
-    result, message = _copied(line), str(error)
+    result, message = _echoed_keys(line), str(error)
     if _is_openai(line):
         if isinstance(error, BadField):
             reworded = Failure(400, None, message, error.param)
@@ -205,7 +210,7 @@ def _is_openai(line: Json) -> bool:
 def _endpoint(line: Json) -> ApiEndpoint | PoolingEndpoint | None:
     """Azure's files leave out the /v1, or name a deployment in its place, and may add a query."""
     path = str(line.get("url")).partition("?")[0].rstrip("/")
-    # The table has /chat/completions before /completions, with which that also ends.
+    # /chat/completions also ends with /completions, so the table lists it first.
     matches = (each for url, each in _ENDPOINTS.items() if f"/{path}".endswith(url.removeprefix("/v1")))
     return next(matches, None)
 
@@ -236,11 +241,11 @@ def _pooling_request(call: Callable[..., Call[Any]], given: Json) -> Request:
     return request
 
 
-def _copied(line: Json) -> Json:
-    return {name: line[name] for name in _COPIED if name in line}
+def _echoed_keys(line: Json) -> Json:
+    return {name: line[name] for name in _ECHOED_KEYS if name in line}
 
 
 def _response(line: Json, status: int, body: Json) -> Json:
     own_id = f"batch_req_{uuid.uuid4().hex}"
     response = {"status_code": status, "request_id": body.get("id", own_id), "body": body}
-    return {"id": own_id} | _copied(line) | {"response": response, "error": None}
+    return {"id": own_id} | _echoed_keys(line) | {"response": response, "error": None}

@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any
 
+from shoal.apis.json_text import Json
 from shoal.client import replies
 from shoal.v1 import inference_pb2 as pb
 
-Json = dict[str, Any]
 Response = pb.GenerateResponse | pb.EmbedResponse | pb.RerankResponse
 
 

@@ -9,13 +9,14 @@ from collections.abc import Callable, Iterable, Sequence
 from grpc import StatusCode
 
 from shoal.apis.fields import BadField
-from shoal.apis.reading import MAX_NAMED, UnknownField
+from shoal.apis.json_text import Json
+from shoal.apis.reading import MAX_UNKNOWN_FIELDS, UnknownField
+from shoal.cli.commands.batch.concurrency import AdaptiveSemaphore
 from shoal.cli.commands.batch.digests import Digests
-from shoal.cli.commands.batch.lines import LineParser, Request, failure
-from shoal.cli.commands.batch.output import ResultFile
-from shoal.cli.commands.batch.results import Json, Response, weights_of
-from shoal.cli.commands.batch.slots import Slots
-from shoal.cli.input.records import Record
+from shoal.cli.commands.batch.lines import LineParser, Request, failure_result
+from shoal.cli.commands.batch.result_file import ResultFile
+from shoal.cli.commands.batch.results import Response, weights_of
+from shoal.cli.input.records import JsonRecord
 from shoal.cli.output.terminal import CommandError, note
 from shoal.client import AsyncClient, Cancelled, Model, Overloaded, ShoalError, Unavailable
 from shoal.client.asynchronous import AsyncMethod
@@ -50,17 +51,17 @@ class BatchRunner:
     ) -> None:
         self._call = AsyncMethod(client, _raw_call)
         self._parser, self._models, self._retry_for = parser, models, retry_for
-        self._window, self._slots = LOOKAHEAD * concurrency, Slots(concurrency)
+        self._window, self._slots = LOOKAHEAD * concurrency, AdaptiveSemaphore(concurrency)
         self._refused_since: float | None = None
         self._noted: set[StatusCode] = set()
         self._ignored: set[str] = set()
 
     async def run(
-        self, lines: Iterable[tuple[Record, Digests]], output: ResultFile, finished: Callable[[], None]
+        self, lines: Iterable[tuple[JsonRecord, Digests]], output: ResultFile, finished: Callable[[], None]
     ) -> None:
         waiting: deque[tuple[str, asyncio.Task[Json]]] = deque()
 
-        async def work(index: int, record: Record) -> Json:
+        async def work(index: int, record: JsonRecord) -> Json:
             result = await self._result(index, record)
             finished()
             return result
@@ -79,7 +80,7 @@ class BatchRunner:
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
 
-    async def _result(self, index: int, record: Record) -> Json:
+    async def _result(self, index: int, record: JsonRecord) -> Json:
         parsed = None
         try:
             parsed = self._parser.parse(record, self._models)
@@ -89,12 +90,12 @@ class BatchRunner:
             model = {"model": name} if len(self._models) > 1 else {}
             return parsed.result(responses) | model | weights_of(responses) | ignored
         except (ShoalError, BadField) as error:
-            return failure(record, error, parsed)
+            return failure_result(record, error, parsed)
 
-    def _note_ignored(self, record: Record, fields: Sequence[UnknownField]) -> Json:
+    def _note_ignored(self, record: JsonRecord, fields: Sequence[UnknownField]) -> Json:
         """Warns of each unknown field once, and returns the `ignored` part of the line's result."""
         for field in fields:
-            if field.kind not in self._ignored and len(self._ignored) < MAX_NAMED:
+            if field.kind not in self._ignored and len(self._ignored) < MAX_UNKNOWN_FIELDS:
                 self._ignored.add(field.kind)
                 note(f"ignoring the unknown field {field}, first on line {record.line:,}")
         return {"ignored": list(map(str, fields))} if fields else {}
@@ -109,7 +110,7 @@ class BatchRunner:
                     self._slots.answered()
                     break
                 except (Overloaded, Unavailable, Cancelled) as error:
-                    if error.reason == "ABORTED":  # Someone has ended this very request.
+                    if error.reason == "ABORTED":  # An operator aborted this request, so it is not retried.
                         raise
                     self._refused(error)
                     if isinstance(error, Overloaded):

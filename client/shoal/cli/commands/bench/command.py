@@ -8,7 +8,8 @@ from typer import Option
 
 from shoal.cli.commands.bench import plot, replays
 from shoal.cli.commands.bench.workloads import WORKLOADS, Workload
-from shoal.cli.input.flags import AsJson, InferenceFlags, grouped
+from shoal.cli.input.flags import AsJson, InferenceFlags
+from shoal.cli.input.signatures import grouped
 from shoal.cli.output.terminal import CommandError, note, print_json, print_table
 
 

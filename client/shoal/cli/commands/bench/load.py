@@ -12,7 +12,8 @@ from typing import Any
 
 import aiohttp
 
-from shoal.cli.commands.bench.workloads import HIGHEST_TOKEN, BenchRequest, Measurement, Workload, summarize
+from shoal.cli.commands.bench.figures import Measurement, summarize
+from shoal.cli.commands.bench.workloads import HIGHEST_TOKEN, BenchRequest, Workload
 from shoal.cli.input.flags import TlsFlags
 from shoal.cli.input.models import find_model
 from shoal.cli.output.terminal import CommandError, note

@@ -1,8 +1,7 @@
-"""What `shoal bench` sends, and the figures that it makes of the answers."""
+"""What `shoal bench` sends: the built-in workloads, and how their prompts and arrival times are drawn."""
 
 import random
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import accumulate, count
 from typing import Any
@@ -12,7 +11,8 @@ HIGHEST_TOKEN = 20_000
 
 Prompt = list[int] | str | list[dict[str, Any]]
 
-_DRAFT = """Correct the spelling in draft {}:
+# The answer mostly repeats this prompt, which is the best case for speculation by n-gram lookup.
+_EDIT_PROMPT = """Correct the spelling in draft {}:
 
 The harbour wakes before the sun does. By five o'clock the first boats are back, and their crews carry \
 boxs of herring and cod up the wet stone steps. A bell rings when the market opens. Buyers from the hotels \
@@ -31,8 +31,8 @@ two or three days, and then the little inn is full.
 Toward evening the wind usualy drops. The crews check their lamps, load fresh ice, and listen to the \
 forecast on the radio. One after another the boats pass the lighthouse and turn north, and the harbour is \
 quiet again until morning."""
-_MEMBER = "Member {} of our club, as a JSON object with the keys name, city, age and student:\n"
-_PERSON = {
+_JSON_PROMPT = "Member {} of our club, as a JSON object with the keys name, city, age and student:\n"
+_JSON_SCHEMA = {
     "type": "object",
     "properties": {
         "name": {"type": "string", "maxLength": 24},
@@ -104,49 +104,9 @@ WORKLOADS = {
         Workload(
             name="prefix", requests=32, concurrency=16, shared_tokens=512, input_tokens=16, output_tokens=32
         ),
-        Workload(name="json", requests=16, concurrency=8, output_tokens=128, text=_MEMBER, schema=_PERSON),
-        Workload(name="edit", requests=2, concurrency=1, output_tokens=285, text=_DRAFT),
+        Workload(
+            name="json", requests=16, concurrency=8, output_tokens=128, text=_JSON_PROMPT, schema=_JSON_SCHEMA
+        ),
+        Workload(name="edit", requests=2, concurrency=1, output_tokens=285, text=_EDIT_PROMPT),
     )
 }
-
-
-@dataclass(frozen=True, kw_only=True)
-class Measurement:
-    """One answered request. Counts are the server's own. Times are seconds from the request's arrival."""
-
-    input_tokens: int
-    cached_tokens: int
-    output_tokens: int
-    first_token: float
-    latency: float
-
-
-def summarize(
-    workload: Workload, measurements: Sequence[Measurement], errors: Sequence[str], seconds: float
-) -> dict[str, Any]:
-    output_tokens = sum(each.output_tokens for each in measurements)
-    streams = [each for each in measurements if each.output_tokens > 1]
-    gaps = [(each.latency - each.first_token) / (each.output_tokens - 1) for each in streams]
-    return {
-        "workload": workload.name,
-        "requests": workload.requests,
-        "concurrency": workload.concurrency,
-        "rate": workload.rate,
-        "failed": len(errors),
-        "errors": dict(Counter(errors)),
-        "seconds": seconds,
-        "input_tokens": sum(each.input_tokens for each in measurements),
-        "cached_tokens": sum(each.cached_tokens for each in measurements),
-        "output_tokens": output_tokens,
-        "requests_per_second": len(measurements) / seconds,
-        "output_tokens_per_second": output_tokens / seconds,
-        "first_token_seconds": _percentiles([each.first_token for each in measurements]),
-        "per_token_seconds": _percentiles(gaps),
-        "latency_seconds": _percentiles([each.latency for each in measurements]),
-    }
-
-
-def _percentiles(values: list[float]) -> dict[str, float]:
-    """Uses the nearest rank, so each figure is one that was measured."""
-    ranked = sorted(values)
-    return {f"p{p}": ranked[(len(ranked) * p - 1) // 100] for p in (50, 90, 99) if ranked}

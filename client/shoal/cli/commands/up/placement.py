@@ -17,7 +17,7 @@ class MemoryNeed(NamedTuple):
     """What one worker needs of each of its cards, in bytes."""
 
     least: int  # for its weights, its draft model's, its adapter slots and CUDA itself
-    most_beyond: int | None  # all that it can use beyond those; None for a model that generates
+    most_extra: int | None  # the most that it can use beyond `least`; None: a generator, which has no limit
 
 
 class CardMemory(NamedTuple):
@@ -100,12 +100,12 @@ def _divide(card: int, memory: CardMemory, workers: Sequence[tuple[str, MemoryNe
             f" CUDA's own memory in the workers of {listed}; use smaller models, --quantize, or more GPUs"
         )
     equal = spare // len(needs)
-    generators = sum(need.most_beyond is None for need in needs)
-    bounded = [min(equal, need.most_beyond or 0) if generators else equal for need in needs]
+    generators = sum(need.most_extra is None for need in needs)
+    bounded = [min(equal, need.most_extra or 0) if generators else equal for need in needs]
     for_generator = (spare - sum(bounded)) // max(1, generators)
     parts = [
-        need.least + (for_generator if need.most_beyond is None else beyond)
-        for need, beyond in zip(needs, bounded, strict=True)
+        need.least + (for_generator if need.most_extra is None else extra)
+        for need, extra in zip(needs, bounded, strict=True)
     ]
     return [max(0.01, math.floor(1000 * part / memory.total) / 1000) for part in parts]
 

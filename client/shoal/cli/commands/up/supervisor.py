@@ -11,9 +11,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
 
-from shoal.cli.commands.services import variable_name
 from shoal.cli.commands.up import supervisor_link
+from shoal.cli.commands.up.banner import banner_for
 from shoal.cli.commands.up.local_cluster import LocalCluster
+from shoal.cli.input.settings_flags import variable_name
 from shoal.cli.output.terminal import CommandError, note, write
 from shoal.common.settings import Settings
 from shoal.telemetry.lossy_output import LossyOutput
@@ -44,7 +45,7 @@ class Child:
                 env={**os.environ, **variables, supervisor_link.VARIABLE: "1"},
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL if self.command == "fetch" else None,
-                process_group=0,  # Ctrl-C must reach only the supervisor, which knows the order.
+                process_group=0,  # Ctrl-C must reach only the supervisor, which stops the services in order.
             )
             try:
                 code = await self._process.wait()
@@ -101,7 +102,7 @@ class Supervisor:
                 await asyncio.wait_for(_until(cluster.has_its_pools), POOLS_SECONDS)
             tasks += [group.create_task(self._supervise(each)) for each in self._workers]
             await _until(cluster.is_ready)
-            banner = await asyncio.to_thread(cluster.banner)
+            banner = await asyncio.to_thread(banner_for, cluster)
             self._ready = True
             write(banner + warning + "\n", sys.stdout)
             await self._stopping.wait()

@@ -7,7 +7,7 @@ from typing import Annotated
 from shoal.apis.conversation import ONLY_TEXT
 from shoal.apis.fields import BodyModel, Int32, Text, Unsupported, string_as
 from shoal.apis.json_text import Json, encode
-from shoal.apis.pooling import Inputs, PoolingBody, PoolingQuery, TokenLimit, usage_fields
+from shoal.apis.pooling.body import Inputs, PoolingBody, PoolingQuery, TruncationLimit, usage_fields
 from shoal.apis.reading import read_body
 from shoal.v1 import inference_pb2 as pb
 
@@ -46,10 +46,10 @@ class _RerankBody(PoolingBody):
     return_documents: bool = True  # Jina's and vLLM's clients expect them, and Cohere's do not mind.
     max_tokens_per_doc: Int32 | None = None
 
-    def token_limits(self) -> list[TokenLimit]:
+    def token_limits(self) -> list[TruncationLimit]:
         if self.max_tokens_per_doc is None:
             return super().token_limits()
-        return [*super().token_limits(), TokenLimit("max_tokens_per_doc", self.max_tokens_per_doc)]
+        return [*super().token_limits(), TruncationLimit("max_tokens_per_doc", self.max_tokens_per_doc)]
 
 
 def read_rerank(value: object) -> RerankQuery:

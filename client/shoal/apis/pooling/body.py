@@ -5,7 +5,7 @@ from typing import Annotated, Literal, NamedTuple, TypeVar
 
 from pydantic import BeforeValidator, Field
 
-from shoal.apis.fields import BadField, BodyModel, Int32, Text, Unsupported
+from shoal.apis.fields import BadField, BodyModel, Int32, Text, Unsupported, at_most
 from shoal.apis.json_text import Json
 from shoal.apis.limits import MAX_INPUTS
 from shoal.apis.query import ParsedBody
@@ -18,7 +18,7 @@ _ONLY_THE_END = "only the end of an input can be cut off"
 _MODEL_LIMIT = -1  # as vLLM's truncate_prompt_tokens
 
 
-class TokenLimit(NamedTuple):
+class TruncationLimit(NamedTuple):
     """A length at which a body asks for its inputs to be cut, and the field that gave it."""
 
     param: str
@@ -29,7 +29,7 @@ class TokenLimit(NamedTuple):
 class PoolingQuery(ParsedBody):
     """A body that asks for embeddings or for a ranking."""
 
-    token_limits: list[TokenLimit]
+    token_limits: list[TruncationLimit]
     returns_diagnostics: bool
 
     def check_token_limits(self, context_length: int) -> None:
@@ -55,13 +55,7 @@ def _as_flag(value: object) -> object:
     return value.upper() == "END"
 
 
-def _check_count(values: object) -> object:
-    if isinstance(values, list) and len(values) > MAX_INPUTS:
-        raise ValueError(f"has {len(values):,} entries, over the limit of {MAX_INPUTS:,}")
-    return values
-
-
-Inputs = Annotated[list[T], Field(fail_fast=True), BeforeValidator(_check_count)]
+Inputs = Annotated[list[T], Field(fail_fast=True), at_most(MAX_INPUTS)]
 
 
 class PoolingBody(BodyModel):
@@ -80,19 +74,19 @@ class PoolingBody(BodyModel):
     request_id: Text = ""
     return_diagnostics: bool = False
 
-    def token_limits(self) -> list[TokenLimit]:
+    def token_limits(self) -> list[TruncationLimit]:
         if self.truncate_prompt_tokens is None or self.truncate_prompt_tokens == _MODEL_LIMIT:
             return []
-        return [TokenLimit("truncate_prompt_tokens", self.truncate_prompt_tokens)]
+        return [TruncationLimit("truncate_prompt_tokens", self.truncate_prompt_tokens)]
 
     def truncates(self) -> bool:
         """Whether any of the fields asks for overlong inputs to be cut. They must not disagree."""
-        wishes = {"truncate": self.truncate, "truncation": self.truncation}
+        by_field = {"truncate": self.truncate, "truncation": self.truncation}
         if self.truncate_prompt_tokens is not None:
-            wishes["truncate_prompt_tokens"] = True
-        wishes |= {limit.param: True for limit in self.token_limits()}
-        asking = next((name for name, wish in wishes.items() if wish), None)
-        refusing = next((name for name, wish in wishes.items() if wish is False), None)
+            by_field["truncate_prompt_tokens"] = True
+        by_field |= {limit.param: True for limit in self.token_limits()}
+        asking = next((name for name, wanted in by_field.items() if wanted), None)
+        refusing = next((name for name, wanted in by_field.items() if wanted is False), None)
         if asking and refusing:
             raise BadField(refusing, f"forbids the truncation that {asking} asks for")
         return asking is not None

@@ -13,7 +13,7 @@ from pydantic_core import to_json
 from shoal.apis.conversation import ONLY_TEXT
 from shoal.apis.fields import Int32, Text, TokenIds, Unsupported
 from shoal.apis.json_text import encode
-from shoal.apis.pooling import Inputs, PoolingBody, PoolingQuery, usage_fields
+from shoal.apis.pooling.body import Inputs, PoolingBody, PoolingQuery, usage_fields
 from shoal.apis.reading import read_body
 from shoal.v1 import inference_pb2 as pb
 

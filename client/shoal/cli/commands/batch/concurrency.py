@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 _GROWTH = 0.25  # slots gained for each answer, so about one request in five is refused by a full cluster
 
 
-class Slots:
+class AdaptiveSemaphore:
     """A semaphore whose limit shrinks to what the cluster takes, and grows back with each answer.
 
     A refused request is thus sent again as soon as another ends, and before any later one.

@@ -1,15 +1,15 @@
-"""The input, which is read several times and may be changed by someone else meanwhile."""
+"""The input file. It is read several times, so a change to it during the run must be noticed."""
 
 from array import array
 from collections.abc import Iterator
 
 from shoal.cli.commands.batch.digests import Digests, digests_of
 from shoal.cli.commands.batch.lines import LineParser
-from shoal.cli.input.records import Record, RecordFile
+from shoal.cli.input.records import JsonRecord, RecordFile
 from shoal.cli.output.terminal import CommandError
 
 
-class Source:
+class RequestFile:
     """Digests the whole file before anything runs, and from then on yields only unchanged records."""
 
     def __init__(self, records: RecordFile, parser: LineParser) -> None:
@@ -21,7 +21,7 @@ class Source:
         self.name, self.total = records.name, len(self._digests)
         self._change: str | None = None
 
-    def __iter__(self) -> Iterator[tuple[Record, Digests]]:
+    def __iter__(self) -> Iterator[tuple[JsonRecord, Digests]]:
         """Ends at the first request that has changed. `find_change` then says how."""
         count = 0
         try:
