@@ -4,23 +4,21 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 import grpc
-from google.protobuf.message import Message
 
 from shoal.client import forks
 from shoal.client.calls import Call, Endpoint, Prepared
 from shoal.client.errors import Cancelled, ShoalError
+from shoal.client.futures import FutureCalls
 from shoal.client.inference import stream_method
 from shoal.client.interrupts import can_be_interrupted, shielded, wait_for
 from shoal.client.results import Completion, Generation
 from shoal.client.resumption import Resumption
-from shoal.client.timers import Timers
 from shoal.client.transcript import Transcript
 from shoal.v1.inference_pb2 import GenerateRequest
 
@@ -28,23 +26,12 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-@dataclass(slots=True)
-class _PendingCall:
-    """The call behind a future, and its latest attempt."""
-
-    prepared: Prepared[Any]
-    rpc: Any = None
-
-
 class _ProcessState:
     """The parts of a connection that do not survive a fork: sockets, threads and locks."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.channel: grpc.Channel = endpoint.open(grpc)
-        self.pending: dict[Future[Any], _PendingCall] = {}
-        # A future's callbacks run here. On gRPC's one thread, a slow one would hold up every call.
-        self.callbacks = ThreadPoolExecutor(thread_name_prefix="shoal-client")
-        self.timers = Timers()
+        self.futures = FutureCalls()
         self.closing = threading.Condition()  # Wakes the threads that pause between two attempts.
 
 
@@ -60,11 +47,8 @@ class Connection:
         if not (state := self._by_process.get(os.getpid())):
             return
         state.channel.close()
-        state.timers.clear()
         self._wake_pauses()
-        for future, pending in state.pending.copy().items():
-            self._settle(future, pending.prepared.cancelled())
-        state.callbacks.shutdown(wait=False)
+        state.futures.close()
 
     def __enter__(self) -> Self:
         return self
@@ -144,65 +128,8 @@ class Connection:
 
     @shielded
     def _submit(self, prepared: Prepared[R]) -> Future[R]:
-        future: Future[R] = Future()  # Never marked as running early, so that cancel() works.
-        self._state.pending[future] = pending = _PendingCall(prepared)
-        future.add_done_callback(functools.partial(self._stop_if_cancelled, pending))
-        if (outcome := self._attempt(future, pending)) is not None:
-            self._settle(future, outcome)
-        return future
-
-    def _attempt(self, future: Future[Any], pending: _PendingCall) -> Message | ShoalError | None:
-        """Starts an attempt and returns None, or returns the outcome if no attempt can start."""
-        prepared = pending.prepared
-        try:
-            if (reply := prepared.aborted_reply()) is not None:
-                return reply
-            pending.rpc = self._send(prepared, prepared.call.future_method)
-        except ShoalError as error:
-            return error
-        pending.rpc.add_done_callback(functools.partial(self._in_pool, self._attempt_ended, future, pending))
-        if future.cancelled():  # The future's callback may have cancelled only the previous attempt.
-            pending.rpc.cancel()
-        return None
-
-    def _attempt_ended(self, future: Future[Any], pending: _PendingCall, rpc: Any) -> None:
-        if rpc.code() is grpc.StatusCode.OK:
-            self._settle(future, rpc.result())
-            return
-        error = pending.prepared.failure(rpc)
-        if future.done() or (seconds := pending.prepared.pause_after(error)) is None:
-            self._settle(future, error)
-        else:
-            self._state.timers.call_later(seconds, functools.partial(self._retry, future, pending))
-
-    def _retry(self, future: Future[Any], pending: _PendingCall) -> None:
-        if not future.done() and (outcome := self._attempt(future, pending)) is not None:
-            self._in_pool(self._settle, future, outcome)
-
-    def _stop_if_cancelled(self, pending: _PendingCall, future: Future[Any]) -> None:
-        if future.cancelled():
-            self._stop(future, pending)
-
-    @shielded
-    def _stop(self, future: Future[Any], pending: _PendingCall) -> None:
-        if pending.rpc is not None:
-            pending.rpc.cancel()
-        self._settle(future, pending.prepared.cancelled())
-
-    def _in_pool(self, function: Callable[..., None], *args: object) -> None:
-        try:
-            self._state.callbacks.submit(function, *args)
-        except RuntimeError:  # The client, or the interpreter, is shutting down.
-            function(*args)
-
-    def _settle(self, future: Future[Any], outcome: Message | ShoalError) -> None:
-        pending = self._state.pending.pop(future, None)  # Only the thread that gets this sets the outcome.
-        if pending is None or not future.set_running_or_notify_cancel():
-            return
-        if isinstance(outcome, ShoalError):
-            future.set_exception(outcome)
-        else:
-            future.set_result(pending.prepared.call.read(outcome))
+        send = functools.partial(self._send, prepared, prepared.call.future_method)
+        return self._state.futures.submit(prepared, send)
 
 
 class Stream(Iterator[Completion], AbstractContextManager["Stream"]):

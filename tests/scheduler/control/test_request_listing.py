@@ -10,6 +10,7 @@ from shoal.common.errors import Code, RequestError
 from shoal.common.moves import Move
 from shoal.scheduler.control import request_listing
 from shoal.scheduler.control.request_listing import RequestListing
+from shoal.scheduler.dispatch import recalls
 from shoal.v1 import admin_pb2 as pb
 from shoal.v1.cluster_pb2 import Census, Report
 from tests.scheduler.scene import Scene
@@ -34,7 +35,7 @@ async def test_each_request_has_its_state_its_worker_and_its_tokens_so_far(scene
     scene.submit(age_seconds=30, attempt=2, output_tokens=4, finished_tokens=3)
     moving = scene.submit(age_seconds=20)
     scene.submit(age_seconds=10)
-    scene.dispatcher.recall(worker, Move.DRAIN, [moving])
+    recalls.recall(worker, Move.DRAIN, [moving])
     jobs = [
         {"id": 1, "state": pb.REQUEST_STATE_RUNNING, "output_tokens": 9},
         {"id": 2, "attempt": 1, "state": pb.REQUEST_STATE_RUNNING},  # of an earlier attempt

@@ -9,6 +9,7 @@ from shoal.common.errors import Code, RequestError, invalid
 from shoal.common.moves import Move
 from shoal.scheduler.control.fanout import Results, WorkerCall, ask_each, merge
 from shoal.scheduler.control.operation import PoolProgress
+from shoal.scheduler.dispatch import recalls
 from shoal.scheduler.dispatch.worker_handle import WorkerHandle
 from shoal.scheduler.membership.fleet import Fleet
 from shoal.v1 import admin_pb2
@@ -38,7 +39,7 @@ class ControlActions:
         self.fleet.save(replace(self.fleet.desired, paused=True))
         for worker in self.fleet.workers.values():
             if mode == admin_pb2.PAUSE_MODE_REQUEUE:
-                self.fleet.dispatcher.recall(worker, Move.PAUSE)
+                recalls.recall(worker, Move.PAUSE)
             elif mode == admin_pb2.PAUSE_MODE_ABORT:
                 self.fleet.dispatcher.abort(list(worker.channel.jobs.values()))
         return merge(await self.reconcile(), KEPT_FOR_NEW_WORKERS)
@@ -47,7 +48,7 @@ class ControlActions:
         check_paused(self.fleet)
         self.fleet.save(replace(self.fleet.desired, released=True))
         for worker in self.fleet.workers.values():
-            self.fleet.dispatcher.recall(worker, Move.PAUSE)
+            recalls.recall(worker, Move.PAUSE)
         return merge(await self.reconcile(), KEPT_FOR_NEW_WORKERS)
 
     async def configure(self, limits: Mapping[str, float], reset: bool) -> ControlResponse:
@@ -60,7 +61,7 @@ class ControlActions:
         for worker in workers:
             worker.drained = not undo
         if not undo:
-            self.fleet.dispatcher.drain(workers)
+            recalls.drain(workers, self.fleet.workers.values())
         results = await self.reconcile(workers)
         for worker in workers:
             if not undo and (kept := len(worker.channel.jobs)):

@@ -16,6 +16,7 @@ from shoal.common.moves import Move
 from shoal.scheduler.control.actions import ControlActions
 from shoal.scheduler.control.fanout import Results
 from shoal.scheduler.desired_state import Update, UpdateStage, WeightsRef
+from shoal.scheduler.dispatch import recalls
 from shoal.scheduler.dispatch.worker_handle import WorkerHandle
 from shoal.v1.cluster_pb2 import Command, CommandResult
 
@@ -139,7 +140,7 @@ class Rollout:
             if not self._fleet.desired.paused:
                 with suppress(TimeoutError):
                     await asyncio.wait_for(worker.channel.empty.wait(), self._actions.timeout)
-            self._fleet.dispatcher.recall(worker, Move.UPDATE)
+            recalls.recall(worker, Move.UPDATE)
         return self._workers.get(worker.id) is worker
 
     async def _swap(self, worker: WorkerHandle, actions: ControlActions) -> CommandResult:

@@ -1,28 +1,25 @@
-"""Takes each of a pool's requests from its queue, through routing, to a worker's channel.
-
-The scheduler keeps none of a request's output. When a worker is lost or must be emptied, its jobs are
-recalled: they go back to their tokenizers, which send them again with the tokens so far.
-"""
+"""Takes each of a pool's requests from its queue, through routing, to a worker's channel."""
 
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Iterable
 
-from shoal.common.errors import Code, RequestError, too_long
+from shoal.common.errors import Code, RequestError
 from shoal.common.moves import MOVE_REASON, Move
 from shoal.common.settings import SchedulerSettings
 from shoal.rpc.failures import failure_of
-from shoal.scheduler.dispatch import routing
-from shoal.scheduler.dispatch.adapter_use import AdapterUse, adapter_problems
+from shoal.scheduler.dispatch import recalls, routing
+from shoal.scheduler.dispatch.adapter_use import AdapterUse
 from shoal.scheduler.dispatch.admission import QueueBounds, RequestIds
+from shoal.scheduler.dispatch.capacity import PoolCapacity, counted_workers
 from shoal.scheduler.dispatch.queue import JobQueue
 from shoal.scheduler.dispatch.rebalancing import plan_moves
 from shoal.scheduler.dispatch.scheduled_job import ScheduledJob
 from shoal.scheduler.dispatch.tokenizer_streams import TokenizerStream, TokenizerStreams
 from shoal.scheduler.dispatch.worker_handle import WorkerHandle
+from shoal.scheduler.dispatch.worker_wait import WorkerWait, no_worker_error
 from shoal.telemetry.tracing import Tracing
-from shoal.v1.cluster_pb2 import Capacity, Close, Job, Notice, Order, Report, Returned
+from shoal.v1.cluster_pb2 import Close, Job, Notice, Order, Report
 
 
 class Dispatcher:
@@ -39,12 +36,9 @@ class Dispatcher:
         self._settings, self._tracing = settings, tracer
         self.tokenizers = TokenizerStreams()
         self._bounds = QueueBounds(self.queue, settings)
-        self._capacity: Capacity | None = None  # None while no worker is available
+        self._capacity = PoolCapacity()
+        self._worker_wait = WorkerWait(self.queue, settings.worker_wait, self._give_up)
         self._rebalanced: set[ScheduledJob] = set()  # recalled by rebalancing, and not yet sent again
-        self._smallest_capacity = 0  # among the available workers
-        self._capacity_is_exact = False  # It is only an upper bound until a worker has sized its cache.
-        self._unpaused_since: float | None = None
-        self._expiry_timer: asyncio.TimerHandle | None = None
         self._rejoin_timer: asyncio.TimerHandle | None = None
 
     def disconnect(self, tokenizer: TokenizerStream) -> None:
@@ -92,32 +86,15 @@ class Dispatcher:
             self._remove(job, Code.CANCELLED)
         self.dispatch()
 
-    def recall(self, worker: WorkerHandle, reason: Move, jobs: Iterable[ScheduledJob] | None = None) -> None:
-        """Takes the given jobs, or else all, away from a worker. Their tokenizers send them again."""
-        lost = reason is Move.WORKER_LOST
-        for job in list(worker.channel.jobs.values() if jobs is None else jobs):
-            returned = Returned(id=job.id, attempt=job.proto.attempt, lost=lost and job.sent, reason=reason)
-            job.tokenizer.notices.put(Notice(returned=returned))
-            worker.channel.remove(job, Code.CANCELLED)
-            job.recalled_for = reason
-            job.span.add_event("worker lost" if lost else "recalled", {MOVE_REASON: reason.value})
-            job.end(Code.UNAVAILABLE if lost else None)
-
-    def drain(self, workers: list[WorkerHandle]) -> None:
-        """Recalls the workers' jobs, except those that no other worker can hold, if there are others."""
-        others = [each for each in self.workers.values() if each.available]
-        for worker in workers:
-            jobs = worker.channel.jobs.values()
-            movable = [job for job in jobs if _fits_any(job, worker.channel.length_of(job), others)]
-            self.recall(worker, Move.DRAIN, movable if others else jobs)
-
     def report(self, worker: WorkerHandle, report: Report) -> None:
         for delivery in report.deliveries:
             if tokenizer := self.tokenizers.by_number.get(delivery.origin):
                 tokenizer.notices.put(Notice(outputs=delivery.outputs))
         worker.channel.report(report)
         if report.lost_adapters:
-            self._route_around(worker, dict(report.lost_adapters))
+            worker.lose_adapters(dict(report.lost_adapters))
+            recalls.recall_for_lost_adapters(worker, self.workers.values(), report.lost_adapters)
+            self.workers_changed()
         if self.queue.jobs and any(self._eligible_workers(job, [worker]) for job in self.queue.heads()):
             self.dispatch()
         if report.leaving and not worker.leaving:
@@ -145,40 +122,27 @@ class Dispatcher:
 
     def workers_changed(self) -> None:
         """Recomputes the cluster's capacity, and checks the queued jobs against it."""
-        available = [worker for worker in self.workers.values() if worker.available]
-        available = [worker for worker in available if worker.cache_is_sized] or available
-        before = (self._capacity, self._smallest_capacity, self._capacity_is_exact)
-        self._capacity = None
-        self._capacity_is_exact = any(worker.cache_is_sized for worker in available)
-        self._smallest_capacity = min((worker.capacity for worker in available), default=0)
-        if available:
-            largest = max(available, key=lambda worker: worker.capacity)
-            self._capacity = Capacity(
-                sequence_tokens=largest.capacity,
-                vocabulary=largest.identity.vocabulary,
-                models=sorted({worker.identity.model for worker in available}),
-            )
-        resized = (self._capacity, self._smallest_capacity, self._capacity_is_exact) != before
+        before, self._capacity = self._capacity, PoolCapacity.of(self.workers.values())
+        resized = self._capacity != before
         adapters = self.adapters.changed(self.workers.values())
         for job in [job for job in self.queue.jobs if resized or job.adapter in adapters]:
             if error := self._why_it_can_never_run(job):
                 self._fail(job, error)
             else:
                 self._enqueue(job)
-        if any(worker.in_sync for worker in available):
-            self.tokenizers.announce(Notice(capacity=self._capacity))
+        if any(worker.in_sync for worker in counted_workers(self.workers.values())):
+            self.tokenizers.announce(Notice(capacity=self._capacity.largest))
         for worker in self.workers.values():
             if worker.leaving:
-                self._recall_from_leaving(worker)
+                recalls.recall_from_leaving(worker, self.workers.values(), self._capacity, self.paused)
         self.dispatch()
 
     def dispatch(self) -> None:
         """Gives queued jobs to workers. Call this after anything that adds work or makes room."""
-        self.tokenizers.announce(Notice(can_serve=self._capacity is not None and not self.paused))
+        self.tokenizers.announce(Notice(can_serve=self._capacity.largest is not None and not self.paused))
         if self.paused:
-            self._unpaused_since = None
+            self._worker_wait.pause()
             return
-        self._unpaused_since = self._unpaused_since or time.monotonic()
         queue, workers = self.queue, list(self.workers.values())
         while (job := queue.restricted.first()) and self._try_to_place(job, workers):
             pass
@@ -191,8 +155,7 @@ class Dispatcher:
             job, [worker for worker in workers if not worker.channel.has_room(job)]
         ):
             pass
-        if queue.unplaceable and not self._expiry_timer:
-            self._expire_unplaceable()
+        self._worker_wait.run()
 
     def _rebalance(self, source: WorkerHandle) -> None:
         """Plans no round while moves are under way, since a target's load shows them only on arrival."""
@@ -203,7 +166,7 @@ class Dispatcher:
             for job, target, reason in plan_moves(source, [each for each in workers if each is not reserved]):
                 job.destination, job.avoided_workers = target.id, (*job.avoided_workers, source.id)
                 self._rebalanced.add(job)
-                self.recall(source, reason, [job])
+                recalls.recall(source, reason, [job])
 
     def _replace_in_place(self, earlier: ScheduledJob, job: ScheduledJob) -> bool:
         """Handles a running request that is sent again to start or drop a grammar for its tool calls.
@@ -233,31 +196,9 @@ class Dispatcher:
         self.moves[reason] += 1
         job.span.set_attribute(MOVE_REASON, reason.value)
 
-    def _route_around(self, worker: WorkerHandle, lost_adapters: dict[str, str]) -> None:
-        """Recalls those adapters' jobs that another worker can run. The worker fails the rest."""
-        worker.lose_adapters(lost_adapters)
-        others = [each for each in self.workers.values() if each.available]
-        jobs = [job for job in worker.channel.jobs.values() if job.adapter in lost_adapters]
-        self.recall(worker, Move.ADAPTER_LOST, [job for job in jobs if _fits_any(job, job.length, others)])
-        self.workers_changed()
-
-    def _recall_from_leaving(self, worker: WorkerHandle) -> None:
-        """Recalls what another worker can hold. A job with no max_tokens may need this worker's capacity."""
-        jobs = list(worker.channel.jobs.values())
-        if self._capacity or not self.paused:  # The last worker of a paused cluster would finish nothing.
-            most = self._capacity.sequence_tokens if self._capacity else 0
-            others = [each for each in self.workers.values() if each.available and each.capacity <= most]
-            jobs = [
-                job
-                for job in jobs
-                if _fits_any(job, job.length if job.is_bounded else worker.capacity, others)
-            ]
-        self.recall(worker, Move.WORKER_LEAVING, jobs)
-
     def _enqueue(self, job: ScheduledJob) -> None:
-        fits = self._capacity is not None and job.length <= self._capacity.sequence_tokens
-        job.has_fitted |= fits and self._capacity_is_exact
-        restricted = job.length > self._smallest_capacity
+        fits, restricted = self._capacity.holds(job), job.length > self._capacity.smallest
+        job.has_fitted |= fits and self._capacity.is_exact
         if fits and job.adapter:
             able = [each.can_hold(job) for each in self.workers.values() if each.available]
             fits, restricted = any(able), not all(able)
@@ -269,7 +210,7 @@ class Dispatcher:
             self._fail(job, RequestError(Code.DEADLINE_EXCEEDED, "the deadline passed in the queue"))
             return True
         if job.isolated and (cleared := routing.emptiest_worker(job, workers)):
-            self.recall(cleared, Move.ISOLATION)  # Isolation lasts only until the job's first token.
+            recalls.recall(cleared, Move.ISOLATION)  # Isolation lasts only until the job's first token.
         if not (eligible := self._eligible_workers(job, workers)):
             return False
         self.queue.discard(job)
@@ -290,44 +231,12 @@ class Dispatcher:
                 return routing.eligible_during_update(job, [each for each in same if each in candidates])
         return routing.eligible_workers(job, candidates)
 
-    def _expire_unplaceable(self) -> None:
-        """Fails the requests that have waited long enough for a worker, and sets a timer for the next."""
-        self._expiry_timer, wait, unplaceable = None, self._settings.worker_wait, self.queue.unplaceable
-        while self._unpaused_since is not None and (job := next(iter(unplaceable), None)):
-            if (left := max(unplaceable[job], self._unpaused_since) + wait - time.monotonic()) > 0:
-                self._expiry_timer = asyncio.get_running_loop().call_later(left, self._expire_unplaceable)
-                return
-            which = f"that can hold {job.length:,} tokens " if self._capacity else ""
-            why = "".join(
-                f"; {each.id}: {each.problem or 'its load of weights is getting nowhere'}"
-                for each in self.workers.values()
-                if each.problem or each.stalled
-            )
-            if job.adapter and self._capacity:
-                which += f"with the adapter {job.proto.adapter_name} "
-                why += adapter_problems(job, self.workers.values())
-            message = f"no worker {which}was available for {wait:g} s (--worker-wait){why}"
-            self._fail(job, RequestError(Code.UNAVAILABLE, message, reason="NO_WORKER"))
+    def _give_up(self, job: ScheduledJob) -> None:
+        error = no_worker_error(job, self._capacity, self.workers.values(), self._settings.worker_wait)
+        self._fail(job, error)
 
     def _why_it_can_never_run(self, job: ScheduledJob) -> RequestError | None:
-        """A job that some worker could once hold gets no error here: it waits for such a worker."""
-        if error := self.adapters.why_it_cannot_run(job, self.workers.values()):
-            return error
-        if self._capacity is None:
-            return None
-        if job.tokenizer.vocabulary != self._capacity.vocabulary:
-            message = "the tokenizer and the workers have different vocabularies; give them the same --model"
-            return RequestError(Code.UNAVAILABLE, message, reason="MODEL_MISMATCH")
-        if not job.has_fitted and job.length > (most := self._capacity.sequence_tokens):
-            prompt = job.proto.prompt_tokens
-            rest = "max_tokens" if job.proto.HasField("max_tokens") else "the least output"
-            excess = f"prompt ({prompt:,} tokens) and {rest} ({job.length - prompt:,}) exceed"
-            if job.has_inputs:
-                excess = f"an input ({job.length:,} tokens) exceeds"
-            return too_long(
-                f"{excess} the {most:,} tokens that a worker can hold (--kv-cache-tokens, --context-length)"
-            )
-        return None
+        return self.adapters.why_it_cannot_run(job, self.workers.values()) or self._capacity.refusal(job)
 
     def _why_it_cannot_queue(self, job: ScheduledJob) -> RequestError | None:
         if job.proto.resumed:  # It was accepted once, so the queue's bounds do not apply again.
@@ -359,7 +268,3 @@ class Dispatcher:
         if job.worker_id:
             self.workers[job.worker_id].channel.remove(job, failure)
         job.end(failure)
-
-
-def _fits_any(job: ScheduledJob, length: int, workers: list[WorkerHandle]) -> bool:
-    return any(each.capacity >= length and each.has_adapter_of(job) for each in workers)

@@ -14,6 +14,7 @@ from shoal.common.moves import Move
 from shoal.common.release import THIS_RELEASE
 from shoal.common.settings import SchedulerSettings
 from shoal.scheduler.desired_state import DesiredState, WeightsRef
+from shoal.scheduler.dispatch import recalls
 from shoal.scheduler.dispatch.dispatcher import Dispatcher
 from shoal.scheduler.dispatch.worker_channel import WorkerChannel
 from shoal.scheduler.dispatch.worker_handle import Ask, WorkerHandle
@@ -106,7 +107,7 @@ class Fleet:
         return worker
 
     def remove(self, worker: WorkerHandle) -> None:
-        self.dispatcher.recall(worker, Move.SCHEDULER_LOST if self.closing else Move.WORKER_LOST)
+        recalls.recall(worker, Move.SCHEDULER_LOST if self.closing else Move.WORKER_LOST)
         del self.workers[worker.id]
         # Keep other models out for a while: the pool would lose its weights, adapters and requests to them.
         if self.desired.weights.source or self.desired.adapters or self.dispatcher.jobs:
@@ -127,7 +128,7 @@ class Fleet:
     def dismiss(self, worker: WorkerHandle) -> None:
         """Ends the lease of a worker that belongs to another pool, or to none. It then asks to join again."""
         worker.leaving = True
-        self.dispatcher.recall(worker, Move.WORKER_LEAVING)
+        recalls.recall(worker, Move.WORKER_LEAVING)
         worker.dismissed.set()
         self.dispatcher.workers_changed()
 

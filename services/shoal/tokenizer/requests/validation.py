@@ -4,7 +4,6 @@ import secrets
 from array import array
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from shoal.apis.limits import MAX_BIASES
 from shoal.checkpoint.model_card import ModelCard
@@ -13,6 +12,7 @@ from shoal.common.errors import invalid, too_long
 from shoal.common.page_hashes import page_size_for
 from shoal.common.settings import MAX_EDIT_PASSES
 from shoal.tokenizer.chat.reply.spec import ReplySpec
+from shoal.tokenizer.requests.stop_tokens import StopTokens, choose_stop_tokens
 from shoal.tokenizer.text.vocabulary import Vocabulary
 from shoal.v1 import inference_pb2 as pb
 from shoal.v1.cluster_pb2 import Task
@@ -37,14 +37,6 @@ _SAMPLING = {
 }
 _ONLY_WHEN_SAMPLED = {"seed", "top_p", "top_k", "min_p"}
 _PENALTIES = ("repetition_penalty", "frequency_penalty", "presence_penalty")
-
-
-class StopTokens(NamedTuple):
-    """The dicts map a token's id to the stop string that the token spells, or to "" for none."""
-
-    anywhere: dict[int, str]  # The worker ends the sequence at these tokens.
-    in_free_text: dict[int, str]  # The tokenizer watches for these, since only it knows where a call begins.
-    turn_end: int | None  # the token in `anywhere` that only the chat template makes a stop token
 
 
 @dataclass(frozen=True, slots=True)
@@ -151,7 +143,7 @@ def make_plan(
     hidden = vocabulary.special_ids
     if visible_tokens := reply.visible_tokens:
         hidden -= {vocabulary.special[name] for name in visible_tokens}
-    stops = _stop_tokens(stopping, reply, vocabulary, hidden)
+    stops = choose_stop_tokens(stopping, reply, vocabulary, hidden)
     starts_text = request.HasField("chat") and not request.chat.continue_final_message
     task = Task(
         sampling=_sampling_with_defaults(request, card),
@@ -192,27 +184,6 @@ def make_plan(
         returns_prompt=request.return_prompt_token_ids,
         page_size=page_size_for(card.block_size),
     )
-
-
-def _stop_tokens(
-    stopping: pb.Stopping, reply: ReplySpec, vocabulary: Vocabulary, hidden: frozenset[int]
-) -> StopTokens:
-    """Decides which tokens end a completion, and which service watches for them."""
-    eos_ids = vocabulary.card.eos_ids
-    # Checkpoints often leave a turn's end out of eos_token_id. A grammar may need that token as text, though.
-    usable = reply.constraint is None or reply.turn_end in hidden
-    turn_end = reply.turn_end if usable and reply.turn_end not in eos_ids else None
-    of_template = [token for token in (turn_end, reply.calls_end) if token is not None]
-    ends = () if stopping.ignore_eos else (*eos_ids, *of_template)
-    stops = dict.fromkeys([*stopping.token_ids, *ends], "")
-    # A control token decodes to no text, so a stop string that spells one is matched by its id.
-    stops |= {vocabulary.special[each]: each for each in stopping.strings if each in vocabulary.special}
-    # min_tokens works by banning the stop tokens, which only the worker can do.
-    if stopping.min_tokens or (reply.constraint is None and not reply.policy.schemas):
-        return StopTokens(stops, {}, turn_end)
-    anywhere = {token: string for token, string in stops.items() if token in ends}
-    in_free_text = stops.keys() - anywhere if reply.may_end_in_free_text else ()
-    return StopTokens(anywhere, {token: stops[token] for token in in_free_text}, turn_end)
 
 
 def _obstacle_to_grammar(request: pb.GenerateRequest) -> tuple[str, str]:
