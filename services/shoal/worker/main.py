@@ -54,6 +54,7 @@ async def serve(settings: WorkerSettings, lifecycle: Lifecycle, tracing: Tracing
     from shoal.worker.grammar.pool import ProcessPool
     from shoal.worker.jobs.engine_thread import EngineThread
     from shoal.worker.jobs.registry import Jobs
+    from shoal.worker.runner.draft_model import DraftModel
     from shoal.worker.service import WorkerService
 
     began = time.monotonic()
@@ -72,11 +73,16 @@ async def serve(settings: WorkerSettings, lifecycle: Lifecycle, tracing: Tracing
         log.info("the cluster has released its memory, so %s will be loaded at Resume", settings.model)
     else:
         log.info("loading %s (a first start also compiles kernels, which takes a minute)", settings.model)
-    decoding = None if card.pooling else choose_decoding(card.blocks, settings)
+    draft = None
+    if settings.draft_model and not card.pooling:
+        draft = await in_own_thread(lambda: DraftModel(settings, folder, card))
+    proposer = draft.proposer if draft else None
+    decoding = None if card.pooling else choose_decoding(card.blocks, settings, proposer)
     if card.pooling and (unused := decoding_flags(settings)):  # `shoal up` gives every worker the same flags.
         log.warning("%s generates nothing, so it has no use for %s", settings.model, " or ".join(unused))
     start = CheckedStart(settings)
-    thread = EngineThread(partial(start.open_runner, folder, released), decoding, settings.stream_delay)
+    open_runner = partial(start.open_runner, folder, released, draft)
+    thread = EngineThread(open_runner, decoding, settings.stream_delay, draft)
     await asyncio.wrap_future(thread.loaded)
     ended = lifecycle.start_vital_task(asyncio.wrap_future(thread.ended))
     runner = thread.runner
@@ -110,7 +116,7 @@ async def serve(settings: WorkerSettings, lifecycle: Lifecycle, tracing: Tracing
     adapters = AdapterCopies(runner.open_adapter)
     AdapterSwaps(adapters, thread, jobs).start()
     if settings.metrics_listen:
-        measure(metrics, jobs, adapters, thread.engine, runner, start.failed_parts())
+        measure(metrics, jobs, adapters, thread.engine, decoding, runner, start.failed_parts())
     loader = Loader(settings, folder, card.vocabulary, thread, watchdog)
     profiler = Profiler(settings.profile_dir, identity.worker_id, thread, watchdog)
     control = CommandHandler(thread, jobs, loader, adapters, profiler)

@@ -4,7 +4,9 @@ from collections.abc import Mapping
 
 from shoal.telemetry.metrics import Metrics
 from shoal.worker.adapters.copies import AdapterCopies
+from shoal.worker.engine.decoding import Decoding
 from shoal.worker.engine.loop import Engine
+from shoal.worker.engine.speculation.strategy import Speculation
 from shoal.worker.jobs.registry import Jobs
 from shoal.worker.runner.model_runner import ModelRunner
 
@@ -14,6 +16,7 @@ def measure(
     jobs: Jobs,
     adapters: AdapterCopies,
     engine: Engine,
+    decoding: Decoding | None,
     runner: ModelRunner,
     failed_parts: Mapping[str, bool],
 ) -> None:
@@ -54,6 +57,8 @@ def measure(
         )
     if runner.adapter_slots:
         _measure_adapters(metrics, jobs, adapters, runner.adapter_slots)
+    if isinstance(decoding, Speculation):
+        _measure_speculation(metrics, decoding)
     if runner.pooling:
         total("shoal.pooled_inputs", "Inputs that were embedded or scored.", lambda: jobs.pooled_inputs)
     gauge(
@@ -79,6 +84,16 @@ def measure(
         runner.steps_by_launch,
         label="launch",
     )
+
+
+def _measure_speculation(metrics: Metrics, speculation: Speculation) -> None:
+    checked, accepted = speculation.checked_guesses, speculation.accepted_guesses
+    metrics.total("shoal.guesses", "Guesses that steps checked.", checked.copy, label="proposer")
+    metrics.total("shoal.accepted_guesses", "Those that were right.", accepted.copy, label="proposer")
+    if draft := speculation.draft:
+        metrics.total(
+            "shoal.draft_seconds", "The time of the draft model's passes.", lambda: draft.costs.seconds
+        )
 
 
 def _measure_adapters(metrics: Metrics, jobs: Jobs, copies: AdapterCopies, slot_count: int) -> None:

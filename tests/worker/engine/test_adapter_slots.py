@@ -5,7 +5,7 @@ import random
 import pytest
 
 from shoal.common.errors import Code, RequestError
-from shoal.worker.engine.speculation import Speculation
+from shoal.worker.engine.speculation.strategy import Speculation
 from tests.worker.engine import test_diffusion as diffusion
 from tests.worker.engine.fake_runner import PAGE, VOCABULARY, Bench, expected
 

@@ -7,7 +7,7 @@ from shoal.common.errors import Code, RequestError, invalid
 from shoal.worker.engine import loop
 from shoal.worker.engine.pacing import STEP_SECONDS
 from shoal.worker.engine.sequence import Finish
-from shoal.worker.engine.speculation import Speculation
+from shoal.worker.engine.speculation.strategy import Speculation
 from shoal.worker.engine.step import Scoring
 from tests.worker.engine.fake_guides import Counting
 from tests.worker.engine.fake_runner import PAGE, POISON, VOCABULARY, Bench, expected, state_of

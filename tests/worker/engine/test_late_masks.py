@@ -10,7 +10,7 @@ from shoal.worker.engine import guide
 from shoal.worker.engine.decoding import NextToken
 from shoal.worker.engine.diffusion import Diffusion, Filling, SynchronousDiffusion
 from shoal.worker.engine.sequence import Request, Sequence
-from shoal.worker.engine.speculation import Speculation
+from shoal.worker.engine.speculation.strategy import Speculation
 from shoal.worker.engine.step import Scoring
 from tests.worker.engine.fake_guides import Counting, NoRepeats
 from tests.worker.engine.fake_runner import PAGE, VOCABULARY, Bench

@@ -6,7 +6,7 @@ import pytest
 
 from shoal.worker.engine.decoding import NextToken
 from shoal.worker.engine.plain_decodes import PlainDecodes
-from shoal.worker.engine.speculation import Speculation
+from shoal.worker.engine.speculation.strategy import Speculation
 from shoal.worker.engine.step import Sampling, Scoring
 from tests.worker.engine import fake_runner
 from tests.worker.engine.fake_runner import PAGE, Bench, expected

@@ -6,7 +6,8 @@ import pytest
 from shoal.common.diffusion_blocks import DiffusionBlocks
 from shoal.common.errors import Code, SetupError, invalid
 from shoal.common.settings import WorkerSettings
-from shoal.worker.engine.speculation import NgramLookup, Speculation
+from shoal.worker.engine.speculation.ngram_lookup import NgramLookup
+from shoal.worker.engine.speculation.strategy import Speculation
 from shoal.worker.engine.step_times import StepTimes
 from shoal.worker.engine.strategies import choose_decoding
 from tests.worker.engine import fake_runner

@@ -84,7 +84,7 @@ class CommandHandler:
 
     async def _flush(self) -> str:
         planner = self._thread.engine.planner
-        tokens = await self._thread.call(planner.cache.forget)
+        tokens = await self._thread.call(planner.forget_prefixes)
         return f"flushed {tokens:,} cached tokens and {self._jobs.grammars.clear()} grammars"
 
     async def _reconcile(self, desired: Desired) -> str:

@@ -82,19 +82,30 @@ class Loader:
                 verify = partial(self._thread.runner.verify, folder, weights.fingerprint)
                 await self._watch(self._read(weights.source, verify), patience)
             log.info("loading weights %s from %s", weights.version, folder)
-            await self._begin_swap(weights, lambda: self._thread.runner.load(folder, weights.fingerprint))
+            await self._begin_swap(weights, partial(self._load_models, folder, weights.fingerprint))
         self.held = weights
 
     async def release(self) -> None:
         await self._finish_swap()
-        await self._begin_swap(Weights(), self._thread.runner.release)
+        await self._begin_swap(Weights(), self._release_models)
+
+    def _load_models(self, folder: Path, fingerprint: str) -> None:
+        """Runs on the engine's thread. A draft model stays the same through updates of the served one."""
+        if draft := self._thread.draft:
+            draft.load_if_released()
+        self._thread.runner.load(folder, fingerprint)
+
+    def _release_models(self) -> None:
+        if draft := self._thread.draft:
+            draft.release()
+        self._thread.runner.release()
 
     async def _begin_swap(self, weights: Weights, change: Callable[[], None]) -> None:
         def on_engine_thread() -> None:
             engine = self._thread.engine
             engine.paused = True  # Until the worker is told again what to be, with weights in memory.
             engine.planner.preempt_beyond(0)
-            engine.planner.cache.forget()
+            engine.planner.forget_prefixes()
             engine.planner.adapters.forget()
             # The first load of a worker that joined as released may have to compile kernels, as a start does.
             patience = LOAD_TIMEOUT_FACTOR if self._thread.runner.cache_tokens else SLOW_TIMEOUT_FACTOR
@@ -123,10 +134,10 @@ class Loader:
 
     async def _watch(self, work: Awaitable[T], give_up_seconds: float = math.inf) -> T:
         """Waits for a part of a load, and keeps `stalled` up to date."""
-        task, last = asyncio.ensure_future(work), self._thread.runner.progress()
+        task, last = asyncio.ensure_future(work), self._thread.models_progress()
         try:
             while not (await asyncio.wait([task], timeout=HEARTBEAT_SECONDS))[0]:
-                now = self._thread.runner.progress()
+                now = self._thread.models_progress()
                 last, self._still_beats = now, self._still_beats + 1 if now == last else 0
                 if self._still_beats * HEARTBEAT_SECONDS >= give_up_seconds:
                     raise SetupError(f"reading the weights has made no progress for {give_up_seconds:g} s")

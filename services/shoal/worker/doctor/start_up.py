@@ -21,8 +21,9 @@ from shoal.common.settings import WorkerSettings
 from shoal.worker.doctor.check_process import CheckProcess, one_line
 from shoal.worker.doctor.checks import NUMPY_CHECK, Check, fallbacks, resolved, start_up_checks, without
 from shoal.worker.doctor.outcome import Status
-from shoal.worker.parallel.placement import open_device
+from shoal.worker.parallel.placement import open_device, place_ranks
 from shoal.worker.runner.backends import with_cache_type
+from shoal.worker.runner.draft_model import DraftModel
 from shoal.worker.runner.limits import served_spec
 from shoal.worker.runner.model_runner import ModelRunner
 
@@ -45,13 +46,20 @@ class CheckedStart:
         """For each part that the worker could do without, whether it has to."""
         return {part: part in self._turned_off for parts in self._attempts for part in parts}
 
-    def open_runner(self, folder: Path, released: bool) -> ModelRunner:
+    def open_runner(self, folder: Path, released: bool, draft: DraftModel | None = None) -> ModelRunner:
+        """Opens the draft model too, and first, because the served model's cache takes the memory left."""
         chosen = resolved(self._settings)
+        first_device = place_ranks(self._settings)[0] if self._settings.tensor_parallel > 1 else chosen
         if chosen.backend != "triton":
             _check_against_numpy(chosen)
+            if draft:
+                draft.open(first_device, released)
             return ModelRunner(folder, self._settings, open_device, released)
         self._attempts += fallbacks(chosen)
         self._check_triton_kernels(folder, chosen)
+        if draft:
+            with draft.named_in_errors():
+                self._check_triton_kernels(draft.folder, draft.settings_beside(chosen))
         if self._turned_off:
             log.warning(
                 "SERVING WITHOUT %s, which is slower. Run `shoal doctor`, and please report this",
@@ -59,6 +67,8 @@ class CheckedStart:
             )
         self._is_loading = True
         try:
+            if draft:
+                draft.open(without(self._turned_off, first_device), released)
             watched = partial(open_device, on_lost_rank=self._after_lost_rank)
             return ModelRunner(folder, without(self._turned_off, self._settings), watched, released)
         except SetupError:

@@ -24,6 +24,16 @@ class Feed(NamedTuple):
     scored: range  # the positions whose logits score the prompt's next token
     drawn: range | list[int]  # the positions whose logits make new tokens, or that are pooled
 
+    @property
+    def awaits_draw(self) -> bool:
+        """Whether its last token is a draw of the step in flight, which the host has not read yet."""
+        return self.tokens[-1] < 0
+
+    @property
+    def known(self) -> int:
+        """For a feed that draws the next token: how many of the sequence's tokens have been read."""
+        return self.drawn[0] + (not self.awaits_draw)
+
 
 GrantRows = Callable[[Feed, int], int]  # gives a feed up to so many more rows, and says how many
 
@@ -46,8 +56,24 @@ def require_tokens(results: list[DrawResult]) -> None:
         raise RequestError(Code.INTERNAL, cause, reason="NO_TOKEN")
 
 
+class Draft(Protocol):
+    """A second model, which runs while a step is planned. It has a cache of its own."""
+
+    def release(self, sequence: Sequence) -> None:
+        """The sequence has ended, or has been preempted."""
+
+    def forget(self) -> None:
+        """Empties its prefix cache."""
+
+    def record_served_step(self, seconds: float, timed_seconds: float | None) -> None:
+        """`timed_seconds` is what the runner's step times foretold, or None if the step fed a prompt."""
+
+
 class Decoding(Protocol):
     min_rows: int  # what every running sequence is offered in every step
+
+    @property
+    def draft(self) -> Draft | None: ...
 
     def plans_ahead(self, feeds: list[Feed]) -> bool:
         """Whether the next step is to be planned before this one is accepted."""
@@ -102,6 +128,7 @@ class NextToken:
     """Autoregressive decoding: the last token's logits draw the next. So do each guess's logits."""
 
     min_rows = 1
+    draft: Draft | None = None
 
     def plans_ahead(self, feeds: list[Feed]) -> bool:
         return True
@@ -135,7 +162,7 @@ class NextToken:
         return feed
 
     def final_tokens(self, feed: Feed) -> int:
-        return feed.start + len(feed.tokens) - (feed.tokens[-1] < 0)
+        return feed.start + len(feed.tokens) - feed.awaits_draw
 
     def plain_lengths(self, sequence: Sequence) -> range:
         request, prompt = sequence.request, len(sequence.request.prompt)

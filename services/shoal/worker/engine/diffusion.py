@@ -40,6 +40,8 @@ class OpenBlock:
 class Diffusion:
     """First done, first out: each step is one pass, and a sequence whose block is done goes straight on."""
 
+    draft = None
+
     def __init__(self, blocks: DiffusionBlocks, filling: Filling) -> None:
         self.min_rows = 2 * blocks.size  # so that a commit never needs a pass of its own
         self._size, self._mask_id, self._filling = blocks.size, blocks.mask_id, filling
@@ -66,7 +68,9 @@ class Diffusion:
         sequence.computed = min(end, self.cacheable_tokens(sequence))
         tokens, drawn = sequence.tokens[start : sequence.computed], []
         if end > sequence.computed:
-            block = sequence.draft = sequence.draft or self._open(sequence, len(sequence.request.prompt))
+            block = sequence.decoding_state = sequence.decoding_state or self._open(
+                sequence, len(sequence.request.prompt)
+            )
             tokens += array("i", [block.filled.get(at, self._mask_id) for at in block.positions])
             drawn = [at for at in block.free if block.edits or at not in block.filled]
         return Feed(sequence, start, tokens, range(0), drawn)
@@ -84,7 +88,7 @@ class Diffusion:
         return feeds
 
     def question(self, feed: Feed) -> MaskRequest:
-        block: OpenBlock = feed.sequence.draft
+        block: OpenBlock = feed.sequence.decoding_state
         filled = array("i", [block.filled[at] for at in range(block.free.start, feed.drawn[0])])
         return MaskRequest(feed.sequence.output_before(block.free.start) + filled)
 
@@ -102,7 +106,7 @@ class Diffusion:
                 request.scoring,
                 banned=(self._mask_id, *request.stop_ids) if at < first_stop else (self._mask_id,),
                 allowed=masks[0] if masks and at == feed.drawn[0] else None,
-                block_pass=sequence.draft.passes if sequence.draft else 0,
+                block_pass=sequence.decoding_state.passes if sequence.decoding_state else 0,
                 wants_confidence=True,
             )
             for at in feed.drawn
@@ -118,7 +122,7 @@ class Diffusion:
     def accept(self, feed: Feed, results: list[DrawResult]) -> Output | None:
         require_tokens(results)
         sequence, by_position = feed.sequence, dict(zip(feed.drawn, results, strict=True))
-        block: OpenBlock = sequence.draft
+        block: OpenBlock = sequence.decoding_state
         block.passes += 1
         block.edit_passes += len(block.filled) == self._size
         changed = True
@@ -140,7 +144,7 @@ class Diffusion:
         """Under a grammar, tokens become final from left to right, while they are confident and allowed."""
         guidance, question = feed.sequence.guidance, self.check(feed, results)
         answer = guidance.answer(question) if guidance and question else None
-        block: OpenBlock = feed.sequence.draft
+        block: OpenBlock = feed.sequence.decoding_state
         block.write(feed.drawn[0], results[0])
         masks = answer.masks[1 : len(question.guesses) + 1] if answer and question else []
         for at, result, mask in zip(feed.drawn[1:], results[1:], masks, strict=False):
@@ -158,7 +162,10 @@ class Diffusion:
             if last < known and block.filled[last] != sequence.tokens[last]:
                 # A caller's prefix that ends in mid-block is denoised afresh, since only that goes on as if
                 # uninterrupted. The model did not write this one, so it is held fixed like a prompt.
-                sequence.draft, sequence.computed = self._open(sequence, known), block.positions.start
+                sequence.decoding_state, sequence.computed = (
+                    self._open(sequence, known),
+                    block.positions.start,
+                )
                 return None
             if finish := sequence.request.finish_at(last, block.filled[last]):
                 break
@@ -167,7 +174,7 @@ class Diffusion:
         output.tokens = [block.filled[at] for at in new]
         output.scores = [score for at in new if (score := block.scores[at])]
         sequence.tokens.extend(output.tokens)
-        sequence.draft = None
+        sequence.decoding_state = None
         return output
 
 
@@ -175,9 +182,9 @@ class SynchronousDiffusion(Diffusion):
     """No sequence joins or starts a block while any block is open. Finished blocks cost no rows."""
 
     def eligible(self, sequences: list[Sequence]) -> list[Sequence]:
-        if not any(each.draft for each in sequences):
+        if not any(each.decoding_state for each in sequences):
             return sequences
-        return [each for each in sequences if each.draft or (each.running and self._prefills(each))]
+        return [each for each in sequences if each.decoding_state or (each.running and self._prefills(each))]
 
     def _prefills(self, sequence: Sequence) -> bool:
         return self.pending_rows(sequence) > self.min_rows
@@ -187,7 +194,7 @@ def _confident_run(feed: Feed, results: list[DrawResult]) -> list[int]:
     """The first token, and those after it while they are confident and the sequence goes on."""
     tokens: list[int] = []
     for at, result in zip(feed.drawn, results, strict=True):
-        if tokens and result.confidence <= feed.sequence.draft.filling.threshold:
+        if tokens and result.confidence <= feed.sequence.decoding_state.filling.threshold:
             break
         tokens.append(result.token)
         if feed.sequence.request.finish_at(at, result.token):

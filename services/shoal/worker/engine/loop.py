@@ -55,7 +55,9 @@ class _Unchecked(NamedTuple):
 
     feed: Feed
     results: list[DrawResult]
-    draft: object  # If the sequence has another draft by then, it was preempted, and the results are stale.
+    decoding_state: (
+        object  # If the sequence has another by then, it was preempted, and the results are stale.
+    )
 
 
 class Engine:
@@ -76,6 +78,7 @@ class Engine:
         self._outputs: dict[Sequence, Output] = {}
         self._held_since = math.inf  # of the oldest output; -inf if there is news that cannot wait
         self._busy_since = 0.0  # when the device began the step in flight
+        self._drafting_seconds = 0.0  # what the last plan took, if a draft model may have run in it
         self._generated = self._generated_when_timed = 0
         self._awaiting_masks: dict[Sequence, _Unchecked | None] = {}  # until their guides have answered
 
@@ -117,10 +120,15 @@ class Engine:
         self._resume_answered()
         for key in self._throttled:
             self.planner.throttle(self._by_request[key])
+        # A draft model runs while the step is planned, and tokens must not wait for it.
+        is_early = bool(self._decoding.draft and self._outputs) and not self._may_hold(len(self._outputs))
+        if is_early:
+            publish(self.take_outputs(), self.load(stepping=True))
+        began = time.monotonic()
         batch = None if self.paused else self.planner.plan(self._runner, self._pacer, self._awaiting_masks)
+        self._drafting_seconds = time.monotonic() - began if self._decoding.draft else 0.0
         busy = bool(batch or self._in_flight)
-        waited = max(0, time.monotonic() - self._held_since)
-        if not (batch and self._pacer.may_hold(waited, batch.rows)):
+        if not (batch and (is_early or self._may_hold(batch.rows))):
             publish(self.take_outputs(), self.load(busy))
         if batch:
             self._launch(batch)
@@ -135,7 +143,7 @@ class Engine:
         (batch, wait, late), self._in_flight = self._in_flight, None
         drawn, first = wait(), 0
         began, self._busy_since = self._busy_since, time.monotonic()
-        self._pacer.record(batch.rows, seconds := self._busy_since - began)
+        seconds = self._busy_since - began
         checking = []
         for feed in batch.feeds:
             own = _results(drawn, range(first, first := first + len(feed.scored) + len(feed.drawn)))
@@ -147,7 +155,7 @@ class Engine:
             if guidance and feed.drawn and (question := self._decoding.check(feed, own)):
                 guidance.ask(question)
                 checking.append(guidance)
-                self._await_mask(feed.sequence, _Unchecked(feed, own, feed.sequence.draft))
+                self._await_mask(feed.sequence, _Unchecked(feed, own, feed.sequence.decoding_state))
             else:
                 self._accept(feed, own)
         if batch.plain:
@@ -155,7 +163,7 @@ class Engine:
         if checking:
             wait_briefly(checking)
             self._resume_answered()
-        self._record_rate(batch, seconds)
+        self._record_time(batch, seconds)
 
     def take_outputs(self) -> list[Output]:
         outputs, self._outputs, self._held_since = self._outputs, {}, math.inf
@@ -204,10 +212,19 @@ class Engine:
         free = planner.slots - len(planner.sequences) - sum(slots for slots, _ in self._reserved.values())
         return planner.cache.room(max(free, min(1, free + len(aside))), len(planner.running), waiting)
 
-    def _record_rate(self, batch: Batch, seconds: float) -> None:
+    def _may_hold(self, rows: int) -> bool:
+        """Whether the outputs can wait for a step of so many rows."""
+        return self._pacer.may_hold(max(0, time.monotonic() - self._held_since), rows)
+
+    def _record_time(self, batch: Batch, seconds: float) -> None:
         tokens, self._generated_when_timed = self._generated - self._generated_when_timed, self._generated
         decode_rows = self._decoding.min_rows
-        if any(len(feed.tokens) - len(feed.drawn) > decode_rows for feed in batch.feeds):
+        prefills = any(len(feed.tokens) - len(feed.drawn) > decode_rows for feed in batch.feeds)
+        if draft := self._decoding.draft:
+            draft.record_served_step(seconds, None if prefills else self._runner.step_times.at(batch.rows))
+            seconds += self._drafting_seconds
+        self._pacer.record(batch.rows, seconds)
+        if prefills:
             self.rates.record_prefill(seconds, batch.rows)
         else:
             self.rates.record_decode(seconds, batch.sequence_count, tokens)
@@ -268,7 +285,7 @@ class Engine:
         for sequence, unchecked in list(self._awaiting_masks.items()):
             if sequence.guidance and not sequence.guidance.waiting:
                 del self._awaiting_masks[sequence]
-                if unchecked and unchecked.draft is sequence.draft:
+                if unchecked and unchecked.decoding_state is sequence.decoding_state:
                     self._accept(unchecked.feed, unchecked.results)
 
     def _accept(self, feed: Feed, results: list[DrawResult]) -> None:

@@ -54,6 +54,12 @@ class Planner:
         self.cache, self.plain = cache, PlainDecodes(cache)
         self.recurrence = Recurrence(cache) if cache.states.slot_count else None
 
+    def forget_prefixes(self) -> int:
+        """Empties the prefix cache, and the draft model's. Returns how many tokens the first had."""
+        if draft := self._decoding.draft:
+            draft.forget()
+        return self.cache.forget()
+
     @property
     def slots(self) -> int:
         """Every running sequence needs its rows in every step, and on a hybrid model a slot of state."""
@@ -304,4 +310,6 @@ class Planner:
         if sequence.request.adapter:
             self.adapters.unpin(sequence)
         sequence.running, sequence.tables, sequence.computed = False, [], 0
-        sequence.draft = None
+        sequence.decoding_state = None
+        if draft := self._decoding.draft:
+            draft.release(sequence)

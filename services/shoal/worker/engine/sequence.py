@@ -67,7 +67,7 @@ class Sequence:
         self.tokens = request.prompt + array("i", output)
         self.prompt_scoring = prompt_scoring
         self.unscored = max(1, score_from) if prompt_scoring else len(request.prompt)  # the next to score
-        self.draft: Any = None  # the decoding strategy's state, which a preemption drops
+        self.decoding_state: Any = None  # what its `Decoding` keeps, which a preemption drops
         self.plain_lengths = range(0)  # the numbers of tokens at which it may be a plain decode
         self.plain_row = NOT_PLAIN  # its place among the plain decodes, while it is one
         self.ended = False
@@ -126,6 +126,8 @@ class Output:
     error: RequestError | None = None
     prefill: Prefill | None = None
     preemptions: int = 0
+    guesses: int = 0  # that its steps checked
+    accepted_guesses: int = 0
     vector: bytes = b""  # a pooled input's result, as little-endian float32
 
     def extend(self, later: "Output") -> None:
@@ -135,4 +137,6 @@ class Output:
         self.prompt_scores = [*self.prompt_scores, *later.prompt_scores]
         self.finish, self.error, self.prefill = later.finish, later.error, self.prefill or later.prefill
         self.preemptions += later.preemptions
+        self.guesses += later.guesses
+        self.accepted_guesses += later.accepted_guesses
         self.passes += later.passes

@@ -18,6 +18,11 @@ class StepTimes:
         """For a device that cannot be timed, where so many rows take as long as reading the weights."""
         return cls((1, 2), (1 + cheap_rows, 2 + cheap_rows))
 
+    def __str__(self) -> str:
+        """In milliseconds."""
+        pairs = zip(self.rows, self.seconds, strict=True)
+        return ", ".join(f"{rows}: {seconds * 1e3:.1f}" for rows, seconds in pairs)
+
     def compute_bound_beyond(self) -> "StepTimes":
         """The same, except that past the last measurement a step's time is in proportion to its rows."""
         return StepTimes((*self.rows, 2 * self.rows[-1]), (*self.seconds, 2 * self.seconds[-1]))

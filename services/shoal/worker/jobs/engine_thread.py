@@ -15,6 +15,7 @@ from shoal.worker.engine.loop import Engine, EngineLoad
 from shoal.worker.engine.planner import Planner
 from shoal.worker.engine.pooling import PoolingEngine, choose_feeding
 from shoal.worker.engine.sequence import Output
+from shoal.worker.runner.draft_model import DraftModel
 from shoal.worker.runner.model_runner import ModelRunner
 
 T = TypeVar("T")
@@ -44,14 +45,19 @@ def make_engine(runner: ModelRunner, decoding: Decoding | None = None, stream_de
 
 
 class EngineThread:
-    """Work sent here runs between two steps, in order. `runner` and `engine` belong to such work."""
+    """Work sent here runs between two steps, in order. `runner`, `draft` and `engine` belong to such work."""
 
     runner: ModelRunner
     engine: Engine
 
     def __init__(
-        self, make_runner: Callable[[], ModelRunner], decoding: Decoding | None, stream_delay: float
+        self,
+        make_runner: Callable[[], ModelRunner],
+        decoding: Decoding | None,
+        stream_delay: float,
+        draft: DraftModel | None = None,
     ) -> None:
+        self.draft = draft
         self.on_report: Callable[[EngineReport], None] = lambda _: None  # runs on the event loop
         self.after_step: Callable[[], None] = lambda: None  # runs on this thread
         self.weights = Weights()  # what its outputs are labelled with
@@ -80,7 +86,10 @@ class EngineThread:
 
     def progress(self) -> object | None:
         """A value that keeps changing while the thread gets anywhere; None while it is idle."""
-        return (self._tasks_begun, self.runner.progress()) if self._busy else None
+        return (self._tasks_begun, self.models_progress()) if self._busy else None
+
+    def models_progress(self) -> object:
+        return self.runner.progress(), self.draft and self.draft.progress()
 
     def stop(self) -> None:
         self._inbox.put(None)

@@ -48,6 +48,7 @@ class Job:
         self._salt = salt_for(self.task.cache_salt, self.adapter)
         self._tracing = tracer
         self._prefill: Prefill | None = None
+        self._guesses = self._accepted_guesses = 0
         self.span = tracer.start(
             self._SPAN_NAME,
             {"traceparent": order.traceparent},
@@ -140,6 +141,8 @@ class Job:
 
     def translate(self, output: Output) -> cluster_pb2.Output:
         self._output_lengths[output.completion] += len(output.tokens)
+        self._guesses += output.guesses
+        self._accepted_guesses += output.accepted_guesses
         message = cluster_pb2.Output(
             id=self.id,
             attempt=self.attempt,
@@ -181,7 +184,8 @@ class Job:
 
     def _trace_stages(self, prefill: Prefill, failure: Code | None) -> None:
         tracing.end(self._start_prefill_span(prefill), at=prefill.ended)
-        tracing.end(self._tracing.start("decode", self.span, at=prefill.ended), failure)
+        guesses = {"shoal.guesses": self._guesses, "shoal.accepted_guesses": self._accepted_guesses}
+        tracing.end(self._tracing.start("decode", self.span, attributes=guesses, at=prefill.ended), failure)
 
     def _start_prefill_span(self, prefill: Prefill) -> Span:
         cached = {"gen_ai.usage.cache_read.input_tokens": prefill.cached_tokens}

@@ -44,7 +44,11 @@ class MemoryPlan:
         weight_bytes: int,
         max_running: int,
         max_step_tokens: int,
+        cache_share: float | None = None,
     ) -> None:
+        self._cache_share = (
+            cache_share  # For a draft model: the share of the free memory that its cache takes.
+        )
         self._device, self._settings, self.groups = device, settings, tuple(groups)
         self._max_running, self._max_step_tokens = max_running, max_step_tokens
         self._largest_weight_bytes = self._weight_bytes = weight_bytes
@@ -127,6 +131,8 @@ class MemoryPlan:
             room -= self._bytes(self._sized(tokens // self.groups[0].page_size))
         if tokens is not None or not self._device.on_gpu:
             budget = min(room * _SHARED_STATE_SHARE, _SHARED_STATE_BYTES)
+        if self._cache_share:
+            budget = min(budget, room * self._cache_share)
         # A user who names --max-running gets slots for so many sequences, or is told that they do not fit.
         fewest = max(_FEWEST_STATES, slots_to_run(self._settings.max_running or 0))
         return max(fewest, min(wanted, int(budget // self._device.state_bytes)))
@@ -138,6 +144,8 @@ class MemoryPlan:
         if not self._device.on_gpu:
             one_context = min(self._bytes(self._sized(context_pages)), room * _ONE_CONTEXT_SHARE)
             budget = max(min(room * _CPU_CACHE_SHARE, _CPU_CACHE_BYTES), one_context)
+        if self._cache_share:
+            budget = min(budget, room * self._cache_share)
         # Until one whole context fits, windowed groups give up memory, but they keep half of it.
         for windows in range(_WINDOWS_PER_SLOT * self._max_running, 0, -1):
             groups = self._sized(context_pages, windows)

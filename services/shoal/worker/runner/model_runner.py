@@ -37,12 +37,9 @@ from shoal.worker.runner.limits import (
 )
 from shoal.worker.runner.memory_plan import MemoryPlan
 from shoal.worker.runner.out_of_memory import out_of_memory_refused
-from shoal.worker.runner.step_timing import RUN_ROWS, idle_step, time_steps
+from shoal.worker.runner.step_timing import RUN_ROWS, idle_step, time_cpu_steps, time_steps
 
 log = logging.getLogger(__name__)
-
-# A timed row's logits stay in the host's memory, and beyond so many rows a CPU is bound by arithmetic anyway.
-_MOST_TIMED_CPU_ROWS = 32
 
 
 class ModelRunner:
@@ -50,6 +47,7 @@ class ModelRunner:
 
     `fingerprint` is that of the weights in memory, and None while there are none. A runner that starts
     `released` only hashes its checkpoint. Its first `load` sizes the cache, from the memory free by then.
+    With `cache_share`, the cache takes that share of the free memory, and leaves the rest to another model.
     """
 
     page_size = PAGE_SIZE  # With larger blocks, an engine's page is several of the kernels'.
@@ -60,9 +58,10 @@ class ModelRunner:
         settings: WorkerSettings,
         open_device: Callable[[ModelSpec, WorkerSettings], Device] = Device,
         released: bool = False,
+        cache_share: float | None = None,
     ) -> None:
         self._spec, self._pooling_card = _describe(folder, settings)
-        self._settings = settings
+        self._settings, self._cache_share = settings, cache_share
         self.page_size = page_size_for(self._spec.block_size)
         self._parts = self.page_size // PAGE_SIZE
         self.vocab_size = self._spec.vocab_size
@@ -203,9 +202,8 @@ class ModelRunner:
 
     def _plan_memory(self, weights: WeightSource) -> MemoryPlan:
         size = self._device.weight_bytes(weights)
-        return MemoryPlan(
-            self._device, self._settings, self.cache_groups, size, self.max_running, self.max_step_tokens
-        )
+        limits = self.max_running, self.max_step_tokens
+        return MemoryPlan(self._device, self._settings, self.cache_groups, size, *limits, self._cache_share)
 
     def _verify(self, folder: Path, weights: WeightSource, fingerprint: str) -> None:
         _require_same(folder, self._known_fingerprint(weights) or self._hash(weights), fingerprint)
@@ -254,15 +252,13 @@ class ModelRunner:
         most_rows = min(self.max_step_tokens, run_rows * min(group.page_count for group in memory.groups))
         if self._spec.blocks or self._settings.speculative_tokens == 0 or is_interpreted or most_rows < 2:
             return
-        if not self._device.on_gpu:
-            most_rows = min(most_rows, _MOST_TIMED_CPU_ROWS)
-        times = time_steps(partial(self._idle_step, memory, run_rows), self._run, most_rows)
-        is_cut_short = not self._device.on_gpu and times.rows[-1] == _MOST_TIMED_CPU_ROWS
-        self.step_times = times.compute_bound_beyond() if is_cut_short else times
-        listed = (
-            f"{rows}: {seconds * 1e3:.1f}" for rows, seconds in zip(times.rows, times.seconds, strict=True)
+        timer = time_steps if self._device.on_gpu else time_cpu_steps
+        # With a draft, nearly every step has a few guesses, so the price of each further one must be exact.
+        every_size_to = RUN_ROWS if self._settings.draft_model else 0
+        self.step_times = timer(
+            partial(self._idle_step, memory, run_rows), self._run, most_rows, every_size_to
         )
-        log.info("milliseconds for a step, by its rows: %s", ", ".join(listed))
+        log.info("milliseconds for a step of %s, by its rows: %s", self._settings.model, self.step_times)
 
     def _idle_step(self, memory: MemoryPlan, run_rows: int, rows: int) -> Step:
         return idle_step(rows, run_rows, memory.groups, self.vocab_size, bool(memory.state_count))

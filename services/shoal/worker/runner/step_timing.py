@@ -14,6 +14,8 @@ from shoal.worker.engine.step_times import StepTimes
 
 RUN_ROWS = 8  # of each timed sequence: a token, and the guesses after it
 _MOST_ROWS = 1024
+# A timed row's logits stay in the host's memory, and beyond so many rows a CPU is bound by arithmetic anyway.
+_MOST_CPU_ROWS = 32
 _ROUNDS = 3
 # Larger steps are left to extrapolation once a round takes this long, and the last doubling of the rows has
 # raised the time by this factor. A line from the curve's flat start would make every further row seem free.
@@ -41,9 +43,13 @@ def time_steps(
     make_step: Callable[[int], Step],
     run: RunStep,
     most_rows: int,
+    every_size_to: int = 0,
     clock: Callable[[], float] = time.perf_counter,
 ) -> StepTimes:
-    """`most_rows` is at least 2. Other work only ever adds time, so each size keeps its quickest round."""
+    """The sizes double after `every_size_to`, up to `most_rows`, which is at least 2.
+
+    Other work only ever adds time, so each size keeps its quickest round.
+    """
 
     def seconds_for(rows: int) -> float:
         step, draws = make_step(rows), [Draw(Sampling())] * rows
@@ -56,13 +62,21 @@ def time_steps(
         # Any round may add sizes, since a pause in an earlier one may have passed for a steep rise.
         for rows in sizes:
             quickest[rows] = min(quickest[rows], seconds_for(rows))
-            if rows == sizes[-1] < most_rows and not _may_extrapolate(rows, list(quickest.values())):
-                sizes.append(min(2 * rows, most_rows))
+            if rows == sizes[-1] < most_rows and not _may_extrapolate(rows, quickest):
+                sizes.append(rows + 1 if rows < every_size_to else min(2 * rows, most_rows))
     # No step is truly slower than a larger one.
     seconds = np.minimum.accumulate(list(quickest.values())[::-1])[::-1]
     return StepTimes(tuple(sizes), tuple(seconds.tolist()))
 
 
-def _may_extrapolate(rows: int, seconds: list[float]) -> bool:
-    """`seconds` is for each size up to `rows`."""
-    return rows >= RUN_ROWS and sum(seconds) >= _ROUND_SECONDS and seconds[-1] >= _STEEP_RISE * seconds[-2]
+def time_cpu_steps(
+    make_step: Callable[[int], Step], run: RunStep, most_rows: int, every_size_to: int = 0
+) -> StepTimes:
+    times = time_steps(make_step, run, min(most_rows, _MOST_CPU_ROWS), every_size_to)
+    return times.compute_bound_beyond() if times.rows[-1] == _MOST_CPU_ROWS else times
+
+
+def _may_extrapolate(rows: int, seconds: dict[int, float]) -> bool:
+    """`seconds` is by size, up to `rows`."""
+    is_slow = rows >= RUN_ROWS and sum(seconds.values()) >= _ROUND_SECONDS
+    return is_slow and seconds[rows] >= _STEEP_RISE * seconds[rows // 2]

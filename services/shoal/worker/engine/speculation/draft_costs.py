@@ -1,0 +1,61 @@
+"""What a draft model's passes cost, and whether it has earned what it has spent."""
+
+from shoal.worker.engine.step_times import StepTimes
+
+_LEARNING_RATE = 0.1
+_LARGEST_SURPRISE = 2.0  # One pass that the system interrupted must not put the draft out of work.
+_DRIFT = 0.002  # An idle draft's pace is not measured, so in each step it moves towards the served model's.
+_ALLOWANCE = 0.01  # the share of the served model's time that the draft may spend without a return
+_MOST_CREDIT_SECONDS = 0.25  # so that the gains of one workload cannot pay for long losses in the next
+
+
+class _Pace:
+    """How many times longer a model's passes take while it serves than when they were timed at its start."""
+
+    def __init__(self) -> None:
+        self.factor, self._is_measured = 1.0, False
+
+    def record(self, seconds: float, timed_seconds: float) -> None:
+        factor = max(seconds, 1e-9) / timed_seconds
+        if self._is_measured:
+            factor = min(factor, self.factor * _LARGEST_SURPRISE)
+        self.factor += (_LEARNING_RATE if self._is_measured else 1) * (factor - self.factor)
+        self._is_measured = True
+
+    def drift_towards(self, other: "_Pace") -> None:
+        self.factor += (_DRIFT if self._is_measured else 1) * (other.factor - self.factor)
+
+
+class DraftCosts:
+    """Costs are on the scale of the served model's `StepTimes`, so that the two can be compared."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0  # that all passes have taken
+        self._credit = 0.0  # in seconds: the allowance and what guesses have saved, less what they have cost
+        self._served_pace, self._draft_pace = _Pace(), _Pace()
+
+    @property
+    def is_in_debt(self) -> bool:
+        return self._credit < 0
+
+    def of_pass(self, draft_times: StepTimes, rows: int) -> float:
+        return draft_times.at(rows) * self._draft_pace.factor / self._served_pace.factor
+
+    def record_pass(self, seconds: float, timed_seconds: float | None) -> None:
+        """`timed_seconds` is None for a pass over a prompt, which is unlike the passes that were timed."""
+        self.seconds += seconds
+        self._credit -= seconds
+        if timed_seconds:
+            self._draft_pace.record(seconds, timed_seconds)
+
+    def record_served_step(self, seconds: float, timed_seconds: float | None) -> None:
+        self._add_credit(_ALLOWANCE * seconds)
+        if timed_seconds:
+            self._served_pace.record(seconds, timed_seconds)
+            self._draft_pace.drift_towards(self._served_pace)
+
+    def record_saving(self, timed_seconds: float) -> None:
+        self._add_credit(timed_seconds * self._served_pace.factor)
+
+    def _add_credit(self, seconds: float) -> None:
+        self._credit = min(self._credit + seconds, _MOST_CREDIT_SECONDS)

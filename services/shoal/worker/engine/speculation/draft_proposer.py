@@ -1,0 +1,215 @@
+"""A proposer that runs a smaller model. Its guesses cost time, so it makes only those that promise more."""
+
+import time
+from collections import Counter
+from typing import NamedTuple
+
+from shoal.worker.engine.sequence import Sequence
+from shoal.worker.engine.speculation.draft_costs import DraftCosts
+from shoal.worker.engine.speculation.draft_odds import DraftOdds, SequenceOdds
+from shoal.worker.engine.speculation.draft_passes import DraftPasses, DraftRunner, DraftSequence
+from shoal.worker.engine.speculation.offers import Offer, Proposer, StepPrices, worth
+
+_FIRST_ANSWER_TOKENS = 128.0  # what an answer's length is taken to be, until some have ended
+_ANSWER_RATE = 0.2
+_USUAL_BACKLOG = 8  # A sequence that was drafted for in its last steps is behind by fewer tokens.
+
+
+class Candidate(NamedTuple):
+    """A sequence that can take guesses in the planned step."""
+
+    sequence: Sequence
+    known: int  # its tokens that have been drawn and read
+    most: int  # guesses that it can take
+    free_offer: Offer  # what it feeds without the draft
+
+
+class DraftPlan(NamedTuple):
+    chosen: list[Candidate]
+    gain: float  # the share by which drafting for them is expected to raise the step's tokens per second
+
+
+class _Drafted(NamedTuple):
+    """What is kept for one served sequence."""
+
+    copy: DraftSequence
+    odds: SequenceOdds
+
+
+class _Chain:
+    """One sequence's guesses for the planned step, which grow by one with each pass."""
+
+    def __init__(self, candidate: Candidate, drafted: _Drafted) -> None:
+        self.candidate, (self.copy, self.odds) = candidate, drafted
+        self.guesses: list[int] = []
+        self.chances: list[float] = []
+
+    @property
+    def _chance_so_far(self) -> float:
+        return self.chances[-1] if self.chances else 1.0
+
+    @property
+    def next_chance(self) -> float:
+        return self._chance_so_far * self.odds.typical
+
+    def add(self, token: int, confidence: float) -> None:
+        self.guesses.append(token)
+        lookup_agrees = self.guesses == self.candidate.free_offer.guesses[: len(self.guesses)]
+        self.chances.append(self._chance_so_far * self.odds.add_guess(confidence, lookup_agrees))
+
+
+class DraftProposer:
+    """It proposes nothing until it has a runner. `vocab_size` is the served model's."""
+
+    def __init__(self, vocab_size: int) -> None:
+        self.passes: DraftPasses | None = None
+        self.costs = DraftCosts()
+        self._vocab_size = vocab_size
+        self._odds = DraftOdds()
+        self._drafted: dict[Sequence, _Drafted] = {}
+        self._answer_tokens = _FIRST_ANSWER_TOKENS  # the mean length of recent answers
+        self._token_seconds = self._guess_seconds = 0.0  # what a right guess saved, and a row cost, last time
+
+    def use_runner(self, runner: DraftRunner | None) -> None:
+        """No sequence may be running."""
+        self.passes = DraftPasses(runner) if runner else None
+
+    def plan(self, candidates: list[Candidate], prices: StepPrices) -> DraftPlan:
+        """Chooses the sequences for which the draft is expected to beat their free offers. Runs no pass."""
+        if not (self.passes and candidates):
+            return DraftPlan([], 0.0)
+        row_price, price = self._guess_prices(len(candidates), prices)
+        chosen, forecasts = [], []
+        for candidate in candidates:
+            sequence, known, most, free_offer = candidate
+            if drafted := self._drafted.get(sequence):
+                drafted.odds.learn(drafted.copy.follow(sequence.tokens, known))
+            most = min(most, self.passes.runner.context_length - known + 1)
+            chances = _forecast(
+                drafted.odds.typical if drafted else self._typical_odds(sequence), most, price
+            )
+            advantage = worth(chances, price) - worth(free_offer.chances, row_price)
+            saved_per_token = advantage * prices.token_seconds / (1 + sum(chances))
+            if advantage > 0 and self._repays_backlog(candidate, saved_per_token):
+                chosen.append(candidate._replace(most=most))
+                forecasts.append(chances)
+        return DraftPlan(chosen, self._gain(forecasts, prices))
+
+    def typical_gain(self, sequences: list[Sequence], most: int, prices: StepPrices) -> float:
+        """A quick estimate of a plan's gain, which looks at no sequence's text."""
+        if not (self.passes and sequences):
+            return 0.0
+        price = self._guess_prices(len(sequences), prices)[1]
+        return self._gain([_forecast(self._typical_odds(each), most, price) for each in sequences], prices)
+
+    def propose(
+        self, chosen: list[Candidate], free_offers: dict[Sequence, Offer], prices: StepPrices
+    ) -> dict[Sequence, Offer]:
+        """Runs passes while one more is expected to save more time than it takes. Gives the better offers."""
+        chains = {each.sequence: _Chain(each, self._drafted[each.sequence]) for each in chosen}
+        others = [
+            chance for each, offer in free_offers.items() if each not in chains for chance in offer.chances
+        ]
+        growing = list(chains.values())
+        while growing := self._extend(growing):
+            offered = others + [chance for chain in chains.values() for chance in chain.chances]
+            hoped = prices.choose(offered + [chain.next_chance for chain in growing])
+            growing = [chain for chain in growing if chain.next_chance >= hoped.least_chance]
+            if hoped.saved_seconds - prices.choose(offered).saved_seconds <= self._pass_seconds(len(growing)):
+                break
+        guesses = max(1, sum(len(chain.guesses) for chain in chains.values()))
+        self._token_seconds = prices.seconds / prices.rows
+        self._guess_seconds = prices.added_seconds(guesses) / guesses
+        row_price = self._guess_seconds / prices.token_seconds
+        return {
+            sequence: Offer(Proposer.DRAFT, chain.guesses, chain.chances)
+            for sequence, chain in chains.items()
+            if worth(chain.chances, row_price) >= worth(chain.candidate.free_offer.chances, row_price)
+        }
+
+    def record_guesses(self, checked: int, accepted: int) -> None:
+        self.costs.record_saving(accepted * self._token_seconds - checked * self._guess_seconds)
+
+    def record_served_step(self, seconds: float, timed_seconds: float | None) -> None:
+        self.costs.record_served_step(seconds, timed_seconds)
+        self._odds.drift()
+
+    def release(self, sequence: Sequence) -> None:
+        if sequence.ended:
+            self._answer_tokens += _ANSWER_RATE * (sequence.made - self._answer_tokens)
+        if (drafted := self._drafted.pop(sequence, None)) and self.passes:
+            self.passes.release(drafted.copy)
+
+    def forget(self) -> None:
+        if self.passes:
+            self.passes.cache.forget()
+
+    def _typical_odds(self, sequence: Sequence) -> float:
+        return self._odds.typical[sequence.request.sampling.temperature > 0].value
+
+    def _pass_seconds(self, rows: int) -> float:
+        assert self.passes
+        return self.costs.of_pass(self.passes.runner.step_times, rows)
+
+    def _guess_prices(self, sequences: int, prices: StepPrices) -> tuple[float, float]:
+        """In tokens, if each sequence has one guess: what its row costs, and that with its share of a pass."""
+        row, own_pass = prices.added_seconds(sequences), self._pass_seconds(sequences)
+        return row / sequences / prices.token_seconds, (row + own_pass) / sequences / prices.token_seconds
+
+    def _gain(self, forecasts: list[list[float]], prices: StepPrices) -> float:
+        choice = prices.choose(chance for chances in forecasts for chance in chances)
+        rows_by_pass = Counter(
+            depth
+            for chances in forecasts
+            for depth, each in enumerate(chances)
+            if each >= choice.least_chance
+        )
+        return prices.gain(choice, draft_seconds=sum(map(self._pass_seconds, rows_by_pass.values())))
+
+    def _repays_backlog(self, candidate: Candidate, saved_per_token: float) -> bool:
+        """Before it can guess, the draft must read the prompt and whatever else it has missed.
+
+        That is a bet on the answer's length. After lost bets, no new sequence is begun until they are paid off.
+        """
+        assert self.passes
+        sequence, copy = candidate.sequence, self._drafted_for(candidate).copy
+        if (backlog := self.passes.backlog(copy)) <= _USUAL_BACKLOG:
+            return backlog > 0
+        if self.costs.is_in_debt and not copy.tables:
+            return False
+        likely_rest = max(self._answer_tokens - sequence.made, sequence.made)
+        rest = min(likely_rest, sequence.request.max_tokens - sequence.made)
+        return saved_per_token * rest > self._pass_seconds(backlog)
+
+    def _drafted_for(self, candidate: Candidate) -> _Drafted:
+        assert self.passes
+        if (sequence := candidate.sequence) not in self._drafted:
+            copy = DraftSequence(sequence, self.passes.runner.vocab_size)
+            copy.follow(sequence.tokens, candidate.known)
+            odds = SequenceOdds(self._odds, is_sampled=sequence.request.sampling.temperature > 0)
+            self._drafted[sequence] = _Drafted(copy, odds)
+        return self._drafted[sequence]
+
+    def _extend(self, chains: list[_Chain]) -> list[_Chain]:
+        """One pass. Returns the chains that could take a further guess."""
+        assert self.passes
+        began = time.monotonic()
+        rows, guesses = self.passes.run([chain.copy for chain in chains])
+        if rows:
+            is_like_timed = rows <= 2 * len(guesses)
+            timed_seconds = self.passes.runner.step_times.at(rows) if is_like_timed else None
+            self.costs.record_pass(time.monotonic() - began, timed_seconds)
+        growing = []
+        for chain in chains:
+            guess = guesses.get(chain.copy)
+            # Nothing follows a stop token, so a row for it would gain nothing.
+            if guess and guess.token < self._vocab_size and guess.token not in chain.copy.request.stop_ids:
+                chain.add(guess.token, guess.confidence)
+                if len(chain.guesses) < chain.candidate.most:
+                    growing.append(chain)
+        return growing
+
+
+def _forecast(odds: float, most: int, price: float) -> list[float]:
+    """The chances of guesses that each have these odds, as far as they are above the price."""
+    return [chance for depth in range(1, most + 1) if (chance := odds**depth) > price]
