@@ -16,10 +16,12 @@ from shoal.common.settings import WorkerSettings
 from shoal.models.families import FAMILIES
 from shoal.worker.engine.adapter_slots import AdapterSlots
 from shoal.worker.engine.step import Sampling
+from shoal.worker.engine.step_times import StepTimes
 from shoal.worker.engine.strategies import choose_decoding
 from tests.adapters import make_adapter
 from tests.checkpoints import make_checkpoint
 from tests.gguf_files import write_gguf
+from tests.worker.engine.fake_draft import FreeDraft
 from tests.worker.engine.fake_guides import Counting
 from tests.worker.models.driving import open_runner
 from tests.worker.models.serving import Worker
@@ -86,9 +88,20 @@ class WorkerWithAdapters(Worker):
         return super().step() or bool(self.planner.adapters.claimed)
 
 
-def start_worker(folder, blocks, guesses, **settings):
-    decoding = choose_decoding(blocks, WorkerSettings(speculative_tokens=None if blocks else guesses))
-    return WorkerWithAdapters(open_runner(folder, **settings), decoding)
+def start_worker(folder, blocks, guesses, draft=None, **settings):
+    decoding = choose_decoding(blocks, WorkerSettings(speculative_tokens=None if blocks else guesses), draft)
+    runner = open_runner(folder, **settings)
+    if draft:
+        runner.step_times = StepTimes.linear(1000)  # Rows are free, so that every guess is checked.
+    return WorkerWithAdapters(runner, decoding)
+
+
+def open_draft(folder, chance):
+    """The served model's own weights, rounded, so that guesses are right and wrong by turns."""
+    draft = FreeDraft(VOCABULARY)
+    limits = {"kv_cache_tokens": chance.choice([384, 4096]), "max_step_tokens": chance.choice([64, 512])}
+    draft.use_runner(open_runner(folder, quantize="int4", speculative_tokens=0, **limits))
+    return draft
 
 
 def draw_request(chance, stems, adapters, is_diffusion):
@@ -141,16 +154,18 @@ def test_no_bit_of_an_answer_depends_on_what_happens_around_it(checkpoint, tmp_p
 
     expected = [undisturbed(request) for request in requests]
 
-    def draw_worker():
+    def draw_worker(draft=None):
         limits = {
             "kv_cache_tokens": chance.choice([384, 640, 4096]),
             "max_step_tokens": chance.choice([64, 200] if blocks else [7, 64, 200]),
             "threads": chance.randint(1, 2),
             "adapter_slots": chance.choice([1, 2, 8]),
         }
-        return start_worker(folder, blocks, chance.choice([0, 5]), **limits, **formats)
+        return start_worker(folder, blocks, 5 if draft else chance.choice([0, 5]), draft, **limits, **formats)
 
-    first, second, sequences = draw_worker(), draw_worker(), []
+    draft = None if blocks else open_draft(base, chance)
+    first, second = map(draw_worker, chance.sample([None, draft], 2))
+    sequences = []
     for request in requests:
         sequences.append(first.add(**request))
         for _ in range(chance.randrange(12)):
@@ -176,3 +191,6 @@ def test_no_bit_of_an_answer_depends_on_what_happens_around_it(checkpoint, tmp_p
         assert turn.cached_tokens > len(chat["prompt"]) - 2 * second.cache.page_size
     assert first.is_empty()
     assert second.is_empty()
+    if draft:
+        assert draft.costs.seconds > 0, "the draft model never ran"
+        assert not draft.passes.cache.used_tokens

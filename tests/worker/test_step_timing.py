@@ -9,11 +9,15 @@ from tests.checkpoints import make_checkpoint
 from tests.worker.models.driving import open_runner
 
 
-def timed(seconds_for, most_rows):
+def timed(seconds_for, most_rows, every_size_to=0):
     """On a clock that only the steps move."""
     spent = []
     return time_steps(
-        lambda rows: rows, lambda rows, _: spent.append(seconds_for(rows)), most_rows, lambda: sum(spent)
+        lambda rows: rows,
+        lambda rows, _: spent.append(seconds_for(rows)),
+        most_rows,
+        every_size_to,
+        lambda: sum(spent),
     )
 
 
@@ -27,6 +31,11 @@ def test_a_pause_in_one_round_changes_no_time():
 
 def test_a_slow_model_is_timed_only_as_far_as_one_sequence_guesses():
     assert timed(lambda rows: 1 + rows, 4096).rows == (1, 2, 4, 8)
+
+
+def test_a_jump_between_two_small_sizes_is_seen_where_every_size_is_timed():
+    times = timed(lambda rows: 1 + (rows > 6), 4096, every_size_to=8)
+    assert times == StepTimes((1, 2, 3, 4, 5, 6, 7, 8), (1, 1, 1, 1, 1, 1, 2, 2))
 
 
 def test_a_slow_model_is_timed_until_its_rows_stop_being_free():

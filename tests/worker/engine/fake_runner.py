@@ -151,6 +151,7 @@ class Bench:
         self.runner = FakeRunner(groups, overlaps, block_size, cheap_rows, states)
         self.cache = KvCache(groups, states)
         decoding = decoding or NextToken()
+        self.draft = decoding.draft
         self.planner = Planner(self.cache, decoding, max_running, max_step_tokens, adapter_slots)
         self.adapters, self.claims = self.planner.adapters, []
         self.adapters.on_claim = self.claims.append
@@ -207,6 +208,9 @@ class Bench:
         assert len(set(slots)) == len(slots) == self.cache.states.held, "a state slot leaked"
         pins = Counter(each.request.adapter for each in self.planner.running if each.request.adapter)
         assert pins == self.adapters.pins, "an adapter's slot leaked"
+        if self.draft and not self.planner.running:
+            cache = self.draft.passes.cache
+            assert cache.used_tokens == cache.states.held == 0, "the draft model kept a page or a slot"
 
     def tokens(self, key, completion=0):
         return [token for output in self.outputs.get((key, completion), ()) for token in output.tokens]

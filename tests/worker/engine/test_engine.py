@@ -9,6 +9,7 @@ from shoal.worker.engine.pacing import STEP_SECONDS
 from shoal.worker.engine.sequence import Finish
 from shoal.worker.engine.speculation.strategy import Speculation
 from shoal.worker.engine.step import Scoring
+from tests.worker.engine.fake_draft import any_draft
 from tests.worker.engine.fake_guides import Counting
 from tests.worker.engine.fake_runner import PAGE, POISON, VOCABULARY, Bench, expected, state_of
 
@@ -20,13 +21,14 @@ def prompt_of(length, seed=0):
 
 
 @both_loops
-@pytest.mark.parametrize("guesses", [0, 5])
+@pytest.mark.parametrize("guesses", ["none", "ngram", "draft"])
 @pytest.mark.parametrize(("seed", "windowed"), [(seed, seed >= 60) for seed in range(100)])
 @pytest.mark.usefixtures("few_are_a_large_batch")
 def test_whatever_happens_around_it_a_sequence_gets_its_own_tokens_and_scores(
     seed, windowed, guesses, overlaps
 ):
-    chance, decoding = random.Random(seed), Speculation(guesses) if guesses else None
+    chance, draft = random.Random(seed), any_draft(seed) if guesses == "draft" else None
+    decoding = None if guesses == "none" else Speculation(5, draft)
     limits = chance.randint(12, 40), chance.randint(1, 8), chance.choice([1, 3, 16, 64])
     sizes = chance.sample([1, 2, 4, 5, 11, 30], chance.randint(1, 2)) if windowed else []
     windows = [(size, (size + 2) // PAGE + chance.choice([1, 2, 6, 30])) for size in sizes]
@@ -51,7 +53,7 @@ def test_whatever_happens_around_it_a_sequence_gets_its_own_tokens_and_scores(
                 dropped.add(key := chance.choice(list(wanted))[0])
                 bench.engine.drop(key)
             case "flush":
-                bench.cache.forget()
+                bench.planner.forget_prefixes()
             case "limits":
                 bench.planner.max_running = chance.randint(1, 8)
                 bench.planner.max_step_tokens = chance.choice([1, 3, 16, 64])

@@ -12,6 +12,7 @@ from shoal.worker.engine.diffusion import Diffusion, Filling, SynchronousDiffusi
 from shoal.worker.engine.sequence import Request, Sequence
 from shoal.worker.engine.speculation.strategy import Speculation
 from shoal.worker.engine.step import Scoring
+from tests.worker.engine.fake_draft import any_draft
 from tests.worker.engine.fake_guides import Counting, NoRepeats
 from tests.worker.engine.fake_runner import PAGE, VOCABULARY, Bench
 
@@ -21,6 +22,7 @@ DECODINGS = {
     "plain": lambda: {"decoding": NextToken()},
     "overlapped": lambda: {"decoding": NextToken(), "overlaps": True},
     "speculation": lambda: {"decoding": Speculation(5)},
+    "a draft model": lambda: {"decoding": Speculation(5, any_draft(0))},
     "overlapped speculation": lambda: {"decoding": Speculation(5), "overlaps": True},
     "diffusion": lambda: {"decoding": Diffusion(BLOCKS, FILLING), "block_size": PAGE},
     "synchronous": lambda: {"decoding": SynchronousDiffusion(BLOCKS, FILLING), "block_size": PAGE},

@@ -9,6 +9,7 @@ from shoal.worker.engine import guide
 from shoal.worker.engine.sequence import Request, Sequence
 from shoal.worker.engine.speculation.strategy import Speculation
 from shoal.worker.engine.step import Scoring
+from tests.worker.engine.fake_draft import any_draft
 from tests.worker.engine.fake_guides import Counting, NoRepeats
 from tests.worker.engine.fake_runner import PAGE, VOCABULARY, Bench, expected, state_of
 
@@ -49,7 +50,10 @@ def test_whatever_happens_around_it_a_sequence_starts_from_its_own_state(seed):
     chance = random.Random(seed)
     limits = chance.choice([14, 24, 80]), chance.randint(1, 8), chance.choice([1, 3, 16, 64])
     windows = [(5, chance.choice([3, 8, 30]))] if seed % 8 == 0 else []
-    decoding, states = chance.choice([None, Speculation(5)]), chance.choice([1, 2, 3, 4, 8, 16, 40])
+    decoding, states = (
+        chance.choice([None, Speculation(5, any_draft(seed) if seed % 2 else None)]),
+        chance.choice([1, 2, 3, 4, 8, 16, 40]),
+    )
     options = {"cheap_rows": chance.choice([4, 64]), "windows": windows, "states": states}
     bench = Bench(*limits, chance.random() < 0.5, decoding, **options)
     stems, lateness = [text(30, seed * 2 + number) for number in range(2)], chance.choice([0, 0.3, 1])

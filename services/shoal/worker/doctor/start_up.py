@@ -49,7 +49,7 @@ class CheckedStart:
     def open_runner(self, folder: Path, released: bool, draft: DraftModel | None = None) -> ModelRunner:
         """Opens the draft model too, and first, because the served model's cache takes the memory left."""
         chosen = resolved(self._settings)
-        first_device = place_ranks(self._settings)[0] if self._settings.tensor_parallel > 1 else chosen
+        first_device = resolved(place_ranks(chosen)[0]) if chosen.tensor_parallel > 1 else chosen
         if chosen.backend != "triton":
             _check_against_numpy(chosen)
             if draft:

@@ -51,19 +51,15 @@ class DraftModel:
 
     def settings_beside(self, served: WorkerSettings) -> WorkerSettings:
         """`served` has the settings of the served model's first device."""
-        served_context = served.context_length or self._served.context_length
+        own, served_context = served.for_draft(), served.context_length or self._served.context_length
+        assert own
         return replace(
-            served,
-            model=self.name,
-            revision=None,
-            block_size=None,
-            mask_token_id=None,
-            quantize=None if self._is_quantized else served.draft_quantize or served.quantize,
+            own,
+            quantize=None if self._is_quantized else own.quantize,
             # Rounding the draft's K and V can cost a guess, but never changes an answer.
             kv_cache_dtype=served.kv_cache_dtype or ("float16" if served.backend == "cpu" else None),
             context_length=min(served_context, self._card.context_length),
             max_running=None,
-            adapter_slots=0,
             tensor_parallel=1,
         )
 

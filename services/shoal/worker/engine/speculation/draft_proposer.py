@@ -152,7 +152,7 @@ class DraftProposer:
         return self.costs.of_pass(self.passes.runner.step_times, rows)
 
     def _guess_prices(self, sequences: int, prices: StepPrices) -> tuple[float, float]:
-        """In tokens, if each sequence has one guess: what its row costs, and that with its share of a pass."""
+        """In tokens, if each sequence guesses once: the cost of a row, and that plus a share of the pass."""
         row, own_pass = prices.added_seconds(sequences), self._pass_seconds(sequences)
         return row / sequences / prices.token_seconds, (row + own_pass) / sequences / prices.token_seconds
 
@@ -169,7 +169,7 @@ class DraftProposer:
     def _repays_backlog(self, candidate: Candidate, saved_per_token: float) -> bool:
         """Before it can guess, the draft must read the prompt and whatever else it has missed.
 
-        That is a bet on the answer's length. After lost bets, no new sequence is begun until they are paid off.
+        That is a bet on the answer's length. Until lost bets are paid off, no new sequence is begun.
         """
         assert self.passes
         sequence, copy = candidate.sequence, self._drafted_for(candidate).copy

@@ -33,7 +33,7 @@ class Choice(NamedTuple):
     """The guesses that a step should feed."""
 
     least_chance: float
-    count: int
+    rows: int
     tokens: float  # that they are expected to add
     saved_seconds: float
 
@@ -68,5 +68,5 @@ class StepPrices:
 
     def gain(self, choice: Choice, draft_seconds: float = 0.0) -> float:
         """The share by which the chosen guesses raise the step's tokens per second."""
-        seconds = self.seconds + self.added_seconds(choice.count) + draft_seconds
+        seconds = self.seconds + self.added_seconds(choice.rows) + draft_seconds
         return (1 + choice.tokens / self.rows) * self.seconds / seconds - 1
