@@ -23,6 +23,7 @@ from shoal.worker.host.card_memory import process_bytes
 from tests.cli.processes import FREE_PORTS, SHOAL, up
 from tests.cli.test_up import ANY_PORTS, plan
 from tests.embedders import MINILM, MS_MARCO, fetch_embedder, make_embedder
+from tests.gguf_files import write_gguf
 
 GB = 10**9
 THREE = ANY_PORTS | {"model": "chat\nembed\nrank"}
@@ -118,7 +119,7 @@ def test_a_models_need_is_its_weights_and_only_a_generators_is_unbounded(tiny_mo
     assert (generator.most_extra, embedder.most_extra > 0) == (None, True)
 
 
-def test_a_drafts_weights_count_in_the_form_in_which_they_load(tiny_model):
+def test_a_drafts_weights_count_in_the_form_in_which_they_load(tiny_model, tmp_path):
     def need(**flags):
         return memory_need(WorkerSettings(model=str(tiny_model), **flags)).least
 
@@ -128,6 +129,8 @@ def test_a_drafts_weights_count_in_the_form_in_which_they_load(tiny_model):
     assert need(draft_model=str(tiny_model)) == cuda + 2 * whole
     assert need(draft_model=str(tiny_model), draft_quantize="int8") == cuda + whole + rounded
     assert need(draft_model=str(tiny_model), quantize="int8") == cuda + 2 * rounded
+    gguf = str(write_gguf(tiny_model, tmp_path / "draft.gguf", "Q4_0"))
+    assert need(draft_model=gguf, quantize="int8") - rounded == need(draft_model=gguf) - whole
     with pytest.raises(SetupError, match=r"^--draft-model: '/no/such' is not a folder"):
         need(draft_model="/no/such")
 

@@ -3,30 +3,14 @@
 import shutil
 
 import pytest
-import torch
 from prometheus_client.parser import text_string_to_metric_families
-from safetensors.torch import load_file
 
-from tests.checkpoints import rewrite
 from tests.cluster.test_metrics import get
 from tests.harness import free_address, wait_until
 
 pytestmark = pytest.mark.slow
 
-LAYERS = 48
-
-
-@pytest.fixture(scope="module")
-def pair(make_tiny_model, tmp_path_factory):
-    """A model whose later layers add nothing. Its first layer alone is a quick draft that agrees with it."""
-    folder, sizes = tmp_path_factory.mktemp("pair"), {"intermediate_size": 4096}
-    model = make_tiny_model(folder / "model", num_hidden_layers=LAYERS, **sizes)
-    draft = make_tiny_model(folder / "draft", num_hidden_layers=1, **sizes)
-    tensors, in_draft = load_file(model / "model.safetensors"), load_file(draft / "model.safetensors")
-    silent = [name for name in tensors.keys() - in_draft if "o_proj" in name or "down_proj" in name]
-    rewrite(model / "model.safetensors", {name: torch.zeros_like(tensors[name]) for name in silent})
-    rewrite(draft / "model.safetensors", {name: tensors[name] for name in in_draft})
-    return model, draft
+EAGER = {"module": "tests.eager_draft"}
 
 
 def draft_guesses(address):
@@ -52,12 +36,12 @@ def answers(client):
     return [(each.token_ids, each.logprobs) for reply in replies for each in reply.completions]
 
 
-def test_a_draft_saves_passes_and_changes_no_answer(start_cluster, pair, tmp_path):
-    model, draft = pair[0], shutil.copytree(pair[1], tmp_path / "draft")
-    cluster = start_cluster(1, model, worker={"speculative_tokens": 0})
+def test_a_draft_saves_passes_and_changes_no_answer(start_cluster, tiny_model, tmp_path):
+    draft = shutil.copytree(tiny_model, tmp_path / "draft")
+    cluster = start_cluster(worker={"speculative_tokens": 0})
     wanted = answers(cluster.client)
     cluster.workers["w1"].kill()
-    settings = {"draft_model": draft, "draft_quantize": "int8", "speculative_tokens": 4}
+    settings = EAGER | {"draft_model": draft, "draft_quantize": "int8", "speculative_tokens": 4}
     worker = cluster.add_worker(metrics_listen=(metrics := free_address()), **settings)
     wait_until(lambda: [each.worker_id for each in cluster.status().workers] == ["w2"])
     cluster.wait_ready()
@@ -87,17 +71,20 @@ def test_a_draft_saves_passes_and_changes_no_answer(start_cluster, pair, tmp_pat
     cluster.wait_idle()
 
 
-def test_a_worker_that_joins_a_released_cluster_loads_its_draft_at_resume(start_cluster, pair):
-    cluster = start_cluster(1, pair[0])
+def test_a_draft_loads_at_resume_and_takes_up_a_stream_that_began_without_one(start_cluster, tiny_model):
+    cluster = start_cluster()
     assert cluster.admin.pause().success
     assert cluster.admin.release_memory().success
-    worker = cluster.add_worker(draft_model=pair[1], metrics_listen=(metrics := free_address()))
+    worker = cluster.add_worker(draft_model=tiny_model, metrics_listen=(metrics := free_address()), **EAGER)
     wait_until(lambda: len(cluster.status().workers) == 2)
     assert "the draft model" not in worker.log
     assert cluster.admin.resume().success
     cluster.wait_ready()
     assert "the draft model" in worker.log
 
-    # The stream moves between a worker with a draft and one without, in one direction or the other.
-    assert cluster.stream_through_a_killed_worker().diagnostics.moves == 1
-    assert worker.process.poll() is not None or draft_guesses(metrics)[1] > 0
+    assert cluster.admin.drain("w2").success
+    stream = cluster.start_endless()
+    assert cluster.admin.drain("w2", undo=True).success
+    cluster.workers["w1"].kill()
+    wait_until(lambda: draft_guesses(metrics)[1] > 50, "the draft to take up the stream")
+    assert cluster.check_undisturbed(stream).diagnostics.moves >= 1

@@ -117,6 +117,9 @@ def test_one_request_is_one_trace_that_continues_the_callers_and_holds_no_text(t
     said = "".join(str(each.span) for each in spans) + "".join(each.log for each in traced.services)
     assert ("secret" in said, answer.completions[0].text in said) == (False, False)
 
+    decode = named(spans, "decode").attributes
+    assert decode["shoal.guesses"] >= decode["shoal.accepted_guesses"] == 5 - answer.usage.decode_passes
+
     request_span = named(spans, "schedule").span.span_id
     batches = wait_until(lambda: [each for each in traced.collector.spans if each.span.name == "batch"])
     assert [link.span_id for each in batches for link in each.span.links] == [request_span]

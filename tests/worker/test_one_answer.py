@@ -164,7 +164,8 @@ def test_no_bit_of_an_answer_depends_on_what_happens_around_it(checkpoint, tmp_p
         return start_worker(folder, blocks, 5 if draft else chance.choice([0, 5]), draft, **limits, **formats)
 
     draft = None if blocks else open_draft(base, chance)
-    first, second = map(draw_worker, chance.sample([None, draft], 2))
+    drafts = chance.sample([None, draft], 2)
+    first, second = map(draw_worker, drafts)
     sequences = []
     for request in requests:
         sequences.append(first.add(**request))
@@ -191,6 +192,7 @@ def test_no_bit_of_an_answer_depends_on_what_happens_around_it(checkpoint, tmp_p
         assert turn.cached_tokens > len(chat["prompt"]) - 2 * second.cache.page_size
     assert first.is_empty()
     assert second.is_empty()
-    if draft:
+    if drafts[1]:  # The first worker may have stopped before any answer began.
         assert draft.costs.seconds > 0, "the draft model never ran"
+    if draft:
         assert not draft.passes.cache.used_tokens

@@ -76,7 +76,8 @@ class Inspection:
         self._served = served_spec(spec, settings)
         self._names_dtype = config.has("dtype") or config.has("torch_dtype")
         self._weights = weights = _size_weights(preview, config, spec, settings)
-        on_device = with_cache_type(self._served, settings, weights.is_quantized)
+        self.is_quantized = weights.is_quantized
+        on_device = with_cache_type(self._served, settings, self.is_quantized)
         self._device = device = open_first_device(self._served, on_device)
         self._settings = with_cache_size(self._served, settings, device.on_gpu)
         self._limits = step_limits(spec, settings, device.on_gpu)

@@ -1,6 +1,7 @@
 """When a draft model runs, and what it gains. Time here is simulated: only the two models' passes move it."""
 
 import random
+from collections import Counter
 from types import SimpleNamespace
 
 import pytest
@@ -89,6 +90,12 @@ def test_a_good_draft_speeds_up_a_stream_and_a_better_one_guesses_further(clock,
     assert plain / better.seconds_for() > 2.6
     depths = [each.speculation.checked_guesses["draft"] / len(each.runner.rows) for each in (good, better)]
     assert 1.5 < depths[0] < depths[1] - 1.5
+
+
+def test_a_dear_row_is_paid_for_where_the_rows_after_it_are_free(clock):
+    tiles = StepTimes((1, 3, 4, 6, 7, 8), (0.1, 0.1, 0.145, 0.145, 0.3, 0.3))
+    (race := Race(clock, 0.97, cost=0.02, times=tiles)).seconds_for()
+    assert Counter(race.runner.rows).most_common(1)[0][0] == 6
 
 
 def test_the_guesses_of_a_batch_share_passes(clock):

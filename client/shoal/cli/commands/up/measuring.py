@@ -5,6 +5,7 @@ It reads the workers' settings and the cards' numbers as JSON, and prints its an
 
 import json
 import sys
+from dataclasses import replace
 
 from shoal.checkpoint.model_config import read_config_and_spec
 from shoal.checkpoint.preview import open_preview
@@ -36,7 +37,8 @@ def _draft_weight_bytes(worker: WorkerSettings) -> int:
         return 0
     try:
         with open_preview(draft.source) as preview:
-            return Inspection(preview, draft).report.weight_bytes
+            as_stored = Inspection(preview, replace(draft, quantize=None))
+            return (as_stored if as_stored.is_quantized else Inspection(preview, draft)).report.weight_bytes
     except SetupError as error:
         raise SetupError(f"--draft-model: {error}") from None
 

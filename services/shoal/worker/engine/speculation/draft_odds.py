@@ -2,9 +2,8 @@
 
 from typing import NamedTuple
 
-_FIRST_GUESS_ODDS = (
-    0.65  # Where learning starts. Small models of a family agree with large ones about so often.
-)
+# Where learning starts. It is hopeful, since a draft that is never tried is never found to be good.
+_STARTING_ODDS = 0.8
 _CONFIDENCE_BANDS = 10
 _PRIOR_GUESSES = 8  # A starting value counts as so many guesses.
 _REMEMBERED_GUESSES = 100
@@ -35,7 +34,7 @@ class DraftOdds:
     """Over all sequences."""
 
     def __init__(self) -> None:
-        self.typical = {is_sampled: _Mean(_FIRST_GUESS_ODDS) for is_sampled in (False, True)}
+        self.typical = {is_sampled: _Mean(_STARTING_ODDS) for is_sampled in (False, True)}
         self._by_evidence: dict[Evidence, _Mean] = {}
 
     def given(self, evidence: Evidence) -> _Mean:
@@ -47,7 +46,7 @@ class DraftOdds:
 
     def drift(self) -> None:
         for mean in self.typical.values():
-            mean.value += _DRIFT * max(0, _FIRST_GUESS_ODDS - mean.value)
+            mean.value += _DRIFT * max(0, _STARTING_ODDS - mean.value)
 
 
 class SequenceOdds:

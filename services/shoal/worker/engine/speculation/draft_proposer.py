@@ -8,7 +8,7 @@ from shoal.worker.engine.sequence import Sequence
 from shoal.worker.engine.speculation.draft_costs import DraftCosts
 from shoal.worker.engine.speculation.draft_odds import DraftOdds, SequenceOdds
 from shoal.worker.engine.speculation.draft_passes import DraftPasses, DraftRunner, DraftSequence
-from shoal.worker.engine.speculation.offers import Offer, Proposer, StepPrices, worth
+from shoal.worker.engine.speculation.offers import Choice, Offer, Proposer, StepPrices, worth
 
 _FIRST_ANSWER_TOKENS = 128.0  # what an answer's length is taken to be, until some have ended
 _ANSWER_RATE = 0.2
@@ -48,9 +48,10 @@ class _Chain:
     def _chance_so_far(self) -> float:
         return self.chances[-1] if self.chances else 1.0
 
-    @property
-    def next_chance(self) -> float:
-        return self._chance_so_far * self.odds.typical
+    def hopes(self, passes: int) -> list[float]:
+        """The chances of the guesses that so many further passes would add."""
+        depths = range(1, min(passes, self.candidate.most - len(self.guesses)) + 1)
+        return [self._chance_so_far * self.odds.typical**depth for depth in depths]
 
     def add(self, token: int, confidence: float) -> None:
         self.guesses.append(token)
@@ -105,18 +106,16 @@ class DraftProposer:
     def propose(
         self, chosen: list[Candidate], free_offers: dict[Sequence, Offer], prices: StepPrices
     ) -> dict[Sequence, Offer]:
-        """Runs passes while one more is expected to save more time than it takes. Gives the better offers."""
+        """Runs passes while they are expected to save more time than they take. Gives the better offers."""
         chains = {each.sequence: _Chain(each, self._drafted[each.sequence]) for each in chosen}
         others = [
             chance for each, offer in free_offers.items() if each not in chains for chance in offer.chances
         ]
         growing = list(chains.values())
-        while growing := self._extend(growing):
+        while growing:
+            growing = self._extend(growing)
             offered = others + [chance for chain in chains.values() for chance in chain.chances]
-            hoped = prices.choose(offered + [chain.next_chance for chain in growing])
-            growing = [chain for chain in growing if chain.next_chance >= hoped.least_chance]
-            if hoped.saved_seconds - prices.choose(offered).saved_seconds <= self._pass_seconds(len(growing)):
-                break
+            growing = self._worth_extending(growing, offered, prices)
         guesses = max(1, sum(len(chain.guesses) for chain in chains.values()))
         self._token_seconds = prices.seconds / prices.rows
         self._guess_seconds = prices.added_seconds(guesses) / guesses
@@ -158,13 +157,14 @@ class DraftProposer:
 
     def _gain(self, forecasts: list[list[float]], prices: StepPrices) -> float:
         choice = prices.choose(chance for chances in forecasts for chance in chances)
-        rows_by_pass = Counter(
-            depth
-            for chances in forecasts
-            for depth, each in enumerate(chances)
-            if each >= choice.least_chance
+        return prices.gain(choice, self._drafting_seconds(forecasts, choice))
+
+    def _drafting_seconds(self, forecasts: list[list[float]], choice: Choice) -> float:
+        """What it takes to make those of each sequence's guesses that would be fed."""
+        fed = (
+            depth for own in forecasts for depth, chance in enumerate(own) if chance >= choice.least_chance
         )
-        return prices.gain(choice, draft_seconds=sum(map(self._pass_seconds, rows_by_pass.values())))
+        return sum(map(self._pass_seconds, Counter(fed).values()))
 
     def _repays_backlog(self, candidate: Candidate, saved_per_token: float) -> bool:
         """Before it can guess, the draft must read the prompt and whatever else it has missed.
@@ -189,6 +189,22 @@ class DraftProposer:
             odds = SequenceOdds(self._odds, is_sampled=sequence.request.sampling.temperature > 0)
             self._drafted[sequence] = _Drafted(copy, odds)
         return self._drafted[sequence]
+
+    def _worth_extending(
+        self, chains: list[_Chain], offered: list[float], prices: StepPrices
+    ) -> list[_Chain]:
+        """Looks several passes ahead, since kernels work in tiles: one row may be dear, and the next free."""
+        saved_now = prices.choose(offered).saved_seconds
+        for passes in range(
+            1, max((chain.candidate.most - len(chain.guesses) for chain in chains), default=0) + 1
+        ):
+            hopes = [chain.hopes(passes) for chain in chains]
+            choice = prices.choose(offered + [chance for own in hopes for chance in own])
+            if choice.saved_seconds - saved_now > self._drafting_seconds(hopes, choice):
+                return [
+                    chain for chain, own in zip(chains, hopes, strict=True) if own[0] >= choice.least_chance
+                ]
+        return []
 
     def _extend(self, chains: list[_Chain]) -> list[_Chain]:
         """One pass. Returns the chains that could take a further guess."""
