@@ -16,7 +16,7 @@ from shoal.common.errors import SetupError
 from shoal.common.settings import ModelSettings
 from tests.adapters import make_adapter
 from tests.embedders import make_embedder, write_json
-from tests.mock_hub import HANG_UP, MockHub
+from tests.mock_hub import HANG_UP
 
 NAME = "some/model"
 TOOL_USE = "additional_chat_templates/tool_use.jinja"
@@ -30,13 +30,6 @@ def files(tmp_path):
     (folder / TOOL_USE).parent.mkdir()
     (folder / TOOL_USE).write_text("with tools")
     return folder
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    with MockHub(tmp_path / "home") as hub:
-        hub.serve_this_process(monkeypatch)
-        yield hub
 
 
 def contents(folder):

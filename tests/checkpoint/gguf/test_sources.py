@@ -6,7 +6,6 @@ from huggingface_hub import hf_hub_download
 from shoal.checkpoint.gguf.names import choose_model
 from shoal.checkpoint.hub import fetch, is_pinned, pinned
 from shoal.common.errors import SetupError
-from tests.mock_hub import MockHub
 
 NAME = "some/model-GGUF"
 PARTS = ["Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"]
@@ -21,13 +20,6 @@ def files(tmp_path):
     for name in FILES:
         (tmp_path / "files" / name).write_text(name)
     return tmp_path / "files"
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    with MockHub(tmp_path / "home") as hub:
-        hub.serve_this_process(monkeypatch)
-        yield hub
 
 
 def test_a_tag_fetches_only_its_own_files_and_then_needs_no_hub(hub, files):
