@@ -6,7 +6,7 @@ from array import array
 
 PAGE_SIZE = 16
 
-# Routing uses only a hash's start. A collision there costs a cache miss, and nothing more.
+# Routing uses only a hash's start. A collision there only costs a cache miss.
 HINT_BYTES = 8
 
 
@@ -30,4 +30,5 @@ def extend_hashes(hashes: list[bytes], tokens: "array[int]", salt: bytes, count:
 
 
 def hints(hashes: list[bytes]) -> bytes:
+    """The start of each hash, joined: the form in which the scheduler compares prefixes."""
     return b"".join([each[:HINT_BYTES] for each in hashes])

@@ -13,6 +13,6 @@ def return_large_blocks() -> None:
 
 
 def trim_heap() -> None:
-    """Makes glibc return its free memory. Unasked, it keeps freed blocks of up to 32 MB."""
+    """Makes glibc return its free memory. Otherwise it keeps freed blocks of up to 32 MB."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)

@@ -10,7 +10,7 @@ HANDLED = "shoal_handled"  # marks a record, which may pass several handlers on 
 
 
 def redirect_handlers(target: logging.Handler, streams: tuple[TextIO | None, ...]) -> None:
-    """Sends the records of every handler that writes to one of `streams` to `target` in its place, once.
+    """Sends the records of every handler that writes to one of `streams` to `target` instead, each once.
 
     torch, transformers and huggingface_hub each add such a handler, with a format of its own, on import.
     """

@@ -35,7 +35,7 @@ class LossyOutput(io.RawIOBase):
         self._backlog: deque[bytes] = deque()
         self._backlog_bytes = 0
         self._unreported_lines = 0
-        self._in_progress = b""  # What the thread is writing. It is never dropped: half a line would stay.
+        self._in_progress = b""  # What the thread is writing. Dropping it would leave half a line.
         self._changed = threading.Condition()
         threading.Thread(target=self._write_backlog, name="lossy-output", daemon=True).start()
         atexit.register(self.wait_until_written)

@@ -24,7 +24,7 @@ _SLICES = BatchLimits(max_items=64, max_size=SLICE_CHARACTERS, wait=0, max_concu
 _LONG_TEXTS = replace(_SLICES, max_items=1, max_concurrent=1, max_pending=1_000)
 
 
-class BareText(NamedTuple):
+class TextTokens(NamedTuple):
     """A text's tokens, without special tokens."""
 
     ids: Sequence[int]
@@ -39,7 +39,7 @@ class _Slice(NamedTuple):
 class _LongText(NamedTuple):
     text: str
     name: str
-    limit: TokenLimit  # Only its `abandoned` is used.
+    limit: TokenLimit  # It sets no limit here, and only tells the thread when the caller has left.
 
 
 class InputEncoder:
@@ -47,17 +47,17 @@ class InputEncoder:
         self.layout = layout
         self._backend, self._windows = vocabulary.backend, WindowEncoder(vocabulary.backend)
         self._enough_tokens = vocabulary.card.context_length
-        self._slices: Batcher[_Slice, list[BareText]] = Batcher(
+        self._slices: Batcher[_Slice, list[TextTokens]] = Batcher(
             "the tokenizer", self._encode_slices, _SLICES, size=lambda each: each.size, on_death=on_death
         )
-        self._long_texts: Batcher[_LongText, BareText] = Batcher(
+        self._long_texts: Batcher[_LongText, TextTokens] = Batcher(
             "the tokenizer", self._encode_long_text, _LONG_TEXTS, on_death=on_death
         )
         self.batchers = (self._slices, self._long_texts)
 
     async def encode(
         self, texts: Iterable[str], name: Callable[[int], str], deadline: float | None
-    ) -> AsyncIterator[list[BareText]]:
+    ) -> AsyncIterator[list[TextTokens]]:
         """Yields the texts' tokens in order, some at a time. `name` gives a text's field, for an error."""
         done = 0
         for part in _sliced(texts):
@@ -72,29 +72,29 @@ class InputEncoder:
                 yield [encoded]
             done += len(part.texts)
 
-    async def _encode_slices(self, slices: list[_Slice]) -> AsyncGenerator[Round[list[BareText]], None]:
-        def encode() -> list[list[BareText]]:
+    async def _encode_slices(self, slices: list[_Slice]) -> AsyncGenerator[Round[list[TextTokens]], None]:
+        def encode() -> list[list[TextTokens]]:
             texts = [text for each in slices for text in each.texts]
             encodings = iter(self._backend.encode_batch_fast(texts, add_special_tokens=False))
-            return [[BareText(next(encodings).ids) for _ in each.texts] for each in slices]
+            return [[TextTokens(next(encodings).ids) for _ in each.texts] for each in slices]
 
         is_quick = sum(each.size for each in slices) < _INLINE_CHARACTERS
         yield encode() if is_quick else await asyncio.to_thread(encode)
 
-    async def _encode_long_text(self, items: list[_LongText]) -> AsyncGenerator[Round[BareText], None]:
+    async def _encode_long_text(self, items: list[_LongText]) -> AsyncGenerator[Round[TextTokens], None]:
         [(text, name, limit)] = items
 
-        def encode() -> BareText:
+        def encode() -> TextTokens:
             ids = array("i")
             try:
                 for part in self._windows.parts(text):
                     limit.check()
                     if len(ids) > self._enough_tokens and not self.layout.keeps_end:
-                        return BareText(ids, is_whole=False)
+                        return TextTokens(ids, is_whole=False)
                     ids.extend(part)
             except RequestError as error:
                 raise invalid(f"{name} cannot be encoded: {error}") from None
-            return BareText(ids)
+            return TextTokens(ids)
 
         yield [await asyncio.to_thread(encode)]
 

@@ -10,8 +10,8 @@ from shoal.checkpoint.model_card import PoolingCard
 from shoal.common.errors import RequestError, invalid, too_long
 from shoal.tokenizer.cost.background import Background
 from shoal.tokenizer.cost.budget import Reservation
-from shoal.tokenizer.embedding.input_encoder import BareText, InputEncoder
-from shoal.tokenizer.embedding.layout import LaidOut
+from shoal.tokenizer.embedding.input_encoder import InputEncoder, TextTokens
+from shoal.tokenizer.embedding.layout import InputTokens
 from shoal.tokenizer.requests.validation import MAX_NAME_LENGTH, check_ids, check_length, check_range
 from shoal.v1 import inference_pb2 as pb
 
@@ -64,8 +64,10 @@ class PoolingPlanner:
             input_field, dimensions = _check_rerank(request), 1
             self._prompt = _prompt(None, card)
         self._plan = PoolingPlan(request.request_id, request.priority, input_field, card, dimensions)
-        for_each = _INPUT_BYTES + _REPLY_COPIES * 4 * dimensions
-        reservation.admit(_REQUEST_BYTES + request.ByteSize() + len(getattr(request, input_field)) * for_each)
+        bytes_per_input = _INPUT_BYTES + _REPLY_COPIES * 4 * dimensions
+        reservation.admit(
+            _REQUEST_BYTES + request.ByteSize() + len(getattr(request, input_field)) * bytes_per_input
+        )
         self._reservation = reservation
 
     async def plan(self, background: Background, vocab_size: int, deadline: float | None) -> PoolingPlan:
@@ -96,28 +98,28 @@ class PoolingPlanner:
             except RequestError as error:  # By default, LangChain sends the ids of OpenAI's tokenizer.
                 raise invalid(f"{error}; if another model's tokenizer made the ids, send the text") from None
             self._check_fits(len(each.ids), "")
-            self._add(LaidOut(ids, 0), len(each.ids))
+            self._add(InputTokens(ids, 0), len(each.ids))
 
-    def _add_text(self, text: BareText, query: BareText | None) -> None:
+    def _add_text(self, text: TextTokens, query: TextTokens | None) -> None:
         length = len(text.ids) + self._layout.special_tokens + (len(query.ids) if query else 0)
         if length > self._limit:
             is_whole = text.is_whole and (query is None or query.is_whole)
-            others = " with the query" if query else " with its prompt" if self._prompt else ""
-            self._check_fits(length, others, "" if is_whole else "more than ")
+            included = " with the query" if query else " with its prompt" if self._prompt else ""
+            self._check_fits(length, included, "" if is_whole else "more than ")
         if query:
             self._add(self._layout.pair(query.ids, text.ids, self._limit), length)
         else:
             self._add(self._layout.single(text.ids, self._limit), length)
 
-    def _check_fits(self, length: int, others: str, vaguely: str = "") -> None:
+    def _check_fits(self, length: int, included: str, qualifier: str = "") -> None:
         if length > self._limit and not self._request.truncate:
             raise too_long(
-                f"{self._name(len(self._plan.inputs))} has {vaguely}{length:,} tokens{others}, over the"
+                f"{self._name(len(self._plan.inputs))} has {qualifier}{length:,} tokens{included}, over the"
                 f" model's limit of {self._limit:,}; shorten it, or set truncate"
             )
 
-    def _add(self, laid_out: LaidOut, whole_length: int) -> None:
-        plan, (ids, second_text_tokens) = self._plan, laid_out
+    def _add(self, tokens: InputTokens, whole_length: int) -> None:
+        plan, (ids, second_text_tokens) = self._plan, tokens
         if len(ids) <= plan.skipped_tokens:
             raise invalid(f"{self._name(len(plan.inputs))} is empty: the model needs at least one token")
         plan.tokens += len(ids)

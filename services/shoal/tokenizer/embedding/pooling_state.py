@@ -1,7 +1,7 @@
 """A request to embed or rerank in progress. It splits its inputs into jobs, and gathers their vectors.
 
-Only a few of its jobs are out at a time, and each queues from the moment that it is made. So a large request
-spreads over the workers, and a request that comes later waits only behind those few.
+Only a few of its jobs are in flight at a time, and each queues from the moment that it is made. So a large
+request spreads over the workers, and a later request waits only behind those few.
 """
 
 import asyncio
@@ -22,7 +22,7 @@ from shoal.v1.cluster_pb2 import Close, Job, Output, Returned, Task
 
 JOB_INPUTS = 32
 JOB_TOKENS = 2_048  # A longer input gets a job to itself.
-# The jobs that may be out: enough for each worker that has answered, and some to find more workers.
+# Jobs in flight: so many for each worker that has answered, and some spare ones to reach further workers.
 JOBS_PER_WORKER = 4
 SPARE_JOBS = 2
 MAX_JOBS = 256
@@ -48,10 +48,10 @@ class PoolingState:
         self._error: RequestError | None = None
         self._ended = asyncio.Event()
 
-    # Methods for the front door.
+    # Called by the front door.
 
     def send_jobs(self) -> None:
-        """The first job asks for a place in the queue alone, or the request's own jobs could fill it."""
+        """Sends only one job until that is accepted, or the request could fill the queue itself."""
         window = SPARE_JOBS + JOBS_PER_WORKER * max(1, len(self.diagnostics.worker_ids))
         most = min(window, MAX_JOBS) if self.accepted else 1
         while self._unsent and len(self._jobs) < most:
@@ -71,7 +71,7 @@ class PoolingState:
         return pb.Usage(prompt_tokens=self.plan.tokens, cached_tokens=self._cached_tokens)
 
     def abort(self) -> None:
-        """Some of the vectors would be of no use, so an abort is a failure."""
+        """An abort fails the request, since a reply with only some of its vectors would be of no use."""
         self.fail(RequestError(Code.CANCELLED, "the request was aborted", reason="ABORTED"))
 
     def fail(self, error: RequestError) -> None:
@@ -79,7 +79,7 @@ class PoolingState:
             self._error = error
             self._end()
 
-    # Methods for the jobs.
+    # Called by this request's jobs.
 
     def on_accepted(self) -> None:
         self.accepted = True
@@ -141,7 +141,7 @@ class PoolingState:
 class InputsJob:
     """Some of a request's inputs, as an `OpenJob`. Each attempt has those that are still unfinished.
 
-    A finished input is not counted as progress: the next one may be what kills the workers.
+    A finished input does not reset the count of lost workers, since a later input may be what kills them.
     """
 
     needs_new_attempt = False

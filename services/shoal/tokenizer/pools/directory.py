@@ -29,9 +29,9 @@ class BoundModel(NamedTuple):
 
 
 class PoolDirectory:
-    """Until a catalog arrives, the flags stand in for one.
+    """Until the scheduler's first catalog arrives, one made from the flags is used.
 
-    `start_task` runs a task whose failure is fatal, and `on_death` hears that a batcher has died.
+    `start_task` runs a task whose failure is fatal, and `on_death` is called when a batcher has died.
     """
 
     def __init__(
@@ -82,18 +82,18 @@ class PoolDirectory:
         listed = [ListedModel(pool=each.pool, served_name=each.name) for each in self._flags_catalog.names]
         return CatalogReport(
             listed=listed,
-            serial=self._catalog.serial if self.connected.is_set() else 0,  # Each scheduler counts anew.
+            serial=self._catalog.serial if self.connected.is_set() else 0,  # A new scheduler starts at 1.
             open_pools=list(self.models),
             problems={name: pool.problem for name, pool in self._pools.items() if pool.problem},
         )
 
     @property
     def models(self) -> dict[str, ServedModel]:
-        """By pool, those whose files have been read."""
+        """The models whose files have been read, by pool."""
         return {name: pool.model for name, pool in self._pools.items() if pool.model}
 
     def served_names(self) -> dict[str, ServedModel]:
-        """The same by served name."""
+        """The models whose files have been read, by served name."""
         models = self.models
         return {each.name: models[each.pool] for each in self._catalog.names if each.pool in models}
 

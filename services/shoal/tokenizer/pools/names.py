@@ -26,7 +26,7 @@ _NOUNS = {
 
 
 class ModelNames:
-    """`kinds` is by pool, and may change. A pool that it lacks might be of any kind."""
+    """`kinds` has each pool's kind, and grows as files are read. A pool not in it might be of any kind."""
 
     def __init__(self, catalog: Catalog, kinds: Mapping[str, Kind]) -> None:
         self._kinds = kinds

@@ -21,7 +21,7 @@ _WAITING_CALL_BYTES = 4_096
 
 
 class LocalPool:
-    """`settings` name its model. `serve` makes that model of its files, and `on_change` hears of problems."""
+    """`serve` makes the model from its files, and `on_change` is called after each try to read them."""
 
     def __init__(
         self,
@@ -37,7 +37,7 @@ class LocalPool:
         self._serve, self._on_change = serve, on_change
         # Waiting requests also hold the budget for arriving ones, which all pools share.
         self._waiting = Budget("requests that wait for a model's files", ARRIVING_BYTES // 8)
-        self._tried = asyncio.Event()  # The first attempt to read the files is over.
+        self._first_read_over = asyncio.Event()
         self._calls = 0
         self._leaving = False
         self._closed = asyncio.Event()
@@ -76,7 +76,7 @@ class LocalPool:
         if not (self.model or self.problem):
             with Reservation(self._waiting) as reservation, suppress(TimeoutError):
                 reservation.resize(_WAITING_CALL_BYTES + request_bytes)
-                await asyncio.wait_for(self._tried.wait(), OPENING_SECONDS)
+                await asyncio.wait_for(self._first_read_over.wait(), OPENING_SECONDS)
         if self.model:
             return self.model
         problem = self.problem or "it is still reading them"
@@ -87,7 +87,7 @@ class LocalPool:
         delay = FIRST_RETRY_SECONDS
         while not self.model:
             await self._read()
-            self._tried.set()
+            self._first_read_over.set()
             self._on_change()
             if not self.model:
                 await asyncio.sleep(delay)

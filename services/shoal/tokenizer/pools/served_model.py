@@ -73,7 +73,7 @@ class ServedModel:
         return min(most, self.scheduler.sequence_tokens or most)
 
     def describe(self) -> pb.GetModelResponse:
-        """Leaves out what the catalog says."""
+        """Leaves out the name, the pool and the kind, which the directory adds from the catalog."""
         card = self.vocabulary.card
         description = pb.GetModelResponse(
             context_length=self.context_length,
