@@ -7,7 +7,7 @@ _STARTING_ODDS = 0.8
 _CONFIDENCE_BANDS = 10
 _PRIOR_GUESSES = 8  # A starting value counts as so many guesses.
 _REMEMBERED_GUESSES = 100
-_SEQUENCE_RATE = 0.05  # how quickly a sequence's own odds part from those of all sequences
+_SEQUENCE_RATE = 0.03  # how quickly a sequence's own odds part from those of all sequences
 # A draft that is not run teaches nothing, so poor odds would keep it idle for good. They drift back up by
 # these shares in each step, until it is tried again. A failed try undoes the drift of dozens of steps.
 _DRIFT, _SEQUENCE_DRIFT = 0.0001, 0.005

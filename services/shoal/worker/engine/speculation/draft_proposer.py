@@ -89,7 +89,9 @@ class DraftProposer:
             chances = _forecast(
                 drafted.odds.typical if drafted else self._typical_odds(sequence), most, price
             )
-            advantage = worth(chances, price) - worth(free_offer.chances, row_price)
+            # The lookup learns from few tokens, so its middling offers are often worse than they seem.
+            doubted = [chance**2 for chance in free_offer.chances]
+            advantage = worth(chances, price) - worth(doubted, row_price)
             saved_per_token = advantage * prices.token_seconds / (1 + sum(chances))
             if advantage > 0 and self._repays_backlog(candidate, saved_per_token):
                 chosen.append(candidate._replace(most=most))
