@@ -1,6 +1,7 @@
 """When a draft model runs, and what it gains. Time here is simulated: only the two models' passes move it."""
 
 import random
+import statistics
 from collections import Counter
 from types import SimpleNamespace
 
@@ -88,7 +89,7 @@ def test_a_good_draft_speeds_up_a_stream_and_a_better_one_guesses_further(clock,
     plain = Race(clock).seconds_for()
     assert plain / good.seconds_for() > 1.7
     assert plain / better.seconds_for() > 2.6
-    depths = [each.speculation.checked_guesses["draft"] / len(each.runner.rows) for each in (good, better)]
+    depths = [statistics.median(each.runner.rows) - 1 for each in (good, better)]
     assert 1.5 < depths[0] < depths[1] - 1.5
 
 

@@ -3,45 +3,27 @@
 import math
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from shoal.common.errors import RequestError
-from shoal.worker.engine.adapter_slots import AdapterLoad
 from shoal.worker.engine.batch import Batch
 from shoal.worker.engine.decoding import Decoding, DrawResult, Feed
 from shoal.worker.engine.draw_columns import Draws
 from shoal.worker.engine.guide import Guidance, MaskRequest, wait_briefly
+from shoal.worker.engine.load import (
+    EngineLoad,
+    RequestProgress,
+    Room,
+    describe_load,
+    describe_progress,
+    free_room,
+)
 from shoal.worker.engine.pacing import StepPacer
 from shoal.worker.engine.plain_decodes import PlainRows
 from shoal.worker.engine.planner import Planner
 from shoal.worker.engine.rates import Rates
 from shoal.worker.engine.sequence import Finish, Output, Prefill, Sequence
 from shoal.worker.engine.step import Drawn, Ints, Runner
-
-
-@dataclass(frozen=True, slots=True)
-class EngineLoad:
-    stepping: bool = False
-    running_requests: int = 0
-    waiting_requests: int = 0
-    free_slots: int = 0  # this and the next are less what reserved and waiting sequences will take
-    free_tokens: int = 0
-    used_tokens: int = 0
-    cached_tokens: int = 0
-    used_states: int = 0  # state slots that sequences hold
-    snapshots: int = 0
-    generated_tokens: int = 0
-    preemptions: int = 0
-    adapters: AdapterLoad = field(default_factory=AdapterLoad)
-
-
-class RequestProgress(NamedTuple):
-    """How far one request has got."""
-
-    running_sequences: int  # the sequences that hold pages
-    waiting_sequences: int
-    prefill_tokens: int  # the most that a running sequence has yet to compute before it draws
 
 
 class _InFlight(NamedTuple):
@@ -73,7 +55,7 @@ class Engine:
         self._by_request: dict[int, list[Sequence]] = {}
         # Requests with costly guides, which would hold their slots for long.
         self._throttled: set[int] = set()
-        self._reserved: dict[int, tuple[int, int]] = {}  # slots and tokens, by request
+        self._reserved: dict[int, Room] = {}  # by request
         self._in_flight: _InFlight | None = None
         self._outputs: dict[Sequence, Output] = {}
         self._held_since = math.inf  # of the oldest output; -inf if there is news that cannot wait
@@ -87,7 +69,7 @@ class Engine:
 
         A reservation takes only the slots of a throttled request, so that one request cannot idle a worker.
         """
-        self._reserved[key] = min(slots, self.planner.throttled_slots), tokens
+        self._reserved[key] = Room(min(slots, self.planner.throttled_slots), tokens)
         self._held_since = -math.inf
 
     def add(self, sequence: Sequence) -> None:
@@ -170,47 +152,15 @@ class Engine:
         return list(outputs.values())
 
     def load(self, stepping: bool) -> EngineLoad:
-        planner, cache, running = self.planner, self.planner.cache, len(self._by_request)
-        if len(planner.running) < len(planner.sequences):
-            running = len({sequence.request.key for sequence in planner.running})
-        free_slots, free_tokens = self._room()
-        return EngineLoad(
-            stepping=stepping,
-            running_requests=running,
-            waiting_requests=len(self._by_request) - running,
-            free_slots=free_slots,
-            free_tokens=free_tokens,
-            used_tokens=cache.used_tokens,
-            cached_tokens=cache.cached_tokens,
-            used_states=cache.states.held,
-            snapshots=cache.states.cached,
-            generated_tokens=self._generated,
-            preemptions=planner.preemptions,
-            adapters=planner.adapters.load,
-        )
+        return describe_load(self.planner, len(self._by_request), self._room(), self._generated, stepping)
 
     def request_progress(self) -> dict[int, RequestProgress]:
         """By each request's key."""
-        progress, decode_rows = {}, self._decoding.min_rows
-        for key, sequences in self._by_request.items():
-            gaps = [len(each.tokens) - each.computed for each in sequences if each.running]
-            prefill_tokens = max(0, max(gaps, default=0) - decode_rows)
-            progress[key] = RequestProgress(len(gaps), len(sequences) - len(gaps), prefill_tokens)
-        return progress
+        decode_rows = self._decoding.min_rows
+        return {key: describe_progress(own, decode_rows) for key, own in self._by_request.items()}
 
-    def _room(self) -> tuple[int, int]:
-        """How many more sequences the scheduler may send, and how many tokens they may have in all."""
-        planner, size, waiting = self.planner, self.planner.cache.page_size, []
-        # Sequences that await adapters must not shut out those that could run now, so up to a batch of them
-        # leave room for one more. They still count as load, by which the scheduler compares workers.
-        aside = planner.adapters.waiting if len(planner.adapters.waiting) <= planner.slots else ()
-        if len(planner.running) < len(planner.sequences):
-            waiting = [
-                len(each.tokens) + size for each in planner.sequences if not (each.running or each in aside)
-            ]
-        waiting += [tokens for _, tokens in self._reserved.values()]
-        free = planner.slots - len(planner.sequences) - sum(slots for slots, _ in self._reserved.values())
-        return planner.cache.room(max(free, min(1, free + len(aside))), len(planner.running), waiting)
+    def _room(self) -> Room:
+        return free_room(self.planner, self._reserved.values())
 
     def _may_hold(self, rows: int) -> bool:
         """Whether the outputs can wait for a step of so many rows."""

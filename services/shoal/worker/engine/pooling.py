@@ -9,6 +9,7 @@ from shoal.common.errors import Code, RequestError
 from shoal.common.pooling import PoolingMode
 from shoal.worker.engine.batch import Batch
 from shoal.worker.engine.decoding import Feed, NextToken
+from shoal.worker.engine.load import Room
 from shoal.worker.engine.loop import Engine
 from shoal.worker.engine.planner import Planner
 from shoal.worker.engine.sequence import Finish, Output, Sequence
@@ -69,11 +70,11 @@ class PoolingEngine(Engine):
         super().__init__(runner, planner, feeding)
         self._read_vectors = runner.logits
 
-    def _room(self) -> tuple[int, int]:
+    def _room(self) -> Room:
         """An input holds its pages only while it runs, so the steps limit the room, and not the cache."""
         planner = self.planner
         rows = sum([len(each.tokens) for each in planner.sequences])
-        return (
+        return Room(
             STEPS_OF_ROOM * planner.slots - len(planner.sequences),
             STEPS_OF_ROOM * planner.max_step_tokens - rows,
         )

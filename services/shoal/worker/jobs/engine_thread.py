@@ -11,7 +11,8 @@ from typing import TypeVar
 from shoal.v1.cluster_pb2 import Weights
 from shoal.worker.engine.decoding import Decoding
 from shoal.worker.engine.kv_cache import KvCache
-from shoal.worker.engine.loop import Engine, EngineLoad
+from shoal.worker.engine.load import EngineLoad
+from shoal.worker.engine.loop import Engine
 from shoal.worker.engine.planner import Planner
 from shoal.worker.engine.pooling import PoolingEngine, choose_feeding
 from shoal.worker.engine.sequence import Output

@@ -15,7 +15,7 @@ from shoal.telemetry.tracing import Tracing
 from shoal.v1 import cluster_pb2, inference_pb2
 from shoal.v1.admin_pb2 import REQUEST_STATE_COMPILING, REQUEST_STATE_RUNNING, REQUEST_STATE_WAITING
 from shoal.worker.engine.guide import Guide
-from shoal.worker.engine.loop import RequestProgress
+from shoal.worker.engine.load import RequestProgress
 from shoal.worker.engine.sequence import Finish, Output, Prefill, Request, Sequence
 from shoal.worker.engine.step import Sampling, Scoring
 from shoal.worker.grammar.guides import Grammar, TurnEnd

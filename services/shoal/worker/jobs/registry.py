@@ -15,7 +15,7 @@ from shoal.rpc.outbox import Outbox
 from shoal.telemetry.tracing import Tracing, trace_id
 from shoal.v1 import cluster_pb2, inference_pb2
 from shoal.worker.engine.guide import MaskRequest
-from shoal.worker.engine.loop import EngineLoad, RequestProgress
+from shoal.worker.engine.load import EngineLoad, RequestProgress
 from shoal.worker.engine.sequence import Sequence
 from shoal.worker.grammar.guides import Grammar
 from shoal.worker.grammar.pool import ProcessPool

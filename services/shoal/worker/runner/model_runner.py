@@ -232,12 +232,11 @@ class ModelRunner:
         self._device.start([group.page_count * self._parts for group in memory.groups], memory.state_count)
         # One step, so that no request pays for what a back end does on first use.
         block_size, weight_format = self._spec.block_size, self._settings.quantize or weights.format
-        draws = [Draw(Sampling(temperature=1), scoring=Scoring())] * block_size
         self.forward(self._idle_step(memory, block_size, block_size))
         if self.pooling:
             self.logits()
         else:
-            self.sample(draws)()
+            self.sample([Draw(Sampling(temperature=1), scoring=Scoring())] * block_size)()
         if weight_format != self._timed_format and not self.pooling:
             self._time_steps(memory)
         self._device.trim()
