@@ -72,7 +72,7 @@ class CheckProcess:
         return description
 
     def run(self, check: Check, settings: WorkerSettings) -> Outcome:
-        if check.starts_ranks:  # A process stays rank 0 for good, and must not have used its card before.
+        if check.starts_ranks:  # A process stays rank 0 for good, so this check gets one of its own.
             self.close()
         try:
             if not (self._has_kernels or check.starts_ranks):
