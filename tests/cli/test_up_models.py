@@ -7,6 +7,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -133,6 +134,25 @@ def test_a_drafts_weights_count_in_the_form_in_which_they_load(tiny_model, tmp_p
     assert need(draft_model=gguf, quantize="int8") - rounded == need(draft_model=gguf) - whole
     with pytest.raises(SetupError, match=r"^--draft-model: '/no/such' is not a folder"):
         need(draft_model="/no/such")
+
+
+def test_a_draft_counts_whole_beside_a_split_model_and_not_at_all_beside_an_embedder(tiny_model, tmp_path):
+    def draft_bytes(model, **flags):
+        worker = WorkerSettings(model=str(model), backend="reference", **flags)
+        return memory_need(replace(worker, draft_model=str(tiny_model))).least - memory_need(worker).least
+
+    assert draft_bytes(tiny_model, tensor_parallel=2) == draft_bytes(tiny_model) > 0
+    assert draft_bytes(make_embedder(tmp_path / "embedder")) == 0
+
+
+@pytest.mark.slow
+def test_only_the_first_of_several_models_loads_the_draft(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("SHOAL_DRAFT_MODEL", str(tiny_model))
+    models = [f"--model={each}" for each in (tiny_model, make_embedder(tmp_path / "embedder"))]
+    with (tmp_path / "log").open("w") as log, up(*models, stderr=log):
+        logged = (tmp_path / "log").read_text()
+    assert logged.count(f"the draft model {tiny_model} has a KV cache") == 1
+    assert "no use for" not in logged
 
 
 @pytest.mark.parametrize("by_variable", [False, True])

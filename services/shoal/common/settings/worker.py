@@ -139,6 +139,7 @@ class WorkerSettings(ModelSettings):
             quantize=self.draft_quantize or self.quantize,
             revision=None,
             context_length=None,
+            tensor_parallel=1,
             adapter_slots=0,
             max_adapter_rank=None,
             max_expert_rank=None,

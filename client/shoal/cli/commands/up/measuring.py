@@ -25,14 +25,14 @@ def memory_need(worker: WorkerSettings) -> MemoryNeed:
         report = Inspection(preview, worker).report
         _, spec = read_config_and_spec(preview.files, worker)
     least = report.weight_bytes + report.adapter_bytes + process_bytes(with_nccl=worker.tensor_parallel > 1)
-    least += _draft_weight_bytes(worker)
     if spec.pooling is None:
-        return MemoryNeed(least, None)
+        return MemoryNeed(least + _draft_weight_bytes(worker), None)
     context_bytes = report.context_length * sum(group.bytes_per_token for group in report.cache_groups)
     return MemoryNeed(least, _POOLING_STEP_BYTES + _POOLING_CONTEXTS * context_bytes)
 
 
 def _draft_weight_bytes(worker: WorkerSettings) -> int:
+    """The whole draft is on the first rank's card. All ranks have one share, so each must allow for it."""
     if not (draft := worker.for_draft()):
         return 0
     try:
