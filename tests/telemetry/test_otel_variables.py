@@ -1,6 +1,7 @@
 """OpenTelemetry's standard variables mean what its specification says."""
 
 import os
+import re
 
 import pytest
 
@@ -40,6 +41,16 @@ def test_a_disabled_sdk_records_no_span_but_ids_and_metrics_stay(open_call):
     metrics.count_call("Call", None)
     assert b'shoal_calls_total{method="Call",status="OK"} 1.0' in metrics.render()
     assert os.environ["OTEL_SDK_DISABLED"] == "TRUE"
+
+
+def test_without_an_exporter_a_trace_id_is_passed_on_unsampled_and_a_malformed_one_is_replaced(open_call):
+    span, tracer = open_call(TRACES_EXPORTER="none")
+    at_scheduler = tracer.start("schedule", {"traceparent": tracing.traceparent(span)})
+    assert re.fullmatch(f"00-{TRACE}-[0-9a-f]{{16}}-00", tracing.traceparent(at_scheduler))
+    assert tracing.trace_id(tracer.start("queue", at_scheduler)) == TRACE
+    assert tracing.trace_id(open_call({"shoal-trace-id": TRACE}, TRACES_EXPORTER="none")[0]) == TRACE
+    for malformed in ("", "00-xyz", f"00-{'0' * 32}-{'f' * 16}-01"):
+        assert tracer.start("schedule", {"traceparent": malformed}).get_span_context().is_valid
 
 
 @pytest.mark.parametrize(

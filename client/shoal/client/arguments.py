@@ -29,7 +29,8 @@ def refuse(name: str, expected: str, value: object) -> NoReturn:
 def fill(message: M, prefix: str = "", /, **values: object) -> M:
     """For arguments that are named as their fields are, after an optional prefix. Returns the message."""
     for field, value in values.items():
-        put(message, field, value, prefix + field)
+        if value is not None:
+            put(message, field, value, prefix + field)
     return message
 
 
@@ -41,12 +42,17 @@ def put(message: Message, field: str, value: object, name: str) -> None:
     if value is False and descriptor.type == FieldDescriptor.TYPE_BOOL and not descriptor.has_presence:
         return
     if descriptor.is_repeated:
-        checked = [
-            _scalar(descriptor.type, each, f"{name}[{i}]") for i, each in enumerate(items(value, name))
-        ]
-        getattr(message, field).extend(checked)
+        getattr(message, field).extend(_scalars(descriptor.type, items(value, name), name))
     else:
         setattr(message, field, _scalar(descriptor.type, value, name))
+
+
+def _scalars(kind: int, values: list[Any], name: str) -> list[Any]:
+    # A prompt has thousands of ids, and plain ones can be checked without a call for each.
+    are_ints = kind == FieldDescriptor.TYPE_INT32 and set(map(type, values)) == {int}
+    if are_ints and min(values) >= 0 and max(values) < 1 << 31:
+        return values
+    return [_scalar(kind, each, f"{name}[{place}]") for place, each in enumerate(values)]
 
 
 def _scalar(kind: int, value: object, name: str) -> object:
@@ -88,7 +94,7 @@ def integer(value: object, name: str, bits: int = 32) -> int:
 
 
 def number(value: object, name: str) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+    if isinstance(value, bool) or not isinstance(value, int | float | numbers.Real):
         refuse(name, "a number", value)
     try:
         return float(value)

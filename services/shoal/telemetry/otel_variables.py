@@ -29,8 +29,8 @@ def is_sdk_disabled() -> bool:
 def sdk_enabled() -> Iterator[None]:
     """A provider that is made in this block works in spite of OTEL_SDK_DISABLED.
 
-    That variable stops the export of traces. But the SDK also makes the trace ids of replies and log lines,
-    and counts for /metrics, on which an autoscaler may depend. Its providers take no argument for this.
+    That variable stops the export of traces. But the SDK also counts for /metrics, on which an autoscaler
+    may depend. Its providers take no argument for this.
     """
     if value := os.environ.get(_DISABLED):
         os.environ[_DISABLED] = "false"

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import random
 import re
 import threading
 import time
@@ -15,8 +16,7 @@ from opentelemetry.propagators.textmap import TextMapPropagator
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, ConsoleSpanExporter, SpanExporter
 from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
-from opentelemetry.sdk.trace.sampling import ALWAYS_OFF
-from opentelemetry.trace import Link, Span, SpanKind, StatusCode
+from opentelemetry.trace import Link, NonRecordingSpan, Span, SpanContext, SpanKind, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 from opentelemetry.util.types import Attributes
 
@@ -30,25 +30,28 @@ QUIET_SECONDS = 600.0
 _PROPAGATOR = TraceContextTextMapPropagator()
 # The SDK's `start_span` takes no trace id, so `start_call` hands one to the id generator through this.
 _PROPOSED_TRACE_ID = ContextVar("proposed_trace_id", default="")
+_TRACE_ID = re.compile("[0-9a-f]{32}")
+_TRACE_ID_DIGITS = slice(3, 35)  # of a traceparent
 
 
 class Tracing:
-    def __init__(self, provider: TracerProvider, callers_propagator: TextMapPropagator = _PROPAGATOR) -> None:
+    """Without a provider nothing is recorded, but requests still get trace ids.
+
+    Those spans bypass the SDK, whose sampler and propagator would add a tenth to a short request's cost.
+    """
+
+    def __init__(
+        self, provider: TracerProvider | None, callers_propagator: TextMapPropagator = _PROPAGATOR
+    ) -> None:
         self._provider, self._callers_propagator = provider, callers_propagator
-        self._tracer = provider.get_tracer("shoal")
+        self._tracer = provider.get_tracer("shoal") if provider else None
 
     @classmethod
     def from_environment(cls, service: str) -> "Tracing":
-        """Without an exporter nothing is recorded, but requests still get trace ids."""
-        exporter = None if otel_variables.is_sdk_disabled() else _exporter()
-        with otel_variables.sdk_enabled():
-            provider = TracerProvider(
-                sampler=None if exporter else ALWAYS_OFF,
-                resource=otel_variables.resource(service),
-                shutdown_on_exit=False,
-                id_generator=_ProposedIds(),
-            )
-        if exporter:
+        provider = None
+        if not otel_variables.is_sdk_disabled() and (exporter := _exporter()):
+            resource = otel_variables.resource(service)
+            provider = TracerProvider(resource=resource, shutdown_on_exit=False, id_generator=_ProposedIds())
             provider.add_span_processor(BatchSpanProcessor(exporter))
             library = logging.getLogger("opentelemetry")
             library.propagate = False
@@ -63,6 +66,9 @@ class Tracing:
         If they name none, a new trace begins with `proposed_trace_id`, if valid, and is sampled as usual.
         """
         context = self._callers_propagator.extract(headers, Context())
+        if self._tracer is None:
+            callers = trace.get_current_span(context).get_span_context().trace_id if context else 0
+            return _unrecorded(callers or _read_trace_id(proposed_trace_id))
         proposal = _PROPOSED_TRACE_ID.set(proposed_trace_id)
         try:
             return self._tracer.start_span(name, context, SpanKind.SERVER, attributes)
@@ -80,6 +86,10 @@ class Tracing:
         at: float | None = None,
     ) -> Span:
         """`parent` may be W3C headers. `at` is a time.monotonic() of the past."""
+        if self._tracer is None:
+            if isinstance(parent, Span):
+                return _unrecorded(parent.get_span_context().trace_id)
+            return _unrecorded(_read_trace_id((parent or {}).get("traceparent", "")[_TRACE_ID_DIGITS]))
         if isinstance(parent, Span):
             context = trace.set_span_in_context(parent, Context())
         else:
@@ -92,7 +102,7 @@ class Tracing:
     def stage(self, name: str, parent: Span) -> Iterator[Span]:
         """A span around a block, with the block's outcome as its status."""
         recorded = parent.is_recording()
-        span = self.start(name, parent) if recorded else trace.NonRecordingSpan(parent.get_span_context())
+        span = self.start(name, parent) if recorded else NonRecordingSpan(parent.get_span_context())
         failure: Code | None = Code.CANCELLED
         try:
             yield span
@@ -105,9 +115,10 @@ class Tracing:
 
     def close(self) -> None:
         """Sends what is left, but does not wait long for a collector that is down."""
-        flush = threading.Thread(target=self._provider.shutdown, daemon=True)
-        flush.start()
-        flush.join(FLUSH_SECONDS)
+        if self._provider:
+            flush = threading.Thread(target=self._provider.shutdown, daemon=True)
+            flush.start()
+            flush.join(FLUSH_SECONDS)
 
 
 def wall_time(monotonic: float) -> int:
@@ -124,9 +135,9 @@ def ids(span: Span, request_id: str) -> dict[str, str]:
 
 
 def traceparent(span: Span) -> str:
-    headers: dict[str, str] = {}
-    _PROPAGATOR.inject(headers, trace.set_span_in_context(span, Context()))
-    return headers.get("traceparent", "")
+    """W3C's header for a child of the span."""
+    ids = span.get_span_context()
+    return f"00-{ids.trace_id:032x}-{ids.span_id:016x}-{ids.trace_flags:02x}" if ids.is_valid else ""
 
 
 def mark_failed(span: Span, failure: Code) -> None:
@@ -140,6 +151,17 @@ def end(span: Span, failure: Code | None = None, at: float | None = None) -> Non
     if failure:
         mark_failed(span, failure)
     span.end(None if at is None else wall_time(at))
+
+
+def _read_trace_id(text: str) -> int:
+    """0 if it is malformed. As W3C asks, such an id gives way to a new one."""
+    return int(text, 16) if _TRACE_ID.fullmatch(text) else 0
+
+
+def _unrecorded(trace_number: int) -> Span:
+    """A span of that trace or, given 0, of a new one."""
+    span_number = random.getrandbits(64) or 1
+    return NonRecordingSpan(SpanContext(trace_number or random.getrandbits(128), span_number, False))
 
 
 def _exporter() -> SpanExporter | None:
@@ -169,13 +191,8 @@ def _exporter() -> SpanExporter | None:
 
 
 class _ProposedIds(RandomIdGenerator):
-    """As W3C asks of a malformed traceparent, a malformed proposal gives way to a new id."""
-
     def generate_trace_id(self) -> int:
-        proposed = _PROPOSED_TRACE_ID.get()
-        if re.fullmatch("[0-9a-f]{32}", proposed) and (number := int(proposed, 16)):
-            return number
-        return super().generate_trace_id()
+        return _read_trace_id(_PROPOSED_TRACE_ID.get()) or super().generate_trace_id()
 
 
 class _RateLimitedHandler(logging.Handler):

@@ -1,4 +1,4 @@
-"""Turns text and chats into token ids, in batches, off the event loop."""
+"""Turns text and chats into token ids, in batches. All but the shortest are encoded off the event loop."""
 
 from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import replace
@@ -15,6 +15,8 @@ from shoal.v1 import inference_pb2 as pb
 
 MAX_INPUT_BYTES = 8 * 2**20
 MAX_TOKENIZE_IDS = 2**21
+
+_INLINE_BYTES = 256  # Encoding so short a text takes less time than handing it to a thread.
 
 # Nothing waits for a batch to fill: what arrives while both threads are busy forms the next one.
 _SMALL = BatchLimits(max_items=64, max_size=SMALL_BYTES, wait=0, max_concurrent=2, max_pending=20_000)
@@ -74,8 +76,13 @@ class Encoder:
             limit.abandoned = True
 
     async def _handle(self, items: list[_Input]) -> AsyncGenerator[Round[Encoded], None]:
-        # Even a short chat runs a template, which is too slow for the event loop.
-        yield await self._background.run(max(items[0].size, SMALL_BYTES), lambda: self._encode(items))
+        # Even a short chat runs a template, which is too slow for the event loop. Several texts are encoded
+        # on the library's threads, which a large input may be holding.
+        first = items[0]
+        if len(items) == 1 and first.size <= _INLINE_BYTES and not first.request.HasField("chat"):
+            yield self._encode(items)
+        else:
+            yield await self._background.run(max(first.size, SMALL_BYTES), lambda: self._encode(items))
 
     def _encode(self, items: list[_Input]) -> list[Encoded | Exception]:
         results: dict[int, Encoded | Exception] = {}

@@ -101,13 +101,17 @@ class GenerationState:
         return self._error.code if self._error else None
 
     def usage(self) -> pb.Usage:
+        tokens = passes = reasoning_tokens = 0
+        for completion in self.completions:
+            tokens += len(completion.tokens)
+            passes += completion.passes
+            reasoning_tokens += completion.reasoning_tokens
         return pb.Usage(
             prompt_tokens=len(self.plan.prompt),
-            completion_tokens=sum(len(each.tokens) for each in self.completions)
-            - len(self.plan.output_prefix),
-            cached_tokens=min(self._cached_tokens, len(self.plan.prompt)),
-            decode_passes=sum(each.passes for each in self.completions),
-            reasoning_tokens=sum(each.reasoning_tokens for each in self.completions),
+            completion_tokens=tokens - len(self.plan.output_prefix),
+            cached_tokens=self._cached_tokens,
+            decode_passes=passes,
+            reasoning_tokens=reasoning_tokens,
         )
 
     def prompt(self) -> pb.Prompt | None:
@@ -216,7 +220,7 @@ class GenerationState:
                 self.fail(RequestError(Code.INTERNAL, "a worker's output was out of order"))
                 return
             if self._decoding_since is None:
-                self._cached_tokens = output.prefill.cached_tokens
+                self._cached_tokens = min(output.prefill.cached_tokens, len(self.plan.prompt))
                 self._end_waiting(output.prefill.seconds)
             self._attempts.note_progress()
             self._weights = weights

@@ -169,13 +169,14 @@ async def receive(context: Context, reservation: Reservation) -> bytes:
         nonlocal refusal
         try:
             reservation.resize(MAX_MESSAGE_BYTES)
+            timeout.reschedule(loop.time() + UPLOAD_SECONDS - SLOW_UPLOAD_SECONDS)
         except RequestError as error:
             refusal = error
             timeout.reschedule(loop.time())
 
     slow = loop.call_later(SLOW_UPLOAD_SECONDS, count_as_largest)
     try:
-        async with asyncio.timeout(UPLOAD_SECONDS) as timeout:
+        async with asyncio.timeout(None) as timeout:  # Only a slow message pays for a second timer.
             data = await context.read()
     except TimeoutError:
         raise refusal from None

@@ -1,7 +1,7 @@
 """One HTTP request and its response: the key, the span, JSON in and out, and errors in its API's shape."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
@@ -66,11 +66,20 @@ class Exchange:
         self.response.headers.update({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
         await self._begin_without_length()
 
-    async def send(self, event: Event) -> None:
-        """Writes one event. Calls must not overlap, since a long event is written in parts."""
-        head = f"event: {event.name}\ndata: " if event.name else "data: "
-        rest = await self._write_all_but_last(chain([head], event.data, ["\n\n"]), _event_bytes)
-        await self.response.write(rest)
+    async def send(self, events: Iterable[Event]) -> bool:
+        """Writes events, together if they are short. Returns whether there were any.
+
+        Calls must not overlap, since long events are written in parts.
+        """
+        pieces = _event_pieces(events)
+        if (first := next(pieces, None)) is None:
+            return False
+        await self.response.write(await self._write_all_but_last(chain([first], pieces), _event_bytes))
+        return True
+
+    async def end_stream(self, events: Iterable[Event]) -> None:
+        """Writes the last events together with the stream's end."""
+        await self.response.write_eof(await self._write_all_but_last(_event_pieces(events), _event_bytes))
 
     async def fail(self, error: RequestError, param: str | None) -> None:
         """Sends an error. `param` is the field at fault, if the message already uses the body's names."""
@@ -82,8 +91,7 @@ class Exchange:
             context_length = self.model.context_length if self.model else 0
             failure = failure_of(error.code.name, error.reason, str(error), self.names, context_length)
         if self.response.prepared:
-            for event in self._error_events(failure):
-                await self.send(event)
+            await self.send(self._error_events(failure))
             return
         self.response.set_status(failure.status)
         if error.retry_after:
@@ -128,8 +136,15 @@ def _utf8(text: str) -> bytes:
     return text.encode(errors="replace")  # An error may quote a lone surrogate.
 
 
+def _event_pieces(events: Iterable[Event]) -> Iterator[str]:
+    for event in events:
+        yield f"event: {event.name}\ndata: " if event.name else "data: "
+        yield from event.data
+        yield "\n\n"
+
+
 def _event_bytes(text: str) -> bytes:
-    """Encodes an event. JSON escapes the line ends of SSE, but many readers split at Unicode's too."""
+    """Encodes events. JSON escapes the line ends of SSE, but many readers split at Unicode's too."""
     if not text.isascii():
         text = text.replace("\x85", "\\u0085").replace("\u2028", "\\u2028").replace("\u2029", "\\u2029")
     return _utf8(text)

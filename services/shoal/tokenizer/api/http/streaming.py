@@ -33,8 +33,7 @@ class EventStream:
             await self._stop_other_writers()
         finally:
             keeping_alive.cancel()
-        await self._send(self._reply.end_events(self._totals))
-        await self._exchange.response.write_eof()
+        await self._exchange.end_stream(self._reply.end_events(self._totals))
 
     async def _start(self) -> None:
         try:
@@ -84,13 +83,15 @@ class EventStream:
             await self._send(self._reply.start_events())
 
     async def _send(self, events: Iterable[Event]) -> None:
-        for event in events:
-            await self._exchange.send(event)
+        if await self._exchange.send(events):
             self._last_write = time.monotonic()
 
     def _update_usage(self, number: int) -> None:
         """Updates the total usage for one prompt, without summing over all prompts again."""
         total, old, new = self._totals.usage, self._counted[number], self._generations[number].usage()
+        if len(self._generations) == 1:
+            total.CopyFrom(new)
+            return
         for field, value in new.ListFields():
             setattr(total, field.name, getattr(total, field.name) + value - getattr(old, field.name))
         self._counted[number] = new
@@ -102,7 +103,10 @@ def choice_of(number: int, generation: GenerationState, delta: Delta) -> Choice:
 
 async def gather_or_cancel(awaitables: Iterable[Awaitable[None]]) -> None:
     """Like `asyncio.gather`, but the first failure cancels the rest."""
-    tasks = list(map(asyncio.ensure_future, awaitables))
+    first, *others = awaitables
+    if not others:  # A task would cost the usual request two turns of the event loop.
+        return await first
+    tasks = list(map(asyncio.ensure_future, [first, *others]))
     try:
         await asyncio.gather(*tasks)
     finally:
