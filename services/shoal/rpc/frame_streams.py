@@ -62,7 +62,7 @@ class OrderStream(Generic[Reply]):
     async def __aiter__(self) -> AsyncIterator[Reply]:
         """Raises as the call does, whichever way the frames come."""
         if self._listener:
-            if _LOCAL_SOCKET in await self._call.initial_metadata():
+            if (await self._call.initial_metadata()).get(_LOCAL_SOCKET):
                 self._socket = await self._listener.accept()
             self._listener.close()
         self._route_chosen.set()
