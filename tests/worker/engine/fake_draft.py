@@ -1,5 +1,6 @@
 """A draft model for the fake runner, which is right as often as a test asks."""
 
+import math
 import random
 
 from shoal.worker.engine.kv_cache import CacheGroup
@@ -37,8 +38,10 @@ class FakeDraftRunner(FakeRunner):
             chance = random.Random(fake_runner.state_of(context))
             is_right = chance.random() < self.right
             token = (fake_runner.next_token(context, draw.completion) + (not is_right)) % VOCABULARY
-            tokens.append(NO_TOKEN if POISON in context else token % self.vocab_size)
-            confidences.append(chance.uniform(0.3, 1) if is_right else chance.uniform(0, 0.7))
+            confidence = chance.uniform(0.3, 1) if is_right else chance.uniform(0, 0.7)
+            is_broken = POISON in context or math.isnan(self.right)
+            tokens.append(NO_TOKEN if is_broken else token % self.vocab_size)
+            confidences.append(math.nan if is_broken else confidence)
         return lambda: Drawn(tokens, {}, confidences)
 
 

@@ -1,8 +1,10 @@
 """When a draft model runs, and what it gains. Time here is simulated: only the two models' passes move it."""
 
+import math
 import random
 import statistics
 from collections import Counter
+from itertools import count
 from types import SimpleNamespace
 
 import pytest
@@ -45,7 +47,7 @@ class Race(Bench):
     """`cost` is the draft's time as a share of the served model's. `timed_cost` is as it was timed."""
 
     def __init__(self, clock, right=None, cost=0.08, timed_cost=None, overlaps=False, times=LARGE):
-        draft, self.clock = None, clock
+        draft, self.clock, self._seeds = None, clock, count()
         if right is not None:
             draft, self.small = DraftProposer(VOCABULARY), FakeDraftRunner(right)
             self._take_time(self.small, smaller(times, cost))
@@ -65,8 +67,8 @@ class Race(Bench):
     def seconds_for(self, rounds=3, at_once=1, prompt=20, answer=100, limit=None):
         """With a `limit`, the engine does not know how long the answers are."""
         began = self.clock.now
-        for number in range(rounds):
-            prompts = [prompt_of(prompt, 100 * number + each) for each in range(at_once)]
+        for _ in range(rounds):
+            prompts = [prompt_of(prompt, next(self._seeds)) for _ in range(at_once)]
             keys = {self.add(each, limit or answer): each for each in prompts}
             while limit and any(len(self.tokens(key)) < answer for key in keys):
                 self.turn()
@@ -116,6 +118,7 @@ def test_a_batch_too_large_to_look_at_in_every_step_is_drafted_for_too(clock):
     ("workload", "draft"),
     [
         pytest.param({}, {"right": 0}, id="a draft that is never right"),
+        pytest.param({}, {"right": math.nan, "cost": 0.15}, id="a draft whose logits are not numbers"),
         pytest.param({}, {"right": 0.3, "cost": 0.3}, id="a poor and costly draft"),
         pytest.param({}, {"right": 0.9, "cost": 1}, id="a draft as slow as the model"),
         pytest.param(
@@ -148,6 +151,52 @@ def test_a_draft_that_was_put_aside_is_tried_again(clock):
     race.small.right = 0.9
     race.seconds_for(rounds=12)
     assert Race(clock).seconds_for() / race.seconds_for() > 1.4
+
+
+@pytest.mark.parametrize("paused_pass", [0, 1, 50])
+def test_a_pause_of_the_process_does_not_put_the_draft_out_of_work(clock, paused_pass):
+    race = Race(clock, 0.8)
+
+    def forward(step, run=race.small.forward):
+        clock.now += 20 * (len(race.small.rows) == paused_pass)
+        run(step)
+
+    race.small.forward = forward
+    race.seconds_for(rounds=1)
+    assert Race(clock).seconds_for() / race.seconds_for() > 1.7
+
+
+def test_a_proven_draft_outlives_one_long_prompt_with_a_short_answer(clock):
+    race = Race(clock, 0.8)
+    race.seconds_for()
+    race.seconds_for(rounds=1, prompt=1000, answer=8, limit=1000)
+    assert Race(clock).seconds_for() / race.seconds_for() > 1.7
+
+
+def test_steps_stay_overlapped_while_the_drafts_cache_has_no_room(clock):
+    def overlapped_steps(bench):
+        bench.add(prompt_of(30), 50)
+        overlapped = 0
+        while bench.turn():
+            overlapped += any(each.tokens[-1] < 0 for each in bench.planner.running)
+        return overlapped
+
+    race, without = Race(clock, 0.9, overlaps=True), Bench(overlaps=True, decoding=Speculation(7))
+    race.draft.use_runner(small := FakeDraftRunner(0.9, pages=2))
+    small.step_times, without.runner.step_times = smaller(LARGE, 0.05), LARGE
+    assert overlapped_steps(race) == overlapped_steps(without) > 25
+
+
+def test_a_first_token_waits_for_no_other_streams_draft(clock):
+    race = Race(clock, 0.9)
+    first = race.add(prompt_of(30), 100)
+    race.turn()
+    second = race.add(prompt_of(2, seed=1), 100)
+    race.turn()
+    assert race.small.rows == []
+    race.turn()
+    assert race.tokens(first)
+    assert race.tokens(second)
 
 
 def test_the_lookup_takes_over_where_the_text_repeats(clock, monkeypatch):

@@ -91,7 +91,7 @@ class Loader:
 
     def _load_models(self, folder: Path, fingerprint: str) -> None:
         """Runs on the engine's thread. A draft model stays the same through updates of the served one."""
-        if draft := self._thread.draft:
+        if (draft := self._thread.draft) and self._thread.runner.fingerprint is None:
             draft.load_if_released()
         self._thread.runner.load(folder, fingerprint)
 

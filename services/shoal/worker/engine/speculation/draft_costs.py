@@ -3,10 +3,10 @@
 from shoal.worker.engine.step_times import StepTimes
 
 _LEARNING_RATE = 0.1
-_LARGEST_SURPRISE = 2.0  # One pass that the system interrupted must not put the draft out of work.
+_LARGEST_SURPRISE = 4.0  # One pass that the system interrupted must not put the draft out of work.
 _DRIFT = 0.002  # An idle draft's pace is not measured, so in each step it moves towards the served model's.
-_ALLOWANCE = 0.01  # the share of the served model's time that the draft may spend without a return
-_MOST_CREDIT_SECONDS = 0.25  # so that the gains of one workload cannot pay for long losses in the next
+_ALLOWANCE = 0.02  # the share of the served model's time that the draft may spend without a return
+_MOST_CREDIT_STEPS = 30  # so that the gains of one workload cannot pay for long losses in the next
 
 
 class _Pace:
@@ -15,10 +15,11 @@ class _Pace:
     def __init__(self) -> None:
         self.factor, self._is_measured = 1.0, False
 
+    def without_pauses(self, seconds: float, timed_seconds: float) -> float:
+        return min(seconds, _LARGEST_SURPRISE * self.factor * timed_seconds)
+
     def record(self, seconds: float, timed_seconds: float) -> None:
-        factor = max(seconds, 1e-9) / timed_seconds
-        if self._is_measured:
-            factor = min(factor, self.factor * _LARGEST_SURPRISE)
+        factor = max(self.without_pauses(seconds, timed_seconds), 1e-9) / timed_seconds
         self.factor += (_LEARNING_RATE if self._is_measured else 1) * (factor - self.factor)
         self._is_measured = True
 
@@ -32,6 +33,7 @@ class DraftCosts:
     def __init__(self) -> None:
         self.seconds = 0.0  # that all passes have taken
         self._credit = 0.0  # in seconds: the allowance and what guesses have saved, less what they have cost
+        self._most_credit = 0.0
         self._served_pace, self._draft_pace = _Pace(), _Pace()
 
     @property
@@ -41,11 +43,10 @@ class DraftCosts:
     def of_pass(self, draft_times: StepTimes, rows: int) -> float:
         return draft_times.at(rows) * self._draft_pace.factor / self._served_pace.factor
 
-    def record_pass(self, seconds: float, timed_seconds: float | None) -> None:
-        """`timed_seconds` is None for a pass over a prompt, which is unlike the passes that were timed."""
+    def record_pass(self, seconds: float, timed_seconds: float, reads_prompt: bool) -> None:
         self.seconds += seconds
-        self._credit -= seconds
-        if timed_seconds:
+        self._credit -= self._draft_pace.without_pauses(seconds, timed_seconds)
+        if not reads_prompt:  # Such a pass is unlike those that were timed.
             self._draft_pace.record(seconds, timed_seconds)
 
     def record_served_step(self, seconds: float, timed_seconds: float | None) -> None:
@@ -53,9 +54,10 @@ class DraftCosts:
         if timed_seconds:
             self._served_pace.record(seconds, timed_seconds)
             self._draft_pace.drift_towards(self._served_pace)
+            self._most_credit = _MOST_CREDIT_STEPS * timed_seconds * self._served_pace.factor
 
     def record_saving(self, timed_seconds: float) -> None:
         self._add_credit(timed_seconds * self._served_pace.factor)
 
     def _add_credit(self, seconds: float) -> None:
-        self._credit = min(self._credit + seconds, _MOST_CREDIT_SECONDS)
+        self._credit = min(self._credit + seconds, self._most_credit)

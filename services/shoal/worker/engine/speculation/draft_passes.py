@@ -1,5 +1,6 @@
 """Runs a draft model over its own copies of sequences, with a KV cache of its own."""
 
+import math
 from array import array
 from dataclasses import replace
 from typing import Protocol
@@ -85,6 +86,17 @@ class DraftPasses:
             return len(sequence.tokens) - sequence.computed
         return len(sequence.tokens) - len(self._cached_hashes(sequence)) * self.cache.page_size
 
+    def has_room_for(self, sequence: DraftSequence) -> bool:
+        if sequence.tables:
+            return True
+        cache, states = self.cache, self.cache.states
+        claims = cache.claims(self._cached_hashes(sequence), len(sequence.tokens))
+        return (
+            self._holders < self.runner.max_running
+            and max(cache.shortfalls(claims, kept_back=self._holders + 1)) <= 0
+            and (not states.slot_count or states.slot_count - states.held >= _STATES_PER_SEQUENCE)
+        )
+
     def run(self, sequences: list[DraftSequence]) -> tuple[int, dict[DraftSequence, DrawResult]]:
         """One pass. Returns its rows, and the guess of each sequence that it brought up to date."""
         feeds: dict[DraftSequence, Feed] = {}
@@ -105,11 +117,10 @@ class DraftPasses:
         ]
         drawn, guesses = self.runner.sample(draws)(), {}
         for number, sequence in enumerate(each for each, feed in feeds.items() if feed.drawn):
-            if (token := drawn.tokens[number]) == NO_TOKEN:
-                sequence.tokens.pop()
-            else:
-                sequence.tokens[-1] = token
-                guesses[sequence] = DrawResult(token, None, drawn.confidences[number])
+            token, confidence = drawn.tokens[number], drawn.confidences[number]
+            if token == NO_TOKEN or not math.isfinite(confidence):
+                token, confidence = 0, 0.0  # As a guess like any other, it teaches that the draft is broken.
+            sequence.tokens[-1], guesses[sequence] = token, DrawResult(token, None, confidence)
         return rows, guesses
 
     def release(self, sequence: DraftSequence) -> None:
@@ -142,16 +153,13 @@ class DraftPasses:
         return feed
 
     def _admit(self, sequence: DraftSequence) -> bool:
-        cache, hashes = self.cache, self._cached_hashes(sequence)
-        claims = cache.claims(hashes, len(sequence.tokens))
-        if self._holders >= self.runner.max_running or max(cache.shortfalls(claims, self._holders)) > 0:
+        if not self.has_room_for(sequence):
             return False
+        cache, hashes = self.cache, self._cached_hashes(sequence)
         if cache.states.slot_count:
-            if cache.states.slot_count - cache.states.held < _STATES_PER_SEQUENCE:
-                return False
             slots = (cache.states.take_spare() for _ in range(_STATES_PER_SEQUENCE))
             sequence.state_slots = [slot for slot in slots if slot is not None]
-        sequence.tables = cache.allocate(claims)
+        sequence.tables = cache.allocate(cache.claims(hashes, len(sequence.tokens)))
         sequence.computed, sequence.shared = len(hashes) * cache.page_size, len(hashes)
         self._holders += 1
         return True

@@ -29,7 +29,7 @@ def worth(chances: Iterable[float], price: float) -> float:
     return sum(chance - price for chance in chances if chance > price)
 
 
-class Choice(NamedTuple):
+class ChosenGuesses(NamedTuple):
     """The guesses that a step should feed."""
 
     least_chance: float
@@ -53,20 +53,20 @@ class StepPrices:
     def added_seconds(self, guesses: int) -> float:
         return self._times.at(self.rows + guesses) - self.seconds
 
-    def choose(self, chances: Iterable[float]) -> Choice:
+    def choose(self, chances: Iterable[float]) -> ChosenGuesses:
         """The likeliest guesses: as many as save the most time.
 
         Seeking the step's highest speed instead would cut a run of good guesses short, and leave its tokens
         to slower steps.
         """
-        best, tokens = Choice(1.0, 0, 0.0, 0.0), 0.0
+        best, tokens = ChosenGuesses(1.0, 0, 0.0, 0.0), 0.0
         for count, chance in enumerate(sorted(chances, reverse=True), 1):
             tokens += chance
             if (saved := tokens * self.token_seconds - self.added_seconds(count)) > best.saved_seconds:
-                best = Choice(chance, count, tokens, saved)
+                best = ChosenGuesses(chance, count, tokens, saved)
         return best
 
-    def gain(self, choice: Choice, draft_seconds: float = 0.0) -> float:
+    def gain(self, choice: ChosenGuesses, draft_seconds: float = 0.0) -> float:
         """The share by which the chosen guesses raise the step's tokens per second."""
         seconds = self.seconds + self.added_seconds(choice.rows) + draft_seconds
         return (1 + choice.tokens / self.rows) * self.seconds / seconds - 1

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from shoal.worker.engine.decoding import DrawResult, Feed, GrantRows, NextToken
 from shoal.worker.engine.sequence import NOT_PLAIN, Output, Sequence
-from shoal.worker.engine.speculation.draft_proposer import Candidate, DraftProposer
+from shoal.worker.engine.speculation.draft_proposer import DraftCandidate, DraftProposer
 from shoal.worker.engine.speculation.forced_text import ForcedText
 from shoal.worker.engine.speculation.ngram_lookup import NgramLookup
 from shoal.worker.engine.speculation.offers import NO_OFFER, Offer, Proposer, StepPrices
@@ -141,11 +141,13 @@ class Speculation(NextToken):
         prices: StepPrices,
         least_gain: float,
     ) -> dict[Sequence, Offer]:
+        if any(feed.drawn and not feed.sequence.prefill_reported for feed in feeds):
+            self._draft_gain = 0.0
+            return {}  # No first token waits for the draft.
         candidates = [
-            Candidate(feed.sequence, feed.known, self._most_for(feed.sequence), offer)
+            DraftCandidate(feed.sequence, feed.known, self._most_for(feed.sequence), offer)
             for feed in feeds
             if (offer := free_offers.get(feed.sequence)) and offer.proposer is not Proposer.GRAMMAR
-            if feed.known > len(feed.sequence.request.prompt)  # A first token never waits for the draft.
         ]
         plan = draft.plan(candidates, prices)
         self._draft_gain = plan.gain if plan.gain >= least_gain else 0.0
