@@ -14,7 +14,7 @@ from shoal.checkpoint.model_config import read_spec
 from shoal.common.page_hashes import salt_for
 from shoal.common.settings import WorkerSettings
 from shoal.models.families import FAMILIES
-from shoal.worker.engine.adapter_slots import AdapterSlots
+from shoal.worker.engine.adapter_slots import AdapterAssignment
 from shoal.worker.engine.step import Sampling
 from shoal.worker.engine.step_times import StepTimes
 from shoal.worker.engine.strategies import choose_decoding
@@ -76,7 +76,7 @@ class WorkerWithAdapters(Worker):
 
     def __init__(self, runner, decoding):
         super().__init__(runner, decoding)
-        self._runner, self.planner.adapters = runner, AdapterSlots(runner.adapter_slots)
+        self._runner, self.planner.adapters = runner, AdapterAssignment(runner.adapter_slots)
 
     def add(self, adapter, **fields):
         return super().add(adapter=adapter, salt=salt_for("", adapter), **fields)

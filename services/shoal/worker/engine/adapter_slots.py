@@ -21,7 +21,7 @@ class AdapterLoad(NamedTuple):
     swaps: int = 0
 
 
-class AdapterSlots:
+class AdapterAssignment:
     """A slot is free, claimed for an adapter that is being read, or filled. Running sequences pin it."""
 
     def __init__(self, slot_count: int) -> None:

@@ -13,13 +13,13 @@ import time
 from collections.abc import Collection
 from operator import attrgetter
 
-from shoal.worker.engine.adapter_slots import AdapterSlots
+from shoal.worker.engine.adapter_slots import AdapterAssignment
 from shoal.worker.engine.batch import NO_INTS, Batch
 from shoal.worker.engine.decoding import Decoding, Feed, count_rows
 from shoal.worker.engine.kv_cache import KvCache
 from shoal.worker.engine.pacing import StepPacer
 from shoal.worker.engine.plain_decodes import PlainDecodes
-from shoal.worker.engine.recurrence import NO_STATE_SLOTS, Recurrence
+from shoal.worker.engine.recurrence import NO_STEP_STATES, Recurrence
 from shoal.worker.engine.sequence import NOT_PLAIN, Sequence
 from shoal.worker.engine.step import Runner, Step
 
@@ -40,7 +40,7 @@ class Planner:
         adapter_slots: int = 0,
     ) -> None:
         self.use_cache(cache)
-        self.adapters = AdapterSlots(adapter_slots)
+        self.adapters = AdapterAssignment(adapter_slots)
         self.max_running = max_running
         self.max_step_tokens = max_step_tokens
         self.sequences: list[Sequence] = []  # by rank
@@ -186,7 +186,7 @@ class Planner:
 
     def step(self, batch: Batch) -> Step:
         """For the batch that was planned last."""
-        states = self.recurrence.end_step(batch) if self.recurrence else NO_STATE_SLOTS
+        states = self.recurrence.end_step(batch) if self.recurrence else NO_STEP_STATES
         return batch.step(self.cache, *states, batch.adapter_slots() if self.adapters.pins else NO_INTS)
 
     def _take_out(self, sequence: Sequence) -> None:

@@ -19,14 +19,14 @@ from shoal.worker.engine.state_pool import Purpose, SequenceState
 from shoal.worker.engine.step import NO_STATE, Ints
 
 
-class StateSlots(NamedTuple):
+class StepStates(NamedTuple):
     """As a `Step` has them."""
 
     sources: Ints
     targets: Ints
 
 
-NO_STATE_SLOTS = StateSlots(np.empty(0, np.int32), np.empty(0, np.int32))
+NO_STEP_STATES = StepStates(np.empty(0, np.int32), np.empty(0, np.int32))
 
 
 class Recurrence:
@@ -113,7 +113,7 @@ class Recurrence:
             state.spare = slot
         return state.spare != NO_STATE
 
-    def end_step(self, batch: Batch) -> StateSlots:
+    def end_step(self, batch: Batch) -> StepStates:
         """For the step as it will run, with its guesses."""
         for feed, edge in self._fallbacks:
             self._snapshot(feed, edge, Purpose.FALLBACK)
@@ -139,7 +139,7 @@ class Recurrence:
                 state.position += 1
             sources += [state.source for state in states]
             targets[rows:] = [state.slot for state in states]
-        return StateSlots(np.array(sources, np.int32), targets)
+        return StepStates(np.array(sources, np.int32), targets)
 
     def _snapshot(self, feed: Feed, edge: int, purpose: Purpose) -> None:
         sequence, state, pool = feed.sequence, _state(feed.sequence), self._pool

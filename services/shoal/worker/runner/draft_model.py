@@ -60,7 +60,6 @@ class DraftModel:
             kv_cache_dtype=served.kv_cache_dtype or ("float16" if served.backend == "cpu" else None),
             context_length=min(served_context, self._card.context_length),
             max_running=None,
-            tensor_parallel=1,
         )
 
     def open(self, served: WorkerSettings, released: bool) -> None:

@@ -2,7 +2,7 @@
 
 from shoal.worker.engine.step_times import StepTimes
 
-_LEARNING_RATE = 0.1
+_REMEMBERED_PASSES = 10
 _LARGEST_SURPRISE = 4.0  # One pass that the system interrupted must not put the draft out of work.
 _DRIFT = 0.002  # An idle draft's pace is not measured, so in each step it moves towards the served model's.
 _ALLOWANCE = 0.02  # the share of the served model's time that the draft may spend without a return
@@ -13,18 +13,18 @@ class _Pace:
     """How many times longer a model's passes take while it serves than when they were timed at its start."""
 
     def __init__(self) -> None:
-        self.factor, self._is_measured = 1.0, False
+        self.factor, self._passes = 1.0, 0
 
     def without_pauses(self, seconds: float, timed_seconds: float) -> float:
         return min(seconds, _LARGEST_SURPRISE * self.factor * timed_seconds)
 
     def record(self, seconds: float, timed_seconds: float) -> None:
         factor = max(self.without_pauses(seconds, timed_seconds), 1e-9) / timed_seconds
-        self.factor += (_LEARNING_RATE if self._is_measured else 1) * (factor - self.factor)
-        self._is_measured = True
+        self._passes = min(self._passes + 1, _REMEMBERED_PASSES)
+        self.factor += (factor - self.factor) / self._passes
 
     def drift_towards(self, other: "_Pace") -> None:
-        self.factor += (_DRIFT if self._is_measured else 1) * (other.factor - self.factor)
+        self.factor += (_DRIFT if self._passes else 1) * (other.factor - self.factor)
 
 
 class DraftCosts:

@@ -11,7 +11,7 @@ from shoal.worker.engine.batch import NO_INTS, Batch
 from shoal.worker.engine.decoding import DrawResult, Feed, NextToken
 from shoal.worker.engine.kv_cache import CacheGroup, KvCache
 from shoal.worker.engine.plain_decodes import PlainDecodes
-from shoal.worker.engine.recurrence import NO_STATE_SLOTS, StateSlots
+from shoal.worker.engine.recurrence import NO_STEP_STATES, StepStates
 from shoal.worker.engine.sequence import Sequence
 from shoal.worker.engine.step import NO_STATE, NO_TOKEN, Runner
 
@@ -169,9 +169,9 @@ class DraftPasses:
         hashes = sequence.page_hashes(sequence.confirmed - 1, self.cache.page_size)
         return hashes[: self.cache.longest_hit(hashes)]
 
-    def _state_slots(self, feeds: dict[DraftSequence, Feed], rows: int) -> StateSlots:
+    def _state_slots(self, feeds: dict[DraftSequence, Feed], rows: int) -> StepStates:
         if not self.cache.states.slot_count:
-            return NO_STATE_SLOTS
+            return NO_STEP_STATES
         sources, targets, last_row = [], np.full(rows, NO_STATE, np.int32), -1
         for sequence, feed in feeds.items():
             confirmed_slot, guessed_slot = sequence.state_slots
@@ -179,4 +179,4 @@ class DraftPasses:
             sources.append(source if feed.start else NO_STATE)
             last_row += len(feed.tokens)
             targets[last_row] = confirmed_slot if sequence.computed <= sequence.confirmed else guessed_slot
-        return StateSlots(np.array(sources, np.int32), targets)
+        return StepStates(np.array(sources, np.int32), targets)

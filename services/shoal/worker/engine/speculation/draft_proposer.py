@@ -76,9 +76,7 @@ class DraftProposer:
         self._odds = DraftOdds()
         self._drafted: dict[Sequence, _Drafted] = {}
         self._answer_tokens = _FIRST_ANSWER_TOKENS  # the mean length of recent answers
-        self._saved_per_guess = self._cost_per_guess = (
-            0.0  # in seconds, as the last step had them
-        )
+        self._saved_per_guess = self._cost_per_guess = 0.0  # in seconds, as the last step had them
         self._uncharged_since = 0.0  # The cost of a pass includes the planning before it.
 
     def use_runner(self, runner: DraftRunner | None) -> None:
