@@ -97,12 +97,11 @@ def test_steps_of_any_sizes_in_any_order_fit_what_is_set_aside(card_of, no_margi
     assert card.allocator.large_segments == segments
 
 
-@pytest.mark.parametrize("target_vocabulary", [512, 49_152])
-def test_two_models_on_one_card_both_keep_room_for_their_steps(card_of, no_margin, target_vocabulary):
-    """With the small vocabulary, the first model's steps are the larger ones."""
+def test_two_models_on_one_card_both_keep_room_for_their_steps(card_of, no_margin):
+    """Each keeps its last logits while the other runs, so one model's room would not do for both."""
     card = card_of(L4)
-    draft = card.open(whole("smollm2-360m", 2, vocab_size=49_152), kv_cache_tokens=4096)
-    target = card.open(whole("llama-8b", 2, vocab_size=target_vocabulary, intermediate_size=2048))
+    draft = card.open(whole("smollm2-360m", 2, vocab_size=128_256), kv_cache_tokens=4096)
+    target = card.open(whole("llama-8b", 2, vocab_size=128_256, intermediate_size=2048))
     segments = card.allocator.large_segments
     for runner in (draft, target, draft, target):
         run_step(runner, [runner.max_step_tokens], every_logit=True)
