@@ -47,5 +47,5 @@ class Outbox(Generic[Item]):
             items = await self.take()
             try:
                 await write(items)
-            except (grpc.aio.BaseError, asyncio.InvalidStateError, ConnectionError):
+            except (grpc.aio.BaseError, asyncio.InvalidStateError):
                 return

@@ -17,7 +17,7 @@ from shoal.rpc.lingering import LingeringInterceptor
 
 MAX_MESSAGE_BYTES = 16 * 2**20  # of an HTTP body too
 # One job may hold a whole message's worth of request, and the tokens made since.
-MAX_FRAME_BYTES = 256 * 2**20
+_MAX_FRAME_BYTES = 256 * 2**20
 # A balancer such as a Kubernetes Service picks a replica once for each connection, so callers reach a new
 # replica only by connecting again. Calls that are running stay on the old connection until they end.
 CONNECTION_AGE_SECONDS = 300.0
@@ -27,7 +27,7 @@ def _common_options(between_services: bool) -> list[tuple[str, int]]:
     """Between services, a frozen peer is noticed within the ping interval plus the ping timeout."""
     interval, timeout = (3_000, 5_000) if between_services else (60_000, 600_000)
     return [
-        ("grpc.max_receive_message_length", MAX_FRAME_BYTES if between_services else MAX_MESSAGE_BYTES),
+        ("grpc.max_receive_message_length", _MAX_FRAME_BYTES if between_services else MAX_MESSAGE_BYTES),
         ("grpc.max_send_message_length", -1),
         ("grpc.keepalive_time_ms", interval),
         ("grpc.keepalive_timeout_ms", timeout),

@@ -12,7 +12,6 @@ from shoal.common.errors import SetupError
 from shoal.common.release import FIRST_RELEASE, THIS_RELEASE, release_of
 from shoal.common.settings import Settings
 from shoal.rpc.calls import CallInterceptor, Context, peer_of
-from shoal.rpc.frame_streams import OrderStream, answer
 from shoal.rpc.outbox import HEARTBEAT_SECONDS
 from shoal.rpc.ports import credentials, open_channel
 from shoal.scheduler.control.fanout import timeout_result
@@ -75,8 +74,7 @@ class SchedulerService(cluster_pb2_grpc.SchedulerServiceServicer):
         if (first := await anext(frames, None)) is None:
             return
         pool, peer = await self._pool_for(first.pool, context), unquote(context.peer())
-        frames, send = await answer(frames, context)
-        await send(pb.NoticeFrame())
+        await context.write(pb.NoticeFrame())
         dispatcher = pool.dispatcher
         tokenizer = dispatcher.tokenizers.connect(first.items[0].hello, follows_catalog=bool(first.pool))
         if (release := release_of(first.release)) != THIS_RELEASE:
@@ -85,7 +83,7 @@ class SchedulerService(cluster_pb2_grpc.SchedulerServiceServicer):
             )
 
         def write(notices: list[pb.Notice]) -> Awaitable[None]:
-            return send(pb.NoticeFrame(items=notices))
+            return context.write(pb.NoticeFrame(items=notices))
 
         pump = asyncio.create_task(tokenizer.notices.pump(write))
         reading = asyncio.create_task(self._read_orders(dispatcher, tokenizer, first, frames))
@@ -182,7 +180,7 @@ class SchedulerService(cluster_pb2_grpc.SchedulerServiceServicer):
         self, dispatcher: Dispatcher, worker: WorkerHandle, client: "_WorkerConnection"
     ) -> None:
         """Returns when the worker's stream ends or falls silent, or when a leaving worker has no jobs."""
-        call, channel = OrderStream(client.stub.Work, pb.ReportFrame, self._settings), worker.channel
+        call, channel = client.stub.Work(metadata=client.key), worker.channel
 
         async def close_when_empty() -> None:
             await channel.empty.wait()

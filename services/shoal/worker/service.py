@@ -13,7 +13,6 @@ from opentelemetry.trace import SpanKind
 from shoal.common.errors import Code
 from shoal.common.settings import WorkerSettings
 from shoal.rpc.calls import CallInterceptor, Context
-from shoal.rpc.frame_streams import answer
 from shoal.rpc.reconnect import Key, stay_connected
 from shoal.telemetry import tracing
 from shoal.v1 import cluster_pb2, cluster_pb2_grpc
@@ -65,11 +64,10 @@ class WorkerService(cluster_pb2_grpc.WorkerServiceServicer):
         await self._interceptor.admit(context)
         first = await anext(frames)
         await self._check_lease(first.items[0].hello, context)
-        frames, send = await answer(frames, context)
         outbox = self._jobs.connect()
 
         async def write(reports: list[cluster_pb2.Report]) -> None:
-            await send(cluster_pb2.ReportFrame(items=reports, stalled=self._control.loader.stalled))
+            await context.write(cluster_pb2.ReportFrame(items=reports, stalled=self._control.loader.stalled))
 
         pump = asyncio.create_task(outbox.pump(write))
         try:

@@ -9,7 +9,6 @@ from shoal.common.moves import Move
 from shoal.common.release import THIS_RELEASE
 from shoal.common.settings import TokenizerSettings
 from shoal.rpc.failures import error_of
-from shoal.rpc.frame_streams import OrderStream
 from shoal.rpc.outbox import HEARTBEAT_SECONDS, Outbox
 from shoal.rpc.reconnect import Key, stay_connected
 from shoal.tokenizer.requests.completion import WeightsId
@@ -96,29 +95,28 @@ class SchedulerStream:
             if timer := self._wait_timers.pop(close.id, None):
                 timer.cancel()
 
-    async def _exchange(self, stub: "SchedulerServiceAsyncStub", _: Key) -> None:
+    async def _exchange(self, stub: "SchedulerServiceAsyncStub", key: Key) -> None:
         await self._catalog_known.wait()
-        stream = OrderStream(stub.Exchange, pb.NoticeFrame, self._settings)
+        call = stub.Exchange(metadata=key)
         orders: Outbox[pb.Order] = Outbox()
         orders.put(pb.Order(hello=self._vocabulary))
 
         async def write(items: list[pb.Order]) -> None:
             if self._orders:
-                await stream.write(pb.OrderFrame(items=items))
+                await call.write(pb.OrderFrame(items=items))
             else:
-                await stream.write(pb.OrderFrame(items=items, release=THIS_RELEASE, pool=self._pool))
+                await call.write(pb.OrderFrame(items=items, release=THIS_RELEASE, pool=self._pool))
 
         pump = asyncio.create_task(orders.pump(write))
         heartbeats = asyncio.create_task(self._send_heartbeats(orders))
         try:
-            async for frame in stream:
+            async for frame in call:
                 if not self._orders:  # The first frame shows that the scheduler has accepted the stream.
                     log.info("connected to the scheduler at %s", self._settings.scheduler, extra=self._fields)
                     self._switch_to(orders)
                 for notice in frame.items:
                     self._handle_notice(notice)
         finally:
-            stream.cancel()
             pump.cancel()
             heartbeats.cancel()
             if self._orders:
