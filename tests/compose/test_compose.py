@@ -1,76 +1,26 @@
 """The real images and docker-compose.yml, on the 135M model. `make test-compose` runs these."""
 
-import os
 import shutil
-import subprocess
-import tempfile
 import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
 from shoal.client import Admin, Client
-from tests.embedders import MINILM, fetch_embedder
-from tests.harness import free_address, is_serving, wait_until
+from tests.compose.project import QUESTION, models_folder, output, ready_workers, running
+from tests.harness import wait_until
 
 pytestmark = [pytest.mark.compose, pytest.mark.timeout(3600)]
-
-ROOT = Path(__file__).parent.parent.parent
-QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
-
-
-def output(*command, **options) -> str:
-    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **options).stdout.strip()
-
-
-class Compose:
-    def __init__(self, model: str) -> None:
-        plugin = subprocess.run(["docker", "compose", "version"], capture_output=True).returncode == 0
-        self._command = ["docker", "compose"] if plugin else ["docker-compose"]
-        self.address, self.admin_address = free_address(), free_address()
-        self._variables = {
-            "COMPOSE_PROJECT_NAME": "shoal-test",
-            "SHOAL_MODEL": model,
-            "SHOAL_SERVED_MODEL_NAME": "chat",
-            "SHOAL_EMBEDDER": f"{model}/embedder",
-            "SHOAL_NEXT_MODEL": model,
-            "SHOAL_NEXT_POOL": "v2",
-            "SHOAL_THREADS": "1",
-            "SHOAL_KV_CACHE_TOKENS": "32768",  # Three dozen streams must fit until a new worker starts.
-            "SHOAL_PUBLISHED_PORT": self.address.partition(":")[2],
-            "SHOAL_PUBLISHED_HTTP_PORT": free_address().partition(":")[2],
-            "SHOAL_PUBLISHED_ADMIN_PORT": self.admin_address.partition(":")[2],
-        }
-
-    def __call__(self, *arguments: str) -> str:
-        return output(*self._command, *arguments, cwd=ROOT, env=os.environ | self._variables)
-
-    def scale(self, workers: int) -> None:
-        """Jaeger is left out, which shows that nothing needs it."""
-        self("up", "--detach", "--scale", f"worker={workers}", "tokenizer", "scheduler", "worker")
-
-    def inspect(self, template: str) -> list[str]:
-        return output("docker", "inspect", "--format", template, *self("ps", "-q").split()).split()
 
 
 @pytest.fixture(scope="module")
 def compose(real_model):
-    with tempfile.TemporaryDirectory(dir=ROOT / "models") as folder:
-        shutil.copytree(real_model, folder, dirs_exist_ok=True)
-        shutil.copytree(fetch_embedder(MINILM), Path(folder, "embedder"))
-        output("chmod", "-R", "a+rX", folder)
-        compose = Compose(f"/models/{Path(folder).name}")
-        try:
-            compose("build")
-            compose.scale(1)
-            wait_until(lambda: is_serving(compose.address, "shoal.v1.InferenceService"))
+    with models_folder() as folder:
+        model = shutil.copytree(real_model, folder / "chat")
+        with running(folder, model) as compose:
             yield compose
-        finally:
-            print(compose("logs", "--no-color"))
-            compose("--profile", "embedder", "--profile", "next-model", "down", "--volumes")
 
 
 def test_the_cluster_answers_and_every_container_turns_healthy(compose):
@@ -210,10 +160,6 @@ def test_a_rolling_restart_of_workers_and_scheduler_fails_nothing(compose, load)
             assert output("docker", "inspect", "--format", "{{.State.ExitCode}}", container) == "0"
             output("docker", "start", container)
     load.fresh_answers(lambda results: len(workers_of(results)) == 2)
-
-
-def ready_workers(admin, pool):
-    return [each for each in admin.get_cluster().workers if (each.pool, each.state) == (pool, "ready")]
 
 
 def test_an_embedder_joins_and_scales_beside_the_chat_model(compose, admin, load):
