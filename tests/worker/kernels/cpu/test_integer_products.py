@@ -121,6 +121,17 @@ def test_the_largest_products_do_not_saturate(unit, form):
     np.testing.assert_allclose(multiply(x, pack(weights, unit)), x @ weights.dequantize().T, rtol=1e-4)
 
 
+def test_a_matrix_whose_streams_are_staggered_is_read_whole():
+    weights, x = random_matrix("Q8_0", 1000, INPUTS), random_rows(3)
+    matrix = pack(weights)
+    expected = rounded_like(x, matrix) @ weights.dequantize().T
+    np.testing.assert_allclose(multiply(x, matrix), expected, atol=2e-5, rtol=0)
+
+    target = buffer_of(1, INPUTS)
+    run(EmbedIntegers(rows=RowSet(count=1, tokens=np.int32([990])), table=matrix, target=target))
+    np.testing.assert_allclose(target.values[0, :INPUTS], weights.dequantize()[990], atol=1e-7, rtol=0)
+
+
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_a_nan_or_an_infinity_spoils_its_own_row_and_no_other(bad):
     matrix, x = pack(random_matrix("Q8_0", OUTPUTS, INPUTS)), random_rows(16)

@@ -3,7 +3,7 @@
 Each operation's chunks are distributed in equal runs, so that a thread streams through neighbouring weights.
 A thread that finishes its run takes from the others'. Whoever finishes an operation's last chunk distributes
 the next one. So threads wait for chunks, never for each other: one that the system has set aside, or that
-wakes late, holds up nothing but the chunk in its hands. Between programs, the helpers sleep on a pipe.
+wakes late, holds up nothing but the chunks in its hands. Between programs, the helpers sleep on a pipe.
 """
 
 import os
@@ -36,6 +36,7 @@ _UNFINISHED = _LINE
 _RUNS = 2 * _LINE  # per thread: its run's end in the high half, and its next chunk in the low half
 
 _OPERATION_BYTES = 16  # of an entry in an OperationList
+_MOST_CHUNKS_CLAIMED = 8
 # A waiting thread holds no chunk, so it is the cheapest one for another process to take a core from.
 _SPINS_TO_YIELD = 64
 # After over 100 microseconds, the awaited thread has likely lost its core and needs this one.
@@ -95,7 +96,7 @@ class ThreadPool:
                 self._run_thread(0, program.address + number * _OPERATION_BYTES, 1)
 
     def progress(self) -> tuple[int, bytes]:
-        """Changes with every chunk that a thread takes. Waiting writes nothing.
+        """Changes whenever a thread takes chunks. Waiting writes nothing.
 
         The board looks the same at the same point of two like programs, so the programs are counted too.
         """
@@ -154,22 +155,33 @@ def _run_chunks(shared: int, thread: int) -> int:
     threads, finished = _read(shared + _THREADS), 0
     for offset in range(threads):
         run = shared + _RUNS + (thread + offset) % threads * _LINE
-        chunk = _claim(run)
-        while chunk >= 0:
-            # Until this chunk is reported, the operation cannot end, and its memory stays alive.
+        first, end = _claim(run)
+        while first < end:
+            # Until these chunks are reported, the operation cannot end, and its memory stays alive.
             scratch = floats(_read(shared + _SCRATCH) + thread * _read(shared + _SCRATCH_BYTES))
-            entry = _read(shared + _CURRENT)
-            run_chunk(_read(entry), _read(entry + 8), (chunk, _read(shared + _CHUNKS), scratch))
-            finished, chunk = finished + 1, _claim(run)
+            entry, chunks = _read(shared + _CURRENT), _read(shared + _CHUNKS)
+            for chunk in range(first, end):
+                run_chunk(_read(entry), _read(entry + 8), (chunk, chunks, scratch))
+            finished += end - first
+            first, end = _claim(run)
     return finished
 
 
 @kernel
-def _claim(run: int) -> int:
+def _claim(run: int) -> tuple[int, int]:
+    """Takes a range of the run's chunks, which is empty if none is left.
+
+    An atomic addition stalls the reading of weights, so a thread takes several chunks at a time. It takes
+    the last ones singly, so that the threads finish together.
+    """
     word: int = _read(run)
-    if word & 0xFFFFFFFF < word >> 32:  # Looking first keeps waiting threads from fighting over the line.
-        word = _add(run, 1)
-    return word & 0xFFFFFFFF if word & 0xFFFFFFFF < word >> 32 else -1
+    left = (word >> 32) - (word & 0xFFFFFFFF)
+    if left <= 0:  # Looking first keeps waiting threads from fighting over the line.
+        return 0, 0
+    count = min(max(left // 3, 1), _MOST_CHUNKS_CLAIMED)
+    word = _add(run, count)
+    first = word & 0xFFFFFFFF
+    return first, min(first + count, word >> 32)
 
 
 @kernel

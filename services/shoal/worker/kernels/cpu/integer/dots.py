@@ -126,6 +126,8 @@ class _Avx2Sum:
         self._shorts: ir.Value | None = None
         self._words: ir.Value | None = None
         self._pending = 0
+        # The first value makes up for codes that are not levels. Where they are, it is zero.
+        self._lacks_first = form.lowest != 0 and not AVX2.takes_signed(form)
 
     def add(self, quad: ir.Value, x: ir.Value) -> None:
         builder = self._builder
@@ -144,7 +146,9 @@ class _Avx2Sum:
         builder = self._builder
         if self._shorts is not None:
             wide = _by_register(builder, "llvm.x86.avx2.pmadd.wd", 256, WORDS, self._shorts, SHORTS(1))
-            self._words = builder.add(self._first() if self._words is None else self._words, wide)
+            if self._lacks_first:
+                self._words, self._lacks_first = self._first(), False
+            self._words = wide if self._words is None else builder.add(self._words, wide)
             self._shorts, self._pending = None, 0
         return self._words
 

@@ -1,7 +1,6 @@
 """Lays quantized matrices out as form.py describes."""
 
 import ctypes
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -19,6 +18,8 @@ from shoal.worker.kernels.cpu.rounding import round_weights
 from shoal.worker.kernels.roundings import TO_INT8
 
 RUN_OUTPUTS = PANELS * LANES
+_PAGE_BYTES = 4096
+_FEWEST_STAGGERED_PAGES = 32  # In a shorter stream, the padding would be a noticeable share.
 _Pack = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(PackArguments._fields))
 
 
@@ -75,8 +76,12 @@ def pack_integers(
     form = replace(form, signed=signed, streams=unit.streams)
     kernels, padded_inputs = form_kernels(form, unit), round_up(inputs, form.block_inputs)
     outputs = PANELS * round_up(outputs, LANES) if gated else sum(part.matrix.shape[0] for part in parts)
-    shape = form.streams, -(-outputs // RUN_OUTPUTS), padded_inputs // form.block_inputs
-    runs = take(math.prod(shape) * form.block.itemsize).view(form.block).reshape(shape)
+    run_count, run_bytes = (
+        -(-outputs // RUN_OUTPUTS),
+        padded_inputs // form.block_inputs * form.block.itemsize,
+    )
+    streams = _take_streams(take, form.streams, run_count * run_bytes)
+    runs = streams.view(form.block).reshape(form.streams, run_count, -1)
     first = 0
     for number, part in enumerate(parts):
         places = range(number, number + 1) if gated else range(PANELS)
@@ -85,8 +90,8 @@ def pack_integers(
         first += 0 if gated else count
     return IntegerMatrix(
         runs=runs,
-        run_count=runs.shape[1],
-        run_bytes=runs.shape[2] * runs.itemsize,
+        run_count=run_count,
+        run_bytes=run_bytes,
         stream_bytes=runs.strides[0],
         kernels=kernels,
         order=parts[0].order,
@@ -96,6 +101,13 @@ def pack_integers(
         outputs=outputs,
         gated=gated,
     )
+
+
+def _take_streams(take: Callable[[int], Tensor], count: int, size: int) -> Tensor:
+    """Bytes [count, size]. Zen 2 reads two streams up to a fifth faster if half a page out of step."""
+    is_staggered = count > 1 and size >= _FEWEST_STAGGERED_PAGES * _PAGE_BYTES
+    stride = size + (_PAGE_BYTES // 2 - size) % _PAGE_BYTES if is_staggered else size
+    return take(count * stride).reshape(count, stride)[:, :size]
 
 
 def _pack_part(

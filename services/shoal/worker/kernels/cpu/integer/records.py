@@ -26,7 +26,8 @@ from shoal.worker.kernels.cpu.native.vectors import (
     emit_store,
 )
 
-_PREFETCH_LEAD = 1024  # bytes. On Zen 2, half or twice as far is a fifth slower.
+# In bytes, for one row and for several. On Zen 2, half or twice as far is up to a fifth slower.
+_PREFETCH_LEAD, _BUSY_PREFETCH_LEAD = 1024, 1408
 
 
 def advance(
@@ -69,13 +70,13 @@ class Record:
         factors = _widen(self.builder, record.factors_place(name, panel), types.factors)
         return self.builder.fmul(values, factors)
 
-    def prefetch(self, turn: int, turns: int) -> None:
+    def prefetch(self, turn: int, turns: int, rows: int = 1) -> None:
         """Over so many turns, asks for a record's worth of each stream, a little ahead of this record."""
         streams = self.form.streams
         lines = streams * -(-self.form.block.itemsize // (self.form.block_records * CACHE_LINE))
         for line in range(lines * turn // turns, lines * (turn + 1) // turns):
             start = advance(self.builder, self.start, line % streams, self.stream_bytes)
-            lead = _PREFETCH_LEAD + line // streams * CACHE_LINE
+            lead = (_PREFETCH_LEAD if rows == 1 else _BUSY_PREFETCH_LEAD) + line // streams * CACHE_LINE
             emit_prefetch(self.builder, advance(self.builder, start, lead), read_once=True)
 
     def place(self, name: str, *index: int) -> ir.Value:

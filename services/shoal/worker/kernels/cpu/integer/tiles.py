@@ -127,7 +127,7 @@ def _emit_group(
     for quad in range(quads):
         if form.streams > 1:
             turn = (group * PANELS + panels.start) * quads + quad
-            record.prefetch(turn, form.record_groups * PANELS * quads)
+            record.prefetch(turn, form.record_groups * PANELS * quads, rows)
         weights = {
             panel: record.quad(panel, group * quads + quad, unit.takes_signed(form)) for panel in panels
         }
