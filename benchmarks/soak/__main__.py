@@ -13,7 +13,7 @@ The exit status is 1 if any of these is found:
 - A service's memory, file descriptors or threads are not flat. The first three tenths are the warm-up.
   The straight line that fits the later samples may rise by `resources.ALLOWED_RISE`.
 
-Caches take about 20,000 requests to fill, so a run of under 50,000 may show a rise that is no leak.
+A run of under 25,000 requests may end its warm-up too soon, and show a rise that is no leak.
 """
 
 import argparse
@@ -56,7 +56,7 @@ async def soak(cluster: Cluster, requests: int, concurrency: int, seed: int) -> 
     """Prints what it measures, and returns the problems."""
     async with AsyncAdmin(cluster.admin_address) as admin:
         control = Control(admin, cluster.folder)
-        await control.create_names()
+        await control.prepare()
         traffic, samples, left = Traffic(cluster, control, seed, requests), [], []
         began, cpu_before = time.monotonic(), _cpu_seconds(cluster)
         for tenth in range(1, 11):

@@ -40,8 +40,10 @@ class Callers:
         timeout = interrupt_after if request.ending == "timed out" else PATIENCE
         over = self._over_grpc if request.api == "grpc" else self._over_http
         call = asyncio.create_task(over(request, request_id, streamed, timeout))
-        if request.ending in ("cancelled", "aborted"):
+        if request.ending == "cancelled":
             await asyncio.wait([call], timeout=interrupt_after)
+        elif request.ending == "aborted":  # An abort is a call itself, and takes time to arrive.
+            await asyncio.wait([call], timeout=interrupt_after / 8)
         if request.ending == "cancelled" and call.cancel():
             await asyncio.wait([call])
             return Outcome("cancelled")

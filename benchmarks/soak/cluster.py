@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[2]
 TEMPLATE = ROOT / "tests" / "scripted_template.jinja"
 ADAPTER_SLOTS = 4
 # Small enough that every cache is full before the warm-up ends, and that some sequences are preempted.
-KV_CACHE_TOKENS = 2048
+KV_CACHE_TOKENS = 1024
 
 
 def start_cluster(folder: Path) -> Cluster:

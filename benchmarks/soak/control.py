@@ -11,6 +11,8 @@ from benchmarks.soak.mix import ALIAS, GUEST, TRAINED
 from shoal.client import AsyncAdmin, ControlResult
 from tests.adapters import make_adapter
 
+GRAMMARS_TO_FILL_A_CACHE = 48
+
 
 class ControlFailed(Exception):
     pass
@@ -62,7 +64,10 @@ class Control:
             ]
         )
 
-    async def create_names(self) -> None:
+    async def prepare(self) -> None:
+        """Makes the names that change, and fills the grammar caches, which the mix would do too slowly."""
+        for number in range(GRAMMARS_TO_FILL_A_CACHE):
+            await _succeeds(self._admin.prepare_grammar(json_schema={"const": number}, model="chat"))
         for action in (self.replace_adapter, self.load_or_unload_guest, self.move_name):
             await action(0)
 

@@ -139,7 +139,7 @@ def _draw_output(random: Random, request: Request) -> None:
         constraint = random.choice(_CONSTRAINTS if takes_any_constraint else _CONSTRAINTS[:2])
         request.add(f"constraint: {next(iter(constraint))}", **constraint)
     elif 0.17 <= draw < 0.177 and request.model == "chat":
-        # Each costs a process. They go to one pool, so that its caches of grammars fill in the warm-up.
+        # Each costs a process. They go to the pool whose grammar caches are full from the start.
         request.add("constraint: never seen before", json_schema={"const": random.getrandbits(30)})
     elif 0.2 <= draw < 0.215 and takes_tools:
         request.add("tools: required", tools=TOOLS, tool_choice="required", max_tokens=32)

@@ -20,8 +20,9 @@ class Held(NamedTuple):
     threads: int
 
 
-# How far the straight line that fits the samples after the warm-up may rise.
-ALLOWED_RISE = Held(megabytes=4, megabytes_of_children=16, descriptors=4, threads=4)
+# How far the straight line that fits the samples after the warm-up may rise. Between samples, the tokenizer's
+# heap varies by up to 6 MB, and a worker's children by a few grammar processes of 5 MB each.
+ALLOWED_RISE = Held(megabytes=8, megabytes_of_children=32, descriptors=4, threads=4)
 
 
 def name_of(service: Service) -> str:
