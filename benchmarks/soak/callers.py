@@ -40,14 +40,14 @@ class Callers:
         timeout = interrupt_after if request.ending == "timed out" else PATIENCE
         over = self._over_grpc if request.api == "grpc" else self._over_http
         call = asyncio.create_task(over(request, request_id, streamed, timeout))
-        if request.ending == "cancelled":
+        if request.ending == "cancelled" and not streamed:  # A stream is closed after its first piece.
             await asyncio.wait([call], timeout=interrupt_after)
-        elif request.ending == "aborted":  # An abort is a call itself, and takes time to arrive.
-            await asyncio.wait([call], timeout=interrupt_after / 8)
-        if request.ending == "cancelled" and call.cancel():
-            await asyncio.wait([call])
-            return Outcome("cancelled")
-        if request.ending == "aborted" and not call.done():
+            if call.cancel():
+                await asyncio.wait([call])
+                return Outcome("cancelled")
+        elif request.ending == "aborted":
+            # An abort waits to be accepted for as long as its request did, so it follows closely.
+            await asyncio.sleep(interrupt_after / 50)
             return await self._abort(call, request_id)
         return await call
 
@@ -65,6 +65,10 @@ class Callers:
             if request.method == "rerank":
                 ranking = await self._client.rerank(documents=request.prompt, **options)
                 return Outcome("answered", ranking.results)
+            if streamed and request.ending == "cancelled":
+                async with self._client.stream(request.prompt, **options) as stream:
+                    await anext(stream)
+                return Outcome("cancelled")
             if streamed:
                 result = await self._client.stream(request.prompt, **options).result()
             else:
@@ -82,6 +86,10 @@ class Callers:
         body = body_of(request) | {"request_id": request_id} | ({"stream": True} if streamed else {})
         try:
             async with asyncio.timeout(timeout), self._session.post(PATHS[request.api], json=body) as reply:
+                if streamed and request.ending == "cancelled" and reply.status == 200:
+                    await reply.content.readany()
+                    reply.close()
+                    return Outcome("cancelled")
                 content = await reply.read()
         except TimeoutError:
             return Outcome("timed out")

@@ -55,7 +55,7 @@ class Traffic:
         label = f"repeated {random.randrange(self._repeated_requests)}" if is_repeated else f"new {number}"
         request = draw_request(f"{self._seed} {label}")
         streamed = request.method == "generate" and random.random() < 0.5
-        # On a machine of any speed, this interrupts requests at every stage, from arriving to generating.
+        # Interruptions follow the time that answers take, so they come in time on a machine of any speed.
         interrupt_after = random.uniform(0.01, 1.5) * self._usual_seconds
         version, began = names.version(request.model), time.monotonic()
         outcome = await callers.send(request, f"soak-{number}", streamed, interrupt_after)
