@@ -88,3 +88,17 @@ def test_a_draft_loads_at_resume_and_takes_up_a_stream_that_began_without_one(st
     cluster.workers["w1"].kill()
     wait_until(lambda: draft_guesses(metrics)[1] > 50, "the draft to take up the stream")
     assert cluster.check_undisturbed(stream).diagnostics.moves >= 1
+
+
+def test_a_draft_runs_whole_beside_a_model_that_is_split(start_cluster, tiny_model):
+    settings = {
+        "tensor_parallel": 2,
+        "draft_model": tiny_model,
+        "metrics_listen": (metrics := free_address()),
+    }
+    cluster = start_cluster(worker=EAGER | settings)
+    reply = cluster.client.generate("Once upon a", max_tokens=40, temperature=0, ignore_eos=True)
+    checked, accepted = draft_guesses(metrics)
+    assert accepted > checked / 2 > 0
+    assert reply.usage.decode_passes <= 40 - accepted
+    cluster.wait_idle()
