@@ -9,6 +9,7 @@ from pathlib import Path
 
 from benchmarks.soak.mix import ALIAS, GUEST, TRAINED
 from shoal.client import AsyncAdmin, ControlResult
+from shoal.scheduler.control.operation_log import HISTORY
 from tests.adapters import make_adapter
 
 GRAMMARS_TO_FILL_A_CACHE = 48
@@ -65,7 +66,12 @@ class Control:
         )
 
     async def prepare(self) -> None:
-        """Makes the names that change, and fills the grammar caches, which the mix would do too slowly."""
+        """Makes the names that change, and fills the grammar caches and the history of control calls.
+
+        The mix would fill those so slowly that they would look like leaks.
+        """
+        for _ in range(HISTORY):
+            await _succeeds(self._admin.flush_cache(model="hybrid"))
         for number in range(GRAMMARS_TO_FILL_A_CACHE):
             await _succeeds(self._admin.prepare_grammar(json_schema={"const": number}, model="chat"))
         for action in (self.replace_adapter, self.load_or_unload_guest, self.move_name):
