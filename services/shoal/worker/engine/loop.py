@@ -37,9 +37,8 @@ class _Unchecked(NamedTuple):
 
     feed: Feed
     results: list[DrawResult]
-    decoding_state: (
-        object  # If the sequence has another by then, it was preempted, and the results are stale.
-    )
+    # If the sequence has another state by then, it was preempted, and the results are stale.
+    decoding_state: object
 
 
 class Engine:

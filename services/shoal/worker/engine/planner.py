@@ -171,7 +171,7 @@ class Planner:
             admitting = admitting and rows == self._decoding.pending_rows(sequence)
             if rows:
                 feeds.append(feed := self._decoding.feed(sequence, rows, draws))
-                self._share(sequence, final_tokens := self._decoding.final_tokens(feed))
+                sequence.share_pages(self.cache, final_tokens := self._decoding.final_tokens(feed))
                 if recurrence and final_tokens:  # A sequence that shares no page keeps no snapshot.
                     recurrence.pass_edges(feed)
                 budget -= rows
@@ -179,7 +179,7 @@ class Planner:
                 draws += len(feed.scored) + len(feed.drawn)
         for sequence in grown:
             if sequence.plain_row != NOT_PLAIN:  # One that was preempted since will not fill its page.
-                self._share(sequence, sequence.known)
+                sequence.share_pages(self.cache, sequence.known)
         if not (feeds or plain.sequences):
             return None
         return Batch(self._with_guesses(feeds, budget - len(plain.sequences), runner), plain)
@@ -277,13 +277,6 @@ class Planner:
                 return False
             self._preempt_last()
         return True
-
-    def _share(self, sequence: Sequence, settled: int) -> None:
-        """Offers pages as soon as they are planned, so that a prefix that many bring is computed once."""
-        if settled // self.cache.page_size > sequence.shared:
-            hashes = sequence.page_hashes(settled, self.cache.page_size)
-            self.cache.share(sequence.tables, hashes, sequence.shared)
-            sequence.shared = len(hashes)
 
     def _cacheable_hashes(self, sequence: Sequence) -> list[bytes]:
         """Of the pages that the sequence may take from the prefix cache."""

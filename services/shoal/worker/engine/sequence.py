@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from shoal.common.errors import RequestError
 from shoal.common.page_hashes import extend_hashes
 from shoal.worker.engine.guide import Guidance, Guide
-from shoal.worker.engine.kv_cache import PageTable
+from shoal.worker.engine.kv_cache import KvCache, PageTable
 from shoal.worker.engine.state_pool import SequenceState
 from shoal.worker.engine.step import NO_ADAPTER, Sampling, Score, Scoring
 
@@ -102,6 +102,13 @@ class Sequence:
         """Of the full pages among the sequence's first tokens."""
         extend_hashes(self.hashes, self.tokens, self.request.salt, tokens // page_size, page_size)
         return self.hashes[: tokens // page_size]
+
+    def share_pages(self, cache: KvCache, final_tokens: int) -> None:
+        """Offers pages as soon as they are planned, so that a prefix that many bring is computed once."""
+        if final_tokens // cache.page_size > self.shared:
+            hashes = self.page_hashes(final_tokens, cache.page_size)
+            cache.share(self.tables, hashes, self.shared)
+            self.shared = len(hashes)
 
 
 class Prefill(NamedTuple):

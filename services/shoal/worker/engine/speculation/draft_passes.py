@@ -145,11 +145,8 @@ class DraftPasses:
         rows = min(end - sequence.computed, self.runner.max_step_tokens - rows_taken)
         cache.grow(sequence.tables, sequence.computed + rows)
         feed = _NEXT_TOKEN.feed(sequence, rows, first_draw=0)
-        final_tokens = min(sequence.computed, sequence.confirmed)
-        if final_tokens // cache.page_size > sequence.shared and not sequence.state_slots:
-            hashes = sequence.page_hashes(final_tokens, cache.page_size)
-            cache.share(sequence.tables, hashes, sequence.shared)
-            sequence.shared = len(hashes)
+        if not sequence.state_slots:  # Without snapshots of the state, no other sequence could use the pages.
+            sequence.share_pages(cache, min(sequence.computed, sequence.confirmed))
         return feed
 
     def _admit(self, sequence: DraftSequence) -> bool:
